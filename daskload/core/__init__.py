@@ -1,0 +1,1 @@
+"""Errors, blocks of sparse rows, and the compiled kernels that every layer shares."""

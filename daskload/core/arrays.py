@@ -1,0 +1,44 @@
+"""The array type of annotations, and large arrays that are cheap to allocate."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+
+
+def pooled(length: int, dtype: DTypeLike) -> Array:
+    """Like `np.empty`, but from Arrow's pool, which reuses pages instead of faulting in new ones."""
+    return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
+
+
+def offsets_of(lengths: Any) -> Array:
+    """Where each of a run of items starts, and where the last one ends.
+
+    >>> offsets_of([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def cut_by_size(sizes: Any, limit: int) -> list[range]:
+    """Cut items into consecutive runs of at most `limit`; a larger item is a run of its own.
+
+    >>> cut_by_size([2, 2, 9, 1, 3], limit=4)
+    [range(0, 2), range(2, 3), range(3, 5)]
+    """
+    offsets = offsets_of(sizes)
+    runs, start = [], 0
+    while start < len(sizes):
+        fitting = int(np.searchsorted(offsets, offsets[start] + limit, side="right")) - 1
+        runs.append(range(start, max(fitting, start + 1)))
+        start = runs[-1].stop
+    return runs

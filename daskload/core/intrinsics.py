@@ -1,0 +1,129 @@
+"""Machine instructions that Numba has no words for. Only kernels can call these."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I8, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
+
+
+def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn `emit(builder, *arguments)` into a function that kernels call with `signature`."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            result = emit(builder, *arguments)
+            return context.get_dummy_value() if result is None else result
+
+        typers: dict[int, Any] = {
+            0: lambda _context: (signature, generate),
+            1: lambda _context, a: (signature, generate),
+            2: lambda _context, a, b: (signature, generate),
+            3: lambda _context, a, b, c: (signature, generate),
+        }
+        typer = typers[len(signature.args)]
+        typer.__name__ = emit.__name__
+        return intrinsic(typer)  # type: ignore[no-any-return]
+
+    return define
+
+
+def _pointer(builder: Any, address: Any, element: Any = _I8) -> Any:
+    return builder.inttoptr(address, element.as_pointer())
+
+
+@_instruction(types.int64(types.uint64))
+def trailing_zeros(builder: Any, word: Any) -> Any:
+    return builder.cttz(word, cgutils.false_bit)
+
+
+@_instruction(types.int64(types.uint64))
+def leading_zeros(builder: Any, word: Any) -> Any:
+    return builder.ctlz(word, cgutils.false_bit)
+
+
+@_instruction(types.uint64(types.uint64, types.uint64))
+def multiply_high(builder: Any, left: Any, right: Any) -> Any:
+    """The upper half of a 128-bit product."""
+    product = builder.mul(builder.zext(left, _I128), builder.zext(right, _I128))
+    return builder.trunc(builder.lshr(product, _I128(64)), _I64)
+
+
+@_instruction(types.int64(types.float64))
+def float_to_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, _I64)
+
+
+@_instruction(types.float64(types.int64))
+def bits_to_float(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.DoubleType())
+
+
+@_instruction(types.CPointer(types.uint8)(types.int64))
+def stack_bytes(builder: Any, n_bytes: Any) -> Any:
+    """Scratch space that lasts until the calling function returns. Indexing it is unchecked."""
+    return builder.alloca(_I8, n_bytes)
+
+
+@_instruction(types.none())
+def rarely_called(builder: Any) -> None:
+    """Keep the calling function out of line, so that it does not crowd its callers' hot loops."""
+    builder.function.attributes.add("cold")
+    builder.function.attributes.add("noinline")
+
+
+# The rest take raw addresses and check nothing: their callers answer for the bounds.
+
+
+@_instruction(types.uint8(types.int64))
+def load_byte(builder: Any, address: Any) -> Any:
+    return builder.load(_pointer(builder, address))
+
+
+@_instruction(types.int64(types.int64))
+def load_word(builder: Any, address: Any) -> Any:
+    """Eight bytes from any address, aligned or not."""
+    return builder.load(_pointer(builder, address, _I64), align=1)
+
+
+@_instruction(types.uint64(types.int64, types.uint8, types.uint8))
+def bytes_outside(builder: Any, address: Any, lowest: Any, n_values: Any) -> Any:
+    """A bit for each of 32 bytes, set unless it is one of `n_values` from `lowest` on."""
+    vector = ir.VectorType(_I8, 32)
+
+    def repeated(byte: Any) -> Any:
+        first = builder.insert_element(vector(ir.Undefined), byte, _I32(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(_I32, 32)(None))
+
+    shifted = builder.sub(
+        builder.load(_pointer(builder, address, vector), align=1), repeated(lowest)
+    )
+    is_outside = builder.icmp_unsigned(">=", shifted, repeated(n_values))
+    return builder.zext(builder.bitcast(is_outside, _I32), _I64)
+
+
+@_instruction(types.none(types.int64, types.int64))
+def store_word(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, address, _I64), align=1)
+
+
+@_instruction(types.none(types.int64, types.int64))
+def store_int32(builder: Any, address: Any, value: Any) -> None:
+    builder.store(builder.trunc(value, _I32), _pointer(builder, address, _I32), align=1)
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64))
+def copy_bytes(builder: Any, target: Any, source: Any, n_bytes: Any) -> None:
+    cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), n_bytes, 1)
+
+
+@_instruction(types.none(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start loading a cache line. Any address is safe."""
+    signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [_pointer(builder, address), _I32(0), _I32(3), _I32(1)])

@@ -1,0 +1,23 @@
+"""Facts about the machine and the installation."""
+
+import hashlib
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def source_digest(containing: str = "") -> str:
+    """A digest of this package's source files, or of those in which a pattern occurs."""
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"), key=Path.as_posix)
+    texts = (path.read_text(encoding="utf-8") for path in paths)
+    chosen = "".join(text for text in texts if re.search(containing, text))
+    return hashlib.sha256(chosen.encode()).hexdigest()[:8]
+
+
+def available_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

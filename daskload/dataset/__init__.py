@@ -1,0 +1,1 @@
+"""Stored datasets and views of them."""

@@ -1,0 +1,189 @@
+"""`Dataset`: what users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from daskload.core.arguments import whole_number
+from daskload.core.arrays import Array
+from daskload.core.errors import DatasetError
+from daskload.core.gather import Selection, take_rows
+from daskload.core.progress_bar import progress_bar
+from daskload.core.rows import Rows
+from daskload.dataset.members import Members, split_sizes
+from daskload.dataset.view import View
+from daskload.store.location import Location, StorageError, Url
+from daskload.store.reader import Store
+from daskload.store.verify import verify
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+class Dataset:
+    """A stored dataset, or a view of some of its rows. `convert` and `open_dataset` return one.
+
+    Rows are always known by their source row: their place in the original input, from 0.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._store = view.store
+        self._schema = view.store.manifest.schema
+
+    def __len__(self) -> int:
+        return self._view.n_rows
+
+    def __repr__(self) -> str:
+        of = "" if self._view.is_whole else f" of {self._store.manifest.n_rows:,}"
+        labels = "no" if self.n_labels is None else f"{self.n_labels:,}"
+        return (
+            f"<Dataset {self.url}: {len(self):,}{of} rows, {self.n_features:,} features, "
+            f"{labels} labels>"
+        )
+
+    @property
+    def url(self) -> str:
+        """The dataset's folder, without credentials."""
+        return str(self._store.folder)
+
+    @property
+    def n_features(self) -> int:
+        return self._schema.features.n_columns
+
+    @property
+    def n_labels(self) -> int | None:
+        """The number of possible labels; None if the dataset has no labels."""
+        return self._schema.labels.n_columns if self._schema.labels else None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the features' values."""
+        return np.dtype(self._schema.features.dtype)
+
+    @property
+    def row_ids(self) -> Array:
+        """The source rows that this holds, ascending: the order of `to_scipy` and `row_names`."""
+        return np.flatnonzero(self._view.members.mask())
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        return self._store.read_side_file("feature_names")  # type: ignore[no-any-return]
+
+    @property
+    def feature_ids(self) -> list[str] | None:
+        """Where a source has ids beside its names, as 10x has gene ids beside symbols."""
+        return self._store.read_side_file("feature_ids")  # type: ignore[no-any-return]
+
+    @property
+    def row_names(self) -> list[str] | None:
+        """The rows' names in source order, or None. Each use reads the whole dataset."""
+        if not self._schema.has_row_names:
+            return None
+        names = np.empty(self._store.manifest.n_rows, object)
+        for part in self._store.manifest.parts:
+            for _, table in self._store.read_with_arrow(part, ["row_id", "row_name"]):
+                names[table["row_id"].to_numpy()] = table["row_name"].to_pylist()
+        return list(names[self.row_ids])
+
+    def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
+        """Features and labels in memory, in source row order. Labels are None if there are none."""
+        return self.take(self.row_ids)
+
+    def take(self, row_ids: ArrayLike) -> tuple[csr_array[Any], csr_array[Any] | None]:
+        """Features and labels of these source rows, in this order, repeats included."""
+        wanted = self._checked(row_ids)
+        if len(wanted) == 0:
+            return Rows.empty(self._schema.matrices).to_scipy()
+        distinct, places = np.unique(wanted, return_inverse=True)
+        members = self._members_of(distinct)
+
+        def read(group: int) -> Rows:
+            rows = self._store.read(group)
+            keep = members.contains(rows.ids)
+            return rows if keep.all() else take_rows(rows, keep)
+
+        with ThreadPoolExecutor(self._store.default_threads) as pool:
+            blocks = list(pool.map(read, np.unique(self._view.groups_of(distinct))))
+        found = np.concatenate([block.ids for block in blocks])
+        by_source_row = np.argsort(found)
+        if not np.array_equal(found[by_source_row], distinct):
+            raise DatasetError(f"{self.url} lacks rows that its manifest lists. Run verify().")
+        return Selection.of(blocks)[by_source_row[places]].take().to_scipy()
+
+    def select(self, rows: ArrayLike) -> Dataset:
+        """A view of some rows. It copies nothing, and is a set: order and repeats do not count.
+
+        Args:
+            rows: Source rows, or a boolean mask over this dataset's rows in source order. On a
+                view, a mask over all the source's rows will also do.
+        """
+        given = np.asarray(rows)
+        if given.dtype == bool and given.shape == (len(self),):
+            given = self.row_ids[given]
+        elif given.dtype == bool and given.shape == (self._store.manifest.n_rows,):
+            given = np.flatnonzero(given & self._view.members.mask())
+        elif given.dtype == bool:
+            raise ValueError(f"The mask has shape {given.shape}, for {len(self):,} rows.")
+        return Dataset(View(self._store, self._members_of(self._checked(given))))
+
+    def split(self, shares: Sequence[float], *, seed: int = 0) -> list[Dataset]:
+        """Deal the rows at random into views of exact sizes.
+
+        Membership depends on the source rows and `seed`, never on how the dataset was shuffled.
+
+        Args:
+            shares: Fractions that sum to 1, or row counts that sum to `len(self)`.
+            seed: Chooses the split.
+        """
+        sizes, seed = split_sizes(shares, len(self)), whole_number("seed", seed, minimum=0)
+        return [Dataset(View(self._store, own)) for own in self._view.members.split(sizes, seed)]
+
+    def verify(self, *, progress: bool | None = None) -> None:
+        """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
+        with progress_bar("verify", self._store.manifest.n_rows, "row", progress=progress) as bar:
+            verify(self._store, on_progress=bar.update)
+
+    def _members_of(self, source_rows: Array) -> Members:
+        mask = np.zeros(self._store.manifest.n_rows, bool)
+        mask[source_rows] = True
+        return Members.of_mask(mask)
+
+    def _checked(self, row_ids: ArrayLike) -> Array:
+        given = np.asarray(row_ids)
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(
+                f"Rows are given as a list of integers, not as {given.dtype} of shape {given.shape}."
+            )
+        rows = given.astype(np.int64)
+        is_held = self._view.contains(rows)
+        if not is_held.all():
+            holds = f"0 to {len(self) - 1}" if self._view.is_whole else "listed by its row_ids"
+            raise IndexError(
+                f"Row {given[is_held.argmin()]} is not in {self}, whose rows are {holds}."
+            )
+        return rows
+
+
+def open_dataset(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> Dataset:
+    """Open a stored dataset. Only its manifest is read.
+
+    Args:
+        url: The folder, as a path or any fsspec URL.
+        storage_options: Passed to fsspec: credentials, endpoints and the like.
+    """
+    try:
+        folder = Location.parse(url, storage_options)
+    except StorageError as error:
+        raise DatasetError(str(error)) from None
+    return Dataset(View(Store.open(folder)))
+
+
+def view_of(dataset: Dataset | Url) -> View:
+    """What the layers above work on."""
+    return (dataset if isinstance(dataset, Dataset) else open_dataset(dataset))._view

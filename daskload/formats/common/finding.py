@@ -1,0 +1,86 @@
+"""From the addresses that a user gives to the files that they mean."""
+
+import glob
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from daskload.core.errors import InputError
+from daskload.formats.common.base import Format, ReadOptions
+from daskload.formats.common.registry import format_of, readable_formats
+from daskload.formats.common.text import SourceFile
+from daskload.store.location import Location, MissingFileError, StorageError
+
+_PARALLEL_REQUESTS = 16
+
+
+def find_files(
+    addresses: list[Location], format: Format | None, compression: str | None, options: ReadOptions
+) -> tuple[Format, list[SourceFile]]:
+    """Expand globs and folders, in order, and settle the one format that all must be in."""
+    if compression != "infer" and compression not in compr:
+        known = ", ".join(map(repr, ["infer", *compr]))
+        raise ValueError(f"compression must be one of {known}; not {compression!r}.")
+    try:
+        found = [pair for a in addresses for match in _matches(a) for pair in _files(match, format)]
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            files = list(pool.map(partial(_open, compression), (file for _, file in found)))
+    except MissingFileError as error:
+        raise InputError(f"{error} Check the name.") from None
+    except StorageError as error:
+        raise InputError(str(error)) from None
+    formats = [own or format_of(file, options) for (own, _), file in zip(found, files, strict=True)]
+    for file, own in zip(files, formats, strict=True):
+        if own is not formats[0]:
+            raise InputError(
+                f"{files[0]} looks like {formats[0].name} and {file} like {own.name}, but stacked "
+                f"files share one format. Leave one out, or pass {options.keyword('format')}=."
+            )
+    return formats[0], files
+
+
+def natural_order(locations: Iterable[Location]) -> list[Location]:
+    """Sorted with part-2 before part-10."""
+
+    def key(location: Location) -> list[int | str]:
+        pieces = re.split(r"(\d+)", location.path)
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+    return sorted(sorted(locations, key=str), key=key)
+
+
+def _matches(address: Location) -> list[Location]:
+    if address.is_web or not glob.has_magic(address.path) or address.exists():
+        return [address]
+    matches = natural_order(address.glob())
+    if not matches:
+        raise InputError(f"No file matches {address}. Check the pattern.")
+    return matches
+
+
+def _files(address: Location, format: Format | None) -> list[tuple[Format | None, Location]]:
+    if address.is_web or not address.is_folder():
+        return [(format, address)]
+    candidates = [f for f in ([format] if format else readable_formats().values()) if f.files_in]
+    for candidate in candidates:
+        if candidate.files_in and (files := candidate.files_in(address)):
+            return [(candidate, file) for file in files]
+    kinds = f", and holds no {' or '.join(f.name for f in candidates)} data" if candidates else ""
+    raise InputError(f"{address} is a folder{kinds}. Name a file, or a glob like {address}/*.mtx.")
+
+
+def _open(compression: str | None, location: Location) -> SourceFile:
+    stamp = location.stamp()
+    location.require_ranges()
+    codec = infer_compression(location.name) if compression == "infer" else compression
+    file = SourceFile(location, stamp, codec)
+    head = file.head()
+    if head[257:262] == b"ustar":
+        raise InputError(f"{file} is a tar archive. Unpack it (tar -xf), and name the file inside.")
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise InputError(f"{file} is saved as UTF-16 or UTF-32 text. Save it as UTF-8.")
+    return file

@@ -1,0 +1,24 @@
+"""Row names as a sparse matrix, eight bytes to an entry, so they ride the sort with their rows."""
+
+import numpy as np
+
+from daskload.core.arrays import offsets_of
+from daskload.core.rows import Csr
+from daskload.formats.common.base import Entries
+from daskload.formats.common.values import dense_entries
+
+
+def pack_names(names: list[bytes], first_row: int) -> Entries:
+    """`names` are UTF-8, without NUL bytes."""
+    n_words = max(map(len, names), default=0) // 8 + 1
+    words = np.array(names, f"S{8 * n_words}").view(np.int64).reshape(len(names), n_words)
+    rows, columns, values = dense_entries(words, first_row)
+    return Entries(rows, np.ascontiguousarray(columns), values)
+
+
+def unpack_names(words: Csr) -> Csr:
+    """A matrix whose values are the names' bytes. Its indices mean nothing."""
+    assert words.values is not None
+    padded = words.values.view(np.uint8)
+    text = padded[padded != 0]
+    return Csr(words.type, offsets_of(padded != 0)[8 * words.offsets], text, text)

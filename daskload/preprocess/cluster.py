@@ -1,0 +1,121 @@
+"""A `distributed` cluster as the place where a job runs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from dask.bag import Bag
+from distributed import (
+    Client,
+    KilledWorker,
+    as_completed,
+    default_client,
+    futures_of,
+    get_worker,
+    wait,
+)
+
+from daskload.core.arrays import MIB
+from daskload.core.errors import DaskloadError
+from daskload.preprocess.probe import probe_cluster
+from daskload.preprocess.progress import TOPIC, Stage
+from daskload.store.location import Location
+
+_WORKER_BASE_MEMORY = 200 * MIB  # Python, Dask, Arrow and Numba, before any task
+_UNLIMITED_THREAD_MEMORY = 768 * MIB
+_DRAIN_SECONDS = 60
+
+logger = logging.getLogger("daskload")
+
+
+def active_client() -> Client | None:
+    try:
+        return default_client()  # type: ignore[no-any-return]
+    except ValueError:
+        return None
+
+
+class ClusterBackend:
+    is_cluster = True
+
+    def __init__(self, scheduler: Any) -> None:
+        """`scheduler` is a Client, or what one can connect to: an address or a cluster."""
+        self._owns_client = not isinstance(scheduler, Client)
+        try:
+            self._client = (
+                Client(scheduler, set_as_default=False) if self._owns_client else scheduler
+            )
+        except OSError:
+            raise DaskloadError(
+                f"No Dask scheduler answers at {scheduler}. Check the address, and that "
+                "`dask scheduler` is running."
+            ) from None
+        self.publish: Callable[[dict[str, Any]], None] | None = self._publish
+        self._futures: list[Any] = []
+        self._topics: list[str] = []
+
+    def thread_memory(self) -> int:
+        return min(
+            (worker["memory_limit"] - _WORKER_BASE_MEMORY) // worker["nthreads"]
+            if worker["memory_limit"]
+            else _UNLIMITED_THREAD_MEMORY
+            for worker in self._workers()
+        )
+
+    def probe(self, places: Sequence[tuple[str, Location]]) -> None:
+        self._workers()
+        probe_cluster(self._client, places)
+
+    def reporter(self, name: str, stage: Stage) -> Callable[[int, float], None]:
+        self._topics.append(name)
+        self._client.subscribe_topic(name, lambda event: stage.advance(*event[1]))
+        return partial(_report_from_worker, name)
+
+    def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
+        self._futures = futures_of(self._client.persist(bag, optimize_graph=False))
+        try:
+            for future, partition in as_completed(
+                self._futures, loop=self._client.loop, with_results=True
+            ):
+                on_result(future.key[1], future.result() if future.cancelled() else partition)
+        except KilledWorker as error:
+            raise DaskloadError(
+                f"Every worker that ran {error.task} died, most likely for want of memory. Give the "
+                "workers more, or pass a smaller part_bytes."
+            ) from None
+        self._futures = []
+
+    def drain(self) -> None:
+        # Cancelling would not do: it neither stops a running task nor waits for it.
+        with suppress(Exception):
+            wait(self._futures, timeout=_DRAIN_SECONDS)
+
+    def close(self) -> None:
+        self._futures = []
+        with suppress(Exception):  # the scheduler may be gone, and that error is on its way
+            for topic in self._topics:
+                self._client.unsubscribe_topic(topic)
+        if self._owns_client:
+            self._client.close()
+
+    def _workers(self) -> list[dict[str, Any]]:
+        while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
+            logger.warning("Waiting for a worker to join the Dask cluster.")
+            self._client.submit(int, pure=False).result()  # a task makes an adaptive cluster grow
+        return list(workers.values())
+
+    def _publish(self, snapshot: dict[str, Any]) -> None:
+        async def send() -> None:
+            with suppress(Exception):  # a job does not fail for want of an audience
+                await self._client.scheduler.log_event(topic=TOPIC, msg=snapshot)
+
+        if snapshot["state"] == "running":  # perhaps called on the client's own loop
+            self._client.loop.add_callback(send)
+        elif self._client.status == "running":
+            self._client.sync(send)
+
+
+def _report_from_worker(topic: str, task: int, share_done: float) -> None:
+    get_worker().log_event(topic, [task, share_done])

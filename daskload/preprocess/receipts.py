@@ -1,0 +1,42 @@
+"""A task's result, kept in scratch as JSON, so that a rerun need not do the task again."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
+
+from daskload.store.destination import Run
+from daskload.store.location import MissingFileError
+from daskload.store.manifest import Part, checksum
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Once(Generic[Result]):
+    run: Run
+    name: str
+    work: Callable[..., Result]
+    # Rebuilds the result, or raises MissingFileError if what it describes is gone.
+    from_json: Callable[[Any], Result]
+
+    def __call__(self, *inputs: Any) -> Result:
+        receipt = self.run.scratch / f"{self.name}.json"
+        with suppress(MissingFileError, ValueError):
+            kept, crc32 = json.loads(receipt.read())
+            if checksum(kept) == crc32:
+                return self.from_json(kept)
+        self.run.claim.check()
+        result = self.work(*inputs)
+        plain = json.loads(json.dumps(result, default=asdict))
+        self.run.write(receipt, json.dumps([plain, checksum(plain)]).encode())
+        return result
+
+
+def surviving_part(run: Run, fields: dict[str, Any]) -> Part:
+    """A failed run removes its parts, but keeps their receipts."""
+    part = Part.from_json(fields)
+    if (run.folder / part.name).stamp().n_bytes != part.n_bytes:
+        raise MissingFileError(part.name)
+    return part

@@ -1,0 +1,176 @@
+"""`_manifest.json`: all that is known about a dataset without opening a part."""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from daskload.core.arrays import Array
+from daskload.core.bijection import Bijection
+from daskload.core.errors import DatasetError
+from daskload.core.rows import MatrixType
+from daskload.store.location import Location, MissingFileError, StorageError
+
+MANIFEST_NAME = "_manifest.json"
+FORMAT_VERSION = 1
+RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
+
+_OWN_FILE = re.compile(r"part-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.json")
+
+
+class NoDatasetError(DatasetError):
+    """The folder has no manifest."""
+
+
+class DamagedManifestError(DatasetError):
+    pass
+
+
+def part_name(run_id: str, number: int) -> str:
+    return f"part-{run_id}-{number:05d}.parquet"
+
+
+def side_file_name(run_id: str, subject: str) -> str:
+    return f"_{subject}-{run_id}.json"
+
+
+def is_data_file(name: str) -> bool:
+    """Whether daskload gives this name to parts or side files."""
+    return _OWN_FILE.fullmatch(name) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class RowOrder:
+    """The map between source rows and stored positions."""
+
+    kind: str  # "identity" or "feistel"
+    seed: int | None = None
+
+    def positions(self, source_rows: Array, n_rows: int) -> Array:
+        if self.seed is None:
+            return source_rows
+        return Bijection(n_rows, "store", self.seed).forward(source_rows)
+
+    def source_rows(self, positions: range, n_rows: int) -> Array:
+        stored = np.arange(positions.start, positions.stop)
+        if self.seed is None:
+            return stored
+        return Bijection(n_rows, "store", self.seed).inverse(stored)
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Bytes `start` up to `stop` of a file, and their CRC-32."""
+
+    start: int
+    stop: int
+    crc32: int
+
+
+@dataclass(frozen=True, slots=True)
+class RowGroup:
+    n_rows: int
+    n_feature_entries: int
+    n_label_entries: int
+    extent: Extent
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    name: str
+    n_bytes: int
+    footer: Extent
+    row_groups: list[RowGroup]
+
+    @classmethod
+    def from_json(cls, part: dict[str, Any]) -> Part:
+        groups = [RowGroup(**g | {"extent": Extent(**g["extent"])}) for g in part["row_groups"]]
+        return cls(part["name"], part["n_bytes"], Extent(**part["footer"]), groups)
+
+
+@dataclass(frozen=True, slots=True)
+class SideFile:
+    name: str
+    crc32: int
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    features: MatrixType
+    labels: MatrixType | None
+    has_row_names: bool = False
+
+    @property
+    def matrices(self) -> list[MatrixType]:
+        return [self.features] if self.labels is None else [self.features, self.labels]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    id: str
+    n_rows: int
+    schema: Schema
+    order: RowOrder
+    origin: dict[str, Any]  # the sources and options, which decide whether a rerun has work to do
+    parts: list[Part]
+    side_files: dict[str, SideFile] = field(default_factory=dict)
+
+    @property
+    def file_names(self) -> set[str]:
+        return {part.name for part in self.parts} | {s.name for s in self.side_files.values()}
+
+    def encode(self) -> bytes:
+        body = {"format": "daskload", "version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
+
+    @classmethod
+    def read(cls, folder: Location) -> Manifest:
+        file = folder / MANIFEST_NAME
+        try:
+            return _decode(json.loads(file.read()), file)
+        except MissingFileError:
+            raise NoDatasetError(
+                f"{folder} is not a dataset: it has no {MANIFEST_NAME}. Give the folder that "
+                "daskload.convert wrote, or run the conversion again if it never finished."
+            ) from None
+        except StorageError as error:
+            raise DatasetError(str(error)) from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedManifestError(f"{file} is damaged: {error}. {RESTORE}") from None
+
+
+def checksum(body: Any) -> int:
+    """Independent of spacing and key order, so a reformatted manifest still opens."""
+    return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _decode(body: Any, file: Location) -> Manifest:
+    if not isinstance(body, dict) or body.get("format") != "daskload":
+        raise DamagedManifestError(f"{file} is not a daskload manifest. Check the folder's name.")
+    if body["version"] != FORMAT_VERSION:
+        raise DatasetError(
+            f"{file} has format version {body['version']}, and this daskload reads up to "
+            f"version {FORMAT_VERSION}. Upgrade daskload."
+        )
+    if body.pop("crc32") != checksum(body):
+        raise ValueError("its checksum does not match")
+    schema = body["schema"]
+    labels = schema["labels"] and MatrixType(**schema["labels"])
+    manifest = Manifest(
+        id=body["id"],
+        n_rows=body["n_rows"],
+        schema=Schema(MatrixType(**schema["features"]), labels, schema["has_row_names"]),
+        order=RowOrder(**body["order"]),
+        origin=body["origin"],
+        parts=[Part.from_json(part) for part in body["parts"]],
+        side_files={subject: SideFile(**side) for subject, side in body["side_files"].items()},
+    )
+    # These become paths, so they must not lead out of a folder.
+    if not manifest.id.isalnum() or not all(map(is_data_file, manifest.file_names)):
+        raise ValueError("it holds a name that daskload never gives")
+    return manifest

@@ -1,0 +1,61 @@
+"""Thrift's compact protocol, in which Parquet writes its headers and footer.
+
+A struct is a dict from field numbers to values, and a value's Python type gives its Thrift type.
+"""
+
+from typing import Any
+
+Struct = dict[int, Any]
+
+
+class Long(int):
+    """An i64; a plain int is an i32."""
+
+
+_TYPES = {int: 5, Long: 6, bytes: 8, str: 8, list: 9, dict: 12}
+
+
+def encode(value: Any) -> bytes:
+    if isinstance(value, int):
+        return _varint(value << 1 ^ value >> 63)
+    if isinstance(value, str):
+        return encode(value.encode())
+    if isinstance(value, bytes):
+        return _varint(len(value)) + value
+    if isinstance(value, list):
+        header = bytes([min(len(value), 15) << 4 | _TYPES[type(value[0])]])
+        return header + _varint(len(value)) * (len(value) >= 15) + b"".join(map(encode, value))
+    steps = zip([0, *value], value.items(), strict=False)
+    fields = (bytes([n - before << 4 | _TYPES[type(v)]]) + encode(v) for before, (n, v) in steps)
+    return b"".join(fields) + b"\0"
+
+
+def decode(data: memoryview, position: int) -> tuple[Struct, int]:
+    """Read a struct of integers and structs, such as a page header. Returns it, and its end."""
+    struct: Struct = {}
+    number = 0
+    while header := data[position]:
+        number, position = number + (header >> 4), position + 1
+        if header & 15 == _TYPES[dict]:
+            struct[number], position = decode(data, position)
+        elif header & 15 == _TYPES[int]:
+            zigzag, position = _read_varint(data, position)
+            struct[number] = zigzag >> 1 ^ -(zigzag & 1)
+        else:
+            raise ValueError("a page header has a field that daskload never writes")
+    return struct, position + 1
+
+
+def _varint(value: int) -> bytes:
+    data = bytearray()
+    while value >= 128:
+        data.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*data, value])
+
+
+def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = shift = 0
+    while (byte := data[position]) >= 128:
+        value, shift, position = value | (byte & 127) << shift, shift + 7, position + 1
+    return value | byte << shift, position + 1

@@ -1,0 +1,132 @@
+"""Reads a stored dataset's row groups: one request each, checked before it is decoded."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from isal.isal_zlib import crc32
+
+from daskload.core.arrays import offsets_of
+from daskload.core.errors import DatasetError
+from daskload.core.rows import Rows, decoded_bytes
+from daskload.core.system import available_cores
+from daskload.store.location import Location, StorageError
+from daskload.store.manifest import RESTORE, Extent, Manifest, Part
+from daskload.store.parquet.pages import decode_rows
+
+
+class Store:
+    """A dataset's files. Row groups are numbered from 0, across all parts, in stored order."""
+
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.groups = [group for part in manifest.parts for group in part.row_groups]
+        self._parts = [part for part in manifest.parts for _ in part.row_groups]
+        self.group_offsets = offsets_of([group.n_rows for group in self.groups])
+        types = manifest.schema.matrices
+        self.group_bytes = np.array(
+            [
+                decoded_bytes(g.n_rows, [g.n_feature_entries, g.n_label_entries], types)
+                for g in self.groups
+            ],
+            np.int64,
+        )
+
+    @classmethod
+    def open(cls, folder: Location) -> Store:
+        return cls(folder, Manifest.read(folder))
+
+    @property
+    def default_threads(self) -> int:
+        """Local reads are bound by decoding, and remote ones by the requests in flight."""
+        return min(available_cores(), 8) if self.folder.is_local else 16
+
+    def part_of(self, group: int) -> Part:
+        return self._parts[group]
+
+    def read(self, group: int) -> Rows:
+        """The manifest's checksum covers every byte, page headers too, so it is the one checked."""
+        part, own = self.part_of(group), self.groups[group]
+        with self.blaming(part.name):
+            return decode_rows(
+                self._fetch(part, own.extent), own.n_rows, self.manifest.schema.matrices
+            )
+
+    def read_with_arrow(
+        self, part: Part, columns: list[str] | None = None
+    ) -> Iterator[tuple[pa.Buffer, pa.Table]]:
+        """Each row group's bytes, and what other programs make of them by the part's footer."""
+        import pyarrow.parquet as pq
+
+        with self.blaming(part.name):
+            footer = pq.read_metadata(pa.BufferReader(self._fetch(part, part.footer)))
+            for index, group in enumerate(part.row_groups):
+                data = self._fetch(part, group.extent)
+                excerpt = _Excerpt(data, group.extent.start, part.n_bytes)
+                file = pq.ParquetFile(
+                    excerpt, metadata=footer, pre_buffer=False, page_checksum_verification=True
+                )
+                yield data, file.read_row_group(index, columns, use_threads=False)
+
+    def read_side_file(self, subject: str) -> Any:
+        """The content of a side file, or None if the dataset has none on that subject."""
+        side = self.manifest.side_files.get(subject)
+        if side is None:
+            return None
+        with self.blaming(side.name):
+            data = (self.folder / side.name).read()
+            if crc32(data) != side.crc32:
+                raise ValueError("its checksum does not match")
+            return json.loads(data)
+
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """Turn what goes wrong with one of the dataset's files into an error that names it."""
+        try:
+            yield
+        except StorageError as error:
+            raise DatasetError(f"{error} {self._cure()}") from None
+        except (ValueError, OSError, LookupError) as error:
+            raise DatasetError(f"{self.folder / name} is damaged: {error}. {RESTORE}") from None
+
+    def _cure(self) -> str:
+        try:
+            is_replaced = Manifest.read(self.folder).id != self.manifest.id
+        except DatasetError:
+            return "Check that the dataset is still there and can be reached."
+        if is_replaced:
+            return "The dataset was replaced after it was opened; open it again."
+        return RESTORE
+
+    def _fetch(self, part: Part, extent: Extent) -> pa.Buffer:
+        data = pa.allocate_buffer(extent.stop - extent.start)
+        (self.folder / part.name).read_into(data, extent.start)
+        if crc32(data) != extent.crc32:
+            raise ValueError(f"bytes {extent.start:,} to {extent.stop:,} fail their checksum")
+        return data
+
+
+class _Excerpt(io.RawIOBase):
+    """Shows Arrow some fetched bytes at their offset in the file that they came from."""
+
+    def __init__(self, data: pa.Buffer, start: int, file_bytes: int) -> None:
+        self._data, self._start, self._file_bytes, self._position = data, start, file_bytes, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file_bytes)[whence]
+        return self._position
+
+    def read_buffer(self, n_bytes: int) -> pa.Buffer:
+        self._position += n_bytes
+        return self._data.slice(self._position - n_bytes - self._start, n_bytes)

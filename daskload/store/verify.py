@@ -1,0 +1,72 @@
+"""Checks every byte of a dataset, and every rule of the format."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from daskload.core.arrays import offsets_of
+from daskload.core.errors import DatasetError
+from daskload.core.rows import Csr, Rows
+from daskload.store.columns import from_table
+from daskload.store.manifest import Manifest, Part, is_data_file
+from daskload.store.parquet.footer import MAGIC
+from daskload.store.parquet.pages import decode_rows
+from daskload.store.reader import Store
+
+
+def verify(store: Store, *, on_progress: Callable[[int], object]) -> None:
+    """`on_progress` receives the number of rows in each part that passes."""
+    manifest = store.manifest
+    if Manifest.read(store.folder).id != manifest.id:
+        raise DatasetError(f"{store.folder} was replaced after it was opened; open it again.")
+    for subject in manifest.side_files:
+        store.read_side_file(subject)
+    first_groups = offsets_of([len(part.row_groups) for part in manifest.parts])
+    with ThreadPoolExecutor(store.default_threads) as pool:
+        for n_rows in pool.map(partial(_verify_part, store), manifest.parts, first_groups):
+            on_progress(n_rows)
+    _refuse_strays(store)
+
+
+def _verify_part(store: Store, part: Part, first_group: int) -> int:
+    file, magic, manifest = store.folder / part.name, bytearray(len(MAGIC)), store.manifest
+    with store.blaming(part.name):
+        if (n_bytes := file.stamp().n_bytes) != part.n_bytes:
+            raise ValueError(f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}")
+        file.read_into(magic, 0)
+        if magic != MAGIC:
+            raise ValueError("it does not start as a Parquet file does")
+        for group, (data, table) in enumerate(store.read_with_arrow(part), first_group):
+            rows = decode_rows(data, len(table), manifest.schema.matrices)
+            positions = range(*store.group_offsets[group : group + 2])
+            if not np.array_equal(rows.ids, manifest.order.source_rows(positions, manifest.n_rows)):
+                raise ValueError("its rows are not in the order that the manifest states")
+            if not all(map(_is_canonical, rows.matrices)):
+                raise ValueError("a row's indices do not ascend")
+            if _contents(rows) != _contents(from_table(table, manifest.schema)):
+                raise ValueError("Arrow reads other rows from it than daskload does")
+    return sum(group.n_rows for group in part.row_groups)
+
+
+def _is_canonical(matrix: Csr) -> bool:
+    descents = np.flatnonzero(np.diff(matrix.indices) <= 0) + 1
+    return bool(np.isin(descents, matrix.offsets).all())
+
+
+def _contents(rows: Rows) -> list[bytes]:
+    arrays = [rows.ids, *(a for m in rows.matrices for a in (m.offsets, m.indices, m.values))]
+    return [array.tobytes() for array in arrays if array is not None]
+
+
+def _refuse_strays(store: Store) -> None:
+    if store.folder.is_web:  # a web server need not list its folders
+        return
+    parts = {name for name in store.folder.names() if is_data_file(name) and name[0] != "_"}
+    if strays := sorted(parts - store.manifest.file_names):
+        raise DatasetError(
+            f"The dataset in {store.folder} is whole, but the folder also holds {len(strays)} "
+            f"part(s) of an unfinished run, such as {strays[0]}, which other Parquet readers would "
+            "take for more rows. Delete them, or run a conversion into this folder to its end."
+        )

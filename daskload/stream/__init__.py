@@ -1,0 +1,1 @@
+"""The one stream of batches behind `Loader`, `SparseIterableDataset` and `batches`."""

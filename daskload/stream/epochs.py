@@ -1,0 +1,118 @@
+"""A stream that remembers where it is: the common body of `Loader` and `batches`."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, Generic, TypeVar
+
+from daskload.core.arguments import optional_whole_number, whole_number
+from daskload.stream import checkpoint
+from daskload.stream.deal import Deal
+from daskload.stream.stats import LoaderStats
+from daskload.stream.stream import Collate, Position, Stream
+
+Batch = TypeVar("Batch")
+
+
+class Epochs(ABC, Generic[Batch]):
+    def __init__(self, stream: Stream, threads: int | None) -> None:
+        self._stream = stream
+        self._threads = optional_whole_number("threads", threads, minimum=1)
+        self._loaded: Position | None = None
+        self._n_rows = self._n_batches = 0
+        self._seconds = self._seconds_waited = 0.0
+        self._move_to(0, None)
+
+    @abstractmethod
+    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], Batch]]:
+        """For one epoch: what collates on the background thread, and what finishes on the user's."""
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch: the same on every rank, and unchanged by a resume."""
+        return self._stream.n_steps(self._stream.ranks().world_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The rest of the current epoch. Nothing happens until the first batch is asked for."""
+        asked = time.perf_counter()
+        stream, ranks = self._stream, self._stream.ranks()
+        self._move_to(self._epoch, self._position())
+        start = self._start or stream.start_of(self._epoch, ranks.world_size)
+        deal = stream.deal(start, ranks.world_size)
+        if deal.n_steps == 0 and self._start:  # a resumed tail too short for drop_last
+            self._finish_epoch()
+            return
+        self._start, self._deal = start, deal
+        collate, finish = self._handlers()
+        threads = self._threads or stream.default_threads
+        steps = range(deal.n_steps)
+        with closing(stream.batches(start, ranks, steps, collate, threads)) as batches:
+            for n_rows, collated in zip(deal.batch_sizes(ranks.rank, steps), batches, strict=False):
+                batch = finish(collated)
+                self._n_steps_done += 1
+                self._n_rows, self._n_batches = self._n_rows + n_rows, self._n_batches + 1
+                if is_last := self._n_steps_done == deal.n_steps:
+                    batches.close()  # the caller may never come back
+                    self._finish_epoch()
+                given = time.perf_counter()
+                self._seconds_waited += given - asked
+                self._seconds += given - asked
+                yield batch
+                asked = time.perf_counter()
+                self._seconds += asked - given
+                if not is_last and self._deal is not deal:
+                    raise RuntimeError(
+                        "The loader was moved during this loop, by another loop over it, set_epoch "
+                        "or load_state_dict. Start a new loop, or give each its own loader."
+                    )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to. Delivering an epoch's last batch moves it on."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`, or to the position that was loaded, if it lies in it."""
+        epoch = whole_number("epoch", epoch, minimum=0)
+        is_loaded = self._loaded is not None and self._loaded.order.epoch == epoch
+        self._move_to(epoch, self._loaded if is_loaded else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON. All ranks give the same."""
+        return checkpoint.save(self._stream, self._epoch, self._position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, with any world size, batch size and buffer size.
+
+        Raises:
+            ValueError: The state comes from another dataset, view or seed.
+        """
+        epoch, self._loaded = checkpoint.load(self._stream, state)
+        self._move_to(epoch, self._loaded)
+
+    @property
+    def stats(self) -> LoaderStats:
+        counts = self._stream.counts()
+        return LoaderStats(
+            self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
+        )
+
+    def _position(self) -> Position | None:
+        """None at the start of an epoch, which is then laid out for whatever ranks there are."""
+        if self._start is None or self._deal is None:
+            return self._start
+        remaining = self._deal.after(self._n_steps_done)
+        is_untouched = sum(map(len, remaining)) == self._stream.n_rows
+        return None if is_untouched else Position(self._start.order, remaining)
+
+    def _move_to(self, epoch: int, start: Position | None) -> None:
+        self._epoch: int = epoch
+        self._start: Position | None = start
+        self._deal: Deal | None = None
+        self._n_steps_done = 0
+
+    def _finish_epoch(self) -> None:
+        self._loaded = None
+        self._move_to(self._epoch + 1, None)

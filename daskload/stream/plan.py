@@ -1,0 +1,114 @@
+"""An epoch as a sequence of all rows, fixed by arithmetic before any is read.
+
+    row groups, permuted   |  7  |  2 |  5   | 0 |  3  |  6  | 1 |  4  |
+    a share for each rank  |------- rank 0 -------|------- rank 1 ------|
+    windows                |----------|-----------|---------|-----------|
+
+A window is what the shuffle buffer holds at once, and its rows are permuted. A place in the
+sequence is a plain integer, so progress is a list of intervals whatever the ranks and batches.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from daskload.core.arrays import Array, offsets_of
+from daskload.core.bijection import Bijection
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """With the data, all that decides the sequence."""
+
+    shuffle: bool
+    seed: int
+    epoch: int
+    n_shares: int
+    window_bytes: int
+    bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
+
+    def permutation(self, size: int, *purpose: int | str) -> Array:
+        if not self.shuffle:
+            return np.arange(size)
+        return Bijection(size, "epoch", self.seed, self.epoch, *purpose).permutation()
+
+
+class Piece(NamedTuple):
+    """Some rows of a group. Only a group that spans two shares is divided."""
+
+    group: int
+    rows: range
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    places: range  # in the sequence
+    share_start: int
+    pieces: tuple[Piece, ...]
+
+
+def share(n_rows: int, n_shares: int, index: int) -> range:
+    """One of `n_shares` runs whose lengths differ by at most one, the longer ones first."""
+    length, n_longer = divmod(n_rows, n_shares)
+    start = index * length + min(index, n_longer)
+    return range(start, start + length + (index < n_longer))
+
+
+class EpochPlan:
+    def __init__(self, group_rows: Array, group_bytes: Array, order: Order) -> None:
+        self.order = order
+        groups = order.permutation(len(group_rows), "groups")
+        self._groups = groups[group_rows[groups] > 0]
+        self._starts = offsets_of(group_rows[self._groups])
+        self._bytes = group_bytes[self._groups]
+        self._shares = [
+            share(int(self._starts[-1]), order.n_shares, i) for i in range(order.n_shares)
+        ]
+
+    def visits(self, intervals: Iterable[range]) -> Iterator[tuple[Window, range]]:
+        """The windows that ascending intervals pass through, and the places within each."""
+        windows: list[Window] = []
+        for interval in intervals:
+            place = interval.start
+            while place < interval.stop:
+                if not windows or place >= windows[-1].places.stop:
+                    index = bisect_right(self._shares, place, key=lambda own: own.stop)
+                    windows = self.windows(index)
+                window = windows[bisect_right(windows, place, key=lambda own: own.places.stop)]
+                first, stop = window.places.start, min(interval.stop, window.places.stop)
+                yield window, range(place - first, stop - first)
+                place = stop
+
+    def windows(self, share_index: int) -> list[Window]:
+        """Cut a share between groups, into even windows: a small last one would mix poorly."""
+        places = self._shares[share_index]
+        if not places:
+            return []
+        first = int(np.searchsorted(self._starts, places.start, side="right")) - 1
+        last = int(np.searchsorted(self._starts, places.stop))
+        sizes = self._bytes[first:last]
+        offsets, n_bytes = offsets_of(sizes), int(sizes.sum())
+        room = (
+            n_bytes if n_bytes <= self.order.window_bytes else self.order.window_bytes - sizes.max()
+        )
+        n_windows = -(-n_bytes // max(int(room), 1))
+        numbers = offsets[:-1] // -(-n_bytes // n_windows)
+        cuts = [first, *(first + 1 + np.flatnonzero(np.diff(numbers))).tolist(), last]
+        return [self._window(range(*cut), places) for cut in pairwise(cuts)]
+
+    def _window(self, slots: range, share: range) -> Window:
+        starts = self._starts[slots.start : slots.stop + 1].tolist()
+        places = range(max(starts[0], share.start), min(starts[-1], share.stop))
+        pieces = (
+            Piece(group, range(max(places.start - start, 0), min(places.stop, stop) - start))
+            for group, (start, stop) in zip(
+                self._groups[slots.start : slots.stop].tolist(), pairwise(starts), strict=True
+            )
+        )
+        return Window(places, share.start, tuple(pieces))

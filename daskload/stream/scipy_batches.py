@@ -1,0 +1,64 @@
+"""`daskload.batches`: the stream as SciPy arrays, for any framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from daskload.core.arrays import Array, offsets_of
+from daskload.core.gather import Selection
+from daskload.dataset.dataset import Dataset
+from daskload.store.location import Url
+from daskload.stream.epochs import Epochs
+from daskload.stream.stream import BUFFER_BYTES, Collate, Stream
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ScipyBatch:
+    """Unpacks as `X, Y`, like the result of `Dataset.to_scipy`."""
+
+    features: csr_array[Any]
+    labels: csr_array[Any] | None
+    row_ids: Array
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.features, self.labels))
+
+
+class ScipyBatches(Epochs[ScipyBatch]):
+    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], ScipyBatch]]:
+        return _collate, lambda batch: batch
+
+
+def _collate(rows: Selection, sizes: list[int]) -> list[ScipyBatch]:
+    blocks = (rows[start:stop].take() for start, stop in pairwise(offsets_of(sizes)))
+    return [ScipyBatch(*block.to_scipy(), block.ids) for block in blocks]
+
+
+def batches(
+    dataset: Dataset | Url,
+    batch_size: int,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    drop_last: bool = False,
+    buffer_bytes: int = BUFFER_BYTES,
+    bucket_by_length: bool = False,
+    cache: Url | None = None,
+    cache_bytes: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    threads: int | None = None,
+) -> ScipyBatches:
+    """The batches of `daskload.torch.Loader`, as SciPy CSR arrays and without torch.
+
+    The keywords mean what they do there. So do `len()`, `set_epoch`, `state_dict`,
+    `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
+    A batch has `features`, `labels` and `row_ids`, and unpacks as `X, Y`.
+    """
+    return ScipyBatches(Stream(locals()), threads)

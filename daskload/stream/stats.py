@@ -1,0 +1,31 @@
+"""What a loader has done so far."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class LoaderStats:
+    """Totals since the loader was made. Time runs only while an epoch is being iterated."""
+
+    rows: int
+    batches: int
+    seconds: float
+    seconds_waited: float  # by the training loop, for its next batch
+    bytes_read: int  # from the dataset's storage, as stored
+    cache_hits: int  # in row groups
+    cache_misses: int
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds if self.seconds else 0.0
+
+    @property
+    def wait_share(self) -> float:
+        """Near 0 when the model sets the pace, and near 1 when loading does."""
+        return self.seconds_waited / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows_per_second:,.0f} rows/s, waited {self.wait_share:.1%} of the time, "
+            f"read {self.bytes_read / 1e6:,.1f} MB, {self.cache_hits:,} cache hits"
+        )

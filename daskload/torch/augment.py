@@ -1,0 +1,65 @@
+"""Transforms for `Loader(transform=...)`. Like dropout, they draw on torch's global generator."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from daskload.torch.batch import SparseBatch, matrices_of, repacked
+from daskload.torch.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class FeatureDropout:
+    """Zero each stored feature with probability `p`, and scale the rest by 1 / (1 - p)."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.p < 1:
+            raise ValueError(f"p must be at least 0 and below 1, not {self.p}.")
+
+    def __call__(self, batch: SparseBatch) -> SparseBatch:
+        features, *labels = matrices_of(batch)
+        values = torch.nn.functional.dropout(_as_floats(features.values), self.p)
+        return repacked(batch, [features._replace(values=values), *labels])
+
+
+@dataclass(frozen=True)
+class MixUp:
+    """Blend each row with a random other of its batch, by a share drawn from Beta(alpha, alpha).
+
+    A row keeps the larger share of itself, and its id. Labels are blended alike: train on
+    `batch.labels.to_dense()`, since `dense_labels()` marks both rows' labels with 1. On a GPU the
+    host waits here to learn how many entries the result has.
+    """
+
+    alpha: float = 0.2
+
+    def __post_init__(self) -> None:
+        if not self.alpha > 0:
+            raise ValueError(f"alpha must be above 0, not {self.alpha}.")
+
+    def __call__(self, batch: SparseBatch) -> SparseBatch:
+        shares = torch.distributions.Beta(self.alpha, self.alpha).sample((len(batch),))
+        given = torch.minimum(shares, 1 - shares).to(batch.device)
+        takers = torch.randperm(len(batch), device=batch.device)
+        return repacked(batch, [_mixed(matrix, takers, given) for matrix in matrices_of(batch)])
+
+
+def _as_floats(values: Tensor) -> Tensor:
+    return values if values.is_floating_point() else values.float()
+
+
+def _mixed(matrix: Matrix, takers: Tensor, given: Tensor) -> Matrix:
+    """Row i gives to row `takers[i]`, which makes the share `given[takers[i]]` of that row."""
+    rows, values = matrix.rows(), _as_floats(matrix.values)
+    cells = torch.stack([torch.cat([rows, takers[rows]]), matrix.indices.long().repeat(2)])
+    given = given.to(values.dtype)
+    shares = torch.cat([1 - given[rows], given[takers[rows]]])
+    summed = torch.sparse_coo_tensor(
+        cells, values.repeat(2) * shares, matrix.shape, check_invariants=False
+    ).coalesce()
+    rows, columns = summed.indices()
+    offsets = torch.searchsorted(rows, torch.arange(len(takers) + 1, device=rows.device))
+    return Matrix(offsets, columns, summed.values(), matrix.n_columns)

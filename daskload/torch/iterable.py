@@ -1,0 +1,140 @@
+"""`SparseIterableDataset`: the stream inside DataLoader's worker processes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from daskload.core.arguments import whole_number
+from daskload.core.arrays import MIB
+from daskload.dataset.dataset import Dataset
+from daskload.store.location import Url
+from daskload.stream.checkpoint import require_same
+from daskload.stream.plan import share
+from daskload.stream.ranks import Ranks, process_group
+from daskload.stream.stream import BUFFER_BYTES, Stream
+from daskload.torch.batch import SparseBatch, collate_on_cpu
+
+# Workers take consecutive runs of a share, and both decode a window that two runs meet in.
+# Small windows keep that cheap; their size ignores the workers, so that the batches do too.
+_WINDOWS_PER_SHARE, _MIN_WINDOW_BYTES = 16, 16 * MIB
+_EPOCH, _TIMES_FINISHED = 0, 1
+
+logger = logging.getLogger("daskload")
+
+
+class SparseIterableDataset(IterableDataset[SparseBatch]):
+    """Whole batches for `DataLoader(..., batch_size=None)`; each worker reads its own row groups.
+
+    The keywords are those of `Loader`, and `transform` runs in the workers. Call `set_epoch`
+    before each epoch. To resume within one, use torchdata's `StatefulDataLoader`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset | Url,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        buffer_bytes: int = BUFFER_BYTES,
+        bucket_by_length: bool = False,
+        cache: Url | None = None,
+        cache_bytes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        transform: Callable[[SparseBatch], Any] | None = None,
+    ) -> None:
+        self._stream = Stream(locals(), across_processes=True)
+        self._transform = transform
+        self._parent_group: Ranks | None = None
+        # Persistent workers see no later change to this object, except through shared memory.
+        self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        self._stream.load_kernels(collate_on_cpu)  # once, not in every forked worker
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch, over all its workers."""
+        return self._stream.n_steps(self._ranks().world_size)
+
+    def __iter__(self) -> _WorkerBatches:
+        return _WorkerBatches(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group of its own to ask.
+        return self.__dict__ | {"_parent_group": process_group() or self._parent_group}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._shared.share_memory_()  # a plain copy's is not shared yet
+
+    @property
+    def epoch(self) -> int:
+        return int(self._shared[_EPOCH])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next loop. It reaches persistent workers too."""
+        self._shared[_EPOCH] = whole_number("epoch", epoch, minimum=0)
+        self._shared[_TIMES_FINISHED] = 0
+
+    def _ranks(self) -> Ranks:
+        return self._stream.ranks(self._parent_group)
+
+
+class _WorkerBatches:
+    """One worker's run of an epoch. `StatefulDataLoader` saves and restores it."""
+
+    def __init__(self, dataset: SparseIterableDataset) -> None:
+        worker = get_worker_info()
+        self._worker, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
+        self._epoch, self._n_done = dataset.epoch, 0
+        self._batches: Generator[SparseBatch, None, None] | None = None
+
+    def __iter__(self) -> _WorkerBatches:
+        return self
+
+    def __next__(self) -> Any:
+        self._batches = self._batches or self._start()
+        batch, transform = next(self._batches), self._dataset._transform
+        self._n_done += 1
+        if self._worker == 0 and self._n_done == len(self._steps()):
+            self._note_finished()
+        return transform(batch) if transform else batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._settings(), "epoch": self._epoch, "batches_done": self._n_done}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require_same(self._settings(), state)
+        self._epoch, self._n_done, self._batches = state["epoch"], state["batches_done"], None
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = {"world_size": self._ranks.world_size, "num_workers": self._n_workers}
+        return {"version": 1, **self._stream.identity, **self._stream.layout, **sizes}
+
+    def _steps(self) -> range:
+        return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._worker)
+
+    def _start(self) -> Generator[SparseBatch, None, None]:
+        stream, world_size = self._stream, self._ranks.world_size
+        small = max(stream.n_bytes // (world_size * _WINDOWS_PER_SHARE), _MIN_WINDOW_BYTES)
+        start = stream.start_of(self._epoch, world_size, min(stream.buffer_bytes, small))
+        threads = -(-stream.default_threads // self._n_workers)
+        return stream.batches(
+            start, self._ranks, self._steps()[self._n_done :], collate_on_cpu, threads
+        )
+
+    def _note_finished(self) -> None:
+        shared = self._dataset._shared
+        shared[_TIMES_FINISHED] += self._epoch == self._dataset.epoch
+        if shared[_TIMES_FINISHED] == 2 and self._stream.shuffle:
+            logger.warning(
+                "Epoch %d was loaded twice, in the same order. Call set_epoch(epoch) on the "
+                "SparseIterableDataset before each epoch.",
+                self._epoch,
+            )

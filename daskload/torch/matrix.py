@@ -1,0 +1,104 @@
+"""One matrix of a batch, and the shapes that it can take. None of them waits for a GPU."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from daskload.core.arrays import Array
+
+Columns = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Padded(NamedTuple):
+    """Three tensors of shape (rows, length). Where `mask` is False, the others hold 0."""
+
+    indices: Tensor
+    values: Tensor
+    mask: Tensor
+
+
+class Matrix(NamedTuple):
+    offsets: Tensor
+    indices: Tensor
+    values: Tensor
+    n_columns: int
+    longest_row: int = -1  # where it is known
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.offsets) - 1, self.n_columns
+
+    def rows(self) -> Tensor:
+        """Each entry's row, as int64."""
+        return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.indices))
+
+    def csr(self) -> Tensor:
+        # Rows were sorted when written and bounds-checked when read.
+        return torch.sparse_csr_tensor(
+            self.offsets, self.indices, self.values, self.shape, check_invariants=False
+        )
+
+    def coo(self) -> Tensor:
+        indices = torch.stack([self.rows(), self.indices.long()])
+        return torch.sparse_coo_tensor(
+            indices, self.values, self.shape, check_invariants=False, is_coalesced=True
+        )
+
+    def dense(self, columns: Columns | None = None) -> Tensor:
+        n_rows, n_columns = self.shape
+        if columns is None:
+            places = torch.add(self.indices, self.rows(), alpha=n_columns)
+            flat = self.values.new_zeros(n_rows * n_columns)
+            return flat.scatter_(0, places, self.values).view(self.shape)
+        wanted = self._checked(columns)
+        if len(self.indices) == 0:
+            return self.values.new_zeros(wanted.shape)
+        # Entries ascend by row and then column, so each wanted cell is one binary search away.
+        cells = torch.add(self.indices, self.rows(), alpha=n_columns)
+        wanted_cells = wanted + n_columns * torch.arange(n_rows, device=wanted.device)[:, None]
+        places = torch.searchsorted(cells, wanted_cells).clamp_(max=len(cells) - 1)
+        is_found = (cells[places] == wanted_cells) & (self.indices[places] == wanted)
+        return torch.where(is_found, self.values[places], 0)
+
+    def padded(self, length: int | None = None) -> Padded:
+        lengths = self.offsets.diff()
+        longest = self.longest_row
+        if longest < 0:
+            longest = int(lengths.max()) if len(lengths) else 0
+        if length is not None and length < longest:
+            raise ValueError(f"A row has {longest} entries, more than length={length}.")
+        steps = torch.arange(longest if length is None else length, device=lengths.device)
+        mask = steps < lengths[:, None]
+        # Padding reads one zero past the entries.
+        places = torch.where(mask, self.offsets[:-1, None] + steps, len(self.indices))
+        indices, values = (torch.cat([t, t.new_zeros(1)]) for t in (self.indices, self.values))
+        return Padded(indices[places].long(), values[places], mask)
+
+    def _checked(self, columns: Columns) -> Tensor:
+        wanted, n_rows = torch.as_tensor(columns), self.shape[0]
+        if wanted.numel() and (wanted.is_floating_point() or wanted.dtype == torch.bool):
+            raise TypeError(f"columns must be integers, not {wanted.dtype}.")
+        if wanted.ndim not in (1, 2) or (wanted.ndim == 2 and len(wanted) != n_rows):
+            raise ValueError(
+                f"columns must have shape (k,) or ({n_rows}, k), not {tuple(wanted.shape)}."
+            )
+        wanted = wanted.long()
+        if wanted.is_cpu and ((wanted < 0) | (wanted >= self.n_columns)).any():
+            raise IndexError(f"columns must lie from 0 to {self.n_columns - 1}.")
+        return wanted.to(self.values.device).expand(n_rows, wanted.shape[-1])
+
+
+def _spend_beta_warning() -> None:
+    """torch says once in a process that CSR is in beta, which our users can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
+        Matrix(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), 1).csr()
+
+
+_spend_beta_warning()

@@ -1,0 +1,46 @@
+"""Copies batches to a GPU ahead of the step that needs them, without the host ever waiting.
+
+background thread:  gather into pinned memory ─► copy on a side stream ─► record an event
+training thread:    make its stream wait for that event ─► use the batch
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from daskload.core.gather import Selection
+from daskload.core.packing import pack
+from daskload.torch.batch import SparseBatch
+
+InFlight = tuple[SparseBatch, Tensor, "torch.cuda.Event"]
+
+
+class CudaTransfer:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+
+    def send(self, rows: Selection, sizes: list[int]) -> list[InFlight]:
+        with torch.cuda.stream(self._stream):
+            sent = [
+                (ids, pinned.to(self._stream.device, non_blocking=True), sections)
+                for ids, pinned, sections in pack(rows, sizes, _allocate_pinned)
+            ]
+        copied = self._stream.record_event()
+        return [
+            (SparseBatch(torch.from_numpy(ids), buffer, sections), buffer, copied)
+            for ids, buffer, sections in sent
+        ]
+
+    def receive(self, in_flight: InFlight) -> SparseBatch:
+        batch, buffer, copied = in_flight
+        stream = torch.cuda.current_stream(self._stream.device)
+        stream.wait_event(copied)
+        buffer.record_stream(stream)  # or its memory could be reused while the step still reads it
+        return batch
+
+
+def _allocate_pinned(n_bytes: int) -> tuple[Tensor, int]:
+    # torch reuses a pinned block only once the copy out of it has finished.
+    buffer = torch.empty(n_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return buffer, buffer.data_ptr()
