@@ -14,7 +14,7 @@ GIB = 2**30
 
 
 def pooled(length: int, dtype: DTypeLike) -> Array:
-    """Like `np.empty`, but from Arrow's pool, which reuses pages instead of faulting in new ones."""
+    """Like `np.empty`, but from Arrow's pool, which reuses pages and so spares page faults."""
     return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
 
 

@@ -158,7 +158,7 @@ class Dataset:
         given = np.asarray(row_ids)
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
             raise TypeError(
-                f"Rows are given as a list of integers, not as {given.dtype} of shape {given.shape}."
+                f"Rows are a list of integers, not {given.dtype} of shape {given.shape}."
             )
         rows = given.astype(np.int64)
         is_held = self._view.contains(rows)

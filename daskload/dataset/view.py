@@ -45,7 +45,7 @@ class View:
     def group_bytes(self) -> Array:
         """Their decoded size, if they are as long as the group's other rows."""
         share = self.group_rows / np.diff(self.store.group_offsets)
-        return np.ceil(self.store.group_bytes * share).astype(np.int64)  # type: ignore[no-any-return]
+        return np.ceil(self.store.group_bytes * share).astype(np.int64)
 
     def contains(self, source_rows: Array) -> Array:
         is_inside = (source_rows >= 0) & (source_rows < self.store.manifest.n_rows)

@@ -52,7 +52,8 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         n_rows, n_columns = (header.n_rows, header.n_columns)[:: -1 if options.transpose else 1]
         shape = Shape(n_columns, header.has_values, header.is_whole)
         check = partial(_check_totals, file, header, options)
-        sources.append(Source(str(file), n_rows, {FEATURES: shape}, pieces, check))
+        n_entries = header.n_entries * (2 if header.mirror else 1)
+        sources.append(Source(str(file), n_rows, {FEATURES: shape}, pieces, check, {}, n_entries))
     return sources
 
 

@@ -46,7 +46,7 @@ class Assemble:
         return write_part(self.spiller.run, self.number, rows, names, target.row_group_bytes)
 
     def _matrix(self, role: str, ids: Array) -> Csr:
-        """Sort a bucket at a time, which keeps the scattered writes within the processor's cache."""
+        """Sort a bucket at a time, which keeps the scattered writes in the processor's cache."""
         slices, edges, type = self.buckets.slices[role], self.buckets.edges, self.target.types[role]
         records = self.spiller.read(slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
@@ -67,8 +67,9 @@ class Assemble:
                 entries, ends, spare, width == 2, rule, role == LABELS, own, indices, values
             )
             if fault:
+                source_row = ids[first - edges[0] + row] + 1
                 raise InputError(
-                    f"{self.target.source_name}: the {role} at row {ids[first - edges[0] + row] + 1}, "
+                    f"{self.target.source_name}: the {role} at row {source_row}, "
                     f"column {column + 1} (counting from 1) are given more than once, and their "
                     f"sum cannot be stored. {explain_value_fault(fault, type.dtype)}"
                 )

@@ -37,21 +37,25 @@ def active_client() -> Client | None:
         return None
 
 
+def connect(scheduler: Any) -> Client:
+    """`scheduler` is an address or a cluster."""
+    try:
+        return Client(scheduler, set_as_default=False)
+    except OSError:
+        raise DaskloadError(
+            f"No Dask scheduler answers at {scheduler}. Check the address, and that "
+            "`dask scheduler` is running."
+        ) from None
+
+
 class ClusterBackend:
     is_cluster = True
 
     def __init__(self, scheduler: Any) -> None:
-        """`scheduler` is a Client, or what one can connect to: an address or a cluster."""
+        if not (isinstance(scheduler, str | Client) or hasattr(scheduler, "scheduler_address")):
+            raise TypeError(f"scheduler must be a name, a Client or an address, not {scheduler!r}.")
         self._owns_client = not isinstance(scheduler, Client)
-        try:
-            self._client = (
-                Client(scheduler, set_as_default=False) if self._owns_client else scheduler
-            )
-        except OSError:
-            raise DaskloadError(
-                f"No Dask scheduler answers at {scheduler}. Check the address, and that "
-                "`dask scheduler` is running."
-            ) from None
+        self._client: Any = connect(scheduler) if self._owns_client else scheduler
         self.publish: Callable[[dict[str, Any]], None] | None = self._publish
         self._futures: list[Any] = []
         self._topics: list[str] = []
@@ -82,8 +86,8 @@ class ClusterBackend:
                 on_result(future.key[1], future.result() if future.cancelled() else partition)
         except KilledWorker as error:
             raise DaskloadError(
-                f"Every worker that ran {error.task} died, most likely for want of memory. Give the "
-                "workers more, or pass a smaller part_bytes."
+                f"Every worker that ran {error.task} died, most likely for want of memory. Give "
+                "the workers more, or pass a smaller part_bytes."
             ) from None
         self._futures = []
 

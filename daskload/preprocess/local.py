@@ -74,7 +74,7 @@ class LocalBackend:
         except BrokenExecutor:
             raise DaskloadError(
                 "A worker process died. If this script has no `if __name__ == '__main__':` guard, "
-                "add one; if memory ran out, pass a smaller part_bytes. A rerun reuses finished work."
+                "add one; if memory ran out, pass a smaller part_bytes. A rerun reuses its work."
             ) from None
 
     def drain(self) -> None:

@@ -49,7 +49,7 @@ class Parse:
         for chunk in piece.read():
             tally.update(chunk.tally)
             for matrix, role in self.roles.items():
-                entries = chunk.matrices[matrix] if matrix in chunk.matrices else None
+                entries = chunk.matrices.get(matrix)
                 if entries and len(entries.rows):
                     buffers[role].add(entries)
                     has_label_weights |= role == LABELS and _has_weights(entries.values)

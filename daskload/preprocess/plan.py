@@ -92,7 +92,7 @@ class Slices:
     @property
     def lengths(self) -> Array:
         """The records in each slice."""
-        return np.subtract(self.offsets[:, -1], self.offsets[:, 0])  # type: ignore[no-any-return]
+        return np.subtract(self.offsets[:, -1], self.offsets[:, 0])
 
     @property
     def n_bytes(self) -> int:

@@ -182,16 +182,10 @@ def _find_inputs(given: Mapping[str, Any], options: ReadOptions) -> tuple[Input,
                 raise ValueError(f"{name} describes labels=, which was not given.")
         features, labels = Input.find(given["source"], given["format"], options, given), None
     else:
-        own = replace(options, n_labels=None, label_base=None, label_columns=None)
-        label_options = ReadOptions(
-            n_features=options.n_labels,
-            feature_base=options.label_base,
-            transpose=bool(given["transpose_labels"]),
-            check_counts=options.check_counts,
-            columns=options.label_columns,
-            header=options.header,
-            is_labels=True,
+        own = replace(
+            options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
+        label_options = replace(options.for_labels(), transpose=bool(given["transpose_labels"]))
         features = Input.find(given["source"], given["format"], own, given)
         labels = Input.find(given["labels"], given["label_format"], label_options, given)
     _refuse_idle_keywords([features, labels] if labels else [features])

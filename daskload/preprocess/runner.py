@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from dask.bag import Bag
+from dask.task_spec import Task as GraphTask
+from dask.task_spec import TaskRef
 
 from daskload.core.errors import DaskloadError
 from daskload.preprocess.local import LOCAL_SCHEDULERS, LocalBackend
@@ -138,6 +140,7 @@ def _bag(layer: str, tasks: Sequence[Task[Any]], reporter: Callable[[int, float]
     for shared in {id(need.dask): need.dask for need in needs}.values():
         graph.update(shared)
     for index, task in enumerate(tasks):
-        inputs = () if task.needs is None else (task.needs.key,)
-        graph[layer, index] = (_Attempt(task.work, partial(reporter, index)), *inputs)
+        inputs = () if task.needs is None else (TaskRef(task.needs.key),)
+        attempt = _Attempt(task.work, partial(reporter, index))
+        graph[layer, index] = GraphTask((layer, index), attempt, *inputs)
     return Bag(graph, layer, len(tasks))

@@ -109,7 +109,7 @@ class Destination:
             return None
         if existing.origin != origin:
             raise DatasetError(
-                f"{self.folder} already holds a dataset, and {_difference(existing.origin, origin)}. "
+                f"{self.folder} holds another dataset: {_difference(existing.origin, origin)}. "
                 "Pass overwrite=True to replace it, or choose another destination."
             )
         if self._leftovers(existing):
@@ -226,7 +226,7 @@ def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -
 
 @contextmanager
 def exclusive_folder(folder: Location) -> Iterator[None]:
-    """Create the folder, and lock it if it is local. A failure removes it if it is new and empty."""
+    """Create the folder, and lock it if it is local. A failure removes a new, empty one."""
     is_new = not folder.is_folder()
     folder.make_folder()
     with _locked(folder):

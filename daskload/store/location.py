@@ -35,7 +35,7 @@ class StorageError(DaskloadError):
 
 
 class MissingFileError(StorageError):
-    pass
+    """The file, or the part of it that was asked for, is not there."""
 
 
 class DiskFullError(StorageError):
@@ -185,9 +185,8 @@ class Location:
             self._attempt("remove", lambda fs: _remove(fs, self.path))
 
     def remove_if_empty(self) -> None:
-        if not _is_object_store(self.fs) and not self.names():
-            with suppress(OSError):
-                self.fs.rmdir(self.path)
+        if not _is_object_store(self.fs) and self.is_folder() and not self.names():
+            self.remove()
 
     def _attempt(
         self, verb: str, action: Callable[[Any], Result], *, fresh: bool = False
@@ -204,6 +203,8 @@ class Location:
     def _failure(self, verb: str, error: Exception) -> StorageError:
         if _is_missing(error):
             return MissingFileError(f"Cannot {verb} {self}: there is no such file or folder.")
+        if isinstance(error, EOFError):
+            return MissingFileError(f"Cannot {verb} {self}: {error}.")
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return DiskFullError(
                 f"Cannot {verb} {self}: the disk is full. Free some space, or choose another "
@@ -249,7 +250,7 @@ def _may_pass(error: BaseException) -> bool:
 
 @tenacity.retry(
     retry=tenacity.retry_if_exception(_may_pass),
-    wait=tenacity.wait_exponential_jitter(0.1, max=3, jitter=0.1),
+    wait=tenacity.wait_random_exponential(0.2, max=3),
     stop=tenacity.stop_after_attempt(7),
     reraise=True,
 )
@@ -263,7 +264,8 @@ def _is_object_store(fs: Any) -> bool:
 
 
 def _remove(fs: Any, path: str) -> None:
-    if not _is_object_store(fs) and fs.isdir(path):
+    # WebHDFS's `rmdir` does nothing, and its `rm_file` removes an empty folder.
+    if not _is_object_store(fs) and "webhdfs" not in fs.protocol and fs.isdir(path):
         fs.rmdir(path)
     else:
         fs.rm_file(path)

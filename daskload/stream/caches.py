@@ -123,7 +123,7 @@ class FolderCache:
             self._is_full = True
 
     def _reserve(self, n_bytes: int) -> None:
-        """A ledger spares listing the folder. It can only be too high, so only then is it redone."""
+        """A ledger spares listing the folder. It can only be too high, so a high one is redone."""
         ledger, used = self._root / "daskload.used", self._max_bytes
         with suppress(OSError, ValueError):
             used = int(ledger.read_text())

@@ -18,6 +18,11 @@ Batch = TypeVar("Batch")
 
 
 class Epochs(ABC, Generic[Batch]):
+    _epoch: int
+    _start: Position | None  # where the running loop began; None is the start of the epoch
+    _deal: Deal | None  # the running loop's
+    _n_steps_done: int  # of that deal
+
     def __init__(self, stream: Stream, threads: int | None) -> None:
         self._stream = stream
         self._threads = optional_whole_number("threads", threads, minimum=1)
@@ -28,7 +33,7 @@ class Epochs(ABC, Generic[Batch]):
 
     @abstractmethod
     def _handlers(self) -> tuple[Collate[Any], Callable[[Any], Batch]]:
-        """For one epoch: what collates on the background thread, and what finishes on the user's."""
+        """For one epoch: what collates on a background thread, and what finishes on the user's."""
 
     def __len__(self) -> int:
         """The batches in a whole epoch: the same on every rank, and unchanged by a resume."""
@@ -70,7 +75,7 @@ class Epochs(ABC, Generic[Batch]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to. Delivering an epoch's last batch moves it on."""
+        """The epoch that the next batch belongs to. An epoch's last batch moves it on."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -108,9 +113,7 @@ class Epochs(ABC, Generic[Batch]):
         return None if is_untouched else Position(self._start.order, remaining)
 
     def _move_to(self, epoch: int, start: Position | None) -> None:
-        self._epoch: int = epoch
-        self._start: Position | None = start
-        self._deal: Deal | None = None
+        self._epoch, self._start, self._deal = epoch, start, None
         self._n_steps_done = 0
 
     def _finish_epoch(self) -> None:

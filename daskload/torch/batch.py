@@ -38,7 +38,8 @@ class SparseBatch:
         return self.row_ids.shape[0]
 
     def __repr__(self) -> str:
-        return f"<SparseBatch of {len(self)} rows, {self._sections[0].n_entries} entries, on {self.device}>"
+        n_entries = self._sections[0].n_entries
+        return f"<SparseBatch of {len(self)} rows and {n_entries} features, on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Between processes each tensor costs a shared-memory file, so the ids go as plain bytes.

@@ -41,9 +41,21 @@ class ReadOptions:
     columns: Columns | None = None
     label_columns: Columns | None = None
     header: bool | None = None
+    skips_labels: bool = False  # because they are given apart
     # Set when the source is the `labels` argument. Its one matrix is still called FEATURES.
     is_labels: bool = False
     expected_rows: tuple[int, ...] | None = None  # of each labels file, where that is known
+
+    def for_labels(self) -> ReadOptions:
+        """The options under which labels are read as a matrix of their own."""
+        return ReadOptions(
+            n_features=self.n_labels,
+            feature_base=self.label_base,
+            check_counts=self.check_counts,
+            columns=self.label_columns,
+            header=self.header,
+            is_labels=True,
+        )
 
     def keyword(self, name: str) -> str:
         """What the user calls an option, for messages."""
@@ -109,6 +121,7 @@ class Source:
     pieces: Sequence[Piece | Awaiting]
     check: Callable[[Tally], None] | None = None  # raises if the totals show a fault
     side_files: Mapping[str, list[str]] = field(default_factory=dict)  # such as feature_names
+    n_entries: int | None = None  # as a header claims: for estimates, and nothing else
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,6 @@
 """From the addresses that a user gives to the files that they mean."""
 
 import glob
-import re
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +9,7 @@ from fsspec.utils import infer_compression
 
 from daskload.core.errors import InputError
 from daskload.formats.common.base import Format, ReadOptions
+from daskload.formats.common.ordering import natural_order
 from daskload.formats.common.registry import format_of, readable_formats
 from daskload.formats.common.text import SourceFile
 from daskload.store.location import Location, MissingFileError, StorageError
@@ -41,16 +40,6 @@ def find_files(
                 f"files share one format. Leave one out, or pass {options.keyword('format')}=."
             )
     return formats[0], files
-
-
-def natural_order(locations: Iterable[Location]) -> list[Location]:
-    """Sorted with part-2 before part-10."""
-
-    def key(location: Location) -> list[int | str]:
-        pieces = re.split(r"(\d+)", location.path)
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
-
-    return sorted(sorted(locations, key=str), key=key)
 
 
 def _matches(address: Location) -> list[Location]:

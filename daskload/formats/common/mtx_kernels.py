@@ -20,11 +20,11 @@ from daskload.formats.common.scanning import (
     byte_at,
     is_blank,
     long_number,
-    non_digits,
-    window_at,
     next_line,
+    non_digits,
     skip_blanks,
     skip_padding,
+    window_at,
 )
 
 BAD_INDEX, OUTSIDE, TOO_FEW_FIELDS, TOO_MANY_FIELDS = range(FIRST_FREE_FAULT, FIRST_FREE_FAULT + 4)

@@ -20,9 +20,9 @@ from daskload.formats.common.scanning import (
     ZERO,
     byte_at,
     is_digit,
+    likely_digit,
     long_number,
     non_digits,
-    likely_digit,
     window_at,
 )
 

@@ -72,7 +72,7 @@ class SourceFile:
         """The file's lines, one by one. Slow: for headers and short lists."""
         for chunk in self._from_start(_PEEK_BYTES):
             start = chunk.start
-            for raw in io.BytesIO(chunk.data):
+            for raw in io.BytesIO(chunk.data.tobytes()):
                 text = raw.removeprefix(BOM) if start == 0 else raw
                 yield Line(start, start + len(raw), text.rstrip(b"\r\n"))
                 start += len(raw)

@@ -71,4 +71,4 @@ def read_levels(page: Array, n_slots: int, offsets: Array) -> int:
     offsets[-1] = n_slots - n_empty
     if n_rows != len(offsets) - 1 or offsets[0] != 0:
         raise ValueError("a column's length differs from the manifest's")
-    return definition + n_bytes  # type: ignore[no-any-return]
+    return definition + n_bytes
