@@ -1,0 +1,86 @@
+"""`daskload bench`: which loader settings suit this dataset, on this storage and machine."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+import daskload
+from daskload.cli import options
+from daskload.core.arrays import MIB
+from daskload.dataset.dataset import view_of
+from daskload.stream.stream import BUFFER_BYTES
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--batch-size", type=click.IntRange(1), default=1024, show_default=True)
+@click.option("--device", default="cpu", show_default=True, help="Where batches are delivered.")
+@click.option(
+    "--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each setting."
+)
+@options.storage_options
+@options.as_json
+def bench(
+    dataset: str,
+    batch_size: int,
+    device: str,
+    seconds: float,
+    storage_options: dict[str, Any] | None,
+    as_json: bool,
+) -> None:
+    """Time a few Loader settings on DATASET, and print the best."""
+    from daskload.torch import Loader
+
+    opened = daskload.open_dataset(dataset, storage_options=storage_options)
+    if len(opened) == 0:
+        raise click.ClickException(f"{opened.url} has no rows to time.")
+    results: list[dict[str, int]] = []
+
+    def measure(threads: int, buffer_bytes: int, seconds: float) -> dict[str, int]:
+        settings = {"threads": threads, "buffer_bytes": buffer_bytes}
+        # A seed of its own, so that a trial does not find the last one's rows in the page cache.
+        loader = Loader(
+            opened,
+            batch_size,
+            seed=len(results),
+            world_size=1,
+            device=device,
+            threads=threads,
+            buffer_bytes=buffer_bytes,
+        )
+        return settings | {"rows_per_second": _rate(loader, seconds)}
+
+    def best_after(trials: Iterable[tuple[int, int]]) -> dict[str, int]:
+        for trial in trials:
+            results.append(measure(*trial, seconds))
+            if not as_json:
+                click.echo(_line(results[-1]))
+        return max(results, key=lambda result: result["rows_per_second"])
+
+    usual = view_of(opened).store.default_threads
+    measure(usual, BUFFER_BYTES, 0)  # loads the kernels
+    best = best_after((n, BUFFER_BYTES) for n in sorted({1, max(usual // 2, 1), usual, 2 * usual}))
+    best = best_after((best["threads"], size) for size in (BUFFER_BYTES // 4, BUFFER_BYTES * 4))
+    click.echo(
+        json.dumps({"best": best, "trials": results}) if as_json else f"Best:\n{_line(best)}"
+    )
+
+
+def _rate(loader: Iterable[Any], seconds: float) -> int:
+    """Rows a second. Filling the buffer is included, so the time runs on past the first batch."""
+    started, n_rows, deadline = time.perf_counter(), 0, None
+    while True:
+        for batch in loader:
+            n_rows += int(batch.features.shape[0])
+            now = time.perf_counter()
+            deadline = deadline or now + seconds
+            if now >= deadline:
+                return round(n_rows / (now - started))
+
+
+def _line(result: dict[str, int]) -> str:
+    settings = f"threads={result['threads']}, buffer_bytes={result['buffer_bytes'] // MIB} * 2**20"
+    return f"{result['rows_per_second']:>12,} rows/s with {settings}"

@@ -1,0 +1,88 @@
+"""The flags that say where a job runs, and the cluster that they may start."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from daskload.cli import options
+from daskload.core.system import available_cores
+
+_LOOPBACK = "127.0.0.1"
+
+flags = options.together(
+    click.option(
+        "--scheduler",
+        metavar="NAME|ADDRESS",
+        help="threads (the default), processes, synchronous, or a Dask scheduler like tcp://host:8786.",
+    ),
+    click.option("--workers", type=click.IntRange(1), help="Start a local cluster of this many."),
+    click.option(
+        "--memory-limit", type=options.byte_size, metavar="SIZE", help="For each of its workers."
+    ),
+    click.option(
+        "--dashboard", is_flag=True, help="Serve Dask's dashboard, and print its address."
+    ),
+    click.option(
+        "--dashboard-address",
+        metavar="[HOST]:PORT",
+        help=f"Where it listens; implies --dashboard.  [default: {_LOOPBACK}:8787]",
+    ),
+    click.option(
+        "--report", type=click.Path(dir_okay=False), help="Save Dask's performance report."
+    ),
+    options.progress,
+)
+
+
+@contextmanager
+def scheduler_from(given: dict[str, Any]) -> Iterator[Any]:
+    """Take the flags above out of `given`, and yield what they mean as a `scheduler` argument."""
+    names = ("scheduler", "workers", "memory_limit", "dashboard", "dashboard_address", "report")
+    scheduler, workers, memory_limit, dashboard, address, report = map(given.pop, names)
+    starts_cluster = workers or memory_limit or address
+    if not (starts_cluster or dashboard or report):
+        yield scheduler
+        return
+    if scheduler and (starts_cluster or ":" not in scheduler):
+        raise click.UsageError(
+            "--workers, --memory-limit and --dashboard-address start a local cluster, so they do "
+            "not go with --scheduler; --dashboard and --report go with its address only."
+        )
+    from distributed import performance_report
+
+    from daskload.preprocess.cluster import connect
+
+    with ExitStack() as stack:
+        cluster = scheduler or stack.enter_context(
+            _local_cluster(workers, memory_limit, address or (":8787" if dashboard else ":0"))
+        )
+        client = stack.enter_context(connect(cluster))
+        if dashboard or address:
+            link = client.dashboard_link
+            click.echo(
+                f"Dask dashboard: {link}\ndaskload page:  {link.removesuffix('status')}daskload",
+                err=True,
+            )
+        if report:
+            stack.enter_context(client.as_current())
+            stack.enter_context(performance_report(filename=report))
+        yield client
+
+
+def _local_cluster(workers: int | None, memory_limit: int | None, address: str) -> Any:
+    from distributed import LocalCluster
+
+    # Left to itself, Dask would serve the dashboard on every interface.
+    host, _, port = address.rpartition(":")
+    return LocalCluster(
+        n_workers=workers or available_cores(),
+        threads_per_worker=1,
+        memory_limit=memory_limit or "auto",
+        host=_LOOPBACK,
+        dashboard_address=f"{host or _LOOPBACK}:{port}",
+        scheduler_kwargs={"preload": ["daskload.dashboard"]},
+        silence_logs=logging.ERROR,
+    )

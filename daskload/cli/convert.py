@@ -1,0 +1,99 @@
+"""`daskload convert`."""
+
+import inspect
+import json
+from typing import Any
+
+import click
+
+import daskload
+from daskload.cli import cluster, options
+from daskload.cli.inspect import describe
+from daskload.cli.options import byte_size, column_names, readable_bytes
+
+_WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
+
+
+@click.command()
+@click.argument("source", nargs=-1, required=True)
+@click.argument("dest")
+@click.option("--labels", multiple=True, metavar="FILE", help="A file or glob; repeat for several.")
+@click.option("--format", help="The source's format, where its name does not tell.")
+@click.option("--label-format", help="The same for the labels.")
+@click.option("--transpose", is_flag=True, help="Take the source's columns as rows.")
+@click.option("--transpose-labels", is_flag=True, help="The same for the labels.")
+@click.option("--n-features", type=_WHOLE, help="The width, where the source does not say.")
+@click.option("--n-labels", type=_WHOLE, help="The same for the labels.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float64", "int64"]),
+    default="float32",
+    show_default=True,
+)
+@click.option("--feature-base", type=_BASE, help="Whether indices count from 0 or 1.")
+@click.option("--label-base", type=_BASE, help="The same for the labels.")
+@click.option(
+    "--columns",
+    type=column_names,
+    metavar="NAMES",
+    help="Of Parquet or CSV: a,b or indices=a,values=b.",
+)
+@click.option(
+    "--label-columns", type=column_names, metavar="NAMES", help="The same for the labels."
+)
+@click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
+@click.option("--compression", default="infer", help="A codec, or None.  [default: by suffix]")
+@click.option(
+    "--check-counts/--no-check-counts",
+    default=True,
+    help="Refuse a file that disagrees with its header.",
+)
+@click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order.")
+@click.option("--seed", type=_WHOLE, default=0, show_default=True, help="Chooses that order.")
+@options.writing
+@cluster.flags
+@click.option("--range-bytes", type=byte_size, metavar="SIZE", help="Text in a parse task.")
+@click.option("--part-bytes", type=byte_size, metavar="SIZE", help="Entries in an assemble task.")
+@click.option(
+    "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."
+)
+@options.storage_options
+@click.option(
+    "--source-options", type=options.json_object, metavar="JSON", help="The same for the sources."
+)
+@click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@options.as_json
+def convert(dry_run: bool, as_json: bool, **given: Any) -> None:
+    """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
+    given["labels"] = given["labels"] or None
+    if given["compression"].lower() == "none":
+        given["compression"] = None
+    with cluster.scheduler_from(given) as scheduler:
+        if dry_run:
+            _print_plan(given, scheduler, as_json)
+            return
+        dataset = daskload.convert(**given, scheduler=scheduler)
+    click.echo(json.dumps(describe(dataset)) if as_json else f"Ready: {str(dataset)[9:-1]}")
+
+
+def _print_plan(given: dict[str, Any], scheduler: Any, as_json: bool) -> None:
+    from daskload.preprocess.estimate import estimate
+    from daskload.preprocess.request import Request
+
+    arguments = inspect.signature(daskload.convert).bind(**given)
+    arguments.apply_defaults()
+    plan = estimate(Request.from_arguments(arguments.arguments), scheduler, given["progress"])
+    if as_json:
+        click.echo(json.dumps(plan._asdict()))
+        return
+    options.print_fields(
+        {
+            "rows": f"{plan.n_rows:,}",
+            "entries": f"about {plan.n_entries:,}",
+            "tasks": f"{plan.parse_tasks:,} parse, about {plan.partition_tasks:,} partition and "
+            f"{plan.assemble_tasks:,} assemble",
+            "scratch space": f"about {readable_bytes(plan.scratch_bytes)} in {plan.scratch}",
+            "output size": f"up to about {readable_bytes(plan.output_bytes)}",
+            "memory a task": f"up to about {readable_bytes(plan.task_memory_bytes)}",
+        }
+    )

@@ -1,0 +1,92 @@
+"""`daskload info` and `daskload verify`."""
+
+import json
+from typing import Any
+
+import click
+
+import daskload
+from daskload.cli import options
+from daskload.dataset.dataset import view_of
+from daskload.store.manifest import FORMAT_VERSION
+
+
+def describe(dataset: daskload.Dataset) -> dict[str, Any]:
+    store = view_of(dataset).store
+    manifest = store.manifest
+    return {
+        "url": dataset.url,
+        "id": manifest.id,
+        "format_version": FORMAT_VERSION,
+        "n_rows": len(dataset),
+        "n_features": dataset.n_features,
+        "n_labels": dataset.n_labels,
+        "dtype": dataset.dtype.name,
+        "n_feature_entries": sum(group.n_feature_entries for group in store.groups),
+        "n_label_entries": sum(group.n_label_entries for group in store.groups),
+        "shuffle_seed": manifest.order.seed,
+        "n_parts": len(manifest.parts),
+        "n_row_groups": len(store.groups),
+        "stored_bytes": sum(part.n_bytes for part in manifest.parts),
+        "decoded_bytes": int(store.group_bytes.sum()),
+        "sources": [source["name"] for source in manifest.origin["sources"]],
+    }
+
+
+@click.command()
+@click.argument("dataset")
+@options.storage_options
+@options.as_json
+def info(dataset: str, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+    """Summarise DATASET from its manifest."""
+    facts = describe(daskload.open_dataset(dataset, storage_options=storage_options))
+    if as_json:
+        click.echo(json.dumps(facts))
+        return
+
+    def matrix(n_columns: int | None, n_entries: int) -> str:
+        per_row = n_entries / max(facts["n_rows"], 1)
+        return (
+            "none"
+            if n_columns is None
+            else f"{n_columns:,} ({n_entries:,} entries, {per_row:,.1f} a row)"
+        )
+
+    seed, sources = facts["shuffle_seed"], facts["sources"]
+    stored, decoded = (
+        options.readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded")
+    )
+    options.print_fields(
+        {
+            "dataset": f"{facts['url']} (format {facts['format_version']}, id {facts['id']})",
+            "rows": f"{facts['n_rows']:,}, "
+            + ("in source order" if seed is None else f"shuffled with seed {seed}"),
+            "features": f"{matrix(facts['n_features'], facts['n_feature_entries'])}, {facts['dtype']}",
+            "labels": matrix(facts["n_labels"], facts["n_label_entries"]),
+            "size": f"{stored} stored, {decoded} decoded",
+            "layout": f"{facts['n_parts']:,} part(s), {facts['n_row_groups']:,} row group(s)",
+            "sources": ", ".join(sources[:4])
+            + f" and {len(sources) - 4:,} more" * (len(sources) > 4),
+        }
+    )
+
+
+@click.command()
+@click.argument("dataset")
+@options.storage_options
+@options.progress
+@options.as_json
+def verify(
+    dataset: str, storage_options: dict[str, Any] | None, progress: bool | None, as_json: bool
+) -> None:
+    """Read every byte of DATASET. Exits with 1 if any is damaged."""
+    try:
+        opened = daskload.open_dataset(dataset, storage_options=storage_options)
+        opened.verify(progress=progress)
+    except daskload.DatasetError as error:
+        if as_json:
+            click.echo(json.dumps({"ok": False, "error": str(error)}))
+        raise
+    click.echo(
+        json.dumps({"ok": True}) if as_json else f"{opened.url} is whole: {len(opened):,} rows."
+    )

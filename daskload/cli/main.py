@@ -1,0 +1,39 @@
+"""The command group, and how errors reach the terminal."""
+
+import re
+from typing import Any
+
+import click
+
+import daskload
+from daskload.cli.bench import bench
+from daskload.cli.convert import convert
+from daskload.cli.inspect import info, verify
+
+_KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (daskload.DaskloadError, ValueError, ImportError) as error:
+            command = self.commands[ctx.invoked_subcommand or ""]
+            raise click.ClickException(str(error) + _as_flags(str(error), command)) from None
+
+
+def _as_flags(message: str, command: click.Command) -> str:
+    """Messages name Python keywords. They may quote input too, so they are not rewritten."""
+    options = {o.name: o for o in command.params if isinstance(o, click.Option)}
+    flags = []
+    for name, value in _KEYWORD.findall(message):
+        if option := options.get(name):
+            flag = (option.secondary_opts if value == "False" else option.opts) or option.opts
+            flags.append(flag[0] if option.is_flag else f"{flag[0]} {value.strip(chr(34))}".strip())
+    return f"\nOn the command line: {', '.join(dict.fromkeys(flags))}" if flags else ""
+
+
+@click.group(cls=_Commands, commands=[convert, info, verify, bench])
+@click.version_option(daskload.__version__, prog_name="daskload")
+def main() -> None:
+    """Turn sparse matrices too large for memory into training batches."""

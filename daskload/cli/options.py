@@ -1,0 +1,75 @@
+"""Options and value types that several commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):  # the text is not shown, as it may hold credentials
+        raise click.BadParameter("give a JSON object, like '{\"anon\": true}'.")
+    return value
+
+
+def byte_size(text: str) -> int:
+    """Like 64MiB or 2GB."""
+    from dask.utils import parse_bytes
+
+    return parse_bytes(text)
+
+
+def column_names(text: str) -> list[str] | dict[str, str]:
+    """
+    >>> column_names("a,b"), column_names("indices=a,values=b")
+    (['a', 'b'], {'indices': 'a', 'values': 'b'})
+    """
+    pairs = [item.partition("=") for item in text.split(",")]
+    if all(kind in ("indices", "values", "dense") and name for kind, _, name in pairs):
+        return {kind: name for kind, _, name in pairs}
+    return text.split(",")
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+storage_options = click.option(
+    "--storage-options", type=json_object, metavar="JSON", help="fsspec options for the dataset."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+progress = click.option(
+    "--progress/--no-progress", default=None, help="Show progress.  [default: on a terminal]"
+)
+writing = together(
+    click.option("--overwrite", is_flag=True, help="Replace what is at DEST."),
+    click.option("--scratch", metavar="FOLDER", help="Where temporary files go."),
+)
+
+
+def readable_bytes(n_bytes: float) -> str:
+    """
+    >>> readable_bytes(999), readable_bytes(1_260_000_000)
+    ('999 B', '1.26 GB')
+    """
+    units = ("B", "kB", "MB", "GB", "TB", "PB")
+    power = next((p for p in range(len(units)) if n_bytes < 999.5 * 1000**p), len(units) - 1)
+    return f"{n_bytes / 1000**power:.3g} {units[power]}"
+
+
+def print_fields(fields: dict[str, str]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        click.echo(f"{name:<{width}}  {value}")

@@ -1,0 +1,108 @@
+"""What the training scripts share: their arguments, the demo data, the model and its scores."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import scipy.io
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+
+import daskload
+from daskload.torch import Loader, SparseBatch
+
+TOP_K = (1, 3, 5)
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    files = {"nargs": "+", "metavar": ("FEATURES", "LABELS")}
+    parser.add_argument("--train", help="features, then labels unless it holds them", **files)  # type: ignore[arg-type]
+    parser.add_argument("--test", help="the same; by default a tenth of the training rows", **files)  # type: ignore[arg-type]
+    parser.add_argument("--data", type=Path, help="keep the converted datasets in this folder")
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--hidden", type=int, default=256)
+    parser.add_argument("--learning-rate", type=float, default=3e-3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    return parser
+
+
+@contextmanager
+def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskload.Dataset]]:
+    """Convert the user's files, or the demo's, into a training and a test set."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = args.data or Path(temporary)
+        try:
+            train = _convert(args.train or write_demo(folder), folder / "train")
+            if train.n_labels is None:
+                raise SystemExit("Error: training needs labels. Pass --train FEATURES LABELS.")
+            if args.test:
+                test = _convert(args.test, folder / "test", train.n_features, train.n_labels)
+            else:
+                train, test = train.split([0.9, 0.1])
+        except daskload.DaskloadError as error:
+            raise SystemExit(f"Error: {error}") from None
+        yield train, test
+
+
+def _convert(
+    files: list[str], dest: Path, n_features: int | None = None, n_labels: int | None = None
+) -> daskload.Dataset:
+    labels = files[1:] or None
+    return daskload.convert(files[0], dest, labels=labels, n_features=n_features, n_labels=n_labels)
+
+
+def write_demo(folder: Path, n_rows: int = 10_000) -> list[str]:
+    """A learnable problem: labels favour some words, and a row mixes its labels' with noise."""
+    paths = [folder / "demo_features.mtx", folder / "demo_labels.mtx"]
+    if not paths[1].exists():
+        rng, n_features, n_labels = np.random.default_rng(0), 2000, 100
+        vocabulary = rng.integers(n_features, size=(n_labels, 20))
+        labels = rng.integers(n_labels, size=(n_rows, 3))
+        telling = vocabulary[np.repeat(labels, 4, axis=1), rng.integers(20, size=(n_rows, 12))]
+        words = np.hstack([telling, rng.integers(n_features, size=(n_rows, 20))])
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, columns, width in zip(
+            paths, (words, labels), (n_features, n_labels), strict=True
+        ):
+            cells = np.repeat(np.arange(n_rows), columns.shape[1]), columns.ravel()
+            matrix = scipy.sparse.coo_array((np.ones(columns.size), cells), shape=(n_rows, width))
+            scipy.io.mmwrite(path, matrix)
+    return [str(path) for path in paths]
+
+
+def make_model(dataset: daskload.Dataset, hidden: int) -> nn.Module:
+    """`nn.Linear` takes the sparse batch as it is."""
+    assert dataset.n_labels is not None
+    return nn.Sequential(
+        nn.Linear(dataset.n_features, hidden),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Linear(hidden, dataset.n_labels),
+    )
+
+
+def summed_loss(model: nn.Module, batch: SparseBatch) -> Tensor:
+    """Summed, not averaged, so that an empty batch after a resume gives 0 and not NaN."""
+    logits = model(batch.features)
+    return nn.functional.binary_cross_entropy_with_logits(
+        logits, batch.dense_labels(), reduction="sum"
+    )
+
+
+@torch.no_grad()
+def precision(model: nn.Module, test: daskload.Dataset, device: str | torch.device) -> str:
+    model.eval()
+    hits = torch.zeros(max(TOP_K), device=device)
+    for batch in Loader(test, 1024, device=device, world_size=1):
+        logits = model(batch.features)
+        best = logits.topk(min(max(TOP_K), logits.shape[1])).indices
+        hits[: best.shape[1]] += batch.dense_labels(best).sum(dim=0)
+    model.train()
+    return "  ".join(f"P@{k} {100 * hits[:k].sum() / (k * len(test)):.1f}" for k in TOP_K)

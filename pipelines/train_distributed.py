@@ -1,0 +1,101 @@
+"""Train on several ranks, with checkpoints that resume on any number of them.
+
+    torchrun --standalone --nproc-per-node 3 pipelines/train_distributed.py --data run
+
+Run it again, with any ranks and batch size, and it goes on from its last checkpoint.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from common import argument_parser, datasets, make_model, precision, summed_loss, write_demo
+from torch.nn.parallel import DistributedDataParallel
+
+from daskload.torch import Loader
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--log-rows", action="store_true", help="record each step's rows in --data")
+    args = parser.parse_args()
+    if args.data is None:
+        parser.error("--data is needed: a folder that all ranks share")
+    device = torch.device(args.device)
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    rank = dist.get_rank()
+    if rank == 0 and not args.train:
+        write_demo(args.data)
+    dist.barrier()
+
+    # Every rank calls convert: one does the work, and the rest find it done.
+    with datasets(args) as (train, test):
+        torch.manual_seed(args.seed + rank)
+        model = make_model(train, args.hidden).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+        loader = Loader(train, args.batch_size, seed=args.seed, device=device)
+        stateful: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
+        checkpoint = args.data / "checkpoint.npz"
+        step = restore(checkpoint, stateful) if checkpoint.exists() else 0
+        parallel = DistributedDataParallel(model)
+
+        for epoch in range(loader.epoch, args.epochs):
+            for batch in loader:
+                optimizer.zero_grad()
+                (summed_loss(parallel, batch) / args.batch_size).backward()
+                optimizer.step()
+                step += 1
+                if args.log_rows:
+                    with (args.data / f"rows-{rank}.jsonl").open("a") as log:
+                        line = {"step": step, "epoch": epoch, "rows": batch.row_ids.tolist()}
+                        print(json.dumps(line), file=log)
+                if step % args.checkpoint_every == 0 or loader.epoch > epoch:
+                    dist.barrier()  # every rank has finished this step
+                    if rank == 0:  # the loader's state is the same on all of them
+                        save(checkpoint, stateful, step)
+            if rank == 0:
+                print(f"epoch {epoch + 1}: {loader.stats}")
+        if rank == 0:
+            print(precision(model, test, device))
+    dist.destroy_process_group()
+
+
+def save(path: Path, stateful: dict[str, Any], step: int) -> None:
+    """Arrays and JSON in an .npz: unlike torch.save's pickle, loading it can run no code."""
+    arrays: dict[str, Any] = {}
+
+    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
+        arrays[name := str(len(arrays))] = tensor.cpu().numpy()
+        return {"tensor": name}
+
+    states = {"step": step} | {name: part.state_dict() for name, part in stateful.items()}
+    text, temporary = json.dumps(states, default=set_aside), path.with_suffix(".tmp.npz")
+    np.savez(temporary, states=text, **arrays)
+    temporary.replace(path)
+
+
+def restore(path: Path, stateful: dict[str, Any]) -> int:
+    with np.load(path) as saved:
+
+        def revive(fields: dict[str, Any]) -> Any:
+            if set(fields) == {"tensor"}:
+                return torch.from_numpy(saved[fields["tensor"]])
+            # JSON made text of the numbers by which an optimizer knows its parameters.
+            return {int(key) if key.isdigit() else key: value for key, value in fields.items()}
+
+        states = json.loads(saved["states"].item(), object_hook=revive)
+    for name, part in stateful.items():
+        part.load_state_dict(states[name])
+    return int(states["step"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Train under Lightning, whose checkpoints hold the loader's position. Needs `lightning`.
+
+Run it again with the same --data, and it goes on from its last checkpoint, even within an epoch.
+"""
+
+import lightning
+import torch
+from common import argument_parser, datasets, make_model, precision, summed_loss
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from daskload.torch import Loader, SparseBatch
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, model: torch.nn.Module, learning_rate: float) -> None:
+        super().__init__()
+        self.model = model
+        self.learning_rate = learning_rate
+
+    def training_step(self, batch: SparseBatch) -> torch.Tensor:
+        loss = summed_loss(self.model, batch) / max(len(batch), 1)
+        self.log("loss", loss, batch_size=len(batch), prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate)
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    args = parser.parse_args()
+    if args.data is None:
+        parser.error("--data is needed: a folder for the datasets and checkpoints")
+    with datasets(args) as (train, test):
+        torch.manual_seed(args.seed)
+        module = Classifier(make_model(train, args.hidden), args.learning_rate)
+        saving = ModelCheckpoint(
+            args.data,
+            "lightning",
+            every_n_train_steps=args.checkpoint_every,
+            enable_version_counter=False,
+        )
+        trainer = lightning.Trainer(
+            accelerator=args.device, max_epochs=args.epochs, callbacks=[saving], logger=False
+        )
+        checkpoint = args.data / "lightning.ckpt"
+        # Lightning moves each batch to its device; the loader finds the ranks by itself.
+        loader = Loader(train, args.batch_size, seed=args.seed)
+        trainer.fit(module, loader, ckpt_path=checkpoint if checkpoint.exists() else None)
+        if trainer.is_global_zero:
+            print(precision(module.model.cpu(), test, "cpu"))
+
+
+if __name__ == "__main__":
+    main()
