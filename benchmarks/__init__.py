@@ -1,1 +1,1 @@
-"""Side-by-side timings. Run each as `python -m benchmarks.NAME`; docs/performance.md has results."""
+"""Side-by-side timings. Run each as `python -m benchmarks.NAME`; see docs/performance.md."""

@@ -1,5 +1,6 @@
-"""The matrices that benchmarks run on, and a checksum by which answers are compared."""
+"""The matrices that benchmarks run on, their files, and the right answers."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.io
 from scipy.sparse import csr_array
+
+from benchmarks.checksums import checksum, matrix_checksum
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,46 @@ class Workload:
         return features, _pattern(rng, np.full(self.n_rows, self.labels_per_row), self.n_labels)
 
 
-W1 = Workload("W1", n_rows=1_000_000, n_features=100_000, entries_per_row=50)
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("W1", n_rows=1_000_000, n_features=100_000, entries_per_row=50),
+        Workload("short", n_rows=4_000_000, n_features=100_000, entries_per_row=10),
+        Workload("cells", n_rows=40_000, n_features=30_000, entries_per_row=1_500, is_counts=True),
+    )
+}
+
+
+class Files:
+    """A workload on disk. Each file is written when it is first asked for."""
+
+    def __init__(self, workload: Workload, parent: Path) -> None:
+        self.workload, self.folder = workload, parent / f"{workload.name}-{workload.n_rows}"
+        self.folder.mkdir(exist_ok=True)
+        if not (answer := self.folder / "answer.json").exists():
+            matrices = workload.generate()
+            facts = {
+                "checksums": list(map(matrix_checksum, matrices)),
+                "n_entries": [m.nnz for m in matrices],
+            }
+            answer.write_text(json.dumps(facts))
+        self.answer = json.loads(answer.read_text())
+
+    def mtx(self, *, column_major: bool = False) -> list[Path]:
+        paths = [self.folder / f"{name}{'-by-column' * column_major}.mtx" for name in "XY"]
+        if not paths[1].exists():
+            for path, matrix in zip(paths, self.workload.generate(), strict=True):
+                ordered = matrix.tocsc() if column_major else matrix
+                write_mtx(path, ordered.astype(np.int64) if self.workload.is_counts else ordered)
+        return paths
+
+    def dataset(self) -> Path:
+        import daskload
+
+        if not (path := self.folder / "dataset").exists():
+            features, labels = self.workload.generate()
+            daskload.convert(features, path, labels=labels)
+        return path
 
 
 def _pattern(rng: np.random.Generator, lengths: Any, n_columns: int) -> csr_array[Any]:
@@ -50,24 +92,27 @@ def _pattern(rng: np.random.Generator, lengths: Any, n_columns: int) -> csr_arra
     return matrix
 
 
-def write_mtx(path: Path, matrix: Any, *, column_major: bool = False, field: Any = None) -> None:
-    ordered = matrix.tocsc() if column_major else matrix
-    ordered = ordered.astype(np.int64) if field == "integer" else ordered
-    scipy.io.mmwrite(path, ordered.tocoo(), field=field, symmetry="general")
+def write_mtx(path: Path, matrix: Any, precision: int | None = None) -> None:
+    scipy.io.mmwrite(path, matrix.tocoo(), precision=precision, symmetry="general")
 
 
-def checksum(row_ids: Any, offsets: Any, indices: Any, values: Any = None) -> int:
-    """Depends on every entry's row, column and float32 value, and not on their order."""
-    mixed = np.repeat(np.asarray(row_ids, np.uint64), np.diff(offsets))
-    bits = np.asarray(np.float32(1) if values is None else values, np.float32).view(np.uint32)
-    for term in (np.asarray(indices).astype(np.uint64), bits):
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(31)
-        mixed += term
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    return int((mixed ^ mixed >> np.uint64(29)).sum())
+def parquet_checksums(folder: Path) -> list[int]:
+    """Of the features and any labels, as pyarrow reads them."""
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
 
+    def of(batch: Any, indices: str, values: str) -> int:
+        offsets = np.cumsum(np.r_[0, pc.list_value_length(batch[indices]).fill_null(0)])
+        numbers = batch[values].flatten() if values in batch.schema.names else None
+        return checksum(batch["row_id"], offsets, batch[indices].flatten(), numbers)
 
-def matrix_checksum(matrix: Any, row_ids: Any = None) -> int:
-    rows = np.arange(matrix.shape[0]) if row_ids is None else row_ids
-    return checksum(rows, matrix.indptr, matrix.indices, matrix.data)
+    sums = [
+        [
+            of(batch, f"{kind}_indices", f"{kind}_values")
+            for kind in ("feature", "label")
+            if f"{kind}_indices" in batch.schema.names
+        ]
+        for path in folder.glob("*.parquet")
+        for batch in pq.ParquetFile(path).iter_batches(4096)
+    ]
+    return [sum(each) % 2**64 for each in zip(*sums, strict=True)]

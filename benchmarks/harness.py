@@ -1,0 +1,103 @@
+"""Runs contestants as whole processes, in turn, and prints medians with their spread."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORKLOADS
+
+Run = dict[str, Any]  # what a contestant reported, with "seconds" for its whole process
+ROOT = Path(__file__).parents[1]
+PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
+
+
+@contextmanager
+def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.Namespace]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--scale", type=float, default=1, help="of the workload's rows")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", help="contestants, by name")
+    parser.add_argument("--folder", type=Path, help="keep generated data here, for the next run")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")
+    )
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}"
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        args.folder = (args.folder or Path(temporary)).absolute()
+        args.folder.mkdir(parents=True, exist_ok=True)
+        yield args
+
+
+def run(module: str, *given: Any, is_peer: bool = False, one_core: bool = False) -> Run:
+    """Run `benchmarks.module`, whose last line of output is JSON."""
+    python = PEERS_PYTHON if is_peer else sys.executable
+    command = ["taskset", "--cpu-list", "0"] * one_core + [
+        python,
+        "-m",
+        f"benchmarks.{module}",
+        *given,
+    ]
+    started = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT)
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    return {"seconds": seconds, **json.loads(done.stdout.splitlines()[-1])}
+
+
+def in_turn(contestants: Mapping[str, Callable[[bool], Run]], rounds: int) -> dict[str, list[Run]]:
+    """Each is called with whether to check its answer, which it does in an untimed first round."""
+    runs: dict[str, list[Run]] = {name: [] for name in contestants}
+    for number in range(1 + rounds):
+        for name, contestant in contestants.items():
+            runs[name].append(contestant(number == 0))
+    return {name: own[1:] for name, own in runs.items()}
+
+
+def warm(paths: Sequence[Path]) -> None:
+    """Read files into the page cache, so that the disk's mood decides nothing."""
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while file.read(2**22):
+                pass
+
+
+def median(runs: list[Run], field: str) -> float:
+    return float(statistics.median(run[field] for run in runs))
+
+
+def print_table(title: str, results: Mapping[str, list[Run]], field: str, style: str) -> None:
+    """The last column is the first contestant's figure over each one's."""
+    first = median(next(iter(results.values())), field)
+    print(
+        f"\n{title}\n\n| | {field.replace('_', ' ')} | range | peak MB | first / this |\n|---|---|---|---|---|"
+    )
+    for name, runs in results.items():
+        values, middle = [run[field] for run in runs], median(runs, field)
+        spread = f"{min(values):{style}} to {max(values):{style}}"
+        peak = max(run["peak_bytes"] for run in runs) / 1e6
+        print(
+            f"| {name} | {middle:{style}} | {spread} | {peak:,.0f} | {first / middle:.2f} |",
+            flush=True,
+        )
+
+
+def require_equal(name: str, found: Any, expected: Any) -> None:
+    if found != expected:
+        raise SystemExit(f"{name} gave a wrong answer: {found}, not {expected}.")

@@ -1,0 +1,61 @@
+"""Loading W1 over HTTP, with 50 ms added to each request, against loading it from disk."""
+
+import asyncio
+import socket
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from benchmarks import harness
+from benchmarks.harness import Run
+from benchmarks.workloads import WORKLOADS, Files
+
+_DELAY_SECONDS = 0.05
+
+
+def serve(folder: Path) -> str:
+    """On loopback, until the process ends. The server shares the loader's cores."""
+
+    @web.middleware
+    async def delay(request: web.Request, handler: Any) -> Any:
+        await asyncio.sleep(_DELAY_SECONDS)
+        return await handler(request)
+
+    app, listener = web.Application(middlewares=[delay]), socket.create_server(("127.0.0.1", 0))
+    app.router.add_static("/", folder)
+    options = {
+        "sock": listener,
+        "handle_signals": False,
+        "print": None,
+        "loop": asyncio.new_event_loop(),
+    }
+    threading.Thread(target=web.run_app, args=[app], kwargs=options, daemon=True).start()
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/"
+
+
+def load(files: Files, url: str, check: bool) -> Run:
+    harness.warm(list(files.dataset().iterdir()))
+    result = harness.run("loaders", "epochs", check, "loader", url, 1024)
+    if check:
+        harness.require_equal(url, result["checksums"], files.answer["checksums"])
+    return result
+
+
+def main() -> None:
+    with harness.arguments(__doc__, rounds=3) as args:
+        files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
+        urls = {
+            "HTTP, 50 ms a request": serve(files.folder) + files.dataset().name,
+            "local": str(files.dataset()),
+        }
+        results = harness.in_turn(
+            {name: partial(load, files, url) for name, url in urls.items()}, args.rounds
+        )
+        harness.print_table("W1", results, "rows_per_second", ",.0f")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""74 million rows, and a tenth of that: convert, stream, and check every entry.
+
+It needs about 40 GB of disk, and removes all that it writes.
+"""
+
+import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+from scipy.sparse import csr_array
+
+from benchmarks import harness
+from benchmarks.checksums import matrix_checksum
+
+_ROWS, _BLOCK_ROWS = 74_000_000, 500_000
+_SHAPES = {"X.mtx": (1000, 10, "real"), "Y.mtx": (3200, 2, "pattern")}  # columns, a row's entries
+_DISK_BYTES_PER_ROW = 540  # the text, the scratch and the dataset
+
+
+def write(path: Path, n_rows: int) -> int:
+    """A block at a time. Each row has one entry in each of several bands of columns."""
+    n_columns, per_row, field = _SHAPES[path.name]
+    rng, total, band = np.random.default_rng(per_row), 0, n_columns // per_row
+    with path.open("wb") as file:
+        file.write(f"%%MatrixMarket matrix coordinate {field} general\n".encode())
+        file.write(f"{n_rows} {n_columns} {n_rows * per_row}\n".encode())
+        for first in range(0, n_rows, _BLOCK_ROWS):
+            n_own = min(_BLOCK_ROWS, n_rows - first)
+            columns = rng.integers(band, size=(n_own, per_row)) + band * np.arange(per_row)
+            values = (
+                rng.random(columns.size, np.float32) if field == "real" else np.ones(columns.size)
+            )
+            offsets = np.arange(n_own + 1) * per_row
+            block: Any = csr_array((values, columns.ravel(), offsets), shape=(n_own, n_columns))
+            total += matrix_checksum(block, first)
+            entries, text = block.tocoo(), io.BytesIO()
+            entries.resize((n_rows, n_columns))
+            entries.row = entries.row + first
+            scipy.io.mmwrite(text, entries, field=field, symmetry="general")
+            file.write(text.getvalue().split(b"\n", 3)[3])
+    return total % 2**64
+
+
+def measure(n_rows: int, folder: Path, rounds: int) -> None:
+    paths, dest = [folder / name for name in _SHAPES], folder / "dataset"
+    folder.mkdir()
+    try:
+        with ThreadPoolExecutor() as pool:
+            expected = list(pool.map(write, paths, [n_rows] * 2))
+        runs = []
+        for _ in range(rounds):
+            shutil.rmtree(dest, ignore_errors=True)
+            runs.append(harness.run("converters", "daskload_convert", *paths, dest))
+        n_text_bytes = sum(path.stat().st_size for path in paths)
+        for path in paths:
+            path.unlink()
+        checked = harness.run("loaders", "epochs", True, "loader", dest, 8192)
+        harness.require_equal("the loader", checked["checksums"], expected)
+        rate = harness.run("loaders", "epochs", False, "loader", dest, 1024)["rows_per_second"]
+        first = harness.run("loaders", "first_batch", dest)["first_batch_seconds"]
+        resident = harness.run("loaders", "resident", dest, 20 if n_rows < _ROWS / 2 else 2)[
+            "resident_bytes"
+        ]
+    finally:
+        shutil.rmtree(folder)
+    seconds, peak = harness.median(runs, "seconds"), max(run["peak_bytes"] for run in runs)
+    print(
+        f"\n{n_rows:,} rows, {n_text_bytes / 1e9:.1f} GB of text: checksums match\n"
+        f"  convert: {seconds:.1f} s, {seconds / (12 * n_rows) * 1e9:.1f} ns an entry, peak {peak / 1e6:.0f} MB\n"
+        f"  load: {rate:,.0f} rows/s, first batch after {first:.2f} s, resident "
+        f"{resident[1] / 1e6:.0f} MB in epoch 2 and {resident[-1] / 1e6:.0f} MB in epoch {len(resident)}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    with harness.arguments(__doc__, rounds=1) as args:
+        n_rows = round(_ROWS * args.scale)
+        if (free := shutil.disk_usage(args.folder).free) < n_rows * _DISK_BYTES_PER_ROW:
+            fitting = free / _DISK_BYTES_PER_ROW / _ROWS
+            raise SystemExit(
+                f"{args.folder} has too little space. Pass --scale {fitting - 0.01:.2f}."
+            )
+        measure(n_rows // 10, args.folder / "tenth", 3 * args.rounds)
+        measure(n_rows, args.folder / "whole", args.rounds)
+
+
+if __name__ == "__main__":
+    main()
