@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import Matrices, random_matrix, write_mtx
+from hypothesis import HealthCheck, settings
+
+import daskload
+
+# Before anything imports an AWS client: dummy keys, and no looking elsewhere for real ones.
+for name in list(os.environ):
+    if name.startswith("AWS_") or name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
+    OMP_NUM_THREADS="1",
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public data sets, which are not ours to ship; docs/development.md says where they go."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("DASKLOAD_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("needs the real data sets; set DASKLOAD_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """1,000 rows in two MatrixMarket files; some rows are empty."""
+    folder = tmp_path_factory.mktemp("source")
+    features = random_matrix(1000, 60, per_row=6, seed=1)
+    labels = random_matrix(1000, 12, per_row=2, seed=2).sign()
+    paths = write_mtx(folder / "X.mtx", features), write_mtx(folder / "Y.mtx", labels)
+    return Matrices(features, labels, *paths)
+
+
+@pytest.fixture(scope="session")
+def dataset(source, tmp_path_factory):
+    """`source`, shuffled, in several parts and some 40 row groups. Do not change it."""
+    return source.convert(tmp_path_factory.mktemp("dataset"))
+
+
+@pytest.fixture
+def convert_text(tmp_path):
+    """Convert a file with this content, and give the dataset."""
+
+    def convert(content, name="input.mtx", **keywords):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return daskload.convert(path, tmp_path / "out", overwrite=True, **keywords)
+
+    return convert
+
+
+@pytest.fixture(scope="module")
+def client():
+    from distributed import Client, LocalCluster
+
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    preload = {"preload": ["daskload.dashboard"]}
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, scheduler_kwargs=preload, **loopback
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

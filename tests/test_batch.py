@@ -1,0 +1,128 @@
+"""A batch's shapes and transforms, on the CPU and on a GPU."""
+
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from helpers import as_scipy, assert_same
+
+import daskload
+from daskload.torch import FeatureDropout, Loader, MixUp
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def batch(dataset, device):
+    return next(iter(Loader(dataset, 50, device=device)))
+
+
+def equal(tensor, expected):
+    np.testing.assert_array_equal(tensor.cpu().numpy(), expected, strict=True)
+
+
+def test_dense_coo_and_padded_shapes(batch, source, device):
+    assert (batch.device.type, batch.row_ids.device.type, batch.row_ids.dtype) == (
+        device,
+        "cpu",
+        torch.int64,
+    )
+    for name in ("features", "labels"):
+        expected = getattr(source, name)[batch.row_ids.numpy()].toarray()
+        dense, coo, padded = (
+            getattr(batch, f"{shape}_{name}") for shape in ("dense", "coo", "padded")
+        )
+        by_row = np.random.default_rng(0).integers(12, size=(50, 5))
+        equal(dense(), expected)
+        equal(dense([7, 0, 7]), expected[:, [7, 0, 7]])
+        equal(dense(torch.tensor(by_row, device=device)), np.take_along_axis(expected, by_row, 1))
+        equal(coo().to_dense(), expected)
+        indices, values, mask = padded(20)
+        equal(torch.zeros(expected.shape, device=device).scatter_add(1, indices, values), expected)
+        equal(mask.sum(1), np.count_nonzero(expected, axis=1))
+        assert padded().mask.shape == (50, mask.sum(1).max())
+
+
+def test_linear_and_embedding_bag_take_a_batch(batch, device):
+    bag = torch.nn.EmbeddingBag(60, 4, mode="sum", include_last_offset=True, device=device)
+    expected = batch.dense_features() @ bag.weight
+    torch.testing.assert_close(
+        bag(batch.feature_indices, batch.feature_offsets, batch.feature_values), expected
+    )
+    torch.testing.assert_close(torch.nn.functional.linear(batch.features, bag.weight.T), expected)
+
+
+def test_bad_shapes_are_refused(batch):
+    for columns, error in [
+        ([60], IndexError),
+        ([-1], IndexError),
+        ([0.5], TypeError),
+        ([[1]], ValueError),
+    ]:
+        with pytest.raises(error, match="columns"):
+            batch.dense_features(columns)
+    with pytest.raises(ValueError, match="more than length=1"):
+        batch.padded_features(1)
+
+
+def test_moving_and_pickling(batch, source):
+    source.assert_holds(pickle.loads(pickle.dumps(batch.to("cpu"))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_a_wide_pattern_without_labels(convert_text, dtype, device):
+    text = f"%%MatrixMarket matrix coordinate pattern general\n2 {2**40} 2\n2 {2**40}\n2 1\n"
+    (batch,) = Loader(
+        convert_text(text, dtype=dtype, shuffle=False), 9, shuffle=False, device=device
+    )
+    assert_same(as_scipy(batch.features), sp.coo_array(([1, 1], ([1, 1], [0, 2**40 - 1]))))
+    equal(batch.dense_features([2**40 - 1, 5]), np.array([[0, 0], [1, 0]], dtype))
+    assert [batch.labels, batch.label_offsets, batch.label_indices, batch.label_values] == [
+        None
+    ] * 4
+    with pytest.raises(ValueError, match="no labels"):
+        batch.dense_labels()
+
+
+def test_dense_labels_mark_positive_values(tmp_path):
+    dataset = daskload.convert(np.ones((1, 1)), tmp_path, labels=np.array([[0.5, -1, 0, 3]]))
+    (batch,) = Loader(dataset, 1)
+    assert batch.dense_labels().tolist() == [[1, 0, 0, 1]]
+    assert batch.labels.to_dense().tolist() == [[0.5, -1, 0, 3]]
+
+
+def test_a_transform_runs_on_the_device(dataset, device):
+    def doubled(batch):
+        return batch.replace(features=2 * batch.dense_features()[:, :9])
+
+    for plain, changed in zip(
+        Loader(dataset, 500), Loader(dataset, 500, device=device, transform=doubled), strict=True
+    ):
+        assert changed.device.type == device
+        assert_same(as_scipy(changed.features), 2 * as_scipy(plain.features)[:, :9])
+        assert_same(as_scipy(changed.labels), as_scipy(plain.labels))
+
+
+def test_feature_dropout(batch, source):
+    torch.manual_seed(0)
+    dropped = FeatureDropout(0.25)(batch)
+    kept = dropped.feature_values != 0
+    assert 0.65 < kept.float().mean() < 0.85
+    torch.testing.assert_close(dropped.feature_values[kept], batch.feature_values[kept] / 0.75)
+    source.assert_holds(batch)
+
+
+def test_mixup_blends_features_and_labels_alike(batch, device):
+    torch.manual_seed(0)
+    mixed = MixUp(2.0)(batch.replace(labels=torch.eye(50, device=device)))
+    shares = as_scipy(mixed.labels).toarray()  # each row's own label shows what went into it
+    np.testing.assert_allclose(shares.sum(axis=1), 1, rtol=1e-6)
+    assert 0.5 <= shares.diagonal().min() < 0.6
+    expected = shares @ as_scipy(batch.features)
+    np.testing.assert_allclose(as_scipy(mixed.features).toarray(), expected, atol=1e-6)
+    assert mixed.padded_labels().mask.shape == (50, 2)

@@ -1,0 +1,82 @@
+import inspect
+import json
+
+import pytest
+from click.testing import CliRunner
+from helpers import parts_of, python
+
+import daskload
+from daskload.cli.main import main
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_convert_info_and_verify(source, tmp_path):
+    flags = ["--labels", source.labels_path, "--seed", 4, "--part-bytes", "50kB", "--json"]
+    facts = json.loads(run("convert", source.features_path, tmp_path, *flags).stdout)
+    dataset = daskload.open_dataset(tmp_path)
+    source.assert_stored_in(dataset)
+    assert facts == json.loads(run("info", tmp_path, "--json").stdout)
+    assert (facts["n_rows"], facts["n_feature_entries"], facts["shuffle_seed"]) == (
+        1000,
+        source.features.nnz,
+        4,
+    )
+    assert "1,000, shuffled with seed 4" in run("info", tmp_path).stdout
+    assert "is whole" in run("verify", tmp_path).stdout
+    part = parts_of(dataset)[0]
+    part.unlink()
+    assert part.name in json.loads(run("verify", tmp_path, "--json", code=1).stdout)["error"]
+
+
+def test_flags_mirror_the_keywords():
+    flags = {parameter.name for parameter in main.commands["convert"].params}
+    assert set(inspect.signature(daskload.convert).parameters) <= flags
+
+
+@pytest.mark.parametrize("flags", [[], ["--workers", "1"]])
+def test_bad_input_is_a_message_with_no_traceback(tmp_path, flags):
+    (tmp_path / "X.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 2 1\n0 1 1\n")
+    done = python("-m", "daskload", "convert", "X.mtx", "out", *flags, cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    message, advice = done.stderr.splitlines()
+    assert "X.mtx, line 3 (byte 52): found '0 1 1'" in message
+    assert advice == "On the command line: --feature-base 0"
+
+
+def test_a_dry_run_predicts_the_conversion_and_writes_nothing(source, tmp_path):
+    arguments = [
+        "convert",
+        source.features_path,
+        tmp_path / "out",
+        "--part-bytes",
+        "20kB",
+        "--range-bytes",
+        "9kB",
+    ]
+    assert "scratch space" in run(*arguments, "--dry-run").stdout
+    plan = json.loads(run(*arguments, "--dry-run", "--json").stdout)
+    assert not (tmp_path / "out").exists()
+    facts = json.loads(run(*arguments, "--json").stdout)
+    assert (plan["n_entries"], plan["scratch_bytes"]) == (
+        source.features.nnz,
+        16 * source.features.nnz,
+    )
+    assert abs(plan["assemble_tasks"] - facts["n_parts"]) <= 1
+    assert 4 * source.features.nnz < facts["stored_bytes"] <= plan["output_bytes"]
+
+
+def test_bench_prints_the_best_trial(dataset):
+    result = json.loads(run("bench", dataset.url, "--seconds", 0.01, "--json").stdout)
+    assert result["best"] == max(result["trials"], key=lambda trial: trial["rows_per_second"])
+    assert len({(trial["threads"], trial["buffer_bytes"]) for trial in result["trials"]}) >= 4
+
+
+def test_credentials_in_a_bad_flag_are_not_echoed():
+    assert (
+        "hunter2" not in run("info", "x", "--storage-options", "{secret: hunter2}", code=2).output
+    )

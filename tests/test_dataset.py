@@ -1,0 +1,63 @@
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same, flat, row_ids
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import daskload
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 999), max_size=30))
+def test_take_and_select(dataset, source, rows):
+    features, labels = dataset.take(rows)
+    assert_same(features, source.features[rows])
+    assert_same(labels, source.labels[rows])
+    view, members = pickle.loads(pickle.dumps(dataset.select(rows))), sorted(set(rows))
+    assert (len(view), view.row_ids.tolist()) == (len(members), members)
+    assert_same(view.to_scipy()[0], source.features[members])
+    assert sorted(flat(row_ids(daskload.batches(view, 4)))) == members
+
+
+def test_masks_cover_the_view_or_the_source(dataset):
+    view = dataset.select(np.arange(1000) % 250 == 0)
+    assert view.select([True, False, False, True]).row_ids.tolist() == [0, 750]
+    assert view.select(np.arange(1000) > 400).row_ids.tolist() == [500, 750]
+
+
+def test_rows_that_are_not_there(dataset):
+    for holder, row in [(dataset, 1000), (dataset, -1), (dataset.select([5]), 6)]:
+        for method in (holder.take, holder.select):
+            with pytest.raises(IndexError, match=f"Row {row} is not in"):
+                method([row])
+    with pytest.raises(TypeError, match="integers"):
+        dataset.take([0.5])
+    with pytest.raises(ValueError, match="mask"):
+        dataset.select([True])
+
+
+def test_splits_are_exact_and_ignore_the_write_shuffle(dataset, source, tmp_path):
+    def members(whole, seed):
+        train, valid = whole.split([0.9, 0.1], seed=seed)
+        return [piece.row_ids.tolist() for piece in (valid, *train.split([1 / 3] * 3, seed=seed))]
+
+    pieces = members(dataset, 0)
+    assert list(map(len, pieces)) == [100, 300, 300, 300]
+    assert sorted(flat(pieces)) == list(range(1000))
+    assert members(source.convert(tmp_path, seed=5), 0) == pieces != members(dataset, 1)
+    assert list(map(len, dataset.split([999, 1, 0]))) == [999, 1, 0]
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.4], [1.5, -0.5], [10, 20], [], 0.9])
+def test_bad_shares(dataset, shares):
+    with pytest.raises(ValueError, match="sum to 1"):
+        dataset.split(shares)
+
+
+def test_a_dataset_without_labels_or_names(tmp_path):
+    dataset = daskload.convert(np.eye(2), tmp_path, dtype=np.int64)
+    features, labels = dataset.to_scipy()
+    assert features.dtype == dataset.dtype == np.int64
+    assert [labels, dataset.n_labels, dataset.feature_names, dataset.row_names] == [None] * 4

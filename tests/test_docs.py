@@ -1,0 +1,79 @@
+"""The documentation's examples run, and the code is laid out as it says."""
+
+import ast
+import gzip
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from helpers import ROOT, python
+from sklearn.datasets import dump_svmlight_file
+from test_tenx import write_folder
+
+import daskload
+
+EXAMPLE = re.compile(r"(?<!-->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if EXAMPLE.search(page.read_text())
+]
+
+
+def write_the_files_that_examples_name(folder, source):
+    features, labels = source.features, source.labels
+    shutil.copy(source.features_path, folder)
+    shutil.copy(source.labels_path, folder)
+    sp.save_npz(folder / "X.npz", features)
+    (folder / "day-1.mtx.gz").write_bytes(gzip.compress(source.features_path.read_bytes()))
+    for name in ("ids.txt", "day-1.ids"):
+        (folder / name).write_text("3,17\n\n" * 500)
+    for name in ("train.svm", "test.svm"):
+        dump_svmlight_file(
+            features.toarray(),
+            labels.toarray(),
+            str(folder / name),
+            zero_based=False,
+            multilabel=True,
+        )
+    (folder / "train.txt").write_text("1 2 3\n0,2 1:0.5\n")
+    for name in ("sample1", "sample2"):
+        write_folder(folder / name, 40, is_new=True)
+    pd.DataFrame({"words": [[1, 5]], "counts": [[2, 1]], "tags": [[0]]}).to_parquet(
+        folder / "table.parquet"
+    )
+    pd.DataFrame({"a": np.ones(2), "class": [0, 1]}).to_csv(folder / "table.csv")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, source, tmp_path):
+    write_the_files_that_examples_name(tmp_path, source)
+    if page.name != "README.md":
+        daskload.convert(tmp_path / "X.mtx", tmp_path / "data/train", labels=tmp_path / "Y.mtx")
+    python("-c", "\n".join(EXAMPLE.findall(page.read_text())), cwd=tmp_path)
+    source.assert_stored_in(daskload.open_dataset(tmp_path / "data/train"))
+
+
+def test_imports_point_one_way():
+    layers = re.findall(
+        r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    )
+    allowed = {
+        "torch": {"torch"},
+        "dask": {"preprocess", "cli"},
+        "distributed": {"preprocess", "cli"},
+    }
+    for path in (ROOT / "daskload").rglob("*.py"):
+        layer = path.relative_to(ROOT / "daskload").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if not layer.startswith("__") else ():
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for package, *inner in (
+                m.split(".")
+                for m in ([node.module] if isinstance(node, ast.ImportFrom) else modules)
+            ):
+                assert layer in allowed.get(package, {layer}), path
+                if package == "daskload" and inner:
+                    assert layers.index(inner[0]) >= layers.index(layer), path

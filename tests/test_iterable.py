@@ -1,0 +1,107 @@
+"""SparseIterableDataset in real DataLoader workers."""
+
+import multiprocessing
+from itertools import islice
+
+import pytest
+from helpers import flat, python, row_ids
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from daskload.torch import SparseIterableDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(1, 5), st.integers(1, 3), st.integers(30, 600), st.sampled_from([1, 9000, 2**27])
+)
+def test_the_same_batches_for_any_number_of_workers(
+    dataset, source, workers, world_size, batch_size, buffer
+):
+    seen = []
+    for rank in range(world_size):
+        rows = SparseIterableDataset(
+            dataset, batch_size, rank=rank, world_size=world_size, buffer_bytes=buffer
+        )
+        loader = DataLoader(rows, batch_size=None, num_workers=workers)
+        batches = list(loader)
+        assert len(batches) == len(loader)
+        assert sorted(row_ids(batches)) == sorted(row_ids(rows))
+        for batch in batches:
+            source.assert_holds(batch)
+        seen += flat(row_ids(batches))
+    assert sorted(seen) == list(range(1000))
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_set_epoch_reaches_persistent_workers(dataset, start):
+    rows = SparseIterableDataset(dataset.split([0.5, 0.5])[0], 100)
+    loader = DataLoader(
+        rows,
+        None,
+        num_workers=2,
+        persistent_workers=True,
+        pin_memory=True,
+        multiprocessing_context=start,
+    )
+    epochs = []
+    for epoch in (0, 1):
+        rows.set_epoch(epoch)
+        epochs.append(sorted(row_ids(loader)))
+        assert epochs[-1] == sorted(row_ids(rows))
+    assert epochs[0] != epochs[1]
+
+
+def test_forgetting_set_epoch_is_pointed_out(dataset, caplog):
+    rows = SparseIterableDataset(dataset, 100)
+    list(rows)
+    assert not caplog.text
+    list(rows)
+    assert "set_epoch" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("n_done", [1, 4, 9])
+def test_stateful_dataloader_resumes_exactly(dataset, workers, n_done):
+    def make(batch_size=100):
+        rows = SparseIterableDataset(dataset, batch_size, buffer_bytes=9000)
+        return StatefulDataLoader(rows, batch_size=None, num_workers=workers)
+
+    loader, resumed, other = make(), make(), make(50)
+    loader.dataset.set_epoch(3)
+    batches = iter(loader)
+    list(islice(batches, n_done))
+    resumed.load_state_dict(loader.state_dict())
+    other.load_state_dict(loader.state_dict())
+    assert row_ids(resumed) == row_ids(batches)
+    resumed.dataset.set_epoch(4)
+    assert sorted(flat(row_ids(resumed))) == list(range(1000))
+    with pytest.raises(ValueError, match="batch_size"):
+        list(other)
+
+
+def test_breaking_leaves_no_workers(dataset):
+    before = set(multiprocessing.active_children())
+    for _ in DataLoader(SparseIterableDataset(dataset, 1), None, num_workers=2):
+        assert set(multiprocessing.active_children()) - before
+        break
+    assert not set(multiprocessing.active_children()) - before
+
+
+def test_spawned_workers_inherit_the_process_groups_rank(dataset):
+    script = f"""
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.data import DataLoader
+from daskload.torch import SparseIterableDataset
+rows = SparseIterableDataset({dataset.url!r}, 100)
+dist.init_process_group("fake", rank=2, world_size=4, store=FakeStore())
+print([b.row_ids.tolist() for b in DataLoader(rows, None, num_workers=1, multiprocessing_context="spawn")])
+"""
+    expected = row_ids(SparseIterableDataset(dataset, 100, rank=2, world_size=4))
+    assert python("-c", script).stdout.strip() == str(expected)

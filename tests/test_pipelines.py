@@ -1,0 +1,131 @@
+"""The scripts in pipelines/, run as a user would run them."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+from helpers import ROOT, flat, free_port, python, row_ids, wait_until
+
+from daskload.torch import Loader
+
+
+def precision_at_1(output):
+    return float(re.search(r"P@1 ([\d.]+)  P@3 [\d.]+  P@5 [\d.]+", output)[1])
+
+
+def test_the_demo_learns():
+    output = python(ROOT / "pipelines/train.py", "--epochs", 5).stdout
+    assert precision_at_1(output) > 80
+    assert "rows/s" in output
+
+
+def test_bibtex_reaches_the_in_memory_score(real_data):
+    train, test = (
+        [real_data / f"bibtex/{part}_{name}.mtx" for name in "XY"] for part in ("train", "test")
+    )
+    assert (
+        precision_at_1(
+            python(ROOT / "pipelines/train.py", "--train", *train, "--test", *test).stdout
+        )
+        >= 62
+    )
+
+
+def logged_steps(folder):
+    lines = flat(path.read_text().split("\n")[:-1] for path in folder.glob("rows-*.jsonl"))
+    return [json.loads(line) for line in lines]
+
+
+def test_torchrun_killed_on_three_ranks_resumes_on_two(tmp_path):
+    def torchrun(n_ranks, batch_size):
+        launcher = [
+            "--nproc-per-node",
+            n_ranks,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+        ]
+        flags = [
+            "--data",
+            tmp_path,
+            "--epochs",
+            2,
+            "--batch-size",
+            batch_size,
+            "--checkpoint-every",
+            7,
+        ]
+        flags += ["--log-rows", "--device", "cpu", "--hidden", 32]
+        return [
+            "-m",
+            "torch.distributed.run",
+            *launcher,
+            ROOT / "pipelines/train_distributed.py",
+            *flags,
+        ]
+
+    with subprocess.Popen([sys.executable, *map(str, torchrun(3, 8))]) as job:
+        try:
+            wait_until(lambda: len(logged_steps(tmp_path)) > 3 * 30 or job.poll() is not None, 240)
+        finally:
+            for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+    with np.load(tmp_path / "checkpoint.npz") as saved:
+        checkpoint = json.loads(saved["states"].item())
+    assert (checkpoint["loader"]["epoch"], checkpoint["step"] >= 21) == (0, True)
+    trained = [step for step in logged_steps(tmp_path) if step["step"] <= checkpoint["step"]]
+    for log in tmp_path.glob("rows-*.jsonl"):
+        log.unlink()
+    assert precision_at_1(python(*torchrun(2, 50)).stdout) > 0
+    rows = defaultdict(list)
+    for step in trained + logged_steps(tmp_path):
+        rows[step["epoch"]] += step["rows"]
+    assert len(rows[0]) == len(set(rows[0])) == 9000
+    assert sorted(rows[0]) == sorted(rows[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [4, 10, 13])
+def test_lightning_resumes_exactly(dataset, tmp_path, monkeypatch, stop):
+    import lightning
+
+    monkeypatch.syspath_prepend(ROOT / "pipelines")
+    from common import make_model
+    from train_lightning import Classifier
+
+    seen = []
+
+    class Recorder(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append(batch.row_ids.tolist())
+
+    def fit(max_steps, checkpoint):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "saved", every_n_train_steps=stop
+        )
+        quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        trainer = lightning.Trainer(
+            max_epochs=3, max_steps=max_steps, callbacks=[Recorder(), saving], **quiet
+        )
+        trainer.fit(
+            Classifier(make_model(dataset, 4), 0.01), Loader(dataset, 100), ckpt_path=checkpoint
+        )
+
+    fit(stop + 2, None)
+    del seen[stop:]
+    fit(-1, tmp_path / "saved.ckpt")
+    uninterrupted = Loader(dataset, 100)
+    assert seen == flat(row_ids(uninterrupted) for _ in range(3))
+
+
+def test_the_lightning_script(tmp_path):
+    output = python(ROOT / "pipelines/train_lightning.py", "--data", tmp_path, "--epochs", 4).stdout
+    assert precision_at_1(output) > 50

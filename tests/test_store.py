@@ -1,0 +1,177 @@
+"""The stored format: what it looks like to others, that it lasts, and that damage is found."""
+
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse as sp
+from helpers import ROOT, assert_same, parts_of, stored_order
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import daskload
+from daskload.core.bijection import Bijection
+
+
+def documented_position(row, n_rows, seed):
+    """docs/format.md, word for word."""
+    digest = hashlib.sha256(f"store/{seed}".encode()).digest()
+    keys = [int.from_bytes(digest[i : i + 4], "little") for i in range(0, 24, 4)]
+    bits = max((n_rows - 1).bit_length(), 8)
+    low_bits = bits // 2
+
+    def mix(half, key, width):
+        x = (half ^ key) * 0x9E3779B1 % 2**32
+        return (x ^ x >> 15) * 0x85EBCA6B % 2**32 >> 32 - width
+
+    while True:
+        high, low = divmod(row, 2**low_bits)
+        for first, second in zip(keys[0::2], keys[1::2], strict=True):
+            high ^= mix(low, first, bits - low_bits)
+            low ^= mix(high, second, low_bits)
+        if (row := high << low_bits | low) < n_rows:
+            return row
+
+
+@given(st.integers(1, 2**36), st.integers(0, 2**70), st.data())
+def test_the_bijection_is_the_documented_one(n_rows, seed, data):
+    rows = data.draw(st.lists(st.integers(0, n_rows - 1), max_size=9))
+    order = Bijection(n_rows, "store", seed)
+    positions = order.forward(np.array(rows, np.int64))
+    assert positions.tolist() == [documented_position(row, n_rows, seed) for row in rows]
+    assert order.inverse(positions).tolist() == rows
+
+
+@pytest.mark.parametrize("size", [1, 2, 255, 256, 257, 5000])
+def test_the_bijection_permutes(size):
+    assert sorted(Bijection(size, 0).permutation()) == list(range(size))
+
+
+def test_format_1_still_opens():
+    """The fixture never changes. Its rows are arithmetic, so the answer needs no second file."""
+    dataset = daskload.open_dataset(ROOT / "tests/fixtures/format-1")
+    dataset.verify()
+    rows, columns = np.ogrid[:50, :20]
+    features, labels = dataset.to_scipy()
+    assert_same(features, (rows * columns % 7 == 3) * (rows - columns / 4 + 0.125))
+    assert_same(labels, ((rows + columns[:, :6]) % 5 == 0) * (1 + rows % 2))
+    assert dataset.row_names == [f"cell-{row}" for row in range(50)]
+    assert dataset.feature_names == [f"gene-{column}" for column in range(20)]
+    assert stored_order(dataset)[:5] == [33, 49, 44, 37, 4]
+    assert dataset.split([5, 45], seed=1)[0].row_ids.tolist() == [0, 1, 11, 32, 49]
+
+
+def test_other_readers_see_the_rows(dataset, source):
+    table = pd.read_parquet(dataset.url).set_index("row_id").sort_index()
+    assert list(table) == ["feature_indices", "feature_values", "label_indices"]
+    assert [list(row) for row in table.feature_indices] == list(source.features.tolil().rows)
+    np.testing.assert_array_equal(
+        np.concatenate(table.feature_values.tolist()), source.features.data
+    )
+
+
+def test_encodings_are_as_documented(dataset):
+    file = pq.ParquetFile(parts_of(dataset)[0])
+    assert not any(field.nullable for field in file.schema_arrow)
+    group = file.metadata.row_group(0)
+    columns = [group.column(i) for i in range(group.num_columns)]
+    assert {column.compression for column in columns} <= {"LZ4", "LZ4_RAW"}
+    assert ["DELTA_BINARY_PACKED" in column.encodings for column in columns] == [
+        True,
+        True,
+        False,
+        True,
+    ]
+    ids = file.read_row_group(0)["row_id"].to_pylist()
+    assert (columns[0].statistics.min, columns[0].statistics.max) == (min(ids), max(ids))
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from([0, 1, 7, 63, 64, 65, 256, 257, 999]), min_size=1, max_size=4),
+    st.integers(10, 61),
+    st.integers(0, 99),
+)
+def test_arrow_reads_pages_of_any_length_and_width(tmp_path, lengths, bits, seed):
+    rng = np.random.default_rng(seed)
+    rows = [
+        np.unique(rng.integers(2**bits, size=n) >> rng.integers(bits, size=n) * (seed % 2))
+        for n in lengths
+    ]
+    offsets, indices = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)
+    matrix = sp.csr_array((rng.random(len(indices)), indices, offsets), shape=(len(rows), 2**bits))
+    dataset = daskload.convert(matrix, tmp_path, dtype="float64", shuffle=False, overwrite=True)
+    table = pq.read_table(tmp_path, page_checksum_verification=True)
+    assert table["feature_indices"].to_pylist() == [row.tolist() for row in rows]
+    assert_same(dataset.to_scipy()[0], matrix)
+
+
+@pytest.fixture
+def copy(dataset, tmp_path):
+    return daskload.open_dataset(shutil.copytree(dataset.url, tmp_path / "moved"))
+
+
+def test_a_dataset_can_be_moved(copy, source):
+    copy.verify()
+    source.assert_stored_in(copy)
+
+
+def test_a_flipped_bit_anywhere_is_found(tmp_path):
+    dataset = daskload.convert(np.eye(3), tmp_path, labels=[0, 1, 0], row_group_bytes=80)
+    for path in tmp_path.iterdir():
+        whole = path.read_bytes()
+        for place in range(0, len(whole) - 1, 3):
+            path.write_bytes(
+                whole[:place] + bytes([whole[place] ^ 1 << place % 7]) + whole[place + 1 :]
+            )
+            with pytest.raises(daskload.DatasetError, match=path.name):
+                daskload.open_dataset(tmp_path).verify()
+        path.write_bytes(whole)
+    dataset.verify()
+
+
+DAMAGE = {
+    "missing": lambda part, other: part.unlink(),
+    "truncated": lambda part, other: part.write_bytes(part.read_bytes()[:999]),
+    "flipped": lambda part, other: part.write_bytes(part.read_bytes().replace(b"?", b">", 1)),
+    "replaced": lambda part, other: shutil.copy(other, part),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_part_is_named_and_overwriting_mends_it(copy, source, damage):
+    import torch
+
+    from daskload.torch import Loader, SparseIterableDataset
+
+    part, other = parts_of(copy)[1:3]
+    DAMAGE[damage](part, other)
+    workers = torch.utils.data.DataLoader(SparseIterableDataset(copy, 10), None, num_workers=2)
+    for read in (copy.verify, copy.to_scipy, lambda: list(Loader(copy, 10)), lambda: list(workers)):
+        with pytest.raises(daskload.DatasetError, match=part.name):
+            read()
+    source.convert(copy.url, overwrite=True).verify()
+
+
+def test_stray_parts_are_reported_and_a_rerun_removes_them(copy, source):
+    part = parts_of(copy)[0]
+    shutil.copy(part, part.with_name(f"part-{'0' * 16}-00000.parquet"))
+    with pytest.raises(daskload.DatasetError, match="unfinished run"):
+        copy.verify()
+    source.convert(copy.url).verify()
+
+
+def test_what_is_not_a_dataset(copy, tmp_path):
+    with pytest.raises(daskload.DatasetError, match=r"no _manifest\.json"):
+        daskload.open_dataset(tmp_path)
+    path = tmp_path / "moved/_manifest.json"
+    manifest = json.loads(path.read_text())
+    path.write_text(json.dumps(manifest, indent=2, sort_keys=True))
+    assert len(daskload.open_dataset(path.parent)) == 1000
+    path.write_text(json.dumps(manifest | {"version": 99}))
+    with pytest.raises(daskload.DatasetError, match="Upgrade daskload"):
+        daskload.open_dataset(path.parent)

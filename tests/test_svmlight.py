@@ -1,0 +1,121 @@
+"""svmlight, the Extreme Classification text, and files of label ids."""
+
+import io
+
+import numpy as np
+import pytest
+from helpers import assert_same, dense, label_lists, random_matrix
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.datasets import dump_svmlight_file
+
+import daskload
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 999), st.integers(1, 200), st.sampled_from(["0-based", "1-based", "xc"]))
+def test_against_scikit_learns_writer(convert_text, seed, range_bytes, kind):
+    features = random_matrix(9, 7, per_row=1, seed=seed)
+    labels = random_matrix(9, 4, per_row=1, seed=seed + 1).sign()
+    file = io.BytesIO()
+    file.write(b"9 7 4\n" if kind == "xc" else b"# a comment\n")
+    dump_svmlight_file(
+        features.toarray(), labels.toarray(), file, zero_based=kind != "1-based", multilabel=True
+    )
+    told = {"n_features": 7, "n_labels": 4, "feature_base": 0 if kind == "0-based" else None}
+    name, keywords = ("x.xc", {}) if kind == "xc" else ("x.svm", told)
+    stored = convert_text(file.getvalue(), name, range_bytes=range_bytes, **keywords).to_scipy()
+    assert_same(stored[0], features)
+    assert_same(stored[1], labels)
+
+
+@pytest.mark.parametrize("range_bytes", [1, None])
+def test_untidy_lines(convert_text, range_bytes):
+    text = (
+        "\ufeff0, 2 qid:7 3:2\t1:1e0 3:.5 # 9:9\r\n\r\n# note\n 2:4\nqid:1 1:3\n1.0,1\n   \n3 1:-1 "
+    )
+    dataset = convert_text(text, "x.txt", format="svmlight", range_bytes=range_bytes)
+    assert dense(dataset) == [[1, 0, 2.5], [0, 4, 0], [3, 0, 0], [0, 0, 0], [-1, 0, 0]]
+    assert label_lists(dataset) == [[0, 2], [], [], [1], [3]]
+
+
+@pytest.mark.parametrize(
+    ("targets", "keywords", "n_labels", "expected"),
+    [
+        ("-1 +1", {}, 1, [[], [0]]),
+        ("1 -1.0", {}, 1, [[0], []]),
+        ("+1 +1", {}, 1, [[0], [0]]),
+        ("1 1", {"n_labels": 1}, 1, [[0], [0]]),
+        ("0 1", {}, 2, [[0], [1]]),
+        ("1 3", {}, 4, [[1], [3]]),
+        ("1 3", {"label_base": 1}, 3, [[0], [2]]),
+    ],
+)
+def test_kinds_of_label(convert_text, targets, keywords, n_labels, expected):
+    dataset = convert_text(
+        "".join(f"{t} 1:1\n" for t in targets.split()), "x.svm", range_bytes=4, **keywords
+    )
+    assert (dataset.n_labels, label_lists(dataset)) == (n_labels, expected)
+
+
+def test_the_index_base_is_never_guessed(convert_text):
+    assert dense(convert_text("0 2:1\n", "x.svm")) == [[0, 1]]
+    assert dense(convert_text("0 2:1\n", "x.svm", feature_base=0)) == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "keywords", "message"),
+    [
+        ("1 1:1\n1 0:1\n", "x.svm", {}, "line 2.*feature_base=0"),
+        ("1 5:1\n", "x.svm", {"n_features": 4}, "from 1 to 4"),
+        ("1 18000000000000000000:1\n", "x.svm", {}, "Feature indices run"),
+        (f"1 {2**63 - 1}:1\n", "x.svm", {}, "Hash or renumber"),
+        ("0.5 1:1\n", "x.svm", {}, "fractional"),
+        ("-1 1:1\n2 1:1\n", "x.svm", {}, "Labels run from 0"),
+        ("cat 1:1\n", "x.svm", {}, "starts with its labels"),
+        ("1 1:1,5\n", "x.svm", {}, "decimal comma"),
+        ("1 1:\n", "x.svm", {}, "not a number"),
+        ("1 1:1 2\n", "x.svm", {}, "index:value"),
+        ("1 1:1\r2 1:1\r", "x.svm", {}, "carriage return"),
+        ("1 3 3\n0 0:1\n", "x.svm", {}, 'format="xc"'),
+        ("0 0:1\n", "x.xc", {}, "rows features labels"),
+        ("3 2 2\n0 0:1\n", "x.xc", {}, "holds 1 rows, but its header declares 3"),
+        ("1 2 2\n2 0:1\n", "x.xc", {}, "Labels run from 0 to 1"),
+    ],
+)
+def test_refusals(convert_text, text, name, keywords, message):
+    with pytest.raises(daskload.InputError, match=message):
+        convert_text(text, name, **keywords)
+
+
+def test_blank_lines_of_xc_are_rows_only_if_the_header_counts_them(convert_text):
+    assert label_lists(convert_text("3 1 2\n0 0:1\n\n1\n", "x.xc")) == [[0], [], [1]]
+    assert label_lists(convert_text("2 1 2\n0 0:1\n\n1\n\n", "x.xc")) == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0,2\n\n1 3\n", [[0, 2], [], [1, 3]]),
+        ("\ufeff1\r\n0\r\n2, 2\r\n\r\n", [[1], [0], [2]]),
+        ("1\n-1\n1", [[0], [], [0]]),
+    ],
+)
+def test_labels_from_a_file_of_ids_replace_inline_ones(convert_text, tmp_path, text, expected):
+    (tmp_path / "y.txt").write_bytes(text.encode())
+    dataset = convert_text("0.5 1:1\n" * 3, "x.svm", labels=tmp_path / "y.txt", range_bytes=2)
+    assert label_lists(dataset) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("y.txt", "1\n", "holds 1 rows, but the features have 2"),
+        ("y.txt", "a\nb\n", "label ids"),
+        ("y.csv", "0,1\n1,0\n", "label_format"),
+    ],
+)
+def test_bad_files_of_ids(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(daskload.InputError, match=message):
+        daskload.convert(np.eye(2), tmp_path / "out", labels=tmp_path / name)
