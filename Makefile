@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz bench constraints
+.PHONY: demo test lint fuzz interop bench constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
@@ -17,6 +17,10 @@ lint: .venv/installed
 fuzz: .venv/installed
 	$(BIN)/python tests/fuzz.py --seconds 120
 
+# TensorFlow and Spark are large, so they have an environment of their own. Spark needs Java.
+interop: .venv-interop/installed
+	.venv-interop/bin/pytest tests/interop/test_spark.py tests/interop/test_tensorflow.py
+
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loading
@@ -24,6 +28,11 @@ bench: .venv/installed
 # Rewrites the pinned versions from what .venv holds.
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+.venv-interop/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install --quiet --constraint constraints.txt --editable '.[interop]'
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -47,7 +47,8 @@ def main() -> None:
             for order in ("row", "column") if workload == "W1" else ("row",):
                 paths = files.mtx(column_major=order == "column")
                 contestants = {name: partial(contest, name, files, paths) for name in names}
-                title = f"{workload}, {order}-major, {sum(p.stat().st_size for p in paths) / 1e9:.2f} GB"
+                n_bytes = sum(path.stat().st_size for path in paths)
+                title = f"{workload}, {order}-major, {n_bytes / 1e9:.2f} GB"
                 harness.print_table(
                     title, harness.in_turn(contestants, args.rounds), "seconds", ".2f"
                 )

@@ -11,10 +11,14 @@ def daskload_convert(features: str, labels: str, dest: str) -> None:
     daskload.convert(features, dest, labels=labels or None)
 
 
-def _read_with_scipy(path: str) -> Any:
+def _mmread(path: str) -> Any:
     import scipy.io
 
-    return scipy.io.mmread(path, spmatrix=False).tocsr()
+    return scipy.io.mmread(path, spmatrix=False)
+
+
+def _read_with_scipy(path: str) -> Any:
+    return _mmread(path).tocsr()
 
 
 def mmread_alone(features: str, labels: str, dest: str) -> dict[str, Any]:
@@ -105,10 +109,36 @@ def duckdb_script(features: str, labels: str, dest: str) -> None:
     table.write_parquet(f"{dest}/part.parquet", compression="lz4")
 
 
-def mmread(path: str) -> dict[str, Any]:
-    import scipy.io
+def daskload_tfidf(dataset: str, dest: str) -> None:
+    import daskload
 
-    return {"n_entries": scipy.io.mmread(path, spmatrix=False).nnz}
+    daskload.transform(dataset, dest, [daskload.steps.Tfidf(norm="l2")])
+
+
+def sklearn_tfidf(features: str, labels: str, dest: str) -> None:
+    from scipy.sparse import load_npz
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    counts = load_npz(features)
+    write_tuned_parquet(
+        TfidfTransformer().fit(counts).transform(counts, copy=False), load_npz(labels), dest
+    )
+
+
+def export(dataset: str, dest: str, format: str) -> None:
+    import daskload
+
+    daskload.export(dataset, dest, format)
+
+
+def stratify(dataset: str) -> None:
+    import daskload
+
+    daskload.open_dataset(dataset).split([0.9, 0.1], stratify=True)
+
+
+def mmread(path: str) -> dict[str, Any]:
+    return {"n_entries": _mmread(path).nnz}
 
 
 def load_svmlight(path: str) -> dict[str, Any]:
@@ -124,7 +154,7 @@ def parse_only(reader: str, path: str) -> dict[str, Any]:
     import time
 
     import numpy as np
-    import scipy.io
+    import scipy.io  # noqa: F401
 
     from daskload.formats.common.base import Reading, ReadOptions
     from daskload.formats.common.text import SourceFile
@@ -139,7 +169,7 @@ def parse_only(reader: str, path: str) -> dict[str, Any]:
 
     next(ours())
     started = time.perf_counter()
-    blocks = ours() if reader == "daskload" else [scipy.io.mmread(path, spmatrix=False).data]
+    blocks = ours() if reader == "daskload" else [_mmread(path).data]
     bits = sum(int(values.view(np.uint64).sum()) for values in blocks) % 2**64
     return {"parse_seconds": time.perf_counter() - started, "bits": bits}
 

@@ -35,9 +35,7 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")
     )
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {libraries}"
-    )
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {libraries}")
     with tempfile.TemporaryDirectory() as temporary:
         args.folder = (args.folder or Path(temporary)).absolute()
         args.folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +84,8 @@ def print_table(title: str, results: Mapping[str, list[Run]], field: str, style:
     """The last column is the first contestant's figure over each one's."""
     first = median(next(iter(results.values())), field)
     print(
-        f"\n{title}\n\n| | {field.replace('_', ' ')} | range | peak MB | first / this |\n|---|---|---|---|---|"
+        f"\n{title}\n\n| | {field.replace('_', ' ')} | range | peak MB | first / this |"
+        "\n|---|---|---|---|---|"
     )
     for name, runs in results.items():
         values, middle = [run[field] for run in runs], median(runs, field)

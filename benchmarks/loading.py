@@ -37,12 +37,8 @@ def main() -> None:
             harness.print_table(
                 workload, harness.in_turn(chosen, args.rounds), "rows_per_second", ",.0f"
             )
-            starts = harness.in_turn(
-                {"Loader": lambda _: harness.run("loaders", "first_batch", dataset)}, 1
-            )
-            print(
-                f"\nFirst batch after {harness.median(starts['Loader'], 'first_batch_seconds'):.2f} s"
-            )
+            seconds = harness.run("loaders", "first_batch", dataset)["first_batch_seconds"]
+            print(f"\nFirst batch after {seconds:.2f} s")
 
 
 if __name__ == "__main__":

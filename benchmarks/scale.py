@@ -7,7 +7,7 @@ import io
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.io
@@ -40,7 +40,7 @@ def write(path: Path, n_rows: int) -> int:
             entries, text = block.tocoo(), io.BytesIO()
             entries.resize((n_rows, n_columns))
             entries.row = entries.row + first
-            scipy.io.mmwrite(text, entries, field=field, symmetry="general")
+            scipy.io.mmwrite(text, entries, field=cast(Any, field), symmetry="general")
             file.write(text.getvalue().split(b"\n", 3)[3])
     return total % 2**64
 
@@ -70,9 +70,11 @@ def measure(n_rows: int, folder: Path, rounds: int) -> None:
     seconds, peak = harness.median(runs, "seconds"), max(run["peak_bytes"] for run in runs)
     print(
         f"\n{n_rows:,} rows, {n_text_bytes / 1e9:.1f} GB of text: checksums match\n"
-        f"  convert: {seconds:.1f} s, {seconds / (12 * n_rows) * 1e9:.1f} ns an entry, peak {peak / 1e6:.0f} MB\n"
+        f"  convert: {seconds:.1f} s, {seconds / (12 * n_rows) * 1e9:.1f} ns an entry, "
+        f"peak {peak / 1e6:.0f} MB\n"
         f"  load: {rate:,.0f} rows/s, first batch after {first:.2f} s, resident "
-        f"{resident[1] / 1e6:.0f} MB in epoch 2 and {resident[-1] / 1e6:.0f} MB in epoch {len(resident)}",
+        f"{resident[1] / 1e6:.0f} MB in epoch 2 and "
+        f"{resident[-1] / 1e6:.0f} MB in epoch {len(resident)}",
         flush=True,
     )
 

@@ -3,9 +3,13 @@
 `convert` writes a dataset, `open_dataset` opens one, and `daskload.torch` or `batches` streams it.
 """
 
+from daskload import steps
 from daskload.core.errors import DaskloadError, DatasetError, InputError
+from daskload.core.statistics import Stats
 from daskload.dataset.dataset import Dataset, open_dataset
-from daskload.jobs import convert
+from daskload.dataset.mixture import mix
+from daskload.dataset.weights import balanced_weights
+from daskload.jobs import convert, export, stats, to_dask, transform
 from daskload.stream.scipy_batches import batches
 
 __version__ = "0.1.0"
@@ -15,7 +19,15 @@ __all__ = [
     "Dataset",
     "DatasetError",
     "InputError",
+    "Stats",
+    "balanced_weights",
     "batches",
     "convert",
+    "export",
+    "mix",
     "open_dataset",
+    "stats",
+    "steps",
+    "to_dask",
+    "transform",
 ]

@@ -1,13 +1,22 @@
 """The public functions that run on Dask. Each imports it only when it is called."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from daskload.dataset.dataset import Dataset
+from daskload.core.arguments import flag
+from daskload.core.statistics import Stats
+from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
-from daskload.store.location import Url
+from daskload.steps.base import Step
+from daskload.steps.storing import as_steps
+from daskload.store.location import Location, Url
+
+if TYPE_CHECKING:
+    from daskload.preprocess.dask_arrays import DaskArrays
 
 
 def convert(
@@ -60,7 +69,7 @@ def convert(
         dtype: float32, float64 or int64. Values that it would spoil are refused.
         feature_base: Whether indices count from 0 or 1, if not as the format has it.
         label_base: The same for the labels.
-        columns: Which columns of a Parquet or CSV source are the features.
+        columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
         label_columns: Which are the labels.
         header: Whether a CSV file's first line holds names; by default, if it is not numbers.
         compression: An fsspec codec, or None; by default, the file's suffix decides.
@@ -89,5 +98,93 @@ def convert(
     from daskload.preprocess.request import Request
 
     request = Request.from_arguments(arguments)
-    store = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    store = job.convert(
+        request, overwrite=flag("overwrite", overwrite), scheduler=scheduler, progress=progress
+    )
     return Dataset(View(store))
+
+
+def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | None = None) -> Stats:
+    """Count a dataset's features, labels and row lengths, in one pass.
+
+    `scheduler` and `progress` are as in `convert`.
+    """
+    from daskload.preprocess.runner import running
+    from daskload.preprocess.stats import measure
+
+    view = view_of(dataset)
+    with running(scheduler, f"stats of {view.store.folder}", progress=progress) as runner:
+        runner.backend.probe([("the dataset", view.store.manifest_file)])
+        return measure(view, runner)
+
+
+def transform(
+    dataset: Dataset | Url,
+    dest: Url,
+    steps: Sequence[Step | Callable[[Any], Any]],
+    *,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Fit steps on a dataset and write the result as a new one, in bounded memory.
+
+    Rows keep their ids, names and stored order. The keywords, reruns and safety are as in
+    `convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+        dest: The new dataset's folder.
+        steps: From `daskload.steps`, or functions from a SciPy CSR block of features to a matrix
+            of as many rows. Fitted steps, such as a result's `.steps`, are not fitted again.
+    """
+    from daskload.preprocess import transform as job
+
+    store, fitted = job.transform(
+        view_of(dataset),
+        Location.parse(dest, storage_options),
+        as_steps(steps),
+        overwrite=flag("overwrite", overwrite),
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return Dataset(View(store), fitted)
+
+
+def export(
+    dataset: Dataset | Url,
+    dest: Url,
+    format: str,
+    *,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write a dataset or view for other tools, in bounded memory. Returns the files' addresses.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+        dest: A folder; for Zarr, the store. Nothing there is touched until all is written.
+        format: "mtx", "svmlight", "xc", "zarr", "webdataset" or "tfrecord".
+        overwrite: Replace an earlier export in this format. Other files are never replaced.
+    """
+    from daskload.preprocess import export as job
+
+    view, folder = view_of(dataset), Location.parse(dest, storage_options)
+    overwrite = flag("overwrite", overwrite)
+    return job.export(
+        view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress
+    )
+
+
+def to_dask(dataset: Dataset | Url) -> DaskArrays:
+    """Lazy `features`, `labels` and `row_ids`, as Dask arrays; it unpacks as `X, Y`.
+
+    The matrices have `sparse.COO` chunks. Rows come in stored order, which is shuffled unless the
+    dataset was converted with `shuffle=False`: match them to the source by `row_ids`.
+    """
+    from daskload.preprocess import dask_arrays
+
+    return dask_arrays.to_dask(view_of(dataset))

@@ -1,6 +1,8 @@
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import Matrices, random_matrix, write_mtx
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,
     OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
 
 settings.register_profile(
@@ -91,3 +94,29 @@ def client():
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def batch(dataset, device):
+    from daskload.torch import Loader
+
+    return next(iter(Loader(dataset, 50, device=device)))
+
+
+@pytest.fixture(
+    scope="session", params=["bibtex/test.xc.txt.gz", "yeast/test.svm.gz", "a float64 view"]
+)
+def exportable(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exportable")
+    if "/" in request.param:
+        return daskload.convert(request.getfixturevalue("real_data") / request.param, folder)
+    features = random_matrix(600, 70_000, per_row=1, seed=3, dtype="float64")
+    features.data *= np.resize([-1e-300, 1e300, 1], features.nnz)
+    labels = random_matrix(600, 5, per_row=1, seed=4).sign()
+    whole = daskload.convert(features, folder, labels=labels, dtype="float64", row_group_bytes=2000)
+    return whole.split([0.8, 0.2])[0]

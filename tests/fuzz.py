@@ -66,6 +66,8 @@ def read_mtx(body):
 def read_svmlight(body):
     features, labels, rows = [], [], itertools.count()
     for line in body.split(b"\n"):
+        if b"\r" in line.rstrip(b" \t\r"):
+            raise ValueError(line)
         tokens = fields(re.sub(rb"[ \t]*,[ \t]*", b", ", uncommented(line, b"#")))
         if not tokens and not re.fullmatch(rb" (\r[ \t\r]*)?", line):
             continue

@@ -72,6 +72,20 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual.data, expected.data.astype(actual.dtype))
 
 
+def from_rows(indices, values, n_columns):
+    indices, values = list(indices), list(values)
+    offsets = np.cumsum([0, *map(len, indices)])
+    parts = np.concatenate(values), np.concatenate(indices).astype(int), offsets
+    return sp.csr_array(parts, shape=(len(indices), n_columns))
+
+
+def assert_exported(dataset, ids, *matrices):
+    """Another reader found each of the dataset's rows, to the last bit."""
+    assert sorted(ids) == dataset.row_ids.tolist()
+    for theirs, ours in zip(matrices, dataset.take(np.asarray(ids)), strict=True):
+        assert_same(sp.csr_array(theirs, dtype=float), ours)
+
+
 def dense(dataset):
     return dataset.to_scipy()[0].toarray().tolist()
 

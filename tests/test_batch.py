@@ -12,16 +12,6 @@ import daskload
 from daskload.torch import FeatureDropout, Loader, MixUp
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def batch(dataset, device):
-    return next(iter(Loader(dataset, 50, device=device)))
-
-
 def equal(tensor, expected):
     np.testing.assert_array_equal(tensor.cpu().numpy(), expected, strict=True)
 

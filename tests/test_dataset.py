@@ -34,8 +34,9 @@ def test_rows_that_are_not_there(dataset):
                 method([row])
     with pytest.raises(TypeError, match="integers"):
         dataset.take([0.5])
-    with pytest.raises(ValueError, match="mask"):
-        dataset.select([True])
+    for mask in ([True], np.arange(1000) % 2):
+        with pytest.raises(ValueError, match="mask"):
+            dataset.select(mask)
 
 
 def test_splits_are_exact_and_ignore_the_write_shuffle(dataset, source, tmp_path):

@@ -16,7 +16,8 @@ from daskload.store.location import Location
 
 def script(source, dest, preamble="", **keywords):
     paths = str(source.features_path), str(dest)
-    return f"import daskload\n{preamble}\ndaskload.convert(*{paths}, labels={str(source.labels_path)!r}, **{SMALL | keywords})"
+    keywords = SMALL | keywords | {"labels": str(source.labels_path)}
+    return f"import daskload\n{preamble}\ndaskload.convert(*{paths}, **{keywords})"
 
 
 def signalled(word, nth, name="SIGKILL"):
@@ -166,3 +167,36 @@ def test_writers_on_one_destination_take_turns(source, tmp_path):
         "holds another dataset" in e for e, w in zip(errors, writers, strict=True) if w.returncode
     )
     assert_clean(daskload.open_dataset(tmp_path), source)
+
+
+def test_a_spoilt_part_of_a_killed_run_is_written_again(source, tmp_path):
+    python("-c", script(source, tmp_path, signalled("assemble-", 2)), check=False)
+    for part in tmp_path.glob("part-*"):
+        part.write_bytes(bytes(part.stat().st_size))
+    assert_clean(source.convert(tmp_path), source)
+
+
+def test_a_rerun_notices_a_truncated_dataset(source, tmp_path):
+    parts_of(source.convert(tmp_path))[0].write_bytes(b"PAR1")
+    with pytest.raises(daskload.DatasetError, match=r"has 4 bytes.*overwrite=True"):
+        source.convert(tmp_path)
+
+
+def test_a_linked_scratch_folder_is_not_emptied(source, tmp_path):
+    (tmp_path / "_daskload_scratch").symlink_to(source.features_path.parent)
+    with pytest.raises(daskload.DatasetError, match="is a link"):
+        source.convert(tmp_path)
+    assert source.features_path.exists()
+
+
+def test_an_idle_rerun_without_locks_leaves_a_running_overwrite_alone(source, monkeypatch):
+    dest, write = "memory://overwritten", Location.write
+    source.convert(dest)
+
+    def rerun_before_the_manifest(file, *pieces):
+        if file.name == "_manifest.json":
+            source.convert(dest)
+        write(file, *pieces)
+
+    monkeypatch.setattr(Location, "write", rerun_before_the_manifest)
+    source.convert(dest, overwrite=True, seed=1).verify()

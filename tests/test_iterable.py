@@ -1,6 +1,7 @@
 """SparseIterableDataset in real DataLoader workers."""
 
 import multiprocessing
+import time
 from itertools import islice
 
 import pytest
@@ -101,7 +102,23 @@ from torch.utils.data import DataLoader
 from daskload.torch import SparseIterableDataset
 rows = SparseIterableDataset({dataset.url!r}, 100)
 dist.init_process_group("fake", rank=2, world_size=4, store=FakeStore())
-print([b.row_ids.tolist() for b in DataLoader(rows, None, num_workers=1, multiprocessing_context="spawn")])
+loader = DataLoader(rows, None, num_workers=1, multiprocessing_context="spawn")
+print([batch.row_ids.tolist() for batch in loader])
 """
     expected = row_ids(SparseIterableDataset(dataset, 100, rank=2, world_size=4))
     assert python("-c", script).stdout.strip() == str(expected)
+
+
+def test_workers_agree_on_an_epoch_that_is_set_as_they_start(dataset):
+    rows = SparseIterableDataset(dataset, 50, buffer_bytes=9000)
+    batches = iter(
+        DataLoader(rows, None, num_workers=2, worker_init_fn=lambda n: time.sleep(n / 10))
+    )
+    time.sleep(0.05)
+    rows.set_epoch(1)
+    assert sorted(flat(row_ids(batches))) == list(range(1000))
+
+
+def test_forgetting_batch_size_none_is_pointed_out(dataset):
+    with pytest.raises(TypeError, match="batch_size=None"):
+        list(DataLoader(SparseIterableDataset(dataset, 50)))

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from daskload.formats.common.mtx_kernels import parse_entries
 from daskload.formats.common.numbers import FRACTION, INEXACT, NOT_A_NUMBER, TOO_LARGE, value_rule
 
+MALFORMED = ["-", ".", "1e", "1e+", "0x10", "1_0", "1.2.3", "infi", "nan1", "--1", "1,5", "1f"]
+
 
 def parse(tokens, dtype="float64", is_whole=False):
     """The values, or the fault. Read twice: near a text's end, numbers take another route."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+import scipy.io
 from helpers import ROOT, flat, free_port, python, row_ids, wait_until
 
 from daskload.torch import Loader
@@ -129,3 +130,28 @@ def test_lightning_resumes_exactly(dataset, tmp_path, monkeypatch, stop):
 def test_the_lightning_script(tmp_path):
     output = python(ROOT / "pipelines/train_lightning.py", "--data", tmp_path, "--epochs", 4).stdout
     assert precision_at_1(output) > 50
+
+
+def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path):
+    files = [
+        "--train",
+        real_data / "bibtex/train.xc.txt.gz",
+        "--test",
+        real_data / "bibtex/test.xc.txt.gz",
+    ]
+    output = python(
+        ROOT / "pipelines/train_tfidf.py", *files, "--predictions", tmp_path / "best"
+    ).stdout
+    best, truth = (
+        np.loadtxt(tmp_path / "best", int, delimiter=","),
+        scipy.io.mmread(real_data / "bibtex/test_Y.mtx", spmatrix=False).toarray(),
+    )
+    precision = 100 * np.take_along_axis(truth, best[:, :1], 1).mean()
+    assert precision > 58
+    assert f"precision@1  {precision:.1f}" in output
+
+
+def test_single_cell(real_data):
+    output = python(ROOT / "pipelines/single_cell.py", real_data / "tenx/scanpy_v3_chr21").stdout
+    errors = list(map(float, re.findall(r"error ([\d.]+)", output)))
+    assert errors[-1] < 0.7 * errors[0]

@@ -16,6 +16,7 @@ from helpers import SMALL, flat, free_port, parts_of, row_ids, snapshot, stored_
 from servers import Files, WebHdfs, serving
 
 import daskload
+from daskload.store.location import Location
 from daskload.torch import Loader, SparseIterableDataset
 
 SECRET = "s3cr3t-value"
@@ -186,3 +187,15 @@ def test_a_scheduler_and_two_workers_as_processes_against_s3(s3, dataset, tmp_pa
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        (f"http://user:{SECRET}/x@127.0.0.1:1/d?{SECRET}", "http://127.0.0.1:1/d/part"),
+        ("http://127.0.0.1:1/a@b", "http://127.0.0.1:1/a@b/part"),
+        ("webhdfs://user@127.0.0.1:1/d", "webhdfs://127.0.0.1:1/d/part"),
+    ],
+)
+def test_addresses_are_shown_whole_but_for_credentials(url, shown):
+    assert str(Location.parse(url) / "part") == shown

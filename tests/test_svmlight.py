@@ -78,6 +78,7 @@ def test_the_index_base_is_never_guessed(convert_text):
         ("1 1:1 2\n", "x.svm", {}, "index:value"),
         ("1 1:1\r2 1:1\r", "x.svm", {}, "carriage return"),
         ("1 3 3\n0 0:1\n", "x.svm", {}, 'format="xc"'),
+        ("1 1:2 # a\r0 2:3 # b\r", "x.svm", {}, "carriage return"),
         ("0 0:1\n", "x.xc", {}, "rows features labels"),
         ("3 2 2\n0 0:1\n", "x.xc", {}, "holds 1 rows, but its header declares 3"),
         ("1 2 2\n2 0:1\n", "x.xc", {}, "Labels run from 0 to 1"),
@@ -113,6 +114,7 @@ def test_labels_from_a_file_of_ids_replace_inline_ones(convert_text, tmp_path, t
         ("y.txt", "1\n", "holds 1 rows, but the features have 2"),
         ("y.txt", "a\nb\n", "label ids"),
         ("y.csv", "0,1\n1,0\n", "label_format"),
+        ("y.txt", "0 1 0\n1 0 0\n", "a column for each label"),
     ],
 )
 def test_bad_files_of_ids(tmp_path, name, text, message):

@@ -125,6 +125,9 @@ def test_untidy_csv(convert_text, text):
         ("a;b\n1,5;2\n", "decimal comma"),
         ("1,NA\n1,2\n", "header=True or header=False"),
         ("0,1,2\n5,6,7\n", "header=True or header=False"),
+        ("NA,NA\n1,2\n", "header=True or header=False"),
+        ("0\n1.5\n", "header=True or header=False"),
+        ("a\n1\n\n3\n", "line 3 .*empty field"),
         ("1,0x10\n", "not a number"),
         ("1,1e999\n", "too large"),
         ("1,2\n3,4\r5,6\n", "carriage return"),
@@ -138,3 +141,17 @@ def test_csv_refusals(convert_text, text, message):
 def test_csv_columns_by_number_and_labels_as_indicators(convert_text):
     dataset = convert_text("0,1,2\n0,1,7\n1,1,8\n", "x.csv", header=True, label_columns=[0, 1])
     assert (dense(dataset), label_lists(dataset)) == ([[7], [8]], [[1], [0, 1]])
+
+
+def test_mistakes_that_would_give_other_data(convert_text, dataset, tmp_path):
+    with pytest.raises(TypeError, match="header must be True or False"):
+        convert_text("0,1\n2,3\n", "x.csv", header=0)
+    with pytest.raises(daskload.InputError, match="several columns named 'a'"):
+        convert_text("a,a\n2,3\n", "x.csv", columns="a")
+    with pytest.raises(daskload.InputError, match="part of a daskload dataset"):
+        daskload.convert(dataset.url, tmp_path / "copy", columns={"indices": "feature_indices"})
+    (tmp_path / "y.csv").write_text("y\n2\n0\n")
+    stored = convert_text(
+        "Unnamed: 0,a\n0,5\n1,6\n", "x.csv", labels=tmp_path / "y.csv", label_format="csv"
+    )
+    assert (dense(stored), label_lists(stored)) == ([[5], [6]], [[2], [0]])

@@ -84,5 +84,6 @@ def _local_cluster(workers: int | None, memory_limit: int | None, address: str) 
         host=_LOOPBACK,
         dashboard_address=f"{host or _LOOPBACK}:{port}",
         scheduler_kwargs={"preload": ["daskload.dashboard"]},
+        preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # Ctrl-C is ours
         silence_logs=logging.ERROR,
     )

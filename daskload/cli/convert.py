@@ -8,7 +8,7 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
-from daskload.cli.inspect import describe
+from daskload.cli.inspect import print_result
 from daskload.cli.options import byte_size, column_names, readable_bytes
 
 _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
@@ -50,7 +50,8 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 )
 @click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order.")
 @click.option("--seed", type=_WHOLE, default=0, show_default=True, help="Chooses that order.")
-@options.writing
+@options.overwrite
+@click.option("--scratch", metavar="FOLDER", help="Where temporary files go.")
 @cluster.flags
 @click.option("--range-bytes", type=byte_size, metavar="SIZE", help="Text in a parse task.")
 @click.option("--part-bytes", type=byte_size, metavar="SIZE", help="Entries in an assemble task.")
@@ -73,7 +74,7 @@ def convert(dry_run: bool, as_json: bool, **given: Any) -> None:
             _print_plan(given, scheduler, as_json)
             return
         dataset = daskload.convert(**given, scheduler=scheduler)
-    click.echo(json.dumps(describe(dataset)) if as_json else f"Ready: {str(dataset)[9:-1]}")
+    print_result(dataset, as_json)
 
 
 def _print_plan(given: dict[str, Any], scheduler: Any, as_json: bool) -> None:

@@ -7,6 +7,7 @@ import click
 
 import daskload
 from daskload.cli import options
+from daskload.cli.report import warnings_of
 from daskload.dataset.dataset import view_of
 from daskload.store.manifest import FORMAT_VERSION
 
@@ -29,17 +30,39 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_row_groups": len(store.groups),
         "stored_bytes": sum(part.n_bytes for part in manifest.parts),
         "decoded_bytes": int(store.group_bytes.sum()),
+        "steps": [type(step).__name__ for step in dataset.steps],
         "sources": [source["name"] for source in manifest.origin["sources"]],
     }
 
 
+def print_result(dataset: daskload.Dataset, as_json: bool) -> None:
+    summary = repr(dataset).removeprefix("<Dataset ").removesuffix(">")
+    click.echo(json.dumps(describe(dataset)) if as_json else f"Ready: {summary}")
+
+
 @click.command()
 @click.argument("dataset")
+@click.option(
+    "--stats", is_flag=True, help="Read all the rows too, for their lengths and warnings."
+)
 @options.storage_options
 @options.as_json
-def info(dataset: str, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Summarise DATASET from its manifest."""
-    facts = describe(daskload.open_dataset(dataset, storage_options=storage_options))
+    opened = daskload.open_dataset(dataset, storage_options=storage_options)
+    facts, more = describe(opened), {}
+    if facts["steps"]:
+        more["steps"] = ", ".join(facts["steps"])
+    if stats:
+        found = daskload.stats(opened)
+        facts |= {
+            "row_length_quartiles": found.row_length_quantiles().tolist(),
+            "warnings": warnings_of(found),
+        }
+        more["row lengths"] = (
+            ", ".join(map(str, facts["row_length_quartiles"])) + " (least, quartiles, greatest)"
+        )
+        more["warnings"] = "; ".join(facts["warnings"]) or "none"
     if as_json:
         click.echo(json.dumps(facts))
         return
@@ -52,6 +75,7 @@ def info(dataset: str, storage_options: dict[str, Any] | None, as_json: bool) ->
             else f"{n_columns:,} ({n_entries:,} entries, {per_row:,.1f} a row)"
         )
 
+    features = matrix(facts["n_features"], facts["n_feature_entries"])
     seed, sources = facts["shuffle_seed"], facts["sources"]
     stored, decoded = (
         options.readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded")
@@ -61,12 +85,13 @@ def info(dataset: str, storage_options: dict[str, Any] | None, as_json: bool) ->
             "dataset": f"{facts['url']} (format {facts['format_version']}, id {facts['id']})",
             "rows": f"{facts['n_rows']:,}, "
             + ("in source order" if seed is None else f"shuffled with seed {seed}"),
-            "features": f"{matrix(facts['n_features'], facts['n_feature_entries'])}, {facts['dtype']}",
+            "features": f"{features}, {facts['dtype']}",
             "labels": matrix(facts["n_labels"], facts["n_label_entries"]),
             "size": f"{stored} stored, {decoded} decoded",
             "layout": f"{facts['n_parts']:,} part(s), {facts['n_row_groups']:,} row group(s)",
             "sources": ", ".join(sources[:4])
             + f" and {len(sources) - 4:,} more" * (len(sources) > 4),
+            **more,
         }
     )
 

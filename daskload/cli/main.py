@@ -8,7 +8,10 @@ import click
 import daskload
 from daskload.cli.bench import bench
 from daskload.cli.convert import convert
+from daskload.cli.export import export
 from daskload.cli.inspect import info, verify
+from daskload.cli.report import report
+from daskload.cli.transform import transform
 
 _KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
 
@@ -33,7 +36,7 @@ def _as_flags(message: str, command: click.Command) -> str:
     return f"\nOn the command line: {', '.join(dict.fromkeys(flags))}" if flags else ""
 
 
-@click.group(cls=_Commands, commands=[convert, info, verify, bench])
+@click.group(cls=_Commands, commands=[convert, info, verify, report, transform, export, bench])
 @click.version_option(daskload.__version__, prog_name="daskload")
 def main() -> None:
     """Turn sparse matrices too large for memory into training batches."""

@@ -53,10 +53,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for 
 progress = click.option(
     "--progress/--no-progress", default=None, help="Show progress.  [default: on a terminal]"
 )
-writing = together(
-    click.option("--overwrite", is_flag=True, help="Replace what is at DEST."),
-    click.option("--scratch", metavar="FOLDER", help="Where temporary files go."),
-)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what is at DEST.")
 
 
 def readable_bytes(n_bytes: float) -> str:

@@ -2,6 +2,8 @@
 
 from numbers import Integral
 
+import numpy as np
+
 
 def whole_number(name: str, value: object, *, minimum: int) -> int:
     """Return `value` as a plain int, which JSON can hold where a NumPy integer cannot."""
@@ -14,3 +16,10 @@ def whole_number(name: str, value: object, *, minimum: int) -> int:
 
 def optional_whole_number(name: str, value: object, *, minimum: int) -> int | None:
     return None if value is None else whole_number(name, value, minimum=minimum)
+
+
+def flag(name: str, value: object) -> bool:
+    """Strict, because pandas' `header=0` and the text "False" mean the opposite of their truth."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)

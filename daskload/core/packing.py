@@ -78,7 +78,7 @@ def pack(
 
 
 def _width(type: MatrixType) -> int:
-    return np.dtype(type.dtype).itemsize
+    return 2 if type.dtype == "bfloat16" else np.dtype(type.dtype).itemsize
 
 
 def _widths(types: Sequence[MatrixType]) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,6 +47,22 @@ class Csr:
     indices: Array
     values: Array | None
 
+    @classmethod
+    def from_scipy(cls, matrix: Any, *, has_values: bool = True) -> Csr:
+        """`matrix` is CSR, and is put in order in place."""
+        matrix.sum_duplicates()
+        type = MatrixType(int(matrix.shape[1]), matrix.dtype.name, has_values)
+        indices = np.ascontiguousarray(matrix.indices, type.index_dtype)
+        values = np.ascontiguousarray(matrix.data) if has_values else None
+        return cls(type, matrix.indptr.astype(np.int64), indices, values)
+
+    def with_values(self) -> Csr:
+        """The same matrix, with a pattern's ones written out."""
+        if self.values is not None:
+            return self
+        ones = np.ones(len(self.indices), self.type.dtype)
+        return replace(self, type=replace(self.type, has_values=True), values=ones)
+
     def checked(self) -> Csr:
         """Raises ValueError if using this could reach outside its arrays or its matrix."""
         n_entries = len(self.indices)
@@ -68,7 +84,7 @@ class Csr:
     def to_scipy(self) -> csr_array[Any]:
         from scipy.sparse import csr_array  # slow to import, and loading into torch does without
 
-        values = np.ones(len(self.indices), self.type.dtype) if self.values is None else self.values
+        values = np.require(self.with_values().values, requirements="A")
         # SciPy widens both index arrays if either is wide.
         offsets = self.offsets.astype(self.indices.dtype) if len(values) < 2**31 else self.offsets
         shape = (len(offsets) - 1, self.type.n_columns)

@@ -13,10 +13,13 @@ from daskload.core.arguments import whole_number
 from daskload.core.arrays import Array
 from daskload.core.errors import DatasetError
 from daskload.core.gather import Selection, take_rows
+from daskload.core.members import Members, split_sizes
 from daskload.core.progress_bar import progress_bar
 from daskload.core.rows import Rows
-from daskload.dataset.members import Members, split_sizes
+from daskload.dataset.stratify import stratified
 from daskload.dataset.view import View
+from daskload.steps.base import Step
+from daskload.steps.storing import from_json
 from daskload.store.location import Location, StorageError, Url
 from daskload.store.reader import Store
 from daskload.store.verify import verify
@@ -31,9 +34,11 @@ class Dataset:
     Rows are always known by their source row: their place in the original input, from 0.
     """
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, steps: list[Step] | None = None) -> None:
+        self._steps = steps  # as just applied, so with any functions among them
         self._view = view
         self._store = view.store
+        self._n_source_rows = view.store.manifest.n_source_rows
         self._schema = view.store.manifest.schema
 
     def __len__(self) -> int:
@@ -81,14 +86,35 @@ class Dataset:
         return self._store.read_side_file("feature_ids")  # type: ignore[no-any-return]
 
     @property
+    def label_names(self) -> list[str] | None:
+        return self._store.read_side_file("label_names")  # type: ignore[no-any-return]
+
+    @property
+    def steps(self) -> list[Step]:
+        """The fitted steps of the `transform` that made this, to treat other data alike."""
+        return list(self._steps or map(from_json, self._store.read_side_file("steps") or ()))
+
+    @property
+    def source_features(self) -> Array | None:
+        """Each feature's column in the original source; None once steps have mixed them."""
+        return self._source_columns("source_features", self.n_features)
+
+    @property
+    def source_labels(self) -> Array | None:
+        """Each label's number in the original source; None without labels."""
+        return (
+            None if self.n_labels is None else self._source_columns("source_labels", self.n_labels)
+        )
+
+    @property
     def row_names(self) -> list[str] | None:
         """The rows' names in source order, or None. Each use reads the whole dataset."""
         if not self._schema.has_row_names:
             return None
-        names = np.empty(self._store.manifest.n_rows, object)
-        for part in self._store.manifest.parts:
-            for _, table in self._store.read_with_arrow(part, ["row_id", "row_name"]):
-                names[table["row_id"].to_numpy()] = table["row_name"].to_pylist()
+        names = np.empty(self._n_source_rows, object)
+        for group in np.flatnonzero(self._view.group_rows).tolist():
+            rows, own = self._store.read_named(group)
+            names[rows.ids] = np.strings.decode(np.asarray(own), "utf-8")
         return list(names[self.row_ids])
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
@@ -101,7 +127,7 @@ class Dataset:
         if len(wanted) == 0:
             return Rows.empty(self._schema.matrices).to_scipy()
         distinct, places = np.unique(wanted, return_inverse=True)
-        members = self._members_of(distinct)
+        members = Members.of_rows(distinct, self._n_source_rows)
 
         def read(group: int) -> Rows:
             rows = self._store.read(group)
@@ -109,7 +135,7 @@ class Dataset:
             return rows if keep.all() else take_rows(rows, keep)
 
         with ThreadPoolExecutor(self._store.default_threads) as pool:
-            blocks = list(pool.map(read, np.unique(self._view.groups_of(distinct))))
+            blocks = list(pool.map(read, np.unique(self._store.groups_of(distinct))))
         found = np.concatenate([block.ids for block in blocks])
         by_source_row = np.argsort(found)
         if not np.array_equal(found[by_source_row], distinct):
@@ -126,13 +152,17 @@ class Dataset:
         given = np.asarray(rows)
         if given.dtype == bool and given.shape == (len(self),):
             given = self.row_ids[given]
-        elif given.dtype == bool and given.shape == (self._store.manifest.n_rows,):
+        elif given.dtype == bool and given.shape == (self._n_source_rows,):
             given = np.flatnonzero(given & self._view.members.mask())
         elif given.dtype == bool:
             raise ValueError(f"The mask has shape {given.shape}, for {len(self):,} rows.")
-        return Dataset(View(self._store, self._members_of(self._checked(given))))
+        elif given.shape == (len(self),) and len(self) > 2 and np.isin(given, (0, 1)).all():
+            raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
+        return self._of(Members.of_rows(self._checked(given), self._n_source_rows))
 
-    def split(self, shares: Sequence[float], *, seed: int = 0) -> list[Dataset]:
+    def split(
+        self, shares: Sequence[float], *, seed: int = 0, stratify: bool = False
+    ) -> list[Dataset]:
         """Deal the rows at random into views of exact sizes.
 
         Membership depends on the source rows and `seed`, never on how the dataset was shuffled.
@@ -140,19 +170,30 @@ class Dataset:
         Args:
             shares: Fractions that sum to 1, or row counts that sum to `len(self)`.
             seed: Chooses the split.
+            stratify: Give each piece its share of every label, and at least one row of each where
+                that can be done. The labels are read into memory.
         """
         sizes, seed = split_sizes(shares, len(self)), whole_number("seed", seed, minimum=0)
-        return [Dataset(View(self._store, own)) for own in self._view.members.split(sizes, seed)]
+        pieces = (
+            stratified(self._view, sizes, seed)
+            if stratify
+            else self._view.members.split(sizes, seed)
+        )
+        return [self._of(members) for members in pieces]
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
         with progress_bar("verify", self._store.manifest.n_rows, "row", progress=progress) as bar:
             verify(self._store, on_progress=bar.update)
 
-    def _members_of(self, source_rows: Array) -> Members:
-        mask = np.zeros(self._store.manifest.n_rows, bool)
-        mask[source_rows] = True
-        return Members.of_mask(mask)
+    def _of(self, members: Members) -> Dataset:
+        return Dataset(View(self._store, members), self._steps)
+
+    def _source_columns(self, subject: str, n_columns: int) -> Array | None:
+        stored = self._store.read_side_file(subject)
+        if stored is None:
+            return np.arange(n_columns)
+        return np.array(stored, np.int64) if len(stored) == n_columns else None
 
     def _checked(self, row_ids: ArrayLike) -> Array:
         given = np.asarray(row_ids)
@@ -163,7 +204,11 @@ class Dataset:
         rows = given.astype(np.int64)
         is_held = self._view.contains(rows)
         if not is_held.all():
-            holds = f"0 to {len(self) - 1}" if self._view.is_whole else "listed by its row_ids"
+            holds = (
+                f"0 to {len(self) - 1}"
+                if len(self) == self._n_source_rows
+                else "listed by its row_ids"
+            )
             raise IndexError(
                 f"Row {given[is_held.argmin()]} is not in {self}, whose rows are {holds}."
             )

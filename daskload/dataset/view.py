@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, cut_by_size
 from daskload.core.gather import take_rows
+from daskload.core.members import Members
 from daskload.core.rows import Rows
-from daskload.dataset.members import Members
 from daskload.store.reader import Store
 
 
@@ -29,17 +31,22 @@ class View:
 
     @property
     def members(self) -> Members:
-        return Members.everything(self.n_rows) if self._members is None else self._members
+        return self.store.members if self._members is None else self._members
 
     @cached_property
     def group_rows(self) -> Array:
         """The view's rows in each row group."""
         if self._members is None:
             return np.diff(self.store.group_offsets)
-        counts = np.zeros(len(self.store.groups), np.int64)
-        for rows in self._members.chunks():
-            counts += np.bincount(self.groups_of(rows), minlength=len(counts))
-        return counts
+        return self.group_sums(None).astype(np.int64)
+
+    def group_sums(self, weights: Array | None) -> Array:
+        """Sum a number for each source row, or else 1, over the view's rows in each row group."""
+        sums = np.zeros(len(self.store.groups))
+        for rows in self.members.chunks():
+            own = None if weights is None else weights[rows]
+            sums += np.bincount(self.store.groups_of(rows), own, len(sums))
+        return sums
 
     @cached_property
     def group_bytes(self) -> Array:
@@ -48,16 +55,45 @@ class View:
         return np.ceil(self.store.group_bytes * share).astype(np.int64)
 
     def contains(self, source_rows: Array) -> Array:
-        is_inside = (source_rows >= 0) & (source_rows < self.store.manifest.n_rows)
-        if self._members is not None:
-            is_inside[is_inside] = self._members.contains(source_rows[is_inside])
+        is_inside = (source_rows >= 0) & (source_rows < self.store.manifest.n_source_rows)
+        is_inside[is_inside] = self.members.contains(source_rows[is_inside])
         return is_inside
-
-    def groups_of(self, source_rows: Array) -> Array:
-        manifest = self.store.manifest
-        positions = manifest.order.positions(source_rows, manifest.n_rows)
-        return np.searchsorted(self.store.group_offsets, positions, side="right") - 1
 
     def read(self, group: int) -> Rows:
         rows = self.store.read(group)
         return rows if self._members is None else take_rows(rows, self._members.contains(rows.ids))
+
+    def portions(self, n_bytes: int, row_bytes: int = 0) -> list[Portion]:
+        """Runs in stored order, of about `n_bytes` each: decoded, plus `row_bytes` a row."""
+        store, is_kept = self.store, None
+        if self._members is not None:
+            stored = store.members.mapped(store.positions).mask()
+            is_kept = np.split(
+                self._members.mapped(store.positions).mask()[stored], store.group_offsets[1:-1]
+            )
+        used, portions = np.flatnonzero(self.group_rows), []
+        for run in cut_by_size((self.group_bytes + row_bytes * self.group_rows)[used], n_bytes):
+            groups = used[run.start : run.stop]
+            keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
+            sizes = (int(each[groups].sum()) for each in (self.group_rows, self.group_bytes))
+            portions.append(Portion(store.narrowed(groups), keep, *sizes))
+        return portions
+
+
+@dataclass(frozen=True, slots=True)
+class Portion:
+    """One task's share of a view. It carries nothing about the rest."""
+
+    store: Store
+    keep: list[Array] | None  # a bit for each row of each group
+    n_rows: int
+    n_bytes: int
+
+    def blocks(self) -> Iterator[tuple[Rows, Array | None]]:
+        """Each row group's rows, and their names."""
+        for group in range(len(self.store.groups)):
+            rows, names = self.store.read_named(group)
+            if self.keep:
+                keep = np.unpackbits(self.keep[group], count=len(rows)).view(bool)
+                rows, names = take_rows(rows, keep), None if names is None else names[keep]
+            yield rows, names

@@ -26,7 +26,7 @@ from daskload.formats.common.base import (
 from daskload.formats.common.values import checked, checked_indices, dense_entries, require_numbers
 
 KEYWORDS = frozenset({"transpose", "feature_base"})
-_ENTRY_BYTES = 24  # about what an entry takes as text, which is what task sizes count
+ENTRY_BYTES = 24  # about what an entry takes as text, which is what task sizes count
 _CHUNK_BYTES = 4 * MIB
 
 
@@ -39,7 +39,7 @@ def accept(given: Any, options: ReadOptions) -> list[Any]:
 def size_of(array: Any) -> int:
     if _is_lazy(array):  # its entries cannot be known without computing it
         return int(array.npartitions) * _CHUNK_BYTES
-    return _ENTRY_BYTES * int(array.size)  # SciPy's size counts stored entries
+    return ENTRY_BYTES * int(array.size)  # SciPy's size counts stored entries
 
 
 def stamp_of(array: Any) -> tuple[str, int, str]:
@@ -100,7 +100,7 @@ class Block:
     def split(self, n_bytes: int) -> Iterator[Block]:
         """Smaller blocks that share this one's memory."""
         array, format = self.array, getattr(self.array, "format", "dense")
-        n_entries = max(n_bytes // _ENTRY_BYTES, 1)
+        n_entries = max(n_bytes // ENTRY_BYTES, 1)
         if format == "dense":
             step = max(n_entries // max(array[:1].size, 1), 1)
             for start in range(0, len(array), step):

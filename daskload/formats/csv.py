@@ -48,6 +48,8 @@ from daskload.formats.common.text import (
 from daskload.formats.common.values import checked_indices, dense_entries
 
 _DELIMITERS = ("\t", ";", ",", " ")  # the first that the first line holds
+_MISSING = ("na", "n/a", "#n/a", "null", "none", "?")
+_BLANK_LINE = re.compile(rb"^\r*\n", re.MULTILINE)
 _STRAY_LINE_BREAK = re.compile(rb'\r[^\r\n]|^(?:[^"\n]*"[^"\n]*")*[^"\n]*"[^"\n]*$', re.MULTILINE)
 
 
@@ -102,7 +104,7 @@ def _read_first_line(file: SourceFile, options: ReadOptions) -> _Table:
         raise InputError(f"{file} is empty. It should have a line of numbers for each row.")
     if b"\r" in line.text:
         raise file.error(line.start, line.text, BARE_CARRIAGE_RETURNS)
-    text = line.text.decode(errors="replace")
+    text = line.text.decode(errors="backslashreplace")
     unquoted = "".join(text.split('"')[::2]).strip(" ")
     delimiter = next((d for d in _DELIMITERS if d in unquoted), ",")
     fields = [field.strip() for field in next(csv.reader([text], delimiter=delimiter))]
@@ -112,8 +114,9 @@ def _read_first_line(file: SourceFile, options: ReadOptions) -> _Table:
         # A field that starts like a number is one, or a faulty one; it must not pass for a name.
         is_numeric = [_starts_like_a_number(field) for field in fields if field]
         has_header = not any(is_numeric)
-        is_pandas = len(fields) > 1 and fields in (numbers, ["", *numbers[:-1]])
-        if is_pandas or (any(is_numeric) and not all(is_numeric)):
+        is_pandas = fields in (numbers, ["", *numbers[:-1]])
+        is_missing = any(field.lower() in _MISSING for field in fields)
+        if is_pandas or is_missing or (any(is_numeric) and not all(is_numeric)):
             problem = "That could be a header or a row. Pass header=True or header=False."
             raise file.error(line.start, line.text, problem)
     start = line.stop if has_header else line.start or file.text_start()
@@ -133,6 +136,8 @@ def _choose_columns(file: SourceFile, table: _Table, options: ReadOptions) -> di
         if missing := [name for name in names if name not in places]:
             listed = ", ".join(table.names)[:1000]
             raise InputError(f"{file} has no column {missing[0]!r}. Its columns are: {listed}.")
+        if repeated := [name for name in names if table.names.count(name) > 1]:
+            raise InputError(f"{file} has several columns named {repeated[0]!r}. Rename them.")
         is_dense = isinstance(own.columns, Mapping) and "dense" in own.columns
         if (
             isinstance(own.columns, Mapping)
@@ -147,10 +152,14 @@ def _choose_columns(file: SourceFile, table: _Table, options: ReadOptions) -> di
     labels = {LABELS: named(options.for_labels())} if options.label_columns else {}
     # pandas and R write their row numbers as a first column without a name.
     unused = {c for matrix in labels.values() for c in matrix.columns} | (
-        {0} if table.names[0] == "" else set()
+        {0} if table.names[0] in ("", "Unnamed: 0") else set()
     )
     rest = [place for place in range(len(table.names)) if place not in unused]
-    return {FEATURES: named(options) if options.columns else _Matrix(options, rest, False)} | labels
+    return {
+        FEATURES: named(options)
+        if options.columns
+        else _Matrix(options, rest, options.is_labels and len(rest) == 1)
+    } | labels
 
 
 def _count_rows(text: TextRange) -> Tally:
@@ -171,6 +180,11 @@ class _Rows:
     def read(self) -> Iterator[Chunk]:
         row = self.first_row
         for chunk in self.range.chunks():
+            if len(self.table.names) == 1 and (gap := _BLANK_LINE.search(chunk.data.tobytes())):
+                problem = (
+                    "In a single column, that is an empty field. Fill it in, or remove the line."
+                )
+                raise self.range.file.error_in(chunk, gap.start(), problem)
             if n_rows := _find_row(chunk.data, -1)[0]:
                 fields = self._split(chunk, n_rows)
                 entries = {
@@ -230,7 +244,9 @@ class _Rows:
                 self.table.names[matrix.columns[place // len(table)]],
             )
             problem = DECIMAL_COMMA if b"," in field else explain_value_fault(fault, dtype)
-            advice = " Name the columns to use with columns=." * (fault == NOT_A_NUMBER)
+            advice = f" Or choose other {matrix.options.keyword('columns')}=." * (
+                fault == NOT_A_NUMBER
+            )
             raise self._error(
                 chunk,
                 place % len(table),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from daskload.core.errors import InputError
 from daskload.formats.common.base import FEATURES, Format, Reading, Shape, Source
 from daskload.formats.common.row_lines import count_files, dialect_of, is_binary
 from daskload.formats.common.text import SourceFile
@@ -22,6 +23,12 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     expected = options.expected_rows or ()
     sources = []
     for number, each in enumerate(counted):
+        total = each.total
+        if total["others"] == total["zeros"] and total["labels"] >= 2 * total["rows"] > 0:
+            raise InputError(
+                f"{each.file} has several 0s and 1s on each line, so it looks like a column for "
+                'each label, not like lists of ids. If so, pass label_format="csv".'
+            )
         is_known = len(expected) == len(files)
         blanks = not is_known or each.blanks_are_rows(expected[number], "the features have")
         n_rows, pieces = each.pieces(dialect._replace(blanks_are_rows=int(blanks)), options)

@@ -50,6 +50,11 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
         options[LABELS] = reading.options.for_labels()
     with _parquet(file) as parquet:
         schema, metadata = parquet.schema_arrow, parquet.metadata
+        if (metadata.created_by or "").startswith("daskload"):
+            raise InputError(
+                f"{file} is part of a daskload dataset, whose rows may be shuffled. Use "
+                "daskload.open_dataset on its folder."
+            )
         for own in options.values():
             missing = [name for name in names_in(own.columns or ()) if name not in schema.names]
             if missing or not own.columns:

@@ -39,7 +39,7 @@ class Assemble:
 
     def __call__(self) -> Part:
         target = self.target
-        ids = target.order.source_rows(self.buckets.positions, target.n_rows)
+        ids = target.order.source_rows(np.arange(*self.buckets.edges[[0, -1]]), target.n_rows)
         matrices = {role: self._matrix(role, ids) for role in target.types}
         rows = Rows(ids, matrices[FEATURES], matrices.get(LABELS))
         names = unpack_names(matrices[NAMES]) if NAMES in matrices else None

@@ -86,6 +86,7 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
     )
     return Manifest(
         id=run.id,
+        n_source_rows=stack.n_rows,
         n_rows=stack.n_rows,
         schema=Schema(types[FEATURES], types.get(LABELS), has_row_names=NAMES in types),
         order=request.order,

@@ -9,12 +9,12 @@ from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, Th
 from typing import Any
 
 import dask
-import psutil
 from dask.bag import Bag
 from dask.system import CPU_COUNT
 
 from daskload.core.arrays import MIB
 from daskload.core.errors import DaskloadError
+from daskload.core.system import available_memory
 from daskload.preprocess.progress import Stage
 from daskload.store.location import Location
 
@@ -43,7 +43,7 @@ class LocalBackend:
             self._pool = ProcessPoolExecutor(self._n_workers, spawn, _follow_parent)
 
     def thread_memory(self) -> int:
-        return min(psutil.virtual_memory().total // self._n_workers, _THREAD_MEMORY)
+        return min(available_memory() // self._n_workers, _THREAD_MEMORY)
 
     def probe(self, places: Sequence[tuple[str, Location]]) -> None:
         for description, file in places if self._scheduler == "processes" else ():

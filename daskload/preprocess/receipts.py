@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
+from isal.isal_zlib import crc32
+
 from daskload.store.destination import Run
 from daskload.store.location import MissingFileError
 from daskload.store.manifest import Part, checksum
@@ -24,8 +26,8 @@ class Once(Generic[Result]):
     def __call__(self, *inputs: Any) -> Result:
         receipt = self.run.scratch / f"{self.name}.json"
         with suppress(MissingFileError, ValueError):
-            kept, crc32 = json.loads(receipt.read())
-            if checksum(kept) == crc32:
+            kept, expected = json.loads(receipt.read())
+            if checksum(kept) == expected:
                 return self.from_json(kept)
         self.run.claim.check()
         result = self.work(*inputs)
@@ -35,8 +37,10 @@ class Once(Generic[Result]):
 
 
 def surviving_part(run: Run, fields: dict[str, Any]) -> Part:
-    """A failed run removes its parts, but keeps their receipts."""
+    """A failed run removes its parts but keeps their receipts, and a power cut may spoil both."""
     part = Part.from_json(fields)
-    if (run.folder / part.name).stamp().n_bytes != part.n_bytes:
+    data = memoryview((run.folder / part.name).read())
+    extents = [part.footer, *(group.extent for group in part.row_groups)]
+    if len(data) != part.n_bytes or any(crc32(data[e.start : e.stop]) != e.crc32 for e in extents):
         raise MissingFileError(part.name)
     return part

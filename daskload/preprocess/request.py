@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from daskload.core.arguments import optional_whole_number, whole_number
+from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.errors import InputError
 from daskload.formats import arrays
 from daskload.formats.common.base import Format, Reading, ReadOptions, Source
@@ -112,7 +112,7 @@ class Request:
         # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
         defaults = asdict(ReadOptions())
         chosen = {name: value for name, value in asdict(options).items() if value != defaults[name]}
-        chosen |= {"dtype": options.dtype, "shuffle": bool(given["shuffle"])}
+        chosen |= {"dtype": options.dtype, "shuffle": flag("shuffle", given["shuffle"])}
         chosen |= {"seed": seed} if given["shuffle"] else {}
         chosen |= {i.options.keyword("format"): i.format.name for i in inputs if i.format}
         chosen |= {"transpose_labels": True} if given["transpose_labels"] else {}
@@ -160,11 +160,11 @@ def _read_options(given: Mapping[str, Any]) -> ReadOptions:
         n_labels=numbers["n_labels"],
         feature_base=numbers["feature_base"],
         label_base=numbers["label_base"],
-        transpose=bool(given["transpose"]),
-        check_counts=bool(given["check_counts"]),
+        transpose=flag("transpose", given["transpose"]),
+        check_counts=flag("check_counts", given["check_counts"]),
         columns=_plain(given["columns"]),
         label_columns=_plain(given["label_columns"]),
-        header=None if given["header"] is None else bool(given["header"]),
+        header=None if given["header"] is None else flag("header", given["header"]),
     )
 
 
@@ -172,7 +172,7 @@ def _plain(columns: Any) -> Any:
     """Columns as JSON gives them back, so that a rerun's compare equal."""
     if columns is None or isinstance(columns, Mapping):
         return columns and dict(columns)
-    return [columns] if isinstance(columns, str) else [str(name) for name in columns]
+    return [str(name) for name in ([columns] if np.isscalar(columns) else columns)]
 
 
 def _find_inputs(given: Mapping[str, Any], options: ReadOptions) -> tuple[Input, Input | None]:
@@ -185,7 +185,9 @@ def _find_inputs(given: Mapping[str, Any], options: ReadOptions) -> tuple[Input,
         own = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
-        label_options = replace(options.for_labels(), transpose=bool(given["transpose_labels"]))
+        label_options = replace(
+            options.for_labels(), transpose=flag("transpose_labels", given["transpose_labels"])
+        )
         features = Input.find(given["source"], given["format"], own, given)
         labels = Input.find(given["labels"], given["label_format"], label_options, given)
     _refuse_idle_keywords([features, labels] if labels else [features])

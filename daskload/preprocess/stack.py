@@ -124,7 +124,8 @@ def _shape(placed: list[Placed], role: str, width: int | None) -> Shape:
         if width is None and n_columns != declared[0][1]:
             raise InputError(
                 f"{declared[0][0]} has {declared[0][1]:,} columns but {name} has {n_columns:,}. "
-                f"If their columns mean the same, pass {keyword}= to widen them all."
+                f"If their columns mean the same, pass {keyword}= to widen them all; if one "
+                "holds labels, pass it as labels=."
             )
     return Shape(
         n_columns=declared[0][1] if declared and width is None else width,

@@ -20,6 +20,15 @@ def to_columns(rows: Rows) -> dict[str, pa.Array]:
     return columns
 
 
+def named_lists(rows: Rows) -> dict[str, tuple[Array, Array]]:
+    """Offsets and items under each column's name, with a list of one for the id and all values."""
+    lists = {"row_id": (np.arange(len(rows) + 1), rows.ids)}
+    for prefix, matrix in zip(MATRIX_PREFIXES, rows.matrices, strict=False):
+        lists[f"{prefix}_indices"] = matrix.offsets, matrix.indices
+        lists[f"{prefix}_values"] = matrix.offsets, np.asarray(matrix.with_values().values)
+    return lists
+
+
 def to_table(columns: dict[str, pa.Array]) -> pa.Table:
     fields = [pa.field(name, column.type, nullable=False) for name, column in columns.items()]
     return pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))

@@ -11,12 +11,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import os
 import secrets
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +27,7 @@ from daskload.store.location import (
     StorageError,
     final_name,
 )
+from daskload.store.locking import exclusive_folder
 from daskload.store.manifest import (
     MANIFEST_NAME,
     DamagedManifestError,
@@ -36,11 +35,10 @@ from daskload.store.manifest import (
     NoDatasetError,
     is_data_file,
 )
+from daskload.store.reader import Store
 
 _CLAIM_NAME = "_daskload_claim"
 _SCRATCH_NAME = "_daskload_scratch"
-
-logger = logging.getLogger("daskload")
 
 
 class ScratchError(DaskloadError):
@@ -95,7 +93,10 @@ class Run:
 class Destination:
     """A dataset's folder, for the length of a `with writing(...)` block."""
 
-    def __init__(self, folder: Location, scratch_root: Location, *, overwrite: bool) -> None:
+    def __init__(
+        self, folder: Location, scratch_root: Location, *, overwrite: bool, is_locked: bool
+    ) -> None:
+        self._is_locked = is_locked
         self.folder = folder
         self._scratch_root = scratch_root
         self._overwrite = overwrite
@@ -112,10 +113,12 @@ class Destination:
                 f"{self.folder} holds another dataset: {_difference(existing.origin, origin)}. "
                 "Pass overwrite=True to replace it, or choose another destination."
             )
-        if self._leftovers(existing):
-            with suppress(DaskloadError):  # the dataset is whole, if read-only or contested
+        Store(self.folder, existing).check_sizes()
+        # Without a lock, what looks left over may be the work of a writer that is still running.
+        if self._is_locked and (leftovers := self._leftovers(existing)):
+            with suppress(StorageError):  # a read-only folder
                 self.claim()
-                self._sweep(self._leftovers(Manifest.read(self.folder)))
+                self._sweep(leftovers)
         return existing
 
     def claim(self) -> Claim:
@@ -140,13 +143,17 @@ class Destination:
         existing = self._existing()
         if existing and existing.id != manifest.id and not self._overwrite:
             raise DatasetError(f"Another writer finished a dataset in {self.folder} first.")
-        if existing and self.folder.is_local:
-            _flush(self.folder, manifest)  # or a power cut could lose the old and the new
+        must_flush = existing and self.folder.is_local  # or a power cut could lose old and new
+        if must_flush:
+            _flush(self.folder, manifest.file_names)
         # Listed before the claim is checked, so that it cannot hold a later writer's files.
         leftovers = self._leftovers(manifest)
         self.claim().check()
         (self.folder / MANIFEST_NAME).write(manifest.encode())
         self._run = None
+        self.claim().check()  # the old parts stay if a rival came in between
+        if must_flush:
+            _flush(self.folder, [MANIFEST_NAME, "."])
         self._sweep(leftovers)
 
     def stop(self) -> None:
@@ -204,10 +211,11 @@ class Destination:
 def writing(
     folder: Location, scratch: Location | None, *, overwrite: bool, on_cluster: bool
 ) -> Iterator[Destination]:
-    destination = Destination(
-        folder, scratch_root(folder, scratch, on_cluster), overwrite=overwrite
-    )
-    with exclusive_folder(folder):
+    root = scratch_root(folder, scratch, on_cluster)
+    if root.is_local and os.path.islink(root.path):
+        raise DatasetError(f"{root} is a link, and would be emptied. Remove it, and pass scratch=.")
+    with exclusive_folder(folder) as is_locked:
+        destination = Destination(folder, root, overwrite=overwrite, is_locked=is_locked)
         try:
             yield destination
         except BaseException as error:
@@ -224,48 +232,14 @@ def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -
     return parent / f"{_SCRATCH_NAME}-{_digest(str(folder))}"
 
 
-@contextmanager
-def exclusive_folder(folder: Location) -> Iterator[None]:
-    """Create the folder, and lock it if it is local. A failure removes a new, empty one."""
-    is_new = not folder.is_folder()
-    folder.make_folder()
-    with _locked(folder):
-        folder.make_folder()  # the writer that was waited for may have failed and removed it
-        try:
-            yield
-        except BaseException:
-            if is_new:
-                with suppress(StorageError):
-                    folder.remove_if_empty()
-            raise
-
-
-@contextmanager
-def _locked(folder: Location) -> Iterator[None]:
-    if sys.platform == "win32" or not folder.is_local:
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network filesystems have no locks; the claim remains
+def _flush(folder: Location, names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(OSError):  # Windows flushes neither a folder nor a file opened for reading
+            descriptor = os.open((folder / name).path, os.O_RDONLY)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                logger.warning("Waiting for another daskload run that is writing to %s.", folder)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with suppress(OSError):  # closing would not do: a forked child shares the lock
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _flush(folder: Location, manifest: Manifest) -> None:
-    for name in manifest.file_names:
-        with open((folder / name).path, "r+b") as file:
-            os.fsync(file)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def _digest(value: Any) -> str:

@@ -7,9 +7,10 @@ import os
 import posixpath
 import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,10 +24,11 @@ Url = str | os.PathLike[str]
 Result = TypeVar("Result")
 
 # The user and password before a host, and a query string, which may be a signature.
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s])\?[^\s'\"]*=[^\s'\"]*")
+_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@|(?<=\S)\?[^\s'\"]+")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|cookie|connection", re.IGNORECASE)
 _VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "modificationTime")
 _TEMPORARY_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+_UPLOAD_BYTES = 2**24
 _IGNORES_RANGES = "the server ignores Range requests. Use one that honours them, or a local copy"
 
 
@@ -79,16 +81,20 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(_CREDENTIALS.sub("", self.path))
+        return posixpath.basename(self.path.partition("?")[0] if self.is_web else self.path)
 
     def __truediv__(self, name: str) -> Location:
-        return replace(self, path=posixpath.join(self.path, name))
+        path, *query = self.path.partition("?") if self.is_web else [self.path]
+        return replace(self, path=posixpath.join(path, name) + "".join(query))
 
     def __repr__(self) -> str:
         """The address without credentials, fit for a message or a manifest."""
         if self.is_local:
             return self.path
         scheme = self.url.partition("://")[0]
+        if self.path.startswith("/") and scheme != "memory":  # the filesystem keeps the host
+            host = _CREDENTIALS.sub("", self.url).partition("://")[2].partition("/")[0]
+            return f"{scheme}://{host}{self.path}"
         return _CREDENTIALS.sub("", self.path if "://" in self.path else f"{scheme}://{self.path}")
 
     def stamp(self) -> Stamp:
@@ -141,6 +147,25 @@ class Location:
         """Create or replace the file. Nobody ever sees a part of it."""
         self._attempt("write", lambda fs: _write_atomically(fs, self.path, pieces))
 
+    @contextmanager
+    def streaming(self) -> Iterator[Callable[[Any], object]]:
+        """Yields a function that appends. For large files, in a place where nobody looks yet."""
+
+        def once(action: Callable[..., Result], *arguments: Any) -> Result:
+            try:
+                return action(*arguments)
+            except Exception as error:
+                raise self._failure("write", error) from None
+
+        file = once(lambda: self.fs.open(self.path, "wb", block_size=_UPLOAD_BYTES))
+        try:
+            yield lambda data: once(file.write, memoryview(data).cast("B") if len(data) else b"")
+        finally:
+            once(file.close)
+
+    def move_to(self, target: Location) -> None:
+        self._attempt("move", lambda fs: _move(fs, self.path, target.path))
+
     def make_folder(self) -> None:
         if not _is_object_store(self.fs):
             self._attempt("create", lambda fs: fs.makedirs(self.path, exist_ok=True))
@@ -172,6 +197,10 @@ class Location:
 
     def remove(self, *, recursive: bool = False) -> None:
         # `rm` would take brackets in a folder's name for a glob, and so match other files.
+        if recursive and self.is_local:  # it follows no links
+            with suppress(MissingFileError):
+                self._attempt("remove", lambda _: shutil.rmtree(self.path))
+            return
         if recursive:
             found = self.walk(with_folders=not _is_object_store(self.fs))
             paths = {location.path for location in found}
@@ -211,10 +240,14 @@ class Location:
                 "destination or scratch folder."
             )
         cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
-        reason = _CREDENTIALS.sub("", getattr(cause, "strerror", "") or str(cause) or repr(cause))
+        return StorageError(f"Cannot {verb} {self}: {self.scrubbed(cause)}.")
+
+    def scrubbed(self, error: BaseException) -> str:
+        """What a library's error says, less any credentials."""
+        reason = _CREDENTIALS.sub("", getattr(error, "strerror", "") or str(error) or repr(error))
         for secret in _secret_values(self.options):
             reason = reason.replace(secret, "***")
-        return StorageError(f"Cannot {verb} {self}: {reason.rstrip('.')}.")
+        return reason.rstrip(".")
 
 
 def final_name(name: str) -> str:
@@ -271,6 +304,13 @@ def _remove(fs: Any, path: str) -> None:
         fs.rm_file(path)
 
 
+def _move(fs: Any, path: str, target: str) -> None:
+    if "webhdfs" in fs.protocol:  # its `mv` silently does nothing when the target exists
+        fs._call("RENAME", "put", path, destination=target, renameoptions="OVERWRITE")
+    else:
+        fs.mv(path, target)
+
+
 def _write_atomically(fs: Any, path: str, pieces: Sequence[Any]) -> None:
     if _is_object_store(fs):
         fs.pipe_file(path, b"".join(pieces))
@@ -281,10 +321,7 @@ def _write_atomically(fs: Any, path: str, pieces: Sequence[Any]) -> None:
         with fs.open(temporary, "wb") as file:
             for piece in pieces:
                 file.write(memoryview(piece).cast("B"))
-        if "webhdfs" in fs.protocol:  # its `mv` silently does nothing when the target exists
-            fs._call("RENAME", "put", temporary, destination=path, renameoptions="OVERWRITE")
-        else:
-            fs.mv(temporary, path)
+        _move(fs, temporary, path)
     except BaseException:
         with suppress(Exception):
             fs.rm_file(temporary)

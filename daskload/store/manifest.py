@@ -8,8 +8,6 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
 from daskload.core.arrays import Array
 from daskload.core.bijection import Bijection
 from daskload.core.errors import DatasetError
@@ -46,7 +44,7 @@ def is_data_file(name: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class RowOrder:
-    """The map between source rows and stored positions."""
+    """The map between source rows and positions. Rows are stored by ascending position."""
 
     kind: str  # "identity" or "feistel"
     seed: int | None = None
@@ -56,11 +54,10 @@ class RowOrder:
             return source_rows
         return Bijection(n_rows, "store", self.seed).forward(source_rows)
 
-    def source_rows(self, positions: range, n_rows: int) -> Array:
-        stored = np.arange(positions.start, positions.stop)
+    def source_rows(self, positions: Array, n_rows: int) -> Array:
         if self.seed is None:
-            return stored
-        return Bijection(n_rows, "store", self.seed).inverse(stored)
+            return positions
+        return Bijection(n_rows, "store", self.seed).inverse(positions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +86,11 @@ class Part:
 
     @classmethod
     def from_json(cls, part: dict[str, Any]) -> Part:
-        groups = [RowGroup(**g | {"extent": Extent(**g["extent"])}) for g in part["row_groups"]]
-        return cls(part["name"], part["n_bytes"], Extent(**part["footer"]), groups)
+        groups = [
+            _record(RowGroup, g | {"extent": _record(Extent, g["extent"])})
+            for g in part["row_groups"]
+        ]
+        return cls(part["name"], part["n_bytes"], _record(Extent, part["footer"]), groups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +114,7 @@ class Schema:
 class Manifest:
     id: str
     n_rows: int
+    n_source_rows: int  # more than are stored, after a filter; a side file then says which
     schema: Schema
     order: RowOrder
     origin: dict[str, Any]  # the sources and options, which decide whether a rerun has work to do
@@ -144,6 +145,11 @@ class Manifest:
             raise DamagedManifestError(f"{file} is damaged: {error}. {RESTORE}") from None
 
 
+def _record(kind: Any, stored: dict[str, Any]) -> Any:
+    """Keys that a later release adds, within a format version, are ignored."""
+    return kind(*(stored[name] for name in kind.__match_args__))
+
+
 def checksum(body: Any) -> int:
     """Independent of spacing and key order, so a reformatted manifest still opens."""
     return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
@@ -159,16 +165,21 @@ def _decode(body: Any, file: Location) -> Manifest:
         )
     if body.pop("crc32") != checksum(body):
         raise ValueError("its checksum does not match")
+    if body["order"]["kind"] not in ("identity", "feistel"):
+        raise DatasetError(f"{file} has a row order that this daskload lacks. Upgrade daskload.")
     schema = body["schema"]
-    labels = schema["labels"] and MatrixType(**schema["labels"])
+    labels = schema["labels"] and _record(MatrixType, schema["labels"])
     manifest = Manifest(
         id=body["id"],
         n_rows=body["n_rows"],
-        schema=Schema(MatrixType(**schema["features"]), labels, schema["has_row_names"]),
-        order=RowOrder(**body["order"]),
+        n_source_rows=body["n_source_rows"],
+        schema=Schema(_record(MatrixType, schema["features"]), labels, schema["has_row_names"]),
+        order=_record(RowOrder, body["order"]),
         origin=body["origin"],
         parts=[Part.from_json(part) for part in body["parts"]],
-        side_files={subject: SideFile(**side) for subject, side in body["side_files"].items()},
+        side_files={
+            subject: _record(SideFile, side) for subject, side in body["side_files"].items()
+        },
     )
     # These become paths, so they must not lead out of a folder.
     if not manifest.id.isalnum() or not all(map(is_data_file, manifest.file_names)):

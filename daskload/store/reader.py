@@ -5,21 +5,25 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from daskload.core.arrays import offsets_of
+from daskload.core.arrays import Array, offsets_of
 from daskload.core.errors import DatasetError
+from daskload.core.members import Members
 from daskload.core.rows import Rows, decoded_bytes
 from daskload.core.system import available_cores
 from daskload.store.location import Location, StorageError
-from daskload.store.manifest import RESTORE, Extent, Manifest, Part
-from daskload.store.parquet.pages import decode_rows
+from daskload.store.manifest import MANIFEST_NAME, RESTORE, Extent, Manifest, Part
+from daskload.store.parquet.pages import decode_names, decode_rows
 
 
 class Store:
@@ -49,6 +53,35 @@ class Store:
         """Local reads are bound by decoding, and remote ones by the requests in flight."""
         return min(available_cores(), 8) if self.folder.is_local else 16
 
+    @property
+    def manifest_file(self) -> Location:
+        return self.folder / MANIFEST_NAME
+
+    @cached_property
+    def members(self) -> Members:
+        """The source rows that are stored."""
+        n_source_rows = self.manifest.n_source_rows
+        if self.manifest.n_rows == n_source_rows:
+            return Members.everything(n_source_rows)
+        return Members.from_text(self.read_side_file("rows"), n_source_rows)
+
+    def positions(self, source_rows: Array) -> Array:
+        return self.manifest.order.positions(source_rows, self.manifest.n_source_rows)
+
+    def groups_of(self, source_rows: Array) -> Array:
+        return np.searchsorted(self._first_positions, self.positions(source_rows), side="right") - 1
+
+    @cached_property
+    def _first_positions(self) -> Array:
+        if self.manifest.n_rows == self.manifest.n_source_rows:
+            return self.group_offsets[:-1]
+        return self.members.mapped(self.positions).at(self.group_offsets[:-1])
+
+    def narrowed(self, groups: Iterable[int]) -> Store:
+        """A store that can read these row groups and no more: small enough to send to a task."""
+        parts = [replace(self._parts[group], row_groups=[self.groups[group]]) for group in groups]
+        return Store(self.folder, replace(self.manifest, parts=parts, origin={}))
+
     def part_of(self, group: int) -> Part:
         return self._parts[group]
 
@@ -60,9 +93,15 @@ class Store:
                 self._fetch(part, own.extent), own.n_rows, self.manifest.schema.matrices
             )
 
-    def read_with_arrow(
-        self, part: Part, columns: list[str] | None = None
-    ) -> Iterator[tuple[pa.Buffer, pa.Table]]:
+    def read_named(self, group: int) -> tuple[Rows, Array | None]:
+        """With the rows' names, if they have any, as UTF-8 in NumPy's fixed-width bytes."""
+        part, own, schema = self.part_of(group), self.groups[group], self.manifest.schema
+        with self.blaming(part.name):
+            data = self._fetch(part, own.extent)
+            names = decode_names(data, schema.matrices) if schema.has_row_names else None
+            return decode_rows(data, own.n_rows, schema.matrices), names
+
+    def read_with_arrow(self, part: Part) -> Iterator[tuple[pa.Buffer, pa.Table]]:
         """Each row group's bytes, and what other programs make of them by the part's footer."""
         import pyarrow.parquet as pq
 
@@ -74,7 +113,20 @@ class Store:
                 file = pq.ParquetFile(
                     excerpt, metadata=footer, pre_buffer=False, page_checksum_verification=True
                 )
-                yield data, file.read_row_group(index, columns, use_threads=False)
+                yield data, file.read_row_group(index, use_threads=False)
+
+    def check_sizes(self) -> None:
+        """Quick: it reads no part."""
+
+        def check(part: Part) -> None:
+            with self.blaming(part.name):
+                if (n_bytes := (self.folder / part.name).stamp().n_bytes) != part.n_bytes:
+                    raise ValueError(
+                        f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}"
+                    )
+
+        with ThreadPoolExecutor(self.default_threads) as pool:
+            list(pool.map(check, self.manifest.parts))
 
     def read_side_file(self, subject: str) -> Any:
         """The content of a side file, or None if the dataset has none on that subject."""

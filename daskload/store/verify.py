@@ -21,6 +21,7 @@ def verify(store: Store, *, on_progress: Callable[[int], object]) -> None:
     manifest = store.manifest
     if Manifest.read(store.folder).id != manifest.id:
         raise DatasetError(f"{store.folder} was replaced after it was opened; open it again.")
+    store.check_sizes()
     for subject in manifest.side_files:
         store.read_side_file(subject)
     first_groups = offsets_of([len(part.row_groups) for part in manifest.parts])
@@ -33,15 +34,13 @@ def verify(store: Store, *, on_progress: Callable[[int], object]) -> None:
 def _verify_part(store: Store, part: Part, first_group: int) -> int:
     file, magic, manifest = store.folder / part.name, bytearray(len(MAGIC)), store.manifest
     with store.blaming(part.name):
-        if (n_bytes := file.stamp().n_bytes) != part.n_bytes:
-            raise ValueError(f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}")
         file.read_into(magic, 0)
         if magic != MAGIC:
             raise ValueError("it does not start as a Parquet file does")
         for group, (data, table) in enumerate(store.read_with_arrow(part), first_group):
             rows = decode_rows(data, len(table), manifest.schema.matrices)
-            positions = range(*store.group_offsets[group : group + 2])
-            if not np.array_equal(rows.ids, manifest.order.source_rows(positions, manifest.n_rows)):
+            is_placed = store.members.contains(rows.ids) & (store.groups_of(rows.ids) == group)
+            if not is_placed.all() or (np.diff(store.positions(rows.ids)) <= 0).any():
                 raise ValueError("its rows are not in the order that the manifest states")
             if not all(map(_is_canonical, rows.matrices)):
                 raise ValueError("a row's indices do not ascend")

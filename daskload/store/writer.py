@@ -7,7 +7,7 @@ from isal.isal_zlib import crc32
 
 from daskload.core.arrays import GIB, MIB, Array, cut_by_size
 from daskload.core.errors import InputError
-from daskload.core.rows import Csr, Rows
+from daskload.core.rows import Rows
 from daskload.store.destination import Run
 from daskload.store.manifest import Extent, Part, RowGroup, SideFile, part_name, side_file_name
 from daskload.store.parquet.footer import MAGIC, EncodedGroup, encode_footer
@@ -17,13 +17,15 @@ ROW_GROUP_BYTES = 4 * MIB
 MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
 
 
-def write_part(run: Run, number: int, rows: Rows, names: Csr | None, row_group_bytes: int) -> Part:
-    """`names`, where the source names its rows, holds each name's UTF-8 bytes as its values."""
+def write_part(
+    run: Run, number: int, rows: Rows, names: Array | None, row_group_bytes: int
+) -> Part:
+    """`names`, where the source names its rows, are UTF-8 in NumPy's fixed-width bytes."""
     pieces: list[Any] = [MAGIC]
     encoded, groups, position = [], [], len(MAGIC)
     for own in _row_groups(rows.row_bytes(), rows.ids, row_group_bytes):
         block = rows.slice(own)
-        pages = list(encode_pages(block, names and names.slice(own)))
+        pages = list(encode_pages(block, None if names is None else names[own.start : own.stop]))
         id_range = int(block.ids.min()), int(block.ids.max())
         encoded.append(EncodedGroup(position, len(block), id_range, pages))
         start, checksum = position, 0

@@ -35,6 +35,8 @@ def load(stream: Stream, state: Mapping[str, Any]) -> tuple[int, Position | None
 
 
 def require_same(expected: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state is the dict that state_dict gave, not {type(state).__name__}.")
     for name, own in expected.items():
         if name not in state:
             raise ValueError(f"This is not such a loader's state: it has no {name!r}.")

@@ -99,7 +99,8 @@ class Epochs(ABC, Generic[Batch]):
 
     @property
     def stats(self) -> LoaderStats:
-        counts = self._stream.counts()
+        supply = self._stream.supply
+        counts = supply.bytes_read, supply.cache_hits, supply.cache_misses
         return LoaderStats(
             self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
         )

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.gather import Selection
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.mixture import Mixture
 from daskload.store.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.stream import BUFFER_BYTES, Collate, Stream
+from daskload.stream.supply import Trace
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -25,6 +30,8 @@ class ScipyBatch:
     features: csr_array[Any]
     labels: csr_array[Any] | None
     row_ids: Array
+    dataset_ids: Array
+    weights: Array
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))
@@ -35,13 +42,19 @@ class ScipyBatches(Epochs[ScipyBatch]):
         return _collate, lambda batch: batch
 
 
-def _collate(rows: Selection, sizes: list[int]) -> list[ScipyBatch]:
-    blocks = (rows[start:stop].take() for start, stop in pairwise(offsets_of(sizes)))
-    return [ScipyBatch(*block.to_scipy(), block.ids) for block in blocks]
+def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch]:
+    batches = []
+    for start, stop in pairwise(offsets_of(sizes)):
+        block = rows[start:stop].take()
+        row_ids, dataset_ids, weights = trace(block.ids)
+        dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
+        weights = np.ones(len(block), np.float32) if weights is None else weights
+        batches.append(ScipyBatch(*block.to_scipy(), row_ids, dataset_ids, weights))
+    return batches
 
 
 def batches(
-    dataset: Dataset | Url,
+    dataset: Dataset | Mixture | Url,
     batch_size: int,
     *,
     shuffle: bool = True,
@@ -49,6 +62,8 @@ def batches(
     drop_last: bool = False,
     buffer_bytes: int = BUFFER_BYTES,
     bucket_by_length: bool = False,
+    weights: ArrayLike | None = None,
+    epoch_rows: int | None = None,
     cache: Url | None = None,
     cache_bytes: int | None = None,
     rank: int | None = None,
@@ -59,6 +74,6 @@ def batches(
 
     The keywords mean what they do there. So do `len()`, `set_epoch`, `state_dict`,
     `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
-    A batch has `features`, `labels` and `row_ids`, and unpacks as `X, Y`.
+    A batch has `features`, `labels`, `row_ids`, `dataset_ids` and `weights`, and unpacks as `X, Y`.
     """
     return ScipyBatches(Stream(locals()), threads)

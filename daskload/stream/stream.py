@@ -6,27 +6,24 @@ import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import tee
+from itertools import repeat, tee
 from typing import Any, TypeVar
 
-import numpy as np
-
-from daskload.core.arguments import optional_whole_number, whole_number
+from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import MIB
 from daskload.core.bijection import Bijection
 from daskload.core.gather import Selection
 from daskload.core.prefetch import ahead
 from daskload.core.rows import Rows
-from daskload.dataset.dataset import view_of
-from daskload.stream.caches import open_cache
 from daskload.stream.deal import Deal
 from daskload.stream.plan import EpochPlan, Order
 from daskload.stream.ranks import Ranks, find_ranks
+from daskload.stream.supply import Supply, Trace
 from daskload.stream.windows import cut, shuffled_runs
 
 Batch = TypeVar("Batch")
 # Makes batches of the given sizes out of consecutive rows.
-Collate = Callable[[Selection, list[int]], list[Batch]]
+Collate = Callable[[Selection, list[int], Trace], list[Batch]]
 
 BUFFER_BYTES = 128 * MIB
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
@@ -45,7 +42,7 @@ class Stream:
     def __init__(self, given: Mapping[str, Any], *, across_processes: bool = False) -> None:
         """`given` holds the arguments that the three shells have in common."""
         self.batch_size = whole_number("batch_size", given["batch_size"], minimum=1)
-        self.shuffle, self.drop_last = bool(given["shuffle"]), bool(given["drop_last"])
+        self.shuffle, self.drop_last = (flag(n, given[n]) for n in ("shuffle", "drop_last"))
         self.seed = whole_number("seed", given["seed"], minimum=0)
         self.buffer_bytes = whole_number("buffer_bytes", given["buffer_bytes"], minimum=1)
         self._bucket_rows = self.batch_size if given["bucket_by_length"] else None
@@ -53,16 +50,12 @@ class Stream:
         self._world_size = optional_whole_number("world_size", given["world_size"], minimum=1)
         if self._rank is not None and self._world_size is not None:
             self.ranks()
-        self.view = view = view_of(given["dataset"])
-        self.n_rows, self.n_bytes = view.n_rows, int(view.group_bytes.sum())
-        self.default_threads = view.store.default_threads
-        cache_bytes = optional_whole_number("cache_bytes", given["cache_bytes"], minimum=0)
-        self._cache = open_cache(
-            given["cache"], cache_bytes, view, across_processes=across_processes
-        )
-        # Per group, so that threads, which read different groups, need no lock.
-        self._reads, self._cache_hits = np.zeros((2, len(view.group_rows)), np.int64)
-        if not self.shuffle and view.is_whole and view.store.manifest.order.seed is not None:
+        self.supply = supply = Supply(given, across_processes=across_processes)
+        self.n_rows, self.n_bytes = supply.n_rows, supply.n_bytes
+        self.default_threads = max(view.store.default_threads for view in supply.views)
+        if not self.shuffle and any(
+            v.is_whole and v.store.manifest.order.seed is not None for v in supply.views
+        ):
             warnings.warn(
                 "shuffle=False gives the stored order, and this dataset was shuffled when it was "
                 "written. Match results to source rows by batch.row_ids.",
@@ -72,12 +65,7 @@ class Stream:
     @property
     def identity(self) -> dict[str, Any]:
         """What a saved position must have been saved from."""
-        return {
-            "dataset": self.view.store.manifest.id,
-            "view": self.view.id,
-            "shuffle": self.shuffle,
-            "seed": self.seed,
-        }
+        return {**self.supply.identity, "shuffle": self.shuffle, "seed": self.seed}
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -91,7 +79,7 @@ class Stream:
 
     def load_kernels(self, collate: Collate[Any]) -> None:
         Bijection(1).permutation()
-        collate(Selection.of([Rows.empty(self.view.store.manifest.schema.matrices)]), [0])
+        collate(Selection.of([Rows.empty(self.supply.types)]), [0], self.supply.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
         return find_ranks(self._rank, self._world_size, inherited)
@@ -123,19 +111,21 @@ class Stream:
         threads: int,
     ) -> Generator[Batch, None, None]:
         """`threads` read and decode; one more shuffles and collates. Closing ends them all."""
-        view, deal = self.view, self.deal(position, ranks.world_size)
-        plan = EpochPlan(view.group_rows, view.group_bytes, position.order)
+        slots, deal = self.supply.slots(position.order), self.deal(position, ranks.world_size)
+        plan = EpochPlan(slots.rows, slots.n_bytes, position.order)
         readers = ThreadPoolExecutor(threads, thread_name_prefix="daskload-read")
         visits = plan.visits(deal.intervals(ranks.rank, steps))
-        runs = shuffled_runs(visits, position.order, self._read, readers)
+        runs = shuffled_runs(visits, position.order, slots.read, readers)
         batch_bytes = self.batch_size * self.n_bytes // max(self.n_rows, 1)
         stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         bundles, again = tee(
             list(deal.batch_sizes(ranks.rank, steps[first : first + stride]))
             for first in range(0, len(steps), stride)
         )
-        rows = cut(runs, map(sum, again), Rows.empty(view.store.manifest.schema.matrices))
-        ready = ahead(map(collate, rows, bundles), depth=_BUNDLES_AHEAD)
+        rows = cut(runs, map(sum, again), Rows.empty(self.supply.types))
+        ready = ahead(
+            map(collate, rows, bundles, repeat(self.supply.origins)), depth=_BUNDLES_AHEAD
+        )
         try:
             for bundle in ready:
                 yield from bundle
@@ -143,19 +133,3 @@ class Stream:
             readers.shutdown(wait=False, cancel_futures=True)
             ready.close()
             readers.shutdown()
-
-    def counts(self) -> tuple[int, int, int]:
-        """Bytes read, cache hits and cache misses."""
-        sizes = [group.extent.stop - group.extent.start for group in self.view.store.groups]
-        misses = int(self._reads.sum()) if self._cache else 0
-        return int(self._reads @ np.array(sizes, np.int64)), int(self._cache_hits.sum()), misses
-
-    def _read(self, group: int) -> Rows:
-        if self._cache and (cached := self._cache.get(group)) is not None:
-            self._cache_hits[group] += 1
-            return cached
-        rows = self.view.read(group)
-        self._reads[group] += 1
-        if self._cache:
-            self._cache.put(group, rows)
-        return rows

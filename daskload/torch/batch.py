@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from daskload.core.gather import Selection
 from daskload.core.packing import Section, lay_out, pack, sections_of
 from daskload.core.rows import MatrixType
+from daskload.stream.supply import Origins, Trace
 from daskload.torch.matrix import Columns, Matrix, Padded
 
 Device = torch.device | str | int
@@ -27,12 +30,19 @@ class SparseBatch:
         row_ids: The source row of each row, as an int64 tensor that stays on the CPU.
     """
 
-    __slots__ = ("_buffer", "_sections", "row_ids")
+    __slots__ = ("_buffer", "_dataset_ids", "_sections", "_weights", "row_ids")
 
-    def __init__(self, row_ids: Tensor, buffer: Tensor, sections: tuple[Section, ...]) -> None:
-        self.row_ids = row_ids
-        self._buffer = buffer
-        self._sections = sections
+    def __init__(
+        self,
+        origins: Origins,
+        buffer: Tensor,
+        sections: tuple[Section, ...],
+        weights: Tensor | None = None,
+    ) -> None:
+        """`weights` stands in for those of `origins`, once they have left the host."""
+        self.row_ids = torch.from_numpy(origins.row_ids)
+        self._dataset_ids, self._buffer, self._sections = origins.dataset_ids, buffer, sections
+        self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
@@ -43,7 +53,7 @@ class SparseBatch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Between processes each tensor costs a shared-memory file, so the ids go as plain bytes.
-        return _unpickle, (self.row_ids.numpy(), self._buffer, self._sections)
+        return SparseBatch, (self._origins(), self._buffer, self._sections, self._weights)
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +63,18 @@ class SparseBatch:
         """Move in one copy, which by default is asynchronous if the batch is pinned."""
         if non_blocking is None:
             non_blocking = self.is_pinned()
-        return self._with_buffer(self._buffer.to(torch.device(device), non_blocking=non_blocking))
+        return self._moved(
+            lambda tensor: tensor.to(torch.device(device), non_blocking=bool(non_blocking))
+        )
 
     def pin_memory(self) -> SparseBatch:
-        return self._with_buffer(self._buffer.pin_memory())
+        return self._moved(Tensor.pin_memory)
+
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        """As for a tensor: keep its GPU memory from reuse until `stream` is done with it."""
+        self._buffer.record_stream(stream)
+        if self._weights is not None:
+            self._weights.record_stream(stream)
 
     def is_pinned(self) -> bool:
         return self._buffer.is_pinned()
@@ -66,10 +84,21 @@ class SparseBatch:
     ) -> SparseBatch:
         """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
         given = [features, labels][: 2 if labels is not None else len(self._sections)]
-        matrices = [self._matrix(i) if m is None else _from_tensor(m) for i, m in enumerate(given)]
+        matrices = [self._matrix(i) if m is None else Matrix.of(m) for i, m in enumerate(given)]
         if any(matrix.shape[0] != len(self) for matrix in matrices):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
         return repacked(self, matrices)
+
+    @property
+    def dataset_ids(self) -> Tensor:
+        """Which of a mixture's datasets each row is from, on the CPU; else zeros."""
+        ids = self._dataset_ids
+        return torch.zeros_like(self.row_ids) if ids is None else torch.from_numpy(ids)
+
+    @property
+    def weights(self) -> Tensor:
+        """A factor for each row's loss that undoes weighted sampling; else ones."""
+        return torch.ones(len(self), device=self.device) if self._weights is None else self._weights
 
     @property
     def features(self) -> Tensor:
@@ -133,8 +162,12 @@ class SparseBatch:
     def _has_labels(self) -> bool:
         return len(self._sections) > 1
 
-    def _with_buffer(self, buffer: Tensor) -> SparseBatch:
-        return SparseBatch(self.row_ids, buffer, self._sections)
+    def _origins(self) -> Origins:
+        return Origins(self.row_ids.numpy(), self._dataset_ids, None)
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseBatch:
+        weights = None if self._weights is None else move(self._weights)
+        return SparseBatch(self._origins(), move(self._buffer), self._sections, weights)
 
     def _matrix(self, index: int) -> Matrix:
         if index >= len(self._sections):
@@ -151,9 +184,9 @@ class SparseBatch:
         )
 
 
-def collate_on_cpu(rows: Selection, sizes: list[int]) -> list[SparseBatch]:
+def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[SparseBatch]:
     return [
-        SparseBatch(torch.from_numpy(ids), buffer, sections)
+        SparseBatch(trace(ids), buffer, sections)
         for ids, buffer, sections in pack(rows, sizes, _allocate)
     ]
 
@@ -181,17 +214,23 @@ def repacked(like: SparseBatch, matrices: list[Matrix]) -> SparseBatch:
     shapes = np.array([[(len(matrix.indices), matrix.longest_row) for matrix in matrices]])
     sections = sections_of(types, lay_out(types, np.array([len(like)]), shapes)[0].tolist())
     buffer = torch.empty(sections[-1].end, dtype=torch.uint8, device=like.device)
-    batch = SparseBatch(like.row_ids, buffer, sections)
+    batch = SparseBatch(like._origins(), buffer, sections, like._weights)
     for own, given in zip(matrices_of(batch), matrices, strict=True):
         for target, source in zip(own[:3], given[:3], strict=True):
             target.copy_(source.detach())
     return batch
 
 
-def _from_tensor(tensor: Tensor) -> Matrix:
-    csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
-    return Matrix(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape[1])
+def checked_transform(transform: Any) -> Callable[[SparseBatch], Any] | None:
+    if transform is not None and (isinstance(transform, type) or not callable(transform)):
+        raise TypeError(
+            f"transform is a function, or like MixUp() with its brackets; not {transform!r}."
+        )
+    return transform
 
 
-def _unpickle(row_ids: Any, buffer: Tensor, sections: tuple[Section, ...]) -> SparseBatch:
-    return SparseBatch(torch.from_numpy(row_ids), buffer, sections)
+def _refuse_collating(batches: Any, **_: Any) -> None:
+    raise TypeError("These are whole batches already. Pass batch_size=None to the DataLoader.")
+
+
+default_collate_fn_map[SparseBatch] = _refuse_collating

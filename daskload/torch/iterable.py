@@ -7,22 +7,25 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
 from daskload.core.arguments import whole_number
 from daskload.core.arrays import MIB
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.mixture import Mixture
 from daskload.store.location import Url
 from daskload.stream.checkpoint import require_same
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group
 from daskload.stream.stream import BUFFER_BYTES, Stream
-from daskload.torch.batch import SparseBatch, collate_on_cpu
+from daskload.torch.batch import SparseBatch, checked_transform, collate_on_cpu
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
 # Small windows keep that cheap; their size ignores the workers, so that the batches do too.
 _WINDOWS_PER_SHARE, _MIN_WINDOW_BYTES = 16, 16 * MIB
-_EPOCH, _TIMES_FINISHED = 0, 1
+# In shared memory: these two, then the loop and the epoch that each worker last began.
+_EPOCH, _TIMES_FINISHED, _MAX_WORKERS = 0, 1, 256
 
 logger = logging.getLogger("daskload")
 
@@ -36,7 +39,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
 
     def __init__(
         self,
-        dataset: Dataset | Url,
+        dataset: Dataset | Mixture | Url,
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -44,6 +47,8 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         drop_last: bool = False,
         buffer_bytes: int = BUFFER_BYTES,
         bucket_by_length: bool = False,
+        weights: ArrayLike | None = None,
+        epoch_rows: int | None = None,
         cache: Url | None = None,
         cache_bytes: int | None = None,
         rank: int | None = None,
@@ -51,10 +56,13 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
         self._stream = Stream(locals(), across_processes=True)
-        self._transform = transform
+        self._transform = checked_transform(transform)
+        self._epoch = self._n_loops = 0
         self._parent_group: Ranks | None = None
         # Persistent workers see no later change to this object, except through shared memory.
-        self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        self._shared = torch.zeros(
+            2 + _MAX_WORKERS, dtype=torch.int64, device="cpu"
+        ).share_memory_()
         self._stream.load_kernels(collate_on_cpu)  # once, not in every forked worker
 
     def __len__(self) -> int:
@@ -62,7 +70,14 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         return self._stream.n_steps(self._ranks().world_size)
 
     def __iter__(self) -> _WorkerBatches:
-        return _WorkerBatches(self)
+        """A new worker takes the epoch as it was when the DataLoader's loop began, as all its
+        siblings do. A persistent one must read shared memory, so it checks that they agree."""
+        if worker := get_worker_info():
+            self._n_loops += 1
+            epoch = self.epoch
+            self._require_agreement(worker, epoch)
+            return _WorkerBatches(self, epoch)
+        return _WorkerBatches(self, self._epoch)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group of its own to ask.
@@ -74,12 +89,21 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
 
     @property
     def epoch(self) -> int:
-        return int(self._shared[_EPOCH])
+        return int(self._shared[_EPOCH]) if self._n_loops > 1 else self._epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next loop. It reaches persistent workers too."""
-        self._shared[_EPOCH] = whole_number("epoch", epoch, minimum=0)
+        self._shared[_EPOCH] = self._epoch = whole_number("epoch", epoch, minimum=0)
         self._shared[_TIMES_FINISHED] = 0
+
+    def _require_agreement(self, worker: Any, epoch: int) -> None:
+        loop = hash((worker.seed - worker.id, self._n_loops)) % 2**30 if self._n_loops > 1 else 0
+        begun = self._shared[2 : 2 + worker.num_workers]
+        begun[worker.id % _MAX_WORKERS] = own = loop << 32 | epoch % 2**32
+        if loop and any(other >> 32 == loop and other != own for other in begun.tolist()):
+            raise RuntimeError(
+                "set_epoch came as the workers were starting. Call it before the loop."
+            )
 
     def _ranks(self) -> Ranks:
         return self._stream.ranks(self._parent_group)
@@ -88,11 +112,11 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
 class _WorkerBatches:
     """One worker's run of an epoch. `StatefulDataLoader` saves and restores it."""
 
-    def __init__(self, dataset: SparseIterableDataset) -> None:
+    def __init__(self, dataset: SparseIterableDataset, epoch: int) -> None:
         worker = get_worker_info()
         self._worker, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
-        self._epoch, self._n_done = dataset.epoch, 0
+        self._epoch, self._n_done = epoch, 0
         self._batches: Generator[SparseBatch, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
@@ -131,7 +155,7 @@ class _WorkerBatches:
 
     def _note_finished(self) -> None:
         shared = self._dataset._shared
-        shared[_TIMES_FINISHED] += self._epoch == self._dataset.epoch
+        shared[_TIMES_FINISHED] += self._epoch == int(shared[_EPOCH])
         if shared[_TIMES_FINISHED] == 2 and self._stream.shuffle:
             logger.warning(
                 "Epoch %d was loaded twice, in the same order. Call set_epoch(epoch) on the "

@@ -29,6 +29,12 @@ class Matrix(NamedTuple):
     n_columns: int
     longest_row: int = -1  # where it is known
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Matrix:
+        """From a matrix of any layout."""
+        csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
+        return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape[1])
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.offsets) - 1, self.n_columns

@@ -11,32 +11,30 @@ from torch import Tensor
 
 from daskload.core.gather import Selection
 from daskload.core.packing import pack
+from daskload.stream.supply import Trace
 from daskload.torch.batch import SparseBatch
 
-InFlight = tuple[SparseBatch, Tensor, "torch.cuda.Event"]
+InFlight = tuple[SparseBatch, "torch.cuda.Event"]
 
 
 class CudaTransfer:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
 
-    def send(self, rows: Selection, sizes: list[int]) -> list[InFlight]:
+    def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
         with torch.cuda.stream(self._stream):
             sent = [
-                (ids, pinned.to(self._stream.device, non_blocking=True), sections)
+                SparseBatch(trace(ids), pinned, sections).pin_memory().to(self._stream.device, True)
                 for ids, pinned, sections in pack(rows, sizes, _allocate_pinned)
             ]
         copied = self._stream.record_event()
-        return [
-            (SparseBatch(torch.from_numpy(ids), buffer, sections), buffer, copied)
-            for ids, buffer, sections in sent
-        ]
+        return [(batch, copied) for batch in sent]
 
     def receive(self, in_flight: InFlight) -> SparseBatch:
-        batch, buffer, copied = in_flight
+        batch, copied = in_flight
         stream = torch.cuda.current_stream(self._stream.device)
         stream.wait_event(copied)
-        buffer.record_stream(stream)  # or its memory could be reused while the step still reads it
+        batch.record_stream(stream)  # or its memory could be reused while the step still reads it
         return batch
 
 

@@ -70,6 +70,8 @@ def _open(compression: str | None, location: Location) -> SourceFile:
     head = file.head()
     if head[257:262] == b"ustar":
         raise InputError(f"{file} is a tar archive. Unpack it (tar -xf), and name the file inside.")
+    if head.startswith((b"\x93NUMPY", b"MATLAB ")):
+        raise InputError(f"{file} is a NumPy or MATLAB file. Load it, and pass the array.")
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise InputError(f"{file} is saved as UTF-16 or UTF-32 text. Save it as UTF-8.")
     return file

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 
 from daskload.core.errors import InputError
 from daskload.formats.common.text import BARE_CARRIAGE_RETURNS, Line, SourceFile, quoted
 from daskload.formats.common.values import COMPLEX
 
+_MAX_LINES = 10**6
 _EXAMPLE = "'%%MatrixMarket matrix coordinate real general'"
 BANNER = re.compile(rb"\s*%+\s*matrixmarket\b", re.IGNORECASE)
 _SIZE = re.compile(rb"\+?(\d{1,40})(?:\.(\d{0,40}))?(?:[eE]\+?(\d{1,2}))?")
@@ -31,7 +33,7 @@ class Header:
 
 
 def read_header(file: SourceFile, format_keyword: str) -> Header:
-    lines = (line for line in file.lines() if line.text.strip())
+    lines = (line for line in islice(file.lines(), _MAX_LINES) if line.text.strip())
     banner = next(lines, None)
     if banner is None:
         raise InputError(f"{file} is empty. A MatrixMarket file starts with {_EXAMPLE}.")
@@ -39,8 +41,8 @@ def read_header(file: SourceFile, format_keyword: str) -> Header:
     size = next((line for line in lines if not line.text.lstrip().startswith(b"%")), None)
     if size is None:
         raise InputError(
-            f"{file} ends before its size line, 'rows columns entries'. If it was cut short, "
-            "fetch or write it again."
+            f"{file} ends, or has {_MAX_LINES:,} lines, before its size line, 'rows columns "
+            "entries'. If it was cut short, fetch or write it again."
         )
     n_rows, n_columns, *claimed = _read_size(file, size, is_array=layout == "array")
     mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from daskload.core.arrays import offsets_of
+from daskload.core.arrays import Array
 from daskload.core.rows import Csr
 from daskload.formats.common.base import Entries
 from daskload.formats.common.values import dense_entries
@@ -16,9 +16,10 @@ def pack_names(names: list[bytes], first_row: int) -> Entries:
     return Entries(rows, np.ascontiguousarray(columns), values)
 
 
-def unpack_names(words: Csr) -> Csr:
-    """A matrix whose values are the names' bytes. Its indices mean nothing."""
+def unpack_names(words: Csr) -> Array:
+    """The names, as NumPy's fixed-width bytes."""
     assert words.values is not None
-    padded = words.values.view(np.uint8)
-    text = padded[padded != 0]
-    return Csr(words.type, offsets_of(padded != 0)[8 * words.offsets], text, text)
+    n_words = max(words.type.n_columns, 1)
+    dense = np.zeros((len(words.offsets) - 1, n_words), np.int64)
+    dense[np.repeat(np.arange(len(dense)), np.diff(words.offsets)), words.indices] = words.values
+    return dense.view(f"S{8 * n_words}").ravel()

@@ -35,7 +35,7 @@ def format_of(file: SourceFile, options: ReadOptions) -> Format:
         return format or known["mtx"]
     if format and format.name == "csv" and options.columns is None:
         raise InputError(
-            f'{file} could list the label ids of each row (pass label_format="ids") or have a '
-            'column of 0 and 1 for each label (pass label_format="csv").'
+            f'{file} could list the label ids of each row (pass label_format="ids"), or be a table '
+            'with a column of ids or a column for each label (pass label_format="csv").'
         )
     return format or known["mtx" if BANNER.match(file.head().removeprefix(BOM)) else "ids"]

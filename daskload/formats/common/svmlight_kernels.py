@@ -18,6 +18,7 @@ from daskload.formats.common.scanning import (
     HASH,
     NEWLINE,
     PLUS,
+    RETURN,
     SPACE,
     byte_at,
     is_blank,
@@ -29,9 +30,9 @@ from daskload.formats.common.scanning import (
 BAD_LABEL, FRACTIONAL_LABEL, LABEL_OUTSIDE, BAD_PAIR, INDEX_OUTSIDE = range(
     FIRST_FREE_FAULT, FIRST_FREE_FAULT + 5
 )
-# What `count_lines` counts. The last three are labels: -1, +1 with its sign, and neither 1 nor -1.
-COUNTS = ("rows", "blanks", "labels", "minus_ones", "plus_ones", "others")
-_ROWS, _BLANKS, _LABELS, _MINUS_ONES, _PLUS_ONES, _OTHERS = range(len(COUNTS))
+# What `count_lines` counts. Among labels: -1, +1 with its sign, neither 1 nor -1, and 0.
+COUNTS = ("rows", "blanks", "labels", "minus_ones", "plus_ones", "others", "zeros")
+_ROWS, _BLANKS, _LABELS, _MINUS_ONES, _PLUS_ONES, _OTHERS, _ZEROS = range(len(COUNTS))
 _ROW, _BLANK, _COMMENT = range(3)
 _Q, _I, _D = b"qid"
 
@@ -108,6 +109,7 @@ def count_lines(text: Array, has_features: int, counts: Array) -> None:
                 counts[_LABELS] += 1
                 counts[_MINUS_ONES] += label == -1
                 counts[_PLUS_ONES] += byte_at(text, position) == PLUS
+                counts[_ZEROS] += label == 0
                 counts[_OTHERS] += abs(label) != 1
             position = end
         line = next_line(text, position)
@@ -167,5 +169,13 @@ def parse_lines(
                 features[0, place], features[1, place], features[2, place] = row, column, value
                 position, n_features = skip_blanks(text, end), n_features + 1
         row += kind == _ROW or (kind == _BLANK and dialect.blanks_are_rows != 0)
-        position = next_line(text, position)
+        while byte_at(text, position) != NEWLINE:
+            # Were lines ended by carriage returns alone, a comment would swallow all later rows.
+            if (
+                byte_at(text, position) == RETURN
+                and byte_at(text, skip_padding(text, position)) != NEWLINE
+            ):
+                return row, 0, 0, BAD_PAIR, position
+            position += 1
+        position += 1
     return row, n_features, n_labels, 0, 0

@@ -43,7 +43,7 @@ def checked_indices(rows: Array, indices: Array, options: ReadOptions, place: Pl
         raise InputError(
             f"{place(rows[first], None)}: found {indices[first]}. Ids are whole numbers from {base}"
             f"{upto}. Renumber them, or change {options.keyword('feature_base')} or "
-            f"{options.keyword('n_features')}."
+            f"{options.keyword('n_features')}. Values to keep go in a matrix of one column."
         )
     return indices.astype(np.int64) - base
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from daskload.core.arrays import Array, pooled
+from daskload.core.arrays import Array, offsets_of, pooled
+from daskload.core.jit import i64, kernel
 from daskload.core.rows import Csr, MatrixType, Rows
 from daskload.store.parquet import thrift
 from daskload.store.parquet.delta import most_delta_bytes, read_deltas, write_deltas
@@ -34,8 +36,8 @@ class Page(NamedTuple):
     n_raw_bytes: int
 
 
-def encode_pages(rows: Rows, names: Csr | None) -> Iterator[Page]:
-    """`names`, where the source names its rows, holds each name's UTF-8 bytes as its values."""
+def encode_pages(rows: Rows, names: Array | None) -> Iterator[Page]:
+    """`names`, where the source names its rows, are UTF-8 in NumPy's fixed-width bytes."""
     yield _integer_page("row_id", rows.ids, np.empty(0, np.uint8), len(rows))
     for prefix, matrix in zip(MATRIX_PREFIXES, rows.matrices, strict=False):
         levels = pooled(most_level_bytes(len(rows), len(matrix.indices)), np.uint8)
@@ -45,11 +47,15 @@ def encode_pages(rows: Rows, names: Csr | None) -> Iterator[Page]:
             raw = pooled(n_bytes + matrix.values.nbytes, np.uint8)
             np.concatenate([levels[:n_bytes], matrix.values.view(np.uint8)], out=raw)
             yield _page(f"{prefix}_values", matrix.type.dtype, True, PLAIN, n_slots, raw)
-    if names:
-        assert names.values is not None
-        lengths = np.diff(names.offsets).astype("<u4").view(np.uint8)
-        raw = np.insert(names.values, np.repeat(names.offsets[:-1], 4), lengths)
-        yield _page("row_name", "string", False, PLAIN, len(rows), raw)
+    if names is not None:
+        yield _page("row_name", "string", False, PLAIN, len(rows), length_prefixed(names))
+
+
+def length_prefixed(strings: Array) -> Array:
+    """Each string's length in four bytes, and then the string."""
+    lengths, padded = np.strings.str_len(strings), np.ascontiguousarray(strings).view(np.uint8)
+    starts = np.repeat(offsets_of(lengths)[:-1], 4)
+    return np.insert(padded[padded != 0], starts, lengths.astype("<u4").view(np.uint8))
 
 
 def decode_rows(data: Any, n_rows: int, types: list[MatrixType]) -> Rows:
@@ -65,6 +71,29 @@ def decode_rows(data: Any, n_rows: int, types: list[MatrixType]) -> Rows:
             values = next(pages)[0][n_level_bytes:].view(type.dtype)
         matrices.append(Csr(type, offsets, indices, values).checked())
     return Rows(ids, *matrices)
+
+
+def decode_names(data: Any, types: list[MatrixType]) -> Array:
+    n_pages_before = 1 + sum(1 + type.has_values for type in types)
+    page, n_rows = next(islice(_inflated_pages(data), n_pages_before, None))
+    width = _read_strings(page, np.empty((n_rows, 0), np.uint8))
+    names = np.zeros((n_rows, max(width, 1)), np.uint8)
+    _read_strings(page, names)
+    return names.view(f"S{names.shape[1]}").ravel()
+
+
+@kernel
+def _read_strings(page: Array, names: Array) -> int:
+    """Copy what fits of each string, which follows its length. Returns the greatest length."""
+    position = longest = 0
+    for row in range(len(names)):
+        length = 0
+        for i in range(4):
+            length |= i64(page[position + i]) << 8 * i
+        for i in range(min(length, names.shape[1])):
+            names[row, i] = page[position + 4 + i]
+        position, longest = position + 4 + length, max(longest, length)
+    return longest
 
 
 def _integer_page(column: str, values: Array, levels: Array, n_slots: int) -> Page:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +28,34 @@ class Members:
     @classmethod
     def everything(cls, n_source_rows: int) -> Members:
         return cls.of_mask(np.ones(n_source_rows, bool))
+
+    @classmethod
+    def of_rows(cls, rows: Array, n_source_rows: int) -> Members:
+        mask = np.zeros(n_source_rows, bool)
+        mask[rows] = True
+        return cls.of_mask(mask)
+
+    @classmethod
+    def from_text(cls, text: str, n_source_rows: int) -> Members:
+        return cls(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8), n_source_rows)
+
+    def to_text(self) -> str:
+        return base64.b64encode(zlib.compress(self._bits.data, 1)).decode()
+
+    def mapped(self, bijection: Callable[[Array], Array]) -> Members:
+        mask = np.zeros(self._n_source_rows, bool)
+        for rows in self.chunks():
+            mask[bijection(rows)] = True
+        return Members.of_mask(mask)
+
+    def at(self, ranks: Array) -> Array:
+        """The members that have these places, which ascend, among all members."""
+        found, n_before = [np.empty(0, np.int64)], 0
+        for rows in self.chunks():
+            first, stop = np.searchsorted(ranks, [n_before, n_before + len(rows)])
+            found.append(rows[ranks[first:stop] - n_before])
+            n_before += len(rows)
+        return np.concatenate(found)
 
     @cached_property
     def digest(self) -> str:

@@ -1,0 +1,71 @@
+"""`daskload transform`."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import click
+
+import daskload
+from daskload.cli import cluster, options
+from daskload.cli.inspect import print_result
+from daskload.steps import Step
+from daskload.steps.storing import KINDS
+
+
+def parse_step(text: str) -> Step:
+    """
+    >>> parse_step("select-features min_count=5"), parse_step("Normalize norm=l1")
+    (SelectFeatures(columns=None, min_count=5, top_k=None), Normalize(norm='l1', total=None))
+    """
+    name, *pairs = text.split() or [""]
+    kinds = {kind.lower(): own for kind, own in KINDS.items()}
+    if (kind := kinds.get(name.lower().replace("-", ""))) is None:
+        raise click.BadParameter(f"{name!r} is not one of {', '.join(KINDS)}.")
+    try:
+        step: Step = kind(
+            **{key: _value(value) for key, _, value in (p.partition("=") for p in pairs)}
+        )
+    except (TypeError, ValueError) as error:
+        raise click.BadParameter(f"{text!r}: {error}") from None
+    return step
+
+
+def _value(text: str) -> Any:
+    if "," in text:
+        return [_value(item) for item in text.split(",") if item]
+    with suppress(ValueError):
+        return json.loads(text.lower().replace("none", "null"))
+    return text
+
+
+@click.command()
+@click.argument("dataset")
+@click.argument("dest")
+@click.option(
+    "--step",
+    "steps",
+    type=parse_step,
+    multiple=True,
+    metavar="'NAME KEY=VALUE...'",
+    help=f"Repeat for each, in order. Lists are joined by commas. Names: {', '.join(KINDS)}.",
+)
+@click.option(
+    "--steps-from", metavar="DATASET", help="First apply the fitted steps that made this."
+)
+@options.overwrite
+@cluster.flags
+@options.storage_options
+@options.as_json
+def transform(
+    dataset: str, steps: list[Step], steps_from: str | None, as_json: bool, **given: Any
+) -> None:
+    """Fit steps on DATASET, and write the result to DEST."""
+    storage = given["storage_options"]
+    fitted = daskload.open_dataset(steps_from, storage_options=storage).steps if steps_from else []
+    if not (fitted or steps):
+        raise click.UsageError("Give --step, or --steps-from a dataset that transform wrote.")
+    source = daskload.open_dataset(dataset, storage_options=storage)
+    with cluster.scheduler_from(given) as scheduler:
+        result = daskload.transform(source, steps=[*fitted, *steps], scheduler=scheduler, **given)
+    print_result(result, as_json)

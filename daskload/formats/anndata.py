@@ -1,0 +1,266 @@
+"""AnnData, as `.h5ad` or `.zarr`. Both have one layout, and h5py and zarr index it alike."""
+
+from __future__ import annotations
+
+import importlib
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskload.core.arrays import Array, cut_by_size
+from daskload.core.errors import DaskloadError, InputError
+from daskload.formats.arrays import ENTRY_BYTES, Block, check_structure
+from daskload.formats.common.base import (
+    FEATURES,
+    LABELS,
+    NAMES,
+    Chunk,
+    Entries,
+    Format,
+    Piece,
+    Reading,
+    ReadOptions,
+    Shape,
+    Source,
+)
+from daskload.formats.common.names import pack_names
+from daskload.formats.common.tables import names_in
+from daskload.formats.common.text import SourceFile
+from daskload.formats.common.values import checked_indices, require_numbers
+from daskload.store.location import Location
+
+_ROOT_FILES = ("zarr.json", ".zgroup")  # of Zarr 3 and 2
+_OBS_ROWS = 2**18  # read at once
+
+
+def files_in(folder: Location) -> list[Location]:
+    """A store is known by its root's metadata, which AnnData rewrites with the rest."""
+    names = folder.names()
+    return [folder / name for name in _ROOT_FILES if name in names][:1]
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    sources = [_open_file(file, reading) for file in files]
+    for source in sources:
+        for subject, names in source.side_files.items():
+            if names != sources[0].side_files.get(subject):
+                raise InputError(
+                    f"{source.name} and {sources[0].name} differ in their {subject}, or in their "
+                    "order. Align them first, as anndata.concat does."
+                )
+    return sources
+
+
+FORMAT = Format(
+    "anndata", (".h5ad",), open_files, frozenset({"columns", "label_columns"}), files_in
+)
+
+
+def _open_file(file: SourceFile, reading: Reading) -> Source:
+    options = reading.options
+    with _opened(file) as root:
+        n_rows, shape, pieces = _matrix(
+            file, root, FEATURES, _one(options.columns or "X"), options, reading
+        )
+        shapes, index = {FEATURES: shape, NAMES: Shape(None)}, f"obs/{root['obs'].attrs['_index']}"
+        spans = [
+            range(first, min(first + _OBS_ROWS, n_rows)) for first in range(0, n_rows, _OBS_ROWS)
+        ]
+        pieces += [_Names(file, index, span) for span in spans]
+        variables = root["raw/var" if options.columns == ["raw/X"] else "var"]
+        names = {"feature_names": _strings(variables[variables.attrs["_index"]]).tolist()}
+        column = _one(options.label_columns) if options.label_columns else ""
+        if column and column.startswith("obsm/"):
+            _, shapes[LABELS], more = _matrix(
+                file, root, LABELS, column, options.for_labels(), reading
+            )
+            pieces += more
+        elif column:
+            if column not in (known := list(root["obs"].attrs["column-order"])):
+                raise InputError(
+                    f"{file} has no obs column {column!r}. It has: {', '.join(known)}."
+                )
+            categories = _categories(root[f"obs/{column}"])
+            shapes[LABELS] = Shape(
+                None if categories is None else len(categories), has_values=False
+            )
+            names |= {} if categories is None else {"label_names": categories.tolist()}
+            pieces += [
+                _Labels(file, f"obs/{column}", span, categories, options.for_labels())
+                for span in spans
+            ]
+    return Source(str(file), n_rows, shapes, pieces, side_files=names)
+
+
+def _one(columns: Any) -> str:
+    if len(names := names_in(columns)) != 1:
+        raise ValueError(f"For AnnData, name one matrix or obs column, not {columns!r}.")
+    return names[0]
+
+
+def _matrix(
+    file: SourceFile, root: Any, role: str, path: str, options: ReadOptions, reading: Reading
+) -> tuple[int, Shape, list[Piece]]:
+    node = root[path]
+    is_dense = hasattr(node, "dtype")
+    n_rows, n_columns = map(int, node.shape if is_dense else node.attrs["shape"])
+    require_numbers(f"{file}, {path},", dtype := (node if is_dense else node["data"]).dtype)
+    sizes = ENTRY_BYTES * (
+        np.full(n_rows, n_columns) if is_dense else np.diff(node["indptr"][:]).astype(int)
+    )
+    runs = cut_by_size(sizes, reading.range_bytes)
+    pieces: list[Piece] = [
+        _Slab(file, role, path, run, options, int(sizes[run.start : run.stop].sum()))
+        for run in runs
+    ]
+    return n_rows, Shape(n_columns, is_whole=dtype.kind != "f"), pieces
+
+
+def _strings(node: Any, span: slice = slice(None)) -> Array:
+    node = node if hasattr(node, "dtype") else node["values"]
+    is_encoded = hasattr(node, "asstr") and node.dtype.kind in "OS"
+    return np.array((node.asstr() if is_encoded else node)[span].tolist(), str)
+
+
+def _categories(node: Any) -> Array | None:
+    """None for a column of numbers, which are ids as they stand."""
+    if not hasattr(node, "dtype") and "categories" in node:
+        return _strings(node["categories"])
+    values = node if hasattr(node, "dtype") else node["values"]
+    return (
+        None
+        if values.dtype.kind in "biuf"
+        else np.unique(_strings(values)[_is_present(node, slice(None))])
+    )
+
+
+def _is_present(node: Any, span: slice) -> Any:
+    return slice(None) if hasattr(node, "dtype") else ~node["mask"][span]
+
+
+@dataclass(frozen=True, slots=True)
+class _Slab:
+    """Some rows of a matrix, or some columns if it is CSC."""
+
+    file: SourceFile
+    role: str
+    path: str
+    span: range
+    options: ReadOptions
+    n_bytes: int
+
+    def read(self) -> Iterator[Chunk]:
+        from scipy.sparse import csr_array
+
+        name, first, stop = f"{self.file}, {self.path}", self.span.start, self.span.stop
+        with _opened(self.file) as root:
+            node = root[self.path]
+            if hasattr(node, "dtype"):
+                block = Block(name, self.options, node[first:stop], first)
+            else:
+                is_csc, offsets = (
+                    node.attrs["encoding-type"] == "csc_matrix",
+                    node["indptr"][first : stop + 1],
+                )
+                parts = (node[part][offsets[0] : offsets[-1]] for part in ("data", "indices"))
+                shape = len(self.span), int(node.attrs["shape"][0 if is_csc else 1])
+                check_structure(
+                    name, array := csr_array((*parts, offsets - offsets[0]), shape=shape)
+                )
+                block = (
+                    Block(name, self.options, array.T, 0, first)
+                    if is_csc
+                    else Block(name, self.options, array, first)
+                )
+        return (Chunk({self.role: chunk.matrices[FEATURES]}, chunk.done) for chunk in block.read())
+
+
+@dataclass(frozen=True, slots=True)
+class _Names:
+    file: SourceFile
+    path: str
+    span: range
+
+    @property
+    def n_bytes(self) -> int:
+        return ENTRY_BYTES * len(self.span)
+
+    def read(self) -> Iterator[Chunk]:
+        with _opened(self.file) as root:
+            names = _strings(root[self.path], slice(self.span.start, self.span.stop))
+        yield Chunk(
+            {NAMES: pack_names(np.strings.encode(names, "utf-8").tolist(), self.span.start)}, 1
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Labels(_Names):
+    categories: Array | None
+    options: ReadOptions
+
+    def read(self) -> Iterator[Chunk]:
+        span, rows = slice(self.span.start, self.span.stop), np.array(self.span)
+        with _opened(self.file) as root:
+            node = root[self.path]
+            if not hasattr(node, "dtype") and "codes" in node:
+                ids = node["codes"][span]
+                present = ids >= 0
+            elif self.categories is None:
+                ids, present = (
+                    (node if hasattr(node, "dtype") else node["values"])[span],
+                    _is_present(node, span),
+                )
+            else:
+                ids, present = (
+                    np.searchsorted(self.categories, _strings(node, span)),
+                    _is_present(node, span),
+                )
+        options = (
+            self.options
+            if self.categories is None
+            else ReadOptions(n_features=len(self.categories), is_labels=True)
+        )
+        columns = checked_indices(
+            rows[present],
+            ids[present],
+            options,
+            lambda row, _: f"{self.file}, {self.path}, row {row}",
+        )
+        yield Chunk({LABELS: Entries(rows[present], columns, None)}, 1)
+
+
+@contextmanager
+def _opened(file: SourceFile) -> Iterator[Any]:
+    location = file.location
+    library = _library("zarr" if location.name in _ROOT_FILES else "h5py")
+    try:
+        if library.__name__ == "zarr":
+            folder = str(replace(location, path=posixpath.dirname(location.path)))
+            yield library.open_group(
+                folder,
+                mode="r",
+                storage_options=None if location.is_local else dict(location.options),
+            )
+        else:
+            with file.open() as stream, library.File(stream) as root:
+                yield root
+    except DaskloadError:
+        raise
+    except (KeyError, OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{file} cannot be read as AnnData: {location.scrubbed(error)}. Check the names given, "
+            "and that the file is whole and from anndata 0.8 or later."
+        ) from None
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise DaskloadError(
+            f"Reading this needs {name}. Run `pip install {name}`, on workers too."
+        ) from None

@@ -1,0 +1,205 @@
+"""The transform job: fit the steps, then apply them in one pass that writes a new dataset."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskload.core.arrays import MIB, Array
+from daskload.core.errors import InputError
+from daskload.core.gather import Selection
+from daskload.core.members import Members
+from daskload.core.rows import MatrixType
+from daskload.dataset.view import Portion, View
+from daskload.preprocess.plan import TASK_MEMORY_FACTOR
+from daskload.preprocess.probe import build
+from daskload.preprocess.progress import report
+from daskload.preprocess.receipts import Once, surviving_part
+from daskload.preprocess.runner import Runner, Task, running
+from daskload.preprocess.stats import UNEVEN_BLOCKS, measure
+from daskload.steps.base import Function, Step
+from daskload.steps.fitting import apply, fit
+from daskload.steps.storing import to_json
+from daskload.store.destination import Run, writing
+from daskload.store.location import Location
+from daskload.store.manifest import Manifest, Part, Schema, checksum
+from daskload.store.reader import Store
+from daskload.store.writer import ROW_GROUP_BYTES, write_part, write_side_file
+
+_PART_BYTES = 32 * MIB
+_MAX_MAPPED_COLUMNS = 2**26
+
+
+def transform(
+    view: View,
+    folder: Location,
+    steps: list[Step],
+    *,
+    overwrite: bool,
+    scheduler: Any,
+    progress: bool | None,
+) -> tuple[Store, list[Step] | None]:
+    """Also returns the fitted steps, unless the work was found done."""
+    origin, fitted = _origin(view, steps), None
+    with (
+        running(
+            scheduler, f"transform {view.store.folder} to {folder}", progress=progress
+        ) as runner,
+        # Scratch holds only receipts, so it can always go with the dataset.
+        writing(folder, None, overwrite=overwrite, on_cluster=True) as destination,
+        runner.stopping(destination.stop),
+    ):
+        manifest = destination.finished(origin)
+        if manifest is None:
+            part_bytes = min(
+                _PART_BYTES, max(runner.backend.thread_memory() // (2 * TASK_MEMORY_FACTOR), MIB)
+            )
+            run = destination.start([build(), origin, part_bytes])
+            runner.backend.probe(
+                [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
+            )
+            names = view.store.read_side_file("feature_names")
+            fitted = fit(steps, names, lambda before: measure(view, runner, before, "fit"))
+            manifest = _rewrite(view, fitted, origin, part_bytes, run, runner)
+            destination.commit(manifest)
+    return Store(folder, manifest), fitted
+
+
+def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
+    has_code = any(isinstance(step, Function) for step in steps)
+    version = (
+        f"unknown-{secrets.token_hex(8)}" if has_code else f"{view.store.manifest.id}-{view.id}"
+    )
+    n_bytes = sum(part.n_bytes for part in view.store.manifest.parts)
+    described = f"{', '.join(map(repr, steps)):.300} ({checksum(list(map(to_json, steps))):08x})"
+    source = {
+        "role": "dataset",
+        "name": str(view.store.folder),
+        "n_bytes": n_bytes,
+        "version": version,
+    }
+    return {"sources": [source], "options": {"steps": described}}
+
+
+def _rewrite(
+    view: View, steps: list[Step], origin: dict[str, Any], part_bytes: int, run: Run, runner: Runner
+) -> Manifest:
+    source, tasks = view.store.manifest, []
+    for number, portion in enumerate(view.portions(part_bytes)):
+        once = Once(
+            run,
+            f"transform-{number}",
+            _Rewrite(run, number, portion, steps),
+            partial(_Written.from_json, run),
+        )
+        tasks.append(Task(once, portion.n_bytes, portion.n_rows))
+    written = [result for result in runner.run("transform", tasks) if result]
+    if not written:
+        raise InputError("No rows are left after the steps. Loosen DropRows, or give more rows.")
+    if any(result.types != written[0].types for result in written):
+        raise InputError(UNEVEN_BLOCKS)
+    features, *labels = written[0].types
+    n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
+    contents = {
+        "steps": list(map(to_json, steps)),
+        **_columns(view.store, steps, all(r.keeps_columns for r in written)),
+    }
+    if n_rows < source.n_source_rows:
+        contents["rows"] = _members(written, source).to_text()
+    return Manifest(
+        id=run.id,
+        n_rows=n_rows,
+        n_source_rows=source.n_source_rows,
+        schema=Schema(features, labels[0] if labels else None, source.schema.has_row_names),
+        order=source.order,
+        origin=origin,
+        parts=[result.part for result in written],
+        side_files={
+            subject: write_side_file(run, subject, own) for subject, own in contents.items()
+        },
+    )
+
+
+def _columns(store: Store, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
+    """The side files that say what each remaining column was. An empty map means unknown."""
+    schema, contents = store.manifest.schema, {"source_features": list[Any]()}
+
+    def carry(columns: Array, map_subject: str, *name_subjects: str) -> None:
+        for subject in (map_subject, *name_subjects):
+            if before := store.read_side_file(subject):
+                contents[subject] = [before[column] for column in columns.tolist()]
+            elif before is None and subject == map_subject:
+                contents[subject] = columns.tolist()
+
+    if keeps_columns and schema.features.n_columns <= _MAX_MAPPED_COLUMNS:
+        columns = reduce(
+            lambda c, step: step._kept_features(c), steps, np.arange(schema.features.n_columns)
+        )
+        carry(columns, "source_features", "feature_names", "feature_ids")
+    if schema.labels and schema.labels.n_columns <= _MAX_MAPPED_COLUMNS:
+        columns = reduce(
+            lambda c, step: step._kept_labels(c), steps, np.arange(schema.labels.n_columns)
+        )
+        carry(columns, "source_labels", "label_names")
+    return contents
+
+
+def _members(written: list[_Written], source: Manifest) -> Members:
+    mask = np.zeros(source.n_source_rows, bool)
+    for result in written:
+        first, stop = result.positions
+        positions = first + np.flatnonzero(Members.from_text(result.kept, stop - first).mask())
+        mask[source.order.source_rows(positions, source.n_source_rows)] = True
+    return Members.of_mask(mask)
+
+
+class _Written(NamedTuple):
+    part: Part
+    types: list[MatrixType]
+    positions: list[int]  # the first, and one past the last
+    kept: str  # a bit for each of those
+    keeps_columns: bool
+
+    @classmethod
+    def from_json(cls, run: Run, fields: list[Any] | None) -> _Written | None:
+        if fields is None:
+            return None
+        part, types, *rest = fields
+        return cls(surviving_part(run, part), [MatrixType(**type) for type in types], *rest)
+
+
+@dataclass(frozen=True, slots=True)
+class _Rewrite:
+    run: Run
+    number: int
+    portion: Portion
+    steps: list[Step]
+
+    def __call__(self) -> _Written | None:
+        blocks, names, n_done, keeps_columns = [], [], 0, True
+        for before, own_names in self.portion.blocks():
+            after, keeps_own = apply(self.steps, before)
+            keeps_columns &= keeps_own
+            if len(after):
+                blocks.append(after)
+                names += [] if own_names is None else [own_names[np.isin(before.ids, after.ids)]]
+            report((n_done := n_done + len(before)) / self.portion.n_rows)
+        if not blocks:
+            return None
+        if len({block.features.type for block in blocks}) > 1:
+            raise InputError(UNEVEN_BLOCKS)
+        rows = Selection.of(blocks).take()
+        blocks.clear()
+        part = write_part(
+            self.run, self.number, rows, np.concatenate(names) if names else None, ROW_GROUP_BYTES
+        )
+        positions = self.portion.store.positions(rows.ids)
+        first, stop = int(positions[0]), int(positions[-1]) + 1
+        kept = Members.of_rows(positions - first, stop - first).to_text()
+        return _Written(
+            part, [matrix.type for matrix in rows.matrices], [first, stop], kept, keeps_columns
+        )

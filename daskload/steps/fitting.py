@@ -1,0 +1,59 @@
+"""Fits a list of steps in as few passes as their statistics allow."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from daskload.core.rows import Rows
+from daskload.core.statistics import Stats
+from daskload.steps.base import COUNTS, LABELS, VALUES, Function, Step
+from daskload.steps.columns import DropRareLabels, DropRows
+from daskload.steps.hashing import HashFeatures
+
+
+def fit(
+    steps: Sequence[Step], names: list[str] | None, measure: Callable[[list[Step]], Stats]
+) -> list[Step]:
+    """`measure` makes a pass: it gives the statistics of the data after some fitted steps."""
+    fitted: dict[int, Step] = {}
+    stats, known = None, set[str]()
+    for index in _fitting_order(steps):
+        step = steps[index]._named(names)
+        if not step.is_fitted:
+            if stats is None or step._needs not in known:
+                stats, known = measure(list(fitted.values())), {COUNTS, VALUES, LABELS}
+            step = step._fitted(stats)
+        # Statistics that still hold after a step, or follow from it, need no new pass.
+        if stats is not None and known & (
+            {LABELS} if isinstance(step, DropRareLabels) else {COUNTS}
+        ):
+            stats = step._carried(stats)
+        known &= step._keeps
+        if isinstance(step, HashFeatures | Function):  # a function may change the columns
+            names = None
+        names = names and step._kept_features(np.array(names, object)).tolist()
+        fitted[index] = step
+    return [fitted[index] for index in range(len(steps))]
+
+
+def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
+    """Also says whether each feature is still one of the input's. A function that keeps the
+    width is taken to keep the columns, and none is ever given an empty block."""
+    keeps_columns = True
+    for step in steps:
+        if len(rows) == 0:
+            break
+        width, rows = rows.features.type.n_columns, step._apply(rows)
+        is_resized = isinstance(step, Function) and rows.features.type.n_columns != width
+        keeps_columns &= not (is_resized or isinstance(step, HashFeatures))
+    return rows, keeps_columns
+
+
+def _fitting_order(steps: Sequence[Step]) -> list[int]:
+    """Label steps wait for the feature steps around them, to share their pass."""
+    order, waiting = list[int](), list[int]()
+    for index, step in enumerate(steps):
+        if isinstance(step, DropRows):  # it depends on both, and both depend on it
+            order, waiting = order + waiting, []
+        (waiting if isinstance(step, DropRareLabels) else order).append(index)
+    return order + waiting

@@ -1,0 +1,157 @@
+"""Layers and losses for very many features and labels."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from daskload.torch.batch import SparseBatch, labels_of, matrices_of
+from daskload.torch.matrix import Matrix
+
+
+class SparseLinear(nn.Module):
+    """`nn.Linear` for a `SparseBatch` or a CSR tensor, at a cost that follows the entries.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Add a bias, whose gradient is always dense.
+        sparse: Give `weight` a sparse gradient, for `torch.optim.SparseAdam` or SGD.
+
+    Attributes:
+        weight: Of shape (in_features, out_features), the transpose of `nn.Linear`'s.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *, sparse: bool = False
+    ) -> None:
+        super().__init__()
+        self.sparse, bound = sparse, 1 / math.sqrt(max(in_features, 1))
+        self.weight = nn.Parameter(torch.empty(in_features, out_features).uniform_(-bound, bound))
+        self.bias = (
+            nn.Parameter(torch.empty(out_features).uniform_(-bound, bound)) if bias else None
+        )
+
+    def forward(self, features: SparseBatch | Tensor) -> Tensor:
+        matrix = (
+            matrices_of(features)[0] if isinstance(features, SparseBatch) else Matrix.of(features)
+        )
+        if matrix.n_columns != len(self.weight):
+            raise ValueError(
+                f"The layer takes {len(self.weight)} features, not {matrix.n_columns}."
+            )
+        output = functional.embedding_bag(
+            matrix.indices,
+            self.weight,
+            matrix.offsets,
+            mode="sum",
+            sparse=self.sparse,
+            per_sample_weights=matrix.values.to(self.weight.dtype),
+            include_last_offset=True,
+        )
+        return output if self.bias is None else output + self.bias
+
+
+def sparse_bce_with_logits(
+    logits: Tensor,
+    labels: SparseBatch | Tensor,
+    *,
+    row_weights: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """torch's `binary_cross_entropy_with_logits` against `dense_labels()`, without making those.
+
+    Args:
+        logits: Of shape (rows, n_labels).
+        labels: A batch, or its CSR labels.
+        row_weights: A factor for each row's loss, such as `batch.weights`.
+        reduction: "mean" (over rows and labels), "sum" or "none".
+    """
+    matrix = label_matrix(labels)
+    if tuple(logits.shape) != matrix.shape:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
+    return _reduced(
+        _losses(logits, matrix, matrix.indices.long()), row_weights, reduction, logits.numel()
+    )
+
+
+class SampledOutput(nn.Module):
+    """An output layer for more labels than a step can score.
+
+    Called with a batch's labels it gives an unbiased estimate of `sparse_bce_with_logits`: every
+    label that the batch holds is scored for all its rows, and a uniform sample stands in for the
+    rest. Called without, it gives all the logits.
+
+    Args:
+        in_features: The width of the input.
+        n_labels: The number of labels.
+        n_negatives: The size of that sample.
+        sparse: Give the parameters sparse gradients, for `torch.optim.SparseAdam` or SGD.
+    """
+
+    def __init__(
+        self, in_features: int, n_labels: int, n_negatives: int = 1024, *, sparse: bool = False
+    ) -> None:
+        super().__init__()
+        self.n_negatives, self.sparse, bound = n_negatives, sparse, 1 / math.sqrt(in_features)
+        self.weight = nn.Parameter(torch.empty(n_labels, in_features).uniform_(-bound, bound))
+        # Starting from the odds of a label spares many steps of pushing all of them down.
+        self.bias = nn.Parameter(torch.full((n_labels, 1), -math.log(n_labels)))
+
+    def forward(
+        self,
+        hidden: Tensor,
+        labels: SparseBatch | Tensor | None = None,
+        *,
+        row_weights: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        if labels is None:
+            return functional.linear(hidden, self.weight, self.bias[:, 0])
+        matrix, n_labels = label_matrix(labels), len(self.weight)
+        if matrix.shape != (len(hidden), n_labels) or reduction == "none":
+            raise ValueError(f"The labels must have shape {len(hidden), n_labels}, and be reduced.")
+        present, places = matrix.indices.long().unique(return_inverse=True)
+        sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
+        stands_for = ~torch.isin(sampled, present) * (n_labels / self.n_negatives)
+        scored = torch.cat([present, sampled])
+        weight, bias = (
+            functional.embedding(scored, p, sparse=self.sparse) for p in (self.weight, self.bias)
+        )
+        losses = _losses(functional.linear(hidden, weight, bias[:, 0]), matrix, places)
+        losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
+        return _reduced(losses, row_weights, reduction, len(hidden) * n_labels)
+
+    @torch.no_grad()
+    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's `k` best logits and their labels, scoring a slice of the labels at a time."""
+        step, scores, labels = max(2**24 // max(len(hidden), 1), k), [], []
+        for first in range(0, len(self.weight), step):
+            own = slice(first, first + step)
+            logits = functional.linear(hidden, self.weight[own], self.bias[own, 0])
+            best = logits.topk(min(k, logits.shape[1]))
+            scores.append(best.values)
+            labels.append(best.indices + first)
+        best = torch.cat(scores, 1).topk(k)
+        return best.values, torch.cat(labels, 1).gather(1, best.indices)
+
+
+def label_matrix(labels: SparseBatch | Tensor) -> Matrix:
+    return labels_of(labels) if isinstance(labels, SparseBatch) else Matrix.of(labels)
+
+
+def _losses(logits: Tensor, labels: Matrix, columns: Tensor) -> Tensor:
+    """A positive's loss is a negative's with the logit's sign turned, so nothing cancels."""
+    cells, signed = (labels.rows(), columns), -logits
+    signed[cells] = torch.where(labels.values > 0, logits[cells], -logits[cells])
+    return -functional.logsigmoid(signed)
+
+
+def _reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells: int) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none"; not {reduction!r}.')
+    weighted = losses if row_weights is None else losses * row_weights[:, None]
+    if reduction == "none":
+        return weighted
+    return weighted.sum() / (max(n_cells, 1) if reduction == "mean" else 1)

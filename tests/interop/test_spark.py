@@ -1,0 +1,62 @@
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_exported, assert_same, from_rows
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import SparkSession
+
+import daskload
+from daskload.torch import Loader, sparse_bce_with_logits
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    settings = {"spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1"}
+    settings["spark.sql.warehouse.dir"] = str(tmp_path_factory.mktemp("warehouse"))
+    with SparkSession.builder.master("local[2]").config(map=settings).getOrCreate() as session:
+        yield session
+
+
+@pytest.mark.parametrize("rows_per_group", ["few", "many"])
+def test_spark_reads_our_parquet(spark, source, dataset, tmp_path, rows_per_group):
+    dataset = (
+        dataset
+        if rows_per_group == "few"
+        else daskload.convert(source.features, tmp_path, labels=source.labels)
+    )
+    ids, indices, values, labels = zip(*spark.read.parquet(dataset.url).collect(), strict=True)
+    assert_exported(
+        dataset,
+        ids,
+        from_rows(indices, values, 60),
+        from_rows(labels, map(np.ones_like, labels), 12),
+    )
+
+
+def test_a_spark_jobs_vectors_convert_and_train(spark, source, tmp_path):
+    dense = source.features.toarray().astype(float)
+    classes = dense[:, :3].argmax(axis=1)
+    vectors = [
+        Vectors.dense(row) if n % 3 else Vectors.sparse(60, np.flatnonzero(row), row[row != 0])
+        for n, row in enumerate(dense)
+    ]
+    frame = spark.createDataFrame(
+        list(zip(vectors, classes.astype(float).tolist(), strict=True)), ["features", "label"]
+    )
+    frame.write.parquet(str(tmp_path / "job"))
+    dataset = daskload.convert(
+        tmp_path / "job", tmp_path / "out", columns="features", label_columns="label"
+    )
+    assert_same(dataset.to_scipy()[0], source.features)
+
+    model, loader = torch.nn.Linear(60, 3), Loader(dataset, 50)
+    optimizer = torch.optim.Adam(model.parameters(), 0.2)
+    for batch in (batch for _ in range(10) for batch in loader):
+        optimizer.zero_grad()
+        sparse_bce_with_logits(model(batch.features), batch).backward()
+        optimizer.step()
+    assert (model(torch.tensor(dense).float()).argmax(1).numpy() == classes).mean() > 0.95
