@@ -13,8 +13,8 @@ CONTESTANTS = {
     "daskload": ("daskload_convert", {}),
     "daskload on one core": ("daskload_convert", {"one_core": True}),
     "SciPy script": ("scipy_script", {}),
-    "Polars script": ("polars_script", {"is_peer": True}),
-    "DuckDB script": ("duckdb_script", {"is_peer": True}),
+    "Polars script": ("polars_script", {}),
+    "DuckDB script": ("duckdb_script", {}),
     "mmread + tocsr alone": ("mmread_alone", {}),
     "reading the bytes": ("read_bytes", {}),
 }
@@ -38,10 +38,7 @@ def contest(name: str, files: Files, paths: list[Path], check: bool) -> Run:
 
 def main() -> None:
     with harness.arguments(__doc__) as args:
-        has_peers = harness.PEERS_PYTHON.exists()
-        names = args.only or [
-            n for n, (_, how) in CONTESTANTS.items() if has_peers or "is_peer" not in how
-        ]
+        names = args.only or list(CONTESTANTS)
         for workload in args.workloads:
             files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
             for order in ("row", "column") if workload == "W1" else ("row",):

@@ -1,4 +1,4 @@
-"""Times a loader's epochs, or checks one. Peers' environments import it too."""
+"""Times a loader's epochs, or checks one."""
 
 import time
 from collections.abc import Callable, Iterable

@@ -19,7 +19,6 @@ from benchmarks.workloads import WORKLOADS
 
 Run = dict[str, Any]  # what a contestant reported, with "seconds" for its whole process
 ROOT = Path(__file__).parents[1]
-PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 
 
 @contextmanager
@@ -42,11 +41,10 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
         yield args
 
 
-def run(module: str, *given: Any, is_peer: bool = False, one_core: bool = False) -> Run:
+def run(module: str, *given: Any, one_core: bool = False) -> Run:
     """Run `benchmarks.module`, whose last line of output is JSON."""
-    python = PEERS_PYTHON if is_peer else sys.executable
     command = ["taskset", "--cpu-list", "0"] * one_core + [
-        python,
+        sys.executable,
         "-m",
         f"benchmarks.{module}",
         *given,
@@ -82,6 +80,9 @@ def median(runs: list[Run], field: str) -> float:
 
 def print_table(title: str, results: Mapping[str, list[Run]], field: str, style: str) -> None:
     """The last column is the first contestant's figure over each one's."""
+    if not all(results.values()):  # with --rounds 0, answers are only checked
+        print("\n".join(f"{title}: {name} is right" for name in results))
+        return
     first = median(next(iter(results.values())), field)
     print(
         f"\n{title}\n\n| | {field.replace('_', ' ')} | range | peak MB | first / this |"

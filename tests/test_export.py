@@ -22,6 +22,7 @@ import daskload
 from daskload.cli.main import main
 from daskload.formats.exports import zarr as zarr_export
 from daskload.preprocess import export as export_job
+from daskload.store.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Writing zarr v2")
 
@@ -144,10 +145,11 @@ def test_exports_replace_only_their_own_files(dataset, tmp_path, format):
     assert left == {*files, str(tmp_path / "notes")}
 
 
-def test_a_failed_export_harms_nothing(source, tmp_path):
+def test_a_failed_export_harms_nothing(source, tmp_path, monkeypatch):
     dataset, out = source.convert(tmp_path / "in"), tmp_path / "out"
     daskload.export(dataset, out, "mtx")
     (out / "data.svm").write_text("mine")
+    (out / ".zgroup").write_text("{}")
     before = snapshot(out)
     with pytest.raises(daskload.DatasetError, match="did not write it"):
         daskload.export(dataset, out, "svmlight", overwrite=True)
@@ -159,6 +161,18 @@ def test_a_failed_export_harms_nothing(source, tmp_path):
         check=False,
     )
     assert "disk is full" in done.stderr
+    with pytest.raises(daskload.DatasetError, match="zgroup is in the way"):
+        daskload.export(dataset, out, "zarr")
+    move_to = Location.move_to
+
+    def lose_the_new_labels(file, target):
+        if file.path.endswith("-files/labels.mtx"):
+            file.remove()
+        move_to(file, target)
+
+    monkeypatch.setattr(Location, "move_to", lose_the_new_labels)
+    with pytest.raises(daskload.DaskloadError, match="Cannot move"):
+        daskload.export(dataset.select([1]), out, "mtx", overwrite=True)
     assert snapshot(out) == before
 
 

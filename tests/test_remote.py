@@ -123,6 +123,22 @@ def s3(source):
     server.stop()
 
 
+@pytest.mark.parametrize("format", ["mtx", "zarr"])
+def test_exporting_to_s3_and_converting_from_it(s3, dataset, source, tmp_path, format):
+    _, _, credentials = s3
+    dest, options = f"s3://bucket/{format}", credentials["storage_options"]
+    for rows in (dataset.select([1]), source.convert(tmp_path / "in", shuffle=False)):
+        files = daskload.export(rows, dest, format, overwrite=True, storage_options=options)
+    path, told = (
+        (files[0], {"labels": files[1]})
+        if format == "mtx"
+        else (dest, {"label_columns": "obsm/labels"})
+    )
+    source.assert_stored_in(
+        daskload.convert(path, tmp_path / "back", source_options=options, **told)
+    )
+
+
 def test_a_later_writer_on_s3_stops_the_earlier_one(s3, monkeypatch):
     from daskload.preprocess import assemble
 

@@ -130,3 +130,27 @@ def test_bad_weights_and_mixtures(dataset, tmp_path):
             Loader(dataset, 1, weights=weights)
     with pytest.raises(ValueError, match="same widths"):
         daskload.mix([dataset, daskload.convert(np.eye(2), tmp_path)])
+
+
+def test_a_long_tail_does_not_crowd_out_the_common_label(tmp_path):
+    classes = np.repeat(np.arange(101), [2] * 100 + [800])
+    train, valid = daskload.convert(np.ones((1000, 1)), tmp_path, labels=classes).split(
+        [0.9, 0.1], stratify=True
+    )
+    assert (classes[valid.row_ids] == 100).sum() > 50
+    assert len(set(classes[train.row_ids])) == 101
+
+
+def test_columns_that_mean_different_things_are_not_mixed_or_scaled_alike(tmp_path):
+    for name in ("a,b", "b,a"):
+        (tmp_path / f"{name}.csv").write_text(f"{name}\n1,2\n")
+    first, second = (
+        daskload.convert(tmp_path / f"{name}.csv", tmp_path / name) for name in ("a,b", "b,a")
+    )
+    with pytest.raises(ValueError, match="differ in their feature_names"):
+        daskload.mix([first, second])
+    daskload.transform(first, tmp_path / "scaled", [daskload.steps.MaxAbsScale()])
+    with pytest.raises(daskload.InputError, match="other names"):
+        daskload.transform(
+            second, tmp_path / "out", daskload.open_dataset(tmp_path / "scaled").steps
+        )

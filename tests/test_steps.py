@@ -235,6 +235,8 @@ def test_reruns_and_refusals(dataset, tmp_path):
         "as many rows": [lambda block: block[:1]],
         "different widths": [lambda block: block[:, : block.nnz % 7 + 1]],
         "No rows are left": [steps.DropRows(999)],
+        "keep no columns": [steps.DropRareLabels(10**9)],
+        "needs values above -1": [lambda block: -9 * block, steps.Log1p()],
         "wants column 60": [steps.SelectFeatures([60])],
         "0 features are named": [steps.SelectFeatures(["x"])],
     }

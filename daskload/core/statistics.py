@@ -82,6 +82,8 @@ class Stats:
 
     def row_length_quantiles(self, quantiles: ArrayLike = (0, 0.25, 0.5, 0.75, 1)) -> Array:
         """For each quantile, the least length that at least that share of rows do not exceed."""
+        if not np.all(np.abs(np.asarray(quantiles) - 0.5) <= 0.5):
+            raise ValueError(f"Quantiles lie from 0 to 1, unlike {quantiles!r}.")
         wanted = np.maximum(np.asarray(quantiles) * self.n_rows, min(self.n_rows, 1))
         return np.asarray(np.searchsorted(np.cumsum(self.row_length_counts), wanted))
 

@@ -12,6 +12,8 @@ from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
 from daskload.store.location import Url
 
+_COLUMN_SUBJECTS = ("feature_names", "label_names", "source_features", "source_labels")
+
 
 class Mixture:
     """What `mix` returns. Any loader takes it in place of a dataset."""
@@ -26,6 +28,14 @@ class Mixture:
                     f"Mixed datasets need the same widths and dtype, but {views[0].store.folder} "
                     f"has {shapes[0]} and {view.store.folder} has {shape}. Convert them with the "
                     "same n_features, n_labels and dtype."
+                )
+        for subject in _COLUMN_SUBJECTS if len(views) > 1 else ():
+            known = [(view, own) for view in views if (own := view.store.read_side_file(subject))]
+            if differing := [view for view, own in known if own != known[0][1]]:
+                raise ValueError(
+                    f"{known[0][0].store.folder} and {differing[0].store.folder} differ in their "
+                    f"{subject}, so their columns mean different things. Give both the same "
+                    "columns, as by applying one's fitted steps to the other."
                 )
         self._types: list[MatrixType] = [
             replace(alike[0], has_values=any(type.has_values for type in alike))

@@ -18,6 +18,10 @@ from daskload.core.members import Members
 from daskload.core.rows import Rows
 from daskload.dataset.view import View
 
+# How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
+# long tail of rare labels would fill a small piece before the common ones were reached.
+_MOST_LEAD = 0.25
+
 
 def label_blocks(view: View) -> list[Rows]:
     """All of a view's labels in memory, each block's as its only matrix."""
@@ -55,9 +59,11 @@ def stratified(view: View, sizes: Sequence[int], seed: int) -> list[Members]:
 @inlined
 def _neediest(have: Array, sizes: Array, room: Array) -> int:
     """A piece that has none comes first, and then the one least filled for its size."""
-    best, least = -1, np.inf
+    best, least, done = -1, np.inf, 1 - room.sum() / sizes.sum()
     for piece in range(len(sizes)):
-        fill = (have[piece] + 0.5) / sizes[piece] if have[piece] else -float(sizes[piece])
+        fill = (have[piece] + 0.5) / sizes[piece]
+        if have[piece] == 0 and 1 - room[piece] / sizes[piece] <= done + _MOST_LEAD:
+            fill = -float(sizes[piece])
         if room[piece] and fill < least:
             best, least = piece, fill
     return best

@@ -73,6 +73,8 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
         pieces += [_Names(file, index, span) for span in spans]
         variables = root["raw/var" if options.columns == ["raw/X"] else "var"]
         names = {"feature_names": _strings(variables[variables.attrs["_index"]]).tolist()}
+        if _one(options.columns or "X").startswith("obsm/"):  # its columns are not genes
+            names.clear()
         column = _one(options.label_columns) if options.label_columns else ""
         if column and column.startswith("obsm/"):
             _, shapes[LABELS], more = _matrix(

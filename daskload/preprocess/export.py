@@ -56,10 +56,13 @@ def export(
             "count", [Task(partial(_count, p), p.n_bytes, p.n_rows) for p in portions]
         )
         *befores, whole = accumulate(counts, Totals.plus, initial=Totals())
-        manifest, names = store.manifest, store.read_side_file("feature_names")
-        description = Description(manifest.schema.matrices, manifest.n_source_rows, whole, names)
+        manifest, feature_names = store.manifest, store.read_side_file("feature_names")
+        description = Description(
+            manifest.schema.matrices, manifest.n_source_rows, whole, feature_names
+        )
         outputs = list(writer.outputs(description)) if writer.outputs else []
-        stage.refuse_collisions(names := [output.name for output in outputs])
+        names = [output.name for output in outputs]
+        stage.refuse_collisions([*names, *writer.rivals])
         make_folders(run.folder, ["", *names])
         tasks = [
             Task(

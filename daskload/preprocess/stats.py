@@ -11,6 +11,7 @@ from daskload.preprocess.progress import report
 from daskload.preprocess.runner import Runner, Task
 from daskload.steps.base import Step
 from daskload.steps.fitting import apply
+from daskload.steps.hashing import HashFeatures
 
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
@@ -19,7 +20,9 @@ _BYTES_PER_FEATURE = 64  # in each task's result
 def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
     schema = view.store.manifest.schema
     # A task streams its share, so a wide dataset gets fewer and longer ones, and the results fit.
-    most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * max(schema.features.n_columns, 1)), 4)
+    hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
+    width = hashed[-1] if hashed else max(schema.features.n_columns, 1)
+    most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * width), 4)
     portions = view.portions(max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
     tasks = [
         Task(partial(_measure, portion, steps), portion.n_bytes, portion.n_rows)

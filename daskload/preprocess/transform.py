@@ -62,8 +62,10 @@ def transform(
             runner.backend.probe(
                 [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
             )
-            names = view.store.read_side_file("feature_names")
-            fitted = fit(steps, names, lambda before: measure(view, runner, before, "fit"))
+            names, label_names = map(view.store.read_side_file, ("feature_names", "label_names"))
+            fitted = fit(
+                steps, names, label_names, lambda before: measure(view, runner, before, "fit")
+            )
             manifest = _rewrite(view, fitted, origin, part_bytes, run, runner)
             destination.commit(manifest)
     return Store(folder, manifest), fitted

@@ -1,28 +1,46 @@
 """Fits a list of steps in as few passes as their statistics allow."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from daskload.core.errors import InputError
 from daskload.core.rows import Rows
 from daskload.core.statistics import Stats
 from daskload.steps.base import COUNTS, LABELS, VALUES, Function, Step
 from daskload.steps.columns import DropRareLabels, DropRows
 from daskload.steps.hashing import HashFeatures
+from daskload.store.manifest import checksum
 
 
 def fit(
-    steps: Sequence[Step], names: list[str] | None, measure: Callable[[list[Step]], Stats]
+    steps: Sequence[Step],
+    names: list[str] | None,
+    label_names: list[str] | None,
+    measure: Callable[[list[Step]], Stats],
 ) -> list[Step]:
     """`measure` makes a pass: it gives the statistics of the data after some fitted steps."""
     fitted: dict[int, Step] = {}
     stats, known = None, set[str]()
     for index in _fitting_order(steps):
         step = steps[index]._named(names)
+        own_names = label_names if isinstance(step, DropRareLabels) else names
+        names_checksum = checksum(own_names) if own_names else None
+        if (
+            None not in (names_checksum, step._names_checksum)
+            and names_checksum != step._names_checksum
+        ):
+            raise InputError(
+                f"{step} was fitted on columns with other names, or in another order. Put them in "
+                "that order first, with steps.SelectFeatures(names)."
+            )
         if not step.is_fitted:
             if stats is None or step._needs not in known:
                 stats, known = measure(list(fitted.values())), {COUNTS, VALUES, LABELS}
-            step = step._fitted(stats)
+            step = replace(step._fitted(stats), _names_checksum=names_checksum)
+            if not np.any(np.asarray(step.state)):
+                raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
         if stats is not None and known & (
             {LABELS} if isinstance(step, DropRareLabels) else {COUNTS}
@@ -32,6 +50,7 @@ def fit(
         if isinstance(step, HashFeatures | Function):  # a function may change the columns
             names = None
         names = names and step._kept_features(np.array(names, object)).tolist()
+        label_names = label_names and step._kept_labels(np.array(label_names, object)).tolist()
         fitted[index] = step
     return [fitted[index] for index in range(len(steps))]
 

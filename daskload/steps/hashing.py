@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskload.core.arguments import whole_number
+from daskload.core.arguments import flag, whole_number
 from daskload.core.arrays import Array
 from daskload.core.jit import inlined, kernel, u32
 from daskload.core.rows import Csr, Rows
@@ -24,6 +24,7 @@ class HashFeatures(Step):
 
     def __post_init__(self) -> None:
         whole_number("n_features", self.n_features, minimum=1)
+        flag("alternate_sign", self.alternate_sign)
 
     def _apply(self, rows: Rows) -> Rows:
         from scipy.sparse import csr_array

@@ -30,7 +30,12 @@ def to_json(step: Step) -> dict[str, Any]:
     settings = {f.name: getattr(step, f.name) for f in fields(step) if f.repr}
     plain = {name: np.asarray(value).tolist() for name, value in settings.items()}
     state = None if step.state is None else step.state.tolist()
-    return {"kind": type(step).__name__, "settings": plain, "state": state}
+    return {
+        "kind": type(step).__name__,
+        "settings": plain,
+        "state": state,
+        "names": step._names_checksum,
+    }
 
 
 def from_json(stored: Mapping[str, Any]) -> Step:
@@ -38,4 +43,4 @@ def from_json(stored: Mapping[str, Any]) -> Step:
     if kind is None:
         raise DatasetError(f"This daskload has no step {stored['kind']!r}. Upgrade daskload.")
     state = None if stored["state"] is None else np.array(stored["state"])
-    return kind(**stored["settings"], state=state)
+    return kind(**stored["settings"], state=state, _names_checksum=stored["names"])

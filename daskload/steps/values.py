@@ -5,7 +5,9 @@ from typing import Self
 
 import numpy as np
 
+from daskload.core.arguments import flag
 from daskload.core.arrays import Array, offsets_of
+from daskload.core.errors import InputError
 from daskload.core.jit import kernel
 from daskload.core.rows import Csr, Rows
 from daskload.core.statistics import Stats, of_scaled
@@ -47,7 +49,7 @@ class Log1p(Step):
         return {COUNTS, LABELS}
 
     def _apply(self, rows: Rows) -> Rows:
-        return with_values(rows, np.log1p(float_values(rows)))
+        return with_values(rows, np.log1p(_above(-1, self, rows)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +122,8 @@ class Tfidf(_ColumnScale):
 
     def __post_init__(self) -> None:
         _check_norm(self.norm)
+        flag("smooth_idf", self.smooth_idf)
+        flag("sublinear_tf", self.sublinear_tf)
 
     @property
     def _keeps(self) -> set[str]:
@@ -133,12 +137,24 @@ class Tfidf(_ColumnScale):
 
     def _apply(self, rows: Rows) -> Rows:
         if self.sublinear_tf:
-            values = float_values(rows)
+            values = _above(0, self, rows)
             rows = with_values(
                 rows, np.log(values, out=np.full_like(values, -1), where=values != 0) + 1
             )
         rows = super()._apply(rows)
         return Normalize(self.norm)._apply(rows) if self.norm else rows
+
+
+def _above(least: float, step: Step, rows: Rows) -> Array:
+    """The values, once it is sure that their logarithms will not be NaN or infinite."""
+    values = float_values(rows)
+    if (is_faulty := (values <= least) & (values != 0)).any():
+        row = rows.ids[np.searchsorted(rows.features.offsets, is_faulty.argmax(), "right") - 1]
+        raise InputError(
+            f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
+            "Apply it before any step that makes values negative."
+        )
+    return values
 
 
 def _check_norm(norm: str | None) -> None:

@@ -103,8 +103,9 @@ class Location:
             raise StorageError(f"{self} is a folder, where a file is needed.")
         if info["size"] is None:
             raise StorageError(f"Cannot read {self}: the server gives no size. Use a local copy.")
-        version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
-        return Stamp(info["size"], str(version or info.get("created", "")))
+        # An ETag alone would not do: a Zarr store is known by a file whose content may not change.
+        versions = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+        return Stamp(info["size"], " ".join(versions) or str(info.get("created", "")))
 
     def require_ranges(self) -> None:
         """Fail now on a web server that would answer every ranged read with the whole file."""

@@ -7,8 +7,7 @@ import json
 import posixpath
 import secrets
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from daskload.core.errors import DaskloadError, DatasetError
 from daskload.store.destination import Claim, Run
@@ -43,12 +42,22 @@ class Staging:
     def commit(self, run: Run, names: list[str]) -> None:
         self.refuse_collisions(names)
         run.claim.check()
-        stale = (self.old_names or set()) & self._present() - set(names)
+        old, aside = sorted((self.old_names or set()) & self._present()), run.scratch / "old"
+        stale = set(old) - set(names)
         make_folders(self._folder, names)
+        make_folders(aside, old)
         self._record.write(json.dumps(sorted(stale | set(names))).encode())  # in case of a kill
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: (run.folder / name).move_to(self._folder / name), names))
-            list(pool.map(lambda name: (self._folder / name).remove(), stale))
+        moves = [(self._folder / name, aside / name) for name in old]
+        moves += [(run.folder / name, self._folder / name) for name in names]
+        with ExitStack() as undo:
+            if self.old_names is None:
+                undo.callback(self._record.remove)
+            else:
+                undo.callback(self._record.write, json.dumps(old).encode())
+            for source, target in moves:
+                source.move_to(target)
+                undo.callback(target.move_to, source)
+            undo.pop_all()
         self._record.write(json.dumps(names).encode())
         for folder in sorted({posixpath.dirname(name) for name in stale} - {""}, reverse=True):
             (self._folder / folder).remove_if_empty()

@@ -154,4 +154,5 @@ def _reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells
     weighted = losses if row_weights is None else losses * row_weights[:, None]
     if reduction == "none":
         return weighted
-    return weighted.sum() / (max(n_cells, 1) if reduction == "mean" else 1)
+    total = weighted.sum(dtype=torch.promote_types(weighted.dtype, torch.float32))
+    return total / (max(n_cells, 1) if reduction == "mean" else 1)

@@ -42,6 +42,8 @@ class RankingMetrics:
         self._ks = [whole_number("k", k, minimum=1) for k in ks]
         self._depth, self._gains = max(self._ks), None
         if propensities is not None:
+            if not (np.asarray(propensities, float) > 0).all():
+                raise ValueError("propensities must all be above 0.")
             self._gains = torch.from_numpy(np.rint(_UNIT / np.asarray(propensities, float))).long()
         self.reset()
 
@@ -63,7 +65,12 @@ class RankingMetrics:
         if predictions.shape[1] < min(depth, matrix.n_columns):
             raise ValueError(f"Each row needs its {depth} best labels, not {predictions.shape[1]}.")
         best, matrix = predictions[:, :depth], matrix._replace(values=(matrix.values > 0).long())
-        hits, padded = matrix.dense(best), matrix.padded()
+        if self._gains is not None and len(self._gains) != matrix.n_columns:
+            raise ValueError(
+                f"There are {len(self._gains)} propensities, for {matrix.n_columns} labels."
+            )
+        is_repeat = (best[:, :, None] == best[:, None, :]).tril(-1).any(2)  # as in a padded list
+        hits, padded = matrix.dense(best) * ~is_repeat, matrix.padded()
         self._hits = _lengthened(self._hits.to(hits.device), padded.mask.shape[1] + 1)
         lines = functional.pad(self._to_depth(hits), (1, 0), value=1)
         self._hits.index_add_(0, padded.values.sum(1), lines)

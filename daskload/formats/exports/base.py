@@ -54,3 +54,4 @@ class Export:
     shard_trailer: bytes = b""
     row_bytes: int = 0  # what even an empty row takes
     record_folder: str = ""  # where the list of exported files can lie unnoticed
+    rivals: tuple[str, ...] = ()  # files that it would hide from their readers

@@ -61,7 +61,9 @@ def outputs(data: Description) -> Iterator[Output]:
         yield Output(f"var/_index/c.{number}", bytes(chunk))
 
 
-EXPORTS = [Export("zarr", encode, outputs, record_folder="obs/row_id/")]
+EXPORTS = [
+    Export("zarr", encode, outputs, record_folder="obs/row_id/", rivals=(".zgroup", ".zarray"))
+]
 
 
 def _node(
