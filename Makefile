@@ -25,9 +25,10 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.loading
 
-# Rewrites the pinned versions from what .venv holds.
+# Rewrites the pinned versions from what the environments hold.
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	.venv-interop/bin/pip freeze | grep -iE '^(keras|pyspark|tensorflow.cpu)=' >> constraints.txt
 
 .venv-interop/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-interop

@@ -71,6 +71,7 @@ class Stage:
 
     def snapshot(self) -> dict[str, Any]:
         rate = self._bytes / self._seconds if self._seconds else 0
+        has_sample = rate and (self._bytes > self._total_bytes / 100 or self._seconds > 60)
         return {
             "name": self._name,
             "tasks_done": self._n_done,
@@ -78,7 +79,7 @@ class Stage:
             "share_done": self._bytes / self._total_bytes if self._total_bytes else 1,
             "bytes_per_second": rate,
             "rows": round(self._rows),
-            "seconds_left": max(self._total_bytes - self._bytes, 0) / rate if rate else None,
+            "seconds_left": max(self._total_bytes - self._bytes, 0) / rate if has_sample else None,
         }
 
 
