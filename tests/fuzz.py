@@ -76,6 +76,8 @@ def read_svmlight(body):
             has_more = tokens[0].endswith(b",")
             labels.append((row, tokens.pop(0).removesuffix(b",")))
         features += [(row, index(i, 1), number(v)) for i, v in (t.split(b":") for t in tokens)]
+    if next(rows) == 0:
+        raise ValueError("no rows")
     targets = [token for _, token in labels]
     if all(abs(number(t)) == 1 for t in targets) and any(t[:1] in b"+-" for t in targets):
         return features, [(row, index(t, 1), 1) for row, t in labels if number(t) == 1]
@@ -84,8 +86,10 @@ def read_svmlight(body):
 
 def read_csv(body):
     lines = [line.rstrip(b"\r") for line in body.split(b"\n")]
-    rows = [[number(f.strip(b" \t")) for f in line.split(b",")] for line in lines if line]
-    if any(len(row) != 3 for row in rows):
+    rows = [
+        [number(f.strip(b" \t")) for f in line.split(b",")] for line in lines if line.strip(b" \r")
+    ]
+    if any(len(row) != 3 for row in rows) or re.search(rb"\r[^\r\n]", body):
         raise ValueError("fields")
     return [(r, c, v) for r, row in enumerate(rows) for c, v in enumerate(row) if v], []
 

@@ -276,3 +276,17 @@ def test_the_report_warns_and_shows_names_as_text(convert_text, tmp_path):
         "Rows without labels: 1"
         in CliRunner().invoke(main, ["info", dataset.url, "--stats"]).output
     )
+
+
+def test_mistakes_that_would_lose_or_confuse_data(source, tmp_path):
+    dataset = source.convert(tmp_path / "in")
+    with pytest.raises(daskload.DatasetError, match="lose its other rows"):
+        daskload.transform(dataset.select([1]), dataset.url, [steps.Log1p()], overwrite=True)
+    with pytest.raises(daskload.DatasetError, match="Export elsewhere"):
+        daskload.export(dataset, dataset.url, "mtx")
+    first, second = (
+        daskload.transform(dataset, tmp_path / str(n), [steps.SelectFeatures([n])]) for n in (1, 2)
+    )
+    fitted = daskload.transform(first, tmp_path / "fitted", [steps.Tfidf()]).steps
+    with pytest.raises(daskload.InputError, match="other names"):
+        daskload.transform(second, tmp_path / "out", fitted)

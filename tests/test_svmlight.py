@@ -79,6 +79,7 @@ def test_the_index_base_is_never_guessed(convert_text):
         ("1 1:1\r2 1:1\r", "x.svm", {}, "carriage return"),
         ("1 3 3\n0 0:1\n", "x.svm", {}, 'format="xc"'),
         ("1 1:2 # a\r0 2:3 # b\r", "x.svm", {}, "carriage return"),
+        ("", "x.svm", {}, "holds no rows"),
         ("0 0:1\n", "x.xc", {}, "rows features labels"),
         ("3 2 2\n0 0:1\n", "x.xc", {}, "holds 1 rows, but its header declares 3"),
         ("1 2 2\n2 0:1\n", "x.xc", {}, "Labels run from 0 to 1"),

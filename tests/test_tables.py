@@ -110,7 +110,13 @@ def test_csv_against_pandas_writer(convert_text, seed, delimiter, index, range_b
 
 @pytest.mark.parametrize(
     "text",
-    ["1,0\n0,2.5", '\ufeff"1", 0\r\n\r\n0 ,25D-1\r\n', "1 0\n0 2.5\n", "\na;b\n1;0\n0;2.5\n"],
+    [
+        "1,0\n0,2.5",
+        '\ufeff"1", 0\r\n\r\n0 ,25D-1\r\n',
+        "1 0\n0 2.5\n",
+        "1,0\n  \n0,2.5\n ",
+        "\na;b\n1;0\n0;2.5\n",
+    ],
 )
 def test_untidy_csv(convert_text, text):
     for range_bytes in (1, None):
@@ -121,7 +127,7 @@ def test_untidy_csv(convert_text, text):
     ("text", "message"),
     [
         ("a,b\n1,2\n\n3,\n", r"line 4 .*Column 'b' holds ''"),
-        ("a,b\n1,2\n\n3\n", "line 4 .*has 1 fields"),
+        ("a,b\n1,2\n \n3\n", "line 4 .*has 1 fields"),
         ("a;b\n1,5;2\n", "decimal comma"),
         ("1,NA\n1,2\n", "header=True or header=False"),
         ("0,1,2\n5,6,7\n", "header=True or header=False"),

@@ -118,5 +118,7 @@ def test_a_repeated_prediction_counts_once_and_propensities_must_fit():
     metrics, labels = RankingMetrics([3]), torch.eye(4)[3:].to_sparse_csr()
     metrics.update(torch.tensor([[3, 3, 3]]), labels)
     assert metrics.compute()["recall@3"] == 1
+    metrics.update(torch.full((1, 4), torch.nan), torch.ones(1, 4))
+    assert metrics.compute()["recall@3"] == 0.5
     with pytest.raises(ValueError, match="12 propensities, for 4 labels"):
         RankingMetrics([1], PROPENSITIES).update(torch.tensor([[3]]), labels)

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 import click
@@ -27,7 +28,8 @@ def parse_step(text: str) -> Step:
             **{key: _value(value) for key, _, value in (p.partition("=") for p in pairs)}
         )
     except (TypeError, ValueError) as error:
-        raise click.BadParameter(f"{text!r}: {error}") from None
+        keys = ", ".join(field.name for field in fields(kind) if field.repr) or "none"
+        raise click.BadParameter(f"{text!r}: {error} (its keys: {keys})") from None
     return step
 
 

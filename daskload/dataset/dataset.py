@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -231,4 +232,6 @@ def open_dataset(url: Url, *, storage_options: Mapping[str, Any] | None = None) 
 
 def view_of(dataset: Dataset | Url) -> View:
     """What the layers above work on."""
+    if not isinstance(dataset, Dataset | str | os.PathLike):
+        raise TypeError(f"This takes one dataset or its address, not a {type(dataset).__name__}.")
     return (dataset if isinstance(dataset, Dataset) else open_dataset(dataset))._view

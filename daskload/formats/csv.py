@@ -36,7 +36,7 @@ from daskload.formats.common.numbers import (
     read_value,
     value_rule,
 )
-from daskload.formats.common.scanning import NEWLINE, RETURN, byte_at, next_line, skip_blanks
+from daskload.formats.common.scanning import NEWLINE, RETURN, SPACE, byte_at, next_line, skip_blanks
 from daskload.formats.common.tables import names_in
 from daskload.formats.common.text import (
     BARE_CARRIAGE_RETURNS,
@@ -49,8 +49,9 @@ from daskload.formats.common.values import checked_indices, dense_entries
 
 _DELIMITERS = ("\t", ";", ",", " ")  # the first that the first line holds
 _MISSING = ("na", "n/a", "#n/a", "null", "none", "?")
-_BLANK_LINE = re.compile(rb"^\r*\n", re.MULTILINE)
-_STRAY_LINE_BREAK = re.compile(rb'\r[^\r\n]|^(?:[^"\n]*"[^"\n]*")*[^"\n]*"[^"\n]*$', re.MULTILINE)
+_BLANK_LINE = re.compile(rb"^[ \r]*\n", re.MULTILINE)
+_BARE_RETURN = re.compile(rb"\r[^\r\n]")
+_OPEN_QUOTE = re.compile(rb'^(?:[^"\n]*"[^"\n]*")*[^"\n]*"[^"\n]*$', re.MULTILINE)
 
 
 class _Table(NamedTuple):
@@ -99,7 +100,7 @@ FORMAT = Format(
 
 
 def _read_first_line(file: SourceFile, options: ReadOptions) -> _Table:
-    line = next((line for line in file.lines() if line.text), None)
+    line = next((line for line in file.lines() if line.text.strip()), None)
     if line is None:
         raise InputError(f"{file} is empty. It should have a line of numbers for each row.")
     if b"\r" in line.text:
@@ -180,6 +181,8 @@ class _Rows:
     def read(self) -> Iterator[Chunk]:
         row = self.first_row
         for chunk in self.range.chunks():
+            if bare := _BARE_RETURN.search(chunk.data.tobytes()):
+                raise self.range.file.error_in(chunk, bare.start(), BARE_CARRIAGE_RETURNS)
             if len(self.table.names) == 1 and (gap := _BLANK_LINE.search(chunk.data.tobytes())):
                 problem = (
                     "In a single column, that is an empty field. Fill it in, or remove the line."
@@ -200,7 +203,7 @@ class _Rows:
 
         def note(row: Any) -> str:
             faulty.append(row)
-            return "error"
+            return "error" if row.text.strip(" ") else "skip"
 
         try:
             table = arrow_csv.read_csv(
@@ -212,17 +215,17 @@ class _Rows:
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
             )
         except pa.ArrowInvalid as error:
-            if not faulty:
+            if not (faulty and faulty[-1].text.strip(" ")):
                 raise self._error(
                     chunk, 0, f"The lines from here on are not CSV: {error}."
                 ) from None
             problem = (
-                f"The line has {faulty[0].actual_columns} fields, and the first has {len(names)}. "
+                f"The line has {faulty[-1].actual_columns} fields, and the first has {len(names)}. "
                 "Give each line the same fields, with no titles or notes, and no decimal commas."
             )
-            raise self._error(chunk, faulty[0].number - 1, problem) from None
+            raise self._error(chunk, faulty[-1].number - len(faulty), problem) from None
         if len(table) != n_rows:
-            fault = _STRAY_LINE_BREAK.search(chunk.data.tobytes())
+            fault = _OPEN_QUOTE.search(chunk.data.tobytes())
             problem = "A field holds a line break. Close its quotes."
             raise self.range.file.error_in(chunk, fault.start() if fault else 0, problem)
         return table
@@ -269,11 +272,11 @@ class _Rows:
 
 @kernel
 def _find_row(text: Array, wanted: int) -> tuple[int, int]:
-    """Count lines that are not empty, up to number `wanted`. Returns the count and the position."""
+    """Count lines that are not blank, up to number `wanted`. Returns the count and the position."""
     position = n_rows = 0
     while position < len(text):
         first = position
-        while byte_at(text, first) == RETURN:
+        while byte_at(text, first) == RETURN or byte_at(text, first) == SPACE:
             first += 1
         if byte_at(text, first) != NEWLINE:
             if n_rows == wanted:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from daskload.core.errors import InputError
 from daskload.formats.common.base import FEATURES, LABELS, Format, Reading, Shape, Source
 from daskload.formats.common.row_lines import count_files, dialect_of, is_binary
 from daskload.formats.common.text import SourceFile
@@ -10,6 +11,8 @@ from daskload.formats.common.text import SourceFile
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options = reading.options
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=True)
+    if not any(each.total["rows"] for each in counted):
+        raise InputError(f"{files[0]} holds no rows. If it was cut short, fetch or write it again.")
     dialect = dialect_of(options, feature_base=1)
     dialect = dialect._replace(is_binary=is_binary(counted, options.n_labels))
     shapes = {FEATURES: Shape(None)}

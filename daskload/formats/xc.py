@@ -18,7 +18,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
             blanks_are_rows=int(blanks), n_features=n_features, n_labels=sum(n_labels)
         )
         shapes = {FEATURES: Shape(n_features)}
-        if n_labels:
+        if any(n_labels):
             shapes[LABELS] = Shape(n_labels[0], has_values=False)
         n_found, pieces = each.pieces(dialect, options)
         sources.append(Source(str(each.file), n_found, shapes, pieces))

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.core.errors import DatasetError
 from daskload.core.rows import Rows
 from daskload.dataset.view import Portion, View
 from daskload.formats import exports
@@ -40,6 +41,8 @@ def export(
     progress: bool | None,
 ) -> list[str]:
     writer, store = _export_named(format), view.store
+    if str(folder) == str(store.folder):
+        raise DatasetError(f"Other files in {folder} would stop Parquet readers. Export elsewhere.")
     with (
         running(scheduler, f"export {store.folder} to {folder}", progress=progress) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (

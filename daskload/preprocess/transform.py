@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.core.arrays import MIB, Array
-from daskload.core.errors import InputError
+from daskload.core.errors import DatasetError, InputError
 from daskload.core.gather import Selection
 from daskload.core.members import Members
 from daskload.core.rows import MatrixType
@@ -44,6 +44,10 @@ def transform(
     progress: bool | None,
 ) -> tuple[Store, list[Step] | None]:
     """Also returns the fitted steps, unless the work was found done."""
+    if not view.is_whole and str(folder) == str(view.store.folder):
+        raise DatasetError(
+            f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
+        )
     origin, fitted = _origin(view, steps), None
     with (
         running(
@@ -62,13 +66,19 @@ def transform(
             runner.backend.probe(
                 [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
             )
-            names, label_names = map(view.store.read_side_file, ("feature_names", "label_names"))
+            names, label_names = (_column_names(view.store, kind) for kind in ("feature", "label"))
             fitted = fit(
                 steps, names, label_names, lambda before: measure(view, runner, before, "fit")
             )
             manifest = _rewrite(view, fitted, origin, part_bytes, run, runner)
             destination.commit(manifest)
     return Store(folder, manifest), fitted
+
+
+def _column_names(store: Store, kind: str) -> list[str] | None:
+    """Failing names, their numbers in the source, so that other selections are told apart."""
+    names = store.read_side_file(f"{kind}_names")
+    return names or [f"#{n}" for n in store.read_side_file(f"source_{kind}s") or ()] or None
 
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
@@ -84,7 +94,7 @@ def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
         "n_bytes": n_bytes,
         "version": version,
     }
-    return {"sources": [source], "options": {"steps": described}}
+    return {"sources": [source], "options": {"steps": described, "view": view.id}}
 
 
 def _rewrite(

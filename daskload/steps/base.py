@@ -96,7 +96,7 @@ class Function(Step):
             or result.dtype.kind not in "biuf"
         ):
             raise InputError(
-                f"{self.name} was given {len(rows):,} rows and returned {result!r:.80}. It must "
+                f"{self.name} was given {len(rows):,} rows and returned {getattr(result, 'shape', type(result))}. It must "
                 "return a real matrix of as many rows; steps.DropRows drops rows."
             )
         dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")

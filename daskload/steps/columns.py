@@ -39,7 +39,7 @@ class SelectFeatures(Step):
         if (self.columns is None) == (self.min_count is None and self.top_k is None):
             raise ValueError("SelectFeatures takes either columns, or min_count and top_k.")
         if self.columns is not None:
-            given = np.atleast_1d(self.columns)
+            given = np.asarray([self.columns] if isinstance(self.columns, str) else self.columns)
             if given.ndim != 1 or given.dtype.kind not in "iuUO":
                 raise ValueError("columns must be a list of column numbers or of feature names.")
             object.__setattr__(self, "columns", given.tolist())

@@ -133,7 +133,7 @@ class SampledOutput(nn.Module):
             best = logits.topk(min(k, logits.shape[1]))
             scores.append(best.values)
             labels.append(best.indices + first)
-        best = torch.cat(scores, 1).topk(k)
+        best = torch.cat(scores, 1).topk(min(k, len(self.weight)))
         return best.values, torch.cat(labels, 1).gather(1, best.indices)
 
 

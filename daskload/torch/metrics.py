@@ -61,7 +61,10 @@ class RankingMetrics:
                 raise ValueError(
                     f"Scores of shape {tuple(predictions.shape)}, for labels of {matrix.shape}."
                 )
-            predictions = predictions.topk(min(depth, matrix.n_columns)).indices
+            scores, predictions = predictions.topk(min(depth, matrix.n_columns))
+            is_scored = ~scores.isnan()  # NaN sorts first, and a model that diverged earns nothing
+        else:
+            is_scored = torch.ones_like(predictions[:, :depth], dtype=torch.bool)
         if predictions.shape[1] < min(depth, matrix.n_columns):
             raise ValueError(f"Each row needs its {depth} best labels, not {predictions.shape[1]}.")
         best, matrix = predictions[:, :depth], matrix._replace(values=(matrix.values > 0).long())
@@ -70,7 +73,7 @@ class RankingMetrics:
                 f"There are {len(self._gains)} propensities, for {matrix.n_columns} labels."
             )
         is_repeat = (best[:, :, None] == best[:, None, :]).tril(-1).any(2)  # as in a padded list
-        hits, padded = matrix.dense(best) * ~is_repeat, matrix.padded()
+        hits, padded = matrix.dense(best) * (is_scored & ~is_repeat), matrix.padded()
         self._hits = _lengthened(self._hits.to(hits.device), padded.mask.shape[1] + 1)
         lines = functional.pad(self._to_depth(hits), (1, 0), value=1)
         self._hits.index_add_(0, padded.values.sum(1), lines)
