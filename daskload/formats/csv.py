@@ -205,11 +205,12 @@ class _Rows:
             faulty.append(row)
             return "error" if row.text.strip(" ") else "skip"
 
+        text = chunk.data.tobytes().decode(errors="replace").encode()  # `note` needs valid UTF-8
         try:
             table = arrow_csv.read_csv(
-                pa.py_buffer(chunk.data),
+                pa.py_buffer(text),
                 arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(chunk.data) + 1, column_names=names
+                    use_threads=False, block_size=len(text) + 1, column_names=names
                 ),
                 arrow_csv.ParseOptions(delimiter=self.table.delimiter, invalid_row_handler=note),
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),

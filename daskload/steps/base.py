@@ -96,7 +96,8 @@ class Function(Step):
             or result.dtype.kind not in "biuf"
         ):
             raise InputError(
-                f"{self.name} was given {len(rows):,} rows and returned {getattr(result, 'shape', type(result))}. It must "
+                f"{self.name} was given {len(rows):,} rows and returned "
+                f"{getattr(result, 'shape', type(result))}. It must "
                 "return a real matrix of as many rows; steps.DropRows drops rows."
             )
         dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")
