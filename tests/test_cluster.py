@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import fsspec
 import pytest
@@ -12,6 +13,7 @@ import daskload
 from daskload.core.arrays import GIB, MIB
 from daskload.preprocess.estimate import passes_and_parts
 from daskload.preprocess.plan import MAX_FAN_OUT, TASK_MEMORY_FACTOR, Grid, Sizes
+from daskload.preprocess.runner import Task, running
 
 
 @pytest.mark.parametrize("word", ["parse-", "part-"])
@@ -82,3 +84,23 @@ def test_tasks_fit_their_memory_and_the_fan_out_is_capped(n_bytes, memory):
     assert len(Grid.over(range(n_rows), sizes.fan_out).edges) <= MAX_FAN_OUT + 1
     _, n_parts = passes_and_parts(n_rows, 800 * n_rows, sizes)
     assert n_parts * sizes.part_bytes >= 800 * n_rows
+
+
+def test_a_failure_waits_for_tasks_that_are_still_running(client, tmp_path):
+    def slow():
+        (tmp_path / "started").touch()
+        time.sleep(1)
+        (tmp_path / "ended").touch()
+
+    def failing():
+        for _ in range(500):
+            time.sleep(0 if (tmp_path / "started").exists() else 0.01)
+        raise daskload.InputError("bad")
+
+    with (
+        pytest.raises(daskload.InputError),
+        running(client, "job", progress=False) as runner,
+        runner.stopping(lambda: None),
+    ):
+        runner.run("stage", [Task(slow, 1), Task(failing, 1)])
+    assert (tmp_path / "ended").exists()

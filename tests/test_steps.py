@@ -95,9 +95,8 @@ def test_each_step_equals_scikit_learn_on_real_data(real_data, tmp_path, name):
 @given(st.integers(0, 99), st.floats(0.1, 1))
 def test_stats_equal_numpy(tmp_path, seed, share):
     rng = np.random.default_rng(seed)
-    values = rng.choice([0, 0, 0, -2.5, 1, 7, np.nan, np.inf], (300, 6)) * (
-        rng.random((300, 1)) < 0.8
-    )
+    values = rng.choice([0, 0, 0, -2.5, 1, 7, np.nan, np.inf], (300, 6))
+    values[rng.random(300) > 0.8] = 0
     values[:, 4], values[:, 5] = 0, 1e9 + rng.random(300)
     labels = rng.choice([0, 0, 0, 1, -1], (300, 3))
     whole = daskload.convert(

@@ -1,6 +1,7 @@
 """A `distributed` cluster as the place where a job runs."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,6 @@ from distributed import (
     default_client,
     futures_of,
     get_worker,
-    wait,
 )
 
 from daskload.core.arrays import MIB
@@ -93,8 +93,10 @@ class ClusterBackend:
 
     def drain(self) -> None:
         # Cancelling would not do: it neither stops a running task nor waits for it.
-        with suppress(Exception):
-            wait(self._futures, timeout=_DRAIN_SECONDS)
+        # Nor would `distributed.wait`, which works only with the default client.
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while time.monotonic() < deadline and not all(future.done() for future in self._futures):
+            time.sleep(0.05)
 
     def close(self) -> None:
         self._futures = []
