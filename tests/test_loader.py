@@ -229,7 +229,7 @@ def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monke
     kept = []
     for batch in Loader(dataset, 200, buffer_bytes=6000):
         kept.append(batch)
-        assert sum(ref() is not None for ref in alive) <= 9 < 30
+        assert sum(ref() is not None for ref in alive) <= 9
     assert len(alive) > 30
     assert not any(ref() is not None for ref in alive)
     cached = Loader(dataset, 100, cache="memory")

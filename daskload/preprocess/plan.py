@@ -25,6 +25,11 @@ ROW_BYTES = 40  # what assembling costs for a row, even an empty one
 TASK_MEMORY_FACTOR = 3  # a task's peak, in units of part_bytes
 
 
+def affordable_part_bytes(thread_memory: int) -> int:
+    """Half of the memory is left to Python, the libraries and the allocator."""
+    return max(thread_memory // (2 * TASK_MEMORY_FACTOR), MIB)
+
+
 @dataclass(frozen=True, slots=True)
 class Sizes:
     range_bytes: int  # of text in a parse task
@@ -42,9 +47,7 @@ class Sizes:
     ) -> Sizes:
         """Grow tasks until one round of buckets will do, as far as a thread's memory allows."""
         wanted = min(max(n_input_bytes // 200, 48 * MIB), GIB)
-        # Half of the memory is left to Python, the libraries and the allocator.
-        affordable = max(thread_memory // (2 * TASK_MEMORY_FACTOR), MIB)
-        part_bytes = part_bytes or min(wanted, affordable)
+        part_bytes = part_bytes or min(wanted, affordable_part_bytes(thread_memory))
         return cls(range_bytes or max(part_bytes * 2 // 3, MIB), part_bytes, MAX_FAN_OUT)
 
 

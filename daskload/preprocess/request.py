@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -17,6 +16,7 @@ from daskload.formats.common.base import Format, Reading, ReadOptions, Source
 from daskload.formats.common.finding import find_files
 from daskload.formats.common.registry import format_named
 from daskload.formats.common.text import SourceFile
+from daskload.store.destination import unknown_version
 from daskload.store.location import Location, StorageError
 from daskload.store.manifest import RowOrder
 from daskload.store.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
@@ -71,7 +71,12 @@ class Input:
         stamps = [(str(file), *file.stamp) for file in self.files]
         stamps += [arrays.stamp_of(array) for array in self.arrays]
         return [
-            {"role": role, "name": name, "n_bytes": n_bytes, "version": version or _unknown()}
+            {
+                "role": role,
+                "name": name,
+                "n_bytes": n_bytes,
+                "version": version or unknown_version(),
+            }
             for name, n_bytes, version in stamps
         ]
 
@@ -133,11 +138,6 @@ class Request:
     @property
     def inputs(self) -> list[Input]:
         return [self.features, self.labels] if self.labels else [self.features]
-
-
-def _unknown() -> str:
-    """A version that matches no other, for a source that cannot show that it is unchanged."""
-    return f"unknown-{secrets.token_hex(8)}"
 
 
 def _read_options(given: Mapping[str, Any]) -> ReadOptions:

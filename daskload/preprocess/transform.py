@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from daskload.core.gather import Selection
 from daskload.core.members import Members
 from daskload.core.rows import MatrixType
 from daskload.dataset.view import Portion, View
-from daskload.preprocess.plan import TASK_MEMORY_FACTOR
+from daskload.preprocess.plan import affordable_part_bytes
 from daskload.preprocess.probe import build
 from daskload.preprocess.progress import report
 from daskload.preprocess.receipts import Once, surviving_part
@@ -24,7 +23,7 @@ from daskload.preprocess.stats import UNEVEN_BLOCKS, measure
 from daskload.steps.base import Function, Step
 from daskload.steps.fitting import apply, fit
 from daskload.steps.storing import to_json
-from daskload.store.destination import Run, writing
+from daskload.store.destination import Run, unknown_version, writing
 from daskload.store.location import Location
 from daskload.store.manifest import Manifest, Part, Schema, checksum
 from daskload.store.reader import Store
@@ -59,9 +58,7 @@ def transform(
     ):
         manifest = destination.finished(origin)
         if manifest is None:
-            part_bytes = min(
-                _PART_BYTES, max(runner.backend.thread_memory() // (2 * TASK_MEMORY_FACTOR), MIB)
-            )
+            part_bytes = min(_PART_BYTES, affordable_part_bytes(runner.backend.thread_memory()))
             run = destination.start([build(), origin, part_bytes])
             runner.backend.probe(
                 [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
@@ -83,9 +80,7 @@ def _column_names(store: Store, kind: str) -> list[str] | None:
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
     has_code = any(isinstance(step, Function) for step in steps)
-    version = (
-        f"unknown-{secrets.token_hex(8)}" if has_code else f"{view.store.manifest.id}-{view.id}"
-    )
+    version = unknown_version() if has_code else f"{view.store.manifest.id}-{view.id}"
     n_bytes = sum(part.n_bytes for part in view.store.manifest.parts)
     described = f"{', '.join(map(repr, steps)):.300} ({checksum(list(map(to_json, steps))):08x})"
     source = {

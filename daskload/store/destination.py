@@ -224,6 +224,11 @@ def writing(
             raise
 
 
+def unknown_version() -> str:
+    """A version that matches no other, for a source that cannot show that it is unchanged."""
+    return f"unknown-{secrets.token_hex(8)}"
+
+
 def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -> Location:
     """A folder of our own, the same on each rerun, that holds the work for one destination."""
     if scratch is None and (folder.is_local or on_cluster):
