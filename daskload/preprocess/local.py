@@ -62,7 +62,8 @@ class LocalBackend:
                 on_result(key[1], result)
 
         options = {"pool": self._pool, "chunksize": 1} if self._pool else {}
-        get = dask.base.get_scheduler(scheduler=self._scheduler)
+        # Not `get_scheduler`, which spends a quarter of a second importing `distributed`.
+        get = dask.base.named_schedulers[self._scheduler]
         try:
             get(
                 bag.dask,
