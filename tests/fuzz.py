@@ -124,7 +124,8 @@ def check(seed, folder):
     rng = random.Random(seed)
     suffix = rng.choice(list(FORMATS))
     header, make_line, read = FORMATS[suffix]
-    body = bytearray("".join(f"{make_line(rng)}\n" for _ in range(rng.randint(1, 9))).encode())
+    lines = "".join(f"{make_line(rng)}\n" for _ in range(rng.randint(1, 9)))
+    body = bytearray(lines.encode() * rng.choice([1, 3]))  # a repeated line is read by its layout
     for _ in range(rng.randint(1, 3)):
         place = rng.randint(0, len(body))
         body[place : place + rng.choice([0, 0, 1, 3])] = rng.choice(SPLICES)

@@ -121,6 +121,18 @@ def test_skewed_rows_are_split_until_parts_fit(tmp_path, monkeypatch, shuffle):
         assert n_rows == 1 or 16 * sum(g["n_feature_entries"] for g in part["row_groups"]) <= 10_000
 
 
+@pytest.mark.parametrize("n_columns", [2**24, 2**24 + 1])
+@pytest.mark.parametrize("field", ["real", "pattern"])
+def test_keys_at_the_limit_of_32_bits(convert_text, monkeypatch, n_columns, field):
+    monkeypatch.setattr(plan, "MAX_FAN_OUT", 4)  # buckets of 2**8 rows, which are split again
+    cells = [(row, column) for row in range(1024) for column in (row, n_columns - 1)]
+    lines = (f"{row + 1} {column + 1}{' 1' * (field == 'real')}\n" for row, column in cells[::-1])
+    text = f"{REAL.replace('real', field)}1024 {n_columns} 2048\n{''.join(lines)}"
+    features = convert_text(text, part_bytes=10_000).to_scipy()[0].tocoo()
+    assert list(zip(features.row, features.col, strict=True)) == cells
+    assert (features.data == 1).all()
+
+
 def test_duplicates_are_summed_in_source_order_before_rounding(convert_text):
     text = REAL + "1 2 6\n1 1 100000001\n1 2 1e17\n1 2 1\n1 1 -100000000\n1 2 -1e17\n1 2 0.5\n"
     assert dense(convert_text(text, range_bytes=1)) == [[1, 0.5]]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from daskload.formats.common.line_layouts import no_layouts
 from daskload.formats.common.mtx_kernels import parse_entries
 from daskload.formats.common.numbers import FRACTION, INEXACT, NOT_A_NUMBER, TOO_LARGE, value_rule
 
@@ -22,7 +23,9 @@ def parse(tokens, dtype="float64", is_whole=False):
         )
         rows, columns, words = np.empty((3, len(tokens) + 1), np.int64)
         rule = value_rule(dtype, is_whole=is_whole)
-        n, fault, _ = parse_entries(text, (1, 1), 1, True, True, rule, rows, columns, words)
+        n, fault, _ = parse_entries(
+            text, (1, 1), 1, True, True, rule, no_layouts(), rows, columns, words
+        )
         results.append(fault or words[:n].tolist())
     assert results[0] == results[1]
     return results[0]

@@ -36,6 +36,10 @@ def _pointer(builder: Any, address: Any, element: Any = _I8) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
+def _load_vector(builder: Any, address: Any, element: Any, length: int) -> Any:
+    return builder.load(_pointer(builder, address, ir.VectorType(element, length)), align=1)
+
+
 @_instruction(types.int64(types.uint64))
 def trailing_zeros(builder: Any, word: Any) -> Any:
     return builder.cttz(word, cgutils.false_bit)
@@ -99,11 +103,35 @@ def bytes_outside(builder: Any, address: Any, lowest: Any, n_values: Any) -> Any
         first = builder.insert_element(vector(ir.Undefined), byte, _I32(0))
         return builder.shuffle_vector(first, first, ir.VectorType(_I32, 32)(None))
 
-    shifted = builder.sub(
-        builder.load(_pointer(builder, address, vector), align=1), repeated(lowest)
-    )
+    shifted = builder.sub(_load_vector(builder, address, _I8, 32), repeated(lowest))
     is_outside = builder.icmp_unsigned(">=", shifted, repeated(n_values))
     return builder.zext(builder.bitcast(is_outside, _I32), _I64)
+
+
+@_instruction(types.boolean(types.int64, types.int64, types.int64))
+def fits_ranges(builder: Any, address: Any, lowest: Any, leeway: Any) -> Any:
+    """Whether each of 32 bytes exceeds its own `lowest` by no more than its own `leeway`."""
+    found, lowest, leeway = (_load_vector(builder, a, _I8, 32) for a in (address, lowest, leeway))
+    is_outside = builder.icmp_unsigned(">", builder.sub(found, lowest), leeway)
+    return builder.icmp_unsigned("==", builder.bitcast(is_outside, _I32), _I32(0))
+
+
+@_instruction(types.UniTuple(types.int64, 6)(types.int64, types.int64, types.int64))
+def digit_runs(builder: Any, address: Any, starts: Any, masks: Any) -> Any:
+    """The numbers in six words of text. Each has a start, from `address`, and a mask of digits."""
+    words = ir.VectorType(_I64, 6)(None)
+    for i in range(6):
+        start = builder.load(_pointer(builder, builder.add(starts, _I64(8 * i)), _I64))
+        word = builder.load(_pointer(builder, builder.add(address, start), _I64), align=1)
+        words = builder.insert_element(words, word, _I32(i))
+    words = builder.and_(words, _load_vector(builder, masks, _I64, 6))
+    # Join neighbouring digits into pairs, the pairs into fours, and the fours into one.
+    for bits, scale in (8, 10), (16, 100), (32, 10_000):
+        lanes = ir.VectorType(ir.IntType(2 * bits), 6 * 32 // bits)
+        words = builder.bitcast(words, lanes)
+        first = builder.mul(builder.and_(words, lanes(2**bits - 1)), lanes(scale))
+        words = builder.add(first, builder.lshr(words, lanes(bits)))
+    return cgutils.pack_array(builder, [builder.extract_element(words, _I32(i)) for i in range(6)])
 
 
 @_instruction(types.none(types.int64, types.int64))

@@ -22,6 +22,7 @@ i64: Any = np.int64
 u32: Any = np.uint32
 u64: Any = np.uint64
 
+_MARKS_OF_KERNELS = "@kernel", "@called", "@inlined", "intrinsic"
 _OPTIONS = {"boundscheck": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
@@ -36,9 +37,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Numba watches only the kernel's own file, and would miss a change to a helper.
-        return super()._index_key(sig, codegen), source_digest(
-            containing="@kernel|@inlined|intrinsic"
-        )
+        return super()._index_key(sig, codegen), source_digest(*_MARKS_OF_KERNELS)
 
 
 def kernel(function: Function) -> Function:

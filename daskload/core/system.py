@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import sys
 from contextlib import suppress
 from functools import cache
@@ -12,11 +11,11 @@ import psutil
 
 
 @cache
-def source_digest(containing: str = "") -> str:
-    """A digest of this package's source files, or of those in which a pattern occurs."""
+def source_digest(*words: str) -> str:
+    """A digest of this package's source files, or of those in which one of `words` occurs."""
     paths = sorted(Path(__file__).parents[1].rglob("*.py"), key=Path.as_posix)
     texts = (path.read_text(encoding="utf-8") for path in paths)
-    chosen = "".join(text for text in texts if re.search(containing, text))
+    chosen = "".join(text for text in texts if not words or any(w in text for w in words))
     return hashlib.sha256(chosen.encode()).hexdigest()[:8]
 
 

@@ -23,6 +23,7 @@ from daskload.formats.common.base import (
     Source,
     Tally,
 )
+from daskload.formats.common.line_layouts import no_layouts
 from daskload.formats.common.mtx_header import Header, read_header
 from daskload.formats.common.numbers import (
     DECIMAL_COMMA,
@@ -105,6 +106,7 @@ class _Piece:
             not header.is_array,
             header.has_values,
             value_rule(dtype, is_whole=header.is_whole and not self.options.is_labels),
+            no_layouts(),
             rows,
             columns,
             values,

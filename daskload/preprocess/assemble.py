@@ -51,20 +51,24 @@ class Assemble:
         records = self.spiller.read(slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T
-        cuts, n_records = np.ascontiguousarray(cuts), len(records) // slices.width
+        cuts, n_records = np.ascontiguousarray(cuts), len(records)
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
         entries, spare = (pooled(2 * largest_bucket, np.int64) for _ in range(2))
         offsets = np.zeros(len(ids) + 1, np.int64)
         indices = pooled(n_records, type.index_dtype)
         values = pooled(n_records * type.has_values, type.dtype)
         rule = value_rule(type.dtype, is_whole=self.target.is_whole and role == FEATURES)
-        width, bits = slices.width, self.spiller.column_bits
+        bits, mask, has_values = (
+            slices.type.column_bits,
+            slices.type.key_mask,
+            slices.type.has_values,
+        )
         for bucket, first in enumerate(edges[:-1].tolist()):
             ends = np.zeros(edges[bucket + 1] - first, np.int64)
-            gather_rows(records, width, cuts[bucket], cuts[bucket + 1], first, bits, ends, entries)
+            gather_rows(records, cuts[bucket], cuts[bucket + 1], first, bits, mask, ends, entries)
             own = offsets[first - edges[0] :]
             fault, row, column = emit_rows(
-                entries, ends, spare, width == 2, rule, role == LABELS, own, indices, values
+                entries, ends, spare, has_values, rule, role == LABELS, own, indices, values
             )
             if fault:
                 source_row = ids[first - edges[0] + row] + 1

@@ -68,12 +68,11 @@ def open_sources(request: Request, sizes: Sizes, runner: Runner) -> Stack:
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     with _unchanging(request):
         stack = open_sources(request, sizes, runner)
-        widths = {role: 1 + shape.has_values for role, shape in stack.shapes.items()}
-        spiller = Spiller(run, sizes, stack.column_bits, widths)
         grid = Grid.over(range(stack.n_rows), sizes.fan_out)
+        spiller = Spiller(run, sizes, stack.record_types(grid.shift))
         parsed = _parse(request, stack, grid, spiller, runner)
     spills = [spill for result in parsed for spill in result.spills]
-    runs = _split_to_fit(Buckets.of(grid, spills, widths), spiller, runner)
+    runs = _split_to_fit(Buckets.of(grid, spills, spiller.types), spiller, runner)
     first = stack.sources[0].source
     types = _matrix_types(stack, parsed, request.features.options.dtype)
     target = Target(
@@ -162,7 +161,7 @@ def _split_to_fit(buckets: Buckets, spiller: Spiller, runner: Runner) -> list[Bu
             spills[work.grid].append(spill)
         runs = [run for run in runs if not run.needs_splitting(sizes.part_bytes)]
         for grid in grids:
-            runs += Buckets.of(grid, spills[grid], spiller.widths).cut(sizes.part_bytes)
+            runs += Buckets.of(grid, spills[grid], spiller.types).cut(sizes.part_bytes)
     return sorted(runs, key=lambda run: run.positions.start)
 
 

@@ -29,7 +29,8 @@ def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimat
     with running(scheduler, "plan a conversion", progress=progress) as runner:
         sizes = choose_sizes(request, runner)
         stack = open_sources(request, sizes, runner)
-    n_entries = spill_bytes = output_bytes = 0
+    types = stack.record_types(Grid.over(range(stack.n_rows), sizes.fan_out).shift)
+    n_entries = spill_bytes = file_bytes = output_bytes = 0
     for source, _, roles in stack.sources:
         role, shape = roles[FEATURES], stack.shapes[roles[FEATURES]]
         n_own = source.n_entries
@@ -37,7 +38,8 @@ def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimat
             n_own = sum(piece.n_bytes for piece in source.pieces) // _TEXT_BYTES_PER_ENTRY
         dtype = request.features.options.dtype if role == FEATURES else "float32"
         n_entries += n_own
-        spill_bytes += n_own * 8 * (1 + shape.has_values)
+        spill_bytes += n_own * types[role].budget_bytes
+        file_bytes += n_own * types[role].dtype.itemsize
         output_bytes += (
             n_own * MatrixType(shape.n_columns or 0, dtype, shape.has_values).entry_bytes
         )
@@ -49,7 +51,7 @@ def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimat
         partition_tasks=n_passes * -(-spill_bytes // sizes.spill_bytes),
         assemble_tasks=n_parts,
         scratch=str(scratch_root(request.folder, request.scratch, runner.backend.is_cluster)),
-        scratch_bytes=(1 + n_passes) * spill_bytes,
+        scratch_bytes=(1 + n_passes) * file_bytes,
         output_bytes=output_bytes + 8 * stack.n_rows,
         task_memory_bytes=TASK_MEMORY_FACTOR * sizes.part_bytes,
     )

@@ -63,7 +63,7 @@ class LocalBackend:
 
         options = {"pool": self._pool, "chunksize": 1} if self._pool else {}
         # Not `get_scheduler`, which spends a quarter of a second importing `distributed`.
-        get = dask.base.named_schedulers[self._scheduler]
+        get: Any = dask.base.named_schedulers[self._scheduler]
         try:
             get(
                 bag.dask,

@@ -13,7 +13,7 @@ from daskload.core.arrays import Array, pooled
 from daskload.formats.common.base import FEATURES, LABELS, Awaiting, Entries, Piece
 from daskload.preprocess.plan import Grid, Slices, SpillIndex
 from daskload.preprocess.progress import report
-from daskload.preprocess.spill import Spiller, pack
+from daskload.preprocess.spill import BUCKET_DTYPE, Spiller, pack
 from daskload.preprocess.stack import too_wide
 from daskload.store.manifest import RowOrder
 
@@ -70,7 +70,12 @@ class Partition:
     spiller: Spiller
 
     def __call__(self) -> SpillIndex:
-        return self.spiller.write(self.name, self.role, self.spiller.read(self.slices), self.grid)
+        records = self.spiller.read(self.slices)
+        buckets = self.slices.type.rows(records, self.grid.start)
+        buckets >>= self.grid.shift
+        return self.spiller.write(
+            self.name, self.role, records, buckets.astype(BUCKET_DTYPE), self.grid
+        )
 
 
 def _has_weights(values: Array | None) -> bool:
@@ -82,19 +87,22 @@ class _Buffer:
 
     def __init__(self, task: Parse, role: str) -> None:
         self.n_columns = 0
-        self._task, self._role, self._width = task, role, task.spiller.widths[role]
-        self._capacity = task.spiller.sizes.spill_bytes // (8 * self._width)
-        self._records = pooled(self._capacity * self._width, np.int64)
+        self._task, self._role, self._type = task, role, task.spiller.types[role]
+        self._capacity = task.spiller.sizes.spill_bytes // self._type.budget_bytes
+        self._records = pooled(self._capacity, self._type.dtype)
+        self._buckets = pooled(self._capacity, BUCKET_DTYPE)
         self._n_held = 0
         self._spills: list[SpillIndex] = []
 
     def add(self, entries: Entries) -> None:
-        task, column_bits = self._task, self._task.spiller.column_bits
+        task, column_bits = self._task, self._type.column_bits
         rows, columns, values = entries
         self.n_columns = max(self.n_columns, int(columns.max()) + 1)
         if self.n_columns > 2**column_bits:
             raise too_wide(task.source_name, self._role, self.n_columns, column_bits)
-        if values is None and self._width == 2:  # a pattern, stacked with files that have values
+        if (
+            values is None and self._type.has_values
+        ):  # a pattern, stacked with files that have values
             is_integer = self._role == FEATURES and task.dtype == "int64"
             values = np.ones(len(rows), np.int64 if is_integer else np.float64)
         words = columns if values is None else values.view(np.int64)
@@ -102,8 +110,8 @@ class _Buffer:
         positions = task.order.positions(rows, task.grid.stop)
         while len(positions):
             n = min(len(positions), self._capacity - self._n_held)
-            free = self._records[self._n_held * self._width :]
-            pack(positions[:n], columns[:n], words[:n], column_bits, self._width, free)
+            free = self._records[self._n_held :], self._buckets[self._n_held :]
+            pack(positions[:n], columns[:n], words[:n], column_bits, task.grid.shift, *free)
             positions, columns, words = positions[n:], columns[n:], words[n:]
             self._n_held += n
             if self._n_held == self._capacity:
@@ -115,7 +123,7 @@ class _Buffer:
         return self._spills
 
     def _spill(self) -> None:
-        task, records = self._task, self._records[: self._n_held * self._width]
+        task, held = self._task, (self._records[: self._n_held], self._buckets[: self._n_held])
         name = f"{task.name}-{self._role}-{len(self._spills)}"
-        self._spills.append(task.spiller.write(name, self._role, records, task.grid))
+        self._spills.append(task.spiller.write(name, self._role, *held, task.grid))
         self._n_held = 0

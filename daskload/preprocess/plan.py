@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskload.core.arrays import GIB, MIB, Array, cut_by_size
+from daskload.preprocess.records import RecordType
 
 MAX_FAN_OUT = 512  # more buckets would make slices too small to be worth a request
 ROW_BYTES = 40  # what assembling costs for a row, even an empty one
@@ -74,23 +75,23 @@ class SpillIndex(NamedTuple):
     name: str
     role: str
     offsets: list[int]  # in records
-    sums: list[int]  # of all words before the edge, wrapping: a checksum for any run of buckets
+    sums: list[int]  # of the 32-bit words before the edge: a checksum for any run of buckets
 
 
 @dataclass(frozen=True, slots=True)
 class Slices:
     """One matrix's records for a run of buckets: a slice of each spill, in source order."""
 
-    width: int  # words in a record: its key, then perhaps its value
+    type: RecordType
     names: list[str]
     offsets: Array  # (spills, edges)
     sums: Array
 
     @classmethod
-    def of(cls, spills: Sequence[SpillIndex], width: int, n_edges: int) -> Slices:
+    def of(cls, spills: Sequence[SpillIndex], type: RecordType, n_edges: int) -> Slices:
         offsets = np.array([spill.offsets for spill in spills], np.int64).reshape(-1, n_edges)
         sums = np.array([spill.sums for spill in spills], np.int64).reshape(-1, n_edges)
-        return cls(width, [spill.name for spill in spills], offsets, sums)
+        return cls(type, [spill.name for spill in spills], offsets, sums)
 
     @property
     def lengths(self) -> Array:
@@ -99,19 +100,19 @@ class Slices:
 
     @property
     def n_bytes(self) -> int:
-        return int(self.lengths.sum()) * 8 * self.width
+        return int(self.lengths.sum()) * self.type.budget_bytes
 
     def narrowed(self, buckets: range) -> Slices:
         edges = slice(buckets.start, buckets.stop + 1)
         used = np.flatnonzero(self.offsets[:, buckets.stop] > self.offsets[:, buckets.start])
         names = [self.names[i] for i in used]
-        return Slices(self.width, names, self.offsets[used, edges], self.sums[used, edges])
+        return Slices(self.type, names, self.offsets[used, edges], self.sums[used, edges])
 
     def split(self, n_bytes: int) -> Iterator[Slices]:
         """Runs of slices that each fit in `n_bytes`."""
-        for run in cut_by_size(self.lengths * 8 * self.width, n_bytes):
+        for run in cut_by_size(self.lengths * self.type.budget_bytes, n_bytes):
             own = slice(run.start, run.stop)
-            yield Slices(self.width, self.names[own], self.offsets[own], self.sums[own])
+            yield Slices(self.type, self.names[own], self.offsets[own], self.sums[own])
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +123,13 @@ class Buckets:
     slices: Mapping[str, Slices]
 
     @classmethod
-    def of(cls, grid: Grid, spills: Sequence[SpillIndex], widths: Mapping[str, int]) -> Buckets:
+    def of(
+        cls, grid: Grid, spills: Sequence[SpillIndex], types: Mapping[str, RecordType]
+    ) -> Buckets:
         edges = grid.edges
         slices = {
-            role: Slices.of([spill for spill in spills if spill.role == role], width, len(edges))
-            for role, width in widths.items()
+            role: Slices.of([spill for spill in spills if spill.role == role], type, len(edges))
+            for role, type in types.items()
         }
         return cls(edges, slices)
 
@@ -155,5 +158,5 @@ class Buckets:
     def _bucket_bytes(self) -> Array:
         n_bytes = np.diff(self.edges) * ROW_BYTES
         for slices in self.slices.values():
-            n_bytes += np.diff(slices.offsets.sum(axis=0)) * 8 * slices.width
+            n_bytes += np.diff(slices.offsets.sum(axis=0)) * slices.type.budget_bytes
         return n_bytes

@@ -6,7 +6,7 @@ import numpy as np
 
 from daskload.core.arrays import Array
 from daskload.core.intrinsics import bits_to_float, float_to_bits
-from daskload.core.jit import called, kernel, u64
+from daskload.core.jit import called, i64, kernel, u64
 from daskload.formats.common.numbers import (
     FLOAT32_OVERFLOW,
     INEXACT,
@@ -22,11 +22,11 @@ _INSERTION_RUN = 32
 @kernel
 def gather_rows(
     records: Array,
-    width: int,
     starts: Array,
     stops: Array,
     first_position: int,
     column_bits: int,
+    key_mask: int,
     ends: Array,
     entries: Array,
 ) -> None:
@@ -34,21 +34,24 @@ def gather_rows(
 
     `entries` receives (column, value) pairs, and `ends`, all zeros, where each row's end.
     """
+    first_key, column_mask = first_position << column_bits, (1 << column_bits) - 1
     for span in range(len(starts)):
-        for i in range(starts[span] * width, stops[span] * width, width):
-            ends[u64((records[u64(i)] >> column_bits) - first_position)] += 1
+        own = records[starts[span] : stops[span]]
+        for i in range(len(own)):
+            ends[u64((i64(own[i].key) - first_key & key_mask) >> column_bits)] += 1
     total = 0
     for row in range(len(ends)):
         ends[row], total = total, total + ends[row]
-    column_mask = (1 << column_bits) - 1
     for span in range(len(starts)):
-        for i in range(starts[span] * width, stops[span] * width, width):
-            key = records[u64(i)]
-            row = u64((key >> column_bits) - first_position)
+        own = records[starts[span] : stops[span]]
+        for i in range(len(own)):
+            key = i64(own[i].key) - first_key & key_mask
+            row = u64(key >> column_bits)
             place = ends[row]
             ends[row] = place + 1
             entries[u64(2 * place)] = key & column_mask
-            entries[u64(2 * place + 1)] = records[u64(i + width - 1)]
+            for word in range(len(own[i].value)):
+                entries[u64(2 * place + 1)] = own[i].value[word]
 
 
 @called

@@ -17,6 +17,7 @@ from daskload.formats.common.base import (
     Shape,
     Source,
 )
+from daskload.preprocess.records import RecordType
 from daskload.preprocess.request import Request
 
 MAX_ROWS = 2**36
@@ -39,6 +40,10 @@ class Stack:
     def column_bits(self) -> int:
         """A position and a column share one int64 while they are sorted."""
         return 63 - max(self.n_rows - 1, 1).bit_length()
+
+    def record_types(self, bucket_bits: int) -> dict[str, RecordType]:
+        shapes = self.shapes.items()
+        return {role: RecordType.of(own, bucket_bits, self.column_bits) for role, own in shapes}
 
 
 def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack:

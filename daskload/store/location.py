@@ -29,6 +29,7 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|cookie|connecti
 _VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "modificationTime")
 _TEMPORARY_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 _UPLOAD_BYTES = 2**24
+_LOCAL = LocalFileSystem()  # looking it up for each read would cost more than a small read
 _IGNORES_RANGES = "the server ignores Range requests. Use one that honours them, or a local copy"
 
 
@@ -73,7 +74,7 @@ class Location:
 
     @property
     def fs(self) -> Any:
-        return fsspec.url_to_fs(self.url, **self.options)[0]
+        return _LOCAL if self.is_local else fsspec.url_to_fs(self.url, **self.options)[0]
 
     @property
     def is_web(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from daskload.core.arrays import Array
 from daskload.core.intrinsics import bytes_outside, load_byte, rarely_called, trailing_zeros
 from daskload.core.jit import called, i64, inlined, kernel, u64
+from daskload.formats.common.line_layouts import find_slot, learn_layout, read_by_layout
 from daskload.formats.common.numbers import (
     FIRST_FREE_FAULT,
     NOT_A_NUMBER,
@@ -115,6 +116,11 @@ def _read_tidy_line(
     return position + length + 1, row, column, value
 
 
+@inlined
+def _is_inside(row: int, column: int, shape: tuple[int, int]) -> Any:
+    return u64(row) < u64(shape[0]) and u64(column) < u64(shape[1])
+
+
 @kernel
 def parse_entries(
     text: Array,
@@ -123,16 +129,31 @@ def parse_entries(
     has_indices: bool,
     has_values: bool,
     rule: int,
+    layouts: Array,
     rows: Array,
     columns: Array,
     values: Array,
 ) -> tuple[int, int, int]:
-    """Parse whole lines into the arrays. Returns (entries, fault, the fault's position)."""
+    """Parse whole lines into the arrays. Returns (entries, fault, the fault's position).
+
+    A line goes to the quickest of three readers that can take it. Only the last reports faults.
+    """
     position = n_entries = 0
+    base *= has_indices
     while position < len(text):
+        length, slot = find_slot(text, position)
+        while length:
+            following = find_slot(text, position + length)  # early, to overlap with the rest
+            is_read, row, column, value = read_by_layout(text, position, layouts[slot], rule)
+            if not (is_read and _is_inside(row - base, column - base, shape)):
+                break
+            i = u64(n_entries)
+            rows[i], columns[i], values[i] = row - base, column - base, value
+            position, n_entries = position + length, n_entries + 1
+            length, slot = following
         end, row, column, value = _read_tidy_line(text, position, has_values, rule)
         row, column = row - base, column - base
-        if not (end and has_indices and u64(row) < u64(shape[0]) and u64(column) < u64(shape[1])):
+        if not (end and has_indices and _is_inside(row, column, shape)):
             end, fault, row, column, value = _read_any_line(
                 text, position, shape, base, has_indices, has_values, rule
             )
@@ -141,6 +162,8 @@ def parse_entries(
                 continue
             if fault:
                 return n_entries, fault, end
+        if length and not layouts[slot].is_taken:
+            learn_layout(text[position:end], layouts[slot], has_indices, has_values)
         rows[u64(n_entries)], columns[u64(n_entries)], values[u64(n_entries)] = row, column, value
         position, n_entries = end, n_entries + 1
     return n_entries, 0, 0

@@ -11,7 +11,7 @@ import numpy as np
 from daskload.core.arrays import Array
 from daskload.core.intrinsics import float_to_bits, load_byte, rarely_called, trailing_zeros
 from daskload.core.jit import called, i64, inlined, u64
-from daskload.formats.common.rounding import nearest_float
+from daskload.formats.common.rounding import MAX_EXACT_EXPONENT, nearest_float, scale_exactly
 from daskload.formats.common.scanning import (
     MINUS,
     PLUS,
@@ -69,9 +69,14 @@ DECIMAL_COMMA = (
 
 
 @inlined
-def _read_sign(text: Array, position: int) -> tuple[int, Any]:
+def read_sign(text: Array, position: int) -> tuple[int, Any]:
     byte = byte_at(text, position)
     return position + ((byte == MINUS) | (byte == PLUS)), byte == MINUS
+
+
+@inlined
+def is_exponent_letter(byte: int) -> Any:
+    return byte | _LOWER_CASE == _E or byte | _LOWER_CASE == _D
 
 
 @called
@@ -94,9 +99,8 @@ def _read_decimal(text: Array, start: int) -> tuple[int, Any, int, bool]:
         end += 1
     if end - start == is_fraction:
         return start, mantissa, 0, False
-    letter = byte_at(text, end) | _LOWER_CASE
-    if letter == _E or letter == _D:
-        position, is_negative = _read_sign(text, end + 1)
+    if is_exponent_letter(byte_at(text, end)):
+        position, is_negative = read_sign(text, end + 1)
         written = 0
         while is_digit(byte_at(text, position)):
             written = min(10 * written + byte_at(text, position) - ZERO, 10**12)
@@ -163,7 +167,7 @@ def _fault_of_large(value: float, mantissa: Any, exponent: int, is_cut: bool, ru
 @called
 def _read_any_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
     rarely_called()
-    start, is_negative = _read_sign(text, position)
+    start, is_negative = read_sign(text, position)
     end, mantissa, exponent, is_cut = _read_decimal(text, start)
     if end == start:
         return _read_word(text, start, is_negative, rule)
@@ -173,6 +177,12 @@ def _read_any_value(text: Array, position: int, rule: int) -> tuple[int, int, An
     value = nearest_float(text, start, mantissa, exponent, is_cut)
     fault = _fault_of_large(value, mantissa, exponent, is_cut, rule) if value > 2.0**24 else 0
     return end, fault, float_to_bits(value) | i64(is_negative) << 63
+
+
+@inlined
+def _plain_limit(rule: int) -> float:
+    """Below this, a value suits every dtype."""
+    return 2.0**24 if rule & RULE_WHOLE else FLOAT32_OVERFLOW
 
 
 @inlined
@@ -195,8 +205,7 @@ def _scan_usual_decimal(address: int) -> tuple[int, Any, int]:
             address + length + 1, n_digits
         )
         length, exponent = length + 1 + n_digits, -n_digits
-    letter = load_byte(address + length) | _LOWER_CASE
-    if letter == _E or letter == _D:
+    if is_exponent_letter(load_byte(address + length)):
         sign = load_byte(address + length + 1)
         length += 1 + ((sign == MINUS) | (sign == PLUS))
         n_digits = trailing_zeros(marks >> u64(length))
@@ -208,6 +217,17 @@ def _scan_usual_decimal(address: int) -> tuple[int, Any, int]:
 
 
 @inlined
+def exact_value(mantissa: int, exponent: int, is_negative: bool, rule: int) -> tuple[Any, Any]:
+    """For a mantissa below 2**53, as (whether the plainest arithmetic settles it, the value)."""
+    if rule & RULE_INT64:
+        return exponent == 0, -mantissa if is_negative else mantissa
+    if not -MAX_EXACT_EXPONENT <= exponent <= MAX_EXACT_EXPONENT:
+        return False, 0
+    value = scale_exactly(mantissa, exponent)
+    return value < _plain_limit(rule), float_to_bits(value) | i64(is_negative) << 63
+
+
+@inlined
 def read_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
     address = window_at(text, position)
     if address:
@@ -216,7 +236,7 @@ def read_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
         start = position + is_negative
         if length and not rule & RULE_INT64:
             value = nearest_float(text, start, mantissa, exponent, False)
-            if value < (2.0**24 if rule & RULE_WHOLE else FLOAT32_OVERFLOW):
+            if value < _plain_limit(rule):
                 return start + length, 0, float_to_bits(value) | is_negative << 63
         elif length and exponent == 0 and i64(mantissa) >= 0:
             return start + length, 0, -i64(mantissa) if is_negative else i64(mantissa)
@@ -226,7 +246,7 @@ def read_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
 @called
 def _read_any_integer(text: Array, position: int) -> tuple[int, int, Any]:
     rarely_called()
-    start, is_negative = _read_sign(text, position)
+    start, is_negative = read_sign(text, position)
     end, mantissa, exponent, is_cut = _read_decimal(text, start)
     if end == start:
         return position, NOT_A_NUMBER, 0

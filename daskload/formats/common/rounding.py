@@ -26,7 +26,10 @@ from daskload.formats.common.scanning import POINT, ZERO, byte_at, is_digit
 _MIN_EXPONENT, _MAX_EXPONENT = -343, 308  # beyond these, any 19 digits give 0 or inf
 _MAX_HALFWAY_DIGITS = 800  # the longest, 2**54 * 5**1075, has 768
 _INFINITY_BITS = 0x7FF << 52
-_EXACT_POWERS = np.array([float(10**n) for n in range(23)])
+MAX_EXACT_EXPONENT = 22
+_EXACT_EXPONENTS = range(-MAX_EXACT_EXPONENT, MAX_EXACT_EXPONENT + 1)
+_FACTORS = np.array([float(10 ** max(exponent, 0)) for exponent in _EXACT_EXPONENTS])
+_DIVISORS = _FACTORS[::-1].copy()
 
 
 def _power_of_ten(exponent: int) -> tuple[int, int]:
@@ -104,13 +107,18 @@ def _round_product(text: Array, start: int, mantissa: Any, exponent: int, is_cut
 
 
 @inlined
+def scale_exactly(mantissa: int, exponent: int) -> Any:
+    """The first route. The factor or the divisor is 1, which spares a branch."""
+    place = u64(exponent + MAX_EXACT_EXPONENT)
+    return float(mantissa) * _FACTORS[place] / _DIVISORS[place]
+
+
+@inlined
 def nearest_float(text: Array, start: int, mantissa: Any, exponent: int, is_cut: bool) -> Any:
     """Round mantissa * 10**exponent, whose digits begin at `start`.
 
     `is_cut` says that the text has further digits, not all zero, after the mantissa's 19.
     """
-    if mantissa <= u64(2**53) and -22 <= exponent <= 0:
-        return float(i64(mantissa)) / _EXACT_POWERS[u64(-exponent)]
-    if mantissa <= u64(2**53) and 0 < exponent <= 22:
-        return float(i64(mantissa)) * _EXACT_POWERS[u64(exponent)]
+    if mantissa <= u64(2**53) and -MAX_EXACT_EXPONENT <= exponent <= MAX_EXACT_EXPONENT:
+        return scale_exactly(i64(mantissa), exponent)
     return _round_product(text, start, mantissa, exponent, is_cut)
