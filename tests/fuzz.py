@@ -125,10 +125,12 @@ def check(seed, folder):
     suffix = rng.choice(list(FORMATS))
     header, make_line, read = FORMATS[suffix]
     lines = "".join(f"{make_line(rng)}\n" for _ in range(rng.randint(1, 9)))
-    body = bytearray(lines.encode() * rng.choice([1, 3]))  # a repeated line is read by its layout
+    body = bytearray(lines.encode())
     for _ in range(rng.randint(1, 3)):
         place = rng.randint(0, len(body))
         body[place : place + rng.choice([0, 0, 1, 3])] = rng.choice(SPLICES)
+    if suffix == "mtx" and seed % 2:  # so that the lines meet the layouts of their originals
+        body = lines.encode() + body + b"\n" * 64
     try:
         features, labels = read(bytes(body))
         expected = [cells(features), cells(set(labels))]

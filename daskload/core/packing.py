@@ -8,7 +8,8 @@ Several batches are packed at a time: Python's share of the work is then little 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,24 +24,15 @@ Buffer = TypeVar("Buffer")
 _ALIGNMENT = 16  # what GPU libraries expect of an array's address
 
 
-class Section(NamedTuple):
-    """Where one matrix's arrays lie, in bytes. Offsets are as wide as indices, as torch requires,
-    and even a pattern has its values."""
-
-    type: MatrixType
-    n_entries: int
-    longest_row: int  # known on the host, so that padding need not wait for a GPU; else -1
-    offsets_at: int
-    indices_at: int
-    values_at: int
-    end: int
-
-
+# A batch's layout has a line for each matrix: its entries; its longest row, so that padding need
+# not wait for a GPU, or -1; and the bytes at which its arrays start and end. Offsets are as wide
+# as indices, as torch requires, and even a pattern has its values.
+Layout = list[list[int]]
 _N_ENTRIES, _LONGEST_ROW, _OFFSETS_AT, _INDICES_AT, _VALUES_AT, _END = range(6)
 
 
 def lay_out(types: Sequence[MatrixType], n_rows: Array, shapes: Array) -> Array:
-    """The numbers of each section, as (batches, matrices, 6), given the first two of them."""
+    """Layouts, as (batches, matrices, 6), given the first two numbers of each line."""
     if shapes[..., _N_ENTRIES].max() >= 2**31:
         raise OverflowError("A batch would hold over 2^31 entries. Lower batch_size.")
     layouts = np.empty((*shapes.shape[:2], 6), np.int64)
@@ -49,14 +41,10 @@ def lay_out(types: Sequence[MatrixType], n_rows: Array, shapes: Array) -> Array:
     return layouts
 
 
-def sections_of(types: Sequence[MatrixType], layout: list[list[int]]) -> tuple[Section, ...]:
-    return tuple(Section(type, *numbers) for type, numbers in zip(types, layout, strict=True))
-
-
 def pack(
     rows: Selection, sizes: Sequence[int], allocate: Callable[[int], tuple[Buffer, int]]
-) -> list[tuple[Array, Buffer, tuple[Section, ...]]]:
-    """Cut `rows` into batches, each as (source rows, buffer, sections).
+) -> list[tuple[Array, Buffer, Layout]]:
+    """Cut `rows` into batches, each as (source rows, buffer, layout).
 
     `allocate` returns a buffer of so many bytes, and its address.
     """
@@ -69,12 +57,8 @@ def pack(
     rows.copy_entries(located, cuts, targets[..., _INDICES_AT:_END].copy())
     ones = [0 if t.has_values else np.ones(1, t.dtype).view(f"i{_width(t)}")[0] for t in types]
     _fill_in(located.offsets, cuts, targets, _widths(types), np.array(ones, np.int64))
-    return [
-        (located.ids[stop - size : stop].copy(), buffer, sections_of(types, layout))
-        for size, stop, buffer, layout in zip(
-            sizes, cuts[1:].tolist(), buffers, layouts.tolist(), strict=True
-        )
-    ]
+    ids = [located.ids[start:stop].copy() for start, stop in pairwise(cuts.tolist())]
+    return list(zip(ids, buffers, layouts.tolist(), strict=True))
 
 
 def _width(type: MatrixType) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 
 from daskload.stream.plan import share
 
@@ -31,7 +31,12 @@ class Deal:
         return not self._drop_last and self.n_rows // self._world_size < self.n_steps
 
     def batch_sizes(self, rank: int, steps: range) -> Iterator[int]:
-        return (self._rows_before(rank, step + 1) - self._rows_before(rank, step) for step in steps)
+        full = range(steps.start, min(steps.stop, self.n_steps - 2))
+        last = steps[len(full) :]
+        return chain(
+            repeat(self._batch_size, len(full)),
+            (self._rows_before(rank, step + 1) - self._rows_before(rank, step) for step in last),
+        )
 
     def intervals(self, rank: int, steps: range) -> list[range]:
         first = share(self.n_rows, self._world_size, rank).start

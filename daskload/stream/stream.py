@@ -15,6 +15,7 @@ from daskload.core.bijection import Bijection
 from daskload.core.gather import Selection
 from daskload.core.prefetch import ahead
 from daskload.core.rows import Rows
+from daskload.core.system import available_cores
 from daskload.stream.deal import Deal
 from daskload.stream.plan import EpochPlan, Order
 from daskload.stream.ranks import Ranks, find_ranks
@@ -110,7 +111,7 @@ class Stream:
         collate: Collate[Batch],
         threads: int,
     ) -> Generator[Batch, None, None]:
-        """`threads` read and decode; one more shuffles and collates. Closing ends them all."""
+        """`threads` read and decode, one shuffles, and a few collate. Closing ends them all."""
         slots, deal = self.supply.slots(position.order), self.deal(position, ranks.world_size)
         plan = EpochPlan(slots.rows, slots.n_bytes, position.order)
         readers = ThreadPoolExecutor(threads, thread_name_prefix="daskload-read")
@@ -123,13 +124,17 @@ class Stream:
             for first in range(0, len(steps), stride)
         )
         rows = cut(runs, map(sum, again), Rows.empty(self.supply.types))
+        n_collators = min(threads, available_cores(), _BUNDLES_AHEAD)
+        collators = ThreadPoolExecutor(n_collators, thread_name_prefix="daskload-collate")
         ready = ahead(
-            map(collate, rows, bundles, repeat(self.supply.origins)), depth=_BUNDLES_AHEAD
+            map(collators.submit, repeat(collate), rows, bundles, repeat(self.supply.origins)),
+            depth=_BUNDLES_AHEAD,
         )
         try:
             for bundle in ready:
-                yield from bundle
+                yield from bundle.result()
         finally:
             readers.shutdown(wait=False, cancel_futures=True)
             ready.close()
-            readers.shutdown()
+            for pool in (collators, readers):
+                pool.shutdown(cancel_futures=True)

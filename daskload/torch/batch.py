@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,29 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from daskload.core.arrays import MIB
 from daskload.core.gather import Selection
-from daskload.core.packing import Section, lay_out, pack, sections_of
+from daskload.core.packing import Layout, lay_out, pack
 from daskload.core.rows import MatrixType
 from daskload.stream.supply import Origins, Trace
-from daskload.torch.matrix import Columns, Matrix, Padded
+from daskload.torch.matrix import Columns, Matrix, Padded, csr_tensor
 
 Device = torch.device | str | int
+
+_SHARED_FROM_BYTES = MIB
+
+
+class TensorType(NamedTuple):
+    index_dtype: torch.dtype
+    dtype: torch.dtype
+    n_columns: int
+
+
+def tensor_types(types: Sequence[MatrixType]) -> list[TensorType]:
+    return [
+        TensorType(getattr(torch, type.index_dtype), getattr(torch, type.dtype), type.n_columns)
+        for type in types
+    ]
 
 
 class SparseBatch:
@@ -30,30 +46,35 @@ class SparseBatch:
         row_ids: The source row of each row, as an int64 tensor that stays on the CPU.
     """
 
-    __slots__ = ("_buffer", "_dataset_ids", "_sections", "_weights", "row_ids")
+    __slots__ = ("_dataset_ids", "_layout", "_memory", "_types", "_weights", "row_ids")
 
     def __init__(
         self,
         origins: Origins,
-        buffer: Tensor,
-        sections: tuple[Section, ...],
+        memory: Tensor | pa.Buffer,
+        types: Sequence[TensorType],
+        layout: Layout,
         weights: Tensor | None = None,
     ) -> None:
         """`weights` stands in for those of `origins`, once they have left the host."""
-        self.row_ids = torch.from_numpy(origins.row_ids)
-        self._dataset_ids, self._buffer, self._sections = origins.dataset_ids, buffer, sections
+        self.row_ids, self._dataset_ids = torch.from_numpy(origins.row_ids), origins.dataset_ids
+        self._memory, self._types, self._layout = memory, types, layout
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
 
     def __repr__(self) -> str:
-        n_entries = self._sections[0].n_entries
+        n_entries = self._layout[0][0]
         return f"<SparseBatch of {len(self)} rows and {n_entries} features, on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Between processes each tensor costs a shared-memory file, so the ids go as plain bytes.
-        return SparseBatch, (self._origins(), self._buffer, self._sections, self._weights)
+        # Between processes, each tensor costs a shared-memory file. Only a large batch repays one.
+        memory = self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
+        origins, weights = self._origins(), self._weights
+        if weights is not None and weights.is_cpu:
+            origins, weights = origins._replace(weights=weights.numpy()), None
+        return SparseBatch, (origins, memory, self._types, self._layout, weights)
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +104,7 @@ class SparseBatch:
         self, *, features: Tensor | None = None, labels: Tensor | None = None
     ) -> SparseBatch:
         """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
-        given = [features, labels][: 2 if labels is not None else len(self._sections)]
+        given = [features, labels][: 2 if labels is not None else len(self._types)]
         matrices = [self._matrix(i) if m is None else Matrix.of(m) for i, m in enumerate(given)]
         if any(matrix.shape[0] != len(self) for matrix in matrices):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
@@ -103,7 +124,7 @@ class SparseBatch:
     @property
     def features(self) -> Tensor:
         """A sparse CSR tensor of shape (rows, n_features)."""
-        return self._matrix(0).csr()
+        return self._csr(0)
 
     @property
     def feature_offsets(self) -> Tensor:
@@ -133,7 +154,7 @@ class SparseBatch:
     @property
     def labels(self) -> Tensor | None:
         """A sparse CSR tensor of shape (rows, n_labels); None if the dataset has no labels."""
-        return self._matrix(1).csr() if self._has_labels else None
+        return self._csr(1) if self._has_labels else None
 
     @property
     def label_offsets(self) -> Tensor | None:
@@ -159,46 +180,63 @@ class SparseBatch:
         return self._matrix(1).padded(length)
 
     @property
+    def _buffer(self) -> Tensor:
+        memory = self._memory
+        return memory if isinstance(memory, Tensor) else torch.frombuffer(memory, dtype=torch.uint8)
+
+    @property
     def _has_labels(self) -> bool:
-        return len(self._sections) > 1
+        return len(self._types) > 1
 
     def _origins(self) -> Origins:
         return Origins(self.row_ids.numpy(), self._dataset_ids, None)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseBatch:
         weights = None if self._weights is None else move(self._weights)
-        return SparseBatch(self._origins(), move(self._buffer), self._sections, weights)
+        return SparseBatch(self._origins(), move(self._buffer), self._types, self._layout, weights)
 
     def _matrix(self, index: int) -> Matrix:
-        if index >= len(self._sections):
+        if index >= len(self._types):
             raise ValueError("This dataset has no labels. Convert it with labels=.")
-        type, n_entries, longest, offsets_at, indices_at, values_at, _ = self._sections[index]
-        as_indices = self._buffer.view(getattr(torch, type.index_dtype))
-        as_values = self._buffer.view(getattr(torch, type.dtype))
-        return Matrix(
-            as_indices.narrow(0, offsets_at // as_indices.itemsize, len(self) + 1),
-            as_indices.narrow(0, indices_at // as_indices.itemsize, n_entries),
-            as_values.narrow(0, values_at // as_values.itemsize, n_entries),
-            type.n_columns,
-            longest,
+        return Matrix(*self._arrays(index), self._types[index].n_columns, self._layout[index][1])
+
+    def _csr(self, index: int) -> Tensor:
+        return csr_tensor(*self._arrays(index), (len(self), self._types[index].n_columns))
+
+    def _arrays(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        n_entries, _, offsets_at, indices_at, values_at, _ = self._layout[index]
+        (index_dtype, dtype, _), memory = self._types[index], self._memory
+        # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
+        over: Any = torch.frombuffer
+        if isinstance(memory, Tensor) or n_entries == 0:
+            memory, over = self._buffer, _from_tensor
+        return (
+            over(memory, dtype=index_dtype, count=len(self) + 1, offset=offsets_at),
+            over(memory, dtype=index_dtype, count=n_entries, offset=indices_at),
+            over(memory, dtype=dtype, count=n_entries, offset=values_at),
         )
 
 
+def _from_tensor(buffer: Tensor, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
+    return buffer.view(dtype).narrow(0, offset // dtype.itemsize, count)
+
+
 def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[SparseBatch]:
+    types = tensor_types(rows.types)
     return [
-        SparseBatch(trace(ids), buffer, sections)
-        for ids, buffer, sections in pack(rows, sizes, _allocate)
+        SparseBatch(trace(ids), buffer, types, layout)
+        for ids, buffer, layout in pack(rows, sizes, _allocate)
     ]
 
 
-def _allocate(n_bytes: int) -> tuple[Tensor, int]:
+def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
     buffer = pa.allocate_buffer(n_bytes)  # Arrow's pool reuses pages; torch's faults in new ones
-    return torch.frombuffer(buffer, dtype=torch.uint8), buffer.address
+    return buffer, buffer.address
 
 
 def matrices_of(batch: SparseBatch) -> list[Matrix]:
     """The features, then the labels if there are any."""
-    return [batch._matrix(index) for index in range(len(batch._sections))]
+    return [batch._matrix(index) for index in range(len(batch._types))]
 
 
 def labels_of(batch: SparseBatch) -> Matrix:
@@ -212,9 +250,9 @@ def repacked(like: SparseBatch, matrices: list[Matrix]) -> SparseBatch:
         for m in matrices
     ]
     shapes = np.array([[(len(matrix.indices), matrix.longest_row) for matrix in matrices]])
-    sections = sections_of(types, lay_out(types, np.array([len(like)]), shapes)[0].tolist())
-    buffer = torch.empty(sections[-1].end, dtype=torch.uint8, device=like.device)
-    batch = SparseBatch(like._origins(), buffer, sections, like._weights)
+    layout = lay_out(types, np.array([len(like)]), shapes)[0].tolist()
+    buffer = torch.empty(layout[-1][-1], dtype=torch.uint8, device=like.device)
+    batch = SparseBatch(like._origins(), buffer, tensor_types(types), layout, like._weights)
     for own, given in zip(matrices_of(batch), matrices, strict=True):
         for target, source in zip(own[:3], given[:3], strict=True):
             target.copy_(source.detach())

@@ -22,6 +22,11 @@ class Padded(NamedTuple):
     mask: Tensor
 
 
+def csr_tensor(offsets: Tensor, indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    # Rows were sorted when written and bounds-checked when read.
+    return torch.sparse_csr_tensor(offsets, indices, values, shape, check_invariants=False)
+
+
 class Matrix(NamedTuple):
     offsets: Tensor
     indices: Tensor
@@ -44,10 +49,7 @@ class Matrix(NamedTuple):
         return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.indices))
 
     def csr(self) -> Tensor:
-        # Rows were sorted when written and bounds-checked when read.
-        return torch.sparse_csr_tensor(
-            self.offsets, self.indices, self.values, self.shape, check_invariants=False
-        )
+        return csr_tensor(self.offsets, self.indices, self.values, self.shape)
 
     def coo(self) -> Tensor:
         indices = torch.stack([self.rows(), self.indices.long()])

@@ -12,7 +12,7 @@ from torch import Tensor
 from daskload.core.gather import Selection
 from daskload.core.packing import pack
 from daskload.stream.supply import Trace
-from daskload.torch.batch import SparseBatch
+from daskload.torch.batch import SparseBatch, tensor_types
 
 InFlight = tuple[SparseBatch, "torch.cuda.Event"]
 
@@ -22,10 +22,11 @@ class CudaTransfer:
         self._stream = torch.cuda.Stream(device)
 
     def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
+        types, device = tensor_types(rows.types), self._stream.device
         with torch.cuda.stream(self._stream):
             sent = [
-                SparseBatch(trace(ids), pinned, sections).pin_memory().to(self._stream.device, True)
-                for ids, pinned, sections in pack(rows, sizes, _allocate_pinned)
+                SparseBatch(trace(ids), pinned, types, layout).pin_memory().to(device, True)
+                for ids, pinned, layout in pack(rows, sizes, _allocate_pinned)
             ]
         copied = self._stream.record_event()
         return [(batch, copied) for batch in sent]
