@@ -1,7 +1,8 @@
 PYTHON ?= python3
+PYTHON_3_12 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz interop bench constraints
+.PHONY: demo test lint fuzz interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
@@ -21,18 +22,32 @@ fuzz: .venv/installed
 interop: .venv-interop/installed
 	.venv-interop/bin/pytest tests/interop/test_spark.py tests/interop/test_tensorflow.py
 
-bench: .venv/installed
-	$(BIN)/python -m benchmarks.conversion
-	$(BIN)/python -m benchmarks.loading
+bench: .venv/installed peers
+	$(BIN)/python -m benchmarks
+
+peers: .venv-peers/installed .venv-annbatch/installed
 
 # Rewrites the pinned versions from what the environments hold.
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 	.venv-interop/bin/pip freeze | grep -iE '^(keras|pyspark|tensorflow.cpu)=' >> constraints.txt
+	.venv-peers/bin/pip freeze | sed 's/+cpu$$//' > benchmarks/peers/requirements.txt
+	.venv-annbatch/bin/pip freeze > benchmarks/peers/requirements-annbatch.txt
 
 .venv-interop/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install --quiet --constraint constraints.txt --editable '.[interop]'
+	touch $@
+
+# The lists are complete. Without --no-deps, litdata would bring torchvision, which it can spare.
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.venv-annbatch/installed: benchmarks/peers/requirements-annbatch.txt
+	$(PYTHON_3_12) -m venv .venv-annbatch
+	.venv-annbatch/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

@@ -1,55 +1,54 @@
-"""Whole conversions against in-memory scripts, on each workload in both entry orders."""
+"""Whole conversions against in-memory scripts, on each workload, and W1 in both entry orders."""
 
 import shutil
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.harness import Run
+from benchmarks.harness import Results, Run
 from benchmarks.workloads import WORKLOADS, Files, parquet_checksums
 
-# Each contestant's function, and how it is run.
-CONTESTANTS = {
-    "daskload": ("daskload_convert", {}),
-    "daskload on one core": ("daskload_convert", {"one_core": True}),
-    "SciPy script": ("scipy_script", {}),
-    "Polars script": ("polars_script", {}),
-    "DuckDB script": ("duckdb_script", {}),
-    "mmread + tocsr alone": ("mmread_alone", {}),
-    "reading the bytes": ("read_bytes", {}),
+OURS = {"daskload": "daskload_convert", "daskload on one core": "daskload_convert"}
+SCRIPTS = {
+    "SciPy script": "scipy_script",
+    "Polars script": "polars_script",
+    "DuckDB script": "duckdb_script",
 }
+CEILINGS = {"mmread + tocsr alone": "mmread_alone", "reading the bytes": "read_bytes"}
+_FUNCTIONS = OURS | SCRIPTS | CEILINGS
 
 
-def contest(name: str, files: Files, paths: list[Path], check: bool) -> Run:
-    function, keywords = CONTESTANTS[name]
-    dest = files.folder / "converted"
-    dest.mkdir()
+def contest(name: str, files: Files, paths: list[Path], args: Namespace, check: bool) -> Run:
+    python = None if name in OURS else harness.python_of("peers", args)
+    (dest := files.folder / "converted").mkdir()
     try:
         harness.warm(paths)
-        result = harness.run("converters", function, *paths, dest, **keywords)
+        result = harness.run(
+            "converters", _FUNCTIONS[name], *paths, dest, one_core="one core" in name, python=python
+        )
         if "n_entries" in result:
             harness.require_equal(name, result["n_entries"], sum(files.answer["n_entries"]))
-        elif check and function != "read_bytes":
+        elif check and name not in CEILINGS:
             harness.require_equal(name, parquet_checksums(dest), files.answer["checksums"])
     finally:
         shutil.rmtree(dest)
     return result
 
 
-def main() -> None:
-    with harness.arguments(__doc__) as args:
-        names = args.only or list(CONTESTANTS)
-        for workload in args.workloads:
-            files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
-            for order in ("row", "column") if workload == "W1" else ("row",):
-                paths = files.mtx(column_major=order == "column")
-                contestants = {name: partial(contest, name, files, paths) for name in names}
-                n_bytes = sum(path.stat().st_size for path in paths)
-                title = f"{workload}, {order}-major, {n_bytes / 1e9:.2f} GB"
-                harness.print_table(
-                    title, harness.in_turn(contestants, args.rounds), "seconds", ".2f"
-                )
+def measure(args: Namespace) -> dict[str, Results]:
+    names, tables = [name for name in _FUNCTIONS if name in (args.only or _FUNCTIONS)], {}
+    for workload in args.workloads:
+        files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
+        for by_column in (False, True) if workload == "W1" else (False,):
+            title, paths = workload + " by column" * by_column, files.mtx(column_major=by_column)
+            contestants = {name: partial(contest, name, files, paths, args) for name in names}
+            tables[title] = harness.in_turn(contestants, args.rounds)
+            size = f"{sum(path.stat().st_size for path in paths) / 1e9:.2f} GB"
+            harness.print_table(f"Converting {title}, {size}", tables[title], "seconds", ".2f")
+    return tables
 
 
 if __name__ == "__main__":
-    main()
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)

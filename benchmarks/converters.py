@@ -11,6 +11,12 @@ def daskload_convert(features: str, labels: str, dest: str) -> None:
     daskload.convert(features, dest, labels=labels or None)
 
 
+def daskload_stack(dest: str, *pairs: str) -> None:
+    import daskload
+
+    daskload.convert(pairs[::2], dest, labels=pairs[1::2])
+
+
 def _mmread(path: str) -> Any:
     import scipy.io
 

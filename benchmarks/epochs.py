@@ -9,26 +9,32 @@ import numpy as np
 from benchmarks.checksums import checksum
 
 Batch = tuple[Any, Any, Any]  # source rows, features, labels
-_LEAST_SECONDS, _MOST_SECONDS = 1.5, 6
+Epoch = Callable[[], Iterable[Batch]]
+
+BATCH_ROWS = 1024
+_LEAST_SECONDS, _LONG_SECONDS = 2, 6
 
 
-def time_epochs(epoch: Callable[[], Iterable[Batch]], *, check: bool) -> dict[str, Any]:
-    """A slow loader is timed for part of an epoch, from its first batch on, which favours it."""
+def time_epochs(epoch: Epoch, *, check: bool) -> dict[str, Any]:
+    """Whole epochs are timed, after one that warms up. A long one needs no warm-up."""
     if check:
         sums = [
             [checksum(ids, *_arrays(m)) for m in matrices if m is not None]
             for ids, *matrices in epoch()
         ]
         return {"checksums": [sum(each) % 2**64 for each in zip(*sums, strict=True)]}
-    n_rows, started = 0, 0.0
-    for ids, _, _ in epoch():  # a warm-up, if it ends in time
-        n_rows, started = (n_rows + len(ids), started) if started else (0, time.perf_counter())
-        if (seconds := time.perf_counter() - started) > _MOST_SECONDS:
-            return {"rows_per_second": n_rows / seconds}
-    n_rows, started = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < _LEAST_SECONDS:
-        n_rows += sum(len(ids) for ids, _, _ in epoch())
+    n_rows, seconds = _run(epoch, 0)
+    if seconds < _LONG_SECONDS:
+        n_rows, seconds = _run(epoch, _LEAST_SECONDS)
     return {"rows_per_second": n_rows / seconds}
+
+
+def _run(epoch: Epoch, least_seconds: float) -> tuple[int, float]:
+    n_rows, started = 0, time.perf_counter()
+    while True:
+        n_rows += sum(len(ids) for ids, _, _ in epoch())
+        if (seconds := time.perf_counter() - started) >= least_seconds:
+            return n_rows, seconds
 
 
 def _arrays(matrix: Any) -> Any:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from typing import Any
 from benchmarks.workloads import WORKLOADS
 
 Run = dict[str, Any]  # what a contestant reported, with "seconds" for its whole process
+Results = dict[str, list[Run]]  # by contestant, a run for each round
 ROOT = Path(__file__).parents[1]
 
 
@@ -30,6 +32,7 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     parser.add_argument("--only", nargs="+", help="contestants, by name")
     parser.add_argument("--folder", type=Path, help="keep generated data here, for the next run")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--python", type=Path, help="for every peer, instead of its environment")
     args = parser.parse_args()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")
@@ -41,14 +44,17 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
         yield args
 
 
-def run(module: str, *given: Any, one_core: bool = False) -> Run:
+def python_of(environment: str, args: argparse.Namespace) -> Path:
+    python: Path = args.python or ROOT / f".venv-{environment}/bin/python"
+    if not python.exists():
+        raise SystemExit(f"{python} is missing. `make peers` creates the peers' environments.")
+    return python
+
+
+def run(module: str, *given: Any, one_core: bool = False, python: Path | None = None) -> Run:
     """Run `benchmarks.module`, whose last line of output is JSON."""
-    command = ["taskset", "--cpu-list", "0"] * one_core + [
-        sys.executable,
-        "-m",
-        f"benchmarks.{module}",
-        *given,
-    ]
+    pinning = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))] if one_core else []
+    command = [*pinning, python or sys.executable, "-m", f"benchmarks.{module}", *given]
     started = time.perf_counter()
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT)
     seconds = time.perf_counter() - started
@@ -57,17 +63,21 @@ def run(module: str, *given: Any, one_core: bool = False) -> Run:
     return {"seconds": seconds, **json.loads(done.stdout.splitlines()[-1])}
 
 
-def in_turn(contestants: Mapping[str, Callable[[bool], Run]], rounds: int) -> dict[str, list[Run]]:
-    """Each is called with whether to check its answer, which it does in an untimed first round."""
-    runs: dict[str, list[Run]] = {name: [] for name in contestants}
+def in_turn(contestants: Mapping[str, Callable[[bool], Run]], rounds: int) -> Results:
+    """Each is called with whether to check its answer, which it does in an untimed first round.
+
+    The order changes from round to round, since a run feels what the one before it left behind.
+    """
+    runs: Results = {name: [] for name in contestants}
     for number in range(1 + rounds):
-        for name, contestant in contestants.items():
-            runs[name].append(contestant(number == 0))
+        for name in random.Random(number).sample(list(contestants), len(contestants)):
+            runs[name].append(contestants[name](number == 0))
     return {name: own[1:] for name, own in runs.items()}
 
 
 def warm(paths: Sequence[Path]) -> None:
     """Read files into the page cache, so that the disk's mood decides nothing."""
+    os.sync()  # or writing back an earlier run's files would take a core
     for path in paths:
         with path.open("rb", buffering=0) as file:
             while file.read(2**22):
@@ -78,7 +88,7 @@ def median(runs: list[Run], field: str) -> float:
     return float(statistics.median(run[field] for run in runs))
 
 
-def print_table(title: str, results: Mapping[str, list[Run]], field: str, style: str) -> None:
+def print_table(title: str, results: Results, field: str, style: str) -> None:
     """The last column is the first contestant's figure over each one's."""
     if not all(results.values()):  # with --rounds 0, answers are only checked
         print("\n".join(f"{title}: {name} is right" for name in results))

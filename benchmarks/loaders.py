@@ -1,13 +1,11 @@
 """Ways to get shuffled batches of features and labels. Each gives a function for one epoch."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchmarks.contestant import enter, memory
-from benchmarks.epochs import Batch, time_epochs
-
-Epoch = Callable[[], Iterable[Batch]]
+from benchmarks.epochs import Batch, Epoch, time_epochs
 
 
 def _built(batches: Iterable[Any]) -> Iterator[Batch]:
@@ -98,8 +96,8 @@ def first_batch(url: str) -> dict[str, Any]:
     from daskload.torch import Loader
 
     started = time.perf_counter()
-    next(iter(loader := Loader(url, 1024))).features  # noqa: B018
-    return {"first_batch_seconds": time.perf_counter() - started, "n_batches": len(loader)}
+    next(iter(Loader(url, 1024))).features  # noqa: B018
+    return {"first_batch_seconds": time.perf_counter() - started}
 
 
 def resident(url: str, n_epochs: str) -> dict[str, Any]:

@@ -1,45 +1,58 @@
 """Loaders side by side: rows a second, shuffled, with CSR features and labels built."""
 
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.harness import Run
+from benchmarks.harness import Results, Run
+from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
+from daskload.store.location import Location
+from daskload.store.reader import Store
+from daskload.stream.stream import BUFFER_BYTES
 
 OURS = {
     "Loader": ("loader", "1024"),
     "Loader, batch 256": ("loader", "256"),
     "Loader, warm cache": ("loader", "1024", "memory"),
-    "SciPy indexing in RAM": ("scipy_in_memory", "1024"),
-    "copying the arrays": ("scipy_in_memory", "1024", "in order"),
     "2 workers": ("workers", "1024", "packed"),
     "2 workers, a tensor an array": ("workers", "1024", "apart"),
+    "SciPy indexing in RAM": ("scipy_in_memory", "1024"),
+    "copying the arrays": ("scipy_in_memory", "1024", "in order"),
 }
 
 
-def ours(name: str, files: Files, dataset: Path, check: bool) -> Run:
+def contest(name: str, files: Files, check: bool) -> Run:
     function, *arguments = OURS[name]
-    harness.warm(list(dataset.iterdir()))
-    result = harness.run("loaders", "epochs", check, function, dataset, *arguments)
+    harness.warm(list(files.dataset().iterdir()))
+    result = harness.run("loaders", "epochs", check, function, files.dataset(), *arguments)
     if check:
         harness.require_equal(name, result["checksums"], files.answer["checksums"])
     return result
 
 
-def main() -> None:
-    with harness.arguments(__doc__, rounds=3) as args:
-        for workload in args.workloads:
-            files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
-            dataset = files.dataset()
-            contestants = {name: partial(ours, name, files, dataset) for name in OURS}
-            chosen = {name: contestants[name] for name in args.only or contestants}
-            harness.print_table(
-                workload, harness.in_turn(chosen, args.rounds), "rows_per_second", ",.0f"
-            )
-            seconds = harness.run("loaders", "first_batch", dataset)["first_batch_seconds"]
-            print(f"\nFirst batch after {seconds:.2f} s")
+def _contestant(name: str, files: Files, args: Namespace) -> Callable[[bool], Run]:
+    if name in OURS:
+        return partial(contest, name, files)
+    decoded_bytes = int(Store.open(Location.parse(files.dataset())).group_bytes.sum())
+    return tuned(name, files, BUFFER_BYTES * files.workload.n_rows // decoded_bytes, args)
+
+
+def measure(args: Namespace) -> dict[str, Results]:
+    names, tables = [name for name in (*OURS, *PEERS) if not args.only or name in args.only], {}
+    for workload in args.workloads:
+        files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
+        try:
+            contestants = {name: _contestant(name, files, args) for name in names}
+            tables[workload] = harness.in_turn(contestants, args.rounds)
+        finally:
+            shutil.rmtree(files.folder / "peers", ignore_errors=True)
+        harness.print_table(f"Loading {workload}", tables[workload], "rows_per_second", ",.0f")
+    return tables
 
 
 if __name__ == "__main__":
-    main()
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)

@@ -10,6 +10,7 @@ import scipy.io
 from scipy.sparse import csr_array
 
 from benchmarks.checksums import checksum, matrix_checksum
+from benchmarks.peers.shuffled import Shuffled
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Files:
                 ordered = matrix.tocsc() if column_major else matrix
                 write_mtx(path, ordered.astype(np.int64) if self.workload.is_counts else ordered)
         return paths
+
+    def shuffled(self) -> Path:
+        if not (path := self.folder / "shuffled.npz").exists():
+            Shuffled.of(*self.workload.generate()).save(path)
+        return path
 
     def dataset(self) -> Path:
         import daskload

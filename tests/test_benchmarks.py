@@ -1,12 +1,26 @@
 """The benchmarks run, and their contestants give right answers. Nothing here is timed."""
 
+import sys
+
 import pytest
 from helpers import ROOT, python
 
+from benchmarks.targets import Target
+
 
 @pytest.mark.parametrize(
-    ("name", "contestant"), [("conversion", "DuckDB script"), ("loading", "2 workers")]
+    ("name", "contestants"),
+    [
+        ("conversion", ["daskload", "SciPy script", "Polars script", "DuckDB script"]),
+        ("loading", ["Loader", "2 workers", "SciPy indexing in RAM", "WebDataset"]),
+    ],
 )
-def test_a_tiny_run(name, contestant):
-    flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short"]
-    assert f"{contestant} is right" in python("-m", f"benchmarks.{name}", *flags, cwd=ROOT).stdout
+def test_a_tiny_run(name, contestants):
+    flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short", "--python", sys.executable]
+    report = python("-m", f"benchmarks.{name}", *flags, "--only", *contestants, cwd=ROOT).stdout
+    assert all(f"{contestant} is right" in report for contestant in contestants)
+
+
+@pytest.mark.parametrize(("is_ceiling", "verdict"), [(True, "**missed**"), (False, "met")])
+def test_a_target_is_judged_before_rounding(is_ceiling, verdict):
+    assert str(Target("time", 0.6004, [], 0.6, is_ceiling)).endswith(f"| {verdict} |")

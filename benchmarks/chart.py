@@ -1,0 +1,48 @@
+"""Draws W1's figures. It runs in the peers' environment, which has matplotlib."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from benchmarks.contestant import enter
+
+_OURS, _PEER, _CEILING = "#1f6fb5", "#8a8f98", "#d3d6db"
+_CEILINGS = "mmread + tocsr alone", "reading the bytes", "copying the arrays"
+
+
+def draw(figures_path: str, chart_path: str) -> None:
+    figures = json.loads(Path(figures_path).read_text())
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
+    figure, (top, bottom) = plt.subplots(
+        2, figsize=(8, 7), height_ratios=(7, 13), layout="constrained"
+    )
+    _bars(top, figures["conversion"]["W1"], "seconds", 1, "Converting W1: seconds (less is better)")
+    title = "Loading W1: million rows a second (more is better)"
+    _bars(bottom, figures["loading"]["W1"], "rows_per_second", 1e6, title)
+    figure.savefig(chart_path, metadata={"Date": None, "Creator": None})
+
+
+def _bars(axes: Any, results: dict[str, Any], field: str, unit: float, title: str) -> None:
+    """A bar is a median, and its line the range."""
+    values = {name: [run[field] / unit for run in runs] for name, runs in results.items()}
+    names = sorted(values, key=lambda name: statistics.median(values[name]))
+    for name in names[:: -1 if field == "seconds" else 1]:
+        own, middle = values[name], statistics.median(values[name])
+        is_ours = name.startswith(("daskload", "Loader")) or name == "2 workers"
+        axes.barh(
+            name, middle, color=_OURS if is_ours else _CEILING if name in _CEILINGS else _PEER
+        )
+        axes.plot([min(own), max(own)], [name, name], color="black", linewidth=0.8)
+        axes.annotate(
+            f"{middle:.3g}", (max(own), name), (4, 0), textcoords="offset points", va="center"
+        )
+    axes.set_title(title, loc="left")
+    axes.margins(x=0.08, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+if __name__ == "__main__":
+    enter(globals())

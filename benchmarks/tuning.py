@@ -1,0 +1,84 @@
+"""The loading peers, their candidate settings, and the trial that picks each one's fastest."""
+
+import json
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import harness
+from benchmarks.harness import Run
+from benchmarks.peers.shuffled import Shuffled
+from benchmarks.workloads import Files
+
+Settings = dict[str, Any]
+
+
+class Peer(NamedTuple):
+    module: str
+    storing: list[Settings]
+    reading: list[Settings]
+    environment: str = "peers"
+    most_rows: int | None = None  # whole epochs of the slowest would take an hour
+    has_labels: bool = True
+
+
+def _each(**options: list[Any]) -> list[Settings]:
+    return [dict(zip(options, chosen, strict=True)) for chosen in product(*options.values())]
+
+
+_WINDOWS, _WORKERS = _each(window=[256, 1024], workers=[0, 2]), _each(workers=[0, 2])
+PEERS = {
+    "annbatch": Peer(
+        "with_annbatch",
+        _each(chunk_entries=[2**15, 2**18], compressed=[True, False]),
+        _each(chunks=[8, 32]),
+        environment="annbatch",
+        has_labels=False,
+    ),
+    "datasets": Peer(
+        "with_datasets", _each(kind=["parquet", "arrow"]), _each(shards=[1], workers=[0, 2])
+    ),
+    "litdata": Peer("with_litdata", _each(is_packed=[True]), _WINDOWS, most_rows=100_000),
+    "WebDataset": Peer("with_webdataset", _each(is_packed=[True]), _WORKERS, most_rows=30_000),
+    # As their manuals would have it, with an array for each field.
+    "litdata, arrays": Peer("with_litdata", _each(is_packed=[False]), _WINDOWS, most_rows=50_000),
+    "WebDataset, npz": Peer(
+        "with_webdataset", _each(is_packed=[False]), _WORKERS, most_rows=10_000
+    ),
+}
+
+
+def tuned(name: str, files: Files, buffer_rows: int, args: Namespace) -> Callable[[bool], Run]:
+    """The peer as a contestant. Each candidate is timed once; only the best one's files stay."""
+    peer, python = PEERS[name], harness.python_of(PEERS[name].environment, args)
+    n_rows = min(peer.most_rows or files.workload.n_rows, files.workload.n_rows)
+    expected = Shuffled.load(files.shuffled(), n_rows).checksums()[: 1 + peer.has_labels]
+
+    def call(function: str, folder: Path, settings: Settings, *rest: Any) -> Run:
+        given = function, peer.module, folder, json.dumps(settings), *rest
+        return harness.run("peers", *given, python=python)
+
+    def contest(folder: Path, settings: Settings, check: bool) -> Run:
+        harness.warm([path for path in folder.rglob("*") if path.is_file()])
+        result = call("epochs", folder, settings, buffer_rows, check)
+        if check:
+            harness.require_equal(name, result["checksums"], expected)
+        return result
+
+    folders = [files.folder / "peers" / f"{name}-{i}" for i in range(len(peer.storing))]
+    trials = []
+    for folder, storing in zip(folders, peer.storing, strict=True):
+        folder.mkdir(parents=True)
+        call("write", folder, storing, files.shuffled(), n_rows)
+        for reading in peer.reading:
+            rate = contest(folder, reading, False)["rows_per_second"] if args.rounds else 0
+            trials.append((rate, folder, storing, reading))
+    _, best, storing, reading = max(trials, key=lambda trial: trial[0])
+    for folder in set(folders) - {best}:
+        shutil.rmtree(folder)
+    print(f"{name} on {files.workload.name} runs with {storing | reading}", flush=True)
+    return partial(contest, best, reading)
