@@ -10,7 +10,12 @@ import matplotlib.pyplot as plt
 from benchmarks.contestant import enter
 
 _OURS, _PEER, _CEILING = "#1f6fb5", "#8a8f98", "#d3d6db"
-_CEILINGS = "mmread + tocsr alone", "reading the bytes", "copying the arrays"
+_CEILINGS = (
+    "mmread + tocsr alone",
+    "daskload on one entry",
+    "reading the bytes",
+    "copying the arrays",
+)
 
 
 def draw(figures_path: str, chart_path: str) -> None:
@@ -33,7 +38,7 @@ def _bars(axes: Any, results: dict[str, Any], field: str, unit: float, title: st
         own, middle = values[name], statistics.median(values[name])
         is_ours = name.startswith(("daskload", "Loader")) or name == "2 workers"
         axes.barh(
-            name, middle, color=_OURS if is_ours else _CEILING if name in _CEILINGS else _PEER
+            name, middle, color=_CEILING if name in _CEILINGS else _OURS if is_ours else _PEER
         )
         axes.plot([min(own), max(own)], [name, name], color="black", linewidth=0.8)
         axes.annotate(

@@ -15,12 +15,16 @@ SCRIPTS = {
     "Polars script": "polars_script",
     "DuckDB script": "duckdb_script",
 }
-CEILINGS = {"mmread + tocsr alone": "mmread_alone", "reading the bytes": "read_bytes"}
+CEILINGS = {
+    "mmread + tocsr alone": "mmread_alone",
+    "daskload on one entry": "daskload_start",
+    "reading the bytes": "read_bytes",
+}
 _FUNCTIONS = OURS | SCRIPTS | CEILINGS
 
 
 def contest(name: str, files: Files, paths: list[Path], args: Namespace, check: bool) -> Run:
-    python = None if name in OURS else harness.python_of("peers", args)
+    python = None if "daskload" in name else harness.python_of("peers", args)
     (dest := files.folder / "converted").mkdir()
     try:
         harness.warm(paths)

@@ -11,6 +11,13 @@ def daskload_convert(features: str, labels: str, dest: str) -> None:
     daskload.convert(features, dest, labels=labels or None)
 
 
+def daskload_start(features: str, labels: str, dest: str) -> None:
+    """All that a conversion does whatever its size: importing, loading kernels and exiting."""
+    with open(tiny := f"{dest}/tiny.mtx", "w") as file:
+        file.write("%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 1\n")
+    daskload_convert(tiny, tiny, f"{dest}/dataset")
+
+
 def daskload_stack(dest: str, *pairs: str) -> None:
     import daskload
 

@@ -64,6 +64,13 @@ def test_moving_and_pickling(batch, source):
     source.assert_holds(pickle.loads(pickle.dumps(batch.to("cpu"))))
 
 
+def test_a_batchs_tensors_share_its_memory(batch):
+    doubled = 2 * batch.dense_features()
+    batch.feature_values.mul_(2)
+    assert torch.equal(batch.features.to_dense(), doubled)
+    assert torch.equal(batch.to("cpu").dense_features(), doubled.cpu())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
 def test_a_wide_pattern_without_labels(convert_text, dtype, device):
     text = f"%%MatrixMarket matrix coordinate pattern general\n2 {2**40} 2\n2 {2**40}\n2 1\n"

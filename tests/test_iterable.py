@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from itertools import islice
 
+import numpy as np
 import pytest
 from helpers import flat, python, row_ids
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import daskload
 from daskload.torch import SparseIterableDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -122,3 +124,17 @@ def test_workers_agree_on_an_epoch_that_is_set_as_they_start(dataset):
 def test_forgetting_batch_size_none_is_pointed_out(dataset):
     with pytest.raises(TypeError, match="batch_size=None"):
         list(DataLoader(SparseIterableDataset(dataset, 50)))
+
+
+@pytest.mark.parametrize(("batch_size", "is_shared"), [(50, False), (400, True)])
+def test_only_large_batches_cross_in_shared_memory(tmp_path, batch_size, is_shared):
+    matrix = np.random.default_rng(0).random((400, 400), np.float32)
+    rows = SparseIterableDataset(
+        daskload.convert(matrix, tmp_path), batch_size, weights=np.arange(1.0, 401)
+    )
+    batches = list(DataLoader(rows, batch_size=None, num_workers=1))
+    assert sum(map(len, batches)) == 400
+    for batch in batches:
+        assert batch.feature_values.is_shared() == is_shared
+        np.testing.assert_array_equal(batch.dense_features(), matrix[batch.row_ids])
+        np.testing.assert_allclose(batch.weights, 200.5 / (batch.row_ids + 1), 1e-6)

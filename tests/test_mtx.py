@@ -151,6 +151,10 @@ def test_sums_of_integers_are_exact_or_refused(convert_text):
     ]
     with pytest.raises(daskload.InputError, match='too large for dtype="int64"'):
         convert_text(mtx(f"1 1 2\n{entries}", INTEGER), dtype="int64")
+    with pytest.raises(daskload.InputError, match="row 4321, column 77 "):
+        convert_text(
+            mtx(f"5000 99 2\n{entries.replace('1 1 ', '4321 77 ')}", INTEGER), dtype="int64"
+        )
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])

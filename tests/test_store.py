@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import daskload
 from daskload.core.bijection import Bijection
+from daskload.store.parquet.delta import most_delta_bytes, read_deltas, write_deltas
 
 
 def documented_position(row, n_rows, seed):
@@ -108,6 +109,17 @@ def test_arrow_reads_pages_of_any_length_and_width(tmp_path, lengths, bits, seed
     table = pq.read_table(tmp_path, page_checksum_verification=True)
     assert table["feature_indices"].to_pylist() == [row.tolist() for row in rows]
     assert_same(dataset.to_scipy()[0], matrix)
+
+
+@pytest.mark.parametrize("bits", range(32))
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_full_miniblocks_of_every_width(bits, dtype):
+    rng = np.random.default_rng(bits)
+    rising = np.cumsum(rng.integers(2 ** min(bits, 20), size=999))
+    for values in rng.integers(2**bits, size=999).astype(dtype), rising.astype(dtype):
+        page, found = np.empty(most_delta_bytes(values), np.uint8), np.empty_like(values)
+        read_deltas(page[: write_deltas(values, page, 0)], 0, found)
+        assert found.tolist() == values.tolist()
 
 
 @pytest.fixture

@@ -43,9 +43,10 @@ class Bijection:
         return self.forward(np.arange(self.size))
 
     def _apply(self, values: Array, *, inverse: bool) -> Array:
-        result = np.array(values, np.int64)
+        values = np.require(values, np.int64, ["C", "W"])  # so that one compiled form serves all
+        result = np.empty(len(values), np.int64)
         scratch = np.empty((3, min(len(result), 2048)), np.uint32)
-        _permute(result, self.size, self._bits, self._keys, inverse, *scratch)
+        _permute(values, result, self.size, self._bits, self._keys, inverse, *scratch)
         return result
 
 
@@ -62,6 +63,7 @@ def _mix_into(target: Array, source: Array, key: int, bits: int) -> None:
 @kernel
 def _permute(
     values: Array,
+    results: Array,
     size: int,
     bits: int,
     keys: tuple[int, ...],
@@ -70,20 +72,22 @@ def _permute(
     highs: Array,
     lows: Array,
 ) -> None:
-    """Permute `values` in place, a block at a time. The other arrays are scratch space."""
+    """A block at a time. The last three arrays are scratch space."""
     low_bits = bits // 2
     low_mask = (1 << low_bits) - 1
     for start in range(0, len(values), max(len(places), 1)):
-        block = values[start : start + len(places)]
-        n_walking, previous = u64(0), -1
-        for i in range(len(block)):
-            value = block[i]
-            if not 0 <= value < size:  # its walk might never end
-                raise IndexError("a value lies outside the bijection's range")
-            # Sorted input repeats itself, so only the first of a run takes the walk.
-            places[n_walking], block[i] = i, -1
-            highs[n_walking], lows[n_walking] = value >> low_bits, value & low_mask
-            n_walking, previous = n_walking + u64(value != previous), value
+        given, block = values[start : start + len(places)], results[start : start + len(places)]
+        # Sorted input repeats itself, so only the first of a run takes the walk.
+        n_walking, previous = u64(0), ~given[0]
+        for i in range(len(given)):
+            value = given[i]
+            if value != previous:
+                if u64(value) >= u64(size):  # its walk might never end
+                    raise IndexError("a value lies outside the bijection's range")
+                places[n_walking] = i
+                highs[n_walking], lows[n_walking] = value >> low_bits, value & low_mask
+                n_walking, previous = n_walking + u64(1), value
+        has_runs, block[:] = n_walking < len(given), -1
         while n_walking:
             for step in range(_ROUNDS):
                 number = _ROUNDS - 1 - step if inverse else step
@@ -98,5 +102,5 @@ def _permute(
                 places[n_outside], highs[n_outside], lows[n_outside] = place, high, low
                 n_outside += u64(value >= size)
             n_walking = n_outside
-        for i in range(len(block)):
+        for i in range(len(block) if has_runs else 0):
             block[i] = previous = previous if block[i] < 0 else block[i]

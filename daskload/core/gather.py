@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.intrinsics import copy_bytes, load_word, prefetch
-from daskload.core.jit import inlined, kernel
+from daskload.core.jit import inlined, kernel, u64
 from daskload.core.rows import Csr, MatrixType, Rows
 
 # A block's line in the table: its rows, its ids, then the addresses of each matrix's offsets,
@@ -23,7 +23,7 @@ from daskload.core.rows import Csr, MatrixType, Rows
 _N_ROWS, _IDS, _MATRICES = range(3)
 _ROW_BITS = 32
 _ROW_MASK = 2**_ROW_BITS - 1
-_PREFETCH_ROWS = 8  # far enough ahead to hide a miss to main memory
+_PREFETCH_WORDS, _PREFETCH_LINES, _LINE_BYTES = 48, 8, 64
 
 
 class Located(NamedTuple):
@@ -106,35 +106,56 @@ def _pick_all(table: Array, picks: Array) -> None:
             n_picked += 1
 
 
+@inlined
+def _address_of(sources: Array, pick: int, n_bytes: int) -> Any:
+    """So many bytes into the array of the pick's block."""
+    return sources[u64(pick >> _ROW_BITS)] + n_bytes
+
+
+@inlined
+def _word_of(sources: Array, picks: Array, i: int) -> Any:
+    """The address of a row's word, in arrays that have one for each row."""
+    coming = picks[u64(min(i + _PREFETCH_WORDS, len(picks) - 1))]
+    prefetch(_address_of(sources, coming, 8 * (coming & _ROW_MASK)))
+    return _address_of(sources, picks[i], 8 * (picks[i] & _ROW_MASK))
+
+
 @kernel
 def _locate(table: Array, picks: Array, ids: Array, starts: Array, offsets: Array) -> None:
+    n_rows, sources = table[:, _N_ROWS], table[:, _IDS]
     for i in range(len(picks)):
-        block, row = picks[i] >> _ROW_BITS, picks[i] & _ROW_MASK
-        if row >= table[block, _N_ROWS]:
+        if picks[i] & _ROW_MASK >= n_rows[u64(picks[i] >> _ROW_BITS)]:
             raise IndexError("a picked row lies outside its block")
-        ids[i] = load_word(table[block, _IDS] + 8 * row)
+        ids[i] = load_word(_word_of(sources, picks, i))
     for matrix in range(len(starts)):
+        sources, own_starts, ends = (
+            table[:, _MATRICES + 3 * matrix],
+            starts[matrix],
+            offsets[matrix][1:],
+        )
         total = offsets[matrix, 0] = 0
         for i in range(len(picks)):
-            block, row = picks[i] >> _ROW_BITS, picks[i] & _ROW_MASK
-            address = table[block, _MATRICES + 3 * matrix] + 8 * row
+            address = _word_of(sources, picks, i)
             start = load_word(address)
             total += load_word(address + 8) - start
-            starts[matrix, i], offsets[matrix, i + 1] = start, total
+            own_starts[i], ends[i] = start, total
 
 
 @inlined
 def _copy_array(
     sources: Array, picks: Array, starts: Array, offsets: Array, target: int, width: int
 ) -> None:
+    typical = (offsets[-1] - offsets[0]) * width // max(len(picks), 1)
+    n_lines = min(typical // _LINE_BYTES + 2, _PREFETCH_LINES)
+    distance = _PREFETCH_WORDS // n_lines
     for i in range(len(picks)):
-        ahead = min(i + _PREFETCH_ROWS, len(picks) - 1)
-        coming = sources[picks[ahead] >> _ROW_BITS] + starts[ahead] * width
-        prefetch(coming)
-        prefetch(coming + 64)
-        prefetch(coming + 128)
-        n_bytes = (offsets[i + 1] - offsets[i]) * width
-        copy_bytes(target, sources[picks[i] >> _ROW_BITS] + starts[i] * width, n_bytes)
+        ahead = u64(min(i + distance, len(picks) - 1))
+        coming = _address_of(sources, picks[ahead], starts[ahead] * width)
+        last = (offsets[ahead + u64(1)] - offsets[ahead]) * width - 1
+        for line in range(n_lines):
+            prefetch(coming + min(line * _LINE_BYTES, last))
+        n_bytes = (offsets[u64(i + 1)] - offsets[i]) * width
+        copy_bytes(target, _address_of(sources, picks[i], starts[i] * width), n_bytes)
         target += n_bytes
 
 

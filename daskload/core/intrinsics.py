@@ -24,6 +24,7 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[...,
             1: lambda _context, a: (signature, generate),
             2: lambda _context, a, b: (signature, generate),
             3: lambda _context, a, b, c: (signature, generate),
+            5: lambda _context, a, b, c, d, e: (signature, generate),
         }
         typer = typers[len(signature.args)]
         typer.__name__ = emit.__name__
@@ -38,6 +39,12 @@ def _pointer(builder: Any, address: Any, element: Any = _I8) -> Any:
 
 def _load_vector(builder: Any, address: Any, element: Any, length: int) -> Any:
     return builder.load(_pointer(builder, address, ir.VectorType(element, length)), align=1)
+
+
+def _repeated(builder: Any, value: Any, length: int) -> Any:
+    vector = ir.VectorType(value.type, length)
+    first = builder.insert_element(vector(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, length)(None))
 
 
 @_instruction(types.int64(types.uint64))
@@ -97,14 +104,8 @@ def load_word(builder: Any, address: Any) -> Any:
 @_instruction(types.uint64(types.int64, types.uint8, types.uint8))
 def bytes_outside(builder: Any, address: Any, lowest: Any, n_values: Any) -> Any:
     """A bit for each of 32 bytes, set unless it is one of `n_values` from `lowest` on."""
-    vector = ir.VectorType(_I8, 32)
-
-    def repeated(byte: Any) -> Any:
-        first = builder.insert_element(vector(ir.Undefined), byte, _I32(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(_I32, 32)(None))
-
-    shifted = builder.sub(_load_vector(builder, address, _I8, 32), repeated(lowest))
-    is_outside = builder.icmp_unsigned(">=", shifted, repeated(n_values))
+    shifted = builder.sub(_load_vector(builder, address, _I8, 32), _repeated(builder, lowest, 32))
+    is_outside = builder.icmp_unsigned(">=", shifted, _repeated(builder, n_values, 32))
     return builder.zext(builder.bitcast(is_outside, _I32), _I64)
 
 
@@ -132,6 +133,32 @@ def digit_runs(builder: Any, address: Any, starts: Any, masks: Any) -> Any:
         first = builder.mul(builder.and_(words, lanes(2**bits - 1)), lanes(scale))
         words = builder.add(first, builder.lshr(words, lanes(bits)))
     return cgutils.pack_array(builder, [builder.extract_element(words, _I32(i)) for i in range(6)])
+
+
+@_instruction(types.int32(types.int64, types.int64, types.int32, types.int32, types.int64))
+def sum_eight(builder: Any, address: Any, width: Any, least: Any, total: Any, target: Any) -> Any:
+    """Unpack eight numbers of up to 25 bits, add `least` to each, and store their running sums.
+
+    The sums go on from `total`, and the last is returned.
+    """
+    lanes = ir.VectorType(_I32, 8)
+    sums, narrow = lanes(None), builder.trunc(width, _I32)
+    for i in range(8):
+        start = builder.add(address, builder.lshr(builder.mul(width, _I64(i)), _I64(3)))
+        word = builder.load(_pointer(builder, start, _I32), align=1)
+        sums = builder.insert_element(sums, word, _I32(i))
+    bits = builder.mul(_repeated(builder, narrow, 8), lanes(list(range(8))))
+    mask = builder.sub(builder.shl(_I32(1), narrow), _I32(1))
+    sums = builder.lshr(sums, builder.and_(bits, lanes(7)))
+    sums = builder.add(
+        builder.and_(sums, _repeated(builder, mask, 8)), _repeated(builder, least, 8)
+    )
+    for step in 1, 2, 4:  # each lane takes in the one so many before it; lane 8 is a zero
+        before = lanes([i - step if i >= step else 8 for i in range(8)])
+        sums = builder.add(sums, builder.shuffle_vector(sums, lanes(None), before))
+    result = builder.add(sums, _repeated(builder, total, 8))
+    builder.store(result, _pointer(builder, target, lanes), align=1)
+    return builder.add(total, builder.extract_element(sums, _I32(7)))
 
 
 @_instruction(types.none(types.int64, types.int64))

@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # In a kernel, arithmetic that mixes signed and unsigned integers yields floats, so kernels cast
 # freely. The results are machine words, which NumPy's annotations do not describe.
+i32: Any = np.int32
 i64: Any = np.int64
 u32: Any = np.uint32
 u64: Any = np.uint64
@@ -43,6 +44,8 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls."""
     compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    # Loading a cached kernel needs no plug-in of Numba's, and compiling loads them by itself.
+    compiled._compilation_chain_init_hook = lambda: None
     with suppress(RuntimeError):  # no cache folder is writable
         compiled._cache = _KernelCache(function)
     return cast(Function, compiled)

@@ -10,9 +10,9 @@ from daskload.core.errors import InputError
 from daskload.core.rows import Csr, MatrixType, Rows
 from daskload.formats.common.base import FEATURES, LABELS, NAMES
 from daskload.formats.common.names import unpack_names
-from daskload.formats.common.numbers import explain_value_fault, value_rule
+from daskload.formats.common.numbers import as_values, explain_value_fault, value_rule
 from daskload.preprocess.plan import Buckets
-from daskload.preprocess.sorting import emit_rows, gather_rows
+from daskload.preprocess.sorting import gather_rows, tidy_rows
 from daskload.preprocess.spill import Spiller
 from daskload.store.manifest import Part, RowOrder
 from daskload.store.writer import write_part
@@ -51,31 +51,45 @@ class Assemble:
         records = self.spiller.read(slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T
-        cuts, n_records = np.ascontiguousarray(cuts), len(records)
+        cuts, rows = np.ascontiguousarray(cuts), (edges - edges[0]).tolist()
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
-        entries, spare = (pooled(2 * largest_bucket, np.int64) for _ in range(2))
+        keys, words, spare_keys, spare_words = (pooled(largest_bucket, np.int64) for _ in range(4))
         offsets = np.zeros(len(ids) + 1, np.int64)
-        indices = pooled(n_records, type.index_dtype)
-        values = pooled(n_records * type.has_values, type.dtype)
+        indices = pooled(len(records), type.index_dtype)
+        values = pooled(len(records) * type.has_values, type.dtype)
         rule = value_rule(type.dtype, is_whole=self.target.is_whole and role == FEATURES)
-        bits, mask, has_values = (
-            slices.type.column_bits,
-            slices.type.key_mask,
-            slices.type.has_values,
-        )
+        bits, key_mask = slices.type.column_bits, slices.type.key_mask
         for bucket, first in enumerate(edges[:-1].tolist()):
-            ends = np.zeros(edges[bucket + 1] - first, np.int64)
-            gather_rows(records, cuts[bucket], cuts[bucket + 1], first, bits, mask, ends, entries)
-            own = offsets[first - edges[0] :]
-            fault, row, column = emit_rows(
-                entries, ends, spare, has_values, rule, role == LABELS, own, indices, values
+            ends = offsets[rows[bucket] + 1 : rows[bucket + 1] + 1]
+            gather_rows(
+                records, cuts[bucket], cuts[bucket + 1], first, bits, key_mask, ends, keys, words
+            )
+            fault, key = tidy_rows(
+                ends,
+                keys,
+                words,
+                spare_keys,
+                spare_words,
+                slices.type.has_values,
+                rule,
+                role == LABELS,
             )
             if fault:
-                source_row = ids[first - edges[0] + row] + 1
-                raise InputError(
-                    f"{self.target.source_name}: the {role} at row {source_row}, "
-                    f"column {column + 1} (counting from 1) are given more than once, and their "
-                    f"sum cannot be stored. {explain_value_fault(fault, type.dtype)}"
-                )
+                row, column = divmod(key, 1 << bits)
+                raise self._unsummable(role, ids[rows[bucket] + row], column, fault)
+            start, n_kept = offsets[rows[bucket]], ends[-1]
+            own = slice(start, start + n_kept)
+            np.bitwise_and(keys[:n_kept], (1 << bits) - 1, out=indices[own], casting="unsafe")
+            if type.has_values:
+                with np.errstate(all="ignore"):  # a value may round to zero
+                    values[own] = as_values(words[:n_kept], type.dtype)
+            ends += start
         kept = slice(offsets[-1])
         return Csr(type, offsets, indices[kept], values[kept] if type.has_values else None)
+
+    def _unsummable(self, role: str, row: int, column: int, fault: int) -> InputError:
+        return InputError(
+            f"{self.target.source_name}: the {role} at row {row + 1}, column {column + 1} "
+            "(counting from 1) are given more than once, and their sum cannot be stored. "
+            f"{explain_value_fault(fault, self.target.types[role].dtype)}"
+        )

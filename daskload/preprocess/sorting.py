@@ -6,7 +6,7 @@ import numpy as np
 
 from daskload.core.arrays import Array
 from daskload.core.intrinsics import bits_to_float, float_to_bits
-from daskload.core.jit import called, i64, kernel, u64
+from daskload.core.jit import called, i64, inlined, kernel, u64
 from daskload.formats.common.numbers import (
     FLOAT32_OVERFLOW,
     INEXACT,
@@ -28,13 +28,15 @@ def gather_rows(
     column_bits: int,
     key_mask: int,
     ends: Array,
-    entries: Array,
+    keys: Array,
+    words: Array,
 ) -> None:
     """Counting-sort records `starts[i]` up to `stops[i]` by row, keeping source order in each.
 
-    `entries` receives (column, value) pairs, and `ends`, all zeros, where each row's end.
+    `keys` count from the bucket's first, and `words` are the values' bits. `ends`, all zeros,
+    receives where each row's entries end.
     """
-    first_key, column_mask = first_position << column_bits, (1 << column_bits) - 1
+    first_key = first_position << column_bits
     for span in range(len(starts)):
         own = records[starts[span] : stops[span]]
         for i in range(len(own)):
@@ -47,55 +49,61 @@ def gather_rows(
         for i in range(len(own)):
             key = i64(own[i].key) - first_key & key_mask
             row = u64(key >> column_bits)
-            place = ends[row]
-            ends[row] = place + 1
-            entries[u64(2 * place)] = key & column_mask
+            place = u64(ends[row])
+            ends[row], keys[place] = place + u64(1), key
             for word in range(len(own[i].value)):
-                entries[u64(2 * place + 1)] = own[i].value[word]
+                words[place] = own[i].value[word]
+
+
+@inlined
+def _is_ascending(keys: Array) -> Any:
+    is_ascending, later = True, keys[1:]
+    for i in range(len(later)):
+        is_ascending &= keys[i] < later[i]
+    return is_ascending
 
 
 @called
-def _sort_by_column(entries: Array, spare: Array) -> None:
-    """A stable merge sort of (column, value) pairs, so that duplicates keep their order."""
-    run = 2 * _INSERTION_RUN
-    for i in range(2, len(entries), 2):
-        column, value, place = entries[i], entries[i + 1], i
-        while place % run and entries[u64(place - 2)] > column:
-            entries[u64(place)] = entries[u64(place - 2)]
-            entries[u64(place + 1)] = entries[u64(place - 1)]
-            place -= 2
-        entries[place], entries[place + 1] = column, value
-    while run < len(entries):
-        for start in range(0, len(entries) - run, 2 * run):
+def _sort(keys: Array, words: Array, spare_keys: Array, spare_words: Array) -> None:
+    """A stable merge sort by key, so that duplicates keep their order."""
+    run = _INSERTION_RUN
+    for i in range(1, len(keys)):
+        key, word, place = keys[i], words[i], i
+        while place % run and keys[u64(place - 1)] > key:
+            keys[u64(place)], words[u64(place)] = keys[u64(place - 1)], words[u64(place - 1)]
+            place -= 1
+        keys[place], words[place] = key, word
+    while run < len(keys):
+        for start in range(0, len(keys) - run, 2 * run):
             for i in range(run):
-                spare[i] = entries[start + i]
-            left, right, stop = 0, start + run, min(start + 2 * run, len(entries))
+                spare_keys[i], spare_words[i] = keys[start + i], words[start + i]
+            left, right, stop = 0, start + run, min(start + 2 * run, len(keys))
             while left < run:
                 place = left + right - run
-                if right < stop and entries[right] < spare[left]:
-                    entries[place], entries[place + 1] = entries[right], entries[right + 1]
-                    right += 2
+                if right < stop and keys[right] < spare_keys[left]:
+                    keys[place], words[place] = keys[right], words[right]
+                    right += 1
                 else:
-                    entries[place], entries[place + 1] = spare[left], spare[left + 1]
-                    left += 2
+                    keys[place], words[place] = spare_keys[left], spare_words[left]
+                    left += 1
         run *= 2
 
 
 @called
-def _sum_integers(pairs: Array) -> tuple[int, Any]:
+def _sum_integers(words: Array) -> tuple[int, Any]:
     """Halves are summed apart, so only the total can overflow."""
     high = low = 0
-    for i in range(1, len(pairs), 2):
-        high, low = high + (pairs[i] >> 32), low + (pairs[i] & 0xFFFFFFFF)
+    for word in words:
+        high, low = high + (word >> 32), low + (word & 0xFFFFFFFF)
     high += low >> 32
     return (0 if -(2**31) <= high < 2**31 else TOO_LARGE), high << 32 | low & 0xFFFFFFFF
 
 
 @called
-def _sum_floats(pairs: Array, rule: int, is_labels: bool) -> tuple[int, Any]:
+def _sum_floats(words: Array, rule: int, is_labels: bool) -> tuple[int, Any]:
     total, is_finite, is_whole, is_exact, is_binary = -0.0, True, True, True, True
-    for i in range(1, len(pairs), 2):
-        value, before = bits_to_float(pairs[i]), total
+    for word in words:
+        value, before = bits_to_float(word), total
         total += value
         is_finite &= np.isfinite(value)
         is_whole &= value == np.floor(value)
@@ -110,65 +118,47 @@ def _sum_floats(pairs: Array, rule: int, is_labels: bool) -> tuple[int, Any]:
     return (INEXACT if is_spoilt else 0), float_to_bits(total)
 
 
-@called
-def _make_canonical(
-    row: Array, spare: Array, has_values: bool, rule: int, is_labels: bool
-) -> tuple[int, Any]:
-    """Sort a row's pairs and merge duplicates. Returns (0, words kept) or (fault, column)."""
-    _sort_by_column(row, spare)
-    kept = start = 0
-    while start < len(row):
-        column, value, stop = row[start], row[start + 1], start + 2
-        while stop < len(row) and row[stop] == column:
-            stop += 2
-        if stop > start + 2 and has_values:
-            pairs = row[start:stop]
-            fault, value = (
-                _sum_integers(pairs) if rule & RULE_INT64 else _sum_floats(pairs, rule, is_labels)
-            )
-            if fault:
-                return fault, column
-        row[kept], row[kept + 1] = column, value
-        kept, start = kept + 2, stop
-    return 0, kept
+@inlined
+def _is_zero(word: int) -> Any:
+    return np.float32(bits_to_float(word)) == 0
 
 
 @kernel
-def emit_rows(
-    entries: Array,
+def tidy_rows(
     ends: Array,
-    spare: Array,
+    keys: Array,
+    words: Array,
+    spare_keys: Array,
+    spare_words: Array,
     has_values: bool,
     rule: int,
     is_labels: bool,
-    offsets: Array,
-    indices: Array,
-    values: Array,
-) -> tuple[int, int, int]:
-    """Append gathered rows to CSR arrays, from `offsets[0]` on. An empty `values` is left so.
+) -> tuple[int, int]:
+    """Sort gathered rows and merge their duplicates, in place. An explicit zero is not a label.
 
-    Returns (fault, row, column), where a sum of duplicates does not fit the dtype.
+    Returns (fault, key), where a sum of duplicates does not fit the dtype.
     """
-    n_written, start = offsets[0], 0
+    drops_zeros, has_zeros = is_labels and has_values, False
+    for i in range(ends[-1] if drops_zeros else 0):
+        has_zeros |= _is_zero(words[i])
+    if _is_ascending(keys[: ends[-1]]) and not has_zeros:  # as in any file sorted either way
+        return 0, 0
+    n_kept = start = 0
     for row in range(len(ends)):
-        pairs, start = entries[2 * start : 2 * ends[row]], ends[row]
-        is_canonical = True
-        for i in range(2, len(pairs), 2):
-            is_canonical &= pairs[u64(i - 2)] < pairs[u64(i)]
-        n_words = len(pairs)
-        if not is_canonical:
-            fault, n_words = _make_canonical(pairs, spare, has_values, rule, is_labels)
-            if fault:
-                return fault, row, n_words
-        for i in range(0, n_words, 2):
-            word = pairs[u64(i + 1)]
-            if is_labels and has_values and np.float32(bits_to_float(word)) == 0:
-                continue  # an explicit zero is not a label
-            indices[u64(n_written)] = pairs[u64(i)]
-            if len(values) and rule & RULE_INT64:
-                values[u64(n_written)] = word
-            elif len(values):
-                values[u64(n_written)] = bits_to_float(word)
-            n_written += 1
-        offsets[row + 1] = n_written
-    return 0, 0, 0
+        end = ends[row]
+        _sort(keys[start:end], words[start:end], spare_keys, spare_words)
+        while start < end:
+            key, word, stop = keys[start], words[start], start + 1
+            while stop < end and keys[stop] == key:
+                stop += 1
+            if stop > start + 1 and has_values:
+                same = words[start:stop]
+                fault, word = (
+                    _sum_integers(same) if rule & RULE_INT64 else _sum_floats(same, rule, is_labels)
+                )
+                if fault:
+                    return fault, key
+            keys[n_kept], words[n_kept] = key, word
+            n_kept, start = n_kept + (not (drops_zeros and _is_zero(word))), stop
+        ends[row] = n_kept
+    return 0, 0

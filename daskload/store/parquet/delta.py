@@ -5,13 +5,14 @@ a bit width for each of its miniblocks, and then each difference less that least
 """
 
 from daskload.core.arrays import Array
-from daskload.core.intrinsics import leading_zeros, load_word, store_word
-from daskload.core.jit import i64, inlined, kernel, u64
+from daskload.core.intrinsics import leading_zeros, load_word, store_word, sum_eight
+from daskload.core.jit import i32, i64, inlined, kernel, u64
 from daskload.store.parquet.varints import read_signed, read_varint, write_signed, write_varint
 
 _MINIBLOCK, _MINIBLOCKS = 64, 4
 _BLOCK = _MINIBLOCK * _MINIBLOCKS
-_WIDEST_IN_A_WORD = 57  # a value this wide fits one load from the byte where it starts
+# A value this wide fits one load of 64 bits, or of 32, from the byte where it starts.
+_WIDEST_IN_A_WORD, _WIDEST_IN_A_LANE = 57, 25
 
 
 def most_delta_bytes(values: Array) -> int:
@@ -89,10 +90,15 @@ def read_deltas(page: Array, position: int, values: Array) -> None:
         for number in range(_MINIBLOCKS):
             own = values[start + number * _MINIBLOCK : start + (number + 1) * _MINIBLOCK]
             width = i64(page[widths + number])
+            address = i64(page.ctypes.data) + position
             if width > _WIDEST_IN_A_WORD or position + 8 * width + 8 > len(page):
                 value = _unpack_carefully(page[position:], width, least, value, own)
+            elif width <= _WIDEST_IN_A_LANE and len(own) == _MINIBLOCK and values.itemsize == 4:
+                for i in range(_MINIBLOCK // 8):
+                    target = i64(own.ctypes.data) + 32 * i
+                    value = sum_eight(address + i * width, width, i32(least), i32(value), target)
             else:
-                address, mask = i64(page.ctypes.data) + position, (1 << width) - 1
+                mask = (1 << width) - 1
                 for i in range(len(own)):
                     bit = i * width
                     value += (load_word(address + (bit >> 3)) >> (bit & 7) & mask) + least

@@ -60,10 +60,10 @@ def length_prefixed(strings: Array) -> Array:
 
 def decode_rows(data: Any, n_rows: int, types: list[MatrixType]) -> Rows:
     """Raises ValueError or IndexError unless the rows are safe for the gather kernels and torch."""
-    pages, ids, matrices = _inflated_pages(data), np.empty(n_rows, np.int64), []
+    pages, ids, matrices = _inflated_pages(data), pooled(n_rows, np.int64), []
     read_deltas(next(pages)[0], 0, ids)
     for type in types:
-        (page, n_slots), offsets = next(pages), np.empty(n_rows + 1, np.int64)
+        (page, n_slots), offsets = next(pages), pooled(n_rows + 1, np.int64)
         n_level_bytes = read_levels(page, n_slots, offsets)
         indices, values = pooled(int(offsets[-1]), type.index_dtype), None
         read_deltas(page, n_level_bytes, indices)
