@@ -1,6 +1,7 @@
 """Times a loader's epochs, or checks one."""
 
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,24 +18,37 @@ _LEAST_SECONDS, _LONG_SECONDS = 2, 6
 
 def time_epochs(epoch: Epoch, *, check: bool) -> dict[str, Any]:
     """Whole epochs are timed, after one that warms up. A long one needs no warm-up."""
-    if check:
-        sums = [
-            [checksum(ids, *_arrays(m)) for m in matrices if m is not None]
-            for ids, *matrices in epoch()
-        ]
-        return {"checksums": [sum(each) % 2**64 for each in zip(*sums, strict=True)]}
-    n_rows, seconds = _run(epoch, 0)
+    if check:  # a second epoch too, which is the kind that is timed
+        (first_order, checksums), (order, again) = _checked(epoch), _checked(epoch)
+        _require(checksums == again, "The second epoch has other rows than the first.")
+        return {"checksums": checksums, "is_shuffled": first_order != order}
+    counts, seconds = _run(epoch, 0)
     if seconds < _LONG_SECONDS:
-        n_rows, seconds = _run(epoch, _LEAST_SECONDS)
-    return {"rows_per_second": n_rows / seconds}
+        counts, seconds = _run(epoch, _LEAST_SECONDS)
+    _require(len(set(counts)) == 1, f"The epochs differ in length: {counts}.")
+    return {"rows_per_second": sum(counts) / seconds, "n_rows": counts[0]}
 
 
-def _run(epoch: Epoch, least_seconds: float) -> tuple[int, float]:
-    n_rows, started = 0, time.perf_counter()
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise SystemExit(problem)
+
+
+def _checked(epoch: Epoch) -> tuple[int, list[int]]:
+    """A digest of the rows' order, and each matrix's checksum."""
+    order, sums = 0, []
+    for ids, *matrices in epoch():
+        order = zlib.crc32(np.ascontiguousarray(ids).data, order)
+        sums.append([checksum(ids, *_arrays(m)) for m in matrices if m is not None])
+    return order, [sum(each) % 2**64 for each in zip(*sums, strict=True)]
+
+
+def _run(epoch: Epoch, least_seconds: float) -> tuple[list[int], float]:
+    counts, started = [], time.perf_counter()
     while True:
-        n_rows += sum(len(ids) for ids, _, _ in epoch())
+        counts.append(sum(len(ids) for ids, _, _ in epoch()))
         if (seconds := time.perf_counter() - started) >= least_seconds:
-            return n_rows, seconds
+            return counts, seconds
 
 
 def _arrays(matrix: Any) -> Any:

@@ -91,11 +91,11 @@ def median(runs: list[Run], field: str) -> float:
 def print_table(title: str, results: Results, field: str, style: str) -> None:
     """The last column is the first contestant's figure over each one's."""
     if not all(results.values()):  # with --rounds 0, answers are only checked
-        print("\n".join(f"{title}: {name} is right" for name in results))
+        print("\n".join(f"{title}: {name} passed" for name in results))
         return
     first = median(next(iter(results.values())), field)
     print(
-        f"\n{title}\n\n| | {field.replace('_', ' ')} | range | peak MB | first / this |"
+        f"\n{title}\n\n| | {field.replace('_', ' ')} | range | main process, MB | first / this |"
         "\n|---|---|---|---|---|"
     )
     for name, runs in results.items():
@@ -106,6 +106,15 @@ def print_table(title: str, results: Results, field: str, style: str) -> None:
             f"| {name} | {middle:{style}} | {spread} | {peak:,.0f} | {first / middle:.2f} |",
             flush=True,
         )
+
+
+def require_epochs(name: str, run: Run, n_rows: int, checksums: list[int]) -> None:
+    """For what `time_epochs` reports."""
+    if "checksums" in run:
+        require_equal(name, run["checksums"], checksums)
+        require_equal(f"{name}, shuffling,", run["is_shuffled"], name != "copying the arrays")
+    else:
+        require_equal(name, run["n_rows"], n_rows)
 
 
 def require_equal(name: str, found: Any, expected: Any) -> None:

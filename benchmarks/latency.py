@@ -39,8 +39,7 @@ def serve(folder: Path) -> str:
 def load(files: Files, url: str, check: bool) -> Run:
     harness.warm(list(files.dataset().iterdir()))
     result = harness.run("loaders", "epochs", check, "loader", url, 1024)
-    if check:
-        harness.require_equal(url, result["checksums"], files.answer["checksums"])
+    harness.require_epochs(url, result, files.workload.n_rows, files.answer["checksums"])
     return result
 
 

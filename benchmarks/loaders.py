@@ -55,7 +55,11 @@ def workers(url: str, batch_size: str, packing: str) -> Epoch:
                 csr(label_offsets, labels, torch.ones(len(labels)), shape, check_invariants=False),
             )
 
-    return (lambda: _built(batches)) if is_packed else rebuilt
+    def epoch() -> Iterator[Batch]:
+        rows.set_epoch(rows.epoch + 1)
+        return _built(batches) if is_packed else rebuilt()
+
+    return epoch
 
 
 def scipy_in_memory(url: str, batch_size: str, order: str = "shuffled") -> Epoch:

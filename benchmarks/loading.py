@@ -28,8 +28,7 @@ def contest(name: str, files: Files, check: bool) -> Run:
     function, *arguments = OURS[name]
     harness.warm(list(files.dataset().iterdir()))
     result = harness.run("loaders", "epochs", check, function, files.dataset(), *arguments)
-    if check:
-        harness.require_equal(name, result["checksums"], files.answer["checksums"])
+    harness.require_epochs(name, result, files.workload.n_rows, files.answer["checksums"])
     return result
 
 

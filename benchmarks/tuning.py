@@ -13,6 +13,7 @@ from benchmarks import harness
 from benchmarks.harness import Run
 from benchmarks.peers.shuffled import Shuffled
 from benchmarks.workloads import Files
+from daskload.core.system import available_cores
 
 Settings = dict[str, Any]
 
@@ -30,7 +31,8 @@ def _each(**options: list[Any]) -> list[Settings]:
     return [dict(zip(options, chosen, strict=True)) for chosen in product(*options.values())]
 
 
-_WINDOWS, _WORKERS = _each(window=[256, 1024], workers=[0, 2]), _each(workers=[0, 2])
+_N_WORKERS = [0, min(available_cores(), 8)]  # as many as the Loader has threads
+_WINDOWS, _WORKERS = _each(window=[256, 1024], workers=_N_WORKERS), _each(workers=_N_WORKERS)
 PEERS = {
     "annbatch": Peer(
         "with_annbatch",
@@ -40,7 +42,7 @@ PEERS = {
         has_labels=False,
     ),
     "datasets": Peer(
-        "with_datasets", _each(kind=["parquet", "arrow"]), _each(shards=[1], workers=[0, 2])
+        "with_datasets", _each(kind=["parquet", "arrow"]), _each(shards=[1], workers=_N_WORKERS)
     ),
     "litdata": Peer("with_litdata", _each(is_packed=[True]), _WINDOWS, most_rows=100_000),
     "WebDataset": Peer("with_webdataset", _each(is_packed=[True]), _WORKERS, most_rows=30_000),
@@ -65,8 +67,7 @@ def tuned(name: str, files: Files, buffer_rows: int, args: Namespace) -> Callabl
     def contest(folder: Path, settings: Settings, check: bool) -> Run:
         harness.warm([path for path in folder.rglob("*") if path.is_file()])
         result = call("epochs", folder, settings, buffer_rows, check)
-        if check:
-            harness.require_equal(name, result["checksums"], expected)
+        harness.require_epochs(name, result, n_rows, expected)
         return result
 
     folders = [files.folder / "peers" / f"{name}-{i}" for i in range(len(peer.storing))]
@@ -80,5 +81,8 @@ def tuned(name: str, files: Files, buffer_rows: int, args: Namespace) -> Callabl
     _, best, storing, reading = max(trials, key=lambda trial: trial[0])
     for folder in set(folders) - {best}:
         shutil.rmtree(folder)
-    print(f"{name} on {files.workload.name} runs with {storing | reading}", flush=True)
+    print(
+        f"{name} runs on {n_rows:,} rows of {files.workload.name}, with {storing | reading}",
+        flush=True,
+    )
     return partial(contest, best, reading)

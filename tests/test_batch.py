@@ -64,6 +64,38 @@ def test_moving_and_pickling(batch, source):
     source.assert_holds(pickle.loads(pickle.dumps(batch.to("cpu"))))
 
 
+def test_autograd_sees_an_attribute_as_one_tensor(batch, device):
+    bag = torch.nn.EmbeddingBag(batch.features.shape[1], 2, mode="sum", include_last_offset=True)
+
+    def loss():
+        arrays = batch.feature_indices, batch.feature_offsets, batch.feature_values
+        return bag.to(device)(*arrays).sum()
+
+    stale = loss()
+    batch.feature_values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+    batch.feature_values.requires_grad_()
+    loss().backward()
+    torch.testing.assert_close(batch.feature_values.grad, bag.weight.sum(1)[batch.feature_indices])
+
+
+def test_a_function_of_a_batch_compiles_whole(batch):
+    def total(batch):
+        return batch.feature_values.sum() + batch.label_indices.sum()
+
+    assert torch.compile(total, fullgraph=True, backend="eager")(batch) == total(batch)
+
+
+def test_a_batch_seen_in_inference_mode_can_be_trained_on(dataset, device):
+    batch = next(iter(Loader(dataset, 9, device=device)))
+    model = torch.nn.Linear(dataset.n_features, 1, device=device)
+    with torch.inference_mode():
+        model(batch.features)
+    model(batch.features).sum().backward()
+    torch.testing.assert_close(model.weight.grad[0], batch.dense_features().sum(0))
+
+
 def test_a_batchs_tensors_share_its_memory(batch):
     doubled = 2 * batch.dense_features()
     batch.feature_values.mul_(2)

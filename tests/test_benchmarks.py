@@ -18,7 +18,7 @@ from benchmarks.targets import Target
 def test_a_tiny_run(name, contestants):
     flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short", "--python", sys.executable]
     report = python("-m", f"benchmarks.{name}", *flags, "--only", *contestants, cwd=ROOT).stdout
-    assert all(f"{contestant} is right" in report for contestant in contestants)
+    assert all(f"{contestant} passed" in report for contestant in contestants)
 
 
 @pytest.mark.parametrize(("is_ceiling", "verdict"), [(True, "**missed**"), (False, "met")])

@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+import time
 import weakref
 from itertools import islice
 
@@ -15,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
+from daskload.core.gather import Selection
 from daskload.dataset.view import View
+from daskload.stream import stream
 from daskload.torch import Loader
 
 SIZES = st.tuples(st.integers(1, 5), st.integers(2, 300))
@@ -243,6 +246,27 @@ def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monke
                 batch.row_ids,
             ):
                 tensor.zero_()
+
+
+def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
+    alive, counts, read, copy = [], [], View.read, Selection.copy_entries
+
+    def watched(view, group):
+        rows = read(view, group)
+        alive.append(weakref.ref(rows.ids))
+        counts.append(sum(ref() is not None for ref in alive))
+        return rows
+
+    def slow(*arguments):
+        if threading.current_thread().name.startswith("daskload-collate"):
+            time.sleep(0.01)
+        copy(*arguments)
+
+    monkeypatch.setattr(View, "read", watched)
+    monkeypatch.setattr(Selection, "copy_entries", slow)
+    monkeypatch.setattr(stream, "_BUNDLE_BYTES", 1)
+    assert sum(map(len, Loader(dataset, 20, buffer_bytes=6000, threads=2))) == 1000
+    assert max(counts) <= 9
 
 
 @pytest.mark.parametrize("interruption", [None, KeyboardInterrupt, ZeroDivisionError])

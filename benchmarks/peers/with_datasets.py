@@ -50,7 +50,9 @@ def open_epoch(folder: Path, buffer_rows: int, *, shards: int, workers: int) -> 
 
     def batches() -> Iterator[Batch]:
         worker = get_worker_info()
-        return map(_from_arrow, streams[worker.id if worker else 0].iter(BATCH_ROWS))
+        stream = streams[worker.id if worker else 0]
+        stream.set_epoch(stream.epoch + 1)
+        return map(_from_arrow, stream.iter(BATCH_ROWS))
 
     return on_workers(batches, workers)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.core.arrays import Array, offsets_of
+from daskload.core.arrays import Array, offsets_of, pooled
 from daskload.core.intrinsics import copy_bytes, load_word, prefetch
 from daskload.core.jit import inlined, kernel, u64
 from daskload.core.rows import Csr, MatrixType, Rows
@@ -23,7 +23,9 @@ from daskload.core.rows import Csr, MatrixType, Rows
 _N_ROWS, _IDS, _MATRICES = range(3)
 _ROW_BITS = 32
 _ROW_MASK = 2**_ROW_BITS - 1
-_PREFETCH_WORDS, _PREFETCH_LINES, _LINE_BYTES = 48, 8, 64
+# Rows lie all over memory, so cache lines are asked for this many before they are needed. The
+# processor follows a long row by itself, once it has been shown the first few.
+_LINE_BYTES, _LINES_AHEAD, _LINES_OF_A_ROW = 64, 48, 8
 
 
 class Located(NamedTuple):
@@ -44,7 +46,7 @@ class Selection:
     def of(cls, blocks: Sequence[Rows]) -> Selection:
         """Every row of `blocks`, in order."""
         table = np.array([_table_line(block) for block in blocks], np.int64)
-        picks = np.empty(table[:, _N_ROWS].sum(), np.int64)
+        picks = pooled(table[:, _N_ROWS].sum(), np.int64)
         _pick_all(table, picks)
         return cls(blocks, table, picks)
 
@@ -115,7 +117,7 @@ def _address_of(sources: Array, pick: int, n_bytes: int) -> Any:
 @inlined
 def _word_of(sources: Array, picks: Array, i: int) -> Any:
     """The address of a row's word, in arrays that have one for each row."""
-    coming = picks[u64(min(i + _PREFETCH_WORDS, len(picks) - 1))]
+    coming = picks[u64(min(i + _LINES_AHEAD, len(picks) - 1))]
     prefetch(_address_of(sources, coming, 8 * (coming & _ROW_MASK)))
     return _address_of(sources, picks[i], 8 * (picks[i] & _ROW_MASK))
 
@@ -146,8 +148,8 @@ def _copy_array(
     sources: Array, picks: Array, starts: Array, offsets: Array, target: int, width: int
 ) -> None:
     typical = (offsets[-1] - offsets[0]) * width // max(len(picks), 1)
-    n_lines = min(typical // _LINE_BYTES + 2, _PREFETCH_LINES)
-    distance = _PREFETCH_WORDS // n_lines
+    n_lines = min(typical // _LINE_BYTES + 2, _LINES_OF_A_ROW)
+    distance = _LINES_AHEAD // n_lines
     for i in range(len(picks)):
         ahead = u64(min(i + distance, len(picks) - 1))
         coming = _address_of(sources, picks[ahead], starts[ahead] * width)

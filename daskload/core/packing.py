@@ -41,6 +41,10 @@ def lay_out(types: Sequence[MatrixType], n_rows: Array, shapes: Array) -> Array:
     return layouts
 
 
+def total_bytes(layout: Layout) -> int:
+    return layout[-1][_END]
+
+
 def pack(
     rows: Selection, sizes: Sequence[int], allocate: Callable[[int], tuple[Buffer, int]]
 ) -> list[tuple[Array, Buffer, Layout]]:

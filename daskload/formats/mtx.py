@@ -146,8 +146,9 @@ class _Piece:
             return f"{outside} The file looks zero-based; if so, pass {keyword}=0."
         if len(indices) == 2 and indices[0] < n_columns and indices[1] < n_rows:
             return (
-                f"{outside} Rows and columns look swapped: exchange the first two numbers of the "
-                f"size line, and pass {self.options.keyword('transpose')}=True."
+                f"{outside} Correct the entry; or, if rows and columns are swapped throughout, "
+                "exchange the first two numbers of the size line, and pass "
+                f"{self.options.keyword('transpose')}=True."
             )
         return f"{outside} Correct the entry or the size line."
 

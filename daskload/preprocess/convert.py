@@ -146,6 +146,7 @@ def _split_to_fit(buckets: Buckets, spiller: Spiller, runner: Runner) -> list[Bu
     sizes, names = spiller.sizes, (f"partition-{number}" for number in count())
     runs = buckets.cut(sizes.part_bytes)
     while large := [run for run in runs if run.needs_splitting(sizes.part_bytes)]:
+        assert all(len(run.edges) == 2 for run in large)  # keys mean nothing outside their bucket
         grids = [Grid.over(run.positions, sizes.fan_out) for run in large]
         works = [
             Partition(next(names), role, share, grid, spiller)

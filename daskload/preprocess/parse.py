@@ -100,9 +100,7 @@ class _Buffer:
         self.n_columns = max(self.n_columns, int(columns.max()) + 1)
         if self.n_columns > 2**column_bits:
             raise too_wide(task.source_name, self._role, self.n_columns, column_bits)
-        if (
-            values is None and self._type.has_values
-        ):  # a pattern, stacked with files that have values
+        if values is None and self._type.has_values:  # a pattern, stacked with files of values
             is_integer = self._role == FEATURES and task.dtype == "int64"
             values = np.ones(len(rows), np.int64 if is_integer else np.float64)
         words = columns if values is None else values.view(np.int64)

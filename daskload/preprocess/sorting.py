@@ -40,14 +40,14 @@ def gather_rows(
     for span in range(len(starts)):
         own = records[starts[span] : stops[span]]
         for i in range(len(own)):
-            ends[u64((i64(own[i].key) - first_key & key_mask) >> column_bits)] += 1
+            ends[u64(((i64(own[i].key) - first_key) & key_mask) >> column_bits)] += 1
     total = 0
     for row in range(len(ends)):
         ends[row], total = total, total + ends[row]
     for span in range(len(starts)):
         own = records[starts[span] : stops[span]]
         for i in range(len(own)):
-            key = i64(own[i].key) - first_key & key_mask
+            key = (i64(own[i].key) - first_key) & key_mask
             row = u64(key >> column_bits)
             place = u64(ends[row])
             ends[row], keys[place] = place + u64(1), key

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import repeat, tee
+from itertools import tee
 from typing import Any, TypeVar
 
 from daskload.core.arguments import flag, optional_whole_number, whole_number
@@ -123,13 +123,21 @@ class Stream:
             list(deal.batch_sizes(ranks.rank, steps[first : first + stride]))
             for first in range(0, len(steps), stride)
         )
-        rows = cut(runs, map(sum, again), Rows.empty(self.supply.types))
         n_collators = min(threads, available_cores(), _BUNDLES_AHEAD)
         collators = ThreadPoolExecutor(n_collators, thread_name_prefix="daskload-collate")
-        ready = ahead(
-            map(collators.submit, repeat(collate), rows, bundles, repeat(self.supply.origins)),
-            depth=_BUNDLES_AHEAD,
-        )
+        unfinished: set[Future[list[Batch]]] = set()
+
+        def next_run() -> Selection:
+            wait(unfinished.copy())  # they hold the old window, and a third is about to be read
+            return next(runs)
+
+        def submit(rows: Selection, sizes: list[int]) -> Future[list[Batch]]:
+            unfinished.add(future := collators.submit(collate, rows, sizes, self.supply.origins))
+            future.add_done_callback(unfinished.discard)
+            return future
+
+        selections = cut(next_run, map(sum, again), Rows.empty(self.supply.types))
+        ready = ahead(map(submit, selections, bundles), depth=_BUNDLES_AHEAD)
         try:
             for bundle in ready:
                 yield from bundle.result()

@@ -36,7 +36,9 @@ def shuffled_runs(
         yield from runs_of_oldest()
 
 
-def cut(runs: Iterator[Selection], sizes: Iterable[int], no_rows: Rows) -> Iterator[Selection]:
+def cut(
+    next_run: Callable[[], Selection], sizes: Iterable[int], no_rows: Rows
+) -> Iterator[Selection]:
     """Cut runs of rows anew, to these sizes."""
     nothing = run = Selection.of([no_rows])
     for size in sizes:
@@ -49,7 +51,7 @@ def cut(runs: Iterator[Selection], sizes: Iterable[int], no_rows: Rows) -> Itera
         while size:
             if len(run) == 0:
                 run = nothing  # lets the old window go before another is asked for
-                run = next(runs)
+                run = next_run()
             parts.append(run[:size].take())
             run, size = run[size:], size - len(parts[-1])
         yield Selection.of(parts)

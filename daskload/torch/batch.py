@@ -1,9 +1,9 @@
-"""`SparseBatch`: some rows, in one buffer, with tensors built over it when they are asked for."""
+"""`SparseBatch`: some rows, in one buffer, with tensors over it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,27 +13,15 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from daskload.core.arrays import MIB
 from daskload.core.gather import Selection
-from daskload.core.packing import Layout, lay_out, pack
+from daskload.core.packing import Layout, lay_out, pack, total_bytes
 from daskload.core.rows import MatrixType
 from daskload.stream.supply import Origins, Trace
-from daskload.torch.matrix import Columns, Matrix, Padded, csr_tensor
+from daskload.torch.matrix import Columns, Matrix, Padded
+from daskload.torch.unpacking import TensorType, as_tensor, matrices_over, tensor_types
 
 Device = torch.device | str | int
 
 _SHARED_FROM_BYTES = MIB
-
-
-class TensorType(NamedTuple):
-    index_dtype: torch.dtype
-    dtype: torch.dtype
-    n_columns: int
-
-
-def tensor_types(types: Sequence[MatrixType]) -> list[TensorType]:
-    return [
-        TensorType(getattr(torch, type.index_dtype), getattr(torch, type.dtype), type.n_columns)
-        for type in types
-    ]
 
 
 class SparseBatch:
@@ -46,7 +34,7 @@ class SparseBatch:
         row_ids: The source row of each row, as an int64 tensor that stays on the CPU.
     """
 
-    __slots__ = ("_dataset_ids", "_layout", "_memory", "_types", "_weights", "row_ids")
+    __slots__ = ("_dataset_ids", "_layout", "_matrices", "_memory", "_types", "_weights", "row_ids")
 
     def __init__(
         self,
@@ -60,16 +48,19 @@ class SparseBatch:
         self.row_ids, self._dataset_ids = torch.from_numpy(origins.row_ids), origins.dataset_ids
         self._memory, self._types, self._layout = memory, types, layout
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
+        # Made once, because autograd follows a tensor and not its memory.
+        self._matrices = matrices_over(memory, len(origins.row_ids), types, layout)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
 
     def __repr__(self) -> str:
-        n_entries = self._layout[0][0]
+        n_entries = len(self.feature_indices)
         return f"<SparseBatch of {len(self)} rows and {n_entries} features, on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Between processes, each tensor costs a shared-memory file. Only a large batch repays one.
+        # Between processes a tensor costs a shared-memory file, which only a large batch repays.
+        # Arrow's buffer goes as plain bytes, like the ids and the weights.
         memory = self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
         origins, weights = self._origins(), self._weights
         if weights is not None and weights.is_cpu:
@@ -123,8 +114,8 @@ class SparseBatch:
 
     @property
     def features(self) -> Tensor:
-        """A sparse CSR tensor of shape (rows, n_features)."""
-        return self._csr(0)
+        """A new sparse CSR tensor of shape (rows, n_features), over the three arrays below."""
+        return self._matrix(0).csr()
 
     @property
     def feature_offsets(self) -> Tensor:
@@ -154,7 +145,7 @@ class SparseBatch:
     @property
     def labels(self) -> Tensor | None:
         """A sparse CSR tensor of shape (rows, n_labels); None if the dataset has no labels."""
-        return self._csr(1) if self._has_labels else None
+        return self._matrix(1).csr() if self._has_labels else None
 
     @property
     def label_offsets(self) -> Tensor | None:
@@ -181,8 +172,7 @@ class SparseBatch:
 
     @property
     def _buffer(self) -> Tensor:
-        memory = self._memory
-        return memory if isinstance(memory, Tensor) else torch.frombuffer(memory, dtype=torch.uint8)
+        return as_tensor(self._memory)
 
     @property
     def _has_labels(self) -> bool:
@@ -196,29 +186,9 @@ class SparseBatch:
         return SparseBatch(self._origins(), move(self._buffer), self._types, self._layout, weights)
 
     def _matrix(self, index: int) -> Matrix:
-        if index >= len(self._types):
+        if index >= len(self._matrices):
             raise ValueError("This dataset has no labels. Convert it with labels=.")
-        return Matrix(*self._arrays(index), self._types[index].n_columns, self._layout[index][1])
-
-    def _csr(self, index: int) -> Tensor:
-        return csr_tensor(*self._arrays(index), (len(self), self._types[index].n_columns))
-
-    def _arrays(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        n_entries, _, offsets_at, indices_at, values_at, _ = self._layout[index]
-        (index_dtype, dtype, _), memory = self._types[index], self._memory
-        # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
-        over: Any = torch.frombuffer
-        if isinstance(memory, Tensor) or n_entries == 0:
-            memory, over = self._buffer, _from_tensor
-        return (
-            over(memory, dtype=index_dtype, count=len(self) + 1, offset=offsets_at),
-            over(memory, dtype=index_dtype, count=n_entries, offset=indices_at),
-            over(memory, dtype=dtype, count=n_entries, offset=values_at),
-        )
-
-
-def _from_tensor(buffer: Tensor, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
-    return buffer.view(dtype).narrow(0, offset // dtype.itemsize, count)
+        return self._matrices[index]
 
 
 def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[SparseBatch]:
@@ -236,7 +206,7 @@ def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
 
 def matrices_of(batch: SparseBatch) -> list[Matrix]:
     """The features, then the labels if there are any."""
-    return [batch._matrix(index) for index in range(len(batch._types))]
+    return list(batch._matrices)
 
 
 def labels_of(batch: SparseBatch) -> Matrix:
@@ -251,7 +221,7 @@ def repacked(like: SparseBatch, matrices: list[Matrix]) -> SparseBatch:
     ]
     shapes = np.array([[(len(matrix.indices), matrix.longest_row) for matrix in matrices]])
     layout = lay_out(types, np.array([len(like)]), shapes)[0].tolist()
-    buffer = torch.empty(layout[-1][-1], dtype=torch.uint8, device=like.device)
+    buffer = torch.empty(total_bytes(layout), dtype=torch.uint8, device=like.device)
     batch = SparseBatch(like._origins(), buffer, tensor_types(types), layout, like._weights)
     for own, given in zip(matrices_of(batch), matrices, strict=True):
         for target, source in zip(own[:3], given[:3], strict=True):

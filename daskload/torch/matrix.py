@@ -22,11 +22,6 @@ class Padded(NamedTuple):
     mask: Tensor
 
 
-def csr_tensor(offsets: Tensor, indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    # Rows were sorted when written and bounds-checked when read.
-    return torch.sparse_csr_tensor(offsets, indices, values, shape, check_invariants=False)
-
-
 class Matrix(NamedTuple):
     offsets: Tensor
     indices: Tensor
@@ -42,14 +37,17 @@ class Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.offsets) - 1, self.n_columns
+        return self.offsets.shape[0] - 1, self.n_columns
 
     def rows(self) -> Tensor:
         """Each entry's row, as int64."""
         return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.indices))
 
     def csr(self) -> Tensor:
-        return csr_tensor(self.offsets, self.indices, self.values, self.shape)
+        # Rows were sorted when written and bounds-checked when read.
+        return torch.sparse_csr_tensor(
+            self.offsets, self.indices, self.values, self.shape, check_invariants=False
+        )
 
     def coo(self) -> Tensor:
         indices = torch.stack([self.rows(), self.indices.long()])

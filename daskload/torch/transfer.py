@@ -1,6 +1,6 @@
 """Copies batches to a GPU ahead of the step that needs them, without the host ever waiting.
 
-background thread:  gather into pinned memory ─► copy on a side stream ─► record an event
+collating threads:  gather into pinned memory ─► copy on a side stream ─► record an event
 training thread:    make its stream wait for that event ─► use the batch
 """
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from daskload.core.gather import Selection
 from daskload.core.packing import pack
-from daskload.stream.supply import Trace
-from daskload.torch.batch import SparseBatch, tensor_types
+from daskload.stream.supply import Origins, Trace
+from daskload.torch.batch import SparseBatch
+from daskload.torch.unpacking import tensor_types
 
 InFlight = tuple[SparseBatch, "torch.cuda.Event"]
 
@@ -22,12 +23,13 @@ class CudaTransfer:
         self._stream = torch.cuda.Stream(device)
 
     def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
-        types, device = tensor_types(rows.types), self._stream.device
+        types, sent = tensor_types(rows.types), []
         with torch.cuda.stream(self._stream):
-            sent = [
-                SparseBatch(trace(ids), pinned, types, layout).pin_memory().to(device, True)
-                for ids, pinned, layout in pack(rows, sizes, _allocate_pinned)
-            ]
+            for ids, pinned, layout in pack(rows, sizes, _allocate_pinned):
+                row_ids, dataset_ids, on_host = trace(ids)
+                weights = None if on_host is None else self._copy(torch.from_numpy(on_host))
+                origins = Origins(row_ids, dataset_ids, None)
+                sent.append(SparseBatch(origins, self._copy(pinned), types, layout, weights))
         copied = self._stream.record_event()
         return [(batch, copied) for batch in sent]
 
@@ -37,6 +39,9 @@ class CudaTransfer:
         stream.wait_event(copied)
         batch.record_stream(stream)  # or its memory could be reused while the step still reads it
         return batch
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self._stream.device, non_blocking=True)
 
 
 def _allocate_pinned(n_bytes: int) -> tuple[Tensor, int]:
