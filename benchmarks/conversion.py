@@ -21,6 +21,7 @@ CEILINGS = {
     "reading the bytes": "read_bytes",
 }
 _FUNCTIONS = OURS | SCRIPTS | CEILINGS
+_ONLY_ON_W1 = "daskload on one core", "daskload on one entry"
 
 
 def contest(name: str, files: Files, paths: list[Path], args: Namespace, check: bool) -> Run:
@@ -41,13 +42,14 @@ def contest(name: str, files: Files, paths: list[Path], args: Namespace, check: 
 
 
 def measure(args: Namespace) -> dict[str, Results]:
-    names, tables = [name for name in _FUNCTIONS if name in (args.only or _FUNCTIONS)], {}
+    tables = {}
     for workload in args.workloads:
         files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
         for by_column in (False, True) if workload == "W1" else (False,):
             title, paths = workload + " by column" * by_column, files.mtx(column_major=by_column)
+            names = args.only or [n for n in _FUNCTIONS if title == "W1" or n not in _ONLY_ON_W1]
             contestants = {name: partial(contest, name, files, paths, args) for name in names}
-            tables[title] = harness.in_turn(contestants, args.rounds)
+            tables[title] = harness.in_turn(contestants, harness.rounds_on(workload, args))
             size = f"{sum(path.stat().st_size for path in paths) / 1e9:.2f} GB"
             harness.print_table(f"Converting {title}, {size}", tables[title], "seconds", ".2f")
     return tables

@@ -63,6 +63,11 @@ def run(module: str, *given: Any, one_core: bool = False, python: Path | None = 
     return {"seconds": seconds, **json.loads(done.stdout.splitlines()[-1])}
 
 
+def rounds_on(workload: str, args: argparse.Namespace) -> int:
+    """Targets are finer on W1. Elsewhere it is enough to see who leads."""
+    return int(args.rounds if workload == "W1" else min(args.rounds, 3))
+
+
 def in_turn(contestants: Mapping[str, Callable[[bool], Run]], rounds: int) -> Results:
     """Each is called with whether to check its answer, which it does in an untimed first round.
 

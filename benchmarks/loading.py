@@ -22,6 +22,15 @@ OURS = {
     "SciPy indexing in RAM": ("scipy_in_memory", "1024"),
     "copying the arrays": ("scipy_in_memory", "1024", "in order"),
 }
+_ON_EVERY_WORKLOAD = [
+    "Loader",
+    "SciPy indexing in RAM",
+    "copying the arrays",
+    "annbatch",
+    "datasets",
+    "litdata",
+    "WebDataset",
+]
 
 
 def contest(name: str, files: Files, check: bool) -> Run:
@@ -40,12 +49,13 @@ def _contestant(name: str, files: Files, args: Namespace) -> Callable[[bool], Ru
 
 
 def measure(args: Namespace) -> dict[str, Results]:
-    names, tables = [name for name in (*OURS, *PEERS) if not args.only or name in args.only], {}
+    tables = {}
     for workload in args.workloads:
         files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
+        names = args.only or ([*OURS, *PEERS] if workload == "W1" else _ON_EVERY_WORKLOAD)
         try:
             contestants = {name: _contestant(name, files, args) for name in names}
-            tables[workload] = harness.in_turn(contestants, args.rounds)
+            tables[workload] = harness.in_turn(contestants, harness.rounds_on(workload, args))
         finally:
             shutil.rmtree(files.folder / "peers", ignore_errors=True)
         harness.print_table(f"Loading {workload}", tables[workload], "rows_per_second", ",.0f")

@@ -64,7 +64,9 @@ def _of_conversion(figures: dict[str, Any]) -> Iterator[Target]:
 
 def _of_loading(figures: dict[str, Any]) -> Iterator[Target]:
     for title, results in figures["loading"].items():
-        fastest = max(PEERS, key=lambda name: median(results[name], "rows_per_second"))
+        fastest = max(
+            PEERS.keys() & results, key=lambda name: median(results[name], "rows_per_second")
+        )
         for name, other, bound in _LOADING if title == "W1" else [("Loader", fastest, 1)]:
             ratio = _ratio(results, "rows_per_second", name, other)
             yield Target(f"Loading {title}: {name} over {other}", *ratio, bound, False)

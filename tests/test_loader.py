@@ -266,7 +266,7 @@ def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
     monkeypatch.setattr(Selection, "copy_entries", slow)
     monkeypatch.setattr(stream, "_BUNDLE_BYTES", 1)
     assert sum(map(len, Loader(dataset, 20, buffer_bytes=6000, threads=2))) == 1000
-    assert max(counts) <= 9
+    assert max(counts) <= 6  # two windows of three groups
 
 
 @pytest.mark.parametrize("interruption", [None, KeyboardInterrupt, ZeroDivisionError])

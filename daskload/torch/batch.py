@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from daskload.torch.matrix import Columns, Matrix, Padded
 from daskload.torch.unpacking import TensorType, as_tensor, matrices_over, tensor_types
 
 Device = torch.device | str | int
+# A batch that lacks only its tensors, which are quickest made by the thread that will drop them.
+Packed = Callable[[], "SparseBatch"]
 
 _SHARED_FROM_BYTES = MIB
 
@@ -191,10 +194,10 @@ class SparseBatch:
         return self._matrices[index]
 
 
-def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[SparseBatch]:
+def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Packed]:
     types = tensor_types(rows.types)
     return [
-        SparseBatch(trace(ids), buffer, types, layout)
+        partial(SparseBatch, trace(ids), buffer, types, layout)
         for ids, buffer, layout in pack(rows, sizes, _allocate)
     ]
 

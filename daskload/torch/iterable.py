@@ -19,7 +19,7 @@ from daskload.stream.checkpoint import require_same
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group
 from daskload.stream.stream import BUFFER_BYTES, Stream
-from daskload.torch.batch import SparseBatch, checked_transform, collate_on_cpu
+from daskload.torch.batch import Packed, SparseBatch, checked_transform, collate_on_cpu
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
 # Small windows keep that cheap; their size ignores the workers, so that the batches do too.
@@ -117,14 +117,14 @@ class _WorkerBatches:
         self._worker, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
         self._epoch, self._n_done = epoch, 0
-        self._batches: Generator[SparseBatch, None, None] | None = None
+        self._batches: Generator[Packed, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
         return self
 
     def __next__(self) -> Any:
         self._batches = self._batches or self._start()
-        batch, transform = next(self._batches), self._dataset._transform
+        batch, transform = next(self._batches)(), self._dataset._transform
         self._n_done += 1
         if self._worker == 0 and self._n_done == len(self._steps()):
             self._note_finished()
@@ -144,7 +144,7 @@ class _WorkerBatches:
     def _steps(self) -> range:
         return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._worker)
 
-    def _start(self) -> Generator[SparseBatch, None, None]:
+    def _start(self) -> Generator[Packed, None, None]:
         stream, world_size = self._stream, self._ranks.world_size
         small = max(stream.n_bytes // (world_size * _WINDOWS_PER_SHARE), _MIN_WINDOW_BYTES)
         start = stream.start_of(self._epoch, world_size, min(stream.buffer_bytes, small))

@@ -77,9 +77,9 @@ class Loader(Epochs[SparseBatch]):
     def _handlers(self) -> tuple[Collate[Any], Callable[[Any], SparseBatch]]:
         device, transform = self._device, self._transform
         if device.type == "cpu":
-            return collate_on_cpu, transform
+            return collate_on_cpu, lambda packed: transform(packed())
         if device.type != "cuda":
-            return collate_on_cpu, lambda batch: transform(batch.to(device))
+            return collate_on_cpu, lambda packed: transform(packed().to(device))
         transfer = CudaTransfer(device)
         return transfer.send, lambda in_flight: transform(transfer.receive(in_flight))
 
