@@ -46,7 +46,7 @@ PEERS = {
     ),
     "litdata": Peer("with_litdata", _each(is_packed=[True]), _WINDOWS, most_rows=100_000),
     "WebDataset": Peer("with_webdataset", _each(is_packed=[True]), _WORKERS, most_rows=30_000),
-    # As their manuals would have it, with an array for each field.
+    # The usual way, with an array for each field.
     "litdata, arrays": Peer("with_litdata", _each(is_packed=[False]), _WINDOWS, most_rows=50_000),
     "WebDataset, npz": Peer(
         "with_webdataset", _each(is_packed=[False]), _WORKERS, most_rows=10_000

@@ -64,7 +64,7 @@ def test_a_dry_run_predicts_the_conversion_and_writes_nothing(source, tmp_path):
     facts = json.loads(run(*arguments, "--json").stdout)
     assert (plan["n_entries"], plan["scratch_bytes"]) == (
         source.features.nnz,
-        16 * source.features.nnz,
+        12 * source.features.nnz,  # a 32-bit key and a 64-bit value
     )
     assert abs(plan["assemble_tasks"] - facts["n_parts"]) <= 1
     assert 4 * source.features.nnz < facts["stored_bytes"] <= plan["output_bytes"]
