@@ -1,0 +1,1 @@
+"""What a release did, observed through its public names only, so that any release can run it."""

@@ -1,0 +1,161 @@
+"""All that a user of a release may have kept or relied on still holds."""
+
+import json
+import shutil
+import zlib
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from helpers import ROOT, snapshot
+from released import behaviour, record, surface
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import daskload
+from daskload.cli.main import main
+from daskload.torch import Loader
+
+RELEASE = ROOT / "tests/fixtures/release-1"
+
+
+def recorded(name):
+    return json.loads((RELEASE / f"{name}.json").read_text())
+
+
+def assert_kept(found, name):
+    """More may have been added."""
+    expected = recorded(name)
+    assert {key: found.get(key, "gone") for key in expected} == expected
+
+
+@pytest.fixture(scope="module")
+def data():
+    return {path.name: daskload.open_dataset(path) for path in RELEASE.glob("datasets/*")}
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A copy of the release's folder, as if it had been written where it now lies."""
+    root = shutil.copytree(RELEASE, tmp_path / "release")
+    record.set_times(root / "sources")
+    for path in root.rglob("_manifest.json"):
+        body = json.loads(path.read_text().replace(recorded("root"), str(root)))
+        del body["crc32"]
+        text = json.dumps(body, sort_keys=True, separators=(",", ":"))
+        path.write_text(json.dumps(body | {"crc32": zlib.crc32(text.encode())}))
+    return root
+
+
+def test_every_call_still_binds(data):
+    found = surface.signatures(data["float32"])
+    for path, old in recorded("signatures").items():
+        assert path in found
+        new = found[path] if old else []
+        positional, names = (
+            [name for name, kind, _ in old or () if kind.startswith("POSITIONAL")],
+            {name for name, *_ in old or ()},
+        )
+        assert [n for n, kind, _ in new if kind.startswith("POSITIONAL")][
+            : len(positional)
+        ] == positional, path
+        defaults = {name: default for name, _, default in new}
+        assert names <= set(defaults), path
+        assert all(default in (None, defaults[name]) for name, _, default in old or ()), path
+        assert all(d or kind.startswith("VAR") for n, kind, d in new if n not in names), path
+
+
+def test_errors_keep_their_bases():
+    found = surface.error_bases()
+    assert all(set(bases) <= set(found[name]) for name, bases in recorded("errors").items())
+
+
+def test_flags():
+    assert_kept(surface.flags(), "flags")
+    found = surface.pipeline_flags()
+    assert all(set(old) <= set(found[name]) for name, old in recorded("pipeline-flags").items())
+
+
+def test_json_fields(tmp_path):
+    assert_kept(surface.json_fields(RELEASE / "sources/X.mtx", tmp_path), "json")
+
+
+def test_routes(client, tmp_path):
+    assert_kept(surface.routes(client, RELEASE / "sources/X.mtx", tmp_path), "routes")
+
+
+def test_layers_keep_their_state_dicts():
+    assert behaviour.layers() == recorded("layers")
+
+
+@pytest.mark.parametrize("name", recorded("contents"))
+def test_datasets_open_whole(data, name):
+    data[name].verify()
+    assert behaviour.contents(data[name]) == recorded("contents")[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "parent"), [("fitted", "float32"), ("hashed", "wide"), ("view", "tenx")]
+)
+def test_fitted_steps_apply_as_they_did(data, tmp_path, name, parent):
+    rows = data[parent].select(data[name].row_ids)
+    again = daskload.transform(rows, tmp_path, data[name].steps)
+    for ours, theirs in zip(again.to_scipy(), data[name].to_scipy(), strict=True):
+        if theirs is not None:
+            np.testing.assert_allclose(ours.toarray(), theirs.toarray(), 1e-6)
+    assert again.feature_names == data[name].feature_names
+
+
+def test_reruns_find_their_work_done(root):
+    before = snapshot(root / "datasets")
+    assert set(behaviour.jobs(root)) == set(recorded("contents"))
+    assert snapshot(root / "datasets") == before
+
+
+@pytest.mark.parametrize("format", record.EXPORTS)
+def test_exports_are_known_and_replaced(data, root, format):
+    folder = root / "exports" / format
+    with pytest.raises(daskload.DatasetError, match="already holds"):
+        daskload.export(data["csv"], folder, format)
+    daskload.export(data["csv"], folder, format, overwrite=True)
+    daskload.export(data["csv"], root / "fresh", format)
+    assert snapshot(folder) == snapshot(root / "fresh")
+
+
+def test_a_report_is_replaced(data, root):
+    result = CliRunner().invoke(main, ["report", data["csv"].url, str(root / "report.html")])
+    assert result.exit_code == 0
+    assert data["csv"].url in (root / "report.html").read_text()
+
+
+def test_splits_and_weights(data):
+    found = behaviour.splits(data)
+    assert found == recorded("splits")
+
+
+def test_splits_weights_and_epochs_over_millions_of_rows():
+    assert behaviour.at_length(daskload.open_dataset(RELEASE / "long")) == recorded("at-length")
+
+
+@pytest.mark.parametrize("shell", [Loader, daskload.batches])
+@pytest.mark.parametrize("name", recorded("checkpoints"))
+def test_checkpoints_resume_with_the_same_batches(data, name, shell):
+    case = behaviour.epochs(data)[name]
+    ours = behaviour.checkpoints(*case)
+    for when, saved in recorded("checkpoints")[name].items():
+        assert behaviour.after(saved["state"], shell, *case) == saved["after"], when
+        assert behaviour.after(ours[when], shell, *case) == saved["after"], when
+
+
+@pytest.mark.parametrize("name", recorded("workers"))
+def test_checkpoints_of_workers_resume(data, name):
+    kind, _, n_workers = name.rpartition(" ")
+    saved, case = recorded("workers")[name], behaviour.epochs(data)[kind]
+    loader = behaviour.worker_loader(*case, int(n_workers), StatefulDataLoader)
+    loader.load_state_dict(saved["state"])
+    assert behaviour.seen(loader) == saved["after"]
+
+
+def test_a_pipelines_checkpoint_resumes(root):
+    output = record.train_distributed(root, epochs=2)
+    assert "epoch 2:" in output
+    assert "epoch 1:" not in output
