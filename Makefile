@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTHON_3_12 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz interop bench peers constraints
+.PHONY: demo test lint fuzz storage oldest interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
@@ -17,6 +17,13 @@ lint: .venv/installed
 
 fuzz: .venv/installed
 	$(BIN)/python tests/fuzz.py --seconds 120
+
+# Against every address in DASKLOAD_TEST_STORAGE.
+storage: .venv/installed
+	$(BIN)/pytest tests/storage/test_storage.py
+
+oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 # TensorFlow and Spark are large, so they have an environment of their own. Spark needs Java.
 interop: .venv-interop/installed
@@ -37,6 +44,14 @@ constraints:
 .venv-interop/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install --quiet --constraint constraints.txt --editable '.[interop]'
+	touch $@
+
+# Each lower bound becomes a pin. uv finds tools that suit them, where pip would search for long.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	sed '1,/^\[project\]/d' $< | grep -oE '[A-Za-z0-9._-]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/pins.txt
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --constraint .venv-oldest/pins.txt --editable '.[dev]'
 	touch $@
 
 # The lists are complete. Without --no-deps, litdata would bring torchvision, which it can spare.

@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
 from daskload.cli import options
+from daskload.cli.pages import Page
 from daskload.core.system import available_cores
 
 _LOOPBACK = "127.0.0.1"
+_REPORT_MARK = b"<title>Dask Performance Report</title>"
 
 flags = options.together(
     click.option(
@@ -51,8 +55,8 @@ def scheduler_from(given: dict[str, Any]) -> Iterator[Any]:
             "--workers, --memory-limit and --dashboard-address start a local cluster, so they do "
             "not go with --scheduler; --dashboard and --report go with its address only."
         )
-    from distributed import performance_report
-
+    if page := report and Page(report, _REPORT_MARK, "--report"):
+        page.check()
     from daskload.preprocess.cluster import connect
 
     with ExitStack() as stack:
@@ -66,10 +70,24 @@ def scheduler_from(given: dict[str, Any]) -> Iterator[Any]:
                 f"Dask dashboard: {link}\ndaskload page:  {link.removesuffix('status')}daskload",
                 err=True,
             )
-        if report:
+        if page:
             stack.enter_context(client.as_current())
-            stack.enter_context(performance_report(filename=report))
+            stack.enter_context(_performance_report(page))
         yield client
+
+
+@contextmanager
+def _performance_report(page: Page) -> Iterator[None]:
+    from distributed import performance_report
+
+    with TemporaryDirectory() as folder:
+        draft = Path(folder, "report.html")
+        try:
+            with performance_report(filename=str(draft)):
+                yield
+        finally:  # that of a failed job is the more useful
+            if draft.exists():
+                page.save(draft.read_bytes())
 
 
 def _local_cluster(workers: int | None, memory_limit: int | None, address: str) -> Any:

@@ -21,8 +21,13 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (daskload.DaskloadError, ValueError, ImportError) as error:
+            if ctx.params["traceback"]:
+                raise
             command = self.commands[ctx.invoked_subcommand or ""]
-            raise click.ClickException(str(error) + _as_flags(str(error), command)) from None
+            message = str(error) + _as_flags(str(error), command)
+            if not isinstance(error, daskload.DaskloadError):
+                message += f"\nTo see where this arose: daskload --traceback {command.name} ..."
+            raise click.ClickException(message) from None
 
 
 def _as_flags(message: str, command: click.Command) -> str:
@@ -38,5 +43,6 @@ def _as_flags(message: str, command: click.Command) -> str:
 
 @click.group(cls=_Commands, commands=[convert, info, verify, report, transform, export, bench])
 @click.version_option(daskload.__version__, prog_name="daskload")
-def main() -> None:
+@click.option("--traceback", is_flag=True, help="Show an error with its Python traceback.")
+def main(traceback: bool) -> None:
     """Turn sparse matrices too large for memory into training batches."""

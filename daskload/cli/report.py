@@ -12,10 +12,12 @@ import numpy as np
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.pages import Page
 from daskload.core.arrays import Array
 
 _WIDTH, _HEIGHT = 380, 200  # of a plot's data area
 _N_COMMONEST = 8
+_MARK = b"--accent: #2a6fdb; --quiet: #6f7682;"  # in every release's page
 
 
 @click.command()
@@ -28,9 +30,10 @@ def report(dataset: str, out: Path, storage_options: dict[str, Any] | None, **gi
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
     if not out.parent.is_dir():
         raise click.BadParameter(f"there is no folder {out.parent}.", param_hint="OUT")
+    (page := Page(str(out), _MARK, "OUT")).check()
     with cluster.scheduler_from(given) as scheduler:
         stats = daskload.stats(opened, scheduler=scheduler, **given)
-    out.write_text(render(opened, stats), encoding="utf-8")
+    page.save(render(opened, stats).encode())
     click.echo(f"Wrote {out}")
 
 

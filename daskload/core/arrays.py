@@ -1,5 +1,6 @@
 """The array type of annotations, and large arrays that are cheap to allocate."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ Array = NDArray[Any]
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+
+_CHUNK_ITEMS = 2**18
 
 
 def pooled(length: int, dtype: DTypeLike) -> Array:
@@ -27,6 +30,21 @@ def offsets_of(lengths: Any) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
+
+
+def chunks_of(length: int, size: int = _CHUNK_ITEMS) -> Iterator[slice]:
+    """For work whose temporary arrays must not grow with the data."""
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def summed(values: Callable[[slice], Array], length: int, start: int = 0) -> float:
+    """NumPy's sum of some floats, to the last bit, which are made a chunk at a time."""
+    if length <= _CHUNK_ITEMS:
+        return float(values(slice(start, start + length)).sum())
+    if np.lib.NumpyVersion(np.__version__) < "2.3.0":  # which adds up one buffer after another
+        return float(np.cumsum([values(c).sum() for c in chunks_of(length, np.getbufsize())])[-1])
+    half = length // 16 * 8  # where its pairwise sum divides them
+    return summed(values, half, start) + summed(values, length - half, start + half)
 
 
 def cut_by_size(sizes: Any, limit: int) -> list[range]:

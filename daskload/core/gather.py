@@ -45,10 +45,21 @@ class Selection:
     @classmethod
     def of(cls, blocks: Sequence[Rows]) -> Selection:
         """Every row of `blocks`, in order."""
-        table = np.array([_table_line(block) for block in blocks], np.int64)
+        table = cls.none_of(blocks).table
         picks = pooled(table[:, _N_ROWS].sum(), np.int64)
         _pick_all(table, picks)
         return cls(blocks, table, picks)
+
+    @classmethod
+    def none_of(cls, blocks: Sequence[Rows]) -> Selection:
+        table = np.array([_table_line(block) for block in blocks], np.int64)
+        return cls(blocks, table, np.empty(0, np.int64))
+
+    def numbered(self, numbers: Array) -> Selection:
+        """These of the blocks' rows, which are numbered from 0 across all the blocks."""
+        picks = numbers.astype(np.int64)
+        _pick_numbered(offsets_of(self.table[:, _N_ROWS])[:-1], picks)
+        return Selection(self.blocks, self.table, picks)
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -106,6 +117,18 @@ def _pick_all(table: Array, picks: Array) -> None:
         for row in range(table[block, _N_ROWS]):
             picks[n_picked] = block << _ROW_BITS | row
             n_picked += 1
+
+
+@kernel
+def _pick_numbered(starts: Array, picks: Array) -> None:
+    """A binary search without branches, which shuffled numbers would defeat."""
+    for i in range(len(picks)):
+        block, n_left = 0, len(starts)
+        while n_left > 1:
+            half = n_left >> 1
+            block += half & (starts[u64(block + half)] - 1 - picks[i]) >> 63
+            n_left -= half
+        picks[i] = block << _ROW_BITS | picks[i] - starts[u64(block)]
 
 
 @inlined

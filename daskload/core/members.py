@@ -5,13 +5,15 @@ from __future__ import annotations
 import base64
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, offsets_of
 from daskload.core.bijection import Bijection
+from daskload.core.jit import kernel
 
 _CHUNK_ROWS = 2**20  # rows handled at once, so no step needs 8 bytes for every row
 
@@ -27,13 +29,20 @@ class Members:
 
     @classmethod
     def everything(cls, n_source_rows: int) -> Members:
-        return cls.of_mask(np.ones(n_source_rows, bool))
+        bits = np.full(-(-n_source_rows // 8), 255, np.uint8)
+        bits[-1:] >>= -n_source_rows % 8
+        return cls(bits, n_source_rows)
 
     @classmethod
     def of_rows(cls, rows: Array, n_source_rows: int) -> Members:
-        mask = np.zeros(n_source_rows, bool)
-        mask[rows] = True
-        return cls.of_mask(mask)
+        return cls.of_chunks([rows], n_source_rows)
+
+    @classmethod
+    def of_chunks(cls, chunks: Iterable[Array], n_source_rows: int) -> Members:
+        bits = np.zeros(-(-n_source_rows // 8), np.uint8)
+        for rows in chunks:
+            _set_bits(bits, rows)
+        return cls(bits, n_source_rows)
 
     @classmethod
     def from_text(cls, text: str, n_source_rows: int) -> Members:
@@ -43,10 +52,31 @@ class Members:
         return base64.b64encode(zlib.compress(self._bits.data, 1)).decode()
 
     def mapped(self, bijection: Callable[[Array], Array]) -> Members:
-        mask = np.zeros(self._n_source_rows, bool)
-        for rows in self.chunks():
-            mask[bijection(rows)] = True
-        return Members.of_mask(mask)
+        return Members.of_chunks(map(bijection, self.chunks()), self._n_source_rows)
+
+    def ranks(self, members: Array) -> Array:
+        """Each one's place among all members, from 0."""
+        if self._counts[-1] == self._n_source_rows:
+            return members
+        earlier_bits = self._words[members >> 6] & (1 << (members & 63).astype(np.uint64)) - 1
+        return self._counts[members >> 6] + np.bitwise_count(earlier_bits)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _words(self) -> Array:
+        return np.pad(self._bits, (0, -len(self._bits) % 8)).view("<u8")
+
+    @cached_property
+    def _counts(self) -> Array:
+        """Of the members before each word."""
+        return offsets_of(np.bitwise_count(self._words))
+
+    def spread(self, values_of: Callable[[Array], Array], dtype: Any) -> Iterator[Array]:
+        """A value for every source row, some at a time; 0 for one that is no member."""
+        starts = range(0, self._n_source_rows, _CHUNK_ROWS)
+        for start, rows in zip(starts, self.chunks(), strict=True):
+            values = np.zeros(min(_CHUNK_ROWS, self._n_source_rows - start), dtype)
+            values[rows - start] = values_of(rows)
+            yield values
 
     def at(self, ranks: Array) -> Array:
         """The members that have these places, which ascend, among all members."""
@@ -79,13 +109,21 @@ class Members:
     def split(self, sizes: Sequence[int], seed: int) -> list[Members]:
         """Deal the members at random into pieces of exactly these sizes."""
         order, ends = Bijection(len(self), "split", seed, self.digest), np.cumsum(sizes)
-        pieces = np.zeros(self._n_source_rows, np.min_scalar_type(len(sizes)))
-        n_dealt = 0
+        return self.dealt(len(sizes), lambda r: np.searchsorted(ends, order.forward(r), "right"))
+
+    def dealt(self, n_pieces: int, piece_of: Callable[[Array], Array]) -> list[Members]:
+        """`piece_of` gives members their pieces, by their ranks."""
+        pieces, n_dealt = np.zeros((n_pieces, len(self._bits)), np.uint8), 0
         for rows in self.chunks():
-            places = order.forward(np.arange(n_dealt, n_dealt + len(rows)))
-            pieces[rows] = np.searchsorted(ends, places, side="right") + 1
-            n_dealt += len(rows)
-        return [Members.of_mask(pieces == number + 1) for number in range(len(sizes))]
+            numbers = piece_of(np.arange(n_dealt, n_dealt := n_dealt + len(rows)))
+            _set_bits(pieces.ravel(), rows + 8 * len(self._bits) * numbers.astype(np.int64))
+        return [Members(bits, self._n_source_rows) for bits in pieces]
+
+
+@kernel
+def _set_bits(bits: Array, places: Array) -> None:
+    for place in places:
+        bits[place >> 3] |= 1 << (place & 7)
 
 
 def split_sizes(shares: Sequence[float], n_rows: int) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,11 +16,14 @@ from daskload.core.gather import Selection, take_rows
 from daskload.core.members import Members, split_sizes
 from daskload.core.progress_bar import progress_bar
 from daskload.core.rows import Rows
+from daskload.core.threads import in_parallel
 from daskload.dataset.stratify import stratified
 from daskload.dataset.view import View
 from daskload.steps.base import Step
 from daskload.steps.storing import from_json
-from daskload.store.location import Location, StorageError, Url
+from daskload.store.failures import StorageError
+from daskload.store.location import Location, Url
+from daskload.store.manifest import as_dataset_error
 from daskload.store.reader import Store
 from daskload.store.verify import verify
 
@@ -79,16 +81,16 @@ class Dataset:
 
     @property
     def feature_names(self) -> list[str] | None:
-        return self._store.read_side_file("feature_names")  # type: ignore[no-any-return]
+        return self._store.column_texts("feature")
 
     @property
     def feature_ids(self) -> list[str] | None:
         """Where a source has ids beside its names, as 10x has gene ids beside symbols."""
-        return self._store.read_side_file("feature_ids")  # type: ignore[no-any-return]
+        return self._store.column_texts("feature", "ids")
 
     @property
     def label_names(self) -> list[str] | None:
-        return self._store.read_side_file("label_names")  # type: ignore[no-any-return]
+        return self._store.column_texts("label")
 
     @property
     def steps(self) -> list[Step]:
@@ -97,15 +99,16 @@ class Dataset:
 
     @property
     def source_features(self) -> Array | None:
-        """Each feature's column in the original source; None once steps have mixed them."""
-        return self._source_columns("source_features", self.n_features)
+        """Each feature's column in the original source.
+
+        None once steps have mixed them, and for 2^31 columns or more, which are too many to list.
+        """
+        return self._source_columns("feature")
 
     @property
     def source_labels(self) -> Array | None:
         """Each label's number in the original source; None without labels."""
-        return (
-            None if self.n_labels is None else self._source_columns("source_labels", self.n_labels)
-        )
+        return None if self.n_labels is None else self._source_columns("label")
 
     @property
     def row_names(self) -> list[str] | None:
@@ -135,8 +138,8 @@ class Dataset:
             keep = members.contains(rows.ids)
             return rows if keep.all() else take_rows(rows, keep)
 
-        with ThreadPoolExecutor(self._store.default_threads) as pool:
-            blocks = list(pool.map(read, np.unique(self._store.groups_of(distinct))))
+        groups = np.unique(self._store.groups_of(distinct))
+        blocks = list(in_parallel(read, groups, self._store.default_threads))
         found = np.concatenate([block.ids for block in blocks])
         by_source_row = np.argsort(found)
         if not np.array_equal(found[by_source_row], distinct):
@@ -162,7 +165,7 @@ class Dataset:
         return self._of(Members.of_rows(self._checked(given), self._n_source_rows))
 
     def split(
-        self, shares: Sequence[float], *, seed: int = 0, stratify: bool = False
+        self, shares: Sequence[float], *, seed: int = 0, stratify: bool | str = False
     ) -> list[Dataset]:
         """Deal the rows at random into views of exact sizes.
 
@@ -171,9 +174,14 @@ class Dataset:
         Args:
             shares: Fractions that sum to 1, or row counts that sum to `len(self)`.
             seed: Chooses the split.
-            stratify: Give each piece its share of every label, and at least one row of each where
-                that can be done. The labels are read into memory.
+            stratify: True or "labels" gives each piece its share of every label, and at least one
+                row of each where that can be done. The labels are read into memory.
         """
+        if np.ndim(stratify) or stratify not in (True, False, None, "labels"):
+            raise ValueError(
+                f'stratify must be True, "labels" or False; not {stratify!r:.60}. A split can be '
+                "stratified only by the dataset's labels."
+            )
         sizes, seed = split_sizes(shares, len(self)), whole_number("seed", seed, minimum=0)
         pieces = (
             stratified(self._view, sizes, seed)
@@ -190,11 +198,11 @@ class Dataset:
     def _of(self, members: Members) -> Dataset:
         return Dataset(View(self._store, members), self._steps)
 
-    def _source_columns(self, subject: str, n_columns: int) -> Array | None:
-        stored = self._store.read_side_file(subject)
-        if stored is None:
-            return np.arange(n_columns)
-        return np.array(stored, np.int64) if len(stored) == n_columns else None
+    def _source_columns(self, kind: str) -> Array | None:
+        lineage = self._store.lineage(kind)
+        if lineage.is_mixed or lineage.n_columns >= 2**31:
+            return None
+        return np.arange(lineage.n_columns) if lineage.numbers is None else lineage.numbers
 
     def _checked(self, row_ids: ArrayLike) -> Array:
         given = np.asarray(row_ids)
@@ -226,7 +234,7 @@ def open_dataset(url: Url, *, storage_options: Mapping[str, Any] | None = None) 
     try:
         folder = Location.parse(url, storage_options)
     except StorageError as error:
-        raise DatasetError(str(error)) from None
+        raise as_dataset_error(error) from None
     return Dataset(View(Store.open(folder)))
 
 

@@ -1,7 +1,9 @@
 """Several datasets of one shape, to be loaded as one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +13,6 @@ from daskload.core.rows import MatrixType
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
 from daskload.store.location import Url
-
-_COLUMN_SUBJECTS = ("feature_names", "label_names", "source_features", "source_labels")
 
 
 class Mixture:
@@ -29,14 +29,8 @@ class Mixture:
                     f"has {shapes[0]} and {view.store.folder} has {shape}. Convert them with the "
                     "same n_features, n_labels and dtype."
                 )
-        for subject in _COLUMN_SUBJECTS if len(views) > 1 else ():
-            known = [(view, own) for view in views if (own := view.store.read_side_file(subject))]
-            if differing := [view for view, own in known if own != known[0][1]]:
-                raise ValueError(
-                    f"{known[0][0].store.folder} and {differing[0].store.folder} differ in their "
-                    f"{subject}, so their columns mean different things. Give both the same "
-                    "columns, as by applying one's fitted steps to the other."
-                )
+        for kind in ("feature", "label")[: len(shapes[0])] if len(views) > 1 else ():
+            _require_same_columns(views, kind)
         self._types: list[MatrixType] = [
             replace(alike[0], has_values=any(type.has_values for type in alike))
             for alike in zip(*schemas, strict=True)
@@ -66,15 +60,35 @@ def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> 
     if isinstance(datasets, str | Dataset) or not datasets:
         raise ValueError("mix takes a list of one or more datasets.")
     shares = None if weights is None else checked_weights(weights, len(datasets), "dataset")
+    shares = None if shares is None else near_one(shares, shares.max())
     return Mixture([view_of(dataset) for dataset in datasets], shares)
 
 
 def checked_weights(given: ArrayLike, length: int, of_each: str) -> Array:
-    weights = np.asarray(given, np.float64)
+    """Not copied, if they are an array of numbers."""
+    weights = np.asarray(given)
+    weights = weights if weights.dtype.kind in "biuf" else weights.astype(np.float64)
     if weights.shape != (length,):
         raise ValueError(
             f"weights needs one number for each {of_each}: {length:,}, not shape {weights.shape}."
         )
-    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+    if not (length and weights.min() >= 0 and 0 < weights.max() < np.inf):
         raise ValueError("weights must be finite and not negative, and some must be above 0.")
     return weights
+
+
+def near_one(weights: Array, greatest: float) -> Array:
+    """As float64 whose sums cannot overflow. Scaling by a power of two changes no ratio's bits."""
+    return np.asarray(np.ldexp(weights.astype(np.float64), -math.frexp(greatest)[1]))
+
+
+def _require_same_columns(views: list[View], kind: str) -> None:
+    """Each against each: one without names agrees with two whose names differ."""
+    stores = {view.store.manifest.id: view.store for view in views}.values()
+    for (one, ours), (other, theirs) in combinations([(s, s.lineage(kind)) for s in stores], 2):
+        if subject := ours.difference(theirs, kind):
+            raise ValueError(
+                f"{one.folder} and {other.folder} differ in their {subject}, so their "
+                "columns mean different things. Give both the same columns, as by applying one's "
+                "fitted steps to the other."
+            )

@@ -6,16 +6,14 @@ stratification of Sechidis, Tsoumakas and Vlahavas, with pieces of exact sizes.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, offsets_of
 from daskload.core.bijection import Bijection
-from daskload.core.gather import Selection, take_rows
-from daskload.core.jit import inlined, kernel
+from daskload.core.jit import i64, inlined, kernel
 from daskload.core.members import Members
-from daskload.core.rows import Rows
+from daskload.dataset.labels import index_dtype, read_labels
 from daskload.dataset.view import View
 
 # How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
@@ -23,37 +21,43 @@ from daskload.dataset.view import View
 _MOST_LEAD = 0.25
 
 
-def label_blocks(view: View) -> list[Rows]:
-    """All of a view's labels in memory, each block's as its only matrix."""
-    if view.store.manifest.schema.labels is None:
-        raise ValueError(f"{view.store.folder} has no labels. Convert it with labels=.")
-
-    def read(group: int) -> Rows:
-        rows = view.read(group)
-        return take_rows(Rows(rows.ids, rows.matrices[1]), slice(None))
-
-    with ThreadPoolExecutor(view.store.default_threads) as pool:
-        return list(pool.map(read, np.flatnonzero(view.group_rows)))
-
-
 def stratified(view: View, sizes: Sequence[int], seed: int) -> list[Members]:
-    blocks = label_blocks(view)
-    if not blocks:
-        return [view.members] * len(sizes)
     # Shuffled from source order, so that the write shuffle has no say.
-    order = np.argsort(np.concatenate([block.ids for block in blocks]))
-    order = order[Bijection(len(order), "stratify", seed, view.members.digest).permutation()]
-    rows = Selection.of(blocks)[order].take()
-    by_row = rows.features.to_scipy() > 0
-    by_label = by_row.tocsc()
-    counts = np.diff(by_label.indptr)
-    pieces, have = np.full(len(rows), -1), np.zeros((len(counts), len(sizes)), np.int64)
-    arrays = (np.asarray(a, np.int64) for m in (by_row, by_label) for a in (m.indptr, m.indices))
-    _place(
-        np.argsort(counts, kind="stable"), np.array(sizes), np.array(sizes), have, pieces, *arrays
+    place_of = Bijection(view.n_rows, "stratify", seed, view.members.digest).inverse
+    starts, lengths, labels, counts = read_labels(view, place_of)
+    label_offsets = offsets_of(counts)
+    label_rows = np.empty(label_offsets[-1], index_dtype(view.n_rows))
+    _list_by_label(starts, lengths, labels, label_offsets.copy(), label_rows)
+    pieces = np.full(view.n_rows, -1, np.int8 if len(sizes) < 128 else np.int64)
+    have, rarest_first = (
+        np.zeros((len(counts), len(sizes)), np.int64),
+        counts.argsort(kind="stable"),
     )
-    n_source_rows = view.store.manifest.n_source_rows
-    return [Members.of_rows(rows.ids[pieces == n], n_source_rows) for n in range(len(sizes))]
+    room = np.array(sizes)
+    _place(
+        rarest_first,
+        room.copy(),
+        room,
+        have,
+        pieces,
+        starts,
+        lengths,
+        labels,
+        label_offsets,
+        label_rows,
+    )
+    del starts, lengths, labels, label_rows
+    return view.members.dealt(len(sizes), lambda ranks: pieces[place_of(ranks)])
+
+
+@kernel
+def _list_by_label(
+    starts: Array, lengths: Array, labels: Array, cursors: Array, label_rows: Array
+) -> None:
+    for row in range(len(starts)):
+        for label in labels[i64(starts[row]) : i64(starts[row]) + i64(lengths[row])]:
+            label_rows[cursors[label]] = row
+            cursors[label] += 1
 
 
 @inlined
@@ -76,8 +80,9 @@ def _place(
     room: Array,
     have: Array,
     pieces: Array,
-    row_offsets: Array,
-    row_labels: Array,
+    starts: Array,
+    lengths: Array,
+    labels: Array,
     label_offsets: Array,
     label_rows: Array,
 ) -> None:
@@ -86,8 +91,8 @@ def _place(
             if pieces[row] < 0:
                 pieces[row] = piece = _neediest(have[label], sizes, room)
                 room[piece] -= 1
-                for own in row_labels[row_offsets[row] : row_offsets[row + 1]]:
-                    have[own, piece] += 1
+                for each in labels[i64(starts[row]) : i64(starts[row]) + i64(lengths[row])]:
+                    have[each, piece] += 1
     piece = 0
     for row in range(len(pieces)):  # rows without labels fill what room is left
         if pieces[row] < 0:

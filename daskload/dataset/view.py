@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,12 +40,12 @@ class View:
             return np.diff(self.store.group_offsets)
         return self.group_sums(None).astype(np.int64)
 
-    def group_sums(self, weights: Array | None) -> Array:
+    def group_sums(self, weights_of: Callable[[Array], Array] | None) -> Array:
         """Sum a number for each source row, or else 1, over the view's rows in each row group."""
         sums = np.zeros(len(self.store.groups))
         for rows in self.members.chunks():
-            own = None if weights is None else weights[rows]
-            sums += np.bincount(self.store.groups_of(rows), own, len(sums))
+            weights = weights_of(rows) if weights_of else None
+            sums += np.bincount(self.store.groups_of(rows), weights, len(sums))
         return sums
 
     @cached_property

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, chunks_of, summed
+from daskload.core.jit import i64, kernel
 from daskload.dataset.dataset import Dataset, view_of
-from daskload.dataset.stratify import label_blocks
+from daskload.dataset.labels import read_labels
 from daskload.store.location import Url
 
 
@@ -18,15 +19,23 @@ def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5) -> Array:
         dataset: A dataset with labels, which are read into memory.
         power: 0 changes nothing, and 1 draws the labels of single-label data equally often.
     """
-    blocks = label_blocks(view_of(dataset))
-    if not blocks:
-        return np.empty(0, np.float32)
-    matrices = [block.features.to_scipy() > 0 for block in blocks]
-    counts = sum(np.bincount(matrix.indices, minlength=matrix.shape[1]) for matrix in matrices)
-    rarest = []
-    for matrix in matrices:
-        rarest.append(np.full(matrix.shape[0], np.max(counts, initial=1)))
-        np.minimum.at(rarest[-1], matrix.tocoo().row, np.take(counts, matrix.indices))
-    by_source_row = np.argsort(np.concatenate([block.ids for block in blocks]))
-    weights = np.concatenate(rarest)[by_source_row] ** -float(power)
-    return np.asarray(weights / weights.mean(), np.float32)
+    starts, rarest, labels, counts = read_labels(view_of(dataset))
+    counts = np.append(counts, counts.max(initial=1))  # for a row without labels
+    _find_rarest(starts, rarest, labels, counts)
+    del starts, labels
+    by_label = np.maximum(counts, 1) ** -float(power)
+    mean = summed(lambda rows: by_label[rarest[rows]], len(rarest)) / max(len(rarest), 1)
+    weights = np.empty(len(rarest), np.float32)
+    for rows in chunks_of(len(weights)):
+        weights[rows] = by_label[rarest[rows]] / mean
+    return weights
+
+
+@kernel
+def _find_rarest(starts: Array, lengths: Array, labels: Array, counts: Array) -> None:
+    """Replaces each row's length by its rarest label."""
+    for row in range(len(starts)):
+        rarest = len(counts) - 1
+        for label in labels[i64(starts[row]) : i64(starts[row]) + i64(lengths[row])]:
+            rarest = i64(label) if counts[label] < counts[rarest] else rarest
+        lengths[row] = rarest

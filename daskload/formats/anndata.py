@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
-import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,10 @@ from daskload.formats.common.base import (
 )
 from daskload.formats.common.names import pack_names
 from daskload.formats.common.tables import names_in
-from daskload.formats.common.text import SourceFile
+from daskload.formats.common.text import SourceFile, reading_source
 from daskload.formats.common.values import checked_indices, require_numbers
+from daskload.store.destination import is_written_by_jobs
+from daskload.store.filesystems.base import Stamp
 from daskload.store.location import Location
 
 _ROOT_FILES = ("zarr.json", ".zgroup")  # of Zarr 3 and 2
@@ -38,9 +40,29 @@ _OBS_ROWS = 2**18  # read at once
 
 
 def files_in(folder: Location) -> list[Location]:
-    """A store is known by its root's metadata, which AnnData rewrites with the rest."""
+    """A store is known by its root's metadata."""
     names = folder.names()
     return [folder / name for name in _ROOT_FILES if name in names][:1]
+
+
+def stamp(file: Location) -> Stamp:
+    """An edit in place leaves the root alone, so a store's stamp covers all its files."""
+    root = file.stamp()
+    if file.name not in _ROOT_FILES or file.is_web:  # a web server need not list its folders
+        return root
+    entries = file.parent.walk(skip=lambda name: is_written_by_jobs(name) or name == ".DS_Store")
+    stamps = sorted(
+        (entry.location.path.removeprefix(file.parent.path), entry.stamp)
+        for entry in entries
+        if not entry.is_folder
+    )
+    versions = [(path, each.n_bytes, each.version) for path, each in stamps]
+    marks = root.change_mark and _digest([each.change_mark for _, each in stamps])
+    return root._replace(fine_version=_digest(versions), change_mark=marks)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
@@ -56,7 +78,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
 
 
 FORMAT = Format(
-    "anndata", (".h5ad",), open_files, frozenset({"columns", "label_columns"}), files_in
+    "anndata", (".h5ad",), open_files, frozenset({"columns", "label_columns"}), files_in, stamp
 )
 
 
@@ -241,12 +263,10 @@ def _opened(file: SourceFile) -> Iterator[Any]:
     library = _library("zarr" if location.name in _ROOT_FILES else "h5py")
     try:
         if library.__name__ == "zarr":
-            folder = str(replace(location, path=posixpath.dirname(location.path)))
-            yield library.open_group(
-                folder,
-                mode="r",
-                storage_options=None if location.is_local else dict(location.options),
-            )
+            from daskload.formats.common.zarr_store import open_group
+
+            with reading_source(), open_group(location.parent) as root:
+                yield root
         else:
             with file.open() as stream, library.File(stream) as root:
                 yield root

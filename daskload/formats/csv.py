@@ -247,7 +247,8 @@ class _Rows:
                 fields[place].as_py(),
                 self.table.names[matrix.columns[place // len(table)]],
             )
-            problem = DECIMAL_COMMA if b"," in field else explain_value_fault(fault, dtype)
+            problem = explain_value_fault(fault, dtype, is_labels=matrix.options.is_labels)
+            problem = DECIMAL_COMMA if b"," in field else problem
             advice = f" Or choose other {matrix.options.keyword('columns')}=." * (
                 fault == NOT_A_NUMBER
             )

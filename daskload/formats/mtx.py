@@ -105,7 +105,7 @@ class _Piece:
             self._base,
             not header.is_array,
             header.has_values,
-            value_rule(dtype, is_whole=header.is_whole and not self.options.is_labels),
+            value_rule(dtype, is_whole=header.is_whole),
             no_layouts(),
             rows,
             columns,
@@ -132,7 +132,7 @@ class _Piece:
             return f"The line has too many fields. {layout}; correct the line or the banner."
         if fault == NOT_A_NUMBER and b"," in line:
             return DECIMAL_COMMA
-        return explain_value_fault(fault, self.options.dtype)
+        return explain_value_fault(fault, self.options.dtype, is_labels=self.options.is_labels)
 
     def _explain_outside(self, fields: list[bytes]) -> str:
         n_rows, n_columns, base = self.header.n_rows, self.header.n_columns, self._base

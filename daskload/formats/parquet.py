@@ -13,20 +13,15 @@ from daskload.formats.common.base import FEATURES, LABELS, Chunk, Format, Readin
 from daskload.formats.common.ordering import natural_order
 from daskload.formats.common.tables import TableMatrix, names_in
 from daskload.formats.common.text import SourceFile
-from daskload.store.location import Location
+from daskload.store.location import Location, is_hidden
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _BATCH_VALUES = 2**19  # a row group may be any size, so it is read in batches of about this
 
 
 def files_in(folder: Location) -> list[Location]:
-    """Writers keep their own records and unfinished work under names that start with _ or ."""
-
-    def is_data(file: Location) -> bool:
-        steps = file.path.removeprefix(folder.path).split("/")
-        return file.name.endswith(_SUFFIXES) and not any(s.startswith(("_", ".")) for s in steps)
-
-    return natural_order(filter(is_data, folder.walk()))
+    files = (entry.location for entry in folder.walk(skip=is_hidden) if not entry.is_folder)
+    return natural_order(file for file in files if file.name.endswith(_SUFFIXES))
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:

@@ -26,7 +26,7 @@ class Target:
     n_rows: int
     order: RowOrder
     types: Mapping[str, MatrixType]
-    is_whole: bool
+    whole_roles: frozenset[str]  # the matrices declared to hold integers
     row_group_bytes: int
 
 
@@ -57,7 +57,7 @@ class Assemble:
         offsets = np.zeros(len(ids) + 1, np.int64)
         indices = pooled(len(records), type.index_dtype)
         values = pooled(len(records) * type.has_values, type.dtype)
-        rule = value_rule(type.dtype, is_whole=self.target.is_whole and role == FEATURES)
+        rule = value_rule(type.dtype, is_whole=role in self.target.whole_roles)
         bits, key_mask = slices.type.column_bits, slices.type.key_mask
         for bucket, first in enumerate(edges[:-1].tolist()):
             ends = offsets[rows[bucket] + 1 : rows[bucket + 1] + 1]
@@ -91,5 +91,5 @@ class Assemble:
         return InputError(
             f"{self.target.source_name}: the {role} at row {row + 1}, column {column + 1} "
             "(counting from 1) are given more than once, and their sum cannot be stored. "
-            f"{explain_value_fault(fault, self.target.types[role].dtype)}"
+            + explain_value_fault(fault, self.target.types[role].dtype, is_labels=role == LABELS)
         )

@@ -25,7 +25,7 @@ from daskload.store.location import Location
 
 _WORKER_BASE_MEMORY = 200 * MIB  # Python, Dask, Arrow and Numba, before any task
 _UNLIMITED_THREAD_MEMORY = 768 * MIB
-_DRAIN_SECONDS = 60
+_DRAIN_SECONDS, _INTERRUPTED_DRAIN_SECONDS = 60, 3
 
 logger = logging.getLogger("daskload")
 
@@ -59,18 +59,21 @@ class ClusterBackend:
         self.publish: Callable[[dict[str, Any]], None] | None = self._publish
         self._futures: list[Any] = []
         self._topics: list[str] = []
+        self._silent: set[str] = set()  # workers that the scheduler may take minutes to give up on
 
     def thread_memory(self) -> int:
         return min(
             (worker["memory_limit"] - _WORKER_BASE_MEMORY) // worker["nthreads"]
             if worker["memory_limit"]
             else _UNLIMITED_THREAD_MEMORY
-            for worker in self._workers()
+            for worker in self._workers().values()
         )
 
     def probe(self, places: Sequence[tuple[str, Location]]) -> None:
-        self._workers()
-        probe_cluster(self._client, places)
+        workers = list(self._workers())
+        self._silent = probe_cluster(self._client, workers, places)
+        if self._silent == set(workers):  # any that replace them must be checked
+            self.probe(places)
 
     def reporter(self, name: str, stage: Stage) -> Callable[[int, float], None]:
         self._topics.append(name)
@@ -78,11 +81,17 @@ class ClusterBackend:
         return partial(_report_from_worker, name)
 
     def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
-        self._futures = futures_of(self._client.persist(bag, optimize_graph=False))
+        workers = set(self._workers()) if self._silent else set()
+        allowed = workers - self._silent if workers & self._silent else set()
+        persisted = self._client.persist(bag, optimize_graph=False, workers=list(allowed) or None)
+        self._futures = futures_of(persisted)
+        completed = as_completed(self._futures, loop=self._client.loop, with_results=True)
         try:
-            for future, partition in as_completed(
-                self._futures, loop=self._client.loop, with_results=True
-            ):
+            while completed.count():
+                while allowed and not completed.has_ready():
+                    self._require_any_of(allowed)
+                    time.sleep(0.1)
+                future, partition = next(completed)
                 on_result(future.key[1], future.result() if future.cancelled() else partition)
         except KilledWorker as error:
             raise DaskloadError(
@@ -91,10 +100,11 @@ class ClusterBackend:
             ) from None
         self._futures = []
 
-    def drain(self) -> None:
+    def drain(self, *, is_interrupted: bool) -> None:
         # Cancelling would not do: it neither stops a running task nor waits for it.
         # Nor would `distributed.wait`, which works only with the default client.
-        deadline = time.monotonic() + _DRAIN_SECONDS
+        seconds = _INTERRUPTED_DRAIN_SECONDS if is_interrupted else _DRAIN_SECONDS
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not all(future.done() for future in self._futures):
             time.sleep(0.05)
 
@@ -106,11 +116,18 @@ class ClusterBackend:
         if self._owns_client:
             self._client.close()
 
-    def _workers(self) -> list[dict[str, Any]]:
+    def _require_any_of(self, workers: set[str]) -> None:
+        if not workers & set(self._workers()):
+            raise DaskloadError(
+                "The workers that answered when this job began have all left. Run it again: "
+                "finished work is kept."
+            )
+
+    def _workers(self) -> dict[str, dict[str, Any]]:
         while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
             logger.warning("Waiting for a worker to join the Dask cluster.")
             self._client.submit(int, pure=False).result()  # a task makes an adaptive cluster grow
-        return list(workers.values())
+        return dict(workers)
 
     def _publish(self, snapshot: dict[str, Any]) -> None:
         async def send() -> None:

@@ -1,5 +1,6 @@
 """The conversion job: parse, split any bucket that is too large, assemble, commit."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from daskload.preprocess.receipts import Once, surviving_part
 from daskload.preprocess.request import Request
 from daskload.preprocess.runner import Runner, Task, running
 from daskload.preprocess.spill import Spiller
-from daskload.preprocess.stack import Placed, Stack, open_stack
+from daskload.preprocess.stack import Placed, Stack, open_stack, require_room
 from daskload.store.destination import Run, writing
 from daskload.store.manifest import Manifest, Part, Schema
 from daskload.store.reader import Store
@@ -40,7 +41,8 @@ def convert(request: Request, *, overwrite: bool, scheduler: Any, progress: bool
         manifest = destination.finished(request.origin)
         if manifest is None:
             sizes = choose_sizes(request, runner)
-            run = destination.start([build(), request.origin, asdict(sizes)])
+            version = request.work_version(overwrite=overwrite)
+            run = destination.start([build(), version, asdict(sizes)])
             runner.backend.probe(
                 [("a source", file.location) for input in request.inputs for file in input.files]
                 + [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
@@ -68,6 +70,7 @@ def open_sources(request: Request, sizes: Sizes, runner: Runner) -> Stack:
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     with _unchanging(request):
         stack = open_sources(request, sizes, runner)
+        require_room(request, stack)
         grid = Grid.over(range(stack.n_rows), sizes.fan_out)
         spiller = Spiller(run, sizes, stack.record_types(grid.shift))
         parsed = _parse(request, stack, grid, spiller, runner)
@@ -80,9 +83,12 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         n_rows=stack.n_rows,
         order=request.order,
         types=types,
-        is_whole=stack.shapes[FEATURES].is_whole,
+        whole_roles=frozenset(role for role, shape in stack.shapes.items() if shape.is_whole),
         row_group_bytes=request.row_group_bytes,
     )
+    parts = _assemble(runs, target, spiller, runner)
+    if LABELS in types and types[LABELS].n_columns == 1:
+        _warn_of_one_label(stack, parts)
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -90,9 +96,25 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         schema=Schema(types[FEATURES], types.get(LABELS), has_row_names=NAMES in types),
         order=request.order,
         origin=request.origin,
-        parts=_assemble(runs, target, spiller, runner),
+        parts=parts,
         side_files={s: write_side_file(run, s, content) for s, content in first.side_files.items()},
     )
+
+
+def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
+    """A column of 0 and 1 is read as ids, which shows when it has no 1."""
+    sources = [
+        (p.source, m) for p in stack.sources for m, role in p.roles.items() if role == LABELS
+    ]
+    are_ids = all(source.matrices[matrix].n_columns is None for source, matrix in sources)
+    n_entries = sum(group.n_label_entries for part in parts for group in part.row_groups)
+    if are_ids and not stack.shapes[LABELS].has_values and n_entries == stack.n_rows:
+        warnings.warn(
+            f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
+            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=2 and "
+            "train on label 1; or give the labels as a matrix of one column, as y[:, None] is.",
+            stacklevel=5,
+        )
 
 
 @contextmanager

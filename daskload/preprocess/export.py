@@ -1,19 +1,18 @@
 """The export job: count, encode each portion into streams, cut the files from those, commit."""
 
 import importlib
+import logging
 import pkgutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
-from typing import Any
-from urllib.parse import quote
+from typing import Any, TypeVar
 
 import numpy as np
 
 from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
-from daskload.core.errors import DatasetError
 from daskload.core.rows import Rows
 from daskload.dataset.view import Portion, View
 from daskload.formats import exports
@@ -21,7 +20,9 @@ from daskload.formats.exports.base import Block, Description, Export, Output, To
 from daskload.preprocess.progress import report
 from daskload.preprocess.runner import Runner, Task, running
 from daskload.store.destination import Run
+from daskload.store.failures import BrokenStreamError
 from daskload.store.location import Location
+from daskload.store.retrying import cleaning_up, with_retries
 from daskload.store.staging import make_folders, staging
 
 _PORTION_BYTES = 128 * MIB  # about a shard
@@ -29,6 +30,9 @@ _BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
 _COPY_BYTES = 8 * MIB
 
 Segment = tuple[str, int, int]  # a scratch file, and a range of its bytes
+Result = TypeVar("Result")
+
+logger = logging.getLogger("daskload")
 
 
 def export(
@@ -41,15 +45,19 @@ def export(
     progress: bool | None,
 ) -> list[str]:
     writer, store = _export_named(format), view.store
-    if str(folder) == str(store.folder):
-        raise DatasetError(f"Other files in {folder} would stop Parquet readers. Export elsewhere.")
+    if store.folder.shows_to_readers(folder) and folder.place != store.folder.place:
+        logger.warning(
+            "%s lies in the dataset's folder, where other Parquet readers will take its files for "
+            "parts. Export elsewhere, or start the name with an underscore.",
+            folder,
+        )
     with (
         running(scheduler, f"export {store.folder} to {folder}", progress=progress) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
             stage,
             run,
         ),
-        runner.stopping(run.claim.release),
+        runner.stopping(cleaning_up()(run.claim.release)),
     ):
         runner.backend.probe(
             [("the dataset", store.manifest_file), ("the destination", run.claim.file)]
@@ -59,7 +67,7 @@ def export(
             "count", [Task(partial(_count, p), p.n_bytes, p.n_rows) for p in portions]
         )
         *befores, whole = accumulate(counts, Totals.plus, initial=Totals())
-        manifest, feature_names = store.manifest, store.read_side_file("feature_names")
+        manifest, feature_names = store.manifest, store.column_texts("feature")
         description = Description(
             manifest.schema.matrices, manifest.n_source_rows, whole, feature_names
         )
@@ -69,7 +77,7 @@ def export(
         make_folders(run.folder, ["", *names])
         tasks = [
             Task(
-                partial(_encode, run, writer, number, portion, before, whole),
+                partial(_repeating, _encode, run, writer, number, portion, before, whole),
                 portion.n_bytes,
                 portion.n_rows,
             )
@@ -93,7 +101,15 @@ def _export_named(format: str) -> Export:
 
 
 def _shard_name(number: int, stream: str) -> str:
-    return f"shard-{number:05d}.{quote(stream, safe='')}"
+    """Not quoted: a WebHDFS DataNode decodes a name twice."""
+    return f"shard-{number:05d}.{stream.replace('/', '-')}"
+
+
+def _repeating(write: Callable[..., Result], *arguments: Any) -> Result:
+    """A stream that breaks cannot be taken up, so its files are written anew."""
+    return with_retries(
+        partial(write, *arguments), lambda error: str(error).rstrip("."), only=BrokenStreamError
+    )
 
 
 def _totals(rows: Rows, names: Array | None) -> Totals:
@@ -170,10 +186,13 @@ def _write(run: Run, plans: list[tuple[Output, list[Segment]]]) -> None:
                 (run.scratch / name).read_into(piece, position)
                 yield piece
 
-    for output, segments in plans:
+    def write_file(output: Output, segments: list[Segment]) -> None:
         with (run.folder / output.name).streaming() as write:
             write(output.head)
             for piece in (
                 [output.finish(b"".join(pieces(segments)))] if output.finish else pieces(segments)
             ):
                 write(piece)
+
+    for plan in plans:
+        _repeating(write_file, *plan)

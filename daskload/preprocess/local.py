@@ -5,7 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import wait
 from typing import Any
 
 import dask
@@ -15,6 +18,7 @@ from dask.system import CPU_COUNT
 from daskload.core.arrays import MIB
 from daskload.core.errors import DaskloadError
 from daskload.core.system import available_memory
+from daskload.core.threads import Threads
 from daskload.preprocess.progress import Stage
 from daskload.store.location import Location
 
@@ -36,11 +40,18 @@ class LocalBackend:
         self._scheduler = scheduler
         self._n_workers: int = dask.config.get("num_workers", None) or CPU_COUNT
         self._pool: Executor | None = None
+        self._closing = ExitStack()
+        self._stop_tasks: Callable[[], None] = self.close
         if scheduler == "threads":
-            self._pool = ThreadPoolExecutor(self._n_workers, thread_name_prefix="daskload")
+            self._pool = self._closing.enter_context(Threads()).pool(self._n_workers, "task")
         elif scheduler == "processes":
             spawn = multiprocessing.get_context("spawn")
-            self._pool = ProcessPoolExecutor(self._n_workers, spawn, _follow_parent)
+            lifeline, our_end = spawn.Pipe(duplex=False)
+            self._pool = ProcessPoolExecutor(self._n_workers, spawn, _follow_parent, (lifeline,))
+            self._closing.enter_context(lifeline)
+            self._closing.enter_context(our_end)
+            self._closing.callback(self._pool.shutdown, cancel_futures=True)
+            self._stop_tasks = partial(our_end.send_bytes, b"stop")
 
     def thread_memory(self) -> int:
         return min(available_memory() // self._n_workers, _THREAD_MEMORY)
@@ -78,24 +89,24 @@ class LocalBackend:
                 "add one; if memory ran out, pass a smaller part_bytes. A rerun reuses its work."
             ) from None
 
-    def drain(self) -> None:
+    def drain(self, *, is_interrupted: bool) -> None:
+        self._stop_tasks()
         self.close()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._closing.close()
 
 
 def _unheard(task: int, share_done: float) -> None:
     """Worker processes have no channel back, so their progress moves a task at a time."""
 
 
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it if it is killed."""
+def _follow_parent(lifeline: Any) -> None:
+    """Leave Ctrl-C to the parent, and end when it says so or is killed."""
 
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
-            parent.join()
+            wait([parent.sentinel, lifeline])
             os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)

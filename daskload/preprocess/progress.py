@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from daskload.core.progress_bar import progress_bar
+from daskload.core.threads import check_cancelled
 
 TOPIC = "daskload"  # of the scheduler's event log, which the dashboard's page reads
 _REPORT_SECONDS = 0.25
@@ -20,6 +21,7 @@ _reporter: ContextVar[Callable[[float], None] | None] = ContextVar("reporter", d
 
 def report(share_done: float) -> None:
     """Called from within a task, since one compressed file can be most of a job."""
+    check_cancelled()
     if reporter := _reporter.get():
         reporter(share_done)
 

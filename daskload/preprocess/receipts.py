@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from isal.isal_zlib import crc32
 
 from daskload.store.destination import Run
-from daskload.store.location import MissingFileError
+from daskload.store.failures import MissingFileError
 from daskload.store.manifest import Part, checksum
 
 Result = TypeVar("Result")
@@ -39,8 +39,13 @@ class Once(Generic[Result]):
 def surviving_part(run: Run, fields: dict[str, Any]) -> Part:
     """A failed run removes its parts but keeps their receipts, and a power cut may spoil both."""
     part = Part.from_json(fields)
-    data = memoryview((run.folder / part.name).read())
     extents = [part.footer, *(group.extent for group in part.row_groups)]
-    if len(data) != part.n_bytes or any(crc32(data[e.start : e.stop]) != e.crc32 for e in extents):
+
+    def is_sound(data: bytes) -> bool:
+        return all(crc32(memoryview(data)[e.start : e.stop]) == e.crc32 for e in extents)
+
+    aside = run.aside(part.name)
+    file = aside if aside.exists() else run.folder / part.name  # the commit may have begun
+    if not file.read_into(bytearray(part.n_bytes), 0, is_sound):
         raise MissingFileError(part.name)
     return part

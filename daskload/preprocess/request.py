@@ -15,10 +15,12 @@ from daskload.formats import arrays
 from daskload.formats.common.base import Format, Reading, ReadOptions, Source
 from daskload.formats.common.finding import find_files
 from daskload.formats.common.registry import format_named
-from daskload.formats.common.text import SourceFile
-from daskload.store.destination import unknown_version
-from daskload.store.location import Location, StorageError
+from daskload.formats.common.text import SourceFile, reading_source
+from daskload.store.failures import StorageError
+from daskload.store.filesystems.base import Stamp
+from daskload.store.location import Location
 from daskload.store.manifest import RowOrder
+from daskload.store.origin import Origin, unknown_version, with_places
 from daskload.store.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 
 DTYPES = ("float32", "float64", "int64")
@@ -37,7 +39,12 @@ class Input:
 
     @classmethod
     def find(
-        cls, given: Any, format: str | None, options: ReadOptions, arguments: Mapping[str, Any]
+        cls,
+        given: Any,
+        format: str | None,
+        options: ReadOptions,
+        arguments: Mapping[str, Any],
+        dest: Location,
     ) -> Input:
         items = list(given) if isinstance(given, list | tuple) else [given]
         if not items:
@@ -49,7 +56,7 @@ class Input:
         except StorageError as error:
             raise InputError(str(error)) from None
         named = None if format is None else format_named(format, options.keyword("format"))
-        return cls(options, *find_files(addresses, named, arguments["compression"], options))
+        return cls(options, *find_files(addresses, named, arguments["compression"], options, dest))
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -68,25 +75,28 @@ class Input:
 
     def fingerprints(self) -> list[dict[str, Any]]:
         role = "labels" if self.options.is_labels else "features"
-        stamps = [(str(file), *file.stamp) for file in self.files]
-        stamps += [arrays.stamp_of(array) for array in self.arrays]
+        stamps = [(str(file), file.stamp) for file in self.files]
+        stamps += [
+            (name, Stamp(n, version)) for name, n, version in map(arrays.stamp_of, self.arrays)
+        ]
         return [
             {
                 "role": role,
                 "name": name,
-                "n_bytes": n_bytes,
-                "version": version or unknown_version(),
+                "n_bytes": stamp.n_bytes,
+                "version": stamp.version or unknown_version(),
+                **({"fine_version": stamp.fine_version} if stamp.fine_version else {}),
             }
-            for name, n_bytes, version in stamps
+            for name, stamp in stamps
         ]
 
     def check_unchanged(self) -> None:
         for file in self.files:
-            try:
-                is_changed = file.location.stamp() != file.stamp
-            except StorageError as error:
-                raise InputError(f"{error} It was there when the conversion began.") from None
-            if is_changed:
+            assert self.format is not None
+            with reading_source():
+                now = self.format.stamp(file.location)
+            # Some mounts number their inodes anew as they go.
+            if now._replace(inode=file.stamp.inode) != file.stamp:
                 raise InputError(
                     f"{file} changed while it was being read. Convert it again once it is complete."
                 )
@@ -102,7 +112,7 @@ class Request:
     range_bytes: int | None
     part_bytes: int | None
     row_group_bytes: int
-    origin: dict[str, Any]
+    origin: Origin
 
     @classmethod
     def from_arguments(cls, given: Mapping[str, Any]) -> Request:
@@ -112,7 +122,9 @@ class Request:
             optional_whole_number(name, given[name], minimum=1)
             for name in ("range_bytes", "part_bytes", "row_group_bytes")
         )
-        features, labels = _find_inputs(given, options)
+        storage, scratch = given["storage_options"], given["scratch"]
+        folder = Location.parse(given["dest"], storage)
+        features, labels = _find_inputs(given, options, folder)
         inputs = [features, labels] if labels else [features]
         # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
         defaults = asdict(ReadOptions())
@@ -122,12 +134,11 @@ class Request:
         chosen |= {i.options.keyword("format"): i.format.name for i in inputs if i.format}
         chosen |= {"transpose_labels": True} if given["transpose_labels"] else {}
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
-        storage, scratch = given["storage_options"], given["scratch"]
         return cls(
             features=features,
             labels=labels,
             order=RowOrder("feistel", seed) if given["shuffle"] else RowOrder("identity"),
-            folder=Location.parse(given["dest"], storage),
+            folder=folder,
             scratch=None if scratch is None else Location.parse(scratch, storage),
             range_bytes=range_bytes,
             part_bytes=part_bytes,
@@ -138,6 +149,16 @@ class Request:
     @property
     def inputs(self) -> list[Input]:
         return [self.features, self.labels] if self.labels else [self.features]
+
+    def work_version(self, *, overwrite: bool) -> Any:
+        """What a killed run's work must match to be used: more than a finished dataset must.
+
+        An overwrite is asked for when something has changed, so it trusts no time alone.
+        """
+        stamps = [file.stamp for input in self.inputs for file in input.files]
+        if overwrite and not all(stamp.change_mark for stamp in stamps):
+            return unknown_version()
+        return [with_places(self.origin), stamps]
 
 
 def _read_options(given: Mapping[str, Any]) -> ReadOptions:
@@ -175,12 +196,14 @@ def _plain(columns: Any) -> Any:
     return [str(name) for name in ([columns] if np.isscalar(columns) else columns)]
 
 
-def _find_inputs(given: Mapping[str, Any], options: ReadOptions) -> tuple[Input, Input | None]:
+def _find_inputs(
+    given: Mapping[str, Any], options: ReadOptions, dest: Location
+) -> tuple[Input, Input | None]:
     if given["labels"] is None:
         for name in ("label_format", "transpose_labels"):
             if given[name]:
                 raise ValueError(f"{name} describes labels=, which was not given.")
-        features, labels = Input.find(given["source"], given["format"], options, given), None
+        features, labels = Input.find(given["source"], given["format"], options, given, dest), None
     else:
         own = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
@@ -188,8 +211,8 @@ def _find_inputs(given: Mapping[str, Any], options: ReadOptions) -> tuple[Input,
         label_options = replace(
             options.for_labels(), transpose=flag("transpose_labels", given["transpose_labels"])
         )
-        features = Input.find(given["source"], given["format"], own, given)
-        labels = Input.find(given["labels"], given["label_format"], label_options, given)
+        features = Input.find(given["source"], given["format"], own, given, dest)
+        labels = Input.find(given["labels"], given["label_format"], label_options, given, dest)
     _refuse_idle_keywords([features, labels] if labels else [features])
     return features, labels
 

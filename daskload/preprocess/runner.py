@@ -45,7 +45,7 @@ class Backend(Protocol):
     def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
         """Call `on_result` as each partition ends."""
 
-    def drain(self) -> None:
+    def drain(self, *, is_interrupted: bool) -> None:
         """After a failure, wait until no task is running."""
 
     def close(self) -> None: ...
@@ -80,9 +80,9 @@ class Runner:
         """On a failure, call `stop` and wait for the tasks, so that none writes after clean-up."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             stop()
-            self.backend.drain()
+            self.backend.drain(is_interrupted=isinstance(error, KeyboardInterrupt))
             raise
 
 

@@ -4,17 +4,17 @@ A file is its records and nothing else; its index goes into the receipt of the t
 """
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from daskload.core.arrays import Array, offsets_of, pooled
 from daskload.core.jit import kernel, u64
+from daskload.core.threads import in_parallel
 from daskload.preprocess.plan import Grid, Sizes, Slices, SpillIndex
 from daskload.preprocess.records import RecordType
 from daskload.store.destination import Run, ScratchError
-from daskload.store.location import MissingFileError
+from daskload.store.failures import MissingFileError
 
 BUCKET_DTYPE = np.uint16
 _PARALLEL_REQUESTS = 8
@@ -47,18 +47,21 @@ class Spiller:
         def read_slice(i: int) -> None:
             file = self.run.scratch / slices.names[i]
             words = records[starts[i] : starts[i + 1]].view(np.uint32)
+
+            def adds_up(data: bytes) -> bool:
+                return bool(np.frombuffer(data, np.uint32).sum(dtype=np.uint32) == expected_sums[i])
+
             try:
-                file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize)
+                if not file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize, adds_up):
+                    raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
             except MissingFileError as error:
                 raise ScratchError(f"{error} {_START_AGAIN}") from None
-            if words.sum(dtype=np.uint32) != expected_sums[i]:
-                raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
 
+        numbers = range(len(slices.names))
         if self.run.scratch.is_local:
-            list(map(read_slice, range(len(slices.names))))
+            list(map(read_slice, numbers))
         else:
-            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-                list(pool.map(read_slice, range(len(slices.names))))
+            list(in_parallel(read_slice, numbers, _PARALLEL_REQUESTS))
         return records
 
 

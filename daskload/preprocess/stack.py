@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -22,6 +24,9 @@ from daskload.preprocess.request import Request
 
 MAX_ROWS = 2**36
 _WIDTH_KEYWORDS = {FEATURES: "n_features", LABELS: "n_labels"}
+_CURE_FOR_ROWS = "Every row is stored, empty ones too: renumber the rows, or correct the header."
+
+logger = logging.getLogger("daskload")
 
 
 class Placed(NamedTuple):
@@ -52,8 +57,8 @@ def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
-            f"{_name(sources)} has {n_rows:,} rows, and a dataset holds up to {MAX_ROWS:,}. Every "
-            "row is stored, empty ones too: renumber the rows, or correct the header."
+            f"{_name(sources)} has {n_rows:,} rows, and a dataset holds up to {MAX_ROWS:,}. "
+            f"{_CURE_FOR_ROWS}"
         )
     roles = {FEATURES: FEATURES, NAMES: NAMES} | ({} if request.labels else {LABELS: LABELS})
     placed = list(_place(sources, roles))
@@ -74,6 +79,22 @@ def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack
         if shape.n_columns and shape.n_columns > 2**stack.column_bits:
             raise too_wide(_name(sources), role, shape.n_columns, stack.column_bits)
     return stack
+
+
+def require_room(request: Request, stack: Stack) -> None:
+    """A header can claim any number of rows. Shuffled, their ids alone cannot be compressed."""
+    name, n_rows = stack.sources[0].source.name, stack.n_rows
+    least = 0 if request.order.seed is None else n_rows * (n_rows.bit_length() - 1) // 8
+    if request.folder.is_local and least > (free := shutil.disk_usage(request.folder.path).free):
+        raise InputError(
+            f"{name} has {n_rows:,} rows, whose ids alone need over {least:,} bytes, and "
+            f"{request.folder} has {free:,} free. {_CURE_FOR_ROWS} If the number is right, choose "
+            "a destination with more space."
+        )
+    if n_rows > max(2**30, sum(input.n_bytes for input in request.inputs)):
+        logger.warning(
+            "%s has %s rows, most of them empty. %s", name, f"{n_rows:,}", _CURE_FOR_ROWS
+        )
 
 
 def too_wide(name: str, role: str, n_columns: int, column_bits: int) -> InputError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +23,15 @@ from daskload.preprocess.stats import UNEVEN_BLOCKS, measure
 from daskload.steps.base import Function, Step
 from daskload.steps.fitting import apply, fit
 from daskload.steps.storing import to_json
-from daskload.store.destination import Run, unknown_version, writing
+from daskload.store.commit import is_same_folder
+from daskload.store.destination import Run, writing
 from daskload.store.location import Location
-from daskload.store.manifest import Manifest, Part, Schema, checksum
+from daskload.store.manifest import Manifest, Part, Schema, checksum, is_dataset
+from daskload.store.origin import unknown_version, with_places
 from daskload.store.reader import Store
 from daskload.store.writer import ROW_GROUP_BYTES, write_part, write_side_file
 
 _PART_BYTES = 32 * MIB
-_MAX_MAPPED_COLUMNS = 2**26
 
 
 def transform(
@@ -43,10 +44,6 @@ def transform(
     progress: bool | None,
 ) -> tuple[Store, list[Step] | None]:
     """Also returns the fitted steps, unless the work was found done."""
-    if not view.is_whole and str(folder) == str(view.store.folder):
-        raise DatasetError(
-            f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
-        )
     origin, fitted = _origin(view, steps), None
     with (
         running(
@@ -56,26 +53,24 @@ def transform(
         writing(folder, None, overwrite=overwrite, on_cluster=True) as destination,
         runner.stopping(destination.stop),
     ):
+        if not view.is_whole and is_dataset(folder) and is_same_folder(folder, view.store.folder):
+            raise DatasetError(
+                f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
+            )
         manifest = destination.finished(origin)
         if manifest is None:
             part_bytes = min(_PART_BYTES, affordable_part_bytes(runner.backend.thread_memory()))
-            run = destination.start([build(), origin, part_bytes])
+            run = destination.start([build(), with_places(origin), part_bytes])
             runner.backend.probe(
                 [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
             )
-            names, label_names = (_column_names(view.store, kind) for kind in ("feature", "label"))
+            features, labels = map(view.store.lineage, ("feature", "label"))
             fitted = fit(
-                steps, names, label_names, lambda before: measure(view, runner, before, "fit")
+                steps, features, labels, lambda before: measure(view, runner, before, "fit")
             )
             manifest = _rewrite(view, fitted, origin, part_bytes, run, runner)
             destination.commit(manifest)
     return Store(folder, manifest), fitted
-
-
-def _column_names(store: Store, kind: str) -> list[str] | None:
-    """Failing names, their numbers in the source, so that other selections are told apart."""
-    names = store.read_side_file(f"{kind}_names")
-    return names or [f"#{n}" for n in store.read_side_file(f"source_{kind}s") or ()] or None
 
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
@@ -132,36 +127,22 @@ def _rewrite(
 
 
 def _columns(store: Store, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
-    """The side files that say what each remaining column was. An empty map means unknown."""
-    schema, contents = store.manifest.schema, {"source_features": list[Any]()}
-
-    def carry(columns: Array, map_subject: str, *name_subjects: str) -> None:
-        for subject in (map_subject, *name_subjects):
-            if before := store.read_side_file(subject):
-                contents[subject] = [before[column] for column in columns.tolist()]
-            elif before is None and subject == map_subject:
-                contents[subject] = columns.tolist()
-
-    if keeps_columns and schema.features.n_columns <= _MAX_MAPPED_COLUMNS:
-        columns = reduce(
-            lambda c, step: step._kept_features(c), steps, np.arange(schema.features.n_columns)
-        )
-        carry(columns, "source_features", "feature_names", "feature_ids")
-    if schema.labels and schema.labels.n_columns <= _MAX_MAPPED_COLUMNS:
-        columns = reduce(
-            lambda c, step: step._kept_labels(c), steps, np.arange(schema.labels.n_columns)
-        )
-        carry(columns, "source_labels", "label_names")
-    return contents
+    """The side files that say what each remaining column was."""
+    features, labels = store.lineage("feature"), store.lineage("label")
+    for step in steps:
+        if isinstance(step, Function) and not keeps_columns:
+            features = features.mixed(features.n_columns)
+        features, labels = step._features_after(features), step._labels_after(labels)
+    return features.side_files("feature") | labels.side_files("label")
 
 
 def _members(written: list[_Written], source: Manifest) -> Members:
-    mask = np.zeros(source.n_source_rows, bool)
-    for result in written:
+    def source_rows(result: _Written) -> Array:
         first, stop = result.positions
         positions = first + np.flatnonzero(Members.from_text(result.kept, stop - first).mask())
-        mask[source.order.source_rows(positions, source.n_source_rows)] = True
-    return Members.of_mask(mask)
+        return source.order.source_rows(positions, source.n_source_rows)
+
+    return Members.of_chunks(map(source_rows, written), source.n_source_rows)
 
 
 class _Written(NamedTuple):

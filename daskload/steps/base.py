@@ -11,6 +11,7 @@ import numpy as np
 
 from daskload.core.arrays import Array
 from daskload.core.errors import DaskloadError, InputError
+from daskload.core.lineage import Lineage
 from daskload.core.rows import Csr, Rows
 from daskload.core.statistics import Stats
 
@@ -43,19 +44,18 @@ class Step(ABC):
     def _fitted(self, stats: Stats) -> Self:
         return self
 
-    def _named(self, names: list[str] | None) -> Self:
-        """This step, for input features with these names."""
+    def _named(self, features: Lineage) -> Self:
+        """This step, for these input features."""
         return self
 
     def _carried(self, stats: Stats) -> Stats:
         return stats
 
-    def _kept_features(self, columns: Array) -> Array:
-        """Given an item for each input feature, those of the features that are kept."""
-        return columns
+    def _features_after(self, features: Lineage) -> Lineage:
+        return features
 
-    def _kept_labels(self, columns: Array) -> Array:
-        return columns
+    def _labels_after(self, labels: Lineage) -> Lineage:
+        return labels
 
     @abstractmethod
     def _apply(self, rows: Rows) -> Rows: ...
@@ -77,7 +77,7 @@ class Function(Step):
     name: str
     function: Callable[[Any], Any] | None = field(default=None, repr=False)
 
-    def _named(self, names: list[str] | None) -> Self:
+    def _named(self, features: Lineage) -> Self:
         if self.function is None:
             raise DaskloadError(
                 f"One of these steps was the function {self.name}, and code is never stored. Put "

@@ -11,9 +11,12 @@ from daskload.core.arguments import optional_whole_number, whole_number
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.errors import InputError
 from daskload.core.gather import take_rows
+from daskload.core.lineage import Lineage
 from daskload.core.rows import Csr, Rows
 from daskload.core.statistics import Stats, of_features
 from daskload.steps.base import COUNTS, LABELS, VALUES, Step
+
+_MAX_INDEXED_COLUMNS = 2**21  # SciPy selects through a table as wide as the matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +61,12 @@ class SelectFeatures(Step):
         keep[np.argsort(-counts, kind="stable")[: self.top_k]] = True
         return replace(self, state=keep & (counts >= (self.min_count or 0)))
 
-    def _named(self, names: list[str] | None) -> Self:
+    def _named(self, features: Lineage) -> Self:
         """Names are looked up anew in each dataset, whose features may be in another order."""
         if self.columns is None:
             return self
+        is_by_name = any(isinstance(name, str) for name in self.columns)
+        names = features.fitting_names() if is_by_name else None
         counts, places = Counter(names), {name: place for place, name in enumerate(names or ())}
         for name in self.columns:
             if isinstance(name, str) and counts[name] != 1:
@@ -76,8 +81,9 @@ class SelectFeatures(Step):
     def _carried(self, stats: Stats) -> Stats:
         return of_features(stats, self._kept(len(stats.feature_counts)))
 
-    def _kept_features(self, columns: Array) -> Array:
-        return columns[self._kept(len(columns))]
+    def _features_after(self, features: Lineage) -> Lineage:
+        # A function's width is not known beforehand, so there `_apply` alone checks it.
+        return features.selected(self._kept(2**63 - 1 if features.is_mixed else features.n_columns))
 
     def _apply(self, rows: Rows) -> Rows:
         if self._numbers is None:
@@ -120,8 +126,10 @@ class DropRareLabels(Step):
         counts = stats.label_counts
         return stats if counts is None else replace(stats, label_counts=counts[self.state])
 
-    def _kept_labels(self, columns: Array) -> Array:
-        return columns[np.flatnonzero(np.asarray(self.state))]
+    def _labels_after(self, labels: Lineage) -> Lineage:
+        assert self.state is not None
+        is_usable = len(self.state) == labels.n_columns  # else `_apply` says why, if there are any
+        return labels.selected(np.flatnonzero(self.state)) if is_usable else labels
 
     def _apply(self, rows: Rows) -> Rows:
         if rows.labels is None:  # a test set may have none
@@ -166,4 +174,11 @@ def _count_in_rows(matrix: Csr, compare: np.ufunc) -> Array:
 
 
 def _columns_of(matrix: Csr, columns: Array) -> Csr:
+    if matrix.type.n_columns > _MAX_INDEXED_COLUMNS and len(columns):
+        distinct, columns = np.unique(columns, return_inverse=True)
+        places = np.minimum(np.searchsorted(distinct, matrix.indices), len(distinct) - 1)
+        keep = distinct[places] == matrix.indices
+        values = None if matrix.values is None else matrix.values[keep]
+        type = replace(matrix.type, n_columns=len(distinct))
+        matrix = Csr(type, offsets_of(keep)[matrix.offsets], places[keep], values)
     return Csr.from_scipy(matrix.to_scipy()[:, columns], has_values=matrix.type.has_values)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskload.core.errors import InputError
+from daskload.core.lineage import Lineage
 from daskload.core.rows import Rows
 from daskload.core.statistics import Stats
 from daskload.steps.base import COUNTS, LABELS, VALUES, Function, Step
@@ -16,21 +17,19 @@ from daskload.store.manifest import checksum
 
 def fit(
     steps: Sequence[Step],
-    names: list[str] | None,
-    label_names: list[str] | None,
+    features: Lineage,
+    labels: Lineage,
     measure: Callable[[list[Step]], Stats],
 ) -> list[Step]:
     """`measure` makes a pass: it gives the statistics of the data after some fitted steps."""
     fitted: dict[int, Step] = {}
     stats, known = None, set[str]()
     for index in _fitting_order(steps):
-        step = steps[index]._named(names)
-        own_names = label_names if isinstance(step, DropRareLabels) else names
-        names_checksum = checksum(own_names) if own_names else None
-        if (
-            None not in (names_checksum, step._names_checksum)
-            and names_checksum != step._names_checksum
-        ):
+        step, names_checksum = steps[index]._named(features), None
+        if not step.is_fitted or step._names_checksum is not None:
+            names = (labels if isinstance(step, DropRareLabels) else features).fitting_names()
+            names_checksum = checksum(names) if names else None
+        if step._names_checksum is not None and names_checksum not in (None, step._names_checksum):
             raise InputError(
                 f"{step} was fitted on columns with other names, or in another order. Put them in "
                 "that order first, with steps.SelectFeatures(names)."
@@ -47,10 +46,9 @@ def fit(
         ):
             stats = step._carried(stats)
         known &= step._keeps
-        if isinstance(step, HashFeatures | Function):  # a function may change the columns
-            names = None
-        names = names and step._kept_features(np.array(names, object)).tolist()
-        label_names = label_names and step._kept_labels(np.array(label_names, object)).tolist()
+        if isinstance(step, Function):  # it may change the columns
+            features = features.mixed(features.n_columns)
+        features, labels = step._features_after(features), step._labels_after(labels)
         fitted[index] = step
     return [fitted[index] for index in range(len(steps))]
 

@@ -8,6 +8,7 @@ import numpy as np
 from daskload.core.arguments import flag, whole_number
 from daskload.core.arrays import Array
 from daskload.core.jit import inlined, kernel, u32
+from daskload.core.lineage import Lineage
 from daskload.core.rows import Csr, Rows
 from daskload.steps.base import Step
 
@@ -25,6 +26,10 @@ class HashFeatures(Step):
     def __post_init__(self) -> None:
         whole_number("n_features", self.n_features, minimum=1)
         flag("alternate_sign", self.alternate_sign)
+
+    def _features_after(self, features: Lineage) -> Lineage:
+        signs = "signed" if self.alternate_sign else "unsigned"
+        return features.mixed(self.n_features, f"hash {self.n_features} {signs}")
 
     def _apply(self, rows: Rows) -> Rows:
         from scipy.sparse import csr_array

@@ -1,10 +1,7 @@
-"""Writing a dataset so that no failure, kill or rival writer harms what is already there.
+"""A dataset's folder while it is written: what is there already, resuming, and what is left over.
 
-    claim ─► parts, under a new run id ─► manifest, in one step ─► sweep away all else of ours
-
-A claim is a file holding a writer's token. Object stores have no locks, and a killed writer could
-not release one, so the latest writer simply takes the claim, and the earlier one stops when it
-next looks. On a local disk a real lock comes first, and a second writer waits its turn.
+Each run's files have its id in their names, so they never touch the dataset that they replace.
+`commit.py` has the protocol.
 """
 
 from __future__ import annotations
@@ -12,21 +9,26 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from daskload.core.errors import DaskloadError, DatasetError, InputError
-from daskload.store.location import (
-    DiskFullError,
-    Location,
-    MissingFileError,
-    StorageError,
-    final_name,
+from daskload.store.commit import (
+    CLAIM_NAME,
+    Claim,
+    Move,
+    commit,
+    new_token,
+    read_token,
+    settle,
+    successor_name,
 )
+from daskload.store.failures import DiskFullError, StorageError, UnavailableError
+from daskload.store.filesystems.base import final_name, temporary_name
+from daskload.store.location import Location, remove_all
 from daskload.store.locking import exclusive_folder
 from daskload.store.manifest import (
     MANIFEST_NAME,
@@ -35,45 +37,15 @@ from daskload.store.manifest import (
     NoDatasetError,
     is_data_file,
 )
+from daskload.store.origin import Origin, difference
 from daskload.store.reader import Store
+from daskload.store.retrying import cleaning_up
 
-_CLAIM_NAME = "_daskload_claim"
 _SCRATCH_NAME = "_daskload_scratch"
 
 
 class ScratchError(DaskloadError):
     """Work kept in scratch is damaged, so none of it may be used again."""
-
-
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """The right to write into a folder. Tasks check it before each file that they write."""
-
-    file: Location
-    token: str
-
-    @classmethod
-    def take(cls, folder: Location) -> Claim:
-        claim = cls(folder / _CLAIM_NAME, secrets.token_hex(8))
-        claim.file.write(claim.token.encode())
-        return claim
-
-    def holder(self) -> str | None:
-        try:
-            return self.file.read().decode(errors="replace")
-        except MissingFileError:
-            return None
-
-    def check(self) -> None:
-        if self.holder() != self.token:
-            raise DatasetError(
-                f"This run no longer holds {self.file}: another writer has started on the same "
-                "destination, or a worker cannot see it. Let one run finish, or give each its own."
-            )
-
-    def release(self) -> None:
-        if self.holder() == self.token:
-            self.file.remove()
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +56,14 @@ class Run:
     folder: Location
     scratch: Location
     claim: Claim
+
+    def aside(self, name: str) -> Location:
+        """Where a file of the dataset waits for the commit, unseen by other Parquet readers.
+
+        In an object store a move is a copy, so there it goes straight to its place.
+        """
+        is_hidden = self.folder.kind.has_folders
+        return self.folder / (temporary_name(name, self.id) if is_hidden else name)
 
     def write(self, file: Location, *pieces: Any) -> None:
         self.claim.check()
@@ -102,78 +82,101 @@ class Destination:
         self._overwrite = overwrite
         self._claim: Claim | None = None
         self._run: Run | None = None
+        self._may_be_published = False
 
-    def finished(self, origin: dict[str, Any]) -> Manifest | None:
+    def finished(self, origin: Origin) -> Manifest | None:
         """The dataset already made from `origin`, if any. Raises if another is in the way."""
         existing = self._existing()
         if existing is None or self._overwrite:
             return None
-        if existing.origin != origin:
+        if how := difference(existing.origin, origin):
             raise DatasetError(
-                f"{self.folder} holds another dataset: {_difference(existing.origin, origin)}. "
-                "Pass overwrite=True to replace it, or choose another destination."
+                f"{self.folder} holds another dataset: {how}. Pass overwrite=True to replace it, "
+                "or choose another destination."
             )
         Store(self.folder, existing).check_sizes()
-        # Without a lock, what looks left over may be the work of a writer that is still running.
-        if self._is_locked and (leftovers := self._leftovers(existing)):
-            with suppress(StorageError):  # a read-only folder
-                self.claim()
-                self._sweep(leftovers)
+        with suppress(StorageError):  # a read-only folder
+            self._tidy(existing)
         return existing
-
-    def claim(self) -> Claim:
-        self._claim = self._claim or Claim.take(self.folder)
-        return self._claim
 
     def start(self, job: Any) -> Run:
         """Begin, or take up, the run of `job`: plain data that fixes every byte of its work."""
-        claim, existing = self.claim(), self._existing()
+        claim, existing = self._take_claim(), self._existing()
         scratch = self._scratch_root / _digest(job)
-        record = scratch / "run-id"
-        run_id = record.read().decode(errors="replace") if "run-id" in scratch.names() else ""
+        run_id = read_token(record := scratch / "run-id") or ""
         if len(run_id) != 16 or not run_id.isalnum() or (existing and existing.id == run_id):
             self._scratch_root.remove(recursive=True)
             scratch.make_folder()
-            run_id = secrets.token_hex(8)
-            record.write(run_id.encode())
+            record.write((run_id := new_token()).encode())
         self._run = Run(run_id, self.folder, scratch, claim)
         return self._run
 
     def commit(self, manifest: Manifest) -> None:
-        existing = self._existing()
+        run, existing = self._run, self._existing()
+        assert run is not None
         if existing and existing.id != manifest.id and not self._overwrite:
             raise DatasetError(f"Another writer finished a dataset in {self.folder} first.")
-        must_flush = existing and self.folder.is_local  # or a power cut could lose old and new
-        if must_flush:
-            _flush(self.folder, manifest.file_names)
         # Listed before the claim is checked, so that it cannot hold a later writer's files.
-        leftovers = self._leftovers(manifest)
-        self.claim().check()
-        (self.folder / MANIFEST_NAME).write(manifest.encode())
+        names = set(self.folder.names())
+        if not (existing and existing.id == manifest.id):  # else a rival published the same work
+            moves = self._moves(run, manifest, names)
+            content = replace(manifest, replaces=existing.id if existing else None).encode()
+            self._may_be_published = True
+            commit(run.claim, moves, self.folder / MANIFEST_NAME, content)
+            names -= {move.source.name for move in moves}
         self._run = None
-        self.claim().check()  # the old parts stay if a rival came in between
-        if must_flush:
-            _flush(self.folder, [MANIFEST_NAME, "."])
-        self._sweep(leftovers)
+        run.claim.check()  # the old parts stay if a rival came in between
+        self._sweep(self._leftovers(manifest, names))
 
     def stop(self) -> None:
         """Make this run's tasks stop at their next write."""
         if self._claim:
-            with suppress(StorageError):
+            with cleaning_up():
                 self._claim.release()
 
     def abandon(self, error: BaseException) -> None:
         """Remove this run's parts. Its scratch stays for a rerun, unless that could not help."""
         self.stop()
-        if self._run is None or self._run.claim.holder():  # a rival may have taken up the work
+        run = self._run
+        if run is None or isinstance(error, UnavailableError):
+            return
+        if run.claim.holder():  # a rival may have taken up the work
             return
         kept = self._kept_names()
-        for name in self.folder.names():
-            if self._run.id in name and is_data_file(final_name(name)) and name not in kept:
-                (self.folder / name).remove()
-        is_useless = isinstance(error, InputError | DiskFullError | ScratchError)
-        if is_useless or self._run.scratch.names() in ([], ["run-id"]):
+        ours = [n for n in self.folder.names() if run.id in n and is_data_file(final_name(n))]
+        if self._may_be_published:
+            kept |= set(filter(is_data_file, ours))
+        remove_all([self.folder / name for name in ours if name not in kept])
+        is_bad_input = isinstance(error, InputError) and not isinstance(error, StorageError)
+        is_useless = is_bad_input or isinstance(error, DiskFullError | ScratchError)
+        if is_useless or run.scratch.names() in ([], ["run-id"]):
             self._scratch_root.remove(recursive=True)
+
+    def _take_claim(self) -> Claim:
+        self._claim = self._claim or Claim.take(self.folder)
+        return self._claim
+
+    def _moves(self, run: Run, manifest: Manifest, present: set[str]) -> list[Move]:
+        """A run that was killed in its commit has made some of them."""
+        moves = [Move(run.aside(name), self.folder / name) for name in sorted(manifest.file_names)]
+        for source, target in moves:
+            if source.name not in present and target.name not in present:
+                run.claim.check()
+                raise DatasetError(
+                    f"{target} was written and is gone. Check that nothing else cleans the folder, "
+                    "and run the job again."
+                )
+        return [m for m in moves if m.source.name in present and m.source.name != m.target.name]
+
+    def _tidy(self, existing: Manifest) -> None:
+        """Finish for a writer that was killed after it had published."""
+        settle(self.folder / MANIFEST_NAME)
+        leftovers = self._leftovers(existing, set(self.folder.names()))
+        if self._is_locked and leftovers:
+            self._take_claim()
+            self._sweep(leftovers)
+        elif existing.replaces:  # without a lock, any others may be a running writer's
+            remove_all([self.folder / name for name in leftovers if existing.replaces in name])
 
     def _kept_names(self) -> set[str]:
         try:
@@ -191,20 +194,18 @@ class Destination:
                 return None
             raise
 
-    def _leftovers(self, manifest: Manifest) -> list[str]:
-        def is_ours(name: str) -> bool:
-            final = final_name(name)
-            is_temporary = name != final and final in (MANIFEST_NAME, _CLAIM_NAME)
-            return is_data_file(final) or is_temporary or name in (_SCRATCH_NAME, _CLAIM_NAME)
+    def _leftovers(self, manifest: Manifest, names: set[str]) -> set[str]:
+        records = {MANIFEST_NAME}
+        if not self.folder.kind.replaces_in_one_step:  # a rival's may be the only manifest
+            records.add(successor_name(MANIFEST_NAME))
+        return set(filter(is_written_by_jobs, names)) - manifest.file_names - records
 
-        kept = manifest.file_names
-        return [name for name in self.folder.names() if is_ours(name) and name not in kept]
-
-    def _sweep(self, leftovers: list[str]) -> None:
-        for name in set(leftovers) - {_CLAIM_NAME}:
-            (self.folder / name).remove(recursive=name == _SCRATCH_NAME)
+    def _sweep(self, leftovers: set[str]) -> None:
+        remove_all([self.folder / name for name in leftovers - {CLAIM_NAME, _SCRATCH_NAME}])
+        if _SCRATCH_NAME in leftovers:
+            (self.folder / _SCRATCH_NAME).remove(recursive=True)
         self._scratch_root.remove(recursive=True)
-        self.stop()
+        self._take_claim().release()
 
 
 @contextmanager
@@ -219,14 +220,15 @@ def writing(
         try:
             yield destination
         except BaseException as error:
-            with suppress(DaskloadError):  # the first error is the one to report
+            with cleaning_up():
                 destination.abandon(error)
             raise
 
 
-def unknown_version() -> str:
-    """A version that matches no other, for a source that cannot show that it is unchanged."""
-    return f"unknown-{secrets.token_hex(8)}"
+def is_written_by_jobs(name: str) -> bool:
+    """Whether daskload gives this name to anything in a dataset's folder."""
+    others = MANIFEST_NAME, successor_name(MANIFEST_NAME), CLAIM_NAME, _SCRATCH_NAME
+    return is_data_file(final := final_name(name)) or final in others
 
 
 def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -> Location:
@@ -234,36 +236,8 @@ def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -
     if scratch is None and (folder.is_local or on_cluster):
         return folder / _SCRATCH_NAME
     parent = scratch or Location.parse(tempfile.gettempdir())
-    return parent / f"{_SCRATCH_NAME}-{_digest(str(folder))}"
-
-
-def _flush(folder: Location, names: Iterable[str]) -> None:
-    for name in names:
-        with suppress(OSError):  # Windows flushes neither a folder nor a file opened for reading
-            descriptor = os.open((folder / name).path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    return parent / f"{_SCRATCH_NAME}-{_digest(folder.place)}"
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Name the first thing in which two origins differ."""
-    for name in sorted(old["options"].keys() | new["options"].keys()):
-        was, now = (
-            repr(o["options"][name]) if name in o["options"] else "unset" for o in (old, new)
-        )
-        if was != now:
-            return f"its {name} was {was}, not {now}"
-    was, now = (", ".join(source["name"] for source in o["sources"]) for o in (old, new))
-    if was != now:
-        return f"it was made from {was[:300]}, not {now[:300]}"
-    pairs = zip(old["sources"], new["sources"], strict=True)
-    changed = next((after for before, after in pairs if before != after), new["sources"][0])
-    if changed["version"].startswith("unknown"):
-        return f"there is no telling whether {changed['name']} has changed since"
-    return f"{changed['name']} has changed since (its size, its time or its content)"

@@ -1,55 +1,50 @@
-"""Files and folders on any fsspec filesystem: exact reads, atomic writes, no leaked secrets."""
+"""Files and folders on any fsspec filesystem: exact reads, whole writes, no leaked secrets."""
 
 from __future__ import annotations
 
-import errno
 import os
 import posixpath
-import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import fsspec
-import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
-from daskload.core.errors import DaskloadError
+from daskload.core.threads import in_parallel
+from daskload.store import addresses
+from daskload.store.failures import (
+    BrokenStreamError,
+    EndOfFileError,
+    Kind,
+    MissingFileError,
+    StorageError,
+    kind_of,
+    reason_of,
+    storage_error,
+)
+from daskload.store.filesystems import filesystem_for
+from daskload.store.filesystems.base import Filesystem, Info, Stamp, as_bytes
+from daskload.store.filesystems.local import Local
+from daskload.store.filesystems.objects import ObjectStore
+from daskload.store.retrying import cleaning_up, in_time, with_retries
 
 Url = str | os.PathLike[str]
 Result = TypeVar("Result")
 
-# The user and password before a host, and a query string, which may be a signature.
-_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@|(?<=\S)\?[^\s'\"]+")
-_SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|cookie|connection", re.IGNORECASE)
-_VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "modificationTime")
-_TEMPORARY_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
-_UPLOAD_BYTES = 2**24
-_LOCAL = LocalFileSystem()  # looking it up for each read would cost more than a small read
-_IGNORES_RANGES = "the server ignores Range requests. Use one that honours them, or a local copy"
+_LOCAL = Local(LocalFileSystem())  # looking it up for each read would cost more than a small read
+_UNKNOWN_BYTES = 2**22  # what a listing or a small file is given time for
+_PARALLEL_REQUESTS = 8
 
 
-class StorageError(DaskloadError):
-    """A filesystem failed. Callers that know what the file is for raise a more exact error."""
+class Entry(NamedTuple):
+    """What a folder holds."""
 
-
-class MissingFileError(StorageError):
-    """The file, or the part of it that was asked for, is not there."""
-
-
-class DiskFullError(StorageError):
-    pass
-
-
-class Stamp(NamedTuple):
-    """What tells that a file has changed, without reading it."""
-
-    n_bytes: int
-    version: str
+    location: Location
+    is_folder: bool
+    stamp: Stamp
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,21 +55,24 @@ class Location:
     options: Mapping[str, Any]
     path: str  # within the filesystem; `url` may name one of its parents
     is_local: bool
+    is_cached: bool = False  # whether to use any cache that `url` names, as in `simplecache::`
+    is_durable: bool = False  # whether `write` flushes
 
     @classmethod
     def parse(cls, url: Url, options: Mapping[str, Any] | None = None) -> Location:
-        url, options = os.fspath(url), dict(options or {})
+        unopened = cls(url := os.fspath(url), dict(options or {}), url, is_local=False)
         try:
-            fs, path = fsspec.url_to_fs(url, **options)
-        except (ImportError, ValueError, OSError) as error:
-            unopened = cls(url, options, url, is_local=False)
+            direct, direct_options = addresses.without_caches(url, unopened.options)
+            if path := addresses.local_path(direct):
+                return cls(path, direct_options, path, is_local=True)
+            _, path = unopened._persist("open", partial(addresses.connect, direct, direct_options))
+        except (ImportError, ValueError) as error:  # of the protocol
             raise unopened._failure("open", error) from None
-        is_local = isinstance(fs, LocalFileSystem)
-        return cls(path if is_local else url, options, path.rstrip("/") or "/", is_local)
+        return replace(unopened, path=path.rstrip("/") or "/")
 
     @property
-    def fs(self) -> Any:
-        return _LOCAL if self.is_local else fsspec.url_to_fs(self.url, **self.options)[0]
+    def kind(self) -> type[Filesystem]:
+        return Local if self.is_local else filesystem_for(addresses.protocol_of(self._target[0]))
 
     @property
     def is_web(self) -> bool:
@@ -83,6 +81,11 @@ class Location:
     @property
     def name(self) -> str:
         return posixpath.basename(self.path.partition("?")[0] if self.is_web else self.path)
+
+    @property
+    def parent(self) -> Location:
+        path, *query = self.path.partition("?") if self.is_web else [self.path]
+        return replace(self, path=posixpath.dirname(path) + "".join(query))
 
     def __truediv__(self, name: str) -> Location:
         path, *query = self.path.partition("?") if self.is_web else [self.path]
@@ -94,237 +97,251 @@ class Location:
             return self.path
         scheme = self.url.partition("://")[0]
         if self.path.startswith("/") and scheme != "memory":  # the filesystem keeps the host
-            host = _CREDENTIALS.sub("", self.url).partition("://")[2].partition("/")[0]
+            host = addresses.without_credentials(self.url).partition("://")[2].partition("/")[0]
             return f"{scheme}://{host}{self.path}"
-        return _CREDENTIALS.sub("", self.path if "://" in self.path else f"{scheme}://{self.path}")
+        shown = self.path if "://" in self.path else f"{scheme}://{self.path}"
+        return addresses.without_credentials(shown)
+
+    @property
+    def place(self) -> str:
+        """The same for other spellings of the address, and for links to it."""
+        return addresses.place_of(str(self))
+
+    def shows_to_readers(self, inner: Location) -> bool:
+        """Whether `inner` lies in this folder, and under no name that Parquet readers skip."""
+        before, inside, steps = f"{inner.place}/".partition(f"{self.place}/")
+        return bool(inside) and not before and not any(map(is_hidden, steps.split("/")))
 
     def stamp(self) -> Stamp:
-        info = self._attempt("read", lambda fs: fs.info(self.path), fresh=True)
-        if info["type"] == "directory":
+        entry = self._request("read", lambda fs: self._entry(fs, fs.info(self.path)))
+        if entry.is_folder:
             raise StorageError(f"{self} is a folder, where a file is needed.")
-        if info["size"] is None:
+        if entry.stamp.n_bytes is None:
             raise StorageError(f"Cannot read {self}: the server gives no size. Use a local copy.")
-        # An ETag alone would not do: a Zarr store is known by a file whose content may not change.
-        versions = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
-        return Stamp(info["size"], " ".join(versions) or str(info.get("created", "")))
+        return entry.stamp
 
     def require_ranges(self) -> None:
         """Fail now on a web server that would answer every ranged read with the whole file."""
-
-        def read_second_byte(fs: Any) -> None:
-            with fs.open(self.path, cache_type="none") as file:
-                try:
-                    file.seek(1)
-                    file.read(1)
-                except ValueError:
-                    raise ValueError(_IGNORES_RANGES) from None
-
         if self.is_web:
-            self._attempt("read", read_second_byte)
+            self._request("read", lambda fs: fs.require_ranges(self.path))
 
-    def read(self) -> bytes:
-        return self._attempt("read", lambda fs: bytes(fs.cat_file(self.path)), fresh=True)
+    def read(self, is_sound: Callable[[bytes], bool] | None = None) -> bytes:
+        """The whole file. If it comes back unsound, the fault is the file's and not the way's."""
 
-    def read_into(self, buffer: Any, start: int) -> None:
-        """Fill `buffer` from byte `start` on, in one request."""
+        def fetch(fs: Filesystem) -> bytes:
+            data = fs.read(self.path)
+            if is_sound and fs.is_remote and not is_sound(data):
+                is_short = len(data) < (fs.info(self.path)["size"] or 0)
+                if is_short or fs.read(self.path) != data:
+                    raise ConnectionError("it was cut short or changed on its way")
+            return data
+
+        return self._request("read", fetch, _UNKNOWN_BYTES)
+
+    def read_into(
+        self, buffer: Any, start: int, is_sound: Callable[[Any], bool] = lambda _: True
+    ) -> bool:
+        """Fill `buffer` from byte `start` on, in one request. Says whether the bytes are sound."""
         target = memoryview(buffer).cast("B")
+        stop = start + len(target)
 
-        def fill(fs: Any) -> None:
-            if _is_object_store(fs):  # where opening a file is a request of its own
-                data = fs.cat_file(self.path, start=start, end=start + len(target))
-                if (n_read := len(data)) > len(target):
-                    raise ValueError(_IGNORES_RANGES)
-                target[:n_read] = data
-            else:
-                with fs.open(self.path, block_size=4096) as file:  # next to no read-ahead
-                    file.seek(start)
-                    n_read = file.readinto(target)
-            if n_read < len(target):
-                raise EOFError(f"it ends before byte {start + len(target):,}")
+        def fill(fs: Local) -> tuple[None, bool]:
+            if fs.read_into(self.path, target, start) < len(target):
+                raise EndOfFileError(f"it ends before byte {stop:,}")
+            return None, is_sound(target)
 
-        if len(target):
-            self._attempt("read", fill)
+        # A request that was given up may still end, so it must not touch the caller's memory.
+        def fetch(fs: Filesystem) -> tuple[bytes, bool]:
+            data = fs.read_range(self.path, start, stop)
+            if len(data) == len(target) and is_sound(data):
+                return data, True
+            if (fs.info(self.path)["size"] or stop * bool(data)) < stop:
+                raise EndOfFileError(f"it ends before byte {stop:,}")
+            if len(data) < len(target) or fs.read_range(self.path, start, stop) != data:
+                raise ConnectionError("it was cut short or changed on its way")
+            return data, False
+
+        if start == stop:
+            return is_sound(target)
+        data, verdict = self._request("read", fill if self.is_local else fetch, len(target))
+        if data:
+            target[:] = data
+        return verdict
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Any, int], object]]:
+        """Yields `read_into`, in a form that keeps its place in a member of an archive."""
+        files: list[Any] = []
+
+        def fetch(start: int, n_bytes: int) -> bytes:
+            file = files.pop() if files else self._connect().fs.open(self.path)
+            file.seek(start)
+            if len(data := file.read(n_bytes)) < n_bytes:
+                raise EndOfFileError(f"it ends before byte {start + n_bytes:,}")
+            files.append(file)  # only if all went well
+            return data  # type: ignore[no-any-return]
+
+        def read_into(buffer: Any, start: int) -> None:
+            target = memoryview(buffer).cast("B")
+            request = partial(fetch, start, len(target))
+            target[:] = self._persist("read", request, len(target) + start * (not files))
+
+        yield read_into if self.kind.is_sequential else self.read_into
 
     def write(self, *pieces: Any) -> None:
         """Create or replace the file. Nobody ever sees a part of it."""
-        self._attempt("write", lambda fs: _write_atomically(fs, self.path, pieces))
+        n_bytes = sum(map(len, as_bytes(pieces)))
+        self._request(
+            "write", lambda fs: fs.write(self.path, pieces, is_durable=self.is_durable), n_bytes
+        )
 
     @contextmanager
-    def streaming(self) -> Iterator[Callable[[Any], object]]:
-        """Yields a function that appends. For large files, in a place where nobody looks yet."""
+    def streaming(self) -> Iterator[Callable[[Any], None]]:
+        """Yields a function that appends. For large files, in a place where nobody looks yet.
 
-        def once(action: Callable[..., Result], *arguments: Any) -> Result:
+        No single step can be tried again, so a passing fault raises `BrokenStreamError`.
+        """
+
+        def once(action: Callable[..., object], *arguments: Any) -> None:
             try:
-                return action(*arguments)
+                self._once(partial(action, *arguments), 2**24)
             except Exception as error:
-                raise self._failure("write", error) from None
+                raise self._failure("write", error, BrokenStreamError) from None
 
-        file = once(lambda: self.fs.open(self.path, "wb", block_size=_UPLOAD_BYTES))
+        def append(data: Any) -> None:
+            for piece in as_bytes([data]):
+                once(file.write, piece)
+
+        file = self._request("write", lambda fs: fs.open_new(self.path))
         try:
-            yield lambda data: once(file.write, memoryview(data).cast("B") if len(data) else b"")
-        finally:
-            once(file.close)
+            yield append
+        except BaseException:
+            with cleaning_up():
+                once(file.close)
+            raise
+        once(file.close)
+
+    def flush(self) -> None:
+        if self.is_local:
+            self._request("flush", lambda fs: fs.flush(self.path))
 
     def move_to(self, target: Location) -> None:
-        self._attempt("move", lambda fs: _move(fs, self.path, target.path))
+        """It is no error if that has been done: an answer can be lost, and a writer killed."""
+        try:
+            self._request("move", lambda fs: fs.move(self.path, target.path), _UNKNOWN_BYTES)
+        except MissingFileError:
+            if self.exists() or not target.exists():
+                raise
 
     def make_folder(self) -> None:
-        if not _is_object_store(self.fs):
-            self._attempt("create", lambda fs: fs.makedirs(self.path, exist_ok=True))
+        if self.kind.has_folders:
+            self._request("create", lambda fs: fs.make_folder(self.path))
 
     def exists(self) -> bool:
-        return self._attempt("read", lambda fs: bool(fs.exists(self.path)), fresh=True)
+        with suppress(MissingFileError):
+            return bool(self._request("read", lambda fs: fs.info(self.path)))
+        return False
 
     def is_folder(self) -> bool:
-        return self._attempt("read", lambda fs: bool(fs.isdir(self.path)), fresh=True)
+        with suppress(MissingFileError):
+            return bool(self._request("read", lambda fs: fs.is_folder(self.path)))
+        return False
 
     def names(self) -> list[str]:
         """What the folder holds; nothing, if it does not exist."""
-        try:
-            paths = self._attempt("list", lambda fs: fs.ls(self.path, detail=False), fresh=True)
-        except MissingFileError:
-            return []
-        return [posixpath.basename(path.rstrip("/")) for path in paths]
+        with suppress(MissingFileError):
+            return list(self._request("list", lambda fs: fs.names(self.path), _UNKNOWN_BYTES))
+        return []
 
-    def walk(self, *, with_folders: bool = False) -> list[Location]:
-        """Everything below the folder."""
-        paths = self._attempt(
-            "list", lambda fs: fs.find(self.path, withdirs=with_folders), fresh=True
-        )
-        return [replace(self, path=path) for path in paths]
-
-    def glob(self) -> list[Location]:
-        paths = self._attempt("list", lambda fs: fs.glob(self.path), fresh=True)
-        return [replace(self, path=path) for path in paths]
+    def walk(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[Entry]:
+        """All below the folder, each folder after its contents, except under skipped names."""
+        if issubclass(self.kind, ObjectStore):
+            for entry in self._listed(lambda fs: fs.list_all(self.path)):
+                if not any(map(skip, entry.location.path.removeprefix(self.path).split("/")[1:])):
+                    yield entry
+            return
+        for entry in self._listed(lambda fs: fs.list(self.path)):
+            if not skip(entry.location.name):
+                yield from entry.location.walk(skip) if entry.is_folder else ()
+                yield entry
 
     def remove(self, *, recursive: bool = False) -> None:
-        # `rm` would take brackets in a folder's name for a glob, and so match other files.
-        if recursive and self.is_local:  # it follows no links
-            with suppress(MissingFileError):
-                self._attempt("remove", lambda _: shutil.rmtree(self.path))
-            return
-        if recursive:
-            found = self.walk(with_folders=not _is_object_store(self.fs))
-            paths = {location.path for location in found}
-            parents = {posixpath.dirname(path) for path in paths} & paths
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(Location.remove, (f for f in found if f.path not in parents)))
-            for path in sorted(parents, reverse=True):
-                replace(self, path=path).remove()
-            return
         with suppress(MissingFileError):
-            self._attempt("remove", lambda fs: _remove(fs, self.path))
+            if not recursive:
+                self._request("remove", lambda fs: fs.remove_file(self.path))
+            elif self.is_local:  # it follows no links
+                self._request("remove", lambda _: shutil.rmtree(self.path))
+            else:
+                entries = list(self.walk())
+                remove_all([entry.location for entry in entries if not entry.is_folder])
+                for folder in [*(entry.location for entry in entries if entry.is_folder), self]:
+                    folder.remove_if_empty()
 
     def remove_if_empty(self) -> None:
-        if not _is_object_store(self.fs) and self.is_folder() and not self.names():
-            self.remove()
+        if self.kind.has_folders and self.is_folder() and not self.names():
+            with suppress(MissingFileError):
+                self._request("remove", lambda fs: fs.remove_folder(self.path))
 
-    def _attempt(
-        self, verb: str, action: Callable[[Any], Result], *, fresh: bool = False
-    ) -> Result:
+    def scrubbed(self, error: BaseException) -> str:
+        """What a library's error says, less any credentials."""
+        return addresses.without_credentials(reason_of(error), self.options)
+
+    def _listed(self, listing: Callable[[Any], Sequence[Info]]) -> list[Entry]:
+        def entries(fs: Filesystem) -> list[Entry]:
+            infos = (info for info in listing(fs) if info["name"].rstrip("/") != self.path)
+            return [self._entry(fs, info) for info in infos]
+
+        with suppress(MissingFileError):
+            return self._request("list", entries, _UNKNOWN_BYTES)
+        return []
+
+    def _entry(self, fs: Filesystem, info: Info) -> Entry:
+        location = replace(self, path=info["name"].rstrip("/"))
+        return Entry(location, info["type"] == "directory", fs.stamp(info))
+
+    @property
+    def _target(self) -> tuple[str, Mapping[str, Any]]:
+        if self.is_cached:
+            return self.url, self.options
+        return addresses.without_caches(self.url, self.options)
+
+    def _connect(self) -> Filesystem:
+        return _LOCAL if self.is_local else addresses.connect(*self._target)[0]
+
+    def _request(self, verb: str, action: Callable[[Any], Result], n_bytes: int = 0) -> Result:
+        return self._persist(verb, lambda: action(self._connect()), n_bytes)
+
+    def _persist(self, verb: str, request: Callable[[], Result], n_bytes: int = 0) -> Result:
         try:
-            fs = self.fs
-            if fresh:
-                fs.invalidate_cache()
-            return action(fs) if self.is_local else _with_retries(action, fs)
+            if not self.kind.is_remote:
+                return request()
+            return with_retries(
+                partial(self._once, request, n_bytes),
+                lambda error: f"Cannot {verb} {self}: {self.scrubbed(error)}",
+            )
         except Exception as error:
             # The cause is dropped, as its text may hold credentials.
             raise self._failure(verb, error) from None
 
-    def _failure(self, verb: str, error: Exception) -> StorageError:
-        if _is_missing(error):
-            return MissingFileError(f"Cannot {verb} {self}: there is no such file or folder.")
-        if isinstance(error, EOFError):
-            return MissingFileError(f"Cannot {verb} {self}: {error}.")
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return DiskFullError(
-                f"Cannot {verb} {self}: the disk is full. Free some space, or choose another "
-                "destination or scratch folder."
-            )
-        cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
-        return StorageError(f"Cannot {verb} {self}: {self.scrubbed(cause)}.")
+    def _once(self, request: Callable[[], Result], n_bytes: int) -> Result:
+        kind = self.kind
+        if not kind.is_remote:
+            return request()
+        return in_time(request, None if kind.has_timeouts else n_bytes)
 
-    def scrubbed(self, error: BaseException) -> str:
-        """What a library's error says, less any credentials."""
-        reason = _CREDENTIALS.sub("", getattr(error, "strerror", "") or str(error) or repr(error))
-        for secret in _secret_values(self.options):
-            reason = reason.replace(secret, "***")
-        return reason.rstrip(".")
+    def _failure(
+        self, verb: str, error: Exception, passing: type[StorageError] | None = None
+    ) -> StorageError:
+        kind = kind_of(error, is_remote=not self.is_local)
+        if passing and kind is Kind.PASSING:
+            return passing(f"Cannot {verb} {self}: {self.scrubbed(error)}.")
+        return storage_error(kind, f"Cannot {verb} {self}", error, self.scrubbed(error))
 
 
-def final_name(name: str) -> str:
-    """The name that a file has, or would have had if its writer had not been killed."""
-    temporary = _TEMPORARY_NAME.fullmatch(name)
-    return temporary[1] if temporary else name
+def is_hidden(name: str) -> bool:
+    """Writers keep their records and unfinished work under such names, which readers skip."""
+    return name.startswith(("_", "."))
 
 
-def _secret_values(value: Any, is_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _secret_values(inner, is_secret or bool(_SECRET_OPTION.search(str(name))))
-    elif is_secret and isinstance(value, str) and value:
-        yield value
-
-
-def _is_missing(error: BaseException) -> bool:
-    # fsspec reports any failure to describe a file over HTTP as a missing file, with the cause.
-    cause = error.__cause__
-    if isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp"):
-        return getattr(cause, "status", None) == 404
-    return isinstance(error, FileNotFoundError | NotADirectoryError)
-
-
-def _may_pass(error: BaseException) -> bool:
-    if _is_missing(error) or not isinstance(error, Exception):
-        return False
-    status = getattr(error.__cause__ or error, "status", None)
-    if isinstance(status, int) and 400 <= status < 500:
-        return status in (408, 429)
-    return not isinstance(error, PermissionError | ValueError | NotImplementedError)
-
-
-@tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
-    wait=tenacity.wait_random_exponential(0.2, max=3),
-    stop=tenacity.stop_after_attempt(7),
-    reraise=True,
-)
-def _with_retries(action: Callable[[Any], Result], fs: Any) -> Result:
-    return action(fs)
-
-
-def _is_object_store(fs: Any) -> bool:
-    """Object stores have no real folders, and show an upload only once it is complete."""
-    return bool(fs.async_impl) or fs.protocol == "memory"
-
-
-def _remove(fs: Any, path: str) -> None:
-    # WebHDFS's `rmdir` does nothing, and its `rm_file` removes an empty folder.
-    if not _is_object_store(fs) and "webhdfs" not in fs.protocol and fs.isdir(path):
-        fs.rmdir(path)
-    else:
-        fs.rm_file(path)
-
-
-def _move(fs: Any, path: str, target: str) -> None:
-    if "webhdfs" in fs.protocol:  # its `mv` silently does nothing when the target exists
-        fs._call("RENAME", "put", path, destination=target, renameoptions="OVERWRITE")
-    else:
-        fs.mv(path, target)
-
-
-def _write_atomically(fs: Any, path: str, pieces: Sequence[Any]) -> None:
-    if _is_object_store(fs):
-        fs.pipe_file(path, b"".join(pieces))
-        return
-    folder, name = posixpath.split(path)
-    temporary = f"{folder}/.{name}.{secrets.token_hex(4)}.tmp"
-    try:
-        with fs.open(temporary, "wb") as file:
-            for piece in pieces:
-                file.write(memoryview(piece).cast("B"))
-        _move(fs, temporary, path)
-    except BaseException:
-        with suppress(Exception):
-            fs.rm_file(temporary)
-        raise
+def remove_all(files: Sequence[Location]) -> None:
+    list(in_parallel(Location.remove, files, _PARALLEL_REQUESTS))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,7 +13,9 @@ from daskload.core.arrays import Array
 from daskload.core.bijection import Bijection
 from daskload.core.errors import DatasetError
 from daskload.core.rows import MatrixType
-from daskload.store.location import Location, MissingFileError, StorageError
+from daskload.store.commit import read_published
+from daskload.store.failures import MissingFileError, StorageError, UnavailableError
+from daskload.store.location import Location
 
 MANIFEST_NAME = "_manifest.json"
 FORMAT_VERSION = 1
@@ -27,6 +30,22 @@ class NoDatasetError(DatasetError):
 
 class DamagedManifestError(DatasetError):
     pass
+
+
+class UnavailableDatasetError(DatasetError, UnavailableError):
+    pass
+
+
+def as_dataset_error(error: StorageError) -> DatasetError:
+    kind = UnavailableDatasetError if isinstance(error, UnavailableError) else DatasetError
+    return kind(str(error))
+
+
+def is_dataset(folder: Location) -> bool:
+    with suppress(MissingFileError, ValueError):
+        body = json.loads(read_published(folder / MANIFEST_NAME))
+        return isinstance(body, dict) and body.get("format") == "daskload"
+    return False
 
 
 def part_name(run_id: str, number: int) -> str:
@@ -120,6 +139,7 @@ class Manifest:
     origin: dict[str, Any]  # the sources and options, which decide whether a rerun has work to do
     parts: list[Part]
     side_files: dict[str, SideFile] = field(default_factory=dict)
+    replaces: str | None = None  # an id, by which that dataset's files are known if they remain
 
     @property
     def file_names(self) -> set[str]:
@@ -133,14 +153,14 @@ class Manifest:
     def read(cls, folder: Location) -> Manifest:
         file = folder / MANIFEST_NAME
         try:
-            return _decode(json.loads(file.read()), file)
+            return _decode(json.loads(read_published(file, _has_its_checksum)), file)
         except MissingFileError:
             raise NoDatasetError(
                 f"{folder} is not a dataset: it has no {MANIFEST_NAME}. Give the folder that "
                 "daskload.convert wrote, or run the conversion again if it never finished."
             ) from None
         except StorageError as error:
-            raise DatasetError(str(error)) from None
+            raise as_dataset_error(error) from None
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedManifestError(f"{file} is damaged: {error}. {RESTORE}") from None
 
@@ -153,6 +173,13 @@ def _record(kind: Any, stored: dict[str, Any]) -> Any:
 def checksum(body: Any) -> int:
     """Independent of spacing and key order, so a reformatted manifest still opens."""
     return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _has_its_checksum(data: bytes) -> bool:
+    with suppress(ValueError):
+        body = json.loads(data)
+        return isinstance(body, dict) and body.pop("crc32", None) == checksum(body)
+    return False
 
 
 def _decode(body: Any, file: Location) -> Manifest:
@@ -180,6 +207,7 @@ def _decode(body: Any, file: Location) -> Manifest:
         side_files={
             subject: _record(SideFile, side) for subject, side in body["side_files"].items()
         },
+        replaces=body.get("replaces"),
     )
     # These become paths, so they must not lead out of a folder.
     if not manifest.id.isalnum() or not all(map(is_data_file, manifest.file_names)):

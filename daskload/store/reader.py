@@ -6,7 +6,6 @@ import io
 import json
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -18,11 +17,14 @@ from isal.isal_zlib import crc32
 
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.errors import DatasetError
+from daskload.core.lineage import Lineage, for_every_column
 from daskload.core.members import Members
 from daskload.core.rows import Rows, decoded_bytes
 from daskload.core.system import available_cores
-from daskload.store.location import Location, StorageError
-from daskload.store.manifest import MANIFEST_NAME, RESTORE, Extent, Manifest, Part
+from daskload.core.threads import in_parallel
+from daskload.store.failures import MissingFileError, StorageError
+from daskload.store.location import Location
+from daskload.store.manifest import MANIFEST_NAME, RESTORE, Extent, Manifest, Part, as_dataset_error
 from daskload.store.parquet.pages import decode_names, decode_rows
 
 
@@ -125,8 +127,7 @@ class Store:
                         f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}"
                     )
 
-        with ThreadPoolExecutor(self.default_threads) as pool:
-            list(pool.map(check, self.manifest.parts))
+        list(in_parallel(check, self.manifest.parts, self.default_threads))
 
     def read_side_file(self, subject: str) -> Any:
         """The content of a side file, or None if the dataset has none on that subject."""
@@ -134,18 +135,32 @@ class Store:
         if side is None:
             return None
         with self.blaming(side.name):
-            data = (self.folder / side.name).read()
+            data = (self.folder / side.name).read(lambda data: crc32(data) == side.crc32)
             if crc32(data) != side.crc32:
                 raise ValueError("its checksum does not match")
             return json.loads(data)
+
+    def lineage(self, kind: str) -> Lineage:
+        """Of the "feature" or the "label" columns."""
+        return Lineage.read(kind, self._width(kind), self.read_side_file)
+
+    def column_texts(self, kind: str, subject: str = "names") -> list[str] | None:
+        return for_every_column(self.read_side_file(f"{kind}_{subject}"), self._width(kind))
+
+    def _width(self, kind: str) -> int:
+        schema = self.manifest.schema
+        type = schema.features if kind == "feature" else schema.labels
+        return type.n_columns if type else 0
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
         """Turn what goes wrong with one of the dataset's files into an error that names it."""
         try:
             yield
-        except StorageError as error:
+        except MissingFileError as error:
             raise DatasetError(f"{error} {self._cure()}") from None
+        except StorageError as error:
+            raise as_dataset_error(error) from None
         except (ValueError, OSError, LookupError) as error:
             raise DatasetError(f"{self.folder / name} is damaged: {error}. {RESTORE}") from None
 
@@ -160,8 +175,8 @@ class Store:
 
     def _fetch(self, part: Part, extent: Extent) -> pa.Buffer:
         data = pa.allocate_buffer(extent.stop - extent.start)
-        (self.folder / part.name).read_into(data, extent.start)
-        if crc32(data) != extent.crc32:
+        file = replace(self.folder / part.name, is_cached=True)  # a part never changes
+        if not file.read_into(data, extent.start, lambda read: crc32(read) == extent.crc32):
             raise ValueError(f"bytes {extent.start:,} to {extent.stop:,} fail their checksum")
         return data
 

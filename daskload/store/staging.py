@@ -1,18 +1,23 @@
-"""Writing a set of plain files: all are made aside, and moved into place only once all exist.
+"""An export's folder while it is written. Its files are made aside, and `commit.py` moves them.
 
 A record lists the files that were written, so that a later export replaces those and no others.
+Their names are fixed, so the old ones leave before the new ones come: the two are never mixed.
 """
 
 import json
 import posixpath
-import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from daskload.core.errors import DaskloadError, DatasetError
-from daskload.store.destination import Claim, Run
-from daskload.store.location import Location, MissingFileError
+from daskload.core.errors import DatasetError
+from daskload.store.commit import Claim, Move, commit, new_token, read_published
+from daskload.store.destination import Run
+from daskload.store.failures import MissingFileError
+from daskload.store.location import Location
 from daskload.store.locking import exclusive_folder
+from daskload.store.manifest import is_dataset
+from daskload.store.retrying import cleaning_up
 
 _STAGE_NAME = "_daskload_export"
 
@@ -20,73 +25,92 @@ _STAGE_NAME = "_daskload_export"
 class Staging:
     def __init__(self, folder: Location, record: str) -> None:
         self._folder, self._record, self._stage = folder, folder / record, folder / _STAGE_NAME
-        self.old_names: set[str] | None = None
+        self._old_names: list[str] = []
+        self.is_finished = False
         with suppress(MissingFileError):
-            self.old_names = set(json.loads(self._record.read()))
+            listed = _decode(read_published(self._record, lambda data: _decode(data) is not None))
+            if listed is None:
+                raise DatasetError(
+                    f"{self._record} is damaged, so the files of the earlier export are unknown. "
+                    "Remove it and them, or choose another destination."
+                )
+            self.is_finished = isinstance(listed, list)
+            self._old_names = listed if self.is_finished else listed["unfinished"]
 
     def start(self) -> Run:
         """The run's `folder` takes the finished files, and its `scratch` any others."""
-        run_id, claim = secrets.token_hex(8), Claim.take(self._folder)
+        run_id, claim = new_token(), Claim.take(self._folder)
         self._stage.remove(recursive=True)
         run = Run(run_id, self._stage / f"{run_id}-files", self._stage / f"{run_id}-scratch", claim)
         run.scratch.make_folder()
         return run
 
     def refuse_collisions(self, names: list[str]) -> None:
-        if taken := sorted(self._present() & set(names) - (self.old_names or set())):
+        if taken := sorted(self._present(names) - set(self._old_names)):
             raise DatasetError(
                 f"{self._folder / taken[0]} is in the way, and daskload did not write it. Remove "
                 "it, or choose another destination."
             )
 
     def commit(self, run: Run, names: list[str]) -> None:
+        """Readers start from the first name, so it is the first to leave and the last to come."""
         self.refuse_collisions(names)
-        run.claim.check()
-        old, aside = sorted((self.old_names or set()) & self._present()), run.scratch / "old"
-        stale = set(old) - set(names)
+        present, aside = self._present(self._old_names), run.scratch / "old"
+        old = [name for name in self._old_names if name in present]
+        stale = sorted(set(old) - set(names))
         make_folders(self._folder, names)
         make_folders(aside, old)
-        self._record.write(json.dumps(sorted(stale | set(names))).encode())  # in case of a kill
-        moves = [(self._folder / name, aside / name) for name in old]
-        moves += [(run.folder / name, self._folder / name) for name in names]
-        with ExitStack() as undo:
-            if self.old_names is None:
-                undo.callback(self._record.remove)
-            else:
-                undo.callback(self._record.write, json.dumps(old).encode())
-            for source, target in moves:
-                source.move_to(target)
-                undo.callback(target.move_to, source)
-            undo.pop_all()
-        self._record.write(json.dumps(names).encode())
+        moves = [Move(self._folder / name, aside / name) for name in old]
+        moves += [Move(run.folder / name, self._folder / name) for name in reversed(names)]
+        meanwhile = json.dumps({"unfinished": names + stale}).encode()
+        commit(run.claim, moves, self._record, json.dumps(names).encode(), meanwhile)
         for folder in sorted({posixpath.dirname(name) for name in stale} - {""}, reverse=True):
             (self._folder / folder).remove_if_empty()
 
     def clean_up(self, run: Run) -> None:
-        with suppress(DaskloadError):
-            run.claim.release()
-            if not run.claim.holder():
-                self._stage.remove(recursive=True)
+        run.claim.release()
+        if not run.claim.holder():
+            self._stage.remove(recursive=True)
 
-    def _present(self) -> set[str]:
-        return {file.path.removeprefix(self._folder.path + "/") for file in self._folder.walk()}
+    def _present(self, names: list[str]) -> set[str]:
+        """Those of the names that exist. Other folders are not looked into."""
+        steps = {step for name in names for step in name.split("/")}
+        entries = self._folder.walk(skip=lambda name: name not in steps)
+        found = (entry.location.path.removeprefix(self._folder.path) for entry in entries)
+        return {path.lstrip("/") for path in found} & set(names)
 
 
 @contextmanager
 def staging(folder: Location, record: str, *, overwrite: bool) -> Iterator[tuple[Staging, Run]]:
     with exclusive_folder(folder):
+        if is_dataset(folder):
+            raise DatasetError(
+                f"{folder} holds a dataset, and other files there would stop Parquet readers. "
+                "Export elsewhere."
+            )
         stage = Staging(folder, record)
-        if stage.old_names is not None and not overwrite:
+        if stage.is_finished and not overwrite:
             raise DatasetError(
                 f"{folder} already holds such an export. Pass overwrite=True to replace it."
             )
         run = stage.start()
         try:
             yield stage, run
-        finally:
-            stage.clean_up(run)
+        except BaseException:
+            with cleaning_up():
+                stage.clean_up(run)
+            raise
+        stage.clean_up(run)
 
 
 def make_folders(parent: Location, names: list[str]) -> None:
     for folder in {posixpath.dirname(name) for name in names}:
         (parent / folder if folder else parent).make_folder()
+
+
+def _decode(record: bytes) -> Any:
+    with suppress(ValueError):
+        listed = json.loads(record)
+        if isinstance(listed, list) or (isinstance(listed, dict) and "unfinished" in listed):
+            return listed
+    return None

@@ -1,14 +1,13 @@
 """Checks every byte of a dataset, and every rule of the format."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
 from daskload.core.arrays import offsets_of
 from daskload.core.errors import DatasetError
 from daskload.core.rows import Csr, Rows
+from daskload.core.threads import in_parallel
 from daskload.store.columns import from_table
 from daskload.store.manifest import Manifest, Part, is_data_file
 from daskload.store.parquet.footer import MAGIC
@@ -25,17 +24,16 @@ def verify(store: Store, *, on_progress: Callable[[int], object]) -> None:
     for subject in manifest.side_files:
         store.read_side_file(subject)
     first_groups = offsets_of([len(part.row_groups) for part in manifest.parts])
-    with ThreadPoolExecutor(store.default_threads) as pool:
-        for n_rows in pool.map(partial(_verify_part, store), manifest.parts, first_groups):
-            on_progress(n_rows)
+    parts = zip(manifest.parts, first_groups, strict=False)
+    for n_rows in in_parallel(lambda p: _verify_part(store, *p), parts, store.default_threads):
+        on_progress(n_rows)
     _refuse_strays(store)
 
 
 def _verify_part(store: Store, part: Part, first_group: int) -> int:
     file, magic, manifest = store.folder / part.name, bytearray(len(MAGIC)), store.manifest
     with store.blaming(part.name):
-        file.read_into(magic, 0)
-        if magic != MAGIC:
+        if not file.read_into(magic, 0, lambda read: read == MAGIC):
             raise ValueError("it does not start as a Parquet file does")
         for group, (data, table) in enumerate(store.read_with_arrow(part), first_group):
             rows = decode_rows(data, len(table), manifest.schema.matrices)
@@ -67,5 +65,5 @@ def _refuse_strays(store: Store) -> None:
         raise DatasetError(
             f"The dataset in {store.folder} is whole, but the folder also holds {len(strays)} "
             f"part(s) of an unfinished run, such as {strays[0]}, which other Parquet readers would "
-            "take for more rows. Delete them, or run a conversion into this folder to its end."
+            "take for more rows. Delete them, or write the dataset again with overwrite=True."
         )

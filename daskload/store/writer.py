@@ -35,16 +35,16 @@ def write_part(
         n_labels = len(block.labels.indices) if block.labels else 0
         extent = Extent(start, position, checksum)
         groups.append(RowGroup(len(block), len(block.features.indices), n_labels, extent))
-    footer, file = encode_footer(encoded), run.folder / part_name(run.id, number)
-    run.write(file, *pieces, footer)
+    footer, name = encode_footer(encoded), part_name(run.id, number)
+    run.write(run.aside(name), *pieces, footer)
     n_bytes = position + len(footer)
-    return Part(file.name, n_bytes, Extent(position, n_bytes, crc32(footer)), groups)
+    return Part(name, n_bytes, Extent(position, n_bytes, crc32(footer)), groups)
 
 
 def write_side_file(run: Run, subject: str, content: Any) -> SideFile:
-    file, data = run.folder / side_file_name(run.id, subject), json.dumps(content).encode()
-    run.write(file, data)
-    return SideFile(file.name, crc32(data))
+    name, data = side_file_name(run.id, subject), json.dumps(content).encode()
+    run.write(run.aside(name), data)
+    return SideFile(name, crc32(data))
 
 
 def _row_groups(row_bytes: Array, ids: Array, limit: int) -> list[range]:

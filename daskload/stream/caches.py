@@ -24,7 +24,8 @@ from daskload.core.gather import take_rows
 from daskload.core.rows import Rows
 from daskload.core.system import available_memory
 from daskload.store.columns import from_table, to_columns, to_table
-from daskload.store.location import Location, StorageError, Url
+from daskload.store.failures import StorageError
+from daskload.store.location import Location, Url
 from daskload.store.manifest import Schema
 
 _SUFFIX = ".rows"
@@ -58,7 +59,7 @@ class MemoryCache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = self._free_bytes = max_bytes
         self._groups: dict[str, Rows] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemoryCache, (self._max_bytes,)
@@ -67,7 +68,7 @@ class MemoryCache:
         return self._groups.get(key)
 
     def put(self, key: str, rows: Rows) -> None:
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             if key in self._groups or rows.n_bytes > self._free_bytes:
                 return
             self._free_bytes -= rows.n_bytes

@@ -11,7 +11,7 @@ sequence is a plain integer, so progress is a list of intervals whatever the ran
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -34,9 +34,12 @@ class Order:
     bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
 
     def permutation(self, size: int, *purpose: int | str) -> Array:
+        return self.permuting(size, *purpose)(np.arange(size))
+
+    def permuting(self, size: int, *purpose: int | str) -> Callable[[Array], Array]:
         if not self.shuffle:
-            return np.arange(size)
-        return Bijection(size, "epoch", self.seed, self.epoch, *purpose).permutation()
+            return lambda places: places
+        return Bijection(size, "epoch", self.seed, self.epoch, *purpose).forward
 
 
 class Piece(NamedTuple):

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import tee
 from typing import Any, TypeVar
+
+import numpy as np
 
 from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import MIB
 from daskload.core.bijection import Bijection
 from daskload.core.gather import Selection
-from daskload.core.prefetch import ahead
 from daskload.core.rows import Rows
 from daskload.core.system import available_cores
+from daskload.core.threads import Threads, ahead
 from daskload.stream.deal import Deal
 from daskload.stream.plan import EpochPlan, Order
 from daskload.stream.ranks import Ranks, find_ranks
 from daskload.stream.supply import Supply, Trace
-from daskload.stream.windows import cut, shuffled_runs
+from daskload.stream.windows import Visit, cut, shuffled_visits
 
 Batch = TypeVar("Batch")
 # Makes batches of the given sizes out of consecutive rows.
@@ -80,7 +82,8 @@ class Stream:
 
     def load_kernels(self, collate: Collate[Any]) -> None:
         Bijection(1).permutation()
-        collate(Selection.of([Rows.empty(self.supply.types)]), [0], self.supply.origins)
+        no_rows = Selection.of([Rows.empty(self.supply.types)]).numbered(np.empty(0))
+        collate(no_rows, [0], self.supply.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
         return find_ranks(self._rank, self._world_size, inherited)
@@ -114,35 +117,31 @@ class Stream:
         """`threads` read and decode, one shuffles, and a few collate. Closing ends them all."""
         slots, deal = self.supply.slots(position.order), self.deal(position, ranks.world_size)
         plan = EpochPlan(slots.rows, slots.n_bytes, position.order)
-        readers = ThreadPoolExecutor(threads, thread_name_prefix="daskload-read")
-        visits = plan.visits(deal.intervals(ranks.rank, steps))
-        runs = shuffled_runs(visits, position.order, slots.read, readers)
+        owner = Threads()
+        readers = owner.pool(threads, "read")
+        planned = plan.visits(deal.intervals(ranks.rank, steps))
+        visits = shuffled_visits(planned, position.order, slots.read, readers)
         batch_bytes = self.batch_size * self.n_bytes // max(self.n_rows, 1)
         stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         bundles, again = tee(
             list(deal.batch_sizes(ranks.rank, steps[first : first + stride]))
             for first in range(0, len(steps), stride)
         )
-        n_collators = min(threads, available_cores(), _BUNDLES_AHEAD)
-        collators = ThreadPoolExecutor(n_collators, thread_name_prefix="daskload-collate")
+        collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
         unfinished: set[Future[list[Batch]]] = set()
 
-        def next_run() -> Selection:
+        def next_visit() -> Visit:
             wait(unfinished.copy())  # they hold the old window, and a third is about to be read
-            return next(runs)
+            return next(visits)
 
         def submit(rows: Selection, sizes: list[int]) -> Future[list[Batch]]:
             unfinished.add(future := collators.submit(collate, rows, sizes, self.supply.origins))
             future.add_done_callback(unfinished.discard)
             return future
 
-        selections = cut(next_run, map(sum, again), Rows.empty(self.supply.types))
-        ready = ahead(map(submit, selections, bundles), depth=_BUNDLES_AHEAD)
-        try:
-            for bundle in ready:
-                yield from bundle.result()
-        finally:
-            readers.shutdown(wait=False, cancel_futures=True)
-            ready.close()
-            for pool in (collators, readers):
-                pool.shutdown(cancel_futures=True)
+        selections = cut(next_visit, map(sum, again), Rows.empty(self.supply.types))
+        with owner:
+            for bundle in ahead(map(submit, selections, bundles), owner, depth=_BUNDLES_AHEAD):
+                for batch in bundle.result():
+                    yield batch
+                    owner.refuse_after_fork()

@@ -8,10 +8,8 @@ sampling), so a row comes its expected number of times, give or take one or two.
 
 from __future__ import annotations
 
-import hashlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +19,11 @@ from daskload.core.arrays import Array, offsets_of
 from daskload.core.bijection import Bijection
 from daskload.core.gather import take_rows
 from daskload.core.rows import Rows
-from daskload.dataset.mixture import Mixture, checked_weights, mix
+from daskload.dataset.mixture import Mixture, mix
 from daskload.stream.caches import open_cache
+from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.plan import Order
 
-_DATASET_SHIFT = 40  # within the stream, a row's id also says which dataset it is from
 _LEAST_SLOT_ROWS = 256
 
 
@@ -60,7 +58,7 @@ class Supply:
         is_plain = (
             given["weights"] is None and mixture._shares is None and self.n_rows == len(mixture)
         )
-        self._chances = None if is_plain else _Chances.of(mixture, given["weights"])
+        self._chances = None if is_plain else Chances.of(mixture, given["weights"])
         cache_bytes = optional_whole_number("cache_bytes", given["cache_bytes"], minimum=0)
         self._cache = open_cache(given["cache"], cache_bytes, across_processes=across_processes)
         self.bytes_read = self.cache_hits = self.cache_misses = 0
@@ -103,7 +101,7 @@ class Supply:
         weights = (1 / self._chances.of_rows(ids)).astype(np.float32) if self._chances else None
         if len(self.views) == 1:
             return Origins(ids, None, weights)
-        return Origins(ids & (1 << _DATASET_SHIFT) - 1, ids >> _DATASET_SHIFT, weights)
+        return Origins(ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT, weights)
 
     def _read(self, index: int, counting: threading.Lock) -> Rows:
         number, group = self._groups[index]
@@ -121,44 +119,7 @@ class Supply:
             return rows
         pairs = zip(rows.matrices, self.types, strict=True)
         matrices = (matrix.with_values() if type.has_values else matrix for matrix, type in pairs)
-        return Rows(rows.ids | number << _DATASET_SHIFT, *matrices)
-
-
-@dataclass(frozen=True, slots=True)
-class _Chances:
-    """How many times likelier each row is than under uniform draws."""
-
-    by_row: Sequence[Array]  # for each dataset, by source row
-    by_group: Array
-    digest: str
-
-    @classmethod
-    def of(cls, mixture: Mixture, weights: Any) -> _Chances:
-        views, given = mixture._views, np.ones(len(mixture)) if weights is None else weights
-        flat = checked_weights(given, len(mixture), "row")
-        parts = np.split(flat, offsets_of([view.n_rows for view in views])[1:-1])
-        if mixture._shares is not None:
-            if any(
-                share and not part.any() for part, share in zip(parts, mixture._shares, strict=True)
-            ):
-                raise ValueError(
-                    "A dataset has a share of the mixture, but no row with any weight."
-                )
-            parts = [p * (s and s / p.sum()) for p, s in zip(parts, mixture._shares, strict=True)]
-        mean, by_row, digest = sum(part.sum() for part in parts) / len(flat), [], hashlib.sha256()
-        for view, part in zip(views, parts, strict=True):
-            by_row.append(np.zeros(view.store.manifest.n_source_rows, np.float32))
-            by_row[-1][view.members.mask()] = part / mean
-            digest.update(by_row[-1].data)
-        by_group = [view.group_sums(own) for view, own in zip(views, by_row, strict=True)]
-        return cls(by_row, np.concatenate(by_group), digest.hexdigest()[:16])
-
-    def of_rows(self, ids: Array) -> Array:
-        chances = np.empty(len(ids))
-        for number, by_row in enumerate(self.by_row):
-            is_own = ids >> _DATASET_SHIFT == number
-            chances[is_own] = by_row[ids[is_own] - (number << _DATASET_SHIFT)]
-        return chances
+        return Rows(rows.ids | number << DATASET_SHIFT, *matrices)
 
 
 def _draws(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:

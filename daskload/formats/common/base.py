@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from daskload.core.arrays import Array
+from daskload.store.filesystems.base import Stamp
 from daskload.store.location import Location
 
 if TYPE_CHECKING:
@@ -141,3 +142,4 @@ class Format:
     keywords: frozenset[str] = frozenset()  # the optional ReadOptions that it honours
     # For formats kept as folders: the files that one holds, or none if it is another kind.
     files_in: Callable[[Location], list[Location]] | None = None
+    stamp: Callable[[Location], Stamp] = Location.stamp  # for a file that stands for others too

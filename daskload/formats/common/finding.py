@@ -1,33 +1,42 @@
 """From the addresses that a user gives to the files that they mean."""
 
-import glob
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from daskload.core.errors import InputError
+from daskload.core.threads import in_parallel
+from daskload.formats.common import patterns
 from daskload.formats.common.base import Format, ReadOptions
 from daskload.formats.common.ordering import natural_order
 from daskload.formats.common.registry import format_of, readable_formats
 from daskload.formats.common.text import SourceFile
-from daskload.store.location import Location, MissingFileError, StorageError
+from daskload.store.destination import is_written_by_jobs
+from daskload.store.failures import MissingFileError, StorageError
+from daskload.store.location import Location
 
 _PARALLEL_REQUESTS = 16
 
 
 def find_files(
-    addresses: list[Location], format: Format | None, compression: str | None, options: ReadOptions
+    addresses: list[Location],
+    format: Format | None,
+    compression: str | None,
+    options: ReadOptions,
+    dest: Location,
 ) -> tuple[Format, list[SourceFile]]:
-    """Expand globs and folders, in order, and settle the one format that all must be in."""
+    """Expand globs and folders, in order, and settle the one format that all must be in.
+
+    They never yield what the conversion itself writes in `dest`.
+    """
     if compression != "infer" and compression not in compr:
         known = ", ".join(map(repr, ["infer", *compr]))
         raise ValueError(f"compression must be one of {known}; not {compression!r}.")
     try:
-        found = [pair for a in addresses for match in _matches(a) for pair in _files(match, format)]
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            files = list(pool.map(partial(_open, compression), (file for _, file in found)))
+        matches = (match for address in addresses for match in _matches(address, dest))
+        found = [pair for match in matches for pair in _files(match, format, dest)]
+        files = list(in_parallel(partial(_open, compression), found, _PARALLEL_REQUESTS))
     except MissingFileError as error:
         raise InputError(f"{error} Check the name.") from None
     except StorageError as error:
@@ -42,28 +51,37 @@ def find_files(
     return formats[0], files
 
 
-def _matches(address: Location) -> list[Location]:
-    if address.is_web or not glob.has_magic(address.path) or address.exists():
+def _matches(address: Location, dest: Location) -> list[Location]:
+    if not patterns.is_pattern(address):
         return [address]
-    matches = natural_order(address.glob())
+    matches = natural_order(m for m in patterns.matches(address) if not _is_output(m, dest))
     if not matches:
         raise InputError(f"No file matches {address}. Check the pattern.")
     return matches
 
 
-def _files(address: Location, format: Format | None) -> list[tuple[Format | None, Location]]:
+def _files(
+    address: Location, format: Format | None, dest: Location
+) -> list[tuple[Format | None, Location]]:
     if address.is_web or not address.is_folder():
         return [(format, address)]
     candidates = [f for f in ([format] if format else readable_formats().values()) if f.files_in]
     for candidate in candidates:
-        if candidate.files_in and (files := candidate.files_in(address)):
+        listed = candidate.files_in(address) if candidate.files_in else []
+        if files := [file for file in listed if not _is_output(file, dest)]:
             return [(candidate, file) for file in files]
     kinds = f", and holds no {' or '.join(f.name for f in candidates)} data" if candidates else ""
     raise InputError(f"{address} is a folder{kinds}. Name a file, or a glob like {address}/*.mtx.")
 
 
-def _open(compression: str | None, location: Location) -> SourceFile:
-    stamp = location.stamp()
+def _is_output(location: Location, dest: Location) -> bool:
+    before, inside, within = f"{location.place}/".partition(f"{dest.place}/")
+    return bool(inside) and not before and (not within or is_written_by_jobs(within.split("/")[0]))
+
+
+def _open(compression: str | None, found: tuple[Format | None, Location]) -> SourceFile:
+    format, location = found
+    stamp = format.stamp(location) if format else location.stamp()
     location.require_ranges()
     codec = infer_compression(location.name) if compression == "infer" else compression
     file = SourceFile(location, stamp, codec)

@@ -48,7 +48,13 @@ def as_values(words: Array, dtype: str) -> Array:
     return words if dtype == "int64" else words.view(np.float64)
 
 
-def explain_value_fault(fault: int, dtype: str) -> str:
+def explain_value_fault(fault: int, dtype: str, *, is_labels: bool) -> str:
+    if is_labels and fault in (TOO_LARGE, INEXACT):
+        cure = "Rescale them" if fault == TOO_LARGE else "Store them as reals to have them rounded"
+        return (
+            f"The labels' values are always float32, which cannot hold this one. {cure}; or, to "
+            "keep them exact, convert them as the features of a second dataset, with a wider dtype."
+        )
     wider = (
         'Pass dtype="float64".' if dtype != "float64" else "No dtype holds it; rescale the data."
     )

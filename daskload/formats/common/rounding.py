@@ -56,8 +56,9 @@ def _compare_exactly(text: Array, start: int, magnitude: int, odd: int, scale: i
             digits[n_digits], carry, n_digits = carry % 10, carry // 10, n_digits + 1
         if not remaining:
             break
-        step = min(remaining, 24)
-        factor, remaining = base**step, remaining - step
+        factor = 1
+        for _ in range(min(remaining, 24)):  # some releases of Numba take `**` through a float
+            factor, remaining = factor * base, remaining - 1
         for i in range(n_digits):
             carry += i64(digits[i]) * factor
             digits[i], carry = carry % 10, carry // 10

@@ -173,7 +173,7 @@ class Lines:
             )
         if fault == NOT_A_NUMBER and b"," in chunk.data[position:][:99].tobytes().split()[0]:
             return DECIMAL_COMMA
-        return explain_value_fault(fault, self.options.dtype)
+        return explain_value_fault(fault, self.options.dtype, is_labels=self.options.is_labels)
 
 
 def _span(base: int, size: int) -> str:

@@ -5,14 +5,15 @@ A line belongs to the range that holds its first byte:
     ranges  |---- 0 ----|---- 1 ----|
     lines   [ a ][    b    ][   c   ]    range 0 reads past its end to finish b
 
-A compressed file cannot be entered midway, so it is one range, cut up as it inflates.
+A compressed file, or a member of an archive, cannot be entered midway. So it is one range, cut up
+as it inflates.
 """
 
 from __future__ import annotations
 
 import io
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -21,8 +22,10 @@ from fsspec.compression import compr
 
 from daskload.core.arrays import KIB, MIB, Array
 from daskload.core.errors import DaskloadError, InputError
-from daskload.core.prefetch import ahead
-from daskload.store.location import Location, Stamp, StorageError
+from daskload.core.threads import Threads, ahead
+from daskload.store.failures import StorageError, UnavailableError
+from daskload.store.filesystems.base import Stamp
+from daskload.store.location import Location
 
 BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB
@@ -30,6 +33,20 @@ _LOCAL_BLOCK_BYTES = MIB  # a block and its entries stay in the processor's cach
 _REMOTE_BLOCK_BYTES = 8 * MIB  # worth a request's latency
 _PEEK_BYTES = 16 * KIB
 _COUNT_LINES_WITHIN = 256 * MIB  # past this, a byte offset alone must do: errors come quickly
+
+
+class UnreadableSourceError(InputError, StorageError):
+    """Nothing is wrong with what the source holds, so the work done on it is worth keeping."""
+
+
+@contextmanager
+def reading_source() -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError:
+        raise
+    except StorageError as error:
+        raise UnreadableSourceError(str(error)) from None
 
 
 class Line(NamedTuple):
@@ -59,10 +76,14 @@ class SourceFile:
     def block_bytes(self) -> int:
         return _LOCAL_BLOCK_BYTES if self.location.is_local else _REMOTE_BLOCK_BYTES
 
+    @property
+    def is_sequential(self) -> bool:
+        return bool(self.compression) or self.location.kind.is_sequential
+
     def ranges(self, start: int, range_bytes: int) -> list[TextRange]:
         """Cut all from `start`, the first byte of a line, into ranges."""
         n_bytes = self.stamp.n_bytes
-        if self.compression:
+        if self.is_sequential:
             return [TextRange(self, start, None, n_bytes)]
         starts = range(start, n_bytes, range_bytes)
         stops = [*starts[1:], n_bytes]
@@ -92,10 +113,8 @@ class SourceFile:
             yield stream
 
     def read_into(self, buffer: Any, start: int) -> None:
-        try:
+        with reading_source():
             self.location.read_into(buffer, start)
-        except StorageError as error:
-            raise InputError(str(error)) from None
 
     def error(self, start: int, text: bytes, problem: str) -> InputError:
         """An error about the line `text`, which begins at byte `start`."""
@@ -121,13 +140,16 @@ class SourceFile:
             return 1 + sum(stream.read(size).count(b"\n") for size in sizes)
 
     def _from_start(self, block_bytes: int) -> Iterator[TextChunk]:
-        if self.compression:
+        if self.is_sequential:
             return _inflated_chunks(self, 0, block_bytes)
         return _plain_chunks(self, 0, self.stamp.n_bytes, block_bytes)
 
     @contextmanager
     def _streams(self, buffer_bytes: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        with io.BufferedReader(_RawFile(self), buffer_bytes) as raw:
+        with (
+            self.location.reading() as read_into,
+            io.BufferedReader(_RawFile(read_into, self.stamp.n_bytes), buffer_bytes) as raw,
+        ):
             if not self.compression:
                 yield raw, raw
                 return
@@ -148,15 +170,15 @@ class SourceFile:
 class TextRange:
     file: SourceFile
     start: int
-    stop: int | None  # exclusive; None in a compressed file
+    stop: int | None  # exclusive; None in a sequential file
     n_bytes: int  # as stored
 
     def chunks(self) -> Iterator[TextChunk]:
         file = self.file
         if self.stop is None:
             # zlib and its kin release the GIL, so inflating overlaps parsing.
-            with closing(ahead(_inflated_chunks(file, self.start, 2 * MIB), depth=3)) as chunks:
-                yield from chunks
+            with Threads() as threads:
+                yield from ahead(_inflated_chunks(file, self.start, 2 * MIB), threads, depth=3)
         else:
             start = _next_line_start(file, self.start, self.stop)
             yield from _plain_chunks(file, start, self.stop, file.block_bytes)
@@ -209,9 +231,7 @@ def _plain_chunks(file: SourceFile, start: int, stop: int, block_bytes: int) -> 
             buffer = bytearray(min(4 * len(buffer), MAX_LINE_BYTES))
 
 
-def _inflated_chunks(
-    file: SourceFile, start: int, block_bytes: int
-) -> Generator[TextChunk, None, None]:
+def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator[TextChunk]:
     with file._streams(max(block_bytes, file.block_bytes)) as (raw, stream):
         stream.seek(start)
         position, rest = start, bytearray()
@@ -239,8 +259,8 @@ def _refuse_endless_line(file: SourceFile, start: int, line: bytearray) -> None:
 class _RawFile(io.RawIOBase):
     """A stream whose every read is a ranged one, so it is checked and retried like the rest."""
 
-    def __init__(self, file: SourceFile) -> None:
-        self._file, self._position = file, 0
+    def __init__(self, read_into: Callable[[Any, int], object], n_bytes: int) -> None:
+        self._read_into, self._n_bytes, self._position = read_into, n_bytes, 0
 
     def readable(self) -> bool:
         return True
@@ -249,11 +269,12 @@ class _RawFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.stamp.n_bytes)[whence]
+        self._position = offset + (0, self._position, self._n_bytes)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer)[: max(self._file.stamp.n_bytes - self._position, 0)]
-        self._file.read_into(target, self._position)
+        target = memoryview(buffer)[: max(self._n_bytes - self._position, 0)]
+        with reading_source():
+            self._read_into(target, self._position)
         self._position += len(target)
         return len(target)

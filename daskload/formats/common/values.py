@@ -26,7 +26,7 @@ def checked(entries: Entries, options: ReadOptions, place: Place) -> Entries:
             first = is_faulty.argmax()
             raise InputError(
                 f"{place(rows[first], columns[first])}: found {values[first]}. "
-                f"{explain_value_fault(fault, dtype)}"
+                f"{explain_value_fault(fault, dtype, is_labels=options.is_labels)}"
             )
     return Entries(rows, columns, values.astype("int64" if dtype == "int64" else "float64"))
 

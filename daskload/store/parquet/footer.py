@@ -29,7 +29,7 @@ def encode_footer(groups: Sequence[EncodedGroup]) -> bytes:
     root = {4: "schema", 5: len(columns)}  # name, children
     footer = thrift.encode(
         {
-            1: 2,  # version
+            1: 1,  # the version, which writers should give whatever features they use
             2: [root, *(element for page in columns for element in _schema(page))],
             3: Long(sum(group.n_rows for group in groups)),
             4: [_row_group(group) for group in groups],

@@ -1,0 +1,138 @@
+"""The interface, as any fsspec filesystem can meet it. Each method is one try."""
+
+import posixpath
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+Info = Mapping[str, Any]  # fsspec's description of a file or folder
+
+_TEMPORARY_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+# Stored datasets hold versions made of these, so the first list must never change.
+_VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "modificationTime")
+_FALLBACK_FIELDS = ("created", "CRC", "blob_id", "sha", "modify")
+_CONTENT_FIELDS = ("ETag", "etag", "CRC", "blob_id", "sha")
+
+
+class Stamp(NamedTuple):
+    """What tells that a file has changed, without reading it."""
+
+    n_bytes: int
+    version: str  # manifests record this and the next
+    fine_version: str = ""  # what not every client or release can see
+    # These also change on a copy or a chmod, so they guard unfinished work and not datasets.
+    change_mark: str = ""  # empty if a rewrite within the same second would go unseen
+    inode: int = 0
+
+
+def temporary_name(name: str, token: str = "") -> str:
+    """Parquet readers skip it, by its dot and by its suffix."""
+    return f".{name}.{token[:8] or secrets.token_hex(4)}.tmp"
+
+
+def final_name(name: str) -> str:
+    """The name that a file has, or would have had if its writer had not been killed."""
+    while temporary := _TEMPORARY_NAME.fullmatch(name):
+        name = temporary[1]
+    return name
+
+
+class Filesystem:
+    is_remote = True  # so a request can hang, or fail for a while
+    has_timeouts = False
+    has_folders = True
+    replaces_in_one_step = False
+    is_sequential = False  # reaching a byte means reading all before it
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    @classmethod
+    def prepare(cls, url: str, options: dict[str, Any]) -> dict[str, Any]:
+        """Called before connecting. Returns fsspec's options, with our defaults."""
+        return options
+
+    @classmethod
+    def explain_unconnected(cls, error: Exception) -> Exception:
+        return error
+
+    def info(self, path: str) -> Info:
+        self.fs.invalidate_cache()
+        return self.fs.info(path)  # type: ignore[no-any-return]
+
+    def stamp(self, info: Info) -> Stamp:
+        versions = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+        fallbacks = (str(info[field]) for field in _FALLBACK_FIELDS if field in info)
+        marks = (str(info[field]) for field in _CONTENT_FIELDS if info.get(field))
+        return Stamp(info["size"], " ".join(versions) or next(fallbacks, ""), "", next(marks, ""))
+
+    def is_folder(self, path: str) -> bool:
+        """Not fsspec's `isdir`, nor below its `find`: they take any error for an absence."""
+        return bool(self.info(path)["type"] == "directory")
+
+    def list(self, path: str) -> Sequence[Info]:
+        self.fs.invalidate_cache()
+        return self.fs.ls(path, detail=True)  # type: ignore[no-any-return]
+
+    def names(self, path: str) -> Sequence[str]:
+        paths = (info["name"].rstrip("/") for info in self.list(path))
+        return [posixpath.basename(inner) for inner in paths if inner != path]
+
+    def read(self, path: str) -> bytes:
+        self.fs.invalidate_cache()
+        return bytes(self.fs.cat_file(path))
+
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        """Fewer bytes, if the file ends sooner."""
+        with self.fs.open(path, block_size=4096) as file:  # next to no read-ahead
+            file.seek(start)
+            return file.read(stop - start)  # type: ignore[no-any-return]
+
+    def write(self, path: str, pieces: Sequence[Any], *, is_durable: bool) -> None:
+        folder, name = posixpath.split(path)
+        temporary = f"{folder}/{temporary_name(name)}"
+        try:
+            self.create(temporary, pieces)
+            if is_durable:
+                self.flush(temporary)
+            self.move(temporary, path)
+        except BaseException:
+            with suppress(Exception):
+                self.remove_file(temporary)
+            raise
+
+    def create(self, path: str, pieces: Sequence[Any]) -> None:
+        with self.open_new(path) as file:
+            for piece in as_bytes(pieces):
+                file.write(piece)
+
+    def open_new(self, path: str) -> Any:
+        return self.fs.open(path, "wb")
+
+    def flush(self, path: str) -> None:
+        """Make a file or folder survive a power cut. A server sees to that by itself."""
+
+    def move(self, path: str, target: str) -> None:
+        self.info(path)  # a target must not be removed for a file that is not there
+        with suppress(FileNotFoundError):
+            self.remove_file(target)
+        self.fs.mv(path, target)
+
+    def make_folder(self, path: str) -> None:
+        self.fs.makedirs(path, exist_ok=True)
+
+    def remove_file(self, path: str) -> None:
+        self.fs.rm_file(path)  # `rm` would take brackets in a name for a pattern
+
+    def remove_folder(self, path: str) -> None:
+        self.fs.rmdir(path)
+
+
+class Archive(Filesystem):
+    is_sequential = True
+
+
+def as_bytes(pieces: Sequence[Any]) -> Iterator[memoryview]:
+    return (memoryview(piece).cast("B") for piece in pieces if len(piece))
