@@ -1,4 +1,6 @@
+import gzip
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -6,10 +8,13 @@ import numpy as np
 import pytest
 from helpers import Matrices, random_matrix, write_mtx
 from hypothesis import HealthCheck, settings
+from servers import Files, serving
 
 import daskload
+from daskload.store.location import Location
 
 # Before anything imports an AWS client: dummy keys, and no looking elsewhere for real ones.
+OUTER_ENVIRONMENT = dict(os.environ)
 for name in list(os.environ):
     if name.startswith("AWS_") or name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
@@ -79,6 +84,40 @@ def convert_text(tmp_path):
         return daskload.convert(path, tmp_path / "out", overwrite=True, **keywords)
 
     return convert
+
+
+@pytest.fixture(scope="session")
+def outer_environment():
+    """As it was before the dummy keys were put in."""
+    return OUTER_ENVIRONMENT
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Passing faults are given up on after a second, and silence after half of one."""
+    monkeypatch.setattr("daskload.store.retrying.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("daskload.store.retrying.SILENCE_SECONDS", 0.5)
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The names of the files that are written."""
+    names, write = [], Location.write
+    monkeypatch.setattr(
+        Location, "write", lambda file, *pieces: (names.append(file.name), write(file, *pieces))
+    )
+    return names
+
+
+@pytest.fixture
+def web(source, dataset, tmp_path):
+    """A web server with `source`'s files, and `dataset` as data/."""
+    root = tmp_path / "www"
+    shutil.copytree(dataset.url, root / "data")
+    shutil.copy(source.features_path, root)
+    (root / "Y.mtx.gz").write_bytes(gzip.compress(source.labels_path.read_bytes()))
+    with serving(Files, root) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -139,3 +140,32 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def script(source, dest, preamble="", **keywords):
+    paths = str(source.features_path), str(dest)
+    keywords = SMALL | keywords | {"labels": str(source.labels_path)}
+    return f"import daskload\n{preamble}\ndaskload.convert(*{paths}, **{keywords})"
+
+
+def signalled(word, nth, name="SIGKILL", method="write"):
+    """Code that sends its process a signal after the nth file with this word in its name."""
+    return f"""
+import itertools, os, signal
+from daskload.store.location import Location
+write, count = Location.{method}, itertools.count(1)
+def write_then_die(file, *pieces, **keywords):
+    write(file, *pieces, **keywords)
+    if {word!r} in file.name and next(count) == {nth}:
+        os.kill(os.getpid(), signal.{name})
+Location.{method} = write_then_die
+"""
+
+
+def assert_clean(dataset, source):
+    dataset.verify()
+    source.assert_stored_in(dataset)
+    assert set(os.listdir(dataset.url)) == {
+        "_manifest.json",
+        *(part.name for part in parts_of(dataset)),
+    }

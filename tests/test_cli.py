@@ -80,3 +80,10 @@ def test_credentials_in_a_bad_flag_are_not_echoed():
     assert (
         "hunter2" not in run("info", "x", "--storage-options", "{secret: hunter2}", code=2).output
     )
+
+
+def test_a_traceback_can_be_had(dataset, monkeypatch):
+    monkeypatch.setattr(daskload, "open_dataset", lambda *_, **__: int("a slip"))
+    assert "daskload --traceback info" in run("info", dataset.url, code=1).stderr
+    with pytest.raises(ValueError, match="a slip"):
+        run("--traceback", "info", dataset.url)

@@ -1,13 +1,15 @@
 """A real `distributed` cluster: dying workers, the probe, and sizes that follow memory."""
 
 import os
+import signal
 import sys
 import time
+from contextlib import suppress
 
 import fsspec
 import pytest
 from distributed import WorkerPlugin
-from helpers import stored_order
+from helpers import stored_order, wait_until
 
 import daskload
 from daskload.core.arrays import GIB, MIB
@@ -104,3 +106,31 @@ def test_a_failure_waits_for_tasks_that_are_still_running(client, tmp_path):
     ):
         runner.run("stage", [Task(slow, 1), Task(failing, 1)])
     assert (tmp_path / "ended").exists()
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+def test_a_worker_that_dies_or_freezes_during_the_probe(
+    source, client, tmp_path, monkeypatch, fate
+):
+    def fail_when_probed():
+        from daskload.preprocess import probe
+
+        probe.build = lambda: os.kill(os.getpid(), getattr(signal, fate))
+        return os.getpid()
+
+    monkeypatch.setattr("daskload.preprocess.probe._ANSWER_SECONDS", 8, raising=False)
+    client.wait_for_workers(2)
+    client.run(lambda: __import__("daskload.preprocess.probe") and None)
+    (victim,) = client.run(fail_when_probed, workers=list(client.nthreads())[:1]).values()
+    try:
+        source.assert_stored_in(source.convert(tmp_path, scheduler=client))
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGKILL)
+        wait_until(
+            lambda: (
+                victim not in (pids := client.run(os.getpid, on_error="ignore").values())
+                and len(pids) == 2
+            )
+        )

@@ -62,3 +62,11 @@ def test_a_dataset_without_labels_or_names(tmp_path):
     features, labels = dataset.to_scipy()
     assert features.dtype == dataset.dtype == np.int64
     assert [labels, dataset.n_labels, dataset.feature_names, dataset.row_names] == [None] * 4
+
+
+@pytest.mark.parametrize("stratify", ["no such field", "False", [0, 1] * 500, np.arange(1000)])
+def test_a_split_is_stratified_by_the_labels_or_refused(dataset, stratify):
+    with pytest.raises(ValueError, match='stratify must be True, "labels" or False'):
+        dataset.split([0.5, 0.5], stratify=stratify)
+    by_name, by_flag = (dataset.split([0.5, 0.5], stratify=s)[0] for s in ("labels", True))
+    assert by_name.row_ids.tolist() == by_flag.row_ids.tolist()

@@ -8,48 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, parts_of, python, snapshot, stored_order
+from helpers import SMALL, assert_clean, parts_of, python, script, signalled, snapshot, stored_order
 
 import daskload
 from daskload.store.location import Location
-
-
-def script(source, dest, preamble="", **keywords):
-    paths = str(source.features_path), str(dest)
-    keywords = SMALL | keywords | {"labels": str(source.labels_path)}
-    return f"import daskload\n{preamble}\ndaskload.convert(*{paths}, **{keywords})"
-
-
-def signalled(word, nth, name="SIGKILL"):
-    """Code that sends its process a signal after the nth file with this word in its name."""
-    return f"""
-import itertools, os, signal
-from daskload.store.location import Location
-write, count = Location.write, itertools.count(1)
-def write_then_die(file, *pieces):
-    write(file, *pieces)
-    if {word!r} in file.name and next(count) == {nth}:
-        os.kill(os.getpid(), signal.{name})
-Location.write = write_then_die
-"""
-
-
-@pytest.fixture
-def written(monkeypatch):
-    names, write = [], Location.write
-    monkeypatch.setattr(
-        Location, "write", lambda file, *pieces: (names.append(file.name), write(file, *pieces))
-    )
-    return names
-
-
-def assert_clean(dataset, source):
-    dataset.verify()
-    source.assert_stored_in(dataset)
-    assert set(os.listdir(dataset.url)) == {
-        "_manifest.json",
-        *(part.name for part in parts_of(dataset)),
-    }
 
 
 @pytest.mark.parametrize(
@@ -171,7 +133,9 @@ def test_writers_on_one_destination_take_turns(source, tmp_path):
 
 def test_a_spoilt_part_of_a_killed_run_is_written_again(source, tmp_path):
     python("-c", script(source, tmp_path, signalled("assemble-", 2)), check=False)
-    for part in tmp_path.glob("part-*"):
+    parts = list(tmp_path.glob("*part-*"))
+    assert parts
+    for part in parts:
         part.write_bytes(bytes(part.stat().st_size))
     assert_clean(source.convert(tmp_path), source)
 
@@ -200,3 +164,16 @@ def test_an_idle_rerun_without_locks_leaves_a_running_overwrite_alone(source, mo
 
     monkeypatch.setattr(Location, "write", rerun_before_the_manifest)
     source.convert(dest, overwrite=True, seed=1).verify()
+
+
+@pytest.mark.timeout(60)
+def test_a_header_with_more_rows_than_the_disk_could_hold(convert_text, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**11)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(
+        "daskload.preprocess.convert._split_to_fit", lambda *_: pytest.fail("began")
+    )
+    header = f"%%MatrixMarket matrix coordinate real general\n{2**35} 3 3\n"
+    with pytest.raises(daskload.InputError, match=r"34,359,738,368 rows.*correct the header"):
+        convert_text(header + "1 1 1\n2 2 1\n3 3 1\n")
+    assert not (tmp_path / "out").exists()

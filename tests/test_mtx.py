@@ -5,9 +5,10 @@ import gzip
 import io
 import lzma
 import tarfile
+from functools import partial
 
-import fsspec
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.io
 import scipy.sparse as sp
@@ -160,8 +161,9 @@ def test_sums_of_integers_are_exact_or_refused(convert_text):
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
 def test_compression_by_suffix(source, tmp_path, suffix):
     path = tmp_path / f"X.mtx.{suffix}"
-    with fsspec.open(path, "wb", compression="infer") as file:
-        file.write(source.features_path.read_bytes())
+    codec = {"gz": gzip, "bz2": bz2, "xz": lzma}.get(suffix)  # not fsspec, which may lack one
+    compress = codec.compress if codec else partial(pa.compress, codec="zstd", asbytes=True)
+    path.write_bytes(compress(source.features_path.read_bytes()))
     source.assert_stored_in(source._replace(features_path=path).convert(tmp_path / "out"))
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(daskload.InputError, match=r"cannot be decompressed.*cut short"):

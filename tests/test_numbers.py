@@ -44,6 +44,10 @@ def test_random_doubles(style):
     assert_as_python([style % value for value in [*anywhere.tolist(), *usual.tolist()]])
 
 
+def test_a_number_that_needs_the_exact_comparison():
+    assert_as_python(["8.11791546790095e-10"])
+
+
 def test_halfway_points_and_their_neighbours():
     rng = np.random.default_rng(1)
     edges = [0, 5e-324, 2.2250738585072009e-308, 2.0**53, 1e22, 1e23, 1.7976931348623155e308]

@@ -1,6 +1,5 @@
 """Sources, scratch, destinations and loading over HTTP, WebHDFS and S3."""
 
-import gzip
 import itertools
 import json
 import logging
@@ -13,23 +12,13 @@ from contextlib import ExitStack
 import pytest
 import torch
 from helpers import SMALL, flat, free_port, parts_of, row_ids, snapshot, stored_order
-from servers import Files, WebHdfs, serving
+from servers import WebHdfs, serving
 
 import daskload
 from daskload.store.location import Location
 from daskload.torch import Loader, SparseIterableDataset
 
 SECRET = "s3cr3t-value"
-
-
-@pytest.fixture
-def web(source, dataset, tmp_path):
-    root = tmp_path / "www"
-    shutil.copytree(dataset.url, root / "data")
-    shutil.copy(source.features_path, root)
-    (root / "Y.mtx.gz").write_bytes(gzip.compress(source.labels_path.read_bytes()))
-    with serving(Files, root) as server:
-        yield server
 
 
 def convert_from(web, dest):
@@ -61,7 +50,7 @@ def test_passing_failures_are_retried(web, source, tmp_path):
 
 
 @pytest.mark.parametrize("status", [500, 403, 404])
-def test_lasting_failures_are_named_without_credentials(web, dataset, tmp_path, status):
+def test_lasting_failures_are_named_without_credentials(web, dataset, tmp_path, impatient, status):
     remote, part = (
         daskload.open_dataset(f"http://user:{SECRET}@{web.address}/data"),
         parts_of(dataset)[1],
@@ -102,6 +91,25 @@ def test_webhdfs(source, tmp_path):
             opened.verify()
             source.assert_stored_in(opened)
     assert snapshot(tmp_path / "tmp") == {}
+
+
+def test_a_server_that_compresses(web, source, tmp_path):
+    web.compresses = True
+    source.assert_stored_in(daskload.open_dataset(f"http://{web.address}/data"))
+    source.assert_stored_in(convert_from(web, tmp_path / "out"))
+
+
+def test_zarr_goes_to_webhdfs_and_comes_back_with_its_user(source, tmp_path):
+    class ForOneUser(WebHdfs):
+        def do_GET(self):
+            return super().do_GET() if "user.name=ada" in self.path else self.reply(401)
+
+    stored = source.convert(tmp_path / "in", shuffle=False)
+    with serving(ForOneUser, tmp_path) as server:
+        daskload.export(stored, url := f"webhdfs://ada@{server.address}/cells.zarr", "zarr")
+        source.assert_stored_in(
+            daskload.convert(url, tmp_path / "out", label_columns="obsm/labels")
+        )
 
 
 @pytest.fixture(scope="module")

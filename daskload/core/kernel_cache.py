@@ -6,7 +6,6 @@ each process, and a warning says so.
 
 import logging
 import zlib
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,13 +17,13 @@ logger = logging.getLogger("daskload")
 
 
 def enable_cache(dispatcher: Any) -> None:
+    disabled = getattr(dispatcher, "_cache", None)
     try:
         dispatcher.enable_caching()
         dispatcher._cache = _Cache(dispatcher._cache)
     except Exception as error:  # also when no folder is writable
         _warn_once(type(error).__name__)
-        with suppress(Exception):
-            dispatcher._cache.disable()  # unchecked, it could serve stale code
+        dispatcher._cache = disabled  # unchecked, it could serve stale code
     # Loading a cached kernel needs no plug-in of Numba's, and compiling loads them by itself.
     dispatcher._compilation_chain_init_hook = lambda: None
 

@@ -55,6 +55,11 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Filesystem, str]:
     protocols = [protocol_of(f"{link}::") for link in links]
     if not all(map(_is_wrapper, protocols[:-1])):
         raise ValueError("fsspec would drop what follows the '::'. Choose a name without it")
+    kept = fsspec.get_filesystem_class(protocols[0])._strip_protocol(links[0])
+    if (lost := re.search(r"#|\?(?!.*=)", links[0])) and lost[0] not in kept:
+        raise ValueError(
+            f"fsspec would drop what follows the {lost[0]!r}. Choose a name without it"
+        )
     kinds = [filesystem_for(protocol) for protocol in protocols]
     for link, protocol, kind in zip(links, protocols, kinds, strict=True):
         if len(links) == 1 and protocol not in options:
@@ -65,10 +70,6 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Filesystem, str]:
         fs, path = fsspec.url_to_fs(url, **options)
     except OSError as error:
         raise kinds[0].explain_unconnected(error) from error.__cause__
-    if (lost := re.search(r"#|\?(?!.*=)", links[0])) and lost[0] not in path:
-        raise ValueError(
-            f"fsspec would drop what follows the {lost[0]!r}. Choose a name without it"
-        )
     return kinds[0](fs), path
 
 

@@ -167,8 +167,9 @@ def _response_of(error: BaseException) -> tuple[int | None, Any]:
         metadata = response.get("ResponseMetadata", {})
         return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
     holder = error if response is None else response
-    # As requests, httpx and Azure name it; aiohttp; gcsfs and urllib.
-    numbers = (getattr(holder, name, None) for name in ("status_code", "status", "code"))
+    # As requests, httpx and Azure name it; aiohttp and urllib; gcsfs.
+    names = ["status_code", "status"] + ["code"] * (type(error).__name__ == "HttpError")
+    numbers = (getattr(holder, name, None) for name in names)
     status = next((n for n in numbers if isinstance(n, int) and 400 <= n < 600), None)
     return status, getattr(holder, "headers", None) or {}
 

@@ -171,20 +171,21 @@ class Location:
     @contextmanager
     def reading(self) -> Iterator[Callable[[Any, int], object]]:
         """Yields `read_into`, in a form that keeps its place in a member of an archive."""
-        files: list[Any] = []
+        opened: list[tuple[Filesystem, Any]] = []  # an archive closes once it is dropped
 
         def fetch(start: int, n_bytes: int) -> bytes:
-            file = files.pop() if files else self._connect().fs.open(self.path)
+            fs, file = opened.pop() if opened else (self._connect(), None)
+            file = file or fs.fs.open(self.path)
             file.seek(start)
             if len(data := file.read(n_bytes)) < n_bytes:
                 raise EndOfFileError(f"it ends before byte {start + n_bytes:,}")
-            files.append(file)  # only if all went well
+            opened.append((fs, file))  # only if all went well
             return data  # type: ignore[no-any-return]
 
         def read_into(buffer: Any, start: int) -> None:
             target = memoryview(buffer).cast("B")
             request = partial(fetch, start, len(target))
-            target[:] = self._persist("read", request, len(target) + start * (not files))
+            target[:] = self._persist("read", request, len(target) + start)
 
         yield read_into if self.kind.is_sequential else self.read_into
 
