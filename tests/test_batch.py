@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from helpers import as_scipy, assert_same
+from helpers import as_scipy, assert_same, python
 
 import daskload
 from daskload.torch import FeatureDropout, Loader, MixUp
@@ -62,6 +62,7 @@ def test_bad_shapes_are_refused(batch):
 
 def test_moving_and_pickling(batch, source):
     source.assert_holds(pickle.loads(pickle.dumps(batch.to("cpu"))))
+    source.assert_holds(batch.to("cpu", False))
 
 
 def test_autograd_sees_an_attribute_as_one_tensor(batch, device):
@@ -78,6 +79,98 @@ def test_autograd_sees_an_attribute_as_one_tensor(batch, device):
     batch.feature_values.requires_grad_()
     loss().backward()
     torch.testing.assert_close(batch.feature_values.grad, bag.weight.sum(1)[batch.feature_indices])
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [
+        lambda batch: batch.to(batch.device),
+        lambda batch: batch.to("cpu", copy=True),
+        lambda batch: batch.to(torch.float64),
+        lambda batch: batch.replace(labels=batch.labels),
+    ],
+    ids=["moved", "copied", "cast", "replaced"],
+)
+def test_editing_labels_does_not_disturb_the_gradient_of_features(batch, remake):
+    batch = remake(batch)
+    scales = torch.ones_like(batch.feature_values, requires_grad=True)
+    loss = (scales * batch.feature_values).sum()
+    batch.label_values.mul_(0.9)
+    loss.backward()
+    assert torch.equal(scales.grad, batch.feature_values)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.to("cpu", torch.float64),
+        lambda x: x.to("cpu", torch.float64, True),
+        lambda x: x.to("cpu", torch.bfloat16, non_blocking=False),
+        lambda x: x.to(torch.float16),
+        lambda x: x.to(torch.float16, False, True),
+        lambda x: x.to(dtype=torch.float64),
+        lambda x: x.to(device="cpu", dtype=torch.bfloat16),
+        lambda x: x.to(torch.ones(1, dtype=torch.float64)),
+        lambda x: x.to(device="cpu", non_blocking=False),
+    ],
+)
+@pytest.mark.parametrize("weights", [None, np.arange(1.0, 1001)], ids=["plain", "weighted"])
+def test_to_takes_what_a_tensors_does_and_casts_the_floats(dataset, device, convert, weights):
+    batch = next(iter(Loader(dataset, 50, weights=weights, device=device)))
+    converted = convert(batch)
+    for result in (converted, pickle.loads(pickle.dumps(converted)), converted.replace()):
+        for get in (
+            lambda b: b.feature_values,
+            lambda b: b.label_values,
+            lambda b: b.weights,
+            lambda b: b.dense_features(),
+            lambda b: b.dense_labels(),
+        ):
+            torch.testing.assert_close(get(result), convert(get(batch)), rtol=0, atol=0)
+        for name in ("feature_indices", "feature_offsets", "label_indices", "row_ids"):
+            equal(getattr(result, name), getattr(batch, name).cpu().numpy())
+
+
+def test_a_cast_covers_replaced_values_and_copies_only_if_it_must(batch):
+    replaced = batch.to(torch.float64).replace(features=batch.features)
+    assert replaced.to(torch.float64).feature_values.dtype == torch.float64
+    assert batch.to(torch.float32).feature_values.data_ptr() == batch.feature_values.data_ptr()
+
+
+def test_integers_are_never_cast(tmp_path):
+    (batch,) = Loader(daskload.convert(np.array([[2**53 + 1]]), tmp_path, dtype="int64"), 1)
+    assert batch.to("cpu", torch.float16).feature_values.tolist() == [2**53 + 1]
+    with pytest.raises(TypeError, match="floating-point dtype"):
+        batch.to("cpu", torch.int32)
+
+
+def test_a_batch_keeps_its_device_whatever_the_default(dataset):
+    def shapes():
+        torch.manual_seed(0)
+        batch = next(iter(Loader(dataset, 50)))
+        return [
+            *(batch.features, batch.labels, batch.coo_features(), *batch.padded_features()),
+            *(batch.dense_features([3, 1]), batch.dense_labels(columns), batch.dense_labels()),
+            *(batch.weights, batch.dataset_ids, MixUp()(batch).features),
+            *(FeatureDropout()(batch).features, batch.replace(labels=batch.features).labels),
+        ]
+
+    columns = torch.tensor([2, 0])
+    expected = shapes()
+    with torch.device("meta"):
+        found = shapes()
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_import_needs_neither_torchs_collating_table_nor_a_default_of_cpu(dataset):
+    script = f"""
+import torch.utils.data._utils.collate as collate, torch
+del collate.default_collate_fn_map
+torch.set_default_device("meta")
+from daskload.torch import Loader
+print(next(iter(Loader({dataset.url!r}, 5))).features.device)
+"""
+    assert python("-W", "error:Sparse", "-c", script).stdout.strip() == "cpu"
 
 
 def test_a_function_of_a_batch_compiles_whole(batch):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from copy import deepcopy
 from itertools import islice
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
-from daskload.torch import SparseIterableDataset
+from daskload.torch import Loader, SparseIterableDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -86,6 +87,47 @@ def test_stateful_dataloader_resumes_exactly(dataset, workers, n_done):
     assert sorted(flat(row_ids(resumed))) == list(range(1000))
     with pytest.raises(ValueError, match="batch_size"):
         list(other)
+
+
+def end_workers(iterator):
+    """Left to the garbage collector, each would hold up some later test for five seconds."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (3, False), (3, True)])
+def test_a_state_saved_after_the_last_batch_goes_on_to_the_next_epoch(dataset, workers, persistent):
+    def make(state, epoch):
+        rows = SparseIterableDataset(dataset, 250, buffer_bytes=9000)
+        loader = StatefulDataLoader(
+            rows, batch_size=None, num_workers=workers, persistent_workers=persistent
+        )
+        loader.load_state_dict(state)
+        rows.set_epoch(epoch)
+        return loader
+
+    def batches_and_states(loader):
+        pairs = [(batch.row_ids.tolist(), deepcopy(loader.state_dict())) for batch in loader]
+        end_workers(loader._iterator)
+        return [rows for rows, _ in pairs], [state for _, state in pairs]
+
+    _, states = batches_and_states(make({}, 0))
+    assert batches_and_states(make(states[-1], 0))[0] == []
+    for epoch in (1, 2):  # the second resumes a run that was itself resumed
+        batches, states = batches_and_states(make(states[-1], epoch))
+        assert batches == batches_and_states(make({}, epoch))[0]
+        assert batches_and_states(make(states[0], epoch))[0] == batches[1:]
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_a_transform_that_raises_stop_iteration_does_not_end_the_epoch(dataset, workers):
+    noise = iter(range(4))
+    shell = Loader if workers is None else SparseIterableDataset
+    batches = shell(dataset, 100, transform=lambda batch: next(noise))
+    loop = iter(batches if workers is None else DataLoader(batches, None, num_workers=workers))
+    with pytest.raises(RuntimeError, match=r"transform .* raised StopIteration"):
+        list(loop)
+    end_workers(loop)
 
 
 def test_breaking_leaves_no_workers(dataset):

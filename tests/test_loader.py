@@ -62,6 +62,13 @@ def test_the_last_two_batches_share_the_remainder(dataset):
     assert [len(batch) for batch in Loader(dataset, 333, drop_last=True)] == [333] * 3
 
 
+@pytest.mark.parametrize("shell", [Loader, daskload.batches])
+def test_an_epoch_too_short_for_a_full_batch_ends_and_says_so(dataset, shell, caplog):
+    loader = shell(dataset, 501, drop_last=True, rank=0, world_size=2)
+    assert [(list(loader), loader.epoch) for _ in range(2)] == [([], 1), ([], 2)]
+    assert "drop_last=False" in caplog.text
+
+
 def test_the_same_batches_whatever_the_threads_cache_or_shell(dataset, source, tmp_path):
     def two_epochs(loader):
         return row_ids(loader), row_ids(loader)
@@ -169,7 +176,7 @@ def test_a_resumed_tail_may_hold_an_empty_batch(dataset):
 def test_a_state_from_elsewhere_is_refused(dataset, source, tmp_path):
     state = Loader(dataset, 10).state_dict()
     others = {
-        "dataset": (source.convert(tmp_path), 0),
+        "dataset": (source.convert(tmp_path, seed=1), 0),
         "view": (dataset.select([1]), 0),
         "seed": (dataset, 1),
     }

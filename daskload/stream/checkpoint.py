@@ -1,47 +1,114 @@
-"""A loader's position as plain JSON, and back."""
+"""A loader's position as plain JSON, and back.
 
+torch.distributed.checkpoint flattens a state, and reads back the keys of a fresh one. So a state
+is flat, and every version has the same keys at every position: what varies goes into a value.
+"""
+
+import hashlib
+import json
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from daskload.store.manifest import Manifest
 from daskload.stream.plan import Order
 from daskload.stream.stream import Position, Stream
 
-_VERSION = 1
+# Version 1 knew a dataset by its id, and held `progress` as a dict.
+_VERSION = 2
+_BEFORE_DIGEST = " stored as "
 
 
-def save(stream: Stream, epoch: int, position: Position | None) -> dict[str, Any]:
-    """`position` is None at the start of an epoch."""
-    progress = position and {
-        "n_shares": position.order.n_shares,
-        "window_bytes": position.order.window_bytes,
-        "bucket_rows": position.order.bucket_rows,
-        "remaining": [[places.start, places.stop] for places in position.remaining],
-    }
-    return {"version": _VERSION, **stream.identity, "epoch": epoch, "progress": progress}
+class Checkpoints:
+    """Makes a stream's states, and refuses those of other rows or settings."""
 
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
-def load(stream: Stream, state: Mapping[str, Any]) -> tuple[int, Position | None]:
-    require_same({"version": _VERSION, **stream.identity}, state)
-    epoch, progress = int(state["epoch"]), state["progress"]
-    if progress is None:
-        return epoch, None
-    remaining = [range(start, stop) for start, stop in progress["remaining"]]
-    edges = [0, *(edge for places in remaining for edge in (places.start, places.stop))]
-    if any(before > after for before, after in pairwise([*edges, stream.n_rows])):
-        raise ValueError("This state is damaged: its intervals overlap or run past the data.")
-    layout = (progress[name] for name in ("n_shares", "window_bytes", "bucket_rows"))
-    return epoch, Position(Order(stream.shuffle, stream.seed, epoch, *layout), remaining)
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        """What every state of this stream begins with."""
+        stored = (_stored_rows(view.store.manifest) for view in self._stream.supply.views)
+        return {"version": _VERSION, **self._stream.identity, "dataset": "+".join(stored)}
 
+    def save(self, epoch: int, position: Position | None) -> dict[str, Any]:
+        """`position` is None at the start of an epoch."""
+        progress = position and {
+            "n_shares": position.order.n_shares,
+            "window_bytes": position.order.window_bytes,
+            "bucket_rows": position.order.bucket_rows,
+            "remaining": [[places.start, places.stop] for places in position.remaining],
+        }
+        return {**self.header, "epoch": epoch, "progress": progress and json.dumps(progress)}
 
-def require_same(expected: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"A state is the dict that state_dict gave, not {type(state).__name__}.")
-    for name, own in expected.items():
-        if name not in state:
-            raise ValueError(f"This is not such a loader's state: it has no {name!r}.")
-        if state[name] != own:
+    def load(self, state: Mapping[str, Any]) -> tuple[int, Position | None]:
+        self.check(state, {}, "progress")
+        stream, epoch, progress = self._stream, int(state["epoch"]), state["progress"]
+        if progress is None:
+            return epoch, None
+        try:
+            progress = json.loads(progress) if isinstance(progress, str) else progress
+            remaining = [range(start, stop) for start, stop in progress["remaining"]]
+            layout = [progress[name] for name in ("n_shares", "window_bytes", "bucket_rows")]
+        except (ValueError, KeyError, TypeError):
             raise ValueError(
-                f"This state was saved with {name} {state[name]!r}, and the loader has {own!r}. "
-                "Make the loader as it was made then, or start a fresh epoch with set_epoch."
+                f"This state is damaged: its progress is {progress!r}. Load an earlier one."
+            ) from None
+        edges = [0, *(edge for places in remaining for edge in (places.start, places.stop))]
+        if any(before > after for before, after in pairwise([*edges, stream.n_rows])):
+            raise ValueError(
+                "This state is damaged: its intervals overlap or run past the data. "
+                "Load an earlier one."
             )
+        return epoch, Position(Order(stream.shuffle, stream.seed, epoch, *layout), remaining)
+
+    def check(self, state: Mapping[str, Any], settings: Mapping[str, Any], position: str) -> None:
+        """The state must have this header and these settings, an epoch, and the key `position`."""
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"A state is the dict that state_dict gave, not {type(state).__name__}."
+            )
+        is_first_version = state.get("version") == 1
+        expected = {**(self._stream.identity if is_first_version else self.header), **settings}
+        for name in (*expected, "epoch", position):
+            if name not in state:
+                raise ValueError(f"This is not such a loader's state: it has no {name!r}.")
+        for name, value in expected.items():
+            if state[name] != value:
+                raise ValueError(
+                    f"This state was saved with {name} {state[name]!r}, and the loader has "
+                    f"{value!r}. {_cure(name, state, value)}, or leave the state out and start "
+                    f"its epoch afresh with set_epoch({state['epoch']})."
+                )
+
+
+def _stored_rows(manifest: Manifest) -> str:
+    """The same for any two writes that gave the same row groups, whichever files hold them."""
+    groups = [group for part in manifest.parts for group in part.row_groups]
+    types = [(type.n_columns, type.dtype, type.has_values) for type in manifest.schema.matrices]
+    contents = [types, [(group.n_rows, group.extent.crc32) for group in groups]]
+    digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
+    n_entries = sum(group.n_feature_entries + group.n_label_entries for group in groups)
+    return f"{manifest.n_rows} rows and {n_entries} entries{_BEFORE_DIGEST}{digest}"
+
+
+def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:
+    if name == "version":
+        return "Upgrade daskload"
+    if name != "dataset":
+        return "Make the loader as it was made then"
+    if state["version"] == 1:
+        return "A state this old knows a dataset only by its id. Load it on a copy of that folder"
+    if _sizes(str(state[name])) != _sizes(value):
+        return "These are other rows. Load it on the dataset that it came from"
+    # A position counts rows through shuffled row groups, so other groups would repeat some rows.
+    return (
+        "The sizes agree, but the values, their order or the row groups differ. Copy the first "
+        "dataset's folder, or write it again with the same source, seed, part_bytes and "
+        "row_group_bytes"
+    )
+
+
+def _sizes(datasets: str) -> list[str]:
+    return [dataset.partition(_BEFORE_DIGEST)[0] for dataset in datasets.split("+")]

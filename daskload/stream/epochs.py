@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -9,12 +10,14 @@ from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from daskload.core.arguments import optional_whole_number, whole_number
-from daskload.stream import checkpoint
+from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.deal import Deal
 from daskload.stream.stats import LoaderStats
 from daskload.stream.stream import Collate, Position, Stream
 
 Batch = TypeVar("Batch")
+
+logger = logging.getLogger("daskload")
 
 
 class Epochs(ABC, Generic[Batch]):
@@ -24,7 +27,7 @@ class Epochs(ABC, Generic[Batch]):
     _n_steps_done: int  # of that deal
 
     def __init__(self, stream: Stream, threads: int | None) -> None:
-        self._stream = stream
+        self._stream, self._checkpoints = stream, Checkpoints(stream)
         self._threads = optional_whole_number("threads", threads, minimum=1)
         self._loaded: Position | None = None
         self._n_rows = self._n_batches = 0
@@ -34,6 +37,10 @@ class Epochs(ABC, Generic[Batch]):
     @abstractmethod
     def _handlers(self) -> tuple[Collate[Any], Callable[[Any], Batch]]:
         """For one epoch: what collates on a background thread, and what finishes on the user's."""
+
+    def _to_read(self, start: Position) -> Position:
+        """Where the rows come from, for a loop that begins at `start`."""
+        return start
 
     def __len__(self) -> int:
         """The batches in a whole epoch: the same on every rank, and unchanged by a resume."""
@@ -46,14 +53,21 @@ class Epochs(ABC, Generic[Batch]):
         self._move_to(self._epoch, self._position())
         start = self._start or stream.start_of(self._epoch, ranks.world_size)
         deal = stream.deal(start, ranks.world_size)
-        if deal.n_steps == 0 and self._start:  # a resumed tail too short for drop_last
+        if deal.n_steps == 0:
+            if deal.n_rows and not self._start:  # a resumed tail may well be this short
+                logger.warning(
+                    "Epoch %d is empty: %d rows do not fill a batch of %d on each of %d ranks. "
+                    "Lower batch_size, or pass drop_last=False.",
+                    *(self._epoch, deal.n_rows, stream.batch_size, ranks.world_size),
+                )
             self._finish_epoch()
             return
         self._start, self._deal = start, deal
         collate, finish = self._handlers()
         threads = self._threads or stream.default_threads
         steps = range(deal.n_steps)
-        with closing(stream.batches(start, ranks, steps, collate, threads)) as batches:
+        batches = stream.batches(self._to_read(start), ranks, steps, collate, threads)
+        with closing(batches):
             for n_rows, collated in zip(deal.batch_sizes(ranks.rank, steps), batches, strict=False):
                 batch = finish(collated)
                 self._n_steps_done += 1
@@ -61,12 +75,12 @@ class Epochs(ABC, Generic[Batch]):
                 if is_last := self._n_steps_done == deal.n_steps:
                     batches.close()  # the caller may never come back
                     self._finish_epoch()
-                given = time.perf_counter()
-                self._seconds_waited += given - asked
-                self._seconds += given - asked
+                delivered = time.perf_counter()
+                self._seconds_waited += delivered - asked
+                self._seconds += delivered - asked
                 yield batch
                 asked = time.perf_counter()
-                self._seconds += asked - given
+                self._seconds += asked - delivered
                 if not is_last and self._deal is not deal:
                     raise RuntimeError(
                         "The loader was moved during this loop, by another loop over it, set_epoch "
@@ -86,15 +100,15 @@ class Epochs(ABC, Generic[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON. All ranks give the same."""
-        return checkpoint.save(self._stream, self._epoch, self._position())
+        return self._checkpoints.save(self._epoch, self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and buffer size.
 
         Raises:
-            ValueError: The state comes from another dataset, view or seed.
+            ValueError: The state comes from other stored rows, or another view or seed.
         """
-        epoch, self._loaded = checkpoint.load(self._stream, state)
+        epoch, self._loaded = self._checkpoints.load(state)
         self._move_to(epoch, self._loaded)
 
     @property

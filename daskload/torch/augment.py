@@ -41,24 +41,25 @@ class MixUp:
             raise ValueError(f"alpha must be above 0, not {self.alpha}.")
 
     def __call__(self, batch: SparseBatch) -> SparseBatch:
-        shares = torch.distributions.Beta(self.alpha, self.alpha).sample((len(batch),))
-        given = torch.minimum(shares, 1 - shares).to(batch.device)
+        alpha = torch.tensor(float(self.alpha), device="cpu")
+        shares = torch.distributions.Beta(alpha, alpha).sample((len(batch),))
+        lent = torch.minimum(shares, 1 - shares).to(batch.device)
         takers = torch.randperm(len(batch), device=batch.device)
-        return repacked(batch, [_mixed(matrix, takers, given) for matrix in matrices_of(batch)])
+        return repacked(batch, [_mixed(matrix, takers, lent) for matrix in matrices_of(batch)])
 
 
 def _as_floats(values: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.float()
 
 
-def _mixed(matrix: Matrix, takers: Tensor, given: Tensor) -> Matrix:
-    """Row i gives to row `takers[i]`, which makes the share `given[takers[i]]` of that row."""
+def _mixed(matrix: Matrix, takers: Tensor, lent: Tensor) -> Matrix:
+    """Row i gives to row `takers[i]`, which makes the share `lent[takers[i]]` of that row."""
     rows, values = matrix.rows(), _as_floats(matrix.values)
     cells = torch.stack([torch.cat([rows, takers[rows]]), matrix.indices.long().repeat(2)])
-    given = given.to(values.dtype)
-    shares = torch.cat([1 - given[rows], given[takers[rows]]])
+    lent = lent.to(values.dtype)
+    shares = torch.cat([1 - lent[rows], lent[takers[rows]]])
     summed = torch.sparse_coo_tensor(
-        cells, values.repeat(2) * shares, matrix.shape, check_invariants=False
+        cells, values.repeat(2) * shares, matrix.shape, device=cells.device, check_invariants=False
     ).coalesce()
     rows, columns = summed.indices()
     offsets = torch.searchsorted(rows, torch.arange(len(takers) + 1, device=rows.device))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from daskload.core.arrays import MIB
 from daskload.core.gather import Selection
@@ -18,6 +18,7 @@ from daskload.core.packing import Layout, lay_out, pack, total_bytes
 from daskload.core.rows import MatrixType
 from daskload.stream.supply import Origins, Trace
 from daskload.torch.matrix import Columns, Matrix, Padded
+from daskload.torch.trainer import input_dtype
 from daskload.torch.unpacking import TensorType, as_tensor, matrices_over, tensor_types
 
 Device = torch.device | str | int
@@ -37,7 +38,16 @@ class SparseBatch:
         row_ids: The source row of each row, as an int64 tensor that stays on the CPU.
     """
 
-    __slots__ = ("_dataset_ids", "_layout", "_matrices", "_memory", "_types", "_weights", "row_ids")
+    __slots__ = (
+        "_cast_to",
+        "_dataset_ids",
+        "_layout",
+        "_matrices",
+        "_memory",
+        "_types",
+        "_weights",
+        "row_ids",
+    )
 
     def __init__(
         self,
@@ -46,10 +56,11 @@ class SparseBatch:
         types: Sequence[TensorType],
         layout: Layout,
         weights: Tensor | None = None,
+        cast_to: torch.dtype | None = None,
     ) -> None:
-        """`weights` stands in for those of `origins`, once they have left the host."""
+        """`weights` stands in for those of `origins`, once they have been moved or cast."""
         self.row_ids, self._dataset_ids = torch.from_numpy(origins.row_ids), origins.dataset_ids
-        self._memory, self._types, self._layout = memory, types, layout
+        self._memory, self._types, self._layout, self._cast_to = memory, types, layout, cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
         # Made once, because autograd follows a tensor and not its memory.
         self._matrices = matrices_over(memory, len(origins.row_ids), types, layout)
@@ -66,21 +77,37 @@ class SparseBatch:
         # Arrow's buffer goes as plain bytes, like the ids and the weights.
         memory = self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
         origins, weights = self._origins(), self._weights
-        if weights is not None and weights.is_cpu:
+        if weights is not None and weights.is_cpu and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
-        return SparseBatch, (origins, memory, self._types, self._layout, weights)
+        return SparseBatch, (origins, memory, self._types, self._layout, weights, self._cast_to)
 
     @property
     def device(self) -> torch.device:
         return self._buffer.device
 
-    def to(self, device: Device, non_blocking: bool | None = None) -> SparseBatch:
-        """Move in one copy, which by default is asynchronous if the batch is pinned."""
-        if non_blocking is None:
-            non_blocking = self.is_pinned()
-        return self._moved(
-            lambda tensor: tensor.to(torch.device(device), non_blocking=bool(non_blocking))
-        )
+    def to(
+        self,
+        device: Device | torch.dtype | Tensor | None = None,
+        non_blocking: bool | torch.dtype | None = None,
+        /,
+        *more: bool,
+        **keywords: Any,
+    ) -> SparseBatch:
+        """As `Tensor.to`: takes a device, a dtype or both, then `non_blocking` and `copy`.
+
+        A move is one copy, which by default is asynchronous if the batch is pinned. A dtype is for
+        the floats: values, `weights` and `dense_labels()`. Indices and integer values keep theirs.
+        """
+        arguments = [device, non_blocking, *more]
+        while arguments and arguments[-1] is None:
+            arguments.pop()
+        if isinstance(device, Tensor):
+            arguments[:1] = device.device, device.dtype
+        elif isinstance(device, torch.dtype):
+            arguments.insert(0, None)
+        elif not isinstance(non_blocking, torch.dtype | None):
+            arguments.insert(1, None)
+        return _converted(self, *arguments, **keywords)  # type: ignore[arg-type]
 
     def pin_memory(self) -> SparseBatch:
         return self._moved(Tensor.pin_memory)
@@ -98,8 +125,8 @@ class SparseBatch:
         self, *, features: Tensor | None = None, labels: Tensor | None = None
     ) -> SparseBatch:
         """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
-        given = [features, labels][: 2 if labels is not None else len(self._types)]
-        matrices = [self._matrix(i) if m is None else Matrix.of(m) for i, m in enumerate(given)]
+        new = [features, labels][: 2 if labels is not None else len(self._types)]
+        matrices = [self._matrix(i) if m is None else Matrix.of(m) for i, m in enumerate(new)]
         if any(matrix.shape[0] != len(self) for matrix in matrices):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
         return repacked(self, matrices)
@@ -113,7 +140,9 @@ class SparseBatch:
     @property
     def weights(self) -> Tensor:
         """A factor for each row's loss that undoes weighted sampling; else ones."""
-        return torch.ones(len(self), device=self.device) if self._weights is None else self._weights
+        if self._weights is None:
+            return torch.ones(len(self), dtype=self._cast_to, device=self.device)
+        return self._weights
 
     @property
     def features(self) -> Tensor:
@@ -163,9 +192,9 @@ class SparseBatch:
         return self._matrix(1).values if self._has_labels else None
 
     def dense_labels(self, columns: Columns | None = None) -> Tensor:
-        """float32: 1 where a label's value is positive, else 0. `labels` has the values."""
-        labels = self._matrix(1)
-        return labels._replace(values=(labels.values > 0).float()).dense(columns)
+        """1 where a label's value is positive, else 0: float32, unless the batch was cast."""
+        labels, dtype = self._matrix(1), self._cast_to or torch.float32
+        return labels._replace(values=(labels.values > 0).to(dtype)).dense(columns)
 
     def coo_labels(self) -> Tensor:
         return self._matrix(1).coo()
@@ -186,12 +215,41 @@ class SparseBatch:
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseBatch:
         weights = None if self._weights is None else move(self._weights)
-        return SparseBatch(self._origins(), move(self._buffer), self._types, self._layout, weights)
+        buffer, origins = move(self._buffer), self._origins()
+        return SparseBatch(origins, buffer, self._types, self._layout, weights, self._cast_to)
 
     def _matrix(self, index: int) -> Matrix:
         if index >= len(self._matrices):
             raise ValueError("This dataset has no labels. Convert it with labels=.")
         return self._matrices[index]
+
+
+def _converted(
+    batch: SparseBatch,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool | None = None,
+    copy: bool = False,
+) -> SparseBatch:
+    if dtype is None and batch._cast_to is None:
+        dtype = input_dtype()  # Lightning moves a batch, but passes over it when it casts
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"A batch is cast to a floating-point dtype, not {dtype!r}. Cast the tensor that you "
+            "need, as in batch.feature_values.long()."
+        )
+    target = batch.device if device is None else torch.device(device)
+    if copy or target != batch.device:
+        is_asynchronous = batch.is_pinned() if non_blocking is None else bool(non_blocking)
+        batch = batch._moved(lambda t: t.to(target, non_blocking=is_asynchronous, copy=copy))
+    return batch if dtype is None else _cast(batch, dtype)
+
+
+def _cast(batch: SparseBatch, dtype: torch.dtype) -> SparseBatch:
+    if any(type.dtype.is_floating_point and type.dtype != dtype for type in batch._types):
+        batch = repacked(batch, matrices_of(batch), dtype)
+    weights = None if batch._weights is None else batch._weights.to(dtype)
+    return SparseBatch(batch._origins(), batch._memory, batch._types, batch._layout, weights, dtype)
 
 
 def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Packed]:
@@ -216,32 +274,56 @@ def labels_of(batch: SparseBatch) -> Matrix:
     return batch._matrix(1)
 
 
-def repacked(like: SparseBatch, matrices: list[Matrix]) -> SparseBatch:
-    """A batch of the same rows, with copies of these matrices."""
-    types = [
-        MatrixType(m.n_columns, str(m.values.dtype).removeprefix("torch."), has_values=True)
-        for m in matrices
-    ]
+def repacked(
+    like: SparseBatch, matrices: list[Matrix], cast_to: torch.dtype | None = None
+) -> SparseBatch:
+    """A batch of the same rows, with copies of these matrices, whose floats are cast if asked."""
+    types = [_type_of(matrix, cast_to) for matrix in matrices]
     shapes = np.array([[(len(matrix.indices), matrix.longest_row) for matrix in matrices]])
     layout = lay_out(types, np.array([len(like)]), shapes)[0].tolist()
     buffer = torch.empty(total_bytes(layout), dtype=torch.uint8, device=like.device)
-    batch = SparseBatch(like._origins(), buffer, tensor_types(types), layout, like._weights)
-    for own, given in zip(matrices_of(batch), matrices, strict=True):
-        for target, source in zip(own[:3], given[:3], strict=True):
+    origins, weights = like._origins(), like._weights
+    batch = SparseBatch(origins, buffer, tensor_types(types), layout, weights, like._cast_to)
+    for targets, sources in zip(matrices_of(batch), matrices, strict=True):
+        for target, source in zip(targets[:3], sources[:3], strict=True):
             target.copy_(source.detach())
     return batch
 
 
-def checked_transform(transform: Any) -> Callable[[SparseBatch], Any] | None:
-    if transform is not None and (isinstance(transform, type) or not callable(transform)):
+def _type_of(matrix: Matrix, cast_to: torch.dtype | None) -> MatrixType:
+    dtype = cast_to if cast_to and matrix.values.is_floating_point() else matrix.values.dtype
+    return MatrixType(matrix.n_columns, str(dtype).removeprefix("torch."), has_values=True)
+
+
+def checked_transform(transform: Any) -> Callable[[SparseBatch], Any]:
+    if transform is None:
+        return _unchanged
+    if isinstance(transform, type) or not callable(transform):
         raise TypeError(
             f"transform is a function, or like MixUp() with its brackets; not {transform!r}."
         )
-    return transform
+    return partial(_transformed, transform)
+
+
+def _unchanged(batch: SparseBatch) -> SparseBatch:
+    return batch
+
+
+def _transformed(transform: Callable[[SparseBatch], Any], batch: SparseBatch) -> Any:
+    try:
+        return transform(batch)
+    except StopIteration as error:  # the loop would take it for the end of the epoch
+        raise RuntimeError(
+            f"The transform {transform!r} raised StopIteration. If it calls next(), give it an "
+            "iterator that lasts the epoch; to end an epoch early, break from the loop."
+        ) from error
 
 
 def _refuse_collating(batches: Any, **_: Any) -> None:
     raise TypeError("These are whole batches already. Pass batch_size=None to the DataLoader.")
 
 
-default_collate_fn_map[SparseBatch] = _refuse_collating
+with suppress(ImportError):  # it is private to torch, and serves only for the message
+    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    default_collate_fn_map[SparseBatch] = _refuse_collating

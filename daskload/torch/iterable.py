@@ -15,17 +15,19 @@ from daskload.core.arrays import MIB
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.store.location import Url
-from daskload.stream.checkpoint import require_same
+from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group
 from daskload.stream.stream import BUFFER_BYTES, Stream
 from daskload.torch.batch import Packed, SparseBatch, checked_transform, collate_on_cpu
+from daskload.torch.trainer import is_resuming_training, is_resuming_training_on
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
 # Small windows keep that cheap; their size ignores the workers, so that the batches do too.
 _WINDOWS_PER_SHARE, _MIN_WINDOW_BYTES = 16, 16 * MIB
 # In shared memory: these two, then the loop and the epoch that each worker last began.
 _EPOCH, _TIMES_FINISHED, _MAX_WORKERS = 0, 1, 256
+_OF_SHARE = " of share "  # in a state, whose keys are fixed
 
 logger = logging.getLogger("daskload")
 
@@ -56,8 +58,10 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
         self._stream = Stream(locals(), across_processes=True)
+        self._checkpoints = Checkpoints(self._stream)
         self._transform = checked_transform(transform)
         self._epoch = self._n_loops = 0
+        self._may_warn_of_resume = self._stream.shuffle
         self._parent_group: Ranks | None = None
         # Persistent workers see no later change to this object, except through shared memory.
         self._shared = torch.zeros(
@@ -67,6 +71,15 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
 
     def __len__(self) -> int:
         """This rank's batches in an epoch, over all its workers."""
+        # Of all that Lightning does with a dataset, only this call is sure to be in its process.
+        if self._may_warn_of_resume and is_resuming_training_on(self):
+            self._may_warn_of_resume = False
+            logger.warning(
+                "Lightning is resuming, and has not told this SparseIterableDataset the epoch, so "
+                "an earlier order may come again. Train on a daskload.torch.Loader; or call "
+                "set_epoch(self.current_epoch) in train_dataloader(), and give the Trainer "
+                "reload_dataloaders_every_n_epochs=1. on_train_epoch_start comes too late."
+            )
         return self._stream.n_steps(self._ranks().world_size)
 
     def __iter__(self) -> _WorkerBatches:
@@ -95,12 +108,13 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         """Choose the order of the next loop. It reaches persistent workers too."""
         self._shared[_EPOCH] = self._epoch = whole_number("epoch", epoch, minimum=0)
         self._shared[_TIMES_FINISHED] = 0
+        self._may_warn_of_resume &= not is_resuming_training()
 
     def _require_agreement(self, worker: Any, epoch: int) -> None:
         loop = hash((worker.seed - worker.id, self._n_loops)) % 2**30 if self._n_loops > 1 else 0
         begun = self._shared[2 : 2 + worker.num_workers]
-        begun[worker.id % _MAX_WORKERS] = own = loop << 32 | epoch % 2**32
-        if loop and any(other >> 32 == loop and other != own for other in begun.tolist()):
+        begun[worker.id % _MAX_WORKERS] = mark = loop << 32 | epoch % 2**32
+        if loop and any(other >> 32 == loop and other != mark for other in begun.tolist()):
             raise RuntimeError(
                 "set_epoch came as the workers were starting. Call it before the loop."
             )
@@ -114,9 +128,9 @@ class _WorkerBatches:
 
     def __init__(self, dataset: SparseIterableDataset, epoch: int) -> None:
         worker = get_worker_info()
-        self._worker, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._share, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
-        self._epoch, self._n_done = epoch, 0
+        self._chosen_epoch, self._epoch, self._n_done = epoch, epoch, 0
         self._batches: Generator[Packed, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
@@ -124,25 +138,35 @@ class _WorkerBatches:
 
     def __next__(self) -> Any:
         self._batches = self._batches or self._start()
-        batch, transform = next(self._batches)(), self._dataset._transform
+        batch = next(self._batches)()
         self._n_done += 1
-        if self._worker == 0 and self._n_done == len(self._steps()):
+        if self._share == 0 and self._n_done == len(self._steps()):
             self._note_finished()
-        return transform(batch) if transform else batch
+        return self._dataset._transform(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._settings(), "epoch": self._epoch, "batches_done": self._n_done}
+        position = {"epoch": self._epoch, "batches_done": f"{self._n_done}{_OF_SHARE}{self._share}"}
+        return {**self._dataset._checkpoints.header, **self._settings(), **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        require_same(self._settings(), state)
-        self._epoch, self._n_done, self._batches = state["epoch"], state["batches_done"], None
+        """Go to the saved position, unless `set_epoch` has chosen a later epoch."""
+        self._dataset._checkpoints.check(state, self._settings(), "batches_done")
+        n_done, _, saved_share = str(state["batches_done"]).partition(_OF_SHARE)
+        self._share, self._batches = int(saved_share or self._share), None
+        if state["epoch"] >= self._chosen_epoch:
+            self._epoch, self._n_done = state["epoch"], int(n_done)
+            return
+        # torchdata first asks the worker after the one that ended the saved epoch. With the
+        # first share given to that one, batches come in the order of an unbroken run.
+        self._share = (self._share - self._stream.n_steps(self._ranks.world_size)) % self._n_workers
+        self._epoch, self._n_done = self._chosen_epoch, 0
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"world_size": self._ranks.world_size, "num_workers": self._n_workers}
-        return {"version": 1, **self._stream.identity, **self._stream.layout, **sizes}
+        return {**self._stream.layout, **sizes}
 
     def _steps(self) -> range:
-        return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._worker)
+        return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._share)
 
     def _start(self) -> Generator[Packed, None, None]:
         stream, world_size = self._stream, self._ranks.world_size

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.store.location import Url
 from daskload.stream.epochs import Epochs
-from daskload.stream.stream import BUFFER_BYTES, Collate, Stream
+from daskload.stream.stream import BUFFER_BYTES, Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch, checked_transform, collate_on_cpu
+from daskload.torch.trainer import is_overfitting, is_resuming_training, steps_an_epoch
 from daskload.torch.transfer import CudaTransfer
 
 
@@ -43,6 +46,10 @@ class Loader(Epochs[SparseBatch]):
         transform: Applied to each batch once it is on the device; the loop gets its result.
     """
 
+    # Frameworks look for these. They are those of a `DataLoader` whose dataset gives whole batches.
+    batch_size = batch_sampler = prefetch_factor = None
+    drop_last = False
+
     def __init__(
         self,
         dataset: Dataset | Mixture | Url,
@@ -65,14 +72,54 @@ class Loader(Epochs[SparseBatch]):
     ) -> None:
         super().__init__(Stream(locals()), threads)
         self._device = torch.device("cpu" if device is None else device)
-        self._transform = checked_transform(transform) or _unchanged
+        self._transform = checked_transform(transform)
+        self._epoch_numbers = _EpochNumbers()
         if self._device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f'device is "{device}", but torch finds no GPU. Pass device="cpu".')
 
     @property
-    def sampler(self) -> Loader:
-        """The loader itself: training frameworks call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> _Sampler:
+        """For frameworks, which call `loader.sampler.set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def dataset(self) -> IterableDataset[SparseBatch]:
+        """For frameworks: the current epoch's batches, from its first. Looping moves the loader."""
+        return _WholeEpoch(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, with any world size, batch size and buffer size.
+
+        Raises:
+            ValueError: The state comes from other stored rows, or another view or seed.
+        """
+        super().load_state_dict(state)
+        self._epoch_numbers = _EpochNumbers(n_doubtful=2)
+
+    def _follow_trainer(self, epoch: int) -> None:
+        """`set_epoch`, except where Lightning miscounts the first epochs after a resume."""
+        if not is_resuming_training():
+            return self.set_epoch(epoch)
+        numbers, n_steps = self._epoch_numbers, steps_an_epoch()
+        numbers.n_doubtful -= 1
+        gap = epoch - numbers.ahead - self.epoch if numbers.n_doubtful >= 0 else 0
+        if gap == -1 and self._position() is None:
+            return None  # saved in validation: it only winds up an epoch whose batches are done
+        if gap > 0 and n_steps is not None:
+            # Under max_steps it takes an epoch that it stopped within for finished, and after a
+            # checkpoint at an epoch's end it ends the next at once. No rows are to be lost by that.
+            if self._n_steps_into_epoch() < n_steps:
+                numbers.ahead += gap
+                return None
+            numbers.ahead += gap - 1  # limit_train_batches ended the epoch
+        return self.set_epoch(epoch - numbers.ahead)
+
+    def _n_steps_into_epoch(self) -> int:
+        position, world_size = self._position(), self._stream.ranks().world_size
+        return len(self) - self._stream.deal(position, world_size).n_steps if position else 0
+
+    def _to_read(self, start: Position) -> Position:
+        return replace(start, order=replace(start.order, epoch=0)) if is_overfitting() else start
 
     def _handlers(self) -> tuple[Collate[Any], Callable[[Any], SparseBatch]]:
         device, transform = self._device, self._transform
@@ -84,5 +131,31 @@ class Loader(Epochs[SparseBatch]):
         return transfer.send, lambda in_flight: transform(transfer.receive(in_flight))
 
 
-def _unchanged(batch: SparseBatch) -> SparseBatch:
-    return batch
+@dataclass
+class _EpochNumbers:
+    """How a trainer's epoch numbers stand to the loader's."""
+
+    n_doubtful: int = 0  # how many of the next numbers may be wrong
+    ahead: int = 0  # the trainer's number, less the loader's
+
+
+class _Sampler(SequentialSampler):
+    """With any other kind, Lightning's `overfit_batches` would try to rebuild a `DataLoader`."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self.set_epoch = loader._follow_trainer
+
+
+class _WholeEpoch(IterableDataset[SparseBatch]):
+    """Accelerate skips batches of this, so a position that was loaded must not count as well."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[SparseBatch]:
+        self._loader._move_to(self._loader.epoch, None)
+        yield from self._loader

@@ -46,13 +46,13 @@ class Matrix(NamedTuple):
     def csr(self) -> Tensor:
         # Rows were sorted when written and bounds-checked when read.
         return torch.sparse_csr_tensor(
-            self.offsets, self.indices, self.values, self.shape, check_invariants=False
+            *self[:3], self.shape, device=self.values.device, check_invariants=False
         )
 
     def coo(self) -> Tensor:
-        indices = torch.stack([self.rows(), self.indices.long()])
+        cells, device = torch.stack([self.rows(), self.indices.long()]), self.values.device
         return torch.sparse_coo_tensor(
-            indices, self.values, self.shape, check_invariants=False, is_coalesced=True
+            cells, self.values, self.shape, device=device, check_invariants=False, is_coalesced=True
         )
 
     def dense(self, columns: Columns | None = None) -> Tensor:
@@ -86,7 +86,8 @@ class Matrix(NamedTuple):
         return Padded(indices[places].long(), values[places], mask)
 
     def _checked(self, columns: Columns) -> Tensor:
-        wanted, n_rows = torch.as_tensor(columns), self.shape[0]
+        wanted = columns if isinstance(columns, Tensor) else torch.as_tensor(columns, device="cpu")
+        n_rows = self.shape[0]
         if wanted.numel() and (wanted.is_floating_point() or wanted.dtype == torch.bool):
             raise TypeError(f"columns must be integers, not {wanted.dtype}.")
         if wanted.ndim not in (1, 2) or (wanted.ndim == 2 and len(wanted) != n_rows):
@@ -96,12 +97,21 @@ class Matrix(NamedTuple):
         wanted = wanted.long()
         if wanted.is_cpu and ((wanted < 0) | (wanted >= self.n_columns)).any():
             raise IndexError(f"columns must lie from 0 to {self.n_columns - 1}.")
-        return wanted.to(self.values.device).expand(n_rows, wanted.shape[-1])
+        return _sent(wanted, self.values.device).expand(n_rows, wanted.shape[-1])
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """To a GPU by way of new pinned memory: the host need not wait, and may reuse `tensor`."""
+    if not tensor.is_cpu or device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def _spend_beta_warning() -> None:
     """torch says once in a process that CSR is in beta, which our users can do nothing about."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.device("cpu"):
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
         Matrix(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), 1).csr()

@@ -6,6 +6,8 @@ training thread:    make its stream wait for that event ─► use the batch
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -20,10 +22,14 @@ InFlight = tuple[SparseBatch, "torch.cuda.Event"]
 
 class CudaTransfer:
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        """Made on the training thread, whose current device is the one that "cuda" means."""
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._stream = _side_stream(index)
 
     def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
         types, sent = tensor_types(rows.types), []
+        # A new thread starts on GPU 0, and would open a context there from every rank.
+        torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             for ids, pinned, layout in pack(rows, sizes, _allocate_pinned):
                 row_ids, dataset_ids, on_host = trace(ids)
@@ -42,6 +48,12 @@ class CudaTransfer:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self._stream.device, non_blocking=True)
+
+
+@cache
+def _side_stream(device_index: int) -> torch.cuda.Stream:
+    """One for each GPU: torch pools freed memory by stream, so each new one would hold more."""
+    return torch.cuda.Stream(torch.device("cuda", device_index))
 
 
 def _allocate_pinned(n_bytes: int) -> tuple[Tensor, int]:

@@ -45,4 +45,5 @@ def matrices_over(
 
 
 def _narrowed(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
-    return as_tensor(memory).view(dtype).narrow(0, offset // dtype.itemsize, count)
+    # Views share one version counter, so autograd would take an edit of one for an edit of all.
+    return as_tensor(memory).view(dtype).narrow(0, offset // dtype.itemsize, count).data

@@ -1,0 +1,56 @@
+"""What Lightning's `Trainer` is doing, if it is the caller.
+
+Lightning casts only tensors, unshuffles only a `DataLoader`, and tells a dataset nothing. So the
+trainer is found on the call stack, and its public attributes are read. Without one, or without
+an attribute, each answer is the one that holds outside Lightning.
+"""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+def input_dtype() -> torch.dtype | None:
+    """What the trainer casts floating-point inputs to, if it does."""
+    return _DTYPES.get(getattr(_trainer(), "precision", ""))
+
+
+def is_overfitting() -> bool:
+    return bool(getattr(_trainer(), "overfit_batches", 0))
+
+
+def is_resuming_training() -> bool:
+    trainer = _trainer()
+    return all(getattr(trainer, name, None) for name in ("training", "ckpt_path", "global_step"))
+
+
+def is_resuming_training_on(dataset: object) -> bool:
+    loaders = getattr(_trainer(), "train_dataloader", None) if is_resuming_training() else None
+    if not isinstance(loaders, list | tuple):
+        loaders = loaders.values() if isinstance(loaders, dict) else [loaders]
+    return any(getattr(loader, "dataset", None) is dataset for loader in loaders)
+
+
+def steps_an_epoch() -> float | None:
+    """The training steps that the trainer takes of each epoch, if `max_steps` bounds its run."""
+    trainer = _trainer()
+    if getattr(trainer, "max_steps", -1) == -1:
+        return None
+    return getattr(trainer, "num_training_batches", None)
+
+
+def _trainer() -> Any:
+    """Looked for among loaded modules, since Lightning is not a dependency."""
+    for package in _PACKAGES:
+        trainer_class = getattr(sys.modules.get(package), "Trainer", None)
+        frame = inspect.currentframe()
+        while trainer_class and frame and (frame := frame.f_back):
+            is_in_its_module = frame.f_globals.get("__name__") == trainer_class.__module__
+            if is_in_its_module and isinstance(frame.f_locals.get("self"), trainer_class):
+                return frame.f_locals["self"]
+    return None
