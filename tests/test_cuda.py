@@ -1,5 +1,6 @@
 import pytest
 import torch
+from helpers import python
 from torch.utils.data import DataLoader
 
 from daskload.torch import FeatureDropout, Loader, SparseIterableDataset
@@ -26,9 +27,50 @@ def test_the_host_never_waits_for_the_gpu(dataset):
         for batch in Loader(dataset, 50, device="cuda", transform=FeatureDropout()):
             shapes = batch.features, batch.labels, batch.coo_features(), batch.dense_labels()
             shapes += batch.dense_features(columns), *batch.padded_features()
+            shapes += batch.dense_features([0, 1]), batch.to(torch.bfloat16).feature_values
             assert all(tensor.is_cuda for tensor in shapes)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_later_epochs_reserve_no_more_memory(dataset):
+    loader, reserved = Loader(dataset, 500, device="cuda"), []
+    torch.cuda.empty_cache()
+    for _ in range(8):
+        assert sum(map(len, loader)) == 1000
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_rank_opens_no_context_on_another_gpu(dataset):
+    script = f"""
+import torch
+from daskload.torch import Loader
+torch.cuda.set_device(1)
+loader = Loader({dataset.url!r}, 50, device="cuda")
+devices = {{batch.dense_features([0, 1]).device.index for batch in loader}}
+print(devices, torch._C._cuda_hasPrimaryContext(0))
+"""
+    assert python("-c", script).stdout.strip() == "{1} False"
+
+
+def test_a_pinned_batch_is_moved_and_cast_without_a_wait(dataset, source):
+    batch = next(iter(Loader(dataset, 50))).pin_memory()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved = batch.to("cuda", torch.float64)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert moved.feature_values.dtype == torch.float64
+    source.assert_holds(moved)
+
+
+def test_a_batch_stays_on_the_cpu_when_the_gpu_is_the_default(dataset):
+    with torch.device("cuda"):
+        batch = next(iter(Loader(dataset, 50)))
+        assert all(t.is_cpu for t in (batch.features, batch.coo_labels(), batch.dense_labels([0])))
 
 
 def test_dataloader_pins_batches(dataset, source):

@@ -1,0 +1,146 @@
+"""The copy to a GPU, under the stand-in. test_cuda.py has the tests that need a real one."""
+
+import pickle
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from cuda_stand_in import Gpus, MisuseError, Stream
+
+from daskload.torch import FeatureDropout, Loader, RankingMetrics, SparseLinear, transfer
+
+WEIGHTS = np.arange(1.0, 1001)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    # No stream may pass between a stand-in and a real GPU, or another stand-in.
+    for name, value in vars(transfer).items():
+        if hasattr(value, "cache_clear"):
+            monkeypatch.setattr(transfer, name, cache(value.__wrapped__))
+    with Gpus().installed(monkeypatch) as gpus:
+        yield gpus
+
+
+def train_on_the_second_gpu(gpus, dataset, source, device="cuda:1"):
+    """As the second rank of a machine does."""
+    torch.cuda.set_device(1)
+    loader = Loader(dataset, 100, weights=WEIGHTS, device=device)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            results = [(b.row_ids, b.dense_features(), b.weights * 1) for b in loader]
+            assert not gpus.host_waits, "the host waited"
+            for rows, features, weights in results:
+                assert (rows.device.type, features.device) == ("cpu", torch.device("cuda:1"))
+                np.testing.assert_array_equal(
+                    features.cpu(), source.features[rows.numpy()].toarray()
+                )
+                np.testing.assert_allclose(weights.cpu(), 500.5 / (rows + 1), 1e-6)
+            gpus.host_waits.clear()
+    assert gpus.contexts == {1}, "another GPU was touched"
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
+def test_batches_reach_their_gpu_safely_and_touch_no_other(gpus, dataset, source, device):
+    train_on_the_second_gpu(gpus, dataset, source, device)
+
+
+def test_a_loader_for_a_gpu_that_is_not_current_touches_no_other(gpus, dataset):
+    for batch in Loader(dataset, 500, device="cuda:1"):
+        assert batch.dense_features([0, 1]).device == torch.device("cuda:1")
+    assert (gpus.contexts, torch.cuda.current_device()) == ({1}, 0)
+
+
+def test_all_epochs_and_loaders_share_one_side_stream(gpus, dataset):
+    loader = Loader(dataset, 500, device="cuda")
+    for each in (loader, loader, pickle.loads(pickle.dumps(loader))):
+        assert len(list(each)) == 2
+    assert len(gpus.side_streams) == 1
+
+
+def test_the_host_never_waits_for_a_shape_or_a_cast(gpus, dataset, source):
+    columns, chosen = torch.tensor([5, 0]).pin_memory(), []
+    for batch in Loader(dataset, 500, weights=WEIGHTS, device="cuda", transform=FeatureDropout(0)):
+        shapes = batch.features, batch.labels, batch.coo_features(), batch.dense_labels([0, 1])
+        shapes += *batch.padded_features(), batch.to(torch.bfloat16).weights
+        shapes += (batch.dense_features(np.zeros((500, 2), int)),)
+        assert all(tensor.is_cuda for tensor in shapes)
+        chosen.append((batch.row_ids, batch.dense_features(columns)))
+    assert gpus.host_waits == []
+    for rows, values in chosen:
+        np.testing.assert_array_equal(
+            values.cpu(), source.features[rows.numpy()][:, [5, 0]].toarray()
+        )
+
+
+def test_a_pinned_batch_moves_without_a_wait(gpus, dataset, source):
+    batch = next(iter(Loader(dataset, 50, weights=WEIGHTS))).pin_memory()
+    moved = batch.to("cuda:1", torch.float64)
+    assert (moved.weights.device, moved.weights.dtype) == (torch.device("cuda:1"), torch.float64)
+    assert gpus.host_waits == []
+    source.assert_holds(moved.to("cpu"))
+
+
+def test_metrics_stay_on_the_batchs_gpu(gpus, dataset):
+    def measured(device):
+        metrics = RankingMetrics(propensities=np.linspace(0.1, 1, 12))
+        for batch in Loader(dataset, 500, device=device):
+            metrics.update(batch.dense_features()[:, :12], batch)
+        return metrics.compute()
+
+    assert measured("cuda:1") == measured("cpu")
+
+
+def skip(*arguments):
+    pass
+
+
+def one_buffer_for_all(monkeypatch):
+    buffer = torch.empty(2**20, dtype=torch.uint8, pin_memory=True)
+    send = transfer.CudaTransfer.send
+
+    def send_and_reuse(*arguments):
+        sent = send(*arguments)
+        buffer.zero_()
+        return sent
+
+    def allocate(n_bytes):
+        used.append(used[-1] + n_bytes)
+        return buffer[used[-2] : used[-1]], buffer[used[-2] :].data_ptr()
+
+    used = [0]
+    monkeypatch.setattr(transfer, "_allocate_pinned", allocate)
+    monkeypatch.setattr(transfer.CudaTransfer, "send", send_and_reuse)
+
+
+def without_the_threads_device(monkeypatch):
+    torch.cuda.set_device(1)
+    monkeypatch.setattr(torch.cuda, "set_device", skip)
+
+
+@pytest.mark.parametrize(
+    ("mutate", "complaint"),
+    [
+        (lambda patch: patch.setattr(Stream, "wait_event", skip), "before another stream"),
+        (lambda patch: patch.setattr(torch.Tensor, "record_stream", skip), "could be reused"),
+        (lambda patch: patch.setattr(Gpus, "_pin", lambda _, tensor: tensor), "host waited"),
+        (without_the_threads_device, "another GPU"),
+        (one_buffer_for_all, "reused before the copy"),
+    ],
+    ids=["wait_event", "record_stream", "pinning", "set_device", "a new buffer"],
+)
+def test_the_stand_in_notices_what_is_left_out(
+    gpus, dataset, source, monkeypatch, mutate, complaint
+):
+    mutate(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        train_on_the_second_gpu(gpus, dataset, source)
+
+
+def test_the_stand_in_notices_a_wrong_device(gpus, dataset):
+    batch = next(iter(Loader(dataset, 50, device="cuda:1")))
+    with pytest.raises(MisuseError, match="several devices"):
+        SparseLinear(60, 2)(batch)
+    with pytest.raises(MisuseError, match="several devices"):
+        batch.weights * torch.ones(50, device="cuda")
