@@ -16,6 +16,7 @@ import daskload
 from daskload.torch import Loader, SparseBatch
 
 TOP_K = (1, 3, 5)
+LEARNING_RATE = 3e-3
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
@@ -27,7 +28,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--hidden", type=int, default=256)
-    parser.add_argument("--learning-rate", type=float, default=3e-3)
+    parser.add_argument("--learning-rate", type=float, default=LEARNING_RATE)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     return parser
@@ -43,7 +44,7 @@ def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskl
             if train.n_labels is None:
                 raise SystemExit("Error: training needs labels. Pass --train FEATURES LABELS.")
             if args.test:
-                test = _convert(args.test, folder / "test", train.n_features, train.n_labels)
+                test = _convert_test(args.test, folder / "test", train)
             else:
                 train, test = train.split([0.9, 0.1])
         except daskload.DaskloadError as error:
@@ -56,6 +57,19 @@ def _convert(
 ) -> daskload.Dataset:
     labels = files[1:] or None
     return daskload.convert(files[0], dest, labels=labels, n_features=n_features, n_labels=n_labels)
+
+
+def _convert_test(files: list[str], dest: Path, train: daskload.Dataset) -> daskload.Dataset:
+    unlabelled = (
+        f"Error: scoring needs labels, and {files[-1]} has none. Pass --test FEATURES LABELS."
+    )
+    try:
+        test = _convert(files, dest, train.n_features, train.n_labels)
+    except ValueError as error:
+        raise SystemExit(unlabelled if "no labels" in str(error) else f"Error: {error}") from None
+    if not any(labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1)):
+        raise SystemExit(unlabelled)
+    return test
 
 
 def write_demo(folder: Path, n_rows: int = 10_000) -> list[str]:
@@ -86,6 +100,18 @@ def make_model(dataset: daskload.Dataset, hidden: int) -> nn.Module:
         nn.Dropout(0.5),
         nn.Linear(hidden, dataset.n_labels),
     )
+
+
+def seed_step(seed: int, step: int, rank: int) -> None:
+    """Dropout then follows from the step, so a resume on any ranks needs no saved random state."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float | None) -> None:
+    """A checkpoint brings its own rate, which holds unless --learning-rate was passed."""
+    if learning_rate is not None:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
 
 
 def summed_loss(model: nn.Module, batch: SparseBatch) -> Tensor:

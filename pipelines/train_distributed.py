@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc-per-node 3 pipelines/train_distributed.py --data run
 
-Run it again, with any ranks and batch size, and it goes on from its last checkpoint.
+Run it again, with any ranks and batch size, and it goes on from its last checkpoint. With the same
+ones, it ends with the weights of an unbroken run.
 """
 
 import json
@@ -13,7 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import argument_parser, datasets, make_model, precision, summed_loss, write_demo
+from common import (
+    LEARNING_RATE,
+    argument_parser,
+    datasets,
+    make_model,
+    precision,
+    seed_step,
+    set_learning_rate,
+    summed_loss,
+    write_demo,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from daskload.torch import Loader
@@ -23,6 +34,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--log-rows", action="store_true", help="record each step's rows in --data")
+    parser.set_defaults(learning_rate=None)
     args = parser.parse_args()
     if args.data is None:
         parser.error("--data is needed: a folder that all ranks share")
@@ -40,15 +52,17 @@ def main() -> None:
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed + rank)
         model = make_model(train, args.hidden).to(device)
-        optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+        optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
         loader = Loader(train, args.batch_size, seed=args.seed, device=device)
         stateful: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         checkpoint = args.data / "checkpoint.npz"
         step = restore(checkpoint, stateful) if checkpoint.exists() else 0
+        set_learning_rate(optimizer, args.learning_rate)
         parallel = DistributedDataParallel(model)
 
         for epoch in range(loader.epoch, args.epochs):
             for batch in loader:
+                seed_step(args.seed, step, rank)
                 optimizer.zero_grad()
                 (summed_loss(parallel, batch) / args.batch_size).backward()
                 optimizer.step()

@@ -5,36 +5,51 @@ Run it again with the same --data, and it goes on from its last checkpoint, even
 
 import lightning
 import torch
-from common import argument_parser, datasets, make_model, precision, summed_loss
+from common import (
+    LEARNING_RATE,
+    argument_parser,
+    datasets,
+    make_model,
+    precision,
+    seed_step,
+    set_learning_rate,
+    summed_loss,
+)
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from daskload.torch import Loader, SparseBatch
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, model: torch.nn.Module, learning_rate: float) -> None:
+    def __init__(self, model: torch.nn.Module, learning_rate: float | None, seed: int = 0) -> None:
         super().__init__()
         self.model = model
         self.learning_rate = learning_rate
+        self.seed = seed
+
+    def on_train_start(self) -> None:
+        set_learning_rate(self.trainer.optimizers[0], self.learning_rate)
 
     def training_step(self, batch: SparseBatch) -> torch.Tensor:
+        seed_step(self.seed, self.global_step, self.global_rank)
         loss = summed_loss(self.model, batch) / max(len(batch), 1)
         self.log("loss", loss, batch_size=len(batch), prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), self.learning_rate)
+        return torch.optim.Adam(self.parameters(), LEARNING_RATE)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    parser.set_defaults(learning_rate=None)
     args = parser.parse_args()
     if args.data is None:
         parser.error("--data is needed: a folder for the datasets and checkpoints")
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed)
-        module = Classifier(make_model(train, args.hidden), args.learning_rate)
+        module = Classifier(make_model(train, args.hidden), args.learning_rate, args.seed)
         saving = ModelCheckpoint(
             args.data,
             "lightning",
@@ -48,6 +63,7 @@ def main() -> None:
         # Lightning moves each batch to its device; the loader finds the ranks by itself.
         loader = Loader(train, args.batch_size, seed=args.seed)
         trainer.fit(module, loader, ckpt_path=checkpoint if checkpoint.exists() else None)
+        trainer.save_checkpoint(checkpoint)  # the last steps, since the callback last saved
         if trainer.is_global_zero:
             print(precision(module.model.cpu(), test, "cpu"))
 

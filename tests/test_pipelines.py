@@ -1,7 +1,9 @@
 """The scripts in pipelines/, run as a user would run them."""
 
+import importlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -11,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import scipy.io
+import torch
 from helpers import ROOT, flat, free_port, python, row_ids, wait_until
 
 from daskload.torch import Loader
@@ -130,6 +133,53 @@ def test_lightning_resumes_exactly(dataset, tmp_path, monkeypatch, stop):
 def test_the_lightning_script(tmp_path):
     output = python(ROOT / "pipelines/train_lightning.py", "--data", tmp_path, "--epochs", 4).stdout
     assert precision_at_1(output) > 50
+
+
+@pytest.fixture
+def run(source, monkeypatch):
+    """Runs a script in this process, which spares its imports."""
+    monkeypatch.syspath_prepend(ROOT / "pipelines")
+
+    def run(script, *flags):
+        files = ["--train", source.features_path, source.labels_path]
+        arguments = [script, *files, "--device", "cpu", "--hidden", 4, *flags]
+        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+        importlib.import_module(script).main()
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_script_saves_its_last_weights_and_resumes_to_the_same(run, tmp_path):
+    def train(name, *flags):
+        run("train_lightning", "--data", tmp_path / name, "--checkpoint-every", 5, *flags)
+        saved = torch.load(tmp_path / name / "lightning.ckpt", weights_only=True)
+        rate = saved["optimizer_states"][0]["param_groups"][0]["lr"]
+        return saved["global_step"], rate, saved["state_dict"]
+
+    step, rate, weights = train("unbroken", "--epochs", 2, "--learning-rate", 0.01)
+    assert (step, rate) == (16, 0.01)
+    train("resumed", "--epochs", 1, "--learning-rate", 0.01)
+    shutil.copytree(tmp_path / "resumed", tmp_path / "slower")
+    for _ in range(2):  # the second finds nothing to do
+        resumed = train("resumed", "--epochs", 2)
+        torch.testing.assert_close(resumed, (step, rate, weights), rtol=0, atol=0)
+    assert train("slower", "--epochs", 2, "--learning-rate", 0.001)[:2] == (16, 0.001)
+
+
+@pytest.mark.parametrize("script", ["train", "train_lightning", "train_tfidf"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("X.mtx", "%%MatrixMarket matrix coordinate real general\n1 60 1\n1 1 1\n"),
+        ("X.svm", " 1:0.5 3:1\n"),
+    ],
+    ids=["no labels", "empty labels"],
+)
+def test_an_unlabelled_test_set_is_refused_before_training(run, tmp_path, script, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match=f"{name} has none. Pass --test FEATURES LABELS"):
+        run(script, "--data", tmp_path, "--test", tmp_path / name)
 
 
 def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path):
