@@ -1,13 +1,16 @@
 """Layers, losses and metrics, against dense computations."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
-from helpers import python
+from helpers import ROOT, python, random_matrix
 from sklearn.metrics import ndcg_score
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
 
+import daskload
 from daskload.torch import (
     Loader,
     RankingMetrics,
@@ -112,6 +115,49 @@ if rank == 0:
     print(results)
 """
     assert python("-c", script).stdout.splitlines()[-1] == str(measured(Loader(dataset, 50)))
+
+
+def test_metrics_ignore_the_default_device(dataset):
+    expected = measured(Loader(dataset, 500))
+    with torch.device("meta"):
+        assert measured(Loader(dataset, 500)) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool])
+def test_a_matrix_of_0_and_1_is_not_taken_for_label_ids(batch, dtype):
+    marks, metrics = batch.dense_labels().to(dtype), RankingMetrics([1])
+    with pytest.raises(ValueError, match=r"0 and 1.*float scores.*integer label ids"):
+        metrics.update(marks, batch)
+    metrics.update(marks.float(), batch)
+    assert metrics.compute()["precision@1"] == marks.any(1).sum().item() / 50
+
+
+def test_lists_of_ids_of_any_width_are_scored():
+    for ids, n_labels in [([[1, 0, 0]], 4), ([[2, 1, 1, 1]], 4), ([[1, 0]], 2)]:
+        metrics = RankingMetrics([2])
+        metrics.update(torch.tensor(ids), torch.eye(n_labels)[1:2])
+        assert metrics.compute()["recall@2"] == 1
+    for ids in ([1], [[1, 0], [1, 0]]):
+        with pytest.raises(ValueError, match=r"float scores.*integer label ids"):
+            metrics.update(torch.tensor(ids), torch.eye(2)[1:2])
+
+
+def test_the_manual_scores_against_the_sources_labels(source, tmp_path, monkeypatch):
+    labels = random_matrix(1000, 400, per_row=3, seed=5).sign()  # most of them rare
+    daskload.convert(source.features, tmp_path / "data/train", labels=labels)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    page, names = (ROOT / "docs/preprocessing.md").read_text(), {}
+    examples = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    exec("\n".join(text for text in examples if "to_dask" not in text), names)  # that one is slow
+    train, valid = names["train"], names["valid"]
+    assert 5 < train.n_labels < 200
+    (batch,) = Loader(valid, len(valid))
+    best = train.source_labels[names["last"](names["first"](batch)).topk(5).indices]
+    truth = labels.toarray()[batch.row_ids]
+    recall = np.take_along_axis(truth, best, 1).sum(1) / np.maximum(truth.sum(1), 1)
+    assert names["metrics"].compute()["recall@5"] == pytest.approx(recall.mean())
+    assert recall.mean() > 0
 
 
 def test_a_repeated_prediction_counts_once_and_propensities_must_fit():

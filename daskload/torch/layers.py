@@ -1,16 +1,39 @@
 """Layers and losses for very many features and labels."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from daskload.stream.ranks import process_group
 from daskload.torch.batch import SparseBatch, labels_of, matrices_of
 from daskload.torch.matrix import Matrix
 
 
-class SparseLinear(nn.Module):
+class _SparseGradients(nn.Module):
+    """A layer whose sparse gradients `DistributedDataParallel` knows to expect.
+
+    It expects them only of a parameter that it first meets in a sparse `nn.Embedding`. So in a
+    process group the layer lists one before itself, under its own name and with its own
+    parameters. That is no submodule, so names, order and `state_dict` are the same.
+    """
+
+    sparse: bool
+    _sparse_parameters: tuple[str, ...]
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if self.sparse and remove_duplicate and self not in (memo or ()) and process_group():
+            embedding = nn.Embedding(0, 0, sparse=True, device="meta").train(self.training)
+            embedding._parameters = {n: self._parameters.get(n) for n in self._sparse_parameters}
+            yield prefix, embedding
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+
+
+class SparseLinear(_SparseGradients):
     """`nn.Linear` for a `SparseBatch` or a CSR tensor, at a cost that follows the entries.
 
     Args:
@@ -22,6 +45,8 @@ class SparseLinear(nn.Module):
     Attributes:
         weight: Of shape (in_features, out_features), the transpose of `nn.Linear`'s.
     """
+
+    _sparse_parameters = ("weight",)
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *, sparse: bool = False
@@ -76,7 +101,7 @@ def sparse_bce_with_logits(
     )
 
 
-class SampledOutput(nn.Module):
+class SampledOutput(_SparseGradients):
     """An output layer for more labels than a step can score.
 
     Called with a batch's labels it gives an unbiased estimate of `sparse_bce_with_logits`: every
@@ -89,6 +114,8 @@ class SampledOutput(nn.Module):
         n_negatives: The size of that sample.
         sparse: Give the parameters sparse gradients, for `torch.optim.SparseAdam` or SGD.
     """
+
+    _sparse_parameters = ("weight", "bias")
 
     def __init__(
         self, in_features: int, n_labels: int, n_negatives: int = 1024, *, sparse: bool = False
@@ -107,6 +134,9 @@ class SampledOutput(nn.Module):
         row_weights: Tensor | None = None,
         reduction: str = "mean",
     ) -> Tensor:
+        if labels is None and self.sparse and self.training and process_group():
+            # DistributedDataParallel has been told to expect sparse gradients.
+            return self._logits(hidden, torch.arange(len(self.weight), device=hidden.device))
         if labels is None:
             return functional.linear(hidden, self.weight, self.bias[:, 0])
         matrix, n_labels = label_matrix(labels), len(self.weight)
@@ -115,11 +145,7 @@ class SampledOutput(nn.Module):
         present, places = matrix.indices.long().unique(return_inverse=True)
         sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
         stands_for = ~torch.isin(sampled, present) * (n_labels / self.n_negatives)
-        scored = torch.cat([present, sampled])
-        weight, bias = (
-            functional.embedding(scored, p, sparse=self.sparse) for p in (self.weight, self.bias)
-        )
-        losses = _losses(functional.linear(hidden, weight, bias[:, 0]), matrix, places)
+        losses = _losses(self._logits(hidden, torch.cat([present, sampled])), matrix, places)
         losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
         return _reduced(losses, row_weights, reduction, len(hidden) * n_labels)
 
@@ -128,13 +154,19 @@ class SampledOutput(nn.Module):
         """Each row's `k` best logits and their labels, scoring a slice of the labels at a time."""
         step, scores, labels = max(2**24 // max(len(hidden), 1), k), [], []
         for first in range(0, len(self.weight), step):
-            own = slice(first, first + step)
-            logits = functional.linear(hidden, self.weight[own], self.bias[own, 0])
+            scored = slice(first, first + step)
+            logits = functional.linear(hidden, self.weight[scored], self.bias[scored, 0])
             best = logits.topk(min(k, logits.shape[1]))
             scores.append(best.values)
             labels.append(best.indices + first)
         best = torch.cat(scores, 1).topk(min(k, len(self.weight)))
         return best.values, torch.cat(labels, 1).gather(1, best.indices)
+
+    def _logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        weight, bias = (
+            functional.embedding(labels, p, sparse=self.sparse) for p in (self.weight, self.bias)
+        )
+        return functional.linear(hidden, weight, bias[:, 0])
 
 
 def label_matrix(labels: SparseBatch | Tensor) -> Matrix:
