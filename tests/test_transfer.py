@@ -59,11 +59,11 @@ def test_all_epochs_and_loaders_share_one_side_stream(gpus, dataset):
     assert len(gpus.side_streams) == 1
 
 
-def test_the_host_never_waits_for_a_shape_or_a_cast(gpus, dataset, source):
+def test_the_host_never_waits_for_a_shape(gpus, dataset, source):
     columns, chosen = torch.tensor([5, 0]).pin_memory(), []
     for batch in Loader(dataset, 500, weights=WEIGHTS, device="cuda", transform=FeatureDropout(0)):
         shapes = batch.features, batch.labels, batch.coo_features(), batch.dense_labels([0, 1])
-        shapes += *batch.padded_features(), batch.to(torch.bfloat16).weights
+        shapes += batch.padded_features()
         shapes += (batch.dense_features(np.zeros((500, 2), int)),)
         assert all(tensor.is_cuda for tensor in shapes)
         chosen.append((batch.row_ids, batch.dense_features(columns)))
@@ -74,7 +74,7 @@ def test_the_host_never_waits_for_a_shape_or_a_cast(gpus, dataset, source):
         )
 
 
-def test_a_pinned_batch_moves_without_a_wait(gpus, dataset, source):
+def test_a_pinned_batch_is_moved_and_cast_without_a_wait(gpus, dataset, source):
     batch = next(iter(Loader(dataset, 50, weights=WEIGHTS))).pin_memory()
     moved = batch.to("cuda:1", torch.float64)
     assert (moved.weights.device, moved.weights.dtype) == (torch.device("cuda:1"), torch.float64)

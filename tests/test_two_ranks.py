@@ -231,5 +231,5 @@ def resume_the_pipeline(rank, dataset, folder, files):
 
 def test_the_distributed_pipeline_resumes_to_the_same_weights(on_ranks, source):
     (unbroken, resumed, faster), _ = on_ranks(resume_the_pipeline, source[2:])
+    assert [arrays == unbroken for arrays in resumed] == [True, True]
     assert '"lr": 0.5' in faster["states"]
-    assert resumed == [unbroken] * 2
