@@ -43,7 +43,8 @@ def assert_alone_and_whole(storage, source, folder):
     dataset = daskload.open_dataset(f"{storage.url}/out")
     dataset.verify()
     source.assert_stored_in(dataset)
-    assert {name for name in storage.files("out") if name[:5] != "part-"} == {"_manifest.json"}
+    others = {name for name in storage.files("out") if not name.startswith(("part-", "_steps-"))}
+    assert others == {"_manifest.json"}
     assert sorted(pd.read_parquet(storage.get("out", folder)).row_id) == list(range(1000))
 
 
