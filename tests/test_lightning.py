@@ -141,6 +141,25 @@ EVERY_STEP = {"every_n_train_steps": 1}
 EPOCH_END, VALIDATION_END = ({"save_on_train_epoch_end": flag} for flag in (True, False))
 
 
+@pytest.mark.parametrize("batch_size", [100, 450, 1000])
+@pytest.mark.parametrize(
+    ("when", "step"), [(EVERY_STEP, 2), (EVERY_STEP, 5), (EPOCH_END, 5), (VALIDATION_END, 5)]
+)
+def test_a_resume_with_other_steps_loses_no_row_and_no_validation(
+    dataset, tmp_path, when, step, batch_size
+):
+    def fit(batch_size, *callbacks, path=None):
+        model, run = Model(), trainer(*callbacks, max_epochs=2, num_sanity_val_steps=0)
+        run.fit(model, Loader(dataset, batch_size), Loader(dataset, 1000), ckpt_path=path)
+        return model
+
+    seen = flat(fit(200, saving(tmp_path, **when)).trained[:step])
+    resumed = fit(batch_size, path=tmp_path / f"{step}.ckpt")
+    rows = seen + flat(resumed.trained)
+    assert sorted(rows[:1000]) == sorted(rows[1000:]) == EVERY_ROW
+    assert len(resumed.passes) == len(fit(200, path=tmp_path / f"{step}.ckpt").passes)
+
+
 @pytest.mark.parametrize(
     ("limits", "validates", "when"),
     [

@@ -16,7 +16,12 @@ from daskload.store.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.stream import BUFFER_BYTES, Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch, checked_transform, collate_on_cpu
-from daskload.torch.trainer import is_overfitting, is_resuming_training, steps_an_epoch
+from daskload.torch.trainer import (
+    is_overfitting,
+    is_resuming_training,
+    recount_steps,
+    steps_an_epoch,
+)
 from daskload.torch.transfer import CudaTransfer
 
 
@@ -103,6 +108,8 @@ class Loader(Epochs[SparseBatch]):
         numbers, n_steps = self._epoch_numbers, steps_an_epoch()
         numbers.n_doubtful -= 1
         gap = epoch - numbers.ahead - self.epoch if numbers.n_doubtful >= 0 else 0
+        if numbers.n_doubtful == 1 and gap <= 0:  # the first epoch after the resume
+            recount_steps(len(self), self._n_steps_into_epoch() if self._position() else None)
         if gap == -1 and self._position() is None:
             return None  # saved in validation: it only winds up an epoch whose batches are done
         if gap > 0 and n_steps is not None:

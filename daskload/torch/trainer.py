@@ -1,12 +1,13 @@
 """What Lightning's `Trainer` is doing, if it is the caller.
 
 Lightning casts only tensors, unshuffles only a `DataLoader`, and tells a dataset nothing. So the
-trainer is found on the call stack, and its public attributes are read. Without one, or without
+trainer is found on the call stack, and its attributes are read. Without one, or without
 an attribute, each answer is the one that holds outside Lightning.
 """
 
 import inspect
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,6 +43,19 @@ def steps_an_epoch() -> float | None:
     if getattr(trainer, "max_steps", -1) == -1:
         return None
     return getattr(trainer, "num_training_batches", None)
+
+
+def recount_steps(n_steps: int, n_done: int | None) -> None:
+    """Restate how far the trainer is into its epoch, now that an epoch may have other steps.
+
+    It ends an epoch, and validates, by its own count. `n_done` is None if the epoch is over.
+    """
+    trainer = _trainer()
+    with suppress(AttributeError):
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if trainer.num_training_batches == n_steps and progress.is_last_batch == (n_done is None):
+            counts = progress.current
+            counts.increment_by((n_steps if n_done is None else n_done) - counts.ready)
 
 
 def _trainer() -> Any:
