@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -75,7 +76,78 @@ def test_a_reader_finds_a_whole_dataset_at_every_step_of_an_overwrite(
         is_new = not (copy / "_manifest.json").exists() or copy == copies[-1]
         source.convert(f"plain://{copy}", seed=1, overwrite=not is_new).verify()
         assert len(pd.read_parquet(copy)) == 1000
-        assert (copy / "_manifest.json").exists()
+        source.convert(f"plain://{copy}", overwrite=True)
+        assert_clean(daskload.open_dataset(copy), source)
+
+
+def test_a_rerun_with_nothing_to_do_leaves_a_writers_manifest_alone(source, tmp_path):
+    """Without a lock, it cannot tell a writer that was killed from one between its two steps."""
+    source.convert(url := f"plain://{tmp_path}")
+    (tmp_path / "_manifest.json").rename(tmp_path / "._manifest.json.next")
+    before = snapshot(tmp_path)
+    source.assert_stored_in(source.convert(url))
+    assert snapshot(tmp_path) == before
+
+
+def test_a_manifest_cut_short_on_its_way_still_marks_a_dataset(source, tmp_path, monkeypatch):
+    view, cat_file, calls = source.convert(tmp_path).select([1, 2, 3]), Plain.cat_file, count()
+    monkeypatch.setattr(Plain, "cat_file", lambda *a: cat_file(*a)[: None if next(calls) else 9])
+    with pytest.raises(daskload.DatasetError, match="would lose its other rows"):
+        daskload.transform(view, f"plain://{tmp_path}", [], overwrite=True)
+
+
+def test_a_move_that_was_given_up_does_not_undo_its_retry(tmp_path, monkeypatch):
+    def stall_once(fs, path):
+        if not next(calls):
+            second_try_began.wait()
+            time.sleep(0.3)
+        rm_file(fs, path)
+
+    rm_file, calls, second_try_began = Plain.rm_file, count(), threading.Event()
+    monkeypatch.setattr(Plain, "rm_file", stall_once)
+    monkeypatch.setattr("daskload.store.retrying.pause", lambda _: second_try_began.set())
+    monkeypatch.setattr("daskload.store.retrying.SILENCE_SECONDS", 0.25)
+    monkeypatch.setattr("daskload.store.retrying._SLOWEST_BYTES_PER_SECOND", 10**9)
+    (tmp_path / "new").write_text("new")
+    folder = Location.parse(f"plain://{tmp_path}")
+    (folder / "new").move_to(folder / "record")
+    wait_until(lambda: all(thread.name != "daskload-request" for thread in threading.enumerate()))
+    assert snapshot(tmp_path) == {"record": b"new"}
+
+
+def test_an_export_that_cannot_be_undone_keeps_the_old_files(
+    dataset, tmp_path, monkeypatch, caplog
+):
+    def fail_from_the_third(file, target):
+        if next(calls) >= 2:
+            raise daskload.DatasetError("The storage is gone.")
+        move_to(file, target)
+
+    daskload.export(dataset, tmp_path, "mtx")
+    before, move_to, calls = snapshot(tmp_path), Location.move_to, count()
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "move_to", fail_from_the_third)
+        for _ in range(2):
+            with pytest.raises(daskload.DatasetError, match="is gone"):
+                daskload.export(dataset.select([1]), tmp_path, "mtx", overwrite=True)
+            assert {before["features.mtx"], before["labels.mtx"]} < {*snapshot(tmp_path).values()}
+    assert "_daskload_export" in caplog.text
+    daskload.export(dataset, tmp_path, "mtx")
+    assert snapshot(tmp_path) == before
+
+
+def test_an_export_spares_files_behind_a_link(dataset, tmp_path):
+    for name in ("out", "mine"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "mine/zarr.json").write_text("mine")
+    (tmp_path / "out/X").symlink_to(tmp_path / "mine")
+    with pytest.raises(daskload.DatasetError, match="is in the way"):
+        daskload.export(dataset, tmp_path / "out", "zarr")
+    assert snapshot(tmp_path / "mine") == {"zarr.json": b"mine"}
+
+
+def test_an_asynchronous_filesystem_may_have_folders(source, tmp_path):
+    source.convert(f"dir://new::file://{tmp_path}").verify()
 
 
 def test_other_readers_see_only_the_old_rows_after_a_killed_overwrite(source, tmp_path):

@@ -9,6 +9,7 @@ import sys
 import time
 from email.utils import formatdate
 
+import anndata
 import pytest
 import requests
 from botocore.exceptions import ClientError, EndpointConnectionError
@@ -18,6 +19,8 @@ from s3fs.errors import translate_boto_error
 from servers import WebHdfs, serving
 
 import daskload
+
+ROOT_FILES = ("zarr.json", ".zgroup")
 
 
 def convert(web, dest):
@@ -90,6 +93,33 @@ def test_bytes_spoilt_on_their_way_are_fetched_again(web, source, fault):
     seen = set()
     web.fault = lambda path: None if path in seen else seen.add(path) or fault
     source.assert_stored_in(daskload.open_dataset(f"http://{web.address}/data"))
+
+
+@pytest.mark.filterwarnings("ignore:Writing zarr v2")
+def test_a_zarr_chunk_cut_short_is_fetched_again(web, source, tmp_path):
+    anndata.AnnData(source.features).write_zarr(web.root / "cells.zarr")
+    root = next(path.name for path in web.root.glob("cells.zarr/*") if path.name in ROOT_FILES)
+    asked = []
+    web.fault = lambda path: (
+        "cut"
+        if asked.append(path) or (asked.count(path) <= 2 and "/X/data/" in path and path[-1] == "0")
+        else None
+    )
+    url = f"http://{web.address}/cells.zarr/{root}"
+    assert_same(
+        daskload.convert(url, tmp_path / "out", format="anndata").to_scipy()[0], source.features
+    )
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:99], lambda data: data[::-1]])
+def test_a_spoilt_copy_in_an_addresss_cache_is_a_miss(web, source, tmp_path, damage):
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}}
+    rows = daskload.open_dataset(f"simplecache::http://{web.address}/data", storage_options=options)
+    rows.to_scipy()
+    for copy in (copies := list(tmp_path.glob("cache/*"))):
+        copy.write_bytes(damage(copy.read_bytes()))
+    source.assert_stored_in(rows)
+    assert copies
 
 
 @pytest.mark.parametrize("name", ["_manifest", "part-"])
@@ -167,6 +197,7 @@ PASSING = [
     EndpointConnectionError(endpoint_url="nowhere"),
     hadoop_error("hdfs.server.namenode.SafeModeException"),
     OSError(255, "Opening HDFS file failed"),
+    OSError(30, "Read-only file system"),  # libhdfs, in safe mode
     ConnectionRefusedError(),
 ]
 

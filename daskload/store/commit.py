@@ -39,7 +39,7 @@ def new_token() -> str:
 
 def read_token(file: Location) -> str | None:
     with suppress(MissingFileError):
-        return file.read(lambda data: len(data) == 16).decode(errors="replace")
+        return file.read(lambda data: len(data) == 16, expected_bytes=16).decode(errors="replace")
     return None
 
 
@@ -125,13 +125,6 @@ def read_published(record: Location, is_sound: Callable[[bytes], bool] | None = 
     return record.read(is_sound)  # it may have been renamed between the two
 
 
-def settle(record: Location) -> None:
-    """Finish the replacement of a writer that was killed with the record missing."""
-    if not record.exists():
-        with suppress(MissingFileError):
-            _successor(record).move_to(record)
-
-
 def successor_name(name: str) -> str:
     return f".{name}.next"
 
@@ -161,14 +154,16 @@ def _replace(record: Location, content: bytes) -> None:
     if record.kind.replaces_in_one_step:
         record.write(content)
     else:
-        settle(record)
+        if not record.exists():  # a writer was killed before it had renamed the successor
+            with suppress(MissingFileError):
+                _successor(record).move_to(record)
         _successor(record).write(content)
         _successor(record).move_to(record)
 
 
 def _published_or_none(record: Location) -> bytes | None:
     with suppress(MissingFileError):
-        return read_published(record)
+        return read_published(record, lambda _: False)  # so it must come the same way twice
     return None
 
 

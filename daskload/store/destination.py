@@ -23,7 +23,6 @@ from daskload.store.commit import (
     commit,
     new_token,
     read_token,
-    settle,
     successor_name,
 )
 from daskload.store.failures import DiskFullError, StorageError, UnavailableError
@@ -170,7 +169,6 @@ class Destination:
 
     def _tidy(self, existing: Manifest) -> None:
         """Finish for a writer that was killed after it had published."""
-        settle(self.folder / MANIFEST_NAME)
         leftovers = self._leftovers(existing, set(self.folder.names()))
         if self._is_locked and leftovers:
             self._take_claim()

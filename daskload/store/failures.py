@@ -82,8 +82,17 @@ _PASSING_NAMES = {
     *("IncompleteRead", "TransportError"),  # http.client, httpx
 }
 _PASSING_TEXTS = ("DataTransferError", "BlocksNotFound", "IOError(")  # hdfs-native's RuntimeError
-# Many clients give a bare OSError for any trouble in transit, libhdfs with the number 255.
-_PASSING_NUMBERS = (None, 255, errno.EIO, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH)
+# Many clients give a bare OSError for any trouble in transit. libhdfs numbers it 255, and calls
+# safe mode EROFS.
+_PASSING_NUMBERS = (
+    None,
+    255,
+    errno.EIO,
+    errno.EBUSY,
+    errno.EROFS,
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
+)
 
 
 def kind_of(error: BaseException, *, is_remote: bool = True) -> Kind:
@@ -107,7 +116,10 @@ def kind_of(error: BaseException, *, is_remote: bool = True) -> Kind:
 def storage_error(kind: Kind, failed: str, error: BaseException, reason: str) -> StorageError:
     """`failed` says what was tried, and `reason` what the library said."""
     if kind is Kind.MISSING:
-        reason = reason if isinstance(error, EndOfFileError) else "there is no such file or folder"
+        if "NoSuchBucket" in reason:
+            reason = "there is no such bucket. Create it first, or check its name and the endpoint"
+        elif not isinstance(error, EndOfFileError):
+            reason = "there is no such file or folder"
         return MissingFileError(f"{failed}: {reason}.")
     if kind is Kind.FULL:
         return DiskFullError(

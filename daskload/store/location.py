@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -75,6 +76,10 @@ class Location:
         return Local if self.is_local else filesystem_for(addresses.protocol_of(self._target[0]))
 
     @property
+    def names_a_cache(self) -> bool:
+        return "::" in self.url and addresses.without_caches(self.url, {})[0] != self.url
+
+    @property
     def is_web(self) -> bool:
         return self.path.startswith(("http://", "https://"))
 
@@ -125,7 +130,9 @@ class Location:
         if self.is_web:
             self._request("read", lambda fs: fs.require_ranges(self.path))
 
-    def read(self, is_sound: Callable[[bytes], bool] | None = None) -> bytes:
+    def read(
+        self, is_sound: Callable[[bytes], bool] | None = None, expected_bytes: int = _UNKNOWN_BYTES
+    ) -> bytes:
         """The whole file. If it comes back unsound, the fault is the file's and not the way's."""
 
         def fetch(fs: Filesystem) -> bytes:
@@ -136,7 +143,7 @@ class Location:
                     raise ConnectionError("it was cut short or changed on its way")
             return data
 
-        return self._request("read", fetch, _UNKNOWN_BYTES)
+        return self._request("read", fetch, expected_bytes)
 
     def read_into(
         self, buffer: Any, start: int, is_sound: Callable[[Any], bool] = lambda _: True
@@ -228,11 +235,22 @@ class Location:
 
     def move_to(self, target: Location) -> None:
         """It is no error if that has been done: an answer can be lost, and a writer killed."""
+        # A try that was given up may still be running, and must not undo what a later one did.
+        turn, is_over = threading.Lock(), threading.Event()
+
+        def move(fs: Filesystem) -> None:
+            with turn:
+                if not is_over.is_set():
+                    fs.move(self.path, target.path)
+                    is_over.set()
+
         try:
-            self._request("move", lambda fs: fs.move(self.path, target.path), _UNKNOWN_BYTES)
+            self._request("move", move, _UNKNOWN_BYTES)
         except MissingFileError:
             if self.exists() or not target.exists():
                 raise
+        finally:
+            is_over.set()
 
     def make_folder(self) -> None:
         if self.kind.has_folders:
@@ -316,6 +334,8 @@ class Location:
         try:
             if not self.kind.is_remote:
                 return request()
+            if self.is_cached:  # any fault is a miss
+                return self._once(request, n_bytes)
             return with_retries(
                 partial(self._once, request, n_bytes),
                 lambda error: f"Cannot {verb} {self}: {self.scrubbed(error)}",

@@ -43,7 +43,7 @@ def as_dataset_error(error: StorageError) -> DatasetError:
 
 def is_dataset(folder: Location) -> bool:
     with suppress(MissingFileError, ValueError):
-        body = json.loads(read_published(folder / MANIFEST_NAME))
+        body = json.loads(read_published(folder / MANIFEST_NAME, _has_its_checksum))
         return isinstance(body, dict) and body.get("format") == "daskload"
     return False
 

@@ -21,6 +21,9 @@ def with_places(origin: Origin) -> Origin:
 
 def difference(old: Origin, new: Origin) -> str | None:
     """The first thing in which two origins differ."""
+    had, has = ({source["role"] for source in origin["sources"]} for origin in (old, new))
+    if "labels" in had ^ has:
+        return f"it was made {'with' if 'labels' in had else 'without'} labels="
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if old["options"].get(name) != new["options"].get(name):
             was, now = (

@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -175,8 +175,16 @@ class Store:
 
     def _fetch(self, part: Part, extent: Extent) -> pa.Buffer:
         data = pa.allocate_buffer(extent.stop - extent.start)
-        file = replace(self.folder / part.name, is_cached=True)  # a part never changes
-        if not file.read_into(data, extent.start, lambda read: crc32(read) == extent.crc32):
+        file = self.folder / part.name
+
+        def fill(file: Location) -> bool:
+            return file.read_into(data, extent.start, lambda read: crc32(read) == extent.crc32)
+
+        if file.names_a_cache:  # a part never changes, so a copy will do if it is sound
+            with suppress(StorageError):
+                if fill(replace(file, is_cached=True)):
+                    return data
+        if not fill(file):
             raise ValueError(f"bytes {extent.start:,} to {extent.stop:,} fail their checksum")
         return data
 

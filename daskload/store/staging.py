@@ -5,6 +5,7 @@ Their names are fixed, so the old ones leave before the new ones come: the two a
 """
 
 import json
+import logging
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,26 +22,23 @@ from daskload.store.retrying import cleaning_up
 
 _STAGE_NAME = "_daskload_export"
 
+logger = logging.getLogger("daskload")
+
 
 class Staging:
     def __init__(self, folder: Location, record: str) -> None:
         self._folder, self._record, self._stage = folder, folder / record, folder / _STAGE_NAME
-        self._old_names: list[str] = []
-        self.is_finished = False
-        with suppress(MissingFileError):
-            listed = _decode(read_published(self._record, lambda data: _decode(data) is not None))
-            if listed is None:
-                raise DatasetError(
-                    f"{self._record} is damaged, so the files of the earlier export are unknown. "
-                    "Remove it and them, or choose another destination."
-                )
-            self.is_finished = isinstance(listed, list)
-            self._old_names = listed if self.is_finished else listed["unfinished"]
+        listed = self._listed()
+        self.is_finished = isinstance(listed, list)
+        self._old_names: list[str] = (
+            listed["unfinished"] if isinstance(listed, dict) else listed or []
+        )
 
     def start(self) -> Run:
         """The run's `folder` takes the finished files, and its `scratch` any others."""
         run_id, claim = new_token(), Claim.take(self._folder)
-        self._stage.remove(recursive=True)
+        if not self._is_half_moved():
+            self._stage.remove(recursive=True)
         run = Run(run_id, self._stage / f"{run_id}-files", self._stage / f"{run_id}-scratch", claim)
         run.scratch.make_folder()
         return run
@@ -69,15 +67,37 @@ class Staging:
 
     def clean_up(self, run: Run) -> None:
         run.claim.release()
-        if not run.claim.holder():
+        if run.claim.holder():
+            return
+        if not self._is_half_moved():
             self._stage.remove(recursive=True)
+            return
+        logger.warning(
+            "The export in %s is unfinished; run it again. Until then, any files of the earlier "
+            "one that are missing lie under %s.",
+            *(self._folder, self._stage),
+        )
+        run.folder.remove(recursive=True)
+
+    def _is_half_moved(self) -> bool:
+        return isinstance(self._listed(), dict)
+
+    def _listed(self) -> Any:
+        try:
+            listed = _decode(read_published(self._record, lambda data: _decode(data) is not None))
+        except MissingFileError:
+            return None
+        if listed is None:
+            raise DatasetError(
+                f"{self._record} is damaged, so the files of the earlier export are unknown. "
+                "Remove it and them, or choose another destination."
+            )
+        return listed
 
     def _present(self, names: list[str]) -> set[str]:
-        """Those of the names that exist. Other folders are not looked into."""
-        steps = {step for name in names for step in name.split("/")}
-        entries = self._folder.walk(skip=lambda name: name not in steps)
-        found = (entry.location.path.removeprefix(self._folder.path) for entry in entries)
-        return {path.lstrip("/") for path in found} & set(names)
+        folders = {posixpath.dirname(name) for name in names}
+        listings = {f: (self._folder / f if f else self._folder).names() for f in folders}
+        return {posixpath.join(f, n) for f, inner in listings.items() for n in inner} & set(names)
 
 
 @contextmanager

@@ -49,10 +49,10 @@ class _Store(Store):  # type: ignore[misc]
 
     def _read(self, key: str, byte_range: Any) -> bytes:
         file = self._folder / key
+        n_bytes = file.stamp().n_bytes  # without it, an answer cut short would pass for damage
         if byte_range is None:
-            return file.read()
-        n_bytes = file.stamp().n_bytes
-        if hasattr(byte_range, "suffix"):
+            start, stop = 0, n_bytes
+        elif hasattr(byte_range, "suffix"):
             start, stop = max(n_bytes - byte_range.suffix, 0), n_bytes
         elif hasattr(byte_range, "offset"):
             start, stop = byte_range.offset, n_bytes
