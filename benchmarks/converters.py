@@ -169,10 +169,10 @@ def parse_only(reader: str, path: str) -> dict[str, Any]:
     import numpy as np
     import scipy.io  # noqa: F401
 
-    from daskload.formats.common.base import Reading, ReadOptions
-    from daskload.formats.common.text import SourceFile
-    from daskload.formats.mtx import open_files
-    from daskload.store.location import Location
+    from daskload.sources.interface import Reading, ReadOptions
+    from daskload.sources.text.files import SourceFile
+    from daskload.sources.formats.mtx.reader import open_files
+    from daskload.storage.location import Location
 
     def ours() -> Any:
         file = SourceFile(location := Location.parse(path), location.stamp())

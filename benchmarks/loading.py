@@ -9,8 +9,8 @@ from benchmarks import harness
 from benchmarks.harness import Results, Run
 from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.store.location import Location
-from daskload.store.reader import Store
+from daskload.storage.location import Location
+from daskload.segments.stored.segment import StoredSegment
 from daskload.stream.stream import BUFFER_BYTES
 
 OURS = {
@@ -44,7 +44,7 @@ def contest(name: str, files: Files, check: bool) -> Run:
 def _contestant(name: str, files: Files, args: Namespace) -> Callable[[bool], Run]:
     if name in OURS:
         return partial(contest, name, files)
-    decoded_bytes = int(Store.open(Location.parse(files.dataset())).group_bytes.sum())
+    decoded_bytes = int(StoredSegment.open(Location.parse(files.dataset())).group_bytes.sum())
     return tuned(name, files, BUFFER_BYTES * files.workload.n_rows // decoded_bytes, args)
 
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from servers import Files, serving
 
 import daskload
-from daskload.store.location import Location
+from daskload.storage.location import Location
 
 # Before anything imports an AWS client: dummy keys, and no looking elsewhere for real ones.
 OUTER_ENVIRONMENT = dict(os.environ)
@@ -95,8 +95,8 @@ def outer_environment():
 @pytest.fixture
 def impatient(monkeypatch):
     """Passing faults are given up on after a second, and silence after half of one."""
-    monkeypatch.setattr("daskload.store.retrying.PATIENCE_SECONDS", 1)
-    monkeypatch.setattr("daskload.store.retrying.SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("daskload.storage.retrying.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("daskload.storage.retrying.SILENCE_SECONDS", 0.5)
 
 
 @pytest.fixture

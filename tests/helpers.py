@@ -152,7 +152,7 @@ def signalled(word, nth, name="SIGKILL", method="write"):
     """Code that sends its process a signal after the nth file with this word in its name."""
     return f"""
 import itertools, os, signal
-from daskload.store.location import Location
+from daskload.storage.location import Location
 write, count = Location.{method}, itertools.count(1)
 def write_then_die(file, *pieces, **keywords):
     write(file, *pieces, **keywords)

@@ -12,10 +12,10 @@ from distributed import WorkerPlugin
 from helpers import stored_order, wait_until
 
 import daskload
-from daskload.core.arrays import GIB, MIB
-from daskload.preprocess.estimate import passes_and_parts
-from daskload.preprocess.plan import MAX_FAN_OUT, TASK_MEMORY_FACTOR, Grid, Sizes
-from daskload.preprocess.runner import Task, running
+from daskload.support.arrays import GIB, MIB
+from daskload.jobs.convert.estimate import passes_and_parts
+from daskload.jobs.sort.plan import MAX_FAN_OUT, TASK_MEMORY_FACTOR, Grid, Sizes
+from daskload.runtime.runner import Task, running
 
 
 @pytest.mark.parametrize("word", ["parse-", "part-"])
@@ -24,7 +24,7 @@ def test_a_worker_killed_in_either_pass(source, dataset, client, tmp_path, word)
 
     class DieOnce(WorkerPlugin):
         def setup(self, worker):
-            from daskload.store.location import Location
+            from daskload.storage.location import Location
 
             write = Location.write
 
@@ -114,14 +114,14 @@ def test_a_worker_that_dies_or_freezes_during_the_probe(
     source, client, tmp_path, monkeypatch, fate
 ):
     def fail_when_probed():
-        from daskload.preprocess import probe
+        from daskload.runtime import probe
 
         probe.build = lambda: os.kill(os.getpid(), getattr(signal, fate))
         return os.getpid()
 
-    monkeypatch.setattr("daskload.preprocess.probe._ANSWER_SECONDS", 8, raising=False)
+    monkeypatch.setattr("daskload.runtime.probe._ANSWER_SECONDS", 8, raising=False)
     client.wait_for_workers(2)
-    client.run(lambda: __import__("daskload.preprocess.probe") and None)
+    client.run(lambda: __import__("daskload.runtime.probe") and None)
     (victim,) = client.run(fail_when_probed, workers=list(client.nthreads())[:1]).values()
     try:
         source.assert_stored_in(source.convert(tmp_path, scheduler=client))

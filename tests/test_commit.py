@@ -21,8 +21,8 @@ from servers import Files, serving
 
 import daskload
 from daskload.cli.main import main
-from daskload.store.location import Location
-from daskload.store.locking import exclusive_folder
+from daskload.storage.location import Location
+from daskload.storage.locking import exclusive_folder
 
 
 @pytest.mark.parametrize(

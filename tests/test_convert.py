@@ -22,7 +22,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.preprocess import plan
+from daskload.jobs.sort import plan
 
 REAL = "%%MatrixMarket matrix coordinate real general\n"
 
@@ -271,11 +271,11 @@ def test_imports_stay_light_and_kernels_need_no_cache_folder(source, tmp_path):
     script = f"""
 import sys, daskload
 assert not {{"torch", "dask"}} & set(sys.modules)
-from daskload.core.bijection import _permute
+from daskload.kernels.bijection import _permute
 assert _permute.stats.cache_path is None
 assert sum(len(b.row_ids) for b in daskload.batches({source.convert(tmp_path).url!r}, 100)) == 1000
 assert not {{"torch", "dask"}} & set(sys.modules)
-import daskload.preprocess.convert
+import daskload.jobs.convert.job
 assert "torch" not in sys.modules
 """
     nowhere = {

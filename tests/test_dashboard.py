@@ -43,7 +43,7 @@ def test_the_page_follows_a_conversion_and_shows_input_as_text(source, client, b
     gate, path = tmp_path / "gate", tmp_path / f"{MARKUP}.mtx"
 
     def hold_the_last_part():
-        from daskload.preprocess import assemble
+        from daskload.jobs.sort import assemble
 
         write_part = assemble.write_part
 

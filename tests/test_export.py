@@ -20,9 +20,9 @@ from sklearn.datasets import load_svmlight_file
 
 import daskload
 from daskload.cli.main import main
-from daskload.formats.exports import zarr as zarr_export
-from daskload.preprocess import export as export_job
-from daskload.store.location import Location
+from daskload.exports import zarr as zarr_export
+from daskload.jobs import export as export_job
+from daskload.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Writing zarr v2")
 

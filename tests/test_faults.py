@@ -11,7 +11,7 @@ import pytest
 from helpers import SMALL, assert_clean, parts_of, python, script, signalled, snapshot, stored_order
 
 import daskload
-from daskload.store.location import Location
+from daskload.storage.location import Location
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_header_with_more_rows_than_the_disk_could_hold(convert_text, tmp_path
     usage = shutil.disk_usage(tmp_path)._replace(free=10**11)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     monkeypatch.setattr(
-        "daskload.preprocess.convert._split_to_fit", lambda *_: pytest.fail("began")
+        "daskload.jobs.convert.job._split_to_fit", lambda *_: pytest.fail("began")
     )
     header = f"%%MatrixMarket matrix coordinate real general\n{2**35} 3 3\n"
     with pytest.raises(daskload.InputError, match=r"34,359,738,368 rows.*correct the header"):

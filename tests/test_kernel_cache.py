@@ -8,7 +8,7 @@ from helpers import python
 KERNEL = """
 import sys, numpy as np
 {preamble}
-from daskload.core.jit import kernel
+from daskload.kernels.jit import kernel
 
 @kernel
 def first(values):

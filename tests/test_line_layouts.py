@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from daskload.formats.common.line_layouts import no_layouts
-from daskload.formats.common.mtx_kernels import parse_entries
-from daskload.formats.common.numbers import value_rule
+from daskload.sources.formats.mtx.line_layouts import no_layouts
+from daskload.sources.formats.mtx.kernels import parse_entries
+from daskload.sources.text.numbers import value_rule
 
 SHAPE = 60_000_000, 70_000
 RULES = [value_rule("float64"), value_rule("int64"), value_rule("float32", is_whole=True)]

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.core.gather import Selection
+from daskload.table.gather import Selection
 from daskload.dataset.view import View
 from daskload.stream import stream
 from daskload.torch import Loader

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.formats.common import text
+from daskload.sources.text import files as text
 
 
 def mtx(body, kind="coordinate real general"):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from daskload.stream.deal import Deal
+from daskload.stream.schedule import RankSchedule
 from daskload.stream.plan import EpochPlan, Order
 
 ROWS = st.integers(0, 300) | st.integers(0, 74_000_000)
@@ -26,7 +26,7 @@ def last_sizes(deal, rank):
 @given(ROWS, WORLDS, BATCHES)
 @example(74_000_000, 512, 1024)
 def test_every_row_once_in_equally_many_steps(n_rows, world_size, batch_size):
-    deal = Deal([range(n_rows)], world_size, batch_size, drop_last=False)
+    deal = RankSchedule([range(n_rows)], world_size, batch_size, drop_last=False)
     assert deal.n_steps == -(-n_rows // (world_size * batch_size))
     assert_tile(
         [i for r in range(world_size) for i in deal.intervals(r, range(deal.n_steps))], n_rows
@@ -42,7 +42,7 @@ def test_every_row_once_in_equally_many_steps(n_rows, world_size, batch_size):
 
 @given(ROWS, WORLDS, BATCHES)
 def test_drop_last_gives_full_batches_and_drops_less_than_a_step(n_rows, world_size, batch_size):
-    deal = Deal([range(n_rows)], world_size, batch_size, drop_last=True)
+    deal = RankSchedule([range(n_rows)], world_size, batch_size, drop_last=True)
     given = [i for rank in range(world_size) for i in deal.intervals(rank, range(deal.n_steps))]
     assert (
         sum(map(len, given))
@@ -56,13 +56,13 @@ def test_drop_last_gives_full_batches_and_drops_less_than_a_step(n_rows, world_s
 def test_resuming_again_and_again(n_rows, sizes, data):
     remaining, seen = [range(n_rows)], []
     for world_size, batch_size, drop_last in sizes:
-        deal = Deal(remaining, world_size, batch_size, drop_last=drop_last)
+        deal = RankSchedule(remaining, world_size, batch_size, drop_last=drop_last)
         n_left = data.draw(st.integers(0, min(deal.n_steps, 3)) | st.integers(0, deal.n_steps))
         done, left = range(deal.n_steps - n_left), range(deal.n_steps - n_left, deal.n_steps)
         seen += [i for rank in range(world_size) for i in deal.intervals(rank, done)]
         remaining = deal.after(len(done))
         assert_tile(seen + remaining, n_rows)
-        again = Deal(remaining, world_size, batch_size, drop_last=drop_last)
+        again = RankSchedule(remaining, world_size, batch_size, drop_last=drop_last)
         assert again.n_steps == n_left
         for rank in {0, world_size // 2, world_size - 1}:
             assert last_sizes(again, rank) == list(deal.batch_sizes(rank, left[-3:]))

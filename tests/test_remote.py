@@ -15,7 +15,7 @@ from helpers import SMALL, flat, free_port, parts_of, row_ids, snapshot, stored_
 from servers import WebHdfs, serving
 
 import daskload
-from daskload.store.location import Location
+from daskload.storage.location import Location
 from daskload.torch import Loader, SparseIterableDataset
 
 SECRET = "s3cr3t-value"
@@ -153,7 +153,7 @@ def test_a_missing_bucket_is_named(s3, source):
 
 
 def test_a_later_writer_on_s3_stops_the_earlier_one(s3, monkeypatch):
-    from daskload.preprocess import assemble
+    from daskload.jobs.sort import assemble
 
     fs, remote, credentials = s3
     write_part = assemble.write_part

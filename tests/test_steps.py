@@ -17,8 +17,8 @@ from test_tenx import write_folder
 import daskload
 from daskload import steps
 from daskload.cli.main import main
-from daskload.preprocess import stats as stats_job
-from daskload.preprocess import transform as transform_job
+from daskload.jobs import stats as stats_job
+from daskload.jobs import transform as transform_job
 
 
 @pytest.fixture(autouse=True)

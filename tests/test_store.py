@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.core.bijection import Bijection
-from daskload.store.parquet.delta import most_delta_bytes, read_deltas, write_deltas
+from daskload.kernels.bijection import Bijection
+from daskload.segments.stored.parquet.delta import most_delta_bytes, read_deltas, write_deltas
 
 
 def documented_position(row, n_rows, seed):

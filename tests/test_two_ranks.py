@@ -133,7 +133,7 @@ def compute_before_the_other_rank(rank, dataset, folder):
     handler = logging.FileHandler(complaint)
     logger.addHandler(handler)
     try:
-        with mock.patch("daskload.torch.metrics._PATIENCE_SECONDS", 0.01, create=True):
+        with mock.patch("daskload.torch.nn.metrics._PATIENCE_SECONDS", 0.01, create=True):
             try:
                 return rank == 1 and wait_until(complaint.read_text, 10)
             finally:

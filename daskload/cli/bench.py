@@ -9,7 +9,7 @@ import click
 
 import daskload
 from daskload.cli import options
-from daskload.core.arrays import MIB
+from daskload.support.arrays import MIB
 from daskload.dataset.dataset import view_of
 from daskload.stream.stream import BUFFER_BYTES
 

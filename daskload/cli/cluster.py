@@ -11,7 +11,7 @@ import click
 
 from daskload.cli import options
 from daskload.cli.pages import Page
-from daskload.core.system import available_cores
+from daskload.support.system import available_cores
 
 _LOOPBACK = "127.0.0.1"
 _REPORT_MARK = b"<title>Dask Performance Report</title>"
@@ -57,7 +57,7 @@ def scheduler_from(given: dict[str, Any]) -> Iterator[Any]:
         )
     if page := report and Page(report, _REPORT_MARK, "--report"):
         page.check()
-    from daskload.preprocess.cluster import connect
+    from daskload.runtime.cluster import connect
 
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(

@@ -78,8 +78,8 @@ def convert(dry_run: bool, as_json: bool, **given: Any) -> None:
 
 
 def _print_plan(given: dict[str, Any], scheduler: Any, as_json: bool) -> None:
-    from daskload.preprocess.estimate import estimate
-    from daskload.preprocess.request import Request
+    from daskload.jobs.convert.estimate import estimate
+    from daskload.jobs.convert.request import Request
 
     arguments = inspect.signature(daskload.convert).bind(**given)
     arguments.apply_defaults()

@@ -9,7 +9,7 @@ import daskload
 from daskload.cli import options
 from daskload.cli.report import warnings_of
 from daskload.dataset.dataset import view_of
-from daskload.store.manifest import FORMAT_VERSION
+from daskload.segments.stored.manifest import FORMAT_VERSION
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import daskload
 from daskload.cli import cluster, options
 from daskload.cli.pages import Page
-from daskload.core.arrays import Array
+from daskload.support.arrays import Array
 
 _WIDTH, _HEIGHT = 380, 200  # of a plot's data area
 _N_COMMONEST = 8

@@ -11,7 +11,7 @@ import daskload
 from daskload.cli import cluster, options
 from daskload.cli.inspect import print_result
 from daskload.steps import Step
-from daskload.steps.storing import KINDS
+from daskload.step_kinds.storing import KINDS
 
 
 def parse_step(text: str) -> Step:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tornado.web import RequestHandler
 
-from daskload.preprocess.progress import TOPIC
+from daskload.runtime.progress import TOPIC
 
 __all__ = ["dask_setup"]
 

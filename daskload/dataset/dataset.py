@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.core.arguments import whole_number
-from daskload.core.arrays import Array
-from daskload.core.errors import DatasetError
-from daskload.core.gather import Selection, take_rows
-from daskload.core.members import Members, split_sizes
-from daskload.core.progress_bar import progress_bar
-from daskload.core.rows import Rows
-from daskload.core.threads import in_parallel
+from daskload.support.arguments import whole_number
+from daskload.support.arrays import Array
+from daskload.support.errors import DatasetError
+from daskload.table.gather import Selection, take_rows
+from daskload.table.row_set import RowSet, split_sizes
+from daskload.support.progress_bar import progress_bar
+from daskload.table.rows import Rows
+from daskload.support.threads import in_parallel
 from daskload.dataset.stratify import stratified
 from daskload.dataset.view import View
-from daskload.steps.base import Step
-from daskload.steps.storing import from_json
-from daskload.store.failures import StorageError
-from daskload.store.location import Location, Url
-from daskload.store.manifest import as_dataset_error
-from daskload.store.reader import Store
-from daskload.store.verify import verify
+from daskload.step_kinds.base import Step
+from daskload.step_kinds.storing import from_json
+from daskload.storage.failures import StorageError
+from daskload.storage.location import Location, Url
+from daskload.segments.stored.manifest import as_dataset_error
+from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.stored.verify import verify
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -131,7 +131,7 @@ class Dataset:
         if len(wanted) == 0:
             return Rows.empty(self._schema.matrices).to_scipy()
         distinct, places = np.unique(wanted, return_inverse=True)
-        members = Members.of_rows(distinct, self._n_source_rows)
+        members = RowSet.of_rows(distinct, self._n_source_rows)
 
         def read(group: int) -> Rows:
             rows = self._store.read(group)
@@ -162,7 +162,7 @@ class Dataset:
             raise ValueError(f"The mask has shape {given.shape}, for {len(self):,} rows.")
         elif given.shape == (len(self),) and len(self) > 2 and np.isin(given, (0, 1)).all():
             raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
-        return self._of(Members.of_rows(self._checked(given), self._n_source_rows))
+        return self._of(RowSet.of_rows(self._checked(given), self._n_source_rows))
 
     def split(
         self, shares: Sequence[float], *, seed: int = 0, stratify: bool | str = False
@@ -195,7 +195,7 @@ class Dataset:
         with progress_bar("verify", self._store.manifest.n_rows, "row", progress=progress) as bar:
             verify(self._store, on_progress=bar.update)
 
-    def _of(self, members: Members) -> Dataset:
+    def _of(self, members: RowSet) -> Dataset:
         return Dataset(View(self._store, members), self._steps)
 
     def _source_columns(self, kind: str) -> Array | None:
@@ -235,7 +235,7 @@ def open_dataset(url: Url, *, storage_options: Mapping[str, Any] | None = None) 
         folder = Location.parse(url, storage_options)
     except StorageError as error:
         raise as_dataset_error(error) from None
-    return Dataset(View(Store.open(folder)))
+    return Dataset(View(StoredSegment.open(folder)))
 
 
 def view_of(dataset: Dataset | Url) -> View:

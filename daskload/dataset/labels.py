@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskload.core.arrays import Array, chunks_of, offsets_of
-from daskload.core.threads import in_parallel
+from daskload.support.arrays import Array, chunks_of, offsets_of
+from daskload.support.threads import in_parallel
 from daskload.dataset.view import View
 
 

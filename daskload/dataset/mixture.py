@@ -8,11 +8,11 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.core.arrays import Array
-from daskload.core.rows import MatrixType
+from daskload.support.arrays import Array
+from daskload.table.rows import MatrixType
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
-from daskload.store.location import Url
+from daskload.storage.location import Url
 
 
 class Mixture:

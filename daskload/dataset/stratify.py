@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from daskload.core.arrays import Array, offsets_of
-from daskload.core.bijection import Bijection
-from daskload.core.jit import i64, inlined, kernel
-from daskload.core.members import Members
+from daskload.support.arrays import Array, offsets_of
+from daskload.kernels.bijection import Bijection
+from daskload.kernels.jit import i64, inlined, kernel
+from daskload.table.row_set import RowSet
 from daskload.dataset.labels import index_dtype, read_labels
 from daskload.dataset.view import View
 
@@ -21,7 +21,7 @@ from daskload.dataset.view import View
 _MOST_LEAD = 0.25
 
 
-def stratified(view: View, sizes: Sequence[int], seed: int) -> list[Members]:
+def stratified(view: View, sizes: Sequence[int], seed: int) -> list[RowSet]:
     # Shuffled from source order, so that the write shuffle has no say.
     place_of = Bijection(view.n_rows, "stratify", seed, view.members.digest).inverse
     starts, lengths, labels, counts = read_labels(view, place_of)

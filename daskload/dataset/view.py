@@ -8,15 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from daskload.core.arrays import Array, cut_by_size
-from daskload.core.gather import take_rows
-from daskload.core.members import Members
-from daskload.core.rows import Rows
-from daskload.store.reader import Store
+from daskload.support.arrays import Array, cut_by_size
+from daskload.table.gather import take_rows
+from daskload.table.row_set import RowSet
+from daskload.table.rows import Rows
+from daskload.segments.stored.segment import StoredSegment
 
 
 class View:
-    def __init__(self, store: Store, members: Members | None = None) -> None:
+    def __init__(self, store: StoredSegment, members: RowSet | None = None) -> None:
         self.store = store
         self.n_rows = store.manifest.n_rows if members is None else len(members)
         self._members = None if self.n_rows == store.manifest.n_rows else members
@@ -30,7 +30,7 @@ class View:
         return "all" if self._members is None else self._members.digest
 
     @property
-    def members(self) -> Members:
+    def members(self) -> RowSet:
         return self.store.members if self._members is None else self._members
 
     @cached_property
@@ -84,7 +84,7 @@ class View:
 class Portion:
     """One task's share of a view. It carries nothing about the rest."""
 
-    store: Store
+    store: StoredSegment
     keep: list[Array] | None  # a bit for each row of each group
     n_rows: int
     n_bytes: int

@@ -20,13 +20,13 @@ import psutil
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from daskload.core.gather import take_rows
-from daskload.core.rows import Rows
-from daskload.core.system import available_memory
-from daskload.store.columns import from_table, to_columns, to_table
-from daskload.store.failures import StorageError
-from daskload.store.location import Location, Url
-from daskload.store.manifest import Schema
+from daskload.table.gather import take_rows
+from daskload.table.rows import Rows
+from daskload.support.system import available_memory
+from daskload.segments.stored.columns import from_table, to_columns, to_table
+from daskload.storage.failures import StorageError
+from daskload.storage.location import Location, Url
+from daskload.segments.stored.manifest import Schema
 
 _SUFFIX = ".rows"
 _SHARED_MEMORY = "/dev/shm"

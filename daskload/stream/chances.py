@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from daskload.core.arrays import Array, chunks_of, offsets_of, summed
-from daskload.core.members import Members
+from daskload.support.arrays import Array, chunks_of, offsets_of, summed
+from daskload.table.row_set import RowSet
 from daskload.dataset.mixture import Mixture, checked_weights, near_one
 
 DATASET_SHIFT = 40  # within the stream, a row's id also says which dataset it is from
@@ -55,7 +55,7 @@ class Chances:
 
 @dataclass(frozen=True, slots=True)
 class _RowChances:
-    members: Members
+    members: RowSet
     chances: Array  # by rank, or one for all
 
     def of_rows(self, source_rows: Array) -> Array:

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from daskload.store.manifest import Manifest
+from daskload.segments.stored.manifest import Manifest
 from daskload.stream.plan import Order
 from daskload.stream.stream import Position, Stream
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
-from daskload.core.arguments import optional_whole_number, whole_number
+from daskload.support.arguments import optional_whole_number, whole_number
 from daskload.stream.checkpoint import Checkpoints
-from daskload.stream.deal import Deal
+from daskload.stream.schedule import RankSchedule
 from daskload.stream.stats import LoaderStats
 from daskload.stream.stream import Collate, Position, Stream
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("daskload")
 class Epochs(ABC, Generic[Batch]):
     _epoch: int
     _start: Position | None  # where the running loop began; None is the start of the epoch
-    _deal: Deal | None  # the running loop's
+    _deal: RankSchedule | None  # the running loop's
     _n_steps_done: int  # of that deal
 
     def __init__(self, stream: Stream, threads: int | None) -> None:

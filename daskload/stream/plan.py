@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskload.core.arrays import Array, offsets_of
-from daskload.core.bijection import Bijection
+from daskload.support.arrays import Array, offsets_of
+from daskload.kernels.bijection import Bijection
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Order:
         return Bijection(size, "epoch", self.seed, self.epoch, *purpose).forward
 
 
-class Piece(NamedTuple):
+class GroupSlice(NamedTuple):
     """Some rows of a group. Only a group that spans two shares is divided."""
 
     group: int
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
 class Window:
     places: range  # in the sequence
     share_start: int
-    pieces: tuple[Piece, ...]
+    pieces: tuple[GroupSlice, ...]
 
 
 def share(n_rows: int, n_shares: int, index: int) -> range:
@@ -109,7 +109,7 @@ class EpochPlan:
         starts = self._starts[slots.start : slots.stop + 1].tolist()
         places = range(max(starts[0], share.start), min(starts[-1], share.stop))
         pieces = (
-            Piece(group, range(max(places.start - start, 0), min(places.stop, stop) - start))
+            GroupSlice(group, range(max(places.start - start, 0), min(places.stop, stop) - start))
             for group, (start, stop) in zip(
                 self._groups[slots.start : slots.stop].tolist(), pairwise(starts), strict=True
             )

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.core.arguments import flag, optional_whole_number, whole_number
-from daskload.core.arrays import MIB
-from daskload.core.bijection import Bijection
-from daskload.core.gather import Selection
-from daskload.core.rows import Rows
-from daskload.core.system import available_cores
-from daskload.core.threads import Threads, ahead
-from daskload.stream.deal import Deal
+from daskload.support.arguments import flag, optional_whole_number, whole_number
+from daskload.support.arrays import MIB
+from daskload.kernels.bijection import Bijection
+from daskload.table.gather import Selection
+from daskload.table.rows import Rows
+from daskload.support.system import available_cores
+from daskload.support.threads import Threads, ahead
+from daskload.stream.schedule import RankSchedule
 from daskload.stream.plan import EpochPlan, Order
 from daskload.stream.ranks import Ranks, find_ranks
-from daskload.stream.supply import Supply, Trace
+from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.windows import Visit, cut, shuffled_visits
 
 Batch = TypeVar("Batch")
@@ -53,7 +53,7 @@ class Stream:
         self._world_size = optional_whole_number("world_size", given["world_size"], minimum=1)
         if self._rank is not None and self._world_size is not None:
             self.ranks()
-        self.supply = supply = Supply(given, across_processes=across_processes)
+        self.supply = supply = RowSource(given, across_processes=across_processes)
         self.n_rows, self.n_bytes = supply.n_rows, supply.n_bytes
         self.default_threads = max(view.store.default_threads for view in supply.views)
         if not self.shuffle and any(
@@ -101,10 +101,10 @@ class Stream:
 
     def n_steps(self, world_size: int) -> int:
         everything = [range(self.n_rows)]
-        return Deal(everything, world_size, self.batch_size, drop_last=self.drop_last).n_steps
+        return RankSchedule(everything, world_size, self.batch_size, drop_last=self.drop_last).n_steps
 
-    def deal(self, position: Position, world_size: int) -> Deal:
-        return Deal(position.remaining, world_size, self.batch_size, drop_last=self.drop_last)
+    def deal(self, position: Position, world_size: int) -> RankSchedule:
+        return RankSchedule(position.remaining, world_size, self.batch_size, drop_last=self.drop_last)
 
     def batches(
         self,

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskload.core.arrays import Array, chunks_of
-from daskload.core.gather import Selection, take_rows
-from daskload.core.rows import Rows
-from daskload.stream.plan import Order, Piece, Window
+from daskload.support.arrays import Array, chunks_of
+from daskload.table.gather import Selection, take_rows
+from daskload.table.rows import Rows
+from daskload.stream.plan import Order, GroupSlice, Window
 
 
 class ShuffledWindow:
     """Its order is worked out as rows are asked for: a table of it would outweigh short rows."""
 
     def __init__(self, window: Window, blocks: list[Rows], order: Order) -> None:
-        pairs = zip(window.pieces, blocks, strict=True)
+        pairs = zip(window.slices, blocks, strict=True)
         self._blocks = Selection.none_of([_rows_of(piece, block, order) for piece, block in pairs])
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
@@ -55,7 +55,7 @@ def shuffled_visits(
         return (Visit(shuffled, run) for run in runs)
 
     for window, runs in stops:
-        loading.append((window, runs, [pool.submit(read, piece.group) for piece in window.pieces]))
+        loading.append((window, runs, [pool.submit(read, piece.group) for piece in window.slices]))
         if len(loading) == 2:
             yield from visits_of_oldest()
     if loading:
@@ -83,7 +83,7 @@ def cut(
         yield Selection.of(parts)
 
 
-def _rows_of(piece: Piece, block: Rows, order: Order) -> Rows:
+def _rows_of(piece: GroupSlice, block: Rows, order: Order) -> Rows:
     """Ranks that divide a group do so at random, or each would keep its rows epoch after epoch."""
     if len(piece.rows) == len(block):
         return block

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from daskload.torch.batch import SparseBatch, matrices_of, repacked
-from daskload.torch.matrix import Matrix
+from daskload.torch.matrix import CsrTensors
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _as_floats(values: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.float()
 
 
-def _mixed(matrix: Matrix, takers: Tensor, lent: Tensor) -> Matrix:
+def _mixed(matrix: CsrTensors, takers: Tensor, lent: Tensor) -> CsrTensors:
     """Row i gives to row `takers[i]`, which makes the share `lent[takers[i]]` of that row."""
     rows, values = matrix.rows(), _as_floats(matrix.values)
     cells = torch.stack([torch.cat([rows, takers[rows]]), matrix.indices.long().repeat(2)])
@@ -63,4 +63,4 @@ def _mixed(matrix: Matrix, takers: Tensor, lent: Tensor) -> Matrix:
     ).coalesce()
     rows, columns = summed.indices()
     offsets = torch.searchsorted(rows, torch.arange(len(takers) + 1, device=rows.device))
-    return Matrix(offsets, columns, summed.values(), matrix.n_columns)
+    return CsrTensors(offsets, columns, summed.values(), matrix.n_columns)

@@ -12,12 +12,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from daskload.core.arrays import MIB
-from daskload.core.gather import Selection
-from daskload.core.packing import Layout, lay_out, pack, total_bytes
-from daskload.core.rows import MatrixType
-from daskload.stream.supply import Origins, Trace
-from daskload.torch.matrix import Columns, Matrix, Padded
+from daskload.support.arrays import MIB
+from daskload.table.gather import Selection
+from daskload.table.packing import Layout, lay_out, pack, total_bytes
+from daskload.table.rows import MatrixType
+from daskload.stream.row_source import Origins, Trace
+from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.trainer import input_dtype
 from daskload.torch.unpacking import TensorType, as_tensor, matrices_over, tensor_types
 
@@ -126,7 +126,7 @@ class SparseBatch:
     ) -> SparseBatch:
         """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
         new = [features, labels][: 2 if labels is not None else len(self._types)]
-        matrices = [self._matrix(i) if m is None else Matrix.of(m) for i, m in enumerate(new)]
+        matrices = [self._matrix(i) if m is None else CsrTensors.of(m) for i, m in enumerate(new)]
         if any(matrix.shape[0] != len(self) for matrix in matrices):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
         return repacked(self, matrices)
@@ -218,7 +218,7 @@ class SparseBatch:
         buffer, origins = move(self._buffer), self._origins()
         return SparseBatch(origins, buffer, self._types, self._layout, weights, self._cast_to)
 
-    def _matrix(self, index: int) -> Matrix:
+    def _matrix(self, index: int) -> CsrTensors:
         if index >= len(self._matrices):
             raise ValueError("This dataset has no labels. Convert it with labels=.")
         return self._matrices[index]
@@ -265,17 +265,17 @@ def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
     return buffer, buffer.address
 
 
-def matrices_of(batch: SparseBatch) -> list[Matrix]:
+def matrices_of(batch: SparseBatch) -> list[CsrTensors]:
     """The features, then the labels if there are any."""
     return list(batch._matrices)
 
 
-def labels_of(batch: SparseBatch) -> Matrix:
+def labels_of(batch: SparseBatch) -> CsrTensors:
     return batch._matrix(1)
 
 
 def repacked(
-    like: SparseBatch, matrices: list[Matrix], cast_to: torch.dtype | None = None
+    like: SparseBatch, matrices: list[CsrTensors], cast_to: torch.dtype | None = None
 ) -> SparseBatch:
     """A batch of the same rows, with copies of these matrices, whose floats are cast if asked."""
     types = [_type_of(matrix, cast_to) for matrix in matrices]
@@ -290,7 +290,7 @@ def repacked(
     return batch
 
 
-def _type_of(matrix: Matrix, cast_to: torch.dtype | None) -> MatrixType:
+def _type_of(matrix: CsrTensors, cast_to: torch.dtype | None) -> MatrixType:
     dtype = cast_to if cast_to and matrix.values.is_floating_point() else matrix.values.dtype
     return MatrixType(matrix.n_columns, str(dtype).removeprefix("torch."), has_values=True)
 

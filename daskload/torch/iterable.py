@@ -10,11 +10,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
-from daskload.core.arguments import whole_number
-from daskload.core.arrays import MIB
+from daskload.support.arguments import whole_number
+from daskload.support.arrays import MIB
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
-from daskload.store.location import Url
+from daskload.storage.location import Url
 from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group

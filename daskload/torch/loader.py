@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, SequentialSampler
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
-from daskload.store.location import Url
+from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.stream import BUFFER_BYTES, Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch, checked_transform, collate_on_cpu

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from daskload.core.arrays import Array
+from daskload.support.arrays import Array
 
 Columns = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
 
@@ -22,7 +22,7 @@ class Padded(NamedTuple):
     mask: Tensor
 
 
-class Matrix(NamedTuple):
+class CsrTensors(NamedTuple):
     offsets: Tensor
     indices: Tensor
     values: Tensor
@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
     longest_row: int = -1  # where it is known
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Matrix:
+    def of(cls, tensor: Tensor) -> CsrTensors:
         """From a matrix of any layout."""
         csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
         return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape[1])
@@ -114,7 +114,7 @@ def _spend_beta_warning() -> None:
     with warnings.catch_warnings(), torch.device("cpu"):
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
-        Matrix(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), 1).csr()
+        CsrTensors(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1), 1).csr()
 
 
 _spend_beta_warning()

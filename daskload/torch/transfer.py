@@ -11,9 +11,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from daskload.core.gather import Selection
-from daskload.core.packing import pack
-from daskload.stream.supply import Origins, Trace
+from daskload.table.gather import Selection
+from daskload.table.packing import pack
+from daskload.stream.row_source import Origins, Trace
 from daskload.torch.batch import SparseBatch
 from daskload.torch.unpacking import tensor_types
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from daskload.core.packing import Layout
-from daskload.core.rows import MatrixType
-from daskload.torch.matrix import Matrix
+from daskload.table.packing import Layout
+from daskload.table.rows import MatrixType
+from daskload.torch.matrix import CsrTensors
 
 
 class TensorType(NamedTuple):
@@ -31,7 +31,7 @@ def as_tensor(memory: Tensor | pa.Buffer) -> Tensor:
 
 def matrices_over(
     memory: Tensor | pa.Buffer, n_rows: int, types: Sequence[TensorType], layout: Layout
-) -> list[Matrix]:
+) -> list[CsrTensors]:
     matrices = []
     for (index_dtype, dtype, n_columns), line in zip(types, layout, strict=True):
         n_entries, longest_row, offsets_at, indices_at, values_at, _ = line
@@ -40,7 +40,7 @@ def matrices_over(
         offsets = over(memory, dtype=index_dtype, count=n_rows + 1, offset=offsets_at)
         indices = over(memory, dtype=index_dtype, count=n_entries, offset=indices_at)
         values = over(memory, dtype=dtype, count=n_entries, offset=values_at)
-        matrices.append(Matrix(offsets, indices, values, n_columns, longest_row))
+        matrices.append(CsrTensors(offsets, indices, values, n_columns, longest_row))
     return matrices
 
 

@@ -293,9 +293,9 @@ def test_a_server_that_stays_away(storage, source, tmp_path, monkeypatch, state)
             options["config_kwargs"] = {"read_timeout": 1, "retries": {"max_attempts": 0}}
         dataset = source.convert(f"{url}/out", storage_options=options, **SIZES)
         with monkeypatch.context() as patch:
-            patch.setattr("daskload.store.retrying.PATIENCE_SECONDS", 1)
-            patch.setattr("daskload.store.retrying.SILENCE_SECONDS", 1)
-            patch.setattr("daskload.store.retrying._SLOWEST_BYTES_PER_SECOND", 10**7)
+            patch.setattr("daskload.storage.retrying.PATIENCE_SECONDS", 1)
+            patch.setattr("daskload.storage.retrying.SILENCE_SECONDS", 1)
+            patch.setattr("daskload.storage.retrying._SLOWEST_BYTES_PER_SECOND", 10**7)
             relay.state = state
             for read in (
                 dataset.to_scipy,

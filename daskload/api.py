@@ -1,0 +1,190 @@
+"""The public functions that run on Dask. Each imports it only when it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from daskload.support.arguments import flag
+from daskload.step_kinds.statistics import Stats
+from daskload.dataset.dataset import Dataset, view_of
+from daskload.dataset.view import View
+from daskload.step_kinds.base import Step
+from daskload.step_kinds.storing import as_steps
+from daskload.storage.location import Location, Url
+
+if TYPE_CHECKING:
+    from daskload.jobs.dask_arrays import DaskArrays
+
+
+def convert(
+    source: Any,
+    dest: Url,
+    *,
+    labels: Any = None,
+    format: str | None = None,
+    label_format: str | None = None,
+    transpose: bool = False,
+    transpose_labels: bool = False,
+    n_features: int | None = None,
+    n_labels: int | None = None,
+    dtype: DTypeLike = "float32",
+    feature_base: int | None = None,
+    label_base: int | None = None,
+    columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    label_columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    header: bool | None = None,
+    compression: str | None = "infer",
+    check_counts: bool = True,
+    shuffle: bool = True,
+    seed: int = 0,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    scratch: Url | None = None,
+    progress: bool | None = None,
+    range_bytes: int | None = None,
+    part_bytes: int | None = None,
+    row_group_bytes: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Turn a sparse matrix, and its labels, into a shuffled Parquet dataset in bounded memory.
+
+    If `dest` already holds the result of the same sources and options, it is returned as it is.
+    A run that was killed is taken up where it stopped.
+
+    Args:
+        source: A path or URL, a glob or list of them (stacked by rows), or an array.
+        dest: The dataset's folder, as a path or any fsspec URL.
+        labels: A matrix with a row for each row of `source`, given in any of the same ways; or a
+            1-D array of ids; or a text file with a line of ids for each row.
+        format: The source's format, where its name does not tell; docs/sources.md lists them.
+        label_format: The same for `labels`.
+        transpose: Take the source's columns as the dataset's rows.
+        transpose_labels: The same for `labels`.
+        n_features: The number of columns, where the source does not say or should be widened.
+        n_labels: The same for the labels.
+        dtype: float32, float64 or int64. Values that it would spoil are refused.
+        feature_base: Whether indices count from 0 or 1, if not as the format has it.
+        label_base: The same for the labels.
+        columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
+        label_columns: Which are the labels.
+        header: Whether a CSV file's first line holds names; by default, if it is not numbers.
+        compression: An fsspec codec, or None; by default, the file's suffix decides.
+        check_counts: Refuse a file with more or fewer entries than its header declares.
+        shuffle: Store the rows in a random order, so that batches are well mixed.
+        seed: Chooses that order.
+        overwrite: Replace any dataset at `dest`. It stays whole until the new one is complete.
+        scheduler: "threads", "processes", "synchronous", a Dask Client, or a scheduler's address.
+            By default the active Client, else threads.
+        scratch: A folder for temporary files. By default they go under `dest`; or, when one
+            machine writes to remote storage, in its temporary folder.
+        progress: Show progress bars. By default, on a terminal and for long runs.
+        range_bytes: The text that one task parses. By default it follows `part_bytes`.
+        part_bytes: The entries that one task sorts into a part, at 16 bytes each. A task needs
+            up to three times this. By default it follows the input's size and the workers' memory.
+        row_group_bytes: The decoded size of what a loader reads at once; by default 4 MiB.
+        storage_options: Passed to fsspec for `dest` and `scratch`.
+        source_options: Passed to fsspec for `source` and `labels`.
+
+    Raises:
+        InputError: A source cannot be read as it stands.
+        DatasetError: Another dataset, or another writer, is in the way.
+    """
+    arguments = dict(locals())
+    from daskload.jobs.convert import job
+    from daskload.jobs.convert.request import Request
+
+    request = Request.from_arguments(arguments)
+    store = job.convert(
+        request, overwrite=flag("overwrite", overwrite), scheduler=scheduler, progress=progress
+    )
+    return Dataset(View(store))
+
+
+def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | None = None) -> Stats:
+    """Count a dataset's features, labels and row lengths, in one pass.
+
+    `scheduler` and `progress` are as in `convert`.
+    """
+    from daskload.runtime.runner import running
+    from daskload.jobs.stats import measure
+
+    view = view_of(dataset)
+    with running(scheduler, f"stats of {view.store.folder}", progress=progress) as runner:
+        runner.backend.probe([("the dataset", view.store.manifest_file)])
+        return measure(view, runner)
+
+
+def transform(
+    dataset: Dataset | Url,
+    dest: Url,
+    steps: Sequence[Step | Callable[[Any], Any]],
+    *,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Fit steps on a dataset and write the result as a new one, in bounded memory.
+
+    Rows keep their ids, names and stored order. The keywords, reruns and safety are as in
+    `convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+        dest: The new dataset's folder.
+        steps: From `daskload.steps`, or functions from a SciPy CSR block of features to a matrix
+            of as many rows. Fitted steps, such as a result's `.steps`, are not fitted again.
+    """
+    from daskload.jobs import transform as job
+
+    store, fitted = job.transform(
+        view_of(dataset),
+        Location.parse(dest, storage_options),
+        as_steps(steps),
+        overwrite=flag("overwrite", overwrite),
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return Dataset(View(store), fitted)
+
+
+def export(
+    dataset: Dataset | Url,
+    dest: Url,
+    format: str,
+    *,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write a dataset or view for other tools, in bounded memory. Returns the files' addresses.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+        dest: A folder; for Zarr, the store. Nothing there is touched until all is written.
+        format: "mtx", "svmlight", "xc", "zarr", "webdataset" or "tfrecord".
+        overwrite: Replace an earlier export in this format. Other files are never replaced.
+    """
+    from daskload.jobs import export as job
+
+    view, folder = view_of(dataset), Location.parse(dest, storage_options)
+    overwrite = flag("overwrite", overwrite)
+    return job.export(
+        view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress
+    )
+
+
+def to_dask(dataset: Dataset | Url) -> DaskArrays:
+    """Lazy `features`, `labels` and `row_ids`, as Dask arrays; it unpacks as `X, Y`.
+
+    The matrices have `sparse.COO` chunks. Rows come in stored order, which is shuffled unless the
+    dataset was converted with `shuffle=False`: match them to the source by `row_ids`.
+    """
+    from daskload.jobs import dask_arrays
+
+    return dask_arrays.to_dask(view_of(dataset))

@@ -1,0 +1,34 @@
+"""MatrixMarket: a file for the features and one for the labels, under their source rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from daskload.exports.interface import Block, Description, Export, Output
+from daskload.exports.ragged import join, payload, text
+
+_NAMES = ("features.mtx", "labels.mtx")
+
+
+def encode(block: Block) -> dict[str, Any]:
+    streams = {}
+    for name, matrix in zip(_NAMES, block.rows.matrices, strict=False):
+        rows = np.repeat(block.rows.ids, np.diff(matrix.offsets))
+        values = () if matrix.values is None else (b" ", text(matrix.values))
+        streams[name] = payload(
+            join(text(rows + 1), b" ", text(matrix.indices + np.int64(1)), *values, b"\n")
+        )
+    return streams
+
+
+def outputs(data: Description) -> Iterator[Output]:
+    for name, type, n_entries in zip(_NAMES, data.types, data.totals.n_entries, strict=False):
+        field = "pattern" if not type.has_values else "integer" if type.dtype == "int64" else "real"
+        banner = f"%%MatrixMarket matrix coordinate {field} general\n"
+        yield Output(
+            name, f"{banner}{data.n_source_rows} {type.n_columns} {n_entries}\n".encode(), name
+        )
+
+
+EXPORTS = [Export("mtx", encode, outputs)]

@@ -1,0 +1,88 @@
+"""A string of bytes for each row, built a column at a time, so that no Python runs for a row."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from daskload.support.arrays import Array, offsets_of
+from daskload.kernels.jit import kernel, u32
+from daskload.segments.stored.columns import flat_array
+
+Strings = Any  # an Arrow array of large_binary
+
+
+def lists(offsets: Array, items: Array) -> Strings:
+    """Each row's items, as they lie in memory."""
+    buffers = [
+        None,
+        pa.py_buffer(offsets * items.itemsize),
+        pa.py_buffer(np.ascontiguousarray(items)),
+    ]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def fixed(numbers: Array, dtype: str) -> Strings:
+    return lists(np.arange(len(numbers) + 1), numbers.astype(dtype))
+
+
+def zeros(lengths: Array) -> Strings:
+    return lists(offsets_of(lengths), np.zeros(lengths.sum(), np.uint8))
+
+
+def text(numbers: Array) -> Strings:
+    """Floats are widened first, so that a reader of float64 gets the very same number."""
+    wide = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
+    return flat_array(wide).cast(pa.large_string()).cast(pa.large_binary())
+
+
+def join(*columns: Strings | bytes) -> Strings:
+    given = (
+        pa.scalar(c, pa.large_binary()) if isinstance(c, bytes) else c for c in (*columns, b"")
+    )
+    return pc.binary_join_element_wise(*given)
+
+
+def regrouped(strings: Strings, offsets: Array, separator: bytes = b"") -> Strings:
+    """Join runs of strings, such as a row's entries, into one each."""
+    nested = pa.LargeListArray.from_arrays(flat_array(offsets), strings)
+    return pc.binary_join(nested, pa.scalar(separator, pa.large_binary()))
+
+
+def lengths(strings: Strings) -> Array:
+    return np.diff(_offsets(strings))
+
+
+def payload(strings: Strings) -> Array:
+    """All the strings, end to end."""
+    return np.frombuffer(strings.buffers()[2] or b"", np.uint8, _offsets(strings)[-1])
+
+
+def checksums(strings: Strings, polynomial: int) -> Array:
+    """A reflected CRC-32 of each."""
+    sums = np.empty(len(strings), np.uint32)
+    _crc32(_offsets(strings), payload(strings), _crc_table(polynomial), sums)
+    return sums
+
+
+def _offsets(strings: Strings) -> Array:
+    return np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1)
+
+
+@cache
+def _crc_table(polynomial: int) -> Array:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = table >> 1 ^ (table & 1) * np.uint32(polynomial)
+    return table
+
+
+@kernel
+def _crc32(offsets: Array, data: Array, table: Array, sums: Array) -> None:
+    for row in range(len(sums)):
+        state = u32(0xFFFFFFFF)
+        for byte in data[offsets[row] : offsets[row + 1]]:
+            state = u32(table[(state ^ byte) & u32(255)] ^ state >> u32(8))
+        sums[row] = ~state

@@ -1,0 +1,136 @@
+"""An export's folder while it is written. Its files are made aside, and `commit.py` moves them.
+
+A record lists the files that were written, so that a later export replaces those and no others.
+Their names are fixed, so the old ones leave before the new ones come: the two are never mixed.
+"""
+
+import json
+import logging
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from daskload.support.errors import DatasetError
+from daskload.storage.commit import Claim, Move, commit, new_token, read_published
+from daskload.segments.stored.destination import Run
+from daskload.storage.failures import MissingFileError
+from daskload.storage.location import Location
+from daskload.storage.locking import exclusive_folder
+from daskload.segments.stored.manifest import is_dataset
+from daskload.storage.retrying import cleaning_up
+
+_STAGE_NAME = "_daskload_export"
+
+logger = logging.getLogger("daskload")
+
+
+class Staging:
+    def __init__(self, folder: Location, record: str) -> None:
+        self._folder, self._record, self._stage = folder, folder / record, folder / _STAGE_NAME
+        listed = self._listed()
+        self.is_finished = isinstance(listed, list)
+        self._old_names: list[str] = (
+            listed["unfinished"] if isinstance(listed, dict) else listed or []
+        )
+
+    def start(self) -> Run:
+        """The run's `folder` takes the finished files, and its `scratch` any others."""
+        run_id, claim = new_token(), Claim.take(self._folder)
+        if not self._is_half_moved():
+            self._stage.remove(recursive=True)
+        run = Run(run_id, self._stage / f"{run_id}-files", self._stage / f"{run_id}-scratch", claim)
+        run.scratch.make_folder()
+        return run
+
+    def refuse_collisions(self, names: list[str]) -> None:
+        if taken := sorted(self._present(names) - set(self._old_names)):
+            raise DatasetError(
+                f"{self._folder / taken[0]} is in the way, and daskload did not write it. Remove "
+                "it, or choose another destination."
+            )
+
+    def commit(self, run: Run, names: list[str]) -> None:
+        """Readers start from the first name, so it is the first to leave and the last to come."""
+        self.refuse_collisions(names)
+        present, aside = self._present(self._old_names), run.scratch / "old"
+        old = [name for name in self._old_names if name in present]
+        stale = sorted(set(old) - set(names))
+        make_folders(self._folder, names)
+        make_folders(aside, old)
+        moves = [Move(self._folder / name, aside / name) for name in old]
+        moves += [Move(run.folder / name, self._folder / name) for name in reversed(names)]
+        meanwhile = json.dumps({"unfinished": names + stale}).encode()
+        commit(run.claim, moves, self._record, json.dumps(names).encode(), meanwhile)
+        for folder in sorted({posixpath.dirname(name) for name in stale} - {""}, reverse=True):
+            (self._folder / folder).remove_if_empty()
+
+    def clean_up(self, run: Run) -> None:
+        run.claim.release()
+        if run.claim.holder():
+            return
+        if not self._is_half_moved():
+            self._stage.remove(recursive=True)
+            return
+        logger.warning(
+            "The export in %s is unfinished; run it again. Until then, any files of the earlier "
+            "one that are missing lie under %s.",
+            *(self._folder, self._stage),
+        )
+        run.folder.remove(recursive=True)
+
+    def _is_half_moved(self) -> bool:
+        return isinstance(self._listed(), dict)
+
+    def _listed(self) -> Any:
+        try:
+            listed = _decode(read_published(self._record, lambda data: _decode(data) is not None))
+        except MissingFileError:
+            return None
+        if listed is None:
+            raise DatasetError(
+                f"{self._record} is damaged, so the files of the earlier export are unknown. "
+                "Remove it and them, or choose another destination."
+            )
+        return listed
+
+    def _present(self, names: list[str]) -> set[str]:
+        folders = {posixpath.dirname(name) for name in names}
+        listings = {f: (self._folder / f if f else self._folder).names() for f in folders}
+        return {posixpath.join(f, n) for f, inner in listings.items() for n in inner} & set(names)
+
+
+@contextmanager
+def staging(folder: Location, record: str, *, overwrite: bool) -> Iterator[tuple[Staging, Run]]:
+    with exclusive_folder(folder):
+        if is_dataset(folder):
+            raise DatasetError(
+                f"{folder} holds a dataset, and other files there would stop Parquet readers. "
+                "Export elsewhere."
+            )
+        stage = Staging(folder, record)
+        if stage.is_finished and not overwrite:
+            raise DatasetError(
+                f"{folder} already holds such an export. Pass overwrite=True to replace it."
+            )
+        run = stage.start()
+        try:
+            yield stage, run
+        except BaseException:
+            with cleaning_up():
+                stage.clean_up(run)
+            raise
+        stage.clean_up(run)
+
+
+def make_folders(parent: Location, names: list[str]) -> None:
+    for folder in {posixpath.dirname(name) for name in names}:
+        (parent / folder if folder else parent).make_folder()
+
+
+def _decode(record: bytes) -> Any:
+    with suppress(ValueError):
+        listed = json.loads(record)
+        if isinstance(listed, list) or (isinstance(listed, dict) and "unfinished" in listed):
+            return listed
+    return None

@@ -1,0 +1,47 @@
+"""svmlight and the Extreme Classification text, in stored order, with a file of row ids."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from daskload.support.errors import InputError
+from daskload.exports.interface import Block, Description, Export, Output
+from daskload.exports.ragged import join, payload, regrouped, text
+
+
+def encode(first_index: int, block: Block) -> dict[str, Any]:
+    features, labels = block.rows.features.with_values(), block.rows.labels
+    # Readers skip a blank line, so a row that would be one gets an explicit zero.
+    is_blank = sum(np.diff(matrix.offsets) for matrix in block.rows.matrices) == 0
+    places = features.offsets[:-1][is_blank]
+    indices, values = (
+        np.insert(np.asarray(a), places, 0) for a in (features.indices, features.values)
+    )
+    offsets = features.offsets + np.r_[0, np.cumsum(is_blank)]
+    pairs = regrouped(
+        join(text(indices + np.int64(first_index)), b":", text(values)), offsets, b" "
+    )
+    ids = regrouped(text(labels.indices), labels.offsets, b",") if labels else b""
+    return {
+        "rows": payload(join(ids, b" ", pairs, b"\n")),
+        "ids": payload(join(text(block.rows.ids), b"\n")),
+    }
+
+
+def outputs(name: str, has_header: bool, data: Description) -> Iterator[Output]:
+    features, *labels = data.types
+    if labels and labels[0].has_values:
+        raise InputError(
+            'Some labels are not 1, and this format has only their ids. Use format="mtx".'
+        )
+    sizes = f"{data.totals.n_rows} {features.n_columns} {labels[0].n_columns if labels else 0}\n"
+    yield Output(name, sizes.encode() * has_header, "rows")
+    yield Output(f"{name}.row_ids", b"", "ids")
+
+
+EXPORTS = [
+    Export("svmlight", partial(encode, 1), partial(outputs, "data.svm", False)),
+    Export("xc", partial(encode, 0), partial(outputs, "data.xc", True)),
+]

@@ -1,0 +1,1 @@
+"""The conversion job: from arguments to sources, and through the sort to a dataset."""

@@ -1,0 +1,198 @@
+"""The export job: count, encode each portion into streams, cut the files from those, commit."""
+
+import importlib
+import logging
+import pkgutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+
+from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.table.rows import Rows
+from daskload.dataset.view import Portion, View
+from daskload import exports
+from daskload.exports.interface import Block, Description, Export, Output, Totals
+from daskload.runtime.progress import report
+from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.stored.destination import Run
+from daskload.storage.failures import BrokenStreamError
+from daskload.storage.location import Location
+from daskload.storage.retrying import cleaning_up, with_retries
+from daskload.exports.staging import make_folders, staging
+
+_PORTION_BYTES = 128 * MIB  # about a shard
+_BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
+_COPY_BYTES = 8 * MIB
+
+ScratchSlice = tuple[str, int, int]  # a scratch file, and a range of its bytes
+Result = TypeVar("Result")
+
+logger = logging.getLogger("daskload")
+
+
+def export(
+    view: View,
+    folder: Location,
+    format: str,
+    *,
+    overwrite: bool,
+    scheduler: Any,
+    progress: bool | None,
+) -> list[str]:
+    writer, store = _export_named(format), view.store
+    if store.folder.shows_to_readers(folder) and folder.place != store.folder.place:
+        logger.warning(
+            "%s lies in the dataset's folder, where other Parquet readers will take its files for "
+            "parts. Export elsewhere, or start the name with an underscore.",
+            folder,
+        )
+    with (
+        running(scheduler, f"export {store.folder} to {folder}", progress=progress) as runner,
+        staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
+            stage,
+            run,
+        ),
+        runner.stopping(cleaning_up()(run.claim.release)),
+    ):
+        runner.backend.probe(
+            [("the dataset", store.manifest_file), ("the destination", run.claim.file)]
+        )
+        portions = view.portions(_PORTION_BYTES, writer.row_bytes)
+        counts = runner.run(
+            "count", [Task(partial(_count, p), p.n_bytes, p.n_rows) for p in portions]
+        )
+        *befores, whole = accumulate(counts, Totals.plus, initial=Totals())
+        manifest, feature_names = store.manifest, store.column_texts("feature")
+        description = Description(
+            manifest.schema.matrices, manifest.n_source_rows, whole, feature_names
+        )
+        outputs = list(writer.outputs(description)) if writer.outputs else []
+        names = [output.name for output in outputs]
+        stage.refuse_collisions([*names, *writer.rivals])
+        make_folders(run.folder, ["", *names])
+        tasks = [
+            Task(
+                partial(_repeating, _encode, run, writer, number, portion, before, whole),
+                portion.n_bytes,
+                portion.n_rows,
+            )
+            for number, (portion, before) in enumerate(zip(portions, befores, strict=True))
+        ]
+        sizes = runner.run("encode", tasks)
+        _write_outputs(outputs, sizes, run, runner)
+        names = names or [_shard_name(number, *own) for number, own in enumerate(sizes)]
+        stage.commit(run, names)
+    return [str(folder / name) for name in names]
+
+
+def _export_named(format: str) -> Export:
+    modules = (
+        f"{exports.__name__}.{module.name}" for module in pkgutil.iter_modules(exports.__path__)
+    )
+    known = {e.name: e for m in modules for e in getattr(importlib.import_module(m), "EXPORTS", ())}
+    if format not in known:
+        raise ValueError(f"format must be one of {', '.join(sorted(known))}; not {format!r}.")
+    return known[format]  # type: ignore[no-any-return]
+
+
+def _shard_name(number: int, stream: str) -> str:
+    """Not quoted: a WebHDFS DataNode decodes a name twice."""
+    return f"shard-{number:05d}.{stream.replace('/', '-')}"
+
+
+def _repeating(write: Callable[..., Result], *arguments: Any) -> Result:
+    """A stream that breaks cannot be taken up, so its files are written anew."""
+    return with_retries(
+        partial(write, *arguments), lambda error: str(error).rstrip("."), only=BrokenStreamError
+    )
+
+
+def _totals(rows: Rows, names: Array | None) -> Totals:
+    n_entries = len(rows.features.indices), len(rows.labels.indices) if rows.labels else 0
+    return Totals(len(rows), n_entries, 0 if names is None else names.itemsize)
+
+
+def _count(portion: Portion) -> Totals:
+    return list(accumulate((_totals(*block) for block in portion.blocks()), Totals.plus))[-1]
+
+
+def _encode(
+    run: Run, writer: Export, number: int, portion: Portion, before: Totals, whole: Totals
+) -> dict[str, int]:
+    """Returns the bytes written to each stream."""
+    folder, first_row = run.scratch if writer.outputs else run.folder, before.n_rows
+    sizes, files = Counter[str](), {}
+    with ExitStack() as stack:
+        for rows, names in portion.blocks():
+            run.claim.check()
+            for own in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
+                block = Block(
+                    rows.slice(own),
+                    None if names is None else names[own.start : own.stop],
+                    before,
+                    whole,
+                )
+                for stream, data in writer.encode(block).items():
+                    if stream not in files:
+                        files[stream] = stack.enter_context(
+                            (folder / _shard_name(number, stream)).streaming()
+                        )
+                    files[stream](data.view(np.uint8))
+                    sizes[stream] += data.nbytes
+                before = before.plus(_totals(block.rows, None))
+            report((before.n_rows - first_row) / portion.n_rows)
+        for write in files.values():
+            write(writer.shard_trailer)
+    return dict(sizes)
+
+
+def _write_outputs(
+    outputs: list[Output], sizes: list[dict[str, int]], run: Run, runner: Runner
+) -> None:
+    starts: dict[str | None, Array] = defaultdict(lambda: np.zeros(1, np.int64))
+    starts |= {
+        stream: offsets_of([own[stream] for own in sizes]) for stream in (sizes[0] if sizes else ())
+    }
+    plans = [(output, list(_slices(output, starts[output.stream]))) for output in outputs]
+    weights = [
+        len(output.head) + sum(stop - start for _, start, stop in own) for output, own in plans
+    ]
+    runs = (slice(own.start, own.stop) for own in cut_by_size(weights, _PORTION_BYTES))
+    runner.run("write", [Task(partial(_write, run, plans[own]), sum(weights[own])) for own in runs])
+
+
+def _slices(output: Output, starts: Array) -> Iterator[ScratchSlice]:
+    span = output.span or range(starts[-1])
+    for number in np.flatnonzero((starts[:-1] < span.stop) & (starts[1:] > span.start)).tolist():
+        first, stop = starts[number : number + 2].tolist()
+        yield (
+            _shard_name(number, output.stream or ""),
+            max(span.start - first, 0),
+            min(span.stop, stop) - first,
+        )
+
+
+def _write(run: Run, plans: list[tuple[Output, list[ScratchSlice]]]) -> None:
+    def pieces(slices: list[ScratchSlice]) -> Iterator[bytearray]:
+        for name, start, stop in slices:
+            run.claim.check()
+            for position in range(start, stop, _COPY_BYTES):
+                piece = bytearray(min(_COPY_BYTES, stop - position))
+                (run.scratch / name).read_into(piece, position)
+                yield piece
+
+    def write_file(output: Output, slices: list[ScratchSlice]) -> None:
+        with (run.folder / output.name).streaming() as write:
+            write(output.head)
+            for piece in (
+                [output.finish(b"".join(pieces(slices)))] if output.finish else pieces(slices)
+            ):
+                write(piece)
+
+    for plan in plans:
+        _repeating(write_file, *plan)

@@ -1,0 +1,1 @@
+"""The external sort, which brings rows' fields together in stored order."""

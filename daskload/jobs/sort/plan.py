@@ -1,0 +1,162 @@
+"""The arithmetic of the external sort: task sizes, buckets and parts. It touches no file.
+
+Stored positions are cut into buckets, and every spill file holds its records bucket by bucket:
+
+                 bucket 0   bucket 1   bucket 2   bucket 3
+    spill a     |--------|----------|--|------------------------|
+    spill b     |------|------------|----|--------------------------|
+                 `------- part 0 -------' `--- too large: split again
+
+So a part, which is a run of buckets, is one slice of each spill.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from daskload.support.arrays import GIB, MIB, Array, cut_by_size
+from daskload.jobs.sort.records import RecordType
+
+MAX_FAN_OUT = 512  # more buckets would make slices too small to be worth a request
+ROW_BYTES = 40  # what assembling costs for a row, even an empty one
+TASK_MEMORY_FACTOR = 3  # a task's peak, in units of part_bytes
+
+
+def affordable_part_bytes(thread_memory: int) -> int:
+    """Half of the memory is left to Python, the libraries and the allocator."""
+    return max(thread_memory // (2 * TASK_MEMORY_FACTOR), MIB)
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    range_bytes: int  # of text in a parse task
+    part_bytes: int  # of records in an assemble task
+    fan_out: int
+
+    @property
+    def spill_bytes(self) -> int:
+        """A spill is held twice while it is grouped. Tiny ones would only multiply files."""
+        return max(self.part_bytes * 2 // 3, 4096)
+
+    @classmethod
+    def choose(
+        cls, n_input_bytes: int, thread_memory: int, range_bytes: int | None, part_bytes: int | None
+    ) -> Sizes:
+        """Grow tasks until one round of buckets will do, as far as a thread's memory allows."""
+        wanted = min(max(n_input_bytes // 200, 48 * MIB), GIB)
+        part_bytes = part_bytes or min(wanted, affordable_part_bytes(thread_memory))
+        return cls(range_bytes or max(part_bytes * 2 // 3, MIB), part_bytes, MAX_FAN_OUT)
+
+
+class Grid(NamedTuple):
+    """Stored positions `start` up to `stop`, in buckets of 2**shift."""
+
+    start: int
+    stop: int
+    shift: int
+
+    @classmethod
+    def over(cls, positions: range, fan_out: int) -> Grid:
+        rows_per_bucket = -(-len(positions) // fan_out)
+        return cls(positions.start, positions.stop, max(rows_per_bucket - 1, 0).bit_length())
+
+    @property
+    def edges(self) -> Array:
+        return np.append(np.arange(self.start, self.stop, 1 << self.shift), self.stop)
+
+
+class SpillIndex(NamedTuple):
+    """Where a spill's buckets lie. Both lists run over the grid's edges."""
+
+    name: str
+    role: str
+    offsets: list[int]  # in records
+    sums: list[int]  # of the 32-bit words before the edge: a checksum for any run of buckets
+
+
+@dataclass(frozen=True, slots=True)
+class Slices:
+    """One matrix's records for a run of buckets: a slice of each spill, in source order."""
+
+    type: RecordType
+    names: list[str]
+    offsets: Array  # (spills, edges)
+    sums: Array
+
+    @classmethod
+    def of(cls, spills: Sequence[SpillIndex], type: RecordType, n_edges: int) -> Slices:
+        offsets = np.array([spill.offsets for spill in spills], np.int64).reshape(-1, n_edges)
+        sums = np.array([spill.sums for spill in spills], np.int64).reshape(-1, n_edges)
+        return cls(type, [spill.name for spill in spills], offsets, sums)
+
+    @property
+    def lengths(self) -> Array:
+        """The records in each slice."""
+        return np.subtract(self.offsets[:, -1], self.offsets[:, 0])
+
+    @property
+    def n_bytes(self) -> int:
+        return int(self.lengths.sum()) * self.type.budget_bytes
+
+    def narrowed(self, buckets: range) -> Slices:
+        edges = slice(buckets.start, buckets.stop + 1)
+        used = np.flatnonzero(self.offsets[:, buckets.stop] > self.offsets[:, buckets.start])
+        names = [self.names[i] for i in used]
+        return Slices(self.type, names, self.offsets[used, edges], self.sums[used, edges])
+
+    def split(self, n_bytes: int) -> Iterator[Slices]:
+        """Runs of slices that each fit in `n_bytes`."""
+        for run in cut_by_size(self.lengths * self.type.budget_bytes, n_bytes):
+            own = slice(run.start, run.stop)
+            yield Slices(self.type, self.names[own], self.offsets[own], self.sums[own])
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """A run of buckets, and where their records lie."""
+
+    edges: Array  # stored positions
+    slices: Mapping[str, Slices]
+
+    @classmethod
+    def of(
+        cls, grid: Grid, spills: Sequence[SpillIndex], types: Mapping[str, RecordType]
+    ) -> Buckets:
+        edges = grid.edges
+        slices = {
+            role: Slices.of([spill for spill in spills if spill.role == role], type, len(edges))
+            for role, type in types.items()
+        }
+        return cls(edges, slices)
+
+    @property
+    def positions(self) -> range:
+        return range(self.edges[0], self.edges[-1])
+
+    @property
+    def n_bytes(self) -> int:
+        return int(self._bucket_bytes().sum())
+
+    def needs_splitting(self, part_bytes: int) -> bool:
+        """A single row is never split, however long."""
+        return self.n_bytes > part_bytes and len(self.positions) > 1
+
+    def cut(self, part_bytes: int) -> list[Buckets]:
+        """Runs that fit `part_bytes`; a bucket that is too large comes alone."""
+        return [
+            Buckets(
+                self.edges[run.start : run.stop + 1],
+                {role: slices.narrowed(run) for role, slices in self.slices.items()},
+            )
+            for run in cut_by_size(self._bucket_bytes(), part_bytes)
+        ]
+
+    def _bucket_bytes(self) -> Array:
+        n_bytes = np.diff(self.edges) * ROW_BYTES
+        for slices in self.slices.values():
+            n_bytes += np.diff(slices.offsets.sum(axis=0)) * slices.type.budget_bytes
+        return n_bytes

@@ -1,1 +1,0 @@
-"""The Dask jobs. Workers import this package, so nothing in it may import torch."""

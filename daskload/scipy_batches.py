@@ -1,0 +1,79 @@
+"""`daskload.batches`: the stream as SciPy arrays, for any framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.gather import Selection
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.mixture import Mixture
+from daskload.storage.location import Url
+from daskload.stream.epochs import Epochs
+from daskload.stream.stream import BUFFER_BYTES, Collate, Stream
+from daskload.stream.row_source import Trace
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ScipyBatch:
+    """Unpacks as `X, Y`, like the result of `Dataset.to_scipy`."""
+
+    features: csr_array[Any]
+    labels: csr_array[Any] | None
+    row_ids: Array
+    dataset_ids: Array
+    weights: Array
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.features, self.labels))
+
+
+class ScipyBatches(Epochs[ScipyBatch]):
+    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], ScipyBatch]]:
+        return _collate, lambda batch: batch
+
+
+def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch]:
+    batches = []
+    for start, stop in pairwise(offsets_of(sizes)):
+        block = rows[start:stop].take()
+        row_ids, dataset_ids, weights = trace(block.ids)
+        dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
+        weights = np.ones(len(block), np.float32) if weights is None else weights
+        batches.append(ScipyBatch(*block.to_scipy(), row_ids, dataset_ids, weights))
+    return batches
+
+
+def batches(
+    dataset: Dataset | Mixture | Url,
+    batch_size: int,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    drop_last: bool = False,
+    buffer_bytes: int = BUFFER_BYTES,
+    bucket_by_length: bool = False,
+    weights: ArrayLike | None = None,
+    epoch_rows: int | None = None,
+    cache: Url | None = None,
+    cache_bytes: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    threads: int | None = None,
+) -> ScipyBatches:
+    """The batches of `daskload.torch.Loader`, as SciPy CSR arrays and without torch.
+
+    The keywords mean what they do there. So do `len()`, `set_epoch`, `state_dict`,
+    `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
+    A batch has `features`, `labels`, `row_ids`, `dataset_ids` and `weights`, and unpacks as `X, Y`.
+    """
+    return ScipyBatches(Stream(locals()), threads)

@@ -1,0 +1,1 @@
+"""Where a dataset's rows come from. `interface.py` has what every kind offers."""

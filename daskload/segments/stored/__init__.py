@@ -1,0 +1,1 @@
+"""daskload's own format: a manifest, and Parquet parts."""

@@ -1,0 +1,106 @@
+"""DELTA_BINARY_PACKED, for integers that are not negative.
+
+After a header with the first value come blocks of differences. A block has its least difference,
+a bit width for each of its miniblocks, and then each difference less that least, bit-packed.
+"""
+
+from daskload.support.arrays import Array
+from daskload.kernels.intrinsics import leading_zeros, load_word, store_word, sum_eight
+from daskload.kernels.jit import i32, i64, inlined, kernel, u64
+from daskload.segments.stored.parquet.varints import read_signed, read_varint, write_signed, write_varint
+
+_MINIBLOCK, _MINIBLOCKS = 64, 4
+_BLOCK = _MINIBLOCK * _MINIBLOCKS
+# A value this wide fits one load of 64 bits, or of 32, from the byte where it starts.
+_WIDEST_IN_A_WORD, _WIDEST_IN_A_LANE = 57, 25
+
+
+def most_delta_bytes(values: Array) -> int:
+    return 32 + (len(values) // _BLOCK + 1) * (16 + _BLOCK * values.itemsize)
+
+
+@inlined
+def _pack(values: Array, least: int, page: Array, position: int) -> int:
+    """Write the differences of up to 65 values as a miniblock, and return its bit width."""
+    all_bits = 0
+    for i in range(len(values) - 1):
+        all_bits |= i64(values[i + 1]) - i64(values[i]) - least
+    width = 64 - leading_zeros(u64(all_bits))
+    if position + 8 * width + 8 > len(page):
+        raise IndexError("a page has outgrown its buffer")
+    address = i64(page.ctypes.data) + position
+    end, word, n_bits = address + 8 * width, u64(0), 0
+    for i in range(len(values) - 1):
+        difference = u64(i64(values[i + 1]) - i64(values[i]) - least)
+        word |= difference << u64(n_bits)
+        n_bits += width
+        if n_bits >= 64:
+            store_word(address, i64(word))
+            address, n_bits = address + 8, n_bits - 64
+            word = difference >> u64(width - n_bits)
+    while address < end:
+        store_word(address, i64(word))
+        address, word = address + 8, u64(0)
+    return width  # type: ignore[no-any-return]
+
+
+@kernel
+def write_deltas(values: Array, page: Array, position: int) -> int:
+    """Returns where the encoding ends."""
+    for number in (_BLOCK, _MINIBLOCKS, len(values)):
+        position = write_varint(page, position, number)
+    position = write_signed(page, position, i64(values[0]) if len(values) else 0)
+    for start in range(0, len(values) - 1, _BLOCK):
+        block, least = values[start : start + _BLOCK + 1], 2**63 - 1
+        for i in range(len(block) - 1):
+            least = min(least, i64(block[i + 1]) - i64(block[i]))
+        widths = write_signed(page, position, least)
+        position = widths + _MINIBLOCKS
+        for number in range(_MINIBLOCKS):
+            miniblock = block[number * _MINIBLOCK : (number + 1) * _MINIBLOCK + 1]
+            page[widths + number] = width = _pack(miniblock, least, page, position)
+            position += 8 * width
+    return position
+
+
+@inlined
+def _unpack_carefully(packed: Array, width: int, least: int, value: int, values: Array) -> int:
+    """A bit at a time: for the page's last miniblock, and for the very widest."""
+    for i in range(len(values)):
+        value += least
+        for bit in range(width):
+            place = i * width + bit
+            value += (i64(packed[place >> 3]) >> (place & 7) & 1) << bit
+        values[i] = value
+    return value
+
+
+@kernel
+def read_deltas(page: Array, position: int, values: Array) -> None:
+    position, block_size = read_varint(page, position)
+    position, n_miniblocks = read_varint(page, position)
+    position, n_values = read_varint(page, position)
+    position, value = read_signed(page, position)
+    if block_size != _BLOCK or n_miniblocks != _MINIBLOCKS or n_values != len(values):
+        raise ValueError("its integers are not as daskload writes them")
+    values[:1] = value
+    for start in range(1, n_values, _BLOCK):
+        widths, least = read_signed(page, position)
+        position = widths + _MINIBLOCKS
+        for number in range(_MINIBLOCKS):
+            own = values[start + number * _MINIBLOCK : start + (number + 1) * _MINIBLOCK]
+            width = i64(page[widths + number])
+            address = i64(page.ctypes.data) + position
+            if width > _WIDEST_IN_A_WORD or position + 8 * width + 8 > len(page):
+                value = _unpack_carefully(page[position:], width, least, value, own)
+            elif width <= _WIDEST_IN_A_LANE and len(own) == _MINIBLOCK and values.itemsize == 4:
+                for i in range(_MINIBLOCK // 8):
+                    target = i64(own.ctypes.data) + 32 * i
+                    value = sum_eight(address + i * width, width, i32(least), i32(value), target)
+            else:
+                mask = (1 << width) - 1
+                for i in range(len(own)):
+                    bit = i * width
+                    value += (load_word(address + (bit >> 3)) >> (bit & 7) & mask) + least
+                    own[i] = value
+            position += 8 * width

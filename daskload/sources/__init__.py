@@ -1,0 +1,1 @@
+"""What `convert` reads. `interface.py` has what every format offers."""

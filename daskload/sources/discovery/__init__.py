@@ -1,0 +1,1 @@
+"""From addresses to files, and from files to their format."""

@@ -1,0 +1,288 @@
+"""AnnData, as `.h5ad` or `.zarr`. Both have one layout, and h5py and zarr index it alike."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskload.support.arrays import Array, cut_by_size
+from daskload.support.errors import DaskloadError, InputError
+from daskload.sources.formats.arrays import ENTRY_BYTES, ArrayPiece, check_structure
+from daskload.sources.interface import (
+    FEATURES,
+    LABELS,
+    NAMES,
+    Chunk,
+    Entries,
+    Format,
+    Piece,
+    Reading,
+    ReadOptions,
+    Shape,
+    Source,
+)
+from daskload.sources.names import pack_names
+from daskload.sources.tables import names_in
+from daskload.sources.text.files import SourceFile, reading_source
+from daskload.sources.values import checked_indices, require_numbers
+from daskload.segments.stored.destination import is_written_by_jobs
+from daskload.storage.filesystems.base import Stamp
+from daskload.storage.location import Location
+
+_ROOT_FILES = ("zarr.json", ".zgroup")  # of Zarr 3 and 2
+_OBS_ROWS = 2**18  # read at once
+
+
+def files_in(folder: Location) -> list[Location]:
+    """A store is known by its root's metadata."""
+    names = folder.names()
+    return [folder / name for name in _ROOT_FILES if name in names][:1]
+
+
+def stamp(file: Location) -> Stamp:
+    """An edit in place leaves the root alone, so a store's stamp covers all its files."""
+    root = file.stamp()
+    if file.name not in _ROOT_FILES or file.is_web:  # a web server need not list its folders
+        return root
+    entries = file.parent.walk(skip=lambda name: is_written_by_jobs(name) or name == ".DS_Store")
+    stamps = sorted(
+        (entry.location.path.removeprefix(file.parent.path), entry.stamp)
+        for entry in entries
+        if not entry.is_folder
+    )
+    versions = [(path, each.n_bytes, each.version) for path, each in stamps]
+    marks = root.change_mark and _digest([each.change_mark for _, each in stamps])
+    return root._replace(fine_version=_digest(versions), change_mark=marks)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    sources = [_open_file(file, reading) for file in files]
+    for source in sources:
+        for subject, names in source.side_files.items():
+            if names != sources[0].side_files.get(subject):
+                raise InputError(
+                    f"{source.name} and {sources[0].name} differ in their {subject}, or in their "
+                    "order. Align them first, as anndata.concat does."
+                )
+    return sources
+
+
+FORMAT = Format(
+    "anndata", (".h5ad",), open_files, frozenset({"columns", "label_columns"}), files_in, stamp
+)
+
+
+def _open_file(file: SourceFile, reading: Reading) -> Source:
+    options = reading.options
+    with _opened(file) as root:
+        n_rows, shape, pieces = _matrix(
+            file, root, FEATURES, _one(options.columns or "X"), options, reading
+        )
+        shapes, index = {FEATURES: shape, NAMES: Shape(None)}, f"obs/{root['obs'].attrs['_index']}"
+        spans = [
+            range(first, min(first + _OBS_ROWS, n_rows)) for first in range(0, n_rows, _OBS_ROWS)
+        ]
+        pieces += [_Names(file, index, span) for span in spans]
+        variables = root["raw/var" if options.columns == ["raw/X"] else "var"]
+        names = {"feature_names": _strings(variables[variables.attrs["_index"]]).tolist()}
+        if _one(options.columns or "X").startswith("obsm/"):  # its columns are not genes
+            names.clear()
+        column = _one(options.label_columns) if options.label_columns else ""
+        if column and column.startswith("obsm/"):
+            _, shapes[LABELS], more = _matrix(
+                file, root, LABELS, column, options.for_labels(), reading
+            )
+            pieces += more
+        elif column:
+            if column not in (known := list(root["obs"].attrs["column-order"])):
+                raise InputError(
+                    f"{file} has no obs column {column!r}. It has: {', '.join(known)}."
+                )
+            categories = _categories(root[f"obs/{column}"])
+            shapes[LABELS] = Shape(
+                None if categories is None else len(categories), has_values=False
+            )
+            names |= {} if categories is None else {"label_names": categories.tolist()}
+            pieces += [
+                _Labels(file, f"obs/{column}", span, categories, options.for_labels())
+                for span in spans
+            ]
+    return Source(str(file), n_rows, shapes, pieces, side_files=names)
+
+
+def _one(columns: Any) -> str:
+    if len(names := names_in(columns)) != 1:
+        raise ValueError(f"For AnnData, name one matrix or obs column, not {columns!r}.")
+    return names[0]
+
+
+def _matrix(
+    file: SourceFile, root: Any, role: str, path: str, options: ReadOptions, reading: Reading
+) -> tuple[int, Shape, list[Piece]]:
+    node = root[path]
+    is_dense = hasattr(node, "dtype")
+    n_rows, n_columns = map(int, node.shape if is_dense else node.attrs["shape"])
+    require_numbers(f"{file}, {path},", dtype := (node if is_dense else node["data"]).dtype)
+    sizes = ENTRY_BYTES * (
+        np.full(n_rows, n_columns) if is_dense else np.diff(node["indptr"][:]).astype(int)
+    )
+    runs = cut_by_size(sizes, reading.range_bytes)
+    pieces: list[Piece] = [
+        _Slab(file, role, path, run, options, int(sizes[run.start : run.stop].sum()))
+        for run in runs
+    ]
+    return n_rows, Shape(n_columns, is_whole=dtype.kind != "f"), pieces
+
+
+def _strings(node: Any, span: slice = slice(None)) -> Array:
+    node = node if hasattr(node, "dtype") else node["values"]
+    is_encoded = hasattr(node, "asstr") and node.dtype.kind in "OS"
+    return np.array((node.asstr() if is_encoded else node)[span].tolist(), str)
+
+
+def _categories(node: Any) -> Array | None:
+    """None for a column of numbers, which are ids as they stand."""
+    if not hasattr(node, "dtype") and "categories" in node:
+        return _strings(node["categories"])
+    values = node if hasattr(node, "dtype") else node["values"]
+    return (
+        None
+        if values.dtype.kind in "biuf"
+        else np.unique(_strings(values)[_is_present(node, slice(None))])
+    )
+
+
+def _is_present(node: Any, span: slice) -> Any:
+    return slice(None) if hasattr(node, "dtype") else ~node["mask"][span]
+
+
+@dataclass(frozen=True, slots=True)
+class _Slab:
+    """Some rows of a matrix, or some columns if it is CSC."""
+
+    file: SourceFile
+    role: str
+    path: str
+    span: range
+    options: ReadOptions
+    n_bytes: int
+
+    def read(self) -> Iterator[Chunk]:
+        from scipy.sparse import csr_array
+
+        name, first, stop = f"{self.file}, {self.path}", self.span.start, self.span.stop
+        with _opened(self.file) as root:
+            node = root[self.path]
+            if hasattr(node, "dtype"):
+                block = ArrayPiece(name, self.options, node[first:stop], first)
+            else:
+                is_csc, offsets = (
+                    node.attrs["encoding-type"] == "csc_matrix",
+                    node["indptr"][first : stop + 1],
+                )
+                parts = (node[part][offsets[0] : offsets[-1]] for part in ("data", "indices"))
+                shape = len(self.span), int(node.attrs["shape"][0 if is_csc else 1])
+                check_structure(
+                    name, array := csr_array((*parts, offsets - offsets[0]), shape=shape)
+                )
+                block = (
+                    ArrayPiece(name, self.options, array.T, 0, first)
+                    if is_csc
+                    else ArrayPiece(name, self.options, array, first)
+                )
+        return (Chunk({self.role: chunk.matrices[FEATURES]}, chunk.done) for chunk in block.read())
+
+
+@dataclass(frozen=True, slots=True)
+class _Names:
+    file: SourceFile
+    path: str
+    span: range
+
+    @property
+    def n_bytes(self) -> int:
+        return ENTRY_BYTES * len(self.span)
+
+    def read(self) -> Iterator[Chunk]:
+        with _opened(self.file) as root:
+            names = _strings(root[self.path], slice(self.span.start, self.span.stop))
+        yield Chunk(
+            {NAMES: pack_names(np.strings.encode(names, "utf-8").tolist(), self.span.start)}, 1
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Labels(_Names):
+    categories: Array | None
+    options: ReadOptions
+
+    def read(self) -> Iterator[Chunk]:
+        span, rows = slice(self.span.start, self.span.stop), np.array(self.span)
+        with _opened(self.file) as root:
+            node = root[self.path]
+            if not hasattr(node, "dtype") and "codes" in node:
+                ids = node["codes"][span]
+                present = ids >= 0
+            elif self.categories is None:
+                ids, present = (
+                    (node if hasattr(node, "dtype") else node["values"])[span],
+                    _is_present(node, span),
+                )
+            else:
+                ids, present = (
+                    np.searchsorted(self.categories, _strings(node, span)),
+                    _is_present(node, span),
+                )
+        options = (
+            self.options
+            if self.categories is None
+            else ReadOptions(n_features=len(self.categories), is_labels=True)
+        )
+        columns = checked_indices(
+            rows[present],
+            ids[present],
+            options,
+            lambda row, _: f"{self.file}, {self.path}, row {row}",
+        )
+        yield Chunk({LABELS: Entries(rows[present], columns, None)}, 1)
+
+
+@contextmanager
+def _opened(file: SourceFile) -> Iterator[Any]:
+    location = file.location
+    library = _library("zarr" if location.name in _ROOT_FILES else "h5py")
+    try:
+        if library.__name__ == "zarr":
+            from daskload.sources.formats.anndata.zarr_store import open_group
+
+            with reading_source(), open_group(location.parent) as root:
+                yield root
+        else:
+            with file.open() as stream, library.File(stream) as root:
+                yield root
+    except DaskloadError:
+        raise
+    except (KeyError, OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{file} cannot be read as AnnData: {location.scrubbed(error)}. Check the names given, "
+            "and that the file is whole and from anndata 0.8 or later."
+        ) from None
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise DaskloadError(
+            f"Reading this needs {name}. Run `pip install {name}`, on workers too."
+        ) from None

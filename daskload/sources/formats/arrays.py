@@ -1,0 +1,219 @@
+"""Arrays given directly: SciPy, NumPy, `sparse` and Dask. One dimension of integers is labels."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.support.errors import InputError
+from daskload.sources.interface import (
+    FEATURES,
+    Awaiting,
+    Chunk,
+    Entries,
+    Piece,
+    Reading,
+    ReadOptions,
+    Shape,
+    Source,
+)
+from daskload.sources.values import checked, checked_indices, dense_entries, require_numbers
+
+KEYWORDS = frozenset({"transpose", "feature_base"})
+ENTRY_BYTES = 24  # about what an entry takes as text, which is what task sizes count
+_CHUNK_BYTES = 4 * MIB
+
+
+def accept(given: Any, options: ReadOptions) -> list[Any]:
+    """The arrays to stack, each as a Dask array, a NumPy array, or SciPy's CSR, CSC or COO."""
+    is_list = isinstance(given, list | tuple) and all(getattr(a, "ndim", 0) for a in given)
+    return [_normalised(array, options) for array in (given if is_list else [given])]
+
+
+def size_of(array: Any) -> int:
+    if _is_lazy(array):  # its entries cannot be known without computing it
+        return int(array.npartitions) * _CHUNK_BYTES
+    return ENTRY_BYTES * int(array.size)  # SciPy's size counts stored entries
+
+
+def stamp_of(array: Any) -> tuple[str, int, str]:
+    """Its name, size and version. A Dask array may read files that have changed, so it has none."""
+    if _is_lazy(array):
+        return _name(array), 0, ""
+    digest, n_bytes = hashlib.sha256(getattr(array, "format", "").encode()), 0
+    for part in _parts(array):
+        digest.update(part.dtype.str.encode())
+        digest.update(np.ascontiguousarray(part).data)
+        n_bytes += part.nbytes
+    return _name(array), n_bytes, digest.hexdigest()
+
+
+def open_array(array: Any, reading: Reading) -> Source:
+    options, name = reading.options, _name(array)
+    pieces: list[Piece | Awaiting]
+    if _is_lazy(array):
+        corners = [offsets_of(sizes).tolist() for sizes in array.chunks]
+        pieces = []
+        for place, block in np.ndenumerate(array.to_delayed()):
+            corner = [corners[axis][i] for axis, i in enumerate(place)]
+            pieces.append(Awaiting(_CHUNK_BYTES, block, partial(_computed, name, options, corner)))
+    else:
+        pieces = list(ArrayPiece(name, options, array).split(reading.range_bytes))
+    return source_of(name, array.shape, array.dtype.kind, options, pieces)
+
+
+def source_of(
+    name: str,
+    shape: tuple[int, ...],
+    kind: str,
+    options: ReadOptions,
+    pieces: list[Piece | Awaiting],
+) -> Source:
+    if len(shape) == 1:
+        return Source(name, shape[0], {FEATURES: Shape(None, has_values=False)}, pieces)
+    if options.feature_base is not None:
+        raise ValueError(f"{options.keyword('feature_base')} does not apply to a matrix.")
+    n_rows, n_columns = map(int, shape[:: -1 if options.transpose else 1])
+    return Source(name, n_rows, {FEATURES: Shape(n_columns, is_whole=kind != "f")}, pieces)
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayPiece:
+    """A rectangle of an array, or some of a COO array's entries."""
+
+    name: str
+    options: ReadOptions
+    array: Any
+    first_row: int = 0
+    first_column: int = 0
+
+    @property
+    def n_bytes(self) -> int:
+        return size_of(self.array)
+
+    def split(self, n_bytes: int) -> Iterator[ArrayPiece]:
+        """Smaller blocks that share this one's memory."""
+        array, format = self.array, getattr(self.array, "format", "dense")
+        n_entries = max(n_bytes // ENTRY_BYTES, 1)
+        if format == "dense":
+            step = max(n_entries // max(array[:1].size, 1), 1)
+            for start in range(0, len(array), step):
+                yield self._part(array[start : start + step], rows=start)
+        elif format == "coo":
+            for start in range(0, array.nnz, n_entries):
+                data, rows, columns = (part[start : start + n_entries] for part in _parts(array))
+                yield self._part(type(array)((data, (rows, columns)), shape=array.shape))
+        else:
+            for run in cut_by_size(np.diff(array.indptr), n_entries):
+                shape = (
+                    (len(run), array.shape[1]) if format == "csr" else (array.shape[0], len(run))
+                )
+                # Assigned, because SciPy's constructor copies a small view of a large array.
+                part, offsets = type(array)(shape), array.indptr[run.start : run.stop + 1]
+                own = slice(offsets[0], offsets[-1])
+                part.data, part.indices = array.data[own], array.indices[own]
+                part.indptr = offsets - offsets[0]
+                yield self._part(part, **{"rows" if format == "csr" else "columns": run.start})
+
+    def read(self) -> Iterator[Chunk]:
+        n_done = 0
+        for block in self.split(_CHUNK_BYTES):
+            n_done += block.n_bytes
+            yield Chunk({FEATURES: block._entries()}, n_done / max(self.n_bytes, 1))
+
+    def _part(self, array: Any, rows: int = 0, columns: int = 0) -> ArrayPiece:
+        corner = self.first_row + rows, self.first_column + columns
+        return ArrayPiece(self.name, self.options, array, *corner)
+
+    def _entries(self) -> Entries:
+        array, options = self.array, self.options
+        if array.ndim == 1:
+            rows = np.arange(len(array))
+            entries = Entries(rows, checked_indices(rows, array, options, self._place), None)
+        elif isinstance(array, np.ndarray):
+            entries = dense_entries(array)
+        else:
+            coo = array.tocoo(copy=False)
+            entries = Entries(coo.row, coo.col, coo.data)
+        rows, columns, values = checked(entries, options, self._place)
+        entries = Entries(rows + self.first_row, columns + self.first_column, values)
+        return entries.transposed() if options.transpose else entries
+
+    def _place(self, row: int, column: int | None) -> str:
+        columns = "" if column is None else f", column {column + self.first_column}"
+        return f"{self.name}, row {row + self.first_row}{columns} (counting from 0)"
+
+
+def check_structure(name: str, array: Any) -> None:
+    """SciPy lets an array hold indices outside its shape."""
+    try:
+        if array.format == "coo":
+            type(array)((array.data, array.coords), shape=array.shape)
+        else:
+            array.check_format(full_check=True)
+    except ValueError as error:
+        raise InputError(f"{name} is malformed: {error}. Build it again.") from None
+
+
+def _computed(name: str, options: ReadOptions, corner: list[int], block: Any) -> ArrayPiece:
+    return ArrayPiece(name, options, _normalised(block, options), *corner)
+
+
+def _is_lazy(array: Any) -> bool:
+    return hasattr(array, "to_delayed") and hasattr(array, "chunks")
+
+
+def _name(array: Any) -> str:
+    return f"the array of shape {tuple(map(int, array.shape))}"
+
+
+def _parts(array: Any) -> list[Array]:
+    if isinstance(array, np.ndarray):
+        return [array]
+    if array.format == "coo":
+        return [array.data, *array.coords]
+    return [array.data, array.indices, array.indptr]
+
+
+def _normalised(array: Any, options: ReadOptions) -> Any:
+    if _is_lazy(array):
+        if np.isnan(array.shape).any():
+            raise InputError(
+                "The Dask array's chunk sizes are unknown. Call compute_chunk_sizes()."
+            )
+    elif hasattr(array, "to_scipy_sparse") and array.ndim == 2:
+        if array.fill_value != 0:
+            raise InputError(f"{_name(array)} has fill_value {array.fill_value}; it must be 0.")
+        array = array.to_scipy_sparse()
+    elif not hasattr(array, "tocoo"):
+        array = _as_numpy(array)
+    if array.ndim != 2 and not (array.ndim == 1 and options.is_labels and not options.transpose):
+        raise InputError(
+            f"{_name(array)} must have two dimensions, or be labels with an id for each row."
+        )
+    require_numbers(_name(array), array.dtype)
+    if hasattr(array, "tocoo"):
+        if array.ndim == 1:
+            return array.toarray()
+        array = array if array.format in ("csr", "csc") else array.tocoo(copy=False)
+        check_structure(_name(array), array)
+    return array
+
+
+def _as_numpy(given: Any) -> Array:
+    if np.ma.is_masked(given):
+        raise InputError("The array has masked values. Say what they are, with array.filled().")
+    if isinstance(given, list | tuple) and any(np.ndim(item) for item in given[:1]):
+        raise InputError(
+            "A list of lists could hold ids or dense rows. Pass a SciPy or NumPy matrix; "
+            "scikit-learn's MultiLabelBinarizer makes one from ids."
+        )
+    if not isinstance(given, list | tuple | range) and not hasattr(given, "__array__"):
+        raise TypeError(f"A source is a path, a list of paths or an array, not {type(given)}.")
+    return np.asarray(given)

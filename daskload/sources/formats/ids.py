@@ -1,0 +1,40 @@
+"""Label ids in text: a line for each row, with its ids separated by commas or blanks."""
+
+from collections.abc import Sequence
+
+from daskload.support.errors import InputError
+from daskload.sources.interface import FEATURES, Format, Reading, Shape, Source
+from daskload.sources.text.row_lines import count_files, dialect_of, is_binary
+from daskload.sources.text.files import SourceFile
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    options = reading.options
+    counted = count_files(files, [file.text_start() for file in files], reading, has_features=False)
+    # The ids are this source's only matrix, so the options for "features" describe them.
+    given = dialect_of(options, feature_base=0)
+    dialect = given._replace(
+        has_features=0,
+        skips_labels=0,
+        is_binary=is_binary(counted, options.n_features),
+        label_base=given.feature_base,
+        n_labels=given.n_features,
+    )
+    expected = options.expected_rows or ()
+    sources = []
+    for number, each in enumerate(counted):
+        total = each.total
+        if total["others"] == total["zeros"] and total["labels"] >= 2 * total["rows"] > 0:
+            raise InputError(
+                f"{each.file} has several 0s and 1s on each line, so it looks like a column for "
+                'each label, not like lists of ids. If so, pass label_format="csv".'
+            )
+        is_known = len(expected) == len(files)
+        blanks = not is_known or each.blanks_are_rows(expected[number], "the features have")
+        n_rows, pieces = each.pieces(dialect._replace(blanks_are_rows=int(blanks)), options)
+        shape = Shape(1 if dialect.is_binary else None, has_values=False)
+        sources.append(Source(str(each.file), n_rows, {FEATURES: shape}, pieces))
+    return sources
+
+
+FORMAT = Format("ids", (), open_files, frozenset({"feature_base"}))

@@ -1,0 +1,217 @@
+"""MatrixMarket: coordinate and array files, general or with any real symmetry."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.support.errors import InputError
+from daskload.sources.formats.mtx import kernels
+from daskload.sources.interface import (
+    FEATURES,
+    Chunk,
+    Entries,
+    Format,
+    Reading,
+    ReadOptions,
+    Shape,
+    Source,
+    Tally,
+)
+from daskload.sources.formats.mtx.line_layouts import no_layouts
+from daskload.sources.formats.mtx.header import Header, read_header
+from daskload.sources.text.numbers import (
+    DECIMAL_COMMA,
+    NOT_A_NUMBER,
+    as_values,
+    explain_value_fault,
+    value_rule,
+)
+from daskload.sources.text.files import SourceFile, TextChunk, TextRange
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    options = reading.options
+    headers = [read_header(file, options.keyword("format")) for file in files]
+    ranges = [
+        f.ranges(h.body_start, reading.range_bytes) for f, h in zip(files, headers, strict=True)
+    ]
+    # An array's values get their row and column from their place in the file.
+    to_count = [r for h, own in zip(headers, ranges, strict=True) if h.is_array for r in own]
+    tallies = iter(reading.count(_count_entries, to_count))
+    sources = []
+    for file, header, own in zip(files, headers, ranges, strict=True):
+        firsts = offsets_of([next(tallies)["entries"] if header.is_array else 0 for _ in own])
+        if header.is_array:
+            _check_count(file, header, int(firsts[-1]))
+        pieces = [_Piece(r, header, options, int(n)) for r, n in zip(own, firsts, strict=False)]
+        n_rows, n_columns = (header.n_rows, header.n_columns)[:: -1 if options.transpose else 1]
+        shape = Shape(n_columns, header.has_values, header.is_whole)
+        check = partial(_check_totals, file, header, options)
+        n_entries = header.n_entries * (2 if header.mirror else 1)
+        sources.append(Source(str(file), n_rows, {FEATURES: shape}, pieces, check, {}, n_entries))
+    return sources
+
+
+FORMAT = Format(
+    "mtx", (".mtx", ".mm"), open_files, frozenset({"transpose", "check_counts", "feature_base"})
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Piece:
+    range: TextRange
+    header: Header
+    options: ReadOptions
+    first_entry: int  # known only in an array file
+
+    @property
+    def n_bytes(self) -> int:
+        return self.range.n_bytes
+
+    @property
+    def _base(self) -> int:
+        return 1 if self.options.feature_base is None else self.options.feature_base
+
+    def read(self) -> Iterator[Chunk]:
+        first_entry = self.first_entry
+        for chunk in self.range.chunks():
+            entries = self._parse(chunk)
+            tally = {"entries": len(entries.rows)}
+            if self.header.is_array:
+                assert entries.values is not None
+                entries = _place_values(entries.values, first_entry, self.header)
+                first_entry += tally["entries"]
+            if self.header.mirror:
+                tally["upper"] = int((entries.rows < entries.columns).sum())
+                tally["lower"] = int((entries.rows > entries.columns).sum())
+                entries = self._mirrored(entries)
+            if self.options.transpose:
+                entries = entries.transposed()
+            yield Chunk({FEATURES: entries}, chunk.done, tally)
+
+    def _parse(self, chunk: TextChunk) -> Entries:
+        header, dtype = self.header, self.options.dtype
+        most = len(chunk.data) // (2 if header.is_array else 4) + 2
+        rows, columns, values = (pooled(most, np.int64) for _ in range(3))
+        n_entries, fault, position = kernels.parse_entries(
+            chunk.data,
+            (header.n_rows, header.n_columns),
+            self._base,
+            not header.is_array,
+            header.has_values,
+            value_rule(dtype, is_whole=header.is_whole),
+            no_layouts(),
+            rows,
+            columns,
+            values,
+        )
+        if fault:
+            raise self.range.file.error_in(chunk, position, self._explain(fault, chunk, position))
+        own_values = as_values(values[:n_entries], dtype) if header.has_values else None
+        return Entries(rows[:n_entries], columns[:n_entries], own_values)
+
+    def _explain(self, fault: int, chunk: TextChunk, position: int) -> str:
+        header = self.header
+        data = chunk.data.tobytes()
+        line = data[data.rfind(b"\n", 0, position) + 1 :].partition(b"\n")[0]
+        fields = "row column " * (not header.is_array) + "value" * header.has_values
+        layout = f"Under this banner an entry is '{fields.strip()}', separated by spaces"
+        if fault == kernels.OUTSIDE:
+            return self._explain_outside(line.split()[:2])
+        if fault == kernels.BAD_INDEX:
+            return f"An index is not a whole number. {layout}; correct the line."
+        if fault == kernels.TOO_FEW_FIELDS:
+            return f"The line is too short. {layout}; was the file cut, or is it a pattern?"
+        if fault == kernels.TOO_MANY_FIELDS:
+            return f"The line has too many fields. {layout}; correct the line or the banner."
+        if fault == NOT_A_NUMBER and b"," in line:
+            return DECIMAL_COMMA
+        return explain_value_fault(fault, self.options.dtype, is_labels=self.options.is_labels)
+
+    def _explain_outside(self, fields: list[bytes]) -> str:
+        n_rows, n_columns, base = self.header.n_rows, self.header.n_columns, self._base
+        outside = (
+            f"An index lies outside the matrix: rows run from {base} to {n_rows - 1 + base} and "
+            f"columns from {base} to {n_columns - 1 + base}."
+        )
+        indices = [int(field) - base for field in fields if field.isdigit() and len(field) < 20]
+        if -1 in indices:
+            keyword = self.options.keyword("feature_base")
+            return f"{outside} The file looks zero-based; if so, pass {keyword}=0."
+        if len(indices) == 2 and indices[0] < n_columns and indices[1] < n_rows:
+            return (
+                f"{outside} Correct the entry; or, if rows and columns are swapped throughout, "
+                "exchange the first two numbers of the size line, and pass "
+                f"{self.options.keyword('transpose')}=True."
+            )
+        return f"{outside} Correct the entry or the size line."
+
+    def _mirrored(self, entries: Entries) -> Entries:
+        is_diagonal = entries.rows == entries.columns
+        rows, columns, values = entries.where(~is_diagonal).transposed()
+        if entries.values is not None and values is not None:
+            if self.header.mirror < 0:
+                self._check_skew(entries, is_diagonal)
+                values = -values
+            values = np.concatenate([entries.values, values])
+        return Entries(np.r_[entries.rows, rows], np.r_[entries.columns, columns], values)
+
+    def _check_skew(self, entries: Entries, is_diagonal: Array) -> None:
+        assert entries.values is not None
+        is_faulty = is_diagonal & (entries.values != 0)
+        if self.options.dtype == "int64":
+            is_faulty |= entries.values == -(2**63)
+        if is_faulty.any():
+            row, column, value = (array[is_faulty.argmax()] for array in entries)  # type: ignore[index]
+            raise InputError(
+                f"{self.range.file}: the entry '{row + self._base} {column + self._base} {value}' "
+                "cannot be negated across the diagonal, as a skew-symmetric matrix needs. Correct "
+                "it, or write the matrix as general."
+            )
+
+
+def _count_entries(text: TextRange) -> Tally:
+    return Counter(entries=sum(kernels.count_entries(chunk.data) for chunk in text.chunks()))
+
+
+def _place_values(values: Array, first_entry: int, header: Header) -> Entries:
+    """An array lists its columns in turn: whole, or from the diagonal down if it is mirrored."""
+    places = np.flatnonzero(values)
+    values, places = values[places], places + first_entry
+    if not header.mirror:
+        columns, rows = np.divmod(places, max(header.n_rows, 1))
+        return Entries(rows, columns, values)
+    first_rows = np.arange(header.n_rows) + (header.mirror < 0)
+    column_starts = offsets_of(header.n_rows - first_rows)
+    columns = np.searchsorted(column_starts, places, side="right") - 1
+    return Entries(first_rows[columns] + places - column_starts[columns], columns, values)
+
+
+def _check_count(file: SourceFile, header: Header, n_found: int) -> None:
+    if n_found != header.n_entries:
+        cause = (
+            "It looks truncated: fetch or write it again"
+            if n_found < header.n_entries
+            else "Correct the size line"
+        )
+        accept = "" if header.is_array else ", or pass check_counts=False to accept what it holds"
+        raise InputError(
+            f"{file} declares {header.n_entries:,} entries but holds {n_found:,}. {cause}{accept}."
+        )
+
+
+def _check_totals(file: SourceFile, header: Header, options: ReadOptions, tally: Tally) -> None:
+    if tally["upper"] and tally["lower"]:
+        raise InputError(
+            f"{file} is declared symmetric but stores both triangles ({tally['lower']:,} entries "
+            f"below the diagonal, {tally['upper']:,} above), so mirroring could double values. "
+            "Change the banner's last word to 'general', or keep one triangle."
+        )
+    if options.check_counts:
+        _check_count(file, header, tally["entries"])

@@ -1,0 +1,145 @@
+"""What a format gives the converter.
+
+A format opens files and returns a `Source` for each: its shape, and the `Piece`s that tasks will
+read. A piece yields entries in any order. Sorting, summing, shuffling and stacking are the
+converter's work, and the same for every format.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from daskload.support.arrays import Array
+from daskload.storage.filesystems.base import Stamp
+from daskload.storage.location import Location
+
+if TYPE_CHECKING:
+    from daskload.sources.text.files import SourceFile, TextRange
+
+# The matrices that a source can hold. Row names travel as a matrix of their bytes.
+FEATURES, LABELS, NAMES = "features", "labels", "names"
+
+Tally = Counter[str]
+Columns = str | Sequence[str] | Mapping[str, str]
+# Runs a function on each range, in parallel: for formats whose lines do not carry their row.
+CountingPass = Callable[[Callable[["TextRange"], Tally], Sequence["TextRange"]], list[Tally]]
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """The keywords of `convert` that say how to read a source; None leaves it to the format."""
+
+    dtype: str = "float32"
+    n_features: int | None = None
+    n_labels: int | None = None
+    feature_base: int | None = None
+    label_base: int | None = None
+    transpose: bool = False
+    check_counts: bool = True
+    columns: Columns | None = None
+    label_columns: Columns | None = None
+    header: bool | None = None
+    skips_labels: bool = False  # because they are given apart
+    # Set when the source is the `labels` argument. Its one matrix is still called FEATURES.
+    is_labels: bool = False
+    expected_rows: tuple[int, ...] | None = None  # of each labels file, where that is known
+
+    def for_labels(self) -> ReadOptions:
+        """The options under which labels are read as a matrix of their own."""
+        return ReadOptions(
+            n_features=self.n_labels,
+            feature_base=self.label_base,
+            check_counts=self.check_counts,
+            columns=self.label_columns,
+            header=self.header,
+            is_labels=True,
+        )
+
+    def keyword(self, name: str) -> str:
+        """What the user calls an option, for messages."""
+        return _LABEL_KEYWORDS.get(name, name) if self.is_labels else name
+
+
+_LABEL_KEYWORDS = {
+    "format": "label_format",
+    "n_features": "n_labels",
+    "feature_base": "label_base",
+    "transpose": "transpose_labels",
+    "columns": "label_columns",
+}
+
+
+class Entries(NamedTuple):
+    rows: Array  # int64, from 0 within the source
+    columns: Array  # int64, from 0
+    values: Array | None  # int64 if that is the dtype, else float64; None for all ones
+
+    def where(self, keep: Array) -> Entries:
+        values = None if self.values is None else self.values[keep]
+        return Entries(self.rows[keep], self.columns[keep], values)
+
+    def transposed(self) -> Entries:
+        return Entries(self.columns, self.rows, self.values)
+
+
+class Chunk(NamedTuple):
+    matrices: Mapping[str, Entries]
+    done: float  # the share of the piece that has been read
+    tally: Mapping[str, int] = {}  # summed over the source and handed to its `check`
+
+
+class Piece(Protocol):
+    """One task's share of a source. It is pickled to a worker."""
+
+    @property
+    def n_bytes(self) -> int: ...
+
+    def read(self) -> Iterator[Chunk]: ...
+
+
+class Awaiting(NamedTuple):
+    """A piece that can be made only on a worker, from a block of a Dask collection."""
+
+    n_bytes: int
+    block: Any  # a dask Delayed
+    make_piece: Callable[[Any], Piece]
+
+
+class Shape(NamedTuple):
+    n_columns: int | None  # None: as wide as its largest index
+    has_values: bool = True
+    is_whole: bool = False  # declared to hold integers, so sums must stay exact
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    n_rows: int
+    matrices: Mapping[str, Shape]
+    pieces: Sequence[Piece | Awaiting]
+    check: Callable[[Tally], None] | None = None  # raises if the totals show a fault
+    side_files: Mapping[str, list[str]] = field(default_factory=dict)  # such as feature_names
+    n_entries: int | None = None  # as a header claims: for estimates, and nothing else
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """All that a format needs besides its files."""
+
+    options: ReadOptions
+    range_bytes: int
+    count: CountingPass
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    name: str
+    suffixes: tuple[str, ...]
+    open: Callable[[Sequence[SourceFile], Reading], list[Source]]
+    keywords: frozenset[str] = frozenset()  # the optional ReadOptions that it honours
+    # For formats kept as folders: the files that one holds, or none if it is another kind.
+    files_in: Callable[[Location], list[Location]] | None = None
+    stamp: Callable[[Location], Stamp] = Location.stamp  # for a file that stands for others too

@@ -1,0 +1,196 @@
+"""Matrices in the columns of an Arrow table, however a program chose to lay them out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
+from daskload.sources.interface import Columns, Entries, ReadOptions, Shape
+from daskload.sources.values import checked, checked_indices
+
+_SPARSE_VECTOR = 0  # in the "type" field of a Spark ML vector; 1 is dense
+
+
+@dataclass(frozen=True, slots=True)
+class TableMatrix:
+    """Either an index column, with perhaps its values, or dense columns side by side."""
+
+    file_name: str
+    options: ReadOptions
+    indices: str | None
+    values: str | None
+    dense: tuple[tuple[str, int], ...]  # names and widths
+
+    @classmethod
+    def find(cls, file_name: str, first_row: pa.RecordBatch, options: ReadOptions) -> TableMatrix:
+        """`first_row` has the columns that the options name; it shows how wide lists are."""
+        columns = options.columns
+        assert columns is not None
+        types = {name: first_row.schema.field(name).type for name in names_in(columns)}
+        for name, type in types.items():
+            if not (_is_number(type) or _is_vector(type) or _is_list_of(type, _is_number)):
+                raise InputError(
+                    f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
+                    "Spark ML vectors. Encode it as numbers, or leave it out."
+                )
+        if isinstance(columns, Mapping) and "indices" in columns:
+            return cls(file_name, options, columns["indices"], columns.get("values"), ())
+        if options.is_labels and not isinstance(columns, Mapping):
+            for name, type in types.items():
+                if _is_list_of(type, pa.types.is_integer):
+                    raise InputError(
+                        f"{file_name}: the lists in {name!r} could hold label ids (pass "
+                        f"label_columns={{'indices': {name!r}}}) or a 0 or 1 for every label (pass "
+                        f"label_columns={{'dense': {name!r}}})."
+                    )
+                if len(types) == 1 and _is_number(type) and not pa.types.is_boolean(type):
+                    return cls(file_name, options, name, None, ())
+        widths = tuple((name, _width(first_row[name])) for name in names_in(columns))
+        return cls(file_name, options, None, None, widths)
+
+    @property
+    def shape(self) -> Shape:
+        if self.indices is None:
+            return Shape(sum(width for _, width in self.dense))
+        return Shape(None, has_values=self.values is not None)
+
+    def entries(self, batch: pa.RecordBatch, first_row: int) -> Entries:
+        if self.indices is not None:
+            return self._indexed(batch, self.indices, first_row)
+        parts, first_column = [], 0
+        for name, width in self.dense:
+            rows, columns, values = _Column(self, name, first_row).dense(batch[name], width)
+            parts.append((rows + first_row, columns + first_column, values))
+            first_column += width
+        return Entries(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
+
+    def _indexed(self, batch: pa.RecordBatch, name: str, first_row: int) -> Entries:
+        column = _Column(self, name, first_row)
+        rows, indices = column.flattened(batch[name])
+        columns, values = checked_indices(rows, indices, self.options, column.place), None
+        if self.values is not None:
+            column = _Column(self, self.values, first_row)
+            value_rows, values = column.flattened(batch[self.values])
+            column.require_equal_lengths(rows, value_rows, len(batch))
+        entries = checked(Entries(rows, columns, values), self.options, column.place)
+        return entries._replace(rows=entries.rows + first_row)
+
+
+def names_in(columns: Columns) -> list[str]:
+    if isinstance(columns, Mapping):
+        if set(columns) not in ({"indices"}, {"indices", "values"}, {"dense"}):
+            raise ValueError(
+                "Columns are a list of names, {'indices': name, 'values': name} (values may be "
+                f"left out) or {{'dense': name}}; not {dict(columns)}."
+            )
+        return list(columns.values())
+    return [columns] if isinstance(columns, str) else list(columns)
+
+
+@dataclass(frozen=True, slots=True)
+class _Column:
+    """One column of one batch. Rows count from the batch's first, except in messages."""
+
+    matrix: TableMatrix
+    name: str
+    first_row: int
+
+    def place(self, row: int, _column: int | None = None) -> str:
+        row += self.first_row
+        return f"{self.matrix.file_name}, row {row} (counting from 0), column {self.name!r}"
+
+    def refuse(self, is_faulty: Array, problem: str, rows: Array | None = None) -> None:
+        if is_faulty.any():
+            first = int(is_faulty.argmax())
+            raise InputError(f"{self.place(first if rows is None else rows[first])}: {problem}")
+
+    def require_values(self, array: pa.Array, rows: Array | None = None) -> None:
+        if array.null_count:
+            is_null = array.is_null().to_numpy(zero_copy_only=False)
+            self.refuse(is_null, "found a null. Fill it in (with 0 or NaN), or drop the row.", rows)
+
+    def require_equal_lengths(self, rows: Array, other_rows: Array, n_rows: int) -> None:
+        differs = np.bincount(rows, minlength=n_rows) != np.bincount(other_rows, minlength=n_rows)
+        self.refuse(differs, "its indices and values differ in number. Correct the row.")
+
+    def flattened(self, array: pa.Array) -> tuple[Array, Array]:
+        """Each number's row, and the numbers. A null list is an empty one."""
+        rows = np.arange(len(array))
+        if not _is_number(array.type):
+            rows, array = np.repeat(rows, _lengths(array)), array.flatten()
+        self.require_values(array, rows)
+        numbers = array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+        return rows, numbers.to_numpy(zero_copy_only=False)
+
+    def dense(self, array: pa.Array, width: int) -> Entries:
+        self.require_values(array)
+        if _is_vector(array.type):
+            rows, columns, values = self._vectors(array, width)
+        else:
+            rows, values = self.flattened(array)
+            self._require_width(np.bincount(rows, minlength=len(array)), width)
+            columns = np.arange(len(rows)) - rows * width
+        return checked(
+            Entries(rows, columns, values).where(values != 0), self.matrix.options, self.place
+        )
+
+    def _vectors(self, array: pa.Array, width: int) -> tuple[Array, Array, Array]:
+        is_sparse = array.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
+        self._require_width(_vector_widths(array), width)
+        rows, values = self.flattened(array.field("values"))
+        index_rows, indices = self.flattened(array.field("indices"))
+        self.require_equal_lengths(rows[is_sparse[rows]], index_rows, len(array))
+        self.refuse(
+            (indices < 0) | (indices >= width), "an index lies outside the vector.", index_rows
+        )
+        columns = np.arange(len(rows)) - np.searchsorted(rows, np.arange(len(array)))[rows]
+        columns[is_sparse[rows]] = indices
+        return rows, columns, values
+
+    def _require_width(self, widths: Array, width: int) -> None:
+        keyword = self.matrix.options.keyword("columns")
+        problem = (
+            f"its length is not {width}, as in the first row. Dense rows must be equally long; "
+            f"for lists of indices, pass {keyword}={{'indices': ..., 'values': ...}}."
+        )
+        self.refuse(widths != width, problem)
+
+
+def _is_number(type: pa.DataType) -> bool:
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return any(is_kind(type) for is_kind in kinds)
+
+
+def _is_list_of(type: pa.DataType, is_item: Any) -> bool:
+    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(is_kind(type) for is_kind in kinds) and bool(is_item(type.value_type))
+
+
+def _is_vector(type: pa.DataType) -> bool:
+    fields = {"type", "size", "indices", "values"}
+    return pa.types.is_struct(type) and {field.name for field in type} == fields
+
+
+def _lengths(lists: pa.Array) -> Array:
+    import pyarrow.compute as pc  # slow to import
+
+    return np.asarray(pc.list_value_length(lists).fill_null(0))
+
+
+def _vector_widths(vectors: pa.Array) -> Array:
+    is_sparse = vectors.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
+    return np.where(
+        is_sparse, vectors.field("size").fill_null(0), _lengths(vectors.field("values"))
+    )
+
+
+def _width(first_row: pa.Array) -> int:
+    if _is_number(first_row.type):
+        return 1
+    return int((_vector_widths if _is_vector(first_row.type) else _lengths)(first_row).sum())

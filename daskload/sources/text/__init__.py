@@ -1,0 +1,1 @@
+"""Reading text in ranges, and the numbers in it."""

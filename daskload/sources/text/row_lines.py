@@ -1,0 +1,180 @@
+"""Text with a line for each row, in svmlight's grammar: what svmlight, xc and ids share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from daskload.support.arrays import offsets_of, pooled
+from daskload.support.errors import InputError
+from daskload.sources.text import svmlight_kernels as kernels
+from daskload.sources.interface import (
+    FEATURES,
+    LABELS,
+    Chunk,
+    Entries,
+    Reading,
+    ReadOptions,
+    Tally,
+)
+from daskload.sources.text.numbers import (
+    DECIMAL_COMMA,
+    NOT_A_NUMBER,
+    as_values,
+    explain_value_fault,
+    value_rule,
+)
+from daskload.sources.text.svmlight_kernels import Dialect
+from daskload.sources.text.files import SourceFile, TextChunk, TextRange
+
+NO_LIMIT = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A file's ranges, and what the counting pass found in each."""
+
+    file: SourceFile
+    ranges: list[TextRange]
+    tallies: list[Tally]
+
+    @property
+    def total(self) -> Tally:
+        return sum(self.tallies, Counter[str]())
+
+    def blanks_are_rows(self, n_rows: int, authority: str, *, is_strict: bool = True) -> bool:
+        """A blank line is an empty row, or it is noise. Only a known row count can say which."""
+        filled, blanks = self.total["rows"], self.total["blanks"]
+        if is_strict and n_rows not in (filled, filled + blanks):
+            also = f" and {blanks:,} blank lines" if blanks else ""
+            raise InputError(
+                f"{self.file} holds {filled:,} rows{also}, but {authority} {n_rows:,}. Give it one "
+                "line for each row; if it was cut short, fetch it again."
+            )
+        return n_rows != filled
+
+    def pieces(self, dialect: Dialect, options: ReadOptions) -> tuple[int, list[Lines]]:
+        """The number of rows, and the pieces that hold them."""
+        lengths = [t["rows"] + t["blanks"] * dialect.blanks_are_rows for t in self.tallies]
+        *firsts, n_rows = offsets_of(lengths).tolist()
+        return n_rows, [
+            Lines(r, dialect, options, n) for r, n in zip(self.ranges, firsts, strict=True)
+        ]
+
+
+def count_files(
+    files: Sequence[SourceFile], starts: Sequence[int], reading: Reading, *, has_features: bool
+) -> list[Counted]:
+    ranges = [f.ranges(start, reading.range_bytes) for f, start in zip(files, starts, strict=True)]
+    count = partial(_count, int(has_features))
+    tallies = iter(reading.count(count, [text for own in ranges for text in own]))
+    return [
+        Counted(f, own, list(islice(tallies, len(own))))
+        for f, own in zip(files, ranges, strict=True)
+    ]
+
+
+def dialect_of(options: ReadOptions, *, feature_base: int) -> Dialect:
+    return Dialect(
+        has_features=1,
+        skips_labels=int(options.skips_labels or options.is_labels),
+        blanks_are_rows=0,
+        is_binary=0,
+        label_base=options.label_base or 0,
+        n_labels=NO_LIMIT if options.n_labels is None else options.n_labels,
+        feature_base=feature_base if options.feature_base is None else options.feature_base,
+        n_features=NO_LIMIT if options.n_features is None else options.n_features,
+        rule=value_rule(options.dtype),
+    )
+
+
+def is_binary(counted: list[Counted], n_labels: int | None) -> int:
+    """Whether labels are -1 and +1. Plain ones alone are label 1, unless there is one label."""
+    total = sum((each.total for each in counted), Counter[str]())
+    return int(
+        not total["others"] and bool(total["minus_ones"] or total["plus_ones"] or n_labels == 1)
+    )
+
+
+def _count(has_features: int, text: TextRange) -> Tally:
+    counts = np.zeros(len(kernels.COUNTS), np.int64)
+    for chunk in text.chunks():
+        kernels.count_lines(chunk.data, has_features, counts)
+    return Counter(dict(zip(kernels.COUNTS, counts.tolist(), strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    range: TextRange
+    dialect: Dialect
+    options: ReadOptions
+    first_row: int
+
+    @property
+    def n_bytes(self) -> int:
+        return self.range.n_bytes
+
+    def read(self) -> Iterator[Chunk]:
+        row = self.first_row
+        for chunk in self.range.chunks():
+            features = pooled(3 * (len(chunk.data) // 4 + 1), np.int64).reshape(3, -1)
+            labels = pooled(2 * (len(chunk.data) // 2 + 1), np.int64).reshape(2, -1)
+            row, n_features, n_labels, fault, position = kernels.parse_lines(
+                chunk.data, self.dialect, row, features, labels
+            )
+            if fault:
+                raise self.range.file.error_in(
+                    chunk, position, self._explain(fault, chunk, position)
+                )
+            rows, columns, values = features[:, :n_features]
+            matrices = {
+                FEATURES: Entries(rows, columns, as_values(values, self.options.dtype)),
+                LABELS: Entries(labels[0, :n_labels], labels[1, :n_labels], None),
+            }
+            yield Chunk(
+                matrices if self.dialect.has_features else {FEATURES: matrices[LABELS]}, chunk.done
+            )
+
+    def _explain(self, fault: int, chunk: TextChunk, position: int) -> str:
+        dialect, keyword = self.dialect, self.options.keyword
+        if fault == kernels.BAD_LABEL and not dialect.has_features:
+            return (
+                "A line lists its row's label ids, as whole numbers. Drop any header, and number "
+                "the labels; for a file in another format, pass label_format=."
+            )
+        if fault == kernels.BAD_LABEL:
+            return "A line starts with its labels: whole numbers, joined by commas. Correct it."
+        if fault == kernels.FRACTIONAL_LABEL:
+            return (
+                "The label is fractional, like a regression target, and labels here are ids. Give "
+                "targets as a matrix of one column, in labels=."
+            )
+        if fault == kernels.LABEL_OUTSIDE:
+            return (
+                f"Labels run {_span(dialect.label_base, dialect.n_labels)}, or are all -1 and +1. "
+                "Renumber them, or change label_base or n_labels."
+            )
+        if fault == kernels.BAD_PAIR:
+            return (
+                "Features are written index:value, and several labels are joined by commas. "
+                'Correct the line; if it is a header of sizes, pass format="xc".'
+            )
+        if fault == kernels.INDEX_OUTSIDE:
+            other_base = 1 - dialect.feature_base
+            return (
+                f"Feature indices run {_span(dialect.feature_base, dialect.n_features)}. If they "
+                f"count from {other_base}, pass {keyword('feature_base')}={other_base}; otherwise "
+                f"correct the index or {keyword('n_features')}."
+            )
+        if fault == NOT_A_NUMBER and b"," in chunk.data[position:][:99].tobytes().split()[0]:
+            return DECIMAL_COMMA
+        return explain_value_fault(fault, self.options.dtype, is_labels=self.options.is_labels)
+
+
+def _span(base: int, size: int) -> str:
+    return f"from {base} to " + ("2^63 - 1" if size == NO_LIMIT else f"{size - 1 + base}")

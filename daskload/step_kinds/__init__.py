@@ -1,0 +1,1 @@
+"""The steps of `transform`, the statistics that fit them, and their stored form."""

@@ -1,0 +1,119 @@
+"""What a step is, and what the job that fits and applies steps may ask of one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from daskload.support.arrays import Array
+from daskload.support.errors import DaskloadError, InputError
+from daskload.segments.lineage import Lineage
+from daskload.table.rows import Csr, Rows
+from daskload.step_kinds.statistics import Stats
+
+# The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
+COUNTS, VALUES, LABELS = "counts", "values", "labels"
+
+
+@dataclass(frozen=True, eq=False)
+class Step(ABC):
+    """The base of the built-in steps. Write your own as a function.
+
+    Attributes:
+        state: What fitting found, with an item for each input column; None before that.
+    """
+
+    state: Array | None = field(default=None, kw_only=True, repr=False)
+    _names_checksum: int | None = field(default=None, kw_only=True, repr=False)  # when fitted
+
+    _needs: ClassVar[str | None] = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._needs is None or self.state is not None
+
+    @property
+    def _keeps(self) -> set[str]:
+        """The statistics that `_carried` gives rightly."""
+        return {LABELS}
+
+    def _fitted(self, stats: Stats) -> Self:
+        return self
+
+    def _named(self, features: Lineage) -> Self:
+        """This step, for these input features."""
+        return self
+
+    def _carried(self, stats: Stats) -> Stats:
+        return stats
+
+    def _features_after(self, features: Lineage) -> Lineage:
+        return features
+
+    def _labels_after(self, labels: Lineage) -> Lineage:
+        return labels
+
+    @abstractmethod
+    def _apply(self, rows: Rows) -> Rows: ...
+
+    def _state_for(self, matrix: Csr) -> Array:
+        assert self.state is not None
+        if len(self.state) != matrix.type.n_columns:
+            raise InputError(
+                f"{self} was fitted on {len(self.state):,} columns, and this data has "
+                f"{matrix.type.n_columns:,}. Convert it with the same n_features and n_labels."
+            )
+        return self.state
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Step):
+    """A user's function. Only its name can be stored."""
+
+    name: str
+    function: Callable[[Any], Any] | None = field(default=None, repr=False)
+
+    def _named(self, features: Lineage) -> Self:
+        if self.function is None:
+            raise DaskloadError(
+                f"One of these steps was the function {self.name}, and code is never stored. Put "
+                "that function in its place in the list."
+            )
+        return self
+
+    def _apply(self, rows: Rows) -> Rows:
+        from scipy.sparse import csr_array
+
+        assert self.function is not None
+        result = self.function(rows.features.to_scipy().copy())  # its own to edit
+        if (
+            getattr(result, "ndim", 0) != 2
+            or result.shape[0] != len(rows)
+            or result.dtype.kind not in "biuf"
+        ):
+            raise InputError(
+                f"{self.name} was given {len(rows):,} rows and returned "
+                f"{getattr(result, 'shape', type(result))}. It must "
+                "return a real matrix of as many rows; steps.DropRows drops rows."
+            )
+        dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")
+        matrix = csr_array(result, dtype=dtype)
+        matrix.check_format(full_check=True)
+        return replace(rows, features=Csr.from_scipy(matrix))
+
+
+def with_values(rows: Rows, values: Array) -> Rows:
+    features = rows.features
+    type = replace(features.type, dtype=values.dtype.name, has_values=True)
+    return replace(rows, features=replace(features, type=type, values=values))
+
+
+def float_values(rows: Rows) -> Array:
+    """Integers become float64, which holds them best."""
+    values = rows.features.with_values().values
+    assert values is not None
+    return values if values.dtype.kind == "f" else values.astype(np.float64)

@@ -1,0 +1,179 @@
+"""Steps that change the features' values. Each matches scikit-learn's of the like name."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from daskload.support.arguments import flag
+from daskload.support.arrays import Array, offsets_of
+from daskload.support.errors import InputError
+from daskload.kernels.jit import kernel
+from daskload.table.rows import Csr, Rows
+from daskload.step_kinds.statistics import Stats, of_scaled
+from daskload.step_kinds.base import COUNTS, LABELS, VALUES, Step, float_values, with_values
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(Step):
+    """Scale each row so that its norm is `total`, or 1. Empty rows stay empty.
+
+    `norm` is "l1" or "l2". By default it is "l2", or "l1" if a total is given.
+    """
+
+    norm: str | None = None
+    total: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_norm(self.norm)
+        if self.total is not None and not self.total > 0:
+            raise ValueError(f"total must be above 0, not {self.total}.")
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, LABELS}
+
+    def _apply(self, rows: Rows) -> Rows:
+        is_l2 = self.norm == "l2" or (self.norm is None and self.total is None)
+        values = float_values(rows).copy()
+        _normalize(rows.features.offsets, values, is_l2, float(self.total or 1))
+        return with_values(rows, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Log1p(Step):
+    """Replace each value x by log(1 + x)."""
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, LABELS}
+
+    def _apply(self, rows: Rows) -> Rows:
+        return with_values(rows, np.log1p(_above(-1, self, rows)))
+
+
+@dataclass(frozen=True, eq=False)
+class Binarize(Step):
+    """Values above `threshold` become 1, and the rest are dropped."""
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.threshold >= 0:
+            raise ValueError(
+                f"threshold must be 0 or more, or every zero would become 1; not {self.threshold}."
+            )
+
+    def _apply(self, rows: Rows) -> Rows:
+        features, keep = rows.features, float_values(rows) > self.threshold
+        type, offsets = replace(features.type, has_values=False), offsets_of(keep)[features.offsets]
+        return replace(rows, features=Csr(type, offsets, features.indices[keep], None))
+
+
+@dataclass(frozen=True, eq=False)
+class _ColumnScale(Step):
+    """Multiplies each feature by its factor in `state`."""
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, VALUES, LABELS}
+
+    def _carried(self, stats: Stats) -> Stats:
+        assert self.state is not None
+        return of_scaled(stats, self.state)
+
+    def _apply(self, rows: Rows) -> Rows:
+        values = float_values(rows).copy()
+        _scale(rows.features.indices, values, self._state_for(rows.features))
+        return with_values(rows, values)
+
+
+@dataclass(frozen=True, eq=False)
+class MaxAbsScale(_ColumnScale):
+    """Divide each feature by its greatest magnitude."""
+
+    _needs = VALUES
+
+    def _fitted(self, stats: Stats) -> Self:
+        greatest = np.maximum(-stats.feature_min, stats.feature_max)
+        return replace(self, state=1 / np.where(greatest > 1e-300, greatest, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class VarianceScale(_ColumnScale):
+    """Divide each feature by its standard deviation. Centring would make the rows dense."""
+
+    _needs = VALUES
+
+    def _fitted(self, stats: Stats) -> Self:
+        variances = stats.feature_variances
+        return replace(self, state=np.where(variances > 0, variances, 1) ** -0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Tfidf(_ColumnScale):
+    """Weight counts by inverse document frequency, then normalise rows unless `norm` is None."""
+
+    norm: str | None = "l2"
+    smooth_idf: bool = True
+    sublinear_tf: bool = False
+
+    _needs = COUNTS
+
+    def __post_init__(self) -> None:
+        _check_norm(self.norm)
+        flag("smooth_idf", self.smooth_idf)
+        flag("sublinear_tf", self.sublinear_tf)
+
+    @property
+    def _keeps(self) -> set[str]:
+        if self.sublinear_tf:  # 1 + log(x) can be zero
+            return {LABELS}
+        return {COUNTS, LABELS} if self.norm else super()._keeps
+
+    def _fitted(self, stats: Stats) -> Self:
+        counts = np.maximum(stats.feature_counts + self.smooth_idf, 1)
+        return replace(self, state=np.log((stats.n_rows + self.smooth_idf) / counts) + 1)
+
+    def _apply(self, rows: Rows) -> Rows:
+        if self.sublinear_tf:
+            values = _above(0, self, rows)
+            rows = with_values(
+                rows, np.log(values, out=np.full_like(values, -1), where=values != 0) + 1
+            )
+        rows = super()._apply(rows)
+        return Normalize(self.norm)._apply(rows) if self.norm else rows
+
+
+def _above(least: float, step: Step, rows: Rows) -> Array:
+    """The values, once it is sure that their logarithms will not be NaN or infinite."""
+    values = float_values(rows)
+    if (is_faulty := (values <= least) & (values != 0)).any():
+        row = rows.ids[np.searchsorted(rows.features.offsets, is_faulty.argmax(), "right") - 1]
+        raise InputError(
+            f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
+            "Apply it before any step that makes values negative."
+        )
+    return values
+
+
+def _check_norm(norm: str | None) -> None:
+    if norm not in ("l1", "l2", None):
+        raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
+
+
+@kernel
+def _scale(indices: Array, values: Array, factors: Array) -> None:
+    for i in range(len(values)):
+        values[i] *= factors[indices[i]]
+
+
+@kernel
+def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None:
+    for row in range(len(offsets) - 1):
+        own, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
+        for value in own:
+            norm += np.float64(value) ** 2 if is_l2 else abs(value)
+        factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
+        for i in range(len(own)):
+            own[i] *= factor

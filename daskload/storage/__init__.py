@@ -1,0 +1,1 @@
+"""Files on any filesystem: locations, errors, retries, locks and the commit protocol."""

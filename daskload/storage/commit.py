@@ -1,0 +1,182 @@
+"""How datasets, exports and reports are published, so that no failure, kill or rival harms them.
+
+    claim ─► write aside ─► flush ─► move into place ─► replace the record ─► sweep
+
+The record is one small file that says what is there: a manifest, or an export's list of files. A
+report is its own record. Replacing it is the only step that must be atomic, and where the storage
+cannot do that (see `filesystems/`), `publish` and `read_published` make up for it:
+
+    write the successor ─► remove the record ─► rename the successor
+                           `──── readers take the successor ────'
+
+A claim is a file holding a writer's token. Object stores have no locks, and a killed writer could
+not release one, so the latest writer simply takes the claim, and the earlier one stops when it
+next looks. On a local disk a real lock comes first, and a second writer waits its turn.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
+from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
+from daskload.storage.filesystems.base import temporary_name
+from daskload.storage.location import Location
+from daskload.storage.retrying import cleaning_up
+
+CLAIM_NAME = "_daskload_claim"
+_PARALLEL_FLUSHES = 8
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
+
+
+def read_token(file: Location) -> str | None:
+    with suppress(MissingFileError):
+        return file.read(lambda data: len(data) == 16, expected_bytes=16).decode(errors="replace")
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The right to write into a folder. Tasks check it before each file that they write."""
+
+    file: Location
+    token: str
+
+    @classmethod
+    def take(cls, folder: Location) -> Claim:
+        claim = cls(folder / CLAIM_NAME, new_token())
+        claim.file.write(claim.token.encode())
+        return claim
+
+    def holder(self) -> str | None:
+        return read_token(self.file)
+
+    def check(self) -> None:
+        if self.holder() != self.token:
+            raise DatasetError(
+                f"This run no longer holds {self.file}: another writer has started on the same "
+                "destination, or a worker cannot see it. Let one run finish, or give each its own."
+            )
+
+    def release(self) -> None:
+        if self.holder() == self.token:
+            self.file.remove()
+
+
+class Move(NamedTuple):
+    source: Location
+    target: Location
+
+
+def commit(
+    claim: Claim, moves: Sequence[Move], record: Location, content: bytes, meanwhile: bytes = b""
+) -> None:
+    """Make the moves, in order, and then publish `content`. A failure is undone where it can be.
+
+    `meanwhile` is the record during the moves, if they disturb what the old one describes.
+    """
+    before, begun, is_publishing = _published_or_none(record), list[Move](), False
+    _flush([move.source for move in moves])
+    claim.check()
+    try:
+        if meanwhile:
+            publish(record, meanwhile)
+        for move in moves:
+            begun.append(move)
+            move.source.move_to(move.target)
+        _flush(list({move.target.parent.path: move.target.parent for move in moves}.values()))
+        claim.check()
+        is_publishing = True
+        publish(record, content)
+    except BaseException as error:
+        # A write that was interrupted, or never answered, may yet arrive.
+        is_refused = isinstance(error, StorageError) and not isinstance(error, UnavailableError)
+        if is_refused or not is_publishing:
+            with cleaning_up():
+                claim.check()
+                _restore(record, meanwhile or before)
+                for move in reversed(begun):
+                    with suppress(MissingFileError):
+                        move.target.move_to(move.source)
+                _restore(record, before)
+        raise
+
+
+def publish(record: Location, content: bytes) -> None:
+    """Create or replace a file for good. `read_published` finds the old or the new, always."""
+    _replace(replace(record, is_durable=True), content)
+    record.parent.flush()
+
+
+def read_published(record: Location, is_sound: Callable[[bytes], bool] | None = None) -> bytes:
+    with suppress(MissingFileError):
+        return record.read(is_sound)
+    if not record.is_web:
+        with suppress(MissingFileError):
+            return _successor(record).read(is_sound)
+    return record.read(is_sound)  # it may have been renamed between the two
+
+
+def successor_name(name: str) -> str:
+    return f".{name}.next"
+
+
+def is_same_folder(ours: Location, other: Location) -> bool:
+    """Seen by a mark, since two protocols, host names or mounts can lead to one folder."""
+    if ours.place == other.place:
+        return True
+    mark = ours / temporary_name(CLAIM_NAME)
+    mark.write(b"mark")
+    try:
+        return (other / mark.name).exists()
+    except UnavailableError:
+        raise
+    except StorageError:  # some servers deny what they do not have
+        return False
+    finally:
+        with cleaning_up():
+            mark.remove()
+
+
+def _successor(record: Location) -> Location:
+    return record.parent / successor_name(record.name)
+
+
+def _replace(record: Location, content: bytes) -> None:
+    if record.kind.replaces_in_one_step:
+        record.write(content)
+    else:
+        if not record.exists():  # a writer was killed before it had renamed the successor
+            with suppress(MissingFileError):
+                _successor(record).move_to(record)
+        _successor(record).write(content)
+        _successor(record).move_to(record)
+
+
+def _published_or_none(record: Location) -> bytes | None:
+    with suppress(MissingFileError):
+        return read_published(record, lambda _: False)  # so it must come the same way twice
+    return None
+
+
+def _restore(record: Location, content: bytes | None) -> None:
+    """Without flushing, which may be what failed."""
+    if _published_or_none(record) == content:
+        return
+    if content is None:
+        _successor(record).remove()
+        record.remove()
+    else:
+        _replace(record, content)
+
+
+def _flush(locations: Sequence[Location]) -> None:
+    list(in_parallel(Location.flush, [x for x in locations if x.is_local], _PARALLEL_FLUSHES))

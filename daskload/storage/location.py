@@ -1,0 +1,368 @@
+"""Files and folders on any fsspec filesystem: exact reads, whole writes, no leaked secrets."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from fsspec.implementations.local import LocalFileSystem
+
+from daskload.support.threads import in_parallel
+from daskload.storage import addresses
+from daskload.storage.failures import (
+    BrokenStreamError,
+    EndOfFileError,
+    Kind,
+    MissingFileError,
+    StorageError,
+    kind_of,
+    reason_of,
+    storage_error,
+)
+from daskload.storage.filesystems import filesystem_for
+from daskload.storage.filesystems.base import Filesystem, Info, Stamp, as_bytes
+from daskload.storage.filesystems.local import Local
+from daskload.storage.filesystems.objects import ObjectStore
+from daskload.storage.retrying import cleaning_up, in_time, with_retries
+
+Url = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+_LOCAL = Local(LocalFileSystem())  # looking it up for each read would cost more than a small read
+_UNKNOWN_BYTES = 2**22  # what a listing or a small file is given time for
+_PARALLEL_REQUESTS = 8
+
+
+class Entry(NamedTuple):
+    """What a folder holds."""
+
+    location: Location
+    is_folder: bool
+    stamp: Stamp
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """A URL with its credentials. It pickles, and reopens its filesystem in each process."""
+
+    url: str
+    options: Mapping[str, Any]
+    path: str  # within the filesystem; `url` may name one of its parents
+    is_local: bool
+    is_cached: bool = False  # whether to use any cache that `url` names, as in `simplecache::`
+    is_durable: bool = False  # whether `write` flushes
+
+    @classmethod
+    def parse(cls, url: Url, options: Mapping[str, Any] | None = None) -> Location:
+        unopened = cls(url := os.fspath(url), dict(options or {}), url, is_local=False)
+        try:
+            direct, direct_options = addresses.without_caches(url, unopened.options)
+            if path := addresses.local_path(direct):
+                return cls(path, direct_options, path, is_local=True)
+            _, path = unopened._persist("open", partial(addresses.connect, direct, direct_options))
+        except (ImportError, ValueError) as error:  # of the protocol
+            raise unopened._failure("open", error) from None
+        return replace(unopened, path=path.rstrip("/") or "/")
+
+    @property
+    def kind(self) -> type[Filesystem]:
+        return Local if self.is_local else filesystem_for(addresses.protocol_of(self._target[0]))
+
+    @property
+    def names_a_cache(self) -> bool:
+        return "::" in self.url and addresses.without_caches(self.url, {})[0] != self.url
+
+    @property
+    def is_web(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path.partition("?")[0] if self.is_web else self.path)
+
+    @property
+    def parent(self) -> Location:
+        path, *query = self.path.partition("?") if self.is_web else [self.path]
+        return replace(self, path=posixpath.dirname(path) + "".join(query))
+
+    def __truediv__(self, name: str) -> Location:
+        path, *query = self.path.partition("?") if self.is_web else [self.path]
+        return replace(self, path=posixpath.join(path, name) + "".join(query))
+
+    def __repr__(self) -> str:
+        """The address without credentials, fit for a message or a manifest."""
+        if self.is_local:
+            return self.path
+        scheme = self.url.partition("://")[0]
+        if self.path.startswith("/") and scheme != "memory":  # the filesystem keeps the host
+            host = addresses.without_credentials(self.url).partition("://")[2].partition("/")[0]
+            return f"{scheme}://{host}{self.path}"
+        shown = self.path if "://" in self.path else f"{scheme}://{self.path}"
+        return addresses.without_credentials(shown)
+
+    @property
+    def place(self) -> str:
+        """The same for other spellings of the address, and for links to it."""
+        return addresses.place_of(str(self))
+
+    def shows_to_readers(self, inner: Location) -> bool:
+        """Whether `inner` lies in this folder, and under no name that Parquet readers skip."""
+        before, inside, steps = f"{inner.place}/".partition(f"{self.place}/")
+        return bool(inside) and not before and not any(map(is_hidden, steps.split("/")))
+
+    def stamp(self) -> Stamp:
+        entry = self._request("read", lambda fs: self._entry(fs, fs.info(self.path)))
+        if entry.is_folder:
+            raise StorageError(f"{self} is a folder, where a file is needed.")
+        if entry.stamp.n_bytes is None:
+            raise StorageError(f"Cannot read {self}: the server gives no size. Use a local copy.")
+        return entry.stamp
+
+    def require_ranges(self) -> None:
+        """Fail now on a web server that would answer every ranged read with the whole file."""
+        if self.is_web:
+            self._request("read", lambda fs: fs.require_ranges(self.path))
+
+    def read(
+        self, is_sound: Callable[[bytes], bool] | None = None, expected_bytes: int = _UNKNOWN_BYTES
+    ) -> bytes:
+        """The whole file. If it comes back unsound, the fault is the file's and not the way's."""
+
+        def fetch(fs: Filesystem) -> bytes:
+            data = fs.read(self.path)
+            if is_sound and fs.is_remote and not is_sound(data):
+                is_short = len(data) < (fs.info(self.path)["size"] or 0)
+                if is_short or fs.read(self.path) != data:
+                    raise ConnectionError("it was cut short or changed on its way")
+            return data
+
+        return self._request("read", fetch, expected_bytes)
+
+    def read_into(
+        self, buffer: Any, start: int, is_sound: Callable[[Any], bool] = lambda _: True
+    ) -> bool:
+        """Fill `buffer` from byte `start` on, in one request. Says whether the bytes are sound."""
+        target = memoryview(buffer).cast("B")
+        stop = start + len(target)
+
+        def fill(fs: Local) -> tuple[None, bool]:
+            if fs.read_into(self.path, target, start) < len(target):
+                raise EndOfFileError(f"it ends before byte {stop:,}")
+            return None, is_sound(target)
+
+        # A request that was given up may still end, so it must not touch the caller's memory.
+        def fetch(fs: Filesystem) -> tuple[bytes, bool]:
+            data = fs.read_range(self.path, start, stop)
+            if len(data) == len(target) and is_sound(data):
+                return data, True
+            if (fs.info(self.path)["size"] or stop * bool(data)) < stop:
+                raise EndOfFileError(f"it ends before byte {stop:,}")
+            if len(data) < len(target) or fs.read_range(self.path, start, stop) != data:
+                raise ConnectionError("it was cut short or changed on its way")
+            return data, False
+
+        if start == stop:
+            return is_sound(target)
+        data, verdict = self._request("read", fill if self.is_local else fetch, len(target))
+        if data:
+            target[:] = data
+        return verdict
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Any, int], object]]:
+        """Yields `read_into`, in a form that keeps its place in a member of an archive."""
+        opened: list[tuple[Filesystem, Any]] = []  # an archive closes once it is dropped
+
+        def fetch(start: int, n_bytes: int) -> bytes:
+            fs, file = opened.pop() if opened else (self._connect(), None)
+            file = file or fs.fs.open(self.path)
+            file.seek(start)
+            if len(data := file.read(n_bytes)) < n_bytes:
+                raise EndOfFileError(f"it ends before byte {start + n_bytes:,}")
+            opened.append((fs, file))  # only if all went well
+            return data  # type: ignore[no-any-return]
+
+        def read_into(buffer: Any, start: int) -> None:
+            target = memoryview(buffer).cast("B")
+            request = partial(fetch, start, len(target))
+            target[:] = self._persist("read", request, len(target) + start)
+
+        yield read_into if self.kind.is_sequential else self.read_into
+
+    def write(self, *pieces: Any) -> None:
+        """Create or replace the file. Nobody ever sees a part of it."""
+        n_bytes = sum(map(len, as_bytes(pieces)))
+        self._request(
+            "write", lambda fs: fs.write(self.path, pieces, is_durable=self.is_durable), n_bytes
+        )
+
+    @contextmanager
+    def streaming(self) -> Iterator[Callable[[Any], None]]:
+        """Yields a function that appends. For large files, in a place where nobody looks yet.
+
+        No single step can be tried again, so a passing fault raises `BrokenStreamError`.
+        """
+
+        def once(action: Callable[..., object], *arguments: Any) -> None:
+            try:
+                self._once(partial(action, *arguments), 2**24)
+            except Exception as error:
+                raise self._failure("write", error, BrokenStreamError) from None
+
+        def append(data: Any) -> None:
+            for piece in as_bytes([data]):
+                once(file.write, piece)
+
+        file = self._request("write", lambda fs: fs.open_new(self.path))
+        try:
+            yield append
+        except BaseException:
+            with cleaning_up():
+                once(file.close)
+            raise
+        once(file.close)
+
+    def flush(self) -> None:
+        if self.is_local:
+            self._request("flush", lambda fs: fs.flush(self.path))
+
+    def move_to(self, target: Location) -> None:
+        """It is no error if that has been done: an answer can be lost, and a writer killed."""
+        # A try that was given up may still be running, and must not undo what a later one did.
+        turn, is_over = threading.Lock(), threading.Event()
+
+        def move(fs: Filesystem) -> None:
+            with turn:
+                if not is_over.is_set():
+                    fs.move(self.path, target.path)
+                    is_over.set()
+
+        try:
+            self._request("move", move, _UNKNOWN_BYTES)
+        except MissingFileError:
+            if self.exists() or not target.exists():
+                raise
+        finally:
+            is_over.set()
+
+    def make_folder(self) -> None:
+        if self.kind.has_folders:
+            self._request("create", lambda fs: fs.make_folder(self.path))
+
+    def exists(self) -> bool:
+        with suppress(MissingFileError):
+            return bool(self._request("read", lambda fs: fs.info(self.path)))
+        return False
+
+    def is_folder(self) -> bool:
+        with suppress(MissingFileError):
+            return bool(self._request("read", lambda fs: fs.is_folder(self.path)))
+        return False
+
+    def names(self) -> list[str]:
+        """What the folder holds; nothing, if it does not exist."""
+        with suppress(MissingFileError):
+            return list(self._request("list", lambda fs: fs.names(self.path), _UNKNOWN_BYTES))
+        return []
+
+    def walk(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[Entry]:
+        """All below the folder, each folder after its contents, except under skipped names."""
+        if issubclass(self.kind, ObjectStore):
+            for entry in self._listed(lambda fs: fs.list_all(self.path)):
+                if not any(map(skip, entry.location.path.removeprefix(self.path).split("/")[1:])):
+                    yield entry
+            return
+        for entry in self._listed(lambda fs: fs.list(self.path)):
+            if not skip(entry.location.name):
+                yield from entry.location.walk(skip) if entry.is_folder else ()
+                yield entry
+
+    def remove(self, *, recursive: bool = False) -> None:
+        with suppress(MissingFileError):
+            if not recursive:
+                self._request("remove", lambda fs: fs.remove_file(self.path))
+            elif self.is_local:  # it follows no links
+                self._request("remove", lambda _: shutil.rmtree(self.path))
+            else:
+                entries = list(self.walk())
+                remove_all([entry.location for entry in entries if not entry.is_folder])
+                for folder in [*(entry.location for entry in entries if entry.is_folder), self]:
+                    folder.remove_if_empty()
+
+    def remove_if_empty(self) -> None:
+        if self.kind.has_folders and self.is_folder() and not self.names():
+            with suppress(MissingFileError):
+                self._request("remove", lambda fs: fs.remove_folder(self.path))
+
+    def scrubbed(self, error: BaseException) -> str:
+        """What a library's error says, less any credentials."""
+        return addresses.without_credentials(reason_of(error), self.options)
+
+    def _listed(self, listing: Callable[[Any], Sequence[Info]]) -> list[Entry]:
+        def entries(fs: Filesystem) -> list[Entry]:
+            infos = (info for info in listing(fs) if info["name"].rstrip("/") != self.path)
+            return [self._entry(fs, info) for info in infos]
+
+        with suppress(MissingFileError):
+            return self._request("list", entries, _UNKNOWN_BYTES)
+        return []
+
+    def _entry(self, fs: Filesystem, info: Info) -> Entry:
+        location = replace(self, path=info["name"].rstrip("/"))
+        return Entry(location, info["type"] == "directory", fs.stamp(info))
+
+    @property
+    def _target(self) -> tuple[str, Mapping[str, Any]]:
+        if self.is_cached:
+            return self.url, self.options
+        return addresses.without_caches(self.url, self.options)
+
+    def _connect(self) -> Filesystem:
+        return _LOCAL if self.is_local else addresses.connect(*self._target)[0]
+
+    def _request(self, verb: str, action: Callable[[Any], Result], n_bytes: int = 0) -> Result:
+        return self._persist(verb, lambda: action(self._connect()), n_bytes)
+
+    def _persist(self, verb: str, request: Callable[[], Result], n_bytes: int = 0) -> Result:
+        try:
+            if not self.kind.is_remote:
+                return request()
+            if self.is_cached:  # any fault is a miss
+                return self._once(request, n_bytes)
+            return with_retries(
+                partial(self._once, request, n_bytes),
+                lambda error: f"Cannot {verb} {self}: {self.scrubbed(error)}",
+            )
+        except Exception as error:
+            # The cause is dropped, as its text may hold credentials.
+            raise self._failure(verb, error) from None
+
+    def _once(self, request: Callable[[], Result], n_bytes: int) -> Result:
+        kind = self.kind
+        if not kind.is_remote:
+            return request()
+        return in_time(request, None if kind.has_timeouts else n_bytes)
+
+    def _failure(
+        self, verb: str, error: Exception, passing: type[StorageError] | None = None
+    ) -> StorageError:
+        kind = kind_of(error, is_remote=not self.is_local)
+        if passing and kind is Kind.PASSING:
+            return passing(f"Cannot {verb} {self}: {self.scrubbed(error)}.")
+        return storage_error(kind, f"Cannot {verb} {self}", error, self.scrubbed(error))
+
+
+def is_hidden(name: str) -> bool:
+    """Writers keep their records and unfinished work under such names, which readers skip."""
+    return name.startswith(("_", "."))
+
+
+def remove_all(files: Sequence[Location]) -> None:
+    list(in_parallel(Location.remove, files, _PARALLEL_REQUESTS))

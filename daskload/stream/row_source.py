@@ -1,0 +1,130 @@
+"""What an epoch is made of: one or more views, with each row once or drawn by weight.
+
+The plan sees only slots, each so many rows that are read together. Without weights a slot is a
+row group. With them, an epoch's draws are first shared among the groups, and only when a group
+is read among its rows. Both steps space their draws evenly along the weights (systematic
+sampling), so a row comes its expected number of times, give or take one or two.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskload.support.arguments import optional_whole_number
+from daskload.support.arrays import Array, offsets_of
+from daskload.kernels.bijection import Bijection
+from daskload.table.gather import take_rows
+from daskload.table.rows import Rows
+from daskload.dataset.mixture import Mixture, mix
+from daskload.stream.caches import open_cache
+from daskload.stream.chances import DATASET_SHIFT, Chances
+from daskload.stream.plan import Order
+
+_LEAST_SLOT_ROWS = 256
+
+
+class Slots(NamedTuple):
+    rows: Array
+    n_bytes: Array
+    read: Callable[[int], Rows]
+
+
+class Origins(NamedTuple):
+    """Where a batch's rows came from. None stands for the plain case."""
+
+    row_ids: Array
+    dataset_ids: Array | None
+    weights: Array | None
+
+
+Trace = Callable[[Array], Origins]  # from the ids within the stream
+
+
+class RowSource:
+    def __init__(self, given: Mapping[str, Any], *, across_processes: bool) -> None:
+        dataset = given["dataset"]
+        mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
+        self.views, self.types = mixture._views, mixture._types
+        self._groups = [(n, g) for n, v in enumerate(self.views) for g in range(len(v.group_rows))]
+        self._group_rows = np.concatenate([view.group_rows for view in self.views])
+        self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
+        epoch_rows = optional_whole_number("epoch_rows", given["epoch_rows"], minimum=1)
+        self.n_rows = epoch_rows or len(mixture)
+        self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)
+        is_plain = (
+            given["weights"] is None and mixture._shares is None and self.n_rows == len(mixture)
+        )
+        self._chances = None if is_plain else Chances.of(mixture, given["weights"])
+        cache_bytes = optional_whole_number("cache_bytes", given["cache_bytes"], minimum=0)
+        self._cache = open_cache(given["cache"], cache_bytes, across_processes=across_processes)
+        self.bytes_read = self.cache_hits = self.cache_misses = 0
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {
+            "dataset": "+".join(view.store.manifest.id for view in self.views),
+            "view": "+".join(view.id for view in self.views),
+            "sampling": self._chances and f"{self.n_rows} rows by {self._chances.digest}",
+        }
+
+    def slots(self, order: Order) -> Slots:
+        counting, chances = threading.Lock(), self._chances
+        if chances is None:
+            return Slots(
+                self._group_rows, self._group_bytes, lambda group: self._read(group, counting)
+            )
+        draws = _draws(chances.by_group, self.n_rows, order, "groups")
+        # A group drawn many times over is cut up, so that its rows spread through the epoch.
+        n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
+        groups = np.repeat(np.arange(len(draws)), n_slots)
+        turns = np.arange(len(groups)) - offsets_of(n_slots)[groups]
+        rows = -((turns - draws[groups]) // n_slots[groups])
+
+        def read(slot: int) -> Rows:
+            group = int(groups[slot])
+            block = self._read(group, counting)
+            # In a fixed order, neighbours would always be drawn together or never.
+            mixed = Bijection(len(block), "draws", order.seed, order.epoch, group).permutation()
+            ends = np.cumsum(
+                _draws(chances.of_rows(block.ids[mixed]), int(draws[group]), order, group)
+            )
+            own = np.arange(turns[slot], draws[group], n_slots[group])
+            return take_rows(block, mixed[np.searchsorted(ends, own, side="right")])
+
+        return Slots(rows, -(-self._group_bytes[groups] * rows // self._group_rows[groups]), read)
+
+    def origins(self, ids: Array) -> Origins:
+        weights = (1 / self._chances.of_rows(ids)).astype(np.float32) if self._chances else None
+        if len(self.views) == 1:
+            return Origins(ids, None, weights)
+        return Origins(ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT, weights)
+
+    def _read(self, index: int, counting: threading.Lock) -> Rows:
+        number, group = self._groups[index]
+        view = self.views[number]
+        key, extent = f"{view.store.manifest.id}-{view.id}-{group}", view.store.groups[group].extent
+        cached = self._cache.get(key, view.store.manifest.schema) if self._cache else None
+        rows = view.read(group) if cached is None else cached
+        if self._cache and cached is None:
+            self._cache.put(key, rows)
+        with counting:
+            self.cache_hits += cached is not None
+            self.cache_misses += cached is None and self._cache is not None
+            self.bytes_read += extent.stop - extent.start if cached is None else 0
+        if len(self.views) == 1:
+            return rows
+        pairs = zip(rows.matrices, self.types, strict=True)
+        matrices = (matrix.with_values() if type.has_values else matrix for matrix, type in pairs)
+        return Rows(rows.ids | number << DATASET_SHIFT, *matrices)
+
+
+def _draws(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:
+    """How often each item is drawn. The counts sum to `n_draws`, and a weight of 0 gets none."""
+    first = Bijection(2**20, "offset", order.seed, order.epoch, purpose).forward(np.zeros(1))[0]
+    ends = np.cumsum(weights)
+    reached = np.minimum(ends / ends[-1] * n_draws + first / 2**20, n_draws).astype(np.int64)
+    return np.asarray(np.diff(reached, prepend=0))

@@ -1,0 +1,1 @@
+"""What any program needs: errors, argument checks, arrays, threads and the machine."""

@@ -1,0 +1,1 @@
+"""Rows in memory: their schema, sets of them, gathering and packing."""

@@ -1,0 +1,209 @@
+"""Copy chosen rows out of many blocks at once, without joining the blocks first.
+
+Kernels cannot take a list of arrays cheaply, so a `Selection` gives them a table of addresses,
+and keeps the blocks alive for as long as the table. Blocks must be well formed; every row number
+is checked against its block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.kernels.intrinsics import copy_bytes, load_word, prefetch
+from daskload.kernels.jit import inlined, kernel, u64
+from daskload.table.rows import Csr, MatrixType, Rows
+
+# A block's line in the table: its rows, its ids, then the addresses of each matrix's offsets,
+# indices and values.
+_N_ROWS, _IDS, _MATRICES = range(3)
+_ROW_BITS = 32
+_ROW_MASK = 2**_ROW_BITS - 1
+# Rows lie all over memory, so cache lines are asked for this many before they are needed. The
+# processor follows a long row by itself, once it has been shown the first few.
+_LINE_BYTES, _LINES_AHEAD, _LINES_OF_A_ROW = 64, 48, 8
+
+
+class Located(NamedTuple):
+    ids: Array
+    starts: Array  # (matrices, rows): each row's first entry in its own block
+    offsets: Array  # (matrices, rows + 1): the same, were the rows laid end to end
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Some rows of some blocks, in some order. Nothing is copied until it is asked for."""
+
+    blocks: Sequence[Rows]
+    table: Array
+    picks: Array  # block << 32 | row
+
+    @classmethod
+    def of(cls, blocks: Sequence[Rows]) -> Selection:
+        """Every row of `blocks`, in order."""
+        table = cls.none_of(blocks).table
+        picks = pooled(table[:, _N_ROWS].sum(), np.int64)
+        _pick_all(table, picks)
+        return cls(blocks, table, picks)
+
+    @classmethod
+    def none_of(cls, blocks: Sequence[Rows]) -> Selection:
+        table = np.array([_table_line(block) for block in blocks], np.int64)
+        return cls(blocks, table, np.empty(0, np.int64))
+
+    def numbered(self, numbers: Array) -> Selection:
+        """These of the blocks' rows, which are numbered from 0 across all the blocks."""
+        picks = numbers.astype(np.int64)
+        _pick_numbered(offsets_of(self.table[:, _N_ROWS])[:-1], picks)
+        return Selection(self.blocks, self.table, picks)
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def __getitem__(self, which: slice | Array) -> Selection:
+        return Selection(self.blocks, self.table, self.picks[which])
+
+    @property
+    def types(self) -> list[MatrixType]:
+        return [matrix.type for matrix in self.blocks[0].matrices]
+
+    def locate(self) -> Located:
+        n_matrices, n_rows = len(self.types), len(self)
+        shapes = n_rows, (n_matrices, n_rows), (n_matrices, n_rows + 1)
+        located = Located(*(np.empty(shape, np.int64) for shape in shapes))
+        _locate(self.table, self.picks, *located)
+        return located
+
+    def take(self) -> Rows:
+        """Copy the rows into arrays of their own."""
+        located, matrices = self.locate(), []
+        for type, offsets in zip(self.types, located.offsets, strict=True):
+            values = np.empty(offsets[-1], type.dtype) if type.has_values else None
+            matrices.append(Csr(type, offsets, np.empty(offsets[-1], type.index_dtype), values))
+        targets = np.array([[[_address(m.indices), _address(m.values)] for m in matrices]])
+        self.copy_entries(located, offsets_of([len(self)]), targets)
+        return Rows(located.ids, *matrices)
+
+    def copy_entries(self, located: Located, cuts: Array, targets: Array) -> None:
+        """Copy each run of rows between `cuts` to addresses with room for it.
+
+        `targets[run, matrix]` has one for the indices and one for the values.
+        """
+        widths = np.array([(type.index_bytes, type.value_bytes) for type in self.types])
+        _copy(self.table, self.picks, located.starts, located.offsets, cuts, targets, widths)
+
+
+def take_rows(block: Rows, which: slice | Array) -> Rows:
+    return Selection.of([block])[which].take()
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def _table_line(block: Rows) -> list[int]:
+    arrays = [a for m in block.matrices for a in (m.offsets, m.indices, m.values)]
+    return [len(block), _address(block.ids), *map(_address, arrays)]
+
+
+@kernel
+def _pick_all(table: Array, picks: Array) -> None:
+    n_picked = 0
+    for block in range(len(table)):
+        for row in range(table[block, _N_ROWS]):
+            picks[n_picked] = block << _ROW_BITS | row
+            n_picked += 1
+
+
+@kernel
+def _pick_numbered(starts: Array, picks: Array) -> None:
+    """A binary search without branches, which shuffled numbers would defeat."""
+    for i in range(len(picks)):
+        block, n_left = 0, len(starts)
+        while n_left > 1:
+            half = n_left >> 1
+            block += half & (starts[u64(block + half)] - 1 - picks[i]) >> 63
+            n_left -= half
+        picks[i] = block << _ROW_BITS | picks[i] - starts[u64(block)]
+
+
+@inlined
+def _address_of(sources: Array, pick: int, n_bytes: int) -> Any:
+    """So many bytes into the array of the pick's block."""
+    return sources[u64(pick >> _ROW_BITS)] + n_bytes
+
+
+@inlined
+def _word_of(sources: Array, picks: Array, i: int) -> Any:
+    """The address of a row's word, in arrays that have one for each row."""
+    coming = picks[u64(min(i + _LINES_AHEAD, len(picks) - 1))]
+    prefetch(_address_of(sources, coming, 8 * (coming & _ROW_MASK)))
+    return _address_of(sources, picks[i], 8 * (picks[i] & _ROW_MASK))
+
+
+@kernel
+def _locate(table: Array, picks: Array, ids: Array, starts: Array, offsets: Array) -> None:
+    n_rows, sources = table[:, _N_ROWS], table[:, _IDS]
+    for i in range(len(picks)):
+        if picks[i] & _ROW_MASK >= n_rows[u64(picks[i] >> _ROW_BITS)]:
+            raise IndexError("a picked row lies outside its block")
+        ids[i] = load_word(_word_of(sources, picks, i))
+    for matrix in range(len(starts)):
+        sources, own_starts, ends = (
+            table[:, _MATRICES + 3 * matrix],
+            starts[matrix],
+            offsets[matrix][1:],
+        )
+        total = offsets[matrix, 0] = 0
+        for i in range(len(picks)):
+            address = _word_of(sources, picks, i)
+            start = load_word(address)
+            total += load_word(address + 8) - start
+            own_starts[i], ends[i] = start, total
+
+
+@inlined
+def _copy_array(
+    sources: Array, picks: Array, starts: Array, offsets: Array, target: int, width: int
+) -> None:
+    typical = (offsets[-1] - offsets[0]) * width // max(len(picks), 1)
+    n_lines = min(typical // _LINE_BYTES + 2, _LINES_OF_A_ROW)
+    distance = _LINES_AHEAD // n_lines
+    for i in range(len(picks)):
+        ahead = u64(min(i + distance, len(picks) - 1))
+        coming = _address_of(sources, picks[ahead], starts[ahead] * width)
+        last = (offsets[ahead + u64(1)] - offsets[ahead]) * width - 1
+        for line in range(n_lines):
+            prefetch(coming + min(line * _LINE_BYTES, last))
+        n_bytes = (offsets[u64(i + 1)] - offsets[i]) * width
+        copy_bytes(target, _address_of(sources, picks[i], starts[i] * width), n_bytes)
+        target += n_bytes
+
+
+@kernel
+def _copy(
+    table: Array,
+    picks: Array,
+    starts: Array,
+    offsets: Array,
+    cuts: Array,
+    targets: Array,
+    widths: Array,
+) -> None:
+    for run in range(len(targets)):
+        first, stop = cuts[run], cuts[run + 1]
+        for matrix in range(len(starts)):
+            for array in range(2):
+                if widths[matrix, array]:
+                    _copy_array(
+                        table[:, _MATRICES + 3 * matrix + 1 + array],
+                        picks[first:stop],
+                        starts[matrix][first:stop],
+                        offsets[matrix][first : stop + 1],
+                        targets[run, matrix, array],
+                        widths[matrix, array],
+                    )

@@ -1,0 +1,190 @@
+"""Layers and losses for very many features and labels."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from daskload.stream.ranks import process_group
+from daskload.torch.batch import SparseBatch, labels_of, matrices_of
+from daskload.torch.matrix import CsrTensors
+
+
+class _SparseGradients(nn.Module):
+    """A layer whose sparse gradients `DistributedDataParallel` knows to expect.
+
+    It expects them only of a parameter that it first meets in a sparse `nn.Embedding`. So in a
+    process group the layer lists one before itself, under its own name and with its own
+    parameters. That is no submodule, so names, order and `state_dict` are the same.
+    """
+
+    sparse: bool
+    _sparse_parameters: tuple[str, ...]
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if self.sparse and remove_duplicate and self not in (memo or ()) and process_group():
+            embedding = nn.Embedding(0, 0, sparse=True, device="meta").train(self.training)
+            embedding._parameters = {n: self._parameters.get(n) for n in self._sparse_parameters}
+            yield prefix, embedding
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+
+
+class SparseLinear(_SparseGradients):
+    """`nn.Linear` for a `SparseBatch` or a CSR tensor, at a cost that follows the entries.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Add a bias, whose gradient is always dense.
+        sparse: Give `weight` a sparse gradient, for `torch.optim.SparseAdam` or SGD.
+
+    Attributes:
+        weight: Of shape (in_features, out_features), the transpose of `nn.Linear`'s.
+    """
+
+    _sparse_parameters = ("weight",)
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *, sparse: bool = False
+    ) -> None:
+        super().__init__()
+        self.sparse, bound = sparse, 1 / math.sqrt(max(in_features, 1))
+        self.weight = nn.Parameter(torch.empty(in_features, out_features).uniform_(-bound, bound))
+        self.bias = (
+            nn.Parameter(torch.empty(out_features).uniform_(-bound, bound)) if bias else None
+        )
+
+    def forward(self, features: SparseBatch | Tensor) -> Tensor:
+        matrix = (
+            matrices_of(features)[0] if isinstance(features, SparseBatch) else CsrTensors.of(features)
+        )
+        if matrix.n_columns != len(self.weight):
+            raise ValueError(
+                f"The layer takes {len(self.weight)} features, not {matrix.n_columns}."
+            )
+        output = functional.embedding_bag(
+            matrix.indices,
+            self.weight,
+            matrix.offsets,
+            mode="sum",
+            sparse=self.sparse,
+            per_sample_weights=matrix.values.to(self.weight.dtype),
+            include_last_offset=True,
+        )
+        return output if self.bias is None else output + self.bias
+
+
+def sparse_bce_with_logits(
+    logits: Tensor,
+    labels: SparseBatch | Tensor,
+    *,
+    row_weights: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """torch's `binary_cross_entropy_with_logits` against `dense_labels()`, without making those.
+
+    Args:
+        logits: Of shape (rows, n_labels).
+        labels: A batch, or its CSR labels.
+        row_weights: A factor for each row's loss, such as `batch.weights`.
+        reduction: "mean" (over rows and labels), "sum" or "none".
+    """
+    matrix = label_matrix(labels)
+    if tuple(logits.shape) != matrix.shape:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
+    return _reduced(
+        _losses(logits, matrix, matrix.indices.long()), row_weights, reduction, logits.numel()
+    )
+
+
+class SampledOutput(_SparseGradients):
+    """An output layer for more labels than a step can score.
+
+    Called with a batch's labels it gives an unbiased estimate of `sparse_bce_with_logits`: every
+    label that the batch holds is scored for all its rows, and a uniform sample stands in for the
+    rest. Called without, it gives all the logits.
+
+    Args:
+        in_features: The width of the input.
+        n_labels: The number of labels.
+        n_negatives: The size of that sample.
+        sparse: Give the parameters sparse gradients, for `torch.optim.SparseAdam` or SGD.
+    """
+
+    _sparse_parameters = ("weight", "bias")
+
+    def __init__(
+        self, in_features: int, n_labels: int, n_negatives: int = 1024, *, sparse: bool = False
+    ) -> None:
+        super().__init__()
+        self.n_negatives, self.sparse, bound = n_negatives, sparse, 1 / math.sqrt(in_features)
+        self.weight = nn.Parameter(torch.empty(n_labels, in_features).uniform_(-bound, bound))
+        # Starting from the odds of a label spares many steps of pushing all of them down.
+        self.bias = nn.Parameter(torch.full((n_labels, 1), -math.log(n_labels)))
+
+    def forward(
+        self,
+        hidden: Tensor,
+        labels: SparseBatch | Tensor | None = None,
+        *,
+        row_weights: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        if labels is None and self.sparse and self.training and process_group():
+            # DistributedDataParallel has been told to expect sparse gradients.
+            return self._logits(hidden, torch.arange(len(self.weight), device=hidden.device))
+        if labels is None:
+            return functional.linear(hidden, self.weight, self.bias[:, 0])
+        matrix, n_labels = label_matrix(labels), len(self.weight)
+        if matrix.shape != (len(hidden), n_labels) or reduction == "none":
+            raise ValueError(f"The labels must have shape {len(hidden), n_labels}, and be reduced.")
+        present, places = matrix.indices.long().unique(return_inverse=True)
+        sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
+        stands_for = ~torch.isin(sampled, present) * (n_labels / self.n_negatives)
+        losses = _losses(self._logits(hidden, torch.cat([present, sampled])), matrix, places)
+        losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
+        return _reduced(losses, row_weights, reduction, len(hidden) * n_labels)
+
+    @torch.no_grad()
+    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's `k` best logits and their labels, scoring a slice of the labels at a time."""
+        step, scores, labels = max(2**24 // max(len(hidden), 1), k), [], []
+        for first in range(0, len(self.weight), step):
+            scored = slice(first, first + step)
+            logits = functional.linear(hidden, self.weight[scored], self.bias[scored, 0])
+            best = logits.topk(min(k, logits.shape[1]))
+            scores.append(best.values)
+            labels.append(best.indices + first)
+        best = torch.cat(scores, 1).topk(min(k, len(self.weight)))
+        return best.values, torch.cat(labels, 1).gather(1, best.indices)
+
+    def _logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        weight, bias = (
+            functional.embedding(labels, p, sparse=self.sparse) for p in (self.weight, self.bias)
+        )
+        return functional.linear(hidden, weight, bias[:, 0])
+
+
+def label_matrix(labels: SparseBatch | Tensor) -> CsrTensors:
+    return labels_of(labels) if isinstance(labels, SparseBatch) else CsrTensors.of(labels)
+
+
+def _losses(logits: Tensor, labels: CsrTensors, columns: Tensor) -> Tensor:
+    """A positive's loss is a negative's with the logit's sign turned, so nothing cancels."""
+    cells, signed = (labels.rows(), columns), -logits
+    signed[cells] = torch.where(labels.values > 0, logits[cells], -logits[cells])
+    return -functional.logsigmoid(signed)
+
+
+def _reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells: int) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none"; not {reduction!r}.')
+    weighted = losses if row_weights is None else losses * row_weights[:, None]
+    if reduction == "none":
+        return weighted
+    total = weighted.sum(dtype=torch.promote_types(weighted.dtype, torch.float32))
+    return total / (max(n_cells, 1) if reduction == "mean" else 1)

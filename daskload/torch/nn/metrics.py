@@ -1,0 +1,156 @@
+"""Ranking metrics for multi-label data, gathered a batch at a time."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from daskload.support.arguments import whole_number
+from daskload.support.arrays import Array
+from daskload.stream.ranks import process_group
+from daskload.torch.batch import SparseBatch
+from daskload.torch.nn.layers import label_matrix
+
+_UNIT = 2**24  # inverse propensities are held in fixed point
+_PATIENCE_SECONDS = 20.0
+_STILL_WAITING = (
+    "RankingMetrics.compute() is still waiting for the other ranks to call it. If this rank "
+    "evaluates alone, as with Loader(world_size=1), call compute(across_ranks=False)."
+)
+_TWO_FORMS = (
+    "predictions are either float scores of shape (rows, n_labels), or integer label ids of shape "
+    "(rows, k), from the best down"
+)
+
+logger = logging.getLogger("daskload")
+
+
+def label_propensities(
+    label_counts: ArrayLike, n_rows: int, *, a: float = 0.55, b: float = 1.5
+) -> Array:
+    """Jain, Prabhu and Varma's model of the chance that a true label was recorded.
+
+    Give it the training set's `stats.label_counts` and `stats.n_rows`.
+    """
+    scale = (np.log(n_rows) - 1) * (b + 1) ** a
+    return np.asarray(1 / (1 + scale * (np.asarray(label_counts, float) + b) ** -a))
+
+
+class RankingMetrics:
+    """Precision, recall and nDCG at each k, and propensity-scored precision if given propensities.
+
+    Each is a mean over all rows; a row without labels scores 0. Propensity-scored precision is
+    relative to the best that any ranking could reach. Every total is an integer, so the result is
+    the same to the last bit however the rows are shared among batches and ranks.
+    """
+
+    def __init__(
+        self, ks: Sequence[int] = (1, 3, 5), propensities: ArrayLike | None = None
+    ) -> None:
+        self._ks = [whole_number("k", k, minimum=1) for k in ks]
+        self._depth, self._gains = max(self._ks), None
+        if propensities is not None:
+            if not (np.asarray(propensities, float) > 0).all():
+                raise ValueError("propensities must all be above 0.")
+            self._gains = torch.from_numpy(np.rint(_UNIT / np.asarray(propensities, float))).long()
+        self.reset()
+
+    def reset(self) -> None:
+        # Line n is for rows with n labels: how many there were, then their hits at each rank.
+        self._hits = torch.zeros(1, 1 + self._depth, dtype=torch.int64, device="cpu")
+        self._scored = self._hits.new_zeros(2, self._depth)  # the gains won, and the best
+
+    @torch.no_grad()
+    def update(self, predictions: Tensor, labels: SparseBatch | Tensor) -> None:
+        """`predictions` are scores for every label, or integer labels from the best down."""
+        matrix, depth = label_matrix(labels), self._depth
+        _check_form(predictions, matrix.shape)
+        if predictions.is_floating_point():
+            scores, predictions = predictions.topk(min(depth, matrix.n_columns))
+            is_scored = ~scores.isnan()  # NaN sorts first, and a model that diverged earns nothing
+        else:
+            is_scored = torch.ones_like(predictions[:, :depth], dtype=torch.bool)
+        if predictions.shape[1] < min(depth, matrix.n_columns):
+            raise ValueError(f"Each row needs its {depth} best labels, not {predictions.shape[1]}.")
+        best = predictions[:, :depth].long()
+        matrix = matrix._replace(values=(matrix.values > 0).long())
+        if self._gains is not None and len(self._gains) != matrix.n_columns:
+            raise ValueError(
+                f"There are {len(self._gains)} propensities, for {matrix.n_columns} labels."
+            )
+        is_repeat = (best[:, :, None] == best[:, None, :]).tril(-1).any(2)  # as in a padded list
+        hits, padded = matrix.dense(best) * (is_scored & ~is_repeat), matrix.padded()
+        self._hits = _lengthened(self._hits.to(hits.device), padded.mask.shape[1] + 1)
+        lines = functional.pad(self._to_depth(hits), (1, 0), value=1)
+        self._hits.index_add_(0, padded.values.sum(1), lines)
+        if self._gains is not None:
+            self._gains = gains = self._gains.to(hits.device)
+            possible = (gains[padded.indices] * padded.values).sort(descending=True).values
+            sums = [self._to_depth(each).sum(0) for each in (gains[best] * hits, possible)]
+            self._scored = self._scored.to(hits.device) + torch.stack(sums)
+
+    def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
+        """Keys like "precision@1", "recall@3", "ndcg@5" and "psp@1", with values from 0 to 1.
+
+        In a process group every rank must call this, and gets the result over all their rows. To
+        evaluate on one rank alone, pass `across_ranks=False`.
+        """
+        hits, scored = self._hits, self._scored
+        if across_ranks and process_group():
+            hits, scored = _summed_over_ranks(hits, scored)
+        table, (won, possible) = hits.cpu().numpy(), scored.cpu().numpy()
+        n_rows, n_labels, results = max(table[:, 0].sum(), 1), np.flatnonzero(table[1:, 0]) + 1, {}
+        for k in self._ks:
+            found, discounts = table[n_labels, 1 : k + 1], 1 / np.log2(np.arange(k) + 2)
+            ideal = np.cumsum(discounts)[np.minimum(n_labels, k) - 1]
+            results[f"precision@{k}"] = found.sum() / (k * n_rows)
+            results[f"recall@{k}"] = (found.sum(1) / n_labels).sum() / n_rows
+            results[f"ndcg@{k}"] = (found @ discounts / ideal).sum() / n_rows
+            if self._gains is not None:
+                results[f"psp@{k}"] = won[:k].sum() / max(possible[:k].sum(), 1)
+        return {name: float(value) for name, value in results.items()}
+
+    def _to_depth(self, by_rank: Tensor) -> Tensor:
+        return functional.pad(
+            by_rank[:, : self._depth], (0, max(self._depth - by_rank.shape[1], 0))
+        )
+
+
+def _check_form(predictions: Tensor, label_shape: tuple[int, int]) -> None:
+    shape, (n_rows, n_labels) = tuple(predictions.shape), label_shape
+    is_ids = not predictions.is_floating_point() and len(shape) == 2 and shape[0] == n_rows
+    if shape != label_shape and not is_ids:
+        raise ValueError(f"The shape is {shape}, for labels of {label_shape}: {_TWO_FORMS}.")
+    # With two labels, a row of 0 and 1 is also the list of their ids.
+    may_be_marks = is_ids and shape == label_shape and n_labels > 2 and n_rows > 0
+    if predictions.dtype == torch.bool or (may_be_marks and predictions.max() <= 1):
+        raise ValueError(
+            f"This is a {predictions.dtype} matrix of 0 and 1, but {_TWO_FORMS}. Pass the model's "
+            "scores, or predictions.float() to rank the 1s first."
+        )
+
+
+def _lengthened(table: Tensor, n_lines: int) -> Tensor:
+    return functional.pad(table, (0, 0, 0, max(n_lines - len(table), 0)))
+
+
+def _summed_over_ranks(hits: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
+    device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+    n_lines = torch.tensor(len(hits), device=device)
+    # A rank cannot tell whether the others will come, so it can only say what it waits for.
+    reminder = threading.Timer(_PATIENCE_SECONDS, logger.warning, [_STILL_WAITING])
+    reminder.start()
+    try:
+        torch.distributed.all_reduce(n_lines, torch.distributed.ReduceOp.MAX)
+        hits = _lengthened(hits, int(n_lines))
+    finally:
+        reminder.cancel()
+    hits, scored = (t.to(device, copy=True) for t in (hits, scored))
+    torch.distributed.all_reduce(hits)
+    torch.distributed.all_reduce(scored)
+    return hits, scored
