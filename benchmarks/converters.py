@@ -169,16 +169,16 @@ def parse_only(reader: str, path: str) -> dict[str, Any]:
     import numpy as np
     import scipy.io  # noqa: F401
 
+    from daskload.sources.formats.mtx.reader import open_files
     from daskload.sources.interface import Reading, ReadOptions
     from daskload.sources.text.files import SourceFile
-    from daskload.sources.formats.mtx.reader import open_files
     from daskload.storage.location import Location
 
     def ours() -> Any:
         file = SourceFile(location := Location.parse(path), location.stamp())
         (source,) = open_files([file], Reading(ReadOptions("float64"), 2**25, lambda *_: []))
         pieces: Any = source.pieces
-        return (chunk.matrices["features"].values for piece in pieces for chunk in piece.read())
+        return (chunk.fields["features"].values for piece in pieces for chunk in piece.read())
 
     next(ours())
     started = time.perf_counter()

@@ -9,9 +9,9 @@ from benchmarks import harness
 from benchmarks.harness import Results, Run
 from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.storage.location import Location
 from daskload.segments.stored.segment import StoredSegment
-from daskload.stream.stream import BUFFER_BYTES
+from daskload.storage.location import Location
+from daskload.stream.options import BUFFER_BYTES
 
 OURS = {
     "Loader": ("loader", "1024"),

@@ -4,13 +4,13 @@
 """
 
 from daskload import steps
-from daskload.support.errors import DaskloadError, DatasetError, InputError
-from daskload.step_kinds.statistics import Stats
+from daskload.api import convert, export, stats, to_dask, transform
 from daskload.dataset.dataset import Dataset, open_dataset
 from daskload.dataset.mixture import mix
 from daskload.dataset.weights import balanced_weights
-from daskload.api import convert, export, stats, to_dask, transform
 from daskload.scipy_batches import batches
+from daskload.step_kinds.statistics import Stats
+from daskload.support.errors import DaskloadError, DatasetError, InputError
 
 __version__ = "0.1.0"
 

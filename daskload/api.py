@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from daskload.support.arguments import flag
-from daskload.step_kinds.statistics import Stats
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
 from daskload.step_kinds.base import Step
+from daskload.step_kinds.statistics import Stats
 from daskload.step_kinds.storing import as_steps
 from daskload.storage.location import Location, Url
+from daskload.support.arguments import flag
 
 if TYPE_CHECKING:
     from daskload.jobs.dask_arrays import DaskArrays
@@ -93,15 +93,40 @@ def convert(
         InputError: A source cannot be read as it stands.
         DatasetError: Another dataset, or another writer, is in the way.
     """
-    arguments = dict(locals())
     from daskload.jobs.convert import job
+    from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
-    request = Request.from_arguments(arguments)
-    store = job.convert(
+    options = ConvertOptions(
+        labels=labels,
+        format=format,
+        label_format=label_format,
+        transpose=transpose,
+        transpose_labels=transpose_labels,
+        n_features=n_features,
+        n_labels=n_labels,
+        dtype=dtype,
+        feature_base=feature_base,
+        label_base=label_base,
+        columns=columns,
+        label_columns=label_columns,
+        header=header,
+        compression=compression,
+        check_counts=check_counts,
+        shuffle=shuffle,
+        seed=seed,
+        scratch=scratch,
+        range_bytes=range_bytes,
+        part_bytes=part_bytes,
+        row_group_bytes=row_group_bytes,
+        storage_options=storage_options,
+        source_options=source_options,
+    )
+    request = Request.of(source, dest, options)
+    segment = job.convert(
         request, overwrite=flag("overwrite", overwrite), scheduler=scheduler, progress=progress
     )
-    return Dataset(View(store))
+    return Dataset(View(segment))
 
 
 def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | None = None) -> Stats:
@@ -109,12 +134,12 @@ def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | Non
 
     `scheduler` and `progress` are as in `convert`.
     """
-    from daskload.runtime.runner import running
     from daskload.jobs.stats import measure
+    from daskload.runtime.runner import running
 
     view = view_of(dataset)
-    with running(scheduler, f"stats of {view.store.folder}", progress=progress) as runner:
-        runner.backend.probe([("the dataset", view.store.manifest_file)])
+    with running(scheduler, f"stats of {view.segment.folder}", progress=progress) as runner:
+        runner.backend.probe([("the dataset", view.segment.landmark)])
         return measure(view, runner)
 
 
@@ -141,7 +166,7 @@ def transform(
     """
     from daskload.jobs import transform as job
 
-    store, fitted = job.transform(
+    segment, fitted = job.transform(
         view_of(dataset),
         Location.parse(dest, storage_options),
         as_steps(steps),
@@ -149,7 +174,7 @@ def transform(
         scheduler=scheduler,
         progress=progress,
     )
-    return Dataset(View(store), fitted)
+    return Dataset(View(segment), fitted)
 
 
 def export(

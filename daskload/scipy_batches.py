@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.support.arrays import Array, offsets_of
-from daskload.table.gather import Selection
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
+from daskload.segments.builtin import features_of, labels_of
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
-from daskload.stream.stream import BUFFER_BYTES, Collate, Stream
+from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.row_source import Trace
+from daskload.stream.stream import Collate, Stream
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.gather import Selection
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -49,7 +51,12 @@ def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch
         row_ids, dataset_ids, weights = trace(block.ids)
         dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
         weights = np.ones(len(block), np.float32) if weights is None else weights
-        batches.append(ScipyBatch(*block.to_scipy(), row_ids, dataset_ids, weights))
+        features, labels = features_of(block).to_scipy(), labels_of(block)
+        batches.append(
+            ScipyBatch(
+                features, labels.to_scipy() if labels else None, row_ids, dataset_ids, weights
+            )
+        )
     return batches
 
 
@@ -76,4 +83,18 @@ def batches(
     `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
     A batch has `features`, `labels`, `row_ids`, `dataset_ids` and `weights`, and unpacks as `X, Y`.
     """
-    return ScipyBatches(Stream(locals()), threads)
+    options = StreamOptions(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        buffer_bytes=buffer_bytes,
+        bucket_by_length=bucket_by_length,
+        weights=weights,
+        epoch_rows=epoch_rows,
+        cache=cache,
+        cache_bytes=cache_bytes,
+        rank=rank,
+        world_size=world_size,
+    )
+    return ScipyBatches(Stream(dataset, options), threads)

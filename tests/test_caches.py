@@ -35,7 +35,7 @@ def test_a_second_epoch_reads_nothing_from_the_source(source, tmp_path, kind, in
 
 def test_shared_memory_is_given_back(dataset):
     stream = SparseIterableDataset(dataset, 50, cache="memory")
-    folder = stream._stream.supply._cache._root
+    folder = stream._stream.row_source._cache._root
     list(DataLoader(stream, None, num_workers=1))
     assert cached_bytes(folder)
     del stream

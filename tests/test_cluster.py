@@ -12,10 +12,10 @@ from distributed import WorkerPlugin
 from helpers import stored_order, wait_until
 
 import daskload
-from daskload.support.arrays import GIB, MIB
 from daskload.jobs.convert.estimate import passes_and_parts
 from daskload.jobs.sort.plan import MAX_FAN_OUT, TASK_MEMORY_FACTOR, Grid, Sizes
 from daskload.runtime.runner import Task, running
+from daskload.support.arrays import GIB, MIB
 
 
 @pytest.mark.parametrize("word", ["parse-", "part-"])

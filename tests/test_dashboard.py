@@ -43,16 +43,16 @@ def test_the_page_follows_a_conversion_and_shows_input_as_text(source, client, b
     gate, path = tmp_path / "gate", tmp_path / f"{MARKUP}.mtx"
 
     def hold_the_last_part():
-        from daskload.jobs.sort import assemble
+        from daskload.jobs.convert import job
 
-        write_part = assemble.write_part
+        write_part = job.write_part
 
         def held(run, number, *rest):
             while number == 0 and not gate.exists():
                 __import__("time").sleep(0.02)
             return write_part(run, number, *rest)
 
-        assemble.write_part = held
+        job.write_part = held
 
     client.run(hold_the_last_part)
     with ThreadPoolExecutor() as pool:

@@ -66,8 +66,8 @@ def test_imports_point_one_way():
     )
     allowed = {
         "torch": {"torch"},
-        "dask": {"preprocess", "cli"},
-        "distributed": {"preprocess", "cli"},
+        "dask": {"jobs", "runtime", "cli"},
+        "distributed": {"runtime", "cli"},
     }
     for path in (ROOT / "daskload").rglob("*.py"):
         layer = path.relative_to(ROOT / "daskload").parts[0].removesuffix(".py")
@@ -80,3 +80,10 @@ def test_imports_point_one_way():
                 assert layer in allowed.get(package, {layer}), path
                 if package == "daskload" and inner:
                     assert layers.index(inner[0]) >= layers.index(layer), path
+
+
+@pytest.mark.parametrize("package", ["table", "stream", "jobs/sort"])
+def test_the_table_the_stream_and_the_sort_treat_all_fields_alike(package):
+    paths = list((ROOT / "daskload" / package).rglob("*.py"))
+    assert len(paths) > 3
+    assert not [p for p in paths if re.search(r"(?i:label)|segments\.builtin", p.read_text())]

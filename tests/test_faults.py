@@ -170,9 +170,7 @@ def test_an_idle_rerun_without_locks_leaves_a_running_overwrite_alone(source, mo
 def test_a_header_with_more_rows_than_the_disk_could_hold(convert_text, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=10**11)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    monkeypatch.setattr(
-        "daskload.jobs.convert.job._split_to_fit", lambda *_: pytest.fail("began")
-    )
+    monkeypatch.setattr("daskload.jobs.sort.job._split_to_fit", lambda *_: pytest.fail("began"))
     header = f"%%MatrixMarket matrix coordinate real general\n{2**35} 3 3\n"
     with pytest.raises(daskload.InputError, match=r"34,359,738,368 rows.*correct the header"):
         convert_text(header + "1 1 1\n2 2 1\n3 3 1\n")

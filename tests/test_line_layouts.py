@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from daskload.sources.formats.mtx.line_layouts import no_layouts
 from daskload.sources.formats.mtx.kernels import parse_entries
+from daskload.sources.formats.mtx.line_layouts import no_layouts
 from daskload.sources.text.numbers import value_rule
 
 SHAPE = 60_000_000, 70_000

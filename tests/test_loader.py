@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.table.gather import Selection
 from daskload.dataset.view import View
 from daskload.stream import stream
+from daskload.table.gather import Selection
 from daskload.torch import Loader
 
 SIZES = st.tuples(st.integers(1, 5), st.integers(2, 300))
@@ -230,8 +230,8 @@ def test_bucketing_cuts_padding(dataset):
 def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monkeypatch):
     alive, read = [], View.read
 
-    def watched(view, group):
-        rows = read(view, group)
+    def watched(*arguments):
+        rows = read(*arguments)
         alive.append(weakref.ref(rows.ids))
         return rows
 
@@ -256,10 +256,10 @@ def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monke
 
 
 def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
-    alive, counts, read, copy = [], [], View.read, Selection.copy_entries
+    alive, counts, read, copy = [], [], View.read, Selection.copy_items
 
-    def watched(view, group):
-        rows = read(view, group)
+    def watched(*arguments):
+        rows = read(*arguments)
         alive.append(weakref.ref(rows.ids))
         counts.append(sum(ref() is not None for ref in alive))
         return rows
@@ -270,7 +270,7 @@ def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
         copy(*arguments)
 
     monkeypatch.setattr(View, "read", watched)
-    monkeypatch.setattr(Selection, "copy_entries", slow)
+    monkeypatch.setattr(Selection, "copy_items", slow)
     monkeypatch.setattr(stream, "_BUNDLE_BYTES", 1)
     assert sum(map(len, Loader(dataset, 20, buffer_bytes=6000, threads=2))) == 1000
     assert max(counts) <= 6  # two windows of three groups

@@ -94,7 +94,7 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 def test_each_further_row_takes_a_few_bytes(long, monkeypatch, name):
-    monkeypatch.setattr("daskload.segments.stored.segment.StoredSegment.default_threads", 1)
+    monkeypatch.setattr("daskload.segments.interface.Segment.default_threads", 1)
     (most, use), weights = USES[name], np.ones(max(SIZES), np.float32)
     small, large = (allocated(lambda d=d: use(d, weights[: len(d)])) for d in long)
     assert (large - small) / (SIZES[1] - SIZES[0]) < most

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daskload.sources.formats.mtx.line_layouts import no_layouts
 from daskload.sources.formats.mtx.kernels import parse_entries
+from daskload.sources.formats.mtx.line_layouts import no_layouts
 from daskload.sources.text.numbers import FRACTION, INEXACT, NOT_A_NUMBER, TOO_LARGE, value_rule
 
 MALFORMED = ["-", ".", "1e", "1e+", "0x10", "1_0", "1.2.3", "infi", "nan1", "--1", "1,5", "1f"]

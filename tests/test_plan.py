@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from daskload.stream.schedule import RankSchedule
 from daskload.stream.plan import EpochPlan, Order
+from daskload.stream.schedule import RankSchedule
 
 ROWS = st.integers(0, 300) | st.integers(0, 74_000_000)
 WORLDS = st.integers(1, 5) | st.integers(1, 512)

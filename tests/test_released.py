@@ -1,19 +1,21 @@
 """All that a user of a release may have kept or relied on still holds."""
 
 import json
+import pickle
 import shutil
 import zlib
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from helpers import ROOT, snapshot
+from helpers import ROOT, python, snapshot
 from released import behaviour, record, surface
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
+from daskload import steps
 from daskload.cli.main import main
-from daskload.torch import Loader
+from daskload.torch import Loader, RankingMetrics, SparseLinear
 
 RELEASE = ROOT / "tests/fixtures/release-1"
 
@@ -159,3 +161,18 @@ def test_a_pipelines_checkpoint_resumes(root):
     output = record.train_distributed(root, epochs=2)
     assert "epoch 2:" in output
     assert "epoch 1:" not in output
+
+
+@pytest.mark.parametrize(
+    ("thing", "module"),
+    [
+        (SparseLinear(2, 3), "torch.layers"),
+        (steps.Tfidf(), "steps.values"),
+        (RankingMetrics(), "torch.metrics"),
+    ],
+)
+def test_what_users_pickled_themselves_still_loads(thing, module):
+    now = type(thing).__module__.encode()
+    data = pickle.dumps(thing, 2).replace(now, f"daskload.{module}".encode())
+    code = f"import pickle; print(type(pickle.loads({data!r})).__name__)"
+    assert python("-c", code).stdout.strip() == type(thing).__name__

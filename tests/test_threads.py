@@ -19,10 +19,10 @@ def test_the_collector_may_close_a_loop_on_any_thread(dataset):
     code = """
 from daskload.dataset.view import View
 read, dropped = View.read, threading.Event()
-def collect_and_read(view, group):
+def collect_and_read(view, group, fields):
     if threading.current_thread().name.startswith("daskload") and gc.collect():
         dropped.set()
-    return read(view, group)
+    return read(view, group, fields)
 View.read = collect_and_read
 gc.disable()
 gc.collect()
@@ -45,11 +45,11 @@ def test_the_collector_does_not_wait_for_threads_that_wait_for_it(dataset):
     code = """
 from daskload.dataset.view import View
 read, may_read, n_reads = View.read, threading.Event(), []
-def read_the_second_window_late(view, group):
+def read_the_second_window_late(view, group, fields):
     n_reads.append(group)
     if len(n_reads) > 1:
         may_read.wait()
-    return read(view, group)
+    return read(view, group, fields)
 View.read = read_the_second_window_late
 gc.disable()
 holder = [loop(threads=1)]

@@ -9,9 +9,9 @@ import click
 
 import daskload
 from daskload.cli import options
-from daskload.support.arrays import MIB
 from daskload.dataset.dataset import view_of
-from daskload.stream.stream import BUFFER_BYTES
+from daskload.stream.options import BUFFER_BYTES
+from daskload.support.arrays import MIB
 
 
 @click.command()
@@ -60,7 +60,7 @@ def bench(
                 click.echo(_line(results[-1]))
         return max(results, key=lambda result: result["rows_per_second"])
 
-    usual = view_of(opened).store.default_threads
+    usual = view_of(opened).segment.default_threads
     measure(usual, BUFFER_BYTES, 0)  # loads the kernels
     best = best_after((n, BUFFER_BYTES) for n in sorted({1, max(usual // 2, 1), usual, 2 * usual}))
     best = best_after((best["threads"], size) for size in (BUFFER_BYTES // 4, BUFFER_BYTES * 4))

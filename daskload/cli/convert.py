@@ -1,6 +1,5 @@
 """`daskload convert`."""
 
-import inspect
 import json
 from typing import Any
 
@@ -79,11 +78,11 @@ def convert(dry_run: bool, as_json: bool, **given: Any) -> None:
 
 def _print_plan(given: dict[str, Any], scheduler: Any, as_json: bool) -> None:
     from daskload.jobs.convert.estimate import estimate
+    from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
-    arguments = inspect.signature(daskload.convert).bind(**given)
-    arguments.apply_defaults()
-    plan = estimate(Request.from_arguments(arguments.arguments), scheduler, given["progress"])
+    asked = ConvertOptions(**{name: given[name] for name in ConvertOptions.__slots__})
+    plan = estimate(Request.of(given["source"], given["dest"], asked), scheduler, given["progress"])
     if as_json:
         click.echo(json.dumps(plan._asdict()))
         return

@@ -8,13 +8,13 @@ import click
 import daskload
 from daskload.cli import options
 from daskload.cli.report import warnings_of
-from daskload.dataset.dataset import view_of
+from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.manifest import FORMAT_VERSION
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
-    store = view_of(dataset).store
-    manifest = store.manifest
+    segment = dataset._segment
+    manifest = segment.manifest
     return {
         "url": dataset.url,
         "id": manifest.id,
@@ -23,13 +23,13 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_features": dataset.n_features,
         "n_labels": dataset.n_labels,
         "dtype": dataset.dtype.name,
-        "n_feature_entries": sum(group.n_feature_entries for group in store.groups),
-        "n_label_entries": sum(group.n_label_entries for group in store.groups),
+        "n_feature_entries": int(segment.n_items(FEATURES).sum()),
+        "n_label_entries": int(segment.n_items(LABELS).sum()) if LABELS in segment.schema else 0,
         "shuffle_seed": manifest.order.seed,
         "n_parts": len(manifest.parts),
-        "n_row_groups": len(store.groups),
-        "stored_bytes": sum(part.n_bytes for part in manifest.parts),
-        "decoded_bytes": int(store.group_bytes.sum()),
+        "n_row_groups": len(segment.groups),
+        "stored_bytes": segment.n_file_bytes,
+        "decoded_bytes": int(segment.group_bytes.sum()),
         "steps": [type(step).__name__ for step in dataset.steps],
         "sources": [source["name"] for source in manifest.origin["sources"]],
     }

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from daskload.segments.stored.manifest import MANIFEST_NAME
 from daskload.storage.commit import publish
 from daskload.storage.location import Location
-from daskload.segments.stored.manifest import MANIFEST_NAME
 
 _HEAD_BYTES = 4096
 

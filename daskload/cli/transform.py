@@ -10,8 +10,8 @@ import click
 import daskload
 from daskload.cli import cluster, options
 from daskload.cli.inspect import print_result
-from daskload.steps import Step
 from daskload.step_kinds.storing import KINDS
+from daskload.steps import Step
 
 
 def parse_step(text: str) -> Step:

@@ -9,23 +9,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.support.arguments import whole_number
-from daskload.support.arrays import Array
-from daskload.support.errors import DatasetError
-from daskload.table.gather import Selection, take_rows
-from daskload.table.row_set import RowSet, split_sizes
-from daskload.support.progress_bar import progress_bar
-from daskload.table.rows import Rows
-from daskload.support.threads import in_parallel
 from daskload.dataset.stratify import stratified
 from daskload.dataset.view import View
+from daskload.segments.builtin import (
+    FEATURES,
+    LABELS,
+    ROW_NAME,
+    features_of,
+    label_type,
+    labels_of,
+    matrix_names,
+)
+from daskload.segments.lineage import for_every_column
+from daskload.segments.stored.manifest import as_dataset_error
+from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.stored.verify import verify
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.storing import from_json
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
-from daskload.segments.stored.manifest import as_dataset_error
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.verify import verify
+from daskload.support.arguments import whole_number
+from daskload.support.arrays import Array
+from daskload.support.errors import DatasetError
+from daskload.support.progress_bar import progress_bar
+from daskload.support.threads import in_parallel
+from daskload.table.arrow import strings_of
+from daskload.table.gather import Selection
+from daskload.table.row_set import RowSet, split_sizes
+from daskload.table.rows import Rows
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -38,17 +49,16 @@ class Dataset:
     """
 
     def __init__(self, view: View, steps: list[Step] | None = None) -> None:
+        assert isinstance(view.segment, StoredSegment)
         self._steps = steps  # as just applied, so with any functions among them
-        self._view = view
-        self._store = view.store
-        self._n_source_rows = view.store.manifest.n_source_rows
-        self._schema = view.store.manifest.schema
+        self._view, self._segment = view, view.segment
+        self._n_source_rows, self._schema = view.segment.n_source_rows, view.segment.schema
 
     def __len__(self) -> int:
         return self._view.n_rows
 
     def __repr__(self) -> str:
-        of = "" if self._view.is_whole else f" of {self._store.manifest.n_rows:,}"
+        of = "" if self._view.is_whole else f" of {self._segment.n_rows:,}"
         labels = "no" if self.n_labels is None else f"{self.n_labels:,}"
         return (
             f"<Dataset {self.url}: {len(self):,}{of} rows, {self.n_features:,} features, "
@@ -58,44 +68,44 @@ class Dataset:
     @property
     def url(self) -> str:
         """The dataset's folder, without credentials."""
-        return str(self._store.folder)
+        return str(self._segment.folder)
 
     @property
     def n_features(self) -> int:
-        return self._schema.features.n_columns
+        return self._schema.matrix(FEATURES).n_columns
 
     @property
     def n_labels(self) -> int | None:
         """The number of possible labels; None if the dataset has no labels."""
-        return self._schema.labels.n_columns if self._schema.labels else None
+        return labels.n_columns if (labels := label_type(self._schema)) else None
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the features' values."""
-        return np.dtype(self._schema.features.dtype)
+        return np.dtype(self._schema.matrix(FEATURES).dtype)
 
     @property
     def row_ids(self) -> Array:
         """The source rows that this holds, ascending: the order of `to_scipy` and `row_names`."""
-        return np.flatnonzero(self._view.members.mask())
+        return np.flatnonzero(self._view.row_set.mask())
 
     @property
     def feature_names(self) -> list[str] | None:
-        return self._store.column_texts("feature")
+        return self._column_texts("feature_names", self.n_features)
 
     @property
     def feature_ids(self) -> list[str] | None:
         """Where a source has ids beside its names, as 10x has gene ids beside symbols."""
-        return self._store.column_texts("feature", "ids")
+        return self._column_texts("feature_ids", self.n_features)
 
     @property
     def label_names(self) -> list[str] | None:
-        return self._store.column_texts("label")
+        return self._column_texts("label_names", self.n_labels or 0)
 
     @property
     def steps(self) -> list[Step]:
         """The fitted steps of the `transform` that made this, to treat other data alike."""
-        return list(self._steps or map(from_json, self._store.read_side_file("steps") or ()))
+        return list(self._steps or map(from_json, self._segment.side_file("steps") or ()))
 
     @property
     def source_features(self) -> Array | None:
@@ -103,23 +113,20 @@ class Dataset:
 
         None once steps have mixed them, and for 2^31 columns or more, which are too many to list.
         """
-        return self._source_columns("feature")
+        return self._source_columns(FEATURES)
 
     @property
     def source_labels(self) -> Array | None:
         """Each label's number in the original source; None without labels."""
-        return None if self.n_labels is None else self._source_columns("label")
+        return None if self.n_labels is None else self._source_columns(LABELS)
 
     @property
     def row_names(self) -> list[str] | None:
         """The rows' names in source order, or None. Each use reads the whole dataset."""
-        if not self._schema.has_row_names:
+        if ROW_NAME not in self._schema:
             return None
-        names = np.empty(self._n_source_rows, object)
-        for group in np.flatnonzero(self._view.group_rows).tolist():
-            rows, own = self._store.read_named(group)
-            names[rows.ids] = np.strings.decode(np.asarray(own), "utf-8")
-        return list(names[self.row_ids])
+        names = self._gather(self.row_ids, [ROW_NAME]).columns[ROW_NAME]
+        return list(strings_of(names).to_pylist())
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
         """Features and labels in memory, in source row order. Labels are None if there are none."""
@@ -127,24 +134,9 @@ class Dataset:
 
     def take(self, row_ids: ArrayLike) -> tuple[csr_array[Any], csr_array[Any] | None]:
         """Features and labels of these source rows, in this order, repeats included."""
-        wanted = self._checked(row_ids)
-        if len(wanted) == 0:
-            return Rows.empty(self._schema.matrices).to_scipy()
-        distinct, places = np.unique(wanted, return_inverse=True)
-        members = RowSet.of_rows(distinct, self._n_source_rows)
-
-        def read(group: int) -> Rows:
-            rows = self._store.read(group)
-            keep = members.contains(rows.ids)
-            return rows if keep.all() else take_rows(rows, keep)
-
-        groups = np.unique(self._store.groups_of(distinct))
-        blocks = list(in_parallel(read, groups, self._store.default_threads))
-        found = np.concatenate([block.ids for block in blocks])
-        by_source_row = np.argsort(found)
-        if not np.array_equal(found[by_source_row], distinct):
-            raise DatasetError(f"{self.url} lacks rows that its manifest lists. Run verify().")
-        return Selection.of(blocks)[by_source_row[places]].take().to_scipy()
+        rows = self._gather(self._checked(row_ids), matrix_names(self._schema))
+        labels = labels_of(rows)
+        return features_of(rows).to_scipy(), labels.to_scipy() if labels else None
 
     def select(self, rows: ArrayLike) -> Dataset:
         """A view of some rows. It copies nothing, and is a set: order and repeats do not count.
@@ -153,16 +145,16 @@ class Dataset:
             rows: Source rows, or a boolean mask over this dataset's rows in source order. On a
                 view, a mask over all the source's rows will also do.
         """
-        given = np.asarray(rows)
-        if given.dtype == bool and given.shape == (len(self),):
-            given = self.row_ids[given]
-        elif given.dtype == bool and given.shape == (self._n_source_rows,):
-            given = np.flatnonzero(given & self._view.members.mask())
-        elif given.dtype == bool:
-            raise ValueError(f"The mask has shape {given.shape}, for {len(self):,} rows.")
-        elif given.shape == (len(self),) and len(self) > 2 and np.isin(given, (0, 1)).all():
+        chosen = np.asarray(rows)
+        if chosen.dtype == bool and chosen.shape == (len(self),):
+            chosen = self.row_ids[chosen]
+        elif chosen.dtype == bool and chosen.shape == (self._n_source_rows,):
+            chosen = np.flatnonzero(chosen & self._view.row_set.mask())
+        elif chosen.dtype == bool:
+            raise ValueError(f"The mask has shape {chosen.shape}, for {len(self):,} rows.")
+        elif chosen.shape == (len(self),) and len(self) > 2 and np.isin(chosen, (0, 1)).all():
             raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
-        return self._of(RowSet.of_rows(self._checked(given), self._n_source_rows))
+        return self._of(RowSet.of_rows(self._checked(chosen), self._n_source_rows))
 
     def split(
         self, shares: Sequence[float], *, seed: int = 0, stratify: bool | str = False
@@ -186,31 +178,47 @@ class Dataset:
         pieces = (
             stratified(self._view, sizes, seed)
             if stratify
-            else self._view.members.split(sizes, seed)
+            else self._view.row_set.split(sizes, seed)
         )
-        return [self._of(members) for members in pieces]
+        return list(map(self._of, pieces))
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
-        with progress_bar("verify", self._store.manifest.n_rows, "row", progress=progress) as bar:
-            verify(self._store, on_progress=bar.update)
+        with progress_bar("verify", self._segment.n_rows, "row", progress=progress) as bar:
+            verify(self._segment, on_progress=bar.update)
 
-    def _of(self, members: RowSet) -> Dataset:
-        return Dataset(View(self._store, members), self._steps)
+    def _of(self, row_set: RowSet) -> Dataset:
+        return Dataset(View(self._segment, row_set), self._steps)
 
-    def _source_columns(self, kind: str) -> Array | None:
-        lineage = self._store.lineage(kind)
+    def _gather(self, wanted: Array, fields: Sequence[str]) -> Rows:
+        if len(wanted) == 0:
+            return Rows.empty(self._schema.only(fields))
+        distinct, places = np.unique(wanted, return_inverse=True)
+        view = View(self._segment, RowSet.of_rows(distinct, self._n_source_rows))
+        groups, threads = np.unique(view.segment.groups_of(distinct)), view.segment.default_threads
+        blocks = list(in_parallel(lambda group: view.read(group, fields), groups, threads))
+        found = np.concatenate([block.ids for block in blocks])
+        by_source_row = np.argsort(found)
+        if not np.array_equal(found[by_source_row], distinct):
+            raise DatasetError(f"{self.url} lacks rows that its manifest lists. Run verify().")
+        return Selection.of(blocks)[by_source_row[places]].take()
+
+    def _column_texts(self, subject: str, n_columns: int) -> list[str] | None:
+        return for_every_column(self._segment.side_file(subject), n_columns)
+
+    def _source_columns(self, field: str) -> Array | None:
+        lineage = self._segment.lineage(field)
         if lineage.is_mixed or lineage.n_columns >= 2**31:
             return None
         return np.arange(lineage.n_columns) if lineage.numbers is None else lineage.numbers
 
     def _checked(self, row_ids: ArrayLike) -> Array:
-        given = np.asarray(row_ids)
-        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        chosen = np.asarray(row_ids)
+        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
             raise TypeError(
-                f"Rows are a list of integers, not {given.dtype} of shape {given.shape}."
+                f"Rows are a list of integers, not {chosen.dtype} of shape {chosen.shape}."
             )
-        rows = given.astype(np.int64)
+        rows = chosen.astype(np.int64)
         is_held = self._view.contains(rows)
         if not is_held.all():
             holds = (
@@ -219,7 +227,7 @@ class Dataset:
                 else "listed by its row_ids"
             )
             raise IndexError(
-                f"Row {given[is_held.argmin()]} is not in {self}, whose rows are {holds}."
+                f"Row {chosen[is_held.argmin()]} is not in {self}, whose rows are {holds}."
             )
         return rows
 

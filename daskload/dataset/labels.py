@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskload.dataset.view import View
+from daskload.segments.builtin import LABELS, label_type
 from daskload.support.arrays import Array, chunks_of, offsets_of
 from daskload.support.threads import in_parallel
-from daskload.dataset.view import View
 
 
 class HeldLabels(NamedTuple):
@@ -21,25 +22,25 @@ class HeldLabels(NamedTuple):
 
 def read_labels(view: View, place_of: Callable[[Array], Array] = lambda ranks: ranks) -> HeldLabels:
     """The positive labels. `place_of` numbers the rows, given their ranks in source order."""
-    store, type = view.store, view.store.manifest.schema.labels
+    segment, type = view.segment, label_type(view.segment.schema)
     if type is None:
-        raise ValueError(f"{store.folder} has no labels. Convert it with labels=.")
+        raise ValueError(f"{segment.folder} has no labels. Convert it with labels=.")
 
     def read(group: int) -> tuple[Array, Array, Array]:
-        rows = view.read(group)
-        assert rows.labels is not None
-        offsets, labels, values = rows.labels.offsets, rows.labels.indices, rows.labels.values
+        rows = view.read(group, [LABELS])
+        matrix = rows.matrix(LABELS)
+        offsets, labels, values = matrix.offsets, matrix.indices, matrix.values
         if values is not None:
             offsets, labels = offsets_of(values > 0)[offsets], labels[values > 0]
-        return place_of(view.members.ranks(rows.ids)), offsets, labels
+        return place_of(view.row_set.ranks(rows.ids)), offsets, labels
 
-    groups = np.flatnonzero(view.group_rows).tolist()
-    most = sum(store.groups[group].n_label_entries for group in groups)
+    groups = view.groups
+    most = int(segment.n_items(LABELS)[groups].sum())
     starts = np.empty(view.n_rows, index_dtype(most))
     lengths = np.empty(view.n_rows, np.uint16 if type.n_columns < 2**16 else np.uint32)
     held = np.empty(most, np.uint16 if type.n_columns < 2**16 else type.index_dtype)
     n_held = 0
-    for places, offsets, labels in in_parallel(read, groups, store.default_threads):
+    for places, offsets, labels in in_parallel(read, groups, segment.default_threads):
         starts[places], lengths[places] = offsets[:-1] + n_held, np.diff(offsets)
         held[n_held : n_held + len(labels)] = labels
         n_held += len(labels)

@@ -8,11 +8,12 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.support.arrays import Array
-from daskload.table.rows import MatrixType
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.view import View
+from daskload.segments.builtin import FEATURES, label_type, matrix_names
 from daskload.storage.location import Url
+from daskload.support.arrays import Array
+from daskload.table.schema import Schema
 
 
 class Mixture:
@@ -20,32 +21,34 @@ class Mixture:
 
     def __init__(self, views: list[View], shares: Array | None) -> None:
         self._views, self._shares = views, shares
-        schemas = [view.store.manifest.schema.matrices for view in views]
-        shapes = [[(type.n_columns, type.dtype) for type in schema] for schema in schemas]
+        schemas = [view.segment.schema for view in views]
+        matrices = [list(map(schema.matrix, matrix_names(schema))) for schema in schemas]
+        shapes = [[(type.n_columns, type.dtype) for type in types] for types in matrices]
         for view, shape in zip(views, shapes, strict=True):
             if shape != shapes[0]:
                 raise ValueError(
-                    f"Mixed datasets need the same widths and dtype, but {views[0].store.folder} "
-                    f"has {shapes[0]} and {view.store.folder} has {shape}. Convert them with the "
+                    f"Mixed datasets need the same widths and dtype, but {views[0].segment.folder} "
+                    f"has {shapes[0]} and {view.segment.folder} has {shape}. Convert them with the "
                     "same n_features, n_labels and dtype."
                 )
-        for kind in ("feature", "label")[: len(shapes[0])] if len(views) > 1 else ():
-            _require_same_columns(views, kind)
-        self._types: list[MatrixType] = [
-            replace(alike[0], has_values=any(type.has_values for type in alike))
-            for alike in zip(*schemas, strict=True)
-        ]
+        names = matrix_names(schemas[0])
+        for name in names if len(views) > 1 else ():
+            _require_same_columns(views, name)
+        self._schema = Schema.of(
+            (name, replace(alike[0], has_values=any(type.has_values for type in alike)))
+            for name, alike in zip(names, zip(*matrices, strict=True), strict=True)
+        )
 
     def __len__(self) -> int:
         return sum(view.n_rows for view in self._views)
 
     @property
     def n_features(self) -> int:
-        return self._types[0].n_columns
+        return self._schema.matrix(FEATURES).n_columns
 
     @property
     def n_labels(self) -> int | None:
-        return self._types[1].n_columns if len(self._types) > 1 else None
+        return labels.n_columns if (labels := label_type(self._schema)) else None
 
 
 def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> Mixture:
@@ -64,9 +67,9 @@ def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> 
     return Mixture([view_of(dataset) for dataset in datasets], shares)
 
 
-def checked_weights(given: ArrayLike, length: int, of_each: str) -> Array:
+def checked_weights(numbers: ArrayLike, length: int, of_each: str) -> Array:
     """Not copied, if they are an array of numbers."""
-    weights = np.asarray(given)
+    weights = np.asarray(numbers)
     weights = weights if weights.dtype.kind in "biuf" else weights.astype(np.float64)
     if weights.shape != (length,):
         raise ValueError(
@@ -82,11 +85,11 @@ def near_one(weights: Array, greatest: float) -> Array:
     return np.asarray(np.ldexp(weights.astype(np.float64), -math.frexp(greatest)[1]))
 
 
-def _require_same_columns(views: list[View], kind: str) -> None:
+def _require_same_columns(views: list[View], field: str) -> None:
     """Each against each: one without names agrees with two whose names differ."""
-    stores = {view.store.manifest.id: view.store for view in views}.values()
-    for (one, ours), (other, theirs) in combinations([(s, s.lineage(kind)) for s in stores], 2):
-        if subject := ours.difference(theirs, kind):
+    segments = {view.segment.id: view.segment for view in views}.values()
+    for (one, ours), (other, theirs) in combinations([(s, s.lineage(field)) for s in segments], 2):
+        if subject := ours.difference(theirs, field.removesuffix("s")):
             raise ValueError(
                 f"{one.folder} and {other.folder} differ in their {subject}, so their "
                 "columns mean different things. Give both the same columns, as by applying one's "

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of
-from daskload.kernels.bijection import Bijection
-from daskload.kernels.jit import i64, inlined, kernel
-from daskload.table.row_set import RowSet
 from daskload.dataset.labels import index_dtype, read_labels
 from daskload.dataset.view import View
+from daskload.kernels.bijection import Bijection
+from daskload.kernels.jit import i64, inlined, kernel
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.row_set import RowSet
 
 # How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
 # long tail of rare labels would fill a small piece before the common ones were reached.
@@ -23,7 +23,7 @@ _MOST_LEAD = 0.25
 
 def stratified(view: View, sizes: Sequence[int], seed: int) -> list[RowSet]:
     # Shuffled from source order, so that the write shuffle has no say.
-    place_of = Bijection(view.n_rows, "stratify", seed, view.members.digest).inverse
+    place_of = Bijection(view.n_rows, "stratify", seed, view.row_set.digest).inverse
     starts, lengths, labels, counts = read_labels(view, place_of)
     label_offsets = offsets_of(counts)
     label_rows = np.empty(label_offsets[-1], index_dtype(view.n_rows))
@@ -47,7 +47,7 @@ def stratified(view: View, sizes: Sequence[int], seed: int) -> list[RowSet]:
         label_rows,
     )
     del starts, lengths, labels, label_rows
-    return view.members.dealt(len(sizes), lambda ranks: pieces[place_of(ranks)])
+    return view.row_set.dealt(len(sizes), lambda ranks: pieces[place_of(ranks)])
 
 
 @kernel

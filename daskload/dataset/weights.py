@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from daskload.support.arrays import Array, chunks_of, summed
-from daskload.kernels.jit import i64, kernel
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.labels import read_labels
+from daskload.kernels.jit import i64, kernel
 from daskload.storage.location import Url
+from daskload.support.arrays import Array, chunks_of, summed
 
 
 def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5) -> Array:

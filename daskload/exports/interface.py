@@ -8,29 +8,31 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from daskload.support.arrays import Array
-from daskload.table.rows import MatrixType, Rows
+from daskload.table.rows import Rows
+from daskload.table.schema import Schema
 
 
 class Totals(NamedTuple):
     n_rows: int = 0
-    n_entries: tuple[int, ...] = (0, 0)  # of features, and of labels
-    name_bytes: int = 0  # the longest row name's
+    n_items: Mapping[str, int] = {}  # of each field
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Totals":
+        return cls(len(rows), {name: column.n_items for name, column in rows.columns.items()})
 
     def plus(self, other: "Totals") -> "Totals":
-        n_entries = tuple(a + b for a, b in zip(self.n_entries, other.n_entries, strict=True))
-        return Totals(self.n_rows + other.n_rows, n_entries, max(self.name_bytes, other.name_bytes))
+        n_items = {name: self.n_items.get(name, 0) + n for name, n in other.n_items.items()}
+        return Totals(self.n_rows + other.n_rows, n_items)
 
 
 class Block(NamedTuple):
     rows: Rows
-    names: Array | None
     before: Totals
     whole: Totals
 
 
 class Description(NamedTuple):
-    types: list[MatrixType]
+    schema: Schema  # of the fields that are exported
     n_source_rows: int
     totals: Totals
     feature_names: list[str] | None
@@ -51,6 +53,8 @@ class Export:
     name: str
     encode: Callable[[Block], Mapping[str, Any]]
     outputs: Callable[[Description], Iterable[Output]] | None = None  # None: streams are shards
+    # The fields that it takes, besides the features and the labels.
+    holds: Callable[[Schema], list[str]] = lambda schema: []
     shard_trailer: bytes = b""
     row_bytes: int = 0  # what even an empty row takes
     record_folder: str = ""  # where the list of exported files can lie unnoticed

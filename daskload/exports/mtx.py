@@ -8,12 +8,11 @@ import numpy as np
 from daskload.exports.interface import Block, Description, Export, Output
 from daskload.exports.ragged import join, payload, text
 
-_NAMES = ("features.mtx", "labels.mtx")
-
 
 def encode(block: Block) -> dict[str, Any]:
     streams = {}
-    for name, matrix in zip(_NAMES, block.rows.matrices, strict=False):
+    for name in block.rows.columns:
+        matrix = block.rows.matrix(name)
         rows = np.repeat(block.rows.ids, np.diff(matrix.offsets))
         values = () if matrix.values is None else (b" ", text(matrix.values))
         streams[name] = payload(
@@ -23,11 +22,14 @@ def encode(block: Block) -> dict[str, Any]:
 
 
 def outputs(data: Description) -> Iterator[Output]:
-    for name, type, n_entries in zip(_NAMES, data.types, data.totals.n_entries, strict=False):
+    for name in data.schema.names:
+        type, n_entries = data.schema.matrix(name), data.totals.n_items.get(name, 0)
         field = "pattern" if not type.has_values else "integer" if type.dtype == "int64" else "real"
         banner = f"%%MatrixMarket matrix coordinate {field} general\n"
         yield Output(
-            name, f"{banner}{data.n_source_rows} {type.n_columns} {n_entries}\n".encode(), name
+            f"{name}.mtx",
+            f"{banner}{data.n_source_rows} {type.n_columns} {n_entries}\n".encode(),
+            name,
         )
 
 

@@ -7,11 +7,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskload.support.arrays import Array, offsets_of
 from daskload.kernels.jit import kernel, u32
-from daskload.segments.stored.columns import flat_array
+from daskload.segments.builtin import ROW_ID, column_names
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.arrow import flat_array
+from daskload.table.rows import Csr, Rows
+from daskload.table.schema import Field
 
 Strings = Any  # an Arrow array of large_binary
+
+
+def named_lists(rows: Rows) -> dict[str, tuple[Array, Array]]:
+    """Offsets and items under each Parquet column's name. Even a pattern has its values."""
+    named = {ROW_ID: (np.arange(len(rows) + 1), rows.ids)}
+    for name, column in rows.columns.items():
+        if isinstance(column, Csr):
+            indices, values = column_names(Field(name, column.type))
+            named[indices] = column.offsets, column.indices
+            named[values] = column.offsets, np.asarray(column.with_values().values)
+    return named
 
 
 def lists(offsets: Array, items: Array) -> Strings:

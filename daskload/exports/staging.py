@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from daskload.support.errors import DatasetError
-from daskload.storage.commit import Claim, Move, commit, new_token, read_published
 from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import is_dataset
+from daskload.storage.commit import Claim, Move, commit, new_token, read_published
 from daskload.storage.failures import MissingFileError
 from daskload.storage.location import Location
 from daskload.storage.locking import exclusive_folder
-from daskload.segments.stored.manifest import is_dataset
 from daskload.storage.retrying import cleaning_up
+from daskload.support.errors import DatasetError
 
 _STAGE_NAME = "_daskload_export"
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.errors import InputError
 from daskload.exports.interface import Block, Description, Export, Output
 from daskload.exports.ragged import join, payload, regrouped, text
+from daskload.segments.builtin import FEATURES, features_of, label_type, labels_of
+from daskload.support.errors import InputError
 
 
 def encode(first_index: int, block: Block) -> dict[str, Any]:
-    features, labels = block.rows.features.with_values(), block.rows.labels
+    features, labels = features_of(block.rows).with_values(), labels_of(block.rows)
     # Readers skip a blank line, so a row that would be one gets an explicit zero.
-    is_blank = sum(np.diff(matrix.offsets) for matrix in block.rows.matrices) == 0
+    is_blank = sum(np.diff(matrix.offsets) for matrix in (features, labels) if matrix) == 0
     places = features.offsets[:-1][is_blank]
     indices, values = (
         np.insert(np.asarray(a), places, 0) for a in (features.indices, features.values)
@@ -31,12 +32,12 @@ def encode(first_index: int, block: Block) -> dict[str, Any]:
 
 
 def outputs(name: str, has_header: bool, data: Description) -> Iterator[Output]:
-    features, *labels = data.types
-    if labels and labels[0].has_values:
+    features, labels = data.schema.matrix(FEATURES), label_type(data.schema)
+    if labels and labels.has_values:
         raise InputError(
             'Some labels are not 1, and this format has only their ids. Use format="mtx".'
         )
-    sizes = f"{data.totals.n_rows} {features.n_columns} {labels[0].n_columns if labels else 0}\n"
+    sizes = f"{data.totals.n_rows} {features.n_columns} {labels.n_columns if labels else 0}\n"
     yield Output(name, sizes.encode() * has_header, "rows")
     yield Output(f"{name}.row_ids", b"", "ids")
 

@@ -4,12 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
-from daskload.kernels.jit import kernel
 from daskload.exports.interface import Block, Export
-from daskload.exports.ragged import Strings, checksums, fixed, join, lengths, lists, payload
-from daskload.segments.stored.columns import named_lists
+from daskload.exports.ragged import (
+    Strings,
+    checksums,
+    fixed,
+    join,
+    lengths,
+    lists,
+    named_lists,
+    payload,
+)
+from daskload.kernels.jit import kernel
 from daskload.segments.stored.parquet.varints import write_varint
+from daskload.support.arrays import Array
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3  # the fields of a Feature
 _CASTAGNOLI = 0x82F63B78

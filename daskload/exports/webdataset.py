@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.exports.interface import Block, Export
 from daskload.exports.ragged import (
     Strings,
@@ -15,10 +14,11 @@ from daskload.exports.ragged import (
     join,
     lengths,
     lists,
+    named_lists,
     payload,
     zeros,
 )
-from daskload.segments.stored.columns import named_lists
+from daskload.support.arrays import Array
 
 _ZIP_POLYNOMIAL = 0xEDB88320
 _STORED = struct.pack("<5H", 20, 0, 0, 0, 33)  # version, flags, no compression, 1 January 1980
@@ -29,7 +29,7 @@ _TAR_BLOCK, _TAR_SIZE, _TAR_CHECKSUM = 512, slice(124, 135), slice(148, 154)
 def encode(block: Block) -> dict[str, Any]:
     arrays = named_lists(block.rows)
     files = _zip(
-        {f"{name}.npy".encode(): _npy(*own) for name, own in arrays.items()}, len(block.rows)
+        {f"{name}.npy".encode(): _npy(*items) for name, items in arrays.items()}, len(block.rows)
     )
     sizes = lengths(files)
     return {

@@ -10,10 +10,11 @@ import numpy as np
 import sparse
 from dask.task_spec import Task, TaskRef
 
+from daskload.dataset.view import Portion, View
+from daskload.segments.builtin import matrix_names
 from daskload.support.arrays import MIB
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
-from daskload.dataset.view import Portion, View
 
 _CHUNK_BYTES = 32 * MIB
 
@@ -31,9 +32,10 @@ class DaskArrays:
 
 
 def to_dask(view: View) -> DaskArrays:
-    types, token = view.store.manifest.schema.matrices, f"{view.store.manifest.id}{view.id}"
-    portions = view.portions(_CHUNK_BYTES)
-    readers: list[Any] = [_Read(portion) for portion in portions] or [partial(Rows.empty, types)]
+    schema, token = view.segment.schema, f"{view.segment.id}{view.id}"
+    names, portions = matrix_names(schema), view.portions(_CHUNK_BYTES)
+    readers: list[Any] = [_Read(portion, names) for portion in portions]
+    readers = readers or [partial(Rows.empty, schema)]
     heights = tuple(portion.n_rows for portion in portions) or (0,)
     reads = {(key := (f"read-{token}", i)): Task(key, reader) for i, reader in enumerate(readers)}
 
@@ -45,8 +47,8 @@ def to_dask(view: View) -> DaskArrays:
         return da.Array(graph, name, (heights, *((width,) for width in widths)), meta=meta)
 
     matrices = [
-        array(kind, partial(_matrix, i), (type.n_columns,), sparse.zeros((0, 0), type.dtype))
-        for i, (kind, type) in enumerate(zip(("features", "labels"), types, strict=False))
+        array(name, partial(_matrix, name), (type.n_columns,), sparse.zeros((0, 0), type.dtype))
+        for name, type in zip(names, map(schema.matrix, names), strict=True)
     ]
     row_ids = array("rows", _ids, (), np.empty(0, np.int64))
     return DaskArrays(matrices[0], matrices[1] if len(matrices) > 1 else None, row_ids)
@@ -55,13 +57,14 @@ def to_dask(view: View) -> DaskArrays:
 @dataclass(frozen=True, slots=True)
 class _Read:
     portion: Portion
+    fields: list[str]
 
     def __call__(self) -> Rows:
-        return Selection.of([rows for rows, _ in self.portion.blocks()]).take()
+        return Selection.of(list(self.portion.blocks(self.fields))).take()
 
 
-def _matrix(index: int, rows: Rows) -> Any:
-    return sparse.COO.from_scipy_sparse(rows.matrices[index].to_scipy())
+def _matrix(name: str, rows: Rows) -> Any:
+    return sparse.COO.from_scipy_sparse(rows.matrix(name).to_scipy())
 
 
 def _ids(rows: Rows) -> Any:

@@ -6,24 +6,25 @@ import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
-from daskload.table.rows import Rows
-from daskload.dataset.view import Portion, View
 from daskload import exports
+from daskload.dataset.view import Portion, View
 from daskload.exports.interface import Block, Description, Export, Output, Totals
+from daskload.exports.staging import make_folders, staging
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.builtin import FEATURES, matrix_names
+from daskload.segments.lineage import for_every_column
 from daskload.segments.stored.destination import Run
 from daskload.storage.failures import BrokenStreamError
 from daskload.storage.location import Location
 from daskload.storage.retrying import cleaning_up, with_retries
-from daskload.exports.staging import make_folders, staging
+from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
 
 _PORTION_BYTES = 128 * MIB  # about a shard
 _BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
@@ -44,15 +45,15 @@ def export(
     scheduler: Any,
     progress: bool | None,
 ) -> list[str]:
-    writer, store = _export_named(format), view.store
-    if store.folder.shows_to_readers(folder) and folder.place != store.folder.place:
+    writer, segment = _export_named(format), view.segment
+    if segment.folder.shows_to_readers(folder) and folder.place != segment.folder.place:
         logger.warning(
             "%s lies in the dataset's folder, where other Parquet readers will take its files for "
             "parts. Export elsewhere, or start the name with an underscore.",
             folder,
         )
     with (
-        running(scheduler, f"export {store.folder} to {folder}", progress=progress) as runner,
+        running(scheduler, f"export {segment.folder} to {folder}", progress=progress) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
             stage,
             run,
@@ -60,16 +61,18 @@ def export(
         runner.stopping(cleaning_up()(run.claim.release)),
     ):
         runner.backend.probe(
-            [("the dataset", store.manifest_file), ("the destination", run.claim.file)]
+            [("the dataset", segment.landmark), ("the destination", run.claim.file)]
         )
         portions = view.portions(_PORTION_BYTES, writer.row_bytes)
+        fields = matrix_names(segment.schema) + writer.holds(segment.schema)
         counts = runner.run(
-            "count", [Task(partial(_count, p), p.n_bytes, p.n_rows) for p in portions]
+            "count", [Task(partial(_count, p, fields), p.n_bytes, p.n_rows) for p in portions]
         )
         *befores, whole = accumulate(counts, Totals.plus, initial=Totals())
-        manifest, feature_names = store.manifest, store.column_texts("feature")
+        lineage = segment.lineage(FEATURES)
+        feature_names = for_every_column(lineage.names, lineage.n_columns)
         description = Description(
-            manifest.schema.matrices, manifest.n_source_rows, whole, feature_names
+            segment.schema.only(fields), segment.n_source_rows, whole, feature_names
         )
         outputs = list(writer.outputs(description)) if writer.outputs else []
         names = [output.name for output in outputs]
@@ -85,7 +88,7 @@ def export(
         ]
         sizes = runner.run("encode", tasks)
         _write_outputs(outputs, sizes, run, runner)
-        names = names or [_shard_name(number, *own) for number, own in enumerate(sizes)]
+        names = names or [_shard_name(number, *streams) for number, streams in enumerate(sizes)]
         stage.commit(run, names)
     return [str(folder / name) for name in names]
 
@@ -112,13 +115,8 @@ def _repeating(write: Callable[..., Result], *arguments: Any) -> Result:
     )
 
 
-def _totals(rows: Rows, names: Array | None) -> Totals:
-    n_entries = len(rows.features.indices), len(rows.labels.indices) if rows.labels else 0
-    return Totals(len(rows), n_entries, 0 if names is None else names.itemsize)
-
-
-def _count(portion: Portion) -> Totals:
-    return list(accumulate((_totals(*block) for block in portion.blocks()), Totals.plus))[-1]
+def _count(portion: Portion, fields: list[str]) -> Totals:
+    return reduce(Totals.plus, map(Totals.of, portion.blocks(fields)))
 
 
 def _encode(
@@ -128,15 +126,10 @@ def _encode(
     folder, first_row = run.scratch if writer.outputs else run.folder, before.n_rows
     sizes, files = Counter[str](), {}
     with ExitStack() as stack:
-        for rows, names in portion.blocks():
+        for rows in portion.blocks(list(whole.n_items)):
             run.claim.check()
-            for own in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
-                block = Block(
-                    rows.slice(own),
-                    None if names is None else names[own.start : own.stop],
-                    before,
-                    whole,
-                )
+            for span in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
+                block = Block(rows.slice(span), before, whole)
                 for stream, data in writer.encode(block).items():
                     if stream not in files:
                         files[stream] = stack.enter_context(
@@ -144,7 +137,7 @@ def _encode(
                         )
                     files[stream](data.view(np.uint8))
                     sizes[stream] += data.nbytes
-                before = before.plus(_totals(block.rows, None))
+                before = before.plus(Totals.of(block.rows))
             report((before.n_rows - first_row) / portion.n_rows)
         for write in files.values():
             write(writer.shard_trailer)
@@ -156,25 +149,25 @@ def _write_outputs(
 ) -> None:
     starts: dict[str | None, Array] = defaultdict(lambda: np.zeros(1, np.int64))
     starts |= {
-        stream: offsets_of([own[stream] for own in sizes]) for stream in (sizes[0] if sizes else ())
+        stream: offsets_of([size.get(stream, 0) for size in sizes])
+        for stream in set().union(*sizes)
     }
     plans = [(output, list(_slices(output, starts[output.stream]))) for output in outputs]
     weights = [
-        len(output.head) + sum(stop - start for _, start, stop in own) for output, own in plans
+        len(output.head) + sum(stop - start for _, start, stop in slices)
+        for output, slices in plans
     ]
-    runs = (slice(own.start, own.stop) for own in cut_by_size(weights, _PORTION_BYTES))
-    runner.run("write", [Task(partial(_write, run, plans[own]), sum(weights[own])) for own in runs])
+    shares = (slice(span.start, span.stop) for span in cut_by_size(weights, _PORTION_BYTES))
+    runner.run("write", [Task(partial(_write, run, plans[s]), sum(weights[s])) for s in shares])
 
 
 def _slices(output: Output, starts: Array) -> Iterator[ScratchSlice]:
     span = output.span or range(starts[-1])
     for number in np.flatnonzero((starts[:-1] < span.stop) & (starts[1:] > span.start)).tolist():
         first, stop = starts[number : number + 2].tolist()
-        yield (
-            _shard_name(number, output.stream or ""),
-            max(span.start - first, 0),
-            min(span.stop, stop) - first,
-        )
+        if first < stop:  # else the task wrote no such file
+            name = _shard_name(number, output.stream or "")
+            yield name, max(span.start - first, 0), min(span.stop, stop) - first
 
 
 def _write(run: Run, plans: list[tuple[Output, list[ScratchSlice]]]) -> None:

@@ -8,28 +8,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.support.arrays import MIB, Array
-from daskload.support.errors import DatasetError, InputError
-from daskload.table.gather import Selection
-from daskload.table.row_set import RowSet
-from daskload.table.rows import MatrixType
 from daskload.dataset.view import Portion, View
 from daskload.jobs.sort.plan import affordable_part_bytes
+from daskload.jobs.stats import UNEVEN_BLOCKS, measure
 from daskload.runtime.probe import build
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import ResumableTask, surviving_part
 from daskload.runtime.runner import Runner, Task, running
-from daskload.jobs.stats import UNEVEN_BLOCKS, measure
+from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
+from daskload.segments.interface import Segment
+from daskload.segments.stored.destination import Run, writing
+from daskload.segments.stored.manifest import Manifest, Part, checksum, is_dataset
+from daskload.segments.stored.origin import unknown_version, with_places
+from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.stored.writer import ROW_GROUP_BYTES, write_part, write_side_file
 from daskload.step_kinds.base import Function, Step
 from daskload.step_kinds.fitting import apply, fit
 from daskload.step_kinds.storing import to_json
 from daskload.storage.commit import is_same_folder
-from daskload.segments.stored.destination import Run, writing
 from daskload.storage.location import Location
-from daskload.segments.stored.manifest import Manifest, Part, Schema, checksum, is_dataset
-from daskload.segments.stored.origin import unknown_version, with_places
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import ROW_GROUP_BYTES, write_part, write_side_file
+from daskload.support.arrays import MIB, Array
+from daskload.support.errors import DatasetError, InputError
+from daskload.table.gather import Selection
+from daskload.table.row_set import RowSet
+from daskload.table.schema import MatrixType, Schema
 
 _PART_BYTES = 32 * MIB
 
@@ -47,13 +49,13 @@ def transform(
     origin, fitted = _origin(view, steps), None
     with (
         running(
-            scheduler, f"transform {view.store.folder} to {folder}", progress=progress
+            scheduler, f"transform {view.segment.folder} to {folder}", progress=progress
         ) as runner,
         # Scratch holds only receipts, so it can always go with the dataset.
         writing(folder, None, overwrite=overwrite, on_cluster=True) as destination,
         runner.stopping(destination.stop),
     ):
-        if not view.is_whole and is_dataset(folder) and is_same_folder(folder, view.store.folder):
+        if not view.is_whole and is_dataset(folder) and is_same_folder(folder, view.segment.folder):
             raise DatasetError(
                 f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
             )
@@ -62,9 +64,9 @@ def transform(
             part_bytes = min(_PART_BYTES, affordable_part_bytes(runner.backend.thread_memory()))
             run = destination.start([build(), with_places(origin), part_bytes])
             runner.backend.probe(
-                [("the dataset", view.store.manifest_file), ("the destination", run.claim.file)]
+                [("the dataset", view.segment.landmark), ("the destination", run.claim.file)]
             )
-            features, labels = map(view.store.lineage, ("feature", "label"))
+            features, labels = map(view.segment.lineage, (FEATURES, LABELS))
             fitted = fit(
                 steps, features, labels, lambda before: measure(view, runner, before, "fit")
             )
@@ -75,12 +77,12 @@ def transform(
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
     has_code = any(isinstance(step, Function) for step in steps)
-    version = unknown_version() if has_code else f"{view.store.manifest.id}-{view.id}"
-    n_bytes = sum(part.n_bytes for part in view.store.manifest.parts)
+    version = unknown_version() if has_code else f"{view.segment.id}-{view.id}"
+    n_bytes = view.segment.n_file_bytes
     described = f"{', '.join(map(repr, steps)):.300} ({checksum(list(map(to_json, steps))):08x})"
     source = {
         "role": "dataset",
-        "name": str(view.store.folder),
+        "name": str(view.segment.folder),
         "n_bytes": n_bytes,
         "version": version,
     }
@@ -90,45 +92,45 @@ def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
 def _rewrite(
     view: View, steps: list[Step], origin: dict[str, Any], part_bytes: int, run: Run, runner: Runner
 ) -> Manifest:
-    source, tasks = view.store.manifest, []
+    source, tasks = view.segment, []
     for number, portion in enumerate(view.portions(part_bytes)):
-        once = ResumableTask(
+        resumable = ResumableTask(
             run,
             f"transform-{number}",
             _Rewrite(run, number, portion, steps),
             partial(_Written.from_json, run),
         )
-        tasks.append(Task(once, portion.n_bytes, portion.n_rows))
+        tasks.append(Task(resumable, portion.n_bytes, portion.n_rows))
     written = [result for result in runner.run("transform", tasks) if result]
     if not written:
         raise InputError("No rows are left after the steps. Loosen DropRows, or give more rows.")
     if any(result.types != written[0].types for result in written):
         raise InputError(UNEVEN_BLOCKS)
-    features, *labels = written[0].types
+    types = zip(matrix_names(source.schema), written[0].types, strict=True)
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = {
         "steps": list(map(to_json, steps)),
-        **_columns(view.store, steps, all(r.keeps_columns for r in written)),
+        **_columns(view.segment, steps, all(r.keeps_columns for r in written)),
     }
     if n_rows < source.n_source_rows:
-        contents["rows"] = _members(written, source).to_text()
+        contents["rows"] = _rows_kept(written, source).to_text()
     return Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema(features, labels[0] if labels else None, source.schema.has_row_names),
+        schema=Schema.of([*source.schema, *types]),
         order=source.order,
         origin=origin,
         parts=[result.part for result in written],
         side_files={
-            subject: write_side_file(run, subject, own) for subject, own in contents.items()
+            subject: write_side_file(run, subject, content) for subject, content in contents.items()
         },
     )
 
 
-def _columns(store: StoredSegment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
+def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
     """The side files that say what each remaining column was."""
-    features, labels = store.lineage("feature"), store.lineage("label")
+    features, labels = segment.lineage(FEATURES), segment.lineage(LABELS)
     for step in steps:
         if isinstance(step, Function) and not keeps_columns:
             features = features.mixed(features.n_columns)
@@ -136,7 +138,7 @@ def _columns(store: StoredSegment, steps: list[Step], keeps_columns: bool) -> di
     return features.side_files("feature") | labels.side_files("label")
 
 
-def _members(written: list[_Written], source: Manifest) -> RowSet:
+def _rows_kept(written: list[_Written], source: Segment) -> RowSet:
     def source_rows(result: _Written) -> Array:
         first, stop = result.positions
         positions = first + np.flatnonzero(RowSet.from_text(result.kept, stop - first).mask())
@@ -168,26 +170,27 @@ class _Rewrite:
     steps: list[Step]
 
     def __call__(self) -> _Written | None:
-        blocks, names, n_done, keeps_columns = [], [], 0, True
-        for before, own_names in self.portion.blocks():
-            after, keeps_own = apply(self.steps, before)
-            keeps_columns &= keeps_own
+        blocks, n_done, keeps_columns = [], 0, True
+        for before in self.portion.blocks(self.portion.segment.schema.names):
+            after, keeps_them = apply(self.steps, before)
+            keeps_columns &= keeps_them
             if len(after):
                 blocks.append(after)
-                names += [] if own_names is None else [own_names[np.isin(before.ids, after.ids)]]
             report((n_done := n_done + len(before)) / self.portion.n_rows)
         if not blocks:
             return None
-        if len({block.features.type for block in blocks}) > 1:
+        if len({features_of(block).type for block in blocks}) > 1:
             raise InputError(UNEVEN_BLOCKS)
         rows = Selection.of(blocks).take()
         blocks.clear()
-        part = write_part(
-            self.run, self.number, rows, np.concatenate(names) if names else None, ROW_GROUP_BYTES
-        )
-        positions = self.portion.store.positions(rows.ids)
+        part = write_part(self.run, self.number, rows, ROW_GROUP_BYTES)
+        positions = self.portion.segment.positions(rows.ids)
         first, stop = int(positions[0]), int(positions[-1]) + 1
         kept = RowSet.of_rows(positions - first, stop - first).to_text()
         return _Written(
-            part, [matrix.type for matrix in rows.matrices], [first, stop], kept, keeps_columns
+            part,
+            [rows.matrix(name).type for name in matrix_names(rows.schema)],
+            [first, stop],
+            kept,
+            keeps_columns,
         )

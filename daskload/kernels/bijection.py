@@ -12,8 +12,8 @@ import hashlib
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.kernels.jit import i64, inlined, kernel, u32, u64
+from daskload.support.arrays import Array
 
 _ROUNDS = 6
 _MIN_BITS = 8  # narrower halves mix poorly

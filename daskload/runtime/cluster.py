@@ -17,11 +17,11 @@ from distributed import (
     get_worker,
 )
 
-from daskload.support.arrays import MIB
-from daskload.support.errors import DaskloadError
 from daskload.runtime.probe import probe_cluster
 from daskload.runtime.progress import TOPIC, Stage
 from daskload.storage.location import Location
+from daskload.support.arrays import MIB
+from daskload.support.errors import DaskloadError
 
 _WORKER_BASE_MEMORY = 200 * MIB  # Python, Dask, Arrow and Numba, before any task
 _UNLIMITED_THREAD_MEMORY = 768 * MIB

@@ -15,12 +15,12 @@ import dask
 from dask.bag import Bag
 from dask.system import CPU_COUNT
 
+from daskload.runtime.progress import Stage
+from daskload.storage.location import Location
 from daskload.support.arrays import MIB
 from daskload.support.errors import DaskloadError
 from daskload.support.system import available_memory
 from daskload.support.threads import Threads
-from daskload.runtime.progress import Stage
-from daskload.storage.location import Location
 
 LOCAL_SCHEDULERS = {
     **dict.fromkeys(["threads", "threading"], "threads"),

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 import daskload
-from daskload.support.errors import DaskloadError
-from daskload.support.system import source_digest
 from daskload.storage.failures import StorageError, UnavailableError
 from daskload.storage.location import Location
 from daskload.storage.retrying import briefly
+from daskload.support.errors import DaskloadError
+from daskload.support.system import source_digest
 
 _ANSWER_SECONDS = 30
 

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 from isal.isal_zlib import crc32
 
 from daskload.segments.stored.destination import Run
-from daskload.storage.failures import MissingFileError
 from daskload.segments.stored.manifest import Part, checksum
+from daskload.storage.failures import MissingFileError
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class ResumableTask(Generic[Result]):
 def surviving_part(run: Run, fields: dict[str, Any]) -> Part:
     """A failed run removes its parts but keeps their receipts, and a power cut may spoil both."""
     part = Part.from_json(fields)
-    extents = [part.footer, *(group.extent for group in part.row_groups)]
+    extents = [part.footer, *(extent for group in part.row_groups for extent in group.extents)]
 
     def is_sound(data: bytes) -> bool:
         return all(crc32(memoryview(data)[e.start : e.stop]) == e.crc32 for e in extents)

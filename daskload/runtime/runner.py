@@ -14,10 +14,10 @@ from dask.bag import Bag
 from dask.task_spec import Task as GraphTask
 from dask.task_spec import TaskRef
 
-from daskload.support.errors import DaskloadError
 from daskload.runtime.local import LOCAL_SCHEDULERS, LocalBackend
 from daskload.runtime.progress import Job, Stage, reporting_to
 from daskload.storage.location import Location
+from daskload.support.errors import DaskloadError
 
 Result = TypeVar("Result")
 

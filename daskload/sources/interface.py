@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from daskload.support.arrays import Array
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
+from daskload.support.arrays import Array
+from daskload.table.schema import FieldType
 
 if TYPE_CHECKING:
     from daskload.sources.text.files import SourceFile, TextRange
-
-# The matrices that a source can hold. Row names travel as a matrix of their bytes.
-FEATURES, LABELS, NAMES = "features", "labels", "names"
 
 Tally = Counter[str]
 Columns = str | Sequence[str] | Mapping[str, str]
@@ -85,8 +83,15 @@ class Entries(NamedTuple):
         return Entries(self.columns, self.rows, self.values)
 
 
+class Values(NamedTuple):
+    """Whole rows of a field that is not a matrix. Each row of the source comes once."""
+
+    rows: Array  # int64, from 0 within the source
+    data: Any  # NumPy, of the field's type; or for text and categories, Arrow's large strings
+
+
 class Chunk(NamedTuple):
-    matrices: Mapping[str, Entries]
+    fields: Mapping[str, Entries | Values]
     done: float  # the share of the piece that has been read
     tally: Mapping[str, int] = {}  # summed over the source and handed to its `check`
 
@@ -109,20 +114,30 @@ class Awaiting(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """A matrix, before it has been read."""
+
     n_columns: int | None  # None: as wide as its largest index
     has_values: bool = True
     is_whole: bool = False  # declared to hold integers, so sums must stay exact
+    # The job sets these. An indicator has no zeros, and has values only if some are not 1.
+    dtype: str = "float32"
+    is_indicator: bool = False
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     n_rows: int
-    matrices: Mapping[str, Shape]
+    fields: Mapping[str, Shape | FieldType]
     pieces: Sequence[Piece | Awaiting]
     check: Callable[[Tally], None] | None = None  # raises if the totals show a fault
     side_files: Mapping[str, list[str]] = field(default_factory=dict)  # such as feature_names
     n_entries: int | None = None  # as a header claims: for estimates, and nothing else
+
+    def shape(self, matrix: str) -> Shape:
+        shape = self.fields[matrix]
+        assert isinstance(shape, Shape)
+        return shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.support.arrays import Array
-from daskload.support.errors import InputError
 from daskload.sources.interface import Columns, Entries, ReadOptions, Shape
 from daskload.sources.values import checked, checked_indices
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
 
 _SPARSE_VECTOR = 0  # in the "type" field of a Spark ML vector; 1 is dense
 

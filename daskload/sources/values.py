@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from daskload.support.arrays import Array
-from daskload.support.errors import InputError
 from daskload.sources.interface import Entries, ReadOptions
 from daskload.sources.text.numbers import FRACTION, INEXACT, TOO_LARGE, explain_value_fault
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
 
 COMPLEX = "Complex values are not supported. Store the real part or the magnitude instead."
 

@@ -9,14 +9,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from daskload.segments.builtin import FEATURES, features_of
+from daskload.segments.lineage import Lineage
+from daskload.step_kinds.statistics import Stats
 from daskload.support.arrays import Array
 from daskload.support.errors import DaskloadError, InputError
-from daskload.segments.lineage import Lineage
 from daskload.table.rows import Csr, Rows
-from daskload.step_kinds.statistics import Stats
 
 # The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
-COUNTS, VALUES, LABELS = "counts", "values", "labels"
+COUNTS, VALUES, LABEL_COUNTS = "counts", "values", "labels"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Step(ABC):
     @property
     def _keeps(self) -> set[str]:
         """The statistics that `_carried` gives rightly."""
-        return {LABELS}
+        return {LABEL_COUNTS}
 
     def _fitted(self, stats: Stats) -> Self:
         return self
@@ -89,7 +90,7 @@ class Function(Step):
         from scipy.sparse import csr_array
 
         assert self.function is not None
-        result = self.function(rows.features.to_scipy().copy())  # its own to edit
+        result = self.function(features_of(rows).to_scipy().copy())  # its own to edit
         if (
             getattr(result, "ndim", 0) != 2
             or result.shape[0] != len(rows)
@@ -103,17 +104,17 @@ class Function(Step):
         dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")
         matrix = csr_array(result, dtype=dtype)
         matrix.check_format(full_check=True)
-        return replace(rows, features=Csr.from_scipy(matrix))
+        return rows.with_column(FEATURES, Csr.from_scipy(matrix))
 
 
 def with_values(rows: Rows, values: Array) -> Rows:
-    features = rows.features
+    features = features_of(rows)
     type = replace(features.type, dtype=values.dtype.name, has_values=True)
-    return replace(rows, features=replace(features, type=type, values=values))
+    return rows.with_column(FEATURES, replace(features, type=type, values=values))
 
 
 def float_values(rows: Rows) -> Array:
     """Integers become float64, which holds them best."""
-    values = rows.features.with_values().values
+    values = features_of(rows).with_values().values
     assert values is not None
     return values if values.dtype.kind == "f" else values.astype(np.float64)

@@ -7,14 +7,15 @@ from typing import Self
 
 import numpy as np
 
+from daskload.segments.builtin import FEATURES, LABELS, features_of, labels_of
+from daskload.segments.lineage import Lineage
+from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step
+from daskload.step_kinds.statistics import Stats, of_features
 from daskload.support.arguments import optional_whole_number, whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import InputError
 from daskload.table.gather import take_rows
-from daskload.segments.lineage import Lineage
 from daskload.table.rows import Csr, Rows
-from daskload.step_kinds.statistics import Stats, of_features
-from daskload.step_kinds.base import COUNTS, LABELS, VALUES, Step
 
 _MAX_INDEXED_COLUMNS = 2**21  # SciPy selects through a table as wide as the matrix
 
@@ -42,10 +43,10 @@ class SelectFeatures(Step):
         if (self.columns is None) == (self.min_count is None and self.top_k is None):
             raise ValueError("SelectFeatures takes either columns, or min_count and top_k.")
         if self.columns is not None:
-            given = np.asarray([self.columns] if isinstance(self.columns, str) else self.columns)
-            if given.ndim != 1 or given.dtype.kind not in "iuUO":
+            chosen = np.asarray([self.columns] if isinstance(self.columns, str) else self.columns)
+            if chosen.ndim != 1 or chosen.dtype.kind not in "iuUO":
                 raise ValueError("columns must be a list of column numbers or of feature names.")
-            object.__setattr__(self, "columns", given.tolist())
+            object.__setattr__(self, "columns", chosen.tolist())
 
     @property
     def is_fitted(self) -> bool:
@@ -53,7 +54,7 @@ class SelectFeatures(Step):
 
     @property
     def _keeps(self) -> set[str]:
-        return {COUNTS, VALUES, LABELS}
+        return {COUNTS, VALUES, LABEL_COUNTS}
 
     def _fitted(self, stats: Stats) -> Self:
         counts = stats.feature_counts
@@ -87,9 +88,9 @@ class SelectFeatures(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         if self._numbers is None:
-            self._state_for(rows.features)
-        return replace(
-            rows, features=_columns_of(rows.features, self._kept(rows.features.type.n_columns))
+            self._state_for(features_of(rows))
+        return rows.with_column(
+            FEATURES, _columns_of(features_of(rows), self._kept(features_of(rows).type.n_columns))
         )
 
     def _kept(self, n_columns: int) -> Array:
@@ -108,14 +109,14 @@ class DropRareLabels(Step):
 
     min_count: int = 1
 
-    _needs = LABELS
+    _needs = LABEL_COUNTS
 
     def __post_init__(self) -> None:
         whole_number("min_count", self.min_count, minimum=0)
 
     @property
     def _keeps(self) -> set[str]:
-        return {COUNTS, VALUES, LABELS}
+        return {COUNTS, VALUES, LABEL_COUNTS}
 
     def _fitted(self, stats: Stats) -> Self:
         if stats.label_counts is None:
@@ -132,11 +133,10 @@ class DropRareLabels(Step):
         return labels.selected(np.flatnonzero(self.state)) if is_usable else labels
 
     def _apply(self, rows: Rows) -> Rows:
-        if rows.labels is None:  # a test set may have none
+        if (labels := labels_of(rows)) is None:  # a test set may have none
             return rows
-        return replace(
-            rows, labels=_columns_of(rows.labels, np.flatnonzero(self._state_for(rows.labels)))
-        )
+        kept = np.flatnonzero(self._state_for(labels))
+        return rows.with_column(LABELS, _columns_of(labels, kept))
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,14 +156,14 @@ class DropRows(Step):
         return set()
 
     def _apply(self, rows: Rows) -> Rows:
-        lengths = _count_in_rows(rows.features, np.not_equal)
+        lengths = _count_in_rows(features_of(rows), np.not_equal)
         keep = lengths >= self.min_features
         if self.max_features is not None:
             keep &= lengths <= self.max_features
         if self.min_labels:
-            if rows.labels is None:
+            if (labels := labels_of(rows)) is None:
                 raise InputError(f"{self} needs labels. Convert the dataset with labels=.")
-            keep &= _count_in_rows(rows.labels, np.greater) >= self.min_labels
+            keep &= _count_in_rows(labels, np.greater) >= self.min_labels
         return take_rows(rows, keep)
 
 

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from daskload.support.errors import InputError
+from daskload.segments.builtin import features_of
 from daskload.segments.lineage import Lineage
-from daskload.table.rows import Rows
-from daskload.step_kinds.statistics import Stats
-from daskload.step_kinds.base import COUNTS, LABELS, VALUES, Function, Step
+from daskload.segments.stored.manifest import checksum
+from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.step_kinds.columns import DropRareLabels, DropRows
 from daskload.step_kinds.hashing import HashFeatures
-from daskload.segments.stored.manifest import checksum
+from daskload.step_kinds.statistics import Stats
+from daskload.support.errors import InputError
+from daskload.table.rows import Rows
 
 
 def fit(
@@ -36,13 +37,13 @@ def fit(
             )
         if not step.is_fitted:
             if stats is None or step._needs not in known:
-                stats, known = measure(list(fitted.values())), {COUNTS, VALUES, LABELS}
+                stats, known = measure(list(fitted.values())), {COUNTS, VALUES, LABEL_COUNTS}
             step = replace(step._fitted(stats), _names_checksum=names_checksum)
             if not np.any(np.asarray(step.state)):
                 raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
         if stats is not None and known & (
-            {LABELS} if isinstance(step, DropRareLabels) else {COUNTS}
+            {LABEL_COUNTS} if isinstance(step, DropRareLabels) else {COUNTS}
         ):
             stats = step._carried(stats)
         known &= step._keeps
@@ -60,8 +61,8 @@ def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
     for step in steps:
         if len(rows) == 0:
             break
-        width, rows = rows.features.type.n_columns, step._apply(rows)
-        is_resized = isinstance(step, Function) and rows.features.type.n_columns != width
+        width, rows = features_of(rows).type.n_columns, step._apply(rows)
+        is_resized = isinstance(step, Function) and features_of(rows).type.n_columns != width
         keeps_columns &= not (is_resized or isinstance(step, HashFeatures))
     return rows, keeps_columns
 

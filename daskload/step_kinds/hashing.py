@@ -1,16 +1,17 @@
 """The hashing trick, over column numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from daskload.kernels.jit import inlined, kernel, u32
+from daskload.segments.builtin import FEATURES, features_of
+from daskload.segments.lineage import Lineage
+from daskload.step_kinds.base import Step
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array
-from daskload.kernels.jit import inlined, kernel, u32
-from daskload.segments.lineage import Lineage
 from daskload.table.rows import Csr, Rows
-from daskload.step_kinds.base import Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class HashFeatures(Step):
     def _apply(self, rows: Rows) -> Rows:
         from scipy.sparse import csr_array
 
-        features = rows.features.with_values()
+        features = features_of(rows).with_values()
         hashes = np.empty(len(features.indices), np.int32)
         _hash_numbers(features.indices, np.empty(20, np.uint32), hashes)
         values = np.array(features.values)
@@ -43,7 +44,7 @@ class HashFeatures(Step):
         matrix = csr_array(
             (values, columns, features.offsets.copy()), shape=(len(rows), self.n_features)
         )
-        return replace(rows, features=Csr.from_scipy(matrix))
+        return rows.with_column(FEATURES, Csr.from_scipy(matrix))
 
 
 @inlined

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from daskload.kernels.jit import kernel, u64
+from daskload.segments.builtin import features_of, labels_of
 from daskload.support.arrays import Array
 from daskload.support.errors import DaskloadError
-from daskload.kernels.jit import kernel, u64
 from daskload.table.rows import Rows
 
 MAX_COLUMNS = 2**26
@@ -106,13 +107,13 @@ def no_stats(n_features: int, n_labels: int | None) -> Stats:
 
 def with_rows(stats: Stats, rows: Rows) -> Stats:
     """`stats` is used up: its arrays become the result's."""
-    features, lengths = rows.features.with_values(), np.empty(len(rows), np.int64)
+    features, lengths = features_of(rows).with_values(), np.empty(len(rows), np.int64)
     assert features.values is not None
     values = np.require(features.values, requirements="A")
     _add_features(features.offsets, features.indices, values, stats._totals, lengths)
     n_labelled = 0
-    if rows.labels and stats.label_counts is not None:
-        positive = rows.labels.to_scipy() > 0
+    if (labels := labels_of(rows)) and stats.label_counts is not None:
+        positive = labels.to_scipy() > 0
         np.add.at(stats.label_counts, positive.indices, 1)
         n_labelled = int(np.count_nonzero(np.diff(positive.indptr)))
     return replace(
@@ -163,16 +164,16 @@ def _add_features(
     for row in range(len(lengths)):
         length = 0
         for i in range(offsets[row], offsets[row + 1]):
-            value, own = np.float64(values[u64(i)]), totals[u64(indices[u64(i)])]
+            value, line = np.float64(values[u64(i)]), totals[u64(indices[u64(i)])]
             length += value != 0
             if not np.isfinite(value):
-                own[_NON_FINITE] += 1
+                line[_NON_FINITE] += 1
             elif value != 0:
-                own[_FINITE] += 1
-                own[_SUM] += value
-                own[_SQUARES] += value * value
-                own[_MIN], own[_MAX] = min(own[_MIN], value), max(own[_MAX], value)
-                gap = value - own[_MEAN]
-                own[_MEAN] += gap / own[_FINITE]
-                own[_DEVIATIONS] += gap * (value - own[_MEAN])
+                line[_FINITE] += 1
+                line[_SUM] += value
+                line[_SQUARES] += value * value
+                line[_MIN], line[_MAX] = min(line[_MIN], value), max(line[_MAX], value)
+                gap = value - line[_MEAN]
+                line[_MEAN] += gap / line[_FINITE]
+                line[_DEVIATIONS] += gap * (value - line[_MEAN])
         lengths[row] = length

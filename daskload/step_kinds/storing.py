@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from daskload.step_kinds import columns, hashing, values
-from daskload.support.errors import DatasetError
 from daskload.step_kinds.base import Function, Step
+from daskload.support.errors import DatasetError
 
 KINDS: dict[str, Any] = {
     name: kind
@@ -18,10 +18,10 @@ KINDS: dict[str, Any] = {
 }
 
 
-def as_steps(given: Any) -> list[Step]:
+def as_steps(recipe: Any) -> list[Step]:
     """What a user passes as `steps`: steps and functions, or a single one."""
     steps = []
-    for item in given if isinstance(given, Iterable) else [given]:
+    for item in recipe if isinstance(recipe, Iterable) else [recipe]:
         if isinstance(item, type) or not (isinstance(item, Step) or callable(item)):
             raise TypeError(
                 f"A step is like steps.Tfidf(), with its brackets, or a function; not {item!r}."

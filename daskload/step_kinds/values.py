@@ -5,13 +5,14 @@ from typing import Self
 
 import numpy as np
 
+from daskload.kernels.jit import kernel
+from daskload.segments.builtin import FEATURES, features_of
+from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
+from daskload.step_kinds.statistics import Stats, of_scaled
 from daskload.support.arguments import flag
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import InputError
-from daskload.kernels.jit import kernel
 from daskload.table.rows import Csr, Rows
-from daskload.step_kinds.statistics import Stats, of_scaled
-from daskload.step_kinds.base import COUNTS, LABELS, VALUES, Step, float_values, with_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +32,12 @@ class Normalize(Step):
 
     @property
     def _keeps(self) -> set[str]:
-        return {COUNTS, LABELS}
+        return {COUNTS, LABEL_COUNTS}
 
     def _apply(self, rows: Rows) -> Rows:
         is_l2 = self.norm == "l2" or (self.norm is None and self.total is None)
         values = float_values(rows).copy()
-        _normalize(rows.features.offsets, values, is_l2, float(self.total or 1))
+        _normalize(features_of(rows).offsets, values, is_l2, float(self.total or 1))
         return with_values(rows, values)
 
 
@@ -46,7 +47,7 @@ class Log1p(Step):
 
     @property
     def _keeps(self) -> set[str]:
-        return {COUNTS, LABELS}
+        return {COUNTS, LABEL_COUNTS}
 
     def _apply(self, rows: Rows) -> Rows:
         return with_values(rows, np.log1p(_above(-1, self, rows)))
@@ -65,9 +66,9 @@ class Binarize(Step):
             )
 
     def _apply(self, rows: Rows) -> Rows:
-        features, keep = rows.features, float_values(rows) > self.threshold
+        features, keep = features_of(rows), float_values(rows) > self.threshold
         type, offsets = replace(features.type, has_values=False), offsets_of(keep)[features.offsets]
-        return replace(rows, features=Csr(type, offsets, features.indices[keep], None))
+        return rows.with_column(FEATURES, Csr(type, offsets, features.indices[keep], None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,7 @@ class _ColumnScale(Step):
 
     @property
     def _keeps(self) -> set[str]:
-        return {COUNTS, VALUES, LABELS}
+        return {COUNTS, VALUES, LABEL_COUNTS}
 
     def _carried(self, stats: Stats) -> Stats:
         assert self.state is not None
@@ -84,7 +85,7 @@ class _ColumnScale(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         values = float_values(rows).copy()
-        _scale(rows.features.indices, values, self._state_for(rows.features))
+        _scale(features_of(rows).indices, values, self._state_for(features_of(rows)))
         return with_values(rows, values)
 
 
@@ -128,8 +129,8 @@ class Tfidf(_ColumnScale):
     @property
     def _keeps(self) -> set[str]:
         if self.sublinear_tf:  # 1 + log(x) can be zero
-            return {LABELS}
-        return {COUNTS, LABELS} if self.norm else super()._keeps
+            return {LABEL_COUNTS}
+        return {COUNTS, LABEL_COUNTS} if self.norm else super()._keeps
 
     def _fitted(self, stats: Stats) -> Self:
         counts = np.maximum(stats.feature_counts + self.smooth_idf, 1)
@@ -149,7 +150,7 @@ def _above(least: float, step: Step, rows: Rows) -> Array:
     """The values, once it is sure that their logarithms will not be NaN or infinite."""
     values = float_values(rows)
     if (is_faulty := (values <= least) & (values != 0)).any():
-        row = rows.ids[np.searchsorted(rows.features.offsets, is_faulty.argmax(), "right") - 1]
+        row = rows.ids[np.searchsorted(features_of(rows).offsets, is_faulty.argmax(), "right") - 1]
         raise InputError(
             f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
             "Apply it before any step that makes values negative."
@@ -171,9 +172,9 @@ def _scale(indices: Array, values: Array, factors: Array) -> None:
 @kernel
 def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None:
     for row in range(len(offsets) - 1):
-        own, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
-        for value in own:
+        entries, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
+        for value in entries:
             norm += np.float64(value) ** 2 if is_l2 else abs(value)
         factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
-        for i in range(len(own)):
-            own[i] *= factor
+        for i in range(len(entries)):
+            entries[i] *= factor

@@ -22,12 +22,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from daskload.support.errors import DatasetError
-from daskload.support.threads import in_parallel
 from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
 from daskload.storage.filesystems.base import temporary_name
 from daskload.storage.location import Location
 from daskload.storage.retrying import cleaning_up
+from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
 
 CLAIM_NAME = "_daskload_claim"
 _PARALLEL_FLUSHES = 8

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from daskload.support.threads import in_parallel
 from daskload.storage import addresses
 from daskload.storage.failures import (
     BrokenStreamError,
@@ -31,6 +30,7 @@ from daskload.storage.filesystems.base import Filesystem, Info, Stamp, as_bytes
 from daskload.storage.filesystems.local import Local
 from daskload.storage.filesystems.objects import ObjectStore
 from daskload.storage.retrying import cleaning_up, in_time, with_retries
+from daskload.support.threads import in_parallel
 
 Url = str | os.PathLike[str]
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from daskload.support.errors import DatasetError
 from daskload.storage.location import Location
 from daskload.storage.retrying import cleaning_up
+from daskload.support.errors import DatasetError
 
 logger = logging.getLogger("daskload")
 

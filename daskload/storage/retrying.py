@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import tenacity
 
+from daskload.storage.failures import Kind, kind_of, retry_after
 from daskload.support.errors import DaskloadError
 from daskload.support.threads import POLL_SECONDS, check_cancelled, pause
-from daskload.storage.failures import Kind, kind_of, retry_after
 
 Result = TypeVar("Result")
 

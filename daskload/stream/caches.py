@@ -16,17 +16,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import psutil
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from daskload.table.gather import take_rows
-from daskload.table.rows import Rows
-from daskload.support.system import available_memory
-from daskload.segments.stored.columns import from_table, to_columns, to_table
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
-from daskload.segments.stored.manifest import Schema
+from daskload.support.system import available_memory
+from daskload.table.gather import take_rows
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import Schema
 
 _SUFFIX = ".rows"
 _SHARED_MEMORY = "/dev/shm"
@@ -77,7 +77,7 @@ class MemoryCache:
 
 
 class FolderCache:
-    """A file for each group: an Arrow stream, which maps into memory as it is, then its CRC-32."""
+    """A file for each group: its arrays, which map into memory as they are, then their CRC-32."""
 
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root, self._max_bytes = root, max_bytes
@@ -92,7 +92,7 @@ class FolderCache:
             if identity not in self._checked and data[len(stream) :] != _trailer(stream):
                 raise ValueError("checksum")
             self._checked.add(identity)
-            return from_table(pa.ipc.open_stream(stream).read_all(), schema)
+            return _from_bytes(stream, schema)
         except FileNotFoundError:
             return None
         except (OSError, ValueError):  # damaged, perhaps by a power cut: read the source again
@@ -106,10 +106,7 @@ class FolderCache:
 
         if self._is_full:
             return
-        table, sink = to_table(to_columns(rows)), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        data = sink.getvalue()
+        data = _to_bytes(rows)
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             with FileLock(self._root / "daskload.lock"):
@@ -138,6 +135,38 @@ class FolderCache:
 
     def _path(self, key: str) -> Path:
         return self._root / f"{key}{_SUFFIX}"
+
+
+def _to_bytes(rows: Rows) -> bytes:
+    """Each array after its size, and padded to a whole word."""
+    pieces: list[Any] = []
+    for array in [rows.ids, *(a for column in rows.columns.values() for a in column.arrays)]:
+        if array is not None:
+            pieces += [array.nbytes.to_bytes(8, "little"), array, bytes(-array.nbytes % 8)]
+    return b"".join(pieces)
+
+
+def _from_bytes(data: pa.Buffer, schema: Schema) -> Rows:
+    """Raises ValueError unless the rows are safe for the gather kernels and for torch."""
+    rest = np.frombuffer(data, np.uint8)
+
+    def take(dtype: str, *shape: int) -> Any:
+        nonlocal rest
+        n_bytes = int.from_bytes(rest[:8].tobytes(), "little")
+        if 8 + n_bytes > len(rest):
+            raise ValueError("it is cut short")
+        array, rest = rest[8 : 8 + n_bytes], rest[8 + n_bytes + -n_bytes % 8 :]
+        return array.view(dtype).reshape(shape)
+
+    ids, columns = take("int64", -1), {}
+    for name, type in schema:
+        offsets = take("int64", len(ids) + 1) if type.is_ragged else None
+        n_items = len(ids) if offsets is None else offsets[-1]
+        indices = take(f"i{type.index_bytes}", n_items) if type.index_bytes else None
+        values = take(type.value_dtype, n_items, *type.value_shape) if type.value_bytes else None
+        column = Column.of(type, offsets, indices, values)
+        columns[name] = column.checked() if isinstance(column, Csr) else column
+    return Rows(ids, columns)
 
 
 def _trailer(data: Any) -> pa.Buffer:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from daskload.dataset.mixture import Mixture, checked_weights, near_one
 from daskload.support.arrays import Array, chunks_of, offsets_of, summed
 from daskload.table.row_set import RowSet
-from daskload.dataset.mixture import Mixture, checked_weights, near_one
 
 DATASET_SHIFT = 40  # within the stream, a row's id also says which dataset it is from
 
@@ -39,8 +39,8 @@ class Chances:
             chances = np.empty(min(view.n_rows, 1) if weights is None else view.n_rows, np.float32)
             for ranks in chunks_of(len(chances)):
                 chances[ranks] = part(ranks) / mean
-            by_dataset.append(_RowChances(view.members, chances))
-            for spread in view.members.spread(by_dataset[-1].of_rows, np.float32):
+            by_dataset.append(_RowChances(view.row_set, chances))
+            for spread in view.row_set.spread(by_dataset[-1].of_rows, np.float32):
                 digest.update(spread.data)
         sums = [view.group_sums(each.of_rows) for view, each in zip(views, by_dataset, strict=True)]
         return cls(by_dataset, np.concatenate(sums), digest.hexdigest()[:16])
@@ -55,13 +55,13 @@ class Chances:
 
 @dataclass(frozen=True, slots=True)
 class _RowChances:
-    members: RowSet
+    row_set: RowSet
     chances: Array  # by rank, or one for all
 
     def of_rows(self, source_rows: Array) -> Array:
         if len(self.chances) == 1:
             return np.broadcast_to(self.chances, len(source_rows))
-        return self.chances[self.members.ranks(source_rows)]
+        return self.chances[self.row_set.ranks(source_rows)]
 
 
 def _weights_by_dataset(mixture: Mixture, weights: Any) -> list[Weights]:

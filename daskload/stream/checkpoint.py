@@ -4,14 +4,12 @@ torch.distributed.checkpoint flattens a state, and reads back the keys of a fres
 is flat, and every version has the same keys at every position: what varies goes into a value.
 """
 
-import hashlib
 import json
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from daskload.segments.stored.manifest import Manifest
 from daskload.stream.plan import Order
 from daskload.stream.stream import Position, Stream
 
@@ -29,7 +27,7 @@ class Checkpoints:
     @cached_property
     def header(self) -> dict[str, Any]:
         """What every state of this stream begins with."""
-        stored = (_stored_rows(view.store.manifest) for view in self._stream.supply.views)
+        stored = (_BEFORE_DIGEST.join(v.segment.fingerprint) for v in self._stream.row_source.views)
         return {"version": _VERSION, **self._stream.identity, "dataset": "+".join(stored)}
 
     def save(self, epoch: int, position: Position | None) -> dict[str, Any]:
@@ -81,16 +79,6 @@ class Checkpoints:
                     f"{value!r}. {_cure(name, state, value)}, or leave the state out and start "
                     f"its epoch afresh with set_epoch({state['epoch']})."
                 )
-
-
-def _stored_rows(manifest: Manifest) -> str:
-    """The same for any two writes that gave the same row groups, whichever files hold them."""
-    groups = [group for part in manifest.parts for group in part.row_groups]
-    types = [(type.n_columns, type.dtype, type.has_values) for type in manifest.schema.matrices]
-    contents = [types, [(group.n_rows, group.extent.crc32) for group in groups]]
-    digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
-    n_entries = sum(group.n_feature_entries + group.n_label_entries for group in groups)
-    return f"{manifest.n_rows} rows and {n_entries} entries{_BEFORE_DIGEST}{digest}"
 
 
 def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
-from daskload.support.arguments import optional_whole_number, whole_number
 from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.schedule import RankSchedule
 from daskload.stream.stats import LoaderStats
 from daskload.stream.stream import Collate, Position, Stream
+from daskload.support.arguments import optional_whole_number, whole_number
 
 Batch = TypeVar("Batch")
 
@@ -23,8 +23,8 @@ logger = logging.getLogger("daskload")
 class Epochs(ABC, Generic[Batch]):
     _epoch: int
     _start: Position | None  # where the running loop began; None is the start of the epoch
-    _deal: RankSchedule | None  # the running loop's
-    _n_steps_done: int  # of that deal
+    _schedule: RankSchedule | None  # the running loop's
+    _n_steps_done: int  # of that schedule
 
     def __init__(self, stream: Stream, threads: int | None) -> None:
         self._stream, self._checkpoints = stream, Checkpoints(stream)
@@ -52,27 +52,29 @@ class Epochs(ABC, Generic[Batch]):
         stream, ranks = self._stream, self._stream.ranks()
         self._move_to(self._epoch, self._position())
         start = self._start or stream.start_of(self._epoch, ranks.world_size)
-        deal = stream.deal(start, ranks.world_size)
-        if deal.n_steps == 0:
-            if deal.n_rows and not self._start:  # a resumed tail may well be this short
+        schedule = stream.schedule(start, ranks.world_size)
+        if schedule.n_steps == 0:
+            if schedule.n_rows and not self._start:  # a resumed tail may well be this short
                 logger.warning(
                     "Epoch %d is empty: %d rows do not fill a batch of %d on each of %d ranks. "
                     "Lower batch_size, or pass drop_last=False.",
-                    *(self._epoch, deal.n_rows, stream.batch_size, ranks.world_size),
+                    *(self._epoch, schedule.n_rows, stream.batch_size, ranks.world_size),
                 )
             self._finish_epoch()
             return
-        self._start, self._deal = start, deal
+        self._start, self._schedule = start, schedule
         collate, finish = self._handlers()
         threads = self._threads or stream.default_threads
-        steps = range(deal.n_steps)
+        steps = range(schedule.n_steps)
         batches = stream.batches(self._to_read(start), ranks, steps, collate, threads)
         with closing(batches):
-            for n_rows, collated in zip(deal.batch_sizes(ranks.rank, steps), batches, strict=False):
+            for n_rows, collated in zip(
+                schedule.batch_sizes(ranks.rank, steps), batches, strict=False
+            ):
                 batch = finish(collated)
                 self._n_steps_done += 1
                 self._n_rows, self._n_batches = self._n_rows + n_rows, self._n_batches + 1
-                if is_last := self._n_steps_done == deal.n_steps:
+                if is_last := self._n_steps_done == schedule.n_steps:
                     batches.close()  # the caller may never come back
                     self._finish_epoch()
                 delivered = time.perf_counter()
@@ -81,7 +83,7 @@ class Epochs(ABC, Generic[Batch]):
                 yield batch
                 asked = time.perf_counter()
                 self._seconds += asked - delivered
-                if not is_last and self._deal is not deal:
+                if not is_last and self._schedule is not schedule:
                     raise RuntimeError(
                         "The loader was moved during this loop, by another loop over it, set_epoch "
                         "or load_state_dict. Start a new loop, or give each its own loader."
@@ -113,22 +115,22 @@ class Epochs(ABC, Generic[Batch]):
 
     @property
     def stats(self) -> LoaderStats:
-        supply = self._stream.supply
-        counts = supply.bytes_read, supply.cache_hits, supply.cache_misses
+        row_source = self._stream.row_source
+        counts = row_source.bytes_read, row_source.cache_hits, row_source.cache_misses
         return LoaderStats(
             self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
         )
 
     def _position(self) -> Position | None:
         """None at the start of an epoch, which is then laid out for whatever ranks there are."""
-        if self._start is None or self._deal is None:
+        if self._start is None or self._schedule is None:
             return self._start
-        remaining = self._deal.after(self._n_steps_done)
+        remaining = self._schedule.after(self._n_steps_done)
         is_untouched = sum(map(len, remaining)) == self._stream.n_rows
         return None if is_untouched else Position(self._start.order, remaining)
 
     def _move_to(self, epoch: int, start: Position | None) -> None:
-        self._epoch, self._start, self._deal = epoch, start, None
+        self._epoch, self._start, self._schedule = epoch, start, None
         self._n_steps_done = 0
 
     def _finish_epoch(self) -> None:

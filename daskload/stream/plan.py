@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of
 from daskload.kernels.bijection import Bijection
+from daskload.support.arrays import Array, offsets_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class GroupSlice(NamedTuple):
 class Window:
     places: range  # in the sequence
     share_start: int
-    pieces: tuple[GroupSlice, ...]
+    slices: tuple[GroupSlice, ...]
 
 
 def share(n_rows: int, n_shares: int, index: int) -> range:
@@ -81,9 +81,9 @@ class EpochPlan:
             place = interval.start
             while place < interval.stop:
                 if not windows or place >= windows[-1].places.stop:
-                    index = bisect_right(self._shares, place, key=lambda own: own.stop)
+                    index = bisect_right(self._shares, place, key=lambda share: share.stop)
                     windows = self.windows(index)
-                window = windows[bisect_right(windows, place, key=lambda own: own.places.stop)]
+                window = windows[bisect_right(windows, place, key=lambda w: w.places.stop)]
                 first, stop = window.places.start, min(interval.stop, window.places.stop)
                 yield window, range(place - first, stop - first)
                 place = stop
@@ -108,10 +108,10 @@ class EpochPlan:
     def _window(self, slots: range, share: range) -> Window:
         starts = self._starts[slots.start : slots.stop + 1].tolist()
         places = range(max(starts[0], share.start), min(starts[-1], share.stop))
-        pieces = (
+        slices = (
             GroupSlice(group, range(max(places.start - start, 0), min(places.stop, stop) - start))
             for group, (start, stop) in zip(
                 self._groups[slots.start : slots.stop].tolist(), pairwise(starts), strict=True
             )
         )
-        return Window(places, share.start, tuple(pieces))
+        return Window(places, share.start, tuple(slices))

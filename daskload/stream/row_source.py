@@ -9,20 +9,21 @@ sampling), so a row comes its expected number of times, give or take one or two.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.support.arguments import optional_whole_number
-from daskload.support.arrays import Array, offsets_of
+from daskload.dataset.mixture import Mixture
 from daskload.kernels.bijection import Bijection
-from daskload.table.gather import take_rows
-from daskload.table.rows import Rows
-from daskload.dataset.mixture import Mixture, mix
 from daskload.stream.caches import open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
+from daskload.stream.options import StreamOptions
 from daskload.stream.plan import Order
+from daskload.support.arguments import optional_whole_number
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.gather import take_rows
+from daskload.table.rows import Csr, Rows
 
 _LEAST_SLOT_ROWS = 256
 
@@ -45,28 +46,26 @@ Trace = Callable[[Array], Origins]  # from the ids within the stream
 
 
 class RowSource:
-    def __init__(self, given: Mapping[str, Any], *, across_processes: bool) -> None:
-        dataset = given["dataset"]
-        mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
-        self.views, self.types = mixture._views, mixture._types
+    def __init__(self, mixture: Mixture, options: StreamOptions, *, across_processes: bool) -> None:
+        self.views, self.schema = mixture._views, mixture._schema
         self._groups = [(n, g) for n, v in enumerate(self.views) for g in range(len(v.group_rows))]
         self._group_rows = np.concatenate([view.group_rows for view in self.views])
         self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
-        epoch_rows = optional_whole_number("epoch_rows", given["epoch_rows"], minimum=1)
+        epoch_rows = optional_whole_number("epoch_rows", options.epoch_rows, minimum=1)
         self.n_rows = epoch_rows or len(mixture)
         self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)
         is_plain = (
-            given["weights"] is None and mixture._shares is None and self.n_rows == len(mixture)
+            options.weights is None and mixture._shares is None and self.n_rows == len(mixture)
         )
-        self._chances = None if is_plain else Chances.of(mixture, given["weights"])
-        cache_bytes = optional_whole_number("cache_bytes", given["cache_bytes"], minimum=0)
-        self._cache = open_cache(given["cache"], cache_bytes, across_processes=across_processes)
+        self._chances = None if is_plain else Chances.of(mixture, options.weights)
+        cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
+        self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
         self.bytes_read = self.cache_hits = self.cache_misses = 0
 
     @property
     def identity(self) -> dict[str, Any]:
         return {
-            "dataset": "+".join(view.store.manifest.id for view in self.views),
+            "dataset": "+".join(view.segment.id for view in self.views),
             "view": "+".join(view.id for view in self.views),
             "sampling": self._chances and f"{self.n_rows} rows by {self._chances.digest}",
         }
@@ -92,8 +91,8 @@ class RowSource:
             ends = np.cumsum(
                 _draws(chances.of_rows(block.ids[mixed]), int(draws[group]), order, group)
             )
-            own = np.arange(turns[slot], draws[group], n_slots[group])
-            return take_rows(block, mixed[np.searchsorted(ends, own, side="right")])
+            taken = np.arange(turns[slot], draws[group], n_slots[group])
+            return take_rows(block, mixed[np.searchsorted(ends, taken, side="right")])
 
         return Slots(rows, -(-self._group_bytes[groups] * rows // self._group_rows[groups]), read)
 
@@ -106,20 +105,21 @@ class RowSource:
     def _read(self, index: int, counting: threading.Lock) -> Rows:
         number, group = self._groups[index]
         view = self.views[number]
-        key, extent = f"{view.store.manifest.id}-{view.id}-{group}", view.store.groups[group].extent
-        cached = self._cache.get(key, view.store.manifest.schema) if self._cache else None
-        rows = view.read(group) if cached is None else cached
+        key, fields = f"{view.segment.id}-{view.id}-{group}", self.schema.names
+        cached = self._cache.get(key, view.segment.schema.only(fields)) if self._cache else None
+        rows = view.read(group, fields) if cached is None else cached
         if self._cache and cached is None:
             self._cache.put(key, rows)
         with counting:
             self.cache_hits += cached is not None
             self.cache_misses += cached is None and self._cache is not None
-            self.bytes_read += extent.stop - extent.start if cached is None else 0
+            self.bytes_read += view.segment.stored_bytes(group, fields) if cached is None else 0
         if len(self.views) == 1:
             return rows
-        pairs = zip(rows.matrices, self.types, strict=True)
-        matrices = (matrix.with_values() if type.has_values else matrix for matrix, type in pairs)
-        return Rows(rows.ids | number << DATASET_SHIFT, *matrices)
+        for name, column in rows.columns.items():
+            if isinstance(column, Csr) and self.schema.matrix(name).has_values:
+                rows = rows.with_column(name, column.with_values())
+        return Rows(rows.ids | number << DATASET_SHIFT, rows.columns)
 
 
 def _draws(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:

@@ -12,7 +12,7 @@ from daskload.stream.plan import share
 class RankSchedule:
     """Each rank gets an equal run of the remaining places, and cuts it into batches.
 
-    Dealing `after(n)` again, to the same ranks and batch size, continues exactly as this deal
+    Dealing `after(n)` again, to the same ranks and batch size, continues exactly as this schedule
     would have. That is why a checkpoint needs the intervals and nothing else.
     """
 
@@ -47,8 +47,8 @@ class RankSchedule:
         """What remains once every rank has taken `n_steps`."""
         remaining: list[range] = []
         for rank in range(self._world_size):
-            own = share(self.n_rows, self._world_size, rank)
-            for places in self._places(own.start + self._rows_before(rank, n_steps), own.stop):
+            run = share(self.n_rows, self._world_size, rank)
+            for places in self._places(run.start + self._rows_before(rank, n_steps), run.stop):
                 start = (
                     remaining.pop().start
                     if remaining and remaining[-1].stop == places.start

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import tee
@@ -11,24 +11,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.support.arguments import flag, optional_whole_number, whole_number
-from daskload.support.arrays import MIB
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
-from daskload.table.gather import Selection
-from daskload.table.rows import Rows
-from daskload.support.system import available_cores
-from daskload.support.threads import Threads, ahead
-from daskload.stream.schedule import RankSchedule
+from daskload.storage.location import Url
+from daskload.stream.options import StreamOptions
 from daskload.stream.plan import EpochPlan, Order
 from daskload.stream.ranks import Ranks, find_ranks
 from daskload.stream.row_source import RowSource, Trace
+from daskload.stream.schedule import RankSchedule
 from daskload.stream.windows import Visit, cut, shuffled_visits
+from daskload.support.arguments import flag, optional_whole_number, whole_number
+from daskload.support.arrays import MIB
+from daskload.support.system import available_cores
+from daskload.support.threads import Threads, ahead
+from daskload.table.gather import Selection
+from daskload.table.rows import Rows
 
 Batch = TypeVar("Batch")
 # Makes batches of the given sizes out of consecutive rows.
 Collate = Callable[[Selection, list[int], Trace], list[Batch]]
 
-BUFFER_BYTES = 128 * MIB
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
 _BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 4 * MIB, 64, 4
 
@@ -42,22 +45,31 @@ class Position:
 
 
 class Stream:
-    def __init__(self, given: Mapping[str, Any], *, across_processes: bool = False) -> None:
-        """`given` holds the arguments that the three shells have in common."""
-        self.batch_size = whole_number("batch_size", given["batch_size"], minimum=1)
-        self.shuffle, self.drop_last = (flag(n, given[n]) for n in ("shuffle", "drop_last"))
-        self.seed = whole_number("seed", given["seed"], minimum=0)
-        self.buffer_bytes = whole_number("buffer_bytes", given["buffer_bytes"], minimum=1)
-        self._bucket_rows = self.batch_size if given["bucket_by_length"] else None
-        self._rank = optional_whole_number("rank", given["rank"], minimum=0)
-        self._world_size = optional_whole_number("world_size", given["world_size"], minimum=1)
+    def __init__(
+        self,
+        dataset: Dataset | Mixture | Url,
+        options: StreamOptions,
+        *,
+        across_processes: bool = False,
+    ) -> None:
+        self.batch_size = whole_number("batch_size", options.batch_size, minimum=1)
+        self.shuffle = flag("shuffle", options.shuffle)
+        self.drop_last = flag("drop_last", options.drop_last)
+        self.seed = whole_number("seed", options.seed, minimum=0)
+        self.buffer_bytes = whole_number("buffer_bytes", options.buffer_bytes, minimum=1)
+        self._bucket_rows = self.batch_size if options.bucket_by_length else None
+        self._rank = optional_whole_number("rank", options.rank, minimum=0)
+        self._world_size = optional_whole_number("world_size", options.world_size, minimum=1)
         if self._rank is not None and self._world_size is not None:
             self.ranks()
-        self.supply = supply = RowSource(given, across_processes=across_processes)
-        self.n_rows, self.n_bytes = supply.n_rows, supply.n_bytes
-        self.default_threads = max(view.store.default_threads for view in supply.views)
+        mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
+        self.row_source = row_source = RowSource(
+            mixture, options, across_processes=across_processes
+        )
+        self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
+        self.default_threads = max(view.segment.default_threads for view in row_source.views)
         if not self.shuffle and any(
-            v.is_whole and v.store.manifest.order.seed is not None for v in supply.views
+            v.is_whole and v.segment.order.seed is not None for v in row_source.views
         ):
             warnings.warn(
                 "shuffle=False gives the stored order, and this dataset was shuffled when it was "
@@ -68,7 +80,7 @@ class Stream:
     @property
     def identity(self) -> dict[str, Any]:
         """What a saved position must have been saved from."""
-        return {**self.supply.identity, "shuffle": self.shuffle, "seed": self.seed}
+        return {**self.row_source.identity, "shuffle": self.shuffle, "seed": self.seed}
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -82,8 +94,8 @@ class Stream:
 
     def load_kernels(self, collate: Collate[Any]) -> None:
         Bijection(1).permutation()
-        no_rows = Selection.of([Rows.empty(self.supply.types)]).numbered(np.empty(0))
-        collate(no_rows, [0], self.supply.origins)
+        no_rows = Selection.of([Rows.empty(self.row_source.schema)]).numbered(np.empty(0))
+        collate(no_rows, [0], self.row_source.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
         return find_ranks(self._rank, self._world_size, inherited)
@@ -92,7 +104,7 @@ class Stream:
         window_bytes = window_bytes or self.buffer_bytes
         order = Order(self.shuffle, self.seed, epoch, world_size, window_bytes, self._bucket_rows)
         position = Position(order, [range(self.n_rows)])
-        if self.deal(position, world_size).has_empty_batch:
+        if self.schedule(position, world_size).has_empty_batch:
             raise ValueError(
                 f"{self.n_rows:,} rows cannot give {world_size} ranks equally many batches of "
                 f"{self.batch_size} without an empty one. Pass drop_last=True, or use fewer ranks."
@@ -101,10 +113,14 @@ class Stream:
 
     def n_steps(self, world_size: int) -> int:
         everything = [range(self.n_rows)]
-        return RankSchedule(everything, world_size, self.batch_size, drop_last=self.drop_last).n_steps
+        return RankSchedule(
+            everything, world_size, self.batch_size, drop_last=self.drop_last
+        ).n_steps
 
-    def deal(self, position: Position, world_size: int) -> RankSchedule:
-        return RankSchedule(position.remaining, world_size, self.batch_size, drop_last=self.drop_last)
+    def schedule(self, position: Position, world_size: int) -> RankSchedule:
+        return RankSchedule(
+            position.remaining, world_size, self.batch_size, drop_last=self.drop_last
+        )
 
     def batches(
         self,
@@ -115,16 +131,19 @@ class Stream:
         threads: int,
     ) -> Generator[Batch, None, None]:
         """`threads` read and decode, one shuffles, and a few collate. Closing ends them all."""
-        slots, deal = self.supply.slots(position.order), self.deal(position, ranks.world_size)
+        slots, schedule = (
+            self.row_source.slots(position.order),
+            self.schedule(position, ranks.world_size),
+        )
         plan = EpochPlan(slots.rows, slots.n_bytes, position.order)
         owner = Threads()
         readers = owner.pool(threads, "read")
-        planned = plan.visits(deal.intervals(ranks.rank, steps))
+        planned = plan.visits(schedule.intervals(ranks.rank, steps))
         visits = shuffled_visits(planned, position.order, slots.read, readers)
         batch_bytes = self.batch_size * self.n_bytes // max(self.n_rows, 1)
         stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         bundles, again = tee(
-            list(deal.batch_sizes(ranks.rank, steps[first : first + stride]))
+            list(schedule.batch_sizes(ranks.rank, steps[first : first + stride]))
             for first in range(0, len(steps), stride)
         )
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
@@ -135,11 +154,13 @@ class Stream:
             return next(visits)
 
         def submit(rows: Selection, sizes: list[int]) -> Future[list[Batch]]:
-            unfinished.add(future := collators.submit(collate, rows, sizes, self.supply.origins))
+            unfinished.add(
+                future := collators.submit(collate, rows, sizes, self.row_source.origins)
+            )
             future.add_done_callback(unfinished.discard)
             return future
 
-        selections = cut(next_visit, map(sum, again), Rows.empty(self.supply.types))
+        selections = cut(next_visit, map(sum, again), Rows.empty(self.row_source.schema))
         with owner:
             for bundle in ahead(map(submit, selections, bundles), owner, depth=_BUNDLES_AHEAD):
                 for batch in bundle.result():

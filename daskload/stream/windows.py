@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskload.stream.plan import GroupSlice, Order, Window
 from daskload.support.arrays import Array, chunks_of
 from daskload.table.gather import Selection, take_rows
 from daskload.table.rows import Rows
-from daskload.stream.plan import Order, GroupSlice, Window
 
 
 class ShuffledWindow:
@@ -19,7 +19,7 @@ class ShuffledWindow:
 
     def __init__(self, window: Window, blocks: list[Rows], order: Order) -> None:
         pairs = zip(window.slices, blocks, strict=True)
-        self._blocks = Selection.none_of([_rows_of(piece, block, order) for piece, block in pairs])
+        self._blocks = Selection.none_of([_rows_of(part, block, order) for part, block in pairs])
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
         if order.bucket_rows:
@@ -46,7 +46,7 @@ def shuffled_visits(
     pool: Executor,
 ) -> Iterator[Visit]:
     """Two windows are held: this one, and the next being read."""
-    stops = ((w, [places for _, places in own]) for w, own in groupby(visits, lambda v: v[0]))
+    stops = ((w, [places for _, places in run]) for w, run in groupby(visits, lambda v: v[0]))
     loading: deque[tuple[Window, list[range], list[Future[Rows]]]] = deque()
 
     def visits_of_oldest() -> Iterator[Visit]:
@@ -55,7 +55,7 @@ def shuffled_visits(
         return (Visit(shuffled, run) for run in runs)
 
     for window, runs in stops:
-        loading.append((window, runs, [pool.submit(read, piece.group) for piece in window.slices]))
+        loading.append((window, runs, [pool.submit(read, part.group) for part in window.slices]))
         if len(loading) == 2:
             yield from visits_of_oldest()
     if loading:
@@ -83,12 +83,12 @@ def cut(
         yield Selection.of(parts)
 
 
-def _rows_of(piece: GroupSlice, block: Rows, order: Order) -> Rows:
+def _rows_of(part: GroupSlice, block: Rows, order: Order) -> Rows:
     """Ranks that divide a group do so at random, or each would keep its rows epoch after epoch."""
-    if len(piece.rows) == len(block):
+    if len(part.rows) == len(block):
         return block
-    shuffle = order.permuting(len(block), "group", piece.group)
-    return take_rows(block, shuffle(np.arange(piece.rows.start, piece.rows.stop)))
+    shuffle = order.permuting(len(block), "group", part.group)
+    return take_rows(block, shuffle(np.arange(part.rows.start, part.rows.stop)))
 
 
 def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> Array:

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.kernels.intrinsics import copy_bytes, load_word, prefetch
 from daskload.kernels.jit import inlined, kernel, u64
-from daskload.table.rows import Csr, MatrixType, Rows
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.table.rows import Column, Rows
+from daskload.table.schema import Schema
 
-# A block's line in the table: its rows, its ids, then the addresses of each matrix's offsets,
-# indices and values.
-_N_ROWS, _IDS, _MATRICES = range(3)
+# A block's line in the table: its rows, its ids, then the addresses of each column's offsets,
+# indices and values. An array that a column lacks has the address 0.
+_N_ROWS, _IDS, _COLUMNS = range(3)
 _ROW_BITS = 32
 _ROW_MASK = 2**_ROW_BITS - 1
 # Rows lie all over memory, so cache lines are asked for this many before they are needed. The
@@ -29,9 +30,11 @@ _LINE_BYTES, _LINES_AHEAD, _LINES_OF_A_ROW = 64, 48, 8
 
 
 class Located(NamedTuple):
+    """The lines of columns that are not ragged are left unwritten."""
+
     ids: Array
-    starts: Array  # (matrices, rows): each row's first entry in its own block
-    offsets: Array  # (matrices, rows + 1): the same, were the rows laid end to end
+    starts: Array  # (columns, rows): each row's first item in its own block
+    offsets: Array  # (columns, rows + 1): the same, were the rows laid end to end
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,32 +71,39 @@ class Selection:
         return Selection(self.blocks, self.table, self.picks[which])
 
     @property
-    def types(self) -> list[MatrixType]:
-        return [matrix.type for matrix in self.blocks[0].matrices]
+    def schema(self) -> Schema:
+        return self.blocks[0].schema
+
+    def only(self, names: Sequence[str]) -> Selection:
+        blocks = [block.only(names) for block in self.blocks]
+        return Selection(blocks, Selection.none_of(blocks).table, self.picks)
 
     def locate(self) -> Located:
-        n_matrices, n_rows = len(self.types), len(self)
-        shapes = n_rows, (n_matrices, n_rows), (n_matrices, n_rows + 1)
+        n_columns, n_rows = len(self.blocks[0].columns), len(self)
+        shapes = n_rows, (n_columns, n_rows), (n_columns, n_rows + 1)
         located = Located(*(np.empty(shape, np.int64) for shape in shapes))
         _locate(self.table, self.picks, *located)
         return located
 
     def take(self) -> Rows:
         """Copy the rows into arrays of their own."""
-        located, matrices = self.locate(), []
-        for type, offsets in zip(self.types, located.offsets, strict=True):
-            values = np.empty(offsets[-1], type.dtype) if type.has_values else None
-            matrices.append(Csr(type, offsets, np.empty(offsets[-1], type.index_dtype), values))
-        targets = np.array([[[_address(m.indices), _address(m.values)] for m in matrices]])
-        self.copy_entries(located, offsets_of([len(self)]), targets)
-        return Rows(located.ids, *matrices)
+        located, schema = self.locate(), self.schema
+        columns = {
+            name: Column.allocate(type, len(self), offsets.copy() if type.is_ragged else offsets)
+            for (name, type), offsets in zip(schema, located.offsets, strict=True)
+        }
+        targets = [(_address(c.indices), _address(c.values)) for c in columns.values()]
+        cuts = offsets_of([len(self)])
+        self.copy_items(located, cuts, np.array(targets, np.int64).reshape(1, -1, 2), schema)
+        return Rows(located.ids, columns)
 
-    def copy_entries(self, located: Located, cuts: Array, targets: Array) -> None:
+    def copy_items(self, located: Located, cuts: Array, targets: Array, schema: Schema) -> None:
         """Copy each run of rows between `cuts` to addresses with room for it.
 
-        `targets[run, matrix]` has one for the indices and one for the values.
+        `targets[run, column]` has one for the indices and one for the values; 0 copies nothing.
         """
-        widths = np.array([(type.index_bytes, type.value_bytes) for type in self.types])
+        sizes = [(type.index_bytes, type.value_bytes) for type in schema.types]
+        widths = np.array(sizes, np.int64).reshape(-1, 2)
         _copy(self.table, self.picks, located.starts, located.offsets, cuts, targets, widths)
 
 
@@ -106,7 +116,7 @@ def _address(array: Array | None) -> int:
 
 
 def _table_line(block: Rows) -> list[int]:
-    arrays = [a for m in block.matrices for a in (m.offsets, m.indices, m.values)]
+    arrays = [array for column in block.columns.values() for array in column.arrays]
     return [len(block), _address(block.ids), *map(_address, arrays)]
 
 
@@ -152,22 +162,33 @@ def _locate(table: Array, picks: Array, ids: Array, starts: Array, offsets: Arra
         if picks[i] & _ROW_MASK >= n_rows[u64(picks[i] >> _ROW_BITS)]:
             raise IndexError("a picked row lies outside its block")
         ids[i] = load_word(_word_of(sources, picks, i))
-    for matrix in range(len(starts)):
-        sources, own_starts, ends = (
-            table[:, _MATRICES + 3 * matrix],
-            starts[matrix],
-            offsets[matrix][1:],
-        )
-        total = offsets[matrix, 0] = 0
-        for i in range(len(picks)):
+    for column in range(len(starts)):
+        sources, firsts, ends = table[:, _COLUMNS + 3 * column], starts[column], offsets[column][1:]
+        total = offsets[column, 0] = 0
+        for i in range(len(picks) if sources[0] else 0):
             address = _word_of(sources, picks, i)
             start = load_word(address)
             total += load_word(address + 8) - start
-            own_starts[i], ends[i] = start, total
+            firsts[i], ends[i] = start, total
 
 
 @inlined
-def _copy_array(
+def _copy_fixed(sources: Array, picks: Array, target: int, width: int) -> None:
+    """One item for each row. A copy whose size is a constant compiles to a single move."""
+    for i in range(len(picks)):
+        coming = picks[u64(min(i + _LINES_AHEAD, len(picks) - 1))]
+        prefetch(_address_of(sources, coming, width * (coming & _ROW_MASK)))
+        source = _address_of(sources, picks[i], width * (picks[i] & _ROW_MASK))
+        if width == 8:
+            copy_bytes(target + 8 * i, source, 8)
+        elif width == 4:
+            copy_bytes(target + 4 * i, source, 4)
+        else:
+            copy_bytes(target + width * i, source, width)
+
+
+@inlined
+def _copy_ragged(
     sources: Array, picks: Array, starts: Array, offsets: Array, target: int, width: int
 ) -> None:
     typical = (offsets[-1] - offsets[0]) * width // max(len(picks), 1)
@@ -196,14 +217,18 @@ def _copy(
 ) -> None:
     for run in range(len(targets)):
         first, stop = cuts[run], cuts[run + 1]
-        for matrix in range(len(starts)):
+        for column in range(len(starts)):
             for array in range(2):
-                if widths[matrix, array]:
-                    _copy_array(
-                        table[:, _MATRICES + 3 * matrix + 1 + array],
+                sources = table[:, _COLUMNS + 3 * column + 1 + array]
+                target, width = targets[run, column, array], widths[column, array]
+                if target and width and table[0, _COLUMNS + 3 * column]:
+                    _copy_ragged(
+                        sources,
                         picks[first:stop],
-                        starts[matrix][first:stop],
-                        offsets[matrix][first : stop + 1],
-                        targets[run, matrix, array],
-                        widths[matrix, array],
+                        starts[column][first:stop],
+                        offsets[column][first : stop + 1],
+                        target,
+                        width,
                     )
+                elif target and width:
+                    _copy_fixed(sources, picks[first:stop], target, width)

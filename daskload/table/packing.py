@@ -1,43 +1,56 @@
 """A batch in one buffer, which crosses to another process or to a GPU in one piece.
 
-    | feature offsets | indices | values | label offsets | indices | values |
+    | a matrix's offsets | its indices | its values | a number's values | ... |
 
-Several batches are packed at a time: Python's share of the work is then little but allocation.
+Text stays outside, since it never goes to a GPU. Several batches are packed at a time:
+Python's share of the work is then little but allocation.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of
-from daskload.table.gather import Selection
 from daskload.kernels.intrinsics import store_int32, store_word
 from daskload.kernels.jit import inlined, kernel
-from daskload.table.rows import MatrixType
+from daskload.support.arrays import Array, offsets_of
+from daskload.table.gather import Selection
+from daskload.table.rows import Rows
+from daskload.table.schema import MatrixType, Schema, TextType
 
 Buffer = TypeVar("Buffer")
 
 _ALIGNMENT = 16  # what GPU libraries expect of an array's address
 
 
-# A batch's layout has a line for each matrix: its entries; its longest row, so that padding need
+# A batch's layout has a line for each column: its items; its longest row, so that padding need
 # not wait for a GPU, or -1; and the bytes at which its arrays start and end. Offsets are as wide
 # as indices, as torch requires, and even a pattern has its values.
 Layout = list[list[int]]
-_N_ENTRIES, _LONGEST_ROW, _OFFSETS_AT, _INDICES_AT, _VALUES_AT, _END = range(6)
+_N_ITEMS, _LONGEST_ROW, _OFFSETS_AT, _INDICES_AT, _VALUES_AT, _END = range(6)
 
 
-def lay_out(types: Sequence[MatrixType], n_rows: Array, shapes: Array) -> Array:
-    """Layouts, as (batches, matrices, 6), given the first two numbers of each line."""
-    if shapes[..., _N_ENTRIES].max() >= 2**31:
+class Packed(NamedTuple, Generic[Buffer]):
+    ids: Array
+    buffer: Buffer
+    layout: Layout
+    texts: Rows | None
+
+
+def lay_out(widths: Array, n_rows: Array, shapes: Array) -> Array:
+    """Layouts, as (batches, columns, 6), given the first two numbers of each line.
+
+    `widths` has the bytes of each column's index and value.
+    """
+    if shapes[..., _N_ITEMS].max() >= 2**31:
         raise OverflowError("A batch would hold over 2^31 entries. Lower batch_size.")
     layouts = np.empty((*shapes.shape[:2], 6), np.int64)
     layouts[..., :2] = shapes
-    _place(n_rows, _widths(types), layouts)
+    _place(n_rows, widths, layouts)
     return layouts
 
 
@@ -47,41 +60,54 @@ def total_bytes(layout: Layout) -> int:
 
 def pack(
     rows: Selection, sizes: Sequence[int], allocate: Callable[[int], tuple[Buffer, int]]
-) -> list[tuple[Array, Buffer, Layout]]:
-    """Cut `rows` into batches, each as (source rows, buffer, layout).
-
-    `allocate` returns a buffer of so many bytes, and its address.
-    """
-    types, located, cuts = rows.types, rows.locate(), offsets_of(sizes)
-    shapes = np.empty((len(sizes), len(types), 2), np.int64)
-    _measure(located.offsets, cuts, shapes)
-    layouts = lay_out(types, np.diff(cuts), shapes)
+) -> list[Packed[Buffer]]:
+    """Cut `rows` into batches. `allocate` returns a buffer of so many bytes, and its address."""
+    schema, located, cuts = rows.schema, rows.locate(), offsets_of(sizes)
+    widths, ones, text_names = _plan(schema)
+    shapes = np.empty((len(sizes), len(widths), 2), np.int64)
+    _measure(located.offsets, cuts, widths, shapes)
+    layouts = lay_out(widths, np.diff(cuts), shapes)
     buffers, addresses = zip(*map(allocate, layouts[:, -1, _END].tolist()), strict=True)
     targets = layouts + np.array(addresses)[:, None, None]
-    rows.copy_entries(located, cuts, targets[..., _INDICES_AT:_END].copy())
-    ones = [0 if t.has_values else np.ones(1, t.dtype).view(f"i{_width(t)}")[0] for t in types]
-    _fill_in(located.offsets, cuts, targets, _widths(types), np.array(ones, np.int64))
-    ids = [located.ids[start:stop].copy() for start, stop in pairwise(cuts.tolist())]
-    return list(zip(ids, buffers, layouts.tolist(), strict=True))
+    rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
+    _fill_in(located.offsets, cuts, targets, widths, ones)
+    spans = [range(*cut) for cut in pairwise(cuts.tolist())]
+    texts = rows.only(text_names).take() if text_names else None
+    return [
+        Packed(
+            located.ids[span.start : span.stop].copy(),
+            buffer,
+            layout,
+            None if texts is None else texts.slice(span),
+        )
+        for span, buffer, layout in zip(spans, buffers, layouts.tolist(), strict=True)
+    ]
 
 
-def _width(type: MatrixType) -> int:
-    return 2 if type.dtype == "bfloat16" else np.dtype(type.dtype).itemsize
-
-
-def _widths(types: Sequence[MatrixType]) -> Array:
-    return np.array([(type.index_bytes, _width(type)) for type in types])
+@lru_cache
+def _plan(schema: Schema) -> tuple[Array, Array, list[str]]:
+    """Each column's widths; the bits of a pattern's 1, or else 0; and the columns left outside."""
+    widths, ones = np.zeros((len(schema.fields), 2), np.int64), np.zeros(len(schema.fields), int)
+    for number, type in enumerate(schema.types):
+        if isinstance(type, MatrixType):
+            widths[number] = type.index_bytes, (one := np.ones(1, type.dtype)).itemsize
+            ones[number] = 0 if type.has_values else one.view(f"i{one.itemsize}")[0]
+        elif not type.is_ragged:
+            widths[number] = 0, type.value_bytes
+    return widths, ones, [name for name, type in schema if isinstance(type, TextType)]
 
 
 @kernel
-def _measure(offsets: Array, cuts: Array, shapes: Array) -> None:
+def _measure(offsets: Array, cuts: Array, widths: Array, shapes: Array) -> None:
     for batch in range(len(shapes)):
-        for matrix in range(len(offsets)):
-            own, longest = offsets[matrix][cuts[batch] : cuts[batch + 1] + 1], 0
-            for row in range(len(own) - 1):
-                longest = max(longest, own[row + 1] - own[row])
-            shapes[batch, matrix, _N_ENTRIES] = own[-1] - own[0]
-            shapes[batch, matrix, _LONGEST_ROW] = longest
+        for column in range(len(offsets)):
+            n_items, longest = cuts[batch + 1] - cuts[batch], 0
+            if widths[column, 0]:
+                starts = offsets[column][cuts[batch] : cuts[batch + 1] + 1]
+                n_items = starts[-1] - starts[0]
+                for row in range(len(starts) - 1):
+                    longest = max(longest, starts[row + 1] - starts[row])
+            shapes[batch, column, _N_ITEMS], shapes[batch, column, _LONGEST_ROW] = n_items, longest
 
 
 @inlined
@@ -93,12 +119,12 @@ def _aligned(n_bytes: int) -> int:
 def _place(n_rows: Array, widths: Array, layouts: Array) -> None:
     for batch in range(len(layouts)):
         end = 0
-        for matrix in range(len(widths)):
-            own = layouts[batch][matrix]
-            own[_OFFSETS_AT] = end
-            own[_INDICES_AT] = end + _aligned((n_rows[batch] + 1) * widths[matrix, 0])
-            own[_VALUES_AT] = own[_INDICES_AT] + _aligned(own[_N_ENTRIES] * widths[matrix, 0])
-            own[_END] = end = own[_VALUES_AT] + _aligned(own[_N_ENTRIES] * widths[matrix, 1])
+        for column in range(len(widths)):
+            line = layouts[batch][column]
+            line[_OFFSETS_AT] = end
+            line[_INDICES_AT] = end + _aligned((n_rows[batch] + 1) * widths[column, 0])
+            line[_VALUES_AT] = line[_INDICES_AT] + _aligned(line[_N_ITEMS] * widths[column, 0])
+            line[_END] = end = line[_VALUES_AT] + _aligned(line[_N_ITEMS] * widths[column, 1])
 
 
 @inlined
@@ -111,12 +137,15 @@ def _store(array: int, index: int, width: int, value: int) -> None:
 
 @kernel
 def _fill_in(offsets: Array, cuts: Array, targets: Array, widths: Array, ones: Array) -> None:
-    """Write the offsets, and the values of a pattern: `ones` has the bits of its 1, else 0."""
+    """Write each matrix's offsets, and the values of a pattern."""
     for batch in range(len(targets)):
-        for matrix in range(len(offsets)):
-            own, target = offsets[matrix][cuts[batch] : cuts[batch + 1] + 1], targets[batch][matrix]
-            for row in range(len(own)):
-                _store(target[_OFFSETS_AT], row, widths[matrix, 0], own[row] - own[0])
-            address, width, one = target[_VALUES_AT], widths[matrix, 1], ones[matrix]
-            for entry in range(own[-1] - own[0] if one else 0):
+        for column in range(len(offsets)):
+            if widths[column, 0] == 0:
+                continue
+            starts = offsets[column][cuts[batch] : cuts[batch + 1] + 1]
+            target = targets[batch][column]
+            for row in range(len(starts)):
+                _store(target[_OFFSETS_AT], row, widths[column, 0], starts[row] - starts[0])
+            address, width, one = target[_VALUES_AT], widths[column, 1], ones[column]
+            for entry in range(starts[-1] - starts[0] if one else 0):
                 _store(address, entry, width, one)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of
 from daskload.kernels.bijection import Bijection
 from daskload.kernels.jit import kernel
+from daskload.support.arrays import Array, offsets_of
 
 _CHUNK_ROWS = 2**20  # rows handled at once, so no step needs 8 bytes for every row
 
@@ -23,9 +23,8 @@ class RowSet:
         self._bits = bits
         self._n_source_rows = n_source_rows
 
-    @classmethod
-    def of_mask(cls, mask: Array) -> RowSet:
-        return cls(np.packbits(mask, bitorder="little"), len(mask))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowSet, (self._bits, self._n_source_rows)  # without what it has worked out
 
     @classmethod
     def everything(cls, n_source_rows: int) -> RowSet:
@@ -79,13 +78,15 @@ class RowSet:
             yield values
 
     def at(self, ranks: Array) -> Array:
-        """The members that have these places, which ascend, among all members."""
-        found, n_before = [np.empty(0, np.int64)], 0
-        for rows in self.chunks():
-            first, stop = np.searchsorted(ranks, [n_before, n_before + len(rows)])
-            found.append(rows[ranks[first:stop] - n_before])
-            n_before += len(rows)
-        return np.concatenate(found)
+        """The members that have these places among all members."""
+        if self._counts[-1] == self._n_source_rows or len(ranks) == 0:
+            return ranks
+        n_before = self._counts[:: _CHUNK_ROWS // 64]
+        chunks, found = np.searchsorted(n_before, ranks, "right") - 1, np.empty_like(ranks)
+        for chunk in np.unique(chunks).tolist():
+            is_in_it = chunks == chunk
+            found[is_in_it] = self._chunk(chunk * _CHUNK_ROWS)[ranks[is_in_it] - n_before[chunk]]
+        return found
 
     @cached_property
     def digest(self) -> str:
@@ -102,9 +103,11 @@ class RowSet:
 
     def chunks(self) -> Iterator[Array]:
         """The members, ascending, some at a time."""
-        for start in range(0, self._n_source_rows, _CHUNK_ROWS):
-            bits = self._bits[start // 8 : (start + _CHUNK_ROWS) // 8]
-            yield np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)) + start
+        return map(self._chunk, range(0, self._n_source_rows, _CHUNK_ROWS))
+
+    def _chunk(self, start: int) -> Array:
+        bits = self._bits[start // 8 : (start + _CHUNK_ROWS) // 8]
+        return np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)) + start
 
     def split(self, sizes: Sequence[int], seed: int) -> list[RowSet]:
         """Deal the members at random into pieces of exactly these sizes."""
@@ -132,12 +135,12 @@ def split_sizes(shares: Sequence[float], n_rows: int) -> list[int]:
     >>> split_sizes([0.5, 0.25, 0.25], 10)
     [5, 3, 2]
     """
-    given = np.asarray(shares)
-    if given.ndim == 1 and given.dtype.kind in "iuf" and (given >= 0).all():
-        if given.dtype.kind != "f" and given.sum() == n_rows:
-            return list(given.tolist())
-        if abs(given.sum() - 1) < 1e-6:
-            exact = given / given.sum(dtype=float) * n_rows
+    numbers = np.asarray(shares)
+    if numbers.ndim == 1 and numbers.dtype.kind in "iuf" and (numbers >= 0).all():
+        if numbers.dtype.kind != "f" and numbers.sum() == n_rows:
+            return list(numbers.tolist())
+        if abs(numbers.sum() - 1) < 1e-6:
+            exact = numbers / numbers.sum(dtype=float) * n_rows
             sizes = exact.astype(np.int64)
             sizes[np.argsort(sizes - exact, kind="stable")[: n_rows - sizes.sum()]] += 1
             return list(sizes.tolist())

@@ -1,51 +1,66 @@
-"""Blocks of sparse rows: what a row group decodes to, and what a part is written from."""
+"""Rows in memory, a column for each field: what a row group decodes to, and is written from."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from daskload.support.arrays import Array
+from daskload.table.schema import FieldType, MatrixType, Schema
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-@dataclass(frozen=True, slots=True)
-class MatrixType:
-    """What all the rows of a dataset's features, or of its labels, have in common."""
+@dataclass(frozen=True)
+class Column:
+    """One field of some rows. Its arrays are contiguous, as kernels read them by address."""
 
-    n_columns: int
-    dtype: str
-    has_values: bool  # without them, every entry is 1
+    type: FieldType
+    offsets: Array | None  # int64, one more than there are rows, from 0; if the type is ragged
+    indices: Array | None
+    values: Array | None
+
+    @staticmethod
+    def of(type: FieldType, *arrays: Any) -> Column:
+        return Csr(type, *arrays) if isinstance(type, MatrixType) else Column(type, *arrays)
+
+    @staticmethod
+    def allocate(type: FieldType, n_rows: int, offsets: Array) -> Column:
+        """With room for the items. `offsets` counts only if the type is ragged."""
+        n_items = int(offsets[-1]) if type.is_ragged else n_rows
+        indices = np.empty(n_items, f"i{type.index_bytes}") if type.index_bytes else None
+        shape = (n_items, *type.value_shape)
+        values = np.empty(shape, type.value_dtype) if type.value_bytes else None
+        return Column.of(type, offsets if type.is_ragged else None, indices, values)
 
     @property
-    def index_dtype(self) -> str:
-        return "int32" if self.n_columns < 2**31 else "int64"
+    def arrays(self) -> tuple[Array | None, Array | None, Array | None]:
+        return self.offsets, self.indices, self.values
 
     @property
-    def index_bytes(self) -> int:
-        return 4 if self.n_columns < 2**31 else 8
+    def n_items(self) -> int:
+        return len(np.asarray(self.values if self.indices is None else self.indices))
 
-    @property
-    def value_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize if self.has_values else 0
+    def slice(self, rows: range) -> Self:
+        offsets, items = None, slice(rows.start, rows.stop)
+        if self.offsets is not None:
+            items = slice(self.offsets[rows.start], self.offsets[rows.stop])
+            offsets = self.offsets[rows.start : rows.stop + 1] - items.start
+        indices, values = (None if a is None else a[items] for a in (self.indices, self.values))
+        return replace(self, offsets=offsets, indices=indices, values=values)
 
-    @property
-    def entry_bytes(self) -> int:
-        return self.index_bytes + self.value_bytes
 
-
-@dataclass(frozen=True, slots=True)
-class Csr:
+@dataclass(frozen=True)
+class Csr(Column):
     """Compressed sparse rows. Within a row, indices ascend and are distinct."""
 
     type: MatrixType
-    offsets: Array  # int64, one more than there are rows, from 0
+    offsets: Array
     indices: Array
-    values: Array | None
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, has_values: bool = True) -> Csr:
@@ -75,12 +90,6 @@ class Csr:
             raise ValueError(f"an index lies outside 0..{self.type.n_columns - 1}")
         return self
 
-    def slice(self, rows: range) -> Csr:
-        offsets = self.offsets[rows.start : rows.stop + 1]
-        entries = slice(offsets[0], offsets[-1])
-        values = None if self.values is None else self.values[entries]
-        return Csr(self.type, offsets - offsets[0], self.indices[entries], values)
-
     def to_scipy(self) -> csr_array[Any]:
         from scipy.sparse import csr_array  # slow to import, and loading into torch does without
 
@@ -94,50 +103,45 @@ class Csr:
 @dataclass(frozen=True, slots=True)
 class Rows:
     ids: Array  # int64 source rows, from 0
-    features: Csr
-    labels: Csr | None = None
+    columns: Mapping[str, Column]
 
     @classmethod
-    def empty(cls, types: list[MatrixType]) -> Rows:
-        offsets = np.zeros(1, np.int64)
-        matrices = [
-            Csr(
-                t,
-                offsets,
-                np.empty(0, t.index_dtype),
-                np.empty(0, t.dtype) if t.has_values else None,
-            )
-            for t in types
-        ]
-        return cls(np.empty(0, np.int64), *matrices)
+    def empty(cls, schema: Schema) -> Rows:
+        columns = {name: Column.allocate(type, 0, np.zeros(1, np.int64)) for name, type in schema}
+        return cls(np.empty(0, np.int64), columns)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
-    def matrices(self) -> tuple[Csr, ...]:
-        return (self.features,) if self.labels is None else (self.features, self.labels)
+    def schema(self) -> Schema:
+        return Schema.of((name, column.type) for name, column in self.columns.items())
+
+    def matrix(self, name: str) -> Csr:
+        column = self.columns[name]
+        assert isinstance(column, Csr)
+        return column
+
+    def only(self, names: Iterable[str]) -> Rows:
+        return Rows(self.ids, {name: self.columns[name] for name in names})
+
+    def with_column(self, name: str, column: Column) -> Rows:
+        return Rows(self.ids, {**self.columns, name: column})
 
     def slice(self, rows: range) -> Rows:
-        return Rows(self.ids[rows.start : rows.stop], *(m.slice(rows) for m in self.matrices))
+        columns = {name: column.slice(rows) for name, column in self.columns.items()}
+        return Rows(self.ids[rows.start : rows.stop], columns)
 
     def row_bytes(self) -> Array:
-        """The decoded size of each row."""
+        """The memory that each row takes."""
         sizes = np.full(len(self), 8)
-        for matrix in self.matrices:
-            sizes += 8 + np.diff(matrix.offsets) * matrix.type.entry_bytes
+        for column in self.columns.values():
+            sizes += column.type.n_bytes(
+                1, 1 if column.offsets is None else np.diff(column.offsets)
+            )
         return sizes
 
     @property
     def n_bytes(self) -> int:
-        types = [matrix.type for matrix in self.matrices]
-        return decoded_bytes(len(self), [len(matrix.indices) for matrix in self.matrices], types)
-
-    def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
-        return self.features.to_scipy(), self.labels.to_scipy() if self.labels else None
-
-
-def decoded_bytes(n_rows: int, n_entries: list[int], types: list[MatrixType]) -> int:
-    """The memory that a block takes, given the entries in each of its matrices."""
-    entries = sum(n * matrix.entry_bytes for n, matrix in zip(n_entries, types, strict=False))
-    return 8 * n_rows * (1 + len(types)) + entries
+        columns = self.columns.values()
+        return 8 * len(self) + sum(int(c.type.n_bytes(len(self), c.n_items)) for c in columns)

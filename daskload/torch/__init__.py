@@ -5,8 +5,8 @@ import sys
 from daskload.torch.augment import FeatureDropout, MixUp
 from daskload.torch.batch import SparseBatch
 from daskload.torch.iterable import SparseIterableDataset
-from daskload.torch.nn.layers import SampledOutput, SparseLinear, sparse_bce_with_logits
 from daskload.torch.loader import Loader
+from daskload.torch.nn.layers import SampledOutput, SparseLinear, sparse_bce_with_logits
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 
 __all__ = [

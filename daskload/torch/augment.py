@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from daskload.torch.batch import SparseBatch, matrices_of, repacked
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.torch.batch import SparseBatch, features_of, labels_of, repacked
 from daskload.torch.matrix import CsrTensors
 
 
@@ -20,9 +21,9 @@ class FeatureDropout:
             raise ValueError(f"p must be at least 0 and below 1, not {self.p}.")
 
     def __call__(self, batch: SparseBatch) -> SparseBatch:
-        features, *labels = matrices_of(batch)
+        features = features_of(batch)
         values = torch.nn.functional.dropout(_as_floats(features.values), self.p)
-        return repacked(batch, [features._replace(values=values), *labels])
+        return repacked(batch, {FEATURES: features._replace(values=values)})
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class MixUp:
         shares = torch.distributions.Beta(alpha, alpha).sample((len(batch),))
         lent = torch.minimum(shares, 1 - shares).to(batch.device)
         takers = torch.randperm(len(batch), device=batch.device)
-        return repacked(batch, [_mixed(matrix, takers, lent) for matrix in matrices_of(batch)])
+        mixed = {FEATURES: _mixed(features_of(batch), takers, lent)}
+        if batch.label_offsets is not None:
+            mixed[LABELS] = _mixed(labels_of(batch), takers, lent)
+        return repacked(batch, mixed)
 
 
 def _as_floats(values: Tensor) -> Tensor:

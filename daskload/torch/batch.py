@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,18 +13,19 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.stream.row_source import Origins, Trace
 from daskload.support.arrays import MIB
 from daskload.table.gather import Selection
 from daskload.table.packing import Layout, lay_out, pack, total_bytes
-from daskload.table.rows import MatrixType
-from daskload.stream.row_source import Origins, Trace
+from daskload.table.rows import Rows
 from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.trainer import input_dtype
-from daskload.torch.unpacking import TensorType, as_tensor, matrices_over, tensor_types
+from daskload.torch.unpacking import Tensors, TensorType, as_tensor, tensor_types, tensors_over
 
 Device = torch.device | str | int
 # A batch that lacks only its tensors, which are quickest made by the thread that will drop them.
-Packed = Callable[[], "SparseBatch"]
+Unfinished = Callable[[], "SparseBatch"]
 
 _SHARED_FROM_BYTES = MIB
 
@@ -42,8 +44,9 @@ class SparseBatch:
         "_cast_to",
         "_dataset_ids",
         "_layout",
-        "_matrices",
         "_memory",
+        "_tensors",
+        "_texts",
         "_types",
         "_weights",
         "row_ids",
@@ -57,13 +60,17 @@ class SparseBatch:
         layout: Layout,
         weights: Tensor | None = None,
         cast_to: torch.dtype | None = None,
+        texts: Rows | None = None,
     ) -> None:
         """`weights` stands in for those of `origins`, once they have been moved or cast."""
         self.row_ids, self._dataset_ids = torch.from_numpy(origins.row_ids), origins.dataset_ids
         self._memory, self._types, self._layout, self._cast_to = memory, types, layout, cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
+        self._texts = texts
         # Made once, because autograd follows a tensor and not its memory.
-        self._matrices = matrices_over(memory, len(origins.row_ids), types, layout)
+        self._tensors: dict[int, Any] = {}
+        for index in range(1 + self._has_labels):
+            self._column(index)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
@@ -79,7 +86,8 @@ class SparseBatch:
         origins, weights = self._origins(), self._weights
         if weights is not None and weights.is_cpu and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
-        return SparseBatch, (origins, memory, self._types, self._layout, weights, self._cast_to)
+        described = self._types, self._layout, weights, self._cast_to, self._texts
+        return SparseBatch, (origins, memory, *described)
 
     @property
     def device(self) -> torch.device:
@@ -125,9 +133,9 @@ class SparseBatch:
         self, *, features: Tensor | None = None, labels: Tensor | None = None
     ) -> SparseBatch:
         """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
-        new = [features, labels][: 2 if labels is not None else len(self._types)]
-        matrices = [self._matrix(i) if m is None else CsrTensors.of(m) for i, m in enumerate(new)]
-        if any(matrix.shape[0] != len(self) for matrix in matrices):
+        pairs = (FEATURES, features), (LABELS, labels)
+        matrices = {name: CsrTensors.of(matrix) for name, matrix in pairs if matrix is not None}
+        if any(matrix.shape[0] != len(self) for matrix in matrices.values()):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
         return repacked(self, matrices)
 
@@ -208,20 +216,31 @@ class SparseBatch:
 
     @property
     def _has_labels(self) -> bool:
-        return len(self._types) > 1
+        return len(self._types) > 1 and self._types[1].name == LABELS
 
     def _origins(self) -> Origins:
         return Origins(self.row_ids.numpy(), self._dataset_ids, None)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseBatch:
         weights = None if self._weights is None else move(self._weights)
-        buffer, origins = move(self._buffer), self._origins()
-        return SparseBatch(origins, buffer, self._types, self._layout, weights, self._cast_to)
+        return self._with(move(self._buffer), weights, self._cast_to)
+
+    def _with(
+        self, memory: Tensor | pa.Buffer, weights: Tensor | None, cast_to: torch.dtype | None
+    ) -> SparseBatch:
+        described = self._types, self._layout, weights, cast_to, self._texts
+        return SparseBatch(self._origins(), memory, *described)
 
     def _matrix(self, index: int) -> CsrTensors:
-        if index >= len(self._matrices):
+        if index and not self._has_labels:
             raise ValueError("This dataset has no labels. Convert it with labels=.")
-        return self._matrices[index]
+        return self._column(index)  # type: ignore[return-value]
+
+    def _column(self, index: int) -> Tensors:
+        if index not in self._tensors:
+            described = self._types[index], self._layout[index]
+            self._tensors[index] = tensors_over(self._memory, len(self), *described)
+        return self._tensors[index]  # type: ignore[no-any-return]
 
 
 def _converted(
@@ -246,17 +265,22 @@ def _converted(
 
 
 def _cast(batch: SparseBatch, dtype: torch.dtype) -> SparseBatch:
-    if any(type.dtype.is_floating_point and type.dtype != dtype for type in batch._types):
-        batch = repacked(batch, matrices_of(batch), dtype)
-    weights = None if batch._weights is None else batch._weights.to(dtype)
-    return SparseBatch(batch._origins(), batch._memory, batch._types, batch._layout, weights, dtype)
+    if any(_cast_dtype(type.dtype, dtype) != type.dtype for type in batch._types):
+        batch = repacked(batch, {}, dtype)
+    return batch._with(
+        batch._memory, None if batch._weights is None else batch._weights.to(dtype), dtype
+    )
 
 
-def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Packed]:
-    types = tensor_types(rows.types)
+def _cast_dtype(dtype: torch.dtype | None, cast_to: torch.dtype | None) -> torch.dtype | None:
+    return cast_to if cast_to and dtype and dtype.is_floating_point else dtype
+
+
+def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfinished]:
+    types = tensor_types(rows.schema)
     return [
-        partial(SparseBatch, trace(ids), buffer, types, layout)
-        for ids, buffer, layout in pack(rows, sizes, _allocate)
+        partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
+        for ids, buffer, layout, texts in pack(rows, sizes, _allocate)
     ]
 
 
@@ -265,9 +289,8 @@ def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
     return buffer, buffer.address
 
 
-def matrices_of(batch: SparseBatch) -> list[CsrTensors]:
-    """The features, then the labels if there are any."""
-    return list(batch._matrices)
+def features_of(batch: SparseBatch) -> CsrTensors:
+    return batch._matrix(0)
 
 
 def labels_of(batch: SparseBatch) -> CsrTensors:
@@ -275,24 +298,51 @@ def labels_of(batch: SparseBatch) -> CsrTensors:
 
 
 def repacked(
-    like: SparseBatch, matrices: list[CsrTensors], cast_to: torch.dtype | None = None
+    like: SparseBatch, matrices: Mapping[str, CsrTensors], cast_to: torch.dtype | None = None
 ) -> SparseBatch:
-    """A batch of the same rows, with copies of these matrices, whose floats are cast if asked."""
-    types = [_type_of(matrix, cast_to) for matrix in matrices]
-    shapes = np.array([[(len(matrix.indices), matrix.longest_row) for matrix in matrices]])
-    layout = lay_out(types, np.array([len(like)]), shapes)[0].tolist()
+    """A copy of the batch with these matrices put in, and with its floats cast if that is asked."""
+    columns = {t.name: like._column(i) if t.dtype else None for i, t in enumerate(like._types)}
+    columns |= matrices
+    names = sorted(columns, key=lambda name: (name != FEATURES, name != LABELS))
+    types = [_type_of(name, columns[name], cast_to) for name in names]
+    shapes = [
+        (len(column.indices), column.longest_row)
+        if isinstance(column, CsrTensors)
+        else (len(like), 0)
+        for column in map(columns.get, names)
+    ]
+    widths = np.array(list(map(_widths, types)))
+    layout = lay_out(widths, np.array([len(like)]), np.array([shapes]))[0].tolist()
     buffer = torch.empty(total_bytes(layout), dtype=torch.uint8, device=like.device)
-    origins, weights = like._origins(), like._weights
-    batch = SparseBatch(origins, buffer, tensor_types(types), layout, weights, like._cast_to)
-    for targets, sources in zip(matrices_of(batch), matrices, strict=True):
-        for target, source in zip(targets[:3], sources[:3], strict=True):
-            target.copy_(source.detach())
+    batch = SparseBatch(
+        like._origins(), buffer, types, layout, like._weights, like._cast_to, like._texts
+    )
+    for index, column in enumerate(map(columns.get, names)):
+        if column is not None:
+            for target, source in zip(_arrays(batch._column(index)), _arrays(column), strict=True):
+                target.copy_(source.detach())
     return batch
 
 
-def _type_of(matrix: CsrTensors, cast_to: torch.dtype | None) -> MatrixType:
-    dtype = cast_to if cast_to and matrix.values.is_floating_point() else matrix.values.dtype
-    return MatrixType(matrix.n_columns, str(dtype).removeprefix("torch."), has_values=True)
+def _arrays(column: Tensors) -> Sequence[Tensor]:
+    return column[:3] if isinstance(column, CsrTensors) else [column]
+
+
+def _type_of(name: str, column: Tensors | None, cast_to: torch.dtype | None) -> TensorType:
+    if column is None:
+        return TensorType(name)
+    if isinstance(column, Tensor):
+        return TensorType(name, _cast_dtype(column.dtype, cast_to), tuple(column.shape[1:]))
+    index_dtype = torch.int32 if column.n_columns < 2**31 else torch.int64
+    dtype = _cast_dtype(column.values.dtype, cast_to)
+    return TensorType(name, dtype, (column.n_columns,), index_dtype)
+
+
+def _widths(type: TensorType) -> tuple[int, int]:
+    n_bytes = type.dtype.itemsize if type.dtype else 0
+    if type.index_dtype:
+        return type.index_dtype.itemsize, n_bytes
+    return 0, n_bytes * math.prod(type.shape)
 
 
 def checked_transform(transform: Any) -> Callable[[SparseBatch], Any]:

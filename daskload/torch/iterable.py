@@ -10,16 +10,17 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
-from daskload.support.arguments import whole_number
-from daskload.support.arrays import MIB
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.storage.location import Url
 from daskload.stream.checkpoint import Checkpoints
+from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group
-from daskload.stream.stream import BUFFER_BYTES, Stream
-from daskload.torch.batch import Packed, SparseBatch, checked_transform, collate_on_cpu
+from daskload.stream.stream import Stream
+from daskload.support.arguments import whole_number
+from daskload.support.arrays import MIB
+from daskload.torch.batch import SparseBatch, Unfinished, checked_transform, collate_on_cpu
 from daskload.torch.trainer import is_resuming_training, is_resuming_training_on
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
@@ -57,7 +58,21 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         world_size: int | None = None,
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
-        self._stream = Stream(locals(), across_processes=True)
+        options = StreamOptions(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            buffer_bytes=buffer_bytes,
+            bucket_by_length=bucket_by_length,
+            weights=weights,
+            epoch_rows=epoch_rows,
+            cache=cache,
+            cache_bytes=cache_bytes,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._stream = Stream(dataset, options, across_processes=True)
         self._checkpoints = Checkpoints(self._stream)
         self._transform = checked_transform(transform)
         self._epoch = self._n_loops = 0
@@ -131,7 +146,7 @@ class _WorkerBatches:
         self._share, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
         self._chosen_epoch, self._epoch, self._n_done = epoch, epoch, 0
-        self._batches: Generator[Packed, None, None] | None = None
+        self._batches: Generator[Unfinished, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
         return self
@@ -168,7 +183,7 @@ class _WorkerBatches:
     def _steps(self) -> range:
         return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._share)
 
-    def _start(self) -> Generator[Packed, None, None]:
+    def _start(self) -> Generator[Unfinished, None, None]:
         stream, world_size = self._stream, self._ranks.world_size
         small = max(stream.n_bytes // (world_size * _WINDOWS_PER_SHARE), _MIN_WINDOW_BYTES)
         start = stream.start_of(self._epoch, world_size, min(stream.buffer_bytes, small))

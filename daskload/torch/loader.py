@@ -14,7 +14,8 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
-from daskload.stream.stream import BUFFER_BYTES, Collate, Position, Stream
+from daskload.stream.options import BUFFER_BYTES, StreamOptions
+from daskload.stream.stream import Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch, checked_transform, collate_on_cpu
 from daskload.torch.trainer import (
     is_overfitting,
@@ -75,7 +76,21 @@ class Loader(Epochs[SparseBatch]):
         device: Device | None = None,
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
-        super().__init__(Stream(locals()), threads)
+        options = StreamOptions(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            buffer_bytes=buffer_bytes,
+            bucket_by_length=bucket_by_length,
+            weights=weights,
+            epoch_rows=epoch_rows,
+            cache=cache,
+            cache_bytes=cache_bytes,
+            rank=rank,
+            world_size=world_size,
+        )
+        super().__init__(Stream(dataset, options), threads)
         self._device = torch.device("cpu" if device is None else device)
         self._transform = checked_transform(transform)
         self._epoch_numbers = _EpochNumbers()
@@ -123,7 +138,7 @@ class Loader(Epochs[SparseBatch]):
 
     def _n_steps_into_epoch(self) -> int:
         position, world_size = self._position(), self._stream.ranks().world_size
-        return len(self) - self._stream.deal(position, world_size).n_steps if position else 0
+        return len(self) - self._stream.schedule(position, world_size).n_steps if position else 0
 
     def _to_read(self, start: Position) -> Position:
         return replace(start, order=replace(start.order, epoch=0)) if is_overfitting() else start

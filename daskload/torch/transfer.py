@@ -11,9 +11,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from daskload.stream.row_source import Origins, Trace
 from daskload.table.gather import Selection
 from daskload.table.packing import pack
-from daskload.stream.row_source import Origins, Trace
 from daskload.torch.batch import SparseBatch
 from daskload.torch.unpacking import tensor_types
 
@@ -27,15 +27,16 @@ class CudaTransfer:
         self._stream = _side_stream(index)
 
     def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
-        types, sent = tensor_types(rows.types), []
+        types, sent = tensor_types(rows.schema), []
         # A new thread starts on GPU 0, and would open a context there from every rank.
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
-            for ids, pinned, layout in pack(rows, sizes, _allocate_pinned):
+            for ids, pinned, layout, texts in pack(rows, sizes, _allocate_pinned):
                 row_ids, dataset_ids, on_host = trace(ids)
                 weights = None if on_host is None else self._copy(torch.from_numpy(on_host))
                 origins = Origins(row_ids, dataset_ids, None)
-                sent.append(SparseBatch(origins, self._copy(pinned), types, layout, weights))
+                buffer = self._copy(pinned)
+                sent.append(SparseBatch(origins, buffer, types, layout, weights, texts=texts))
         copied = self._stream.record_event()
         return [(batch, copied) for batch in sent]
 

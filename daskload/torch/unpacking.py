@@ -1,47 +1,56 @@
 """Tensors over a packed batch's memory. Nothing is copied."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from daskload.table.packing import Layout
-from daskload.table.rows import MatrixType
+from daskload.table.schema import FieldType, MatrixType, Schema
 from daskload.torch.matrix import CsrTensors
+
+Tensors = CsrTensors | Tensor  # of one field
 
 
 class TensorType(NamedTuple):
-    index_dtype: torch.dtype
-    dtype: torch.dtype
-    n_columns: int
+    """A field's type as torch needs it. It is worked out once for a loader."""
+
+    name: str
+    dtype: torch.dtype | None = None  # None for text, which is not packed
+    shape: tuple[int, ...] = ()  # of a row
+    index_dtype: torch.dtype | None = None  # if it is a matrix
 
 
-def tensor_types(types: Sequence[MatrixType]) -> list[TensorType]:
-    return [
-        TensorType(getattr(torch, type.index_dtype), getattr(torch, type.dtype), type.n_columns)
-        for type in types
-    ]
+@lru_cache
+def tensor_types(schema: Schema) -> tuple[TensorType, ...]:
+    return tuple(_tensor_type(*field) for field in schema)
+
+
+def _tensor_type(name: str, type: FieldType) -> TensorType:
+    dtype = getattr(torch, type.value_dtype)
+    if isinstance(type, MatrixType):
+        return TensorType(name, dtype, (type.n_columns,), getattr(torch, type.index_dtype))
+    return TensorType(name) if type.is_ragged else TensorType(name, dtype, type.value_shape)
 
 
 def as_tensor(memory: Tensor | pa.Buffer) -> Tensor:
     return memory if isinstance(memory, Tensor) else torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def matrices_over(
-    memory: Tensor | pa.Buffer, n_rows: int, types: Sequence[TensorType], layout: Layout
-) -> list[CsrTensors]:
-    matrices = []
-    for (index_dtype, dtype, n_columns), line in zip(types, layout, strict=True):
-        n_entries, longest_row, offsets_at, indices_at, values_at, _ = line
-        # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
-        over: Any = torch.frombuffer if n_entries and isinstance(memory, pa.Buffer) else _narrowed
-        offsets = over(memory, dtype=index_dtype, count=n_rows + 1, offset=offsets_at)
-        indices = over(memory, dtype=index_dtype, count=n_entries, offset=indices_at)
-        values = over(memory, dtype=dtype, count=n_entries, offset=values_at)
-        matrices.append(CsrTensors(offsets, indices, values, n_columns, longest_row))
-    return matrices
+def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line: list[int]) -> Any:
+    """`line` is the field's, in the batch's layout."""
+    n_items, longest_row, offsets_at, indices_at, values_at, _ = line
+    # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
+    over: Any = torch.frombuffer if n_items and isinstance(memory, pa.Buffer) else _narrowed
+    if type.index_dtype is None:
+        count = n_rows * type.shape[0] if type.shape else n_rows
+        values = over(memory, dtype=type.dtype, count=count, offset=values_at)
+        return values.view(n_rows, *type.shape) if type.shape else values
+    offsets = over(memory, dtype=type.index_dtype, count=n_rows + 1, offset=offsets_at)
+    indices = over(memory, dtype=type.index_dtype, count=n_items, offset=indices_at)
+    values = over(memory, dtype=type.dtype, count=n_items, offset=values_at)
+    return CsrTensors(offsets, indices, values, type.shape[0], longest_row)
 
 
 def _narrowed(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:

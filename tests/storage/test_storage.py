@@ -95,7 +95,7 @@ print(flush=True)
 while not os.path.exists(sys.argv[2]):
     dataset, n_opens = daskload.open_dataset(sys.argv[1]), n_opens + 1
     assert len(dataset) == 1000
-    ids.add(dataset._store.manifest.id)
+    ids.add(dataset._segment.id)
 print(n_opens, len(ids))
 """
 

@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from daskload.table.rows import MatrixType
-from daskload.sources.interface import FEATURES
-from daskload.jobs.convert.job import choose_sizes, open_sources
-from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
+from daskload.jobs.convert.job import choose_sizes, open_sources, plan_sort
 from daskload.jobs.convert.request import Request
+from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
 from daskload.runtime.runner import running
+from daskload.segments.builtin import FEATURES
 from daskload.segments.stored.destination import scratch_root
+from daskload.sources.interface import Shape
+from daskload.table.schema import MatrixType
 
 _TEXT_BYTES_PER_ENTRY = 12  # for formats that do not declare their entries
 
@@ -29,20 +30,24 @@ def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimat
     with running(scheduler, "plan a conversion", progress=progress) as runner:
         sizes = choose_sizes(request, runner)
         stack = open_sources(request, sizes, runner)
-    types = stack.record_types(Grid.over(range(stack.n_rows), sizes.fan_out).shift)
+    types = plan_sort(request, stack, sizes).record_types
     n_entries = spill_bytes = file_bytes = output_bytes = 0
-    for source, _, roles in stack.sources:
-        role, shape = roles[FEATURES], stack.shapes[roles[FEATURES]]
-        n_own = source.n_entries
-        if n_own is None:
-            n_own = sum(piece.n_bytes for piece in source.pieces) // _TEXT_BYTES_PER_ENTRY
-        dtype = request.features.options.dtype if role == FEATURES else "float32"
-        n_entries += n_own
-        spill_bytes += n_own * types[role].budget_bytes
-        file_bytes += n_own * types[role].dtype.itemsize
-        output_bytes += (
-            n_own * MatrixType(shape.n_columns or 0, dtype, shape.has_values).entry_bytes
+    for source, _, names in stack.sources:
+        name, n_declared = names[FEATURES], source.n_entries
+        shape = stack.shapes[name]
+        assert isinstance(shape, Shape)
+        n_guessed = sum(piece.n_bytes for piece in source.pieces) // _TEXT_BYTES_PER_ENTRY
+        n_entries += (n := n_guessed if n_declared is None else n_declared)
+        spill_bytes += n * types[name].budget_bytes
+        file_bytes += n * types[name].dtype.itemsize
+        output_bytes += MatrixType(shape.n_columns or 0, shape.dtype, shape.has_values).n_bytes(
+            0, n
         )
+    for type in types.values():
+        if type.payload_bytes:  # a text is taken to be short
+            spill_bytes += stack.n_rows * type.budget_bytes
+            file_bytes += stack.n_rows * type.dtype.itemsize
+            output_bytes += stack.n_rows * type.payload_bytes
     n_passes, n_parts = passes_and_parts(stack.n_rows, spill_bytes, sizes)
     return Estimate(
         n_rows=stack.n_rows,

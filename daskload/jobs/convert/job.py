@@ -1,34 +1,37 @@
-"""The conversion job: parse, split any bucket that is too large, assemble, commit."""
+"""The conversion job: open the sources, sort their rows into parts, commit."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import count, islice
 from typing import Any
 
-from daskload.support.errors import InputError
-from daskload.table.rows import MatrixType
-from daskload.sources.interface import FEATURES, LABELS, NAMES, Awaiting, Piece, Tally
-from daskload.sources.text.files import TextRange
-from daskload.jobs.sort.assemble import Assemble, Target
-from daskload.jobs.sort.parse import Parse, Parsed, Partition
-from daskload.jobs.sort.plan import Buckets, Grid, Sizes, SpillIndex
-from daskload.runtime.probe import build
-from daskload.runtime.receipts import ResumableTask, surviving_part
+import numpy as np
+
 from daskload.jobs.convert.request import Request
+from daskload.jobs.convert.stack import Stack, open_stack, require_room
+from daskload.jobs.sort import job as sorting
+from daskload.jobs.sort.interface import Sort
+from daskload.jobs.sort.plan import Sizes
+from daskload.runtime.probe import build
 from daskload.runtime.runner import Runner, Task, running
-from daskload.jobs.sort.spill import Spiller
-from daskload.jobs.convert.stack import Placed, Stack, open_stack, require_room
+from daskload.segments.builtin import LABELS
+from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
-from daskload.segments.stored.manifest import Manifest, Part, Schema
+from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import write_side_file
+from daskload.segments.stored.writer import write_part, write_side_file
+from daskload.sources.interface import Tally
+from daskload.sources.text.files import TextRange
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
+from daskload.table.rows import Rows
 
 
-def convert(request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None) -> StoredSegment:
+def convert(
+    request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None
+) -> StoredSegment:
     folder = request.folder
     title = f"convert {request.origin['sources'][0]['name']} to {folder}"
     with (
@@ -67,33 +70,46 @@ def open_sources(request: Request, sizes: Sizes, runner: Runner) -> Stack:
     return open_stack(request, sizes.range_bytes, counting_pass)
 
 
+def plan_sort(request: Request, stack: Stack, sizes: Sizes) -> Sort:
+    target = _NewParts(stack.n_rows, request.order, request.row_group_bytes)
+    return Sort(stack.name, stack.shapes, target, sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class _NewParts:
+    """The sort's target: every position holds a row, and a task cuts its own row groups."""
+
+    n_positions: int
+    order: RowOrder
+    row_group_bytes: int
+    unit_bits = 0
+
+    def positions(self, source_rows: Array) -> Array:
+        return self.order.positions(source_rows, self.n_positions)
+
+    def rows_at(self, positions: range) -> tuple[Array, None]:
+        everywhere = np.arange(positions.start, positions.stop)
+        return self.order.source_rows(everywhere, self.n_positions), None
+
+    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
+        return write_part(run, number, rows, self.row_group_bytes)
+
+
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     with _unchanging(request):
         stack = open_sources(request, sizes, runner)
+        sort = plan_sort(request, stack, sizes)
         require_room(request, stack)
-        grid = Grid.over(range(stack.n_rows), sizes.fan_out)
-        spiller = Spiller(run, sizes, stack.record_types(grid.shift))
-        parsed = _parse(request, stack, grid, spiller, runner)
-    spills = [spill for result in parsed for spill in result.spills]
-    runs = _split_to_fit(Buckets.of(grid, spills, spiller.types), spiller, runner)
-    first = stack.sources[0].source
-    types = _matrix_types(stack, parsed, request.features.options.dtype)
-    target = Target(
-        source_name=first.name + " and the rest" * (len(stack.sources) > 1),
-        n_rows=stack.n_rows,
-        order=request.order,
-        types=types,
-        whole_roles=frozenset(role for role, shape in stack.shapes.items() if shape.is_whole),
-        row_group_bytes=request.row_group_bytes,
-    )
-    parts = _assemble(runs, target, spiller, runner)
-    if LABELS in types and types[LABELS].n_columns == 1:
+        parsed = sorting.parse(sort, stack.sources, run, runner)
+    schema, parts = sorting.assemble(sort, parsed, run, runner)
+    if LABELS in schema and schema.matrix(LABELS).n_columns == 1:
         _warn_of_one_label(stack, parts)
+    first = stack.sources[0].source
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
         n_rows=stack.n_rows,
-        schema=Schema(types[FEATURES], types.get(LABELS), has_row_names=NAMES in types),
+        schema=schema,
         order=request.order,
         origin=request.origin,
         parts=parts,
@@ -104,11 +120,11 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
 def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
     """A column of 0 and 1 is read as ids, which shows when it has no 1."""
     sources = [
-        (p.source, m) for p in stack.sources for m, role in p.roles.items() if role == LABELS
+        (p.source, m) for p in stack.sources for m, name in p.names.items() if name == LABELS
     ]
-    are_ids = all(source.matrices[matrix].n_columns is None for source, matrix in sources)
-    n_entries = sum(group.n_label_entries for part in parts for group in part.row_groups)
-    if are_ids and not stack.shapes[LABELS].has_values and n_entries == stack.n_rows:
+    shapes = [source.shape(matrix) for source, matrix in sources]
+    are_ids = all(shape.n_columns is None and not shape.has_values for shape in shapes)
+    if are_ids and sum(g.n_items[1] for part in parts for g in part.row_groups) == stack.n_rows:
         warnings.warn(
             f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
             "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=2 and "
@@ -128,82 +144,3 @@ def _unchanging(request: Request) -> Iterator[None]:
         raise
     for input in request.inputs:
         input.check_unchanged()
-
-
-def _parse(
-    request: Request, stack: Stack, grid: Grid, spiller: Spiller, runner: Runner
-) -> list[Parsed]:
-    names = (f"parse-{number}" for number in count())
-
-    def task(placed: Placed, piece: Piece | Awaiting, rows_per_byte: float) -> Task[Parsed]:
-        needs = piece.block if isinstance(piece, Awaiting) else None
-        work = Parse(
-            name=next(names),
-            source_name=placed.source.name,
-            piece=piece._replace(block=None) if isinstance(piece, Awaiting) else piece,
-            first_row=placed.first_row,
-            roles=placed.roles,
-            dtype=request.features.options.dtype,
-            order=request.order,
-            grid=grid,
-            spiller=spiller,
-        )
-        once = ResumableTask(spiller.run, work.name, work, Parsed.from_json)
-        return Task(once, piece.n_bytes, piece.n_bytes * rows_per_byte, needs)
-
-    pieces = [(placed, piece) for placed in stack.sources for piece in placed.source.pieces]
-    rows_per_byte = stack.n_rows / max(sum(piece.n_bytes for _, piece in pieces), 1)
-    parsed = runner.run("parse", [task(placed, piece, rows_per_byte) for placed, piece in pieces])
-    results = iter(parsed)
-    for source in (placed.source for placed in stack.sources):
-        own = islice(results, len(source.pieces))
-        tally = sum((Counter(result.tally) for result in own), Counter[str]())
-        if source.check:
-            source.check(tally)
-    return parsed
-
-
-def _split_to_fit(buckets: Buckets, spiller: Spiller, runner: Runner) -> list[Buckets]:
-    """Cut into runs that each fit a task, with a further pass over any bucket that does not."""
-    sizes, names = spiller.sizes, (f"partition-{number}" for number in count())
-    runs = buckets.cut(sizes.part_bytes)
-    while large := [run for run in runs if run.needs_splitting(sizes.part_bytes)]:
-        assert all(len(run.edges) == 2 for run in large)  # keys mean nothing outside their bucket
-        grids = [Grid.over(run.positions, sizes.fan_out) for run in large]
-        works = [
-            Partition(next(names), role, share, grid, spiller)
-            for run, grid in zip(large, grids, strict=True)
-            for role, slices in run.slices.items()
-            for share in slices.split(sizes.spill_bytes)
-        ]
-        tasks = [
-            Task(ResumableTask(spiller.run, w.name, w, SpillIndex._make), w.slices.n_bytes) for w in works
-        ]
-        spills: dict[Grid, list[SpillIndex]] = {grid: [] for grid in grids}
-        for work, spill in zip(works, runner.run("partition", tasks), strict=True):
-            spills[work.grid].append(spill)
-        runs = [run for run in runs if not run.needs_splitting(sizes.part_bytes)]
-        for grid in grids:
-            runs += Buckets.of(grid, spills[grid], spiller.types).cut(sizes.part_bytes)
-    return sorted(runs, key=lambda run: run.positions.start)
-
-
-def _matrix_types(stack: Stack, parsed: list[Parsed], dtype: str) -> dict[str, MatrixType]:
-    types = {}
-    for role, shape in stack.shapes.items():
-        seen = max((result.n_columns.get(role, 0) for result in parsed), default=0)
-        own_dtype = {FEATURES: dtype, LABELS: "float32", NAMES: "int64"}[role]
-        types[role] = MatrixType(max(shape.n_columns or 0, seen), own_dtype, shape.has_values)
-    if LABELS in types:
-        has_weights = any(result.has_label_weights for result in parsed)
-        types[LABELS] = replace(types[LABELS], has_values=has_weights)
-    return types
-
-
-def _assemble(runs: list[Buckets], target: Target, spiller: Spiller, runner: Runner) -> list[Part]:
-    tasks = []
-    for number, buckets in enumerate(runs):
-        work = Assemble(number, buckets, target, spiller)
-        once = ResumableTask(spiller.run, f"assemble-{number}", work, partial(surviving_part, spiller.run))
-        tasks.append(Task(once, buckets.n_bytes, len(buckets.positions)))
-    return runner.run("assemble", tasks)

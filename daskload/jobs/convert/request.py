@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arguments import flag, optional_whole_number, whole_number
-from daskload.support.errors import InputError
-from daskload.sources.formats import arrays
-from daskload.sources.interface import Format, Reading, ReadOptions, Source
+from daskload.jobs.convert.options import ConvertOptions
+from daskload.segments.order import RowOrder
+from daskload.segments.stored.origin import Origin, unknown_version, with_places
+from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.sources.discovery.finding import find_files
 from daskload.sources.discovery.registry import format_named
+from daskload.sources.formats import arrays
+from daskload.sources.interface import Format, Reading, ReadOptions, Source
 from daskload.sources.text.files import SourceFile, reading_source
 from daskload.storage.failures import StorageError
 from daskload.storage.filesystems.base import Stamp
-from daskload.storage.location import Location
-from daskload.segments.stored.manifest import RowOrder
-from daskload.segments.stored.origin import Origin, unknown_version, with_places
-from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
+from daskload.storage.location import Location, Url
+from daskload.support.arguments import flag, optional_whole_number, whole_number
+from daskload.support.errors import InputError
 
 DTYPES = ("float32", "float64", "int64")
 _TYPICAL_INFLATION = 4
@@ -40,23 +41,23 @@ class Input:
     @classmethod
     def find(
         cls,
-        given: Any,
+        source: Any,
         format: str | None,
         options: ReadOptions,
-        arguments: Mapping[str, Any],
+        asked: ConvertOptions,
         dest: Location,
     ) -> Input:
-        items = list(given) if isinstance(given, list | tuple) else [given]
+        items = list(source) if isinstance(source, list | tuple) else [source]
         if not items:
             raise InputError("The list of sources is empty. Name at least one file.")
         if not all(isinstance(item, str | os.PathLike) for item in items):
-            return cls(options, arrays=arrays.accept(given, options))
+            return cls(options, arrays=arrays.accept(source, options))
         try:
-            addresses = [Location.parse(item, arguments["source_options"]) for item in items]
+            addresses = [Location.parse(item, asked.source_options) for item in items]
         except StorageError as error:
             raise InputError(str(error)) from None
         named = None if format is None else format_named(format, options.keyword("format"))
-        return cls(options, *find_files(addresses, named, arguments["compression"], options, dest))
+        return cls(options, *find_files(addresses, named, asked.compression, options, dest))
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -115,29 +116,29 @@ class Request:
     origin: Origin
 
     @classmethod
-    def from_arguments(cls, given: Mapping[str, Any]) -> Request:
-        options = _read_options(given)
-        seed = whole_number("seed", given["seed"], minimum=0)
+    def of(cls, source: Any, dest: Url, asked: ConvertOptions) -> Request:
+        options = _read_options(asked)
+        seed = whole_number("seed", asked.seed, minimum=0)
         range_bytes, part_bytes, row_group_bytes = (
-            optional_whole_number(name, given[name], minimum=1)
+            optional_whole_number(name, getattr(asked, name), minimum=1)
             for name in ("range_bytes", "part_bytes", "row_group_bytes")
         )
-        storage, scratch = given["storage_options"], given["scratch"]
-        folder = Location.parse(given["dest"], storage)
-        features, labels = _find_inputs(given, options, folder)
+        storage, scratch = asked.storage_options, asked.scratch
+        folder = Location.parse(dest, storage)
+        features, labels = _find_inputs(source, asked, options, folder)
         inputs = [features, labels] if labels else [features]
         # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
         defaults = asdict(ReadOptions())
         chosen = {name: value for name, value in asdict(options).items() if value != defaults[name]}
-        chosen |= {"dtype": options.dtype, "shuffle": flag("shuffle", given["shuffle"])}
-        chosen |= {"seed": seed} if given["shuffle"] else {}
+        chosen |= {"dtype": options.dtype, "shuffle": flag("shuffle", asked.shuffle)}
+        chosen |= {"seed": seed} if asked.shuffle else {}
         chosen |= {i.options.keyword("format"): i.format.name for i in inputs if i.format}
-        chosen |= {"transpose_labels": True} if given["transpose_labels"] else {}
+        chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
         return cls(
             features=features,
             labels=labels,
-            order=RowOrder("feistel", seed) if given["shuffle"] else RowOrder("identity"),
+            order=RowOrder("feistel", seed) if asked.shuffle else RowOrder("identity"),
             folder=folder,
             scratch=None if scratch is None else Location.parse(scratch, storage),
             range_bytes=range_bytes,
@@ -161,15 +162,15 @@ class Request:
         return [with_places(self.origin), stamps]
 
 
-def _read_options(given: Mapping[str, Any]) -> ReadOptions:
+def _read_options(asked: ConvertOptions) -> ReadOptions:
     try:
-        dtype = np.dtype(given["dtype"]).name
+        dtype = np.dtype(asked.dtype).name
     except TypeError:
         dtype = ""
     if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; not {given['dtype']!r}.")
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; not {asked.dtype!r}.")
     numbers = {
-        name: optional_whole_number(name, given[name], minimum=0)
+        name: optional_whole_number(name, getattr(asked, name), minimum=0)
         for name in ("n_features", "n_labels", "feature_base", "label_base")
     }
     for name in ("feature_base", "label_base"):
@@ -181,11 +182,11 @@ def _read_options(given: Mapping[str, Any]) -> ReadOptions:
         n_labels=numbers["n_labels"],
         feature_base=numbers["feature_base"],
         label_base=numbers["label_base"],
-        transpose=flag("transpose", given["transpose"]),
-        check_counts=flag("check_counts", given["check_counts"]),
-        columns=_plain(given["columns"]),
-        label_columns=_plain(given["label_columns"]),
-        header=None if given["header"] is None else flag("header", given["header"]),
+        transpose=flag("transpose", asked.transpose),
+        check_counts=flag("check_counts", asked.check_counts),
+        columns=_plain(asked.columns),
+        label_columns=_plain(asked.label_columns),
+        header=None if asked.header is None else flag("header", asked.header),
     )
 
 
@@ -197,22 +198,22 @@ def _plain(columns: Any) -> Any:
 
 
 def _find_inputs(
-    given: Mapping[str, Any], options: ReadOptions, dest: Location
+    source: Any, asked: ConvertOptions, options: ReadOptions, dest: Location
 ) -> tuple[Input, Input | None]:
-    if given["labels"] is None:
+    if asked.labels is None:
         for name in ("label_format", "transpose_labels"):
-            if given[name]:
+            if getattr(asked, name):
                 raise ValueError(f"{name} describes labels=, which was not given.")
-        features, labels = Input.find(given["source"], given["format"], options, given, dest), None
+        features, labels = Input.find(source, asked.format, options, asked, dest), None
     else:
-        own = replace(
+        feature_options = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
         label_options = replace(
-            options.for_labels(), transpose=flag("transpose_labels", given["transpose_labels"])
+            options.for_labels(), transpose=flag("transpose_labels", asked.transpose_labels)
         )
-        features = Input.find(given["source"], given["format"], own, given, dest)
-        labels = Input.find(given["labels"], given["label_format"], label_options, given, dest)
+        features = Input.find(source, asked.format, feature_options, asked, dest)
+        labels = Input.find(asked.labels, asked.label_format, label_options, asked, dest)
     _refuse_idle_keywords([features, labels] if labels else [features])
     return features, labels
 

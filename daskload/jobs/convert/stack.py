@@ -6,21 +6,14 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from daskload.jobs.convert.request import Request
+from daskload.jobs.sort.interface import Placed
+from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
+from daskload.sources.interface import CountingPass, Reading, Shape, Source
 from daskload.support.arrays import offsets_of
 from daskload.support.errors import InputError
-from daskload.sources.interface import (
-    FEATURES,
-    LABELS,
-    NAMES,
-    CountingPass,
-    Reading,
-    Shape,
-    Source,
-)
-from daskload.jobs.sort.records import RecordType
-from daskload.jobs.convert.request import Request
+from daskload.table.schema import FieldType
 
 MAX_ROWS = 2**36
 _WIDTH_KEYWORDS = {FEATURES: "n_features", LABELS: "n_labels"}
@@ -29,26 +22,12 @@ _CURE_FOR_ROWS = "Every row is stored, empty ones too: renumber the rows, or cor
 logger = logging.getLogger("daskload")
 
 
-class Placed(NamedTuple):
-    source: Source
-    first_row: int
-    roles: Mapping[str, str]  # what each of its matrices is in the dataset
-
-
 @dataclass(frozen=True)
 class Stack:
     n_rows: int
-    shapes: dict[str, Shape]
+    shapes: dict[str, Shape | FieldType]
     sources: list[Placed]
-
-    @property
-    def column_bits(self) -> int:
-        """A position and a column share one int64 while they are sorted."""
-        return 63 - max(self.n_rows - 1, 1).bit_length()
-
-    def record_types(self, bucket_bits: int) -> dict[str, RecordType]:
-        shapes = self.shapes.items()
-        return {role: RecordType.of(own, bucket_bits, self.column_bits) for role, own in shapes}
+    name: str
 
 
 def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack:
@@ -60,7 +39,7 @@ def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack
             f"{_name(sources)} has {n_rows:,} rows, and a dataset holds up to {MAX_ROWS:,}. "
             f"{_CURE_FOR_ROWS}"
         )
-    roles = {FEATURES: FEATURES, NAMES: NAMES} | ({} if request.labels else {LABELS: LABELS})
+    roles = {FEATURES: FEATURES, ROW_NAME: ROW_NAME} | ({} if request.labels else {LABELS: LABELS})
     placed = list(_place(sources, roles))
     widths = {FEATURES: options.n_features, LABELS: options.n_labels}
     if request.labels:
@@ -71,14 +50,17 @@ def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack
         _match_rows(sources, labels)
         placed += _place(labels, {FEATURES: LABELS})
         widths[LABELS] = label_options.n_features
-    used = dict.fromkeys(role for each in placed for role in each.roles.values())
+    used = {name for each in placed for name in each.names.values()}
     if LABELS not in used and widths[LABELS] is not None:
         raise ValueError(f"n_labels was given, but {_name(sources)} has no labels. Pass labels=.")
-    stack = Stack(n_rows, {role: _shape(placed, role, widths.get(role)) for role in used}, placed)
-    for role, shape in stack.shapes.items():
-        if shape.n_columns and shape.n_columns > 2**stack.column_bits:
-            raise too_wide(_name(sources), role, shape.n_columns, stack.column_bits)
-    return stack
+    shapes: dict[str, Shape | FieldType] = {
+        FEATURES: _shape(placed, FEATURES, widths[FEATURES])._replace(dtype=options.dtype)
+    }
+    if LABELS in used:
+        shapes[LABELS] = _shape(placed, LABELS, widths[LABELS])._replace(is_indicator=True)
+    if ROW_NAME in used:
+        shapes[ROW_NAME] = sources[0].fields[ROW_NAME]
+    return Stack(n_rows, shapes, placed, sources[0].name + " and the rest" * (len(placed) > 1))
 
 
 def require_room(request: Request, stack: Stack) -> None:
@@ -97,20 +79,13 @@ def require_room(request: Request, stack: Stack) -> None:
         )
 
 
-def too_wide(name: str, role: str, n_columns: int, column_bits: int) -> InputError:
-    return InputError(
-        f"{name} needs {n_columns:,} columns of {role}, and a dataset with this many rows holds "
-        f"up to {2**column_bits:,}. Hash or renumber the columns."
-    )
-
-
 def _name(sources: list[Source]) -> str:
     return sources[0].name + (f" with {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
 def _place(sources: list[Source], roles: Mapping[str, str]) -> Iterator[Placed]:
     for source, first_row in zip(sources, offsets_of([s.n_rows for s in sources]), strict=False):
-        yield Placed(source, int(first_row), {m: roles[m] for m in source.matrices if m in roles})
+        yield Placed(source, int(first_row), {m: roles[m] for m in source.fields if m in roles})
 
 
 def _match_rows(features: list[Source], labels: list[Source]) -> None:
@@ -123,9 +98,9 @@ def _match_rows(features: list[Source], labels: list[Source]) -> None:
         if n_rows == n_label_rows:
             continue
         cure = "Give labels with one row for each row of features."
-        if other[0].matrices[FEATURES].n_columns == n_rows:
+        if other[0].shape(FEATURES).n_columns == n_rows:
             cure = "The labels would fit if transposed: pass transpose_labels=True."
-        elif own[0].matrices[FEATURES].n_columns == n_label_rows:
+        elif own[0].shape(FEATURES).n_columns == n_label_rows:
             cure = "The features would fit if transposed: pass transpose=True."
         raise InputError(
             f"{_name(own)} has {n_rows:,} rows but {_name(other)} has {n_label_rows:,}. {cure}"
@@ -134,9 +109,9 @@ def _match_rows(features: list[Source], labels: list[Source]) -> None:
 
 def _shape(placed: list[Placed], role: str, width: int | None) -> Shape:
     shapes = [
-        (each.source.name, each.source.matrices[matrix])
+        (each.source.name, each.source.shape(matrix))
         for each in placed
-        for matrix, own_role in each.roles.items()
+        for matrix, own_role in each.names.items()
         if own_role == role
     ]
     declared = [(name, shape.n_columns) for name, shape in shapes if shape.n_columns is not None]

@@ -1,63 +1,64 @@
 """The task that turns a run of buckets into one part."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from daskload.jobs.sort.interface import Sort
+from daskload.jobs.sort.kernels import gather_rows, tidy_rows
+from daskload.jobs.sort.plan import Buckets
+from daskload.jobs.sort.records import text_from
+from daskload.jobs.sort.spill import read_spills
+from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import Part
+from daskload.sources.interface import Shape
+from daskload.sources.text.numbers import as_values, explain_value_fault, value_rule
 from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.support.errors import InputError
-from daskload.table.rows import Csr, MatrixType, Rows
-from daskload.sources.interface import FEATURES, LABELS, NAMES
-from daskload.sources.names import unpack_names
-from daskload.sources.text.numbers import as_values, explain_value_fault, value_rule
-from daskload.jobs.sort.plan import Buckets
-from daskload.jobs.sort.kernels import gather_rows, tidy_rows
-from daskload.jobs.sort.spill import Spiller
-from daskload.segments.stored.manifest import Part, RowOrder
-from daskload.segments.stored.writer import write_part
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """What all the parts of a dataset have in common."""
-
-    source_name: str
-    n_rows: int
-    order: RowOrder
-    types: Mapping[str, MatrixType]
-    whole_roles: frozenset[str]  # the matrices declared to hold integers
-    row_group_bytes: int
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import FieldType, MatrixType, Schema
 
 
 @dataclass(frozen=True, slots=True)
 class Assemble:
     number: int
     buckets: Buckets
-    target: Target
-    spiller: Spiller
+    schema: Schema
+    sort: Sort
+    run: Run
 
     def __call__(self) -> Part:
-        target = self.target
-        ids = target.order.source_rows(np.arange(*self.buckets.edges[[0, -1]]), target.n_rows)
-        matrices = {role: self._matrix(role, ids) for role in target.types}
-        rows = Rows(ids, matrices[FEATURES], matrices.get(LABELS))
-        names = unpack_names(matrices[NAMES]) if NAMES in matrices else None
-        return write_part(self.spiller.run, self.number, rows, names, target.row_group_bytes)
+        target, positions = self.sort.target, self.buckets.positions
+        ids, places = target.rows_at(positions)
+        columns = {name: self._column(name, type, ids, places) for name, type in self.schema}
+        return target.write(self.sort, self.run, self.number, positions, Rows(ids, columns))
 
-    def _matrix(self, role: str, ids: Array) -> Csr:
+    def _column(self, name: str, type: FieldType, ids: Array, places: Array | None) -> Column:
+        if isinstance(type, MatrixType):
+            matrix = self._matrix(name, type)
+            if places is None:
+                return matrix
+            return replace(matrix, offsets=np.append(matrix.offsets[places], matrix.n_items))
+        slices, positions = self.buckets.slices[name], self.buckets.positions
+        records = read_spills(self.run, slices)
+        rows = slices.type.rows(records, positions.start)
+        return text_from(records, rows, len(ids))
+
+    def _matrix(self, name: str, type: MatrixType) -> Csr:
         """Sort a bucket at a time, which keeps the scattered writes in the processor's cache."""
-        slices, edges, type = self.buckets.slices[role], self.buckets.edges, self.target.types[role]
-        records = self.spiller.read(slices)
+        shape = self.sort.shapes[name]
+        assert isinstance(shape, Shape)
+        slices, edges = self.buckets.slices[name], self.buckets.edges
+        records = read_spills(self.run, slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T
         cuts, rows = np.ascontiguousarray(cuts), (edges - edges[0]).tolist()
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
         keys, words, spare_keys, spare_words = (pooled(largest_bucket, np.int64) for _ in range(4))
-        offsets = np.zeros(len(ids) + 1, np.int64)
+        offsets = np.zeros(rows[-1] + 1, np.int64)
         indices = pooled(len(records), type.index_dtype)
         values = pooled(len(records) * type.has_values, type.dtype)
-        rule = value_rule(type.dtype, is_whole=role in self.target.whole_roles)
+        rule = value_rule(type.dtype, is_whole=shape.is_whole)
         bits, key_mask = slices.type.column_bits, slices.type.key_mask
         for bucket, first in enumerate(edges[:-1].tolist()):
             ends = offsets[rows[bucket] + 1 : rows[bucket + 1] + 1]
@@ -72,24 +73,27 @@ class Assemble:
                 spare_words,
                 slices.type.has_values,
                 rule,
-                role == LABELS,
+                shape.is_indicator,
             )
             if fault:
                 row, column = divmod(key, 1 << bits)
-                raise self._unsummable(role, ids[rows[bucket] + row], column, fault)
+                raise self._unsummable(name, shape, first + row, column, fault)
             start, n_kept = offsets[rows[bucket]], ends[-1]
-            own = slice(start, start + n_kept)
-            np.bitwise_and(keys[:n_kept], (1 << bits) - 1, out=indices[own], casting="unsafe")
+            entries = slice(start, start + n_kept)
+            np.bitwise_and(keys[:n_kept], (1 << bits) - 1, out=indices[entries], casting="unsafe")
             if type.has_values:
                 with np.errstate(all="ignore"):  # a value may round to zero
-                    values[own] = as_values(words[:n_kept], type.dtype)
+                    values[entries] = as_values(words[:n_kept], type.dtype)
             ends += start
         kept = slice(offsets[-1])
         return Csr(type, offsets, indices[kept], values[kept] if type.has_values else None)
 
-    def _unsummable(self, role: str, row: int, column: int, fault: int) -> InputError:
+    def _unsummable(
+        self, name: str, shape: Shape, position: int, column: int, fault: int
+    ) -> InputError:
+        (row,), _ = self.sort.target.rows_at(range(position, position + 1))
         return InputError(
-            f"{self.target.source_name}: the {role} at row {row + 1}, column {column + 1} "
+            f"{self.sort.source_name}: the {name} at row {row + 1}, column {column + 1} "
             "(counting from 1) are given more than once, and their sum cannot be stored. "
-            + explain_value_fault(fault, self.target.types[role].dtype, is_labels=role == LABELS)
+            + explain_value_fault(fault, shape.dtype, shape.is_indicator)
         )

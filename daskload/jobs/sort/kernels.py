@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import bits_to_float, float_to_bits
 from daskload.kernels.jit import called, i64, inlined, kernel, u64
 from daskload.sources.text.numbers import (
@@ -15,6 +14,7 @@ from daskload.sources.text.numbers import (
     RULE_WHOLE,
     TOO_LARGE,
 )
+from daskload.support.arrays import Array
 
 _INSERTION_RUN = 32
 
@@ -38,21 +38,21 @@ def gather_rows(
     """
     first_key = first_position << column_bits
     for span in range(len(starts)):
-        own = records[starts[span] : stops[span]]
-        for i in range(len(own)):
-            ends[u64(((i64(own[i].key) - first_key) & key_mask) >> column_bits)] += 1
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            ends[u64(((i64(some[i].key) - first_key) & key_mask) >> column_bits)] += 1
     total = 0
     for row in range(len(ends)):
         ends[row], total = total, total + ends[row]
     for span in range(len(starts)):
-        own = records[starts[span] : stops[span]]
-        for i in range(len(own)):
-            key = (i64(own[i].key) - first_key) & key_mask
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            key = (i64(some[i].key) - first_key) & key_mask
             row = u64(key >> column_bits)
             place = u64(ends[row])
             ends[row], keys[place] = place + u64(1), key
-            for word in range(len(own[i].value)):
-                words[place] = own[i].value[word]
+            for word in range(len(some[i].value)):
+                words[place] = some[i].value[word]
 
 
 @inlined
@@ -100,7 +100,7 @@ def _sum_integers(words: Array) -> tuple[int, Any]:
 
 
 @called
-def _sum_floats(words: Array, rule: int, is_labels: bool) -> tuple[int, Any]:
+def _sum_floats(words: Array, rule: int, is_indicator: bool) -> tuple[int, Any]:
     total, is_finite, is_whole, is_exact, is_binary = -0.0, True, True, True, True
     for word in words:
         value, before = bits_to_float(word), total
@@ -109,7 +109,7 @@ def _sum_floats(words: Array, rule: int, is_labels: bool) -> tuple[int, Any]:
         is_whole &= value == np.floor(value)
         is_exact &= total - before == value and total - value == before
         is_binary &= value == 0 or value == 1
-    if is_labels and is_binary:  # a repeated label stays 1
+    if is_indicator and is_binary:  # a repeated 1 stays 1
         total = min(total, 1.0)
     if is_finite and not abs(total) < (FLOAT32_OVERFLOW if rule & RULE_FLOAT32 else np.inf):
         return TOO_LARGE, 0
@@ -132,13 +132,13 @@ def tidy_rows(
     spare_words: Array,
     has_values: bool,
     rule: int,
-    is_labels: bool,
+    is_indicator: bool,
 ) -> tuple[int, int]:
-    """Sort gathered rows and merge their duplicates, in place. An explicit zero is not a label.
+    """Sort gathered rows and merge their duplicates, in place. An indicator drops zeros.
 
     Returns (fault, key), where a sum of duplicates does not fit the dtype.
     """
-    drops_zeros, has_zeros = is_labels and has_values, False
+    drops_zeros, has_zeros = is_indicator and has_values, False
     for i in range(ends[-1] if drops_zeros else 0):
         has_zeros |= _is_zero(words[i])
     if _is_ascending(keys[: ends[-1]]) and not has_zeros:  # as in any file sorted either way
@@ -154,7 +154,9 @@ def tidy_rows(
             if stop > start + 1 and has_values:
                 same = words[start:stop]
                 fault, word = (
-                    _sum_integers(same) if rule & RULE_INT64 else _sum_floats(same, rule, is_labels)
+                    _sum_integers(same)
+                    if rule & RULE_INT64
+                    else _sum_floats(same, rule, is_indicator)
                 )
                 if fault:
                     return fault, key

@@ -8,21 +8,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from daskload.support.arrays import Array, pooled
-from daskload.sources.interface import FEATURES, LABELS, Awaiting, Entries, Piece
+from daskload.jobs.sort.interface import Sort, require_width
 from daskload.jobs.sort.plan import Grid, Slices, SpillIndex
+from daskload.jobs.sort.records import dense_records, text_records
+from daskload.jobs.sort.spill import BUCKET_DTYPE, pack, read_spills, write_spill
 from daskload.runtime.progress import report
-from daskload.jobs.sort.spill import BUCKET_DTYPE, Spiller, pack
-from daskload.jobs.convert.stack import too_wide
-from daskload.segments.stored.manifest import RowOrder
+from daskload.segments.stored.destination import Run
+from daskload.sources.interface import Awaiting, Entries, Piece, Shape, Values
+from daskload.support.arrays import Array, pooled
+from daskload.table.arrow import text_of
+from daskload.table.schema import TextType
 
 
 class Parsed(NamedTuple):
     spills: list[SpillIndex]
     tally: dict[str, int]  # the format's own totals
     n_columns: dict[str, int]  # of each matrix, as far as this piece shows
-    has_label_weights: bool
+    weighted: list[str]  # the indicator matrices that have a value other than 0 and 1
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Parsed:
@@ -35,28 +39,37 @@ class Parse:
     source_name: str
     piece: Piece | Awaiting
     first_row: int
-    roles: Mapping[str, str]
-    dtype: str
-    order: RowOrder
-    grid: Grid
-    spiller: Spiller
+    names: Mapping[str, str]
+    sort: Sort
+    run: Run
 
     def __call__(self, *block: Any) -> Parsed:
         piece = self.piece.make_piece(*block) if isinstance(self.piece, Awaiting) else self.piece
-        buffers = {role: _Buffer(self, role) for role in self.roles.values()}
+        budget, shapes = self.sort.sizes.spill_bytes, self.sort.shapes
+        names = [name for name in self.names.values() if isinstance(shapes[name], Shape)]
+        matrices = {n: _EntryBuffer(self, n, 2 * budget // max(len(names), 2)) for n in names}
+        others = {n: _ValueBuffer(self, n) for n in self.names.values() if n not in matrices}
         tally: Counter[str] = Counter()
-        has_label_weights = False
         for chunk in piece.read():
             tally.update(chunk.tally)
-            for matrix, role in self.roles.items():
-                entries = chunk.matrices.get(matrix)
-                if entries and len(entries.rows):
-                    buffers[role].add(entries)
-                    has_label_weights |= role == LABELS and _has_weights(entries.values)
+            for field, found in chunk.fields.items():
+                if field in self.names and len(found.rows):
+                    if isinstance(found, Entries):
+                        matrices[self.names[field]].add(found)
+                    else:
+                        others[self.names[field]].add(found)
+            while sum(buffer.n_bytes for buffer in others.values()) > budget // 2:
+                max(others.values(), key=lambda buffer: buffer.n_bytes).spill()
             report(chunk.done)
-        spills = [spill for buffer in buffers.values() for spill in buffer.finish()]
-        n_columns = {role: buffer.n_columns for role, buffer in buffers.items()}
-        return Parsed(spills, dict(tally), n_columns, has_label_weights)
+        buffers: list[_Buffer] = [*matrices.values(), *others.values()]
+        for buffer in buffers:
+            buffer.spill()
+        return Parsed(
+            [spill for buffer in buffers for spill in buffer.spills],
+            dict(tally),
+            {name: buffer.n_columns for name, buffer in matrices.items()},
+            [name for name, buffer in matrices.items() if buffer.is_weighted],
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,64 +77,98 @@ class Partition:
     """Groups some records of one bucket again, on a finer grid."""
 
     name: str
-    role: str
+    field: str
     slices: Slices
     grid: Grid
-    spiller: Spiller
+    run: Run
 
     def __call__(self) -> SpillIndex:
-        records = self.spiller.read(self.slices)
+        records = read_spills(self.run, self.slices)
         buckets = self.slices.type.rows(records, self.grid.start)
         buckets >>= self.grid.shift
-        return self.spiller.write(
-            self.name, self.role, records, buckets.astype(BUCKET_DTYPE), self.grid
-        )
-
-
-def _has_weights(values: Array | None) -> bool:
-    return values is not None and bool(((values != 1) & (values != 0)).any())
+        buckets = buckets.astype(BUCKET_DTYPE)
+        return write_spill(self.run, self.name, self.field, records, buckets, self.grid)
 
 
 class _Buffer:
-    """Collects one matrix's records, and spills them whenever it is full."""
+    """Collects one field's records, until they are spilled."""
 
-    def __init__(self, task: Parse, role: str) -> None:
-        self.n_columns = 0
-        self._task, self._role, self._type = task, role, task.spiller.types[role]
-        self._capacity = task.spiller.sizes.spill_bytes // self._type.budget_bytes
+    def __init__(self, task: Parse, field: str) -> None:
+        self.spills: list[SpillIndex] = []
+        self._task, self._field, self._grid = task, field, task.sort.grid()
+        self._type = task.sort.record_types[field]
+
+    def spill(self) -> None:
+        raise NotImplementedError
+
+    def _positions(self, rows: Array) -> Array:
+        first_row = self._task.first_row
+        return self._task.sort.target.positions(rows + first_row if first_row else rows)
+
+    def _write(self, records: Array, buckets: Array) -> None:
+        number = list(self._task.sort.shapes).index(self._field)  # its name may be any text
+        name = f"{self._task.name}-{number}-{len(self.spills)}"
+        if len(records):
+            spill = write_spill(self._task.run, name, self._field, records, buckets, self._grid)
+            self.spills.append(spill)
+
+
+class _EntryBuffer(_Buffer):
+    def __init__(self, task: Parse, field: str, n_bytes: int) -> None:
+        super().__init__(task, field)
+        shape = task.sort.shapes[field]
+        assert isinstance(shape, Shape)
+        self.n_columns, self.is_weighted, self._shape = 0, False, shape
+        self._capacity = max(n_bytes // self._type.budget_bytes, 1)
         self._records = pooled(self._capacity, self._type.dtype)
         self._buckets = pooled(self._capacity, BUCKET_DTYPE)
         self._n_held = 0
-        self._spills: list[SpillIndex] = []
 
     def add(self, entries: Entries) -> None:
-        task, column_bits = self._task, self._type.column_bits
-        rows, columns, values = entries
+        (rows, columns, values), column_bits = entries, self._type.column_bits
         self.n_columns = max(self.n_columns, int(columns.max()) + 1)
-        if self.n_columns > 2**column_bits:
-            raise too_wide(task.source_name, self._role, self.n_columns, column_bits)
+        require_width(self._task.source_name, self._field, self.n_columns, column_bits)
+        if values is not None and self._shape.is_indicator:
+            self.is_weighted |= bool(((values != 1) & (values != 0)).any())
         if values is None and self._type.has_values:  # a pattern, stacked with files of values
-            is_integer = self._role == FEATURES and task.dtype == "int64"
-            values = np.ones(len(rows), np.int64 if is_integer else np.float64)
+            values = np.ones(len(rows), np.int64 if self._shape.dtype == "int64" else np.float64)
         words = columns if values is None else values.view(np.int64)
-        rows = rows + task.first_row if task.first_row else rows
-        positions = task.order.positions(rows, task.grid.stop)
+        positions = self._positions(rows)
         while len(positions):
             n = min(len(positions), self._capacity - self._n_held)
             free = self._records[self._n_held :], self._buckets[self._n_held :]
-            pack(positions[:n], columns[:n], words[:n], column_bits, task.grid.shift, *free)
+            pack(positions[:n], columns[:n], words[:n], column_bits, self._grid.shift, *free)
             positions, columns, words = positions[n:], columns[n:], words[n:]
             self._n_held += n
             if self._n_held == self._capacity:
-                self._spill()
+                self.spill()
 
-    def finish(self) -> list[SpillIndex]:
-        if self._n_held:
-            self._spill()
-        return self._spills
-
-    def _spill(self) -> None:
-        task, held = self._task, (self._records[: self._n_held], self._buckets[: self._n_held])
-        name = f"{task.name}-{self._role}-{len(self._spills)}"
-        self._spills.append(task.spiller.write(name, self._role, *held, task.grid))
+    def spill(self) -> None:
+        self._write(self._records[: self._n_held], self._buckets[: self._n_held])
         self._n_held = 0
+
+
+class _ValueBuffer(_Buffer):
+    """Records are made only at a spill, since each lookup of categories first indexes them all."""
+
+    def __init__(self, task: Parse, field: str) -> None:
+        super().__init__(task, field)
+        self.n_bytes, self._held = 0, list[Values]()
+
+    def add(self, values: Values) -> None:
+        self._held.append(values)
+        is_dense = isinstance(values.data, np.ndarray)
+        self.n_bytes += len(values.rows) * self._type.budget_bytes
+        self.n_bytes += 0 if is_dense else values.data.nbytes
+
+    def spill(self) -> None:
+        if not self._held:
+            return
+        sort, (rows, data) = self._task.sort, zip(*self._held, strict=True)
+        positions, self._held, self.n_bytes = self._positions(np.concatenate(rows)), [], 0
+        if isinstance(sort.shapes[self._field], TextType):
+            text = text_of(pa.concat_arrays(data))
+            records, positions = text_records(self._type, positions, text)
+        else:
+            records = dense_records(self._type, positions, np.concatenate(data))
+        self._write(records, (positions >> self._grid.shift).astype(BUCKET_DTYPE))

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskload.support.arrays import GIB, MIB, Array, cut_by_size
 from daskload.jobs.sort.records import RecordType
+from daskload.support.arrays import GIB, MIB, Array, cut_by_size
 
 MAX_FAN_OUT = 512  # more buckets would make slices too small to be worth a request
 ROW_BYTES = 40  # what assembling costs for a row, even an empty one
@@ -73,14 +73,14 @@ class SpillIndex(NamedTuple):
     """Where a spill's buckets lie. Both lists run over the grid's edges."""
 
     name: str
-    role: str
+    field: str
     offsets: list[int]  # in records
     sums: list[int]  # of the 32-bit words before the edge: a checksum for any run of buckets
 
 
 @dataclass(frozen=True, slots=True)
 class Slices:
-    """One matrix's records for a run of buckets: a slice of each spill, in source order."""
+    """One field's records for a run of buckets: a slice of each spill, in source order."""
 
     type: RecordType
     names: list[str]
@@ -110,9 +110,9 @@ class Slices:
 
     def split(self, n_bytes: int) -> Iterator[Slices]:
         """Runs of slices that each fit in `n_bytes`."""
-        for run in cut_by_size(self.lengths * self.type.budget_bytes, n_bytes):
-            own = slice(run.start, run.stop)
-            yield Slices(self.type, self.names[own], self.offsets[own], self.sums[own])
+        for span in cut_by_size(self.lengths * self.type.budget_bytes, n_bytes):
+            some = slice(span.start, span.stop)
+            yield Slices(self.type, self.names[some], self.offsets[some], self.sums[some])
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,8 +128,8 @@ class Buckets:
     ) -> Buckets:
         edges = grid.edges
         slices = {
-            role: Slices.of([spill for spill in spills if spill.role == role], type, len(edges))
-            for role, type in types.items()
+            field: Slices.of([spill for spill in spills if spill.field == field], type, len(edges))
+            for field, type in types.items()
         }
         return cls(edges, slices)
 
@@ -141,22 +141,20 @@ class Buckets:
     def n_bytes(self) -> int:
         return int(self._bucket_bytes().sum())
 
-    def needs_splitting(self, part_bytes: int) -> bool:
-        """A single row is never split, however long."""
-        return self.n_bytes > part_bytes and len(self.positions) > 1
-
     def cut(self, part_bytes: int) -> list[Buckets]:
         """Runs that fit `part_bytes`; a bucket that is too large comes alone."""
         return [
             Buckets(
-                self.edges[run.start : run.stop + 1],
-                {role: slices.narrowed(run) for role, slices in self.slices.items()},
+                self.edges[span.start : span.stop + 1],
+                {field: slices.narrowed(span) for field, slices in self.slices.items()},
             )
-            for run in cut_by_size(self._bucket_bytes(), part_bytes)
+            for span in cut_by_size(self._bucket_bytes(), part_bytes)
         ]
 
     def _bucket_bytes(self) -> Array:
         n_bytes = np.diff(self.edges) * ROW_BYTES
         for slices in self.slices.values():
-            n_bytes += np.diff(slices.offsets.sum(axis=0)) * slices.type.budget_bytes
+            # A dense field takes room even in rows that have no record.
+            counts = slices.offsets.sum(axis=0) if slices.type.is_ragged else self.edges
+            n_bytes += np.diff(counts) * slices.type.budget_bytes
         return n_bytes

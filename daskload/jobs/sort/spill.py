@@ -3,66 +3,61 @@
 A file is its records and nothing else; its index goes into the receipt of the task that wrote it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.jobs.sort.plan import Grid, Slices, SpillIndex
 from daskload.kernels.jit import kernel, u64
-from daskload.support.threads import in_parallel
-from daskload.jobs.sort.plan import Grid, Sizes, Slices, SpillIndex
-from daskload.jobs.sort.records import RecordType
 from daskload.segments.stored.destination import Run, ScratchError
 from daskload.storage.failures import MissingFileError
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.support.threads import in_parallel
 
 BUCKET_DTYPE = np.uint16
 _PARALLEL_REQUESTS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Spiller:
-    """What every task of one sort must agree on."""
-
-    run: Run
-    sizes: Sizes
-    types: Mapping[str, RecordType]
-
-    def write(self, name: str, role: str, records: Array, buckets: Array, grid: Grid) -> SpillIndex:
-        """Group `records` by their `buckets`, keeping their order within each, and store them."""
-        grouped = pooled(len(records), records.dtype)
-        offsets, cursors = np.zeros((2, len(grid.edges)), np.int64)
+def write_spill(
+    run: Run, name: str, field: str, records: Array, buckets: Array, grid: Grid
+) -> SpillIndex:
+    """Group `records` by their `buckets`, keeping their order within each, and store them."""
+    grouped = pooled(len(records), records.dtype)
+    offsets, cursors = np.zeros((2, len(grid.edges)), np.int64)
+    if records["value"].dtype == np.uint8:  # a kernel would be compiled anew for each width
+        np.take(records, np.argsort(buckets, kind="stable"), out=grouped, mode="clip")
+        offsets = offsets_of(np.bincount(buckets, minlength=len(offsets) - 1))
+    else:
         _group(records, buckets, grouped, offsets, cursors)
-        sums = np.zeros(len(offsets), np.uint32)
-        _running_sums(grouped.view(np.uint32), offsets * (grouped.itemsize // 4), sums)
-        self.run.write(self.run.scratch / name, grouped.view(np.uint8))
-        return SpillIndex(name, role, offsets.tolist(), sums.tolist())
+    sums = np.zeros(len(offsets), np.uint32)
+    _running_sums(grouped.view(np.uint32), offsets * (grouped.itemsize // 4), sums)
+    run.write(run.scratch / name, grouped.view(np.uint8))
+    return SpillIndex(name, field, offsets.tolist(), sums.tolist())
 
-    def read(self, slices: Slices) -> Array:
-        """The slices' records, one after another."""
-        starts = offsets_of(slices.lengths)
-        records = pooled(int(starts[-1]), slices.type.dtype)
-        expected_sums = (slices.sums[:, -1] - slices.sums[:, 0]) % 2**32
 
-        def read_slice(i: int) -> None:
-            file = self.run.scratch / slices.names[i]
-            words = records[starts[i] : starts[i + 1]].view(np.uint32)
+def read_spills(run: Run, slices: Slices) -> Array:
+    """The slices' records, one after another."""
+    starts = offsets_of(slices.lengths)
+    records = pooled(int(starts[-1]), slices.type.dtype)
+    expected_sums = (slices.sums[:, -1] - slices.sums[:, 0]) % 2**32
 
-            def adds_up(data: bytes) -> bool:
-                return bool(np.frombuffer(data, np.uint32).sum(dtype=np.uint32) == expected_sums[i])
+    def read_slice(i: int) -> None:
+        file = run.scratch / slices.names[i]
+        words = records[starts[i] : starts[i + 1]].view(np.uint32)
 
-            try:
-                if not file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize, adds_up):
-                    raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
-            except MissingFileError as error:
-                raise ScratchError(f"{error} {_START_AGAIN}") from None
+        def adds_up(data: bytes) -> bool:
+            return bool(np.frombuffer(data, np.uint32).sum(dtype=np.uint32) == expected_sums[i])
 
-        numbers = range(len(slices.names))
-        if self.run.scratch.is_local:
-            list(map(read_slice, numbers))
-        else:
-            list(in_parallel(read_slice, numbers, _PARALLEL_REQUESTS))
-        return records
+        try:
+            if not file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize, adds_up):
+                raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
+        except MissingFileError as error:
+            raise ScratchError(f"{error} {_START_AGAIN}") from None
+
+    numbers = range(len(slices.names))
+    if run.scratch.is_local:
+        list(map(read_slice, numbers))
+    else:
+        list(in_parallel(read_slice, numbers, _PARALLEL_REQUESTS))
+    return records
 
 
 _START_AGAIN = (
@@ -106,7 +101,7 @@ def _group(records: Array, buckets: Array, grouped: Array, offsets: Array, curso
 def _running_sums(words: Array, edges: Array, sums: Array) -> None:
     total = 0
     for edge in range(1, len(edges)):
-        own = words[edges[edge - 1] : edges[edge]]
-        for i in range(len(own)):
-            total += own[i]
+        between = words[edges[edge - 1] : edges[edge]]
+        for i in range(len(between)):
+            total += between[i]
         sums[edge] = total

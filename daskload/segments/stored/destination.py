@@ -15,7 +15,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from daskload.support.errors import DaskloadError, DatasetError, InputError
+from daskload.segments.stored.manifest import (
+    MANIFEST_NAME,
+    DamagedManifestError,
+    Manifest,
+    NoDatasetError,
+    is_data_file,
+)
+from daskload.segments.stored.origin import Origin, difference
+from daskload.segments.stored.segment import StoredSegment
 from daskload.storage.commit import (
     CLAIM_NAME,
     Claim,
@@ -29,16 +37,8 @@ from daskload.storage.failures import DiskFullError, StorageError, UnavailableEr
 from daskload.storage.filesystems.base import final_name, temporary_name
 from daskload.storage.location import Location, remove_all
 from daskload.storage.locking import exclusive_folder
-from daskload.segments.stored.manifest import (
-    MANIFEST_NAME,
-    DamagedManifestError,
-    Manifest,
-    NoDatasetError,
-    is_data_file,
-)
-from daskload.segments.stored.origin import Origin, difference
-from daskload.segments.stored.segment import StoredSegment
 from daskload.storage.retrying import cleaning_up
+from daskload.support.errors import DaskloadError, DatasetError, InputError
 
 _SCRATCH_NAME = "_daskload_scratch"
 

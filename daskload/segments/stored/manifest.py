@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from daskload.support.arrays import Array
-from daskload.kernels.bijection import Bijection
-from daskload.support.errors import DatasetError
-from daskload.table.rows import MatrixType
+from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME, label_type
+from daskload.segments.order import RowOrder
 from daskload.storage.commit import read_published
 from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
 from daskload.storage.location import Location
+from daskload.support.errors import DatasetError
+from daskload.table.schema import FieldType, MatrixType, Schema, TextType
 
 MANIFEST_NAME = "_manifest.json"
 FORMAT_VERSION = 1
@@ -62,24 +62,6 @@ def is_data_file(name: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class RowOrder:
-    """The map between source rows and positions. Rows are stored by ascending position."""
-
-    kind: str  # "identity" or "feistel"
-    seed: int | None = None
-
-    def positions(self, source_rows: Array, n_rows: int) -> Array:
-        if self.seed is None:
-            return source_rows
-        return Bijection(n_rows, "store", self.seed).forward(source_rows)
-
-    def source_rows(self, positions: Array, n_rows: int) -> Array:
-        if self.seed is None:
-            return positions
-        return Bijection(n_rows, "store", self.seed).inverse(positions)
-
-
-@dataclass(frozen=True, slots=True)
 class Extent:
     """Bytes `start` up to `stop` of a file, and their CRC-32."""
 
@@ -91,9 +73,13 @@ class Extent:
 @dataclass(frozen=True, slots=True)
 class RowGroup:
     n_rows: int
-    n_feature_entries: int
-    n_label_entries: int
-    extent: Extent
+    n_items: list[int]  # of each field. Format 1 does not count the bytes of row names.
+    edges: list[int]  # between its extents, which lie end to end
+    crc32s: list[int]
+
+    @property
+    def extents(self) -> list[Extent]:
+        return list(map(Extent, self.edges, self.edges[1:], self.crc32s))
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,10 +91,7 @@ class Part:
 
     @classmethod
     def from_json(cls, part: dict[str, Any]) -> Part:
-        groups = [
-            _record(RowGroup, g | {"extent": _record(Extent, g["extent"])})
-            for g in part["row_groups"]
-        ]
+        groups = [_record(RowGroup, group) for group in part["row_groups"]]
         return cls(part["name"], part["n_bytes"], _record(Extent, part["footer"]), groups)
 
 
@@ -116,17 +99,6 @@ class Part:
 class SideFile:
     name: str
     crc32: int
-
-
-@dataclass(frozen=True, slots=True)
-class Schema:
-    features: MatrixType
-    labels: MatrixType | None
-    has_row_names: bool = False
-
-    @property
-    def matrices(self) -> list[MatrixType]:
-        return [self.features] if self.labels is None else [self.features, self.labels]
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +118,23 @@ class Manifest:
         return {part.name for part in self.parts} | {s.name for s in self.side_files.values()}
 
     def encode(self) -> bytes:
-        body = {"format": "daskload", "version": FORMAT_VERSION, **asdict(self)}
+        body: dict[str, Any] = {"format": "daskload", "version": FORMAT_VERSION, **asdict(self)}
+        labels = label_type(self.schema)
+        body["schema"] = {
+            "features": asdict(self.schema[FEATURES]),
+            "labels": labels and asdict(labels),
+            "has_row_names": ROW_NAME in self.schema,
+        }
+        for part, plain in zip(self.parts, body["parts"], strict=True):
+            plain["row_groups"] = [
+                {
+                    "n_rows": group.n_rows,
+                    "n_feature_entries": group.n_items[0],
+                    "n_label_entries": group.n_items[1] if labels else 0,
+                    "extent": asdict(group.extents[0]),
+                }
+                for group in part.row_groups
+            ]
         return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
 
     @classmethod
@@ -194,13 +182,21 @@ def _decode(body: Any, file: Location) -> Manifest:
         raise ValueError("its checksum does not match")
     if body["order"]["kind"] not in ("identity", "feistel"):
         raise DatasetError(f"{file} has a row order that this daskload lacks. Upgrade daskload.")
-    schema = body["schema"]
-    labels = schema["labels"] and _record(MatrixType, schema["labels"])
+    stored = body["schema"]
+    types: dict[str, FieldType] = {
+        name: _record(MatrixType, stored[name]) for name in (FEATURES, LABELS) if stored[name]
+    }
+    for part in body["parts"]:
+        for group in part["row_groups"]:
+            extent = group["extent"]
+            group["n_items"] = [group["n_feature_entries"], group["n_label_entries"]][: len(types)]
+            group["edges"], group["crc32s"] = [extent["start"], extent["stop"]], [extent["crc32"]]
+    types |= {ROW_NAME: TextType()} if stored["has_row_names"] else {}
     manifest = Manifest(
         id=body["id"],
         n_rows=body["n_rows"],
         n_source_rows=body["n_source_rows"],
-        schema=Schema(_record(MatrixType, schema["features"]), labels, schema["has_row_names"]),
+        schema=Schema.of(types.items()),
         order=_record(RowOrder, body["order"]),
         origin=body["origin"],
         parts=[Part.from_json(part) for part in body["parts"]],

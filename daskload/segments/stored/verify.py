@@ -1,69 +1,113 @@
 """Checks every byte of a dataset, and every rule of the format."""
 
+import io
+import os
 from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 
-from daskload.support.arrays import offsets_of
-from daskload.support.errors import DatasetError
-from daskload.table.rows import Csr, Rows
-from daskload.support.threads import in_parallel
-from daskload.segments.stored.columns import from_table
+from daskload.segments.builtin import ROW_ID, column_names
 from daskload.segments.stored.manifest import Manifest, Part, is_data_file
 from daskload.segments.stored.parquet.footer import MAGIC
-from daskload.segments.stored.parquet.pages import decode_rows
 from daskload.segments.stored.segment import StoredSegment
+from daskload.support.arrays import offsets_of
+from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
+from daskload.table.arrow import numpy_view, strings_of
+from daskload.table.rows import Column, Csr
+from daskload.table.schema import Field
 
 
-def verify(store: StoredSegment, *, on_progress: Callable[[int], object]) -> None:
+def verify(segment: StoredSegment, *, on_progress: Callable[[int], object]) -> None:
     """`on_progress` receives the number of rows in each part that passes."""
-    manifest = store.manifest
-    if Manifest.read(store.folder).id != manifest.id:
-        raise DatasetError(f"{store.folder} was replaced after it was opened; open it again.")
-    store.check_sizes()
+    manifest = segment.manifest
+    if Manifest.read(segment.folder).id != manifest.id:
+        raise DatasetError(f"{segment.folder} was replaced after it was opened; open it again.")
+    segment.check_sizes()
     for subject in manifest.side_files:
-        store.read_side_file(subject)
-    first_groups = offsets_of([len(part.row_groups) for part in manifest.parts])
-    parts = zip(manifest.parts, first_groups, strict=False)
-    for n_rows in in_parallel(lambda p: _verify_part(store, *p), parts, store.default_threads):
+        segment.side_file(subject)
+    first_groups = offsets_of([len(part.row_groups) for part in manifest.parts])[:-1]
+    parts = zip(manifest.parts, first_groups, strict=True)
+    for n_rows in in_parallel(lambda p: _verify_part(segment, *p), parts, segment.default_threads):
         on_progress(n_rows)
-    _refuse_strays(store)
+    _refuse_strays(segment)
 
 
-def _verify_part(store: StoredSegment, part: Part, first_group: int) -> int:
-    file, magic, manifest = store.folder / part.name, bytearray(len(MAGIC)), store.manifest
-    with store.blaming(part.name):
-        if not file.read_into(magic, 0, lambda read: read == MAGIC):
+def _verify_part(segment: StoredSegment, part: Part, first_group: int) -> int:
+    import pyarrow.parquet as pq
+
+    files = segment.files
+    with files.blaming(part.name):
+        magic = bytearray(len(MAGIC))
+        if not (files.folder / part.name).read_into(magic, 0, lambda read: read == MAGIC):
             raise ValueError("it does not start as a Parquet file does")
-        for group, (data, table) in enumerate(store.read_with_arrow(part), first_group):
-            rows = decode_rows(data, len(table), manifest.schema.matrices)
-            is_placed = store.members.contains(rows.ids) & (store.groups_of(rows.ids) == group)
-            if not is_placed.all() or (np.diff(store.positions(rows.ids)) <= 0).any():
+        footer = pq.read_metadata(pa.BufferReader(files.fetch(part.name, [part.footer])))
+        for index, group in enumerate(part.row_groups):
+            excerpt = _Excerpt(files.fetch(part.name, group.extents), group.edges[0], part.n_bytes)
+            table = pq.ParquetFile(
+                excerpt, metadata=footer, pre_buffer=False, page_checksum_verification=True
+            ).read_row_group(index, use_threads=False)
+            rows = segment.read(first_group + index, segment.schema.names)
+            is_placed = segment.groups_of(rows.ids) == first_group + index
+            is_placed &= segment.row_set.contains(rows.ids)
+            if not is_placed.all() or (np.diff(segment.positions(rows.ids)) <= 0).any():
                 raise ValueError("its rows are not in the order that the manifest states")
-            if not all(map(_is_canonical, rows.matrices)):
+            if not all(map(_is_canonical, rows.columns.values())):
                 raise ValueError("a row's indices do not ascend")
-            if _contents(rows) != _contents(from_table(table, manifest.schema)):
+            is_same = np.array_equal(numpy_view(table[ROW_ID].combine_chunks(), "int64"), rows.ids)
+            if not (is_same and all(_agrees(table, *item) for item in rows.columns.items())):
                 raise ValueError("Arrow reads other rows from it than daskload does")
     return sum(group.n_rows for group in part.row_groups)
 
 
-def _is_canonical(matrix: Csr) -> bool:
-    descents = np.flatnonzero(np.diff(matrix.indices) <= 0) + 1
-    return bool(np.isin(descents, matrix.offsets).all())
+def _is_canonical(column: Column) -> bool:
+    if not isinstance(column, Csr):
+        return True
+    descents = np.flatnonzero(np.diff(column.indices) <= 0) + 1
+    return bool(np.isin(descents, column.offsets).all())
 
 
-def _contents(rows: Rows) -> list[bytes]:
-    arrays = [rows.ids, *(a for m in rows.matrices for a in (m.offsets, m.indices, m.values))]
-    return [array.tobytes() for array in arrays if array is not None]
+def _agrees(table: pa.Table, name: str, column: Column) -> bool:
+    if not isinstance(column, Csr):
+        return bool(table[name].combine_chunks().cast(pa.large_string()).equals(strings_of(column)))
+    names, arrays = column_names(Field(name, column.type)), (column.indices, column.values)
+    pairs = [
+        (table[n].combine_chunks(), a) for n, a in zip(names, arrays, strict=True) if a is not None
+    ]
+    return all(
+        np.array_equal(numpy_view(lists.offsets, "int32"), column.offsets)
+        and numpy_view(lists.values, items.dtype).tobytes() == items.tobytes()
+        for lists, items in pairs
+    )
 
 
-def _refuse_strays(store: StoredSegment) -> None:
-    if store.folder.is_web:  # a web server need not list its folders
+def _refuse_strays(segment: StoredSegment) -> None:
+    folder = segment.folder
+    if folder.is_web:  # a web server need not list its folders
         return
-    parts = {name for name in store.folder.names() if is_data_file(name) and name[0] != "_"}
-    if strays := sorted(parts - store.manifest.file_names):
+    parts = {name for name in folder.names() if is_data_file(name) and name[0] != "_"}
+    if strays := sorted(parts - segment.manifest.file_names):
         raise DatasetError(
-            f"The dataset in {store.folder} is whole, but the folder also holds {len(strays)} "
+            f"The dataset in {folder} is whole, but the folder also holds {len(strays)} "
             f"part(s) of an unfinished run, such as {strays[0]}, which other Parquet readers would "
             "take for more rows. Delete them, or write the dataset again with overwrite=True."
         )
+
+
+class _Excerpt(io.RawIOBase):
+    """Shows Arrow some fetched bytes at their offset in the file that they came from."""
+
+    def __init__(self, data: pa.Buffer, start: int, file_bytes: int) -> None:
+        self._data, self._start, self._file_bytes, self._position = data, start, file_bytes, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file_bytes)[whence]
+        return self._position
+
+    def read_buffer(self, n_bytes: int) -> pa.Buffer:
+        self._position += n_bytes
+        return self._data.slice(self._position - n_bytes - self._start, n_bytes)

@@ -5,36 +5,48 @@ from typing import Any
 
 from isal.isal_zlib import crc32
 
+from daskload.segments.builtin import ROW_ID, ROW_NAME
+from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import (
+    Extent,
+    Part,
+    RowGroup,
+    SideFile,
+    part_name,
+    side_file_name,
+)
+from daskload.segments.stored.parquet.fields import encode_field, encode_integers
+from daskload.segments.stored.parquet.footer import MAGIC, EncodedGroup, encode_footer
+from daskload.segments.stored.parquet.leaves import leaf_of
+from daskload.segments.stored.parquet.pages import ColumnChunk
 from daskload.support.arrays import GIB, MIB, Array, cut_by_size
 from daskload.support.errors import InputError
 from daskload.table.rows import Rows
-from daskload.segments.stored.destination import Run
-from daskload.segments.stored.manifest import Extent, Part, RowGroup, SideFile, part_name, side_file_name
-from daskload.segments.stored.parquet.footer import MAGIC, EncodedGroup, encode_footer
-from daskload.segments.stored.parquet.pages import encode_pages
 
 ROW_GROUP_BYTES = 4 * MIB
 MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
 
 
-def write_part(
-    run: Run, number: int, rows: Rows, names: Array | None, row_group_bytes: int
-) -> Part:
-    """`names`, where the source names its rows, are UTF-8 in NumPy's fixed-width bytes."""
+def write_part(run: Run, number: int, rows: Rows, row_group_bytes: int) -> Part:
     pieces: list[Any] = [MAGIC]
     encoded, groups, position = [], [], len(MAGIC)
-    for own in _row_groups(rows.row_bytes(), rows.ids, row_group_bytes):
-        block = rows.slice(own)
-        pages = list(encode_pages(block, None if names is None else names[own.start : own.stop]))
-        id_range = int(block.ids.min()), int(block.ids.max())
-        encoded.append(EncodedGroup(position, len(block), id_range, pages))
-        start, checksum = position, 0
-        for piece in (piece for page in pages for piece in (page.header, page.body)):
-            pieces.append(piece)
-            position, checksum = position + len(piece), crc32(piece, checksum)
-        n_labels = len(block.labels.indices) if block.labels else 0
-        extent = Extent(start, position, checksum)
-        groups.append(RowGroup(len(block), len(block.features.indices), n_labels, extent))
+    counted = rows.only(name for name in rows.columns if name != ROW_NAME)
+    for span in _row_groups(counted.row_bytes(), rows.ids, row_group_bytes):
+        block, start, checksum, placed = rows.slice(span), position, 0, []
+        chunks = [
+            ColumnChunk(ROW_ID, leaf_of("int64"), False, [encode_integers(block.ids, len(span))])
+        ]
+        chunks += [c for item in block.columns.items() for c in encode_field(*item, len(span))]
+        for chunk in chunks:
+            placed.append((position, chunk))
+            for piece in (piece for page in chunk.pages for piece in (page.header, page.body)):
+                pieces.append(piece)
+                position, checksum = position + len(piece), crc32(piece, checksum)
+        encoded.append(
+            EncodedGroup(len(span), (int(block.ids.min()), int(block.ids.max())), placed)
+        )
+        n_items = [block.columns[name].n_items for name in counted.columns]
+        groups.append(RowGroup(len(span), n_items, [start, position], [checksum]))
     footer, name = encode_footer(encoded), part_name(run.id, number)
     run.write(run.aside(name), *pieces, footer)
     n_bytes = position + len(footer)

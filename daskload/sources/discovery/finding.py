@@ -5,16 +5,16 @@ from functools import partial
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from daskload.support.errors import InputError
-from daskload.support.threads import in_parallel
+from daskload.segments.stored.destination import is_written_by_jobs
 from daskload.sources.discovery import patterns
-from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.discovery.registry import format_of, readable_formats
+from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import SourceFile
-from daskload.segments.stored.destination import is_written_by_jobs
 from daskload.storage.failures import MissingFileError, StorageError
 from daskload.storage.location import Location
+from daskload.support.errors import InputError
+from daskload.support.threads import in_parallel
 
 _PARALLEL_REQUESTS = 16
 

@@ -5,10 +5,10 @@ import pkgutil
 from functools import cache
 
 from daskload.sources import formats
-from daskload.support.errors import InputError
-from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.formats.mtx.header import BANNER
+from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import BOM, SourceFile
+from daskload.support.errors import InputError
 
 
 @cache

@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
-from daskload.support.errors import InputError
+from daskload.segments.builtin import FEATURES
 from daskload.sources.interface import (
-    FEATURES,
     Awaiting,
     Chunk,
     Entries,
@@ -24,6 +22,8 @@ from daskload.sources.interface import (
     Source,
 )
 from daskload.sources.values import checked, checked_indices, dense_entries, require_numbers
+from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.support.errors import InputError
 
 KEYWORDS = frozenset({"transpose", "feature_base"})
 ENTRY_BYTES = 24  # about what an entry takes as text, which is what task sizes count

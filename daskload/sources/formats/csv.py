@@ -13,12 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from daskload.support.arrays import Array, offsets_of
-from daskload.support.errors import InputError
 from daskload.kernels.jit import kernel
+from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.interface import (
-    FEATURES,
-    LABELS,
     Chunk,
     Entries,
     Format,
@@ -27,6 +24,14 @@ from daskload.sources.interface import (
     Shape,
     Source,
     Tally,
+)
+from daskload.sources.tables import names_in
+from daskload.sources.text.files import (
+    BARE_CARRIAGE_RETURNS,
+    SourceFile,
+    TextChunk,
+    TextRange,
+    quoted,
 )
 from daskload.sources.text.numbers import (
     DECIMAL_COMMA,
@@ -37,15 +42,9 @@ from daskload.sources.text.numbers import (
     value_rule,
 )
 from daskload.sources.text.scanning import NEWLINE, RETURN, SPACE, byte_at, next_line, skip_blanks
-from daskload.sources.tables import names_in
-from daskload.sources.text.files import (
-    BARE_CARRIAGE_RETURNS,
-    SourceFile,
-    TextChunk,
-    TextRange,
-    quoted,
-)
 from daskload.sources.values import checked_indices, dense_entries
+from daskload.support.arrays import Array, offsets_of
+from daskload.support.errors import InputError
 
 _DELIMITERS = ("\t", ";", ",", " ")  # the first that the first line holds
 _MISSING = ("na", "n/a", "#n/a", "null", "none", "?")

@@ -9,11 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from daskload.support.errors import DaskloadError, InputError
 from daskload.sources.formats.arrays import ArrayPiece, check_structure, source_of
 from daskload.sources.interface import Chunk, Format, Reading, ReadOptions, Source
 from daskload.sources.text.files import SourceFile
 from daskload.sources.values import require_numbers
+from daskload.support.errors import DaskloadError, InputError
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from daskload.support.arrays import MIB, cut_by_size, offsets_of
-from daskload.support.errors import DaskloadError, InputError
-from daskload.sources.interface import FEATURES, LABELS, Chunk, Format, Reading, Source
+from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.discovery.ordering import natural_order
+from daskload.sources.interface import Chunk, Format, Reading, Source
 from daskload.sources.tables import TableMatrix, names_in
 from daskload.sources.text.files import SourceFile
 from daskload.storage.location import Location, is_hidden
+from daskload.support.arrays import MIB, cut_by_size, offsets_of
+from daskload.support.errors import DaskloadError, InputError
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _BATCH_VALUES = 2**19  # a row group may be any size, so it is read in batches of about this

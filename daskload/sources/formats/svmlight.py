@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from daskload.support.errors import InputError
-from daskload.sources.interface import FEATURES, LABELS, Format, Reading, Shape, Source
-from daskload.sources.text.row_lines import count_files, dialect_of, is_binary
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.sources.interface import Format, Reading, Shape, Source
 from daskload.sources.text.files import SourceFile
+from daskload.sources.text.row_lines import count_files, dialect_of, is_binary
+from daskload.support.errors import InputError
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:

@@ -4,21 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from daskload.support.errors import InputError
+import numpy as np
+
+from daskload.segments.builtin import FEATURES, ROW_NAME
 from daskload.sources.formats.mtx import reader as mtx
-from daskload.sources.interface import (
-    FEATURES,
-    NAMES,
-    Chunk,
-    Format,
-    Reading,
-    Shape,
-    Source,
-    Tally,
-)
-from daskload.sources.names import pack_names
+from daskload.sources.interface import Chunk, Format, Reading, Source, Tally, Values
 from daskload.sources.text.files import SourceFile, TextRange
 from daskload.storage.location import Location
+from daskload.support.errors import InputError
+from daskload.table.arrow import large_strings
+from daskload.table.schema import TextType
 
 # Archives such as GEO put a sample's name before each of these.
 _ENDINGS = (("matrix.mtx",), ("features.tsv", "genes.tsv"), ("barcodes.tsv",))
@@ -31,14 +26,14 @@ def files_in(folder: Location) -> list[Location]:
     found = [[stems[stem] for stem in stems if stem.endswith(endings)] for endings in _ENDINGS]
     if not found[0]:
         return []
-    for own, endings in zip(found, _ENDINGS, strict=True):
-        if len(own) != 1:
+    for matches, endings in zip(found, _ENDINGS, strict=True):
+        if len(matches) != 1:
             raise InputError(
-                f"{folder} holds {len(own)} files named like {' or '.join(endings)}, and a 10x "
-                "folder has one. Give each sample a complete folder of its own, or name the .mtx "
-                "file and pass transpose=True."
+                f"{folder} holds {len(matches)} files named like {' or '.join(endings)}, and a "
+                "10x folder has one. Give each sample a complete folder of its own, or name the "
+                ".mtx file and pass transpose=True."
             )
-    return [folder / own[0] for own in found]
+    return [folder / matches[0] for matches in found]
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
@@ -52,7 +47,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     ):
         own_genes = _read_genes(gene_file)
         _require_same_genes(genes[0], first_genes, gene_file, own_genes)
-        if len(own_genes) != (n_genes := matrix.matrices[FEATURES].n_columns):
+        if len(own_genes) != (n_genes := matrix.shape(FEATURES).n_columns):
             raise InputError(
                 f"{gene_file} lists {len(own_genes):,} genes, but {matrix.name} has {n_genes:,} "
                 "rows. Use the three files of one run, without header lines."
@@ -61,7 +56,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         sources.append(
             replace(
                 matrix,
-                matrices={**matrix.matrices, NAMES: Shape(None)},
+                fields={**matrix.fields, ROW_NAME: TextType()},
                 pieces=[*matrix.pieces, *(_Barcodes(text, matrix.n_rows) for text in whole)],
                 check=partial(_check, matrix, names),
                 side_files={
@@ -126,9 +121,10 @@ class _Barcodes:
                     f"{file} is not a list of barcodes: text of up to {_MAX_BARCODE_BYTES} bytes "
                     "on each line. Check the file."
                 )
-            entries = pack_names(names[: max(self.n_cells - n_read, 0)], n_read)
+            kept = names[: max(self.n_cells - n_read, 0)]
+            values = Values(np.arange(n_read, n_read + len(kept)), large_strings(kept))
             n_read += len(names)
-            yield Chunk({NAMES: entries}, chunk.done, {"barcodes": len(names)})
+            yield Chunk({ROW_NAME: values}, chunk.done, {"barcodes": len(names)})
 
 
 def _check(matrix: Source, barcodes: SourceFile, tally: Tally) -> None:

@@ -20,12 +20,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from fsspec.compression import compr
 
-from daskload.support.arrays import KIB, MIB, Array
-from daskload.support.errors import DaskloadError, InputError
-from daskload.support.threads import Threads, ahead
 from daskload.storage.failures import StorageError, UnavailableError
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
+from daskload.support.arrays import KIB, MIB, Array
+from daskload.support.errors import DaskloadError, InputError
+from daskload.support.threads import Threads, ahead
 
 BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB

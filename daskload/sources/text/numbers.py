@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import float_to_bits, load_byte, rarely_called, trailing_zeros
 from daskload.kernels.jit import called, i64, inlined, u64
 from daskload.sources.text.rounding import MAX_EXACT_EXPONENT, nearest_float, scale_exactly
@@ -25,6 +24,7 @@ from daskload.sources.text.scanning import (
     non_digits,
     window_at,
 )
+from daskload.support.arrays import Array
 
 NOT_A_NUMBER, FRACTION, TOO_LARGE, INEXACT = range(1, 5)
 FIRST_FREE_FAULT = 5  # formats number their own faults from here
@@ -48,7 +48,7 @@ def as_values(words: Array, dtype: str) -> Array:
     return words if dtype == "int64" else words.view(np.float64)
 
 
-def explain_value_fault(fault: int, dtype: str, *, is_labels: bool) -> str:
+def explain_value_fault(fault: int, dtype: str, is_labels: bool) -> str:
     if is_labels and fault in (TOO_LARGE, INEXACT):
         cure = "Rescale them" if fault == TOO_LARGE else "Store them as reals to have them rounded"
         return (

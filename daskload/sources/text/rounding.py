@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import (
     bits_to_float,
     leading_zeros,
@@ -22,6 +21,7 @@ from daskload.kernels.intrinsics import (
 )
 from daskload.kernels.jit import called, i64, inlined, u64
 from daskload.sources.text.scanning import POINT, ZERO, byte_at, is_digit
+from daskload.support.arrays import Array
 
 _MIN_EXPONENT, _MAX_EXPONENT = -343, 308  # beyond these, any 19 digits give 0 or inf
 _MAX_HALFWAY_DIGITS = 800  # the longest, 2**54 * 5**1075, has 768

@@ -10,18 +10,10 @@ from itertools import islice
 
 import numpy as np
 
-from daskload.support.arrays import offsets_of, pooled
-from daskload.support.errors import InputError
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.sources.interface import Chunk, Entries, Reading, ReadOptions, Tally
 from daskload.sources.text import svmlight_kernels as kernels
-from daskload.sources.interface import (
-    FEATURES,
-    LABELS,
-    Chunk,
-    Entries,
-    Reading,
-    ReadOptions,
-    Tally,
-)
+from daskload.sources.text.files import SourceFile, TextChunk, TextRange
 from daskload.sources.text.numbers import (
     DECIMAL_COMMA,
     NOT_A_NUMBER,
@@ -30,7 +22,8 @@ from daskload.sources.text.numbers import (
     value_rule,
 )
 from daskload.sources.text.svmlight_kernels import Dialect
-from daskload.sources.text.files import SourceFile, TextChunk, TextRange
+from daskload.support.arrays import offsets_of, pooled
+from daskload.support.errors import InputError
 
 NO_LIMIT = 2**63 - 1
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import bytes_outside, load_byte, load_word, trailing_zeros
 from daskload.kernels.jit import i64, inlined, u64
+from daskload.support.arrays import Array
 
 TAB, NEWLINE, RETURN, SPACE = b"\t\n\r "
 HASH, PERCENT, PLUS, COMMA, MINUS, POINT, ZERO, COLON = b"#%+,-.0:"

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from daskload.support.arrays import Array
 from daskload.kernels.jit import called, inlined, kernel, u64
 from daskload.sources.text.numbers import (
     FIRST_FREE_FAULT,
@@ -26,6 +25,7 @@ from daskload.sources.text.scanning import (
     skip_blanks,
     skip_padding,
 )
+from daskload.support.arrays import Array
 
 BAD_LABEL, FRACTIONAL_LABEL, LABEL_OUTSIDE, BAD_PAIR, INDEX_OUTSIDE = range(
     FIRST_FREE_FAULT, FIRST_FREE_FAULT + 5

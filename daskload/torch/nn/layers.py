@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from daskload.stream.ranks import process_group
-from daskload.torch.batch import SparseBatch, labels_of, matrices_of
+from daskload.torch.batch import SparseBatch, features_of, labels_of
 from daskload.torch.matrix import CsrTensors
 
 
@@ -60,7 +60,7 @@ class SparseLinear(_SparseGradients):
 
     def forward(self, features: SparseBatch | Tensor) -> Tensor:
         matrix = (
-            matrices_of(features)[0] if isinstance(features, SparseBatch) else CsrTensors.of(features)
+            features_of(features) if isinstance(features, SparseBatch) else CsrTensors.of(features)
         )
         if matrix.n_columns != len(self.weight):
             raise ValueError(

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
+from daskload.stream.ranks import process_group
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array
-from daskload.stream.ranks import process_group
 from daskload.torch.batch import SparseBatch
 from daskload.torch.nn.layers import label_matrix
 

@@ -4,10 +4,15 @@ After a header with the first value come blocks of differences. A block has its 
 a bit width for each of its miniblocks, and then each difference less that least, bit-packed.
 """
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import leading_zeros, load_word, store_word, sum_eight
 from daskload.kernels.jit import i32, i64, inlined, kernel, u64
-from daskload.segments.stored.parquet.varints import read_signed, read_varint, write_signed, write_varint
+from daskload.segments.stored.parquet.varints import (
+    read_signed,
+    read_varint,
+    write_signed,
+    write_varint,
+)
+from daskload.support.arrays import Array
 
 _MINIBLOCK, _MINIBLOCKS = 64, 4
 _BLOCK = _MINIBLOCK * _MINIBLOCKS

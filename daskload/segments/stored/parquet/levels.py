@@ -8,10 +8,10 @@ run, which is a bitmap, after its length in four bytes and the run's header:
     definition     1 1 1  0   1 1      0 is an empty row
 """
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import load_word, trailing_zeros
 from daskload.kernels.jit import called, i64, kernel, u64
 from daskload.segments.stored.parquet.varints import read_varint, write_varint
+from daskload.support.arrays import Array
 
 
 def most_level_bytes(n_rows: int, n_entries: int) -> int:

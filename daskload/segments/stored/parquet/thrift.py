@@ -25,7 +25,7 @@ def encode(value: Any) -> bytes:
     if isinstance(value, list):
         header = bytes([min(len(value), 15) << 4 | _TYPES[type(value[0])]])
         return header + _varint(len(value)) * (len(value) >= 15) + b"".join(map(encode, value))
-    steps = zip([0, *value], value.items(), strict=False)
+    steps = zip([0, *sorted(value)], sorted(value.items()), strict=False)
     fields = (bytes([n - before << 4 | _TYPES[type(v)]]) + encode(v) for before, (n, v) in steps)
     return b"".join(fields) + b"\0"
 

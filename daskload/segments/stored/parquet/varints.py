@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from daskload.support.arrays import Array
 from daskload.kernels.jit import called, i64, u64
+from daskload.support.arrays import Array
 
 
 @called

@@ -11,13 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array, cut_by_size
-from daskload.support.errors import DaskloadError, InputError
+from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
+from daskload.segments.stored.destination import is_written_by_jobs
 from daskload.sources.formats.arrays import ENTRY_BYTES, ArrayPiece, check_structure
 from daskload.sources.interface import (
-    FEATURES,
-    LABELS,
-    NAMES,
     Chunk,
     Entries,
     Format,
@@ -26,14 +23,17 @@ from daskload.sources.interface import (
     ReadOptions,
     Shape,
     Source,
+    Values,
 )
-from daskload.sources.names import pack_names
 from daskload.sources.tables import names_in
 from daskload.sources.text.files import SourceFile, reading_source
 from daskload.sources.values import checked_indices, require_numbers
-from daskload.segments.stored.destination import is_written_by_jobs
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
+from daskload.support.arrays import Array, cut_by_size
+from daskload.support.errors import DaskloadError, InputError
+from daskload.table.arrow import large_strings
+from daskload.table.schema import FieldType, TextType
 
 _ROOT_FILES = ("zarr.json", ".zgroup")  # of Zarr 3 and 2
 _OBS_ROWS = 2**18  # read at once
@@ -88,7 +88,8 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
         n_rows, shape, pieces = _matrix(
             file, root, FEATURES, _one(options.columns or "X"), options, reading
         )
-        shapes, index = {FEATURES: shape, NAMES: Shape(None)}, f"obs/{root['obs'].attrs['_index']}"
+        shapes: dict[str, Shape | FieldType] = {FEATURES: shape, ROW_NAME: TextType()}
+        index = f"obs/{root['obs'].attrs['_index']}"
         spans = [
             range(first, min(first + _OBS_ROWS, n_rows)) for first in range(0, n_rows, _OBS_ROWS)
         ]
@@ -200,7 +201,7 @@ class _Slab:
                     if is_csc
                     else ArrayPiece(name, self.options, array, first)
                 )
-        return (Chunk({self.role: chunk.matrices[FEATURES]}, chunk.done) for chunk in block.read())
+        return (Chunk({self.role: chunk.fields[FEATURES]}, chunk.done) for chunk in block.read())
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,9 +217,8 @@ class _Names:
     def read(self) -> Iterator[Chunk]:
         with _opened(self.file) as root:
             names = _strings(root[self.path], slice(self.span.start, self.span.stop))
-        yield Chunk(
-            {NAMES: pack_names(np.strings.encode(names, "utf-8").tolist(), self.span.start)}, 1
-        )
+        strings = large_strings(np.strings.encode(names, "utf-8").tolist())
+        yield Chunk({ROW_NAME: Values(np.arange(self.span.start, self.span.stop), strings)}, 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from typing import Any
 import zarr
 from zarr.abc.store import Store
 
-from daskload.support.threads import Threads
 from daskload.storage.failures import MissingFileError
 from daskload.storage.location import Location
+from daskload.support.threads import Threads
 
 _PARALLEL_REQUESTS = 8
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from daskload.support.errors import InputError
 from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile, quoted
 from daskload.sources.values import COMPLEX
+from daskload.support.errors import InputError
 
 _MAX_LINES = 10**6
 _EXAMPLE = "'%%MatrixMarket matrix coordinate real general'"

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from daskload.support.arrays import Array
 from daskload.kernels.intrinsics import bytes_outside, load_byte, rarely_called, trailing_zeros
 from daskload.kernels.jit import called, i64, inlined, kernel, u64
 from daskload.sources.formats.mtx.line_layouts import find_slot, learn_layout, read_by_layout
@@ -27,6 +26,7 @@ from daskload.sources.text.scanning import (
     skip_padding,
     window_at,
 )
+from daskload.support.arrays import Array
 
 BAD_INDEX, OUTSIDE, TOO_FEW_FIELDS, TOO_MANY_FIELDS = range(FIRST_FREE_FAULT, FIRST_FREE_FAULT + 4)
 _NO_ENTRY = -1

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from daskload.support.arrays import Array, pooled
 from daskload.kernels.intrinsics import (
     bytes_outside,
     digit_runs,
@@ -35,6 +34,7 @@ from daskload.sources.text.scanning import (
     skip_blanks,
     window_at,
 )
+from daskload.support.arrays import Array, pooled
 
 _LINE_BYTES, _RUN_DIGITS, _VALUE_DIGITS = 32, 8, 15  # the most that a layout holds
 _ROW, _COLUMN, _WHOLE, _FRACTION_HEAD, _FRACTION_TAIL, _EXPONENT, _N_RUNS = range(7)

@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from daskload.support.arrays import Array, offsets_of, pooled
-from daskload.support.errors import InputError
+from daskload.segments.builtin import FEATURES
 from daskload.sources.formats.mtx import kernels
+from daskload.sources.formats.mtx.header import Header, read_header
+from daskload.sources.formats.mtx.line_layouts import no_layouts
 from daskload.sources.interface import (
-    FEATURES,
     Chunk,
     Entries,
     Format,
@@ -23,8 +23,7 @@ from daskload.sources.interface import (
     Source,
     Tally,
 )
-from daskload.sources.formats.mtx.line_layouts import no_layouts
-from daskload.sources.formats.mtx.header import Header, read_header
+from daskload.sources.text.files import SourceFile, TextChunk, TextRange
 from daskload.sources.text.numbers import (
     DECIMAL_COMMA,
     NOT_A_NUMBER,
@@ -32,7 +31,8 @@ from daskload.sources.text.numbers import (
     explain_value_fault,
     value_rule,
 )
-from daskload.sources.text.files import SourceFile, TextChunk, TextRange
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.support.errors import InputError
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:

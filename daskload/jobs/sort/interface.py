@@ -1,0 +1,83 @@
+"""What a job tells the sort: what to read, what the fields are, and where the rows go."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from daskload.jobs.sort.plan import Grid, Sizes
+from daskload.jobs.sort.records import RecordType
+from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import Part
+from daskload.sources.interface import Shape, Source
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
+from daskload.table.rows import Rows
+from daskload.table.schema import FieldType
+
+
+class Placed(NamedTuple):
+    source: Source
+    first_row: int
+    names: Mapping[str, str]  # what each of its fields is called in the result
+
+
+class Target(Protocol):
+    """Gives each row a position, by which it is sorted, and writes the sorted rows."""
+
+    @property
+    def n_positions(self) -> int: ...
+
+    @property
+    def unit_bits(self) -> int:
+        """Each 2**unit_bits positions must reach one task."""
+
+    def positions(self, source_rows: Array) -> Array: ...
+
+    def rows_at(self, positions: range) -> tuple[Array, Array | None]:
+        """The source rows there; and their places among those positions, if some hold no row."""
+
+    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Sort:
+    """What every task of one sort must agree on."""
+
+    source_name: str
+    shapes: Mapping[str, Shape | FieldType]
+    target: Target
+    sizes: Sizes
+    categories: Mapping[str, pa.Array] = field(default_factory=dict)
+    fills: Mapping[str, float] = field(default_factory=dict)  # for rows that a dense field lacks
+
+    def __post_init__(self) -> None:
+        for name, shape in self.shapes.items():
+            if isinstance(shape, Shape):
+                require_width(self.source_name, name, shape.n_columns or 0, self.column_bits)
+
+    @property
+    def column_bits(self) -> int:
+        """A position and a column share one int64."""
+        return 63 - max(self.target.n_positions - 1, 1).bit_length()
+
+    def grid(self, positions: range | None = None) -> Grid:
+        positions = range(self.target.n_positions) if positions is None else positions
+        grid = Grid.over(positions, self.sizes.fan_out)
+        return grid._replace(shift=max(grid.shift, self.target.unit_bits))
+
+    @property
+    def record_types(self) -> dict[str, RecordType]:
+        bits = self.grid().shift, self.column_bits
+        return {name: RecordType.of(shape, *bits) for name, shape in self.shapes.items()}
+
+
+def require_width(source_name: str, field: str, n_columns: int, column_bits: int) -> None:
+    if n_columns > 2**column_bits:
+        raise InputError(
+            f"{source_name} needs {n_columns:,} columns of {field}, and a dataset with this many "
+            f"rows holds up to {2**column_bits:,}. Hash or renumber the columns."
+        )

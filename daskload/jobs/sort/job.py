@@ -1,0 +1,98 @@
+"""The sort's stages: parse, split any bucket that is too large, assemble."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import count, islice
+
+from daskload.jobs.sort.assemble import Assemble
+from daskload.jobs.sort.interface import Placed, Sort
+from daskload.jobs.sort.parse import Parse, Parsed, Partition
+from daskload.jobs.sort.plan import Buckets, Grid, SpillIndex
+from daskload.runtime.receipts import ResumableTask, surviving_part
+from daskload.runtime.runner import Runner, Task
+from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import Part
+from daskload.sources.interface import Awaiting, Piece, Shape
+from daskload.table.schema import FieldType, MatrixType, Schema
+
+
+def parse(sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner) -> list[Parsed]:
+    names = (f"parse-{number}" for number in count())
+    pieces = [(placed, piece) for placed in sources for piece in placed.source.pieces]
+    n_rows = max((placed.first_row + placed.source.n_rows for placed in sources), default=0)
+    rows_per_byte = n_rows / max(sum(piece.n_bytes for _, piece in pieces), 1)
+
+    def task(placed: Placed, piece: Piece | Awaiting) -> Task[Parsed]:
+        needs = piece.block if isinstance(piece, Awaiting) else None
+        piece = piece._replace(block=None) if isinstance(piece, Awaiting) else piece
+        work = Parse(
+            next(names), placed.source.name, piece, placed.first_row, placed.names, sort, run
+        )
+        resumable = ResumableTask(run, work.name, work, Parsed.from_json)
+        return Task(resumable, piece.n_bytes, piece.n_bytes * rows_per_byte, needs)
+
+    parsed = runner.run("parse", [task(placed, piece) for placed, piece in pieces])
+    results = iter(parsed)
+    for source in (placed.source for placed in sources):
+        tallies = (Counter(result.tally) for result in islice(results, len(source.pieces)))
+        tally = sum(tallies, Counter[str]())
+        if source.check:
+            source.check(tally)
+    return parsed
+
+
+def assemble(
+    sort: Sort, parsed: list[Parsed], run: Run, runner: Runner
+) -> tuple[Schema, list[Part]]:
+    spills = [spill for result in parsed for spill in result.spills]
+    schema = Schema.of(
+        (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
+    )
+    tasks = []
+    for number, buckets in enumerate(_split_to_fit(sort, spills, run, runner)):
+        work = Assemble(number, buckets, schema, sort, run)
+        resumable = ResumableTask(run, f"assemble-{number}", work, partial(surviving_part, run))
+        tasks.append(Task(resumable, buckets.n_bytes, len(buckets.positions)))
+    return schema, runner.run("assemble", tasks)
+
+
+def _type_found(name: str, shape: Shape | FieldType, parsed: list[Parsed]) -> FieldType:
+    if isinstance(shape, FieldType):
+        return shape
+    seen = max((result.n_columns.get(name, 0) for result in parsed), default=0)
+    is_weighted = any(name in result.weighted for result in parsed)
+    has_values = is_weighted if shape.is_indicator else shape.has_values
+    return MatrixType(max(shape.n_columns or 0, seen), shape.dtype, has_values)
+
+
+def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner) -> list[Buckets]:
+    """Cut into shares that each fit a task, with a further pass over any bucket that does not."""
+    sizes, types = sort.sizes, sort.record_types
+    names = (f"partition-{number}" for number in count())
+
+    def is_too_large(share: Buckets) -> bool:
+        return (
+            share.n_bytes > sizes.part_bytes and len(share.positions) > 1 << sort.target.unit_bits
+        )
+
+    shares = Buckets.of(sort.grid(), spills, types).cut(sizes.part_bytes)
+    while large := list(filter(is_too_large, shares)):
+        assert all(len(share.edges) == 2 for share in large)  # keys mean nothing outside a bucket
+        grids = [sort.grid(share.positions) for share in large]
+        works = [
+            Partition(next(names), field, some, grid, run)
+            for share, grid in zip(large, grids, strict=True)
+            for field, slices in share.slices.items()
+            for some in slices.split(sizes.spill_bytes)
+        ]
+        tasks = [
+            Task(ResumableTask(run, w.name, w, SpillIndex._make), w.slices.n_bytes) for w in works
+        ]
+        finer: dict[Grid, list[SpillIndex]] = {grid: [] for grid in grids}
+        for work, spill in zip(works, runner.run("partition", tasks), strict=True):
+            finer[work.grid].append(spill)
+        shares = [share for share in shares if not is_too_large(share)]
+        for grid in grids:
+            shares += Buckets.of(grid, finer[grid], types).cut(sizes.part_bytes)
+    return sorted(shares, key=lambda share: share.positions.start)

@@ -1,0 +1,34 @@
+"""The fields that mean something to daskload. The table, the stream and the sort know none."""
+
+from daskload.table.rows import Csr, Rows
+from daskload.table.schema import Field, MatrixType, Schema
+
+ROW_ID = "row_id"
+FEATURES, LABELS, ROW_NAME = "features", "labels", "row_name"
+
+_PREFIXES = {FEATURES: "feature", LABELS: "label"}
+
+
+def matrix_names(schema: Schema) -> list[str]:
+    """The features, and the labels if there are any."""
+    return [name for name in (FEATURES, LABELS) if name in schema]
+
+
+def features_of(rows: Rows) -> Csr:
+    return rows.matrix(FEATURES)
+
+
+def labels_of(rows: Rows) -> Csr | None:
+    return rows.matrix(LABELS) if LABELS in rows.columns else None
+
+
+def label_type(schema: Schema) -> MatrixType | None:
+    return schema.matrix(LABELS) if LABELS in schema else None
+
+
+def column_names(field: Field) -> list[str]:
+    """What a field is called in Parquet, where a matrix is a list of indices and one of values."""
+    if not isinstance(field.type, MatrixType):
+        return [field.name]
+    prefix = _PREFIXES.get(field.name, field.name)
+    return [f"{prefix}_indices", f"{prefix}_values"]

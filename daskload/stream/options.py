@@ -1,0 +1,26 @@
+"""The keywords that all loaders have. `Loader`'s docstring explains them."""
+
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from daskload.storage.location import Url
+from daskload.support.arrays import MIB
+
+BUFFER_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamOptions:
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    buffer_bytes: int
+    bucket_by_length: bool
+    weights: ArrayLike | None
+    epoch_rows: int | None
+    cache: Url | None
+    cache_bytes: int | None
+    rank: int | None
+    world_size: int | None
