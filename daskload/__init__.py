@@ -4,7 +4,7 @@
 """
 
 from daskload import steps
-from daskload.api import convert, export, stats, to_dask, transform
+from daskload.api import add_fields, convert, export, stats, to_dask, transform
 from daskload.dataset.dataset import Dataset, open_dataset
 from daskload.dataset.mixture import mix
 from daskload.dataset.weights import balanced_weights
@@ -20,6 +20,7 @@ __all__ = [
     "DatasetError",
     "InputError",
     "Stats",
+    "add_fields",
     "balanced_weights",
     "batches",
     "convert",

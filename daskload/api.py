@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from daskload.dataset.dataset import Dataset, view_of
+from daskload.dataset.dataset import Dataset, open_dataset, view_of
 from daskload.dataset.view import View
+from daskload.sources.fields.spec import Fields
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.statistics import Stats
 from daskload.step_kinds.storing import as_steps
@@ -35,6 +37,8 @@ def convert(
     label_base: int | None = None,
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     label_columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    fields: Fields | None = None,
+    file_field: str | None = None,
     header: bool | None = None,
     compression: str | None = "infer",
     check_counts: bool = True,
@@ -71,6 +75,9 @@ def convert(
         label_base: The same for the labels.
         columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
         label_columns: Which are the labels.
+        fields: What else to keep for each row: a list of the source's columns, or a dict from
+            names to specifications, which docs/fields.md lists.
+        file_field: The name of a category field that tells each row's file or folder.
         header: Whether a CSV file's first line holds names; by default, if it is not numbers.
         compression: An fsspec codec, or None; by default, the file's suffix decides.
         check_counts: Refuse a file with more or fewer entries than its header declares.
@@ -110,6 +117,8 @@ def convert(
         label_base=label_base,
         columns=columns,
         label_columns=label_columns,
+        fields=fields,
+        file_field=file_field,
         header=header,
         compression=compression,
         check_counts=check_counts,
@@ -127,6 +136,53 @@ def convert(
         request, overwrite=flag("overwrite", overwrite), scheduler=scheduler, progress=progress
     )
     return Dataset(View(segment))
+
+
+def add_fields(
+    dataset: Dataset | Url,
+    table: Any,
+    *,
+    fields: Fields | None = None,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    scratch: Url | None = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Give a stored dataset more fields, in bounded memory. Returns the dataset with them.
+
+    No part is rewritten, and checkpoints and open readers stay valid. If the same fields were
+    already added from the same table, nothing is done. `scheduler`, `scratch` and `progress` are
+    as in `convert`.
+
+    Args:
+        dataset: A `Dataset` or a dataset's URL. Given a view, this returns the same view, and the
+            dataset's other rows get nulls.
+        table: A pandas or Arrow table, a dict of arrays, or the address of Parquet files. Rows
+            match by a `row_id` column if there is one, and else by position in source order.
+        fields: Which columns to add, and as what, as in `convert`. By default, all.
+        overwrite: Replace fields of the same names.
+        storage_options: Passed to fsspec for a dataset's URL, and for `scratch`.
+        source_options: Passed to fsspec for `table`.
+
+    Raises:
+        InputError: The table cannot be read, or does not match the rows.
+        DatasetError: A field of that name, or another writer, is in the way.
+    """
+    from daskload.jobs.add_fields import job
+
+    if isinstance(dataset, str | os.PathLike):
+        dataset = open_dataset(dataset, storage_options=storage_options)
+    view = view_of(dataset)
+    segment = job.add_fields(
+        job.Request.of(view, table, fields, source_options),
+        None if scratch is None else Location.parse(scratch, storage_options),
+        overwrite=flag("overwrite", overwrite),
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return Dataset(View(segment, None if view.is_whole else view.row_set), dataset._steps)
 
 
 def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | None = None) -> Stats:
@@ -155,7 +211,7 @@ def transform(
 ) -> Dataset:
     """Fit steps on a dataset and write the result as a new one, in bounded memory.
 
-    Rows keep their ids, names and stored order. The keywords, reruns and safety are as in
+    Rows keep their ids, names, fields and stored order. The keywords, reruns and safety are as in
     `convert`.
 
     Args:
@@ -189,6 +245,8 @@ def export(
 ) -> list[str]:
     """Write a dataset or view for other tools, in bounded memory. Returns the files' addresses.
 
+    A warning names any fields that the format cannot hold.
+
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.
         dest: A folder; for Zarr, the store. Nothing there is touched until all is written.
@@ -205,7 +263,7 @@ def export(
 
 
 def to_dask(dataset: Dataset | Url) -> DaskArrays:
-    """Lazy `features`, `labels` and `row_ids`, as Dask arrays; it unpacks as `X, Y`.
+    """Lazy `features`, `labels`, `row_ids` and `fields`, as Dask arrays; it unpacks as `X, Y`.
 
     The matrices have `sparse.COO` chunks. Rows come in stored order, which is shuffled unless the
     dataset was converted with `shuffle=False`: match them to the source by `row_ids`.

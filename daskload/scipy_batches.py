@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,15 @@ from numpy.typing import ArrayLike
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
-from daskload.segments.builtin import features_of, labels_of
+from daskload.segments.builtin import FEATURES, LABELS
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.row_source import Trace
 from daskload.stream.stream import Collate, Stream
 from daskload.support.arrays import Array, offsets_of
+from daskload.table.arrow import column_data
+from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class ScipyBatch:
     row_ids: Array
     dataset_ids: Array
     weights: Array
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))
@@ -51,11 +54,10 @@ def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch
         row_ids, dataset_ids, weights = trace(block.ids)
         dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
         weights = np.ones(len(block), np.float32) if weights is None else weights
-        features, labels = features_of(block).to_scipy(), labels_of(block)
+        arrays = {name: column_data(column) for name, column in block.columns.items()}
+        features, labels = arrays.pop(FEATURES), arrays.pop(LABELS, None)
         batches.append(
-            ScipyBatch(
-                features, labels.to_scipy() if labels else None, row_ids, dataset_ids, weights
-            )
+            ScipyBatch(features, labels, row_ids, dataset_ids, weights, batch_fields(arrays))
         )
     return batches
 
@@ -64,6 +66,7 @@ def batches(
     dataset: Dataset | Mixture | Url,
     batch_size: int,
     *,
+    fields: str | Sequence[str] | None = None,
     shuffle: bool = True,
     seed: int = 0,
     drop_last: bool = False,
@@ -81,10 +84,12 @@ def batches(
 
     The keywords mean what they do there. So do `len()`, `set_epoch`, `state_dict`,
     `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
-    A batch has `features`, `labels`, `row_ids`, `dataset_ids` and `weights`, and unpacks as `X, Y`.
+    A batch has `features`, `labels`, `fields`, `row_ids`, `dataset_ids` and `weights`, and unpacks
+    as `X, Y`.
     """
     options = StreamOptions(
         batch_size=batch_size,
+        fields=fields,
         shuffle=shuffle,
         seed=seed,
         drop_last=drop_last,

@@ -40,6 +40,8 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.option(
     "--label-columns", type=column_names, metavar="NAMES", help="The same for the labels."
 )
+@options.fields
+@click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
 @click.option("--compression", default="infer", help="A codec, or None.  [default: by suffix]")
 @click.option(
@@ -58,9 +60,7 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
     "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."
 )
 @options.storage_options
-@click.option(
-    "--source-options", type=options.json_object, metavar="JSON", help="The same for the sources."
-)
+@options.source_options
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @options.as_json
 def convert(dry_run: bool, as_json: bool, **given: Any) -> None:

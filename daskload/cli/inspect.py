@@ -9,7 +9,6 @@ import daskload
 from daskload.cli import options
 from daskload.cli.report import warnings_of
 from daskload.segments.builtin import FEATURES, LABELS
-from daskload.segments.stored.manifest import FORMAT_VERSION
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
     return {
         "url": dataset.url,
         "id": manifest.id,
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.version,
         "n_rows": len(dataset),
         "n_features": dataset.n_features,
         "n_labels": dataset.n_labels,
@@ -27,9 +26,18 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_label_entries": int(segment.n_items(LABELS).sum()) if LABELS in segment.schema else 0,
         "shuffle_seed": manifest.order.seed,
         "n_parts": len(manifest.parts),
-        "n_row_groups": len(segment.groups),
+        "n_row_groups": len(segment.group_rows),
         "stored_bytes": segment.n_file_bytes,
-        "decoded_bytes": int(segment.group_bytes.sum()),
+        "decoded_bytes": int((segment.group_bytes + segment.added_bytes).sum()),
+        "fields": {
+            name: {
+                "kind": field.kind,
+                "dtype": field.dtype.name,
+                "width": field.width,
+                "n_categories": None if field.categories is None else len(field.categories),
+            }
+            for name, field in dataset.fields.items()
+        },
         "steps": [type(step).__name__ for step in dataset.steps],
         "sources": [source["name"] for source in manifest.origin["sources"]],
     }
@@ -87,6 +95,7 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
             + ("in source order" if seed is None else f"shuffled with seed {seed}"),
             "features": f"{features}, {facts['dtype']}",
             "labels": matrix(facts["n_labels"], facts["n_label_entries"]),
+            **{f"field {name!r}": str(field) for name, field in opened.fields.items()},
             "size": f"{stored} stored, {decoded} decoded",
             "layout": f"{facts['n_parts']:,} part(s), {facts['n_row_groups']:,} row group(s)",
             "sources": ", ".join(sources[:4])

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import daskload
+from daskload.cli.add_fields import add_fields
 from daskload.cli.bench import bench
 from daskload.cli.convert import convert
 from daskload.cli.export import export
@@ -41,7 +42,9 @@ def _as_flags(message: str, command: click.Command) -> str:
     return f"\nOn the command line: {', '.join(dict.fromkeys(flags))}" if flags else ""
 
 
-@click.group(cls=_Commands, commands=[convert, info, verify, report, transform, export, bench])
+@click.group(
+    cls=_Commands, commands=[convert, add_fields, info, verify, report, transform, export, bench]
+)
 @click.version_option(daskload.__version__, prog_name="daskload")
 @click.option("--traceback", is_flag=True, help="Show an error with its Python traceback.")
 def main(traceback: bool) -> None:

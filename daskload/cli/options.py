@@ -26,15 +26,33 @@ def byte_size(text: str) -> int:
     return parse_bytes(text)
 
 
-def column_names(text: str) -> list[str] | dict[str, str]:
+def column_names(text: str, *more_keys: str) -> list[str] | dict[str, str]:
     """
     >>> column_names("a,b"), column_names("indices=a,values=b")
     (['a', 'b'], {'indices': 'a', 'values': 'b'})
     """
     pairs = [item.partition("=") for item in text.split(",")]
-    if all(kind in ("indices", "values", "dense") and name for kind, _, name in pairs):
+    if all(kind in ("indices", "values", "dense", *more_keys) and name for kind, _, name in pairs):
         return {kind: name for kind, _, name in pairs}
     return text.split(",")
+
+
+def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any] | None:
+    """
+    >>> field_specs(None, None, ("a", "b=obsm/b", "c=x,y", "d=text=x", 'e={"number": "x"}'))
+    {'a': 'a', 'b': 'obsm/b', 'c': ['x', 'y'], 'd': {'text': 'x'}, 'e': {'number': 'x'}}
+    """
+    specs: dict[str, Any] = {}
+    for name, has_spec, text in (text.partition("=") for text in texts):
+        if name in specs:
+            raise click.BadParameter(f"{name!r} is named twice.")
+        if text.startswith("{"):
+            specs[name] = json_object(text)
+        elif "," in text or "=" in text:
+            specs[name] = column_names(text, "number", "category", "text", "file")
+        else:
+            specs[name] = text if has_spec else name
+    return specs or None
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -48,6 +66,18 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 storage_options = click.option(
     "--storage-options", type=json_object, metavar="JSON", help="fsspec options for the dataset."
+)
+source_options = click.option(
+    "--source-options", type=json_object, metavar="JSON", help="The same for the sources."
+)
+fields = click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    callback=field_specs,
+    metavar="NAME[=SPEC]",
+    help="A column to keep as a field; or NAME=COLUMN, NAME=A,B, NAME=text=COLUMN or NAME=JSON. "
+    "Repeat for several.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 progress = click.option(

@@ -73,6 +73,9 @@ def render(dataset: daskload.Dataset, stats: daskload.Stats) -> str:
         warnings="".join(f"<li>{text}</li>" for text in warnings_of(stats))
         or '<li class="fine">No warnings</li>',
         figures="".join(figures),
+        fields="".join(
+            f"<dt>{escape(n)}</dt><dd>{escape(str(f))}</dd>" for n, f in dataset.fields.items()
+        ),
     )
 
 

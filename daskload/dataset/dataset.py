@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from daskload.dataset.fields import FieldInfo, as_table, chosen, described
 from daskload.dataset.stratify import stratified
 from daskload.dataset.view import View
 from daskload.segments.builtin import (
     FEATURES,
     LABELS,
+    ROW_ID,
     ROW_NAME,
+    extra_names,
     features_of,
     label_type,
     labels_of,
@@ -29,11 +34,10 @@ from daskload.step_kinds.storing import from_json
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
 from daskload.support.arguments import whole_number
-from daskload.support.arrays import Array
+from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.progress_bar import progress_bar
 from daskload.support.threads import in_parallel
-from daskload.table.arrow import strings_of
 from daskload.table.gather import Selection
 from daskload.table.row_set import RowSet, split_sizes
 from daskload.table.rows import Rows
@@ -60,9 +64,10 @@ class Dataset:
     def __repr__(self) -> str:
         of = "" if self._view.is_whole else f" of {self._segment.n_rows:,}"
         labels = "no" if self.n_labels is None else f"{self.n_labels:,}"
+        fields = f", fields {names}" if (names := extra_names(self._schema)) else ""
         return (
             f"<Dataset {self.url}: {len(self):,}{of} rows, {self.n_features:,} features, "
-            f"{labels} labels>"
+            f"{labels} labels{fields}>"
         )
 
     @property
@@ -122,11 +127,34 @@ class Dataset:
 
     @property
     def row_names(self) -> list[str] | None:
-        """The rows' names in source order, or None. Each use reads the whole dataset."""
+        """The rows' names in source order, or None. Each use reads them anew."""
         if ROW_NAME not in self._schema:
             return None
-        names = self._gather(self.row_ids, [ROW_NAME]).columns[ROW_NAME]
-        return list(strings_of(names).to_pylist())
+        return list(self.table([ROW_NAME])[ROW_NAME].to_pylist())
+
+    @cached_property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """What each row has besides features and labels: by name, with `kind`, `dtype`, `width`
+        and `categories`."""
+        return described(self._schema, self._segment.categories)
+
+    def table(self, names: str | Iterable[str] | None = None) -> pa.Table:
+        """`row_id` and some fields, in memory and in source order. No other field is read.
+
+        Args:
+            names: Fields, and perhaps "row_name". By default, all fields but matrices. A matrix
+                gives two list columns, `<name>_indices` and `<name>_values`.
+        """
+        if names is not None:
+            names = [n for n in ([names] if isinstance(names, str) else names) if n != ROW_ID]
+        fields, view = chosen(self._schema, names, but="matrix", owner=self.url), self._view
+        read = partial(view.read, fields=fields)
+        blocks = list(in_parallel(read, view.groups, self._segment.default_threads))
+        places = np.empty(len(self), np.int64)
+        for block, first in zip(blocks, offsets_of(list(map(len, blocks)))[:-1], strict=True):
+            places[view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
+        rows = Selection.none_of(blocks or [Rows.empty(self._schema.only(fields))]).numbered(places)
+        return as_table(rows.take(), self._segment.categories)
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
         """Features and labels in memory, in source row order. Labels are None if there are none."""
@@ -145,16 +173,16 @@ class Dataset:
             rows: Source rows, or a boolean mask over this dataset's rows in source order. On a
                 view, a mask over all the source's rows will also do.
         """
-        chosen = np.asarray(rows)
-        if chosen.dtype == bool and chosen.shape == (len(self),):
-            chosen = self.row_ids[chosen]
-        elif chosen.dtype == bool and chosen.shape == (self._n_source_rows,):
-            chosen = np.flatnonzero(chosen & self._view.row_set.mask())
-        elif chosen.dtype == bool:
-            raise ValueError(f"The mask has shape {chosen.shape}, for {len(self):,} rows.")
-        elif chosen.shape == (len(self),) and len(self) > 2 and np.isin(chosen, (0, 1)).all():
+        asked = np.asarray(rows)
+        if asked.dtype == bool and asked.shape == (len(self),):
+            asked = self.row_ids[asked]
+        elif asked.dtype == bool and asked.shape == (self._n_source_rows,):
+            asked = np.flatnonzero(asked & self._view.row_set.mask())
+        elif asked.dtype == bool:
+            raise ValueError(f"The mask has shape {asked.shape}, for {len(self):,} rows.")
+        elif asked.shape == (len(self),) and len(self) > 2 and np.isin(asked, (0, 1)).all():
             raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
-        return self._of(RowSet.of_rows(self._checked(chosen), self._n_source_rows))
+        return self._of(RowSet.of_rows(self._checked(asked), self._n_source_rows))
 
     def split(
         self, shares: Sequence[float], *, seed: int = 0, stratify: bool | str = False
@@ -184,7 +212,8 @@ class Dataset:
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
-        with progress_bar("verify", self._segment.n_rows, "row", progress=progress) as bar:
+        n_rows = self._segment.n_rows * len(self._segment.layers)
+        with progress_bar("verify", n_rows, "row", progress=progress) as bar:
             verify(self._segment, on_progress=bar.update)
 
     def _of(self, row_set: RowSet) -> Dataset:
@@ -213,12 +242,12 @@ class Dataset:
         return np.arange(lineage.n_columns) if lineage.numbers is None else lineage.numbers
 
     def _checked(self, row_ids: ArrayLike) -> Array:
-        chosen = np.asarray(row_ids)
-        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+        asked = np.asarray(row_ids)
+        if asked.ndim != 1 or (asked.size and asked.dtype.kind not in "iu"):
             raise TypeError(
-                f"Rows are a list of integers, not {chosen.dtype} of shape {chosen.shape}."
+                f"Rows are a list of integers, not {asked.dtype} of shape {asked.shape}."
             )
-        rows = chosen.astype(np.int64)
+        rows = asked.astype(np.int64)
         is_held = self._view.contains(rows)
         if not is_held.all():
             holds = (
@@ -227,7 +256,7 @@ class Dataset:
                 else "listed by its row_ids"
             )
             raise IndexError(
-                f"Row {chosen[is_held.argmin()]} is not in {self}, whose rows are {holds}."
+                f"Row {asked[is_held.argmin()]} is not in {self}, whose rows are {holds}."
             )
         return rows
 

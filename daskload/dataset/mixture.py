@@ -1,19 +1,22 @@
 """Several datasets of one shape, to be loaded as one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from daskload.dataset.dataset import Dataset, view_of
+from daskload.dataset.fields import FieldInfo, chosen, described
 from daskload.dataset.view import View
 from daskload.segments.builtin import FEATURES, label_type, matrix_names
 from daskload.storage.location import Url
 from daskload.support.arrays import Array
-from daskload.table.schema import Schema
+from daskload.table.categories import codes_of
+from daskload.table.schema import FieldType, MatrixType, Schema
 
 
 class Mixture:
@@ -34,10 +37,8 @@ class Mixture:
         names = matrix_names(schemas[0])
         for name in names if len(views) > 1 else ():
             _require_same_columns(views, name)
-        self._schema = Schema.of(
-            (name, replace(alike[0], has_values=any(type.has_values for type in alike)))
-            for name, alike in zip(names, zip(*matrices, strict=True), strict=True)
-        )
+        shared = [name for name in schemas[0].names if all(name in schema for schema in schemas)]
+        self._schema = Schema.of((name, _common_type(views, name)) for name in shared)
 
     def __len__(self) -> int:
         return sum(view.n_rows for view in self._views)
@@ -49,6 +50,25 @@ class Mixture:
     @property
     def n_labels(self) -> int | None:
         return labels.n_columns if (labels := label_type(self._schema)) else None
+
+    @property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """Those that every dataset has. Categories are the first one's, and then each new one."""
+        return described(self._schema, self._categories)
+
+    def _delivered(self, fields: str | Iterable[str] | None) -> Schema:
+        """What a loader with this `fields=` reads."""
+        owner = self._views[0].segment.folder if len(self._views) == 1 else "The mixture"
+        extra = chosen(self._schema, fields, but="text", owner=owner)
+        return self._schema.only(matrix_names(self._schema) + extra)
+
+    def _categories(self, field: str) -> pa.Array:
+        return pa.concat_arrays([view.segment.categories(field) for view in self._views]).unique()
+
+    def _recodings(self, field: str) -> list[Array]:
+        """For each dataset, the mixture's code for each of its codes, and last for -1."""
+        united = self._categories(field)
+        return [np.append(codes_of(v.segment.categories(field), united), -1) for v in self._views]
 
 
 def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> Mixture:
@@ -83,6 +103,20 @@ def checked_weights(numbers: ArrayLike, length: int, of_each: str) -> Array:
 def near_one(weights: Array, greatest: float) -> Array:
     """As float64 whose sums cannot overflow. Scaling by a power of two changes no ratio's bits."""
     return np.asarray(np.ldexp(weights.astype(np.float64), -math.frexp(greatest)[1]))
+
+
+def _common_type(views: list[View], field: str) -> FieldType:
+    types = [view.segment.schema[field] for view in views]
+    if any(isinstance(type, MatrixType) and type.has_values for type in types):
+        types = [replace(t, has_values=True) if isinstance(t, MatrixType) else t for t in types]
+    for view, type in zip(views, types, strict=True):
+        if type != types[0]:
+            raise ValueError(
+                f"The field {field!r} is a {types[0]} in {views[0].segment.folder} but a {type} in "
+                f"{view.segment.folder}. Convert both alike, or replace it in one "
+                "with daskload.add_fields."
+            )
+    return types[0]
 
 
 def _require_same_columns(views: list[View], field: str) -> None:

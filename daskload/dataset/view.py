@@ -10,9 +10,13 @@ import numpy as np
 
 from daskload.segments.interface import Segment
 from daskload.support.arrays import Array, cut_by_size, offsets_of
+from daskload.support.threads import in_parallel
 from daskload.table.gather import take_rows
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
+
+# How far the rows in use may exceed their share of a row group before their sizes are read.
+_LEEWAY = 1.5
 
 
 class View:
@@ -53,9 +57,39 @@ class View:
 
     @cached_property
     def group_bytes(self) -> Array:
-        """Their decoded size, if they are as long as the group's other rows."""
-        share = self.group_rows / self.segment.group_rows
-        return np.ceil(self.segment.group_bytes * share).astype(np.int64)
+        """Their decoded size."""
+        segment = self.segment
+        sizes = np.ceil(segment.group_bytes * (self.group_rows / segment.group_rows)).astype(
+            np.int64
+        )
+        if segment.longest_rows is None:
+            return sizes
+        most = np.minimum(segment.group_bytes, self.group_rows * segment.longest_rows)
+        return self._measured(sizes, most, np.ones_like)
+
+    def drawn_bytes(self, weights_of: Callable[[Array], Array]) -> Array:
+        """The size to expect of as many rows again, drawn by weight."""
+        if self.segment.longest_rows is None:
+            return self.group_bytes
+        return self._measured(
+            self.group_bytes, self.group_rows * self.segment.longest_rows, weights_of
+        )
+
+    def _measured(self, guesses: Array, most: Array, weights_of: Callable[[Array], Array]) -> Array:
+        def measure(group: int) -> int:
+            ids, sizes = self.segment.row_bytes(group)
+            is_held = self.row_set.contains(ids)
+            weights = weights_of(ids[is_held]).astype(np.float64)
+            # In integers, since an epoch's order must not depend on how floats are summed.
+            shares = np.ceil(weights * (2**16 / (weights.max() or 1))).astype(np.int64)
+            n_bytes = int(shares @ sizes[is_held]) * len(shares)
+            return -(-n_bytes // int(shares.sum())) if shares.any() else int(guesses[group])
+
+        doubtful, found = np.flatnonzero(most > _LEEWAY * guesses), guesses.copy()
+        found[doubtful] = list(
+            in_parallel(measure, doubtful.tolist(), self.segment.default_threads)
+        )
+        return found
 
     def contains(self, source_rows: Array) -> Array:
         is_inside = (source_rows >= 0) & (source_rows < self.segment.n_source_rows)
@@ -74,10 +108,11 @@ class View:
             cuts = offsets_of(segment.group_rows)[1:-1]
             is_kept = np.split(self._chosen.mapped(segment.positions).mask()[stored], cuts)
         used, portions = self.groups, []
-        for span in cut_by_size((self.group_bytes + row_bytes * self.group_rows)[used], n_bytes):
+        group_bytes = self.group_bytes + segment.added_bytes * self.group_rows // segment.group_rows
+        for span in cut_by_size((group_bytes + row_bytes * self.group_rows)[used], n_bytes):
             groups = used[span.start : span.stop]
             keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
-            sizes = (int(each[groups].sum()) for each in (self.group_rows, self.group_bytes))
+            sizes = (int(each[groups].sum()) for each in (self.group_rows, group_bytes))
             portions.append(Portion(segment.narrowed(groups), keep, *sizes))
         return portions
 

@@ -4,12 +4,16 @@ A format turns each block of rows into bytes for one or more named streams. Then
 task's part of its one stream is a shard, or its files are cut from the whole streams.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from daskload.table.rows import Rows
 from daskload.table.schema import Schema
+
+# A name that means nothing but itself in a path or an archive.
+PLAIN_NAME = re.compile(r"[^\W_][\w .+-]*")
 
 
 class Totals(NamedTuple):
@@ -29,6 +33,7 @@ class Block(NamedTuple):
     rows: Rows
     before: Totals
     whole: Totals
+    categories: Mapping[str, Any]  # as Arrow's large strings
 
 
 class Description(NamedTuple):
@@ -36,6 +41,7 @@ class Description(NamedTuple):
     n_source_rows: int
     totals: Totals
     feature_names: list[str] | None
+    categories: Mapping[str, Any]
 
 
 class Output(NamedTuple):

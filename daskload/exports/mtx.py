@@ -1,12 +1,14 @@
-"""MatrixMarket: a file for the features and one for the labels, under their source rows."""
+"""MatrixMarket: a file for each matrix, under their source rows."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from daskload.exports.interface import Block, Description, Export, Output
+from daskload.exports.interface import PLAIN_NAME, Block, Description, Export, Output
 from daskload.exports.ragged import join, payload, text
+from daskload.segments.builtin import extra_names
+from daskload.table.schema import Schema
 
 
 def encode(block: Block) -> dict[str, Any]:
@@ -33,4 +35,10 @@ def outputs(data: Description) -> Iterator[Output]:
         )
 
 
-EXPORTS = [Export("mtx", encode, outputs)]
+def holds(schema: Schema) -> list[str]:
+    return [
+        n for n in extra_names(schema) if schema[n].kind == "matrix" and PLAIN_NAME.fullmatch(n)
+    ]
+
+
+EXPORTS = [Export("mtx", encode, outputs, holds)]

@@ -7,24 +7,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from daskload.exports.interface import Block
 from daskload.kernels.jit import kernel, u32
 from daskload.segments.builtin import ROW_ID, column_names
 from daskload.support.arrays import Array, offsets_of
-from daskload.table.arrow import flat_array
-from daskload.table.rows import Csr, Rows
+from daskload.table.arrow import flat_array, text_of
+from daskload.table.rows import Csr
 from daskload.table.schema import Field
 
 Strings = Any  # an Arrow array of large_binary
 
 
-def named_lists(rows: Rows) -> dict[str, tuple[Array, Array]]:
-    """Offsets and items under each Parquet column's name. Even a pattern has its values."""
+def named_lists(block: Block) -> dict[str, tuple[Array, Array]]:
+    """Offsets and items under each Parquet column's name.
+
+    Even a pattern has its values. Text and categories are bytes of UTF-8, as NumPy's "S1".
+    """
+    rows = block.rows
     named = {ROW_ID: (np.arange(len(rows) + 1), rows.ids)}
     for name, column in rows.columns.items():
         if isinstance(column, Csr):
-            indices, values = column_names(Field(name, column.type))
-            named[indices] = column.offsets, column.indices
-            named[values] = column.offsets, np.asarray(column.with_values().values)
+            indices_name, values_name = column_names(Field(name, column.type))
+            named[indices_name] = column.offsets, column.indices
+            named[values_name] = column.offsets, np.asarray(column.with_values().values)
+            continue
+        values = np.asarray(column.values)
+        if name in block.categories:
+            column = text_of(
+                block.categories[name].take(pa.array(values, mask=values < 0)).fill_null("")
+            )
+        if column.offsets is None:
+            named[name] = np.arange(len(rows) + 1) * values[:1].size, values.ravel()
+        else:
+            named[name] = column.offsets, np.asarray(column.values).view("S1")
     return named
 
 

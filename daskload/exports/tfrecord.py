@@ -16,6 +16,8 @@ from daskload.exports.ragged import (
     payload,
 )
 from daskload.kernels.jit import kernel
+from daskload.segments.builtin import extra_names
+from daskload.segments.stored.parquet.thrift import varint
 from daskload.segments.stored.parquet.varints import write_varint
 from daskload.support.arrays import Array
 
@@ -25,22 +27,23 @@ _CASTAGNOLI = 0x82F63B78
 
 def encode(block: Block) -> dict[str, Any]:
     entries = []
-    for name, (offsets, items) in named_lists(block.rows).items():
-        if items.dtype.kind == "i":
+    for name, (offsets, items) in named_lists(block).items():
+        if items.dtype.kind in "biu":
             kind, content = _INT64_LIST, _varints(offsets, items)
-        else:  # there is no list of float64, so those go as their bytes
+        else:  # there is no list of float64, so those go as their bytes, as text does
+            items = items.astype(np.float32) if items.dtype == np.float16 else items
             kind, content = (
                 _FLOAT_LIST if items.itemsize == 4 else _BYTES_LIST,
                 lists(offsets, items),
             )
-        key = bytes([1 << 3 | 2, len(name)]) + name.encode()
+        key = bytes([1 << 3 | 2]) + varint(len(name.encode())) + name.encode()
         entries.append(_field(1, join(key, _field(2, _field(kind, _field(1, content))))))
     examples = _field(1, join(*entries))
     sizes = fixed(lengths(examples), "<u8")
     return {"tfrecord": payload(join(sizes, _masked_crc(sizes), examples, _masked_crc(examples)))}
 
 
-EXPORTS = [Export("tfrecord", encode, row_bytes=160)]
+EXPORTS = [Export("tfrecord", encode, holds=extra_names, row_bytes=160)]
 
 
 def _field(number: int, content: Strings) -> Strings:

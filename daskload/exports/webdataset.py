@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from daskload.exports.interface import Block, Export
+from daskload.exports.interface import PLAIN_NAME, Block, Export
 from daskload.exports.ragged import (
     Strings,
     checksums,
@@ -18,16 +18,18 @@ from daskload.exports.ragged import (
     payload,
     zeros,
 )
+from daskload.segments.builtin import extra_names
 from daskload.support.arrays import Array
+from daskload.table.schema import Schema
 
 _ZIP_POLYNOMIAL = 0xEDB88320
-_STORED = struct.pack("<5H", 20, 0, 0, 0, 33)  # version, flags, no compression, 1 January 1980
+_STORED = struct.pack("<5H", 20, 2**11, 0, 0, 33)  # version, UTF-8, no compression, 1 January 1980
 _KEY_DIGITS = 11
 _TAR_BLOCK, _TAR_SIZE, _TAR_CHECKSUM = 512, slice(124, 135), slice(148, 154)
 
 
 def encode(block: Block) -> dict[str, Any]:
-    arrays = named_lists(block.rows)
+    arrays = named_lists(block)
     files = _zip(
         {f"{name}.npy".encode(): _npy(*items) for name, items in arrays.items()}, len(block.rows)
     )
@@ -37,7 +39,13 @@ def encode(block: Block) -> dict[str, Any]:
     }
 
 
-EXPORTS = [Export("webdataset", encode, shard_trailer=bytes(2 * _TAR_BLOCK), row_bytes=2048)]
+def holds(schema: Schema) -> list[str]:
+    return [n for n in extra_names(schema) if all(map(PLAIN_NAME.fullmatch, n.split("/")))]
+
+
+EXPORTS = [
+    Export("webdataset", encode, holds=holds, shard_trailer=bytes(2 * _TAR_BLOCK), row_bytes=2048)
+]
 
 
 def _digits(numbers: Array, n_digits: int, base: int) -> Array:

@@ -1,6 +1,7 @@
-"""Zarr 3 in AnnData's layout: CSR `X` and `obsm/labels`, in stored order, with `obs/row_id`."""
+"""Zarr 3 in AnnData's layout, in stored order, with `obs/row_id`."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.exports.interface import Block, Description, Export, Output, Totals
+from daskload.exports.interface import PLAIN_NAME, Block, Description, Export, Output, Totals
 from daskload.exports.ragged import text
-from daskload.segments.builtin import FEATURES, LABELS, ROW_ID, ROW_NAME
+from daskload.segments.builtin import FEATURES, LABELS, ROW_ID, ROW_NAME, extra_names
 from daskload.segments.stored.parquet.strings import plain_strings
 from daskload.table.arrow import large_strings, text_of
 from daskload.table.rows import Column, Csr
-from daskload.table.schema import MatrixType, Schema
+from daskload.table.schema import CategoryType, MatrixType, Schema
 
 _INDEX = "obs/_index"
 _CHUNK_ITEMS = 2**19
@@ -25,6 +26,19 @@ _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 def paths_of(schema: Schema) -> dict[str, str]:
     """Where each field goes."""
     paths = {FEATURES: "X", LABELS: "obsm/labels", ROW_NAME: _INDEX}
+    for name in extra_names(schema):
+        type, key = schema[name], re.sub("^(obs|obsm|layers)/", "", name)
+        is_layer = (
+            isinstance(type, MatrixType) and type.n_columns == schema.matrix(FEATURES).n_columns
+        )
+        group = "obsm" if type.kind in ("vector", "matrix") else "obs"
+        path = f"{'layers' if is_layer else group}/{key}"
+        if (
+            PLAIN_NAME.fullmatch(key)
+            and key not in (ROW_ID, "zarr.json")
+            and path not in paths.values()
+        ):
+            paths[name] = path
     return {name: paths[name] for name in schema.names if name in paths}
 
 
@@ -40,6 +54,8 @@ def encode(block: Block) -> dict[str, Any]:
             streams[f"{number}-indptr"] = column.offsets[bool(first_row) :] + n_before
             streams[f"{number}-indices"] = column.indices
             streams[f"{number}-data"] = column.with_values().values
+        elif column.offsets is None:
+            streams[str(number)] = np.asarray(column.values).ravel()
         else:
             streams |= _text_streams(str(number), column, first_row, _text_rows(block.whole, name))
     return streams
@@ -49,7 +65,12 @@ def outputs(data: Description) -> Iterator[Output]:
     n_rows, paths = data.totals.n_rows, paths_of(data.schema)
     yield _node("", "anndata", "0.1.0")
     yield _node("obsm", "dict", "0.1.0")
-    yield _table("obs", [ROW_ID])
+    if any(path.startswith("layers/") for path in paths.values()):
+        yield _node("layers", "dict", "0.1.0")
+    columns = [
+        p.removeprefix("obs/") for p in paths.values() if p.startswith("obs/") and p != _INDEX
+    ]
+    yield _table("obs", [ROW_ID, *columns])
     yield from _numbers(f"obs/{ROW_ID}", ROW_ID, "int64", n_rows)
     if ROW_NAME not in data.schema:
         yield from _texts(_INDEX, "index", n_rows, _CHUNK_ITEMS)
@@ -61,6 +82,12 @@ def outputs(data: Description) -> Iterator[Output]:
             yield from _numbers(f"{path}/indptr", f"{number}-indptr", "int64", n_rows + 1)
             yield from _numbers(f"{path}/indices", f"{number}-indices", type.index_dtype, n_entries)
             yield from _numbers(f"{path}/data", f"{number}-data", type.dtype, n_entries)
+        elif isinstance(type, CategoryType):
+            yield _node(path, "categorical", "0.2.0", ordered=False)
+            yield from _numbers(f"{path}/codes", str(number), type.value_dtype, n_rows)
+            yield from _known_texts(f"{path}/categories", data.categories[name].to_pylist())
+        elif not type.is_ragged:
+            yield from _numbers(path, str(number), type.value_dtype, n_rows, *type.value_shape)
         else:
             yield from _texts(path, str(number), n_rows, _text_rows(data.totals, name))
     yield _table("var", [])

@@ -1,20 +1,22 @@
-"""A view as Dask arrays of `sparse` chunks."""
+"""A view as Dask arrays. Matrices have `sparse` chunks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import dask.array as da
-import numpy as np
 import sparse
+from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from daskload.dataset.view import Portion, View
-from daskload.segments.builtin import matrix_names
+from daskload.segments.builtin import FEATURES, LABELS, extra_names, matrix_names
 from daskload.support.arrays import MIB
+from daskload.table.arrow import column_data
+from daskload.table.field_map import FieldMap
 from daskload.table.gather import Selection
-from daskload.table.rows import Rows
+from daskload.table.rows import Csr, Rows
 
 _CHUNK_BYTES = 32 * MIB
 
@@ -26,32 +28,36 @@ class DaskArrays:
     features: da.Array
     labels: da.Array | None
     row_ids: da.Array
+    fields: Mapping[str, da.Array] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))
 
 
 def to_dask(view: View) -> DaskArrays:
-    schema, token = view.segment.schema, f"{view.segment.id}{view.id}"
-    names, portions = matrix_names(schema), view.portions(_CHUNK_BYTES)
-    readers: list[Any] = [_Read(portion, names) for portion in portions]
-    readers = readers or [partial(Rows.empty, schema)]
+    segment, portions = view.segment, view.portions(_CHUNK_BYTES)
     heights = tuple(portion.n_rows for portion in portions) or (0,)
-    reads = {(key := (f"read-{token}", i)): Task(key, reader) for i, reader in enumerate(readers)}
 
-    def array(kind: str, take: Any, widths: tuple[int, ...], meta: Any) -> da.Array:
-        name, graph = f"{kind}-{token}", dict[Any, Any](reads)
-        for i, read in enumerate(reads):
-            place = (name, i, *(0 for _ in widths))
-            graph[place] = Task(place, take, TaskRef(read))
-        return da.Array(graph, name, (heights, *((width,) for width in widths)), meta=meta)
+    def array(name: str | None, read_with: list[str]) -> da.Array:
+        """A field, or with None the row ids. Those that are read together share their reads."""
+        token = tokenize(segment.id, view.id, heights, read_with, segment.version_of(read_with))
+        no_rows = partial(Rows.empty, segment.schema.only(read_with))
+        readers: list[Any] = [_Read(portion, read_with) for portion in portions] or [no_rows]
+        meta, key = _chunk(name, no_rows()), f"field-{tokenize(token, name)}"
+        graph: dict[Any, Any] = {}
+        for i, reader in enumerate(readers):
+            read, place = (f"read-{token}", i), (key, i, *(0 for _ in meta.shape[1:]))
+            graph[read] = Task(read, reader)
+            graph[place] = Task(place, partial(_chunk, name), TaskRef(read))
+        return da.Array(graph, key, (heights, *((width,) for width in meta.shape[1:])), meta=meta)
 
-    matrices = [
-        array(name, partial(_matrix, name), (type.n_columns,), sparse.zeros((0, 0), type.dtype))
-        for name, type in zip(names, map(schema.matrix, names), strict=True)
-    ]
-    row_ids = array("rows", _ids, (), np.empty(0, np.int64))
-    return DaskArrays(matrices[0], matrices[1] if len(matrices) > 1 else None, row_ids)
+    matrices = matrix_names(segment.schema)
+    return DaskArrays(
+        array(FEATURES, matrices),
+        array(LABELS, matrices) if LABELS in matrices else None,
+        array(None, matrices),
+        FieldMap({name: array(name, [name]) for name in extra_names(segment.schema)}),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +69,8 @@ class _Read:
         return Selection.of(list(self.portion.blocks(self.fields))).take()
 
 
-def _matrix(name: str, rows: Rows) -> Any:
-    return sparse.COO.from_scipy_sparse(rows.matrix(name).to_scipy())
-
-
-def _ids(rows: Rows) -> Any:
-    return rows.ids
+def _chunk(name: str | None, rows: Rows) -> Any:
+    if name is None:
+        return rows.ids
+    data = column_data(column := rows.columns[name])
+    return sparse.COO.from_scipy_sparse(data) if isinstance(column, Csr) else data

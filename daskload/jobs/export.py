@@ -3,6 +3,7 @@
 import importlib
 import logging
 import pkgutil
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from daskload.exports.interface import Block, Description, Export, Output, Total
 from daskload.exports.staging import make_folders, staging
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.builtin import FEATURES, matrix_names
+from daskload.segments.builtin import FEATURES, extra_names, matrix_names
 from daskload.segments.lineage import for_every_column
 from daskload.segments.stored.destination import Run
 from daskload.storage.failures import BrokenStreamError
@@ -52,6 +53,13 @@ def export(
             "parts. Export elsewhere, or start the name with an underscore.",
             folder,
         )
+    fields = matrix_names(segment.schema) + writer.holds(segment.schema)
+    if left_out := [name for name in extra_names(segment.schema) if name not in fields]:
+        warnings.warn(
+            f"The fields {left_out} are left out: {format} has no place for their kind, or for "
+            "their name. dataset.table() gives them, with the row ids.",
+            stacklevel=3,
+        )
     with (
         running(scheduler, f"export {segment.folder} to {folder}", progress=progress) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
@@ -64,7 +72,6 @@ def export(
             [("the dataset", segment.landmark), ("the destination", run.claim.file)]
         )
         portions = view.portions(_PORTION_BYTES, writer.row_bytes)
-        fields = matrix_names(segment.schema) + writer.holds(segment.schema)
         counts = runner.run(
             "count", [Task(partial(_count, p, fields), p.n_bytes, p.n_rows) for p in portions]
         )
@@ -72,7 +79,11 @@ def export(
         lineage = segment.lineage(FEATURES)
         feature_names = for_every_column(lineage.names, lineage.n_columns)
         description = Description(
-            segment.schema.only(fields), segment.n_source_rows, whole, feature_names
+            segment.schema.only(fields),
+            segment.n_source_rows,
+            whole,
+            feature_names,
+            segment.all_categories(),
         )
         outputs = list(writer.outputs(description)) if writer.outputs else []
         names = [output.name for output in outputs]
@@ -124,12 +135,12 @@ def _encode(
 ) -> dict[str, int]:
     """Returns the bytes written to each stream."""
     folder, first_row = run.scratch if writer.outputs else run.folder, before.n_rows
-    sizes, files = Counter[str](), {}
+    sizes, files, categories = Counter[str](), {}, portion.segment.all_categories()
     with ExitStack() as stack:
         for rows in portion.blocks(list(whole.n_items)):
             run.claim.check()
             for span in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
-                block = Block(rows.slice(span), before, whole)
+                block = Block(rows.slice(span), before, whole, categories)
                 for stream, data in writer.encode(block).items():
                     if stream not in files:
                         files[stream] = stack.enter_context(

@@ -21,7 +21,12 @@ from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Manifest, Part, checksum, is_dataset
 from daskload.segments.stored.origin import unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import ROW_GROUP_BYTES, write_part, write_side_file
+from daskload.segments.stored.writer import (
+    ROW_GROUP_BYTES,
+    write_categories,
+    write_part,
+    write_side_file,
+)
 from daskload.step_kinds.base import Function, Step
 from daskload.step_kinds.fitting import apply, fit
 from daskload.step_kinds.storing import to_json
@@ -70,14 +75,14 @@ def transform(
             fitted = fit(
                 steps, features, labels, lambda before: measure(view, runner, before, "fit")
             )
-            manifest = _rewrite(view, fitted, origin, part_bytes, run, runner)
-            destination.commit(manifest)
+            manifest = destination.commit(_rewrite(view, fitted, origin, part_bytes, run, runner))
     return StoredSegment(folder, manifest), fitted
 
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:
     has_code = any(isinstance(step, Function) for step in steps)
-    version = unknown_version() if has_code else f"{view.segment.id}-{view.id}"
+    added = view.segment.version_of(view.segment.schema.names)
+    version = unknown_version() if has_code else f"{view.segment.id}-{view.id}{added}"
     n_bytes = view.segment.n_file_bytes
     described = f"{', '.join(map(repr, steps)):.300} ({checksum(list(map(to_json, steps))):08x})"
     source = {
@@ -124,7 +129,8 @@ def _rewrite(
         parts=[result.part for result in written],
         side_files={
             subject: write_side_file(run, subject, content) for subject, content in contents.items()
-        },
+        }
+        | write_categories(run, source.all_categories()),
     )
 
 
@@ -183,7 +189,9 @@ class _Rewrite:
             raise InputError(UNEVEN_BLOCKS)
         rows = Selection.of(blocks).take()
         blocks.clear()
-        part = write_part(self.run, self.number, rows, ROW_GROUP_BYTES)
+        part = write_part(
+            self.run, self.number, rows, self.portion.segment.all_categories(), ROW_GROUP_BYTES
+        )
         positions = self.portion.segment.positions(rows.ids)
         first, stop = int(positions[0]), int(positions[-1]) + 1
         kept = RowSet.of_rows(positions - first, stop - first).to_text()

@@ -58,22 +58,28 @@ class Runner:
 
     def run(self, name: str, tasks: Sequence[Task[Result]]) -> list[Result]:
         """The tasks' results, in order. The first failure is raised at once."""
+        results: dict[int, Result] = {}
+        self.each(name, tasks, results.__setitem__)
+        return [results[index] for index in range(len(tasks))]
+
+    def each(
+        self, name: str, tasks: Sequence[Task[Result]], use: Callable[[int, Result], None]
+    ) -> None:
+        """Call `use` with each task's number and result as it ends, and keep none."""
         if not tasks:
-            return []
+            return
         # The dashboard groups keys by what precedes the token, which also sets this run apart.
         layer = f"{name}-{secrets.token_hex(16)}"
-        results: dict[int, Result] = {}
         with self._job.stage(name, [(task.n_bytes, task.n_rows) for task in tasks]) as stage:
 
             def on_result(index: int, partition: list[Any]) -> None:
                 if isinstance(partition[0], _Failure):
                     raise partition[0].error
-                results[index] = partition[0]
+                use(index, partition[0])
                 stage.advance(index, 1, is_done=True)
 
             reporter = self.backend.reporter(layer, stage)
             self.backend.compute(_bag(layer, tasks, reporter), on_result)
-        return [results[index] for index in range(len(tasks))]
 
     @contextmanager
     def stopping(self, stop: Callable[[], None]) -> Iterator[None]:

@@ -7,6 +7,14 @@ ROW_ID = "row_id"
 FEATURES, LABELS, ROW_NAME = "features", "labels", "row_name"
 
 _PREFIXES = {FEATURES: "feature", LABELS: "label"}
+RESERVED_NAMES = {ROW_ID, FEATURES, LABELS, ROW_NAME} | {
+    f"{prefix}_{array}" for prefix in _PREFIXES.values() for array in ("indices", "values")
+}
+
+
+def extra_names(schema: Schema) -> list[str]:
+    """The fields that the user has named."""
+    return [name for name in schema.names if name not in RESERVED_NAMES]
 
 
 def matrix_names(schema: Schema) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.segments.lineage import Lineage
 from daskload.segments.order import RowOrder
@@ -18,7 +19,7 @@ from daskload.support.arrays import Array, offsets_of
 from daskload.support.system import available_cores
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
-from daskload.table.schema import Schema
+from daskload.table.schema import CategoryType, Schema
 
 
 class Segment(ABC):
@@ -29,6 +30,7 @@ class Segment(ABC):
     n_source_rows: int  # its rows' ids lie below this
     group_rows: Array
     group_bytes: Array  # decoded. An epoch's order rests on these, so they never change.
+    longest_rows: Array | None = None  # of each group, in decoded bytes, if `row_bytes` works
 
     @abstractmethod
     def read(self, group: int, fields: Sequence[str]) -> Rows:
@@ -41,6 +43,23 @@ class Segment(ABC):
     @abstractmethod
     def n_items(self, field: str) -> Array:
         """For each row group, the most items that the field has in it."""
+
+    @abstractmethod
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        """Its rows' ids, and what each adds to `group_bytes`, without reading any field."""
+
+    @property
+    @abstractmethod
+    def added_bytes(self) -> Array:
+        """What fields that came later take in each group, beyond `group_bytes`."""
+
+    @abstractmethod
+    def version_of(self, fields: Sequence[str]) -> str:
+        """It changes when one of them is replaced. Empty for fields as old as the rows."""
+
+    @abstractmethod
+    def categories(self, field: str) -> pa.Array:
+        """As large strings, in the order of their codes."""
 
     @abstractmethod
     def narrowed(self, groups: Iterable[int]) -> Segment:
@@ -77,6 +96,10 @@ class Segment(ABC):
     def default_threads(self) -> int:
         """Local reads are bound by decoding, and remote ones by the requests in flight."""
         return min(available_cores(), 8) if self.folder.is_local else 16
+
+    def all_categories(self) -> dict[str, pa.Array]:
+        names = (name for name, type in self.schema if isinstance(type, CategoryType))
+        return {name: self.categories(name) for name in names}
 
     def positions(self, source_rows: Array) -> Array:
         return self.order.positions(source_rows, self.n_source_rows)

@@ -18,6 +18,7 @@ from daskload.support.arrays import Array
 from daskload.table.schema import FieldType
 
 if TYPE_CHECKING:
+    from daskload.sources.fields.spec import FieldSpec
     from daskload.sources.text.files import SourceFile, TextRange
 
 Tally = Counter[str]
@@ -43,6 +44,7 @@ class ReadOptions:
     skips_labels: bool = False  # because they are given apart
     # Set when the source is the `labels` argument. Its one matrix is still called FEATURES.
     is_labels: bool = False
+    field: str | None = None  # likewise, when the matrix is this extra field
     expected_rows: tuple[int, ...] | None = None  # of each labels file, where that is known
 
     def for_labels(self) -> ReadOptions:
@@ -58,6 +60,8 @@ class ReadOptions:
 
     def keyword(self, name: str) -> str:
         """What the user calls an option, for messages."""
+        if self.field is not None:
+            return f"fields[{self.field!r}][{'n_columns' if name == 'n_features' else name!r}]"
         return _LABEL_KEYWORDS.get(name, name) if self.is_labels else name
 
 
@@ -88,6 +92,8 @@ class Values(NamedTuple):
 
     rows: Array  # int64, from 0 within the source
     data: Any  # NumPy, of the field's type; or for text and categories, Arrow's large strings
+    declared: Any = None  # the categories in the source's own order, if it has one
+    is_numeric: bool = False  # whether categories were numbers, and so sort as numbers
 
 
 class Chunk(NamedTuple):
@@ -133,6 +139,8 @@ class Source:
     check: Callable[[Tally], None] | None = None  # raises if the totals show a fault
     side_files: Mapping[str, list[str]] = field(default_factory=dict)  # such as feature_names
     n_entries: int | None = None  # as a header claims: for estimates, and nothing else
+    category_pieces: Sequence[Piece] = ()  # which read the category fields, and no others
+    folder: str | None = None  # if the source is a folder, of which `name` is one file
 
     def shape(self, matrix: str) -> Shape:
         shape = self.fields[matrix]
@@ -147,6 +155,7 @@ class Reading:
     options: ReadOptions
     range_bytes: int
     count: CountingPass
+    fields: Sequence[FieldSpec] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +163,7 @@ class Format:
     name: str
     suffixes: tuple[str, ...]
     open: Callable[[Sequence[SourceFile], Reading], list[Source]]
-    keywords: frozenset[str] = frozenset()  # the optional ReadOptions that it honours
+    keywords: frozenset[str] = frozenset()  # the optional ReadOptions that it honours, and "fields"
     # For formats kept as folders: the files that one holds, or none if it is another kind.
     files_in: Callable[[Location], list[Location]] | None = None
     stamp: Callable[[Location], Stamp] = Location.stamp  # for a file that stands for others too

@@ -28,13 +28,15 @@ class TableMatrix:
     dense: tuple[tuple[str, int], ...]  # names and widths
 
     @classmethod
-    def find(cls, file_name: str, first_row: pa.RecordBatch, options: ReadOptions) -> TableMatrix:
-        """`first_row` has the columns that the options name; it shows how wide lists are."""
+    def find(
+        cls, file_name: str, samples: Mapping[str, pa.Array], options: ReadOptions
+    ) -> TableMatrix:
+        """`samples` has a row of each column that the options name, to show how wide lists are."""
         columns = options.columns
         assert columns is not None
-        types = {name: first_row.schema.field(name).type for name in names_in(columns)}
+        types = {name: samples[name].type for name in names_in(columns)}
         for name, type in types.items():
-            if not (_is_number(type) or _is_vector(type) or _is_list_of(type, _is_number)):
+            if not (_is_number(type) or is_spark_vector(type) or _is_list_of(type, _is_number)):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
                     "Spark ML vectors. Encode it as numbers, or leave it out."
@@ -51,16 +53,20 @@ class TableMatrix:
                     )
                 if len(types) == 1 and _is_number(type) and not pa.types.is_boolean(type):
                     return cls(file_name, options, name, None, ())
-        widths = tuple((name, _width(first_row[name])) for name in names_in(columns))
+        widths = tuple((name, _width(samples[name])) for name in names_in(columns))
         return cls(file_name, options, None, None, widths)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(names_in(self.options.columns or ()))
 
     @property
     def shape(self) -> Shape:
         if self.indices is None:
-            return Shape(sum(width for _, width in self.dense))
-        return Shape(None, has_values=self.values is not None)
+            return Shape(sum(width for _, width in self.dense), dtype=self.options.dtype)
+        return Shape(None, has_values=self.values is not None, dtype=self.options.dtype)
 
-    def entries(self, batch: pa.RecordBatch, first_row: int) -> Entries:
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
         if self.indices is not None:
             return self._indexed(batch, self.indices, first_row)
         parts, first_column = [], 0
@@ -103,7 +109,8 @@ class _Column:
 
     def place(self, row: int, _column: int | None = None) -> str:
         row += self.first_row
-        return f"{self.matrix.file_name}, row {row} (counting from 0), column {self.name!r}"
+        place = f"{self.matrix.file_name}, row {row} (counting from 0), column {self.name!r}"
+        return place + (f" of the field {field!r}" if (field := self.matrix.options.field) else "")
 
     def refuse(self, is_faulty: Array, problem: str, rows: Array | None = None) -> None:
         if is_faulty.any():
@@ -123,14 +130,14 @@ class _Column:
         """Each number's row, and the numbers. A null list is an empty one."""
         rows = np.arange(len(array))
         if not _is_number(array.type):
-            rows, array = np.repeat(rows, _lengths(array)), array.flatten()
+            rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
         self.require_values(array, rows)
         numbers = array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
         return rows, numbers.to_numpy(zero_copy_only=False)
 
     def dense(self, array: pa.Array, width: int) -> Entries:
         self.require_values(array)
-        if _is_vector(array.type):
+        if is_spark_vector(array.type):
             rows, columns, values = self._vectors(array, width)
         else:
             rows, values = self.flattened(array)
@@ -167,17 +174,21 @@ def _is_number(type: pa.DataType) -> bool:
     return any(is_kind(type) for is_kind in kinds)
 
 
-def _is_list_of(type: pa.DataType, is_item: Any) -> bool:
+def is_list(type: pa.DataType) -> bool:
     kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return any(is_kind(type) for is_kind in kinds) and bool(is_item(type.value_type))
+    return any(is_kind(type) for is_kind in kinds)
 
 
-def _is_vector(type: pa.DataType) -> bool:
+def _is_list_of(type: pa.DataType, is_item: Any) -> bool:
+    return is_list(type) and bool(is_item(type.value_type))
+
+
+def is_spark_vector(type: pa.DataType) -> bool:
     fields = {"type", "size", "indices", "values"}
     return pa.types.is_struct(type) and {field.name for field in type} == fields
 
 
-def _lengths(lists: pa.Array) -> Array:
+def list_lengths(lists: pa.Array) -> Array:
     import pyarrow.compute as pc  # slow to import
 
     return np.asarray(pc.list_value_length(lists).fill_null(0))
@@ -186,11 +197,13 @@ def _lengths(lists: pa.Array) -> Array:
 def _vector_widths(vectors: pa.Array) -> Array:
     is_sparse = vectors.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
     return np.where(
-        is_sparse, vectors.field("size").fill_null(0), _lengths(vectors.field("values"))
+        is_sparse, vectors.field("size").fill_null(0), list_lengths(vectors.field("values"))
     )
 
 
 def _width(first_row: pa.Array) -> int:
     if _is_number(first_row.type):
         return 1
-    return int((_vector_widths if _is_vector(first_row.type) else _lengths)(first_row).sum())
+    return int(
+        (_vector_widths if is_spark_vector(first_row.type) else list_lengths)(first_row).sum()
+    )

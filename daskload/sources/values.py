@@ -40,10 +40,11 @@ def checked_indices(rows: Array, indices: Array, options: ReadOptions, place: Pl
     if is_faulty.any():
         first = is_faulty.argmax()
         upto = "" if width is None else f" to {width + base - 1}"
+        keywords = ["n_features"] if options.field else ["feature_base", "n_features"]
         raise InputError(
             f"{place(rows[first], None)}: found {indices[first]}. Ids are whole numbers from {base}"
-            f"{upto}. Renumber them, or change {options.keyword('feature_base')} or "
-            f"{options.keyword('n_features')}. Values to keep go in a matrix of one column."
+            f"{upto}. Renumber them, or change {' or '.join(map(options.keyword, keywords))}. "
+            "Values to keep go in a matrix of one column."
         )
     return indices.astype(np.int64) - base
 

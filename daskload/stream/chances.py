@@ -27,6 +27,7 @@ Weights = Callable[[slice], Array]  # of some rows, by their ranks in source ord
 class Chances:
     by_dataset: list[_RowChances]
     by_group: Array
+    drawn_bytes: Array  # in each group, by as many draws as it has rows
     digest: str
 
     @classmethod
@@ -43,7 +44,9 @@ class Chances:
             for spread in view.row_set.spread(by_dataset[-1].of_rows, np.float32):
                 digest.update(spread.data)
         sums = [view.group_sums(each.of_rows) for view, each in zip(views, by_dataset, strict=True)]
-        return cls(by_dataset, np.concatenate(sums), digest.hexdigest()[:16])
+        pairs = zip(views, by_dataset, strict=True)
+        sizes = [v.group_bytes if weights is None else v.drawn_bytes(c.of_rows) for v, c in pairs]
+        return cls(by_dataset, np.concatenate(sums), np.concatenate(sizes), digest.hexdigest()[:16])
 
     def of_rows(self, ids: Array) -> Array:
         chances = np.empty(len(ids))

@@ -1,5 +1,6 @@
 """The keywords that all loaders have. `Loader`'s docstring explains them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ BUFFER_BYTES = 128 * MIB
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StreamOptions:
     batch_size: int
+    fields: str | Sequence[str] | None
     shuffle: bool
     seed: int
     drop_last: bool

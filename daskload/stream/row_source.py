@@ -8,6 +8,9 @@ sampling), so a row comes its expected number of times, give or take one or two.
 
 from __future__ import annotations
 
+import hashlib
+import logging
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,17 +18,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.dataset.mixture import Mixture
+from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
+from daskload.segments.interface import Segment
 from daskload.stream.caches import open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import StreamOptions
 from daskload.stream.plan import Order
 from daskload.support.arguments import optional_whole_number
-from daskload.support.arrays import Array, offsets_of
+from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import take_rows
-from daskload.table.rows import Csr, Rows
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import CategoryType
 
 _LEAST_SLOT_ROWS = 256
+_OVERRUN = 2  # how many times its plan a window or a slot may take
+
+logger = logging.getLogger("daskload")
 
 
 class Slots(NamedTuple):
@@ -47,7 +56,11 @@ Trace = Callable[[Array], Origins]  # from the ids within the stream
 
 class RowSource:
     def __init__(self, mixture: Mixture, options: StreamOptions, *, across_processes: bool) -> None:
-        self.views, self.schema = mixture._views, mixture._schema
+        self.views, self.schema = mixture._views, mixture._delivered(options.fields)
+        self._cache_keys = [_cache_key(view, self.schema.names) for view in self.views]
+        names = [name for name, type in self.schema if isinstance(type, CategoryType)]
+        self._recodings = {name: mixture._recodings(name) for name in names if len(self.views) > 1}
+        self._may_overrun = any(view.segment.longest_rows is None for view in self.views)
         self._groups = [(n, g) for n, v in enumerate(self.views) for g in range(len(v.group_rows))]
         self._group_rows = np.concatenate([view.group_rows for view in self.views])
         self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
@@ -58,6 +71,10 @@ class RowSource:
             options.weights is None and mixture._shares is None and self.n_rows == len(mixture)
         )
         self._chances = None if is_plain else Chances.of(mixture, options.weights)
+        if self._chances:  # the drawn rows may be longer or shorter than the rest
+            gaps = (self._chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
+            extra = math.fsum(gaps * self._chances.by_group) * self.n_rows / len(mixture)
+            self.n_bytes = max(self.n_bytes + int(extra), 0)
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
         self.bytes_read = self.cache_hits = self.cache_misses = 0
@@ -79,6 +96,9 @@ class RowSource:
         draws = _draws(chances.by_group, self.n_rows, order, "groups")
         # A group drawn many times over is cut up, so that its rows spread through the epoch.
         n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
+        n_bytes = -(-chances.drawn_bytes * draws // np.maximum(self._group_rows, 1))
+        most_bytes = np.concatenate([_most_slot_bytes(view.segment) for view in self.views])
+        n_slots = np.maximum(n_slots, -(-n_bytes // most_bytes))
         groups = np.repeat(np.arange(len(draws)), n_slots)
         turns = np.arange(len(groups)) - offsets_of(n_slots)[groups]
         rows = -((turns - draws[groups]) // n_slots[groups])
@@ -94,7 +114,25 @@ class RowSource:
             taken = np.arange(turns[slot], draws[group], n_slots[group])
             return take_rows(block, mixed[np.searchsorted(ends, taken, side="right")])
 
-        return Slots(rows, -(-self._group_bytes[groups] * rows // self._group_rows[groups]), read)
+        return Slots(rows, -(-chances.drawn_bytes[groups] * rows // self._group_rows[groups]), read)
+
+    def check_window(self, blocks: list[Rows], planned_bytes: int) -> None:
+        """Format 1 does not record its rows' sizes, so a window of it is planned by their mean."""
+        if not self._may_overrun:
+            return
+        planned = [
+            n for n in self.schema.names if not any(v.segment.version_of([n]) for v in self.views)
+        ]
+        if (
+            n_bytes := sum(block.only(planned).n_bytes for block in blocks)
+        ) > _OVERRUN * planned_bytes:
+            self._may_overrun = False
+            logger.warning(
+                "The shuffle buffer holds %s bytes where %s were planned: the chosen rows are "
+                "longer than the rest, and format 1 does not record their sizes. Lower "
+                "buffer_bytes, or write the dataset anew: daskload.transform(dataset, dest, []).",
+                *(f"{n_bytes:,}", f"{planned_bytes:,}"),
+            )
 
     def origins(self, ids: Array) -> Origins:
         weights = (1 / self._chances.of_rows(ids)).astype(np.float32) if self._chances else None
@@ -105,7 +143,7 @@ class RowSource:
     def _read(self, index: int, counting: threading.Lock) -> Rows:
         number, group = self._groups[index]
         view = self.views[number]
-        key, fields = f"{view.segment.id}-{view.id}-{group}", self.schema.names
+        key, fields = f"{self._cache_keys[number]}-{group}", self.schema.names
         cached = self._cache.get(key, view.segment.schema.only(fields)) if self._cache else None
         rows = view.read(group, fields) if cached is None else cached
         if self._cache and cached is None:
@@ -119,7 +157,22 @@ class RowSource:
         for name, column in rows.columns.items():
             if isinstance(column, Csr) and self.schema.matrix(name).has_values:
                 rows = rows.with_column(name, column.with_values())
+            elif name in self._recodings:
+                codes = self._recodings[name][number][column.values]
+                rows = rows.with_column(name, Column(column.type, None, None, codes))
         return Rows(rows.ids | number << DATASET_SHIFT, rows.columns)
+
+
+def _cache_key(view: View, fields: list[str]) -> str:
+    contents = repr([fields, view.segment.version_of(fields)]).encode()
+    return f"{view.segment.id}-{view.id}-{hashlib.sha256(contents).hexdigest()[:16]}"
+
+
+def _most_slot_bytes(segment: Segment) -> Array:
+    """There is no limit where sizes are unknown, which keeps the order of format 1."""
+    if segment.longest_rows is None:
+        return np.full(len(segment.group_rows), 2**62)
+    return np.asarray(np.maximum(_OVERRUN * segment.group_bytes, MIB))
 
 
 def _draws(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:

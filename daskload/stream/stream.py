@@ -16,7 +16,7 @@ from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
 from daskload.storage.location import Url
 from daskload.stream.options import StreamOptions
-from daskload.stream.plan import EpochPlan, Order
+from daskload.stream.plan import EpochPlan, Order, Window
 from daskload.stream.ranks import Ranks, find_ranks
 from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.schedule import RankSchedule
@@ -139,7 +139,12 @@ class Stream:
         owner = Threads()
         readers = owner.pool(threads, "read")
         planned = plan.visits(schedule.intervals(ranks.rank, steps))
-        visits = shuffled_visits(planned, position.order, slots.read, readers)
+
+        def check(window: Window, blocks: list[Rows]) -> None:
+            n_bytes = int(slots.n_bytes[[part.group for part in window.slices]].sum())
+            self.row_source.check_window(blocks, max(n_bytes, position.order.window_bytes))
+
+        visits = shuffled_visits(planned, position.order, slots.read, readers, check)
         batch_bytes = self.batch_size * self.n_bytes // max(self.n_rows, 1)
         stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         bundles, again = tee(

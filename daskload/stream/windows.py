@@ -44,6 +44,7 @@ def shuffled_visits(
     order: Order,
     read: Callable[[int], Rows],
     pool: Executor,
+    check: Callable[[Window, list[Rows]], None],
 ) -> Iterator[Visit]:
     """Two windows are held: this one, and the next being read."""
     stops = ((w, [places for _, places in run]) for w, run in groupby(visits, lambda v: v[0]))
@@ -51,7 +52,8 @@ def shuffled_visits(
 
     def visits_of_oldest() -> Iterator[Visit]:
         window, runs, futures = loading.popleft()
-        shuffled = ShuffledWindow(window, [future.result() for future in futures], order)
+        check(window, blocks := [future.result() for future in futures])
+        shuffled = ShuffledWindow(window, blocks, order)
         return (Visit(shuffled, run) for run in runs)
 
     for window, runs in stops:

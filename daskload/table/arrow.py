@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.support.arrays import Array, offsets_of
-from daskload.table.rows import Column
+from daskload.table.rows import Column, Csr
 from daskload.table.schema import TextType
 
 
@@ -40,6 +40,18 @@ def strings_of(text: Column) -> pa.Array:
 def large_strings(texts: Sequence[bytes]) -> pa.Array:
     offsets = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
     return strings_of(Column(TextType(), offsets, None, np.frombuffer(b"".join(texts), np.uint8)))
+
+
+def as_objects(text: Column) -> Array:
+    """An array of `str`. NumPy's own strings would pad every row, and drop trailing NULs."""
+    return np.asarray(strings_of(text).to_numpy(zero_copy_only=False))
+
+
+def column_data(column: Column) -> Any:
+    """As a SciPy or NumPy array."""
+    if isinstance(column, Csr):
+        return column.to_scipy()
+    return as_objects(column) if column.type.is_ragged else column.values
 
 
 def text_of(strings: pa.Array) -> Column:

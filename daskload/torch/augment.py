@@ -31,8 +31,9 @@ class MixUp:
     """Blend each row with a random other of its batch, by a share drawn from Beta(alpha, alpha).
 
     A row keeps the larger share of itself, and its id. Labels are blended alike: train on
-    `batch.labels.to_dense()`, since `dense_labels()` marks both rows' labels with 1. On a GPU the
-    host waits here to learn how many entries the result has.
+    `batch.labels.to_dense()`, since `dense_labels()` marks both rows' labels with 1. Other fields
+    are not blended: each row keeps its own. On a GPU the host waits here to learn how many entries
+    the result has.
     """
 
     alpha: float = 0.2

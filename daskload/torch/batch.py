@@ -16,6 +16,8 @@ from torch import Tensor
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.stream.row_source import Origins, Trace
 from daskload.support.arrays import MIB
+from daskload.table.arrow import as_objects
+from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
 from daskload.table.packing import Layout, lay_out, pack, total_bytes
 from daskload.table.rows import Rows
@@ -43,6 +45,7 @@ class SparseBatch:
     __slots__ = (
         "_cast_to",
         "_dataset_ids",
+        "_fields",
         "_layout",
         "_memory",
         "_tensors",
@@ -67,6 +70,7 @@ class SparseBatch:
         self._memory, self._types, self._layout, self._cast_to = memory, types, layout, cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
         self._texts = texts
+        self._fields: Mapping[str, Any] | None = None
         # Made once, because autograd follows a tensor and not its memory.
         self._tensors: dict[int, Any] = {}
         for index in range(1 + self._has_labels):
@@ -104,7 +108,7 @@ class SparseBatch:
         """As `Tensor.to`: takes a device, a dtype or both, then `non_blocking` and `copy`.
 
         A move is one copy, which by default is asynchronous if the batch is pinned. A dtype is for
-        the floats: values, `weights` and `dense_labels()`. Indices and integer values keep theirs.
+        the floats: values, fields, `weights` and `dense_labels()`. Integers keep theirs.
         """
         arguments = [device, non_blocking, *more]
         while arguments and arguments[-1] is None:
@@ -132,12 +136,24 @@ class SparseBatch:
     def replace(
         self, *, features: Tensor | None = None, labels: Tensor | None = None
     ) -> SparseBatch:
-        """A new batch of the same rows with other matrices, dense or sparse: for transforms."""
+        """A new batch of the same rows with other matrices, dense or sparse: for transforms.
+
+        The other fields pass on untouched.
+        """
         pairs = (FEATURES, features), (LABELS, labels)
         matrices = {name: CsrTensors.of(matrix) for name, matrix in pairs if matrix is not None}
         if any(matrix.shape[0] != len(self) for matrix in matrices.values()):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
         return repacked(self, matrices)
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The other fields by name: tensors on the batch's device, and NumPy arrays for text."""
+        if self._fields is None:
+            indices = range(1 + self._has_labels, len(self._types))
+            with torch.inference_mode(False):  # they are kept, and may be trained on later
+                self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
+        return self._fields
 
     @property
     def dataset_ids(self) -> Tensor:
@@ -235,6 +251,13 @@ class SparseBatch:
         if index and not self._has_labels:
             raise ValueError("This dataset has no labels. Convert it with labels=.")
         return self._column(index)  # type: ignore[return-value]
+
+    def _field(self, index: int) -> Any:
+        name = self._types[index].name
+        if self._texts is not None and name in self._texts.columns:
+            return as_objects(self._texts.columns[name])
+        column = self._column(index)
+        return column.csr() if isinstance(column, CsrTensors) else column
 
     def _column(self, index: int) -> Tensors:
         if index not in self._tensors:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         dataset: Dataset | Mixture | Url,
         batch_size: int,
         *,
+        fields: str | Sequence[str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -60,6 +61,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
     ) -> None:
         options = StreamOptions(
             batch_size=batch_size,
+            fields=fields,
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,7 @@ class Loader(Epochs[SparseBatch]):
     Args:
         dataset: A `Dataset`, a view of one, a dataset's URL, or the result of `daskload.mix`.
         batch_size: Rows in a batch. The last two batches share the remainder evenly.
+        fields: The fields for `batch.fields`; by default all but text. Others are not fetched.
         shuffle: Give each epoch a new order. Otherwise rows come in stored order.
         seed: With the epoch, decides the order.
         drop_last: Give only full batches, and leave out the few rows that are over.
@@ -61,6 +62,7 @@ class Loader(Epochs[SparseBatch]):
         dataset: Dataset | Mixture | Url,
         batch_size: int,
         *,
+        fields: str | Sequence[str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -78,6 +80,7 @@ class Loader(Epochs[SparseBatch]):
     ) -> None:
         options = StreamOptions(
             batch_size=batch_size,
+            fields=fields,
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,

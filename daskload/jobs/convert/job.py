@@ -1,31 +1,27 @@
 """The conversion job: open the sources, sort their rows into parts, commit."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.request import Request
 from daskload.jobs.convert.stack import Stack, open_stack, require_room
+from daskload.jobs.inputs import counting_pass, unchanging, work_version
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import Sizes
 from daskload.runtime.probe import build
-from daskload.runtime.runner import Runner, Task, running
+from daskload.runtime.runner import Runner, running
 from daskload.segments.builtin import LABELS
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import write_part, write_side_file
-from daskload.sources.interface import Tally
-from daskload.sources.text.files import TextRange
+from daskload.segments.stored.writer import write_categories, write_part, write_side_file
 from daskload.support.arrays import Array
-from daskload.support.errors import InputError
 from daskload.table.rows import Rows
 
 
@@ -44,14 +40,13 @@ def convert(
         manifest = destination.finished(request.origin)
         if manifest is None:
             sizes = choose_sizes(request, runner)
-            version = request.work_version(overwrite=overwrite)
+            version = work_version(request.origin, request.inputs, overwrite=overwrite)
             run = destination.start([build(), version, asdict(sizes)])
             runner.backend.probe(
                 [("a source", file.location) for input in request.inputs for file in input.files]
                 + [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
             )
-            manifest = _sort_into_parts(request, sizes, run, runner)
-            destination.commit(manifest)
+            manifest = destination.commit(_sort_into_parts(request, sizes, run, runner))
     return StoredSegment(folder, manifest)
 
 
@@ -62,12 +57,7 @@ def choose_sizes(request: Request, runner: Runner) -> Sizes:
 
 
 def open_sources(request: Request, sizes: Sizes, runner: Runner) -> Stack:
-    def counting_pass(
-        work: Callable[[TextRange], Tally], ranges: Sequence[TextRange]
-    ) -> list[Tally]:
-        return runner.run("count", [Task(partial(work, text), text.n_bytes) for text in ranges])
-
-    return open_stack(request, sizes.range_bytes, counting_pass)
+    return open_stack(request, sizes.range_bytes, counting_pass(runner))
 
 
 def plan_sort(request: Request, stack: Stack, sizes: Sizes) -> Sort:
@@ -92,14 +82,16 @@ class _NewParts:
         return self.order.source_rows(everywhere, self.n_positions), None
 
     def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
-        return write_part(run, number, rows, self.row_group_bytes)
+        return write_part(run, number, rows, sort.categories, self.row_group_bytes)
 
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
-    with _unchanging(request):
+    with unchanging(request.inputs):
         stack = open_sources(request, sizes, runner)
         sort = plan_sort(request, stack, sizes)
         require_room(request, stack)
+        sources = [placed.source for placed in stack.sources]
+        sort = replace(sort, categories=find_categories(sources, stack.known_categories, runner))
         parsed = sorting.parse(sort, stack.sources, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
     if LABELS in schema and schema.matrix(LABELS).n_columns == 1:
@@ -113,7 +105,8 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         order=request.order,
         origin=request.origin,
         parts=parts,
-        side_files={s: write_side_file(run, s, content) for s, content in first.side_files.items()},
+        side_files={s: write_side_file(run, s, content) for s, content in first.side_files.items()}
+        | write_categories(run, sort.categories),
     )
 
 
@@ -124,23 +117,13 @@ def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
     ]
     shapes = [source.shape(matrix) for source, matrix in sources]
     are_ids = all(shape.n_columns is None and not shape.has_values for shape in shapes)
-    if are_ids and sum(g.n_items[1] for part in parts for g in part.row_groups) == stack.n_rows:
+    if (
+        are_ids
+        and sum(g.n_items[1] or 0 for part in parts for g in part.row_groups) == stack.n_rows
+    ):
         warnings.warn(
             f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
             "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=2 and "
             "train on label 1; or give the labels as a matrix of one column, as y[:, None] is.",
             stacklevel=5,
         )
-
-
-@contextmanager
-def _unchanging(request: Request) -> Iterator[None]:
-    """A source that changed explains any fault found in it, and spoils even a clean read."""
-    try:
-        yield
-    except InputError:
-        for input in request.inputs:
-            input.check_unchanged()
-        raise
-    for input in request.inputs:
-        input.check_unchanged()

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from daskload.sources.fields.spec import Fields
 from daskload.sources.interface import Columns
 from daskload.storage.location import Url
 
@@ -24,6 +25,8 @@ class ConvertOptions:
     label_base: int | None
     columns: Columns | None
     label_columns: Columns | None
+    fields: Fields | None
+    file_field: str | None
     header: bool | None
     compression: str | None
     check_counts: bool

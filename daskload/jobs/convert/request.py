@@ -2,111 +2,33 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskload.jobs.convert.options import ConvertOptions
+from daskload.jobs.inputs import Input
+from daskload.segments.builtin import LABELS
 from daskload.segments.order import RowOrder
-from daskload.segments.stored.origin import Origin, unknown_version, with_places
+from daskload.segments.stored.origin import Origin
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
-from daskload.sources.discovery.finding import find_files
-from daskload.sources.discovery.registry import format_named
-from daskload.sources.formats import arrays
-from daskload.sources.interface import Format, Reading, ReadOptions, Source
-from daskload.sources.text.files import SourceFile, reading_source
-from daskload.storage.failures import StorageError
-from daskload.storage.filesystems.base import Stamp
+from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
+from daskload.sources.interface import ReadOptions
 from daskload.storage.location import Location, Url
 from daskload.support.arguments import flag, optional_whole_number, whole_number
-from daskload.support.errors import InputError
 
 DTYPES = ("float32", "float64", "int64")
-_TYPICAL_INFLATION = 4
 _FORMAT_KEYWORDS = ("feature_base", "label_base", "transpose", "columns", "label_columns", "header")
-
-
-@dataclass(frozen=True)
-class Input:
-    """The `source` argument or the `labels` one: files in one format, or arrays in memory."""
-
-    options: ReadOptions
-    format: Format | None = None
-    files: Sequence[SourceFile] = ()
-    arrays: Sequence[Any] = ()
-
-    @classmethod
-    def find(
-        cls,
-        source: Any,
-        format: str | None,
-        options: ReadOptions,
-        asked: ConvertOptions,
-        dest: Location,
-    ) -> Input:
-        items = list(source) if isinstance(source, list | tuple) else [source]
-        if not items:
-            raise InputError("The list of sources is empty. Name at least one file.")
-        if not all(isinstance(item, str | os.PathLike) for item in items):
-            return cls(options, arrays=arrays.accept(source, options))
-        try:
-            addresses = [Location.parse(item, asked.source_options) for item in items]
-        except StorageError as error:
-            raise InputError(str(error)) from None
-        named = None if format is None else format_named(format, options.keyword("format"))
-        return cls(options, *find_files(addresses, named, asked.compression, options, dest))
-
-    @property
-    def keywords(self) -> frozenset[str]:
-        return self.format.keywords if self.format else arrays.KEYWORDS
-
-    @property
-    def n_bytes(self) -> int:
-        """About its size as text."""
-        sizes = [f.stamp.n_bytes * (_TYPICAL_INFLATION if f.compression else 1) for f in self.files]
-        return sum(sizes) + sum(map(arrays.size_of, self.arrays))
-
-    def open(self, reading: Reading) -> list[Source]:
-        if self.format:
-            return self.format.open(self.files, reading)
-        return [arrays.open_array(array, reading) for array in self.arrays]
-
-    def fingerprints(self) -> list[dict[str, Any]]:
-        role = "labels" if self.options.is_labels else "features"
-        stamps = [(str(file), file.stamp) for file in self.files]
-        stamps += [
-            (name, Stamp(n, version)) for name, n, version in map(arrays.stamp_of, self.arrays)
-        ]
-        return [
-            {
-                "role": role,
-                "name": name,
-                "n_bytes": stamp.n_bytes,
-                "version": stamp.version or unknown_version(),
-                **({"fine_version": stamp.fine_version} if stamp.fine_version else {}),
-            }
-            for name, stamp in stamps
-        ]
-
-    def check_unchanged(self) -> None:
-        for file in self.files:
-            assert self.format is not None
-            with reading_source():
-                now = self.format.stamp(file.location)
-            # Some mounts number their inodes anew as they go.
-            if now._replace(inode=file.stamp.inode) != file.stamp:
-                raise InputError(
-                    f"{file} changed while it was being read. Convert it again once it is complete."
-                )
 
 
 @dataclass(frozen=True)
 class Request:
     features: Input
-    labels: Input | None
+    companions: dict[str, Input]  # matrices from other files: the labels, and fields
+    fields: list[FieldSpec]
+    file_field: str | None
     order: RowOrder
     folder: Location
     scratch: Location | None
@@ -125,19 +47,27 @@ class Request:
         )
         storage, scratch = asked.storage_options, asked.scratch
         folder = Location.parse(dest, storage)
-        features, labels = _find_inputs(source, asked, options, folder)
-        inputs = [features, labels] if labels else [features]
+        fields = parse_fields(asked.fields)
+        file_field = None if asked.file_field is None else checked_name(asked.file_field)
+        if file_field in [spec.name for spec in fields]:
+            raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
+        features, companions = _find_inputs(source, asked, options, fields, folder)
+        inputs = [features, *companions.values()]
         # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
         defaults = asdict(ReadOptions())
         chosen = {name: value for name, value in asdict(options).items() if value != defaults[name]}
         chosen |= {"dtype": options.dtype, "shuffle": flag("shuffle", asked.shuffle)}
         chosen |= {"seed": seed} if asked.shuffle else {}
         chosen |= {i.options.keyword("format"): i.format.name for i in inputs if i.format}
+        chosen |= {"fields": {spec.name: spec.described() for spec in fields}} if fields else {}
+        chosen |= {"file_field": file_field} if file_field else {}
         chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
         return cls(
             features=features,
-            labels=labels,
+            companions=companions,
+            fields=fields,
+            file_field=file_field,
             order=RowOrder("feistel", seed) if asked.shuffle else RowOrder("identity"),
             folder=folder,
             scratch=None if scratch is None else Location.parse(scratch, storage),
@@ -149,17 +79,7 @@ class Request:
 
     @property
     def inputs(self) -> list[Input]:
-        return [self.features, self.labels] if self.labels else [self.features]
-
-    def work_version(self, *, overwrite: bool) -> Any:
-        """What a killed run's work must match to be used: more than a finished dataset must.
-
-        An overwrite is asked for when something has changed, so it trusts no time alone.
-        """
-        stamps = [file.stamp for input in self.inputs for file in input.files]
-        if overwrite and not all(stamp.change_mark for stamp in stamps):
-            return unknown_version()
-        return [with_places(self.origin), stamps]
+        return [self.features, *self.companions.values()]
 
 
 def _read_options(asked: ConvertOptions) -> ReadOptions:
@@ -198,24 +118,46 @@ def _plain(columns: Any) -> Any:
 
 
 def _find_inputs(
-    source: Any, asked: ConvertOptions, options: ReadOptions, dest: Location
-) -> tuple[Input, Input | None]:
+    source: Any,
+    asked: ConvertOptions,
+    options: ReadOptions,
+    fields: list[FieldSpec],
+    dest: Location,
+) -> tuple[Input, dict[str, Input]]:
+    def find(source: Any, format: str | None, options: ReadOptions) -> Input:
+        return Input.find(source, format, options, dest, asked.source_options, asked.compression)
+
+    companions = {}
     if asked.labels is None:
         for name in ("label_format", "transpose_labels"):
             if getattr(asked, name):
                 raise ValueError(f"{name} describes labels=, which was not given.")
-        features, labels = Input.find(source, asked.format, options, asked, dest), None
+        features = find(source, asked.format, options)
     else:
-        feature_options = replace(
+        no_labels = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
-        label_options = replace(
-            options.for_labels(), transpose=flag("transpose_labels", asked.transpose_labels)
+        transpose = flag("transpose_labels", asked.transpose_labels)
+        features = find(source, asked.format, no_labels)
+        companions[LABELS] = find(
+            asked.labels, asked.label_format, replace(options.for_labels(), transpose=transpose)
         )
-        features = Input.find(source, asked.format, feature_options, asked, dest)
-        labels = Input.find(asked.labels, asked.label_format, label_options, asked, dest)
-    _refuse_idle_keywords([features, labels] if labels else [features])
-    return features, labels
+    for spec in (spec for spec in fields if spec.form == "file"):
+        field_options = spec.read_options(options.dtype, check_counts=options.check_counts)
+        companions[spec.name] = find(spec.file, spec.format, field_options)
+    _refuse_idle_keywords([features, *companions.values()])
+    if "fields" not in features.keywords and (specs := [s for s in fields if s.form != "file"]):
+        raise ValueError(
+            f"The field {specs[0].name!r} names a column, and fields are not read from "
+            f"{_kind_of(features)}. Convert without it, then call daskload.add_fields."
+        )
+    if asked.file_field is not None and not features.files:
+        raise ValueError("file_field does not apply to arrays. Use daskload.add_fields.")
+    return features, companions
+
+
+def _kind_of(input: Input) -> str:
+    return f"the {input.format.name} format" if input.format else "arrays"
 
 
 def _refuse_idle_keywords(inputs: list[Input]) -> None:
@@ -225,5 +167,6 @@ def _refuse_idle_keywords(inputs: list[Input]) -> None:
             is_set = getattr(input.options, name) is not getattr(ReadOptions(), name)
             users = inputs if name == "header" else [input]
             if is_set and not any(name in user.keywords for user in users):
-                kind = f"the {input.format.name} format" if input.format else "arrays"
-                raise ValueError(f"{input.options.keyword(name)} does not apply to {kind}.")
+                raise ValueError(
+                    f"{input.options.keyword(name)} does not apply to {_kind_of(input)}."
+                )

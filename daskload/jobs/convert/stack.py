@@ -1,22 +1,22 @@
-"""Stacks opened sources by rows, and lines the labels up with the features."""
+"""Stacks opened sources by rows, and lines up the matrices that come from other files."""
 
 from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from daskload.jobs.convert.request import Request
 from daskload.jobs.sort.interface import Placed
+from daskload.jobs.stacking import common_shape, place, refuse_shared_columns
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.sources.interface import CountingPass, Reading, Shape, Source
-from daskload.support.arrays import offsets_of
+from daskload.sources.fields.file_names import with_file_names
+from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
 from daskload.table.schema import FieldType
 
 MAX_ROWS = 2**36
-_WIDTH_KEYWORDS = {FEATURES: "n_features", LABELS: "n_labels"}
 _CURE_FOR_ROWS = "Every row is stored, empty ones too: renumber the rows, or correct the header."
 
 logger = logging.getLogger("daskload")
@@ -28,39 +28,42 @@ class Stack:
     shapes: dict[str, Shape | FieldType]
     sources: list[Placed]
     name: str
+    known_categories: dict[str, Any]
 
 
 def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack:
     options = request.features.options
-    sources = request.features.open(Reading(options, range_bytes, count))
+    columns = [spec for spec in request.fields if spec.form != "file"]
+    sources = request.features.open(Reading(options, range_bytes, count, columns))
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
             f"{_name(sources)} has {n_rows:,} rows, and a dataset holds up to {MAX_ROWS:,}. "
             f"{_CURE_FOR_ROWS}"
         )
-    roles = {FEATURES: FEATURES, ROW_NAME: ROW_NAME} | ({} if request.labels else {LABELS: LABELS})
-    placed = list(_place(sources, roles))
-    widths = {FEATURES: options.n_features, LABELS: options.n_labels}
-    if request.labels:
-        is_paired = len(request.labels.files) == len(sources)
+    known = {spec.name: spec.categories for spec in columns if spec.categories is not None}
+    wanted = {FEATURES: options, LABELS: options.for_labels()}
+    wanted |= {s.name: s.read_options(options.dtype) for s in request.fields}
+    if request.file_field:
+        sources, known[request.file_field] = with_file_names(sources, request.file_field)
+        wanted[request.file_field] = options
+    wanted[ROW_NAME] = options
+    placed = place(sources, {name: name for name in wanted if name not in request.companions})
+    for name, input in request.companions.items():
+        is_paired = len(input.files) == len(sources)
         expected = tuple(s.n_rows for s in sources) if is_paired else (n_rows,)
-        label_options = replace(request.labels.options, expected_rows=expected)
-        labels = request.labels.open(Reading(label_options, range_bytes, count))
-        _match_rows(sources, labels)
-        placed += _place(labels, {FEATURES: LABELS})
-        widths[LABELS] = label_options.n_features
+        wanted[name] = replace(input.options, expected_rows=expected)
+        others = input.open(Reading(wanted[name], range_bytes, count))
+        _match_rows(sources, others, input.options)
+        placed += place(others, {FEATURES: name})
     used = {name for each in placed for name in each.names.values()}
-    if LABELS not in used and widths[LABELS] is not None:
+    if LABELS not in used and options.n_labels is not None:
         raise ValueError(f"n_labels was given, but {_name(sources)} has no labels. Pass labels=.")
-    shapes: dict[str, Shape | FieldType] = {
-        FEATURES: _shape(placed, FEATURES, widths[FEATURES])._replace(dtype=options.dtype)
-    }
-    if LABELS in used:
-        shapes[LABELS] = _shape(placed, LABELS, widths[LABELS])._replace(is_indicator=True)
-    if ROW_NAME in used:
-        shapes[ROW_NAME] = sources[0].fields[ROW_NAME]
-    return Stack(n_rows, shapes, placed, sources[0].name + " and the rest" * (len(placed) > 1))
+    shapes = {name: common_shape(placed, name, wanted[name]) for name in wanted if name in used}
+    refuse_shared_columns(shapes.items())
+    return Stack(
+        n_rows, shapes, placed, sources[0].name + " and the rest" * (len(placed) > 1), known
+    )
 
 
 def require_room(request: Request, stack: Stack) -> None:
@@ -83,53 +86,20 @@ def _name(sources: list[Source]) -> str:
     return sources[0].name + (f" with {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
-def _place(sources: list[Source], roles: Mapping[str, str]) -> Iterator[Placed]:
-    for source, first_row in zip(sources, offsets_of([s.n_rows for s in sources]), strict=False):
-        yield Placed(source, int(first_row), {m: roles[m] for m in source.fields if m in roles})
-
-
-def _match_rows(features: list[Source], labels: list[Source]) -> None:
+def _match_rows(features: list[Source], others: list[Source], options: ReadOptions) -> None:
     """Lists of equal length must agree file by file: the totals could agree by mistake."""
-    pairs = [(features, labels)]
-    if len(features) == len(labels):
-        pairs = [([own], [other]) for own, other in zip(features, labels, strict=True)]
-    for own, other in pairs:
-        n_rows, n_label_rows = (sum(source.n_rows for source in side) for side in (own, other))
-        if n_rows == n_label_rows:
+    pairs, what = [(features, others)], f"field {options.field!r}" if options.field else "labels"
+    if len(features) == len(others):
+        pairs = [([ours], [theirs]) for ours, theirs in zip(features, others, strict=True)]
+    for ours, theirs in pairs:
+        n_rows, n_other_rows = (sum(source.n_rows for source in side) for side in (ours, theirs))
+        if n_rows == n_other_rows:
             continue
-        cure = "Give labels with one row for each row of features."
-        if other[0].shape(FEATURES).n_columns == n_rows:
-            cure = "The labels would fit if transposed: pass transpose_labels=True."
-        elif own[0].shape(FEATURES).n_columns == n_label_rows:
+        cure = f"Give {'the ' * bool(options.field)}{what} one row for each row of features."
+        if theirs[0].shape(FEATURES).n_columns == n_rows:
+            cure = f"The {what} would fit if transposed: pass {options.keyword('transpose')}=True."
+        elif ours[0].shape(FEATURES).n_columns == n_other_rows:
             cure = "The features would fit if transposed: pass transpose=True."
         raise InputError(
-            f"{_name(own)} has {n_rows:,} rows but {_name(other)} has {n_label_rows:,}. {cure}"
+            f"{_name(ours)} has {n_rows:,} rows but {_name(theirs)} has {n_other_rows:,}. {cure}"
         )
-
-
-def _shape(placed: list[Placed], role: str, width: int | None) -> Shape:
-    shapes = [
-        (each.source.name, each.source.shape(matrix))
-        for each in placed
-        for matrix, own_role in each.names.items()
-        if own_role == role
-    ]
-    declared = [(name, shape.n_columns) for name, shape in shapes if shape.n_columns is not None]
-    for name, n_columns in declared:
-        keyword = _WIDTH_KEYWORDS[role]
-        if width is not None and n_columns > width:
-            raise InputError(
-                f"{name} has {n_columns:,} columns, more than {keyword}={width}. Raise {keyword}, "
-                "or leave it out."
-            )
-        if width is None and n_columns != declared[0][1]:
-            raise InputError(
-                f"{declared[0][0]} has {declared[0][1]:,} columns but {name} has {n_columns:,}. "
-                f"If their columns mean the same, pass {keyword}= to widen them all; if one "
-                "holds labels, pass it as labels=."
-            )
-    return Shape(
-        n_columns=declared[0][1] if declared and width is None else width,
-        has_values=any(shape.has_values for _, shape in shapes),
-        is_whole=all(shape.is_whole for _, shape in shapes),
-    )

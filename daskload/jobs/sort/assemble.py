@@ -42,7 +42,27 @@ class Assemble:
         slices, positions = self.buckets.slices[name], self.buckets.positions
         records = read_spills(self.run, slices)
         rows = slices.type.rows(records, positions.start)
-        return text_from(records, rows, len(ids))
+        rows = rows if places is None else np.searchsorted(places, rows)
+        if type.is_ragged:
+            return text_from(records, rows, len(ids))
+        values, counts = (
+            np.empty((len(ids), *type.value_shape), type.value_dtype),
+            np.bincount(rows, minlength=len(ids)),
+        )
+        if counts.max() > 1:
+            raise InputError(
+                f"{self.sort.source_name} has the row_id {ids[counts.argmax()]} more than once. "
+                "Keep one row for each."
+            )
+        if counts.min() == 0:
+            if isinstance(fill := self.sort.fills[name], str):
+                raise InputError(
+                    f"{self.sort.source_name} gives the field {name!r} no value for the row_id "
+                    f"{ids[counts.argmin()]}. {fill}"
+                )
+            values[:] = fill
+        values.reshape(len(ids), -1).view(np.uint8)[rows] = records["value"][:, : type.value_bytes]
+        return Column(type, None, None, values)
 
     def _matrix(self, name: str, type: MatrixType) -> Csr:
         """Sort a bucket at a time, which keeps the scattered writes in the processor's cache."""

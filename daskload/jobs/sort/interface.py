@@ -52,7 +52,8 @@ class Sort:
     target: Target
     sizes: Sizes
     categories: Mapping[str, pa.Array] = field(default_factory=dict)
-    fills: Mapping[str, float] = field(default_factory=dict)  # for rows that a dense field lacks
+    # For a row that the sources lack: what a dense field holds, or else what to tell the user.
+    fills: Mapping[str, float | str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, shape in self.shapes.items():

@@ -19,6 +19,7 @@ from daskload.segments.stored.destination import Run
 from daskload.sources.interface import Awaiting, Entries, Piece, Shape, Values
 from daskload.support.arrays import Array, pooled
 from daskload.table.arrow import text_of
+from daskload.table.categories import codes_of
 from daskload.table.schema import TextType
 
 
@@ -156,7 +157,7 @@ class _ValueBuffer(_Buffer):
         self.n_bytes, self._held = 0, list[Values]()
 
     def add(self, values: Values) -> None:
-        self._held.append(values)
+        self._held.append(Values(values.rows, values.data))
         is_dense = isinstance(values.data, np.ndarray)
         self.n_bytes += len(values.rows) * self._type.budget_bytes
         self.n_bytes += 0 if is_dense else values.data.nbytes
@@ -164,11 +165,15 @@ class _ValueBuffer(_Buffer):
     def spill(self) -> None:
         if not self._held:
             return
-        sort, (rows, data) = self._task.sort, zip(*self._held, strict=True)
+        sort, (rows, data, *_) = self._task.sort, zip(*self._held, strict=True)
         positions, self._held, self.n_bytes = self._positions(np.concatenate(rows)), [], 0
         if isinstance(sort.shapes[self._field], TextType):
             text = text_of(pa.concat_arrays(data))
             records, positions = text_records(self._type, positions, text)
+        elif (categories := sort.categories.get(self._field)) is not None:
+            records = dense_records(
+                self._type, positions, codes_of(pa.concat_arrays(data), categories)
+            )
         else:
             records = dense_records(self._type, positions, np.concatenate(data))
         self._write(records, (positions >> self._grid.shift).astype(BUCKET_DTYPE))

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -94,8 +94,7 @@ class Destination:
                 "or choose another destination."
             )
         StoredSegment(self.folder, existing).check_sizes()
-        with suppress(StorageError):  # a read-only folder
-            self._tidy(existing)
+        self.tidy(existing)
         return existing
 
     def start(self, job: Any) -> Run:
@@ -103,29 +102,53 @@ class Destination:
         claim, existing = self._take_claim(), self._existing()
         scratch = self._scratch_root / _digest(job)
         run_id = read_token(record := scratch / "run-id") or ""
-        if len(run_id) != 16 or not run_id.isalnum() or (existing and existing.id == run_id):
+        if len(run_id) != 16 or not run_id.isalnum() or _holds(existing, run_id):
             self._scratch_root.remove(recursive=True)
             scratch.make_folder()
             record.write((run_id := new_token()).encode())
         self._run = Run(run_id, self.folder, scratch, claim)
         return self._run
 
-    def commit(self, manifest: Manifest) -> None:
-        run, existing = self._run, self._existing()
-        assert run is not None
+    def commit(self, manifest: Manifest) -> Manifest:
+        """Publish a new dataset. Returns what the folder then holds."""
+        existing = self._existing()
         if existing and existing.id != manifest.id and not self._overwrite:
             raise DatasetError(f"Another writer finished a dataset in {self.folder} first.")
+        return self._publish(
+            existing, lambda: replace(manifest, replaces=existing.id if existing else None)
+        )
+
+    def amend(self, change: Callable[[Manifest], Manifest]) -> Manifest:
+        """Publish a change to the latest manifest, so that no other writer's is lost."""
+        existing = Manifest.read(self.folder)
+        return self._publish(existing, lambda: change(existing))
+
+    def tidy(self, existing: Manifest) -> None:
+        """Finish for a writer that was killed after it had published."""
+        with suppress(StorageError):  # a read-only folder
+            leftovers = self._leftovers(existing, set(self.folder.names()))
+            if self._is_locked and leftovers:
+                self._take_claim()
+                self._sweep(leftovers)
+            elif existing.replaces:  # without a lock, any others may be a running writer's
+                remove_all([self.folder / name for name in leftovers if existing.replaces in name])
+
+    def _publish(self, existing: Manifest | None, new: Callable[[], Manifest]) -> Manifest:
+        run = self._run
+        assert run is not None
         # Listed before the claim is checked, so that it cannot hold a later writer's files.
         names = set(self.folder.names())
-        if not (existing and existing.id == manifest.id):  # else a rival published the same work
-            moves = self._moves(run, manifest, names)
-            content = replace(manifest, replaces=existing.id if existing else None).encode()
+        if existing and _holds(existing, run.id):  # a rival published the same work
+            manifest = existing
+        else:
+            moves = self._moves(run, manifest := new(), names)
             self._may_be_published = True
-            commit(run.claim, moves, self.folder / MANIFEST_NAME, content)
+            commit(run.claim, moves, self.folder / MANIFEST_NAME, manifest.encode())
             names -= {move.source.name for move in moves}
         self._run = None
         run.claim.check()  # the old parts stay if a rival came in between
         self._sweep(self._leftovers(manifest, names))
+        return manifest
 
     def stop(self) -> None:
         """Make this run's tasks stop at their next write."""
@@ -157,7 +180,8 @@ class Destination:
 
     def _moves(self, run: Run, manifest: Manifest, present: set[str]) -> list[Move]:
         """A run that was killed in its commit has made some of them."""
-        moves = [Move(run.aside(name), self.folder / name) for name in sorted(manifest.file_names)]
+        ours = sorted(name for name in manifest.file_names if run.id in name)
+        moves = [Move(run.aside(name), self.folder / name) for name in ours]
         for source, target in moves:
             if source.name not in present and target.name not in present:
                 run.claim.check()
@@ -166,15 +190,6 @@ class Destination:
                     "and run the job again."
                 )
         return [m for m in moves if m.source.name in present and m.source.name != m.target.name]
-
-    def _tidy(self, existing: Manifest) -> None:
-        """Finish for a writer that was killed after it had published."""
-        leftovers = self._leftovers(existing, set(self.folder.names()))
-        if self._is_locked and leftovers:
-            self._take_claim()
-            self._sweep(leftovers)
-        elif existing.replaces:  # without a lock, any others may be a running writer's
-            remove_all([self.folder / name for name in leftovers if existing.replaces in name])
 
     def _kept_names(self) -> set[str]:
         try:
@@ -235,6 +250,10 @@ def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -
         return folder / _SCRATCH_NAME
     parent = scratch or Location.parse(tempfile.gettempdir())
     return parent / f"{_SCRATCH_NAME}-{_digest(folder.place)}"
+
+
+def _holds(manifest: Manifest | None, run_id: str) -> bool:
+    return manifest is not None and any(write.id == run_id for write in manifest.writes)
 
 
 def _digest(value: Any) -> str:

@@ -55,7 +55,9 @@ class Files:
             raise DatasetError(f"{error} {self._cure(name)}") from None
         except StorageError as error:
             raise as_dataset_error(error) from None
-        except (ValueError, OSError, LookupError) as error:
+        except NotImplementedError as error:
+            raise DatasetError(f"{self.folder / name} {error}. Upgrade daskload.") from None
+        except (ValueError, OSError, LookupError, StopIteration) as error:
             raise DatasetError(f"{self.folder / name} is damaged: {error}. {RESTORE}") from None
 
     def _cure(self, name: str) -> str:
@@ -65,4 +67,6 @@ class Files:
             return "Check that the dataset is still there and can be reached."
         if manifest.id != self.dataset_id:
             return "The dataset was replaced after it was opened; open it again."
+        if name not in manifest.file_names:
+            return "Its fields were replaced after the dataset was opened; open it again."
         return RESTORE

@@ -6,22 +6,29 @@ import json
 import re
 import zlib
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME, label_type
 from daskload.segments.order import RowOrder
+from daskload.segments.stored.format_1 import as_format_2
 from daskload.storage.commit import read_published
 from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
 from daskload.storage.location import Location
 from daskload.support.errors import DatasetError
-from daskload.table.schema import FieldType, MatrixType, Schema, TextType
+from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema, TextType
 
 MANIFEST_NAME = "_manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CATEGORIES = "categories"  # a side file's subject
 RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
 
-_OWN_FILE = re.compile(r"part-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.json")
+_OWN_FILE = re.compile(r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.json")
+_TYPES: dict[str, type[FieldType]] = {
+    "matrix": MatrixType,
+    "dense": DenseType,
+    "category": CategoryType,
+    "text": TextType,
+}
 
 
 class NoDatasetError(DatasetError):
@@ -52,6 +59,11 @@ def part_name(run_id: str, number: int) -> str:
     return f"part-{run_id}-{number:05d}.parquet"
 
 
+def addition_name(run_id: str, number: int) -> str:
+    """Other Parquet readers skip it, by its underscore."""
+    return f"_fields-{run_id}-{number:05d}.parquet"
+
+
 def side_file_name(run_id: str, subject: str) -> str:
     return f"_{subject}-{run_id}.json"
 
@@ -73,7 +85,8 @@ class Extent:
 @dataclass(frozen=True, slots=True)
 class RowGroup:
     n_rows: int
-    n_items: list[int]  # of each field. Format 1 does not count the bytes of row names.
+    n_items: list[int | None]  # of each field; format 1 does not count the bytes of row names
+    longest_row: int | None  # in decoded bytes; None in format 1
     edges: list[int]  # between its extents, which lie end to end
     crc32s: list[int]
 
@@ -102,6 +115,17 @@ class SideFile:
 
 
 @dataclass(frozen=True, slots=True)
+class Addition:
+    """Fields that one run added, in files whose row groups match those of the parts."""
+
+    id: str  # which is the fields' version
+    schema: Schema
+    origin: dict[str, Any]
+    parts: list[Part]
+    side_files: dict[str, SideFile]
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     id: str
     n_rows: int
@@ -112,29 +136,32 @@ class Manifest:
     parts: list[Part]
     side_files: dict[str, SideFile] = field(default_factory=dict)
     replaces: str | None = None  # an id, by which that dataset's files are known if they remain
+    additions: list[Addition] = field(default_factory=list)
+    version: int = FORMAT_VERSION  # as it was read
+
+    @property
+    def writes(self) -> list[Manifest | Addition]:
+        return [self, *self.additions]
+
+    @property
+    def all_parts(self) -> list[Part]:
+        return [part for write in self.writes for part in write.parts]
 
     @property
     def file_names(self) -> set[str]:
-        return {part.name for part in self.parts} | {s.name for s in self.side_files.values()}
+        sides = (side for write in self.writes for side in write.side_files.values())
+        return {part.name for part in self.all_parts} | {side.name for side in sides}
+
+    def with_addition(self, addition: Addition) -> Manifest:
+        """An earlier one goes once all its fields have been replaced."""
+        additions = [*self.additions, addition]
+        latest = {name: each.id for each in additions for name in each.schema.names}
+        kept = [each for each in additions if each.id in latest.values()]
+        return replace(self, additions=kept, version=FORMAT_VERSION)
 
     def encode(self) -> bytes:
-        body: dict[str, Any] = {"format": "daskload", "version": FORMAT_VERSION, **asdict(self)}
-        labels = label_type(self.schema)
-        body["schema"] = {
-            "features": asdict(self.schema[FEATURES]),
-            "labels": labels and asdict(labels),
-            "has_row_names": ROW_NAME in self.schema,
-        }
-        for part, plain in zip(self.parts, body["parts"], strict=True):
-            plain["row_groups"] = [
-                {
-                    "n_rows": group.n_rows,
-                    "n_feature_entries": group.n_items[0],
-                    "n_label_entries": group.n_items[1] if labels else 0,
-                    "extent": asdict(group.extents[0]),
-                }
-                for group in part.row_groups
-            ]
+        body = {"format": "daskload", **_plain(self), "version": FORMAT_VERSION}
+        body["additions"] = list(map(_plain, self.additions))
         return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
 
     @classmethod
@@ -151,6 +178,14 @@ class Manifest:
             raise as_dataset_error(error) from None
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedManifestError(f"{file} is damaged: {error}. {RESTORE}") from None
+
+
+def _plain(write: Manifest | Addition) -> dict[str, Any]:
+    body, names = asdict(write), {kind: name for name, kind in _TYPES.items()}
+    del body["schema"]
+    return body | {
+        "fields": [{"name": n, "type": names[type(t)], **asdict(t)} for n, t in write.schema]
+    }
 
 
 def _record(kind: Any, stored: dict[str, Any]) -> Any:
@@ -173,7 +208,7 @@ def _has_its_checksum(data: bytes) -> bool:
 def _decode(body: Any, file: Location) -> Manifest:
     if not isinstance(body, dict) or body.get("format") != "daskload":
         raise DamagedManifestError(f"{file} is not a daskload manifest. Check the folder's name.")
-    if body["version"] != FORMAT_VERSION:
+    if body["version"] not in range(1, FORMAT_VERSION + 1):
         raise DatasetError(
             f"{file} has format version {body['version']}, and this daskload reads up to "
             f"version {FORMAT_VERSION}. Upgrade daskload."
@@ -182,30 +217,41 @@ def _decode(body: Any, file: Location) -> Manifest:
         raise ValueError("its checksum does not match")
     if body["order"]["kind"] not in ("identity", "feistel"):
         raise DatasetError(f"{file} has a row order that this daskload lacks. Upgrade daskload.")
-    stored = body["schema"]
-    types: dict[str, FieldType] = {
-        name: _record(MatrixType, stored[name]) for name in (FEATURES, LABELS) if stored[name]
-    }
-    for part in body["parts"]:
-        for group in part["row_groups"]:
-            extent = group["extent"]
-            group["n_items"] = [group["n_feature_entries"], group["n_label_entries"]][: len(types)]
-            group["edges"], group["crc32s"] = [extent["start"], extent["stop"]], [extent["crc32"]]
-    types |= {ROW_NAME: TextType()} if stored["has_row_names"] else {}
+    body = as_format_2(body) if body["version"] == 1 else body
+    first = _decode_write(body, file)
     manifest = Manifest(
-        id=body["id"],
+        **{name: getattr(first, name) for name in Addition.__match_args__},
         n_rows=body["n_rows"],
         n_source_rows=body["n_source_rows"],
-        schema=Schema.of(types.items()),
         order=_record(RowOrder, body["order"]),
-        origin=body["origin"],
-        parts=[Part.from_json(part) for part in body["parts"]],
-        side_files={
-            subject: _record(SideFile, side) for subject, side in body["side_files"].items()
-        },
         replaces=body.get("replaces"),
+        additions=[_decode_write(addition, file) for addition in body["additions"]],
+        version=body["version"],
     )
     # These become paths, so they must not lead out of a folder.
-    if not manifest.id.isalnum() or not all(map(is_data_file, manifest.file_names)):
+    if not all(write.id.isalnum() for write in manifest.writes) or not all(
+        map(is_data_file, manifest.file_names)
+    ):
         raise ValueError("it holds a name that daskload never gives")
+    sizes = [
+        [g.n_rows for part in write.parts for g in part.row_groups] for write in manifest.writes
+    ]
+    if any(each != sizes[0] for each in sizes):
+        raise ValueError("the row groups of its added fields are not those of its parts")
     return manifest
+
+
+def _decode_write(body: dict[str, Any], file: Location) -> Addition:
+    if any(field["type"] not in _TYPES for field in body["fields"]):
+        raise DatasetError(
+            f"{file} has a kind of field that this daskload lacks. Upgrade daskload."
+        )
+    return Addition(
+        body["id"],
+        Schema.of(
+            (field["name"], _record(_TYPES[field["type"]], field)) for field in body["fields"]
+        ),
+        body["origin"],
+        [Part.from_json(part) for part in body["parts"]],
+        {subject: _record(SideFile, side) for subject, side in body["side_files"].items()},
+    )

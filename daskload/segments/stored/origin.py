@@ -27,7 +27,8 @@ def difference(old: Origin, new: Origin) -> str | None:
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if old["options"].get(name) != new["options"].get(name):
             was, now = (
-                repr(o["options"][name]) if name in o["options"] else "unset" for o in (old, new)
+                f"{o['options'][name]!r:.300}" if name in o["options"] else "unset"
+                for o in (old, new)
             )
             return f"its {name} was {was}, not {now}"
     was, now = (", ".join(s["name"] for s in with_places(o)["sources"]) for o in (old, new))

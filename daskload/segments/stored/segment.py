@@ -1,4 +1,4 @@
-"""A stored dataset as a segment. Its row groups are numbered across all parts, in stored order."""
+"""A stored dataset as a segment: its parts, and beside them any fields that were added later."""
 
 from __future__ import annotations
 
@@ -10,62 +10,86 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES
+from daskload.segments.builtin import FEATURES, ROW_NAME
 from daskload.segments.interface import Segment
 from daskload.segments.lineage import Lineage
 from daskload.segments.stored.files import Files
-from daskload.segments.stored.manifest import MANIFEST_NAME, Manifest, Part
-from daskload.segments.stored.parquet.fields import decode_field, decode_integers
-from daskload.segments.stored.parquet.pages import pages_in
+from daskload.segments.stored.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
+from daskload.segments.stored.parts import Parts
 from daskload.storage.location import Location
 from daskload.support.arrays import Array
 from daskload.support.threads import in_parallel
+from daskload.table.arrow import large_strings
 from daskload.table.row_set import RowSet
-from daskload.table.rows import Rows
-from daskload.table.schema import MatrixType
+from daskload.table.rows import Column, Rows
+from daskload.table.schema import MatrixType, Schema
 
 
 class StoredSegment(Segment):
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         self.manifest, self.files = manifest, Files(folder, manifest.id)
-        self.id, self.folder, self.schema = manifest.id, folder, manifest.schema
+        self.id, self.folder = manifest.id, folder
         self.order, self.n_source_rows = manifest.order, manifest.n_source_rows
-        self.groups = [group for part in manifest.parts for group in part.row_groups]
-        self._parts = [part for part in manifest.parts for _ in part.row_groups]
-        self.group_rows = np.array([group.n_rows for group in self.groups], np.int64)
-        self.group_bytes = 8 * self.group_rows
-        counts = zip(*(group.n_items for group in self.groups), strict=True)
-        for type, n_items in zip(self.schema.types, counts, strict=False):
-            self.group_bytes += type.n_bytes(self.group_rows, np.array(n_items, np.int64))
+        # One for each write. Where several hold a field, the last one's counts.
+        self.layers = [Parts(self.files, write.schema, write.parts) for write in manifest.writes]
+        self._layer_of = {
+            name: n for n, layer in enumerate(self.layers) for name in layer.schema.names
+        }
+        fields = Schema.of(field for layer in self.layers for field in layer.schema)
+        self.schema = fields.only(sorted(fields.names, key=lambda name: name == ROW_NAME))
+        first = self.layers[0]
+        self.group_rows = first.group_rows
+        self.group_bytes = 8 * self.group_rows + first.decoded_bytes(first.schema.names)
+        if not first.is_format_1:
+            self.longest_rows = np.array([group.longest_row for group in first.groups], np.int64)
+        self._categories: dict[int, dict[str, pa.Array]] = {}
 
     @classmethod
     def open(cls, folder: Location) -> StoredSegment:
         return cls(folder, Manifest.read(folder))
 
     def read(self, group: int, fields: Sequence[str]) -> Rows:
-        part, stored = self._parts[group], self.groups[group]
-        with self.files.blaming(part.name):
-            pages = pages_in(self.files.fetch(part.name, stored.extents))
-            ids, columns = decode_integers(next(pages), stored.n_rows), {}
-            for name, type in self.schema:
-                if name in fields:
-                    columns[name] = decode_field(type, pages, stored.n_rows)
-                else:
-                    for _ in range(1 + (isinstance(type, MatrixType) and type.has_values)):
-                        next(pages)
-            return Rows(ids, columns).only(fields)
+        columns: dict[str, Column] = {}
+        for layer, names in self._by_layer(fields):
+            rows = layer.read(group, names)
+            columns |= rows.columns
+        return Rows(rows.ids, {name: columns[name] for name in fields})
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
-        return self.groups[group].edges[-1] - self.groups[group].edges[0]
+        return sum(layer.stored_bytes(group, names) for layer, names in self._by_layer(fields))
 
-    def narrowed(self, groups: Iterable[int]) -> StoredSegment:
-        parts = [replace(self._parts[group], row_groups=[self.groups[group]]) for group in groups]
-        return StoredSegment(self.folder, replace(self.manifest, parts=parts, origin={}))
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        return self.layers[0].row_bytes(group)
 
     def n_items(self, field: str) -> Array:
-        number = self.schema.names.index(field)
-        return np.array([group.n_items[number] for group in self.groups], np.int64)
+        return self.layers[self._layer_of[field]].n_items(field)
+
+    @property
+    def added_bytes(self) -> Array:
+        added = self._by_layer(self.schema.names)[1:]
+        return sum((layer.decoded_bytes(names) for layer, names in added), 0 * self.group_rows)
+
+    def version_of(self, fields: Sequence[str]) -> str:
+        added = sorted({self._layer_of[name] for name in fields} - {0})
+        return "".join(f"+{self.manifest.writes[number].id}" for number in added)
+
+    def categories(self, field: str) -> pa.Array:
+        if (number := self._layer_of[field]) not in self._categories:
+            lists = self.files.read_side_file(self.manifest.writes[number].side_files[CATEGORIES])
+            self._categories[number] = {
+                name: large_strings(list(map(str.encode, texts))) for name, texts in lists.items()
+            }
+        return self._categories[number][field]
+
+    def narrowed(self, groups: Iterable[int]) -> StoredSegment:
+        groups = list(groups)
+        first, *added = ([layer.part_with(group) for group in groups] for layer in self.layers)
+        pairs = zip(self.manifest.additions, added, strict=True)
+        additions = [replace(addition, parts=parts, origin={}) for addition, parts in pairs]
+        manifest = replace(self.manifest, parts=first, additions=additions, origin={})
+        return StoredSegment(self.folder, manifest)
 
     def lineage(self, field: str) -> Lineage:
         width = self.schema.matrix(field).n_columns if field in self.schema else 0
@@ -84,16 +108,17 @@ class StoredSegment(Segment):
 
     @property
     def fingerprint(self) -> tuple[str, str]:
-        matrices = [field for field in self.manifest.schema if isinstance(field.type, MatrixType)]
+        first = self.layers[0]
+        matrices = [field for field in first.schema if isinstance(field.type, MatrixType)]
         types = [vars(field.type) for field in matrices]
-        contents = [types, [(group.n_rows, *group.crc32s) for group in self.groups]]
-        n_entries = sum(self.n_items(field.name).sum() for field in matrices)
+        contents = [types, [(group.n_rows, *group.crc32s) for group in first.groups]]
+        n_entries = sum(first.n_items(field.name).sum() for field in matrices)
         digest = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
         return f"{self.n_rows} rows and {n_entries} entries", digest
 
     @property
     def n_file_bytes(self) -> int:
-        return sum(part.n_bytes for part in self.manifest.parts)
+        return sum(part.n_bytes for part in self.manifest.all_parts)
 
     @property
     def landmark(self) -> Location:
@@ -109,4 +134,8 @@ class StoredSegment(Segment):
                         f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}"
                     )
 
-        list(in_parallel(check, self.manifest.parts, self.default_threads))
+        list(in_parallel(check, self.manifest.all_parts, self.default_threads))
+
+    def _by_layer(self, fields: Sequence[str]) -> list[tuple[Parts, list[str]]]:
+        numbers = sorted({self._layer_of[name] for name in fields}) or [0]
+        return [(self.layers[n], [f for f in fields if self._layer_of[f] == n]) for n in numbers]

@@ -58,6 +58,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
                 matrix,
                 fields={**matrix.fields, ROW_NAME: TextType()},
                 pieces=[*matrix.pieces, *(_Barcodes(text, matrix.n_rows) for text in whole)],
+                folder=str(names.location.parent),
                 check=partial(_check, matrix, names),
                 side_files={
                     "feature_ids": [gene[0] for gene in first_genes],

@@ -1,11 +1,13 @@
 """A field of one row group as Parquet columns, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.segments.builtin import column_names
 from daskload.segments.stored.parquet.delta import most_delta_bytes, read_deltas, write_deltas
+from daskload.segments.stored.parquet.dictionary import decode_category, encode_category
 from daskload.segments.stored.parquet.leaves import STRING, leaf_of
 from daskload.segments.stored.parquet.levels import most_level_bytes, read_levels, write_levels
 from daskload.segments.stored.parquet.pages import (
@@ -19,14 +21,20 @@ from daskload.segments.stored.parquet.pages import (
 from daskload.segments.stored.parquet.strings import plain_strings, read_strings
 from daskload.support.arrays import Array, pooled
 from daskload.table.rows import Column, Csr
-from daskload.table.schema import Field, FieldType, MatrixType
+from daskload.table.schema import CategoryType, DenseType, Field, FieldType, MatrixType
 
 _NO_LEVELS = np.empty(0, np.uint8)
 
 
-def encode_field(name: str, column: Column, n_rows: int) -> list[ColumnChunk]:
+def encode_field(
+    name: str, column: Column, n_rows: int, categories: pa.Array | None
+) -> Sequence[Page | ColumnChunk]:
     if isinstance(column, Csr):
         return _encode_matrix(name, column)
+    if isinstance(column.type, DenseType):
+        return [_encode_dense(name, column.type, np.asarray(column.values))]
+    if isinstance(column.type, CategoryType):
+        return encode_category(name, np.asarray(column.values), categories)
     return [ColumnChunk(name, STRING, False, [data_page(PLAIN, n_rows, plain_strings(column))])]
 
 
@@ -34,7 +42,16 @@ def decode_field(type: FieldType, pages: Iterator[StoredPage], n_rows: int) -> C
     """Raises ValueError or IndexError unless the column is safe for the kernels and for torch."""
     if isinstance(type, MatrixType):
         return _decode_matrix(type, pages, n_rows)
-    return read_strings(next(pages).inflated(), n_rows)
+    if isinstance(type, DenseType):
+        return Column(type, None, None, _decode_dense(type, next(pages), n_rows))
+    if isinstance(type, CategoryType):
+        return Column(type, None, None, decode_category(pages, n_rows))
+    return read_strings(next(pages).inflated(PLAIN), n_rows)
+
+
+def n_pages(type: FieldType) -> int:
+    """Of a field in format 1, which has matrices and text."""
+    return 1 + (isinstance(type, MatrixType) and type.has_values)
 
 
 def encode_integers(values: Array, n_slots: int, levels: Array = _NO_LEVELS) -> Page:
@@ -44,7 +61,7 @@ def encode_integers(values: Array, n_slots: int, levels: Array = _NO_LEVELS) -> 
 
 
 def decode_integers(page: StoredPage, n_rows: int) -> Array:
-    read_deltas(page.inflated(), 0, values := pooled(n_rows, np.int64))
+    read_deltas(page.inflated(DELTA_BINARY_PACKED), 0, values := pooled(n_rows, np.int64))
     return values
 
 
@@ -59,21 +76,37 @@ def _plain_page(values: Array, n_slots: int, levels: Array = _NO_LEVELS) -> Page
     return data_page(PLAIN, n_slots, np.concatenate([levels, values.view(np.uint8)], out=raw))
 
 
+def _encode_dense(name: str, type: DenseType, values: Array) -> ColumnChunk:
+    leaf, levels = leaf_of(type.dtype, is_utc=type.timezone is not None), _NO_LEVELS
+    if type.width is not None:
+        levels, _ = _levels(np.arange(len(values) + 1) * type.width)
+    page = _plain_page(leaf.encode(name, values.ravel()), values.size, levels)
+    return ColumnChunk(name, leaf.element, type.width is not None, [page])
+
+
+def _decode_dense(type: DenseType, page: StoredPage, n_rows: int) -> Array:
+    raw = page.inflated(PLAIN)
+    for _ in range(0 if type.width is None else 2):  # each kind of level follows its length
+        raw = raw[4 + int.from_bytes(raw[:4].tobytes(), "little") :]
+    values = leaf_of(type.dtype).decode(raw, page.n_slots, type.value_dtype)
+    return values.reshape(n_rows, *type.value_shape)
+
+
 def _encode_matrix(name: str, matrix: Csr) -> list[ColumnChunk]:
     (levels, n_slots), names = _levels(matrix.offsets), column_names(Field(name, matrix.type))
     indices = encode_integers(matrix.indices, n_slots, levels)
-    chunks = [ColumnChunk(names[0], leaf_of(matrix.type.index_dtype), True, [indices])]
+    chunks = [ColumnChunk(names[0], leaf_of(matrix.type.index_dtype).element, True, [indices])]
     if matrix.values is not None:
         values = _plain_page(matrix.values, n_slots, levels)
-        chunks.append(ColumnChunk(names[1], leaf_of(matrix.type.dtype), True, [values]))
+        chunks.append(ColumnChunk(names[1], leaf_of(matrix.type.dtype).element, True, [values]))
     return chunks
 
 
 def _decode_matrix(type: MatrixType, pages: Iterator[StoredPage], n_rows: int) -> Csr:
     page, offsets = next(pages), pooled(n_rows + 1, np.int64)
-    n_level_bytes = read_levels(raw := page.inflated(), page.n_slots, offsets)
+    n_level_bytes = read_levels(raw := page.inflated(DELTA_BINARY_PACKED), page.n_slots, offsets)
     indices, values = pooled(int(offsets[-1]), type.index_dtype), None
     read_deltas(raw, n_level_bytes, indices)
     if type.has_values:  # its levels are the same, and so equally long
-        values = next(pages).inflated()[n_level_bytes:].view(type.dtype)
+        values = next(pages).inflated(PLAIN)[n_level_bytes:].view(type.dtype)
     return Csr(type, offsets, indices, values).checked()

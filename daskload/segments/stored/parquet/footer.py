@@ -69,5 +69,5 @@ def _metadata(start: int, chunk: ColumnChunk) -> Struct:
         5: Long(chunk.pages[-1].n_slots),
         6: Long(sum(len(page.header) + page.n_raw_bytes for page in chunk.pages)),
         7: Long(sum(page.n_bytes for page in chunk.pages)),
-        9: Long(start),  # of its first data page
-    }
+        9: Long(start + sum(page.n_bytes for page in chunk.pages[:-1])),  # of its data page
+    } | ({11: Long(start)} if len(chunk.pages) > 1 else {})  # and of its dictionary

@@ -14,8 +14,9 @@ from daskload.segments.stored.parquet.thrift import Struct
 from daskload.support.arrays import Array
 
 # Parquet's numbers for encodings, and for the fields of a page header.
-PLAIN, RLE, DELTA_BINARY_PACKED = 0, 3, 5
+PLAIN, RLE, DELTA_BINARY_PACKED, RLE_DICTIONARY = 0, 3, 5, 8
 _TYPE, _SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE = range(1, 6)
+_DICTIONARY_PAGE = 7
 _N_SLOTS, _ENCODING = 1, 2
 _CODEC = "lz4_raw"
 
@@ -49,26 +50,33 @@ class StoredPage(NamedTuple):
     def n_slots(self) -> int:
         return int(self.header[_DATA_PAGE][_N_SLOTS])
 
-    def inflated(self) -> Array:
+    def inflated(self, encoding: int) -> Array:
+        if self.header[_DATA_PAGE][_ENCODING] != encoding:
+            raise NotImplementedError("has a page in an encoding that this daskload lacks")
         return np.frombuffer(pa.decompress(self.body, self.header[_SIZE], _CODEC), np.uint8)
 
 
 def data_page(encoding: int, n_slots: int, raw: Array) -> Page:
+    """Of version 1."""
+    described = {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE}
+    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw)
+
+
+def dictionary_page(n_entries: int, raw: Array) -> Page:
+    described = {_N_SLOTS: n_entries, _ENCODING: PLAIN}
+    return _page({_TYPE: 2, _DICTIONARY_PAGE: described}, PLAIN, n_entries, raw)
+
+
+def _page(header: Struct, encoding: int, n_slots: int, raw: Array) -> Page:
     body = pa.compress(raw, _CODEC)
-    header = {
-        _TYPE: 0,  # a data page, version 1
-        _SIZE: len(raw),
-        _COMPRESSED_SIZE: len(body),
-        _CRC: (crc32(body) ^ 2**31) - 2**31,  # as a signed number
-        _DATA_PAGE: {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE},
-    }
+    checksum = (crc32(body) ^ 2**31) - 2**31  # as a signed number
+    header = header | {_SIZE: len(raw), _COMPRESSED_SIZE: len(body), _CRC: checksum}
     return Page(thrift.encode(header), body, len(raw), encoding, n_slots)
 
 
 def pages_in(data: Any) -> Iterator[StoredPage]:
-    """Reading on past the last raises IndexError."""
     view, position = memoryview(data).cast("B"), 0
-    while True:
+    while position < len(view):
         header, start = thrift.decode(view, position)
         position = start + header[_COMPRESSED_SIZE]
         yield StoredPage(header, view[start:position])

@@ -17,17 +17,22 @@ _TYPES = {int: 5, Long: 6, bytes: 8, str: 8, list: 9, dict: 12}
 
 def encode(value: Any) -> bytes:
     if isinstance(value, int):
-        return _varint(value << 1 ^ value >> 63)
+        return varint(value << 1 ^ value >> 63)
     if isinstance(value, str):
         return encode(value.encode())
     if isinstance(value, bytes):
-        return _varint(len(value)) + value
+        return varint(len(value)) + value
     if isinstance(value, list):
         header = bytes([min(len(value), 15) << 4 | _TYPES[type(value[0])]])
-        return header + _varint(len(value)) * (len(value) >= 15) + b"".join(map(encode, value))
+        return header + varint(len(value)) * (len(value) >= 15) + b"".join(map(encode, value))
     steps = zip([0, *sorted(value)], sorted(value.items()), strict=False)
-    fields = (bytes([n - before << 4 | _TYPES[type(v)]]) + encode(v) for before, (n, v) in steps)
-    return b"".join(fields) + b"\0"
+    return b"".join(_field(number - before, item) for before, (number, item) in steps) + b"\0"
+
+
+def _field(step: int, value: Any) -> bytes:
+    if isinstance(value, bool):  # its type is its value
+        return bytes([step << 4 | 2 - value])
+    return bytes([step << 4 | _TYPES[type(value)]]) + encode(value)
 
 
 def decode(data: memoryview, position: int) -> tuple[Struct, int]:
@@ -39,14 +44,14 @@ def decode(data: memoryview, position: int) -> tuple[Struct, int]:
         if header & 15 == _TYPES[dict]:
             struct[number], position = decode(data, position)
         elif header & 15 == _TYPES[int]:
-            zigzag, position = _read_varint(data, position)
+            zigzag, position = read_varint(data, position)
             struct[number] = zigzag >> 1 ^ -(zigzag & 1)
         else:
             raise ValueError("a page header has a field that daskload never writes")
     return struct, position + 1
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
     data = bytearray()
     while value >= 128:
         data.append(value & 127 | 128)
@@ -54,7 +59,7 @@ def _varint(value: int) -> bytes:
     return bytes([*data, value])
 
 
-def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+def read_varint(data: memoryview, position: int) -> tuple[int, int]:
     value = shift = 0
     while (byte := data[position]) >= 128:
         value, shift, position = value | (byte & 127) << shift, shift + 7, position + 1

@@ -1,18 +1,19 @@
-"""AnnData, as `.h5ad` or `.zarr`. Both have one layout, and h5py and zarr index it alike."""
+"""AnnData as a source: its matrices, names and labels."""
 
 from __future__ import annotations
 
 import hashlib
-import importlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.segments.stored.destination import is_written_by_jobs
+from daskload.sources.fields.table import field_readers, table_source
+from daskload.sources.formats.anndata.obs import ObsTable, find_array, is_sparse
+from daskload.sources.formats.anndata.opening import ROOT_FILES, opened
 from daskload.sources.formats.arrays import ENTRY_BYTES, ArrayPiece, check_structure
 from daskload.sources.interface import (
     Chunk,
@@ -26,29 +27,28 @@ from daskload.sources.interface import (
     Values,
 )
 from daskload.sources.tables import names_in
-from daskload.sources.text.files import SourceFile, reading_source
+from daskload.sources.text.files import SourceFile
 from daskload.sources.values import checked_indices, require_numbers
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, cut_by_size
-from daskload.support.errors import DaskloadError, InputError
+from daskload.support.errors import InputError
 from daskload.table.arrow import large_strings
 from daskload.table.schema import FieldType, TextType
 
-_ROOT_FILES = ("zarr.json", ".zgroup")  # of Zarr 3 and 2
 _OBS_ROWS = 2**18  # read at once
 
 
 def files_in(folder: Location) -> list[Location]:
     """A store is known by its root's metadata."""
     names = folder.names()
-    return [folder / name for name in _ROOT_FILES if name in names][:1]
+    return [folder / name for name in ROOT_FILES if name in names][:1]
 
 
 def stamp(file: Location) -> Stamp:
     """An edit in place leaves the root alone, so a store's stamp covers all its files."""
     root = file.stamp()
-    if file.name not in _ROOT_FILES or file.is_web:  # a web server need not list its folders
+    if file.name not in ROOT_FILES or file.is_web:  # a web server need not list its folders
         return root
     entries = file.parent.walk(skip=lambda name: is_written_by_jobs(name) or name == ".DS_Store")
     stamps = sorted(
@@ -78,13 +78,18 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
 
 
 FORMAT = Format(
-    "anndata", (".h5ad",), open_files, frozenset({"columns", "label_columns"}), files_in, stamp
+    "anndata",
+    (".h5ad",),
+    open_files,
+    frozenset({"columns", "label_columns", "fields"}),
+    files_in,
+    stamp,
 )
 
 
 def _open_file(file: SourceFile, reading: Reading) -> Source:
     options = reading.options
-    with _opened(file) as root:
+    with opened(file) as root:
         n_rows, shape, pieces = _matrix(
             file, root, FEATURES, _one(options.columns or "X"), options, reading
         )
@@ -118,7 +123,33 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
                 _Labels(file, f"obs/{column}", span, categories, options.for_labels())
                 for span in spans
             ]
-    return Source(str(file), n_rows, shapes, pieces, side_files=names)
+        cells = _fields(file, root, n_rows, reading)
+    return replace(
+        cells,
+        fields={**shapes, **cells.fields},
+        pieces=[*pieces, *cells.pieces],
+        side_files=names,
+        folder=str(file.location.parent) if file.location.name in ROOT_FILES else None,
+    )
+
+
+def _fields(file: SourceFile, root: Any, n_rows: int, reading: Reading) -> Source:
+    table = ObsTable(file, root, n_rows, [c for spec in reading.fields for c in spec.columns])
+    sparse = [s for s in reading.fields if not s.form and is_sparse(find_array(root, s.columns[0]))]
+    others = [spec for spec in reading.fields if spec.name not in {s.name for s in sparse}]
+    readers = field_readers(table, others, reading.options.dtype)
+    source = table_source(table, readers, reading.range_bytes)
+    for spec in sparse:
+        options = spec.read_options(reading.options.dtype)
+        n_found, shape, pieces = _matrix(file, root, spec.name, spec.columns[0], options, reading)
+        if n_found != n_rows:
+            raise InputError(
+                f"{file}: {spec.columns[0]!r} has {n_found:,} rows, and the features have "
+                f"{n_rows:,}. Write the file again with anndata."
+            )
+        fields = {**source.fields, spec.name: shape}
+        source = replace(source, fields=fields, pieces=[*source.pieces, *pieces])
+    return source
 
 
 def _one(columns: Any) -> str:
@@ -128,7 +159,7 @@ def _one(columns: Any) -> str:
 
 
 def _matrix(
-    file: SourceFile, root: Any, role: str, path: str, options: ReadOptions, reading: Reading
+    file: SourceFile, root: Any, field: str, path: str, options: ReadOptions, reading: Reading
 ) -> tuple[int, Shape, list[Piece]]:
     node = root[path]
     is_dense = hasattr(node, "dtype")
@@ -139,7 +170,7 @@ def _matrix(
     )
     runs = cut_by_size(sizes, reading.range_bytes)
     pieces: list[Piece] = [
-        _Slab(file, role, path, run, options, int(sizes[run.start : run.stop].sum()))
+        _Slab(file, field, path, run, options, int(sizes[run.start : run.stop].sum()))
         for run in runs
     ]
     return n_rows, Shape(n_columns, is_whole=dtype.kind != "f"), pieces
@@ -172,7 +203,7 @@ class _Slab:
     """Some rows of a matrix, or some columns if it is CSC."""
 
     file: SourceFile
-    role: str
+    field: str
     path: str
     span: range
     options: ReadOptions
@@ -182,7 +213,7 @@ class _Slab:
         from scipy.sparse import csr_array
 
         name, first, stop = f"{self.file}, {self.path}", self.span.start, self.span.stop
-        with _opened(self.file) as root:
+        with opened(self.file) as root:
             node = root[self.path]
             if hasattr(node, "dtype"):
                 block = ArrayPiece(name, self.options, node[first:stop], first)
@@ -201,7 +232,7 @@ class _Slab:
                     if is_csc
                     else ArrayPiece(name, self.options, array, first)
                 )
-        return (Chunk({self.role: chunk.fields[FEATURES]}, chunk.done) for chunk in block.read())
+        return (Chunk({self.field: chunk.fields[FEATURES]}, chunk.done) for chunk in block.read())
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +246,7 @@ class _Names:
         return ENTRY_BYTES * len(self.span)
 
     def read(self) -> Iterator[Chunk]:
-        with _opened(self.file) as root:
+        with opened(self.file) as root:
             names = _strings(root[self.path], slice(self.span.start, self.span.stop))
         strings = large_strings(np.strings.encode(names, "utf-8").tolist())
         yield Chunk({ROW_NAME: Values(np.arange(self.span.start, self.span.stop), strings)}, 1)
@@ -228,7 +259,7 @@ class _Labels(_Names):
 
     def read(self) -> Iterator[Chunk]:
         span, rows = slice(self.span.start, self.span.stop), np.array(self.span)
-        with _opened(self.file) as root:
+        with opened(self.file) as root:
             node = root[self.path]
             if not hasattr(node, "dtype") and "codes" in node:
                 ids = node["codes"][span]
@@ -255,34 +286,3 @@ class _Labels(_Names):
             lambda row, _: f"{self.file}, {self.path}, row {row}",
         )
         yield Chunk({LABELS: Entries(rows[present], columns, None)}, 1)
-
-
-@contextmanager
-def _opened(file: SourceFile) -> Iterator[Any]:
-    location = file.location
-    library = _library("zarr" if location.name in _ROOT_FILES else "h5py")
-    try:
-        if library.__name__ == "zarr":
-            from daskload.sources.formats.anndata.zarr_store import open_group
-
-            with reading_source(), open_group(location.parent) as root:
-                yield root
-        else:
-            with file.open() as stream, library.File(stream) as root:
-                yield root
-    except DaskloadError:
-        raise
-    except (KeyError, OSError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"{file} cannot be read as AnnData: {location.scrubbed(error)}. Check the names given, "
-            "and that the file is whole and from anndata 0.8 or later."
-        ) from None
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise DaskloadError(
-            f"Reading this needs {name}. Run `pip install {name}`, on workers too."
-        ) from None

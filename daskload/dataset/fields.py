@@ -1,0 +1,114 @@
+"""A dataset's extra fields as users see them: described, chosen by name, and as an Arrow table."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.segments.builtin import ROW_ID, ROW_NAME, column_names, extra_names
+from daskload.table.arrow import flat_array, strings_of
+from daskload.table.field_map import FieldMap
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import CategoryType, DenseType, Field, FieldType, MatrixType, Schema
+
+CategoriesOf = Callable[[str], pa.Array]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class FieldInfo:
+    """What one field holds.
+
+    Attributes:
+        kind: "number", "category", "text", "vector" or "matrix".
+        dtype: Of its values. A category's is that of its codes, and text's is `object`.
+        width: The columns of a vector or a matrix; else None.
+        categories: A category's strings, in the order of their codes; else None.
+    """
+
+    kind: str
+    dtype: np.dtype[Any]
+    width: int | None = None
+    categories: list[str] | None = None
+
+    def __str__(self) -> str:
+        if self.categories is not None:
+            return f"category of {len(self.categories):,}: {reprlib.repr(self.categories)}"
+        width = "" if self.width is None else f"{self.width:,} "
+        return "text" if self.kind == "text" else f"{self.kind} of {width}{self.dtype}"
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+def described(schema: Schema, categories_of: CategoriesOf) -> FieldMap[FieldInfo]:
+    def info(name: str, type: FieldType) -> FieldInfo:
+        if isinstance(type, MatrixType):
+            return FieldInfo(type.kind, np.dtype(type.dtype), type.n_columns)
+        if isinstance(type, DenseType):
+            return FieldInfo(type.kind, np.dtype(type.dtype), type.width)
+        if isinstance(type, CategoryType):
+            return FieldInfo(type.kind, np.dtype("int64"), None, categories_of(name).to_pylist())
+        return FieldInfo(type.kind, np.dtype(object))
+
+    return FieldMap({name: info(name, type) for name, type in schema.only(extra_names(schema))})
+
+
+def chosen(
+    schema: Schema, names: str | Iterable[str] | None, *, but: str, owner: object
+) -> list[str]:
+    """By default, every extra field but those of one kind."""
+    if names is None:
+        return [name for name in extra_names(schema) if schema[name].kind != but]
+    known = extra_names(schema) + [ROW_NAME] * (ROW_NAME in schema)
+    names = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"{owner} has no field {name!r}. Choose from {known}, or add it with "
+                "daskload.add_fields."
+            )
+    return names
+
+
+def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
+    columns = {ROW_ID: flat_array(rows.ids)}
+    for name, column in rows.columns.items():
+        if isinstance(column, Csr):
+            offsets, arrays = flat_array(column.offsets), column.with_values().arrays[1:]
+            for column_name, items in zip(
+                column_names(Field(name, column.type)), arrays, strict=True
+            ):
+                columns[column_name] = pa.LargeListArray.from_arrays(
+                    offsets, flat_array(np.asarray(items))
+                )
+        elif isinstance(column.type, CategoryType):
+            codes = np.asarray(column.values, np.int32)
+            categories = _narrowed(categories_of(name))
+            columns[name] = pa.DictionaryArray.from_arrays(
+                pa.array(codes, mask=codes < 0), categories
+            )
+        else:
+            columns[name] = _plain(column)
+    return pa.table(columns)
+
+
+def _plain(column: Column) -> pa.Array:
+    if not isinstance(type := column.type, DenseType):
+        return _narrowed(strings_of(column))
+    values = np.asarray(column.values).ravel()
+    if type.is_time:
+        time = pa.from_numpy_dtype(np.dtype(type.dtype))
+        time = pa.timestamp(time.unit, type.timezone) if type.timezone else time
+        return flat_array(values.astype(f"i{time.byte_width}")).view(time)
+    items = flat_array(values)
+    return items if type.width is None else pa.FixedSizeListArray.from_arrays(items, type.width)
+
+
+def _narrowed(strings: pa.Array) -> pa.Array:
+    """To Arrow's usual strings, if they fit."""
+    return strings.cast(pa.string()) if strings.nbytes < 2**31 else strings

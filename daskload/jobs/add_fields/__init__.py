@@ -1,0 +1,1 @@
+"""The job that adds fields to a stored dataset, beside its parts."""

@@ -1,0 +1,96 @@
+"""Matches a table's rows to a view's: by a `row_id` column, or else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.dataset.view import View
+from daskload.jobs.sort.interface import Placed
+from daskload.jobs.stacking import place
+from daskload.segments.builtin import ROW_ID
+from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
+from daskload.support.errors import InputError
+from daskload.table.row_set import RowSet
+from daskload.table.schema import DenseType
+
+_BY_POSITION = (
+    "Without a row_id column, rows match by position, in the order of the dataset's row_ids."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RowIds:
+    """Reads the `row_id` column. It rides the sort as a flag, which shows a repeated id."""
+
+    file: str
+    columns = (ROW_ID,)
+    shape = DenseType("bool")
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
+        ids = batch[ROW_ID]
+        if ids.null_count or not pa.types.is_integer(ids.type):
+            raise InputError(
+                f"{self.file}: its row_id column holds {'nulls' if ids.null_count else ids.type}. "
+                "Give each row its integer from the dataset's row_ids."
+            )
+        return Values(np.arange(first_row, first_row + len(batch)), ids.to_numpy())
+
+
+def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:
+    """The sources' pieces then give the dataset's rows in place of their own."""
+    n_rows = sum(source.n_rows for source in sources)
+    if ROW_ID not in names and n_rows != view.n_rows:
+        raise InputError(
+            f"{sources[0].name} has {n_rows:,} rows, and the dataset has {view.n_rows:,}. "
+            f"{_BY_POSITION} Give a row for each, or add that column."
+        )
+    placed = []
+    for source, first_row, found in place(sources, names):
+        assert not any(isinstance(piece, Awaiting) for piece in source.pieces)
+        bounds = view.row_set, view.segment.n_source_rows
+        pieces = [_Matched(piece, source.name, first_row, *bounds) for piece in source.pieces]  # type: ignore[arg-type]
+        placed.append(Placed(replace(source, pieces=pieces), 0, found))
+    return placed
+
+
+@dataclass(frozen=True, slots=True)
+class _Matched:
+    piece: Piece
+    file: str
+    first_row: int
+    row_set: RowSet
+    n_source_rows: int
+
+    @property
+    def n_bytes(self) -> int:
+        return self.piece.n_bytes
+
+    def read(self) -> Iterator[Chunk]:
+        for chunk in self.piece.read():
+            fields = dict(chunk.fields)
+            if not isinstance(ids := fields.get(ROW_ID), Values):
+                for name, found in fields.items():
+                    fields[name] = found._replace(rows=self.row_set.at(found.rows + self.first_row))
+            elif len(ids.rows):
+                source_rows = self._checked(ids)
+                fields[ROW_ID] = Values(ids.rows, np.ones(len(source_rows), bool))
+                for name, found in fields.items():
+                    fields[name] = found._replace(rows=source_rows[found.rows - ids.rows[0]])
+            yield chunk._replace(fields=fields)
+
+    def _checked(self, ids: Values) -> np.ndarray:
+        rows = ids.data.astype(np.int64)
+        is_known = (rows >= 0) & (rows < self.n_source_rows)
+        is_known[is_known] = self.row_set.contains(rows[is_known])
+        if not is_known.all():
+            first = is_known.argmin()
+            raise InputError(
+                f"{self.file}, row {ids.rows[first]} (counting from 0), has the row_id "
+                f"{ids.data[first]}, which is not among the row_ids of this dataset or view. Drop "
+                "that row, or add the fields to the dataset that it came from."
+            )
+        return np.asarray(rows)

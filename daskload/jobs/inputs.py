@@ -1,0 +1,128 @@
+"""What one argument of a job names: files in one format, or arrays in memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from daskload.runtime.runner import Runner, Task
+from daskload.segments.stored.origin import Origin, unknown_version, with_places
+from daskload.sources.discovery.finding import find_files
+from daskload.sources.discovery.registry import format_named
+from daskload.sources.formats import arrays
+from daskload.sources.interface import CountingPass, Format, Reading, ReadOptions, Source, Tally
+from daskload.sources.text.files import SourceFile, TextRange, reading_source
+from daskload.storage.failures import StorageError
+from daskload.storage.filesystems.base import Stamp
+from daskload.storage.location import Location
+from daskload.support.errors import InputError
+
+_TYPICAL_INFLATION = 4
+
+
+@dataclass(frozen=True)
+class Input:
+    options: ReadOptions
+    format: Format | None = None
+    files: Sequence[SourceFile] = ()
+    arrays: Sequence[Any] = ()
+
+    @classmethod
+    def find(
+        cls,
+        source: Any,
+        format: str | None,
+        options: ReadOptions,
+        dest: Location,
+        source_options: Mapping[str, Any] | None,
+        compression: str | None = "infer",
+    ) -> Input:
+        items = list(source) if isinstance(source, list | tuple) else [source]
+        if not items:
+            raise InputError("The list of sources is empty. Name at least one file.")
+        if not all(isinstance(item, str | os.PathLike) for item in items):
+            return cls(options, arrays=arrays.accept(source, options))
+        try:
+            addresses = [Location.parse(item, source_options) for item in items]
+        except StorageError as error:
+            raise InputError(str(error)) from None
+        named = None if format is None else format_named(format, options.keyword("format"))
+        return cls(options, *find_files(addresses, named, compression, options, dest))
+
+    @property
+    def keywords(self) -> frozenset[str]:
+        return self.format.keywords if self.format else arrays.KEYWORDS
+
+    @property
+    def n_bytes(self) -> int:
+        """About its size as text."""
+        sizes = [f.stamp.n_bytes * (_TYPICAL_INFLATION if f.compression else 1) for f in self.files]
+        return sum(sizes) + sum(map(arrays.size_of, self.arrays))
+
+    def open(self, reading: Reading) -> list[Source]:
+        if self.format:
+            return self.format.open(self.files, reading)
+        return [arrays.open_array(array, reading) for array in self.arrays]
+
+    def fingerprints(self) -> list[dict[str, Any]]:
+        role = "labels" if self.options.is_labels else self.options.field or "features"
+        stamps = [(str(file), file.stamp) for file in self.files]
+        stamps += [
+            (name, Stamp(n, version)) for name, n, version in map(arrays.stamp_of, self.arrays)
+        ]
+        return [
+            {
+                "role": role,
+                "name": name,
+                "n_bytes": stamp.n_bytes,
+                "version": stamp.version or unknown_version(),
+                **({"fine_version": stamp.fine_version} if stamp.fine_version else {}),
+            }
+            for name, stamp in stamps
+        ]
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            assert self.format is not None
+            with reading_source():
+                now = self.format.stamp(file.location)
+            # Some mounts number their inodes anew as they go.
+            if now._replace(inode=file.stamp.inode) != file.stamp:
+                raise InputError(
+                    f"{file} changed while it was being read. Convert it again once it is complete."
+                )
+
+
+def counting_pass(runner: Runner) -> CountingPass:
+    def count(work: Callable[[TextRange], Tally], ranges: Sequence[TextRange]) -> list[Tally]:
+        return runner.run("count", [Task(partial(work, text), text.n_bytes) for text in ranges])
+
+    return count
+
+
+def work_version(origin: Origin, inputs: Sequence[Input], *, overwrite: bool) -> Any:
+    """What a killed run's work must match to be used: more than a finished dataset must.
+
+    An overwrite is asked for when something has changed, so it trusts no time alone.
+    """
+    stamps = [file.stamp for input in inputs for file in input.files]
+    if overwrite and not all(stamp.change_mark for stamp in stamps):
+        return unknown_version()
+    return [with_places(origin), stamps]
+
+
+@contextmanager
+def unchanging(inputs: Sequence[Input]) -> Iterator[None]:
+    """A source that changed explains any fault found in it, and spoils even a clean read."""
+    try:
+        yield
+    except InputError:
+        for input in inputs:
+            input.check_unchanged()
+        raise
+    for input in inputs:
+        input.check_unchanged()

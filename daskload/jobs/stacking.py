@@ -1,0 +1,79 @@
+"""Sources one after another: where each one's rows start, and the one type of each field."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from daskload.jobs.sort.interface import Placed
+from daskload.segments.builtin import column_names
+from daskload.sources.interface import ReadOptions, Shape, Source
+from daskload.support.arrays import offsets_of
+from daskload.support.errors import InputError
+from daskload.table.schema import Field, FieldType, MatrixType
+
+
+def place(sources: Sequence[Source], names: Mapping[str, str]) -> list[Placed]:
+    """`names` says which of their fields are wanted, and what each is to be called."""
+    first_rows = offsets_of([source.n_rows for source in sources])[:-1].tolist()
+    return [
+        Placed(
+            source, first_row, {field: names[field] for field in source.fields if field in names}
+        )
+        for source, first_row in zip(sources, first_rows, strict=True)
+    ]
+
+
+def common_shape(placed: Sequence[Placed], name: str, options: ReadOptions) -> Shape | FieldType:
+    """`options` has the width that the user gave a matrix, if any."""
+    found = [
+        (each.source.name, each.source.fields[field])
+        for each in placed
+        for field, called in each.names.items()
+        if called == name
+    ]
+    (first_file, first), matrices = found[0], [(f, s) for f, s in found if isinstance(s, Shape)]
+    if len(matrices) == len(found):
+        return _common_matrix(matrices, options)
+    for file, shape in found:
+        if shape != first:
+            ours, theirs = ("matrix" if isinstance(s, Shape) else s for s in (first, shape))
+            raise InputError(
+                f"The field {name!r} is a {ours} in {first_file} but a {theirs} in {file}. Save "
+                "the column with one type in every file; or, if it holds ids, read it as "
+                f"fields={{{name!r}: {{'category': column}}}}."
+            )
+    return first
+
+
+def refuse_shared_columns(shapes: Iterable[tuple[str, Shape | FieldType]]) -> None:
+    owners: dict[str, str] = {}
+    for name, shape in shapes:
+        type = MatrixType(0, shape.dtype, True) if isinstance(shape, Shape) else shape
+        for column in column_names(Field(name, type)):
+            if owners.setdefault(column, name) != name:
+                raise ValueError(
+                    f"The fields {owners[column]!r} and {name!r} would both be stored in a column "
+                    f"called {column!r}. Give one another name."
+                )
+
+
+def _common_matrix(shapes: list[tuple[str, Shape]], options: ReadOptions) -> Shape:
+    width, keyword = options.n_features, options.keyword("n_features")
+    declared = [(file, shape.n_columns) for file, shape in shapes if shape.n_columns is not None]
+    for file, n_columns in declared:
+        if width is not None and n_columns > width:
+            raise InputError(
+                f"{file} has {n_columns:,} columns, more than {keyword}={width}. Raise {keyword}, "
+                "or leave it out."
+            )
+        if width is None and n_columns != declared[0][1]:
+            cure = "" if options.field else "; if one holds labels, pass it as labels="
+            raise InputError(
+                f"{declared[0][0]} has {declared[0][1]:,} columns but {file} has {n_columns:,}. "
+                f"If their columns mean the same, pass {keyword}= to widen them all{cure}."
+            )
+    return Shape(
+        n_columns=declared[0][1] if declared and width is None else width,
+        has_values=any(shape.has_values for _, shape in shapes),
+        is_whole=all(shape.is_whole for _, shape in shapes),
+        dtype=options.dtype,
+        is_indicator=options.is_labels,
+    )

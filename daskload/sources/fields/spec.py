@@ -1,0 +1,147 @@
+"""The `fields=` argument, checked."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from daskload.segments.builtin import RESERVED_NAMES
+from daskload.sources.interface import ReadOptions
+from daskload.support.arguments import flag, optional_whole_number
+from daskload.table.categories import MAX_CATEGORIES, as_strings
+
+Fields = str | Sequence[str] | Mapping[str, Any]
+
+# Each form's first key, and the keys that may go with it.
+_FORMS = {
+    "number": {"fill"},
+    "category": {"categories"},
+    "text": set[str](),
+    "dense": {"fill"},
+    "indices": {"values", "n_columns"},
+    "file": {"format", "transpose", "n_columns"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FieldSpec:
+    name: str
+    form: str | None  # a key of `_FORMS`; None leaves the kind to the column's type
+    columns: tuple[str, ...] = ()
+    fill: float | None = None
+    categories: Any = field(default=None, repr=False)  # Arrow's large strings
+    n_columns: int | None = None
+    file: Any = field(default=None, repr=False)  # its address may hold credentials
+    format: str | None = None
+    transpose: bool = False
+
+    def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
+        """For a matrix, which a format reads as it would the features."""
+        return ReadOptions(
+            dtype,
+            n_features=self.n_columns,
+            transpose=self.transpose,
+            check_counts=check_counts,
+            skips_labels=True,
+            field=self.name,
+        )
+
+    def described(self) -> dict[str, Any]:
+        """As a manifest records it, so that a rerun can tell whether the same is asked for."""
+        names = ("form", "fill", "n_columns", "format")
+        plain = {name: value for name in names if (value := getattr(self, name)) is not None}
+        plain |= {"fill": repr(self.fill)} if "fill" in plain else {}  # NaN would equal nothing
+        plain |= {"columns": list(self.columns)} if self.columns else {}
+        plain |= {"transpose": True} if self.transpose else {}
+        if self.categories is not None:
+            text = json.dumps(self.categories.to_pylist())
+            plain["categories"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+        return plain
+
+
+def parse_fields(fields: Fields | None) -> list[FieldSpec]:
+    if fields is None or isinstance(fields, Mapping):
+        return [_parse(name, spec) for name, spec in (fields or {}).items()]
+    names = [fields] if isinstance(fields, str) else list(fields)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"fields is a list of columns, or a dict from names to specifications; not {fields!r}."
+        )
+    return [_parse(name, name) for name in dict.fromkeys(names)]
+
+
+def checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A field's name is some text, not {name!r}.")
+    if name in RESERVED_NAMES:
+        raise ValueError(
+            f"A field cannot be called {name!r}, which daskload uses itself. Give it another name, "
+            f"as in fields={{'source_{name}': {name!r}}}."
+        )
+    return str(name)
+
+
+def _parse(name: str, spec: Any) -> FieldSpec:
+    name = checked_name(name)
+    if isinstance(spec, str):
+        return FieldSpec(name, None, (spec,))
+    spec = spec if isinstance(spec, Mapping) else {"dense": spec}
+    form = next((form for form in _FORMS if form in spec), None)
+    if form is None or set(spec) - {form} - _FORMS[form]:
+        forms = "; ".join(
+            " with ".join([repr(f), *map(repr, sorted(more))]) for f, more in _FORMS.items()
+        )
+        raise ValueError(
+            f"The field {name!r} has the keys {list(spec)}. A field is a column's name, a list of "
+            f"them, or a dict with one of these and its optional keys: {forms}."
+        )
+    return FieldSpec(
+        name,
+        form,
+        () if form == "file" else _columns(name, form, spec),
+        fill=_fill(name, spec.get("fill")),
+        categories=_categories(name, spec.get("categories")),
+        n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
+        file=spec.get("file"),
+        format=spec.get("format"),
+        transpose=flag("transpose", spec.get("transpose", False)),
+    )
+
+
+def _columns(name: str, form: str, spec: Mapping[str, Any]) -> tuple[str, ...]:
+    is_several = form == "dense" and np.ndim(spec[form]) == 1
+    columns = (
+        list(spec[form]) if is_several else [spec[key] for key in (form, "values") if key in spec]
+    )
+    if not columns or not all(isinstance(column, str) for column in columns):
+        raise TypeError(f"The field {name!r} must name its columns, as text; not {columns!r:.200}.")
+    return tuple(map(str, columns))
+
+
+def _fill(name: str, fill: Any) -> float | None:
+    fill = fill.item() if isinstance(fill, np.generic) else fill
+    if not isinstance(fill, int | float | None):
+        raise TypeError(f"The fill of the field {name!r} must be a number, not {fill!r}.")
+    return fill
+
+
+def _categories(name: str, categories: Any) -> Any:
+    import pyarrow as pa
+
+    if categories is None:
+        return None
+    if isinstance(categories, str | set) or len(categories) > MAX_CATEGORIES:
+        raise ValueError(
+            f"The categories of the field {name!r} must be a list of up to {MAX_CATEGORIES:,}."
+        )
+    strings = as_strings(pa.array(list(categories)))
+    if strings.null_count or len(strings.unique()) < len(strings):
+        raise ValueError(
+            f"The categories of the field {name!r} hold a null or a repeat. Remove it."
+        )
+    return strings

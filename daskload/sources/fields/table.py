@@ -1,0 +1,51 @@
+"""A table, in a file or in memory, as a source of fields."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from daskload.sources.fields.columns import FieldReader, reader_for
+from daskload.sources.fields.spec import FieldSpec
+from daskload.sources.interface import Piece, Source
+from daskload.support.errors import InputError
+from daskload.table.schema import CategoryType
+
+
+class Table(Protocol):
+    name: str
+    n_rows: int
+    columns: list[str]
+
+    def sample(self, column: str) -> pa.Array:
+        """The first row that is not null, or no row. Only a list's needs to be the real one."""
+
+    def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]: ...
+
+
+def field_readers(
+    table: Table, specs: Sequence[FieldSpec], dtype: str | None
+) -> dict[str, FieldReader]:
+    for spec in specs:
+        for column in spec.columns:
+            if (count := table.columns.count(column)) != 1:
+                raise InputError(
+                    f"{table.name} has {count or 'no'} column{'s' * (count > 1)} {column!r} for "
+                    f"the field {spec.name!r}. Choose from: {', '.join(table.columns)[:1000]}."
+                )
+    return {spec.name: reader_for(spec, table.name, table.sample, dtype) for spec in specs}
+
+
+def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
+    categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
+    return Source(
+        table.name,
+        table.n_rows,
+        {name: reader.shape for name, reader in readers.items()},
+        table.pieces(readers, range_bytes) if readers else [],
+        category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
+    )
+
+
+def columns_of(readers: Mapping[str, FieldReader]) -> list[str]:
+    return list(dict.fromkeys(column for reader in readers.values() for column in reader.columns))

@@ -1,0 +1,188 @@
+"""Tables with a column of every kind of field, and what each row must then hold."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import scipy.sparse as sp
+from helpers import as_scipy, assert_same, random_matrix
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = ["float16", "float32", "float64"]
+TIMES = [pa.timestamp("ns"), pa.timestamp("ms", "Europe/Oslo"), pa.date32(), pa.duration("us")]
+WORDS = ["", "a", "B", "é", "日本語", "🙂", " padded ", "nul\0", "007", "long " * 30]
+
+
+class Made(NamedTuple):
+    """A field: its source's columns, its specification, and its value in each row."""
+
+    columns: dict
+    spec: Any
+    kind: str
+    expected: Any
+
+
+def numbers(rng, dtype, shape):
+    if dtype == "bool":
+        return rng.random(shape) < 0.5
+    if dtype in FLOATS:
+        return np.where(rng.random(shape) < 0.1, np.inf, rng.normal(size=shape)).astype(dtype)
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def number(dtype):
+    def make(rng, name, n_rows):
+        values, is_null = numbers(rng, dtype, n_rows), rng.random(n_rows) < 0.1
+        spec, fill = (name, np.nan) if dtype in FLOATS else ({"number": name, "fill": 1}, 1)
+        expected = np.where(is_null, np.array(fill, dtype), values)
+        return Made({name: pa.array(values, mask=is_null)}, spec, "number", expected)
+
+    return make
+
+
+def time(type):
+    def make(rng, name, n_rows):
+        values = rng.integers(-(2 ** (type.bit_width // 2)), 2 ** (type.bit_width // 2), n_rows)
+        values += 2**60 * (getattr(type, "unit", "") == "ns")
+        column = pa.array(values, f"int{type.bit_width}").view(type)
+        return Made({name: column}, name, "number", values)
+
+    return make
+
+
+def category(is_declared, n_categories):
+    def make(rng, name, n_rows):
+        known = np.array([*WORDS, *map(str, range(100, 100 + n_categories)), None], object)
+        values = known[rng.integers(len(known), size=n_rows)]
+        column = pa.array(values, pa.string())
+        return Made(
+            {name: column.dictionary_encode() if is_declared else column}, name, "category", values
+        )
+
+    return make
+
+
+def integer_category(rng, name, n_rows):
+    values = rng.choice([2, 10, -1, 2**53 + 1, 2**53 + 2], n_rows)
+    return Made(
+        {name: pa.array(values)}, {"category": name}, "category", values.astype(str).astype(object)
+    )
+
+
+def text(rng, name, n_rows):
+    values = [rng.choice(np.array(WORDS, object)) * rng.integers(4) for _ in range(n_rows)]
+    column = pa.array([value or None for value in values], pa.string())
+    return Made({name: column}, {"text": name}, "text", np.array(values, object))
+
+
+def vector(dtype, layout):
+    def make(rng, name, n_rows):
+        values = numbers(rng, dtype, (n_rows, 3))
+        if layout == "columns":
+            columns = {f"{name} {i}": pa.array(values[:, i]) for i in range(3)}
+            return Made(columns, list(columns), "vector", values)
+        is_null = (rng.random(n_rows) < 0.2) & (dtype in FLOATS) & (np.arange(n_rows) % 4 != 1)
+        column = pa.array(
+            [None if n else row for n, row in zip(is_null, values, strict=True)],
+            pa.list_(pa.from_numpy_dtype(dtype)),
+        )
+        values[is_null] = np.nan if dtype in FLOATS else 0
+        return Made({name: column}, name, "vector", values)
+
+    return make
+
+
+def lists_of(matrix):
+    offsets = pa.array(matrix.indptr)
+    return [pa.ListArray.from_arrays(offsets, array) for array in (matrix.indices, matrix.data)]
+
+
+def matrix(has_values):
+    def make(rng, name, n_rows):
+        values = random_matrix(n_rows, 30, per_row=2, seed=rng.integers(99))
+        columns = dict(zip([f"{name} i", f"{name} v"], lists_of(values), strict=True))
+        spec = {"indices": f"{name} i", "n_columns": 30} | (
+            {"values": f"{name} v"} if has_values else {}
+        )
+        return Made(columns, spec, "matrix", values if has_values else values.sign())
+
+    return make
+
+
+MAKERS = {
+    **{dtype: number(dtype) for dtype in [*INTEGERS, *FLOATS, "bool"]},
+    **{f"time {i}": time(type) for i, type in enumerate(TIMES)},
+    "kind": category(False, 0),
+    "declared": category(True, 5),
+    "many": category(False, 999),
+    "user": integer_category,
+    "note é.x": text,
+    **{
+        f"lists of {dtype}": vector(dtype, "lists")
+        for dtype in ("float32", "int64", "bool", "uint8")
+    },
+    **{f"columns of {dtype}": vector(dtype, "columns") for dtype in ("float64", "int16")},
+    "counts": matrix(True),
+    "tags": matrix(False),
+}
+
+
+class FieldTable:
+    def __init__(self, n_rows, names=tuple(MAKERS), seed=0):
+        rng = np.random.default_rng(seed)
+        self.features = random_matrix(n_rows, 20, per_row=3, seed=seed)
+        self.made = {name: MAKERS[name](rng, name, n_rows) for name in names}
+        self.specs = {name: made.spec for name, made in self.made.items()}
+        columns = dict(zip("iv", lists_of(self.features), strict=True), y=np.arange(n_rows) % 3)
+        self.arrow = pa.table(
+            columns | {n: c for m in self.made.values() for n, c in m.columns.items()}
+        )
+
+    def write(self, folder, n_files=2):
+        folder.mkdir(parents=True)
+        cuts = np.linspace(0, len(self.arrow), n_files + 1).astype(int)
+        for number in range(n_files):
+            rows = self.arrow[cuts[number] : cuts[number + 1]]
+            pq.write_table(rows, folder / f"{number}.parquet", row_group_size=70)
+        return folder
+
+    @property
+    def keywords(self):
+        columns = {"indices": "i", "values": "v"}
+        return {"columns": columns, "n_features": 20, "label_columns": "y", "n_labels": 3}
+
+    def assert_fields(self, described, rows, fields):
+        """`fields` are as a loader gives them for these source rows."""
+        for name, found in fields.items():
+            kind, expected = self.made[name].kind, self.made[name].expected[rows]
+            assert described[name].kind == kind
+            if kind == "matrix":
+                assert_same(sp.csr_array(as_scipy(found)), expected)
+                continue
+            found = found.cpu().numpy() if hasattr(found, "cpu") else found
+            if kind == "category":
+                assert found.dtype == "int64"
+                found = np.array([*described[name].categories, None], object)[found]
+            np.testing.assert_array_equal(found, expected, strict=True, err_msg=name)
+
+    def assert_batch(self, described, batch, names=None):
+        rows = np.asarray(batch.row_ids)
+        assert list(batch.fields) == list(self.made if names is None else names)
+        assert_same(as_scipy(batch.features), self.features[rows])
+        self.assert_fields(described, rows, batch.fields)
+
+    def assert_table(self, table, rows=None):
+        """An Arrow table with `row_id`, from daskload or from another reader."""
+        table = table.sort_by("row_id")
+        rows = np.arange(len(self.arrow)) if rows is None else rows
+        np.testing.assert_array_equal(table["row_id"], rows)
+        for name, made in self.made.items():
+            expected = made.expected[rows]
+            if made.kind == "matrix":
+                assert table[f"{name}_indices"].to_pylist() == list(expected.tolil().rows)
+                continue
+            found = table.column(name).combine_chunks()
+            if made.kind == "number" and pa.types.is_temporal(type := made.columns[name].type):
+                found = found.cast(type).view(f"int{type.bit_width}")
+            np.testing.assert_equal(found.to_pylist(), expected.tolist(), err_msg=name)
