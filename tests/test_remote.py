@@ -149,7 +149,7 @@ def test_exporting_to_s3_and_converting_from_it(s3, dataset, source, tmp_path, f
 
 def test_a_missing_bucket_is_named(s3, source):
     with pytest.raises(daskload.DaskloadError, match=r"s3://absent/.*no such bucket"):
-        source.convert("s3://absent/data", storage_options=s3)
+        source.convert("s3://absent/data", storage_options=s3[2]["storage_options"])
 
 
 def test_a_later_writer_on_s3_stops_the_earlier_one(s3, monkeypatch):
