@@ -11,6 +11,13 @@ from daskload.storage.filesystems.base import Filesystem, Info, Stamp
 
 class _Hdfs(Filesystem):
     _connected_in: ClassVar[int | None] = None  # a process id
+    _kept: ClassVar[dict[int, Any]] = {}
+
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        # fsspec drops its clients in a forked child, where closing one would wait for ever.
+        clients = [fs, *list(getattr(fs, "_cache", {}).values())]
+        self._kept.update({id(client): client for client in clients})
 
     @classmethod
     def prepare(cls, url: str, options: dict[str, Any]) -> dict[str, Any]:
