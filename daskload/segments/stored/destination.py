@@ -33,7 +33,12 @@ from daskload.storage.commit import (
     read_token,
     successor_name,
 )
-from daskload.storage.failures import DiskFullError, StorageError, UnavailableError
+from daskload.storage.failures import (
+    DiskFullError,
+    MissingFileError,
+    StorageError,
+    UnavailableError,
+)
 from daskload.storage.filesystems.base import final_name, temporary_name
 from daskload.storage.location import Location, remove_all
 from daskload.storage.locking import exclusive_folder
@@ -66,7 +71,11 @@ class Run:
 
     def write(self, file: Location, *pieces: Any) -> None:
         self.claim.check()
-        file.write(*pieces)
+        try:
+            file.write(*pieces)
+        except MissingFileError:
+            self.claim.check()  # a later writer may have removed the folder
+            raise
 
 
 class Destination:
