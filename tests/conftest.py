@@ -1,6 +1,7 @@
 import gzip
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -29,6 +30,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

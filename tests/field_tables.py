@@ -186,3 +186,25 @@ class FieldTable:
             if made.kind == "number" and pa.types.is_temporal(type := made.columns[name].type):
                 found = found.cast(type).view(f"int{type.bit_width}")
             np.testing.assert_equal(found.to_pylist(), expected.tolist(), err_msg=name)
+
+
+def annotated_cells(n_cells, n_genes=40):
+    """Each donor and each cell type has its own pattern of counts."""
+    import anndata
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    donors, types = rng.choice([0, 1, 3], n_cells), rng.integers(3, size=n_cells)
+    rates = rng.gamma(0.5, 4, (4, n_genes))[donors] + rng.gamma(0.5, 2, (3, n_genes))[types]
+    counts = rng.poisson(rates).astype(np.float32)
+    obs = {
+        "donor": pd.Categorical.from_codes(donors, ["d3", "d1", "unused", "d2"]),
+        "cell_type": pd.Categorical.from_codes(types, ["T", "B", "NK"]),
+        "library_size": counts.sum(axis=1).astype(np.int32),
+    }
+    return anndata.AnnData(
+        sp.csr_matrix(counts),
+        pd.DataFrame(obs, index=[f"cell-{n}" for n in range(n_cells)]),
+        obsm={"pca": rng.normal(size=(n_cells, 5)).astype(np.float32)},
+        layers={"spliced": sp.csr_matrix(counts // 2)},
+    )

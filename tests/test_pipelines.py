@@ -14,6 +14,7 @@ import psutil
 import pytest
 import scipy.io
 import torch
+from field_tables import annotated_cells
 from helpers import ROOT, flat, free_port, python, row_ids, wait_until
 
 from daskload.torch import Loader
@@ -205,3 +206,13 @@ def test_single_cell(real_data):
     output = python(ROOT / "pipelines/single_cell.py", real_data / "tenx/scanpy_v3_chr21").stdout
     errors = list(map(float, re.findall(r"error ([\d.]+)", output)))
     assert errors[-1] < 0.7 * errors[0]
+
+
+def test_single_cell_learns_from_the_donor(tmp_path):
+    def last_error(*flags):
+        path = tmp_path / "cells.h5ad"
+        output = python(ROOT / "pipelines/single_cell.py", path, "--epochs", 20, *flags).stdout
+        return float(re.findall(r"error ([\d.]+)", output)[-1])
+
+    annotated_cells(2000).write_h5ad(tmp_path / "cells.h5ad")
+    assert last_error("--donor", "donor") < last_error()

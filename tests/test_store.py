@@ -6,10 +6,11 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
-from helpers import ROOT, assert_same, parts_of, stored_order
+from helpers import ROOT, assert_same, parts_of, row_ids, stored_order
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -187,3 +188,29 @@ def test_what_is_not_a_dataset(copy, tmp_path):
     path.write_text(json.dumps(manifest | {"version": 99}))
     with pytest.raises(daskload.DatasetError, match="Upgrade daskload"):
         daskload.open_dataset(path.parent)
+
+
+def test_format_2_still_opens():
+    """The fixture never changes. Its fields are arithmetic too, and `later` ones were added."""
+    dataset, rows = daskload.open_dataset(ROOT / "tests/fixtures/format-2"), range(50)
+    dataset.verify()
+    assert_same(dataset.to_scipy()[0], np.c_[rows, np.ones(50)])
+    table = dataset.table(dataset.fields)
+    assert table["time"].type == pa.timestamp("us", "UTC")
+    assert table.drop_columns("time").to_pydict() == {
+        "row_id": list(rows),
+        "big": [2**63 + row for row in rows],
+        "flag": [row % 3 == 0 for row in rows],
+        "kind": [["b", "é", None][row % 3] for row in rows],
+        "note": ["é" * row for row in rows],
+        "pair": [[row / 2, -row] for row in rows],
+        "tags_indices": [list(range(row % 4)) for row in rows],
+        "tags_values": [[1] * (row % 4) for row in rows],
+        "later": [row / 4 for row in rows],
+        "later kind": [str(row % 2) for row in rows],
+    }
+    assert table["time"].cast("int64").to_pylist() == [row * 10**9 for row in rows]
+    keywords = {"weights": np.arange(50) % 4, "buffer_bytes": 2000}
+    loader = daskload.batches(dataset.select(range(0, 50, 2)), 5, buffer_bytes=2500)
+    assert row_ids(loader)[1] == [38, 10, 44, 48, 6]
+    assert row_ids(daskload.batches(dataset, 5, **keywords))[4] == [10, 43, 15, 3, 43]

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from field_tables import MAKERS, FieldTable
 from helpers import assert_exported, assert_same, from_rows
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import SparkSession
@@ -35,6 +36,16 @@ def test_spark_reads_our_parquet(spark, source, dataset, tmp_path, rows_per_grou
         from_rows(indices, values, 60),
         from_rows(labels, map(np.ones_like, labels), 12),
     )
+
+
+def test_spark_reads_fields(spark, tmp_path):
+    table = FieldTable(400, [name for name in MAKERS if name != "time 0"])  # in nanoseconds
+    source = table.write(tmp_path / "in")
+    dataset = daskload.convert(
+        source, tmp_path / "out", fields=table.specs, row_group_bytes=30_000, **table.keywords
+    )
+    daskload.add_fields(dataset, {"skipped": range(400)})
+    table.assert_table(spark.read.parquet(dataset.url).toArrow())
 
 
 def test_a_spark_jobs_vectors_convert_and_train(spark, source, tmp_path):

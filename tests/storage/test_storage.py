@@ -13,6 +13,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from field_tables import FieldTable
 from helpers import (
     assert_same,
     flat,
@@ -67,6 +68,21 @@ def test_convert_and_transform_on_a_cluster(storage, remote, tmp_path):
     python("-m", "daskload", "convert", remote.features_path, f"{storage.url}/first", *flags)
     daskload.transform(f"{storage.url}/first", f"{storage.url}/out", [], scheduler="processes")
     assert_alone_and_whole(storage, remote, tmp_path)
+
+
+def test_fields_are_converted_added_and_replaced(storage, tmp_path):
+    table, url = FieldTable(200, ["uint64", "kind", "note é.x", "counts"]), f"{storage.url}/out"
+    source = storage.put("in.parquet", (table.write(tmp_path / "in", 1) / "0.parquet").read_bytes())
+    keywords = {"fields": table.specs, "scratch": f"{storage.url}/scratch"}
+    dataset = daskload.convert(source, url, **table.keywords | keywords)
+    for _ in range(2):
+        table.assert_table(dataset.table(table.specs))
+        dataset = daskload.add_fields(dataset, source, overwrite=True, **keywords)
+    dataset.verify()
+    for batch in Loader(url, 100, fields=table.specs):
+        table.assert_batch(dataset.fields, batch)
+    assert len(storage.files("out")) == 5  # the manifest, and of each write a part and categories
+    assert not storage.files("scratch")
 
 
 def test_odd_names(storage, source):

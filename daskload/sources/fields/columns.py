@@ -220,7 +220,7 @@ def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
     if pa.types.is_timestamp(type) or pa.types.is_duration(type) or pa.types.is_time(type):
         return np.dtype(f"{'M' if pa.types.is_timestamp(type) else 'm'}8[{type.unit}]")
     if pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type):
-        return np.empty(0, type.to_pandas_dtype()).dtype
+        return np.dtype(type.to_pandas_dtype())  # type: ignore[no-any-return]
     return None
 
 

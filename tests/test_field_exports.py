@@ -1,0 +1,80 @@
+"""Exports carry fields, or say which they cannot hold."""
+
+import anndata
+import numpy as np
+import pytest
+import scipy.io
+import webdataset
+from field_tables import FieldTable
+from helpers import SMALL, assert_same
+
+import daskload
+
+
+@pytest.fixture(scope="module")
+def table():
+    return FieldTable(200)
+
+
+@pytest.fixture(scope="module")
+def rows(table, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    keywords = table.keywords | SMALL | {"row_group_bytes": 9000}
+    dataset = daskload.convert(
+        table.write(folder / "in"), folder / "out", fields=table.specs, **keywords
+    )
+    return dataset.split([0.8, 0.2])[0]
+
+
+@pytest.mark.filterwarnings("error:The fields")
+def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("daskload.exports.zarr._CHUNK_ITEMS", 128)
+    monkeypatch.setattr("daskload.exports.zarr._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("daskload.jobs.export._PORTION_BYTES", 30_000)
+    daskload.export(rows, tmp_path, "zarr")
+    cells, fields = anndata.read_zarr(tmp_path), {}
+    for name, field in rows.fields.items():
+        if field.kind == "category":
+            assert list(cells.obs[name].cat.categories) == field.categories
+            fields[name] = cells.obs[name].cat.codes.to_numpy("int64")
+        else:
+            fields[name] = cells.obsm[name] if field.width else cells.obs[name].to_numpy()
+    table.assert_fields(rows.fields, cells.obs["row_id"].to_numpy(), fields)
+
+
+def test_a_name_never_becomes_a_path(tmp_path):
+    table = {"layers/twin": scipy.sparse.eye_array(2), "../../up": scipy.sparse.eye_array(2)}
+    dataset = daskload.add_fields(daskload.convert(np.eye(2), tmp_path / "data"), table)
+    for format in ("zarr", "mtx", "webdataset"):
+        with pytest.warns(UserWarning, match=r"'\.\./\.\./up'\] are left out"):
+            daskload.export(dataset, tmp_path / "out" / format, format)
+    assert anndata.read_zarr(tmp_path / "out/zarr").layers["twin"].nnz == 2
+    assert not list(tmp_path.rglob("up*"))
+
+
+def test_webdataset_holds_every_kind(rows, table, tmp_path):
+    shards = daskload.export(rows, tmp_path, "webdataset")
+    samples = [
+        sample["npz"] for sample in webdataset.WebDataset(shards, shardshuffle=False).decode()
+    ]
+    ids = [sample["row_id"][0] for sample in samples]
+    assert sorted(ids) == list(rows.row_ids)
+    for name, made in table.made.items():
+        expected = made.expected[ids]
+        if made.kind == "matrix":
+            assert [list(s[f"{name}_indices"]) for s in samples] == list(expected.tolil().rows)
+        elif made.kind in ("text", "category"):
+            assert [s[name].tobytes().decode() for s in samples] == [e or "" for e in expected]
+        else:
+            found = np.stack([sample[name] for sample in samples]).reshape(expected.shape)
+            np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("format", ["mtx", "svmlight", "xc"])
+def test_text_formats_say_what_they_leave_out(rows, table, tmp_path, format):
+    with pytest.warns(UserWarning, match=r"'int8'.*are left out") as caught:
+        daskload.export(rows, tmp_path, format)
+    assert ("'counts'" in str(caught[0].message)) == (format != "mtx")
+    if format == "mtx":
+        found = scipy.io.mmread(tmp_path / "counts.mtx", spmatrix=False).tocsr()
+        assert_same(found[rows.row_ids], table.made["counts"].expected[rows.row_ids])
