@@ -5,11 +5,11 @@ import gzip
 import re
 import shutil
 
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from field_tables import annotated_cells
 from helpers import ROOT, python
 from sklearn.datasets import dump_svmlight_file
 from test_tenx import write_folder
@@ -46,8 +46,7 @@ def write_the_files_that_examples_name(folder, source):
     pd.DataFrame({"words": [[1, 5]], "counts": [[2, 1]], "tags": [[0]]}).to_parquet(
         folder / "table.parquet"
     )
-    kinds = pd.DataFrame({"cell_type": ["T", "B", "T"]}, index=list("abc"))
-    anndata.AnnData(np.eye(3), kinds).write_h5ad(folder / "cells.h5ad")
+    annotated_cells(30).write_h5ad(folder / "cells.h5ad")
     pd.DataFrame({"a": np.ones(2), "class": [0, 1]}).to_csv(folder / "table.csv")
 
 
