@@ -42,10 +42,10 @@ flags = options.together(
 
 
 @contextmanager
-def scheduler_from(given: dict[str, Any]) -> Iterator[Any]:
+def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
     """Take the flags above out of `given`, and yield what they mean as a `scheduler` argument."""
     names = ("scheduler", "workers", "memory_limit", "dashboard", "dashboard_address", "report")
-    scheduler, workers, memory_limit, dashboard, address, report = map(given.pop, names)
+    scheduler, workers, memory_limit, dashboard, address, report = map(keywords.pop, names)
     starts_cluster = workers or memory_limit or address
     if not (starts_cluster or dashboard or report):
         yield scheduler

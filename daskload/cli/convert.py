@@ -63,26 +63,28 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.source_options
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @options.as_json
-def convert(dry_run: bool, as_json: bool, **given: Any) -> None:
+def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
     """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
-    given["labels"] = given["labels"] or None
-    if given["compression"].lower() == "none":
-        given["compression"] = None
-    with cluster.scheduler_from(given) as scheduler:
+    keywords["labels"] = keywords["labels"] or None
+    if keywords["compression"].lower() == "none":
+        keywords["compression"] = None
+    with cluster.scheduler_from(keywords) as scheduler:
         if dry_run:
-            _print_plan(given, scheduler, as_json)
+            _print_plan(keywords, scheduler, as_json)
             return
-        dataset = daskload.convert(**given, scheduler=scheduler)
+        dataset = daskload.convert(**keywords, scheduler=scheduler)
     print_result(dataset, as_json)
 
 
-def _print_plan(given: dict[str, Any], scheduler: Any, as_json: bool) -> None:
+def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None:
     from daskload.jobs.convert.estimate import estimate
     from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
-    asked = ConvertOptions(**{name: given[name] for name in ConvertOptions.__slots__})
-    plan = estimate(Request.of(given["source"], given["dest"], asked), scheduler, given["progress"])
+    asked = ConvertOptions(**{name: keywords[name] for name in ConvertOptions.__slots__})
+    plan = estimate(
+        Request.of(keywords["source"], keywords["dest"], asked), scheduler, keywords["progress"]
+    )
     if as_json:
         click.echo(json.dumps(plan._asdict()))
         return

@@ -17,9 +17,9 @@ from daskload.cli import cluster, options
 @cluster.flags
 @options.storage_options
 @options.as_json
-def export(dataset: str, as_json: bool, **given: Any) -> None:
+def export(dataset: str, as_json: bool, **keywords: Any) -> None:
     """Write DATASET into the folder DEST, for other tools."""
-    source = daskload.open_dataset(dataset, storage_options=given["storage_options"])
-    with cluster.scheduler_from(given) as scheduler:
-        files = daskload.export(source, scheduler=scheduler, **given)
+    source = daskload.open_dataset(dataset, storage_options=keywords["storage_options"])
+    with cluster.scheduler_from(keywords) as scheduler:
+        files = daskload.export(source, scheduler=scheduler, **keywords)
     click.echo(json.dumps({"files": files}) if as_json else f"Wrote {len(files):,} file(s).")

@@ -25,14 +25,16 @@ _MARK = b"--accent: #2a6fdb; --quiet: #6f7682;"  # in every release's page
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @cluster.flags
 @options.storage_options
-def report(dataset: str, out: Path, storage_options: dict[str, Any] | None, **given: Any) -> None:
+def report(
+    dataset: str, out: Path, storage_options: dict[str, Any] | None, **keywords: Any
+) -> None:
     """Write an HTML page about DATASET to OUT, with plots and warnings."""
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
     if not out.parent.is_dir():
         raise click.BadParameter(f"there is no folder {out.parent}.", param_hint="OUT")
     (page := Page(str(out), _MARK, "OUT")).check()
-    with cluster.scheduler_from(given) as scheduler:
-        stats = daskload.stats(opened, scheduler=scheduler, **given)
+    with cluster.scheduler_from(keywords) as scheduler:
+        stats = daskload.stats(opened, scheduler=scheduler, **keywords)
     page.save(render(opened, stats).encode())
     click.echo(f"Wrote {out}")
 

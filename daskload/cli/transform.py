@@ -20,7 +20,7 @@ def parse_step(text: str) -> Step:
     (SelectFeatures(columns=None, min_count=5, top_k=None), Normalize(norm='l1', total=None))
     """
     name, *pairs = text.split() or [""]
-    kinds = {kind.lower(): own for kind, own in KINDS.items()}
+    kinds = {kind.lower(): step for kind, step in KINDS.items()}
     if (kind := kinds.get(name.lower().replace("-", ""))) is None:
         raise click.BadParameter(f"{name!r} is not one of {', '.join(KINDS)}.")
     try:
@@ -60,14 +60,16 @@ def _value(text: str) -> Any:
 @options.storage_options
 @options.as_json
 def transform(
-    dataset: str, steps: list[Step], steps_from: str | None, as_json: bool, **given: Any
+    dataset: str, steps: list[Step], steps_from: str | None, as_json: bool, **keywords: Any
 ) -> None:
     """Fit steps on DATASET, and write the result to DEST."""
-    storage = given["storage_options"]
+    storage = keywords["storage_options"]
     fitted = daskload.open_dataset(steps_from, storage_options=storage).steps if steps_from else []
     if not (fitted or steps):
         raise click.UsageError("Give --step, or --steps-from a dataset that transform wrote.")
     source = daskload.open_dataset(dataset, storage_options=storage)
-    with cluster.scheduler_from(given) as scheduler:
-        result = daskload.transform(source, steps=[*fitted, *steps], scheduler=scheduler, **given)
+    with cluster.scheduler_from(keywords) as scheduler:
+        result = daskload.transform(
+            source, steps=[*fitted, *steps], scheduler=scheduler, **keywords
+        )
     print_result(result, as_json)

@@ -68,10 +68,10 @@ def text(numbers: Array) -> Strings:
 
 
 def join(*columns: Strings | bytes) -> Strings:
-    given = (
+    arrays = (
         pa.scalar(c, pa.large_binary()) if isinstance(c, bytes) else c for c in (*columns, b"")
     )
-    return pc.binary_join_element_wise(*given)
+    return pc.binary_join_element_wise(*arrays)
 
 
 def regrouped(strings: Strings, offsets: Array, separator: bytes = b"") -> Strings:

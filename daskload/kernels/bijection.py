@@ -76,18 +76,18 @@ def _permute(
     low_bits = bits // 2
     low_mask = (1 << low_bits) - 1
     for start in range(0, len(values), max(len(places), 1)):
-        given, block = values[start : start + len(places)], results[start : start + len(places)]
+        inputs, block = values[start : start + len(places)], results[start : start + len(places)]
         # Sorted input repeats itself, so only the first of a run takes the walk.
-        n_walking, previous = u64(0), ~given[0]
-        for i in range(len(given)):
-            value = given[i]
+        n_walking, previous = u64(0), ~inputs[0]
+        for i in range(len(inputs)):
+            value = inputs[i]
             if value != previous:
                 if u64(value) >= u64(size):  # its walk might never end
                     raise IndexError("a value lies outside the bijection's range")
                 places[n_walking] = i
                 highs[n_walking], lows[n_walking] = value >> low_bits, value & low_mask
                 n_walking, previous = n_walking + u64(1), value
-        has_runs, block[:] = n_walking < len(given), -1
+        has_runs, block[:] = n_walking < len(inputs), -1
         while n_walking:
             for step in range(_ROUNDS):
                 number = _ROUNDS - 1 - step if inverse else step

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,21 +11,26 @@ import torch
 from torch import Tensor
 
 from daskload.segments.builtin import FEATURES, LABELS
-from daskload.stream.row_source import Origins, Trace
+from daskload.stream.row_source import Origins
 from daskload.support.arrays import MIB
 from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
-from daskload.table.gather import Selection
-from daskload.table.packing import Layout, lay_out, pack, total_bytes
+from daskload.table.packing import Layout, lay_out, total_bytes
 from daskload.table.rows import Rows
 from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.trainer import input_dtype
-from daskload.torch.unpacking import Tensors, TensorType, as_tensor, tensor_types, tensors_over
+from daskload.torch.unpacking import (
+    Tensors,
+    TensorType,
+    arrays_of,
+    as_tensor,
+    cast_dtype,
+    tensors_over,
+    type_of,
+    widths_of,
+)
 
 Device = torch.device | str | int
-# A batch that lacks only its tensors, which are quickest made by the thread that will drop them.
-Unfinished = Callable[[], "SparseBatch"]
-
 _SHARED_FROM_BYTES = MIB
 
 
@@ -288,28 +290,11 @@ def _converted(
 
 
 def _cast(batch: SparseBatch, dtype: torch.dtype) -> SparseBatch:
-    if any(_cast_dtype(type.dtype, dtype) != type.dtype for type in batch._types):
+    if any(cast_dtype(type.dtype, dtype) != type.dtype for type in batch._types):
         batch = repacked(batch, {}, dtype)
     return batch._with(
         batch._memory, None if batch._weights is None else batch._weights.to(dtype), dtype
     )
-
-
-def _cast_dtype(dtype: torch.dtype | None, cast_to: torch.dtype | None) -> torch.dtype | None:
-    return cast_to if cast_to and dtype and dtype.is_floating_point else dtype
-
-
-def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfinished]:
-    types = tensor_types(rows.schema)
-    return [
-        partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
-        for ids, buffer, layout, texts in pack(rows, sizes, _allocate)
-    ]
-
-
-def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
-    buffer = pa.allocate_buffer(n_bytes)  # Arrow's pool reuses pages; torch's faults in new ones
-    return buffer, buffer.address
 
 
 def features_of(batch: SparseBatch) -> CsrTensors:
@@ -327,14 +312,14 @@ def repacked(
     columns = {t.name: like._column(i) if t.dtype else None for i, t in enumerate(like._types)}
     columns |= matrices
     names = sorted(columns, key=lambda name: (name != FEATURES, name != LABELS))
-    types = [_type_of(name, columns[name], cast_to) for name in names]
+    types = [type_of(name, columns[name], cast_to) for name in names]
     shapes = [
         (len(column.indices), column.longest_row)
         if isinstance(column, CsrTensors)
         else (len(like), 0)
         for column in map(columns.get, names)
     ]
-    widths = np.array(list(map(_widths, types)))
+    widths = np.array(list(map(widths_of, types)))
     layout = lay_out(widths, np.array([len(like)]), np.array([shapes]))[0].tolist()
     buffer = torch.empty(total_bytes(layout), dtype=torch.uint8, device=like.device)
     batch = SparseBatch(
@@ -342,61 +327,8 @@ def repacked(
     )
     for index, column in enumerate(map(columns.get, names)):
         if column is not None:
-            for target, source in zip(_arrays(batch._column(index)), _arrays(column), strict=True):
+            for target, source in zip(
+                arrays_of(batch._column(index)), arrays_of(column), strict=True
+            ):
                 target.copy_(source.detach())
     return batch
-
-
-def _arrays(column: Tensors) -> Sequence[Tensor]:
-    return column[:3] if isinstance(column, CsrTensors) else [column]
-
-
-def _type_of(name: str, column: Tensors | None, cast_to: torch.dtype | None) -> TensorType:
-    if column is None:
-        return TensorType(name)
-    if isinstance(column, Tensor):
-        return TensorType(name, _cast_dtype(column.dtype, cast_to), tuple(column.shape[1:]))
-    index_dtype = torch.int32 if column.n_columns < 2**31 else torch.int64
-    dtype = _cast_dtype(column.values.dtype, cast_to)
-    return TensorType(name, dtype, (column.n_columns,), index_dtype)
-
-
-def _widths(type: TensorType) -> tuple[int, int]:
-    n_bytes = type.dtype.itemsize if type.dtype else 0
-    if type.index_dtype:
-        return type.index_dtype.itemsize, n_bytes
-    return 0, n_bytes * math.prod(type.shape)
-
-
-def checked_transform(transform: Any) -> Callable[[SparseBatch], Any]:
-    if transform is None:
-        return _unchanged
-    if isinstance(transform, type) or not callable(transform):
-        raise TypeError(
-            f"transform is a function, or like MixUp() with its brackets; not {transform!r}."
-        )
-    return partial(_transformed, transform)
-
-
-def _unchanged(batch: SparseBatch) -> SparseBatch:
-    return batch
-
-
-def _transformed(transform: Callable[[SparseBatch], Any], batch: SparseBatch) -> Any:
-    try:
-        return transform(batch)
-    except StopIteration as error:  # the loop would take it for the end of the epoch
-        raise RuntimeError(
-            f"The transform {transform!r} raised StopIteration. If it calls next(), give it an "
-            "iterator that lasts the epoch; to end an epoch early, break from the loop."
-        ) from error
-
-
-def _refuse_collating(batches: Any, **_: Any) -> None:
-    raise TypeError("These are whole batches already. Pass batch_size=None to the DataLoader.")
-
-
-with suppress(ImportError):  # it is private to torch, and serves only for the message
-    from torch.utils.data._utils.collate import default_collate_fn_map
-
-    default_collate_fn_map[SparseBatch] = _refuse_collating

@@ -20,8 +20,10 @@ from daskload.stream.ranks import Ranks, process_group
 from daskload.stream.stream import Stream
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import MIB
-from daskload.torch.batch import SparseBatch, Unfinished, checked_transform, collate_on_cpu
+from daskload.torch.batch import SparseBatch
+from daskload.torch.collate import Unfinished, collate_on_cpu
 from daskload.torch.trainer import is_resuming_training, is_resuming_training_on
+from daskload.torch.transforms import checked_transform
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
 # Small windows keep that cheap; their size ignores the workers, so that the batches do too.

@@ -16,7 +16,8 @@ from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.stream import Collate, Position, Stream
-from daskload.torch.batch import Device, SparseBatch, checked_transform, collate_on_cpu
+from daskload.torch.batch import Device, SparseBatch
+from daskload.torch.collate import collate_on_cpu
 from daskload.torch.trainer import (
     is_overfitting,
     is_resuming_training,
@@ -24,6 +25,7 @@ from daskload.torch.trainer import (
     steps_an_epoch,
 )
 from daskload.torch.transfer import CudaTransfer
+from daskload.torch.transforms import checked_transform
 
 
 class Loader(Epochs[SparseBatch]):

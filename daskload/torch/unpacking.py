@@ -1,5 +1,7 @@
-"""Tensors over a packed batch's memory. Nothing is copied."""
+"""A packed batch's fields as torch sees them: their types, and tensors over their memory."""
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -56,3 +58,28 @@ def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line
 def _narrowed(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
     # Views share one version counter, so autograd would take an edit of one for an edit of all.
     return as_tensor(memory).view(dtype).narrow(0, offset // dtype.itemsize, count).data
+
+
+def cast_dtype(dtype: torch.dtype | None, cast_to: torch.dtype | None) -> torch.dtype | None:
+    return cast_to if cast_to and dtype and dtype.is_floating_point else dtype
+
+
+def arrays_of(column: Tensors) -> Sequence[Tensor]:
+    return column[:3] if isinstance(column, CsrTensors) else [column]
+
+
+def type_of(name: str, column: Tensors | None, cast_to: torch.dtype | None) -> TensorType:
+    if column is None:
+        return TensorType(name)
+    if isinstance(column, Tensor):
+        return TensorType(name, cast_dtype(column.dtype, cast_to), tuple(column.shape[1:]))
+    index_dtype = torch.int32 if column.n_columns < 2**31 else torch.int64
+    dtype = cast_dtype(column.values.dtype, cast_to)
+    return TensorType(name, dtype, (column.n_columns,), index_dtype)
+
+
+def widths_of(type: TensorType) -> tuple[int, int]:
+    n_bytes = type.dtype.itemsize if type.dtype else 0
+    if type.index_dtype:
+        return type.index_dtype.itemsize, n_bytes
+    return 0, n_bytes * math.prod(type.shape)

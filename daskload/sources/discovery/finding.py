@@ -41,11 +41,14 @@ def find_files(
         raise InputError(f"{error} Check the name.") from None
     except StorageError as error:
         raise InputError(str(error)) from None
-    formats = [own or format_of(file, options) for (own, _), file in zip(found, files, strict=True)]
-    for file, own in zip(files, formats, strict=True):
-        if own is not formats[0]:
+    formats = [
+        its_format or format_of(file, options)
+        for (its_format, _), file in zip(found, files, strict=True)
+    ]
+    for file, its_format in zip(files, formats, strict=True):
+        if its_format is not formats[0]:
             raise InputError(
-                f"{files[0]} looks like {formats[0].name} and {file} like {own.name}, but stacked "
+                f"{files[0]} looks like {formats[0].name} and {file} like {its_format.name}, but stacked "
                 f"files share one format. Leave one out, or pass {options.keyword('format')}=."
             )
     return formats[0], files

@@ -30,10 +30,10 @@ ENTRY_BYTES = 24  # about what an entry takes as text, which is what task sizes 
 _CHUNK_BYTES = 4 * MIB
 
 
-def accept(given: Any, options: ReadOptions) -> list[Any]:
+def accept(source: Any, options: ReadOptions) -> list[Any]:
     """The arrays to stack, each as a Dask array, a NumPy array, or SciPy's CSR, CSC or COO."""
-    is_list = isinstance(given, list | tuple) and all(getattr(a, "ndim", 0) for a in given)
-    return [_normalised(array, options) for array in (given if is_list else [given])]
+    is_list = isinstance(source, list | tuple) and all(getattr(a, "ndim", 0) for a in source)
+    return [_normalised(array, options) for array in (source if is_list else [source])]
 
 
 def size_of(array: Any) -> int:
@@ -116,8 +116,8 @@ class ArrayPiece:
                 )
                 # Assigned, because SciPy's constructor copies a small view of a large array.
                 part, offsets = type(array)(shape), array.indptr[run.start : run.stop + 1]
-                own = slice(offsets[0], offsets[-1])
-                part.data, part.indices = array.data[own], array.indices[own]
+                entries = slice(offsets[0], offsets[-1])
+                part.data, part.indices = array.data[entries], array.indices[entries]
                 part.indptr = offsets - offsets[0]
                 yield self._part(part, **{"rows" if format == "csr" else "columns": run.start})
 
@@ -206,14 +206,14 @@ def _normalised(array: Any, options: ReadOptions) -> Any:
     return array
 
 
-def _as_numpy(given: Any) -> Array:
-    if np.ma.is_masked(given):
+def _as_numpy(source: Any) -> Array:
+    if np.ma.is_masked(source):
         raise InputError("The array has masked values. Say what they are, with array.filled().")
-    if isinstance(given, list | tuple) and any(np.ndim(item) for item in given[:1]):
+    if isinstance(source, list | tuple) and any(np.ndim(item) for item in source[:1]):
         raise InputError(
             "A list of lists could hold ids or dense rows. Pass a SciPy or NumPy matrix; "
             "scikit-learn's MultiLabelBinarizer makes one from ids."
         )
-    if not isinstance(given, list | tuple | range) and not hasattr(given, "__array__"):
-        raise TypeError(f"A source is a path, a list of paths or an array, not {type(given)}.")
-    return np.asarray(given)
+    if not isinstance(source, list | tuple | range) and not hasattr(source, "__array__"):
+        raise TypeError(f"A source is a path, a list of paths or an array, not {type(source)}.")
+    return np.asarray(source)

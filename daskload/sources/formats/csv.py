@@ -71,14 +71,14 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     ranges = [
         f.ranges(t.body_start, reading.range_bytes) for f, t in zip(files, tables, strict=True)
     ]
-    tallies = iter(reading.count(_count_rows, [text for own in ranges for text in own]))
+    tallies = iter(reading.count(_count_rows, [text for texts in ranges for text in texts]))
     sources = []
-    for file, table, own in zip(files, tables, ranges, strict=True):
+    for file, table, texts in zip(files, tables, ranges, strict=True):
         if table.names != tables[0].names:
             raise InputError(f"{file} has other columns than {files[0]}. Give all the same ones.")
         matrices = _choose_columns(file, table, reading.options)
-        *firsts, n_rows = offsets_of([t["rows"] for t in islice(tallies, len(own))]).tolist()
-        pieces = [_Rows(text, table, matrices, n) for text, n in zip(own, firsts, strict=True)]
+        *firsts, n_rows = offsets_of([t["rows"] for t in islice(tallies, len(texts))]).tolist()
+        pieces = [_Rows(text, table, matrices, n) for text, n in zip(texts, firsts, strict=True)]
         shapes = {
             role: Shape(None, has_values=False) if matrix.holds_ids else Shape(len(matrix.columns))
             for role, matrix in matrices.items()
@@ -131,22 +131,22 @@ def _starts_like_a_number(field: str) -> bool:
 def _choose_columns(file: SourceFile, table: _Table, options: ReadOptions) -> dict[str, _Matrix]:
     places = {name: place for place, name in enumerate(table.names)}
 
-    def named(own: ReadOptions) -> _Matrix:
-        names = names_in(own.columns or ())
+    def named(asked: ReadOptions) -> _Matrix:
+        names = names_in(asked.columns or ())
         if missing := [name for name in names if name not in places]:
             listed = ", ".join(table.names)[:1000]
             raise InputError(f"{file} has no column {missing[0]!r}. Its columns are: {listed}.")
         if repeated := [name for name in names if table.names.count(name) > 1]:
             raise InputError(f"{file} has several columns named {repeated[0]!r}. Rename them.")
-        is_dense = isinstance(own.columns, Mapping) and "dense" in own.columns
+        is_dense = isinstance(asked.columns, Mapping) and "dense" in asked.columns
         if (
-            isinstance(own.columns, Mapping)
+            isinstance(asked.columns, Mapping)
             and not is_dense
-            and (len(names) > 1 or not own.is_labels)
+            and (len(names) > 1 or not asked.is_labels)
         ):
             raise ValueError("A CSV file's rows are dense, so its columns are a list of names.")
         return _Matrix(
-            own, [places[n] for n in names], own.is_labels and len(names) == 1 and not is_dense
+            asked, [places[n] for n in names], asked.is_labels and len(names) == 1 and not is_dense
         )
 
     labels = {LABELS: named(options.for_labels())} if options.label_columns else {}

@@ -13,13 +13,13 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options = reading.options
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=False)
     # The ids are this source's only matrix, so the options for "features" describe them.
-    given = dialect_of(options, feature_base=0)
-    dialect = given._replace(
+    as_features = dialect_of(options, feature_base=0)
+    dialect = as_features._replace(
         has_features=0,
         skips_labels=0,
         is_binary=is_binary(counted, options.n_features),
-        label_base=given.feature_base,
-        n_labels=given.n_features,
+        label_base=as_features.feature_base,
+        n_labels=as_features.n_features,
     )
     expected = options.expected_rows or ()
     sources = []

@@ -65,10 +65,10 @@ def count_files(
 ) -> list[Counted]:
     ranges = [f.ranges(start, reading.range_bytes) for f, start in zip(files, starts, strict=True)]
     count = partial(_count, int(has_features))
-    tallies = iter(reading.count(count, [text for own in ranges for text in own]))
+    tallies = iter(reading.count(count, [text for texts in ranges for text in texts]))
     return [
-        Counted(f, own, list(islice(tallies, len(own))))
-        for f, own in zip(files, ranges, strict=True)
+        Counted(f, texts, list(islice(tallies, len(texts))))
+        for f, texts in zip(files, ranges, strict=True)
     ]
 
 

@@ -93,19 +93,21 @@ def read_deltas(page: Array, position: int, values: Array) -> None:
         widths, least = read_signed(page, position)
         position = widths + _MINIBLOCKS
         for number in range(_MINIBLOCKS):
-            own = values[start + number * _MINIBLOCK : start + (number + 1) * _MINIBLOCK]
+            miniblock = values[start + number * _MINIBLOCK : start + (number + 1) * _MINIBLOCK]
             width = i64(page[widths + number])
             address = i64(page.ctypes.data) + position
             if width > _WIDEST_IN_A_WORD or position + 8 * width + 8 > len(page):
-                value = _unpack_carefully(page[position:], width, least, value, own)
-            elif width <= _WIDEST_IN_A_LANE and len(own) == _MINIBLOCK and values.itemsize == 4:
+                value = _unpack_carefully(page[position:], width, least, value, miniblock)
+            elif (
+                width <= _WIDEST_IN_A_LANE and len(miniblock) == _MINIBLOCK and values.itemsize == 4
+            ):
                 for i in range(_MINIBLOCK // 8):
-                    target = i64(own.ctypes.data) + 32 * i
+                    target = i64(miniblock.ctypes.data) + 32 * i
                     value = sum_eight(address + i * width, width, i32(least), i32(value), target)
             else:
                 mask = (1 << width) - 1
-                for i in range(len(own)):
+                for i in range(len(miniblock)):
                     bit = i * width
                     value += (load_word(address + (bit >> 3)) >> (bit & 7) & mask) + least
-                    own[i] = value
+                    miniblock[i] = value
             position += 8 * width

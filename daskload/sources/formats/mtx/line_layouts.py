@@ -73,9 +73,9 @@ def find_slot(text: Array, position: int) -> tuple[int, Any]:
     newlines = ~bytes_outside(address, NEWLINE, 1) & u64(2**_LINE_BYTES - 1)
     if not newlines:
         return 0, u64(0)
-    own = newlines ^ newlines - u64(1)
-    marks = bytes_outside(address, ZERO, 10) & own
-    marks |= (bytes_outside(address, MINUS, 1) & own) << u64(_LINE_BYTES)
+    first_line = newlines ^ newlines - u64(1)
+    marks = bytes_outside(address, ZERO, 10) & first_line
+    marks |= (bytes_outside(address, MINUS, 1) & first_line) << u64(_LINE_BYTES)
     return trailing_zeros(newlines) + 1, marks * u64(0x9E3779B97F4A7C15) >> u64(64 - _SLOT_BITS)
 
 

@@ -42,14 +42,14 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         f.ranges(h.body_start, reading.range_bytes) for f, h in zip(files, headers, strict=True)
     ]
     # An array's values get their row and column from their place in the file.
-    to_count = [r for h, own in zip(headers, ranges, strict=True) if h.is_array for r in own]
+    to_count = [r for h, texts in zip(headers, ranges, strict=True) if h.is_array for r in texts]
     tallies = iter(reading.count(_count_entries, to_count))
     sources = []
-    for file, header, own in zip(files, headers, ranges, strict=True):
-        firsts = offsets_of([next(tallies)["entries"] if header.is_array else 0 for _ in own])
+    for file, header, texts in zip(files, headers, ranges, strict=True):
+        firsts = offsets_of([next(tallies)["entries"] if header.is_array else 0 for _ in texts])
         if header.is_array:
             _check_count(file, header, int(firsts[-1]))
-        pieces = [_Piece(r, header, options, int(n)) for r, n in zip(own, firsts, strict=False)]
+        pieces = [_Piece(r, header, options, int(n)) for r, n in zip(texts, firsts, strict=False)]
         n_rows, n_columns = (header.n_rows, header.n_columns)[:: -1 if options.transpose else 1]
         shape = Shape(n_columns, header.has_values, header.is_whole)
         check = partial(_check_totals, file, header, options)
