@@ -15,7 +15,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 from click.testing import CliRunner
-from field_tables import MAKERS, FieldTable
+from field_tables import MAKERS, FieldTable, annotated_cells
 from helpers import ROOT, assert_same, parts_of, python, row_ids, signalled, snapshot
 from released import behaviour
 
@@ -23,6 +23,7 @@ import daskload
 from daskload import steps
 from daskload.cli.main import main
 from daskload.jobs.sort.plan import Sizes
+from daskload.segments.stored.manifest import checksum
 from daskload.torch import Loader
 
 RELEASE = ROOT / "tests/fixtures/release-1"
@@ -91,7 +92,7 @@ def test_a_view_leaves_the_other_rows_null(copy, source, caplog):
         "n": ids,
         "m": source.features[ids],
     }
-    with pytest.raises(daskload.InputError, match=r"'n' no value for the row_id \d+.*'fill': 0"):
+    with pytest.raises(daskload.InputError, match=r"'n' no value for the row_id \d+.*fill.: 0"):
         daskload.add_fields(view, table)
     specs = {name: name for name in table} | {"n": {"number": "n", "fill": -1}, "t": {"text": "c"}}
     result = daskload.add_fields(view, table, fields=specs)
@@ -108,6 +109,59 @@ def test_a_view_leaves_the_other_rows_null(copy, source, caplog):
     assert batch.fields["m"].nnz == 0
     daskload.add_fields(view, {"row_id": ids[:100], "y": np.ones(100)})
     assert "no row for 200 of the row_ids" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["series", "Arrow", "Parquet"])
+def test_a_pandas_index_counts_wherever_it_is_kept(copy, tmp_path, kind):
+    frame = pd.DataFrame({"w": IDS / 2}).rename_axis("row_id").iloc[::-1]
+    frame.to_parquet(tmp_path / "table.parquet", row_group_size=300)
+    table = {"series": dict(frame), "Arrow": pa.table(frame), "Parquet": tmp_path / "table.parquet"}
+    assert daskload.add_fields(copy, table[kind]).table()["w"].to_pylist() == list(IDS / 2)
+    with pytest.raises(daskload.InputError, match="different indexes"):
+        daskload.add_fields(copy, {"a": frame.w, "b": frame.w.sort_index()})
+
+
+def test_another_key_is_not_ignored_without_a_word(tmp_path, caplog):
+    (cells := annotated_cells(9)).write_h5ad(tmp_path / "cells.h5ad")
+    dataset, obs = daskload.convert(tmp_path / "cells.h5ad", tmp_path / "out"), cells.obs
+    for table in (obs[::-1], obs[::-1].reset_index(names="row_name")):
+        with pytest.raises(daskload.InputError, match="row names in another order"):
+            daskload.add_fields(dataset, table)
+    with pytest.raises(daskload.InputError, match="Rename it to row_id"):
+        daskload.add_fields(dataset, {"row_ids": range(9), "w": range(9)})
+    assert list(daskload.add_fields(dataset, obs).fields) == list(obs)
+    assert not caplog.text
+    daskload.add_fields(dataset, pd.DataFrame({"w": range(9)})[::-1])
+    assert "index is out of order" in caplog.text
+
+
+def test_added_fields_are_not_lost_by_accident(copy):
+    train, valid = copy.split([0.5, 0.5])
+    daskload.add_fields(train, {"w": np.ones(500)})
+    with pytest.raises(daskload.DatasetError, match="rows outside this view null"):
+        daskload.add_fields(valid, {"w": np.ones(500)})
+    with pytest.raises(daskload.DatasetError, match="would lose them"):
+        daskload.transform(copy, copy.url, [], overwrite=True)
+    assert list(daskload.transform(copy.url, copy.url, [], overwrite=True).fields) == ["w"]
+
+
+@pytest.mark.parametrize("key", ["note", "requires"])
+def test_a_later_releases_manifest_is_not_rewritten(copy, tmp_path, key):
+    body = json.loads((path := tmp_path / "data/_manifest.json").read_text()) | {key: ["more"]}
+    del body["crc32"]
+    path.write_text(json.dumps(body | {"crc32": checksum(body)}))
+    with pytest.raises(daskload.DatasetError, match="Upgrade"):
+        daskload.add_fields(copy, {"w": IDS})
+    assert key in json.loads(path.read_text())
+
+
+def test_added_fields_that_dwarf_the_buffer_are_warned_of(copy, caplog, monkeypatch):
+    monkeypatch.setattr("daskload.stream.stream.BUFFER_BYTES", 1)
+    wide = daskload.add_fields(copy, {"v": np.ones((1000, 99)), "w": IDS})
+    Loader(wide, 10, fields=["w"], buffer_bytes=9999)
+    assert not caplog.text
+    Loader(wide, 10, buffer_bytes=9999)
+    assert "beyond buffer_bytes" in caplog.text
 
 
 def test_a_matrix_from_a_file(copy, source):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import scipy.io
 import webdataset
-from field_tables import FieldTable
+from field_tables import FieldTable, annotated_cells
 from helpers import SMALL, assert_same
 
 import daskload
+from daskload import steps
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +49,26 @@ def test_a_name_never_becomes_a_path(tmp_path):
     for format in ("zarr", "mtx", "webdataset"):
         with pytest.warns(UserWarning, match=r"'\.\./\.\./up'\] are left out"):
             daskload.export(dataset, tmp_path / "out" / format, format)
-    assert anndata.read_zarr(tmp_path / "out/zarr").layers["twin"].nnz == 2
+    assert anndata.read_zarr(tmp_path / "out/zarr").obsm["twin"].nnz == 2
     assert not list(tmp_path.rglob("up*"))
+
+
+def test_a_layer_stays_with_its_own_genes(tmp_path):
+    cells = annotated_cells(20)
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    cells[:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    a, b = (
+        daskload.convert(tmp_path / f"{n}.h5ad", tmp_path / n, fields=["layers/spliced"])
+        for n in "ab"
+    )
+    scaled = daskload.transform(a, tmp_path / "scaled", [steps.Log1p()])
+    aligned = daskload.transform(b, tmp_path / "aligned", [steps.SelectFeatures(a.feature_names)])
+    assert list(daskload.mix([a, scaled]).fields) == ["layers/spliced"]
+    with pytest.raises(ValueError, match=r"'layers/spliced' is a matrix .* with names"):
+        daskload.mix([a, aligned])
+    for dataset, group in (scaled, "layers"), (aligned, "obsm"):
+        daskload.export(dataset, tmp_path / group, "zarr")
+        assert "spliced" in getattr(anndata.read_zarr(tmp_path / group), group)
 
 
 def test_webdataset_holds_every_kind(rows, table, tmp_path):

@@ -1,6 +1,10 @@
 """Fields from AnnData and from files of their own, and input that cannot give them."""
 
+from datetime import datetime
+from decimal import Decimal
+
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -12,6 +16,7 @@ from helpers import SMALL, assert_same, from_rows, snapshot, write_mtx
 from test_tenx import write_folder
 
 import daskload
+from daskload.sources.fields import columns
 
 pytestmark = pytest.mark.filterwarnings("ignore:Writing zarr v2")
 
@@ -50,6 +55,8 @@ def test_anndata_converts_in_one_call(tmp_path, suffix):
     np.testing.assert_array_equal(np.stack(found.both), np.c_[obs.library_size, cells.obsm["pca"]])
     for name in ("spliced", "by gene"):
         assert_same(matrix_field(dataset, name), cells.layers[name])
+    with pytest.raises(daskload.InputError, match="values, not indices"):
+        daskload.convert(path, tmp_path / "bad", fields={"x": {"indices": "layers/dense"}})
     for column in ("absent", "obsm/absent", "layers/absent", "var/_index"):
         with pytest.raises(daskload.InputError, match=rf"cells.*no column '{column}'.*'x'.*donor"):
             daskload.convert(path, tmp_path / "bad", fields={"x": column})
@@ -77,7 +84,7 @@ def test_categories_are_sorted_where_files_declare_different_ones(tmp_path):
 def test_pandas_categories_in_parquet(tmp_path):
     size = pd.Categorical(["S", "L", None], ["S", "M", "L"])
     frame = pd.DataFrame(
-        {"x": 1.0, "size": size, "shop": pd.Categorical([10, 9, 10]), "id": [7, np.nan, 1e17]}
+        {"x": 1.0, "size": size, "shop": pd.Categorical([10, 9, 10]), "id": [7, np.nan, 1e15]}
     )
     for name in "ab":
         frame.to_parquet(tmp_path / f"{name}.parquet", row_group_size=2)
@@ -85,7 +92,7 @@ def test_pandas_categories_in_parquet(tmp_path):
     fields["few"] = {"category": "shop", "categories": [3, 10]}
     dataset = daskload.convert(tmp_path / "*.parquet", tmp_path / "out", columns="x", fields=fields)
     categories = [field.categories for field in dataset.fields.values()]
-    assert categories == [["S", "M", "L"], ["9", "10"], ["7", str(10**17)], ["3", "10"]]
+    assert categories == [["S", "M", "L"], ["9", "10"], ["7", str(10**15)], ["3", "10"]]
     assert dataset.table()["few"].to_pylist() == ["10", None, "10"] * 2
 
 
@@ -114,6 +121,60 @@ def test_folders_name_their_rows_and_matrices_come_from_other_files(tmp_path):
         daskload.convert(folders, tmp_path / "out", **keywords)
 
 
+def test_sparks_last_day_a_filled_nan_and_names_that_others_confuse(tmp_path, caplog):
+    table = {"x": [np.nan], "X": pa.array([datetime(9999, 12, 31)])}
+    pq.write_table(
+        pa.table(table),
+        tmp_path / "in.parquet",
+        use_deprecated_int96_timestamps=True,
+        store_schema=False,
+    )
+    fields = {"X": "X", "x": {"number": "x", "fill": 3}}
+    dataset = daskload.convert(
+        tmp_path / "in.parquet", tmp_path / "out", columns="x", fields=fields
+    )
+    assert dataset.table().to_pylist() == [{"row_id": 0, "X": datetime(9999, 12, 31), "x": 3}]
+    assert "differ only in case" in caplog.text
+
+
+def test_a_decimal_becomes_the_nearest_float(tmp_path):
+    prices = [Decimal(n).scaleb(-2) for n in range(1000)]
+    pq.write_table(pa.table({"p": prices}), tmp_path / "in.parquet")
+    dataset = daskload.convert(
+        tmp_path / "in.parquet", tmp_path / "out", columns="p", fields="p", dtype="float64"
+    )
+    features = dataset.to_scipy()[0].toarray().ravel()
+    assert dataset.table()["p"].to_pylist() == list(features) == list(map(float, prices))
+
+
+def test_old_category_codes_are_not_taken_for_numbers(tmp_path):
+    annotated_cells(5).write_h5ad(tmp_path / "old.h5ad")
+    with h5py.File(tmp_path / "old.h5ad", "r+") as file:
+        file["obs/library_size"].attrs["categories"] = file["obs/donor/categories"].ref
+    with pytest.raises(daskload.InputError, match=r"before 0\.8"):
+        daskload.convert(tmp_path / "old.h5ad", tmp_path / "out", fields=["library_size"])
+
+
+def test_files_of_one_name_in_a_mixture_are_warned_of(source, tmp_path, caplog):
+    one, other = (source.convert(tmp_path / name, file_field="sample") for name in "ab")
+    daskload.batches(daskload.mix(one.split([0.5, 0.5])), 10)
+    assert not caplog.text
+    daskload.batches(daskload.mix([one, other]), 10)
+    assert "a file of the same name" in caplog.text
+
+
+def test_long_repeated_strings_are_read_a_few_at_a_time(tmp_path, monkeypatch):
+    sizes, as_strings = [], columns.as_strings
+    monkeypatch.setattr(
+        columns, "as_strings", lambda array: sizes.append(len(array)) or as_strings(array)
+    )
+    table = pa.table({"x": np.ones(9000), "c": pa.array(["a" * 9999]).take([0] * 9000)})
+    pq.write_table(table, tmp_path / "in.parquet")
+    dataset = daskload.convert(tmp_path / "in.parquet", tmp_path / "out", columns="x", fields=["c"])
+    daskload.add_fields(dataset, {"d": table["c"].dictionary_encode()})
+    assert 0 < max(sizes) * 9999 < 2**25
+
+
 NOT_UTF8 = pa.array([b"a", b"\xff"]).view(pa.string())
 BAD_COLUMNS = {
     "an unknown column": (
@@ -121,13 +182,13 @@ BAD_COLUMNS = {
         "d",
         r"0\.parquet has no column 'd' for the field 'f'\. Choose from: x, c",
     ),
-    "a null integer": ([[1, None]], "c", r"0\.parquet, row 1 .*field 'f' is null.*'fill': 0"),
-    "a null boolean": ([[None, True]], "c", r"0\.parquet, row 0 .*field 'f' is null.*'fill': 0"),
-    "a null time": ([pa.array([0, None], pa.timestamp("us"))], "c", r"row 1 .*'f' is null.*'fill'"),
+    "a null integer": ([[1, None]], "c", r"0\.parquet, row 1 .*field 'f' is null.*.fill.: 0"),
+    "a null boolean": ([[None, True]], "c", r"0\.parquet, row 0 .*field 'f' is null.*.fill.: 0"),
+    "a null time": ([pa.array([0, None], pa.timestamp("us"))], "c", r"row 1 .*'f' is null.*fill"),
     "a null in a list": (
         [[[1, 2], [3, None]]],
         "c",
-        r"row 1 .*'f' is null.*'dense': \['c'\], 'fill'",
+        r"row 1 .*'f' is null.*dense.: \[.c.\], .fill",
     ),
     "unequal lists": ([[[1.0, 2], [3]]], "c", r"0\.parquet, row 1 .*'f' is a vector of 2.*Pad"),
     "empty lists": ([[[], [1]]], "c", r"0\.parquet.*'f'.*empty.*'indices'"),
@@ -148,6 +209,12 @@ BAD_COLUMNS = {
     ),
     "strings as numbers": ([["a", "b"]], {"number": "c"}, r"0\.parquet.*'f'.*holds string.*'text'"),
     "lists as categories": ([[["a"], ["b"]]], {"category": "c"}, r"0\.parquet.*'f'.*holds list"),
+    "ids that floats have rounded": (
+        [[2.0**60, None]],
+        {"category": "c"},
+        r"'f'.*lost digits.*integers",
+    ),
+    "lists of strings": ([[[], ["b"]]], "c", r"0\.parquet.*'f'.*holds list<.*string"),
     "bad bytes": ([NOT_UTF8], {"text": "c"}, r"0\.parquet.*'f'.*UTF-8"),
     "a fill that is too large": (
         [pa.array([1, 2], pa.int8())],

@@ -28,7 +28,9 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_parts": len(manifest.parts),
         "n_row_groups": len(segment.group_rows),
         "stored_bytes": segment.n_file_bytes,
-        "decoded_bytes": int((segment.group_bytes + segment.added_bytes).sum()),
+        "decoded_bytes": int(
+            (segment.group_bytes + segment.added_bytes(segment.schema.names)).sum()
+        ),
         "fields": {
             name: {
                 "kind": field.kind,

@@ -39,6 +39,7 @@ def _as_flags(message: str, command: click.Command) -> str:
         if option := options.get(name):
             flag = (option.secondary_opts if value == "False" else option.opts) or option.opts
             flags.append(flag[0] if option.is_flag else f"{flag[0]} {value.strip(chr(34))}".strip())
+    flags += ["--field 'NAME={JSON}'"] * ("fields={" in message and "fields" in options)
     return f"\nOn the command line: {', '.join(dict.fromkeys(flags))}" if flags else ""
 
 

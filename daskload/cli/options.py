@@ -9,13 +9,13 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def json_object(text: str) -> dict[str, Any]:
+def json_object(text: str, example: str = '{"anon": true}') -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError:
         value = None
     if not isinstance(value, dict):  # the text is not shown, as it may hold credentials
-        raise click.BadParameter("give a JSON object, like '{\"anon\": true}'.")
+        raise click.BadParameter(f"give a JSON object, with double quotes, like '{example}'.")
     return value
 
 
@@ -46,8 +46,12 @@ def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
     for name, has_spec, text in (text.partition("=") for text in texts):
         if name in specs:
             raise click.BadParameter(f"{name!r} is named twice.")
+        if "," in name and not has_spec:
+            raise click.BadParameter(
+                f"repeat the flag for each field, or write NAME={name} for a vector."
+            )
         if text.startswith("{"):
-            specs[name] = json_object(text)
+            specs[name] = json_object(text, '{"number": "age", "fill": 0}')
         elif "," in text or "=" in text:
             specs[name] = column_names(text, "number", "category", "text", "file")
         else:

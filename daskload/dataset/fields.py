@@ -69,8 +69,8 @@ def chosen(
     for name in names:
         if name not in known:
             raise ValueError(
-                f"{owner} has no field {name!r}. Choose from {known}, or add it with "
-                "daskload.add_fields."
+                f"{owner} has no field {name!r}. Choose from {known}; or add it with "
+                "daskload.add_fields, and use the dataset that that returns."
             )
     return names
 

@@ -1,5 +1,6 @@
 """Several datasets of one shape, to be loaded as one."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +13,11 @@ from numpy.typing import ArrayLike
 from daskload.dataset.dataset import Dataset, view_of
 from daskload.dataset.fields import FieldInfo, chosen, described
 from daskload.dataset.view import View
-from daskload.segments.builtin import FEATURES, label_type, matrix_names
+from daskload.segments.builtin import FEATURES, RESERVED_NAMES, label_type, matrix_names
 from daskload.storage.location import Url
 from daskload.support.arrays import Array
 from daskload.table.categories import codes_of
-from daskload.table.schema import FieldType, MatrixType, Schema
+from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
 
 class Mixture:
@@ -67,7 +68,17 @@ class Mixture:
 
     def _recodings(self, field: str) -> list[Array]:
         """For each dataset, the mixture's code for each of its codes, and last for -1."""
-        united = self._categories(field)
+        united, segments = self._categories(field), {v.segment.id: v.segment for v in self._views}
+        is_of_files = any(
+            s.schema[field] == CategoryType(names_files=True) for s in segments.values()
+        )
+        if is_of_files and len(united) < sum(len(s.categories(field)) for s in segments.values()):
+            logging.getLogger("daskload").warning(
+                "Several of the mixed datasets have a file of the same name in their field %r, and "
+                "those get one code. If they are different files, go by batch.dataset_ids as well, "
+                "or convert them in one call.",
+                field,
+            )
         return [np.append(codes_of(v.segment.categories(field), united), -1) for v in self._views]
 
 
@@ -107,8 +118,17 @@ def near_one(weights: Array, greatest: float) -> Array:
 
 def _common_type(views: list[View], field: str) -> FieldType:
     types = [view.segment.schema[field] for view in views]
-    if any(isinstance(type, MatrixType) and type.has_values for type in types):
-        types = [replace(t, has_values=True) if isinstance(t, MatrixType) else t for t in types]
+    matrices = [type for type in types if isinstance(type, MatrixType)]
+    has_values = any(type.has_values for type in matrices)
+    checksums = {type.names_checksum for type in matrices} - {None}
+    for number, type in enumerate(types):
+        if isinstance(type, MatrixType):  # names count only where two differ
+            checksum = (
+                type.names_checksum if len(checksums) > 1 and field not in RESERVED_NAMES else None
+            )
+            types[number] = replace(type, has_values=has_values, names_checksum=checksum)
+        elif isinstance(type, CategoryType):
+            types[number] = CategoryType()
     for view, type in zip(views, types, strict=True):
         if type != types[0]:
             raise ValueError(

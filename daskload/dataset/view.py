@@ -67,6 +67,11 @@ class View:
         most = np.minimum(segment.group_bytes, self.group_rows * segment.longest_rows)
         return self._measured(sizes, most, np.ones_like)
 
+    def added_bytes(self, fields: Sequence[str]) -> Array:
+        """What added fields take besides, if these rows are like the others."""
+        share = self.group_rows / self.segment.group_rows
+        return np.ceil(self.segment.added_bytes(fields) * share).astype(np.int64)
+
     def drawn_bytes(self, weights_of: Callable[[Array], Array]) -> Array:
         """The size to expect of as many rows again, drawn by weight."""
         if self.segment.longest_rows is None:
@@ -108,7 +113,7 @@ class View:
             cuts = offsets_of(segment.group_rows)[1:-1]
             is_kept = np.split(self._chosen.mapped(segment.positions).mask()[stored], cuts)
         used, portions = self.groups, []
-        group_bytes = self.group_bytes + segment.added_bytes * self.group_rows // segment.group_rows
+        group_bytes = self.group_bytes + self.added_bytes(segment.schema.names)
         for span in cut_by_size((group_bytes + row_bytes * self.group_rows)[used], n_bytes):
             groups = used[span.start : span.stop]
             keep = is_kept and [np.packbits(is_kept[group]) for group in groups]

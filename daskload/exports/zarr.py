@@ -28,9 +28,10 @@ def paths_of(schema: Schema) -> dict[str, str]:
     paths = {FEATURES: "X", LABELS: "obsm/labels", ROW_NAME: _INDEX}
     for name in extra_names(schema):
         type, key = schema[name], re.sub("^(obs|obsm|layers)/", "", name)
-        is_layer = (
-            isinstance(type, MatrixType) and type.n_columns == schema.matrix(FEATURES).n_columns
-        )
+        # Steps leave a layer alone, so it is one only while the features have the same genes.
+        genes = getattr(type, "names_checksum", None)
+        is_layer = genes is not None and genes == schema.matrix(FEATURES).names_checksum
+        is_layer = is_layer and schema.matrix(name).n_columns == schema.matrix(FEATURES).n_columns
         group = "obsm" if type.kind in ("vector", "matrix") else "obs"
         path = f"{'layers' if is_layer else group}/{key}"
         if (

@@ -56,8 +56,9 @@ def export(
     fields = matrix_names(segment.schema) + writer.holds(segment.schema)
     if left_out := [name for name in extra_names(segment.schema) if name not in fields]:
         warnings.warn(
-            f"The fields {left_out} are left out: {format} has no place for their kind, or for "
-            "their name. dataset.table() gives them, with the row ids.",
+            f"The fields {left_out} are left out: {format} has no place for their kind, or "
+            "their name has more than letters, digits, spaces and ._+- in it. dataset.table() gives "
+            "them, with the row ids.",
             stacklevel=3,
         )
     with (

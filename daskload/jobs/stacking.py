@@ -1,9 +1,10 @@
 """Sources one after another: where each one's rows start, and the one type of each field."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 from daskload.jobs.sort.interface import Placed
-from daskload.segments.builtin import column_names
+from daskload.segments.builtin import ROW_ID, column_names
 from daskload.sources.interface import ReadOptions, Shape, Source
 from daskload.support.arrays import offsets_of
 from daskload.support.errors import InputError
@@ -37,14 +38,14 @@ def common_shape(placed: Sequence[Placed], name: str, options: ReadOptions) -> S
             ours, theirs = ("matrix" if isinstance(s, Shape) else s for s in (first, shape))
             raise InputError(
                 f"The field {name!r} is a {ours} in {first_file} but a {theirs} in {file}. Save "
-                "the column with one type in every file; or, if it holds ids, read it as "
-                f"fields={{{name!r}: {{'category': column}}}}."
+                "the column with one type in every file; or leave it out here, and give add_fields "
+                "one table of it. If it holds ids, {'category': column} reads any type."
             )
     return first
 
 
 def refuse_shared_columns(shapes: Iterable[tuple[str, Shape | FieldType]]) -> None:
-    owners: dict[str, str] = {}
+    owners = {ROW_ID: ROW_ID}
     for name, shape in shapes:
         type = MatrixType(0, shape.dtype, True) if isinstance(shape, Shape) else shape
         for column in column_names(Field(name, type)):
@@ -53,6 +54,12 @@ def refuse_shared_columns(shapes: Iterable[tuple[str, Shape | FieldType]]) -> No
                     f"The fields {owners[column]!r} and {name!r} would both be stored in a column "
                     f"called {column!r}. Give one another name."
                 )
+    spellings = {column.casefold(): column for column in owners}
+    if twins := [column for column in owners if spellings[column.casefold()] != column]:
+        logging.getLogger("daskload").warning(
+            "The columns %r and %r differ only in case, so DuckDB and Spark will confuse them.",
+            *(twins[0], spellings[twins[0].casefold()]),
+        )
 
 
 def _common_matrix(shapes: list[tuple[str, Shape]], options: ReadOptions) -> Shape:
@@ -70,7 +77,14 @@ def _common_matrix(shapes: list[tuple[str, Shape]], options: ReadOptions) -> Sha
                 f"{declared[0][0]} has {declared[0][1]:,} columns but {file} has {n_columns:,}. "
                 f"If their columns mean the same, pass {keyword}= to widen them all{cure}."
             )
+    for file, shape in shapes:
+        if shape.names_checksum != shapes[0][1].names_checksum:
+            raise InputError(
+                f"{shapes[0][0]} and {file} name the columns of {options.field or 'a matrix'} "
+                "differently. Align them first, as anndata.concat does."
+            )
     return Shape(
+        names_checksum=shapes[0][1].names_checksum,
         n_columns=declared[0][1] if declared and width is None else width,
         has_values=any(shape.has_values for _, shape in shapes),
         is_whole=all(shape.is_whole for _, shape in shapes),

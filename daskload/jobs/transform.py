@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,14 @@ from daskload.runtime.runner import Runner, Task, running
 from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
 from daskload.segments.stored.destination import Run, writing
-from daskload.segments.stored.manifest import Manifest, Part, checksum, is_dataset
+from daskload.segments.stored.manifest import (
+    DamagedManifestError,
+    Manifest,
+    NoDatasetError,
+    Part,
+    checksum,
+    is_dataset,
+)
 from daskload.segments.stored.origin import unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import (
@@ -64,6 +72,15 @@ def transform(
             raise DatasetError(
                 f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
             )
+        if (
+            overwrite
+            and _has_unseen_fields(folder, view)
+            and is_same_folder(folder, view.segment.folder)
+        ):
+            raise DatasetError(
+                f"Fields were added to {folder} after it was opened, and writing over it would "
+                "lose them. Open it again."
+            )
         manifest = destination.finished(origin)
         if manifest is None:
             part_bytes = min(_PART_BYTES, affordable_part_bytes(runner.backend.thread_memory()))
@@ -77,6 +94,15 @@ def transform(
             )
             manifest = destination.commit(_rewrite(view, fitted, origin, part_bytes, run, runner))
     return StoredSegment(folder, manifest), fitted
+
+
+def _has_unseen_fields(folder: Location, view: View) -> bool:
+    with suppress(NoDatasetError, DamagedManifestError):
+        now, then = StoredSegment.open(folder), view.segment
+        return now.id == then.id and now.version_of(now.schema.names) != then.version_of(
+            then.schema.names
+        )
+    return False
 
 
 def _origin(view: View, steps: list[Step]) -> dict[str, Any]:

@@ -48,10 +48,9 @@ class Segment(ABC):
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         """Its rows' ids, and what each adds to `group_bytes`, without reading any field."""
 
-    @property
     @abstractmethod
-    def added_bytes(self) -> Array:
-        """What fields that came later take in each group, beyond `group_bytes`."""
+    def added_bytes(self, fields: Sequence[str]) -> Array:
+        """What those of them that came later take in each group, beyond `group_bytes`."""
 
     @abstractmethod
     def version_of(self, fields: Sequence[str]) -> str:

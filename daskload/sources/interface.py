@@ -125,6 +125,7 @@ class Shape(NamedTuple):
     n_columns: int | None  # None: as wide as its largest index
     has_values: bool = True
     is_whole: bool = False  # declared to hold integers, so sums must stay exact
+    names_checksum: int | None = None  # of the columns' names
     # The job sets these. An indicator has no zeros, and has values only if some are not 1.
     dtype: str = "float32"
     is_indicator: bool = False

@@ -132,7 +132,7 @@ class _Column:
         if not _is_number(array.type):
             rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
         self.require_values(array, rows)
-        numbers = array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+        numbers = as_floats(array) if pa.types.is_decimal(array.type) else array
         return rows, numbers.to_numpy(zero_copy_only=False)
 
     def dense(self, array: pa.Array, width: int) -> Entries:
@@ -186,6 +186,11 @@ def _is_list_of(type: pa.DataType, is_item: Any) -> bool:
 def is_spark_vector(type: pa.DataType) -> bool:
     fields = {"type", "size", "indices", "values"}
     return pa.types.is_struct(type) and {field.name for field in type} == fields
+
+
+def as_floats(decimals: pa.Array) -> pa.Array:
+    """By way of text, since Arrow's own cast can miss the nearest float."""
+    return decimals.cast(pa.string()).cast(pa.float64())
 
 
 def list_lengths(lists: pa.Array) -> Array:

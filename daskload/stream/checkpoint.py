@@ -88,6 +88,8 @@ def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:
         return "Make the loader as it was made then"
     if state["version"] == 1:
         return "A state this old knows a dataset only by its id. Load it on a copy of that folder"
+    if sorted(str(state[name]).split("+")) == sorted(value.split("+")):
+        return "Give mix its datasets in the order that they had then"
     if _sizes(str(state[name])) != _sizes(value):
         return "These are other rows. Load it on the dataset that it came from"
     # A position counts rows through shuffled row groups, so other groups would repeat some rows.

@@ -75,6 +75,8 @@ class RowSource:
             gaps = (self._chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
             extra = math.fsum(gaps * self._chances.by_group) * self.n_rows / len(mixture)
             self.n_bytes = max(self.n_bytes + int(extra), 0)
+        n_added = sum(int(view.added_bytes(self.schema.names).sum()) for view in self.views)
+        self.added_bytes = n_added * self.n_rows // max(len(mixture), 1)
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
         self.bytes_read = self.cache_hits = self.cache_misses = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
@@ -15,7 +16,7 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
 from daskload.storage.location import Url
-from daskload.stream.options import StreamOptions
+from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import EpochPlan, Order, Window
 from daskload.stream.ranks import Ranks, find_ranks
 from daskload.stream.row_source import RowSource, Trace
@@ -68,6 +69,16 @@ class Stream:
         )
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
+        added_bytes = (
+            row_source.added_bytes * self.buffer_bytes // max(self.n_bytes, self.buffer_bytes)
+        )
+        if added_bytes > 2 * max(self.buffer_bytes, BUFFER_BYTES):
+            logging.getLogger("daskload").warning(
+                "Added fields will take %s bytes in the shuffle buffer, beyond buffer_bytes. Lower "
+                "that, leave them out with fields=, or make them part of the dataset's row groups "
+                "with daskload.transform(dataset, dest, []).",
+                f"{added_bytes:,}",
+            )
         if not self.shuffle and any(
             v.is_whole and v.segment.order.seed is not None for v in row_source.views
         ):
@@ -145,7 +156,9 @@ class Stream:
             self.row_source.check_window(blocks, max(n_bytes, position.order.window_bytes))
 
         visits = shuffled_visits(planned, position.order, slots.read, readers, check)
-        batch_bytes = self.batch_size * self.n_bytes // max(self.n_rows, 1)
+        batch_bytes = (
+            self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
+        )
         stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         bundles, again = tee(
             list(schedule.batch_sizes(ranks.rank, steps[first : first + stride]))

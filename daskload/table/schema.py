@@ -60,6 +60,7 @@ class MatrixType(FieldType):
     n_columns: int
     dtype: str
     has_values: bool  # without them, every entry is 1
+    names_checksum: int | None = None  # of the columns' names, where a source had them
 
     kind = "matrix"
     is_ragged = True
@@ -81,7 +82,8 @@ class MatrixType(FieldType):
         return np.dtype(self.dtype).itemsize if self.has_values else 0
 
     def __str__(self) -> str:
-        return f"matrix of {self.n_columns:,} {self.dtype}"
+        named = "" if self.names_checksum is None else f" with names {self.names_checksum:08x}"
+        return f"matrix of {self.n_columns:,} {self.dtype}{named}"
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,8 @@ class DenseType(FieldType):
 @dataclass(frozen=True)
 class CategoryType(FieldType):
     """Codes from 0, or -1 for none. The categories are kept apart, as they can be many."""
+
+    names_files: bool = False  # by paths that hold within one conversion
 
     kind = "category"
     value_dtype = "int64"

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from daskload.dataset.view import View
-from daskload.jobs.add_fields.matching import RowIds, matched
+from daskload.jobs.add_fields.matching import RowIds, matched, refuse_other_keys
 from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
 from daskload.jobs.inputs import Input, counting_pass, unchanging, work_version
@@ -79,6 +79,8 @@ class Request:
                 "'file' takes an address here. Put a matrix in the table, as a dict's item."
             )
         inputs += files.values()
+        if not any(map(RowIds.of, tables)):
+            refuse_other_keys(tables[0], view)
         sources = [source for input in inputs for source in input.fingerprints()]
         if isinstance(first := tables[0], MemoryTable):
             used = [c for c in first.columns if c == ROW_ID or any(c in s.columns for s in specs)]
@@ -138,7 +140,17 @@ def _require_addable(request: Request, manifest: Manifest, *, overwrite: bool) -
     folder = request.view.segment.folder
     if manifest.id != request.view.segment.id:
         raise DatasetError(f"{folder} was replaced after it was opened; open it again.")
+    if manifest.has_unknown_keys:
+        raise DatasetError(
+            f"A later daskload wrote {folder}, and this one would spoil it. Upgrade."
+        )
     taken = [name for name in request.names if any(name in w.schema for w in manifest.writes)]
+    if taken and not overwrite and not request.view.is_whole:
+        raise DatasetError(
+            f"{folder} already has a field {taken[0]!r}, and replacing it would make the rows "
+            "outside this view null. To keep their values, give the whole dataset one table with a "
+            "row_id column. In either case pass overwrite=True."
+        )
     if taken and not overwrite:
         raise DatasetError(
             f"{folder} already has a field {taken[0]!r}. Pass overwrite=True to replace it, or "
@@ -183,13 +195,13 @@ def _open(
     request: Request, sizes: Sizes, runner: Runner
 ) -> tuple[list[Placed], dict[str, Shape | FieldType]]:
     specs, sources = [spec for spec in request.specs if spec.form != "file"], []
-    has_ids = bool(specs) and any(ROW_ID in table.columns for table in request.tables)
+    has_ids = bool(specs) and any(map(RowIds.of, request.tables))
     for table in request.tables if specs else ():
-        if has_ids and ROW_ID not in table.columns:
+        if (ids := RowIds.of(table)) is None and has_ids:
             raise InputError(
                 f"{table.name} has no row_id column, unlike other files. Add it there."
             )
-        readers: dict[str, FieldReader] = {ROW_ID: RowIds(table.name)} if has_ids else {}
+        readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
         sources.append(
             table_source(table, readers | field_readers(table, specs, None), sizes.range_bytes)
         )

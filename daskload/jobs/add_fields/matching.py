@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from daskload.dataset.dataset import Dataset
 from daskload.dataset.view import View
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import place
-from daskload.segments.builtin import ROW_ID
+from daskload.segments.builtin import ROW_ID, ROW_NAME
+from daskload.sources.fields.memory import MemoryTable
+from daskload.sources.fields.table import Table, pandas_metadata
 from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
 from daskload.support.errors import InputError
 from daskload.table.row_set import RowSet
@@ -27,17 +32,61 @@ class RowIds:
     """Reads the `row_id` column. It rides the sort as a flag, which shows a repeated id."""
 
     file: str
-    columns = (ROW_ID,)
+    index: range | None = None  # pandas keeps such an index in the metadata alone
     shape = DenseType("bool")
 
+    @classmethod
+    def of(cls, table: Table) -> RowIds | None:
+        if ROW_ID in table.columns:
+            return cls(table.name)
+        for index in pandas_metadata(table, "index_columns"):
+            if isinstance(index, dict) and index.get("name") == ROW_ID:
+                if len(ids := range(index["start"], index["stop"], index["step"])) != table.n_rows:
+                    raise InputError(
+                        f"{table.name} was cut after pandas noted its row_id index. Make that a "
+                        "column, with reset_index(), before you save or convert the frame."
+                    )
+                return cls(table.name, ids)
+        return None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (ROW_ID,) if self.index is None else ()
+
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
+        rows = np.arange(first_row, first_row + len(batch))
+        if self.index is not None:
+            return Values(rows, self.index.start + self.index.step * rows)
         ids = batch[ROW_ID]
         if ids.null_count or not pa.types.is_integer(ids.type):
             raise InputError(
                 f"{self.file}: its row_id column holds {'nulls' if ids.null_count else ids.type}. "
                 "Give each row its integer from the dataset's row_ids."
             )
-        return Values(np.arange(first_row, first_row + len(batch)), ids.to_numpy())
+        return Values(rows, ids.to_numpy())
+
+
+def refuse_other_keys(table: Table, view: View) -> None:
+    """Before rows match by position: a sign that their owner expects something else."""
+    if "row_ids" in table.columns:
+        raise InputError(f"{table.name} has a column row_ids. {_BY_POSITION} Rename it to row_id.")
+    keys = table.keys() if isinstance(table, MemoryTable) else None
+    if keys is None or len(keys) != view.n_rows:
+        return
+    if ROW_NAME in view.segment.schema and keys.dtype == object:
+        names = Dataset(view).table(ROW_NAME)[ROW_NAME].to_numpy()
+        if (keys != names).any() and set(keys) == set(names):
+            raise InputError(
+                f"The table has the dataset's row names in another order. {_BY_POSITION} Join it to "
+                'dataset.table("row_name"), which gives each name its row_id.'
+            )
+    with suppress(TypeError, ValueError):
+        if (np.diff(keys.astype(np.int64)) < 0).any():
+            logging.getLogger("daskload").warning(
+                "The table's index is out of order, and is ignored. %s If the index holds row ids, "
+                'pass table.rename_axis("row_id") with overwrite=True.',
+                _BY_POSITION,
+            )
 
 
 def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:

@@ -63,7 +63,9 @@ def _type_found(name: str, shape: Shape | FieldType, parsed: list[Parsed]) -> Fi
     seen = max((result.n_columns.get(name, 0) for result in parsed), default=0)
     is_weighted = any(name in result.weighted for result in parsed)
     has_values = is_weighted if shape.is_indicator else shape.has_values
-    return MatrixType(max(shape.n_columns or 0, seen), shape.dtype, has_values)
+    return MatrixType(
+        max(shape.n_columns or 0, seen), shape.dtype, has_values, shape.names_checksum
+    )
 
 
 def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner) -> list[Buckets]:

@@ -8,7 +8,10 @@ from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 def as_format_2(body: dict[str, Any]) -> dict[str, Any]:
     schema = body["schema"]
     matrices = [name for name in (FEATURES, LABELS) if schema[name]]
-    fields = [{"name": name, "type": "matrix", **schema[name]} for name in matrices]
+    fields = [
+        {"name": name, "type": "matrix", "names_checksum": None, **schema[name]}
+        for name in matrices
+    ]
     fields += [{"name": ROW_NAME, "type": "text"}] * bool(schema["has_row_names"])
 
     def row_group(group: dict[str, Any]) -> dict[str, Any]:

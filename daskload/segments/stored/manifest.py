@@ -137,7 +137,9 @@ class Manifest:
     side_files: dict[str, SideFile] = field(default_factory=dict)
     replaces: str | None = None  # an id, by which that dataset's files are known if they remain
     additions: list[Addition] = field(default_factory=list)
-    version: int = FORMAT_VERSION  # as it was read
+    # These two are as it was read.
+    version: int = FORMAT_VERSION
+    crc32: int | None = None
 
     @property
     def writes(self) -> list[Manifest | Addition]:
@@ -152,17 +154,26 @@ class Manifest:
         sides = (side for write in self.writes for side in write.side_files.values())
         return {part.name for part in self.all_parts} | {side.name for side in sides}
 
+    @property
+    def has_unknown_keys(self) -> bool:
+        """A later release's, which writing it again would lose."""
+        return self.version > 1 and self.crc32 not in (None, checksum(self._body()))
+
     def with_addition(self, addition: Addition) -> Manifest:
         """An earlier one goes once all its fields have been replaced."""
         additions = [*self.additions, addition]
         latest = {name: each.id for each in additions for name in each.schema.names}
         kept = [each for each in additions if each.id in latest.values()]
-        return replace(self, additions=kept, version=FORMAT_VERSION)
+        return replace(self, additions=kept, version=FORMAT_VERSION, crc32=None)
 
     def encode(self) -> bytes:
-        body = {"format": "daskload", **_plain(self), "version": FORMAT_VERSION}
-        body["additions"] = list(map(_plain, self.additions))
+        body = self._body()
         return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
+
+    def _body(self) -> dict[str, Any]:
+        body = {"format": "daskload", **_plain(self), "version": FORMAT_VERSION}
+        del body["crc32"]
+        return body | {"additions": list(map(_plain, self.additions))}
 
     @classmethod
     def read(cls, folder: Location) -> Manifest:
@@ -213,8 +224,10 @@ def _decode(body: Any, file: Location) -> Manifest:
             f"{file} has format version {body['version']}, and this daskload reads up to "
             f"version {FORMAT_VERSION}. Upgrade daskload."
         )
-    if body.pop("crc32") != checksum(body):
+    if (crc32 := body.pop("crc32")) != checksum(body):
         raise ValueError("its checksum does not match")
+    if needs := body.get("requires"):
+        raise DatasetError(f"{file} requires {needs}, which this daskload lacks. Upgrade daskload.")
     if body["order"]["kind"] not in ("identity", "feistel"):
         raise DatasetError(f"{file} has a row order that this daskload lacks. Upgrade daskload.")
     body = as_format_2(body) if body["version"] == 1 else body
@@ -227,6 +240,7 @@ def _decode(body: Any, file: Location) -> Manifest:
         replaces=body.get("replaces"),
         additions=[_decode_write(addition, file) for addition in body["additions"]],
         version=body["version"],
+        crc32=crc32,
     )
     # These become paths, so they must not lead out of a folder.
     if not all(write.id.isalnum() for write in manifest.writes) or not all(

@@ -66,9 +66,8 @@ class StoredSegment(Segment):
     def n_items(self, field: str) -> Array:
         return self.layers[self._layer_of[field]].n_items(field)
 
-    @property
-    def added_bytes(self) -> Array:
-        added = self._by_layer(self.schema.names)[1:]
+    def added_bytes(self, fields: Sequence[str]) -> Array:
+        added = (pair for pair in self._by_layer(fields) if pair[0] is not self.layers[0])
         return sum((layer.decoded_bytes(names) for layer, names in added), 0 * self.group_rows)
 
     def version_of(self, fields: Sequence[str]) -> str:

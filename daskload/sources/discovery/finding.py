@@ -48,8 +48,9 @@ def find_files(
     for file, its_format in zip(files, formats, strict=True):
         if its_format is not formats[0]:
             raise InputError(
-                f"{files[0]} looks like {formats[0].name} and {file} like {its_format.name}, but stacked "
-                f"files share one format. Leave one out, or pass {options.keyword('format')}=."
+                f"{files[0]} looks like {formats[0].name} and {file} like {its_format.name}, but "
+                f"stacked files share one format. Leave one out, or pass "
+                f"{options.keyword('format')}=."
             )
     return formats[0], files
 

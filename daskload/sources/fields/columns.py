@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.interface import Entries, Shape, Values
-from daskload.sources.tables import TableMatrix, is_list, is_spark_vector, list_lengths
+from daskload.sources.tables import TableMatrix, as_floats, is_list, is_spark_vector, list_lengths
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table.categories import as_strings
@@ -55,7 +56,7 @@ def _form_of(type: pa.DataType) -> str:
 
 
 def _is_string(type: pa.DataType) -> bool:
-    return bool(type in (pa.string(), pa.large_string(), pa.string_view()))
+    return bool(type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()))
 
 
 def _unfit(file: str, spec: FieldSpec, column: str, type: pa.DataType) -> InputError:
@@ -96,7 +97,7 @@ class _Strings:
         except pa.ArrowException as error:
             raise InputError(
                 f"{self.file}: the field {self.name!r} cannot read the column {self.columns[0]!r} "
-                f"as text: {error}. Save it as strings in UTF-8."
+                f"as text: {error}. Save it as integers, or as strings in UTF-8."
             ) from None
         rows = np.arange(first_row, first_row + len(batch))
         if isinstance(self.shape, TextType):
@@ -126,12 +127,12 @@ class _Numbers:
     ) -> _Numbers:
         dtypes, widths = [], []
         for column in spec.columns:
-            type, width = samples[column].type, 1
-            if is_vector and is_list(type):
-                type, width = type.value_type, _width_of(file, spec, column, samples[column])
+            type = samples[column].type
+            type = type.value_type if (has_lists := is_vector and is_list(type)) else type
             dtype = _dtype_of(type)
             if dtype is None or (is_vector and dtype.kind in "mM"):
                 raise _unfit(file, spec, column, samples[column].type)
+            width = _width_of(file, spec, column, samples[column]) if has_lists else 1
             dtypes.append(dtype)
             widths.append(width)
         common = np.result_type(*dtypes).name
@@ -190,6 +191,8 @@ class _Numbers:
                 f"is a {self.shape}, in which this integer would not stay exact. Make the column a "
                 "field of its own.",
             )
+        if self.fill is not None and values.dtype.kind == "f":  # as AnnData and NumPy write a null
+            is_null = is_null | np.isnan(values)
         if not is_null.any():
             return values
         if (fill := fill_for(self.shape, self.fill)) is None:
@@ -206,7 +209,7 @@ def fill_for(type: FieldType, fill: float | None) -> float | None:
 
 def no_null(name: str, type: FieldType, columns: tuple[str, ...]) -> str:
     spec = {"number": columns[0]} if type.kind == "number" else {"dense": list(columns)}
-    fields = {name: spec | {"fill": 0}}
+    fields = json.dumps({name: spec | {"fill": 0}}, ensure_ascii=False)
     return f"A {type} has no null. Say what stands for one, as in fields={fields}."
 
 
@@ -229,7 +232,7 @@ def _numbers(array: pa.Array) -> Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_decimal(array.type):
-        array = array.cast(pa.float64() if array.type.scale > 0 else pa.int64())
+        array = as_floats(array) if array.type.scale > 0 else array.cast(pa.int64())
     if pa.types.is_temporal(array.type):
         array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
     if array.null_count and not pa.types.is_floating(array.type):  # or they would become floats

@@ -23,7 +23,7 @@ def with_file_names(sources: list[Source], field: str) -> tuple[list[Source], pa
     named = []
     for source, name in zip(sources, names, strict=True):
         pieces = [_Name(field, name, span) for span in chunks_of(source.n_rows, _PIECE_ROWS)]
-        fields = {**source.fields, field: CategoryType()}
+        fields = {**source.fields, field: CategoryType(names_files=True)}
         named.append(replace(source, fields=fields, pieces=[*source.pieces, *pieces]))
     return named, pa.array(list(dict.fromkeys(names)), pa.large_string())
 

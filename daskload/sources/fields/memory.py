@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import ROW_ID
+from daskload.segments.builtin import ROW_ID, ROW_NAME
 from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.table import columns_of
+from daskload.sources.fields.table import columns_of, row_bytes
 from daskload.sources.interface import Chunk, Piece
 from daskload.support.arrays import MIB, chunks_of
 from daskload.support.errors import InputError
@@ -22,26 +22,35 @@ _BATCH_BYTES = 4 * MIB
 
 class MemoryTable:
     name = "the table"
+    metadata: Mapping[bytes, bytes] | None = None
 
     def __init__(self, table: Any) -> None:
         if hasattr(table, "reset_index") and hasattr(table, "columns"):  # pandas
             has_ids = ROW_ID in table.index.names and ROW_ID not in table.columns
             pairs = list((table.reset_index(ROW_ID) if has_ids else table).items())
         elif isinstance(table, Mapping):
-            pairs = list(table.items())
+            pairs = list((_ids_in_indexes(table) | dict(table)).items())
         elif hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
             arrow = table if isinstance(table, pa.Table) else pa.table(table)
             pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
+            self.metadata = arrow.schema.metadata
         else:
             raise TypeError(
                 "The table is a pandas or Arrow table, a dict of arrays, or a Parquet address; not "
                 f"a {type(table).__name__}. Give one array a name, as in {{'weight': array}}."
             )
         self.columns, self._arrays = [str(name) for name, _ in pairs], {str(n): a for n, a in pairs}
+        self._index = next((a.index for _, a in pairs if hasattr(a, "reset_index")), None)
         lengths = {name: _length(name, array) for name, array in self._arrays.items()}
         if len(set(lengths.values())) > 1:
             raise InputError(f"The table's columns differ in length: {lengths}. Make them equal.")
         self.n_rows = next(iter(lengths.values()), 0)
+
+    def keys(self) -> Any:
+        """What seems to name its rows: a `row_name` column, a pandas index, or None."""
+        if ROW_NAME in self.columns:
+            return self._arrow(ROW_NAME).to_numpy()
+        return None if self._index is None else self._index.to_numpy()
 
     def sample(self, column: str) -> pa.Array:
         values = self._arrow(column)
@@ -56,7 +65,7 @@ class MemoryTable:
         return [_Slice(table[span], readers, span.start) for span in spans]
 
     def digest(self, columns: list[str]) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(repr(self.metadata).encode())
         for column in columns:
             table = pa.table({column: self._arrow(column)})
             for span in chunks_of(self.n_rows, _rows_in(table, _BATCH_BYTES)):
@@ -75,6 +84,18 @@ class MemoryTable:
                 array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
             )
         return array
+
+
+def _ids_in_indexes(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """pandas would line up its series by their indexes, so those must agree."""
+    indexes = [array.index for array in arrays.values() if hasattr(array, "reset_index")]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise InputError(
+            "The table's pandas series have different indexes. Pass pandas.DataFrame(table) to "
+            "line them up, or their .to_numpy() to take them as they stand."
+        )
+    has_ids = indexes and ROW_ID in indexes[0].names
+    return {ROW_ID: indexes[0].get_level_values(ROW_ID).to_numpy()} if has_ids else {}
 
 
 def _length(name: str, array: Any) -> int:
@@ -97,7 +118,7 @@ def _as_arrow(array: Any) -> Any:
         arrays = [np.zeros(n_rows, np.int8), np.full(n_rows, array.shape[1]), *lists]
         return pa.StructArray.from_arrays(arrays, ["type", "size", "indices", "values"])
     if hasattr(array, "detach"):  # a tensor
-        array = array.detach().cpu().numpy()
+        array = (array.float() if "bfloat" in str(array.dtype) else array).detach().cpu().numpy()
     if getattr(array, "ndim", 1) == 2:
         rows = np.asanyarray(array).view(
             np.ma.MaskedArray if np.ma.is_masked(array) else np.ndarray
@@ -111,7 +132,7 @@ def _as_arrow(array: Any) -> Any:
 
 
 def _rows_in(table: pa.Table, n_bytes: int) -> int:
-    return int(n_bytes * len(table) // max(table.nbytes, 8 * len(table), 1) + 1)
+    return n_bytes // row_bytes(table) + 1
 
 
 def _serialised(table: pa.Table) -> pa.Buffer:

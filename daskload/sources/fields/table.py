@@ -1,7 +1,9 @@
 """A table, in a file or in memory, as a source of fields."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -16,6 +18,7 @@ class Table(Protocol):
     name: str
     n_rows: int
     columns: list[str]
+    metadata: Mapping[bytes, bytes] | None  # of its Arrow schema
 
     def sample(self, column: str) -> pa.Array:
         """The first row that is not null, or no row. Only a list's needs to be the real one."""
@@ -45,6 +48,22 @@ def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: 
         table.pieces(readers, range_bytes) if readers else [],
         category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
     )
+
+
+def pandas_metadata(table: Table, key: str) -> list[Any]:
+    with suppress(KeyError, TypeError, ValueError):
+        return list(json.loads((table.metadata or {})[b"pandas"])[key])
+    return []
+
+
+def row_bytes(sample: pa.RecordBatch | pa.Table) -> int:
+    """About what a row takes once read. For repeated strings, that is far more than is stored."""
+    n_bytes = 0.0
+    for column in sample.columns:
+        for array in getattr(column, "chunks", [column])[:1]:
+            array = array.dictionary if pa.types.is_dictionary(array.type) else array
+            n_bytes += max(array.nbytes / max(len(array), 1), 8)
+    return int(n_bytes) + 1
 
 
 def columns_of(readers: Mapping[str, FieldReader]) -> list[str]:

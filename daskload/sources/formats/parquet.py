@@ -1,9 +1,9 @@
 """Parquet that another program wrote, with the columns named by the user."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -11,13 +11,20 @@ import pyarrow as pa
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.table import columns_of, field_readers, table_source
+from daskload.sources.fields.table import (
+    columns_of,
+    field_readers,
+    pandas_metadata,
+    row_bytes,
+    table_source,
+)
 from daskload.sources.interface import Chunk, Format, Piece, Reading, Source
 from daskload.sources.tables import TableMatrix, names_in
 from daskload.sources.text.files import SourceFile
 from daskload.storage.location import Location, is_hidden
 from daskload.support.arrays import MIB, cut_by_size, offsets_of
 from daskload.support.errors import DaskloadError, InputError
+from daskload.table.schema import CategoryType, TextType
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 # A row group may be any size, so it is read in batches of about this much.
@@ -47,6 +54,7 @@ class ParquetTable:
         with _parquet(file) as parquet:
             self.schema, metadata = parquet.schema_arrow, parquet.metadata
         self.name, self.n_rows, self.columns = str(file), metadata.num_rows, self.schema.names
+        self.metadata = self.schema.metadata
         self.is_ours = (metadata.created_by or "").startswith("daskload")
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         self._first_rows = offsets_of([group.num_rows for group in groups])
@@ -80,10 +88,8 @@ class ParquetTable:
 
     def _categorical_columns(self) -> list[str]:
         """Arrow gives back pandas' categories of numbers as plain numbers."""
-        with suppress(KeyError, TypeError, ValueError):
-            columns = json.loads(self.schema.metadata[b"pandas"])["columns"]
-            return [c["field_name"] for c in columns if c["pandas_type"] == "categorical"]
-        return []
+        columns = pandas_metadata(self, "columns")
+        return [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
 
 
 def tables_of(files: Sequence[SourceFile]) -> list[ParquetTable]:
@@ -131,8 +137,10 @@ class _RowGroups:
             groups = [parquet.metadata.row_group(index) for index in self.groups]
             n_rows = sum(group.num_rows for group in groups)
             n_values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-            n_batches = max(n_values / _BATCH_VALUES, self.n_bytes / _BATCH_BYTES, 1)
-            batch_rows = int(n_rows / n_batches) + 1
+            batch_rows = _BATCH_VALUES * n_rows // max(n_values, 1) + 1
+            if any(isinstance(r.shape, CategoryType | TextType) for r in self.readers.values()):
+                for first in islice(parquet.iter_batches(2**8, self.groups, columns), 1):
+                    batch_rows = min(batch_rows, _BATCH_BYTES // row_bytes(first) + 1)
             for batch in parquet.iter_batches(batch_rows, self.groups, columns, use_threads=False):
                 fields = {name: reader.read(batch, row) for name, reader in self.readers.items()}
                 row += len(batch)
@@ -146,7 +154,11 @@ def _parquet(file: SourceFile) -> Iterator[Any]:
     with file.open(4096) as stream:  # Arrow does the buffering, column by column
         try:
             yield pq.ParquetFile(
-                stream, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True
+                stream,
+                buffer_size=MIB,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Spark's; nanoseconds end in the year 2262
             )
         except DaskloadError:
             raise

@@ -51,7 +51,7 @@ class StoredPage(NamedTuple):
         return int(self.header[_DATA_PAGE][_N_SLOTS])
 
     def inflated(self, encoding: int) -> Array:
-        if self.header[_DATA_PAGE][_ENCODING] != encoding:
+        if self.header.get(_DATA_PAGE, {}).get(_ENCODING) != encoding:
             raise NotImplementedError("has a page in an encoding that this daskload lacks")
         return np.frombuffer(pa.decompress(self.body, self.header[_SIZE], _CODEC), np.uint8)
 

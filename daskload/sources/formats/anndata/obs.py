@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.table import columns_of
+from daskload.sources.fields.table import columns_of, row_bytes
 from daskload.sources.formats.anndata.opening import opened
 from daskload.sources.interface import Chunk, Piece
 from daskload.sources.text.files import SourceFile
 from daskload.support.arrays import MIB, chunks_of
 from daskload.support.errors import InputError
 
-_STRING_BYTES = 64  # a guess
 _BATCH_BYTES = 16 * MIB
 
 
@@ -32,6 +31,8 @@ def is_sparse(node: Any) -> bool:
 
 
 class ObsTable:
+    metadata: Mapping[bytes, bytes] | None = None
+
     def __init__(self, file: SourceFile, root: Any, n_rows: int, paths: list[str]) -> None:
         """`paths` are what else the user has named."""
         self.name, self.n_rows, self._file, self._root = str(file), n_rows, file, root
@@ -53,6 +54,11 @@ class ObsTable:
                 "dense array of two dimensions. Name a sparse matrix by its path alone, and save a "
                 "table in obsm as an array."
             )
+        if "categories" in node.attrs:  # its values are codes
+            raise InputError(
+                f"{self.name}: {column!r} holds categories as anndata wrote them before 0.8. Read "
+                "the file with anndata, and write it again."
+            )
         if values.shape[0] != self.n_rows:
             raise InputError(
                 f"{self.name}: {column!r} has {values.shape[0]:,} rows, and the features have "
@@ -62,12 +68,9 @@ class ObsTable:
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         paths = {column: self._paths[column] for column in columns_of(readers)}
-        samples = map(self.sample, paths)
-        row_bytes = (
-            sum(s.nbytes if pa.types.is_nested(s.type) else _STRING_BYTES for s in samples) + 1
-        )
-        spans = chunks_of(self.n_rows, range_bytes // row_bytes + 1)
-        return [_Cells(self._file, paths, readers, span, row_bytes) for span in spans]
+        n_bytes = row_bytes(pa.table({column: self.sample(column) for column in paths})) + 32
+        spans = chunks_of(self.n_rows, range_bytes // n_bytes + 1)
+        return [_Cells(self._file, paths, readers, span, n_bytes) for span in spans]
 
 
 @dataclass(frozen=True, slots=True)

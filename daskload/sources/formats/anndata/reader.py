@@ -11,6 +11,7 @@ import numpy as np
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.segments.stored.destination import is_written_by_jobs
+from daskload.segments.stored.manifest import checksum
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.anndata.obs import ObsTable, find_array, is_sparse
 from daskload.sources.formats.anndata.opening import ROOT_FILES, opened
@@ -99,10 +100,8 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
             range(first, min(first + _OBS_ROWS, n_rows)) for first in range(0, n_rows, _OBS_ROWS)
         ]
         pieces += [_Names(file, index, span) for span in spans]
-        variables = root["raw/var" if options.columns == ["raw/X"] else "var"]
-        names = {"feature_names": _strings(variables[variables.attrs["_index"]]).tolist()}
-        if _one(options.columns or "X").startswith("obsm/"):  # its columns are not genes
-            names.clear()
+        genes = _genes(root, _one(options.columns or "X"))
+        names = {} if genes is None else {"feature_names": genes}
         column = _one(options.label_columns) if options.label_columns else ""
         if column and column.startswith("obsm/"):
             _, shapes[LABELS], more = _matrix(
@@ -136,6 +135,16 @@ def _open_file(file: SourceFile, reading: Reading) -> Source:
 def _fields(file: SourceFile, root: Any, n_rows: int, reading: Reading) -> Source:
     table = ObsTable(file, root, n_rows, [c for spec in reading.fields for c in spec.columns])
     sparse = [s for s in reading.fields if not s.form and is_sparse(find_array(root, s.columns[0]))]
+    for spec in reading.fields:
+        if (
+            spec.form == "indices"
+            and not spec.columns[0].startswith(("obs/", "obsm/"))
+            and find_array(root, spec.columns[0]) is not None
+        ):
+            raise InputError(
+                f"{file}: {spec.columns[0]!r} holds values, not indices. Give the field "
+                f"{spec.name!r} that path alone; a dense layer then becomes a vector."
+            )
     others = [spec for spec in reading.fields if spec.name not in {s.name for s in sparse}]
     readers = field_readers(table, others, reading.options.dtype)
     source = table_source(table, readers, reading.range_bytes)
@@ -173,7 +182,20 @@ def _matrix(
         _Slab(file, field, path, run, options, int(sizes[run.start : run.stop].sum()))
         for run in runs
     ]
-    return n_rows, Shape(n_columns, is_whole=dtype.kind != "f"), pieces
+    genes = _genes(root, path)
+    return (
+        n_rows,
+        Shape(n_columns, True, dtype.kind != "f", checksum(genes) if genes else None),
+        pieces,
+    )
+
+
+def _genes(root: Any, path: str) -> list[str] | None:
+    """The names of a matrix's columns."""
+    if path.startswith("obsm/"):
+        return None
+    variables = root["raw/var" if path == "raw/X" else "var"]
+    return list(_strings(variables[variables.attrs["_index"]]).tolist())
 
 
 def _strings(node: Any, span: slice = slice(None)) -> Array:
