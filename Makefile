@@ -1,14 +1,19 @@
 PYTHON ?= python3
 PYTHON_3_12 ?= python3.12
 BIN := .venv/bin
+# Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint fuzz storage oldest interop bench peers constraints
+.PHONY: demo test slow lint fuzz storage oldest interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+slow: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -67,5 +72,5 @@ constraints:
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -15,6 +15,7 @@ from benchmarks.targets import Target
         ("loading", ["Loader", "2 workers", "SciPy indexing in RAM", "WebDataset"]),
     ],
 )
+@pytest.mark.slow
 def test_a_tiny_run(name, contestants):
     flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short", "--python", sys.executable]
     report = python("-m", f"benchmarks.{name}", *flags, "--only", *contestants, cwd=ROOT).stdout

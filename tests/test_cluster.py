@@ -110,6 +110,7 @@ def test_a_failure_waits_for_tasks_that_are_still_running(client, tmp_path):
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.slow
 def test_a_worker_that_dies_or_freezes_during_the_probe(
     source, client, tmp_path, monkeypatch, fate
 ):

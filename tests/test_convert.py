@@ -118,7 +118,7 @@ def test_skewed_rows_are_split_until_parts_fit(tmp_path, monkeypatch, shuffle):
     assert_same(dataset.to_scipy()[0], matrix)
     for part in json.loads((tmp_path / "out/_manifest.json").read_text())["parts"]:
         n_rows = sum(group["n_rows"] for group in part["row_groups"])
-        assert n_rows == 1 or 16 * sum(g["n_feature_entries"] for g in part["row_groups"]) <= 10_000
+        assert n_rows == 1 or 16 * sum(g["n_items"][0] for g in part["row_groups"]) <= 10_000
 
 
 @pytest.mark.parametrize("n_columns", [2**24, 2**24 + 1])
@@ -267,6 +267,7 @@ def test_progress_is_quiet_off_a_terminal_unless_asked(source, tmp_path, capfd):
     assert all(text in shown for text in ("parse: 100%", "assemble: 100%", "B/s", "<00:00"))
 
 
+@pytest.mark.slow
 def test_imports_stay_light_and_kernels_need_no_cache_folder(source, tmp_path):
     script = f"""
 import sys, daskload

@@ -50,7 +50,7 @@ def test_a_kill_during_overwrite_leaves_the_old_or_the_new(source, tmp_path, wor
 )
 def test_damaged_scratch_is_never_trusted(source, tmp_path, damage):
     python("-c", script(source, tmp_path, signalled("part-", 1)), check=False)
-    damage(next(tmp_path.rglob("parse-0-features-0")))
+    damage(next(tmp_path.rglob("parse-0-0-0")))
     with pytest.raises(daskload.DaskloadError, match="run the conversion again"):
         source.convert(tmp_path)
     assert_clean(source.convert(tmp_path), source)

@@ -138,6 +138,7 @@ def test_breaking_leaves_no_workers(dataset):
     assert not set(multiprocessing.active_children()) - before
 
 
+@pytest.mark.slow
 def test_spawned_workers_inherit_the_process_groups_rank(dataset):
     script = f"""
 import torch.distributed as dist

@@ -24,12 +24,14 @@ def precision_at_1(output):
     return float(re.search(r"P@1 ([\d.]+)  P@3 [\d.]+  P@5 [\d.]+", output)[1])
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     output = python(ROOT / "pipelines/train.py", "--epochs", 5).stdout
     assert precision_at_1(output) > 80
     assert "rows/s" in output
 
 
+@pytest.mark.slow
 def test_bibtex_reaches_the_in_memory_score(real_data):
     train, test = (
         [real_data / f"bibtex/{part}_{name}.mtx" for name in "XY"] for part in ("train", "test")
@@ -47,6 +49,7 @@ def logged_steps(folder):
     return [json.loads(line) for line in lines]
 
 
+@pytest.mark.slow
 def test_torchrun_killed_on_three_ranks_resumes_on_two(tmp_path):
     def torchrun(n_ranks, batch_size):
         launcher = [
@@ -131,6 +134,7 @@ def test_lightning_resumes_exactly(dataset, tmp_path, monkeypatch, stop):
     assert seen == flat(row_ids(uninterrupted) for _ in range(3))
 
 
+@pytest.mark.slow
 def test_the_lightning_script(tmp_path):
     output = python(ROOT / "pipelines/train_lightning.py", "--data", tmp_path, "--epochs", 4).stdout
     assert precision_at_1(output) > 50
@@ -183,6 +187,7 @@ def test_an_unlabelled_test_set_is_refused_before_training(run, tmp_path, script
         run(script, "--data", tmp_path, "--test", tmp_path / name)
 
 
+@pytest.mark.slow
 def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path):
     files = [
         "--train",
@@ -202,6 +207,7 @@ def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path)
     assert f"precision@1  {precision:.1f}" in output
 
 
+@pytest.mark.slow
 def test_single_cell(real_data):
     output = python(ROOT / "pipelines/single_cell.py", real_data / "tenx/scanpy_v3_chr21").stdout
     errors = list(map(float, re.findall(r"error ([\d.]+)", output)))

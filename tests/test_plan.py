@@ -88,9 +88,9 @@ def test_windows_hold_each_groups_rows_once_within_the_buffer(
     assert_tile([window.places for window in windows], group_rows.sum())
     pieces = [[] for _ in range(n_groups)]
     for window in windows:
-        assert sum(len(piece.rows) for piece in window.pieces) == len(window.places)
-        assert len(window.pieces) == 1 or sum(group_bytes[p.group] for p in window.pieces) <= buffer
-        for group, rows in window.pieces:
+        assert sum(len(piece.rows) for piece in window.slices) == len(window.places)
+        assert len(window.slices) == 1 or sum(group_bytes[p.group] for p in window.slices) <= buffer
+        for group, rows in window.slices:
             pieces[group].append(rows)
     for own, n_rows in zip(pieces, group_rows, strict=True):
         assert_tile(own, n_rows)

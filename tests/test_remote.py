@@ -174,6 +174,7 @@ def test_a_later_writer_on_s3_stops_the_earlier_one(s3, monkeypatch):
     assert all("/part-" in name or "_manifest" in name for name in fs.find("bucket/contested"))
 
 
+@pytest.mark.slow
 def test_a_scheduler_and_two_workers_as_processes_against_s3(s3, dataset, tmp_path):
     from distributed import Client
 

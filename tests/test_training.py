@@ -101,6 +101,7 @@ def test_metrics_equal_a_dense_computation(dataset, source, device):
         )
 
 
+@pytest.mark.slow
 def test_metrics_sum_exactly_over_ranks(dataset, tmp_path):
     script = f"""
 import os, sys, torch.distributed as dist

@@ -57,8 +57,8 @@ def export(
     if left_out := [name for name in extra_names(segment.schema) if name not in fields]:
         warnings.warn(
             f"The fields {left_out} are left out: {format} has no place for their kind, or "
-            "their name has more than letters, digits, spaces and ._+- in it. dataset.table() gives "
-            "them, with the row ids.",
+            "their name has more than letters, digits, spaces and ._+- in it. dataset.table() "
+            "gives them, with the row ids.",
             stacklevel=3,
         )
     with (

@@ -77,8 +77,8 @@ def refuse_other_keys(table: Table, view: View) -> None:
         names = Dataset(view).table(ROW_NAME)[ROW_NAME].to_numpy()
         if (keys != names).any() and set(keys) == set(names):
             raise InputError(
-                f"The table has the dataset's row names in another order. {_BY_POSITION} Join it to "
-                'dataset.table("row_name"), which gives each name its row_id.'
+                f"The table has the dataset's row names in another order. {_BY_POSITION} Join it "
+                'to dataset.table("row_name"), which gives each name its row_id.'
             )
     with suppress(TypeError, ValueError):
         if (np.diff(keys.astype(np.int64)) < 0).any():
