@@ -31,7 +31,8 @@ class MemoryTable:
         elif isinstance(table, Mapping):
             pairs = list((_ids_in_indexes(table) | dict(table)).items())
         elif hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
-            arrow = table if isinstance(table, pa.Table) else pa.table(table)
+            arrow = table.to_arrow() if hasattr(table, "to_arrow") else table  # Polars
+            arrow = arrow if isinstance(arrow, pa.Table) else pa.table(arrow)
             pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
             self.metadata = arrow.schema.metadata
         else:
@@ -83,7 +84,8 @@ class MemoryTable:
             self._arrays[column] = array = (
                 array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
             )
-        return array
+        # Older Arrow can do little with string views.
+        return array.cast(pa.large_string()) if array.type == pa.string_view() else array
 
 
 def _ids_in_indexes(arrays: Mapping[str, Any]) -> dict[str, Any]:
