@@ -171,12 +171,13 @@ def add_fields(
         DatasetError: A field of that name, or another writer, is in the way.
     """
     from daskload.jobs.add_fields import job
+    from daskload.jobs.add_fields.request import Request
 
     if isinstance(dataset, str | os.PathLike):
         dataset = open_dataset(dataset, storage_options=storage_options)
     view = view_of(dataset)
     segment = job.add_fields(
-        job.Request.of(view, table, fields, source_options),
+        Request.of(view, table, fields, source_options),
         None if scratch is None else Location.parse(scratch, storage_options),
         overwrite=flag("overwrite", overwrite),
         scheduler=scheduler,

@@ -23,6 +23,31 @@ def test_tfrecord_round_trips(exportable, tmp_path):
     assert_exported(exportable, np.ravel(rows["row_id"]), features, labels)
 
 
+def test_tfrecord_holds_fields(tmp_path):
+    table = {
+        "n": [-(2**60), 1],
+        "flag": [True, False],
+        "größe": ["é", None],
+        "v": np.eye(2, dtype="f2"),
+    }
+    dataset = daskload.add_fields(
+        daskload.convert(np.eye(2), tmp_path / "data", shuffle=False), table
+    )
+    types = {"n": tf.int64, "flag": tf.int64, "größe": tf.string, "v": tf.float32}
+    records = tf.data.TFRecordDataset(daskload.export(dataset, tmp_path / "out", "tfrecord")).batch(
+        2
+    )
+    rows = tf.io.parse_example(
+        next(iter(records)), {n: tf.io.RaggedFeature(t) for n, t in types.items()}
+    )
+    assert {name: found.to_list() for name, found in rows.items()} == {
+        "n": [[-(2**60)], [1]],
+        "flag": [[1], [0]],
+        "größe": [["é".encode()], [b""]],
+        "v": [[1, 0], [0, 1]],
+    }
+
+
 def test_keras_trains_from_batches(source, tmp_path):
     dataset = daskload.convert(source.features, tmp_path, labels=source.features[:, :12] > 0)
     batches = daskload.batches(dataset, 50)

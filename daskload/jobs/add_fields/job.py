@@ -3,94 +3,32 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict
 from typing import Any
 
-from daskload.dataset.view import View
-from daskload.jobs.add_fields.matching import RowIds, matched, refuse_other_keys
+from daskload.jobs.add_fields.request import Request
 from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
-from daskload.jobs.inputs import Input, counting_pass, unchanging, work_version
+from daskload.jobs.inputs import counting_pass, unchanging, work_version
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Placed, Sort
+from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import Sizes
-from daskload.jobs.stacking import common_shape, refuse_shared_columns
+from daskload.jobs.stacking import refuse_shared_columns
 from daskload.runtime.probe import build
 from daskload.runtime.runner import Runner, running
-from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
+from daskload.segments.builtin import ROW_ID
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Addition, Manifest
-from daskload.segments.stored.origin import Origin, difference
+from daskload.segments.stored.origin import difference
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import write_categories
-from daskload.sources.fields.columns import FieldReader, fill_for, no_null
-from daskload.sources.fields.memory import MemoryTable
-from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields
-from daskload.sources.fields.table import Table, field_readers, table_source
-from daskload.sources.formats import parquet
-from daskload.sources.interface import Reading, ReadOptions, Shape
+from daskload.sources.fields.columns import fill_for, no_null
+from daskload.sources.fields.spec import FieldSpec
 from daskload.storage.location import Location
-from daskload.support.errors import DatasetError, InputError
+from daskload.support.errors import DatasetError
 from daskload.table.schema import FieldType
 
-_NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__")
-
 logger = logging.getLogger("daskload")
-
-
-@dataclass(frozen=True)
-class Request:
-    view: View
-    tables: Sequence[Table]
-    specs: list[FieldSpec]
-    files: dict[str, Input]  # of the fields that are matrices in files of their own
-    inputs: list[Input]
-    origin: Origin
-
-    @classmethod
-    def of(
-        cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
-    ) -> Request:
-        find = partial(Input.find, dest=view.segment.folder, source_options=source_options)
-        tables: Sequence[Table]
-        items = table if isinstance(table, list | tuple) and table else [table]
-        if all(isinstance(item, str | os.PathLike) for item in items):
-            if os.fspath(items[0]).lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-                raise InputError(
-                    "add_fields does not read CSV. Read it with pandas, and pass the table."
-                )
-            inputs = [find(table, "parquet", ReadOptions())]
-            tables = parquet.tables_of(inputs[0].files)
-        else:
-            inputs, tables = [], [MemoryTable(table)]
-        columns = [column for column in tables[0].columns if column not in _NOT_FIELDS]
-        if not (specs := parse_fields(columns if fields is None else fields)):
-            raise InputError(
-                f"{tables[0].name} gives no field to add. Name a column besides row_id."
-            )
-        files = {
-            s.name: find(s.file, s.format, s.read_options()) for s in specs if s.form == "file"
-        }
-        if any(input.arrays for input in files.values()):
-            raise ValueError(
-                "'file' takes an address here. Put a matrix in the table, as a dict's item."
-            )
-        inputs += files.values()
-        if not any(map(RowIds.of, tables)):
-            refuse_other_keys(tables[0], view)
-        sources = [source for input in inputs for source in input.fingerprints()]
-        if isinstance(first := tables[0], MemoryTable):
-            used = [c for c in first.columns if c == ROW_ID or any(c in s.columns for s in specs)]
-            sources.append({"role": "table", "name": first.name, "version": first.digest(used)})
-        options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
-        return cls(view, tables, specs, files, inputs, {"sources": sources, "options": options})
-
-    @property
-    def names(self) -> list[str]:
-        return [spec.name for spec in self.specs]
 
 
 def add_fields(
@@ -163,78 +101,36 @@ def _sort_into_groups(
 ) -> Addition:
     segment, name = request.view.segment, request.tables[0].name
     with unchanging(request.inputs):
-        placed, shapes = _open(request, sizes, runner)
-        refuse_shared_columns(
-            [*(field for write in manifest.writes for field in write.schema), *shapes.items()]
-        )
+        placed = request.open(sizes.range_bytes, counting_pass(runner))
+        shapes = request.shapes(placed)
+        stored = [field for write in manifest.writes for field in write.schema]
+        refuse_shared_columns([*stored, *shapes.items()])
         dense = {n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged}
-        require_room(
-            name,
-            sum(s.value_bytes for s in dense.values()) * int(segment.group_rows.max(initial=0)),
-        )
-        known = {
-            spec.name: spec.categories for spec in request.specs if spec.categories is not None
-        }
+        row_bytes = sum(type.value_bytes for type in dense.values())
+        require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
+        known = {s.name: s.categories for s in request.specs if s.categories is not None}
         categories = find_categories([each.source for each in placed], known, runner)
-        fills: dict[str, float | str] = {ROW_ID: False}
-        for spec in (spec for spec in request.specs if spec.name in dense):
-            fill = fill_for(dense[spec.name], spec.fill)
-            fills[spec.name] = (
-                no_null(spec.name, dense[spec.name], spec.columns) if fill is None else fill
-            )
-        sort = Sort(name, shapes, ExistingGroups.of(segment), sizes, categories, fills)
+        fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
+        target = ExistingGroups.of(segment)
+        sort = Sort(name, shapes, target, sizes, categories, fills | {ROW_ID: False})
         parsed = sorting.parse(sort, placed, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
     _warn(request, manifest)
-    return Addition(
-        run.id, schema.only(request.names), request.origin, parts, write_categories(run, categories)
-    )
+    side_files = write_categories(run, categories)
+    return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
 
 
-def _open(
-    request: Request, sizes: Sizes, runner: Runner
-) -> tuple[list[Placed], dict[str, Shape | FieldType]]:
-    specs, sources = [spec for spec in request.specs if spec.form != "file"], []
-    has_ids = bool(specs) and any(map(RowIds.of, request.tables))
-    for table in request.tables if specs else ():
-        if (ids := RowIds.of(table)) is None and has_ids:
-            raise InputError(
-                f"{table.name} has no row_id column, unlike other files. Add it there."
-            )
-        readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
-        sources.append(
-            table_source(table, readers | field_readers(table, specs, None), sizes.range_bytes)
-        )
-    placed = (
-        matched(sources, {name: name for name in sources[0].fields}, request.view) if specs else []
-    )
-    options = {ROW_ID: ReadOptions()} if has_ids else {}
-    for spec in request.specs:
-        options[spec.name] = spec.read_options()
-        if input := request.files.get(spec.name):
-            reading = Reading(input.options, sizes.range_bytes, counting_pass(runner))
-            placed += matched(input.open(reading), {FEATURES: spec.name}, request.view)
-        elif isinstance(shape := sources[0].fields[spec.name], Shape):
-            options[spec.name] = replace(options[spec.name], dtype=shape.dtype)
-            if any(
-                getattr(source.fields[spec.name], "dtype", None) != shape.dtype
-                for source in sources
-            ):
-                raise InputError(
-                    f"The values of the field {spec.name!r} have one type in {sources[0].name}, "
-                    "and another in a later file. Save them with one type in every file."
-                )
-    return placed, {name: common_shape(placed, name, each) for name, each in options.items()}
+def _fill(spec: FieldSpec, type: FieldType) -> float | str:
+    fill = fill_for(type, spec.fill)
+    return no_null(spec.name, type, spec.columns) if fill is None else fill
 
 
 def _warn(request: Request, manifest: Manifest) -> None:
-    name, n_missing = (
-        request.tables[0].name,
-        request.view.n_rows - sum(t.n_rows for t in request.tables),
-    )
+    n_missing = request.view.n_rows - sum(table.n_rows for table in request.tables)
     if n_missing and len(request.files) < len(request.specs):
         logger.warning(
-            "%s has no row for %s of the row_ids, so those are null.", name, f"{n_missing:,}"
+            "%s has no row for %s of the row_ids, so those are null.",
+            *(request.tables[0].name, f"{n_missing:,}"),
         )
     if hidden := [name for name in request.names if name in manifest.schema]:
         logger.warning(

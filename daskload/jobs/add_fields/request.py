@@ -1,0 +1,107 @@
+"""The arguments of `add_fields`, checked, and the sources that they give the sort."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from daskload.dataset.view import View
+from daskload.jobs.add_fields.matching import RowIds, matched, refuse_other_keys
+from daskload.jobs.inputs import Input
+from daskload.jobs.sort.interface import Placed
+from daskload.jobs.stacking import common_shape
+from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
+from daskload.segments.stored.origin import Origin
+from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.memory import MemoryTable
+from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields
+from daskload.sources.fields.table import Table, field_readers, table_source
+from daskload.sources.formats import parquet
+from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
+from daskload.support.errors import InputError
+from daskload.table.schema import FieldType
+
+_NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__")
+
+
+@dataclass(frozen=True)
+class Request:
+    view: View
+    tables: Sequence[Table]
+    specs: list[FieldSpec]
+    files: dict[str, Input]  # of the fields that are matrices in files of their own
+    inputs: list[Input]
+    origin: Origin
+
+    @classmethod
+    def of(
+        cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
+    ) -> Request:
+        find = partial(Input.find, dest=view.segment.folder, source_options=source_options)
+        inputs = [find(table, "parquet", ReadOptions())] if _is_address(table) else []
+        tables: Sequence[Table] = (
+            parquet.tables_of(inputs[0].files) if inputs else [MemoryTable(table)]
+        )
+        first, files = tables[0], {}
+        columns = [column for column in first.columns if column not in _NOT_FIELDS]
+        if not (specs := parse_fields(columns if fields is None else fields)):
+            raise InputError(f"{first.name} gives no field to add. Name a column besides row_id.")
+        for spec in (spec for spec in specs if spec.form == "file"):
+            files[spec.name] = find(spec.file, spec.format, spec.read_options())
+            if files[spec.name].arrays:
+                raise ValueError("'file' takes an address here. Put a matrix in a dict of arrays.")
+        if not any(map(RowIds.of, tables)):
+            refuse_other_keys(first, view)
+        inputs += files.values()
+        sources = [source for input in inputs for source in input.fingerprints()]
+        if isinstance(first, MemoryTable):
+            used = [c for c in first.columns if c == ROW_ID or any(c in s.columns for s in specs)]
+            sources.append({"role": "table", "name": first.name, "version": first.digest(used)})
+        options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
+        return cls(view, tables, specs, files, inputs, {"sources": sources, "options": options})
+
+    @property
+    def names(self) -> list[str]:
+        return [spec.name for spec in self.specs]
+
+    def open(self, range_bytes: int, count: CountingPass) -> list[Placed]:
+        placed = []
+        if specs := [spec for spec in self.specs if spec.name not in self.files]:
+            sources = [self._source(table, specs, range_bytes) for table in self.tables]
+            placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
+        for name, input in self.files.items():
+            sources = input.open(Reading(input.options, range_bytes, count))
+            placed += matched(sources, {FEATURES: name}, self.view)
+        return placed
+
+    def shapes(self, placed: list[Placed]) -> dict[str, Shape | FieldType]:
+        """Any ids come first, so that a repeated one is the first fault found."""
+        options = {ROW_ID: ReadOptions()} if ROW_ID in placed[0].names else {}
+        for spec in self.specs:
+            found = {p.source.name: p.source.fields.get(spec.name) for p in placed}
+            dtypes = {s.dtype: file for file, s in found.items() if isinstance(s, Shape)}
+            if len(dtypes) > 1:
+                raise InputError(
+                    f"The values of the field {spec.name!r} differ in type: {dtypes}. Save them "
+                    "with one type in every file."
+                )
+            options[spec.name] = spec.read_options(*dtypes)
+        return {name: common_shape(placed, name, each) for name, each in options.items()}
+
+    def _source(self, table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:
+        if (ids := RowIds.of(table)) is None and any(map(RowIds.of, self.tables)):
+            raise InputError(f"{table.name} has no row_id column, unlike other files. Add it.")
+        readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
+        return table_source(table, readers | field_readers(table, specs, None), range_bytes)
+
+
+def _is_address(table: Any) -> bool:
+    items = table if isinstance(table, list | tuple) and table else [table]
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return False
+    if os.fspath(items[0]).lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+        raise InputError("add_fields does not read CSV. Read it with pandas, and pass the table.")
+    return True
