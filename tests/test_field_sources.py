@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 from field_tables import annotated_cells
-from helpers import SMALL, assert_same, from_rows, snapshot, write_mtx
+from helpers import SMALL, assert_same, from_rows, random_matrix, snapshot, write_mtx
 from test_tenx import write_folder
 
 import daskload
@@ -101,7 +101,7 @@ def test_folders_name_their_rows_and_matrices_come_from_other_files(tmp_path):
     for folder in folders:
         folder.parent.mkdir()
         write_folder(folder, 40, is_new=True)
-    others = [sp.random_array((7, 40), density=0.3, rng=n, dtype="float32") for n in range(2)]
+    others = [random_matrix(7, 40, per_row=9, seed=n) for n in range(2)]
     for folder, matrix in zip(folders, others, strict=True):
         write_mtx(folder.parent / "spliced.mtx", matrix)
     spec = {"file": tmp_path / "s*/spliced.mtx"}
