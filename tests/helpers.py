@@ -53,6 +53,10 @@ def write_mtx(path, matrix, **keywords):
     return path
 
 
+def read_mtx(path):
+    return sp.csr_array(scipy.io.mmread(path))
+
+
 def as_scipy(matrix):
     if sp.issparse(matrix):
         return matrix

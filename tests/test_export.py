@@ -10,12 +10,20 @@ import numpy as np
 import pandas as pd
 import polars
 import pytest
-import scipy.io
 import scipy.sparse as sp
 import tensorstore
 import webdataset
 from click.testing import CliRunner
-from helpers import SMALL, assert_exported, assert_same, from_rows, label_lists, python, snapshot
+from helpers import (
+    SMALL,
+    assert_exported,
+    assert_same,
+    from_rows,
+    label_lists,
+    python,
+    read_mtx,
+    snapshot,
+)
 from sklearn.datasets import load_svmlight_file
 
 import daskload
@@ -34,9 +42,7 @@ def small_pieces(monkeypatch):
 
 
 def read_mtx(files, dataset):
-    return dataset.row_ids, *(
-        scipy.io.mmread(file, spmatrix=False).tocsr()[dataset.row_ids] for file in files
-    )
+    return dataset.row_ids, *(read_mtx(file)[dataset.row_ids] for file in files)
 
 
 def read_svmlight(files, dataset):

@@ -3,10 +3,10 @@
 import anndata
 import numpy as np
 import pytest
-import scipy.io
+import scipy.sparse as sp
 import webdataset
 from field_tables import FieldTable, annotated_cells
-from helpers import SMALL, assert_same
+from helpers import SMALL, assert_same, read_mtx
 
 import daskload
 from daskload import steps
@@ -44,7 +44,7 @@ def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch):
 
 
 def test_a_name_never_becomes_a_path(tmp_path):
-    table = {"layers/twin": scipy.sparse.eye_array(2), "../../up": scipy.sparse.eye_array(2)}
+    table = {"layers/twin": sp.eye_array(2), "../../up": sp.eye_array(2)}
     dataset = daskload.add_fields(daskload.convert(np.eye(2), tmp_path / "data"), table)
     for format in ("zarr", "mtx", "webdataset"):
         with pytest.warns(UserWarning, match=r"'\.\./\.\./up'\] are left out"):
@@ -95,5 +95,5 @@ def test_text_formats_say_what_they_leave_out(rows, table, tmp_path, format):
         daskload.export(rows, tmp_path, format)
     assert ("'counts'" in str(caught[0].message)) == (format != "mtx")
     if format == "mtx":
-        found = scipy.io.mmread(tmp_path / "counts.mtx", spmatrix=False).tocsr()
+        found = read_mtx(tmp_path / "counts.mtx")
         assert_same(found[rows.row_ids], table.made["counts"].expected[rows.row_ids])

@@ -12,10 +12,9 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
-import scipy.io
 import torch
 from field_tables import annotated_cells
-from helpers import ROOT, flat, free_port, python, row_ids, wait_until
+from helpers import ROOT, flat, free_port, python, read_mtx, row_ids, wait_until
 
 from daskload.torch import Loader
 
@@ -200,7 +199,7 @@ def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path)
     ).stdout
     best, truth = (
         np.loadtxt(tmp_path / "best", int, delimiter=","),
-        scipy.io.mmread(real_data / "bibtex/test_Y.mtx", spmatrix=False).toarray(),
+        read_mtx(real_data / "bibtex/test_Y.mtx").toarray(),
     )
     precision = 100 * np.take_along_axis(truth, best[:, :1], 1).mean()
     assert precision > 58

@@ -4,8 +4,7 @@ import json
 
 import numpy as np
 import pytest
-import scipy.io
-from helpers import Matrices, assert_same, dense, flat, label_lists, row_ids
+from helpers import Matrices, assert_same, dense, flat, label_lists, read_mtx, row_ids
 from sklearn.datasets import load_svmlight_file
 
 import daskload
@@ -49,7 +48,7 @@ def test_every_collected_case(real_data, tmp_path):
 @pytest.mark.parametrize("part", ["train", "test"])
 def test_bibtex_in_both_formats_and_in_every_batch(real_data, tmp_path, part):
     paths = [real_data / f"bibtex/{part}_{name}.mtx" for name in "XY"]
-    source = Matrices(*(scipy.io.mmread(path, spmatrix=False).tocsr() for path in paths), *paths)
+    source = Matrices(*(read_mtx(path) for path in paths), *paths)
     source.assert_stored_in(
         daskload.convert(real_data / f"bibtex/{part}.xc.txt.gz", tmp_path / "xc")
     )
@@ -75,8 +74,6 @@ def test_yeast(real_data, tmp_path, part):
 def test_tenx(real_data, tmp_path, name, shape):
     folder = real_data / "tenx" / name
     dataset = daskload.convert(folder, tmp_path)
-    assert_same(
-        dataset.to_scipy()[0], scipy.io.mmread(next(folder.glob("matrix*")), spmatrix=False).T
-    )
+    assert_same(dataset.to_scipy()[0], read_mtx(next(folder.glob("matrix*"))).T)
     assert (len(dataset.row_names), len(dataset.feature_names)) == shape
     assert dataset.row_names == np.loadtxt(next(folder.glob("barcodes*")), str).tolist()
