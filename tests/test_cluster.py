@@ -121,7 +121,7 @@ def test_a_worker_that_dies_or_freezes_during_the_probe(
         return os.getpid()
 
     monkeypatch.setattr("daskload.runtime.probe._ANSWER_SECONDS", 8, raising=False)
-    client.wait_for_workers(2)
+    wait_until(lambda: len(client.nthreads()) == 2)
     client.run(lambda: __import__("daskload.runtime.probe") and None)
     (victim,) = client.run(fail_when_probed, workers=list(client.nthreads())[:1]).values()
     try:

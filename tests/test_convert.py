@@ -271,7 +271,7 @@ def test_progress_is_quiet_off_a_terminal_unless_asked(source, tmp_path, capfd):
 @pytest.mark.slow
 @pytest.mark.skipif(
     not hasattr(numba.config, "CACHE_LOCATOR_CLASSES"),
-    reason="needs Numba 0.62 to hide the folders",
+    reason="needs Numba 0.62",
 )
 def test_imports_stay_light_and_kernels_need_no_cache_folder(source, tmp_path):
     script = f"""

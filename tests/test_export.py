@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import polars
 import pytest
+import scipy.io
 import scipy.sparse as sp
 import tensorstore
 import webdataset
@@ -21,7 +22,6 @@ from helpers import (
     from_rows,
     label_lists,
     python,
-    read_mtx,
     snapshot,
 )
 from sklearn.datasets import load_svmlight_file
@@ -42,7 +42,9 @@ def small_pieces(monkeypatch):
 
 
 def read_mtx(files, dataset):
-    return dataset.row_ids, *(read_mtx(file)[dataset.row_ids] for file in files)
+    return dataset.row_ids, *(
+        sp.csr_array(scipy.io.mmread(file))[dataset.row_ids] for file in files
+    )
 
 
 def read_svmlight(files, dataset):
