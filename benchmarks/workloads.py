@@ -1,5 +1,7 @@
 """The matrices that benchmarks run on, their files, and the right answers."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +25,7 @@ class Workload:
     labels_per_row: int = 3
     is_counts: bool = False
 
-    def scaled(self, scale: float) -> "Workload":
+    def scaled(self, scale: float) -> Workload:
         return replace(self, n_rows=round(self.n_rows * scale))
 
     def generate(self, seed: int = 0) -> tuple[csr_array[Any], csr_array[Any]]:
