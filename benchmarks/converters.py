@@ -27,7 +27,7 @@ def daskload_stack(dest: str, *pairs: str) -> None:
 def _mmread(path: str) -> Any:
     import scipy.io
 
-    return scipy.io.mmread(path, spmatrix=False)
+    return scipy.io.mmread(path)
 
 
 def _read_with_scipy(path: str) -> Any:
