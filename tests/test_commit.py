@@ -89,6 +89,21 @@ def test_a_rerun_with_nothing_to_do_leaves_a_writers_manifest_alone(source, tmp_
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["run-id", "parse-1.json"])
+def test_a_writer_whose_scratch_a_rival_removed_is_told_so(source, tmp_path, monkeypatch, name):
+    def write_after_a_rival(file, *pieces):
+        if file.name == name:
+            monkeypatch.undo()
+            source.convert(url, scratch=tmp_path / "scratch", seed=1)
+        write(file, *pieces)
+
+    url, write = f"plain://{tmp_path}/data", Location.write
+    monkeypatch.setattr(Location, "write", write_after_a_rival)
+    with pytest.raises(daskload.DatasetError, match="another writer"):
+        source.convert(url, scratch=tmp_path / "scratch", scheduler="synchronous")
+    source.assert_stored_in(daskload.open_dataset(url))
+
+
 def test_a_manifest_cut_short_on_its_way_still_marks_a_dataset(source, tmp_path, monkeypatch):
     view, cat_file, calls = source.convert(tmp_path).select([1, 2, 3]), Plain.cat_file, count()
     monkeypatch.setattr(Plain, "cat_file", lambda *a: cat_file(*a)[: None if next(calls) else 9])

@@ -61,10 +61,13 @@ class Claim:
 
     def check(self) -> None:
         if self.holder() != self.token:
-            raise DatasetError(
-                f"This run no longer holds {self.file}: another writer has started on the same "
-                "destination, or a worker cannot see it. Let one run finish, or give each its own."
-            )
+            raise self.lost()
+
+    def lost(self) -> DatasetError:
+        return DatasetError(
+            f"This run no longer holds {self.file}: another writer has started on the same "
+            "destination, or a worker cannot see it. Let one run finish, or give each its own."
+        )
 
     def release(self) -> None:
         if self.holder() == self.token:

@@ -50,7 +50,6 @@ def read_spills(run: Run, slices: Slices) -> Array:
             if not file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize, adds_up):
                 raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
         except MissingFileError as error:
-            run.claim.check()  # a later writer may have removed it
             raise ScratchError(f"{error} {_START_AGAIN}") from None
 
     numbers = range(len(slices.names))

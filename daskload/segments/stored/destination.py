@@ -71,11 +71,7 @@ class Run:
 
     def write(self, file: Location, *pieces: Any) -> None:
         self.claim.check()
-        try:
-            file.write(*pieces)
-        except MissingFileError:
-            self.claim.check()  # a later writer may have removed the folder
-            raise
+        file.write(*pieces)
 
 
 class Destination:
@@ -90,7 +86,8 @@ class Destination:
         self._overwrite = overwrite
         self._claim: Claim | None = None
         self._run: Run | None = None
-        self._may_be_published = False
+        self._may_be_published = self._is_stopped = False
+        self.displacement: DatasetError | None = None  # if another writer had taken the claim
 
     def finished(self, origin: Origin) -> Manifest | None:
         """The dataset already made from `origin`, if any. Raises if another is in the way."""
@@ -163,6 +160,9 @@ class Destination:
         """Make this run's tasks stop at their next write."""
         if self._claim:
             with cleaning_up():
+                if not self._is_stopped and self._claim.holder() != self._claim.token:
+                    self.displacement = self._claim.lost()
+                self._is_stopped = True
                 self._claim.release()
 
     def abandon(self, error: BaseException) -> None:
@@ -244,6 +244,8 @@ def writing(
         except BaseException as error:
             with cleaning_up():
                 destination.abandon(error)
+            if destination.displacement and isinstance(error, MissingFileError | ScratchError):
+                raise destination.displacement from None  # that writer removed the scratch
             raise
 
 
