@@ -61,7 +61,10 @@ class Selection:
     def numbered(self, numbers: Array) -> Selection:
         """These of the blocks' rows, which are numbered from 0 across all the blocks."""
         picks = numbers.astype(np.int64)
-        _pick_numbered(offsets_of(self.table[:, _N_ROWS])[:-1], picks)
+        starts = offsets_of(self.table[:, _N_ROWS])
+        shift = (int(starts[-1]) // (32 * len(starts))).bit_length()
+        guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
+        _pick_numbered(starts, guesses, shift, picks)
         return Selection(self.blocks, self.table, picks)
 
     def __len__(self) -> int:
@@ -130,14 +133,12 @@ def _pick_all(table: Array, picks: Array) -> None:
 
 
 @kernel
-def _pick_numbered(starts: Array, picks: Array) -> None:
-    """A binary search without branches, which shuffled numbers would defeat."""
+def _pick_numbered(starts: Array, guesses: Array, shift: int, picks: Array) -> None:
+    """`guesses` has the block of every 2**shift-th row, and is nearly always right."""
     for i in range(len(picks)):
-        block, n_left = 0, len(starts)
-        while n_left > 1:
-            half = n_left >> 1
-            block += half & (starts[u64(block + half)] - 1 - picks[i]) >> 63
-            n_left -= half
+        block = guesses[u64(picks[i] >> shift)]
+        while starts[u64(block + 1)] <= picks[i]:
+            block += 1
         picks[i] = block << _ROW_BITS | picks[i] - starts[u64(block)]
 
 
