@@ -69,6 +69,8 @@ def main() -> None:
         results = harness.in_turn(contestants, args.rounds)
         harness.print_table("Loading W1", results, "rows_per_second", ",.0f")
 
+        if args.only == ["loading"]:
+            return
         n_rows = round(_MANY_ROWS * args.scale)
         url, table = args.folder / f"one-label-{n_rows}", args.folder / "scores.parquet"
         if not url.exists():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -153,7 +154,9 @@ class SparseBatch:
         """The other fields by name: tensors on the batch's device, and NumPy arrays for text."""
         if self._fields is None:
             indices = range(1 + self._has_labels, len(self._types))
-            with torch.inference_mode(False):  # they are kept, and may be trained on later
+            # They are kept, and may be trained on later. Switching is slow, so only if need be.
+            is_inferring = torch.is_inference_mode_enabled()
+            with torch.inference_mode(False) if is_inferring else nullcontext():
                 self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
         return self._fields
 
