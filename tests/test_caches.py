@@ -81,6 +81,7 @@ def total(url, folder, seed):
     return sum(int(features.indices.sum()) for _ in range(3) for features, _ in stream)
 
 
+@pytest.mark.slow
 def test_several_processes_share_a_folder_within_its_cap(dataset, source, tmp_path):
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
         totals = list(pool.map(total, [dataset.url] * 3, [tmp_path] * 3, range(3)))

@@ -305,6 +305,7 @@ def test_a_report_replaces_only_an_earlier_report(source, tmp_path):
     assert [report(dataset.url, tmp_path / "new.html").exit_code for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_dasks_report_replaces_an_earlier_one(dataset, client, tmp_path):
     flags = ["--scheduler", client.scheduler.address, "--report", tmp_path / "new/dask.html"]
     assert [report(dataset.url, tmp_path / "a.html", *flags).exit_code for _ in range(2)] == [0, 0]

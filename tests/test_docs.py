@@ -51,6 +51,7 @@ def write_the_files_that_examples_name(folder, source):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, source, tmp_path):
     write_the_files_that_examples_name(tmp_path, source)
     if page.name != "README.md":

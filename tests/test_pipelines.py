@@ -213,6 +213,7 @@ def test_single_cell(real_data):
     assert errors[-1] < 0.7 * errors[0]
 
 
+@pytest.mark.slow
 def test_single_cell_learns_from_the_donor(tmp_path):
     def last_error(*flags):
         path = tmp_path / "cells.h5ad"
