@@ -37,6 +37,8 @@ def convert(
     label_base: int | None = None,
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     label_columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    feature_names: Sequence[str] | Url | None = None,
+    label_names: Sequence[str] | Url | None = None,
     fields: Fields | None = None,
     file_field: str | None = None,
     header: bool | None = None,
@@ -74,11 +76,14 @@ def convert(
         feature_base: Whether indices count from 0 or 1, if not as the format has it.
         label_base: The same for the labels.
         columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
-        label_columns: Which are the labels.
+        label_columns: Which are the labels: a column of ids or of names, or one for each label.
+        feature_names: A name for each feature, as a list or a file with one on each line.
+        label_names: The same for the labels. It also fixes the ids of labels that are text.
         fields: What else to keep for each row: a list of the source's columns, or a dict from
             names to specifications, which docs/fields.md lists.
         file_field: The name of a category field that tells each row's file or folder.
-        header: Whether a CSV file's first line holds names; by default, if it is not numbers.
+        header: Whether a CSV file, or a list of genes or cells, starts with a line of column
+            names, where the file itself does not show it.
         compression: An fsspec codec, or None; by default, the file's suffix decides.
         check_counts: Refuse a file with more or fewer entries than its header declares.
         shuffle: Store the rows in a random order, so that batches are well mixed.
@@ -117,6 +122,8 @@ def convert(
         label_base=label_base,
         columns=columns,
         label_columns=label_columns,
+        feature_names=feature_names,
+        label_names=label_names,
         fields=fields,
         file_field=file_field,
         header=header,
@@ -159,8 +166,8 @@ def add_fields(
     Args:
         dataset: A `Dataset` or a dataset's URL. Given a view, this returns the same view, and the
             dataset's other rows get nulls.
-        table: A pandas or Arrow table, a dict of arrays, or the address of Parquet files. Rows
-            match by a `row_id` column if there is one, and else by position in source order.
+        table: A pandas or Arrow table, a dict of arrays, or the address of Parquet or CSV files.
+            Rows match by a `row_id` column if there is one, and else by position in source order.
         fields: Which columns to add, and as what, as in `convert`. By default, all.
         overwrite: Replace fields of the same names.
         storage_options: Passed to fsspec for a dataset's URL, and for `scratch`.

@@ -20,7 +20,7 @@ from daskload.cli.inspect import print_result
 @options.source_options
 @options.as_json
 def add_fields(dataset: str, table: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
-    """Add the columns of the Parquet files TABLE, or those chosen by --field, to DATASET.
+    """Add the columns of the Parquet or CSV files TABLE, or those in --field, to DATASET.
 
     Rows match by a row_id column if there is one, and else by position.
     """

@@ -40,6 +40,8 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.option(
     "--label-columns", type=column_names, metavar="NAMES", help="The same for the labels."
 )
+@click.option("--feature-names", metavar="FILE", help="A file with a name on each line.")
+@click.option("--label-names", metavar="FILE", help="The same for the labels.")
 @options.fields
 @click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")

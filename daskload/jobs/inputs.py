@@ -11,10 +11,10 @@ from typing import Any
 
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.stored.origin import Origin, unknown_version, with_places
-from daskload.sources.discovery.finding import find_files
+from daskload.sources.discovery.finding import Search
 from daskload.sources.discovery.registry import format_named
 from daskload.sources.formats import arrays
-from daskload.sources.interface import CountingPass, Format, Reading, ReadOptions, Source, Tally
+from daskload.sources.interface import Counted, CountingPass, Format, Reading, ReadOptions, Source
 from daskload.sources.text.files import SourceFile, TextRange, reading_source
 from daskload.storage.failures import StorageError
 from daskload.storage.filesystems.base import Stamp
@@ -40,6 +40,7 @@ class Input:
         dest: Location,
         source_options: Mapping[str, Any] | None,
         compression: str | None = "infer",
+        search: type[Search] = Search,
     ) -> Input:
         items = list(source) if isinstance(source, list | tuple) else [source]
         if not items:
@@ -51,7 +52,7 @@ class Input:
         except StorageError as error:
             raise InputError(str(error)) from None
         named = None if format is None else format_named(format, options.keyword("format"))
-        return cls(options, *find_files(addresses, named, compression, options, dest))
+        return cls(options, *search(named, compression, options, dest).find(addresses))
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -98,7 +99,7 @@ class Input:
 
 
 def counting_pass(runner: Runner) -> CountingPass:
-    def count(work: Callable[[TextRange], Tally], ranges: Sequence[TextRange]) -> list[Tally]:
+    def count(work: Callable[[TextRange], Counted], ranges: Sequence[TextRange]) -> list[Counted]:
         return runner.run("count", [Task(partial(work, text), text.n_bytes) for text in ranges])
 
     return count

@@ -26,6 +26,8 @@ class Lineage:
     is_mixed: bool = False  # by hashing or a function, so that no column is one of the source's
     hashing: list[str] | None = None  # each hash, and each selection after one; None if unknown
     is_transformed: bool = False
+    # Names that were only a table's column names are shown, but need not match another dataset's.
+    is_unchecked: bool = False
 
     @classmethod
     def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Lineage:
@@ -46,12 +48,14 @@ class Lineage:
             is_mixed,
             hashing if is_mixed else [],
             is_transformed=steps is not None,
+            is_unchecked=bool(side_file(f"{kind}_names_unchecked")),
         )
 
     def side_files(self, kind: str) -> dict[str, Any]:
         numbers = None if self.numbers is None else self.numbers.tolist()
         contents = {
             f"{kind}_names": self.names,
+            f"{kind}_names_unchecked": self.is_unchecked or None,
             f"{kind}_ids": self.ids,
             f"source_{kind}s": [] if self.is_mixed else numbers,
             f"{kind}_hashing": self.hashing if self.is_mixed else None,
@@ -74,6 +78,8 @@ class Lineage:
     def fitting_names(self) -> list[str] | None:
         """What fitted steps know the columns by. Failing names, a transform's result goes by its
         numbers in the source, so that other selections are told apart."""
+        if self.is_unchecked:
+            return replace(self, names=None, is_unchecked=False).fitting_names()
         if self.names or self.is_mixed or not self.is_transformed:
             return self.names or None
         if self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS:
@@ -82,6 +88,9 @@ class Lineage:
 
     def difference(self, other: Lineage, kind: str) -> str | None:
         """What shows that equally many columns mean different things, if any."""
+        if self.names != other.names and (self.is_unchecked or other.is_unchecked):
+            nameless = replace(self, names=None, is_unchecked=False)
+            return nameless.difference(replace(other, names=None, is_unchecked=False), kind)
         if self.names and other.names and self.names != other.names:
             return f"{kind}_names"
         if self.is_mixed or other.is_mixed:

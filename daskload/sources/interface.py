@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
@@ -23,8 +23,15 @@ if TYPE_CHECKING:
 
 Tally = Counter[str]
 Columns = str | Sequence[str] | Mapping[str, str]
-# Runs a function on each range, in parallel: for formats whose lines do not carry their row.
-CountingPass = Callable[[Callable[["TextRange"], Tally], Sequence["TextRange"]], list[Tally]]
+Counted = TypeVar("Counted")
+
+
+class CountingPass(Protocol):
+    """Runs a function on each range, in parallel: for formats whose lines carry no row number."""
+
+    def __call__(
+        self, work: Callable[[TextRange], Counted], ranges: Sequence[TextRange]
+    ) -> list[Counted]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +95,7 @@ class Entries(NamedTuple):
 
 
 class Values(NamedTuple):
-    """Whole rows of a field that is not a matrix. Each row of the source comes once."""
+    """Whole rows of a field that is not a matrix. Each row comes once, except in a label column."""
 
     rows: Array  # int64, from 0 within the source
     data: Any  # NumPy, of the field's type; or for text and categories, Arrow's large strings
@@ -126,9 +133,18 @@ class Shape(NamedTuple):
     has_values: bool = True
     is_whole: bool = False  # declared to hold integers, so sums must stay exact
     names_checksum: int | None = None  # of the columns' names
+    says_no_by_zero: bool = False  # it is one label, read from a column of 0 and 1
     # The job sets these. An indicator has no zeros, and has values only if some are not 1.
     dtype: str = "float32"
     is_indicator: bool = False
+
+
+class LabelColumn(NamedTuple):
+    """Labels that a source gives as `Values`, ids or names, for the job to make a matrix of."""
+
+    name: str | None  # for messages
+    is_text: bool
+    pieces: Sequence[Piece | Awaiting]  # which read it, and little else
 
 
 @dataclass(frozen=True)
@@ -142,6 +158,9 @@ class Source:
     n_entries: int | None = None  # as a header claims: for estimates, and nothing else
     category_pieces: Sequence[Piece] = ()  # which read the category fields, and no others
     folder: str | None = None  # if the source is a folder, of which `name` is one file
+    label_column: LabelColumn | None = None
+    # Of each matrix that is a table's columns side by side. Unlike other names, they bind nothing.
+    column_names: Mapping[str, list[str]] = field(default_factory=dict)
 
     def shape(self, matrix: str) -> Shape:
         shape = self.fields[matrix]
@@ -157,6 +176,7 @@ class Reading:
     range_bytes: int
     count: CountingPass
     fields: Sequence[FieldSpec] = ()
+    label_names: Sequence[str] | None = None  # as the user gave them
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,3 +188,8 @@ class Format:
     # For formats kept as folders: the files that one holds, or none if it is another kind.
     files_in: Callable[[Location], list[Location]] | None = None
     stamp: Callable[[Location], Stamp] = Location.stamp  # for a file that stands for others too
+    # Whether a file whose name does not tell, and which starts with these bytes, is in this format.
+    recognises: Callable[[SourceFile, bytes], bool] | None = None
+    has_parts: bool = False  # whether a folder of such files can be one table
+    # For a format of several files: those named, each followed by the others that it needs.
+    companions: Callable[[list[Location]], list[Location]] | None = None

@@ -34,9 +34,13 @@ class TableMatrix:
         """`samples` has a row of each column that the options name, to show how wide lists are."""
         columns = options.columns
         assert columns is not None
-        types = {name: samples[name].type for name in names_in(columns)}
+        samples = {name: _decoded(samples[name]) for name in names_in(columns)}
+        types = {name: sample.type for name, sample in samples.items()}
         for name, type in types.items():
-            if not (_is_number(type) or is_spark_vector(type) or _is_list_of(type, _is_number)):
+            is_blank = pa.types.is_null(type) or _is_list_of(type, pa.types.is_null)
+            if not (
+                is_number(type) or is_spark_vector(type) or _is_list_of(type, is_number) or is_blank
+            ):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
                     "Spark ML vectors. Encode it as numbers, or leave it out."
@@ -51,8 +55,6 @@ class TableMatrix:
                         f"label_columns={{'indices': {name!r}}}) or a 0 or 1 for every label (pass "
                         f"label_columns={{'dense': {name!r}}})."
                     )
-                if len(types) == 1 and _is_number(type) and not pa.types.is_boolean(type):
-                    return cls(file_name, options, name, None, ())
         widths = tuple((name, _width(samples[name])) for name in names_in(columns))
         return cls(file_name, options, None, None, widths)
 
@@ -71,7 +73,9 @@ class TableMatrix:
             return self._indexed(batch, self.indices, first_row)
         parts, first_column = [], 0
         for name, width in self.dense:
-            rows, columns, values = _Column(self, name, first_row).dense(batch[name], width)
+            rows, columns, values = _Column(self, name, first_row).dense(
+                _decoded(batch[name]), width
+            )
             parts.append((rows + first_row, columns + first_column, values))
             first_column += width
         return Entries(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
@@ -128,10 +132,14 @@ class _Column:
 
     def flattened(self, array: pa.Array) -> tuple[Array, Array]:
         """Each number's row, and the numbers. A null list is an empty one."""
-        rows = np.arange(len(array))
-        if not _is_number(array.type):
+        rows, array = np.arange(len(array)), _decoded(array)
+        if pa.types.is_null(array.type):
+            return rows[:0], rows[:0]
+        if not is_number(array.type):
             rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
         self.require_values(array, rows)
+        if len(array) == 0:  # its type may be none
+            return rows, rows
         numbers = as_floats(array) if pa.types.is_decimal(array.type) else array
         return rows, numbers.to_numpy(zero_copy_only=False)
 
@@ -169,7 +177,11 @@ class _Column:
         self.refuse(widths != width, problem)
 
 
-def _is_number(type: pa.DataType) -> bool:
+def _decoded(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def is_number(type: pa.DataType) -> bool:
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return any(is_kind(type) for is_kind in kinds)
 
@@ -207,7 +219,7 @@ def _vector_widths(vectors: pa.Array) -> Array:
 
 
 def _width(first_row: pa.Array) -> int:
-    if _is_number(first_row.type):
+    if not pa.types.is_nested(first_row.type):
         return 1
     return int(
         (_vector_widths if is_spark_vector(first_row.type) else list_lengths)(first_row).sum()

@@ -67,7 +67,7 @@ class SelectFeatures(Step):
         if self.columns is None:
             return self
         is_by_name = any(isinstance(name, str) for name in self.columns)
-        names = features.fitting_names() if is_by_name else None
+        names = (features.names or features.fitting_names()) if is_by_name else None
         counts, places = Counter(names), {name: place for place, name in enumerate(names or ())}
         for name in self.columns:
             if isinstance(name, str) and counts[name] != 1:

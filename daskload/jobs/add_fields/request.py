@@ -19,7 +19,7 @@ from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.memory import MemoryTable
 from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields
 from daskload.sources.fields.table import Table, field_readers, table_source
-from daskload.sources.formats import parquet
+from daskload.sources.formats.parquet import table as parquet
 from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
 from daskload.table.schema import FieldType
@@ -43,7 +43,7 @@ class Request:
         find = partial(Input.find, dest=view.segment.folder, source_options=source_options)
         inputs = [find(table, "parquet", ReadOptions())] if _is_address(table) else []
         tables: Sequence[Table] = (
-            parquet.tables_of(inputs[0].files) if inputs else [MemoryTable(table)]
+            parquet.tables_of(inputs[0].files, ()) if inputs else [MemoryTable(table)]
         )
         first, files = tables[0], {}
         columns = [column for column in first.columns if column not in _NOT_FIELDS]

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from daskload.jobs.convert.job import choose_sizes, open_sources, plan_sort
+from daskload.jobs.convert.job import choose_sizes, plan_sort
 from daskload.jobs.convert.request import Request
+from daskload.jobs.convert.stack import open_stack
 from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
 from daskload.runtime.runner import running
 from daskload.segments.builtin import FEATURES
@@ -29,7 +30,7 @@ class Estimate(NamedTuple):
 def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimate:
     with running(scheduler, "plan a conversion", progress=progress) as runner:
         sizes = choose_sizes(request, runner)
-        stack = open_sources(request, sizes, runner)
+        stack = open_stack(request, sizes.range_bytes, runner)
     types = plan_sort(request, stack, sizes).record_types
     n_entries = spill_bytes = file_bytes = output_bytes = 0
     for source, _, names in stack.sources:

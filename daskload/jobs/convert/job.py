@@ -9,7 +9,7 @@ import numpy as np
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.request import Request
 from daskload.jobs.convert.stack import Stack, open_stack, require_room
-from daskload.jobs.inputs import counting_pass, unchanging, work_version
+from daskload.jobs.inputs import unchanging, work_version
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import Sizes
@@ -56,10 +56,6 @@ def choose_sizes(request: Request, runner: Runner) -> Sizes:
     return Sizes.choose(n_bytes, memory, request.range_bytes, request.part_bytes)
 
 
-def open_sources(request: Request, sizes: Sizes, runner: Runner) -> Stack:
-    return open_stack(request, sizes.range_bytes, counting_pass(runner))
-
-
 def plan_sort(request: Request, stack: Stack, sizes: Sizes) -> Sort:
     target = _NewParts(stack.n_rows, request.order, request.row_group_bytes)
     return Sort(stack.name, stack.shapes, target, sizes)
@@ -87,7 +83,7 @@ class _NewParts:
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     with unchanging(request.inputs):
-        stack = open_sources(request, sizes, runner)
+        stack = open_stack(request, sizes.range_bytes, runner)
         sort = plan_sort(request, stack, sizes)
         require_room(request, stack)
         sources = [placed.source for placed in stack.sources]
@@ -96,7 +92,6 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
     schema, parts = sorting.assemble(sort, parsed, run, runner)
     if LABELS in schema and schema.matrix(LABELS).n_columns == 1:
         _warn_of_one_label(stack, parts)
-    first = stack.sources[0].source
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -105,25 +100,29 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         order=request.order,
         origin=request.origin,
         parts=parts,
-        side_files={s: write_side_file(run, s, content) for s, content in first.side_files.items()}
+        side_files={s: write_side_file(run, s, content) for s, content in stack.side_files.items()}
         | write_categories(run, sort.categories),
     )
 
 
 def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
-    """A column of 0 and 1 is read as ids, which shows when it has no 1."""
+    """A column of zeros may be the id of the only label, or may say no in every row."""
     sources = [
         (p.source, m) for p in stack.sources for m, name in p.names.items() if name == LABELS
     ]
     shapes = [source.shape(matrix) for source, matrix in sources]
-    are_ids = all(shape.n_columns is None and not shape.has_values for shape in shapes)
-    if (
-        are_ids
-        and sum(g.n_items[1] or 0 for part in parts for g in part.row_groups) == stack.n_rows
-    ):
+    n_labelled = sum(g.n_items[1] or 0 for part in parts for g in part.row_groups)
+    if any(shape.has_values for shape in shapes) or not stack.n_rows:
+        return
+    if n_labelled == stack.n_rows and all(shape.n_columns is None for shape in shapes):
         warnings.warn(
             f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
-            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=2 and "
-            "train on label 1; or give the labels as a matrix of one column, as y[:, None] is.",
+            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=1.",
+            stacklevel=5,
+        )
+    elif n_labelled == 0 and all(shape.says_no_by_zero for shape in shapes):
+        warnings.warn(
+            f"The labels in {sources[0][0].name} are all 0. With n_labels=1 that means no, so no "
+            "row has the label. If 0 is the label's id, pass label_base=0 as well.",
             stacklevel=5,
         )

@@ -25,6 +25,8 @@ class ConvertOptions:
     label_base: int | None
     columns: Columns | None
     label_columns: Columns | None
+    feature_names: Any
+    label_names: Any
     fields: Fields | None
     file_field: str | None
     header: bool | None

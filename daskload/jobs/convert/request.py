@@ -8,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from daskload.jobs.convert.names import Names
 from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.inputs import Input
-from daskload.segments.builtin import LABELS
+from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.order import RowOrder
+from daskload.segments.stored.manifest import checksum
 from daskload.segments.stored.origin import Origin
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
+from daskload.sources.discovery.finding import Search
 from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
 from daskload.sources.interface import ReadOptions
 from daskload.storage.location import Location, Url
 from daskload.support.arguments import flag, optional_whole_number, whole_number
 
+READERS = 2  # raised when sources that were misread are first read rightly
 DTYPES = ("float32", "float64", "int64")
 _FORMAT_KEYWORDS = ("feature_base", "label_base", "transpose", "columns", "label_columns", "header")
 
@@ -29,6 +33,7 @@ class Request:
     companions: dict[str, Input]  # matrices from other files: the labels, and fields
     fields: list[FieldSpec]
     file_field: str | None
+    names: dict[str, Names]  # of the features and of the labels, where given
     order: RowOrder
     folder: Location
     scratch: Location | None
@@ -38,7 +43,9 @@ class Request:
     origin: Origin
 
     @classmethod
-    def of(cls, source: Any, dest: Url, asked: ConvertOptions) -> Request:
+    def of(
+        cls, source: Any, dest: Url, asked: ConvertOptions, search: type[Search] = Search
+    ) -> Request:
         options = _read_options(asked)
         seed = whole_number("seed", asked.seed, minimum=0)
         range_bytes, part_bytes, row_group_bytes = (
@@ -51,7 +58,12 @@ class Request:
         file_field = None if asked.file_field is None else checked_name(asked.file_field)
         if file_field in [spec.name for spec in fields]:
             raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
-        features, companions = _find_inputs(source, asked, options, fields, folder)
+        features, companions = _find_inputs(source, asked, options, fields, folder, search)
+        names = {
+            matrix: Names.of(keyword, given, asked.source_options)
+            for matrix, keyword in ((FEATURES, "feature_names"), (LABELS, "label_names"))
+            if (given := getattr(asked, keyword)) is not None
+        }
         inputs = [features, *companions.values()]
         # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
         defaults = asdict(ReadOptions())
@@ -63,18 +75,21 @@ class Request:
         chosen |= {"file_field": file_field} if file_field else {}
         chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
+        chosen |= {each.keyword: checksum(each.texts) for each in names.values()}
+        sources = [source for input in inputs for source in input.fingerprints()]
         return cls(
             features=features,
             companions=companions,
             fields=fields,
             file_field=file_field,
+            names=names,
             order=RowOrder("feistel", seed) if asked.shuffle else RowOrder("identity"),
             folder=folder,
             scratch=None if scratch is None else Location.parse(scratch, storage),
             range_bytes=range_bytes,
             part_bytes=part_bytes,
             row_group_bytes=min(row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES),
-            origin={"sources": [s for i in inputs for s in i.fingerprints()], "options": chosen},
+            origin={"sources": sources, "options": chosen, "readers": READERS},
         )
 
     @property
@@ -123,9 +138,11 @@ def _find_inputs(
     options: ReadOptions,
     fields: list[FieldSpec],
     dest: Location,
+    search: type[Search],
 ) -> tuple[Input, dict[str, Input]]:
     def find(source: Any, format: str | None, options: ReadOptions) -> Input:
-        return Input.find(source, format, options, dest, asked.source_options, asked.compression)
+        storage = asked.source_options
+        return Input.find(source, format, options, dest, storage, asked.compression, search)
 
     companions = {}
     if asked.labels is None:

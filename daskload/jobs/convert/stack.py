@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import logging
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from daskload.jobs.convert.labels import encode_labels
 from daskload.jobs.convert.request import Request
+from daskload.jobs.inputs import counting_pass
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shape, place, refuse_shared_columns
+from daskload.runtime.runner import Runner
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.sources.fields.file_names import with_file_names
-from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
+from daskload.sources.interface import Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
 from daskload.table.schema import FieldType
 
@@ -29,12 +33,15 @@ class Stack:
     sources: list[Placed]
     name: str
     known_categories: dict[str, Any]
+    side_files: dict[str, Any]
 
 
-def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack:
-    options = request.features.options
+def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
+    options, given = request.features.options, request.names
     columns = [spec for spec in request.fields if spec.form != "file"]
-    sources = request.features.open(Reading(options, range_bytes, count, columns))
+    label_names = given[LABELS].texts if LABELS in given else None
+    reading = Reading(options, range_bytes, counting_pass(runner), columns, label_names)
+    sources = request.features.open(reading)
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
@@ -48,22 +55,67 @@ def open_stack(request: Request, range_bytes: int, count: CountingPass) -> Stack
         sources, known[request.file_field] = with_file_names(sources, request.file_field)
         wanted[request.file_field] = options
     wanted[ROW_NAME] = options
-    placed = place(sources, {name: name for name in wanted if name not in request.companions})
+
+    # Each matrix's sources, and what they call it.
+    matrices = {FEATURES: (sources, FEATURES), LABELS: (sources, LABELS)}
     for name, input in request.companions.items():
         is_paired = len(input.files) == len(sources)
         expected = tuple(s.n_rows for s in sources) if is_paired else (n_rows,)
         wanted[name] = replace(input.options, expected_rows=expected)
-        others = input.open(Reading(wanted[name], range_bytes, count))
+        others = input.open(replace(reading, options=wanted[name], fields=()))
         _match_rows(sources, others, input.options)
-        placed += place(others, {FEATURES: name})
+        matrices[name] = others, FEATURES
+    holders, field = matrices[LABELS]
+    if not any(field in source.fields for source in holders):
+        _refuse_idle_label_keywords(request, sources)
+    names = {
+        matrix: each.fitted(_widths(*matrices[matrix]), wanted[matrix].n_features)
+        for matrix, each in given.items()
+    }
+    for matrix in names:
+        width = wanted[matrix].n_features or len(names[matrix])
+        wanted[matrix] = replace(wanted[matrix], n_features=width)
+    holders, found = encode_labels(holders, field, wanted[LABELS], names.get(LABELS), runner)
+    matrices[LABELS] = holders, field
+    if LABELS in names:  # only now is it known whether -1 and +1 make one label
+        given[LABELS].fitted(_widths(holders, field), options.n_labels)
+    elif found is not None:
+        names[LABELS] = found
+
+    own = {name: name for name in wanted if name not in request.companions}
+    placed = place(holders if field == LABELS else sources, own)
+    for name in request.companions:
+        placed += place(matrices[name][0], {FEATURES: name})
     used = {name for each in placed for name in each.names.values()}
-    if LABELS not in used and options.n_labels is not None:
-        raise ValueError(f"n_labels was given, but {_name(sources)} has no labels. Pass labels=.")
     shapes = {name: common_shape(placed, name, wanted[name]) for name in wanted if name in used}
     refuse_shared_columns(shapes.items())
-    return Stack(
-        n_rows, shapes, placed, sources[0].name + " and the rest" * (len(placed) > 1), known
-    )
+    title = sources[0].name + " and the rest" * (len(placed) > 1)
+    return Stack(n_rows, shapes, placed, title, known, _side_files(matrices, names))
+
+
+def _widths(sources: list[Source], field: str) -> list[tuple[str, int | None]]:
+    return [(s.name, s.shape(field).n_columns) for s in sources if field in s.fields]
+
+
+def _refuse_idle_label_keywords(request: Request, sources: list[Source]) -> None:
+    if request.features.options.n_labels is not None or LABELS in request.names:
+        keyword = "label_names" if LABELS in request.names else "n_labels"
+        raise ValueError(f"{keyword} was given, but {_name(sources)} has no labels. Pass labels=.")
+
+
+def _side_files(
+    matrices: Mapping[str, tuple[list[Source], str]], names: Mapping[str, list[str]]
+) -> dict[str, Any]:
+    """The columns' names: `names`, else the first source's own, else its table's columns."""
+    contents: dict[str, Any] = dict(matrices[FEATURES][0][0].side_files)
+    for matrix, kind in ((FEATURES, "feature"), (LABELS, "label")):
+        (first, *_), field = matrices[matrix]
+        if matrix in names:
+            contents[f"{kind}_names"] = names[matrix]
+        elif field in first.column_names:
+            contents[f"{kind}_names"] = first.column_names[field]
+            contents[f"{kind}_names_unchecked"] = True
+    return contents
 
 
 def require_room(request: Request, stack: Stack) -> None:

@@ -2,12 +2,17 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from functools import cache
+
+from fsspec.utils import infer_compression
 
 from daskload.sources import formats
 from daskload.sources.formats.mtx.header import BANNER
 from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import BOM, SourceFile
+from daskload.storage.filesystems.base import Stamp
+from daskload.storage.location import Location
 from daskload.support.errors import InputError
 
 
@@ -25,17 +30,41 @@ def format_named(name: str, keyword: str) -> Format:
     return known[name]
 
 
-def format_of(file: SourceFile, options: ReadOptions) -> Format:
-    """By its suffix. Failing that it is MatrixMarket, whose banner will say if it is not."""
-    known = readable_formats()
+def source_file(location: Location, stamp: Stamp, compression: str | None) -> SourceFile:
+    file, name = SourceFile(location, stamp), location.name.lower()
+    if compression != "infer":
+        return replace(file, compression=compression)
+    # Zarr is read inside its zip file, and Parquet's writers name the codec of its pages.
+    if name.endswith(".zarr.zip") or (".parquet." in name and file.head().startswith(b"PAR1")):
+        return file
+    return replace(file, compression=infer_compression(name))
+
+
+def recognised(file: SourceFile, *, among_parts: bool = False) -> Format | None:
+    """By its suffix, or else by how it starts."""
+    known = readable_formats().values()
     name = file.location.name.lower()
     names = (name, name.rpartition(".")[0]) if file.compression else (name,)
-    format = next((f for f in known.values() if any(n.endswith(f.suffixes) for n in names)), None)
+    if format := next((f for f in known if any(n.endswith(f.suffixes) for n in names)), None):
+        return format
+    candidates = [f for f in known if f.has_parts or not among_parts]
+    try:
+        head = file.head().removeprefix(BOM)
+    except InputError:
+        if among_parts:  # whatever else a folder holds need not be sound
+            return None
+        raise
+    return next((f for f in candidates if f.recognises and f.recognises(file, head)), None)
+
+
+def format_of(file: SourceFile, options: ReadOptions) -> Format:
+    """Failing all else it is MatrixMarket, whose banner will say if it is not."""
+    known, format = readable_formats(), recognised(file)
     if not options.is_labels:
         return format or known["mtx"]
     if format and format.name == "csv" and options.columns is None:
         raise InputError(
             f'{file} could list the label ids of each row (pass label_format="ids"), or be a table '
-            'with a column of ids or a column for each label (pass label_format="csv").'
+            'with a column of labels or a column for each label (pass label_format="csv").'
         )
     return format or known["mtx" if BANNER.match(file.head().removeprefix(BOM)) else "ids"]

@@ -75,6 +75,11 @@ def parse_fields(fields: Fields | None) -> list[FieldSpec]:
     return [_parse(name, name) for name in dict.fromkeys(names)]
 
 
+def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Columns that are asked for as text, so that none may be read as numbers first."""
+    return {spec.columns[0] for spec in specs if spec.form in ("category", "text")}
+
+
 def checked_name(name: Any) -> str:
     if not isinstance(name, str) or not name:
         raise TypeError(f"A field's name is some text, not {name!r}.")

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from daskload.sources.fields.columns import FieldReader, reader_for
 from daskload.sources.fields.spec import FieldSpec
-from daskload.sources.interface import Piece, Source
+from daskload.sources.interface import LabelColumn, Piece, Source
+from daskload.sources.labels import LabelReader
 from daskload.support.errors import InputError
 from daskload.table.schema import CategoryType
 
@@ -41,12 +42,18 @@ def field_readers(
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
     categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
+    labels = [
+        LabelColumn(r.column, r.is_text, table.pieces({name: r}, range_bytes))
+        for name, r in readers.items()
+        if isinstance(r, LabelReader)
+    ]
     return Source(
         table.name,
         table.n_rows,
         {name: reader.shape for name, reader in readers.items()},
         table.pieces(readers, range_bytes) if readers else [],
         category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
+        label_column=labels[0] if labels else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Arrays given directly: SciPy, NumPy, `sparse` and Dask. One dimension of integers is labels."""
+"""Arrays given directly: SciPy, NumPy, `sparse` and Dask. One dimension is a column of labels."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.sources.fields.memory import MemoryTable
+from daskload.sources.fields.table import table_source
 from daskload.sources.interface import (
     Awaiting,
     Chunk,
     Entries,
+    LabelColumn,
     Piece,
     Reading,
     ReadOptions,
     Shape,
     Source,
+    Values,
 )
-from daskload.sources.values import checked, checked_indices, dense_entries, require_numbers
+from daskload.sources.labels import LabelReader, is_text
+from daskload.sources.tables import is_list
+from daskload.sources.values import checked, dense_entries, require_numbers
 from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.support.errors import InputError
 
@@ -31,12 +38,20 @@ _CHUNK_BYTES = 4 * MIB
 
 
 def accept(source: Any, options: ReadOptions) -> list[Any]:
-    """The arrays to stack, each as a Dask array, a NumPy array, or SciPy's CSR, CSC or COO."""
-    is_list = isinstance(source, list | tuple) and all(getattr(a, "ndim", 0) for a in source)
-    return [_normalised(array, options) for array in (source if is_list else [source])]
+    """The arrays to stack, each as a Dask array, a NumPy array, or SciPy's CSR, CSC or COO.
+
+    Labels that are text become a table of one column.
+    """
+    are_several = isinstance(source, list | tuple) and all(getattr(a, "ndim", 0) for a in source)
+    return [
+        _text_labels(array, options) or _normalised(array, options)
+        for array in (source if are_several else [source])
+    ]
 
 
 def size_of(array: Any) -> int:
+    if isinstance(array, MemoryTable):
+        return ENTRY_BYTES * array.n_rows
     if _is_lazy(array):  # its entries cannot be known without computing it
         return int(array.npartitions) * _CHUNK_BYTES
     return ENTRY_BYTES * int(array.size)  # SciPy's size counts stored entries
@@ -44,6 +59,8 @@ def size_of(array: Any) -> int:
 
 def stamp_of(array: Any) -> tuple[str, int, str]:
     """Its name, size and version. A Dask array may read files that have changed, so it has none."""
+    if isinstance(array, MemoryTable):
+        return array.name, size_of(array), array.digest(array.columns)
     if _is_lazy(array):
         return _name(array), 0, ""
     digest, n_bytes = hashlib.sha256(getattr(array, "format", "").encode()), 0
@@ -55,6 +72,9 @@ def stamp_of(array: Any) -> tuple[str, int, str]:
 
 
 def open_array(array: Any, reading: Reading) -> Source:
+    if isinstance(array, MemoryTable):
+        reader = LabelReader(array.name, LABELS, is_text=True)
+        return table_source(array, {FEATURES: reader}, reading.range_bytes)
     options, name = reading.options, _name(array)
     pieces: list[Piece | Awaiting]
     if _is_lazy(array):
@@ -76,7 +96,8 @@ def source_of(
     pieces: list[Piece | Awaiting],
 ) -> Source:
     if len(shape) == 1:
-        return Source(name, shape[0], {FEATURES: Shape(None, has_values=False)}, pieces)
+        column = LabelColumn(None, is_text=False, pieces=pieces)
+        return Source(name, shape[0], {FEATURES: LabelReader.shape}, pieces, label_column=column)
     if options.feature_base is not None:
         raise ValueError(f"{options.keyword('feature_base')} does not apply to a matrix.")
     n_rows, n_columns = map(int, shape[:: -1 if options.transpose else 1])
@@ -131,12 +152,11 @@ class ArrayPiece:
         corner = self.first_row + rows, self.first_column + columns
         return ArrayPiece(self.name, self.options, array, *corner)
 
-    def _entries(self) -> Entries:
+    def _entries(self) -> Entries | Values:
         array, options = self.array, self.options
         if array.ndim == 1:
-            rows = np.arange(len(array))
-            entries = Entries(rows, checked_indices(rows, array, options, self._place), None)
-        elif isinstance(array, np.ndarray):
+            return Values(self.first_row + np.arange(len(array)), array)
+        if isinstance(array, np.ndarray):
             entries = dense_entries(array)
         else:
             coo = array.tocoo(copy=False)
@@ -179,6 +199,17 @@ def _parts(array: Any) -> list[Array]:
     if array.format == "coo":
         return [array.data, *array.coords]
     return [array.data, array.indices, array.indptr]
+
+
+def _text_labels(array: Any, options: ReadOptions) -> MemoryTable | None:
+    kind = getattr(getattr(array, "dtype", None), "kind", "O")
+    if not options.is_labels or options.transpose or _is_lazy(array) or kind not in "OSUT":
+        return None
+    if not (isinstance(array, pa.Array | pa.ChunkedArray) or len(getattr(array, "shape", ())) == 1):
+        return None
+    table = MemoryTable({LABELS: array.to_arrow() if hasattr(array, "to_arrow") else array})
+    table.name, type = f"the array of shape ({table.n_rows},)", table.sample(LABELS).type
+    return table if is_text(type.value_type if is_list(type) else type) else None
 
 
 def _normalised(array: Any, options: ReadOptions) -> Any:

@@ -12,7 +12,7 @@ as it inflates.
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -63,11 +63,20 @@ class TextChunk(NamedTuple):
     done: float  # the share of the range that has been read
 
 
+class Membership(NamedTuple):
+    """What is known of a file because it is one part of a table."""
+
+    root: str  # the path of the table's folder
+    keys: Mapping[str, Any] | None = None  # Arrow scalars, if a log gives the partition's values
+    schema: Any = None  # of the whole table, if a log gives it
+
+
 @dataclass(frozen=True, slots=True)
 class SourceFile:
     location: Location
     stamp: Stamp
     compression: str | None = None
+    membership: Membership | None = None
 
     def __str__(self) -> str:
         return str(self.location)

@@ -1,0 +1,176 @@
+"""Makes a matrix of a column of labels: ids, names, or a yes and a no.
+
+Which of these it holds, and each name's id, must be settled for all sources at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.jobs.categories import distinct_strings
+from daskload.runtime.runner import Runner, Task
+from daskload.sources.interface import (
+    Awaiting,
+    Chunk,
+    Entries,
+    Piece,
+    ReadOptions,
+    Shape,
+    Source,
+    Values,
+)
+from daskload.sources.values import checked_indices
+from daskload.support.errors import InputError
+from daskload.table.categories import codes_of
+
+# Takes a source's name and a column's, with some values of that column.
+Encoding = Callable[[str, str | None, Values], Entries]
+_OTHER = 2  # stands for any number but -1, 0 and 1
+
+
+def encode_labels(
+    sources: list[Source],
+    field: str,
+    options: ReadOptions,
+    names: Sequence[str] | None,
+    runner: Runner,
+) -> tuple[list[Source], list[str] | None]:
+    """Also returns the labels' names, if they were found in the column."""
+    columns = [(source, source.label_column) for source in sources if source.label_column]
+    if not columns:
+        return sources, None
+    pieces = [(source.name, piece) for source, column in columns for piece in column.pieces]
+    shape, found = Shape(None, has_values=False), None
+    encoding: Encoding
+    if texts := [source for source, column in columns if column.is_text]:
+        if other := next((s for s in sources if not any(s is text for text in texts)), None):
+            raise InputError(
+                f"The labels are text in {texts[0].name} but numbers in {other.name}. Save them "
+                "alike in every file."
+            )
+        known = distinct_strings(pieces, field, runner) if names is None else names
+        known = pa.array(known, pa.large_string())
+        encoding, found = partial(_by_name, known), known.to_pylist()
+        shape = shape._replace(n_columns=len(known))
+    elif (no := _number_for_no(pieces, field, options, runner)) is not None:
+        encoding, shape = _yes_or_no, shape._replace(n_columns=1, says_no_by_zero=no == 0)
+    else:
+        encoding = partial(_by_id, options)
+    return [_encoded(source, field, shape, encoding) for source in sources], found
+
+
+def _number_for_no(
+    pieces: list[tuple[str, Piece | Awaiting]], field: str, options: ReadOptions, runner: Runner
+) -> int | None:
+    """-1, beside +1; or 0, if there is one label and no sign that 0 is its id. None for ids."""
+    answers = [{-1, 1}, *[{0, 1}] * (options.n_features == 1 and options.feature_base is None)]
+    first = pieces[0][1] if pieces else None
+    if first is not None and not isinstance(first, Awaiting):
+        seen = _numbers_in(first, field, most_chunks=1)
+        if not any(seen <= each for each in answers):  # as nearly always, which spares the pass
+            return None
+    tasks = [
+        Task(partial(_numbers_in_block, piece.make_piece, field), piece.n_bytes, needs=piece.block)
+        if isinstance(piece, Awaiting)
+        else Task(partial(_numbers_in, piece, field), piece.n_bytes)
+        for _, piece in pieces
+    ]
+    seen = set[int]().union(*runner.run("labels", tasks))
+    if not any(seen <= each for each in answers):
+        return None
+    return -1 if -1 in seen else 0 if len(answers) > 1 else None
+
+
+def _numbers_in(piece: Piece, field: str, most_chunks: int | None = None) -> set[int]:
+    seen = set[int]()
+    for number, chunk in enumerate(piece.read(), 1):
+        values = chunk.fields[field]
+        assert isinstance(values, Values)
+        numbers = values.data.astype(np.float64)
+        seen.update(np.unique(np.where(np.isin(numbers, (-1, 0, 1)), numbers, _OTHER)).tolist())
+        if number == most_chunks or _OTHER in seen:
+            break
+    return seen
+
+
+def _numbers_in_block(make_piece: Callable[[Any], Piece], field: str, block: Any) -> set[int]:
+    return _numbers_in(make_piece(block), field)
+
+
+def _place(file: str, column: str | None, row: int, _: int | None = None) -> str:
+    return f"{file}, row {row} (counting from 0)" + (f", column {column!r}" if column else "")
+
+
+def _by_id(options: ReadOptions, file: str, column: str | None, values: Values) -> Entries:
+    place, numbers = partial(_place, file, column), values.data
+    if numbers.dtype.kind == "f" and (is_fraction := np.abs(numbers - np.trunc(numbers)) > 0).any():
+        first = is_fraction.argmax()
+        cure = (
+            f"Keep a target as a field: pass fields=[{column!r}] and no label_columns; or as a "
+            f"label with values, by label_columns={{'dense': {column!r}}}."
+            if column
+            else "Give targets as a matrix of one column, as y[:, None] is."
+        )
+        raise InputError(
+            f"{place(values.rows[first])}: found {numbers[first]}, which is fractional, like a "
+            f"regression target, and one number for each row is a label's id. {cure}"
+        )
+    return Entries(values.rows, checked_indices(values.rows, numbers, options, place), None)
+
+
+def _yes_or_no(_file: str, _column: str | None, values: Values) -> Entries:
+    rows = values.rows[values.data == 1]
+    return Entries(rows, np.zeros(len(rows), np.int64), None)
+
+
+def _by_name(names: pa.Array, file: str, column: str | None, values: Values) -> Entries:
+    ids = codes_of(values.data, names)
+    if np.count_nonzero(ids < 0) > values.data.null_count:
+        first = ((ids < 0) & values.data.is_valid().to_numpy(zero_copy_only=False)).argmax()
+        raise InputError(
+            f"{_place(file, column, values.rows[first])}: found {values.data[first].as_py()!r:.200}"
+            ", which is not among label_names. Add it to them, or correct the row."
+        )
+    return Entries(values.rows, ids, None).where(ids >= 0)
+
+
+def _encoded(source: Source, field: str, shape: Shape, encoding: Encoding) -> Source:
+    if source.label_column is None:
+        return source
+    encode = partial(encoding, source.name, source.label_column.name)
+    pieces: list[Piece | Awaiting] = [
+        piece._replace(make_piece=partial(_encoded_block, piece.make_piece, field, encode))
+        if isinstance(piece, Awaiting)
+        else _Encoded(piece, field, encode)
+        for piece in source.pieces
+    ]
+    return replace(source, fields={**source.fields, field: shape}, pieces=pieces)
+
+
+def _encoded_block(
+    make_piece: Callable[[Any], Piece], field: str, encode: Callable[[Values], Entries], block: Any
+) -> Piece:
+    return _Encoded(make_piece(block), field, encode)
+
+
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    piece: Piece
+    field: str
+    encode: Callable[[Values], Entries]
+
+    @property
+    def n_bytes(self) -> int:
+        return self.piece.n_bytes
+
+    def read(self) -> Iterator[Chunk]:
+        for chunk in self.piece.read():
+            if isinstance(values := chunk.fields.get(self.field), Values):
+                chunk = chunk._replace(fields={**chunk.fields, self.field: self.encode(values)})
+            yield chunk

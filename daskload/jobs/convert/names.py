@@ -1,0 +1,85 @@
+"""`feature_names=` and `label_names=`: a list, or a file with a name on each line."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from daskload.sources.discovery.registry import source_file
+from daskload.sources.text.name_lists import looks_like_header, read_rows
+from daskload.storage.failures import StorageError
+from daskload.storage.location import Location
+from daskload.support.errors import InputError
+
+
+class Names(NamedTuple):
+    keyword: str
+    texts: list[str]
+    file: str | None = None
+
+    @classmethod
+    def of(cls, keyword: str, given: Any, source_options: Mapping[str, Any] | None) -> Names:
+        if isinstance(given, str | os.PathLike):
+            names = cls(keyword, *_read(given, source_options))
+        elif isinstance(given, Mapping | Set) or not hasattr(given, "__len__"):
+            raise TypeError(
+                f"{keyword} is a list in the columns' order, or a file; not a "
+                f"{type(given).__name__}."
+            )
+        else:
+            items = given.to_pylist() if hasattr(given, "to_pylist") else given
+            names = cls(keyword, [_text(keyword, item) for item in items])
+        repeated = [name for name, count in Counter(names.texts).items() if count > 1]
+        if not names.texts or (repeated and keyword == "label_names"):
+            problem = f"holds {repeated[0]!r} twice" if repeated else "is empty"
+            raise InputError(f"{names} {problem}. Give it one name for each column.")
+        return names
+
+    def __str__(self) -> str:
+        return f"{self.keyword} ({self.file})" if self.file else self.keyword
+
+    def fitted(self, widths: Sequence[tuple[str, int | None]], asked: int | None) -> list[str]:
+        """The names for sources of these widths. `asked` is the width that the user gave."""
+        texts, known = self.texts, [(file, n) for file, n in widths if n is not None]
+        has_header = bool(self.file) and looks_like_header(texts[:1])
+        fits = {max((n for _, n in known), default=None), asked} - {None}
+        if has_header and len(texts) not in fits:
+            if len(texts) - 1 in fits:
+                return texts[1:]
+            if not fits:
+                raise InputError(
+                    f"{self} starts with {texts[0]!r}, which could be a header or a name. Pass "
+                    f"n_{self.keyword.removesuffix('_names')}s= to tell how many names there are."
+                )
+        if (known and len(texts) not in fits) or (asked is not None and len(texts) > asked):
+            file, width = max(known, key=lambda each: each[1]) if known else ("the dataset", asked)
+            raise InputError(
+                f"{self} has {len(texts):,} names, and {file} has {width:,} columns. Give one name "
+                "for each, in their order."
+            )
+        return texts
+
+
+def _text(keyword: str, item: Any) -> str:
+    if isinstance(item, bytes):
+        return item.decode()
+    if not (isinstance(item, str) or hasattr(item, "__index__")) or getattr(item, "ndim", 0):
+        raise TypeError(f"{keyword} must hold a string for each column, not {item!r:.80}.")
+    return str(item)
+
+
+def _read(address: Any, source_options: Mapping[str, Any] | None) -> tuple[list[str], str]:
+    try:
+        location = Location.parse(address, source_options)
+        file = source_file(location, location.stamp(), "infer")
+        rows = read_rows(file, is_strict=True)
+    except StorageError as error:
+        raise InputError(f"{error} Names are a list, or a file with one on each line.") from None
+    if wide := next((row for row in rows if len(row) > 1), None):
+        raise InputError(
+            f"{file} has several columns, as in {wide!r:.200}, and any could hold the names. Read "
+            "the right one, and pass it as a list."
+        )
+    return [row[0] for row in rows], str(file)

@@ -1,0 +1,99 @@
+"""Where things lie in AnnData, as each version since 0.5 has written it.
+
+|        | A table             | Its categories          | A sparse matrix's marks |
+| to 0.6 | an array of records | uns/<column>_categories | h5sparse_format         |
+| 0.7    | a group of columns  | named by an attribute   | encoding-type           |
+| 0.8 on | the same            | a group with the codes  | the same                |
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from daskload.sources.stores.columns import StoredColumn
+from daskload.sources.stores.matrices import StoredMatrix
+from daskload.sources.text.files import SourceFile
+
+
+def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
+    node = _node(root, path := _spelled(root, path))
+    if node is None:
+        return None
+    if hasattr(node, "dtype"):
+        return None if node.dtype.names else StoredMatrix(file, path, "dense", tuple(node.shape))
+    layout = _text(node.attrs.get("encoding-type", node.attrs.get("h5sparse_format", "")))[:3]
+    if layout not in ("csr", "csc"):
+        return None
+    shape = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
+    return StoredMatrix(file, path, layout, tuple(map(int, shape)))
+
+
+def table_columns(root: Any, path: str) -> tuple[str, list[str]] | None:
+    """The name of a table's index, and those of its columns; None if no table lies there."""
+    node = _node(root, _spelled(root, path))
+    if names := getattr(getattr(node, "dtype", None), "names", None):
+        return names[0], list(names[1:])
+    if node is None or "_index" not in node.attrs:
+        return None
+    return _text(node.attrs["_index"]), [_text(name) for name in node.attrs["column-order"]]
+
+
+def find_column(root: Any, path: str) -> StoredColumn | None:
+    """A table's column or a dense array, such as `obs/age` or `obsm/X_pca`."""
+    steps = path.split("/", 2 if path.startswith("raw/") else 1)
+    table, name = _spelled(root, "/".join(steps[:-1])), steps[-1]
+    records = _node(root, table) if table else None
+    if hasattr(records, "dtype"):
+        return _member(root, records, name, "raw.cat" if table == "raw.var" else "uns")
+    node = _node(root, path := _spelled(root, path))
+    if node is None:
+        return None
+    if hasattr(node, "dtype"):
+        if (link := node.attrs.get("categories")) is None:
+            return StoredColumn(node)
+        # HDF5 has references, and Zarr a path from the table.
+        target = f"{path.rpartition('/')[0]}/{link}" if isinstance(link, str) else link
+        return StoredColumn(node, categories=StoredColumn(root[target]))
+    if "codes" in node and "categories" in node and "_index" not in node.attrs:
+        return StoredColumn(node["codes"], categories=find_column(root, f"{path}/categories"))
+    if "values" in node and "mask" in node and "_index" not in node.attrs:
+        return StoredColumn(node["values"], mask=node["mask"])
+    return None
+
+
+def names_in_group(root: Any, group: str) -> list[str]:
+    """The paths of what `obsm` or `layers` holds."""
+    node = _node(root, group)
+    if node is None:
+        return []
+    names = (node.dtype.names or ()) if hasattr(node, "dtype") else node
+    return [f"{group}/{name}" for name in sorted(names)]
+
+
+def _member(root: Any, records: Any, name: str, holder: str) -> StoredColumn | None:
+    if name not in (records.dtype.names or ()):
+        return None
+    column, texts = StoredColumn(records, name), _node(root, f"{holder}/{name}_categories")
+    if texts is None or column.dtype.kind != "i" or len(column.shape) != 1:
+        return column
+    # obs and var share these lists, so one may be meant for the other's column of that name.
+    categories = StoredColumn(texts)
+    are_codes = records[:][name].max(initial=-1) < len(categories.read())
+    return column._replace(categories=categories) if are_codes else column
+
+
+def _spelled(root: Any, path: str) -> str:
+    is_old = path.startswith("raw/") and "raw" not in root
+    return path.replace("/", ".", 1) if is_old else path
+
+
+def _node(root: Any, path: str) -> Any:
+    node = root
+    for step in path.split("/"):
+        if step in ("", ".", "..") or hasattr(node, "dtype") or (node := node.get(step)) is None:
+            return None
+    return node
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

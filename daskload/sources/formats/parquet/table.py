@@ -1,0 +1,179 @@
+"""A Parquet file as a table, with the columns that its folders and its fellow parts give it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import compress, islice
+from typing import Any
+
+import pyarrow as pa
+
+from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.table import columns_of, pandas_metadata, row_bytes
+from daskload.sources.formats.parquet.partitions import keys_in, keys_of
+from daskload.sources.interface import Chunk, Piece
+from daskload.sources.tables import is_list
+from daskload.sources.text.files import SourceFile
+from daskload.support.arrays import MIB, cut_by_size, offsets_of
+from daskload.support.errors import DaskloadError, InputError
+from daskload.table.schema import CategoryType, TextType
+
+# A row group may be any size, so it is read in batches of about this much.
+_BATCH_VALUES, _BATCH_BYTES = 2**19, 16 * MIB
+
+
+class ParquetTable:
+    def __init__(self, file: SourceFile, keys: Mapping[str, pa.Scalar]) -> None:
+        with _parquet(file) as parquet:
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+        self.name, self.n_rows, self.metadata = str(file), metadata.num_rows, schema.metadata
+        self.is_ours = (metadata.created_by or "").startswith("daskload")
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        self._first_rows = offsets_of([group.num_rows for group in groups])
+        self._file, self._group_bytes = file, [group.total_byte_size for group in groups]
+        self._fellows: Sequence[ParquetTable] = ()
+
+        root, _, logged = file.membership or (file.location.path, None, None)
+        # A column that was added to a logged table is null in its older files.
+        constants = {field.name: pa.scalar(None, field.type) for field in logged or ()} | {**keys}
+        self._constants = {name: c for name, c in constants.items() if name not in schema.names}
+        self.columns: list[str] = [*schema.names, *self._constants]
+        self.types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
+        self.types |= {name: constant.type for name, constant in self._constants.items()}
+        # Keys above the folder that was named can be asked for, but are not the table's own.
+        outer = keys_in(root).keys() & self._constants.keys()
+        self.own_columns = logged.names if logged else [c for c in self.columns if c not in outer]
+
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
+        type = self.types[column]
+        if pa.types.is_nested(type):
+            for table in (self, *self._fellows):
+                if table.types.get(column) == type and (found := table._first_row(column)):
+                    return found
+        if (
+            not (as_stored or pa.types.is_dictionary(type))
+            and column in self._categorical_columns()
+        ):
+            type = pa.dictionary(pa.int32(), type)
+        return pa.nulls(0, type)
+
+    def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
+        sizes, firsts = self._group_bytes, self._first_rows.tolist()
+        constants = {c: self._constants[c] for c in columns_of(readers) if c in self._constants}
+        return [
+            _RowGroups(
+                *(self._file, readers, constants, span, firsts[span.start]),
+                sum(sizes[span.start : span.stop]),
+            )
+            for span in cut_by_size(sizes, range_bytes)
+        ]
+
+    def holds_nothing_in(self, column: str) -> bool:
+        """Writers give such a column no type, or any."""
+        type = self.types[column]
+        if column in self._constants:
+            return not self._constants[column].is_valid
+        if pa.types.is_nested(type):
+            return is_list(type) and pa.types.is_null(type.value_type)
+        if pa.types.is_null(type):
+            return True
+        with _parquet(self._file) as parquet:
+            batches = parquet.iter_batches(columns=[column], use_threads=False)
+            return all(batch[column].null_count == len(batch) for batch in batches)
+
+    def _fill(self, column: str, type: pa.DataType) -> None:
+        self.types[column], self._constants[column] = type, pa.scalar(None, type)
+
+    def _first_row(self, column: str) -> pa.Array | None:
+        if not self.n_rows or column in self._constants:
+            return None
+        with _parquet(self._file) as parquet:
+            for size in (1, 2**10):  # nearly always, the first row will do
+                for batch in parquet.iter_batches(size, columns=[column], use_threads=False):
+                    if len(found := batch[column].drop_null()):
+                        return found[:1]
+                    if size == 1:
+                        break
+        return None
+
+    def _categorical_columns(self) -> list[str]:
+        """Arrow gives back pandas' categories of numbers as plain numbers."""
+        columns = pandas_metadata(self, "columns")
+        return [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
+
+
+def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[ParquetTable]:
+    """Without empty files: Spark writes them, and they cannot show how wide their vectors are.
+
+    Partition keys in `verbatim` stay text.
+    """
+    tables = list(map(ParquetTable, files, keys_of(files, verbatim)))
+    tables = [table for table in tables if table.n_rows] or tables[:1]
+    for table in tables:
+        table._fellows = tables
+    for column in {column for table in tables for column in table.types}:
+        holders = [table for table in tables if column in table.types]
+        if len({table.types[column] for table in holders}) > 1:
+            blank = [table.holds_nothing_in(column) for table in holders]
+            for table in compress(holders, blank) if not all(blank) else ():
+                table._fill(column, holders[blank.index(False)].types[column])
+    return tables
+
+
+@dataclass(frozen=True, slots=True)
+class _RowGroups:
+    file: SourceFile
+    readers: Mapping[str, FieldReader]
+    constants: Mapping[str, pa.Scalar]  # columns that are not read from the file
+    groups: range
+    first_row: int
+    n_bytes: int
+
+    def read(self) -> Iterator[Chunk]:
+        row = self.first_row
+        columns = [column for column in columns_of(self.readers) if column not in self.constants]
+        with _parquet(self.file) as parquet:
+            groups = [parquet.metadata.row_group(index) for index in self.groups]
+            n_rows = sum(group.num_rows for group in groups)
+            n_values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
+            batch_rows = _BATCH_VALUES * n_rows // max(n_values, 1) + 1
+            if any(isinstance(r.shape, CategoryType | TextType) for r in self.readers.values()):
+                for first in islice(parquet.iter_batches(2**8, self.groups, columns), 1):
+                    batch_rows = min(batch_rows, _BATCH_BYTES // row_bytes(first) + 1)
+            for batch in parquet.iter_batches(batch_rows, self.groups, columns, use_threads=False):
+                batch = self._with_constants(batch)
+                fields = {name: reader.read(batch, row) for name, reader in self.readers.items()}
+                row += len(batch)
+                yield Chunk(fields, (row - self.first_row) / n_rows)
+
+    def _with_constants(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if not self.constants:
+            return batch
+        more = [
+            pa.repeat(value, len(batch)) if value.is_valid else pa.nulls(len(batch), value.type)
+            for value in self.constants.values()
+        ]
+        return pa.record_batch([*batch.columns, *more], [*batch.schema.names, *self.constants])
+
+
+@contextmanager
+def _parquet(file: SourceFile) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    with file.open(4096) as stream:  # Arrow does the buffering, column by column
+        try:
+            yield pq.ParquetFile(
+                stream,
+                buffer_size=MIB,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Spark's; nanoseconds end in the year 2262
+            )
+        except DaskloadError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(
+                f"{file} cannot be read as Parquet: {error} If it was cut short, fetch it again."
+            ) from None

@@ -1,0 +1,123 @@
+"""Joins each sample's matrix to its lists, with cells as rows, and holds samples to one gene list."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from daskload.segments.builtin import ROW_NAME
+from daskload.sources.formats.mtx import reader as mtx
+from daskload.sources.formats.mtx.header import read_header
+from daskload.sources.formats.tenx import hdf5, lists, pairing
+from daskload.sources.interface import Format, Reading, Source
+from daskload.sources.stores.opening import opened
+from daskload.sources.text.files import SourceFile
+from daskload.support.errors import InputError
+from daskload.table.schema import TextType
+
+Genes = list[list[str]]  # each one's id and symbol
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    samples = _samples(files)
+    barcodes = [s[2].ranges(s[2].text_start(), s[2].stamp.n_bytes + 1) for s in samples if s[2:]]
+    counts = iter(reading.count(lists.count_barcodes, [r for ranges in barcodes for r in ranges]))
+    n_lines = iter([sum(next(counts)["lines"] for _ in ranges) for ranges in barcodes])
+    sources, expected = [], None
+    for sample in samples:
+        source, genes = (
+            _open_lists(sample, next(n_lines), reading)
+            if sample[1:]
+            else hdf5.open_file(sample[0], reading)
+        )
+        listing = sample[1 if sample[1:] else 0]
+        expected = expected or (listing, genes, _side_files(genes))
+        _require_same_genes(*expected[:2], listing, genes)
+        sources.append(replace(source, side_files=expected[2]))
+    # A sample goes by its folder, unless it shares that with another.
+    is_apart = len({source.folder for source in sources}) == len({s.name for s in sources})
+    return sources if is_apart else [replace(source, folder=None) for source in sources]
+
+
+def recognises(file: SourceFile, head: bytes) -> bool:
+    if not head.startswith(b"\x89HDF"):
+        return False
+    with opened(file) as root:
+        return any(f"{name}/barcodes" in root for name in root)
+
+
+FORMAT = Format(
+    "10x",
+    (),
+    open_files,
+    frozenset({"check_counts", "columns", "header"}),
+    pairing.files_in,
+    recognises=recognises,
+    companions=pairing.companions,
+)
+
+
+def _samples(files: Sequence[SourceFile]) -> list[Sequence[SourceFile]]:
+    samples = []
+    while files:
+        is_whole = hdf5.is_hdf5(files[0])
+        n_files = 1 if is_whole else pairing.n_files_of([f.location.name for f in files[:4]])
+        if n_files == 1 and not is_whole:
+            raise InputError(
+                f'format="10x" reads folders, .mtx files with their lists beside them, and .h5 '
+                f"files. {files[0]} is none of them. Name the matrices alone."
+            )
+        samples.append(files[:n_files])
+        files = files[n_files:]
+    return samples
+
+
+def _open_lists(
+    files: Sequence[SourceFile], n_lines: int, reading: Reading
+) -> tuple[Source, Genes]:
+    matrix, gene_file, barcode_file, *symbol_files = files
+    if reading.options.columns:
+        raise ValueError("columns does not apply to the 10x format, except to choose in an .h5.")
+    genes, header = lists.gene_list(gene_file), reading.options.header
+    cells, style = lists.barcode_list(barcode_file, n_lines)
+    size = read_header(matrix, "format")
+    # The lists' lengths tell which way the matrix lies. Where they cannot, its pipeline does.
+    ways = [(True, size.n_rows, size.n_columns), (False, size.n_columns, size.n_rows)]
+    ways = ways[:: -1 if pairing.has_cells_in_rows(gene_file.location) else 1]
+    fits = [(genes.has_header(g, header), cells.has_header(c, header)) for _, g, c in ways]
+    best = min((0, 1), key=lambda way: fits[way].count(None))
+    (transpose, n_genes, n_cells), (genes_header, cells_header) = ways[best], fits[best]
+    sizes = f"{matrix} has {n_genes:,} genes and {n_cells:,} cells"
+    if genes_header is None:
+        raise genes.misfit("genes", n_genes, sizes)
+    if cells_header is None:
+        raise cells.misfit("barcodes", n_cells, sizes)
+    found = lists.genes_in(genes, has_header=genes_header)
+    for symbols in map(lists.gene_list, symbol_files):
+        if symbols.n_lines != n_genes:
+            raise symbols.misfit("genes", n_genes, sizes)
+        found = [[gene[0], row[0]] for gene, row in zip(found, symbols.rows, strict=True)]
+    by_cell = replace(reading, options=replace(reading.options, transpose=transpose))
+    [source] = mtx.open_files([matrix], by_cell)
+    whole = barcode_file.ranges(barcode_file.text_start(), barcode_file.stamp.n_bytes + 1)
+    return replace(
+        source,
+        fields={**source.fields, ROW_NAME: TextType()},
+        pieces=[*source.pieces, *(lists.Barcodes.of(r, cells, style, cells_header) for r in whole)],
+        folder=str(barcode_file.location.parent),
+    ), found
+
+
+def _side_files(genes: Genes) -> dict[str, list[str]]:
+    return {"feature_ids": [g[0] for g in genes], "feature_names": [g[1] for g in genes]}
+
+
+def _require_same_genes(first: SourceFile, expected: Genes, file: SourceFile, genes: Genes) -> None:
+    if genes != expected:
+        pairs = enumerate(zip(genes, expected, strict=False), 1)
+        differences = (
+            f"gene {n} is {' '.join(a)}, not {' '.join(b)}" for n, (a, b) in pairs if a != b
+        )
+        difference = next(differences, f"it lists {len(genes):,}, not {len(expected):,}")
+        raise InputError(
+            f"{file} does not list the genes of {first} in the same order: {difference}. Count "
+            "all samples against one reference, or convert them apart."
+        )
