@@ -105,7 +105,7 @@ def convert(
         InputError: A source cannot be read as it stands.
         DatasetError: Another dataset, or another writer, is in the way.
     """
-    from daskload.jobs.convert import job
+    from daskload.jobs.convert import first_release, job
     from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
@@ -138,10 +138,10 @@ def convert(
         storage_options=storage_options,
         source_options=source_options,
     )
-    request = Request.of(source, dest, options)
-    segment = job.convert(
-        request, overwrite=flag("overwrite", overwrite), scheduler=scheduler, progress=progress
-    )
+    overwrite = flag("overwrite", overwrite)
+    if overwrite or not (segment := first_release.finished(source, dest, options)):
+        request = Request.of(source, dest, options)
+        segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
     return Dataset(View(segment))
 
 

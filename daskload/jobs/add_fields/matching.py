@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.view import View
@@ -17,6 +18,8 @@ from daskload.jobs.stacking import place
 from daskload.segments.builtin import ROW_ID, ROW_NAME
 from daskload.sources.fields.memory import MemoryTable
 from daskload.sources.fields.table import Table, pandas_metadata
+from daskload.sources.formats.csv.header import holds_text
+from daskload.sources.formats.csv.table import CsvTable
 from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
 from daskload.support.errors import InputError
 from daskload.table.row_set import RowSet
@@ -24,6 +27,10 @@ from daskload.table.schema import DenseType
 
 _BY_POSITION = (
     "Without a row_id column, rows match by position, in the order of the dataset's row_ids."
+)
+_OTHER_ORDER = (
+    f"has the dataset's row names in another order. {_BY_POSITION} Join it to "
+    'dataset.table("row_name"), which gives each name its row_id.'
 )
 
 
@@ -70,16 +77,15 @@ def refuse_other_keys(table: Table, view: View) -> None:
     """Before rows match by position: a sign that their owner expects something else."""
     if "row_ids" in table.columns:
         raise InputError(f"{table.name} has a column row_ids. {_BY_POSITION} Rename it to row_id.")
+    if isinstance(table, CsvTable) and ROW_NAME in view.segment.schema:
+        _refuse_other_order(table, view)
     keys = table.keys() if isinstance(table, MemoryTable) else None
     if keys is None or len(keys) != view.n_rows:
         return
     if ROW_NAME in view.segment.schema and keys.dtype == object:
         names = Dataset(view).table(ROW_NAME)[ROW_NAME].to_numpy()
         if (keys != names).any() and set(keys) == set(names):
-            raise InputError(
-                f"The table has the dataset's row names in another order. {_BY_POSITION} Join it "
-                'to dataset.table("row_name"), which gives each name its row_id.'
-            )
+            raise InputError(f"The table {_OTHER_ORDER}")
     with suppress(TypeError, ValueError):
         if (np.diff(keys.astype(np.int64)) < 0).any():
             logging.getLogger("daskload").warning(
@@ -87,6 +93,15 @@ def refuse_other_keys(table: Table, view: View) -> None:
                 'pass table.rename_axis("row_id") with overwrite=True.',
                 _BY_POSITION,
             )
+
+
+def _refuse_other_order(table: CsvTable, view: View) -> None:
+    """As far as the first rows of its first column show."""
+    if holds_text(keys := table.layout.column(0)):
+        names = Dataset(view).table(ROW_NAME)[ROW_NAME]
+        are_known = len(names.filter(pc.is_in(names, pa.array(keys, names.type))).unique())
+        if names[: len(keys)].to_pylist() != keys and are_known == len(set(keys)):
+            raise InputError(f"{table.name} {_OTHER_ORDER}")
 
 
 def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:

@@ -17,14 +17,17 @@ from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
 from daskload.segments.stored.origin import Origin
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.memory import MemoryTable
-from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields
+from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields, text_columns
 from daskload.sources.fields.table import Table, field_readers, table_source
+from daskload.sources.formats.csv import table as csv
+from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.parquet import table as parquet
 from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
 from daskload.table.schema import FieldType
 
-_NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__")
+_NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__", *UNNAMED)
+_A_TABLE = ReadOptions(columns=ROW_ID)  # with columns named, a folder is searched for a table first
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,8 @@ class Request:
         cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
     ) -> Request:
         find = partial(Input.find, dest=view.segment.folder, source_options=source_options)
-        inputs = [find(table, "parquet", ReadOptions())] if _is_address(table) else []
-        tables: Sequence[Table] = (
-            parquet.tables_of(inputs[0].files, ()) if inputs else [MemoryTable(table)]
-        )
+        inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
+        tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
         first, files = tables[0], {}
         columns = [column for column in first.columns if column not in _NOT_FIELDS]
         if not (specs := parse_fields(columns if fields is None else fields)):
@@ -70,7 +71,11 @@ class Request:
     def open(self, range_bytes: int, count: CountingPass) -> list[Placed]:
         placed = []
         if specs := [spec for spec in self.specs if spec.name not in self.files]:
-            sources = [self._source(table, specs, range_bytes) for table in self.tables]
+            tables = self.tables
+            if texts := [table for table in tables if isinstance(table, csv.CsvTable)]:
+                columns = {ROW_ID, *(column for spec in specs for column in spec.columns)}
+                tables = csv.surveyed(texts, columns, text_columns(specs), range_bytes, count)
+            sources = [self._source(table, specs, range_bytes) for table in tables]
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
         for name, input in self.files.items():
             sources = input.open(Reading(input.options, range_bytes, count))
@@ -100,8 +105,10 @@ class Request:
 
 def _is_address(table: Any) -> bool:
     items = table if isinstance(table, list | tuple) and table else [table]
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        return False
-    if os.fspath(items[0]).lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        raise InputError("add_fields does not read CSV. Read it with pandas, and pass the table.")
-    return True
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
+def _tables_in(input: Input, fields: Fields | None) -> Sequence[Table]:
+    if input.format and input.format.name == "csv":
+        return csv.tables_of(input.files, header=True)
+    return parquet.tables_of(input.files, text_columns(parse_fields(fields)))

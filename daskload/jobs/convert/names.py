@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from daskload.sources.discovery.registry import source_file
@@ -65,7 +66,7 @@ class Names(NamedTuple):
 def _text(keyword: str, item: Any) -> str:
     if isinstance(item, bytes):
         return item.decode()
-    if not (isinstance(item, str) or hasattr(item, "__index__")) or getattr(item, "ndim", 0):
+    if not isinstance(item, str | Integral):
         raise TypeError(f"{keyword} must hold a string for each column, not {item!r:.80}.")
     return str(item)
 

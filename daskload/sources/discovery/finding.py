@@ -113,7 +113,7 @@ class Search:
             if found := self._of_format(folder, format):
                 return found
         example = next((e.location for e in entries if ".mtx" in e.location.name), None)
-        cure = f"Name a file, or a glob like {folder}/*.csv."
+        cure = f"Name a file, or a glob like {folder}/*.csv; for parts, pass their format=."
         if example and example.parent.path != folder.path:
             cure = f"Name the folder that holds the matrix, such as {example.parent}."
         elif example:

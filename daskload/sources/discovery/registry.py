@@ -42,12 +42,9 @@ def source_file(location: Location, stamp: Stamp, compression: str | None) -> So
 
 def recognised(file: SourceFile, *, among_parts: bool = False) -> Format | None:
     """By its suffix, or else by how it starts."""
-    known = readable_formats().values()
-    name = file.location.name.lower()
-    names = (name, name.rpartition(".")[0]) if file.compression else (name,)
-    if format := next((f for f in known if any(n.endswith(f.suffixes) for n in names)), None):
+    if format := _by_suffix(file):
         return format
-    candidates = [f for f in known if f.has_parts or not among_parts]
+    candidates = [f for f in readable_formats().values() if f.has_parts or not among_parts]
     try:
         head = file.head().removeprefix(BOM)
     except InputError:
@@ -57,11 +54,19 @@ def recognised(file: SourceFile, *, among_parts: bool = False) -> Format | None:
     return next((f for f in candidates if f.recognises and f.recognises(file, head)), None)
 
 
+def _by_suffix(file: SourceFile) -> Format | None:
+    name, known = file.location.name.lower(), readable_formats().values()
+    names = (name, name.rpartition(".")[0]) if file.compression else (name,)
+    return next((f for f in known if any(n.endswith(f.suffixes) for n in names)), None)
+
+
 def format_of(file: SourceFile, options: ReadOptions) -> Format:
     """Failing all else it is MatrixMarket, whose banner will say if it is not."""
     known, format = readable_formats(), recognised(file)
     if not options.is_labels:
         return format or known["mtx"]
+    if format and format.name == "svmlight" and not _by_suffix(file):
+        format = None  # its features would be taken for the labels
     if format and format.name == "csv" and options.columns is None:
         raise InputError(
             f'{file} could list the label ids of each row (pass label_format="ids"), or be a table '

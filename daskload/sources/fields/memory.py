@@ -37,7 +37,7 @@ class MemoryTable:
             self.metadata = arrow.schema.metadata
         else:
             raise TypeError(
-                "The table is a pandas or Arrow table, a dict of arrays, or a Parquet address; not "
+                "The table is a pandas or Arrow table, a dict of arrays, or a file's address; not "
                 f"a {type(table).__name__}. Give one array a name, as in {{'weight': array}}."
             )
         self.columns, self._arrays = [str(name) for name, _ in pairs], {str(n): a for n, a in pairs}

@@ -16,10 +16,18 @@ from daskload.table.schema import CategoryType
 
 
 class Table(Protocol):
-    name: str
-    n_rows: int
-    columns: list[str]
-    metadata: Mapping[bytes, bytes] | None  # of its Arrow schema
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def n_rows(self) -> int: ...
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def metadata(self) -> Mapping[bytes, bytes] | None:
+        """Of its Arrow schema."""
 
     def sample(self, column: str) -> pa.Array:
         """The first row that is not null, or no row. Only a list's needs to be the real one."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from daskload.segments.builtin import FEATURES
-from daskload.sources.interface import Format, Reading, Shape, Source
+from daskload.sources.interface import Format, Reading, Source
 from daskload.sources.text.files import SourceFile
-from daskload.sources.text.row_lines import count_files, dialect_of, is_binary
+from daskload.sources.text.row_lines import count_files, dialect_of, label_shape
 from daskload.support.errors import InputError
 
 
@@ -14,10 +14,13 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=False)
     # The ids are this source's only matrix, so the options for "features" describe them.
     as_features = dialect_of(options, feature_base=0)
+    names = reading.label_names
+    n_labels = len(names) if names and options.n_features is None else options.n_features
+    shape = label_shape(counted, n_labels, options.feature_base)
     dialect = as_features._replace(
         has_features=0,
         skips_labels=0,
-        is_binary=is_binary(counted, options.n_features),
+        is_binary=int(shape.n_columns == 1),
         label_base=as_features.feature_base,
         n_labels=as_features.n_features,
     )
@@ -33,7 +36,6 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         is_known = len(expected) == len(files)
         blanks = not is_known or each.blanks_are_rows(expected[number], "the features have")
         n_rows, pieces = each.pieces(dialect._replace(blanks_are_rows=int(blanks)), options)
-        shape = Shape(1 if dialect.is_binary else None, has_values=False)
         sources.append(Source(str(each.file), n_rows, {FEATURES: shape}, pieces))
     return sources
 

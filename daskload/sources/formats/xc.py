@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.interface import Format, Reading, Shape, Source
-from daskload.sources.text.files import SourceFile
+from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, SourceFile
 from daskload.sources.text.row_lines import count_files, dialect_of
 from daskload.support.errors import InputError
 
@@ -20,7 +20,9 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         )
         shapes = {FEATURES: Shape(n_features)}
         if any(n_labels):
-            shapes[LABELS] = Shape(n_labels[0], has_values=False)
+            is_binary = each.total["minus_ones"] and not each.total["others"]
+            dialect = dialect._replace(is_binary=int(bool(is_binary)))
+            shapes[LABELS] = Shape(1 if is_binary else n_labels[0], has_values=False)
         n_found, pieces = each.pieces(dialect, options)
         sources.append(Source(str(each.file), n_found, shapes, pieces))
     return sources
@@ -33,7 +35,10 @@ FORMAT = Format(
 
 def _read_header(file: SourceFile) -> tuple[int, list[int]]:
     """Where the rows start, and the sizes. A file of one matrix has two, and no labels."""
-    line = next((line for line in file.lines() if line.text.strip()[:1] not in b"#"), None)
+    lines = (line for line in file.lines() if line.text.strip()[:1] not in b"#" or 13 in line.text)
+    line = next(lines, None)
+    if line and b"\r" in line.text:
+        raise file.error(line.start, line.text, BARE_CARRIAGE_RETURNS)
     if line is None:
         raise InputError(f"{file} is empty. It should start with 'rows features labels'.")
     fields = line.text.split()

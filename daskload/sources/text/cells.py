@@ -1,5 +1,6 @@
 """Text that stands for typed values, in a CSV column or in a partition's name."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -13,13 +14,25 @@ from daskload.table.arrow import flat_array, text_of
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>", "\\n", "?")
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)"
 _KINDS = {  # the first that fits
-    "integer": r"[+-]?0*\d{1,18}",
+    "integer": r"0|-?[1-9]\d{0,17}",
+    "padded integer": r"[+-]?0*\d{1,18}",
     "long integer": r"[+-]?\d+",
     "float": NUMBER,
     "boolean": "true|false",
     "decimal comma": r"[+-]?\d[\d.]*(,\d+)+(\.\d+)?(e[+-]?\d+)?",
 }
 _MAX_INT64 = str(2**63 - 1)
+_ANY_KIND = re.compile(
+    "|".join(f"(?P<{kind.replace(' ', '_')}>{pattern})" for kind, pattern in _KINDS.items()),
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def kind_of(cell: str) -> str:
+    """One cell's, as `kinds_of` counts them; or "missing"."""
+    if match := _ANY_KIND.fullmatch(cell):
+        return str(match.lastgroup).replace("_", " ")
+    return "missing" if cell.lower() in MISSING else "text"
 
 
 def kinds_of(cells: pa.Array) -> Counter[str]:
@@ -32,24 +45,29 @@ def kinds_of(cells: pa.Array) -> Counter[str]:
         found, rest = rest.filter(fits), rest.filter(pc.invert(fits))
         if kind == "long integer":  # some of 19 digits still fit
             digits = pc.ascii_ltrim(found, "+-0")
-            fits = pc.and_(
-                pc.equal(pc.binary_length(digits), 19), pc.less_equal(digits, _MAX_INT64)
-            )
-            kinds["integer"] += len(found) - len(found := found.filter(pc.invert(fits)))
+            has_19 = pc.equal(pc.binary_length(digits), 19)
+            fits = pc.and_(has_19, pc.less_equal(digits, _MAX_INT64))
+            kinds["padded integer"] += len(found.filter(fits))
+            found = found.filter(pc.invert(fits))
         kinds[kind] += len(found)
     return kinds + Counter(text=len(rest))
 
 
-def type_of(kinds: Counter[str]) -> pa.DataType | None:
-    """None for numbers that could be misread: too long for an int64, or with a comma."""
+def type_of(kinds: Counter[str], *, is_verbatim: bool) -> pa.DataType | None:
+    """None for numbers that could be misread: too long for an int64, or with a comma.
+
+    A verbatim column stays text, as 007 should, unless its numbers would be written the same.
+    """
     found = set(+kinds)
+    if is_verbatim:
+        return pa.int64() if found == {"integer"} else pa.large_string()
     if found == {"boolean"}:
         return pa.bool_()
     if found & {"text", "boolean"}:
         return pa.large_string()
     if "decimal comma" in found or ("long integer" in found and "float" not in found):
         return None
-    return pa.int64() if found == {"integer"} else pa.float64()
+    return pa.int64() if found and found <= {"integer", "padded integer"} else pa.float64()
 
 
 def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
@@ -63,6 +81,8 @@ def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
         return pc.equal(pc.ascii_lower(cells), "true")
     text, dtype = text_of(cells.fill_null("0")), "int64" if type == pa.int64() else "float64"
     words = np.empty(len(cells), np.int64)
+    assert text.values is not None
+    assert text.offsets is not None
     _read_numbers(text.values, text.offsets, value_rule(dtype), words)
     return pc.if_else(cells.is_valid(), flat_array(words.view(dtype)), None)
 

@@ -1,4 +1,4 @@
-"""Short text files with a line for each gene, cell or label, as R, pandas and pipelines save them."""
+"""Text files with a line for each gene, cell or label, as R, pandas and pipelines save them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class ListStyle(NamedTuple):
         for delimiter in ",; ":
             if all(delimiter in "".join(line.split('"')[::2]) for line in body):
                 firsts = [line.partition(delimiter)[0].strip('"') for line in body]
-                is_numbered = len(body) > 1 and counts_rows(firsts, may_start_later=True)
+                is_numbered = len(body) > 1 and counts_rows(firsts, (0, 1, 2))
                 is_csv = ".csv" in file.location.name.lower() or body[-1].startswith('"')
                 if is_numbered or (is_csv and delimiter != " "):
                     return cls(delimiter, escapes)
@@ -78,9 +78,8 @@ class ListStyle(NamedTuple):
         return pc.utf8_trim_whitespace(lines)
 
 
-def counts_rows(cells: Sequence[str], *, may_start_later: bool = False) -> bool:
-    """Whether these are row numbers from 0 or 1, as pandas and R write them."""
-    firsts = (0, 1, 2) if may_start_later else (0, 1)
+def counts_rows(cells: Sequence[str], firsts: Sequence[int] = (0, 1)) -> bool:
+    """Whether these are row numbers, as pandas and R write them."""
     return any(all(c == str(n) for n, c in enumerate(cells, first)) for first in firsts)
 
 

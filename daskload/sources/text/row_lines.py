@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, LABELS
-from daskload.sources.interface import Chunk, Entries, Reading, ReadOptions, Tally
+from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.table import columns_of
+from daskload.sources.interface import Chunk, Entries, Reading, ReadOptions, Shape, Tally, Values
 from daskload.sources.text import svmlight_kernels as kernels
 from daskload.sources.text.files import SourceFile, TextChunk, TextRange
 from daskload.sources.text.numbers import (
@@ -26,6 +30,8 @@ from daskload.support.arrays import offsets_of, pooled
 from daskload.support.errors import InputError
 
 NO_LIMIT = 2**63 - 1
+TARGET = "target"
+HEADS = {TARGET: pa.float64(), "qid": pa.int64()}  # what may stand before a line's features
 
 
 @dataclass(frozen=True)
@@ -86,12 +92,24 @@ def dialect_of(options: ReadOptions, *, feature_base: int) -> Dialect:
     )
 
 
-def is_binary(counted: list[Counted], n_labels: int | None) -> int:
-    """Whether labels are -1 and +1. Plain ones alone are label 1, unless there is one label."""
+def label_shape(counted: list[Counted], n_labels: int | None, base: int | None) -> Shape:
+    """One column if the labels say yes or no: as -1 and +1, or as 0 and 1 where there is one label.
+
+    Plain ones alone are label 1, unless there is one label. Zeros are that label's id if `base`
+    says so, or if it is by having no label that other rows say no.
+    """
     total = sum((each.total for each in counted), Counter[str]())
-    return int(
-        not total["others"] and bool(total["minus_ones"] or total["plus_ones"] or n_labels == 1)
+    ids = Shape(None, has_values=False)
+    if not total["others"] and (total["minus_ones"] or total["plus_ones"] or n_labels == 1):
+        return ids._replace(n_columns=1)
+    has_ones, lacks_some = (
+        total["labels"] > total["zeros"],
+        total["rows"] + total["blanks"] > total["labels"],
     )
+    is_zero_one = total["others"] == total["zeros"] and not total["minus_ones"]
+    if is_zero_one and n_labels == 1 and base is None and (has_ones or not lacks_some):
+        return ids._replace(n_columns=1, says_no_by_zero=True)
+    return ids
 
 
 def _count(has_features: int, text: TextRange) -> Tally:
@@ -107,6 +125,7 @@ class Lines:
     dialect: Dialect
     options: ReadOptions
     first_row: int
+    readers: Mapping[str, FieldReader] | None = None  # of HEADS, in a format that offers them
 
     @property
     def n_bytes(self) -> int:
@@ -117,6 +136,7 @@ class Lines:
         for chunk in self.range.chunks():
             features = pooled(3 * (len(chunk.data) // 4 + 1), np.int64).reshape(3, -1)
             labels = pooled(2 * (len(chunk.data) // 2 + 1), np.int64).reshape(2, -1)
+            first_row = row
             row, n_features, n_labels, fault, position = kernels.parse_lines(
                 chunk.data, self.dialect, row, features, labels
             )
@@ -125,32 +145,63 @@ class Lines:
                     chunk, position, self._explain(fault, chunk, position)
                 )
             rows, columns, values = features[:, :n_features]
-            matrices = {
+            matrices: dict[str, Entries | Values] = {
                 FEATURES: Entries(rows, columns, as_values(values, self.options.dtype)),
                 LABELS: Entries(labels[0, :n_labels], labels[1, :n_labels], None),
             }
+            if self.readers:
+                heads = self._heads(chunk, row - first_row)
+                matrices |= {name: r.read(heads, first_row) for name, r in self.readers.items()}
             yield Chunk(
                 matrices if self.dialect.has_features else {FEATURES: matrices[LABELS]}, chunk.done
             )
 
+    def _heads(self, chunk: TextChunk, n_rows: int) -> pa.RecordBatch:
+        wanted = np.isin(list(HEADS), columns_of(self.readers or {}))
+        heads, found = np.zeros((2, n_rows), np.int64), np.zeros((2, n_rows), bool)
+        _, fault, position = kernels.read_heads(chunk.data, wanted, heads, found)
+        if fault:
+            problem = (
+                "A target is one number" if fault == kernels.BAD_TARGET else "A qid is an integer"
+            )
+            raise self.range.file.error_in(
+                chunk, position, f"{problem}. Correct the line, or leave that field out."
+            )
+        columns = heads[0].view(np.float64), heads[1]
+        arrays = [pa.array(c, mask=~is_found) for c, is_found in zip(columns, found, strict=True)]
+        return pa.record_batch(arrays, list(HEADS))
+
     def _explain(self, fault: int, chunk: TextChunk, position: int) -> str:
         dialect, keyword = self.dialect, self.options.keyword
+        if re.match(rb"\d+:\d+:", chunk.data[position:][:60].tobytes()):
+            return (
+                "That is libffm's field:index:value, and svmlight has no field. Drop each field "
+                "number, as sed -E 's/ [0-9]+:([0-9]+:)/ \\1/g' does, and pass feature_base=0."
+            )
         if fault == kernels.BAD_LABEL and not dialect.has_features:
             return (
-                "A line lists its row's label ids, as whole numbers. Drop any header, and number "
-                "the labels; for a file in another format, pass label_format=."
+                "A line lists its row's label ids, as whole numbers. For a name on each line, or a "
+                'header, pass label_format="csv"; for a file in another format, its label_format=.'
             )
         if fault == kernels.BAD_LABEL:
             return "A line starts with its labels: whole numbers, joined by commas. Correct it."
+        is_svmlight = self.readers is not None
         if fault == kernels.FRACTIONAL_LABEL:
             return (
-                "The label is fractional, like a regression target, and labels here are ids. Give "
-                "targets as a matrix of one column, in labels=."
+                "The label is fractional, like a regression target, and labels here are ids. "
+                + (
+                    'Keep it as a field, with fields=["target"]; or give '
+                    if is_svmlight
+                    else "Give "
+                )
+                + "targets as a matrix of one column, in labels=."
             )
         if fault == kernels.LABEL_OUTSIDE:
             return (
                 f"Labels run {_span(dialect.label_base, dialect.n_labels)}, or are all -1 and +1. "
                 "Renumber them, or change label_base or n_labels."
+                + ' If they are targets, pass fields=["target"].'
+                * is_svmlight
             )
         if fault == kernels.BAD_PAIR:
             return (

@@ -27,8 +27,8 @@ from daskload.sources.text.scanning import (
 )
 from daskload.support.arrays import Array
 
-BAD_LABEL, FRACTIONAL_LABEL, LABEL_OUTSIDE, BAD_PAIR, INDEX_OUTSIDE = range(
-    FIRST_FREE_FAULT, FIRST_FREE_FAULT + 5
+BAD_LABEL, FRACTIONAL_LABEL, LABEL_OUTSIDE, BAD_PAIR, INDEX_OUTSIDE, BAD_TARGET, BAD_QID = range(
+    FIRST_FREE_FAULT, FIRST_FREE_FAULT + 7
 )
 # What `count_lines` counts. Among labels: -1, +1 with its sign, neither 1 nor -1, and 0.
 COUNTS = ("rows", "blanks", "labels", "minus_ones", "plus_ones", "others", "zeros")
@@ -43,7 +43,7 @@ class Dialect(NamedTuple):
     has_features: int  # without them, blanks also separate labels
     skips_labels: int
     blanks_are_rows: int
-    is_binary: int  # labels are -1 and +1, and +1 sets label 0
+    is_binary: int  # labels are -1 or 0 for no, and 1 for label 0
     label_base: int
     n_labels: int
     feature_base: int
@@ -125,7 +125,7 @@ def _parse_labels(
         end, fault, label, has_more = _read_label(text, position, dialect.has_features)
         if fault == BAD_LABEL or (fault and not dialect.skips_labels):
             return position, fault, n_labels
-        if end > position and not dialect.skips_labels and not (dialect.is_binary and label == -1):
+        if end > position and not dialect.skips_labels and not (dialect.is_binary and label < 1):
             base = 1 if dialect.is_binary else dialect.label_base
             if label < base or label - base >= dialect.n_labels:
                 return position, LABEL_OUTSIDE, n_labels
@@ -133,6 +133,33 @@ def _parse_labels(
             n_labels += 1
         position = end
     return position, 0, n_labels
+
+
+@kernel
+def read_heads(text: Array, wanted: Array, heads: Array, found: Array) -> tuple[int, int, int]:
+    """Fill in each row's target and qid, if `wanted`, and whether the row has them.
+
+    The lines have been parsed already. Returns (rows, fault, the fault's position).
+    """
+    line = row = 0
+    while line < len(text):
+        if _kind_of_line(text, line) == _ROW:
+            start = position = skip_blanks(text, line)
+            has_more = True
+            while has_more:
+                position, _, _, has_more = _read_label(text, position, 1)
+            found[0, row], found[1, row] = position > start, _is_qid(text, position)
+            if wanted[0] and found[0, row]:
+                end, fault, heads[0, row] = read_value(text, start, 0)
+                if fault or skip_blanks(text, end) != position:
+                    return row, BAD_TARGET, start
+            if wanted[1] and found[1, row]:
+                _, fault, heads[1, row] = read_integer(text, position + 4)
+                if fault:
+                    return row, BAD_QID, position
+            row += 1
+        line = next_line(text, line)
+    return row, 0, 0
 
 
 @kernel

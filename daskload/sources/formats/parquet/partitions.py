@@ -17,7 +17,7 @@ def keys_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[dict
     found: list[dict[str, pa.Scalar]] = [{} for _ in files]
     for key in dict.fromkeys(key for each in texts for key in each):
         values = pa.array([each.get(key) for each in texts], pa.large_string())
-        if key not in verbatim and (type := cells.type_of(cells.kinds_of(values))):
+        if type := cells.type_of(cells.kinds_of(values), is_verbatim=key in verbatim):
             values = cells.typed(values, type)
         for keys, each, value in zip(found, texts, values, strict=True):
             if key in each:

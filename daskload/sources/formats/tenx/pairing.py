@@ -79,14 +79,18 @@ def _list_for(folder: Location, names: dict[str, str], matrix: str, role: str) -
     samples = [_sample(stem) for stem in names if stem.endswith(".mtx")]
     # One list of genes may serve all samples. Barcodes are each sample's own.
     may_share = role == "genes" or sum(stem.endswith("matrix.mtx") for stem in names) <= 1
-    for is_its in (
-        lambda words: words == sample,
-        lambda words: words < sample and words not in samples and (words or may_share),
-        lambda words: may_share and (words < sample or words not in samples),
-    ):
-        found = {stem: rank for stem, rank in candidates.items() if is_its(_sample(stem))}
-        if best := [stem for stem in found if found[stem] == min(found.values())]:
-            break
+    ranks = {}
+    for stem, rank in candidates.items():
+        words = _sample(stem)
+        is_wider, is_anothers = words < sample, words in samples
+        fits = [
+            words == sample,
+            is_wider and not is_anothers and bool(words or may_share),
+            may_share and (is_wider or not is_anothers),
+        ]
+        if any(fits):
+            ranks[stem] = fits.index(True), rank
+    best = [stem for stem in ranks if ranks[stem] == min(ranks.values())]
     if len(best) != 1:
         usual = "features.tsv or genes.tsv" if role == "genes" else "barcodes.tsv"
         raise InputError(

@@ -1,4 +1,4 @@
-"""Joins each sample's matrix to its lists, with cells as rows, and holds samples to one gene list."""
+"""Joins each sample's matrix to its lists, with cells as rows, and compares their genes."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,0 +1,237 @@
+"""Chooses the features, labels, fields and row names among a CSV file's columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
+from daskload.sources.fields.spec import text_columns
+from daskload.sources.fields.table import field_readers, table_source
+from daskload.sources.formats.csv.header import holds_text
+from daskload.sources.formats.csv.numbers import Ids, Matrix
+from daskload.sources.formats.csv.splitting import Cells
+from daskload.sources.formats.csv.table import CellReader, CsvTable, surveyed, tables_of
+from daskload.sources.interface import (
+    Chunk,
+    Format,
+    LabelColumn,
+    Reading,
+    ReadOptions,
+    Shape,
+    Source,
+    Values,
+)
+from daskload.sources.labels import LabelReader
+from daskload.sources.tables import names_in
+from daskload.sources.text.cells import NUMBER, kind_of, typed
+from daskload.sources.text.files import SourceFile
+from daskload.sources.text.name_lists import counts_rows, looks_like_header
+from daskload.support.errors import InputError
+from daskload.table.schema import TextType
+
+UNNAMED = ("", "Unnamed: 0")  # pandas' and R's column of row names
+_AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.]+) ?[%€]?", re.IGNORECASE)
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    options, tables = reading.options, tables_of(files, reading.options.header)
+    if options.transpose:
+        return _open_transposed(tables, reading)
+    for table in tables:
+        if table.layout.names != tables[0].layout.names:
+            raise InputError(
+                f"{table.name} has other columns than {tables[0].name}. Give all the same ones, or "
+                "pass header= if they differ only in whether their first line looks like one."
+            )
+    columns = _Columns(tables, reading)
+    named = {column for spec in reading.fields for column in spec.columns}
+    verbatim = text_columns(reading.fields)
+    tables = surveyed(tables, named, verbatim, reading.range_bytes, reading.count)
+    return [columns.source(table) for table in tables]
+
+
+FORMAT = Format(
+    "csv",
+    (".csv", ".tsv"),
+    open_files,
+    frozenset({"columns", "label_columns", "label_base", "header", "transpose", "fields"}),
+    has_parts=True,
+)
+
+
+class _Columns:
+    """What each column is for. The files' first rows decide it, once for all."""
+
+    def __init__(self, tables: Sequence[CsvTable], reading: Reading) -> None:
+        self._tables, self._reading, self._names = tables, reading, tables[0].layout.names
+        options, first = reading.options, tables[0]
+        labels = _places(first, options.for_labels())
+        features = _places(first, options)
+        named = {column for spec in reading.fields for column in spec.columns}
+        used = {*labels, *features, *(p for p, name in enumerate(self._names) if name in named)}
+        edges = [set(table.layout.empty_edges) for table in tables if table.layout.sample]
+        empty = set.intersection(*edges) - used if edges else set()
+        rest = [p for p in range(len(self._names)) if p not in used and p not in empty]
+        self._edges, self._row_names = [] if features else sorted(empty), None
+        leftmost = min(set(range(len(self._names))) - empty, default=0)
+        if leftmost in rest and self._is_index(leftmost, has_others=len(rest) + len(features) > 1):
+            rest.remove(leftmost)
+            self._row_names = None if self._only_counts(leftmost) else leftmost
+        if not (features or rest):
+            raise InputError(
+                f"{first.name} has no column left for features. Name some in columns=."
+            )
+        self._matrices = {FEATURES: self._reader(options, features or rest)}
+        if labels:
+            self._matrices[LABELS] = self._reader(options.for_labels(), labels)
+
+    def source(self, table: CsvTable) -> Source:
+        reading = self._reading
+        fields = field_readers(table, reading.fields, reading.options.dtype)
+        source = table_source(table, fields, reading.range_bytes)
+        readers = {name: table.typed(reader) for name, reader in fields.items()} | self._matrices
+        shapes, names, label_column = dict(source.fields), {}, None
+        for name, reader in self._matrices.items():
+            if isinstance(reader, Ids | _Text):
+                place = reader.place if isinstance(reader, _Text) else int(reader.places[0])
+                pieces = table.cell_pieces({name: reader})
+                label_column = LabelColumn(self._names[place], isinstance(reader, _Text), pieces)
+                shapes[name] = LabelReader.shape
+            elif isinstance(reader, Matrix):
+                shapes[name] = Shape(len(reader.places))
+                if table.layout.has_header:
+                    names[name] = [self._names[place] for place in reader.places]
+        if self._row_names is not None and not reading.options.is_labels:
+            shapes[ROW_NAME], readers[ROW_NAME] = TextType(), _Text(self._row_names, is_label=False)
+        own = None if reading.options.is_labels else names.pop(FEATURES, None)
+        return replace(
+            source,
+            fields=shapes,
+            pieces=table.cell_pieces(readers, self._edges),
+            side_files={"feature_names": own} if own else {},
+            label_column=label_column,
+            column_names=names,
+        )
+
+    def _sample(self, place: int) -> list[str]:
+        return [cell for table in self._tables for cell in table.layout.column(place)]
+
+    def _is_index(self, place: int, *, has_others: bool) -> bool:
+        """It has no name; or it has a different text in each row, as no feature can."""
+        if self._names[place] in UNNAMED:
+            return True
+        cells = self._sample(place)
+        is_text = all(kind_of(cell) == "text" and not _AMOUNT.fullmatch(cell) for cell in cells)
+        are_distinct = all(
+            len(set(table.layout.column(place))) == len(table.layout.sample)
+            for table in self._tables
+        )
+        return bool(cells) and is_text and are_distinct and has_others
+
+    def _only_counts(self, place: int) -> bool:
+        """Later files may count on from where an earlier one ended."""
+        first, *others = [t.layout.column(place) for t in self._tables if t.layout.sample] or [[]]
+        return counts_rows(first) and all(
+            cells[0].isdecimal() and counts_rows(cells, (int(cells[0]),)) for cells in others
+        )
+
+    def _reader(self, options: ReadOptions, places: list[int]) -> CellReader:
+        is_dense = isinstance(options.columns, Mapping) and "dense" in options.columns
+        matrix = options, np.array(places, np.int64), self._names
+        if not options.is_labels or len(places) > 1 or is_dense:
+            return Matrix(*matrix)
+        cells = {cell for cell in self._sample(places[0]) if cell}
+        kinds, known = {kind_of(cell) for cell in cells} - {"missing"}, self._reading.label_names
+        if known and (cells - {"NA"} <= set(known) or "text" in kinds):
+            return _Text(places[0], is_label=True)
+        if kinds == {"boolean"}:
+            return Matrix(*matrix)
+        is_text = kinds <= {"text", "boolean"} and kinds
+        return _Text(places[0], is_label=True) if is_text else Ids(*matrix)
+
+
+def _places(table: CsvTable, options: ReadOptions) -> list[int]:
+    """Of the columns that the options name."""
+    asked, counts = options.columns or (), Counter(table.layout.names)
+    places = {name: place for place, name in enumerate(table.layout.names)}
+    names = [n if n in places else n.removeprefix("#").lstrip() for n in names_in(asked)]
+    if missing := [name for name in names if name not in places]:
+        listed = ", ".join(table.layout.names)[:1000]
+        raise InputError(f"{table.name} has no column {missing[0]!r}. Its columns are: {listed}.")
+    if repeated := [name for name in names if counts[name] > 1]:
+        raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
+    has_indices = isinstance(asked, Mapping) and "dense" not in asked
+    if has_indices and (len(names) > 1 or not options.is_labels):
+        raise ValueError("A CSV file's rows are dense, so its columns are a list of names.")
+    return [places[name] for name in names]
+
+
+def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Source]:
+    """Each line is a feature, and each column a row."""
+    options, first = reading.options, tables[0].layout
+    if options.label_columns or reading.fields:
+        raise ValueError(
+            "With transpose=True a file's columns are rows, so label_columns and fields cannot "
+            "name them. Pass labels= apart, and give fields to daskload.add_fields."
+        )
+    leftmost = min(set(range(len(first.names))) - set(first.empty_edges), default=0)
+    name = first.names[leftmost]
+    has_names = name in UNNAMED or holds_text(first.column(leftmost))
+    listed = leftmost if has_names or (len(name) > 1 and looks_like_header([name])) else None
+    tables = surveyed(tables, (), (), reading.range_bytes, reading.count, listed)
+    sources = []
+    for table in tables:
+        if table.listed != tables[0].listed:
+            raise InputError(
+                f"{table.name} does not name the same features as {tables[0].name}, in the same "
+                "order. Align them first, or convert them apart."
+            )
+        layout, edges = table.layout, [] if options.columns else table.layout.empty_edges
+        places = _places(table, options) or [
+            place for place in range(len(layout.names)) if place != listed and place not in edges
+        ]
+        matrix = Matrix(options, np.array(places, np.int64), layout.names)
+        pieces = table.cell_pieces({FEATURES: matrix}, edges)
+        source = Source(table.name, len(places), {FEATURES: Shape(table.n_rows)}, pieces)
+        if listed is not None and not counts_rows(table.listed):
+            names = list(table.listed)
+            source = replace(source, side_files={"feature_names": names})
+            source = replace(source, column_names={FEATURES: names} if options.is_labels else {})
+        if all(each.layout.has_header for each in tables):
+            header = _Header([layout.names[place] for place in places])
+            fields = {**source.fields, ROW_NAME: TextType()}
+            source = replace(source, fields=fields, pieces=[*pieces, header])
+        sources.append(source)
+    return sources
+
+
+@dataclass(frozen=True, slots=True)
+class _Text:
+    """A column of labels' names, where an empty cell is none; or of row names."""
+
+    place: int
+    is_label: bool
+
+    def read(self, cells: Cells, first_row: int) -> Values:
+        texts = cells.column(self.place, is_lenient=not self.is_label)
+        texts = typed(texts, pa.large_string()) if self.is_label else texts.fill_null("NA")
+        return Values(first_row + np.arange(cells.n_rows), texts)
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    names: list[str]
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(map(len, self.names))
+
+    def read(self) -> Iterator[Chunk]:
+        names = pa.array(self.names, pa.large_string())
+        yield Chunk({ROW_NAME: Values(np.arange(len(names)), names)}, 1)
