@@ -154,6 +154,13 @@ def mmread(path: str) -> dict[str, Any]:
     return {"n_entries": _mmread(path).nnz}
 
 
+def read_csv(path: str) -> dict[str, Any]:
+    from pyarrow import csv
+
+    # With a wide file, the usual block of 1 MiB holds so few rows that it is far slower.
+    return {"n_rows": len(csv.read_csv(path, csv.ReadOptions(block_size=2**24)))}
+
+
 def load_svmlight(path: str) -> dict[str, Any]:
     from sklearn.datasets import load_svmlight_file
 

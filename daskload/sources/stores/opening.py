@@ -70,7 +70,7 @@ def opened(file: SourceFile) -> Iterator[Any]:
                 yield root
     except DaskloadError:
         raise
-    except (KeyError, OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
+    except (LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{file} cannot be read as {'Zarr' if is_zarr else 'HDF5'} in the layout expected: "
             f"{location.scrubbed(error)}. If it was cut short, fetch or write it again."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,10 @@ class Matrix:
 
     def _entries(self, cells: Cells, first_row: int, dtype: str) -> Entries:
         found = pooled(3 * cells.n_rows * len(self.places), np.int64).reshape(3, -1)
+        (text, offsets), size = cells.buffers, (cells.n_rows, cells.dialect.width)
+        padded = pooled(len(text) + WINDOW, np.uint8)
         n_found, fault, row, column = _read_cells(
-            *cells.buffers, cells.dialect.width, cells.n_rows, self.places, value_rule(dtype), found
+            text, offsets, size, self.places, value_rule(dtype), padded, found
         )
         if fault:
             place = int(self.places[column])
@@ -96,12 +99,11 @@ def _read_cell(cell: Array, rule: int, padded: Array) -> tuple[int, int]:
         start += 1
     while start < stop and is_blank(cell[stop - 1]):
         stop -= 1
-    cell = text = cell[start:stop]
-    if len(cell) < WINDOW:  # the quick way to read a number needs room after it
-        for i in range(len(cell)):
-            padded[i] = cell[i]
-        padded[len(cell)], text = NEWLINE, padded
-    end, fault, word = read_value(text, 0, rule)
+    cell = cell[start:stop]
+    for i in range(len(cell)):  # the quick way to read a number needs room after it
+        padded[i] = cell[i]
+    padded[len(cell)] = NEWLINE
+    end, fault, word = read_value(padded, 0, rule)
     if fault == NOT_A_NUMBER and _spells(cell, _TRUE):
         return 0, 1 if rule & RULE_INT64 else _ONE
     if fault == NOT_A_NUMBER and _spells(cell, _FALSE):
@@ -111,11 +113,10 @@ def _read_cell(cell: Array, rule: int, padded: Array) -> tuple[int, int]:
 
 @kernel
 def _read_cells(
-    text: Array, offsets: Array, width: int, n_rows: int, places: Array, rule: int, found: Array
+    text: Array, offsets: Array, size: Any, places: Array, rule: int, padded: Array, found: Array
 ) -> tuple[int, int, int, int]:
     """Returns the number of entries, and any fault with its row and column."""
-    n_found, padded = 0, np.zeros(2 * WINDOW, np.uint8)
-    text = text.copy()  # writable, as `padded` is, so that both have one type
+    (n_rows, width), n_found = size, 0
     for row in range(n_rows):
         for column in range(len(places)):
             cell = u64(row * (width + 1) + places[column] + 1)

@@ -36,7 +36,7 @@ from daskload.support.errors import InputError
 from daskload.table.schema import TextType
 
 UNNAMED = ("", "Unnamed: 0")  # pandas' and R's column of row names
-_AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.]+) ?[%€]?", re.IGNORECASE)
+_AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.' ]+) ?[%€]?", re.IGNORECASE)
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
@@ -132,7 +132,9 @@ class _Columns:
             len(set(table.layout.column(place))) == len(table.layout.sample)
             for table in self._tables
         )
-        return bool(cells) and is_text and are_distinct and has_others
+        # One text under a name like any other could be a faulty number.
+        is_shown = len(cells) > 1 or (cells and looks_like_header([self._names[place]]))
+        return bool(is_shown) and is_text and are_distinct and has_others
 
     def _only_counts(self, place: int) -> bool:
         """Later files may count on from where an earlier one ended."""

@@ -219,11 +219,14 @@ def _first_of_other_width(text: Array, offsets: Array, width: int, n_rows: int) 
             if offsets[end + 1] - offsets[end] != 1 or text[offsets[end]] != _ROW_END:
                 break
             row += 1
-        if row == n_rows and np.count_nonzero(text[: offsets[n_cells]] == _ROW_END) == n_rows + 1:
+        if row == n_rows:
             return n_rows, 0
     row = first = 0
     for cell in range(1, n_cells):
-        if _ROW_END in text[offsets[cell] : offsets[cell + 1]]:
+        has_mark = False
+        for byte in text[offsets[cell] : offsets[cell + 1]]:
+            has_mark |= byte == _ROW_END
+        if has_mark:
             if offsets[cell + 1] - offsets[cell] > 1:
                 return row, -1
             if cell - first - 1 != width:
