@@ -48,6 +48,8 @@ def write_the_files_that_examples_name(folder, source):
     )
     annotated_cells(30).write_h5ad(folder / "cells.h5ad")
     pd.DataFrame({"a": np.ones(2), "class": [0, 1]}).to_csv(folder / "table.csv")
+    (folder / "flowers.csv").write_text("length,species\n1.5,rose\n2,iris\n")
+    (folder / "genes_by_cells.csv").write_text(",AAAC-1,AACG-1\nActb,0,3\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
