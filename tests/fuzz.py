@@ -1,7 +1,8 @@
 """Mutates small text files, and compares daskload with plain readers written in Python.
 
 A file must be read as the plain reader reads it, or be refused with an InputError where that
-refuses too. `make fuzz` runs this for two minutes; the tests run a few hundred cases.
+refuses too. `make fuzz` runs this and `fuzz_layouts.py` for two minutes; the tests run a few
+hundred cases.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import time
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
+
+from fuzz_layouts import check_lists, check_table
 
 import daskload
 
@@ -85,10 +88,11 @@ def read_svmlight(body):
 
 
 def read_csv(body):
-    lines = [line.rstrip(b"\r") for line in body.split(b"\n")]
-    rows = [
-        [number(f.strip(b" \t")) for f in line.split(b",")] for line in lines if line.strip(b" \r")
-    ]
+    lines = [line.rstrip(b"\r") for line in body.split(b"\n") if line.strip(b" \t\r")]
+    lines = [line for line in lines if not re.match(rb"#([ #]|[^,]*$)", line)]
+    while lines and not lines[-1].strip(b" \t,"):
+        lines.pop()
+    rows = [[number(f.strip(b" \t")) for f in line.split(b",")] for line in lines]
     if any(len(row) != 3 for row in rows) or re.search(rb"\r[^\r\n]", body):
         raise ValueError("fields")
     return [(r, c, v) for r, row in enumerate(rows) for c, v in enumerate(row) if v], []
@@ -164,7 +168,12 @@ def main():
             lambda _: time.monotonic() < deadline, itertools.count(args.first_seed)
         ):
             faulthandler.dump_traceback_later(60, exit=True)  # a hang
-            outcomes[check(seed, Path(folder))] += 1
+            for each in (check, check_table, check_lists):
+                try:
+                    outcomes[each(seed, Path(folder))] += 1
+                except Exception as error:
+                    error.add_note(f"in {each.__name__}, with seed {seed}")
+                    raise
     print(f"No crash, hang or misread in {outcomes.total():,} files: {dict(outcomes)}")
 
 

@@ -78,7 +78,7 @@ def out_of_bounds():
         (sparse.full((2, 2), 3), {}, "fill_value"),
         (np.eye(2), {"labels": np.array([0, -1])}, "row 1.*found -1"),
         (np.eye(2), {"labels": np.array([0, 5]), "n_labels": 3}, "from 0 to 2"),
-        (np.eye(2), {"labels": np.array(["a", "b"])}, "not numbers"),
+        (np.eye(2), {"labels": np.array([["a"], ["b"]])}, "not numbers"),
         (np.eye(2), {"labels": [[0], [0, 1]]}, "list of lists"),
     ],
 )

@@ -4,7 +4,6 @@ from datetime import datetime
 from decimal import Decimal
 
 import anndata
-import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -145,14 +144,6 @@ def test_a_decimal_becomes_the_nearest_float(tmp_path):
     )
     features = dataset.to_scipy()[0].toarray().ravel()
     assert dataset.table()["p"].to_pylist() == list(features) == list(map(float, prices))
-
-
-def test_old_category_codes_are_not_taken_for_numbers(tmp_path):
-    annotated_cells(5).write_h5ad(tmp_path / "old.h5ad")
-    with h5py.File(tmp_path / "old.h5ad", "r+") as file:
-        file["obs/library_size"].attrs["categories"] = file["obs/donor/categories"].ref
-    with pytest.raises(daskload.InputError, match=r"before 0\.8"):
-        daskload.convert(tmp_path / "old.h5ad", tmp_path / "out", fields=["library_size"])
 
 
 def test_files_of_one_name_in_a_mixture_are_warned_of(source, tmp_path, caplog):

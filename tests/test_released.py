@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from helpers import ROOT, python, snapshot
-from released import behaviour, record, surface
+from released import behaviour, misread, record, surface
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
@@ -37,11 +37,15 @@ def data():
 
 @pytest.fixture
 def root(tmp_path):
-    """A copy of the release's folder, as if it had been written where it now lies."""
-    root = shutil.copytree(RELEASE, tmp_path / "release")
+    return relocated(RELEASE, tmp_path)
+
+
+def relocated(folder, tmp_path):
+    """A copy of a release's folder, as if it had been written where it now lies."""
+    root, old = shutil.copytree(folder, tmp_path / "release"), (folder / "root.json").read_text()
     record.set_times(root / "sources")
     for path in root.rglob("_manifest.json"):
-        body = json.loads(path.read_text().replace(recorded("root"), str(root)))
+        body = json.loads(path.read_text().replace(json.loads(old), str(root)))
         del body["crc32"]
         text = json.dumps(body, sort_keys=True, separators=(",", ":"))
         path.write_text(json.dumps(body | {"crc32": zlib.crc32(text.encode())}))
@@ -111,6 +115,18 @@ def test_reruns_find_their_work_done(root):
     before = snapshot(root / "datasets")
     assert set(behaviour.jobs(root)) == set(recorded("contents"))
     assert snapshot(root / "datasets") == before
+
+
+@pytest.mark.filterwarnings("ignore:The labels in .* are all 0")
+@pytest.mark.parametrize("name", misread.CASES)
+def test_a_rerun_warns_of_what_may_have_been_misread(tmp_path, name):
+    root = relocated(RELEASE.with_name("release-1-misread"), tmp_path)
+    before = snapshot(root / "datasets")
+    with pytest.warns(UserWarning, match=f"{misread.CASES[name][1]}.*overwrite=True"):
+        old = behaviour.contents(misread.convert(root, name))
+    assert snapshot(root / "datasets") == before
+    assert behaviour.contents(misread.convert(root, name, overwrite=True)) != old
+    misread.convert(root, name)  # any warning would now be an error
 
 
 @pytest.mark.parametrize("format", record.EXPORTS)

@@ -1,6 +1,7 @@
 """svmlight, the Extreme Classification text, and files of label ids."""
 
 import io
+import subprocess
 
 import numpy as np
 import pytest
@@ -122,3 +123,59 @@ def test_bad_files_of_ids(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(daskload.InputError, match=message):
         daskload.convert(np.eye(2), tmp_path / "out", labels=tmp_path / name)
+
+
+def test_targets_and_queries_as_fields(tmp_path):
+    matrix, path = random_matrix(40, 5, per_row=2, seed=1).toarray(), str(tmp_path / "x.svm")
+    targets, queries = np.random.default_rng(0).normal(size=40).round(9), np.arange(40) // 7 + 2**40
+    dump_svmlight_file(matrix, targets, path, zero_based=False, query_id=queries, comment="made")
+    with pytest.raises(daskload.InputError, match=r'fields=\["target"\]'):
+        daskload.convert(path, tmp_path / "out")
+    fields = {"target": "target", "qid": "qid", "query": {"category": "qid"}}
+    dataset = daskload.convert(path, tmp_path / "out", fields=fields, range_bytes=200)
+    table = dataset.table(list(fields)).to_pydict()
+    assert (table["target"], table["qid"]) == (targets.tolist(), queries.tolist())
+    assert (table["query"], dataset.n_labels) == (list(map(str, queries)), None)
+
+
+def test_relevance_beside_a_query(convert_text):
+    text = "2 qid:7 1:1\n0 qid:8 2:1\n"
+    assert label_lists(convert_text(text, "x.svm", fields=["qid"])) == [[2], [0]]
+    assert label_lists(convert_text(text, "x.svm", fields=["target"], n_labels=3)) == [[2], [0]]
+    with pytest.raises(daskload.InputError, match=r"line 3 .*A target is one number"):
+        convert_text(text + "1,2 1:1\n", "x.svm", fields=["target"])
+    with pytest.raises(daskload.InputError, match=r"row 2 .*'qid' is null"):
+        convert_text(text + "1 1:1\n", "x.svm", fields=["qid"])
+
+
+@pytest.mark.parametrize("name", ["a1a.t", "heart_scale", "train.txt"])
+@pytest.mark.parametrize("start", ["", "# a note\n" * 99, "-1\n"])
+def test_it_is_known_by_its_first_lines(convert_text, name, start):
+    text = start + "+1 " + " ".join(f"{n}:0.5" for n in range(1, 99)) + " \n"
+    assert dense(convert_text(text, name))[-1] == [0.5] * 98
+
+
+def test_a_folder_of_parts(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    files = {"part-00000": "1.0 1:1\n", "part-00001": "", "part-00002": "0.0\n", "_SUCCESS": ""}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    assert label_lists(daskload.convert(folder, tmp_path / "out")) == [[1], [0]]
+
+
+def test_the_cure_for_libffm(convert_text):
+    text = "1 0:0:1 1:2:0.5\n"
+    with pytest.raises(daskload.InputError, match="field:index:value") as refusal:
+        convert_text(text, "x.svm")
+    script = str(refusal.value).split("sed -E '")[1].split("'")[0]
+    mended = subprocess.run(["sed", "-E", script], input=text, capture_output=True, text=True)
+    assert dense(convert_text(mended.stdout, "x.svm", feature_base=0)) == [[1, 0, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("x.svm", "# a\r1 1:1\r"), ("x.xc", "# a\r1 1 1\r0 0:1\r")]
+)
+def test_a_comment_that_would_swallow_the_rows(convert_text, name, text):
+    with pytest.raises(daskload.InputError, match="line ends"):
+        convert_text(text, name)
+    assert dense(convert_text(text.replace("\r", "\n"), name)) == [[1]]

@@ -1,7 +1,9 @@
-"""Foreign Parquet and CSV."""
+"""Parquet that other programs wrote."""
 
+import duckdb
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -68,7 +70,7 @@ def test_a_folder_as_spark_leaves_it(tmp_path):
 @pytest.mark.parametrize(
     ("table", "keywords", "message"),
     [
-        ({"a": [1]}, {}, r"columns= from: a \(int64\)"),
+        ({"a": [[1]]}, {}, r"'a' is not a number. Pass columns= from: a \(list"),
         ({"a": [1]}, {"columns": "b"}, "no column 'b'"),
         ({"a": ["x"]}, {"columns": "a"}, "holds .*string"),
         ({"a": [1, None]}, {"columns": "a"}, "row 1 .*null"),
@@ -94,70 +96,129 @@ def test_truncated_parquet(convert_text):
         convert_text(pd.DataFrame({"a": [1]}).to_parquet()[:-9], "x.parquet", columns="a")
 
 
-@settings(max_examples=30)
-@given(st.integers(0, 999), st.sampled_from(",;\t"), st.booleans(), st.integers(1, 300))
-def test_csv_against_pandas_writer(convert_text, seed, delimiter, index, range_bytes):
-    matrix = random_matrix(8, 3, per_row=2, seed=seed, dtype="float64")
-    table = pd.DataFrame(matrix.toarray(), columns=["a", "b, c", "d"]).assign(y=np.arange(8) % 3)
-    text = table.to_csv(sep=delimiter, index=index)
-    dataset = convert_text(
-        text, "x.csv", label_columns="y", dtype="float64", range_bytes=range_bytes
-    )
-    assert_same(dataset.to_scipy()[0], matrix)
-    assert label_lists(dataset) == [[row % 3] for row in range(8)]
-    assert dataset.feature_names == ["a", "b, c", "d"]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "1,0\n0,2.5",
-        '\ufeff"1", 0\r\n\r\n0 ,25D-1\r\n',
-        "1 0\n0 2.5\n",
-        "1,0\n  \n0,2.5\n ",
-        "\na;b\n1;0\n0;2.5\n",
-    ],
-)
-def test_untidy_csv(convert_text, text):
-    for range_bytes in (1, None):
-        assert dense(convert_text(text, "x.csv", range_bytes=range_bytes)) == [[1, 0], [0, 2.5]]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a,b\n1,2\n\n3,\n", r"line 4 .*Column 'b' holds ''"),
-        ("a,b\n1,2\n \n3\n", "line 4 .*has 1 fields"),
-        ("a;b\n1,5;2\n", "decimal comma"),
-        ("1,NA\n1,2\n", "header=True or header=False"),
-        ("0,1,2\n5,6,7\n", "header=True or header=False"),
-        ("NA,NA\n1,2\n", "header=True or header=False"),
-        ("0\n1.5\n", "header=True or header=False"),
-        ("a\n1\n\n3\n", "line 3 .*empty field"),
-        ("1,0x10\n", "not a number"),
-        ("1,1e999\n", "too large"),
-        ("1,2\n3,4\r5,6\n", "carriage return"),
-    ],
-)
-def test_csv_refusals(convert_text, text, message):
-    with pytest.raises(daskload.InputError, match=message):
-        convert_text(text, "x.csv")
-
-
-def test_csv_columns_by_number_and_labels_as_indicators(convert_text):
-    dataset = convert_text("0,1,2\n0,1,7\n1,1,8\n", "x.csv", header=True, label_columns=[0, 1])
-    assert (dense(dataset), label_lists(dataset)) == ([[7], [8]], [[1], [0, 1]])
-
-
-def test_mistakes_that_would_give_other_data(convert_text, dataset, tmp_path):
-    with pytest.raises(TypeError, match="header must be True or False"):
-        convert_text("0,1\n2,3\n", "x.csv", header=0)
-    with pytest.raises(daskload.InputError, match="several columns named 'a'"):
-        convert_text("a,a\n2,3\n", "x.csv", columns="a")
+def test_our_own_parts_are_refused(dataset, tmp_path):
     with pytest.raises(daskload.InputError, match="part of a daskload dataset"):
         daskload.convert(dataset.url, tmp_path / "copy", columns={"indices": "feature_indices"})
-    (tmp_path / "y.csv").write_text("y\n2\n0\n")
-    stored = convert_text(
-        "Unnamed: 0,a\n0,5\n1,6\n", "x.csv", labels=tmp_path / "y.csv", label_format="csv"
+
+
+TABLE = pd.DataFrame(
+    {"a": [1.0, 0, 3, 4], "b": [0, 2, 0, 5], "year": [2023, 2023, 2024, 2024]}
+    | {"shop": ["x y", "x y", "a/b", None]}
+)
+
+
+def with_duckdb(folder):
+    duckdb.from_df(TABLE).write_parquet(str(folder), partition_by=["year", "shop"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: TABLE.to_parquet(folder, partition_cols=["year", "shop"], index=False),
+        lambda folder: pl.from_pandas(TABLE).write_parquet(folder, partition_by=["year", "shop"]),
+        with_duckdb,
+    ],
+    ids=["pandas", "Polars", "DuckDB"],
+)
+def test_partition_keys_are_features_labels_and_fields(tmp_path, write):
+    write(tmp_path / "table")
+    dataset = daskload.convert(
+        tmp_path / "table", tmp_path / "out", label_columns="shop", fields={"when": "year"}
     )
-    assert (dense(stored), label_lists(stored)) == ([[5], [6]], [[2], [0]])
+    rows = zip(dense(dataset), label_lists(dataset), dataset.table("when")["when"], strict=True)
+    assert (dataset.feature_names, dataset.label_names) == (["a", "b"], ["a/b", "x y"])
+    assert sorted((x, y, year.as_py()) for x, y, year in rows) == [
+        ([0, 2], [1], 2023),
+        ([1, 0], [1], 2023),
+        ([3, 0], [0], 2024),
+        ([4, 5], [], 2024),
+    ]
+    keyed = daskload.convert(tmp_path / "table/*/*/*", tmp_path / "keyed", columns=["year", "a"])
+    assert sorted(dense(keyed)) == [[2023, 0], [2023, 1], [2024, 3], [2024, 4]]
+    inner = daskload.convert(tmp_path / "table/year=2023", tmp_path / "inner", fields=["shop"])
+    is_stored = "year" in pq.read_schema(next(tmp_path.glob("table/*/*/*"))).names  # by Polars
+    assert inner.feature_names == ["a", "b", *["year"] * is_stored]
+
+
+def test_a_key_that_is_asked_for_as_text_keeps_its_zeros(tmp_path):
+    pd.DataFrame({"a": [1], "zip": ["007"]}).to_parquet(tmp_path / "t", partition_cols=["zip"])
+    fields = {"code": {"text": "zip"}}
+    dataset = daskload.convert(tmp_path / "t", tmp_path / "out", fields=fields)
+    assert dataset.table("code")["code"].to_pylist() == ["007"]
+
+
+def test_parts_are_known_by_their_content(tmp_path, caplog):
+    names = ["000000_0", "000001_0.gz.parquet", "data_2.parquet.gz", "part-3.c000", "x.bin"]
+    (folder := tmp_path / "table").mkdir()
+    for number, name in enumerate([*names, "x.parquet.bak", "y.parquet._COPYING_"]):
+        pq.write_table(pa.table({"a": [number + 1]}), folder / name)
+    for name, text in {"000009_0": "", "README": "hello", "part-9.csv": "a\n1\n"}.items():
+        (folder / name).write_text(text)
+    assert dense(daskload.convert(folder, tmp_path / "out")) == [[1], [2], [3], [4], [5]]
+    assert "part-9.csv is named like a part" in caplog.text
+    (folder / "000009_0").write_text("damaged")
+    with pytest.raises(daskload.InputError, match="000009_0 cannot be read as Parquet"):
+        daskload.convert(folder, tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    "write_blank",
+    [
+        lambda path: pd.DataFrame({"a": [3], "y": [None], "i": [[]]}).to_parquet(path),
+        lambda path: pd.DataFrame({"a": [3], "y": [np.nan], "i": [None]}).to_parquet(path),
+        lambda path: pl.DataFrame({"a": [3], "y": [None], "i": [None]}).write_parquet(path),
+        lambda path: duckdb.sql("select 3::long a, null y, null i").write_parquet(str(path)),
+    ],
+)
+@pytest.mark.parametrize("blank", ["0.parquet", "2.parquet"])
+def test_a_part_whose_column_is_all_null(tmp_path, write_blank, blank):
+    (folder := tmp_path / "table").mkdir()
+    pd.DataFrame({"a": [1], "y": ["cat"], "i": [[0, 2]]}).to_parquet(folder / "1.parquet")
+    write_blank(folder / blank)
+    dataset = daskload.convert(
+        folder, tmp_path / "out", columns={"indices": "i"}, label_columns="y", fields=["y"]
+    )
+    found = dense(dataset), label_lists(dataset), dataset.table("y")["y"].to_pylist()
+    assert sorted(zip(*found, strict=True)) == [([0, 0, 0], [], None), ([1, 0, 1], [0], "cat")]
+
+
+@pytest.mark.parametrize(("index", "row_names"), [([7, 3], None), (["x", "y"], ["x", "y"])])
+def test_the_index_of_pandas_is_no_feature(convert_text, index, row_names):
+    content = pd.DataFrame({"a": [1, 0], "b": [True, True]}, index).to_parquet()
+    dataset = convert_text(content, "x.parquet")
+    assert (dense(dataset), dataset.row_names) == ([[1, 1], [0, 1]], row_names)
+
+
+def test_parts_with_other_columns_need_them_named(tmp_path):
+    pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "1.parquet")
+    pd.DataFrame({"b": [5], "a": [2]}).to_parquet(tmp_path / "2.parquet")
+    with pytest.raises(daskload.InputError, match=r"differ in the column 'b'. Pass columns="):
+        daskload.convert(tmp_path / "*.parquet", tmp_path / "out")
+    assert dense(daskload.convert(tmp_path / "*.parquet", tmp_path / "out", columns="a")) == [
+        [1],
+        [2],
+    ]
+
+
+def test_column_names_bind_neither_mixtures_nor_fitted_steps(tmp_path):
+    """Both worked across other names before these were kept."""
+    datasets = []
+    for names in ("ab", "xy"):
+        pd.DataFrame(np.eye(2), columns=list(names)).to_parquet(path := tmp_path / f"{names}.pq")
+        datasets.append(daskload.convert(path, tmp_path / names))
+    steps = [daskload.steps.SelectFeatures(["b"]), daskload.steps.Tfidf()]
+    assert daskload.transform(datasets[0], tmp_path / "b", steps).feature_names == ["b"]
+    fitted = daskload.transform(datasets[0], tmp_path / "one", steps[1:])
+    other = daskload.transform(datasets[1], tmp_path / "two", fitted.steps)
+    assert other.feature_names == ["x", "y"]
+    assert (
+        sum(len(batch.row_ids) for batch in daskload.batches(daskload.mix([fitted, other]), 2)) == 4
+    )
+
+
+def test_keys_that_differ_only_as_text_stay_apart(tmp_path):
+    for key in ("007", "7"):
+        (folder := tmp_path / f"table/k={key}").mkdir(parents=True)
+        pd.DataFrame({"a": [1]}).to_parquet(folder / "0.parquet")
+    dataset = daskload.convert(folder.parent, tmp_path / "out", label_columns="k")
+    assert dataset.label_names == ["007", "7"]

@@ -11,7 +11,7 @@ from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
 from daskload.jobs.inputs import counting_pass, unchanging, work_version
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Sort
+from daskload.jobs.sort.interface import Placed, Sort
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
 from daskload.runtime.probe import build
@@ -115,7 +115,7 @@ def _sort_into_groups(
         sort = Sort(name, shapes, target, sizes, categories, fills | {ROW_ID: False})
         parsed = sorting.parse(sort, placed, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
-    _warn(request, manifest)
+    _warn(request, manifest, placed)
     side_files = write_categories(run, categories)
     return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
 
@@ -125,9 +125,9 @@ def _fill(spec: FieldSpec, type: FieldType) -> float | str:
     return no_null(spec.name, type, spec.columns) if fill is None else fill
 
 
-def _warn(request: Request, manifest: Manifest) -> None:
-    n_missing = request.view.n_rows - sum(table.n_rows for table in request.tables)
-    if n_missing and len(request.files) < len(request.specs):
+def _warn(request: Request, manifest: Manifest, placed: list[Placed]) -> None:
+    n_rows = [each.source.n_rows for each in placed if ROW_ID in each.names]
+    if n_rows and (n_missing := request.view.n_rows - sum(n_rows)):
         logger.warning(
             "%s has no row for %s of the row_ids, so those are null.",
             *(request.tables[0].name, f"{n_missing:,}"),

@@ -96,12 +96,18 @@ def refuse_other_keys(table: Table, view: View) -> None:
 
 
 def _refuse_other_order(table: CsvTable, view: View) -> None:
-    """As far as the first rows of its first column show."""
-    if holds_text(keys := table.layout.column(0)):
-        names = Dataset(view).table(ROW_NAME)[ROW_NAME]
-        are_known = len(names.filter(pc.is_in(names, pa.array(keys, names.type))).unique())
-        if names[: len(keys)].to_pylist() != keys and are_known == len(set(keys)):
-            raise InputError(f"{table.name} {_OTHER_ORDER}")
+    """As far as its first rows show: a column holds mostly the dataset's names, but elsewhere."""
+    columns = map(table.layout.column, range(len(table.layout.names)))
+    if not (texts := [keys for keys in columns if holds_text(keys[:20])]):
+        return
+    names = Dataset(view).table(ROW_NAME)[ROW_NAME]
+    firsts, verdicts = names[: len(texts[0])].to_pylist(), set()
+    for keys in texts:
+        known = set(names.filter(pc.is_in(names, pa.array(keys, names.type))).to_pylist())
+        if 2 * len(known) > len(keys):
+            verdicts.add(all(k == n for k, n in zip(keys, firsts, strict=False) if k in known))
+    if verdicts == {False}:
+        raise InputError(f"{table.name} {_OTHER_ORDER}")
 
 
 def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:

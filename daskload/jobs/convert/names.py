@@ -65,7 +65,12 @@ class Names(NamedTuple):
 
 def _text(keyword: str, item: Any) -> str:
     if isinstance(item, bytes):
-        return item.decode()
+        try:
+            return item.decode()
+        except UnicodeDecodeError:
+            raise InputError(
+                f"{keyword} holds {item!r:.80}, which is not UTF-8. Decode it."
+            ) from None
     if not isinstance(item, str | Integral):
         raise TypeError(f"{keyword} must hold a string for each column, not {item!r:.80}.")
     return str(item)

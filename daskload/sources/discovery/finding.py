@@ -62,8 +62,8 @@ class Search:
             if other is not format:
                 raise InputError(
                     f"{first} looks like {format.name} and {file} like {other.name}, but stacked "
-                    f"files share one format. Leave one out, or pass "
-                    f"{self.options.keyword('format')}=."
+                    f"files share one format. Convert them apart and join the datasets with "
+                    f"daskload.mix; or, if they are alike, pass {self.options.keyword('format')}=."
                 )
         return format, [file for _, file in opened]
 
@@ -90,7 +90,8 @@ class Search:
         if not address.is_web and address.is_folder():
             return self._in_folder(address)
         might_be_store = self.format is None or self.format.name in ("anndata", "zarr")
-        if address.is_web and might_be_store and ".zarr" in address.path:  # it cannot be listed
+        might_be_store &= self.format is not None or ".zarr" in address.path
+        if address.is_web and might_be_store and not address.name.endswith(".h5ad"):  # no listing
             for format in self._formats("anndata", "zarr"):
                 if format.files_in and (files := format.files_in(address)):
                     return [Found(file, format) for file in files]

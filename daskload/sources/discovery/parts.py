@@ -3,6 +3,7 @@
 import logging
 import re
 from functools import partial
+from urllib.parse import unquote
 
 from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.discovery.registry import recognised, source_file
@@ -19,6 +20,8 @@ _RECORD = re.compile(
     r"|_(started|committed)_|\.(hoodie|DS_Store$|_)|.*\.crc$"
 )
 
+logger = logging.getLogger("daskload")
+
 
 def is_record(name: str) -> bool:
     """Whether writers keep their own notes under this name."""
@@ -34,6 +37,9 @@ def parts_in(
     show that they belong together, or if their format was given.
     """
     files = [e for e in entries if not e.is_folder and not _UNFINISHED.search(e.location.name)]
+    if (log := folder / "_spark_metadata").is_folder():
+        committed = _committed_names(log)
+        files = [e for e in files if e.location.name in committed]
     found = in_parallel(partial(_format_of, compression), files, PARALLEL_REQUESTS)
     # Hive and Spark write an empty file for a task without rows.
     kinds = [(e, f) for e, f in zip(files, found, strict=True) if e.stamp.n_bytes or f]
@@ -50,10 +56,18 @@ def parts_in(
         for e, f in kinds
         if f is format or (f is None and _is_part(e) and (is_text or "." not in e.location.name))
     ]
+    if is_text and (strays := [file for file in kept if not _PART.match(file.name)]) != kept:
+        kept = [file for file in kept if _PART.match(file.name)]
+        if strays:  # such as the parts, merged
+            logger.warning(
+                "%s is not named like the parts beside it, so it is left out (with %d more). To "
+                "read it too, give a list or a glob.",
+                *(strays[0], len(strays) - 1),
+            )
     paths = {file.path for file in kept}
     others = [e.location for e, _ in kinds if _is_part(e) and e.location.path not in paths]
     if kept and others:
-        logging.getLogger("daskload").warning(
+        logger.warning(
             "%s is named like a part of the %s table in %s, but is in another format, so it is "
             "left out (with %d more).",
             *(others[0], format.name, folder, len(others) - 1),
@@ -64,6 +78,14 @@ def parts_in(
 def visible_entries(folder: Location) -> list[Entry]:
     # A partition key may start like a hidden name.
     return list(folder.walk(skip=lambda name: is_hidden(name) and not re.match(r"_\w+=", name)))
+
+
+def _committed_names(log: Location) -> set[str]:
+    """A Spark stream lists its files, and leaves those of failed batches lying among them."""
+    files = [log / name for name in log.names() if re.fullmatch(r"\d+(\.compact)?", name)]
+    texts = in_parallel(Location.read, files, PARALLEL_REQUESTS)
+    paths = (path for text in texts for path in re.findall(rb'"path":"([^"]*)"', text))
+    return {unquote(path.rpartition(b"/")[2]) for path in paths}
 
 
 def _is_part(entry: Entry, format: Format | None = None) -> bool:

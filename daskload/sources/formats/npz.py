@@ -68,7 +68,8 @@ def _archive(file: SourceFile) -> Iterator[IO[bytes]]:
             zipfile.BadZipFile,
             zlib.error,
         ) as error:
+            reason = str(error).replace(f" {stream}", "").rstrip(".")
             raise InputError(
-                f"{file} is not a whole matrix from scipy.sparse.save_npz: {error}. Save it with "
+                f"{file} is not a whole matrix from scipy.sparse.save_npz: {reason}. Save it with "
                 "that function, or load it yourself and pass the array."
             ) from None

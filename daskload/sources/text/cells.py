@@ -12,6 +12,7 @@ from daskload.support.arrays import Array
 from daskload.table.arrow import flat_array, text_of
 
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>", "\\n", "?")
+_NO_TEXT = ("", "\\N")  # the second is how Hive and MySQL write a null
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)"
 _KINDS = {  # the first that fits
     "integer": r"0|-?[1-9]\d{0,17}",
@@ -75,7 +76,7 @@ def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
     import pyarrow.compute as pc
 
     if pa.types.is_large_string(type):
-        return pc.if_else(pc.equal(cells, ""), None, cells)
+        return pc.if_else(pc.is_in(cells, pa.array(_NO_TEXT, type)), None, cells)
     cells = _present(cells)
     if pa.types.is_boolean(type):
         return pc.equal(pc.ascii_lower(cells), "true")

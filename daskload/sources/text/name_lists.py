@@ -14,7 +14,8 @@ from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile
 _HEADER_WORDS = re.compile(
     r"(x|v\d|0|unnamed: 0|(row)?\W?names?|index|ids?|symbols?|ensembl|labels?|class(es)?|words?"
     r"|terms?|tokens?|peaks?|chr(om)?|seqnames|bc|cb|bc_wells|genes?|features?|cells?|barcodes?"
-    r"|(gene|feature|cell|barcode|ensembl|label|class|hgnc|mgi|peak)s?[ ._-]?"
+    r"|samples?|otu id"
+    r"|(gene|feature|cell|barcode|ensembl|label|class|hgnc|mgi|peak|sample)s?[ ._-]?"
     r"(gene[ ._-]?)?(ids?|names?|symbols?|short[ ._-]name|barcodes?|index))",
     re.IGNORECASE,
 )
@@ -32,7 +33,7 @@ class ListStyle(NamedTuple):
     @classmethod
     def of(cls, file: SourceFile, lines: Sequence[str]) -> ListStyle:
         body = [line.strip() for line in lines[len(lines) > 1 :]]  # the first may be a header
-        escapes = any(re.search(r'\\"(?![\t,;]|$)', line) for line in body)
+        escapes = any(re.search(r'\\"(?![\t,;]|$)', line) for line in lines)
         if not body or any("\t" in line for line in body):
             return cls("\t", escapes)
         if all(map(_QUOTED_WITH_SPACES.fullmatch, body)):
@@ -41,8 +42,9 @@ class ListStyle(NamedTuple):
             return cls(id[1], escapes)
         for delimiter in ",; ":
             if all(delimiter in "".join(line.split('"')[::2]) for line in body):
-                firsts = [line.partition(delimiter)[0].strip('"') for line in body]
-                is_numbered = len(body) > 1 and counts_rows(firsts, (0, 1, 2))
+                firsts = [line.partition(delimiter)[0].strip('" ') for line in lines]
+                numbers = firsts[len(firsts) > 2 :]
+                is_numbered = len(numbers) > 1 and counts_rows(numbers, (0, 1, 2))
                 is_csv = ".csv" in file.location.name.lower() or body[-1].startswith('"')
                 if is_numbered or (is_csv and delimiter != " "):
                     return cls(delimiter, escapes)

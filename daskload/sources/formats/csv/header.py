@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from daskload.sources.text.cells import kind_of
-from daskload.sources.text.name_lists import counts_rows
+from daskload.sources.text.name_lists import counts_rows, looks_like_header
 
 
 class Row(NamedTuple):
@@ -18,8 +18,8 @@ class Row(NamedTuple):
 def is_header(first: Row, body: Sequence[Row]) -> bool | None:
     """None if it could as well be a row. All rows are equally wide."""
     cells, numbers = first.cells, [str(number) for number in range(len(first.cells))]
-    if cells == numbers and not all(first.quoted):  # as pandas names columns that have no names
-        return None
+    if cells == numbers:  # as pandas names columns that have no names
+        return True if body and all(first.quoted) and not all(body[0].quoted) else None
     below = list(zip(*(row.cells for row in body[:20]), strict=True)) or [()] * len(cells)
     if not cells[0] and below[0] and (counts_rows(below[0]) or holds_text(below[0])):
         return True if len(cells) > 1 and all(cells[1:]) else _by_kinds(first, body, below)
@@ -61,7 +61,9 @@ def _by_kinds(first: Row, body: Sequence[Row], below: Sequence[Sequence[str]]) -
     if not numbers:
         return not any(first.cells[p] in (row.cells[p] for row in body) for p in texts)
     names = [first.cells[place] for place in numbers]
-    return False if not texts or is_like_a_row or len(set(names)) < len(names) else None
+    is_titled = looks_like_header([first.cells[place] for place in texts])
+    repeats = len(set(names)) < len(names) and not is_titled
+    return False if not texts or is_like_a_row or repeats else None
 
 
 def _is_like(cell: str, column: Sequence[str]) -> bool:

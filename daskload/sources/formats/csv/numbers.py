@@ -64,9 +64,8 @@ class Matrix:
     def _other_cure(self) -> str:
         cure = f"Or choose other {self.options.keyword('columns')}="
         is_table = not (self.options.is_labels or self.options.field or self.options.transpose)
-        return (
-            cure + "; a column of text can be named in label_columns= or fields=" * is_table + "."
-        )
+        cure += "; a column of text can be named in label_columns= or fields=" * is_table
+        return f"{cure}. Remove a line of units or notes."
 
 
 class Ids(Matrix):

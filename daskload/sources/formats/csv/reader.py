@@ -83,6 +83,15 @@ class _Columns:
         if leftmost in rest and self._is_index(leftmost, has_others=len(rest) + len(features) > 1):
             rest.remove(leftmost)
             self._row_names = None if self._only_counts(leftmost) else leftmost
+            if (
+                not features
+                and rest
+                and {self._names[leftmost], self._names[rest[0]]} <= {*UNNAMED}
+            ):
+                raise InputError(
+                    f"{first.name} starts with two columns that have no name, as pandas saves "
+                    "several indexes. Name the features in columns=, or name those columns."
+                )
         if not (features or rest):
             raise InputError(
                 f"{first.name} has no column left for features. Name some in columns=."
@@ -133,7 +142,8 @@ class _Columns:
             for table in self._tables
         )
         # One text under a name like any other could be a faulty number.
-        is_shown = len(cells) > 1 or (cells and looks_like_header([self._names[place]]))
+        is_titled = self._tables[0].layout.has_header and looks_like_header([self._names[place]])
+        is_shown = len(cells) > 1 or (cells and is_titled)
         return bool(is_shown) and is_text and are_distinct and has_others
 
     def _only_counts(self, place: int) -> bool:

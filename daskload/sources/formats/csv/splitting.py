@@ -15,7 +15,16 @@ import pyarrow as pa
 
 from daskload.kernels.jit import called, kernel
 from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, SourceFile, TextChunk
-from daskload.sources.text.scanning import HASH, NEWLINE, RETURN, SPACE, TAB, byte_at, next_line
+from daskload.sources.text.scanning import (
+    HASH,
+    NEWLINE,
+    RETURN,
+    SPACE,
+    TAB,
+    byte_at,
+    is_blank,
+    next_line,
+)
 from daskload.support.arrays import Array, pooled
 from daskload.support.errors import InputError
 from daskload.table.arrow import flat_array, large_strings
@@ -50,6 +59,11 @@ def unescaped(text: bytes) -> bytes:
     if b'\\"' not in text:
         return text
     return _ESCAPING_LINE.sub(lambda line: line[0].replace(b'\\"', b'""'), text)
+
+
+def is_comment(line: bytes, dialect: Dialect) -> bool:
+    text = np.frombuffer(bytearray(line + b"\n"), np.uint8)
+    return line.startswith(b"#") and not _find_row(text, dialect.rules, -1)[0]
 
 
 def count_rows(chunk: TextChunk, dialect: Dialect) -> tuple[int, int]:
@@ -145,17 +159,31 @@ class Cells:
 
 
 @called
+def _count_cells(text: Array, position: int, delimiter: int) -> int:
+    n_cells, is_quoted, previous = 1, False, byte_at(text, position)
+    for i in range(position, next_line(text, position) - 1):
+        byte = byte_at(text, i)
+        if delimiter != SPACE and byte == delimiter and not is_quoted:
+            n_cells += 1
+        if delimiter == SPACE and is_blank(previous) and byte > SPACE and not is_quoted:
+            n_cells += 1
+        if byte == _QUOTE and (is_quoted or previous == delimiter or previous == _QUOTE):
+            is_quoted = not is_quoted
+        previous = byte
+    return n_cells
+
+
+@called
 def _kind_of_line(text: Array, start: int, rules: Any) -> int:
+    """A line that starts with # is a comment, unless its shape says that this starts a cell."""
     delimiter, width, starts_with_text = rules
     position, byte = start, byte_at(text, start)
     if byte == HASH:
-        after = byte_at(text, start + 1)
-        if not starts_with_text and (after == SPACE or after == HASH or after == NEWLINE):
-            return _SKIPPED
-        while byte != NEWLINE and byte != delimiter and not (delimiter == SPACE and byte == TAB):
-            position += 1
-            byte = byte_at(text, position)
-        return _SKIPPED if byte == NEWLINE and width > 1 else _FILLED
+        after, n_cells = byte_at(text, start + 1), _count_cells(text, start, delimiter)
+        is_marked = after == SPACE or after == HASH or after == RETURN or after == NEWLINE
+        if is_marked:
+            return _FILLED if starts_with_text and n_cells == width else _SKIPPED
+        return _SKIPPED if n_cells == 1 and width > 1 else _FILLED
     has_cells = width == 1
     while byte == SPACE or byte == RETURN or byte == TAB or byte == delimiter:
         has_cells |= byte == delimiter and delimiter != SPACE

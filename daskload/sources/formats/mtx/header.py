@@ -70,8 +70,9 @@ def _read_banner(file: SourceFile, line: Line, format_keyword: str) -> list[str]
     if not start:
         raise refuse(
             f"That is not a MatrixMarket banner. If the file is MatrixMarket, start it with a "
-            f"line like {_EXAMPLE}; if it is another format, pass {format_keyword}=; if it is "
-            "compressed under a name that does not say so, pass compression=."
+            f"line like {_EXAMPLE}; if it is another format, pass {format_keyword}=, which is "
+            "'csv' for any table of text; if it is compressed under a name that does not say so, "
+            "pass compression=."
         )
     if b"\r" in line.text.strip():
         raise refuse(BARE_CARRIAGE_RETURNS)

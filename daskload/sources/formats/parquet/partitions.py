@@ -18,7 +18,9 @@ def keys_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[dict
     for key in dict.fromkeys(key for each in texts for key in each):
         values = pa.array([each.get(key) for each in texts], pa.large_string())
         if type := cells.type_of(cells.kinds_of(values), is_verbatim=key in verbatim):
-            values = cells.typed(values, type)
+            typed = cells.typed(values, type)
+            if len(typed.drop_null().unique()) == len(values.filter(typed.is_valid()).unique()):
+                values = typed  # unless that would make one of 007 and 7
         for keys, each, value in zip(found, texts, values, strict=True):
             if key in each:
                 keys[key] = value

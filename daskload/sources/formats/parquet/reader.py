@@ -76,7 +76,8 @@ def _other_columns(tables: list[ParquetTable], reading: Reading) -> list[str]:
     """Those that nothing else names, if all are numbers."""
     options, first = reading.options, tables[0]
     used = {*names_in(options.label_columns or ()), *(c for s in reading.fields for c in s.columns)}
-    rests = [[c for c in t.own_columns if c not in used and c not in _indexes(t)] for t in tables]
+    taken = [used.union(_indexes(table)) for table in tables]
+    rests = [[c for c in t.own_columns if c not in u] for t, u in zip(tables, taken, strict=True)]
     for table, rest in zip(tables, rests, strict=True):
         if odd := set(rest) ^ set(rests[0]):
             raise _choose(table, f"and {first.name} differ in the column {min(odd)!r}", options)

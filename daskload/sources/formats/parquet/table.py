@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -70,18 +71,18 @@ class ParquetTable:
             for span in cut_by_size(sizes, range_bytes)
         ]
 
-    def holds_nothing_in(self, column: str) -> bool:
-        """Writers give such a column no type, or any."""
-        type = self.types[column]
-        if column in self._constants:
-            return not self._constants[column].is_valid
-        if pa.types.is_nested(type):
-            return is_list(type) and pa.types.is_null(type.value_type)
-        if pa.types.is_null(type):
-            return True
-        with _parquet(self._file) as parquet:
-            batches = parquet.iter_batches(columns=[column], use_threads=False)
-            return all(batch[column].null_count == len(batch) for batch in batches)
+    def blank_among(self, columns: Collection[str]) -> set[str]:
+        """Those that hold only nulls. Writers give such a column no type, or any."""
+        types = {c: self.types[c] for c in columns if c in self.types and c not in self._constants}
+        blank = {c for c, value in self._constants.items() if not value.is_valid}
+        blank |= {c for c, t in types.items() if is_list(t) and pa.types.is_null(t.value_type)}
+        if flat := [c for c, type in types.items() if not pa.types.is_nested(type)]:
+            with _parquet(self._file) as parquet:
+                for n_rows in (2**6, 2**16):  # the first rows rule out nearly all
+                    batches = parquet.iter_batches(n_rows, columns=flat, use_threads=False)
+                    for batch in islice(batches, 1 if n_rows == 2**6 else None) if flat else ():
+                        flat = [c for c in flat if batch[c].null_count == len(batch)]
+        return blank.union(flat)
 
     def _fill(self, column: str, type: pa.DataType) -> None:
         self.types[column], self._constants[column] = type, pa.scalar(None, type)
@@ -113,12 +114,16 @@ def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[Pa
     tables = [table for table in tables if table.n_rows] or tables[:1]
     for table in tables:
         table._fellows = tables
-    for column in {column for table in tables for column in table.types}:
-        holders = [table for table in tables if column in table.types]
-        if len({table.types[column] for table in holders}) > 1:
-            blank = [table.holds_nothing_in(column) for table in holders]
-            for table in compress(holders, blank) if not all(blank) else ():
-                table._fill(column, holders[blank.index(False)].types[column])
+    kinds = {pair for table in tables for pair in table.types.items()}
+    varied = [column for column, n in Counter(column for column, _ in kinds).items() if n > 1]
+    blanks = [table.blank_among(varied) for table in tables] if varied else []
+    for column in varied:
+        holders = [
+            (t, column in b) for t, b in zip(tables, blanks, strict=True) if column in t.types
+        ]
+        if filled := [table for table, is_blank in holders if not is_blank]:
+            for table in (table for table, is_blank in holders if is_blank):
+                table._fill(column, filled[0].types[column])
     return tables
 
 

@@ -28,7 +28,10 @@ from daskload.support.errors import InputError
 from daskload.table.arrow import large_strings
 
 _MAX_BARCODE_BYTES = 1024
-_SYMBOL = re.compile(r"symbol|(?<!row)(?<!row.)(?<!seq)name", re.IGNORECASE)
+_SYMBOL = re.compile(r"symbol|^sym$|(^|gene|feature|short|external).?names?$", re.IGNORECASE)
+_BARCODE = re.compile(
+    r"barcode|^(bc|cb|cells?(.?(id|name)s?)?|index)(?![a-z_])|^bc_", re.IGNORECASE
+)
 _ID = re.compile(r"(\b|_|gene)ids?$|ensembl|accession", re.IGNORECASE)
 _UNNAMED = re.compile(r"v?\d|x?", re.IGNORECASE)
 # What a second column holds when it is not the symbols.
@@ -46,7 +49,11 @@ class NameList(NamedTuple):
         """None if the list does not fit that many names either way."""
         first = self.rows[0] if self.rows else []
         if self.n_lines == n_names:  # a gene may well be called X or ID
-            is_doubted = header is None and looks_like_header([c for c in first if len(c) > 2])
+            second = self.rows[1] if len(self.rows) > 1 else []
+            words = [
+                cell for cell in first[:3] if len(cell) > 2 and not _NOT_A_SYMBOL.fullmatch(cell)
+            ]
+            is_doubted = header is None and looks_like_header([w for w in words if w not in second])
             return None if is_doubted else False
         is_short = len(self.rows) > 1 and len(first) == len(self.rows[1]) - 1
         looks_so = looks_like_header(first) or first[:1] == [""] or is_short
@@ -82,6 +89,7 @@ def genes_in(genes: NameList, *, has_header: bool) -> list[list[str]]:
     header = [""] * (width - len(header)) + header  # R names no column of row names
     columns = [[row[i] if i < len(row) else "" for row in rows] for i in range(width)]
     has_two_more = width > 2 and not _are_not_symbols(columns[2])
+    has_two_more = has_two_more and 2 * len(set(columns[2])) > len(rows)  # else, kinds of gene
     if width > 1 and counts_rows(columns[0]) and (not header[0] if has_header else has_two_more):
         header, columns = header[1:], columns[1:]
     if len(columns) > 2 and all(map(str.isdigit, columns[1] + columns[2])):
@@ -123,7 +131,8 @@ class Barcodes:
         has_text_next = all(len(row) > 1 and not row[1].isdigit() for row in rows)
         is_named = has_header and found.rows[0][0] and len(found.rows[0]) == len(found.rows[-1])
         is_numbered = has_text_next and not is_named and counts_rows([row[0] for row in rows])
-        return cls(text, style, int(is_numbered), has_header)
+        titled = (i for i, name in enumerate(found.rows[0]) if _BARCODE.search(name))
+        return cls(text, style, next(titled, 0) if is_named else int(is_numbered), has_header)
 
     @property
     def n_bytes(self) -> int:

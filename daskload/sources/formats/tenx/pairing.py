@@ -1,7 +1,7 @@
 """Which lists of genes and of cells go with a MatrixMarket file, as their names show."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 
 from daskload.storage.location import Location
 from daskload.support.errors import InputError
@@ -16,6 +16,7 @@ _PLAIN_WORDS = re.compile(
     r"mtx|matrix|counts?|dge|features?|genes?|all|peaks|barcodes?|cells?|metadata|names?|ids?"
     r"|rows|cols|tsv|txt|csv|bed|x"
 )
+_REMEMBERED = 2**14  # names, each of which is weighed for every matrix in its folder
 SYMBOLS = ".genes.names.txt"  # kallisto's, beside its list of ids
 # kallisto, alevin and Parse put cells in rows.
 _BY_CELL = re.compile(r"\.genes\.txt|quants_mat_cols|all_genes")
@@ -60,8 +61,8 @@ def n_files_of(names: list[str]) -> int:
     stems = [_stem(name) for name in names]
     if len(stems) < 3 or any(stem.endswith((".mtx", ".h5")) for stem in stems[1:3]):
         return 1
-    is_list = "barcodes" in stems[2] or _candidates({stems[2]: ""}, "barcodes")
-    return 1 if not is_list else 4 if stems[3:] and stems[3].endswith(SYMBOLS) else 3
+    are_swapped = _rank(stems[1], "barcodes") == 0 or _rank(stems[2], "genes") == 0
+    return 1 if are_swapped else 4 if stems[3:] and stems[3].endswith(SYMBOLS) else 3
 
 
 def has_cells_in_rows(genes: Location) -> bool:
@@ -76,7 +77,7 @@ def _with_lists(folder: Location, names: dict[str, str], matrix: str) -> list[Lo
 
 def _list_for(folder: Location, names: dict[str, str], matrix: str, role: str) -> str:
     sample, candidates = _sample(matrix), _candidates(names, role)
-    samples = [_sample(stem) for stem in names if stem.endswith(".mtx")]
+    samples = {_sample(stem) for stem in names if stem.endswith(".mtx")}
     # One list of genes may serve all samples. Barcodes are each sample's own.
     may_share = role == "genes" or sum(stem.endswith("matrix.mtx") for stem in names) <= 1
     ranks = {}
@@ -103,24 +104,25 @@ def _list_for(folder: Location, names: dict[str, str], matrix: str, role: str) -
 
 def _candidates(names: dict[str, str], role: str) -> dict[str, int]:
     """Each with its rank."""
-    ranks = {}
-    for stem in names:
-        text = stem.lower().replace("cells_x_genes", "")
-        if re.search(_TEXT, text) and not text.endswith(SYMBOLS):
-            patterns = [
-                p if p.endswith("$") else rf"(?<![a-z])({p})(?![a-z])" for p in _LISTS[role]
-            ]
-            if found := [rank for rank, p in enumerate(patterns) if re.search(p, text)]:
-                ranks[stem] = found[0]
-    return ranks
+    return {stem: rank for stem in names if (rank := _rank(stem, role)) is not None}
 
 
-def _sample(stem: str) -> set[str]:
+@lru_cache(_REMEMBERED)
+def _rank(stem: str, role: str) -> int | None:
+    text = stem.lower().replace("cells_x_genes", "")
+    if not re.search(_TEXT, text) or text.endswith(SYMBOLS):
+        return None
+    patterns = (p if p.endswith("$") else rf"(?<![a-z])({p})(?![a-z])" for p in _LISTS[role])
+    return next((rank for rank, p in enumerate(patterns) if re.search(p, text)), None)
+
+
+@lru_cache(_REMEMBERED)
+def _sample(stem: str) -> frozenset[str]:
     """The words in a name that say whose file it is."""
     bare = re.sub(r"(matrix\.mtx|(features|genes|barcodes)\.tsv)$", "", stem)
     words = re.split(r"[\W_]+", bare)
     kept = [word for word in words if word and not _PLAIN_WORDS.fullmatch(word)]
-    return {f"{place}:{word}" for place, word in enumerate(kept)}
+    return frozenset(f"{place}:{word}" for place, word in enumerate(kept))
 
 
 def _names(folder: Location) -> dict[str, str]:
