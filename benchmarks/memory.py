@@ -1,4 +1,4 @@
-"""The peak memory that sampling, splitting and loading add, on 74 million rows of one label each.
+"""The peak memory that sampling, filtering, splitting and loading add, on 74 million rows of one label each.
 
 Each use runs in a process of its own. It needs Linux, 3 GB of disk, and 6 GB of memory.
 """
@@ -16,12 +16,14 @@ from scipy.sparse import csr_array
 import daskload
 from benchmarks import harness
 
-_ROWS, _LABELS = 74_000_000, 3200
+_ROWS, _LABELS, _USERS = 74_000_000, 3200, 1_000_000
 
 
 def _epoch(dataset: daskload.Dataset, _: Any) -> None:
     harness.require_equal(
-        "the loader", sum(len(b.row_ids) for b in daskload.batches(dataset, 1024)), len(dataset)
+        "the loader",
+        sum(len(b.row_ids) for b in daskload.batches(dataset, 1024, fields=[])),
+        len(dataset),
     )
 
 
@@ -32,6 +34,9 @@ _USES: dict[str, tuple[float | None, Callable[[daskload.Dataset, Any], object]]]
     "weights": (6, lambda rows, weights: daskload.batches(rows, 1024, weights=weights)),
     "balanced_weights": (16, lambda rows, _: daskload.balanced_weights(rows)),
     "stratified split": (20, lambda rows, _: rows.split([0.9, 0.1], stratify=True)),
+    "where": (20, lambda rows, _: rows.where([("user", "<", _USERS // 2)])),
+    "split by groups": (20, lambda rows, _: rows.split([0.9, 0.1], groups="user")),
+    "split by a category": (20, lambda rows, _: rows.split([0.9, 0.1], groups="visitor")),
     "an epoch": (None, _epoch),
 }
 
@@ -71,8 +76,14 @@ def main() -> None:
         urls = [args.folder / f"one-label-{n}" for n in (n_rows, 1000)]
         for url, n in zip(urls, (n_rows, 1000), strict=True):
             write(url, n)
+            users = {"user": np.random.default_rng(1).integers(_USERS, size=n)}
+            daskload.add_fields(
+                url, users, fields={"user": "user", "visitor": {"category": "user"}}
+            )
         print("\n| | MB added | bytes a row | target | seconds |\n|---|---|---|---|---|")
         for name, (target, _) in _USES.items():
+            if args.only and name not in args.only:
+                continue
             run = harness.run("memory", "measure", name, *urls)
             per_row = run["added_bytes"] / n_rows
             verdict = f"under {target}: {'met' if per_row < target else 'missed'}" if target else ""

@@ -4,9 +4,10 @@
 """
 
 from daskload import steps
-from daskload.api import add_fields, convert, export, stats, to_dask, transform
-from daskload.dataset.dataset import Dataset, open_dataset
+from daskload.api import add_fields, convert, export, save, stats, to_dask, transform
+from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import mix
+from daskload.dataset.opening import concat, open_dataset
 from daskload.dataset.weights import balanced_weights
 from daskload.scipy_batches import batches
 from daskload.step_kinds.statistics import Stats
@@ -23,10 +24,12 @@ __all__ = [
     "add_fields",
     "balanced_weights",
     "batches",
+    "concat",
     "convert",
     "export",
     "mix",
     "open_dataset",
+    "save",
     "stats",
     "steps",
     "to_dask",

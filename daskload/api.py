@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from numpy.typing import DTypeLike
 
-from daskload.dataset.dataset import Dataset, open_dataset, view_of
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.opening import open_dataset, view_of
 from daskload.dataset.view import View
+from daskload.segments.order import RowOrder
+from daskload.segments.stored.segment import StoredSegment
 from daskload.sources.fields.spec import Fields
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.statistics import Stats
 from daskload.step_kinds.storing import as_steps
 from daskload.storage.location import Location, Url
-from daskload.support.arguments import flag
+from daskload.support.arguments import flag, optional_whole_number, whole_number
 
 if TYPE_CHECKING:
     from daskload.jobs.dask_arrays import DaskArrays
@@ -39,6 +42,7 @@ def convert(
     label_columns: str | Sequence[str] | Mapping[str, str] | None = None,
     feature_names: Sequence[str] | Url | None = None,
     label_names: Sequence[str] | Url | None = None,
+    align: str | Sequence[str] | os.PathLike[str] | None = None,
     fields: Fields | None = None,
     file_field: str | None = None,
     header: bool | None = None,
@@ -79,6 +83,8 @@ def convert(
         label_columns: Which are the labels: a column of ids or of names, or one for each label.
         feature_names: A name for each feature, as a list or a file with one on each line.
         label_names: The same for the labels. It also fixes the ids of labels that are text.
+        align: Stacks AnnData, 10x or CSV files whose features differ: "union", "intersection", or
+            the names to keep, as a list or as the `Path` of a file with one on each line.
         fields: What else to keep for each row: a list of the source's columns, or a dict from
             names to specifications, which docs/fields.md lists.
         file_field: The name of a category field that tells each row's file or folder.
@@ -124,6 +130,7 @@ def convert(
         label_columns=label_columns,
         feature_names=feature_names,
         label_names=label_names,
+        align=align,
         fields=fields,
         file_field=file_field,
         header=header,
@@ -165,7 +172,8 @@ def add_fields(
 
     Args:
         dataset: A `Dataset` or a dataset's URL. Given a view, this returns the same view, and the
-            dataset's other rows get nulls.
+            dataset's other rows get nulls. A concatenation's members are changed one by one,
+            and a rerun does the rest.
         table: A pandas or Arrow table, a dict of arrays, or the address of Parquet or CSV files.
             Rows match by a `row_id` column if there is one, and else by position in source order.
         fields: Which columns to add, and as what, as in `convert`. By default, all.
@@ -193,18 +201,79 @@ def add_fields(
     return Dataset(View(segment, None if view.is_whole else view.row_set), dataset._steps)
 
 
-def stats(dataset: Dataset | Url, *, scheduler: Any = None, progress: bool | None = None) -> Stats:
+@overload
+def stats(
+    dataset: Dataset | Url, *, by: None = None, scheduler: Any = None, progress: bool | None = None
+) -> Stats: ...
+
+
+@overload
+def stats(
+    dataset: Dataset | Url, *, by: str, scheduler: Any = None, progress: bool | None = None
+) -> dict[Any, Stats]: ...
+
+
+def stats(
+    dataset: Dataset | Url,
+    *,
+    by: str | None = None,
+    scheduler: Any = None,
+    progress: bool | None = None,
+) -> Stats | dict[Any, Stats]:
     """Count a dataset's features, labels and row lengths, in one pass.
 
-    `scheduler` and `progress` are as in `convert`.
+    With `by`, a field of categories, integers or booleans, it gives a dict with the `Stats` of each
+    value that occurs; rows without a category are under None. `scheduler` and `progress` are as in
+    `convert`.
     """
-    from daskload.jobs.stats import measure
+    from daskload.jobs.stats import measure, measure_by
     from daskload.runtime.runner import running
 
     view = view_of(dataset)
-    with running(scheduler, f"stats of {view.segment.folder}", progress=progress) as runner:
-        runner.backend.probe([("the dataset", view.segment.landmark)])
-        return measure(view, runner)
+    with running(scheduler, f"stats of {view.segment.name}", progress=progress) as runner:
+        runner.backend.probe(view.landmarks)
+        return measure(view, runner) if by is None else measure_by(view, by, runner)
+
+
+def save(
+    dataset: Dataset | Url,
+    dest: Url,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    overwrite: bool = False,
+    scheduler: Any = None,
+    scratch: Url | None = None,
+    progress: bool | None = None,
+    part_bytes: int | None = None,
+    row_group_bytes: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Write a view or a concatenation as one stored dataset, in bounded memory.
+
+    It keeps the row ids, names, fields and fitted steps. The keywords, reruns and safety are as in
+    `convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a URL or glob.
+        dest: The new dataset's folder.
+        shuffle: Store the rows in a new random order. Otherwise they go by their ids.
+    """
+    from daskload.jobs.transform import job
+
+    seed = whole_number("seed", seed, minimum=0)
+    request = job.Request(
+        view_of(dataset),
+        Location.parse(dest, storage_options),
+        steps=None,
+        order=RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
+        scratch=None if scratch is None else Location.parse(scratch, storage_options),
+        part_bytes=optional_whole_number("part_bytes", part_bytes, minimum=1),
+        row_group_bytes=optional_whole_number("row_group_bytes", row_group_bytes, minimum=1),
+    )
+    overwrite = flag("overwrite", overwrite)
+    segment, _ = job.write(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    return Dataset(View(segment), dataset._steps if isinstance(dataset, Dataset) else None)
 
 
 def transform(
@@ -219,8 +288,8 @@ def transform(
 ) -> Dataset:
     """Fit steps on a dataset and write the result as a new one, in bounded memory.
 
-    Rows keep their ids, names, fields and stored order. The keywords, reruns and safety are as in
-    `convert`.
+    Rows keep their ids, names, fields and stored order; a concatenation's are shuffled together,
+    as by `save`. The keywords, reruns and safety are as in `convert`.
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.
@@ -228,15 +297,13 @@ def transform(
         steps: From `daskload.steps`, or functions from a SciPy CSR block of features to a matrix
             of as many rows. Fitted steps, such as a result's `.steps`, are not fitted again.
     """
-    from daskload.jobs import transform as job
+    from daskload.jobs.transform import job
 
-    segment, fitted = job.transform(
-        view_of(dataset),
-        Location.parse(dest, storage_options),
-        as_steps(steps),
-        overwrite=flag("overwrite", overwrite),
-        scheduler=scheduler,
-        progress=progress,
+    view, overwrite = view_of(dataset), flag("overwrite", overwrite)
+    order = None if isinstance(view.segment, StoredSegment) else RowOrder("feistel", 0)
+    request = job.Request(view, Location.parse(dest, storage_options), as_steps(steps), order)
+    segment, fitted = job.write(
+        request, overwrite=overwrite, scheduler=scheduler, progress=progress
     )
     return Dataset(View(segment), fitted)
 

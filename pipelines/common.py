@@ -1,10 +1,12 @@
 """What the training scripts share: their arguments, the demo data, the model and its scores."""
 
 import argparse
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.io
@@ -132,3 +134,33 @@ def precision(model: nn.Module, test: daskload.Dataset, device: str | torch.devi
         hits[: best.shape[1]] += batch.dense_labels(best).sum(dim=0)
     model.train()
     return "  ".join(f"P@{k} {100 * hits[:k].sum() / (k * len(test)):.1f}" for k in TOP_K)
+
+
+def save(path: Path, stateful: dict[str, Any], step: int) -> None:
+    """Arrays and JSON in an .npz: unlike torch.save's pickle, loading it can run no code."""
+    arrays: dict[str, Any] = {}
+
+    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
+        arrays[name := str(len(arrays))] = tensor.cpu().numpy()
+        return {"tensor": name}
+
+    states = {"step": step} | {name: part.state_dict() for name, part in stateful.items()}
+    text, temporary = json.dumps(states, default=set_aside), path.with_suffix(".tmp")
+    with temporary.open("wb") as file:
+        np.savez(file, states=text, **arrays)
+    temporary.replace(path)
+
+
+def restore(path: Path, stateful: dict[str, Any]) -> int:
+    with np.load(path) as saved:
+
+        def revive(fields: dict[str, Any]) -> Any:
+            if set(fields) == {"tensor"}:
+                return torch.from_numpy(saved[fields["tensor"]])
+            # JSON made text of the numbers by which an optimizer knows its parameters.
+            return {int(key) if key.isdigit() else key: value for key, value in fields.items()}
+
+        states = json.loads(saved["states"].item(), object_hook=revive)
+    for name, part in stateful.items():
+        part.load_state_dict(states[name])
+    return int(states["step"])

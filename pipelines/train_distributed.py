@@ -8,10 +8,8 @@ ones, it ends with the weights of an unbroken run.
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from common import (
@@ -20,6 +18,8 @@ from common import (
     datasets,
     make_model,
     precision,
+    restore,
+    save,
     seed_step,
     set_learning_rate,
     summed_loss,
@@ -80,35 +80,6 @@ def main() -> None:
         if rank == 0:
             print(precision(model, test, device))
     dist.destroy_process_group()
-
-
-def save(path: Path, stateful: dict[str, Any], step: int) -> None:
-    """Arrays and JSON in an .npz: unlike torch.save's pickle, loading it can run no code."""
-    arrays: dict[str, Any] = {}
-
-    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
-        arrays[name := str(len(arrays))] = tensor.cpu().numpy()
-        return {"tensor": name}
-
-    states = {"step": step} | {name: part.state_dict() for name, part in stateful.items()}
-    text, temporary = json.dumps(states, default=set_aside), path.with_suffix(".tmp.npz")
-    np.savez(temporary, states=text, **arrays)
-    temporary.replace(path)
-
-
-def restore(path: Path, stateful: dict[str, Any]) -> int:
-    with np.load(path) as saved:
-
-        def revive(fields: dict[str, Any]) -> Any:
-            if set(fields) == {"tensor"}:
-                return torch.from_numpy(saved[fields["tensor"]])
-            # JSON made text of the numbers by which an optimizer knows its parameters.
-            return {int(key) if key.isdigit() else key: value for key, value in fields.items()}
-
-        states = json.loads(saved["states"].item(), object_hook=revive)
-    for name, part in stateful.items():
-        part.load_state_dict(states[name])
-    return int(states["step"])
 
 
 if __name__ == "__main__":

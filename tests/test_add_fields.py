@@ -69,7 +69,7 @@ def test_rows_match_by_id_or_by_position(copy, tmp_path, kind, has_ids):
 def test_all_kinds_go_through_several_passes_into_a_dataset_with_dropped_rows(
     copy, tmp_path, monkeypatch, written
 ):
-    monkeypatch.setattr("daskload.jobs.transform.ROW_GROUP_BYTES", 3000)
+    monkeypatch.setattr("daskload.jobs.transform.job.ROW_GROUP_BYTES", 3000)
     monkeypatch.setattr(Sizes, "choose", lambda *_: Sizes(50_000, 100_000, 3))
     dataset, table = (
         daskload.transform(copy, tmp_path / "fewer", [steps.DropRows(4)]),

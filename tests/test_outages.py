@@ -79,7 +79,7 @@ def test_finished_parts_outlast_an_outage(web, dataset, tmp_path, impatient, wri
     def transform():
         return daskload.transform(url, tmp_path / "out", [], scheduler="synchronous")
 
-    monkeypatch.setattr("daskload.jobs.transform._PART_BYTES", 9000)
+    monkeypatch.setattr("daskload.jobs.transform.job._PART_BYTES", 9000)
     url = f"http://{web.address}/data"
     web.fault = lambda path: 503 if sum("part-" in name for name in written) >= 2 else None
     with pytest.raises(daskload.DatasetError, match="503"):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 from field_tables import annotated_cells
-from helpers import ROOT, flat, free_port, python, read_mtx, row_ids, wait_until
+from helpers import ROOT, flat, free_port, python, read_mtx, row_ids, snapshot, wait_until
 
 from daskload.torch import Loader
 
@@ -222,3 +222,20 @@ def test_single_cell_learns_from_the_donor(tmp_path):
 
     annotated_cells(2000).write_h5ad(tmp_path / "cells.h5ad")
     assert last_error("--donor", "donor") < last_error()
+
+
+@pytest.mark.slow
+def test_the_daily_job(tmp_path):
+    def run(n_days):
+        flags = "--data", tmp_path, "--demo-days", n_days, "--last", 2, "--hidden", 64
+        return python(ROOT / "pipelines/daily.py", *flags, "--epochs", 6).stdout
+
+    first, before = run(2), snapshot(tmp_path)
+    assert "Nothing to do" in run(2)
+    assert snapshot(tmp_path) == before
+    second = run(3)
+    assert "going on from day-002" in second
+    assert before.items() < snapshot(tmp_path).items()
+    # It starts where it left off, on the same users, whom it has never trained on.
+    assert precision_at_1(second) == pytest.approx(precision_at_1(first), abs=5)
+    assert precision_at_1(second.partition("saved")[2]) > 80

@@ -54,7 +54,7 @@ def test_weights_that_favour_the_long_rows_fit_the_buffer(skewed, window_bytes):
 
 
 def test_tasks_fit_their_budget(skewed, tmp_path, monkeypatch):
-    monkeypatch.setattr("daskload.jobs.transform._PART_BYTES", BUFFER_BYTES)
+    monkeypatch.setattr("daskload.jobs.transform.job._PART_BYTES", BUFFER_BYTES)
     result = daskload.transform(skewed.select(IS_LONG), tmp_path, [])
     assert len(parts_of(result)) > 200 * 2000 * 8 / BUFFER_BYTES
 

@@ -18,7 +18,7 @@ import daskload
 from daskload import steps
 from daskload.cli.main import main
 from daskload.jobs import stats as stats_job
-from daskload.jobs import transform as transform_job
+from daskload.jobs.transform import job as transform_job
 
 
 @pytest.fixture(autouse=True)

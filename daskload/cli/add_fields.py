@@ -14,7 +14,7 @@ from daskload.cli.inspect import print_result
 @click.argument("table", nargs=-1, required=True)
 @options.fields
 @click.option("--overwrite", is_flag=True, help="Replace fields of the same names.")
-@click.option("--scratch", metavar="FOLDER", help="Where temporary files go.")
+@options.scratch
 @cluster.flags
 @options.storage_options
 @options.source_options

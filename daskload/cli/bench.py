@@ -9,7 +9,7 @@ import click
 
 import daskload
 from daskload.cli import options
-from daskload.dataset.dataset import view_of
+from daskload.dataset.opening import view_of
 from daskload.stream.options import BUFFER_BYTES
 from daskload.support.arrays import MIB
 

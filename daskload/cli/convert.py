@@ -1,6 +1,7 @@
 """`daskload convert`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import click
@@ -42,6 +43,12 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 )
 @click.option("--feature-names", metavar="FILE", help="A file with a name on each line.")
 @click.option("--label-names", metavar="FILE", help="The same for the labels.")
+@click.option(
+    "--align",
+    type=lambda text: text if text in ("union", "intersection") else Path(text),
+    metavar="HOW",
+    help="For files whose features differ: union, intersection, or a file of names.",
+)
 @options.fields
 @click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
@@ -51,16 +58,12 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
     default=True,
     help="Refuse a file that disagrees with its header.",
 )
-@click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order.")
-@click.option("--seed", type=_WHOLE, default=0, show_default=True, help="Chooses that order.")
+@options.order
 @options.overwrite
-@click.option("--scratch", metavar="FOLDER", help="Where temporary files go.")
+@options.scratch
 @cluster.flags
 @click.option("--range-bytes", type=byte_size, metavar="SIZE", help="Text in a parse task.")
-@click.option("--part-bytes", type=byte_size, metavar="SIZE", help="Entries in an assemble task.")
-@click.option(
-    "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."
-)
+@options.part_sizes
 @options.storage_options
 @options.source_options
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")

@@ -9,23 +9,27 @@ import daskload
 from daskload.cli import options
 from daskload.cli.report import warnings_of
 from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.stored.segment import StoredSegment
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
     segment = dataset._segment
-    manifest = segment.manifest
+    members = [member for _, member in segment.members if isinstance(member, StoredSegment)]
+    manifests = [member.manifest for member in members]
+    seeds = {manifest.order.seed for manifest in manifests}
     return {
         "url": dataset.url,
-        "id": manifest.id,
-        "format_version": manifest.version,
+        "id": segment.id,
+        "format_version": max(manifest.version for manifest in manifests),
         "n_rows": len(dataset),
         "n_features": dataset.n_features,
         "n_labels": dataset.n_labels,
         "dtype": dataset.dtype.name,
         "n_feature_entries": int(segment.n_items(FEATURES).sum()),
         "n_label_entries": int(segment.n_items(LABELS).sum()) if LABELS in segment.schema else 0,
-        "shuffle_seed": manifest.order.seed,
-        "n_parts": len(manifest.parts),
+        "shuffle_seed": seeds.pop() if len(seeds) == 1 else None,
+        "members": [] if isinstance(segment, StoredSegment) else [m.name for m in members],
+        "n_parts": sum(len(manifest.parts) for manifest in manifests),
         "n_row_groups": len(segment.group_rows),
         "stored_bytes": segment.n_file_bytes,
         "decoded_bytes": int(
@@ -41,7 +45,7 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
             for name, field in dataset.fields.items()
         },
         "steps": [type(step).__name__ for step in dataset.steps],
-        "sources": [source["name"] for source in manifest.origin["sources"]],
+        "sources": [source["name"] for m in manifests for source in m.origin["sources"]],
     }
 
 
@@ -87,14 +91,15 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
 
     features = matrix(facts["n_features"], facts["n_feature_entries"])
     seed, sources = facts["shuffle_seed"], facts["sources"]
+    order = "in source order" if seed is None else f"shuffled with seed {seed}"
+    order = f"in {len(facts['members']):,} member(s)" if facts["members"] else order
     stored, decoded = (
         options.readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded")
     )
     options.print_fields(
         {
             "dataset": f"{facts['url']} (format {facts['format_version']}, id {facts['id']})",
-            "rows": f"{facts['n_rows']:,}, "
-            + ("in source order" if seed is None else f"shuffled with seed {seed}"),
+            "rows": f"{facts['n_rows']:,}, {order}",
             "features": f"{features}, {facts['dtype']}",
             "labels": matrix(facts["n_labels"], facts["n_label_entries"]),
             **{f"field {name!r}": str(field) for name, field in opened.fields.items()},

@@ -12,6 +12,7 @@ from daskload.cli.convert import convert
 from daskload.cli.export import export
 from daskload.cli.inspect import info, verify
 from daskload.cli.report import report
+from daskload.cli.save import save
 from daskload.cli.transform import transform
 
 _KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
@@ -44,9 +45,13 @@ def _as_flags(message: str, command: click.Command) -> str:
 
 
 @click.group(
-    cls=_Commands, commands=[convert, add_fields, info, verify, report, transform, export, bench]
+    cls=_Commands,
+    commands=[convert, add_fields, info, verify, report, transform, save, export, bench],
 )
 @click.version_option(daskload.__version__, prog_name="daskload")
 @click.option("--traceback", is_flag=True, help="Show an error with its Python traceback.")
 def main(traceback: bool) -> None:
-    """Turn sparse matrices too large for memory into training batches."""
+    """Turn sparse matrices too large for memory into training batches.
+
+    A DATASET is a folder or URL, or a glob of them in quotes, which is read as one.
+    """

@@ -88,6 +88,21 @@ progress = click.option(
     "--progress/--no-progress", default=None, help="Show progress.  [default: on a terminal]"
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is at DEST.")
+scratch = click.option("--scratch", metavar="FOLDER", help="Where temporary files go.")
+order = together(
+    click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order."),
+    click.option(
+        "--seed", type=click.IntRange(0), default=0, show_default=True, help="Chooses that order."
+    ),
+)
+part_sizes = together(
+    click.option(
+        "--part-bytes", type=byte_size, metavar="SIZE", help="Entries in an assemble task."
+    ),
+    click.option(
+        "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."
+    ),
+)
 
 
 def readable_bytes(n_bytes: float) -> str:

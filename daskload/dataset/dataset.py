@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from daskload.dataset.conditions import rows_where
 from daskload.dataset.fields import FieldInfo, as_table, chosen, described
-from daskload.dataset.stratify import stratified
+from daskload.dataset.splits import Splitter
 from daskload.dataset.view import View
 from daskload.segments.builtin import (
     FEATURES,
@@ -26,20 +26,18 @@ from daskload.segments.builtin import (
     matrix_names,
 )
 from daskload.segments.lineage import for_every_column
-from daskload.segments.stored.manifest import as_dataset_error
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.verify import verify
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.storing import from_json
-from daskload.storage.failures import StorageError
-from daskload.storage.location import Location, Url
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.progress_bar import progress_bar
 from daskload.support.threads import in_parallel
+from daskload.table import feature_table
 from daskload.table.gather import Selection
-from daskload.table.row_set import RowSet, split_sizes
+from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 
 if TYPE_CHECKING:
@@ -47,13 +45,12 @@ if TYPE_CHECKING:
 
 
 class Dataset:
-    """A stored dataset, or a view of some of its rows. `convert` and `open_dataset` return one.
+    """A stored dataset, a concatenation of several, or a view of some of their rows.
 
     Rows are always known by their source row: their place in the original input, from 0.
     """
 
     def __init__(self, view: View, steps: list[Step] | None = None) -> None:
-        assert isinstance(view.segment, StoredSegment)
         self._steps = steps  # as just applied, so with any functions among them
         self._view, self._segment = view, view.segment
         self._n_source_rows, self._schema = view.segment.n_source_rows, view.segment.schema
@@ -72,8 +69,8 @@ class Dataset:
 
     @property
     def url(self) -> str:
-        """The dataset's folder, without credentials."""
-        return str(self._segment.folder)
+        """The folder, without credentials. A concatenation gives its glob, or a description."""
+        return self._segment.name
 
     @property
     def n_features(self) -> int:
@@ -102,6 +99,19 @@ class Dataset:
     def feature_ids(self) -> list[str] | None:
         """Where a source has ids beside its names, as 10x has gene ids beside symbols."""
         return self._column_texts("feature_ids", self.n_features)
+
+    @property
+    def feature_table(self) -> pa.Table | None:
+        """A row for each feature: its `name`, `id`, and AnnData's `var` or 10x's `feature_type`.
+
+        None if nothing is known of them. Of several sources, only columns that agree are kept.
+        """
+        texts = {"name": self.feature_names, "id": self.feature_ids}
+        columns = {name: pa.array(each, pa.string()) for name, each in texts.items() if each}
+        if (table := self._segment.feature_table()) is not None:
+            table = feature_table.at(table, np.arange(self.n_features))
+            columns |= zip(table.column_names, table.columns, strict=True)
+        return pa.table(columns) if columns else None
 
     @property
     def label_names(self) -> list[str] | None:
@@ -148,8 +158,7 @@ class Dataset:
         if names is not None:
             names = [n for n in ([names] if isinstance(names, str) else names) if n != ROW_ID]
         fields, view = chosen(self._schema, names, but="matrix", owner=self.url), self._view
-        read = partial(view.read, fields=fields)
-        blocks = list(in_parallel(read, view.groups, self._segment.default_threads))
+        blocks = list(view.scan(fields, lambda rows: rows))
         places = np.empty(len(self), np.int64)
         for block, first in zip(blocks, offsets_of(list(map(len, blocks)))[:-1], strict=True):
             places[view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
@@ -184,37 +193,68 @@ class Dataset:
             raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
         return self._of(RowSet.of_rows(self._checked(asked), self._n_source_rows))
 
-    def split(
-        self, shares: Sequence[float], *, seed: int = 0, stratify: bool | str = False
-    ) -> list[Dataset]:
-        """Deal the rows at random into views of exact sizes.
+    def where(self, condition: Any) -> Dataset:
+        """A view of the rows whose fields meet a condition. Only those fields are read.
 
-        Membership depends on the source rows and `seed`, never on how the dataset was shuffled.
+        A category compares as its strings. A row for which the condition is null is left out.
+
+        Args:
+            condition: A `pyarrow.compute` expression, such as `pc.field("age") > 30`; or a list
+                like pandas' `filters=`, such as `[("age", ">", 30), ("site", "in", ["a", "b"])]`.
+        """
+        return self._of(rows_where(self._view, condition))
+
+    def split(
+        self,
+        shares: Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: bool | str = False,
+        groups: str | None = None,
+        stable: bool = False,
+        contiguous: bool = False,
+    ) -> list[Dataset]:
+        """Deal the rows at random into views, whose sizes are exact unless there are `groups`.
+
+        Unless `contiguous`, membership never depends on how the dataset was shuffled. Without
+        `groups`, each member of a concatenation is split by itself, so a new one moves no row.
 
         Args:
             shares: Fractions that sum to 1, or row counts that sum to `len(self)`.
             seed: Chooses the split.
             stratify: True or "labels" gives each piece its share of every label, and at least one
-                row of each where that can be done. The labels are read into memory.
+                row of each where that can be done. A field's name does so for its values.
+            groups: A field, such as the user or the donor. No value of it lies in two pieces.
+            stable: A group's piece depends only on its value, the seed and the fractions, so new
+                data moves no group. The sizes then stray further from the shares.
+            contiguous: Each piece is a run of stored rows, so it reads only its own bytes.
         """
-        if np.ndim(stratify) or stratify not in (True, False, None, "labels"):
-            raise ValueError(
-                f'stratify must be True, "labels" or False; not {stratify!r:.60}. A split can be '
-                "stratified only by the dataset's labels."
-            )
-        sizes, seed = split_sizes(shares, len(self)), whole_number("seed", seed, minimum=0)
-        pieces = (
-            stratified(self._view, sizes, seed)
-            if stratify
-            else self._view.row_set.split(sizes, seed)
+        splitter = Splitter.of(
+            self._view, seed, stratify, groups, stable=stable, contiguous=contiguous
         )
-        return list(map(self._of, pieces))
+        return list(map(self._of, splitter.pieces(shares)))
+
+    def folds(
+        self, k: int, *, seed: int = 0, groups: str | None = None, stratify: bool | str = False
+    ) -> list[tuple[Dataset, Dataset]]:
+        """`k` pairs of `(train, valid)` for cross-validation. Each row is in one `valid`.
+
+        The keywords are those of `split`.
+        """
+        k, rows = whole_number("k", k, minimum=2), self._view.row_set
+        if k > len(self):
+            raise ValueError(f"{k:,} folds of {len(self):,} rows would leave some empty. Lower k.")
+        splitter = Splitter.of(self._view, seed, stratify, groups)
+        pieces = splitter.pieces([1 / k] * k)
+        return [(self._of(rows.without(piece)), self._of(piece)) for piece in pieces]
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
-        n_rows = self._segment.n_rows * len(self._segment.layers)
+        stored = [s for _, s in self._segment.members if isinstance(s, StoredSegment)]
+        n_rows = sum(segment.n_rows * len(segment.layers) for segment in stored)
         with progress_bar("verify", n_rows, "row", progress=progress) as bar:
-            verify(self._segment, on_progress=bar.update)
+            for segment in stored:
+                verify(segment, on_progress=bar.update)
 
     def _of(self, row_set: RowSet) -> Dataset:
         return Dataset(View(self._segment, row_set), self._steps)
@@ -259,24 +299,3 @@ class Dataset:
                 f"Row {asked[is_held.argmin()]} is not in {self}, whose rows are {holds}."
             )
         return rows
-
-
-def open_dataset(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> Dataset:
-    """Open a stored dataset. Only its manifest is read.
-
-    Args:
-        url: The folder, as a path or any fsspec URL.
-        storage_options: Passed to fsspec: credentials, endpoints and the like.
-    """
-    try:
-        folder = Location.parse(url, storage_options)
-    except StorageError as error:
-        raise as_dataset_error(error) from None
-    return Dataset(View(StoredSegment.open(folder)))
-
-
-def view_of(dataset: Dataset | Url) -> View:
-    """What the layers above work on."""
-    if not isinstance(dataset, Dataset | str | os.PathLike):
-        raise TypeError(f"This takes one dataset or its address, not a {type(dataset).__name__}.")
-    return (dataset if isinstance(dataset, Dataset) else open_dataset(dataset))._view

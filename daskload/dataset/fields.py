@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import ROW_ID, ROW_NAME, column_names, extra_names
+from daskload.segments.interface import Segment
 from daskload.table.arrow import flat_array, strings_of
 from daskload.table.field_map import FieldMap
 from daskload.table.rows import Column, Csr, Rows
@@ -73,6 +74,17 @@ def chosen(
                 "daskload.add_fields, and use the dataset that that returns."
             )
     return names
+
+
+def field_type(segment: Segment, name: object) -> FieldType:
+    """Of the field that a user has named."""
+    if not isinstance(name, str):
+        raise TypeError(
+            f"This takes a field's name, not a {type(name).__name__}. daskload.add_fields makes a "
+            "field of an array."
+        )
+    chosen(segment.schema, name, but="", owner=segment.name)
+    return segment.schema[name]
 
 
 def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:

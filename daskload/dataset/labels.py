@@ -1,14 +1,16 @@
-"""A view's labels in memory, in a few bytes for each row and each label that it has."""
+"""A view's labels, or a field's classes, in memory: a few bytes for each row and label."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from daskload.dataset.classes import Classes
 from daskload.dataset.view import View
-from daskload.segments.builtin import LABELS, label_type
+from daskload.segments.builtin import LABELS
 from daskload.support.arrays import Array, chunks_of, offsets_of
-from daskload.support.threads import in_parallel
+from daskload.table.rows import Rows
+from daskload.table.schema import MatrixType
 
 
 class HeldLabels(NamedTuple):
@@ -20,27 +22,37 @@ class HeldLabels(NamedTuple):
     counts: Array  # of each label
 
 
-def read_labels(view: View, place_of: Callable[[Array], Array] = lambda ranks: ranks) -> HeldLabels:
-    """The positive labels. `place_of` numbers the rows, given their ranks in source order."""
-    segment, type = view.segment, label_type(view.segment.schema)
-    if type is None:
-        raise ValueError(f"{segment.folder} has no labels. Convert it with labels=.")
+def read_labels(
+    view: View, field: str, keyword: str, place_of: Callable[[Array], Array] = lambda ranks: ranks
+) -> HeldLabels:
+    """The positive labels, or a field's classes, which the argument `keyword` has named.
 
-    def read(group: int) -> tuple[Array, Array, Array]:
-        rows = view.read(group, [LABELS])
+    `place_of` numbers the rows, given their ranks in source order.
+    """
+    segment = view.segment
+    if field not in segment.schema and field == LABELS:
+        raise ValueError(f"{segment.name} has no labels. Convert it with labels=.")
+    classes = None if field == LABELS else Classes.of(view, field, keyword)
+
+    def read(rows: Rows) -> tuple[Array, Array, Array]:
+        places = place_of(view.row_set.ranks(rows.ids))
+        if classes is not None:
+            return places, np.arange(len(rows) + 1), classes.numbers(rows)
         matrix = rows.matrix(LABELS)
         offsets, labels, values = matrix.offsets, matrix.indices, matrix.values
         if values is not None:
             offsets, labels = offsets_of(values > 0)[offsets], labels[values > 0]
-        return place_of(view.row_set.ranks(rows.ids)), offsets, labels
+        return places, offsets, labels
 
-    groups = view.groups
-    most = int(segment.n_items(LABELS)[groups].sum())
+    if classes is None:
+        type, most = segment.schema.matrix(LABELS), int(segment.n_items(LABELS)[view.groups].sum())
+    else:
+        type, most = MatrixType(len(classes), "float32", has_values=False), view.n_rows
     starts = np.empty(view.n_rows, index_dtype(most))
     lengths = np.empty(view.n_rows, np.uint16 if type.n_columns < 2**16 else np.uint32)
     held = np.empty(most, np.uint16 if type.n_columns < 2**16 else type.index_dtype)
     n_held = 0
-    for places, offsets, labels in in_parallel(read, groups, segment.default_threads):
+    for places, offsets, labels in view.scan([field], read):
         starts[places], lengths[places] = offsets[:-1] + n_held, np.diff(offsets)
         held[n_held : n_held + len(labels)] = labels
         n_held += len(labels)

@@ -1,6 +1,5 @@
 """Several datasets of one shape, to be loaded as one."""
 
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from daskload.dataset.dataset import Dataset, view_of
+from daskload.dataset.dataset import Dataset
 from daskload.dataset.fields import FieldInfo, chosen, described
+from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
 from daskload.segments.builtin import FEATURES, RESERVED_NAMES, label_type, matrix_names
 from daskload.storage.location import Url
 from daskload.support.arrays import Array
-from daskload.table.categories import codes_of
+from daskload.table.categories import Union, warn_of_shared_files
 from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
 
@@ -31,8 +31,8 @@ class Mixture:
         for view, shape in zip(views, shapes, strict=True):
             if shape != shapes[0]:
                 raise ValueError(
-                    f"Mixed datasets need the same widths and dtype, but {views[0].segment.folder} "
-                    f"has {shapes[0]} and {view.segment.folder} has {shape}. Convert them with the "
+                    f"Mixed datasets need the same widths and dtype, but {views[0].segment.name} "
+                    f"has {shapes[0]} and {view.segment.name} has {shape}. Convert them with the "
                     "same n_features, n_labels and dtype."
                 )
         names = matrix_names(schemas[0])
@@ -59,7 +59,7 @@ class Mixture:
 
     def _delivered(self, fields: str | Iterable[str] | None) -> Schema:
         """What a loader with this `fields=` reads."""
-        owner = self._views[0].segment.folder if len(self._views) == 1 else "The mixture"
+        owner = self._views[0].segment.name if len(self._views) == 1 else "The mixture"
         extra = chosen(self._schema, fields, but="text", owner=owner)
         return self._schema.only(matrix_names(self._schema) + extra)
 
@@ -68,22 +68,14 @@ class Mixture:
 
     def _recodings(self, field: str) -> list[Array]:
         """For each dataset, the mixture's code for each of its codes, and last for -1."""
-        united, segments = self._categories(field), {v.segment.id: v.segment for v in self._views}
-        is_of_files = any(
-            s.schema[field] == CategoryType(names_files=True) for s in segments.values()
-        )
-        if is_of_files and len(united) < sum(len(s.categories(field)) for s in segments.values()):
-            logging.getLogger("daskload").warning(
-                "Several of the mixed datasets have a file of the same name in their field %r, and "
-                "those get one code. If they are different files, go by batch.dataset_ids as well, "
-                "or convert them in one call.",
-                field,
-            )
-        return [np.append(codes_of(v.segment.categories(field), united), -1) for v in self._views]
+        segments = {view.segment.id: view.segment for view in self._views}.values()
+        if any(segment.schema[field] == CategoryType(names_files=True) for segment in segments):
+            warn_of_shared_files(field, [segment.categories(field) for segment in segments])
+        return Union.of([view.segment.categories(field) for view in self._views]).codes
 
 
 def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> Mixture:
-    """Load several datasets of one shape together, which also adds new data without a rewrite.
+    """Load several datasets of one shape together, each with its share. See also `concat`.
 
     `batch.dataset_ids` says which dataset each of `batch.row_ids` belongs to.
 
@@ -132,8 +124,8 @@ def _common_type(views: list[View], field: str) -> FieldType:
     for view, type in zip(views, types, strict=True):
         if type != types[0]:
             raise ValueError(
-                f"The field {field!r} is a {types[0]} in {views[0].segment.folder} but a {type} in "
-                f"{view.segment.folder}. Convert both alike, or replace it in one "
+                f"The field {field!r} is a {types[0]} in {views[0].segment.name} but a {type} in "
+                f"{view.segment.name}. Convert both alike, or replace it in one "
                 "with daskload.add_fields."
             )
     return types[0]
@@ -145,7 +137,7 @@ def _require_same_columns(views: list[View], field: str) -> None:
     for (one, ours), (other, theirs) in combinations([(s, s.lineage(field)) for s in segments], 2):
         if subject := ours.difference(theirs, field.removesuffix("s")):
             raise ValueError(
-                f"{one.folder} and {other.folder} differ in their {subject}, so their "
+                f"{one.name} and {other.name} differ in their {subject}, so their "
                 "columns mean different things. Give both the same columns, as by applying one's "
                 "fitted steps to the other."
             )

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from daskload.segments.interface import Segment
+from daskload.storage.location import Location
 from daskload.support.arrays import Array, cut_by_size, offsets_of
 from daskload.support.threads import in_parallel
 from daskload.table.gather import take_rows
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
+
+Result = TypeVar("Result")
 
 # How far the rows in use may exceed their share of a row group before their sizes are read.
 _LEEWAY = 1.5
@@ -36,6 +40,25 @@ class View:
     @property
     def row_set(self) -> RowSet:
         return self.segment.row_set if self._chosen is None else self._chosen
+
+    @cached_property
+    def members(self) -> list[tuple[int, View]]:
+        """Its rows in each of the segment's members, after the id of that member's first row."""
+        chosen = self._chosen
+        return [
+            (
+                first,
+                View(
+                    member, None if chosen is None else chosen.within(first, member.n_source_rows)
+                ),
+            )
+            for first, member in self.segment.members
+        ]
+
+    @property
+    def landmarks(self) -> list[tuple[str, Location]]:
+        """What a job's workers must be able to see."""
+        return [("the dataset", file) for file in self.segment.landmarks]
 
     @cached_property
     def group_rows(self) -> Array:
@@ -105,7 +128,13 @@ class View:
         rows = self.segment.read(group, fields)
         return rows if self._chosen is None else take_rows(rows, self._chosen.contains(rows.ids))
 
-    def portions(self, n_bytes: int, row_bytes: int = 0) -> list[Portion]:
+    def scan(self, fields: Sequence[str], work: Callable[[Rows], Result]) -> Iterator[Result]:
+        """What `work` makes of each row group's rows, on this machine's threads."""
+        self.segment.all_categories(fields)  # once, and not on every thread
+        threads = self.segment.default_threads
+        return in_parallel(lambda group: work(self.read(group, fields)), self.groups, threads)
+
+    def portions(self, fields: Sequence[str], n_bytes: int, row_bytes: int = 0) -> list[Portion]:
         """Consecutive groups, of about `n_bytes` in all: decoded, plus `row_bytes` a row."""
         segment, is_kept = self.segment, None
         if self._chosen is not None:
@@ -118,7 +147,7 @@ class View:
             groups = used[span.start : span.stop]
             keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
             sizes = (int(each[groups].sum()) for each in (self.group_rows, group_bytes))
-            portions.append(Portion(segment.narrowed(groups), keep, *sizes))
+            portions.append(Portion(segment.narrowed(groups, fields), keep, *sizes))
         return portions
 
 

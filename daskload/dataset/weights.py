@@ -2,24 +2,29 @@
 
 import numpy as np
 
-from daskload.dataset.dataset import Dataset, view_of
+from daskload.dataset.dataset import Dataset
 from daskload.dataset.labels import read_labels
+from daskload.dataset.opening import view_of
 from daskload.kernels.jit import i64, kernel
+from daskload.segments.builtin import LABELS
 from daskload.storage.location import Url
 from daskload.support.arrays import Array, chunks_of, summed
 
 
-def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5) -> Array:
+def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | None = None) -> Array:
     """Weights for a loader's `weights=` that draw rows with rare labels more often.
 
     A row weighs its rarest label's count to the minus `power`; a row without labels weighs as the
     commonest label does. The result is in source order, and has a mean of 1.
 
     Args:
-        dataset: A dataset with labels, which are read into memory.
+        dataset: Its labels, or the field `by`, are read into memory.
         power: 0 changes nothing, and 1 draws the labels of single-label data equally often.
+        by: A field of categories, integers or booleans, whose values take the labels' place.
     """
-    starts, rarest, labels, counts = read_labels(view_of(dataset))
+    starts, rarest, labels, counts = read_labels(
+        view_of(dataset), LABELS if by is None else by, "by"
+    )
     counts = np.append(counts, counts.max(initial=1))  # for a row without labels
     _find_rarest(starts, rarest, labels, counts)
     del starts, labels

@@ -35,7 +35,7 @@ class DaskArrays:
 
 
 def to_dask(view: View) -> DaskArrays:
-    segment, portions = view.segment, view.portions(_CHUNK_BYTES)
+    segment, portions = view.segment, view.portions(view.segment.schema.names, _CHUNK_BYTES)
     heights = tuple(portion.n_rows for portion in portions) or (0,)
 
     def array(name: str | None, read_with: list[str]) -> da.Array:

@@ -47,7 +47,7 @@ def export(
     progress: bool | None,
 ) -> list[str]:
     writer, segment = _export_named(format), view.segment
-    if segment.folder.shows_to_readers(folder) and folder.place != segment.folder.place:
+    if any(f.shows_to_readers(folder) and f.place != folder.place for f in segment.folders):
         logger.warning(
             "%s lies in the dataset's folder, where other Parquet readers will take its files for "
             "parts. Export elsewhere, or start the name with an underscore.",
@@ -62,17 +62,15 @@ def export(
             stacklevel=3,
         )
     with (
-        running(scheduler, f"export {segment.folder} to {folder}", progress=progress) as runner,
+        running(scheduler, f"export {segment.name} to {folder}", progress=progress) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
             stage,
             run,
         ),
         runner.stopping(cleaning_up()(run.claim.release)),
     ):
-        runner.backend.probe(
-            [("the dataset", segment.landmark), ("the destination", run.claim.file)]
-        )
-        portions = view.portions(_PORTION_BYTES, writer.row_bytes)
+        runner.backend.probe([*view.landmarks, ("the destination", run.claim.file)])
+        portions = view.portions(fields, _PORTION_BYTES, writer.row_bytes)
         counts = runner.run(
             "count", [Task(partial(_count, p, fields), p.n_bytes, p.n_rows) for p in portions]
         )
@@ -84,7 +82,7 @@ def export(
             segment.n_source_rows,
             whole,
             feature_names,
-            segment.all_categories(),
+            segment.all_categories(fields),
         )
         outputs = list(writer.outputs(description)) if writer.outputs else []
         names = [output.name for output in outputs]
@@ -136,9 +134,10 @@ def _encode(
 ) -> dict[str, int]:
     """Returns the bytes written to each stream."""
     folder, first_row = run.scratch if writer.outputs else run.folder, before.n_rows
-    sizes, files, categories = Counter[str](), {}, portion.segment.all_categories()
+    fields = list(whole.n_items)
+    sizes, files, categories = Counter[str](), {}, portion.segment.all_categories(fields)
     with ExitStack() as stack:
-        for rows in portion.blocks(list(whole.n_items)):
+        for rows in portion.blocks(fields):
             run.claim.check()
             for span in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
                 block = Block(rows.slice(span), before, whole, categories)

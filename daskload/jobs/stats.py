@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import Any
 
+import numpy as np
+
+from daskload.dataset.classes import Classes
 from daskload.dataset.view import Portion, View
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
@@ -11,23 +15,23 @@ from daskload.step_kinds.base import Step
 from daskload.step_kinds.fitting import apply
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.statistics import Stats, merged, no_stats, with_rows
-from daskload.support.arrays import GIB, MIB
+from daskload.support.arrays import GIB, MIB, offsets_of
 from daskload.support.errors import InputError
+from daskload.table.gather import take_rows
+from daskload.table.rows import Rows
 
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
+_MOST_TOTALS = 2**24  # over all classes, which is 1 GiB
+
+UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
 
 
 def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
-    n_features, labels = (
-        view.segment.schema.matrix(FEATURES).n_columns,
-        label_type(view.segment.schema),
-    )
-    # A task streams its share, so a wide dataset gets fewer and longer ones, and the results fit.
+    schema = view.segment.schema
+    n_features, labels = schema.matrix(FEATURES).n_columns, label_type(schema)
     hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
-    width = hashed[-1] if hashed else max(n_features, 1)
-    most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * width), 4)
-    portions = view.portions(max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
+    portions = _portions(view, matrix_names(schema), hashed[-1] if hashed else n_features)
     tasks = [
         Task(partial(_measure, portion, steps), portion.n_bytes, portion.n_rows)
         for portion in portions
@@ -44,7 +48,52 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
     return reduce(merged, results)
 
 
-UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
+def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
+    """For each class of the field that has any row."""
+    schema, classes = view.segment.schema, Classes.of(view, field, "by")
+    width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
+    if len(classes) * width > _MOST_TOTALS:
+        raise ValueError(
+            f"{field!r} has {len(classes):,} classes of {width:,} columns, and statistics are kept "
+            f"for {_MOST_TOTALS:,} in all. Choose fewer classes with where."
+        )
+    fields = [*matrix_names(schema), field]
+    tasks = [
+        Task(partial(_measure_by, portion, fields, classes), portion.n_bytes, portion.n_rows)
+        for portion in _portions(view, fields, len(classes) * width)
+    ]
+    results = runner.run("stats", tasks)
+    return {
+        key: reduce(merged, (result.pop(number) for result in results if number in result))
+        for number, key in enumerate(classes.keys(view.segment))
+    }
+
+
+def _portions(view: View, fields: list[str], width: int) -> list[Portion]:
+    """A task streams its share, so a wide dataset gets fewer and longer ones, and results fit."""
+    most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * max(width, 1)), 4)
+    return view.portions(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
+
+
+def _measure_by(portion: Portion, fields: list[str], classes: Classes) -> dict[int, Stats]:
+    found, n_done = dict[int, Stats](), 0
+    for rows in portion.blocks(fields):
+        numbers = classes.numbers(rows)
+        by_class, cuts = (
+            take_rows(rows, np.argsort(numbers, kind="stable")),
+            offsets_of(np.bincount(numbers)),
+        )
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            found[number] = _with_rows(
+                found.get(number), by_class.slice(range(*cuts[number : number + 2]))
+            )
+        report((n_done := n_done + len(rows)) / portion.n_rows)
+    return found
+
+
+def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
+    n_labels = labels.type.n_columns if (labels := labels_of(rows)) else None
+    return with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
 
 
 def _measure(portion: Portion, steps: Sequence[Step]) -> Stats | None:
@@ -55,7 +104,6 @@ def _measure(portion: Portion, steps: Sequence[Step]) -> Stats | None:
             types.add(features_of(rows).type)
             if len(types) > 1:
                 raise InputError(UNEVEN_BLOCKS)
-            n_labels = labels.type.n_columns if (labels := labels_of(rows)) else None
-            stats = with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
+            stats = _with_rows(stats, rows)
         report(n_done / portion.n_rows)
     return stats

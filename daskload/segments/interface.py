@@ -6,14 +6,15 @@ Views, loaders and jobs know no more than this about where their rows lie.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from daskload.segments.builtin import FEATURES
 from daskload.segments.lineage import Lineage
-from daskload.segments.order import RowOrder
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.system import available_cores
@@ -22,11 +23,16 @@ from daskload.table.rows import Rows
 from daskload.table.schema import CategoryType, Schema
 
 
+class Member(NamedTuple):
+    first_row: int  # the id that its source row 0 has in the whole
+    segment: Segment
+
+
 class Segment(ABC):
     id: str  # another id means other rows
-    folder: Location
+    name: str  # its address, for messages
     schema: Schema
-    order: RowOrder
+    is_shuffled: bool
     n_source_rows: int  # its rows' ids lie below this
     group_rows: Array
     group_bytes: Array  # decoded. An epoch's order rests on these, so they never change.
@@ -61,12 +67,30 @@ class Segment(ABC):
         """As large strings, in the order of their codes."""
 
     @abstractmethod
-    def narrowed(self, groups: Iterable[int]) -> Segment:
-        """One that can read these groups, numbered from 0, and small enough to send to a task."""
+    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Segment:
+        """One that can read these fields of these groups, which ascend and are then numbered from
+        0. It is small enough to send to a task."""
 
     @abstractmethod
-    def lineage(self, field: str) -> Lineage:
-        """What the columns of a matrix are."""
+    def positions(self, source_rows: Array) -> Array:
+        """Rows lie in its groups by ascending position, which is below `n_source_rows`."""
+
+    @abstractmethod
+    def side_file(self, subject: str) -> Any:
+        """What is known of its columns or steps, as docs/format.md lists it; or None."""
+
+    @property
+    @abstractmethod
+    def side_digests(self) -> Mapping[str, int]:
+        """A checksum for each subject that it has, known without reading any."""
+
+    @abstractmethod
+    def feature_table(self) -> pa.Table | None:
+        """What the source said of each feature besides its name."""
+
+    @property
+    @abstractmethod
+    def folders(self) -> list[Location]: ...
 
     @property
     @abstractmethod
@@ -84,8 +108,13 @@ class Segment(ABC):
 
     @property
     @abstractmethod
-    def landmark(self) -> Location:
-        """A file that a worker sees if it can reach the segment."""
+    def landmarks(self) -> list[Location]:
+        """Files that a worker sees if it can reach the segment."""
+
+    @property
+    def members(self) -> list[Member]:
+        """What it is made of, none of which is made of others."""
+        return [Member(0, self)]
 
     @cached_property
     def n_rows(self) -> int:
@@ -94,14 +123,17 @@ class Segment(ABC):
     @property
     def default_threads(self) -> int:
         """Local reads are bound by decoding, and remote ones by the requests in flight."""
-        return min(available_cores(), 8) if self.folder.is_local else 16
+        return min(available_cores(), 8) if all(f.is_local for f in self.folders) else 16
 
-    def all_categories(self) -> dict[str, pa.Array]:
-        names = (name for name, type in self.schema if isinstance(type, CategoryType))
+    def all_categories(self, fields: Sequence[str]) -> dict[str, pa.Array]:
+        """Of those of `fields` that have any."""
+        names = (name for name in fields if isinstance(self.schema[name], CategoryType))
         return {name: self.categories(name) for name in names}
 
-    def positions(self, source_rows: Array) -> Array:
-        return self.order.positions(source_rows, self.n_source_rows)
+    def lineage(self, field: str) -> Lineage:
+        """What the columns of the features or of the labels are."""
+        width = self.schema.matrix(field).n_columns if field in self.schema else 0
+        return Lineage.read("feature" if field == FEATURES else "label", width, self.side_file)
 
     def groups_of(self, source_rows: Array) -> Array:
         return np.searchsorted(self._first_positions, self.positions(source_rows), side="right") - 1

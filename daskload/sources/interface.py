@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from daskload.sources.fields.spec import FieldSpec
     from daskload.sources.text.files import SourceFile, TextRange
 
+ALIGN = 'Pass align="union" or align="intersection" to match them by name.'
+
 Tally = Counter[str]
 Columns = str | Sequence[str] | Mapping[str, str]
 Counted = TypeVar("Counted")
@@ -48,6 +50,7 @@ class ReadOptions:
     columns: Columns | None = None
     label_columns: Columns | None = None
     header: bool | None = None
+    align: bool = False  # the job will align the features, so files may differ in them
     skips_labels: bool = False  # because they are given apart
     # Set when the source is the `labels` argument. Its one matrix is still called FEATURES.
     is_labels: bool = False
@@ -161,6 +164,7 @@ class Source:
     label_column: LabelColumn | None = None
     # Of each matrix that is a table's columns side by side. Unlike other names, they bind nothing.
     column_names: Mapping[str, list[str]] = field(default_factory=dict)
+    feature_table: Any = None  # an Arrow table of what it says of its features besides names
 
     def shape(self, matrix: str) -> Shape:
         shape = self.fields[matrix]

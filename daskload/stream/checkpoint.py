@@ -73,12 +73,32 @@ class Checkpoints:
             if name not in state:
                 raise ValueError(f"This is not such a loader's state: it has no {name!r}.")
         for name, value in expected.items():
+            if state[name] != value and name == "dataset":
+                self._refuse_other_members(str(state[name]), state["epoch"])
             if state[name] != value:
                 raise ValueError(
                     f"This state was saved with {name} {state[name]!r}, and the loader has "
                     f"{value!r}. {_cure(name, state, value)}, or leave the state out and start "
                     f"its epoch afresh with set_epoch({state['epoch']})."
                 )
+
+    def _refuse_other_members(self, saved: str, epoch: Any) -> None:
+        view, *others = self._stream.row_source.views
+        if others or "+" in saved or "member" not in saved + self.header["dataset"]:
+            return
+        then = saved.partition(_BEFORE_DIGEST)[2].split(",")
+        now = [(segment.name, segment.fingerprint[1]) for _, segment in view.segment.members]
+        changes = (
+            f"{name} was {f'member {then.index(digest)}' if digest in then else 'not among them'}"
+            for number, (name, digest) in enumerate(now)
+            if then[number : number + 1] != [digest]
+        )
+        change = next(changes, "the last are gone" if len(then) > 1 else "one is no concatenation")
+        raise ValueError(
+            f"This state was saved on a list of {len(then)} member(s), and the loader has another, "
+            f"of {len(now)}: {change}. Open the members that it was saved on, in their order, or "
+            f"leave the state out and start its epoch afresh with set_epoch({epoch})."
+        )
 
 
 def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:

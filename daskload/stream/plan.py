@@ -63,11 +63,25 @@ def share(n_rows: int, n_shares: int, index: int) -> range:
     return range(start, start + length + (index < n_longer))
 
 
+def _interleaved(members: Array, order: Order) -> Array:
+    """Spreads each member's groups evenly, so that every window has its share of each."""
+    counts, by_member = np.bincount(members), np.argsort(members, kind="stable")
+    turns = np.empty(len(members), np.int64)
+    turns[by_member] = np.arange(len(members)) - offsets_of(counts)[members[by_member]]
+    times = (turns * len(members) + order.permutation(len(members), "members")) / counts[members]
+    return np.argsort(times, kind="stable")
+
+
 class EpochPlan:
-    def __init__(self, group_rows: Array, group_bytes: Array, order: Order) -> None:
+    def __init__(
+        self, group_rows: Array, group_bytes: Array, order: Order, members: Array | None = None
+    ) -> None:
+        """`members` has each group's member, if they are those of a concatenation."""
         self.order = order
         groups = order.permutation(len(group_rows), "groups")
         self._groups = groups[group_rows[groups] > 0]
+        if members is not None and order.shuffle:
+            self._groups = self._groups[_interleaved(members[self._groups], order)]
         self._starts = offsets_of(group_rows[self._groups])
         self._bytes = group_bytes[self._groups]
         self._shares = [

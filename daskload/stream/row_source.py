@@ -13,6 +13,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Slots(NamedTuple):
     rows: Array
     n_bytes: Array
     read: Callable[[int], Rows]
+    members: Array | None  # whose each is, if there is a concatenation
 
 
 class Origins(NamedTuple):
@@ -64,6 +66,11 @@ class RowSource:
         self._groups = [(n, g) for n, v in enumerate(self.views) for g in range(len(v.group_rows))]
         self._group_rows = np.concatenate([view.group_rows for view in self.views])
         self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
+        counts = [len(m.segment.group_rows) for view in self.views for m in view.segment.members]
+        is_joined = len(counts) > len(self.views)
+        self._members = np.repeat(np.arange(len(counts)), counts) if is_joined else None
+        for view in self.views:  # once, and not on every thread of every worker
+            view.segment.all_categories(names if len(view.segment.members) > 1 else [])
         epoch_rows = optional_whole_number("epoch_rows", options.epoch_rows, minimum=1)
         self.n_rows = epoch_rows or len(mixture)
         self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)
@@ -92,9 +99,8 @@ class RowSource:
     def slots(self, order: Order) -> Slots:
         counting, chances = threading.Lock(), self._chances
         if chances is None:
-            return Slots(
-                self._group_rows, self._group_bytes, lambda group: self._read(group, counting)
-            )
+            read_group = partial(self._read, counting=counting)
+            return Slots(self._group_rows, self._group_bytes, read_group, self._members)
         draws = _draws(chances.by_group, self.n_rows, order, "groups")
         # A group drawn many times over is cut up, so that its rows spread through the epoch.
         n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
@@ -116,7 +122,8 @@ class RowSource:
             taken = np.arange(turns[slot], draws[group], n_slots[group])
             return take_rows(block, mixed[np.searchsorted(ends, taken, side="right")])
 
-        return Slots(rows, -(-chances.drawn_bytes[groups] * rows // self._group_rows[groups]), read)
+        sizes = -(-chances.drawn_bytes[groups] * rows // self._group_rows[groups])
+        return Slots(rows, sizes, read, None if self._members is None else self._members[groups])
 
     def check_window(self, blocks: list[Rows], planned_bytes: int) -> None:
         """Format 1 does not record its rows' sizes, so a window of it is planned by their mean."""

@@ -79,9 +79,7 @@ class Stream:
                 "with daskload.transform(dataset, dest, []).",
                 f"{added_bytes:,}",
             )
-        if not self.shuffle and any(
-            v.is_whole and v.segment.order.seed is not None for v in row_source.views
-        ):
+        if not self.shuffle and any(v.is_whole and v.segment.is_shuffled for v in row_source.views):
             warnings.warn(
                 "shuffle=False gives the stored order, and this dataset was shuffled when it was "
                 "written. Match results to source rows by batch.row_ids.",
@@ -146,7 +144,7 @@ class Stream:
             self.row_source.slots(position.order),
             self.schedule(position, ranks.world_size),
         )
-        plan = EpochPlan(slots.rows, slots.n_bytes, position.order)
+        plan = EpochPlan(slots.rows, slots.n_bytes, position.order, slots.members)
         owner = Threads()
         readers = owner.pool(threads, "read")
         planned = plan.visits(schedule.intervals(ranks.rank, steps))

@@ -1,9 +1,15 @@
 """Categories are strings. A row holds its category's code: its place in the list, or -1."""
 
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 import pyarrow as pa
 
-from daskload.support.arrays import Array
+from daskload.support.arrays import Array, offsets_of
 from daskload.table.arrow import numpy_view
 
 MAX_CATEGORIES = 10**6
@@ -35,3 +41,43 @@ def codes_of(strings: pa.Array, categories: pa.Array) -> Array:
 
     places = pc.index_in(strings, value_set=categories)
     return numpy_view(places.fill_null(-1), "int32").astype(np.int64)
+
+
+def given_categories(field: str, categories: Any) -> pa.Array:
+    """A user's list, checked."""
+    if isinstance(categories, str | set) or len(categories) > MAX_CATEGORIES:
+        raise ValueError(
+            f"The categories of the field {field!r} must be a list of up to {MAX_CATEGORIES:,}."
+        )
+    strings = as_strings(pa.array(list(categories)))
+    if strings.null_count or len(strings.unique()) < len(strings):
+        raise ValueError(
+            f"The categories of the field {field!r} hold a null or a repeat. Remove it."
+        )
+    return strings
+
+
+class Union(NamedTuple):
+    """Several lists of categories as one."""
+
+    categories: pa.Array
+    codes: list[Array]  # for each list: the new code of each of its own, and last of -1
+
+    @classmethod
+    def of(cls, lists: Sequence[pa.Array], fixed: pa.Array | None = None) -> Union:
+        """Unless `fixed`, the categories are the first list's, and then each new one."""
+        strings = pa.concat_arrays(lists)
+        categories = strings.unique() if fixed is None else fixed
+        codes = np.split(codes_of(strings, categories), offsets_of(list(map(len, lists)))[1:-1])
+        return cls(categories, [np.append(each, -1) for each in codes])
+
+
+def warn_of_shared_files(field: str, lists: Collection[pa.Array]) -> None:
+    """Each list names the files of a different dataset."""
+    if len(pa.concat_arrays(list(lists)).unique()) < sum(map(len, lists)):
+        logging.getLogger("daskload").warning(
+            "Several of the datasets have a file of the same name in their field %r, and those get "
+            "one code. If they are different files, convert them in one call, or tell them apart "
+            "by a field from daskload.add_fields.",
+            field,
+        )

@@ -44,6 +44,23 @@ class RowSet:
         return cls(bits, n_source_rows)
 
     @classmethod
+    def of_pieces(
+        cls, chunks: Iterable[tuple[Array, Array]], n_pieces: int, n_source_rows: int
+    ) -> list[RowSet]:
+        """Each chunk is some rows, and the number of each one's piece."""
+        pieces = np.zeros((n_pieces, -(-n_source_rows // 8)), np.uint8)
+        for rows, numbers in chunks:
+            _set_bits(pieces.ravel(), rows + 8 * pieces.shape[1] * numbers.astype(np.int64))
+        return [cls(bits, n_source_rows) for bits in pieces]
+
+    @classmethod
+    def joined(cls, sets: Sequence[RowSet]) -> RowSet:
+        """Of their sources, one after another."""
+        *firsts, n_source_rows = offsets_of([each._n_source_rows for each in sets]).tolist()
+        pairs = zip(firsts, sets, strict=True)
+        return cls.of_chunks((first + c for first, s in pairs for c in s.chunks()), n_source_rows)
+
+    @classmethod
     def from_text(cls, text: str, n_source_rows: int) -> RowSet:
         return cls(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8), n_source_rows)
 
@@ -52,6 +69,16 @@ class RowSet:
 
     def mapped(self, bijection: Callable[[Array], Array]) -> RowSet:
         return RowSet.of_chunks(map(bijection, self.chunks()), self._n_source_rows)
+
+    def within(self, first: int, n_source_rows: int) -> RowSet:
+        """The members among that many source rows from `first`, which are numbered from 0."""
+        bits = np.unpackbits(
+            self._bits[first // 8 :], count=first % 8 + n_source_rows, bitorder="little"
+        )
+        return RowSet(np.packbits(bits[first % 8 :], bitorder="little"), n_source_rows)
+
+    def without(self, other: RowSet) -> RowSet:
+        return RowSet(self._bits & ~other._bits, self._n_source_rows)
 
     def ranks(self, members: Array) -> Array:
         """Each one's place among all members, from 0."""
@@ -116,11 +143,8 @@ class RowSet:
 
     def dealt(self, n_pieces: int, piece_of: Callable[[Array], Array]) -> list[RowSet]:
         """`piece_of` gives members their pieces, by their ranks."""
-        pieces, n_dealt = np.zeros((n_pieces, len(self._bits)), np.uint8), 0
-        for rows in self.chunks():
-            numbers = piece_of(np.arange(n_dealt, n_dealt := n_dealt + len(rows)))
-            _set_bits(pieces.ravel(), rows + 8 * len(self._bits) * numbers.astype(np.int64))
-        return [RowSet(bits, self._n_source_rows) for bits in pieces]
+        chunks = ((rows, piece_of(self.ranks(rows))) for rows in self.chunks())
+        return RowSet.of_pieces(chunks, n_pieces, self._n_source_rows)
 
 
 @kernel

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
+from daskload.jobs.add_fields.members import SharedTable
 from daskload.jobs.add_fields.request import Request
 from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
@@ -16,7 +19,10 @@ from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
 from daskload.runtime.probe import build
 from daskload.runtime.runner import Runner, running
+from daskload.segments.agreement import with_members
 from daskload.segments.builtin import ROW_ID
+from daskload.segments.concatenation import PARALLEL_MEMBERS
+from daskload.segments.interface import Segment
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Addition, Manifest
 from daskload.segments.stored.origin import difference
@@ -26,6 +32,7 @@ from daskload.sources.fields.columns import fill_for, no_null
 from daskload.sources.fields.spec import FieldSpec
 from daskload.storage.location import Location
 from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
 from daskload.table.schema import FieldType
 
 logger = logging.getLogger("daskload")
@@ -38,34 +45,120 @@ def add_fields(
     overwrite: bool,
     scheduler: Any,
     progress: bool | None,
-) -> StoredSegment:
-    segment = request.view.segment
-    with (
-        running(scheduler, f"add fields to {segment.folder}", progress=progress) as runner,
-        writing(
-            segment.folder, scratch, overwrite=False, on_cluster=runner.backend.is_cluster
-        ) as destination,
-        runner.stopping(destination.stop),
-    ):
-        manifest = Manifest.read(segment.folder)
-        if not overwrite and manifest.id == segment.id and _is_done(request, manifest):
-            destination.tidy(manifest)
-            return StoredSegment(segment.folder, manifest)
-        _require_addable(request, manifest, overwrite=overwrite)
-        sizes = Sizes.choose(64 * segment.n_rows, runner.backend.thread_memory(), None, None)
-        version = work_version(request.origin, request.inputs, overwrite=overwrite)
-        run = destination.start([build(), segment.id, version, asdict(sizes)])
-        runner.backend.probe(
-            [("a source", file.location) for input in request.inputs for file in input.files]
-            + [("the dataset", run.claim.file), ("scratch", run.scratch / "run-id")]
+) -> Segment:
+    """Commits member by member, so a rerun has only the rest to do."""
+    whole = request.view.segment
+    members = [(first, s) for first, s in whole.members if isinstance(s, StoredSegment)]
+    if len(members) > 1:
+        _require_all_addable(request, [segment for _, segment in members], overwrite=overwrite)
+    with running(scheduler, f"add fields to {whole.name}", progress=progress) as runner:
+        job = _Job(request, scratch, overwrite, runner)
+        results = [job.add_to(first_row, segment) for first_row, segment in members]
+        job.warn()
+    return with_members(whole, iter(results))
+
+
+class _Job:
+    """The table is opened once, by the first member that is not done."""
+
+    def __init__(
+        self, request: Request, scratch: Location | None, overwrite: bool, runner: Runner
+    ) -> None:
+        self._request, self._scratch, self._runner = request, scratch, runner
+        self._overwrite, self._hidden = overwrite, set[str]()
+        memory = runner.backend.thread_memory()
+        self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
+        self._placed: list[Placed] = []
+
+    def add_to(self, first_row: int, segment: StoredSegment) -> StoredSegment:
+        request, runner, overwrite = self._request, self._runner, self._overwrite
+        on_cluster = runner.backend.is_cluster
+        with (
+            writing(segment.folder, self._scratch, overwrite=False, on_cluster=on_cluster) as dest,
+            runner.stopping(dest.stop),
+        ):
+            manifest = Manifest.read(segment.folder)
+            if not overwrite and manifest.id == segment.id and _is_done(request, manifest):
+                dest.tidy(manifest)
+                return StoredSegment(segment.folder, manifest)
+            _require_addable(request, segment, manifest, overwrite=overwrite)
+            version = work_version(request.origin, request.inputs, overwrite=overwrite)
+            run = dest.start([build(), segment.id, version, asdict(self._sizes)])
+            runner.backend.probe(
+                [("a source", file.location) for input in request.inputs for file in input.files]
+                + [("the dataset", run.claim.file), ("scratch", run.scratch / "run-id")]
+            )
+            addition = self._sort_into_groups(first_row, segment, manifest, run)
+            self._hidden |= {name for name in request.names if name in manifest.schema}
+
+            def extended(latest: Manifest) -> Manifest:
+                _require_addable(request, segment, latest, overwrite=overwrite)
+                return latest.with_addition(addition)
+
+            return StoredSegment(segment.folder, dest.amend(extended))
+
+    def warn(self) -> None:
+        n_rows = [each.source.n_rows for each in self._placed if ROW_ID in each.names]
+        if n_rows and (n_missing := self._request.view.n_rows - sum(n_rows)):
+            logger.warning(
+                "%s has no row for %s of the row_ids, so those are null.",
+                *(self._request.tables[0].name, f"{n_missing:,}"),
+            )
+        if self._hidden:
+            logger.warning(
+                "The parts are not rewritten, so other Parquet readers still see the old values of "
+                "%s. daskload.transform(dataset, dest, []) writes parts with the new ones.",
+                sorted(self._hidden),
+            )
+
+    @cached_property
+    def _categories(self) -> dict[str, Any]:
+        known = {s.name: s.categories for s in self._request.specs if s.categories is not None}
+        return find_categories([each.source for each in self._placed], known, self._runner)
+
+    @cached_property
+    def _shared(self) -> SharedTable:
+        return SharedTable(self._placed, self._runner)
+
+    def _sort_into_groups(
+        self, first_row: int, segment: StoredSegment, manifest: Manifest, run: Run
+    ) -> Addition:
+        request, runner, sizes = self._request, self._runner, self._sizes
+        name, rows = request.tables[0].name, range(first_row, first_row + segment.n_source_rows)
+        with unchanging(request.inputs):
+            self._placed = self._placed or request.open(sizes.range_bytes, counting_pass(runner))
+            shapes = request.shapes(self._placed)
+            stored = [field for write in manifest.writes for field in write.schema]
+            refuse_shared_columns([*stored, *shapes.items()])
+            dense = {
+                n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged
+            }
+            row_bytes = sum(type.value_bytes for type in dense.values())
+            require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
+            fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
+            target, fills[ROW_ID] = ExistingGroups.of(segment), False
+            sort = Sort(name, shapes, target, sizes, self._categories, fills, first_row)
+            placed = self._shared.share(rows) if len(request.view.members) > 1 else self._placed
+            parsed = sorting.parse(sort, placed, run, runner)
+        schema, parts = sorting.assemble(sort, parsed, run, runner)
+        side_files = write_categories(run, sort.categories)
+        return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
+
+
+def _require_all_addable(
+    request: Request, members: list[StoredSegment], *, overwrite: bool
+) -> None:
+    """Before any is changed."""
+    places = Counter(member.folder.place for member in members)
+    if repeated := [member.name for member in members if places[member.folder.place] > 1]:
+        raise DatasetError(
+            f"{repeated[0]} is in the concatenation more than once, so its rows could get two "
+            "values. Add the fields to that dataset itself."
         )
-        addition = _sort_into_groups(request, manifest, sizes, run, runner)
-
-        def extended(latest: Manifest) -> Manifest:
-            _require_addable(request, latest, overwrite=overwrite)
-            return latest.with_addition(addition)
-
-        return StoredSegment(segment.folder, destination.amend(extended))
+    manifests = in_parallel(Manifest.read, [member.folder for member in members], PARALLEL_MEMBERS)
+    for member, manifest in zip(members, manifests, strict=True):
+        if not _is_done(request, manifest):
+            _require_addable(request, member, manifest, overwrite=overwrite)
 
 
 def _is_done(request: Request, manifest: Manifest) -> bool:
@@ -74,9 +167,11 @@ def _is_done(request: Request, manifest: Manifest) -> bool:
     return all(isinstance(a, Addition) and not difference(a.origin, request.origin) for a in found)
 
 
-def _require_addable(request: Request, manifest: Manifest, *, overwrite: bool) -> None:
-    folder = request.view.segment.folder
-    if manifest.id != request.view.segment.id:
+def _require_addable(
+    request: Request, segment: StoredSegment, manifest: Manifest, *, overwrite: bool
+) -> None:
+    folder = segment.folder
+    if manifest.id != segment.id:
         raise DatasetError(f"{folder} was replaced after it was opened; open it again.")
     if manifest.has_unknown_keys:
         raise DatasetError(
@@ -96,45 +191,6 @@ def _require_addable(request: Request, manifest: Manifest, *, overwrite: bool) -
         )
 
 
-def _sort_into_groups(
-    request: Request, manifest: Manifest, sizes: Sizes, run: Run, runner: Runner
-) -> Addition:
-    segment, name = request.view.segment, request.tables[0].name
-    with unchanging(request.inputs):
-        placed = request.open(sizes.range_bytes, counting_pass(runner))
-        shapes = request.shapes(placed)
-        stored = [field for write in manifest.writes for field in write.schema]
-        refuse_shared_columns([*stored, *shapes.items()])
-        dense = {n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged}
-        row_bytes = sum(type.value_bytes for type in dense.values())
-        require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
-        known = {s.name: s.categories for s in request.specs if s.categories is not None}
-        categories = find_categories([each.source for each in placed], known, runner)
-        fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
-        target = ExistingGroups.of(segment)
-        sort = Sort(name, shapes, target, sizes, categories, fills | {ROW_ID: False})
-        parsed = sorting.parse(sort, placed, run, runner)
-    schema, parts = sorting.assemble(sort, parsed, run, runner)
-    _warn(request, manifest, placed)
-    side_files = write_categories(run, categories)
-    return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
-
-
 def _fill(spec: FieldSpec, type: FieldType) -> float | str:
     fill = fill_for(type, spec.fill)
     return no_null(spec.name, type, spec.columns) if fill is None else fill
-
-
-def _warn(request: Request, manifest: Manifest, placed: list[Placed]) -> None:
-    n_rows = [each.source.n_rows for each in placed if ROW_ID in each.names]
-    if n_rows and (n_missing := request.view.n_rows - sum(n_rows)):
-        logger.warning(
-            "%s has no row for %s of the row_ids, so those are null.",
-            *(request.tables[0].name, f"{n_missing:,}"),
-        )
-    if hidden := [name for name in request.names if name in manifest.schema]:
-        logger.warning(
-            "The parts are not rewritten, so other Parquet readers still see the old values of %s. "
-            "daskload.transform(dataset, dest, []) writes parts with the new ones.",
-            hidden,
-        )

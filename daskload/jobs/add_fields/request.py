@@ -43,7 +43,7 @@ class Request:
     def of(
         cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
     ) -> Request:
-        find = partial(Input.find, dest=view.segment.folder, source_options=source_options)
+        find = partial(Input.find, dest=view.segment.folders[0], source_options=source_options)
         inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
         tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
         first, files = tables[0], {}
@@ -62,6 +62,8 @@ class Request:
             used = [c for c in first.columns if c == ROW_ID or any(c in s.columns for s in specs)]
             sources.append({"role": "table", "name": first.name, "version": first.digest(used)})
         options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
+        if len(view.members) > 1:  # a member's rows are others in another list
+            options["members"] = view.segment.id
         return cls(view, tables, specs, files, inputs, {"sources": sources, "options": options})
 
     @property

@@ -12,11 +12,12 @@ from itertools import pairwise
 import numpy as np
 
 from daskload.jobs.sort.interface import Sort
+from daskload.runtime.receipts import surviving_part
 from daskload.segments.builtin import ROW_ID
-from daskload.segments.interface import Segment
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run
 from daskload.segments.stored.manifest import Part, addition_name
+from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, write_groups
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import InputError
@@ -34,7 +35,7 @@ class ExistingGroups:
     unit_bits: int
 
     @classmethod
-    def of(cls, segment: Segment) -> ExistingGroups:
+    def of(cls, segment: StoredSegment) -> ExistingGroups:
         stored, n_rows = segment.row_set, segment.group_rows
         stored = (
             stored if segment.n_rows == segment.n_source_rows else stored.mapped(segment.positions)
@@ -67,6 +68,8 @@ class ExistingGroups:
         blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]
         require_room(sort.source_name, max(block.n_bytes for block in blocks))
         return write_groups(run, addition_name(run.id, number), blocks, sort.categories)
+
+    from_json = staticmethod(surviving_part)
 
 
 def require_room(source_name: str, group_bytes: int) -> None:

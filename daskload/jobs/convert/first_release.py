@@ -16,9 +16,7 @@ from daskload.segments.stored.destination import writing
 from daskload.segments.stored.manifest import DamagedManifestError, Manifest, NoDatasetError
 from daskload.segments.stored.origin import difference
 from daskload.segments.stored.segment import StoredSegment
-from daskload.sources.discovery import patterns
 from daskload.sources.discovery.finding import Found, Search
-from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.formats.anndata import layout
 from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.csv.table import tables_of
@@ -26,7 +24,9 @@ from daskload.sources.formats.tenx import lists
 from daskload.sources.stores.opening import opened
 from daskload.sources.tables import names_in
 from daskload.sources.text.name_lists import counts_rows
+from daskload.storage import patterns
 from daskload.storage.location import Location, Url, is_hidden
+from daskload.storage.patterns import natural_order
 from daskload.support.errors import DaskloadError
 
 

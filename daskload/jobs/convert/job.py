@@ -14,6 +14,7 @@ from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import Sizes
 from daskload.runtime.probe import build
+from daskload.runtime.receipts import surviving_part
 from daskload.runtime.runner import Runner, running
 from daskload.segments.builtin import LABELS
 from daskload.segments.order import RowOrder
@@ -80,6 +81,8 @@ class _NewParts:
     def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
         return write_part(run, number, rows, sort.categories, self.row_group_bytes)
 
+    from_json = staticmethod(surviving_part)
+
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     with unchanging(request.inputs):
@@ -117,7 +120,8 @@ def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
     if n_labelled == stack.n_rows and all(shape.n_columns is None for shape in shapes):
         warnings.warn(
             f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
-            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=1.",
+            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=1; "
+            "if there are two classes, n_labels=2.",
             stacklevel=5,
         )
     elif n_labelled == 0 and all(shape.says_no_by_zero for shape in shapes):

@@ -33,7 +33,7 @@ class Names(NamedTuple):
             items = given.to_pylist() if hasattr(given, "to_pylist") else given
             names = cls(keyword, [_text(keyword, item) for item in items])
         repeated = [name for name, count in Counter(names.texts).items() if count > 1]
-        if not names.texts or (repeated and keyword == "label_names"):
+        if not names.texts or (repeated and keyword != "feature_names"):
             problem = f"holds {repeated[0]!r} twice" if repeated else "is empty"
             raise InputError(f"{names} {problem}. Give it one name for each column.")
         return names

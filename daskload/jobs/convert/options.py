@@ -27,6 +27,7 @@ class ConvertOptions:
     label_columns: Columns | None
     feature_names: Any
     label_names: Any
+    align: Any
     fields: Fields | None
     file_field: str | None
     header: bool | None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from daskload.jobs.convert.align import Alignment, alignment
 from daskload.jobs.convert.names import Names
 from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.inputs import Input
@@ -24,7 +25,15 @@ from daskload.support.arguments import flag, optional_whole_number, whole_number
 
 READERS = 2  # raised when sources that were misread are first read rightly
 DTYPES = ("float32", "float64", "int64")
-_FORMAT_KEYWORDS = ("feature_base", "label_base", "transpose", "columns", "label_columns", "header")
+_FORMAT_KEYWORDS = (
+    "feature_base",
+    "label_base",
+    "transpose",
+    "columns",
+    "label_columns",
+    "header",
+    "align",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Request:
     fields: list[FieldSpec]
     file_field: str | None
     names: dict[str, Names]  # of the features and of the labels, where given
+    align: Alignment | None
     order: RowOrder
     folder: Location
     scratch: Location | None
@@ -47,6 +57,7 @@ class Request:
         cls, source: Any, dest: Url, asked: ConvertOptions, search: type[Search] = Search
     ) -> Request:
         options = _read_options(asked)
+        align = alignment(asked.align, asked.source_options)
         seed = whole_number("seed", asked.seed, minimum=0)
         range_bytes, part_bytes, row_group_bytes = (
             optional_whole_number(name, getattr(asked, name), minimum=1)
@@ -76,6 +87,7 @@ class Request:
         chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
         chosen |= {each.keyword: checksum(each.texts) for each in names.values()}
+        chosen |= {"align": align if isinstance(align, str) else checksum(align)} if align else {}
         sources = [source for input in inputs for source in input.fingerprints()]
         return cls(
             features=features,
@@ -83,6 +95,7 @@ class Request:
             fields=fields,
             file_field=file_field,
             names=names,
+            align=align,
             order=RowOrder("feistel", seed) if asked.shuffle else RowOrder("identity"),
             folder=folder,
             scratch=None if scratch is None else Location.parse(scratch, storage),
@@ -121,6 +134,7 @@ def _read_options(asked: ConvertOptions) -> ReadOptions:
         check_counts=flag("check_counts", asked.check_counts),
         columns=_plain(asked.columns),
         label_columns=_plain(asked.label_columns),
+        align=asked.align is not None,
         header=None if asked.header is None else flag("header", asked.header),
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from daskload.jobs.convert.align import aligned
 from daskload.jobs.convert.labels import encode_labels
 from daskload.jobs.convert.request import Request
 from daskload.jobs.inputs import counting_pass
@@ -18,6 +19,7 @@ from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.sources.fields.file_names import with_file_names
 from daskload.sources.interface import Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
+from daskload.table import feature_table
 from daskload.table.schema import FieldType
 
 MAX_ROWS = 2**36
@@ -42,6 +44,7 @@ def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
     label_names = given[LABELS].texts if LABELS in given else None
     reading = Reading(options, range_bytes, counting_pass(runner), columns, label_names)
     sources = request.features.open(reading)
+    sources = sources if request.align is None else aligned(sources, request.align)
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
@@ -107,7 +110,11 @@ def _side_files(
     matrices: Mapping[str, tuple[list[Source], str]], names: Mapping[str, list[str]]
 ) -> dict[str, Any]:
     """The columns' names: `names`, else the first source's own, else its table's columns."""
-    contents: dict[str, Any] = dict(matrices[FEATURES][0][0].side_files)
+    sources = matrices[FEATURES][0]
+    contents: dict[str, Any] = dict(sources[0].side_files)
+    tables = [source.feature_table for source in sources if source.feature_table is not None]
+    if (table := feature_table.agreeing_columns(tables)) is not None:
+        contents["feature_table"] = feature_table.to_text(table)
     for matrix, kind in ((FEATURES, "feature"), (LABELS, "label")):
         (first, *_), field = matrices[matrix]
         if matrix in names:

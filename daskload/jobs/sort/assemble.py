@@ -1,6 +1,7 @@
 """The task that turns a run of buckets into one part."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from daskload.jobs.sort.plan import Buckets
 from daskload.jobs.sort.records import text_from
 from daskload.jobs.sort.spill import read_spills
 from daskload.segments.stored.destination import Run
-from daskload.segments.stored.manifest import Part
 from daskload.sources.interface import Shape
 from daskload.sources.text.numbers import as_values, explain_value_fault, value_rule
 from daskload.support.arrays import Array, offsets_of, pooled
@@ -27,7 +27,7 @@ class Assemble:
     sort: Sort
     run: Run
 
-    def __call__(self) -> Part:
+    def __call__(self) -> Any:
         target, positions = self.sort.target, self.buckets.positions
         ids, places = target.rows_at(positions)
         columns = {name: self._column(name, type, ids, places) for name, type in self.schema}
@@ -51,14 +51,15 @@ class Assemble:
         )
         if counts.max() > 1:
             raise InputError(
-                f"{self.sort.source_name} has the row_id {ids[counts.argmax()]} more than once. "
-                "Keep one row for each."
+                f"{self.sort.source_name} has the row_id "
+                f"{self.sort.first_row_id + ids[counts.argmax()]} more than once. Keep one row "
+                "for each."
             )
         if counts.min() == 0:
             if isinstance(fill := self.sort.fills[name], str):
                 raise InputError(
                     f"{self.sort.source_name} gives the field {name!r} no value for the row_id "
-                    f"{ids[counts.argmin()]}. {fill}"
+                    f"{self.sort.first_row_id + ids[counts.argmin()]}. {fill}"
                 )
             values[:] = fill
         values.reshape(len(ids), -1).view(np.uint8)[rows] = records["value"][:, : type.value_bytes]

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from daskload.jobs.sort.plan import Grid, Sizes
 from daskload.jobs.sort.records import RecordType
 from daskload.segments.stored.destination import Run
-from daskload.segments.stored.manifest import Part
 from daskload.sources.interface import Shape, Source
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
@@ -40,7 +39,11 @@ class Target(Protocol):
     def rows_at(self, positions: range) -> tuple[Array, Array | None]:
         """The source rows there; and their places among those positions, if some hold no row."""
 
-    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part: ...
+    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Any:
+        """Writes a part, and describes it in what JSON can hold."""
+
+    def from_json(self, run: Run, fields: Any) -> Any:
+        """That description again. Raises MissingFileError if the part is gone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class Sort:
     categories: Mapping[str, pa.Array] = field(default_factory=dict)
     # For a row that the sources lack: what a dense field holds, or else what to tell the user.
     fills: Mapping[str, float | str] = field(default_factory=dict)
+    first_row_id: int = 0  # what the user calls source row 0
 
     def __post_init__(self) -> None:
         for name, shape in self.shapes.items():

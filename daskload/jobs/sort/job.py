@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import count, islice
+from typing import Any
 
 from daskload.jobs.sort.assemble import Assemble
 from daskload.jobs.sort.interface import Placed, Sort
 from daskload.jobs.sort.parse import Parse, Parsed, Partition
 from daskload.jobs.sort.plan import Buckets, Grid, SpillIndex
-from daskload.runtime.receipts import ResumableTask, surviving_part
+from daskload.runtime.receipts import ResumableTask
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.stored.destination import Run
-from daskload.segments.stored.manifest import Part
 from daskload.sources.interface import Awaiting, Piece, Shape
 from daskload.table.schema import FieldType, MatrixType, Schema
 
@@ -44,7 +44,7 @@ def parse(sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner) -> li
 
 def assemble(
     sort: Sort, parsed: list[Parsed], run: Run, runner: Runner
-) -> tuple[Schema, list[Part]]:
+) -> tuple[Schema, list[Any]]:
     spills = [spill for result in parsed for spill in result.spills]
     schema = Schema.of(
         (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
@@ -52,7 +52,9 @@ def assemble(
     tasks = []
     for number, buckets in enumerate(_split_to_fit(sort, spills, run, runner)):
         work = Assemble(number, buckets, schema, sort, run)
-        resumable = ResumableTask(run, f"assemble-{number}", work, partial(surviving_part, run))
+        resumable = ResumableTask(
+            run, f"assemble-{number}", work, partial(sort.target.from_json, run)
+        )
         tasks.append(Task(resumable, buckets.n_bytes, len(buckets.positions)))
     return schema, runner.run("assemble", tasks)
 

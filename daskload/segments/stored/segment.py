@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES, ROW_NAME
+from daskload.segments.builtin import ROW_NAME
 from daskload.segments.interface import Segment
-from daskload.segments.lineage import Lineage
 from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
 from daskload.segments.stored.parts import Parts
 from daskload.storage.location import Location
 from daskload.support.arrays import Array
 from daskload.support.threads import in_parallel
+from daskload.table import feature_table
 from daskload.table.arrow import large_strings
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
@@ -30,8 +30,9 @@ from daskload.table.schema import MatrixType, Schema
 class StoredSegment(Segment):
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         self.manifest, self.files = manifest, Files(folder, manifest.id)
-        self.id, self.folder = manifest.id, folder
+        self.id, self.folder, self.name = manifest.id, folder, str(folder)
         self.order, self.n_source_rows = manifest.order, manifest.n_source_rows
+        self.is_shuffled = self.order.seed is not None
         # One for each write. Where several hold a field, the last one's counts.
         self.layers = [Parts(self.files, write.schema, write.parts) for write in manifest.writes]
         self._layer_of = {
@@ -82,7 +83,7 @@ class StoredSegment(Segment):
             }
         return self._categories[number][field]
 
-    def narrowed(self, groups: Iterable[int]) -> StoredSegment:
+    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> StoredSegment:
         groups = list(groups)
         first, *added = ([layer.part_with(group) for group in groups] for layer in self.layers)
         pairs = zip(self.manifest.additions, added, strict=True)
@@ -90,14 +91,24 @@ class StoredSegment(Segment):
         manifest = replace(self.manifest, parts=first, additions=additions, origin={})
         return StoredSegment(self.folder, manifest)
 
-    def lineage(self, field: str) -> Lineage:
-        width = self.schema.matrix(field).n_columns if field in self.schema else 0
-        return Lineage.read("feature" if field == FEATURES else "label", width, self.side_file)
+    def positions(self, source_rows: Array) -> Array:
+        return self.order.positions(source_rows, self.n_source_rows)
 
     def side_file(self, subject: str) -> Any:
-        """Its content, or None if the dataset has none on that subject."""
         side = self.manifest.side_files.get(subject)
         return side and self.files.read_side_file(side)
+
+    @property
+    def side_digests(self) -> Mapping[str, int]:
+        return {subject: side.crc32 for subject, side in self.manifest.side_files.items()}
+
+    def feature_table(self) -> pa.Table | None:
+        text = self.side_file("feature_table")
+        return None if text is None else feature_table.from_text(text)
+
+    @property
+    def folders(self) -> list[Location]:
+        return [self.folder]
 
     @cached_property
     def row_set(self) -> RowSet:
@@ -120,8 +131,8 @@ class StoredSegment(Segment):
         return sum(part.n_bytes for part in self.manifest.all_parts)
 
     @property
-    def landmark(self) -> Location:
-        return self.folder / MANIFEST_NAME
+    def landmarks(self) -> list[Location]:
+        return [self.folder / MANIFEST_NAME]
 
     def check_sizes(self) -> None:
         """Quick: it reads no part."""

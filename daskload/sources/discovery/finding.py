@@ -7,9 +7,7 @@ from typing import NamedTuple
 from fsspec.compression import compr
 
 from daskload.segments.stored.destination import is_written_by_jobs
-from daskload.sources.discovery import patterns
 from daskload.sources.discovery.lakes import Lakes
-from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.discovery.parts import (
     PARALLEL_REQUESTS,
     is_record,
@@ -19,8 +17,10 @@ from daskload.sources.discovery.parts import (
 from daskload.sources.discovery.registry import format_of, readable_formats, source_file
 from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import Membership, SourceFile
+from daskload.storage import patterns
 from daskload.storage.failures import MissingFileError, StorageError
 from daskload.storage.location import Location
+from daskload.storage.patterns import natural_order
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
 

@@ -13,12 +13,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.discovery.parts import PARALLEL_REQUESTS
 from daskload.sources.libraries import library
 from daskload.sources.text.files import Membership
 from daskload.storage.failures import StorageError, UnavailableError
 from daskload.storage.location import Location
+from daskload.storage.patterns import natural_order
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
 

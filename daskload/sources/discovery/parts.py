@@ -5,10 +5,10 @@ import re
 from functools import partial
 from urllib.parse import unquote
 
-from daskload.sources.discovery.ordering import natural_order
 from daskload.sources.discovery.registry import recognised, source_file
 from daskload.sources.interface import Format
 from daskload.storage.location import Entry, Location, is_hidden
+from daskload.storage.patterns import natural_order
 from daskload.support.threads import in_parallel
 
 PARALLEL_REQUESTS = 16

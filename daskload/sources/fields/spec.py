@@ -13,7 +13,7 @@ import numpy as np
 from daskload.segments.builtin import RESERVED_NAMES
 from daskload.sources.interface import ReadOptions
 from daskload.support.arguments import flag, optional_whole_number
-from daskload.table.categories import MAX_CATEGORIES, as_strings
+from daskload.table.categories import given_categories
 
 Fields = str | Sequence[str] | Mapping[str, Any]
 
@@ -105,12 +105,13 @@ def _parse(name: str, spec: Any) -> FieldSpec:
             f"The field {name!r} has the keys {list(spec)}. A field is a column's name, a list of "
             f"them, or a dict with one of these and its optional keys: {forms}."
         )
+    categories = spec.get("categories")
     return FieldSpec(
         name,
         form,
         () if form == "file" else _columns(name, form, spec),
         fill=_fill(name, spec.get("fill")),
-        categories=_categories(name, spec.get("categories")),
+        categories=None if categories is None else given_categories(name, categories),
         n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
         file=spec.get("file"),
         format=spec.get("format"),
@@ -133,20 +134,3 @@ def _fill(name: str, fill: Any) -> float | None:
     if not isinstance(fill, int | float | None):
         raise TypeError(f"The fill of the field {name!r} must be a number, not {fill!r}.")
     return fill
-
-
-def _categories(name: str, categories: Any) -> Any:
-    import pyarrow as pa
-
-    if categories is None:
-        return None
-    if isinstance(categories, str | set) or len(categories) > MAX_CATEGORIES:
-        raise ValueError(
-            f"The categories of the field {name!r} must be a list of up to {MAX_CATEGORIES:,}."
-        )
-    strings = as_strings(pa.array(list(categories)))
-    if strings.null_count or len(strings.unique()) < len(strings):
-        raise ValueError(
-            f"The categories of the field {name!r} hold a null or a repeat. Remove it."
-        )
-    return strings

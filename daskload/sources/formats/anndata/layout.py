@@ -8,7 +8,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
+
+import pyarrow as pa
 
 from daskload.sources.stores.columns import StoredColumn
 from daskload.sources.stores.matrices import StoredMatrix
@@ -59,6 +62,16 @@ def find_column(root: Any, path: str) -> StoredColumn | None:
     if "values" in node and "mask" in node and "_index" not in node.attrs:
         return StoredColumn(node["values"], mask=node["mask"])
     return None
+
+
+def read_table(root: Any, path: str) -> pa.Table | None:
+    """Without its index, and without columns that Arrow cannot hold. None if that leaves none."""
+    columns = {}
+    for name in (table_columns(root, path) or ("", []))[1]:
+        if (column := find_column(root, f"{path}/{name}")) and len(column.shape) == 1:
+            with suppress(pa.ArrowException):
+                columns[name] = column.read()
+    return pa.table(columns) if columns else None
 
 
 def names_in_group(root: Any, group: str) -> list[str]:

@@ -16,7 +16,7 @@ from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.anndata import layout
 from daskload.sources.formats.anndata.obs import ObsLabels, ObsTable, is_of_cells
-from daskload.sources.interface import Format, Piece, Reading, ReadOptions, Shape, Source
+from daskload.sources.interface import ALIGN, Format, Piece, Reading, ReadOptions, Shape, Source
 from daskload.sources.labels import is_text
 from daskload.sources.stores.matrices import StoredMatrix
 from daskload.sources.stores.opening import folder_of, is_store, opened, root_file, stamp
@@ -30,15 +30,17 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     for file in files:
         with opened(file) as root:
             sources.append(_AnnData(file, root, reading).source())
+    first = sources[0]
     for source in sources:
-        if (source.side_files, source.column_names) != (
-            sources[0].side_files,
-            sources[0].column_names,
-        ):
-            subject = "columns" if source.side_files == sources[0].side_files else "feature_names"
+        if source.side_files != first.side_files and not reading.options.align:
             raise InputError(
-                f"{source.name} and {sources[0].name} differ in their {subject}, or in their "
-                "order. Align them first, as anndata.concat does."
+                f"{source.name} and {first.name} differ in their feature_names, or in their "
+                f"order. {ALIGN}"
+            )
+        if source.column_names != first.column_names:
+            raise InputError(
+                f"{source.name} and {first.name} differ in their columns, or in their order. Give "
+                "them the same ones."
             )
     return sources
 
@@ -57,7 +59,7 @@ FORMAT = Format(
     "anndata",
     (".h5ad",),
     open_files,
-    frozenset({"columns", "label_columns", "fields"}),
+    frozenset({"columns", "label_columns", "fields", "align"}),
     partial(root_file, is_array=False),
     stamp,
     recognises,
@@ -80,6 +82,7 @@ class _AnnData:
         self._pieces: list[Piece] = []
         self._readers: dict[str, FieldReader] = {}
         self._genes: dict[str, list[str]] = {}
+        self._var: pa.Table | None = None
         self._column_names: dict[str, list[str]] = {}
 
     def source(self) -> Source:
@@ -99,6 +102,7 @@ class _AnnData:
             side_files={} if genes is None else {"feature_names": genes},
             folder=folder_of(self._file),
             column_names=self._column_names,
+            feature_table=self._var,
         )
 
     def _add_features_or_labels(self, name: str, options: ReadOptions) -> None:
@@ -135,6 +139,12 @@ class _AnnData:
                 f"{self._file}: {path!r} holds values, not indices. Give the field "
                 f"{spec.name!r} that path alone; a dense layer then becomes a vector."
             )
+        is_by_gene = matrix and not path.startswith(("obs/", "obsm/"))
+        if matrix and is_by_gene and matrix.layout == "dense" and self._reading.options.align:
+            raise InputError(
+                f"{self._file}: {path!r} is dense, so the field {spec.name!r} would be a vector, "
+                "which cannot be aligned. Save it as a sparse matrix, or leave the field out."
+            )
         if matrix is None or matrix.layout == "dense" or spec.form:
             return False
         self._add_matrix(spec.name, matrix, spec.read_options(self._reading.options.dtype))
@@ -149,6 +159,8 @@ class _AnnData:
             column = index and layout.find_column(self._root, f"{var}/{index[0]}")
             if column and (genes := column.texts()):
                 self._genes[name], shape = genes, shape._replace(names_checksum=checksum(genes))
+            if name == FEATURES:
+                self._var = layout.read_table(self._root, var)
         self._shapes[name] = shape
         self._pieces += pieces
 

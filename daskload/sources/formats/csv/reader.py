@@ -18,6 +18,7 @@ from daskload.sources.formats.csv.numbers import Ids, Matrix
 from daskload.sources.formats.csv.splitting import Cells
 from daskload.sources.formats.csv.table import CellReader, CsvTable, surveyed, tables_of
 from daskload.sources.interface import (
+    ALIGN,
     Chunk,
     Format,
     LabelColumn,
@@ -43,24 +44,26 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options, tables = reading.options, tables_of(files, reading.options.header)
     if options.transpose:
         return _open_transposed(tables, reading)
+    alike: dict[tuple[str, ...], list[CsvTable]] = {}
     for table in tables:
-        if table.layout.names != tables[0].layout.names:
+        alike.setdefault(tuple(table.layout.names), []).append(table)
+        if len(alike) > 1 and not options.align:
             raise InputError(
-                f"{table.name} has other columns than {tables[0].name}. Give all the same ones, or "
-                "pass header= if they differ only in whether their first line looks like one."
+                f"{table.name} has other columns than {tables[0].name}. {ALIGN} Pass header= if "
+                "they differ only in whether their first line looks like one."
             )
-    columns = _Columns(tables, reading)
+    columns = {names: _Columns(some, reading) for names, some in alike.items()}
     named = {column for spec in reading.fields for column in spec.columns}
     verbatim = text_columns(reading.fields)
     tables = surveyed(tables, named, verbatim, reading.range_bytes, reading.count)
-    return [columns.source(table) for table in tables]
+    return [columns[tuple(table.layout.names)].source(table) for table in tables]
 
 
 FORMAT = Format(
     "csv",
     (".csv", ".tsv"),
     open_files,
-    frozenset({"columns", "label_columns", "label_base", "header", "transpose", "fields"}),
+    frozenset({"columns", "label_columns", "label_base", "header", "transpose", "fields", "align"}),
     has_parts=True,
 )
 
@@ -199,10 +202,10 @@ def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Sourc
     tables = surveyed(tables, (), (), reading.range_bytes, reading.count, listed)
     sources = []
     for table in tables:
-        if table.listed != tables[0].listed:
+        if table.listed != tables[0].listed and not options.align:
             raise InputError(
                 f"{table.name} does not name the same features as {tables[0].name}, in the same "
-                "order. Align them first, or convert them apart."
+                f"order. {ALIGN}"
             )
         layout, edges = table.layout, [] if options.columns else table.layout.empty_edges
         places = _places(table, options) or [

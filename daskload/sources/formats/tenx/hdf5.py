@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, ROW_NAME
 from daskload.sources.formats.arrays import ENTRY_BYTES
@@ -40,19 +41,29 @@ def open_file(file: SourceFile, reading: Reading) -> tuple[Source, list[list[str
         name = _chosen(file, matrix_groups(root), names_in(reading.options.columns or ()))
         group = root[name]
         n_genes, n_cells = map(int, group["shape"][:])
-        paths = ("features/id", "features/name") if "features" in group else ("genes", "gene_names")
-        ids, symbols = (StoredColumn(group[path]).texts() for path in paths)
+        lists = ("features/id", "features/name") if "features" in group else ("genes", "gene_names")
+        ids, symbols = (StoredColumn(group[path]).texts() for path in lists)
         if (len(ids), len(symbols), len(group["barcodes"])) != (n_genes, n_genes, n_cells):
             raise InputError(
                 f"{file} names {len(ids):,} genes and {len(group['barcodes']):,} cells, but its "
                 f"matrix has {n_genes:,} and {n_cells:,}. Fetch or write it again."
             )
+        paths = {name: f"features/{name}" for name in ("feature_type", "genome")}
+        columns = {
+            n: StoredColumn(group[path]).read() for n, path in paths.items() if path in group
+        }
         matrix = StoredMatrix(file, name, "csr", (n_cells, n_genes))
         _, shape, pieces = matrix.open(root, FEATURES, reading.options, reading.range_bytes)
     pieces += [
         _Barcodes(file, f"{name}/barcodes", s) for s in chunks_of(n_cells, _BARCODES_AT_ONCE)
     ]
-    source = Source(str(file), n_cells, {FEATURES: shape, ROW_NAME: TextType()}, pieces)
+    source = Source(
+        str(file),
+        n_cells,
+        {FEATURES: shape, ROW_NAME: TextType()},
+        pieces,
+        feature_table=pa.table(columns) if columns else None,
+    )
     return source, [list(gene) for gene in zip(ids, symbols, strict=True)]
 
 

@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.segments.builtin import ROW_NAME
 from daskload.sources.interface import Chunk, Tally, Values
@@ -34,10 +35,9 @@ _BARCODE = re.compile(
 )
 _ID = re.compile(r"(\b|_|gene)ids?$|ensembl|accession", re.IGNORECASE)
 _UNNAMED = re.compile(r"v?\d|x?", re.IGNORECASE)
+_FEATURE_TYPE = re.compile(r"(Gene|Protein) Expression|\w+( Guide)? Capture|Peaks|Custom")
 # What a second column holds when it is not the symbols.
-_NOT_A_SYMBOL = re.compile(
-    rf"Gene Expression|\w+( Guide)? Capture|Peaks|Custom|true|false|{cells.NUMBER}", re.IGNORECASE
-)
+_NOT_A_SYMBOL = re.compile(rf"{_FEATURE_TYPE.pattern}|true|false|{cells.NUMBER}", re.IGNORECASE)
 
 
 class NameList(NamedTuple):
@@ -100,6 +100,14 @@ def genes_in(genes: NameList, *, has_header: bool) -> list[list[str]]:
     unnamed = int(bool(is_second) and not _are_not_symbols(columns[1]))
     symbols = next((i for i, name in enumerate(header) if _SYMBOL.search(name)), unnamed)
     return [[a, b or a] for a, b in zip(columns[ids], columns[symbols], strict=True)]
+
+
+def feature_types(genes: NameList, *, has_header: bool) -> pa.Table | None:
+    """From the first column that holds one of Cell Ranger's, such as "Gene Expression"."""
+    for column in zip_longest(*genes.rows[has_header:]):
+        if any(_FEATURE_TYPE.fullmatch(cell) for cell in set(column) - {None}):
+            return pa.table({"feature_type": pa.array(column, pa.large_string())})
+    return None
 
 
 def _are_not_symbols(column: Sequence[str]) -> bool:

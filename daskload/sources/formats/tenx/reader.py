@@ -7,7 +7,7 @@ from daskload.segments.builtin import ROW_NAME
 from daskload.sources.formats.mtx import reader as mtx
 from daskload.sources.formats.mtx.header import read_header
 from daskload.sources.formats.tenx import hdf5, lists, pairing
-from daskload.sources.interface import Format, Reading, Source
+from daskload.sources.interface import ALIGN, Format, Reading, Source
 from daskload.sources.stores.opening import opened
 from daskload.sources.text.files import SourceFile
 from daskload.support.errors import InputError
@@ -30,8 +30,10 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         )
         listing = sample[1 if sample[1:] else 0]
         expected = expected or (listing, genes, _side_files(genes))
-        _require_same_genes(*expected[:2], listing, genes)
-        sources.append(replace(source, side_files=expected[2]))
+        if genes != expected[1] and not reading.options.align:
+            _refuse_other_genes(*expected[:2], listing, genes)
+        side_files = expected[2] if genes == expected[1] else _side_files(genes)
+        sources.append(replace(source, side_files=side_files))
     # A sample goes by its folder, unless it shares that with another.
     is_apart = len({source.folder for source in sources}) == len({s.name for s in sources})
     return sources if is_apart else [replace(source, folder=None) for source in sources]
@@ -48,7 +50,7 @@ FORMAT = Format(
     "10x",
     (),
     open_files,
-    frozenset({"check_counts", "columns", "header"}),
+    frozenset({"check_counts", "columns", "header", "align"}),
     pairing.files_in,
     recognises=recognises,
     companions=pairing.companions,
@@ -102,6 +104,7 @@ def _open_lists(
         source,
         fields={**source.fields, ROW_NAME: TextType()},
         pieces=[*source.pieces, *(lists.Barcodes.of(r, cells, style, cells_header) for r in whole)],
+        feature_table=lists.feature_types(genes, has_header=genes_header),
         folder=str(barcode_file.location.parent),
     ), found
 
@@ -110,14 +113,10 @@ def _side_files(genes: Genes) -> dict[str, list[str]]:
     return {"feature_ids": [g[0] for g in genes], "feature_names": [g[1] for g in genes]}
 
 
-def _require_same_genes(first: SourceFile, expected: Genes, file: SourceFile, genes: Genes) -> None:
-    if genes != expected:
-        pairs = enumerate(zip(genes, expected, strict=False), 1)
-        differences = (
-            f"gene {n} is {' '.join(a)}, not {' '.join(b)}" for n, (a, b) in pairs if a != b
-        )
-        difference = next(differences, f"it lists {len(genes):,}, not {len(expected):,}")
-        raise InputError(
-            f"{file} does not list the genes of {first} in the same order: {difference}. Count "
-            "all samples against one reference, or convert them apart."
-        )
+def _refuse_other_genes(first: SourceFile, expected: Genes, file: SourceFile, genes: Genes) -> None:
+    pairs = enumerate(zip(genes, expected, strict=False), 1)
+    differences = (f"gene {n} is {' '.join(a)}, not {' '.join(b)}" for n, (a, b) in pairs if a != b)
+    difference = next(differences, f"it lists {len(genes):,}, not {len(expected):,}")
+    raise InputError(
+        f"{file} does not list the genes of {first} in the same order: {difference}. {ALIGN}"
+    )

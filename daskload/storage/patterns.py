@@ -1,6 +1,7 @@
-"""The files and folders that a glob matches."""
+"""The files and folders that a glob matches, and their order."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from glob import has_magic
@@ -21,6 +22,16 @@ def matches(pattern: Location) -> list[Location]:
     while has_magic(folder.path) and not folder.is_folder():
         folder, steps = folder.parent, [folder.name, *steps]
     return list({found.path: found for found in _below(folder, steps)}.values())
+
+
+def natural_order(locations: Iterable[Location]) -> list[Location]:
+    """Sorted with part-2 before part-10."""
+
+    def key(location: Location) -> tuple[list[int | str], str]:
+        pieces = re.split(r"(\d+)", location.path)
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], location.path
+
+    return sorted(locations, key=key)
 
 
 def _below(folder: Location, steps: list[str]) -> Iterator[Location]:

@@ -1,0 +1,123 @@
+"""Splits that keep the rows of each group, which share a field's value, in one piece.
+
+Each value has a seeded 64-bit hash, and a piece takes a run of hashes. Saved splits depend on every
+bit of that hash: docs/format.md specifies it.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.dataset.fields import field_type
+from daskload.dataset.view import View
+from daskload.kernels.jit import kernel, u64
+from daskload.support.arrays import Array
+from daskload.table.arrow import text_of
+from daskload.table.categories import as_strings
+from daskload.table.row_set import RowSet
+from daskload.table.rows import Column, Rows
+from daskload.table.schema import CategoryType, DenseType, TextType
+
+Hashing = Callable[[Rows], Array]
+
+
+def stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[RowSet]:
+    """The runs are shares of all possible hashes, so no row has a say in another's piece."""
+    ends = np.cumsum(fractions / fractions.sum())[:-1]
+    firsts = [int(end * 2**64) for end in ends.tolist() if end < 1]
+    return _dealt(view, field, _hashing(view, field, seed), firsts, len(fractions))
+
+
+def nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -> list[RowSet]:
+    """The runs are cut where the pieces come nearest to these sizes."""
+    hashing, hashes, n_read = _hashing(view, field, seed), np.empty(view.n_rows, np.uint64), 0
+    for found in view.scan([field], hashing):
+        hashes[n_read : n_read + len(found)] = found
+        n_read += len(found)
+    hashes.sort()
+    is_edge = np.ones(len(hashes) + 1, bool)
+    np.not_equal(hashes[1:], hashes[:-1], out=is_edge[1:-1])
+    edges = np.flatnonzero(is_edge)
+    if len(edges) - 1 < np.count_nonzero(sizes):
+        raise ValueError(
+            f"The field {field!r} has {len(edges) - 1} value(s) here, so some of the "
+            f"{len(sizes)} pieces would be empty. Ask for fewer, or group by another field."
+        )
+    cuts = edges[_nearest_edges(edges, sizes)]
+    firsts = hashes[cuts[cuts < len(hashes)]].tolist()
+    del hashes, is_edge, edges
+    return _dealt(view, field, hashing, firsts, len(sizes))
+
+
+def _nearest_edges(edges: Array, sizes: Sequence[float]) -> list[int]:
+    """Where each piece but the first starts. One that should have rows gets a group at least."""
+    numbers, n_after = [0], int(np.count_nonzero(sizes))
+    for size, end in zip(sizes[:-1], np.cumsum(sizes), strict=False):
+        after = int(np.clip(np.searchsorted(edges, int(end), "right"), 1, len(edges) - 1))
+        nearest = after - int(end - edges[after - 1] <= edges[after] - end)
+        n_after -= size > 0
+        least, most = numbers[-1] + (size > 0), len(edges) - 1 - n_after
+        numbers.append(min(max(nearest, least), most) if size else numbers[-1])
+        numbers[-1] = numbers[-1] if n_after else most
+    return numbers[1:]
+
+
+def _dealt(
+    view: View, field: str, hashing: Hashing, firsts: list[int], n_pieces: int
+) -> list[RowSet]:
+    """`firsts` has the least hash of each piece but the first."""
+    starts = np.array(firsts, np.uint64)
+    found = view.scan([field], lambda r: (r.ids, np.searchsorted(starts, hashing(r), "right")))
+    return RowSet.of_pieces(found, n_pieces, view.segment.n_source_rows)
+
+
+def _hashing(view: View, field: str, seed: int) -> Hashing:
+    """A value hashes as its text, so neither its type nor its code matters. A null is ""."""
+    type = field_type(view.segment, field)
+    if isinstance(type, CategoryType):
+        strings = pa.concat_arrays(
+            [view.segment.categories(field), pa.array([""], pa.large_string())]
+        )
+        by_code = _hashes(text_of(strings), seed)
+        return lambda rows: by_code[rows.columns[field].values]
+    if isinstance(type, TextType):
+        return lambda rows: _hashes(rows.columns[field], seed)
+    if isinstance(type, DenseType) and type.width is None:
+        return lambda rows: _hashes(_as_text(rows.columns[field], type, field), seed)
+    raise ValueError(f"groups takes a field with one value a row, and {field!r} is a {type}.")
+
+
+def _as_text(column: Column, type: DenseType, field: str) -> Column:
+    values = np.asarray(column.values).view(type.dtype)
+    if type.is_time:
+        values = values.astype(f"{values.dtype.kind}8[ns]").view(np.int64)
+    elif values.dtype.kind in "bf":
+        values = values.astype(np.float64)
+    try:
+        return text_of(as_strings(pa.array(values)).fill_null(""))
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"The field {field!r} cannot name groups: {error}. Store it as integers or text."
+        ) from None
+
+
+def _hashes(text: Column, seed: int) -> Array:
+    key = np.frombuffer(hashlib.sha256(f"groups/{seed}".encode()).digest(), "<u8")[0]
+    offsets = np.asarray(text.offsets)
+    hashes = np.full(len(offsets) - 1, key, np.uint64)
+    _hash(np.require(offsets, requirements="W"), np.require(text.values, requirements="W"), hashes)
+    return hashes
+
+
+@kernel
+def _hash(offsets: Array, data: Array, hashes: Array) -> None:
+    """FNV-1a from the seed's key, and then the finish of SplitMix64."""
+    for i in range(len(hashes)):
+        state = hashes[i]
+        for byte in data[offsets[i] : offsets[i + 1]]:
+            state = (state ^ u64(byte)) * u64(0x100000001B3)
+        state = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> u64(27))) * u64(0x94D049BB133111EB)
+        hashes[i] = state ^ (state >> u64(31))

@@ -1,0 +1,1 @@
+"""Writes a view as a new dataset: `transform` through steps, and `save` in a new order."""

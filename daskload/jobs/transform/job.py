@@ -1,0 +1,166 @@
+"""The job: fit any steps, then write the rows in one pass, or through the sort."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from daskload.dataset.view import Portion, View
+from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
+from daskload.jobs.stats import measure
+from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
+from daskload.jobs.transform.sorting import write_sorted
+from daskload.runtime.probe import build
+from daskload.runtime.receipts import ResumableTask
+from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.order import RowOrder
+from daskload.segments.stored.destination import Run, writing
+from daskload.segments.stored.manifest import (
+    DamagedManifestError,
+    NoDatasetError,
+    checksum,
+    is_dataset,
+)
+from daskload.segments.stored.origin import Origin, unknown_version, with_places
+from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
+from daskload.step_kinds.base import Function, Step
+from daskload.step_kinds.fitting import fit
+from daskload.step_kinds.storing import to_json
+from daskload.storage.commit import is_same_folder
+from daskload.storage.location import Location
+from daskload.support.arrays import MIB
+from daskload.support.errors import DatasetError
+
+_PART_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    view: View
+    folder: Location
+    steps: list[Step] | None  # None for `save`, which keeps the record of the view's own
+    order: RowOrder | None  # None keeps the stored order
+    scratch: Location | None = None
+    part_bytes: int | None = None
+    row_group_bytes: int | None = None
+
+    def origin(self) -> Origin:
+        whole, options = self.view.segment, dict[str, Any](view=self.view.id)
+        if self.steps is not None:
+            digest = checksum(list(map(to_json, self.steps)))
+            options["steps"] = f"{', '.join(map(repr, self.steps)):.300} ({digest:08x})"
+        elif self.order is not None:
+            options |= {"shuffle": self.order.seed is not None, "seed": self.order.seed}
+            options |= {"row_group_bytes": self.row_group_bytes} if self.row_group_bytes else {}
+        sources: list[dict[str, Any]] = [
+            {
+                "role": "dataset",
+                "name": member.segment.name,
+                "n_bytes": member.segment.n_file_bytes,
+                "version": f"{member.segment.id}-{member.id}"
+                + member.segment.version_of(member.segment.schema.names),
+            }
+            for _, member in self.view.members
+        ]
+        if not isinstance(whole, StoredSegment):  # its id also tells any categories that were fixed
+            sources[-1]["version"] += f" in {whole.id}"
+        if any(isinstance(step, Function) for step in self.steps or ()):
+            sources[0]["version"] = unknown_version()
+        return {"sources": sources, "options": options}
+
+
+def write(
+    request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None
+) -> tuple[StoredSegment, list[Step] | None]:
+    """Also returns the fitted steps, if there are any and the work was not found done."""
+    view, folder, origin, fitted = request.view, request.folder, request.origin(), None
+    title = f"{'save' if request.steps is None else 'transform'} {view.segment.name} to {folder}"
+    with running(scheduler, title, progress=progress) as runner:
+        # Without the sort, scratch holds only receipts, so it can always go with the dataset.
+        is_shared = runner.backend.is_cluster or request.order is None
+        with (
+            writing(folder, request.scratch, overwrite=overwrite, on_cluster=is_shared) as dest,
+            runner.stopping(dest.stop),
+        ):
+            _refuse_losses(view, folder, overwrite=overwrite)
+            if (manifest := dest.finished(origin)) is None:
+                sizes = _sizes(request, runner.backend.thread_memory())
+                run = dest.start([build(), with_places(origin), asdict(sizes)])
+                places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
+                runner.backend.probe([*view.landmarks, *places])
+                fitted = None if request.steps is None else _fitted(request.steps, view, runner)
+                writer = _writer(request, fitted or [])
+                write_parts = _write_in_order if request.order is None else write_sorted
+                written = write_parts(view, writer, sizes, run, runner)
+                manifest = dest.commit(manifest_of(view, fitted, writer, written, origin, run))
+    return StoredSegment(folder, manifest), fitted
+
+
+def _refuse_losses(view: View, folder: Location, *, overwrite: bool) -> None:
+    segment = view.segment
+    if not (is_dataset(folder) and any(is_same_folder(folder, f) for f in segment.folders)):
+        return
+    if not isinstance(segment, StoredSegment):
+        raise DatasetError(
+            f"{folder} is a member of the concatenation, and would be lost. Write it elsewhere, "
+            "under a name that no glob of the members matches."
+        )
+    if not view.is_whole:
+        raise DatasetError(
+            f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
+        )
+    if overwrite and _has_unseen_fields(segment):
+        raise DatasetError(
+            f"Fields were added to {folder} after it was opened, and writing over it would "
+            "lose them. Open it again."
+        )
+
+
+def _has_unseen_fields(segment: StoredSegment) -> bool:
+    with suppress(NoDatasetError, DamagedManifestError):
+        latest = StoredSegment.open(segment.folder)
+        then, now = (each.version_of(each.schema.names) for each in (segment, latest))
+        return latest.id == segment.id and now != then
+    return False
+
+
+def _sizes(request: Request, thread_memory: int) -> Sizes:
+    most = min(_PART_BYTES, affordable_part_bytes(thread_memory))
+    part_bytes = most if request.order is None else request.part_bytes
+    n_bytes = 2 * int(request.view.group_bytes.sum())  # the sort widens entries
+    return Sizes.choose(n_bytes, thread_memory, None, part_bytes)
+
+
+def _fitted(steps: list[Step], view: View, runner: Runner) -> list[Step]:
+    features, labels = map(view.segment.lineage, (FEATURES, LABELS))
+    return fit(steps, features, labels, lambda before: measure(view, runner, before, "fit"))
+
+
+def _writer(request: Request, steps: list[Step]) -> PartWriter:
+    segment, order = request.view.segment, request.order
+    if order is None:
+        assert isinstance(segment, StoredSegment)
+        order = segment.order
+    row_group_bytes = min(request.row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES)
+    return PartWriter(steps, order, segment.n_source_rows, row_group_bytes)
+
+
+def _write_in_order(
+    view: View, writer: PartWriter, sizes: Sizes, run: Run, runner: Runner
+) -> list[Written | None]:
+    tasks = []
+    for number, portion in enumerate(view.portions(view.segment.schema.names, sizes.part_bytes)):
+        work = partial(_write_portion, writer, run, number, portion)
+        resumable = ResumableTask(run, f"transform-{number}", work, partial(Written.from_json, run))
+        tasks.append(Task(resumable, portion.n_bytes, portion.n_rows))
+    return runner.run("transform", tasks)
+
+
+def _write_portion(writer: PartWriter, run: Run, number: int, portion: Portion) -> Written | None:
+    fields = portion.segment.schema.names
+    categories = portion.segment.all_categories(fields)
+    return writer.write(run, number, portion.blocks(fields), portion.n_rows, categories)

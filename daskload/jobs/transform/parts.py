@@ -1,0 +1,145 @@
+"""Applies fitted steps to some rows and writes them as a part; then describes all the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskload.dataset.view import View
+from daskload.jobs.stats import UNEVEN_BLOCKS
+from daskload.runtime.progress import report
+from daskload.runtime.receipts import surviving_part
+from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
+from daskload.segments.interface import Segment
+from daskload.segments.lineage import Lineage
+from daskload.segments.order import RowOrder
+from daskload.segments.stored.destination import Run
+from daskload.segments.stored.manifest import Manifest, Part
+from daskload.segments.stored.origin import Origin
+from daskload.segments.stored.writer import (
+    Categories,
+    write_categories,
+    write_part,
+    write_side_file,
+)
+from daskload.step_kinds.base import Function, Step
+from daskload.step_kinds.fitting import apply
+from daskload.step_kinds.storing import to_json
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
+from daskload.table import feature_table
+from daskload.table.gather import Selection
+from daskload.table.row_set import RowSet
+from daskload.table.rows import Rows
+from daskload.table.schema import MatrixType, Schema
+
+
+class Written(NamedTuple):
+    part: Part
+    types: list[MatrixType]
+    positions: list[int]  # the first, and one past the last
+    kept: str  # a bit for each of those
+    keeps_columns: bool
+
+    @classmethod
+    def from_json(cls, run: Run, fields: list[Any] | None) -> Written | None:
+        if fields is None:
+            return None
+        part, types, *rest = fields
+        return cls(surviving_part(run, part), [MatrixType(**type) for type in types], *rest)
+
+
+@dataclass(frozen=True, slots=True)
+class PartWriter:
+    steps: list[Step]
+    order: RowOrder
+    n_source_rows: int
+    row_group_bytes: int
+
+    def write(
+        self, run: Run, number: int, blocks: Iterable[Rows], n_rows: int, categories: Categories
+    ) -> Written | None:
+        """The rows come by ascending position. None if the steps leave none."""
+        results, n_done, keeps_columns = [], 0, True
+        for before in blocks:
+            after, keeps_them = apply(self.steps, before)
+            keeps_columns &= keeps_them
+            if len(after):
+                results.append(after)
+            report((n_done := n_done + len(before)) / n_rows)
+        if not results:
+            return None
+        if len({features_of(block).type for block in results}) > 1:
+            raise InputError(UNEVEN_BLOCKS)
+        rows = Selection.of(results).take() if self.steps or len(results) > 1 else results[0]
+        results.clear()
+        part = write_part(run, number, rows, categories, self.row_group_bytes)
+        positions = self.order.positions(rows.ids, self.n_source_rows)
+        first, stop = int(positions[0]), int(positions[-1]) + 1
+        kept = RowSet.of_rows(positions - first, stop - first).to_text()
+        types = [rows.matrix(name).type for name in matrix_names(rows.schema)]
+        return Written(part, types, [first, stop], kept, keeps_columns)
+
+    def rows_in(self, written: Written) -> Array:
+        first, stop = written.positions
+        positions = first + np.flatnonzero(RowSet.from_text(written.kept, stop - first).mask())
+        return self.order.source_rows(positions, self.n_source_rows)
+
+
+def manifest_of(
+    view: View,
+    steps: list[Step] | None,
+    writer: PartWriter,
+    results: list[Written | None],
+    origin: Origin,
+    run: Run,
+) -> Manifest:
+    source, written = view.segment, [result for result in results if result]
+    if not written and steps is None:
+        raise InputError(f"This view of {source.name} has no rows to save. Choose some.")
+    if not written:
+        raise InputError("No rows are left after the steps. Loosen DropRows, or give more rows.")
+    if any(result.types != written[0].types for result in written):
+        raise InputError(UNEVEN_BLOCKS)
+    types = zip(matrix_names(source.schema), written[0].types, strict=True)
+    n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
+    contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
+    contents["steps"] = source.side_file("steps") if steps is None else list(map(to_json, steps))
+    if n_rows < source.n_source_rows:
+        kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
+        contents["rows"] = kept.to_text()
+    side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
+    return Manifest(
+        id=run.id,
+        n_rows=n_rows,
+        n_source_rows=source.n_source_rows,
+        schema=Schema.of([*source.schema, *types]),
+        order=writer.order,
+        origin=origin,
+        parts=[result.part for result in written],
+        side_files=side_files | write_categories(run, source.all_categories(source.schema.names)),
+    )
+
+
+def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
+    """The side files that say what each remaining column was."""
+
+    def after_steps(features: Lineage) -> Lineage:
+        for step in steps:
+            if isinstance(step, Function) and not keeps_columns:
+                features = features.mixed(features.n_columns)
+            features = step._features_after(features)
+        return features
+
+    before, labels = segment.lineage(FEATURES), segment.lineage(LABELS)
+    for step in steps:
+        labels = step._labels_after(labels)
+    contents = after_steps(before).side_files("feature") | labels.side_files("label")
+    if (table := segment.feature_table()) is not None:
+        kept = after_steps(replace(before, numbers=None))
+        table = table if kept.numbers is None else feature_table.at(table, kept.numbers)
+        contents["feature_table"] = None if kept.is_mixed else feature_table.to_text(table)
+    return contents

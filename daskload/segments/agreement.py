@@ -1,0 +1,167 @@
+"""Whether segments mean the same, and the schema that they then have in common."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from daskload.segments.builtin import FEATURES, LABELS, RESERVED_NAMES
+from daskload.segments.concatenation import PARALLEL_MEMBERS, Concatenation
+from daskload.segments.interface import Member, Segment
+from daskload.segments.lineage import Lineage, for_every_column
+from daskload.support.arrays import offsets_of
+from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
+from daskload.table.casting import common_type
+from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
+
+_SAME_STEPS = "Concatenate the datasets first and transform the whole, or give both one's .steps."
+_SAME_NAMES = {
+    FEATURES: "Convert both with the same align=[names], or the same feature_names=.",
+    LABELS: "Convert both with the same label_names=.",
+}
+
+
+class MismatchError(DatasetError, ValueError):
+    """`mix` raises a ValueError for the same causes."""
+
+
+def concatenated(
+    segments: Sequence[Segment], categories: Mapping[str, pa.Array], name: str | None = None
+) -> Concatenation:
+    names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
+    if LABELS not in names and any(LABELS in segment.schema for segment in segments):
+        bare = next(segment for segment in segments if LABELS not in segment.schema)
+        logging.getLogger("daskload").warning(
+            "%s has no labels, so the concatenation has none.", bare.name
+        )
+    _require_same_meaning(segments, [name for name in (FEATURES, LABELS) if name in names])
+    schema = Schema.of((name, _common_type(segments, name)) for name in names)
+    known = [name for name, type in schema if isinstance(type, CategoryType)]
+    if unknown := [name for name in categories if name not in known]:
+        raise ValueError(
+            f"categories names {unknown[0]!r}, which is not a category field of every dataset. "
+            f"Choose from {known}."
+        )
+    first_rows = offsets_of([segment.n_source_rows for segment in segments]).tolist()
+    name = name or segments[0].name + f" and {len(segments) - 1:,} more" * (len(segments) > 1)
+    return Concatenation(list(map(Member, first_rows, segments)), schema, categories, name)
+
+
+def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
+    """The same rows, from newer versions of its members."""
+    if not isinstance(segment, Concatenation):
+        return next(members)
+    parts = [with_members(part.segment, members) for part in segment.parts]
+    fixed = {
+        field: strings
+        for field, strings in segment.fixed.items()
+        if all(isinstance(part.schema[field], CategoryType) for part in parts)
+    }
+    return concatenated(parts, fixed, segment.name)
+
+
+def _common_type(segments: Sequence[Segment], field: str) -> FieldType:
+    common, holder = _type_of(segments[0], field), segments[0]
+    for segment in segments[1:]:
+        if (found := common_type(common, _type_of(segment, field))) is None:
+            raise MismatchError(
+                f"The field {field!r} is a {holder.schema[field]} in {holder.name} but a "
+                f"{segment.schema[field]} in {segment.name}. Convert both alike, or replace it in "
+                "one with daskload.add_fields."
+            )
+        common, holder = found, holder if found == common else segment
+    return common
+
+
+def _type_of(segment: Segment, field: str) -> FieldType:
+    """The names of features and labels are compared in full, so their checksum has no say."""
+    type = segment.schema[field]
+    is_compared = isinstance(type, MatrixType) and field in RESERVED_NAMES
+    return replace(type, names_checksum=None) if is_compared else type  # type: ignore[call-arg]
+
+
+class _Meaning(NamedTuple):
+    name: str
+    steps: list[dict[str, Any]]
+    lineages: dict[str, Lineage]
+
+
+def _require_same_meaning(segments: Sequence[Segment], matrices: list[str]) -> None:
+    """Side files are fetched only where their checksums, which manifests hold, differ."""
+
+    def digests(segment: Segment) -> tuple[Any, ...]:
+        sides = segment.side_digests.items()
+        told = sorted(s for s in sides if s[0] not in ("rows", "categories", "feature_table"))
+        return *told, *(segment.schema.matrix(name).n_columns for name in matrices)
+
+    def meaning(segment: Segment) -> _Meaning:
+        steps = [step for step in segment.side_file("steps") or () if step["kind"] != "DropRows"]
+        return _Meaning(segment.name, steps, {name: segment.lineage(name) for name in matrices})
+
+    distinct: dict[Any, Segment] = {}
+    for segment in segments:
+        distinct.setdefault(digests(segment), segment)
+    if len(distinct) == 1:
+        return
+    meanings = list(in_parallel(meaning, distinct.values(), PARALLEL_MEMBERS))
+    for other in meanings[1:]:
+        if how := _steps_difference(meanings[0].steps, other.steps):
+            raise _mismatch(meanings[0], other, how, _SAME_STEPS)
+    for field in matrices:
+        # One without names agrees with any, so the one that says most is the measure.
+        model = max(meanings, key=lambda m: (bool((of := m.lineages[field]).ids), bool(of.names)))
+        for other in meanings:
+            if found := _difference(model.lineages[field], other.lineages[field], field):
+                raise _mismatch(model, other, *found)
+
+
+def _mismatch(model: _Meaning, other: _Meaning, how: str, cure: str) -> MismatchError:
+    return MismatchError(f"{other.name} does not mean the same as {model.name}: {how}. {cure}")
+
+
+def _steps_difference(model: list[dict[str, Any]], other: list[dict[str, Any]]) -> str | None:
+    theirs, ours = ([step["kind"] for step in steps] for steps in (model, other))
+    if ours != theirs:
+        return f"its steps are {ours}, not {theirs}"
+    for one, step in zip(model, other, strict=True):
+        if step["settings"] != one["settings"]:
+            its, others = step["settings"], one["settings"]
+            return f"its step {step['kind']} has {its!r:.200}, not {others!r:.200}"
+        if step["state"] != one["state"]:
+            return f"its step {step['kind']} was fitted on other data"
+    return None
+
+
+def _difference(model: Lineage, other: Lineage, field: str) -> tuple[str, str] | None:
+    """What it is, and its cure."""
+    kind = field.removesuffix("s")
+    if model.names and other.names and (how := _other_name(model, other, kind)):
+        return how, _SAME_NAMES[field]
+    is_changed = any(each.is_mixed or each.numbers is not None for each in (model, other))
+    if model.n_columns != other.n_columns and (model.names or other.names or is_changed):
+        how = f"it has {other.n_columns:,} {field}, not {model.n_columns:,}"
+        return how, _SAME_STEPS if is_changed else _SAME_NAMES[field]
+    other = replace(other, names=other.names and model.names)  # they are settled
+    if is_changed and (subject := model.difference(other, kind)):
+        return f"it differs in its {subject}", _SAME_STEPS
+    return None
+
+
+def _other_name(model: Lineage, other: Lineage, kind: str) -> str | None:
+    """Where both know a column's id, that decides, since a gene's symbol may change."""
+    ours, theirs = (
+        zip_longest(for_every_column(each.names, each.n_columns) or (), each.ids or ())
+        for each in (other, model)
+    )
+    for number, (its, expected) in enumerate(zip(ours, theirs, strict=False)):
+        by_id = bool(its[1] and expected[1])
+        if its[by_id] != expected[by_id]:
+            subject = f"{kind}_{'ids' if by_id else 'names'}"
+            return f"in its {subject}, {kind} {number} is {its[by_id]!r}, not {expected[by_id]!r}"
+    return None

@@ -1,0 +1,194 @@
+"""Segments one after another, as one. Their row ids and their row groups run on.
+
+A member's rows are adapted as they are read: its matrices get the common width, its numbers the
+common dtype, and its categories the common codes. `agreement.py` says whether members fit.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.segments.interface import Member, Segment
+from daskload.storage.location import Location
+from daskload.support.arrays import Array, offsets_of
+from daskload.support.errors import DatasetError
+from daskload.support.threads import in_parallel
+from daskload.table.casting import cast
+from daskload.table.categories import Union, warn_of_shared_files
+from daskload.table.feature_table import agreeing_columns
+from daskload.table.row_set import RowSet
+from daskload.table.rows import Column, Rows
+from daskload.table.schema import CategoryType, Schema
+
+PARALLEL_MEMBERS = 32
+
+
+class Concatenation(Segment):
+    def __init__(
+        self,
+        parts: Sequence[Member],
+        schema: Schema,
+        categories: Mapping[str, pa.Array],
+        name: str,
+    ) -> None:
+        """`parts` may be concatenations themselves. `categories` are those that the user fixed."""
+        self.parts, self.schema, self.fixed, self.name = parts, schema, categories, name
+        self._segments = segments = [part.segment for part in parts]
+        self._first_rows = np.array([part.first_row for part in parts], np.int64)
+        self.n_source_rows = parts[-1].first_row + segments[-1].n_source_rows
+        self.group_rows = np.concatenate([segment.group_rows for segment in segments])
+        self.group_bytes = np.concatenate([segment.group_bytes for segment in segments])
+        self._first_groups = offsets_of([len(segment.group_rows) for segment in segments])
+        longest = [s.longest_rows for s in segments if s.longest_rows is not None]
+        self.longest_rows = np.concatenate(longest) if len(longest) == len(parts) else None
+        self.is_shuffled = all(segment.is_shuffled for segment in segments)
+        self._unions: dict[str, Union] = {}
+
+    @cached_property
+    def id(self) -> str:  # type: ignore[override]
+        fixed = sorted((name, strings.to_pylist()) for name, strings in self.fixed.items())
+        return _digest([[segment.id for segment in self._segments], fixed])
+
+    @property
+    def members(self) -> list[Member]:
+        return [
+            Member(first_row + member.first_row, member.segment)
+            for first_row, segment in self.parts
+            for member in segment.members
+        ]
+
+    @property
+    def folders(self) -> list[Location]:
+        return [folder for segment in self._segments for folder in segment.folders]
+
+    def read(self, group: int, fields: Sequence[str]) -> Rows:
+        number, inner = self._locate(group)
+        first_row, segment = self.parts[number]
+        rows = segment.read(inner, fields)
+        columns = {name: self._adapted(number, name, c) for name, c in rows.columns.items()}
+        return Rows(rows.ids + first_row, columns)
+
+    def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
+        number, inner = self._locate(group)
+        return self._segments[number].stored_bytes(inner, fields)
+
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        number, inner = self._locate(group)
+        ids, sizes = self._segments[number].row_bytes(inner)
+        return ids + self._first_rows[number], sizes
+
+    def n_items(self, field: str) -> Array:
+        return np.concatenate([segment.n_items(field) for segment in self._segments])
+
+    def added_bytes(self, fields: Sequence[str]) -> Array:
+        return np.concatenate([segment.added_bytes(fields) for segment in self._segments])
+
+    def version_of(self, fields: Sequence[str]) -> str:
+        versions = [segment.version_of(fields) for segment in self._segments]
+        return f"+{_digest(versions)}" if any(versions) else ""
+
+    def categories(self, field: str) -> pa.Array:
+        return self._union(field).categories
+
+    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
+        inner: dict[int, list[int]] = {}
+        for number, group in map(self._locate, groups):
+            inner.setdefault(number, []).append(group)
+        parts = [
+            Member(self.parts[number].first_row, self._segments[number].narrowed(some, fields))
+            for number, some in inner.items()
+        ]
+        narrowed = Concatenation(parts, self.schema.only(fields), {}, self.name)
+        for field, type in narrowed.schema:
+            if isinstance(type, CategoryType):
+                categories, codes = self._union(field)
+                narrowed._unions[field] = Union(categories, [codes[number] for number in inner])
+        return narrowed
+
+    def side_file(self, subject: str) -> Any:
+        """Members agree in these, except that some may lack names."""
+        kind = "label" if "label" in subject else "feature"
+        telling = max(
+            self._segments,
+            key=lambda s: [f"{kind}_{what}" in s.side_digests for what in ("names", "ids")],
+        )
+        return telling.side_file(subject)
+
+    @cached_property
+    def side_digests(self) -> Mapping[str, int]:
+        return {s: crc for each in self._segments[::-1] for s, crc in each.side_digests.items()}
+
+    def feature_table(self) -> pa.Table | None:
+        distinct = {s.side_digests.get("feature_table"): s for s in self._segments}.values()
+        tables = in_parallel(methodcaller("feature_table"), distinct, PARALLEL_MEMBERS)
+        return agreeing_columns([table for table in tables if table is not None])
+
+    def positions(self, source_rows: Array) -> Array:
+        positions = np.empty(len(source_rows), np.int64)
+        for (first_row, segment), places in self._by_part(source_rows):
+            positions[places] = first_row + segment.positions(source_rows[places] - first_row)
+        return positions
+
+    @cached_property
+    def row_set(self) -> RowSet:
+        if self.n_rows == self.n_source_rows:
+            return RowSet.everything(self.n_source_rows)
+        return RowSet.joined([segment.row_set for segment in self._segments])
+
+    @property
+    def fingerprint(self) -> tuple[str, str]:
+        digests = ",".join(member.segment.fingerprint[1] for member in self.members)
+        return f"{self.n_rows} rows in {len(self.members)} member(s)", digests
+
+    @property
+    def n_file_bytes(self) -> int:
+        return sum(segment.n_file_bytes for segment in self._segments)
+
+    @property
+    def landmarks(self) -> list[Location]:
+        """One for each folder of members."""
+        files = (file for segment in self._segments for file in segment.landmarks)
+        return list({file.parent.parent.place: file for file in files}.values())
+
+    def _locate(self, group: int) -> tuple[int, int]:
+        number = int(np.searchsorted(self._first_groups, group, "right")) - 1
+        return number, int(group - self._first_groups[number])
+
+    def _by_part(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:
+        numbers = np.searchsorted(self._first_rows, source_rows, "right") - 1
+        order, cuts = np.argsort(numbers, kind="stable"), offsets_of(np.bincount(numbers))
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            yield self.parts[number], order[cuts[number] : cuts[number + 1]]
+
+    def _adapted(self, number: int, field: str, column: Column) -> Column:
+        if isinstance(type := self.schema[field], CategoryType):
+            return Column(type, None, None, self._union(field).codes[number][column.values])
+        try:
+            return cast(column, type)
+        except ValueError:
+            raise DatasetError(
+                f"The field {field!r} is a {column.type} in {self._segments[number].name}, and has "
+                f"a value that would change in the members' common type, a {type}. Store it with "
+                "one type in all of them."
+            ) from None
+
+    def _union(self, field: str) -> Union:
+        if field not in self._unions:
+            read: Callable[[Segment], pa.Array] = methodcaller("categories", field)
+            lists = list(in_parallel(read, self._segments, PARALLEL_MEMBERS))
+            if self.schema[field] == CategoryType(names_files=True):
+                ids = (segment.id for segment in self._segments)
+                warn_of_shared_files(field, dict(zip(ids, lists, strict=True)).values())
+            self._unions[field] = Union.of(lists, self.fixed.get(field))
+        return self._unions[field]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
