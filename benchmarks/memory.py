@@ -1,4 +1,4 @@
-"""The peak memory that sampling, filtering, splitting and loading add, on 74 million rows of one label each.
+"""The peak memory that sampling, filtering, splitting and loading add, on 74 million rows.
 
 Each use runs in a process of its own. It needs Linux, 3 GB of disk, and 6 GB of memory.
 """

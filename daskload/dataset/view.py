@@ -57,8 +57,9 @@ class View:
 
     @property
     def landmarks(self) -> list[tuple[str, Location]]:
-        """What a job's workers must be able to see."""
-        return [("the dataset", file) for file in self.segment.landmarks]
+        """What a job's workers must be able to see: a file for each folder of members in use."""
+        files = (file for _, view in self.members if view.n_rows for file in view.segment.landmarks)
+        return [("the dataset", f) for f in {f.parent.parent.place: f for f in files}.values()]
 
     @cached_property
     def group_rows(self) -> Array:

@@ -7,6 +7,7 @@ common dtype, and its categories the common codes. `agreement.py` says whether m
 from __future__ import annotations
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import methodcaller
@@ -45,7 +46,7 @@ class Concatenation(Segment):
         self.n_source_rows = parts[-1].first_row + segments[-1].n_source_rows
         self.group_rows = np.concatenate([segment.group_rows for segment in segments])
         self.group_bytes = np.concatenate([segment.group_bytes for segment in segments])
-        self._first_groups = offsets_of([len(segment.group_rows) for segment in segments])
+        self._first_groups = offsets_of([len(segment.group_rows) for segment in segments]).tolist()
         longest = [s.longest_rows for s in segments if s.longest_rows is not None]
         self.longest_rows = np.concatenate(longest) if len(longest) == len(parts) else None
         self.is_shuffled = all(segment.is_shuffled for segment in segments)
@@ -153,12 +154,10 @@ class Concatenation(Segment):
 
     @property
     def landmarks(self) -> list[Location]:
-        """One for each folder of members."""
-        files = (file for segment in self._segments for file in segment.landmarks)
-        return list({file.parent.parent.place: file for file in files}.values())
+        return [file for segment in self._segments for file in segment.landmarks]
 
     def _locate(self, group: int) -> tuple[int, int]:
-        number = int(np.searchsorted(self._first_groups, group, "right")) - 1
+        number = bisect_right(self._first_groups, group) - 1
         return number, int(group - self._first_groups[number])
 
     def _by_part(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:

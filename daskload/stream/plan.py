@@ -68,8 +68,19 @@ def _interleaved(members: Array, order: Order) -> Array:
     counts, by_member = np.bincount(members), np.argsort(members, kind="stable")
     turns = np.empty(len(members), np.int64)
     turns[by_member] = np.arange(len(members)) - offsets_of(counts)[members[by_member]]
-    times = (turns * len(members) + order.permutation(len(members), "members")) / counts[members]
-    return np.argsort(times, kind="stable")
+    return np.argsort(
+        (turns + _phases(len(counts), order)[members]) / counts[members], kind="stable"
+    )
+
+
+def _phases(n_members: int, order: Order) -> Array:
+    """Random numbers below 1. Neighbouring members, which tend to be alike, get distant ones:
+    each pair has one in either half, each four one in every quarter, and so on."""
+    numbers, phases = np.arange(n_members), np.zeros(n_members)
+    for bit in range(n_members.bit_length() + 8):
+        coins = order.permuting(2**32, "members", bit)(numbers >> bit + 1)
+        phases += ((numbers >> bit ^ coins) & 1) / 2 ** (bit + 1)
+    return phases
 
 
 class EpochPlan:
