@@ -4,7 +4,7 @@
 """
 
 from daskload import steps
-from daskload.api import add_fields, convert, export, save, stats, to_dask, transform
+from daskload.api import add_fields, convert, export, open_parquet, save, stats, to_dask, transform
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import mix
 from daskload.dataset.opening import concat, open_dataset
@@ -29,6 +29,7 @@ __all__ = [
     "export",
     "mix",
     "open_dataset",
+    "open_parquet",
     "save",
     "stats",
     "steps",

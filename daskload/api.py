@@ -13,6 +13,8 @@ from daskload.dataset.opening import open_dataset, view_of
 from daskload.dataset.view import View
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.stored.writer import ROW_GROUP_BYTES
+from daskload.sources.column_choice import Columns
 from daskload.sources.fields.spec import Fields
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.statistics import Stats
@@ -38,8 +40,8 @@ def convert(
     dtype: DTypeLike = "float32",
     feature_base: int | None = None,
     label_base: int | None = None,
-    columns: str | Sequence[str] | Mapping[str, str] | None = None,
-    label_columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    columns: Columns | None = None,
+    label_columns: Columns | None = None,
     feature_names: Sequence[str] | Url | None = None,
     label_names: Sequence[str] | Url | None = None,
     align: str | Sequence[str] | os.PathLike[str] | None = None,
@@ -80,6 +82,7 @@ def convert(
         feature_base: Whether indices count from 0 or 1, if not as the format has it.
         label_base: The same for the labels.
         columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
+            `{"hash": columns, "n_columns": n}` makes features of strings, alone or in a list.
         label_columns: Which are the labels: a column of ids or of names, or one for each label.
         feature_names: A name for each feature, as a list or a file with one on each line.
         label_names: The same for the labels. It also fixes the ids of labels that are text.
@@ -149,6 +152,75 @@ def convert(
     if overwrite or not (segment := first_release.finished(source, dest, options)):
         request = Request.of(source, dest, options)
         segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    return Dataset(View(segment))
+
+
+def open_parquet(
+    url: Url | Sequence[Url],
+    *,
+    columns: Columns | None = None,
+    label_columns: Columns | None = None,
+    fields: Fields | None = None,
+    n_features: int | None = None,
+    n_labels: int | None = None,
+    dtype: DTypeLike = "float32",
+    feature_base: int | None = None,
+    label_base: int | None = None,
+    feature_names: Sequence[str] | Url | None = None,
+    label_names: Sequence[str] | Url | None = None,
+    file_field: str | None = None,
+    row_group_bytes: int | None = None,
+    scheduler: Any = None,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Another program's Parquet or Delta table as a `Dataset`, where it lies. Nothing is written.
+
+    It has the rows that `convert` would store, and the keywords are as there. Only footers are
+    read, unless categories, the labels' names or a width must be looked for. Rows are checked as
+    they are loaded.
+
+    Args:
+        url: A file, a folder of parts or partitions, a Delta table, or a glob or list of those.
+        row_group_bytes: The decoded size of the slices in which a large row group is read.
+        scheduler: Where any search for categories or widths runs.
+        storage_options: Passed to fsspec for `url`.
+
+    Raises:
+        InputError: The table cannot be read as it stands.
+    """
+    from daskload.jobs import open_parquet as job
+    from daskload.jobs.convert.options import SourceOptions
+    from daskload.jobs.convert.sources import Sources
+
+    urls = [url] if isinstance(url, str | os.PathLike) else url
+    if not isinstance(urls, list | tuple) or not all(
+        isinstance(u, str | os.PathLike) for u in urls
+    ):
+        raise TypeError(f"open_parquet takes an address or a list of them, not {url!r:.80}.")
+    options = SourceOptions(
+        format="parquet",
+        columns=columns,
+        label_columns=label_columns,
+        fields=fields,
+        n_features=n_features,
+        n_labels=n_labels,
+        dtype=dtype,
+        feature_base=feature_base,
+        label_base=label_base,
+        feature_names=feature_names,
+        label_names=label_names,
+        file_field=file_field,
+        source_options=storage_options,
+    )
+    slice_bytes = optional_whole_number("row_group_bytes", row_group_bytes, minimum=1)
+    sources = Sources.find(urls, options, dest=None)
+    name = f"{Location.parse(urls[0], storage_options)}" + f" and {len(urls) - 1:,} more" * (
+        len(urls) > 1
+    )
+    segment = job.open_parquet(
+        sources, name, slice_bytes or ROW_GROUP_BYTES, scheduler=scheduler, progress=progress
+    )
     return Dataset(View(segment))
 
 
@@ -249,7 +321,7 @@ def save(
     row_group_bytes: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Write a view or a concatenation as one stored dataset, in bounded memory.
+    """Write a view, a concatenation or a Parquet table as one stored dataset, in bounded memory.
 
     It keeps the row ids, names, fields and fitted steps. The keywords, reruns and safety are as in
     `convert`.

@@ -6,6 +6,7 @@ some days. Run it again without a new day, and it finds nothing to do.
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,11 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def by_date(path: Path) -> str:
+    """day-9 comes before day-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.stem)
+
+
 def convert(day: Path, args: argparse.Namespace) -> daskload.Dataset:
     """It finds a day done that was converted before."""
     return daskload.convert(
@@ -47,7 +53,7 @@ def convert(day: Path, args: argparse.Namespace) -> daskload.Dataset:
 
 
 def main(args: argparse.Namespace) -> None:
-    days = sorted(args.days or write_demo(args))[-args.last :]
+    days = sorted(args.days or write_demo(args), key=by_date)[-args.last :]
     recent = daskload.concat([convert(day, args) for day in days])
     # A model is named after the last day that it has seen.
     (models := args.data / "models").mkdir(exist_ok=True)
@@ -60,9 +66,9 @@ def main(args: argparse.Namespace) -> None:
     model = make_model(train, args.hidden).to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     stateful, step = {"model": model, "optimizer": optimizer}, 0
-    if earlier := [each for each in models.glob("*.npz") if each.stem < path.stem]:
-        step = restore(max(earlier), stateful)
-        print(f"going on from {max(earlier).name}: {precision(model, valid, args.device)}")
+    if earlier := [each for each in models.glob("*.npz") if by_date(each) < by_date(path)]:
+        step = restore(last := max(earlier, key=by_date), stateful)
+        print(f"going on from {last.name}: {precision(model, valid, args.device)}")
     loader = Loader(train, args.batch_size, seed=step, device=args.device)
     for _ in range(args.epochs):
         for batch in loader:

@@ -184,3 +184,18 @@ def test_the_feature_types_of_10x(tmp_path):
             ["name", "id", "feature_type"],
             types,
         )
+
+
+def test_a_union_of_files_that_share_nothing_is_warned_of(tmp_path, caplog):
+    paths = [tmp_path / "a.h5ad", tmp_path / "b.h5ad"]
+    write(sample(GENES), paths[0])
+    write(sample(["ENSG1", "ENSG2"]), paths[1])
+    assert daskload.convert(paths, tmp_path / "out", align="union").n_features == 8
+    assert "b.h5ad shares no feature with the files before it. Its first is 'ENSG1'" in caplog.text
+
+
+def test_a_var_column_does_not_hide_the_names(tmp_path):
+    (cells := sample(GENES)).var["name"] = list("uvwxyz")
+    write(cells, tmp_path / "a.h5ad")
+    table = daskload.convert(tmp_path / "a.h5ad", tmp_path / "out").feature_table.to_pydict()
+    assert (table["name"], table["source_name"]) == (GENES, list("uvwxyz"))

@@ -1,6 +1,7 @@
 """Several datasets as one, against the same operations in SciPy and pandas."""
 
 import json
+import pickle
 import shutil
 from itertools import islice
 
@@ -241,7 +242,7 @@ def test_a_hash_before_the_last_transform_still_counts(tmp_path):
         daskload.transform(
             daskload.transform(raw, tmp_path / f"_{name}", [step]), tmp_path / name, []
         )
-    with pytest.raises(daskload.DatasetError, match="differs in its hashing"):
+    with pytest.raises(daskload.DatasetError, match="not \\['HashFeatures'\\]"):
         daskload.open_dataset(tmp_path / "[ab]")
 
 
@@ -365,3 +366,51 @@ def test_the_command_line_takes_globs(tmp_path):
     run("report", glob, tmp_path / "report.html")
     run("export", glob, tmp_path / "mtx", "--format", "mtx")
     assert read_mtx(next((tmp_path / "mtx").glob("*eatures*.mtx"))).sum() == 6
+
+
+def test_steps_before_the_last_transform_still_count(tmp_path):
+    one, other = (daskload.convert(np.tri(3) + n, tmp_path / f"{n}") for n in (0, 1))
+    fitted = [daskload.transform(d, f"{d.url}-a", [steps.Tfidf()]) for d in (one, other)]
+    again = [daskload.transform(d, f"{d.url}-b", [steps.Normalize()]) for d in fitted]
+    with pytest.raises(daskload.DatasetError, match="Tfidf was fitted on other data"):
+        daskload.concat([daskload.save(again[0], tmp_path / "saved"), again[1]])
+    copy = daskload.transform(fitted[0], tmp_path / "copy", [])
+    with pytest.raises(daskload.DatasetError, match=r"its steps are \[\], not \['Tfidf'\]"):
+        daskload.concat([copy, other])
+    assert len(daskload.concat([copy, fitted[0]])) == 6
+
+
+def test_names_before_a_hash_still_count(tmp_path):
+    def hashed(names, folder):
+        named = daskload.convert(np.eye(3), tmp_path / folder, feature_names=list(names))
+        return daskload.transform(named, tmp_path / f"{folder}-h", [steps.HashFeatures(8)])
+
+    assert len(daskload.concat([hashed("abc", "a"), hashed("abc", "b")])) == 6
+    with pytest.raises(daskload.DatasetError, match="other names before they were mixed"):
+        daskload.concat([hashed("abc", "a"), hashed("cba", "c")])
+
+
+def test_what_cannot_be_compared_is_warned_of(tmp_path, caplog):
+    one, two = (
+        daskload.convert(np.eye(2), tmp_path / f"{n}", labels=np.eye(2)[:, :n]) for n in (1, 2)
+    )
+    daskload.concat([one, two])
+    assert "convert both with n_labels=1" in caplog.text
+    daskload.concat([daskload.transform(one, tmp_path / n, [lambda x: x]) for n in "ab"])
+    assert "transformed by a lambda" in caplog.text
+
+
+def test_nothing_is_saved_into_its_own_glob(tmp_path):
+    daskload.convert(np.eye(3), tmp_path / "day-1")
+    grown = daskload.concat([tmp_path / "day-*", daskload.convert(np.eye(3), tmp_path / "more")])
+    with pytest.raises(daskload.DatasetError, match="would then open every row twice"):
+        daskload.save(grown.select([0, 4]), tmp_path / "day-all")
+    assert len(daskload.save(grown, tmp_path / "all")) == 6
+    assert len(daskload.open_dataset(tmp_path / "day-*")) == 3
+
+
+def test_one_that_grew_a_day_at_a_time_can_be_pickled(tmp_path):
+    grown = day = daskload.convert(np.eye(2), tmp_path)
+    for _ in range(250):
+        grown = daskload.concat([grown, day])
+    assert_same(pickle.loads(pickle.dumps(grown)).take([501, 0])[0], sp.csr_array(np.eye(2)[::-1]))

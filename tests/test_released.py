@@ -107,7 +107,8 @@ def test_fitted_steps_apply_as_they_did(data, tmp_path, name, parent):
     again = daskload.transform(rows, tmp_path, data[name].steps)
     for ours, theirs in zip(again.to_scipy(), data[name].to_scipy(), strict=True):
         if theirs is not None:
-            np.testing.assert_allclose(ours.toarray(), theirs.toarray(), 1e-6)
+            # Processors differ in a logarithm's last bit, and 1 + log(x) can lie near 0.
+            np.testing.assert_allclose(ours.toarray(), theirs.toarray(), 1e-6, 1e-6)
     assert again.feature_names == data[name].feature_names
 
 

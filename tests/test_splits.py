@@ -82,7 +82,7 @@ def test_only_the_field_is_read(days, monkeypatch):
     rows.where([("user", ">", 3)])
     rows.split([0.5, 0.5], groups="user")
     rows.split([0.5, 0.5], stratify="user")
-    assert fetched == needed
+    assert fetched == needed != set()
 
 
 WAYS = [{}, {"stratify": True}, {"stratify": "site"}, {"contiguous": True}]
@@ -238,3 +238,41 @@ def test_statistics_and_weights_by_a_field(days, whole, monkeypatch, field):
 def test_floats_are_no_classes(tmp_path):
     with pytest.raises(ValueError, match="'x' is a number of float64"):
         daskload.stats(rows_with(tmp_path, x=[0.5, 1]), by="x")
+
+
+@pytest.mark.parametrize("piece", [0, 1, 2])
+def test_a_stable_piece_is_split_again_with_another_seed(tmp_path, piece):
+    rows = rows_with(tmp_path, user=np.arange(4000))
+    rows = rows.split([0.4, 0.2, 0.4], groups="user", stable=True)[piece]
+    with pytest.raises(ValueError, match="Pass another seed"):
+        rows.split([0.75, 0.25], groups="user", stable=True)
+    valid = rows.split([0.75, 0.25], groups="user", stable=True, seed=1)[1]
+    assert len(valid) / len(rows) == pytest.approx(0.25, abs=0.05)
+
+
+def test_fixed_categories_are_no_groups(days):
+    fixed = daskload.concat([days[0].dataset], categories={"site": ["a"]})
+    with pytest.raises(ValueError, match="Split first"):
+        daskload.concat([fixed]).split([0.5, 0.5], groups="site")
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        (("site", "in", "ab"), r"needs a list, such as \['ab'\]"),
+        ([[("site", "==", None)]], "is_null"),
+    ],
+)
+def test_filters_that_would_mislead(whole, condition, message):
+    with pytest.raises(ValueError, match=message):
+        whole.where(condition)
+
+
+def test_messages_name_the_real_cause(whole, tmp_path):
+    with pytest.raises(ValueError, match="There are no rows to split"):
+        whole.where([("site", "==", "X")]).split([0.5, 0.5])
+    some = [rows_with(tmp_path / "a", only=[1, 2]), rows_with(tmp_path / "b", other=[1, 2])]
+    with pytest.raises(
+        ValueError, match=f"1 of its members lack that field, such as {some[1].url}"
+    ):
+        daskload.concat(some).where([("only", "==", 1)])

@@ -113,9 +113,9 @@ def evaluate_as_the_manual_says(rank, dataset, folder):
     results = []
     if rank == 0:
         section = (ROOT / "docs/loading.md").read_text().split("## Evaluating on one rank")[1]
-        names = {"dataset": dataset, "valid": dataset, "Loader": Loader, "print": results.append}
+        names = {"dataset": dataset, "Loader": Loader, "print": results.append}
         exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
-        (batch,) = Loader(dataset, 1000, world_size=1)
+        (batch,) = Loader(names["valid"], 1000, world_size=1)
         best = names["model"](batch).argmax(1, keepdim=True)
         results.append(batch.dense_labels().gather(1, best).mean().item())
     dist.barrier()

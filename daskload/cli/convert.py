@@ -1,6 +1,7 @@
 """`daskload convert`."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
     "--columns",
     type=column_names,
     metavar="NAMES",
-    help="Of Parquet or CSV: a,b or indices=a,values=b.",
+    help="Of Parquet or CSV: a,b or indices=a,values=b; or JSON, as for a hash.",
 )
 @click.option(
     "--label-columns", type=column_names, metavar="NAMES", help="The same for the labels."
@@ -86,7 +87,7 @@ def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None
     from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
-    asked = ConvertOptions(**{name: keywords[name] for name in ConvertOptions.__slots__})
+    asked = ConvertOptions(**{field.name: keywords[field.name] for field in fields(ConvertOptions)})
     plan = estimate(
         Request.of(keywords["source"], keywords["dest"], asked), scheduler, keywords["progress"]
     )

@@ -16,6 +16,7 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
     segment = dataset._segment
     members = [member for _, member in segment.members if isinstance(member, StoredSegment)]
     manifests = [member.manifest for member in members]
+    groups = range(len(segment.group_rows))
     seeds = {manifest.order.seed for manifest in manifests}
     return {
         "url": dataset.url,
@@ -25,8 +26,8 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_features": dataset.n_features,
         "n_labels": dataset.n_labels,
         "dtype": dataset.dtype.name,
-        "n_feature_entries": int(segment.n_items(FEATURES).sum()),
-        "n_label_entries": int(segment.n_items(LABELS).sum()) if LABELS in segment.schema else 0,
+        "n_feature_entries": segment.n_items(FEATURES, groups),
+        "n_label_entries": segment.n_items(LABELS, groups) if LABELS in segment.schema else 0,
         "shuffle_seed": seeds.pop() if len(seeds) == 1 else None,
         "members": [] if isinstance(segment, StoredSegment) else [m.name for m in members],
         "n_parts": sum(len(manifest.parts) for manifest in manifests),

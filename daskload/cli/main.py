@@ -22,6 +22,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if "unexpected extra argument" in error.message:
+                cure = "If the shell expanded a glob, put it in quotes."
+                raise click.UsageError(f"{error.message}. {cure}", error.ctx) from None
+            raise
         except (daskload.DaskloadError, ValueError, ImportError) as error:
             if ctx.params["traceback"]:
                 raise

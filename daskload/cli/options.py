@@ -26,11 +26,15 @@ def byte_size(text: str) -> int:
     return parse_bytes(text)
 
 
-def column_names(text: str, *more_keys: str) -> list[str] | dict[str, str]:
+def column_names(text: str, *more_keys: str) -> Any:
     """
     >>> column_names("a,b"), column_names("indices=a,values=b")
     (['a', 'b'], {'indices': 'a', 'values': 'b'})
+    >>> column_names('["a", {"hash": "b", "n_columns": 8}]')
+    ['a', {'hash': 'b', 'n_columns': 8}]
     """
+    if text.startswith(('{"', '["', "[{")):
+        return json.loads(text)
     pairs = [item.partition("=") for item in text.split(",")]
     if all(kind in ("indices", "values", "dense", *more_keys) and name for kind, _, name in pairs):
         return {kind: name for kind, _, name in pairs}

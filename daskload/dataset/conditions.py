@@ -1,13 +1,14 @@
 """The rows whose fields meet a condition. Arrow evaluates it, a row group at a time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.dataset.fields import as_table
+from daskload.dataset.fields import as_table, members_without
+from daskload.dataset.skipping import groups_that_may_match
 from daskload.dataset.view import View
 from daskload.segments.builtin import ROW_ID
 from daskload.support.arrays import Array
@@ -35,7 +36,8 @@ def rows_where(view: View, condition: Any) -> RowSet:
         except pa.ArrowException as error:
             raise ValueError(f"The condition {expression} fails on some rows: {error}") from None
 
-    return RowSet.of_chunks(view.scan(fields, kept), segment.n_source_rows)
+    groups = groups_that_may_match(view, expression, no_rows.select(fields).schema)
+    return RowSet.of_chunks(view.scan(fields, kept, groups), segment.n_source_rows)
 
 
 def _expression(condition: Any) -> Any:
@@ -50,12 +52,27 @@ def _expression(condition: Any) -> Any:
             "evaluated, and a mask goes to select."
         )
     is_one = len(condition) == 3 and isinstance(condition[0], str)
+    _refuse_traps([condition] if is_one else condition)
     try:
         return filters_to_expression([condition] if is_one else condition)
     except (ValueError, TypeError, LookupError, pa.ArrowException) as error:
         raise ValueError(
             f"{condition!r:.200} is not a list of filters: {error}. Write it like {_EXAMPLES}."
         ) from None
+
+
+def _refuse_traps(filters: Sequence[Any]) -> None:
+    """Arrow takes these, and gives other rows than were meant."""
+    for item in (item for item in filters if isinstance(item, list | tuple)):
+        if len(item) != 3 or not isinstance(item[0], str):
+            _refuse_traps(item)
+        elif item[1] in ("in", "not in") and isinstance(item[2], str | bytes):
+            raise ValueError(f"The filter {item!r} needs a list, such as [{item[2]!r}].")
+        elif item[2] is None:
+            raise ValueError(
+                f"No row meets the filter {item!r}. Ask for missing values with "
+                f"pyarrow.compute.field({item[0]!r}).is_null(nan_is_null=True)."
+            )
 
 
 def _decoded(rows: Rows, categories: Mapping[str, pa.Array]) -> pa.Table:
@@ -76,14 +93,18 @@ def _check(expression: Any, no_rows: pa.Table, view: View) -> None:
         if unknown := _UNKNOWN.search(str(error)):
             raise ValueError(
                 f"{view.segment.name} has no field {unknown[1]!r} that a condition can use. Choose "
-                f"from {no_rows.column_names}."
+                f"from {no_rows.column_names}.{members_without(view.segment, unknown[1])}"
             ) from None
-        used = [f"{f.name} is {f.type}" for f in no_rows.schema if f.name in str(expression)]
+        used = [f"{f.name} is {f.type}" for f in no_rows.schema if _mentions(expression, f.name)]
         raise ValueError(
             f"The condition {expression} does not suit its fields ({', '.join(used)}): "
             f"{str(error).splitlines()[0]}. Compare each with a value of its own kind; a category "
-            "compares as its strings."
+            "compares as its strings, and a time with a datetime."
         ) from None
+
+
+def _mentions(expression: Any, field: str) -> bool:
+    return bool(re.search(rf"(?<![\w\"]){re.escape(field)}(?![\w\"])", str(expression)))
 
 
 def _is_used(expression: Any, no_rows: pa.Table, field: str) -> bool:

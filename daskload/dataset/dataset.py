@@ -34,7 +34,6 @@ from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.progress_bar import progress_bar
-from daskload.support.threads import in_parallel
 from daskload.table import feature_table
 from daskload.table.gather import Selection
 from daskload.table.row_set import RowSet
@@ -45,7 +44,7 @@ if TYPE_CHECKING:
 
 
 class Dataset:
-    """A stored dataset, a concatenation of several, or a view of some of their rows.
+    """A stored dataset, a Parquet table, a concatenation of those, or a view of some of its rows.
 
     Rows are always known by their source row: their place in the original input, from 0.
     """
@@ -110,7 +109,8 @@ class Dataset:
         columns = {name: pa.array(each, pa.string()) for name, each in texts.items() if each}
         if (table := self._segment.feature_table()) is not None:
             table = feature_table.at(table, np.arange(self.n_features))
-            columns |= zip(table.column_names, table.columns, strict=True)
+            names = [f"source_{name}" if name in columns else name for name in table.column_names]
+            columns |= zip(names, table.columns, strict=True)
         return pa.table(columns) if columns else None
 
     @property
@@ -250,11 +250,16 @@ class Dataset:
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
-        stored = [s for _, s in self._segment.members if isinstance(s, StoredSegment)]
-        n_rows = sum(segment.n_rows * len(segment.layers) for segment in stored)
+        members = [member for _, member in self._segment.members]
+        n_rows = sum(
+            m.n_rows * (len(m.layers) if isinstance(m, StoredSegment) else 1) for m in members
+        )
         with progress_bar("verify", n_rows, "row", progress=progress) as bar:
-            for segment in stored:
-                verify(segment, on_progress=bar.update)
+            for member in members:
+                if isinstance(member, StoredSegment):
+                    verify(member, on_progress=bar.update)
+                else:  # reading it checks all that can be checked
+                    list(map(bar.update, View(member).scan(member.schema.names, len)))
 
     def _of(self, row_set: RowSet) -> Dataset:
         return Dataset(View(self._segment, row_set), self._steps)
@@ -264,8 +269,8 @@ class Dataset:
             return Rows.empty(self._schema.only(fields))
         distinct, places = np.unique(wanted, return_inverse=True)
         view = View(self._segment, RowSet.of_rows(distinct, self._n_source_rows))
-        groups, threads = np.unique(view.segment.groups_of(distinct)), view.segment.default_threads
-        blocks = list(in_parallel(lambda group: view.read(group, fields), groups, threads))
+        groups = np.unique(view.segment.groups_of(distinct)).tolist()
+        blocks = list(view.scan(fields, lambda rows: rows, groups))
         found = np.concatenate([block.ids for block in blocks])
         by_source_row = np.argsort(found)
         if not np.array_equal(found[by_source_row], distinct):

@@ -76,6 +76,14 @@ def chosen(
     return names
 
 
+def members_without(segment: Segment, field: str) -> str:
+    """More for a message, if it is a concatenation in which only some members have the field."""
+    lacking = [member.name for _, member in segment.members if field not in member.schema]
+    if not 0 < len(lacking) < len(segment.members):
+        return ""
+    return f" {len(lacking):,} of its members lack that field, such as {lacking[0]}."
+
+
 def field_type(segment: Segment, name: object) -> FieldType:
     """Of the field that a user has named."""
     if not isinstance(name, str):

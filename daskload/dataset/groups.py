@@ -13,6 +13,7 @@ import pyarrow as pa
 from daskload.dataset.fields import field_type
 from daskload.dataset.view import View
 from daskload.kernels.jit import kernel, u64
+from daskload.segments.concatenation import Concatenation
 from daskload.support.arrays import Array
 from daskload.table.arrow import text_of
 from daskload.table.categories import as_strings
@@ -21,13 +22,33 @@ from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, DenseType, TextType
 
 Hashing = Callable[[Rows], Array]
+_BUCKET_BITS = 16
 
 
 def stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[RowSet]:
     """The runs are shares of all possible hashes, so no row has a say in another's piece."""
     ends = np.cumsum(fractions / fractions.sum())[:-1]
     firsts = [int(end * 2**64) for end in ends.tolist() if end < 1]
-    return _dealt(view, field, _hashing(view, field, seed), firsts, len(fractions))
+    hashing, is_hit = _hashing(view, field, seed), np.zeros(2**_BUCKET_BITS, bool)
+
+    def noting(rows: Rows) -> Array:
+        hashes = hashing(rows)
+        is_hit[hashes >> np.uint64(64 - _BUCKET_BITS)] = True
+        return hashes
+
+    pieces = _dealt(view, field, noting, firsts, len(fractions))
+    if _has_a_gap(np.flatnonzero(is_hit)):
+        raise ValueError(
+            f"These rows are one piece of a split by {field!r} with seed={seed}, so the same seed "
+            "would not give the sizes asked for. Pass another seed, or make all pieces at once."
+        )
+    return pieces
+
+
+def _has_a_gap(buckets: Array) -> bool:
+    """One that chance would leave less than once in 10^12 times."""
+    widest = (np.diff(buckets, prepend=-1, append=2**_BUCKET_BITS).max() - 1) / 2**_BUCKET_BITS
+    return bool((len(buckets) + 1) * (1 - widest) ** len(buckets) < 1e-12)
 
 
 def nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -> list[RowSet]:
@@ -76,6 +97,11 @@ def _dealt(
 def _hashing(view: View, field: str, seed: int) -> Hashing:
     """A value hashes as its text, so neither its type nor its code matters. A null is ""."""
     type = field_type(view.segment, field)
+    if isinstance(view.segment, Concatenation) and view.segment.fixes(field):
+        raise ValueError(
+            f"The categories of {field!r} were fixed, which makes one group of all other values. "
+            "Split first, and then fix each piece's: daskload.concat([piece], categories=...)."
+        )
     if isinstance(type, CategoryType):
         strings = pa.concat_arrays(
             [view.segment.categories(field), pa.array([""], pa.large_string())]

@@ -45,7 +45,7 @@ def read_labels(
         return places, offsets, labels
 
     if classes is None:
-        type, most = segment.schema.matrix(LABELS), int(segment.n_items(LABELS)[view.groups].sum())
+        type, most = segment.schema.matrix(LABELS), segment.n_items(LABELS, view.groups)
     else:
         type, most = MatrixType(len(classes), "float32", has_values=False), view.n_rows
     starts = np.empty(view.n_rows, index_dtype(most))

@@ -102,7 +102,7 @@ def _open(url: Url, options: Options) -> Dataset:
     if not found:
         raise NoDatasetError(f"No dataset matches {folder}. Check the pattern.")
     members = in_parallel(_stored, patterns.natural_order(found), PARALLEL_MEMBERS)
-    return _joined(list(members), {}, str(folder))
+    return _joined(list(members), {}, folder)
 
 
 def _stored(folder: Location) -> Dataset:
@@ -110,10 +110,11 @@ def _stored(folder: Location) -> Dataset:
 
 
 def _joined(
-    datasets: list[Dataset], categories: Mapping[str, Any], name: str | None = None
+    datasets: list[Dataset], categories: Mapping[str, Any], pattern: Location | None = None
 ) -> Dataset:
     views = [dataset._view for dataset in datasets]
-    segment = concatenated([view.segment for view in views], categories, name)
+    name, globs = (None, []) if pattern is None else (str(pattern), [pattern])
+    segment = concatenated([view.segment for view in views], categories, name, globs)
     is_whole = all(view.is_whole for view in views)
     rows = None if is_whole else RowSet.joined([view.row_set for view in views])
     return Dataset(View(segment, rows), datasets[0]._steps)

@@ -42,7 +42,7 @@ class Splitter:
         names = extra_names(view.segment.schema)
         if np.ndim(stratify) or stratify not in (True, False, None, LABELS, *names):
             raise ValueError(
-                f'stratify must be True, "labels", False, or one of the fields {names}; not '
+                f'stratify must be True, "labels" or False, or one of the fields {names}; not '
                 f"{stratify!r:.60}. daskload.add_fields makes a field of an array."
             )
         by = stratify if isinstance(stratify, str) else LABELS if stratify else None
@@ -96,7 +96,9 @@ class Splitter:
         if not empty:
             return
         cure = "Give it a larger share, or ask for fewer pieces."
-        if self.is_stable:
+        if not self.view.n_rows:
+            cure = "There are no rows to split: check the condition that chose them."
+        elif self.is_stable:
             cure = f"No value of {self.groups!r} falls in it. Try another seed, or stable=False."
         elif len(self.view.members) > 1:
             cure += " Shares are rounded in each member; daskload.save makes one of them."

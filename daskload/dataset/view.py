@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
-from daskload.segments.interface import Segment
+from daskload.segments.interface import Reader, Segment
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, cut_by_size, offsets_of
 from daskload.support.threads import in_parallel
@@ -125,27 +126,48 @@ class View:
         is_inside[is_inside] = self.row_set.contains(source_rows[is_inside])
         return is_inside
 
-    def read(self, group: int, fields: Sequence[str]) -> Rows:
-        rows = self.segment.read(group, fields)
-        return rows if self._chosen is None else take_rows(rows, self._chosen.contains(rows.ids))
+    def reader(self, fields: Sequence[str]) -> Reader:
+        read, chosen = self.segment.reader(fields), self._chosen
 
-    def scan(self, fields: Sequence[str], work: Callable[[Rows], Result]) -> Iterator[Result]:
+        def read_chosen(group: int) -> Rows:
+            rows = read(group)
+            return rows if chosen is None else take_rows(rows, chosen.contains(rows.ids))
+
+        return read_chosen
+
+    def scan(
+        self, fields: Sequence[str], work: Callable[[Rows], Result], groups: list[int] | None = None
+    ) -> Iterator[Result]:
         """What `work` makes of each row group's rows, on this machine's threads."""
-        self.segment.all_categories(fields)  # once, and not on every thread
-        threads = self.segment.default_threads
-        return in_parallel(lambda group: work(self.read(group, fields)), self.groups, threads)
+        segment = self.segment
+        segment.all_categories(fields)  # once, and not on every thread
 
-    def portions(self, fields: Sequence[str], n_bytes: int, row_bytes: int = 0) -> list[Portion]:
-        """Consecutive groups, of about `n_bytes` in all: decoded, plus `row_bytes` a row."""
+        def scan_run(run: list[int]) -> list[Result]:
+            return list(map(work, map(self.reader(fields), run)))
+
+        runs = segment.runs_of(self.groups if groups is None else groups)
+        return chain.from_iterable(in_parallel(scan_run, runs, segment.default_threads))
+
+    def portions(
+        self, fields: Sequence[str], n_bytes: int, row_bytes: int = 0, *, cuts_runs: bool = False
+    ) -> list[Portion]:
+        """Consecutive groups, of about `n_bytes` in all: decoded, plus `row_bytes` a row.
+
+        A larger run stays whole unless `cuts_runs`, since each task would decode it from its start.
+        """
         segment, is_kept = self.segment, None
         if self._chosen is not None:
             stored = segment.row_set.mapped(segment.positions).mask()
             cuts = offsets_of(segment.group_rows)[1:-1]
             is_kept = np.split(self._chosen.mapped(segment.positions).mask()[stored], cuts)
-        used, portions = self.groups, []
+        runs, portions = (
+            [[g] for g in self.groups] if cuts_runs else segment.runs_of(self.groups),
+            [],
+        )
         group_bytes = self.group_bytes + self.added_bytes(segment.schema.names)
-        for span in cut_by_size((group_bytes + row_bytes * self.group_rows)[used], n_bytes):
-            groups = used[span.start : span.stop]
+        costs = group_bytes + row_bytes * self.group_rows
+        for span in cut_by_size([costs[run].sum() for run in runs], n_bytes):
+            groups = list(chain.from_iterable(runs[span.start : span.stop]))
             keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
             sizes = (int(each[groups].sum()) for each in (self.group_rows, group_bytes))
             portions.append(Portion(segment.narrowed(groups, fields), keep, *sizes))
@@ -163,8 +185,9 @@ class Portion:
 
     def blocks(self, fields: Sequence[str]) -> Iterator[Rows]:
         """Each row group's rows."""
+        read = self.segment.reader(fields)
         for group in range(len(self.segment.group_rows)):
-            rows = self.segment.read(group, fields)
+            rows = read(group)
             if self.keep:
                 rows = take_rows(rows, np.unpackbits(self.keep[group], count=len(rows)).view(bool))
             yield rows

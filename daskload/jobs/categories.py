@@ -87,7 +87,7 @@ def _united(before: _Found | None, more: _Found, file: str, name: str) -> _Found
         raise InputError(
             f"{file} brings the field {name!r} to over {MAX_CATEGORIES:,} categories, which is the "
             f"limit. For strings that rarely repeat, use fields={{{name!r}: {{'text': column}}}}; "
-            "or hash them to numbers first, or list the 'categories' that matter."
+            "or {'hash': column, 'n_columns': n}; or list the 'categories' that matter."
         )
     return more
 

@@ -35,7 +35,8 @@ class DaskArrays:
 
 
 def to_dask(view: View) -> DaskArrays:
-    segment, portions = view.segment, view.portions(view.segment.schema.names, _CHUNK_BYTES)
+    segment = view.segment
+    portions = view.portions(segment.schema.names, _CHUNK_BYTES, cuts_runs=True)
     heights = tuple(portion.n_rows for portion in portions) or (0,)
 
     def array(name: str | None, read_with: list[str]) -> da.Array:

@@ -37,7 +37,7 @@ class Input:
         source: Any,
         format: str | None,
         options: ReadOptions,
-        dest: Location,
+        dest: Location | None,
         source_options: Mapping[str, Any] | None,
         compression: str | None = "infer",
         search: type[Search] = Search,
@@ -91,8 +91,7 @@ class Input:
             assert self.format is not None
             with reading_source():
                 now = self.format.stamp(file.location)
-            # Some mounts number their inodes anew as they go.
-            if now._replace(inode=file.stamp.inode) != file.stamp:
+            if not file.stamp.matches(now):
                 raise InputError(
                     f"{file} changed while it was being read. Convert it again once it is complete."
                 )

@@ -95,6 +95,11 @@ def load_byte(builder: Any, address: Any) -> Any:
     return builder.load(_pointer(builder, address))
 
 
+@_instruction(types.uint32(types.int64))
+def load_uint32(builder: Any, address: Any) -> Any:
+    return builder.load(_pointer(builder, address, _I32), align=1)
+
+
 @_instruction(types.int64(types.int64))
 def load_word(builder: Any, address: Any) -> Any:
     """Eight bytes from any address, aligned or not."""

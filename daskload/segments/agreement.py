@@ -14,6 +14,7 @@ from daskload.segments.builtin import FEATURES, LABELS, RESERVED_NAMES
 from daskload.segments.concatenation import PARALLEL_MEMBERS, Concatenation
 from daskload.segments.interface import Member, Segment
 from daskload.segments.lineage import Lineage, for_every_column
+from daskload.storage.location import Location
 from daskload.support.arrays import offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
@@ -22,9 +23,12 @@ from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
 _SAME_STEPS = "Concatenate the datasets first and transform the whole, or give both one's .steps."
 _SAME_NAMES = {
-    FEATURES: "Convert both with the same align=[names], or the same feature_names=.",
+    FEATURES: "Convert both with the same align=[names]; or, from tables, the same columns=.",
     LABELS: "Convert both with the same label_names=.",
 }
+
+
+logger = logging.getLogger("daskload")
 
 
 class MismatchError(DatasetError, ValueError):
@@ -32,14 +36,19 @@ class MismatchError(DatasetError, ValueError):
 
 
 def concatenated(
-    segments: Sequence[Segment], categories: Mapping[str, pa.Array], name: str | None = None
+    segments: Sequence[Segment],
+    categories: Mapping[str, pa.Array],
+    name: str | None = None,
+    patterns: Sequence[Location] = (),
 ) -> Concatenation:
+    patterns = [*patterns, *(pattern for segment in segments for pattern in segment.patterns)]
+    segments = [part for segment in segments for part in _flattened(segment)]
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
         bare = next(segment for segment in segments if LABELS not in segment.schema)
-        logging.getLogger("daskload").warning(
-            "%s has no labels, so the concatenation has none.", bare.name
-        )
+        logger.warning("%s has no labels, so the concatenation has none.", bare.name)
+    if LABELS in names:
+        _warn_of_one_label(segments)
     _require_same_meaning(segments, [name for name in (FEATURES, LABELS) if name in names])
     schema = Schema.of((name, _common_type(segments, name)) for name in names)
     known = [name for name, type in schema if isinstance(type, CategoryType)]
@@ -50,7 +59,16 @@ def concatenated(
         )
     first_rows = offsets_of([segment.n_source_rows for segment in segments]).tolist()
     name = name or segments[0].name + f" and {len(segments) - 1:,} more" * (len(segments) > 1)
-    return Concatenation(list(map(Member, first_rows, segments)), schema, categories, name)
+    return Concatenation(
+        list(map(Member, first_rows, segments)), schema, categories, name, patterns
+    )
+
+
+def _flattened(segment: Segment) -> list[Segment]:
+    """Or one that grows by a day at a time would nest too deeply to be pickled."""
+    if isinstance(segment, Concatenation) and not segment.fixed:
+        return [part.segment for part in segment.parts]
+    return [segment]
 
 
 def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
@@ -63,7 +81,17 @@ def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
         for field, strings in segment.fixed.items()
         if all(isinstance(part.schema[field], CategoryType) for part in parts)
     }
-    return concatenated(parts, fixed, segment.name)
+    return concatenated(parts, fixed, segment.name, segment.patterns)
+
+
+def _warn_of_one_label(segments: Sequence[Segment]) -> None:
+    by_width = {segment.schema.matrix(LABELS).n_columns: segment for segment in segments}
+    if by_width.keys() == {1, 2}:
+        logger.warning(
+            "%s has one label and %s has two. If both say yes or no, label 0 is yes in the first "
+            "and no in the second: convert both with n_labels=1.",
+            *(by_width[1].name, by_width[2].name),
+        )
 
 
 def _common_type(segments: Sequence[Segment], field: str) -> FieldType:
@@ -101,12 +129,20 @@ def _require_same_meaning(segments: Sequence[Segment], matrices: list[str]) -> N
         return *told, *(segment.schema.matrix(name).n_columns for name in matrices)
 
     def meaning(segment: Segment) -> _Meaning:
-        steps = [step for step in segment.side_file("steps") or () if step["kind"] != "DropRows"]
+        steps = [step for step in all_steps(segment) if step["kind"] != "DropRows"]
         return _Meaning(segment.name, steps, {name: segment.lineage(name) for name in matrices})
 
     distinct: dict[Any, Segment] = {}
     for segment in segments:
         distinct.setdefault(digests(segment), segment)
+    if len(segments) > 1 and any(
+        s["settings"] == {"name": "<lambda>"} for s in all_steps(segments[0])
+    ):
+        logger.warning(
+            "%s was transformed by a lambda, so nothing shows whether the other datasets were "
+            "treated alike. A named function is compared by its name.",
+            segments[0].name,
+        )
     if len(distinct) == 1:
         return
     meanings = list(in_parallel(meaning, distinct.values(), PARALLEL_MEMBERS))
@@ -119,6 +155,13 @@ def _require_same_meaning(segments: Sequence[Segment], matrices: list[str]) -> N
         for other in meanings:
             if found := _difference(model.lineages[field], other.lineages[field], field):
                 raise _mismatch(model, other, *found)
+
+
+def all_steps(segment: Segment) -> list[dict[str, Any]]:
+    """Of every transform that led to it, as they are stored."""
+    return [
+        step for subject in ("earlier_steps", "steps") for step in segment.side_file(subject) or ()
+    ]
 
 
 def _mismatch(model: _Meaning, other: _Meaning, how: str, cure: str) -> MismatchError:
@@ -143,6 +186,11 @@ def _difference(model: Lineage, other: Lineage, field: str) -> tuple[str, str] |
     kind = field.removesuffix("s")
     if model.names and other.names and (how := _other_name(model, other, kind)):
         return how, _SAME_NAMES[field]
+    if model.hashing != other.hashing and not (model.is_transformed or other.is_transformed):
+        ours, theirs = (" beside ".join(each.hashing or ["no hash"]) for each in (other, model))
+        return f"it has {ours:.300}, not {theirs:.300}", "Read both with the same columns=."
+    if len({model.mixed_names, other.mixed_names} - {None}) > 1:
+        return f"its {field} had other names before they were mixed", _SAME_NAMES[field]
     is_changed = any(each.is_mixed or each.numbers is not None for each in (model, other))
     if model.n_columns != other.n_columns and (model.names or other.names or is_changed):
         how = f"it has {other.n_columns:,} {field}, not {model.n_columns:,}"

@@ -9,14 +9,14 @@ from __future__ import annotations
 import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.interface import Member, Segment
+from daskload.segments.interface import Bounds, Member, Reader, Segment
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
@@ -38,10 +38,12 @@ class Concatenation(Segment):
         schema: Schema,
         categories: Mapping[str, pa.Array],
         name: str,
+        patterns: Sequence[Location] = (),
     ) -> None:
         """`parts` may be concatenations themselves. `categories` are those that the user fixed."""
         self.parts, self.schema, self.fixed, self.name = parts, schema, categories, name
         self._segments = segments = [part.segment for part in parts]
+        self.patterns = patterns
         self._first_rows = np.array([part.first_row for part in parts], np.int64)
         self.n_source_rows = parts[-1].first_row + segments[-1].n_source_rows
         self.group_rows = np.concatenate([segment.group_rows for segment in segments])
@@ -50,6 +52,8 @@ class Concatenation(Segment):
         longest = [s.longest_rows for s in segments if s.longest_rows is not None]
         self.longest_rows = np.concatenate(longest) if len(longest) == len(parts) else None
         self.is_shuffled = all(segment.is_shuffled for segment in segments)
+        self.group_runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
+        self.reader_bytes = max(segment.reader_bytes for segment in segments)
         self._unions: dict[str, Union] = {}
 
     @cached_property
@@ -70,11 +74,18 @@ class Concatenation(Segment):
         return [folder for segment in self._segments for folder in segment.folders]
 
     def read(self, group: int, fields: Sequence[str]) -> Rows:
-        number, inner = self._locate(group)
-        first_row, segment = self.parts[number]
-        rows = segment.read(inner, fields)
-        columns = {name: self._adapted(number, name, c) for name, c in rows.columns.items()}
-        return Rows(rows.ids + first_row, columns)
+        return self.reader(fields)(group)
+
+    def reader(self, fields: Sequence[str]) -> Reader:
+        reader_of = lru_cache(1)(lambda number: self._segments[number].reader(fields))
+
+        def read(group: int) -> Rows:
+            number, inner = self._locate(group)
+            rows = reader_of(number)(inner)
+            columns = {name: self._adapted(number, name, c) for name, c in rows.columns.items()}
+            return Rows(rows.ids + self.parts[number].first_row, columns)
+
+        return read
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         number, inner = self._locate(group)
@@ -85,8 +96,20 @@ class Concatenation(Segment):
         ids, sizes = self._segments[number].row_bytes(inner)
         return ids + self._first_rows[number], sizes
 
-    def n_items(self, field: str) -> Array:
-        return np.concatenate([segment.n_items(field) for segment in self._segments])
+    def n_items(self, field: str, groups: Sequence[int]) -> int:
+        return sum(
+            self._segments[n].n_items(field, some) for n, some in self._inner(groups).items()
+        )
+
+    def bounds(self, field: str) -> list[Bounds | None]:
+        """A member's own do not hold if its values are changed on their way."""
+        return [
+            bounds
+            if segment.schema[field] == self.schema[field] and field not in self.fixed
+            else None
+            for segment in self._segments
+            for bounds in segment.bounds(field)
+        ]
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
         return np.concatenate([segment.added_bytes(fields) for segment in self._segments])
@@ -99,9 +122,7 @@ class Concatenation(Segment):
         return self._union(field).categories
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
-        inner: dict[int, list[int]] = {}
-        for number, group in map(self._locate, groups):
-            inner.setdefault(number, []).append(group)
+        inner = self._inner(groups)
         parts = [
             Member(self.parts[number].first_row, self._segments[number].narrowed(some, fields))
             for number, some in inner.items()
@@ -156,9 +177,20 @@ class Concatenation(Segment):
     def landmarks(self) -> list[Location]:
         return [file for segment in self._segments for file in segment.landmarks]
 
+    def fixes(self, field: str) -> bool:
+        """Whether categories were given for it, so that other values are lost."""
+        inner = (s.fixes(field) for s in self._segments if isinstance(s, Concatenation))
+        return field in self.fixed or any(inner)
+
     def _locate(self, group: int) -> tuple[int, int]:
         number = bisect_right(self._first_groups, group) - 1
         return number, int(group - self._first_groups[number])
+
+    def _inner(self, groups: Iterable[int]) -> dict[int, list[int]]:
+        inner: dict[int, list[int]] = {}
+        for number, group in map(self._locate, groups):
+            inner.setdefault(number, []).append(group)
+        return inner
 
     def _by_part(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:
         numbers = np.searchsorted(self._first_rows, source_rows, "right") - 1
@@ -187,6 +219,15 @@ class Concatenation(Segment):
                 warn_of_shared_files(field, dict(zip(ids, lists, strict=True)).values())
             self._unions[field] = Union.of(lists, self.fixed.get(field))
         return self._unions[field]
+
+
+def joined_runs(parts: Sequence[tuple[int, Array | None]]) -> Array | None:
+    """The `group_runs` of segments one after another, each given with its number of groups."""
+    if all(runs is None for _, runs in parts):
+        return None
+    firsts = offsets_of([n_groups for n_groups, _ in parts])
+    numbers = [np.arange(n_groups) if runs is None else runs for n_groups, runs in parts]
+    return np.concatenate([first + runs for first, runs in zip(firsts, numbers, strict=False)])
 
 
 def _digest(value: Any) -> str:

@@ -6,8 +6,9 @@ Views, loaders and jobs know no more than this about where their rows lie.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,19 @@ from daskload.support.system import available_cores
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import CategoryType, Schema
+
+Reader = Callable[[int], Rows]  # of a group, by its number
+
+
+class Bounds(NamedTuple):
+    """What a field may hold in one group: anything from `least` to `greatest`, and `others`.
+
+    A category goes by its strings, and a time by its count. None is a null, or no range at all.
+    """
+
+    least: Any
+    greatest: Any
+    others: tuple[Any, ...]
 
 
 class Member(NamedTuple):
@@ -37,6 +51,11 @@ class Segment(ABC):
     group_rows: Array
     group_bytes: Array  # decoded. An epoch's order rests on these, so they never change.
     longest_rows: Array | None = None  # of each group, in decoded bytes, if `row_bytes` works
+    # Each group's run: neighbours that can be reached only in order, as they are slices of one
+    # large unit. None if every group stands alone. A reader within a run holds `reader_bytes`.
+    group_runs: Array | None = None
+    reader_bytes = 0
+    patterns: Sequence[Location] = ()  # the globs that found its members
 
     @abstractmethod
     def read(self, group: int, fields: Sequence[str]) -> Rows:
@@ -47,12 +66,8 @@ class Segment(ABC):
         """What `read` fetches."""
 
     @abstractmethod
-    def n_items(self, field: str) -> Array:
-        """For each row group, the most items that the field has in it."""
-
-    @abstractmethod
-    def row_bytes(self, group: int) -> tuple[Array, Array]:
-        """Its rows' ids, and what each adds to `group_bytes`, without reading any field."""
+    def n_items(self, field: str, groups: Sequence[int]) -> int:
+        """The most items that the field has in these groups."""
 
     @abstractmethod
     def added_bytes(self, fields: Sequence[str]) -> Array:
@@ -90,7 +105,8 @@ class Segment(ABC):
 
     @property
     @abstractmethod
-    def folders(self) -> list[Location]: ...
+    def folders(self) -> list[Location]:
+        """Those that are its own, so that nothing else may be written there."""
 
     @property
     @abstractmethod
@@ -111,6 +127,24 @@ class Segment(ABC):
     def landmarks(self) -> list[Location]:
         """Files that a worker sees if it can reach the segment."""
 
+    def reader(self, fields: Sequence[str]) -> Reader:
+        """`read`, for one thread at a time. It keeps its place in a run."""
+        return partial(self.read, fields=fields)
+
+    def runs_of(self, groups: Sequence[int]) -> list[list[int]]:
+        """Ascending groups, cut so that each run is together."""
+        if (runs := self.group_runs) is None:
+            return [[group] for group in groups]
+        return [list(run) for _, run in groupby(groups, runs.__getitem__)]
+
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        """Its rows' ids, and what each adds to `group_bytes`, without reading any field."""
+        raise NotImplementedError
+
+    def bounds(self, field: str) -> list[Bounds | None]:
+        """For each group, where they are known without reading it."""
+        return [None] * len(self.group_rows)
+
     @property
     def members(self) -> list[Member]:
         """What it is made of, none of which is made of others."""
@@ -120,10 +154,10 @@ class Segment(ABC):
     def n_rows(self) -> int:
         return int(self.group_rows.sum())
 
-    @property
+    @cached_property
     def default_threads(self) -> int:
         """Local reads are bound by decoding, and remote ones by the requests in flight."""
-        return min(available_cores(), 8) if all(f.is_local for f in self.folders) else 16
+        return min(available_cores(), 8) if all(f.is_local for f in self.landmarks) else 16
 
     def all_categories(self, fields: Sequence[str]) -> dict[str, pa.Array]:
         """Of those of `fields` that have any."""

@@ -5,6 +5,7 @@ Nothing here takes memory for a column that was neither named nor chosen.
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ class Lineage:
     is_transformed: bool = False
     # Names that were only a table's column names are shown, but need not match another dataset's.
     is_unchecked: bool = False
+    mixed_names: int | None = None  # a checksum of the names that mixing has taken away
 
     @classmethod
     def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Lineage:
@@ -49,6 +51,7 @@ class Lineage:
             hashing if is_mixed else [],
             is_transformed=steps is not None,
             is_unchecked=bool(side_file(f"{kind}_names_unchecked")),
+            mixed_names=side_file(f"{kind}_mixed_names"),
         )
 
     def side_files(self, kind: str) -> dict[str, Any]:
@@ -56,6 +59,7 @@ class Lineage:
         contents = {
             f"{kind}_names": self.names,
             f"{kind}_names_unchecked": self.is_unchecked or None,
+            f"{kind}_mixed_names": self.mixed_names,
             f"{kind}_ids": self.ids,
             f"source_{kind}s": [] if self.is_mixed else numbers,
             f"{kind}_hashing": self.hashing if self.is_mixed else None,
@@ -73,7 +77,11 @@ class Lineage:
 
     def mixed(self, n_columns: int, hash: str | None = None) -> Lineage:
         hashing = None if self.hashing is None else [*self.hashing, *([hash] if hash else [])]
-        return Lineage(n_columns, is_mixed=True, hashing=hashing, is_transformed=True)
+        texts = self.ids or self.names
+        names = zlib.crc32(json.dumps(texts).encode()) if texts else self.mixed_names
+        return Lineage(
+            n_columns, is_mixed=True, hashing=hashing, is_transformed=True, mixed_names=names
+        )
 
     def fitting_names(self) -> list[str] | None:
         """What fitted steps know the columns by. Failing names, a transform's result goes by its

@@ -12,19 +12,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
+from daskload.sources.column_choice import Columns
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
 from daskload.support.arrays import Array
 from daskload.table.schema import FieldType
 
 if TYPE_CHECKING:
+    from daskload.sources.fields.columns import FieldReader
     from daskload.sources.fields.spec import FieldSpec
     from daskload.sources.text.files import SourceFile, TextRange
 
 ALIGN = 'Pass align="union" or align="intersection" to match them by name.'
 
 Tally = Counter[str]
-Columns = str | Sequence[str] | Mapping[str, str]
 Counted = TypeVar("Counted")
 
 
@@ -89,6 +92,11 @@ class Entries(NamedTuple):
     columns: Array  # int64, from 0
     values: Array | None  # int64 if that is the dtype, else float64; None for all ones
 
+    @staticmethod
+    def joined(parts: Sequence[Entries]) -> Entries:
+        """Of parts that have values."""
+        return Entries(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
+
     def where(self, keep: Array) -> Entries:
         values = None if self.values is None else self.values[keep]
         return Entries(self.rows[keep], self.columns[keep], values)
@@ -148,6 +156,7 @@ class LabelColumn(NamedTuple):
     name: str | None  # for messages
     is_text: bool
     pieces: Sequence[Piece | Awaiting]  # which read it, and little else
+    span: tuple[float, float] | None = None  # the least and greatest number, as a footer claims
 
 
 @dataclass(frozen=True)
@@ -165,6 +174,9 @@ class Source:
     # Of each matrix that is a table's columns side by side. Unlike other names, they bind nothing.
     column_names: Mapping[str, list[str]] = field(default_factory=dict)
     feature_table: Any = None  # an Arrow table of what it says of its features besides names
+    # If it is a table, what `pieces` were made from. With these it can be read where it lies.
+    table: Any = None
+    readers: Mapping[str, FieldReader] = field(default_factory=dict)
 
     def shape(self, matrix: str) -> Shape:
         shape = self.fields[matrix]
@@ -188,7 +200,7 @@ class Format:
     name: str
     suffixes: tuple[str, ...]
     open: Callable[[Sequence[SourceFile], Reading], list[Source]]
-    keywords: frozenset[str] = frozenset()  # the optional ReadOptions that it honours, and "fields"
+    keywords: frozenset[str] = frozenset()  # the optional ReadOptions it honours; "fields", "hash"
     # For formats kept as folders: the files that one holds, or none if it is another kind.
     files_in: Callable[[Location], list[Location]] | None = None
     stamp: Callable[[Location], Stamp] = Location.stamp  # for a file that stands for others too

@@ -7,17 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from daskload.sources.interface import Columns, Shape, Values
-from daskload.sources.tables import as_floats, is_list, is_number, list_lengths, names_in
+from daskload.sources.column_choice import Columns, names_in
+from daskload.sources.interface import Shape, Values
+from daskload.sources.tables import as_floats, is_list, is_number, is_text, list_lengths
 from daskload.support.errors import InputError
 from daskload.table.categories import as_strings
-
-
-def is_text(type: pa.DataType) -> bool:
-    if pa.types.is_dictionary(type):
-        return is_text(type.value_type)
-    texts = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
-    return bool(type in texts)
 
 
 @dataclass(frozen=True, slots=True)

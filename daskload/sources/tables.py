@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.sources.interface import Columns, Entries, ReadOptions, Shape
+from daskload.sources.column_choice import names_in
+from daskload.sources.interface import Entries, ReadOptions, Shape
+from daskload.sources.tidy_lists import from_columns, from_lists
 from daskload.sources.values import checked, checked_indices
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
+from daskload.table.rows import Csr
+from daskload.table.schema import MatrixType
 
 _SPARSE_VECTOR = 0  # in the "type" field of a Spark ML vector; 1 is dense
 
@@ -43,7 +47,8 @@ class TableMatrix:
             ):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
-                    "Spark ML vectors. Encode it as numbers, or leave it out."
+                    "Spark ML vectors. Encode it as numbers, or leave it out. Strings can be "
+                    "features by way of {'hash': columns, 'n_columns': n}."
                 )
         if isinstance(columns, Mapping) and "indices" in columns:
             return cls(file_name, options, columns["indices"], columns.get("values"), ())
@@ -76,9 +81,32 @@ class TableMatrix:
             rows, columns, values = _Column(self, name, first_row).dense(
                 _decoded(batch[name]), width
             )
-            parts.append((rows + first_row, columns + first_column, values))
+            parts.append(Entries(rows + first_row, columns + first_column, values))
             first_column += width
-        return Entries(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
+        return Entries.joined(parts)
+
+    def read_tidy(self, batch: pa.RecordBatch, first_row: int, type: MatrixType) -> Csr | None:
+        """The quick way, if the rows need no mending."""
+        if self.indices is not None:
+            values, base = self.values and batch[self.values], self.options.feature_base or 0
+            keeps_zeros = not self.options.is_labels
+            return from_lists(batch[self.indices], values, type, base, keeps_zeros=keeps_zeros)
+        columns = [batch[name] for name, _ in self.dense]
+        if len(columns) > 1 or not is_spark_vector((vectors := columns[0]).type):
+            return from_columns(columns, type)
+        width = self.dense[0][1]
+        kinds, sizes = (vectors.field(n).to_numpy(zero_copy_only=False) for n in ("type", "size"))
+        if vectors.null_count or (kinds != _SPARSE_VECTOR).any() or (sizes != width).any():
+            return None
+        narrow = replace(type, n_columns=width)
+        matrix = from_lists(
+            vectors.field("indices"), vectors.field("values"), narrow, 0, keeps_zeros=False
+        )
+        return (
+            replace(matrix, type=type)
+            if matrix and narrow.index_bytes == type.index_bytes
+            else None
+        )
 
     def _indexed(self, batch: pa.RecordBatch, name: str, first_row: int) -> Entries:
         column = _Column(self, name, first_row)
@@ -92,17 +120,6 @@ class TableMatrix:
         return entries._replace(rows=entries.rows + first_row)
 
 
-def names_in(columns: Columns) -> list[str]:
-    if isinstance(columns, Mapping):
-        if set(columns) not in ({"indices"}, {"indices", "values"}, {"dense"}):
-            raise ValueError(
-                "Columns are a list of names, {'indices': name, 'values': name} (values may be "
-                f"left out) or {{'dense': name}}; not {dict(columns)}."
-            )
-        return list(columns.values())
-    return [columns] if isinstance(columns, str) else list(columns)
-
-
 @dataclass(frozen=True, slots=True)
 class _Column:
     """One column of one batch. Rows count from the batch's first, except in messages."""
@@ -112,9 +129,9 @@ class _Column:
     first_row: int
 
     def place(self, row: int, _column: int | None = None) -> str:
-        row += self.first_row
-        place = f"{self.matrix.file_name}, row {row} (counting from 0), column {self.name!r}"
-        return place + (f" of the field {field!r}" if (field := self.matrix.options.field) else "")
+        return row_place(
+            self.matrix.file_name, self.first_row + row, self.name, self.matrix.options
+        )
 
     def refuse(self, is_faulty: Array, problem: str, rows: Array | None = None) -> None:
         if is_faulty.any():
@@ -177,6 +194,11 @@ class _Column:
         self.refuse(widths != width, problem)
 
 
+def row_place(file_name: str, row: int, column: str, options: ReadOptions) -> str:
+    place = f"{file_name}, row {row} (counting from 0), column {column!r}"
+    return place + (f" of the field {options.field!r}" if options.field else "")
+
+
 def _decoded(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
@@ -184,6 +206,13 @@ def _decoded(array: pa.Array) -> pa.Array:
 def is_number(type: pa.DataType) -> bool:
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return any(is_kind(type) for is_kind in kinds)
+
+
+def is_text(type: pa.DataType) -> bool:
+    if pa.types.is_dictionary(type):
+        return is_text(type.value_type)
+    texts = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
+    return bool(type in texts)
 
 
 def is_list(type: pa.DataType) -> bool:

@@ -49,6 +49,10 @@ def checked_indices(rows: Array, indices: Array, options: ReadOptions, place: Pl
     return indices.astype(np.int64) - base
 
 
+def is_storable(values: Array, dtype: str) -> bool:
+    return values.dtype == dtype or not any(each.any() for each in _faults(values, dtype).values())
+
+
 def require_numbers(name: str, dtype: np.dtype) -> None:
     if dtype.kind == "c":
         raise InputError(f"{name} holds {dtype}. {COMPLEX}")

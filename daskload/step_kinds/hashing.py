@@ -1,11 +1,11 @@
 """The hashing trick, over column numbers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from daskload.kernels.jit import inlined, kernel, u32
+from daskload.kernels.jit import kernel, u32
+from daskload.kernels.murmur import absorbed, finished
 from daskload.segments.builtin import FEATURES, features_of
 from daskload.segments.lineage import Lineage
 from daskload.step_kinds.base import Step
@@ -47,11 +47,6 @@ class HashFeatures(Step):
         return rows.with_column(FEATURES, Csr.from_scipy(matrix))
 
 
-@inlined
-def _rotated(word: Any, bits: int) -> Any:
-    return u32(word << u32(bits) | word >> u32(32 - bits))
-
-
 @kernel
 def _hash_numbers(numbers: Array, digits: Array, hashes: Array) -> None:
     """MurmurHash3 (32 bits, seed 0) of each number's decimal text."""
@@ -60,15 +55,9 @@ def _hash_numbers(numbers: Array, digits: Array, hashes: Array) -> None:
         while rest or first == len(digits):
             first -= 1
             digits[first], rest = 48 + rest % 10, rest // 10
-        state = u32(0)
-        for start in range(first, len(digits), 4):
-            word = u32(0)
-            for place in range(start, min(start + 4, len(digits))):
-                word = u32(word | digits[place] << u32(8 * (place - start)))
-            state = u32(state ^ _rotated(u32(word * u32(0xCC9E2D51)), 15) * u32(0x1B873593))
-            if start + 4 <= len(digits):
-                state = u32(_rotated(state, 13) * u32(5) + u32(0xE6546B64))
-        state = u32(state ^ u32(len(digits) - first))
-        state = u32((state ^ state >> u32(16)) * u32(0x85EBCA6B))
-        state = u32((state ^ state >> u32(13)) * u32(0xC2B2AE35))
-        hashes[i] = state ^ state >> u32(16)
+        state = word = u32(0)
+        for place in range(len(digits) - first):
+            word = u32(word | digits[first + place] << u32(8 * (place % 4)))
+            if place % 4 == 3:
+                state, word = absorbed(state, word), u32(0)
+        hashes[i] = finished(state, word, len(digits) - first)

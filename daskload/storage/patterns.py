@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from glob import has_magic
 
-from daskload.storage.location import Location
+from daskload.storage.location import Location, is_hidden
 
 
 def is_pattern(address: Location) -> bool:
@@ -22,6 +22,16 @@ def matches(pattern: Location) -> list[Location]:
     while has_magic(folder.path) and not folder.is_folder():
         folder, steps = folder.parent, [folder.name, *steps]
     return list({found.path: found for found in _below(folder, steps)}.values())
+
+
+def would_match(pattern: Location, folder: Location) -> bool:
+    """Whether the glob would find this folder, once it is there."""
+    steps, names = pattern.place.split("/"), folder.place.split("/")
+    if is_hidden(folder.name) and not is_hidden(pattern.name):
+        return False
+    if "**" in steps:
+        return fnmatchcase(folder.place, pattern.place.replace("/**/", "/*"))
+    return len(steps) == len(names) and all(map(fnmatchcase, names, steps))
 
 
 def natural_order(locations: Iterable[Location]) -> list[Location]:

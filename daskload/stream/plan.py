@@ -6,6 +6,12 @@
 
 A window is what the shuffle buffer holds at once, and its rows are permuted. A place in the
 sequence is a plain integer, so progress is a list of intervals whatever the ranks and batches.
+
+Where groups are slices of runs, which can be read only in order, the runs are permuted instead. A
+share's runs are then dealt to lanes, which take turns, so that a window has slices of many runs:
+
+    a share                a1 a2 a3 b1 b2 c1 d1 d2
+    in two lanes           a1 b1 a2 b2 a3 d1 c1 d2
 """
 
 from __future__ import annotations
@@ -56,6 +62,15 @@ class Window:
     slices: tuple[GroupSlice, ...]
 
 
+class Runs(NamedTuple):
+    numbers: Array  # of each group's run
+    reader_bytes: int
+
+    def n_lanes(self, order: Order) -> int:
+        """Their readers may take as much memory as a window."""
+        return max(order.window_bytes // self.reader_bytes, 1) if order.shuffle else 1
+
+
 def share(n_rows: int, n_shares: int, index: int) -> range:
     """One of `n_shares` runs whose lengths differ by at most one, the longer ones first."""
     length, n_longer = divmod(n_rows, n_shares)
@@ -83,15 +98,37 @@ def _phases(n_members: int, order: Order) -> Array:
     return phases
 
 
+def _in_lanes(group_rows: Array, runs: Runs, order: Order) -> Array:
+    """The groups that have rows. Neighbouring runs tend to be alike, so they come far apart."""
+    groups = np.flatnonzero(group_rows)
+    distinct, numbers = np.unique(runs.numbers[groups], return_inverse=True)
+    turns = np.argsort(np.argsort(_phases(len(distinct), order), kind="stable"))[numbers]
+    by_turn = np.argsort(turns, kind="stable")
+    groups, lanes = groups[by_turn], turns[by_turn] % runs.n_lanes(order)
+    starts = offsets_of(group_rows[groups])
+    for places in (share(int(starts[-1]), order.n_shares, i) for i in range(order.n_shares)):
+        # A group that spans two shares stays where it is.
+        inner = slice(np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1)
+        groups[inner] = groups[inner][_interleaved(lanes[inner], order)]
+    return groups
+
+
 class EpochPlan:
     def __init__(
-        self, group_rows: Array, group_bytes: Array, order: Order, members: Array | None = None
+        self,
+        group_rows: Array,
+        group_bytes: Array,
+        order: Order,
+        members: Array | None = None,
+        runs: Runs | None = None,
     ) -> None:
         """`members` has each group's member, if they are those of a concatenation."""
         self.order = order
         groups = order.permutation(len(group_rows), "groups")
         self._groups = groups[group_rows[groups] > 0]
-        if members is not None and order.shuffle:
+        if runs is not None and order.shuffle:
+            self._groups = _in_lanes(group_rows, runs, order)
+        elif members is not None and order.shuffle:
             self._groups = self._groups[_interleaved(members[self._groups], order)]
         self._starts = offsets_of(group_rows[self._groups])
         self._bytes = group_bytes[self._groups]

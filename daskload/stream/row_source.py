@@ -13,7 +13,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,12 @@ import numpy as np
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
-from daskload.segments.interface import Segment
+from daskload.segments.concatenation import joined_runs
+from daskload.segments.interface import Reader, Segment
 from daskload.stream.caches import open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import StreamOptions
-from daskload.stream.plan import Order
+from daskload.stream.plan import Order, Runs
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import take_rows
@@ -41,8 +42,9 @@ logger = logging.getLogger("daskload")
 class Slots(NamedTuple):
     rows: Array
     n_bytes: Array
-    read: Callable[[int], Rows]
+    reader: Callable[[], Reader]  # each keeps its own place in a run
     members: Array | None  # whose each is, if there is a concatenation
+    runs: Runs | None
 
 
 class Origins(NamedTuple):
@@ -69,6 +71,9 @@ class RowSource:
         counts = [len(m.segment.group_rows) for view in self.views for m in view.segment.members]
         is_joined = len(counts) > len(self.views)
         self._members = np.repeat(np.arange(len(counts)), counts) if is_joined else None
+        segments = [view.segment for view in self.views]
+        runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
+        self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
         for view in self.views:  # once, and not on every thread of every worker
             view.segment.all_categories(names if len(view.segment.members) > 1 else [])
         epoch_rows = optional_whole_number("epoch_rows", options.epoch_rows, minimum=1)
@@ -98,9 +103,9 @@ class RowSource:
 
     def slots(self, order: Order) -> Slots:
         counting, chances = threading.Lock(), self._chances
+        reader = partial(self.reader, counting)
         if chances is None:
-            read_group = partial(self._read, counting=counting)
-            return Slots(self._group_rows, self._group_bytes, read_group, self._members)
+            return Slots(self._group_rows, self._group_bytes, reader, self._members, self.runs)
         draws = _draws(chances.by_group, self.n_rows, order, "groups")
         # A group drawn many times over is cut up, so that its rows spread through the epoch.
         n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
@@ -111,9 +116,9 @@ class RowSource:
         turns = np.arange(len(groups)) - offsets_of(n_slots)[groups]
         rows = -((turns - draws[groups]) // n_slots[groups])
 
-        def read(slot: int) -> Rows:
+        def read(read_group: Reader, slot: int) -> Rows:
             group = int(groups[slot])
-            block = self._read(group, counting)
+            block = read_group(group)
             # In a fixed order, neighbours would always be drawn together or never.
             mixed = Bijection(len(block), "draws", order.seed, order.epoch, group).permutation()
             ends = np.cumsum(
@@ -123,10 +128,20 @@ class RowSource:
             return take_rows(block, mixed[np.searchsorted(ends, taken, side="right")])
 
         sizes = -(-chances.drawn_bytes[groups] * rows // self._group_rows[groups])
-        return Slots(rows, sizes, read, None if self._members is None else self._members[groups])
+        members = None if self._members is None else self._members[groups]
+        # Each turn is a pass of its own through a run.
+        runs = self.runs and self.runs._replace(
+            numbers=self.runs.numbers[groups] + turns * len(draws)
+        )
+        return Slots(rows, sizes, lambda: partial(read, reader()), members, runs)
+
+    def reader(self, counting: threading.Lock) -> Reader:
+        """Of the views' groups, numbered one after another, by way of the cache."""
+        reader_of = lru_cache(1)(lambda number: self.views[number].reader(self.schema.names))
+        return partial(self._read, reader_of, counting)
 
     def check_window(self, blocks: list[Rows], planned_bytes: int) -> None:
-        """Format 1 does not record its rows' sizes, so a window of it is planned by their mean."""
+        """Where rows' sizes are not recorded, a window is planned by their mean."""
         if not self._may_overrun:
             return
         planned = [
@@ -138,8 +153,9 @@ class RowSource:
             self._may_overrun = False
             logger.warning(
                 "The shuffle buffer holds %s bytes where %s were planned: the chosen rows are "
-                "longer than the rest, and format 1 does not record their sizes. Lower "
-                "buffer_bytes, or write the dataset anew: daskload.transform(dataset, dest, []).",
+                "longer than the rest, and neither format 1 nor another program's Parquet records "
+                "their sizes. Lower buffer_bytes, or write the dataset anew: "
+                "daskload.transform(dataset, dest, []).",
                 *(f"{n_bytes:,}", f"{planned_bytes:,}"),
             )
 
@@ -149,12 +165,14 @@ class RowSource:
             return Origins(ids, None, weights)
         return Origins(ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT, weights)
 
-    def _read(self, index: int, counting: threading.Lock) -> Rows:
+    def _read(
+        self, reader_of: Callable[[int], Reader], counting: threading.Lock, index: int
+    ) -> Rows:
         number, group = self._groups[index]
         view = self.views[number]
         key, fields = f"{self._cache_keys[number]}-{group}", self.schema.names
         cached = self._cache.get(key, view.segment.schema.only(fields)) if self._cache else None
-        rows = view.read(group, fields) if cached is None else cached
+        rows = reader_of(number)(group) if cached is None else cached
         if self._cache and cached is None:
             self._cache.put(key, rows)
         with counting:

@@ -19,6 +19,7 @@ from daskload.storage.location import Url
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import EpochPlan, Order, Window
 from daskload.stream.ranks import Ranks, find_ranks
+from daskload.stream.reading import SlotReads
 from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.schedule import RankSchedule
 from daskload.stream.windows import Visit, cut, shuffled_visits
@@ -144,16 +145,16 @@ class Stream:
             self.row_source.slots(position.order),
             self.schedule(position, ranks.world_size),
         )
-        plan = EpochPlan(slots.rows, slots.n_bytes, position.order, slots.members)
+        plan = EpochPlan(slots.rows, slots.n_bytes, position.order, slots.members, slots.runs)
         owner = Threads()
-        readers = owner.pool(threads, "read")
+        reads = SlotReads(slots, position.order, owner.pool(threads, "read"))
         planned = plan.visits(schedule.intervals(ranks.rank, steps))
 
         def check(window: Window, blocks: list[Rows]) -> None:
             n_bytes = int(slots.n_bytes[[part.group for part in window.slices]].sum())
             self.row_source.check_window(blocks, max(n_bytes, position.order.window_bytes))
 
-        visits = shuffled_visits(planned, position.order, slots.read, readers, check)
+        visits = shuffled_visits(planned, position.order, reads.start, check)
         batch_bytes = (
             self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
         )

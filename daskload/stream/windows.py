@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from itertools import groupby
 from typing import NamedTuple
 
@@ -42,8 +42,7 @@ class Visit(NamedTuple):
 def shuffled_visits(
     visits: Iterable[tuple[Window, range]],
     order: Order,
-    read: Callable[[int], Rows],
-    pool: Executor,
+    start_reading: Callable[[int], Future[Rows]],
     check: Callable[[Window, list[Rows]], None],
 ) -> Iterator[Visit]:
     """Two windows are held: this one, and the next being read."""
@@ -57,7 +56,7 @@ def shuffled_visits(
         return (Visit(shuffled, run) for run in runs)
 
     for window, runs in stops:
-        loading.append((window, runs, [pool.submit(read, part.group) for part in window.slices]))
+        loading.append((window, runs, [start_reading(part.group) for part in window.slices]))
         if len(loading) == 2:
             yield from visits_of_oldest()
     if loading:

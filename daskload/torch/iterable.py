@@ -190,6 +190,7 @@ class _WorkerBatches:
     def _start(self) -> Generator[Unfinished, None, None]:
         stream, world_size = self._stream, self._ranks.world_size
         small = max(stream.n_bytes // (world_size * _WINDOWS_PER_SHARE), _MIN_WINDOW_BYTES)
+        small = stream.buffer_bytes if stream.row_source.runs else small  # only windows mix those
         start = stream.start_of(self._epoch, world_size, min(stream.buffer_bytes, small))
         threads = -(-stream.default_threads // self._n_workers)
         return stream.batches(

@@ -15,15 +15,23 @@ from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shape
 from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
 from daskload.segments.stored.origin import Origin
+from daskload.segments.stored.segment import StoredSegment
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.memory import MemoryTable
-from daskload.sources.fields.spec import Fields, FieldSpec, parse_fields, text_columns
+from daskload.sources.fields.spec import (
+    Fields,
+    FieldSpec,
+    hashed_columns,
+    parse_fields,
+    text_columns,
+    typed_columns,
+)
 from daskload.sources.fields.table import Table, field_readers, table_source
 from daskload.sources.formats.csv import table as csv
 from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.parquet import table as parquet
 from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
-from daskload.support.errors import InputError
+from daskload.support.errors import DatasetError, InputError
 from daskload.table.schema import FieldType
 
 _NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__", *UNNAMED)
@@ -43,6 +51,12 @@ class Request:
     def of(
         cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
     ) -> Request:
+        for _, member in view.segment.members:
+            if not isinstance(member, StoredSegment):
+                raise DatasetError(
+                    f"{member.name} is another program's table, which daskload never changes. Add "
+                    "the fields to the copy that daskload.save(dataset, dest) makes."
+                )
         find = partial(Input.find, dest=view.segment.folders[0], source_options=source_options)
         inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
         tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
@@ -75,7 +89,7 @@ class Request:
         if specs := [spec for spec in self.specs if spec.name not in self.files]:
             tables = self.tables
             if texts := [table for table in tables if isinstance(table, csv.CsvTable)]:
-                columns = {ROW_ID, *(column for spec in specs for column in spec.columns)}
+                columns = {ROW_ID, *typed_columns(specs)}
                 tables = csv.surveyed(texts, columns, text_columns(specs), range_bytes, count)
             sources = [self._source(table, specs, range_bytes) for table in tables]
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
@@ -113,4 +127,5 @@ def _is_address(table: Any) -> bool:
 def _tables_in(input: Input, fields: Fields | None) -> Sequence[Table]:
     if input.format and input.format.name == "csv":
         return csv.tables_of(input.files, header=True)
-    return parquet.tables_of(input.files, text_columns(parse_fields(fields)))
+    specs = parse_fields(fields)
+    return parquet.tables_of(input.files, text_columns(specs) | hashed_columns(specs))

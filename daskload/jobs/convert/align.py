@@ -64,7 +64,16 @@ def _all_keys(sources: Sequence[Source], by: str) -> set[str]:
 def _chosen(sources: Sequence[Source], by: str, how: Alignment) -> list[str]:
     """In the order that anndata.concat gives them."""
     if how == "union":
-        return sorted(_all_keys(sources, by))
+        known = set(sources[0].side_files[by])
+        for source in sources[1:]:
+            if (keys := source.side_files[by]) and known and known.isdisjoint(keys):
+                logging.getLogger("daskload").warning(
+                    "%s shares no feature with the files before it. Its first is %r, and theirs is "
+                    "%r. Check that they are named alike.",
+                    *(source.name, keys[0], sources[0].side_files[by][0]),
+                )
+            known.update(keys)
+        return sorted(known)
     if isinstance(how, list):
         known = _all_keys(sources, by)
         if (absent := [key for key in how if key not in known]) and len(absent) < len(how):

@@ -30,7 +30,7 @@ class Estimate(NamedTuple):
 def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimate:
     with running(scheduler, "plan a conversion", progress=progress) as runner:
         sizes = choose_sizes(request, runner)
-        stack = open_stack(request, sizes.range_bytes, runner)
+        stack = open_stack(request.sources, sizes.range_bytes, runner)
     types = plan_sort(request, stack, sizes).record_types
     n_entries = spill_bytes = file_bytes = output_bytes = 0
     for source, _, names in stack.sources:

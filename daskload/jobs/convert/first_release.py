@@ -16,13 +16,13 @@ from daskload.segments.stored.destination import writing
 from daskload.segments.stored.manifest import DamagedManifestError, Manifest, NoDatasetError
 from daskload.segments.stored.origin import difference
 from daskload.segments.stored.segment import StoredSegment
+from daskload.sources.column_choice import names_in
 from daskload.sources.discovery.finding import Found, Search
 from daskload.sources.formats.anndata import layout
 from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.csv.table import tables_of
 from daskload.sources.formats.tenx import lists
 from daskload.sources.stores.opening import opened
-from daskload.sources.tables import names_in
 from daskload.sources.text.name_lists import counts_rows
 from daskload.storage import patterns
 from daskload.storage.location import Location, Url, is_hidden
@@ -82,7 +82,7 @@ def _doubt(request: Request, segment: StoredSegment) -> str | None:
         counts = (g.n_items[1] or 0 for part in segment.manifest.parts for g in part.row_groups)
         if sum(counts) == segment.manifest.n_rows:
             return "every row has the one label, though a 0 now means no"
-    for input in request.inputs:
+    for input in request.sources.inputs:
         check = _CHECKS.get(input.format.name if input.format else "")
         if check and (doubt := check(input, segment)):
             return doubt

@@ -41,10 +41,14 @@ def convert(
         manifest = destination.finished(request.origin)
         if manifest is None:
             sizes = choose_sizes(request, runner)
-            version = work_version(request.origin, request.inputs, overwrite=overwrite)
+            version = work_version(request.origin, request.sources.inputs, overwrite=overwrite)
             run = destination.start([build(), version, asdict(sizes)])
             runner.backend.probe(
-                [("a source", file.location) for input in request.inputs for file in input.files]
+                [
+                    ("a source", file.location)
+                    for input in request.sources.inputs
+                    for file in input.files
+                ]
                 + [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
             )
             manifest = destination.commit(_sort_into_parts(request, sizes, run, runner))
@@ -52,7 +56,7 @@ def convert(
 
 
 def choose_sizes(request: Request, runner: Runner) -> Sizes:
-    n_bytes = sum(input.n_bytes for input in request.inputs)
+    n_bytes = sum(input.n_bytes for input in request.sources.inputs)
     memory = runner.backend.thread_memory()
     return Sizes.choose(n_bytes, memory, request.range_bytes, request.part_bytes)
 
@@ -85,8 +89,8 @@ class _NewParts:
 
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
-    with unchanging(request.inputs):
-        stack = open_stack(request, sizes.range_bytes, runner)
+    with unchanging(request.sources.inputs):
+        stack = open_stack(request.sources, sizes.range_bytes, runner)
         sort = plan_sort(request, stack, sizes)
         require_room(request, stack)
         sources = [placed.source for placed in stack.sources]

@@ -46,6 +46,7 @@ def encode_labels(
     if not columns:
         return sources, None
     pieces = [(source.name, piece) for source, column in columns for piece in column.pieces]
+    spans = [column.span for _, column in columns]
     shape, found = Shape(None, has_values=False), None
     encoding: Encoding
     if texts := [source for source, column in columns if column.is_text]:
@@ -58,18 +59,28 @@ def encode_labels(
         known = pa.array(known, pa.large_string())
         encoding, found = partial(_by_name, known), known.to_pylist()
         shape = shape._replace(n_columns=len(known))
-    elif (no := _number_for_no(pieces, field, options, runner)) is not None:
-        encoding, shape = _yes_or_no, shape._replace(n_columns=1, says_no_by_zero=no == 0)
+    elif (no := _number_for_no(spans, pieces, field, options, runner)) is not None:
+        encoding = partial(_yes_or_no, no)
+        shape = shape._replace(n_columns=1, says_no_by_zero=no == 0)
     else:
         encoding = partial(_by_id, options)
     return [_encoded(source, field, shape, encoding) for source in sources], found
 
 
 def _number_for_no(
-    pieces: list[tuple[str, Piece | Awaiting]], field: str, options: ReadOptions, runner: Runner
+    spans: list[tuple[float, float] | None],
+    pieces: list[tuple[str, Piece | Awaiting]],
+    field: str,
+    options: ReadOptions,
+    runner: Runner,
 ) -> int | None:
     """-1, beside +1; or 0, if there is one label and no sign that 0 is its id. None for ids."""
     answers = [{-1, 1}, *[{0, 1}] * (options.n_features == 1 and options.feature_base is None)]
+    if len(ends := [end for span in spans for end in span or ()]) == 2 * len(spans):
+        if not any(set(ends) <= each for each in answers):
+            return None
+        if -1 not in ends:
+            return 0 if len(answers) > 1 else None
     first = pieces[0][1] if pieces else None
     if first is not None and not isinstance(first, Awaiting):
         seen = _numbers_in(first, field, most_chunks=1)
@@ -124,7 +135,13 @@ def _by_id(options: ReadOptions, file: str, column: str | None, values: Values) 
     return Entries(values.rows, checked_indices(values.rows, numbers, options, place), None)
 
 
-def _yes_or_no(_file: str, _column: str | None, values: Values) -> Entries:
+def _yes_or_no(no: int, file: str, column: str | None, values: Values) -> Entries:
+    if (is_other := (values.data != 1) & (values.data != no)).any():
+        raise InputError(
+            f"{_place(file, column, values.rows[is_other.argmax()])}: found "
+            f"{values.data[is_other][0]}, where 1 means yes and {no} means no. Correct the row; or "
+            f"keep the column as it is, with fields=[{column!r}] and no label_columns."
+        )
     rows = values.rows[values.data == 1]
     return Entries(rows, np.zeros(len(rows), np.int64), None)
 
@@ -150,13 +167,27 @@ def _encoded(source: Source, field: str, shape: Shape, encoding: Encoding) -> So
         else _Encoded(piece, field, encode)
         for piece in source.pieces
     ]
-    return replace(source, fields={**source.fields, field: shape}, pieces=pieces)
+    readers = {**source.readers}
+    if field in readers:
+        readers[field] = _EncodedReader(readers[field].columns, shape, readers[field].read, encode)
+    return replace(source, fields={**source.fields, field: shape}, pieces=pieces, readers=readers)
 
 
 def _encoded_block(
     make_piece: Callable[[Any], Piece], field: str, encode: Callable[[Values], Entries], block: Any
 ) -> Piece:
     return _Encoded(make_piece(block), field, encode)
+
+
+@dataclass(frozen=True, slots=True)
+class _EncodedReader:
+    columns: tuple[str, ...]
+    shape: Shape
+    read_values: Callable[[pa.RecordBatch, int], Any]
+    encode: Callable[[Values], Entries]
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
+        return self.encode(self.read_values(batch, first_row))
 
 
 @dataclass(frozen=True, slots=True)

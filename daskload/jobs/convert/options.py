@@ -6,18 +6,20 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from daskload.sources.column_choice import Columns
 from daskload.sources.fields.spec import Fields
-from daskload.sources.interface import Columns
 from daskload.storage.location import Url
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ConvertOptions:
-    labels: Any
-    format: str | None
-    label_format: str | None
-    transpose: bool
-    transpose_labels: bool
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """Those that say what to read. `open_parquet` has some of them."""
+
+    labels: Any = None
+    format: str | None = None
+    label_format: str | None = None
+    transpose: bool = False
+    transpose_labels: bool = False
     n_features: int | None
     n_labels: int | None
     dtype: DTypeLike
@@ -27,12 +29,17 @@ class ConvertOptions:
     label_columns: Columns | None
     feature_names: Any
     label_names: Any
-    align: Any
+    align: Any = None
     fields: Fields | None
     file_field: str | None
-    header: bool | None
-    compression: str | None
-    check_counts: bool
+    header: bool | None = None
+    compression: str | None = "infer"
+    check_counts: bool = True
+    source_options: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(SourceOptions):
     shuffle: bool
     seed: int
     scratch: Url | None
@@ -40,4 +47,3 @@ class ConvertOptions:
     part_bytes: int | None
     row_group_bytes: int | None
     storage_options: Mapping[str, Any] | None
-    source_options: Mapping[str, Any] | None

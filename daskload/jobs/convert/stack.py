@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import shutil
 from collections.abc import Mapping
@@ -11,11 +12,13 @@ from typing import Any
 from daskload.jobs.convert.align import aligned
 from daskload.jobs.convert.labels import encode_labels
 from daskload.jobs.convert.request import Request
+from daskload.jobs.convert.sources import Sources
 from daskload.jobs.inputs import counting_pass
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shape, place, refuse_shared_columns
 from daskload.runtime.runner import Runner
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
+from daskload.sources.column_choice import Hash, hashed_parts
 from daskload.sources.fields.file_names import with_file_names
 from daskload.sources.interface import Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
@@ -38,13 +41,13 @@ class Stack:
     side_files: dict[str, Any]
 
 
-def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
-    options, given = request.features.options, request.names
-    columns = [spec for spec in request.fields if spec.form != "file"]
+def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
+    options, given = asked.features.options, asked.names
+    columns = [spec for spec in asked.fields if spec.form != "file"]
     label_names = given[LABELS].texts if LABELS in given else None
     reading = Reading(options, range_bytes, counting_pass(runner), columns, label_names)
-    sources = request.features.open(reading)
-    sources = sources if request.align is None else aligned(sources, request.align)
+    sources = asked.features.open(reading)
+    sources = sources if asked.align is None else aligned(sources, asked.align)
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
@@ -53,15 +56,15 @@ def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
         )
     known = {spec.name: spec.categories for spec in columns if spec.categories is not None}
     wanted = {FEATURES: options, LABELS: options.for_labels()}
-    wanted |= {s.name: s.read_options(options.dtype) for s in request.fields}
-    if request.file_field:
-        sources, known[request.file_field] = with_file_names(sources, request.file_field)
-        wanted[request.file_field] = options
+    wanted |= {s.name: s.read_options(options.dtype) for s in asked.fields}
+    if asked.file_field:
+        sources, known[asked.file_field] = with_file_names(sources, asked.file_field)
+        wanted[asked.file_field] = options
     wanted[ROW_NAME] = options
 
     # Each matrix's sources, and what they call it.
     matrices = {FEATURES: (sources, FEATURES), LABELS: (sources, LABELS)}
-    for name, input in request.companions.items():
+    for name, input in asked.companions.items():
         is_paired = len(input.files) == len(sources)
         expected = tuple(s.n_rows for s in sources) if is_paired else (n_rows,)
         wanted[name] = replace(input.options, expected_rows=expected)
@@ -70,7 +73,7 @@ def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
         matrices[name] = others, FEATURES
     holders, field = matrices[LABELS]
     if not any(field in source.fields for source in holders):
-        _refuse_idle_label_keywords(request, sources)
+        _refuse_idle_label_keywords(asked, sources)
     names = {
         matrix: each.fitted(_widths(*matrices[matrix]), wanted[matrix].n_features)
         for matrix, each in given.items()
@@ -85,24 +88,28 @@ def open_stack(request: Request, range_bytes: int, runner: Runner) -> Stack:
     elif found is not None:
         names[LABELS] = found
 
-    own = {name: name for name in wanted if name not in request.companions}
+    own = {name: name for name in wanted if name not in asked.companions}
     placed = place(holders if field == LABELS else sources, own)
-    for name in request.companions:
+    for name in asked.companions:
         placed += place(matrices[name][0], {FEATURES: name})
     used = {name for each in placed for name in each.names.values()}
     shapes = {name: common_shape(placed, name, wanted[name]) for name in wanted if name in used}
     refuse_shared_columns(shapes.items())
     title = sources[0].name + " and the rest" * (len(placed) > 1)
-    return Stack(n_rows, shapes, placed, title, known, _side_files(matrices, names))
+    side_files = _side_files(matrices, names)
+    if parts := hashed_parts(options.columns):
+        hashing = [str(part) if isinstance(part, Hash) else json.dumps(part) for part in parts]
+        side_files |= {"source_features": [], "feature_hashing": hashing}
+    return Stack(n_rows, shapes, placed, title, known, side_files)
 
 
 def _widths(sources: list[Source], field: str) -> list[tuple[str, int | None]]:
     return [(s.name, s.shape(field).n_columns) for s in sources if field in s.fields]
 
 
-def _refuse_idle_label_keywords(request: Request, sources: list[Source]) -> None:
-    if request.features.options.n_labels is not None or LABELS in request.names:
-        keyword = "label_names" if LABELS in request.names else "n_labels"
+def _refuse_idle_label_keywords(asked: Sources, sources: list[Source]) -> None:
+    if asked.features.options.n_labels is not None or LABELS in asked.names:
+        keyword = "label_names" if LABELS in asked.names else "n_labels"
         raise ValueError(f"{keyword} was given, but {_name(sources)} has no labels. Pass labels=.")
 
 
@@ -135,7 +142,7 @@ def require_room(request: Request, stack: Stack) -> None:
             f"{request.folder} has {free:,} free. {_CURE_FOR_ROWS} If the number is right, choose "
             "a destination with more space."
         )
-    if n_rows > max(2**30, sum(input.n_bytes for input in request.inputs)):
+    if n_rows > max(2**30, sum(input.n_bytes for input in request.sources.inputs)):
         logger.warning(
             "%s has %s rows, most of them empty. %s", name, f"{n_rows:,}", _CURE_FOR_ROWS
         )

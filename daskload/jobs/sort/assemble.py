@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from daskload.jobs.sort.interface import Sort
-from daskload.jobs.sort.kernels import gather_rows, tidy_rows
+from daskload.jobs.sort.kernels import gather_rows
 from daskload.jobs.sort.plan import Buckets
 from daskload.jobs.sort.records import text_from
 from daskload.jobs.sort.spill import read_spills
 from daskload.segments.stored.destination import Run
 from daskload.sources.interface import Shape
 from daskload.sources.text.numbers import as_values, explain_value_fault, value_rule
+from daskload.sources.tidying import tidy_rows
 from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.support.errors import InputError
 from daskload.table.rows import Column, Csr, Rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from daskload.dataset.view import Portion, View
 from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
 from daskload.jobs.stats import measure
+from daskload.jobs.transform.destination import refuse_joining_the_source, refuse_losses
 from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
 from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
@@ -19,10 +19,7 @@ from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import (
-    DamagedManifestError,
-    NoDatasetError,
     checksum,
-    is_dataset,
 )
 from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
@@ -30,10 +27,8 @@ from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.step_kinds.base import Function, Step
 from daskload.step_kinds.fitting import fit
 from daskload.step_kinds.storing import to_json
-from daskload.storage.commit import is_same_folder
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
-from daskload.support.errors import DatasetError
 
 _PART_BYTES = 32 * MIB
 
@@ -79,6 +74,7 @@ def write(
     """Also returns the fitted steps, if there are any and the work was not found done."""
     view, folder, origin, fitted = request.view, request.folder, request.origin(), None
     title = f"{'save' if request.steps is None else 'transform'} {view.segment.name} to {folder}"
+    refuse_joining_the_source(view, folder)
     with running(scheduler, title, progress=progress) as runner:
         # Without the sort, scratch holds only receipts, so it can always go with the dataset.
         is_shared = runner.backend.is_cluster or request.order is None
@@ -86,7 +82,7 @@ def write(
             writing(folder, request.scratch, overwrite=overwrite, on_cluster=is_shared) as dest,
             runner.stopping(dest.stop),
         ):
-            _refuse_losses(view, folder, overwrite=overwrite)
+            refuse_losses(view, folder, overwrite=overwrite)
             if (manifest := dest.finished(origin)) is None:
                 sizes = _sizes(request, runner.backend.thread_memory())
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
@@ -98,34 +94,6 @@ def write(
                 written = write_parts(view, writer, sizes, run, runner)
                 manifest = dest.commit(manifest_of(view, fitted, writer, written, origin, run))
     return StoredSegment(folder, manifest), fitted
-
-
-def _refuse_losses(view: View, folder: Location, *, overwrite: bool) -> None:
-    segment = view.segment
-    if not (is_dataset(folder) and any(is_same_folder(folder, f) for f in segment.folders)):
-        return
-    if not isinstance(segment, StoredSegment):
-        raise DatasetError(
-            f"{folder} is a member of the concatenation, and would be lost. Write it elsewhere, "
-            "under a name that no glob of the members matches."
-        )
-    if not view.is_whole:
-        raise DatasetError(
-            f"Writing a view over {folder} would lose its other rows. Write it elsewhere."
-        )
-    if overwrite and _has_unseen_fields(segment):
-        raise DatasetError(
-            f"Fields were added to {folder} after it was opened, and writing over it would "
-            "lose them. Open it again."
-        )
-
-
-def _has_unseen_fields(segment: StoredSegment) -> bool:
-    with suppress(NoDatasetError, DamagedManifestError):
-        latest = StoredSegment.open(segment.folder)
-        then, now = (each.version_of(each.schema.names) for each in (segment, latest))
-        return latest.id == segment.id and now != then
-    return False
 
 
 def _sizes(request: Request, thread_memory: int) -> Sizes:

@@ -12,6 +12,7 @@ from daskload.dataset.view import View
 from daskload.jobs.stats import UNEVEN_BLOCKS
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import surviving_part
+from daskload.segments.agreement import all_steps
 from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
 from daskload.segments.lineage import Lineage
@@ -108,6 +109,9 @@ def manifest_of(
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
     contents["steps"] = source.side_file("steps") if steps is None else list(map(to_json, steps))
+    contents["earlier_steps"] = (
+        source.side_file("earlier_steps") if steps is None else all_steps(source) or None
+    )
     if n_rows < source.n_source_rows:
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()

@@ -183,7 +183,8 @@ class Manifest:
         except MissingFileError:
             raise NoDatasetError(
                 f"{folder} is not a dataset: it has no {MANIFEST_NAME}. Give the folder that "
-                "daskload.convert wrote, or run the conversion again if it never finished."
+                "daskload.convert wrote, or run the conversion again if it never finished. "
+                "daskload.open_parquet opens another program's Parquet."
             ) from None
         except StorageError as error:
             raise as_dataset_error(error) from None

@@ -64,8 +64,8 @@ class StoredSegment(Segment):
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         return self.layers[0].row_bytes(group)
 
-    def n_items(self, field: str) -> Array:
-        return self.layers[self._layer_of[field]].n_items(field)
+    def n_items(self, field: str, groups: Sequence[int]) -> int:
+        return int(self.layers[self._layer_of[field]].n_items(field)[list(groups)].sum())
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
         added = (pair for pair in self._by_layer(fields) if pair[0] is not self.layers[0])

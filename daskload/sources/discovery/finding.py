@@ -39,7 +39,7 @@ class Search:
     format: Format | None
     compression: str | None
     options: ReadOptions
-    dest: Location
+    dest: Location | None
     _lakes: Lakes = field(default_factory=Lakes)
 
     def find(self, addresses: list[Location]) -> tuple[Format, list[SourceFile]]:
@@ -62,8 +62,9 @@ class Search:
             if other is not format:
                 raise InputError(
                     f"{first} looks like {format.name} and {file} like {other.name}, but stacked "
-                    f"files share one format. Convert them apart and join the datasets with "
-                    f"daskload.mix; or, if they are alike, pass {self.options.keyword('format')}=."
+                    f"files share one format. Convert them apart (with one align= list, if their "
+                    f"features differ) and join them with daskload.concat; or, if they are alike, "
+                    f"pass {self.options.keyword('format')}=."
                 )
         return format, [file for _, file in opened]
 
@@ -149,6 +150,8 @@ class Search:
         return kept
 
     def _is_output(self, location: Location) -> bool:
+        if self.dest is None:
+            return False
         before, inside, within = f"{location.place}/".partition(f"{self.dest.place}/")
         is_ours = not within or is_written_by_jobs(within.split("/")[0])
         return bool(inside) and not before and is_ours

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from daskload.sources.column_choice import Hash
 from daskload.sources.fields.spec import FieldSpec
+from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Entries, Shape, Values
 from daskload.sources.tables import TableMatrix, as_floats, is_list, is_spark_vector, list_lengths
 from daskload.support.arrays import Array
@@ -36,6 +38,12 @@ Sample = Callable[[str], pa.Array]
 def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) -> FieldReader:
     """`dtype` is for a matrix's values; None keeps what they have."""
     samples = {column: sample(column) for column in spec.columns}
+    if spec.form == "hash":
+        types, hash = (
+            {c: s.type for c, s in samples.items()},
+            Hash(spec.columns, spec.n_columns or 0),
+        )
+        return HashedMatrix.of(file, types, spec.read_options(dtype or "float32"), hash)
     type = samples[spec.columns[0]].type
     form = spec.form or _form_of(type)
     if form == "indices" or (spec.form is None and is_spark_vector(type)):

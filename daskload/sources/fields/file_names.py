@@ -1,7 +1,7 @@
 """`file_field=`: a category that names the file or folder that each row came from."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,16 +22,29 @@ def with_file_names(sources: list[Source], field: str) -> tuple[list[Source], pa
     names = [posixpath.relpath(path, shared) for path in paths]
     named = []
     for source, name in zip(sources, names, strict=True):
-        pieces = [_Name(field, name, span) for span in chunks_of(source.n_rows, _PIECE_ROWS)]
-        fields = {**source.fields, field: CategoryType(names_files=True)}
-        named.append(replace(source, fields=fields, pieces=[*source.pieces, *pieces]))
+        spans = chunks_of(source.n_rows, _PIECE_ROWS)
+        pieces = [*source.pieces, *(_Name(field, _Repeated(name), span) for span in spans)]
+        fields = {**source.fields, field: _Repeated.shape}
+        readers = {**source.readers, field: _Repeated(name)}
+        named.append(replace(source, fields=fields, pieces=pieces, readers=readers))
     return named, pa.array(list(dict.fromkeys(names)), pa.large_string())
+
+
+@dataclass(frozen=True, slots=True)
+class _Repeated:
+    name: str
+    columns = ()
+    shape = CategoryType(names_files=True)
+
+    def read(self, batch: Sized, first_row: int) -> Values:
+        names = pa.repeat(pa.scalar(self.name, pa.large_string()), len(batch))
+        return Values(first_row + np.arange(len(batch)), names)
 
 
 @dataclass(frozen=True, slots=True)
 class _Name:
     field: str
-    name: str
+    reader: _Repeated
     span: slice
 
     @property
@@ -40,6 +53,5 @@ class _Name:
 
     def read(self) -> Iterator[Chunk]:
         for chunk in chunks_of(self.n_bytes, 2**16):
-            rows = self.span.start + np.arange(chunk.start, chunk.stop)
-            names = pa.repeat(pa.scalar(self.name, pa.large_string()), len(rows))
-            yield Chunk({self.field: Values(rows, names)}, chunk.stop / self.n_bytes)
+            names = self.reader.read(range(chunk.start, chunk.stop), self.span.start + chunk.start)
+            yield Chunk({self.field: names}, chunk.stop / self.n_bytes)

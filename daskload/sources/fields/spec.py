@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from daskload.segments.builtin import RESERVED_NAMES
+from daskload.sources.column_choice import Hash
 from daskload.sources.interface import ReadOptions
 from daskload.support.arguments import flag, optional_whole_number
 from daskload.table.categories import given_categories
@@ -24,6 +25,7 @@ _FORMS = {
     "text": set[str](),
     "dense": {"fill"},
     "indices": {"values", "n_columns"},
+    "hash": {"n_columns"},
     "file": {"format", "transpose", "n_columns"},
 }
 
@@ -80,6 +82,15 @@ def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
     return {spec.columns[0] for spec in specs if spec.form in ("category", "text")}
 
 
+def hashed_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    return {column for spec in specs if spec.form == "hash" for column in spec.columns}
+
+
+def typed_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Those that need a type, in a file of text."""
+    return {column for spec in specs if spec.form != "hash" for column in spec.columns}
+
+
 def checked_name(name: Any) -> str:
     if not isinstance(name, str) or not name:
         raise TypeError(f"A field's name is some text, not {name!r}.")
@@ -105,6 +116,9 @@ def _parse(name: str, spec: Any) -> FieldSpec:
             f"The field {name!r} has the keys {list(spec)}. A field is a column's name, a list of "
             f"them, or a dict with one of these and its optional keys: {forms}."
         )
+    if form == "hash":
+        columns, n_columns = Hash.of(spec)
+        return FieldSpec(name, form, columns, n_columns=n_columns)
     categories = spec.get("categories")
     return FieldSpec(
         name,

@@ -45,7 +45,14 @@ def field_readers(
                     f"{table.name} has {count or 'no'} column{'s' * (count > 1)} {column!r} for "
                     f"the field {spec.name!r}. Choose from: {', '.join(table.columns)[:1000]}."
                 )
-    return {spec.name: reader_for(spec, table.name, table.sample, dtype) for spec in specs}
+    # A matrix's rows differ in length, so one of them would show nothing.
+    no_rows = getattr(table, "no_rows", table.sample)
+    return {
+        spec.name: reader_for(
+            spec, table.name, no_rows if spec.form in ("indices", "hash") else table.sample, dtype
+        )
+        for spec in specs
+    }
 
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
@@ -62,6 +69,8 @@ def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: 
         table.pieces(readers, range_bytes) if readers else [],
         category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
         label_column=labels[0] if labels else None,
+        table=table,
+        readers=readers,
     )
 
 

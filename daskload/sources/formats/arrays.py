@@ -26,8 +26,8 @@ from daskload.sources.interface import (
     Source,
     Values,
 )
-from daskload.sources.labels import LabelReader, is_text
-from daskload.sources.tables import is_list
+from daskload.sources.labels import LabelReader
+from daskload.sources.tables import is_list, is_text
 from daskload.sources.values import checked, dense_entries, require_numbers
 from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.support.errors import InputError

@@ -26,6 +26,10 @@ class Stamp(NamedTuple):
     change_mark: str = ""  # empty if a rewrite within the same second would go unseen
     inode: int = 0
 
+    def matches(self, later: "Stamp") -> bool:
+        """Some mounts number their inodes anew as they go."""
+        return later._replace(inode=self.inode) == self
+
 
 def temporary_name(name: str, token: str = "") -> str:
     """Parquet readers skip it, by its dot and by its suffix."""

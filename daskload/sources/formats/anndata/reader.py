@@ -11,16 +11,16 @@ import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.segments.stored.manifest import checksum
+from daskload.sources.column_choice import names_in
 from daskload.sources.fields.columns import FieldReader, reader_for
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.anndata import layout
 from daskload.sources.formats.anndata.obs import ObsLabels, ObsTable, is_of_cells
 from daskload.sources.interface import ALIGN, Format, Piece, Reading, ReadOptions, Shape, Source
-from daskload.sources.labels import is_text
 from daskload.sources.stores.matrices import StoredMatrix
 from daskload.sources.stores.opening import folder_of, is_store, opened, root_file, stamp
-from daskload.sources.tables import TableMatrix, is_list, names_in
+from daskload.sources.tables import TableMatrix, is_list, is_text
 from daskload.sources.text.files import SourceFile
 from daskload.support.errors import InputError
 

@@ -11,12 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.sources.fields.spec import text_columns
+from daskload.sources.column_choice import Hash, hashed_names, hashed_parts, names_in
+from daskload.sources.fields.spec import hashed_columns, text_columns, typed_columns
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.csv.header import holds_text
 from daskload.sources.formats.csv.numbers import Ids, Matrix
 from daskload.sources.formats.csv.splitting import Cells
-from daskload.sources.formats.csv.table import CellReader, CsvTable, surveyed, tables_of
+from daskload.sources.formats.csv.table import (
+    CellReader,
+    CsvTable,
+    surveyed,
+    tables_of,
+    warn_of_floats,
+)
+from daskload.sources.hashing import HashedMatrix, SideBySide
 from daskload.sources.interface import (
     ALIGN,
     Chunk,
@@ -29,7 +37,6 @@ from daskload.sources.interface import (
     Values,
 )
 from daskload.sources.labels import LabelReader
-from daskload.sources.tables import names_in
 from daskload.sources.text.cells import NUMBER, kind_of, typed
 from daskload.sources.text.files import SourceFile
 from daskload.sources.text.name_lists import counts_rows, looks_like_header
@@ -53,8 +60,11 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
                 "they differ only in whether their first line looks like one."
             )
     columns = {names: _Columns(some, reading) for names, some in alike.items()}
-    named = {column for spec in reading.fields for column in spec.columns}
-    verbatim = text_columns(reading.fields)
+    named, verbatim = typed_columns(reading.fields), text_columns(reading.fields)
+    for table in tables:
+        warn_of_floats(
+            table, verbatim | hashed_columns(reading.fields) | hashed_names(options.columns)
+        )
     tables = surveyed(tables, named, verbatim, reading.range_bytes, reading.count)
     return [columns[tuple(table.layout.names)].source(table) for table in tables]
 
@@ -63,7 +73,8 @@ FORMAT = Format(
     "csv",
     (".csv", ".tsv"),
     open_files,
-    frozenset({"columns", "label_columns", "label_base", "header", "transpose", "fields", "align"}),
+    frozenset({"columns", "label_columns", "label_base", "header", "transpose", "align"})
+    | {"fields", "hash"},
     has_parts=True,
 )
 
@@ -99,7 +110,9 @@ class _Columns:
             raise InputError(
                 f"{first.name} has no column left for features. Name some in columns=."
             )
-        self._matrices = {FEATURES: self._reader(options, features or rest)}
+        self._matrices = {
+            FEATURES: self._hashed(options) or self._reader(options, features or rest)
+        }
         if labels:
             self._matrices[LABELS] = self._reader(options.for_labels(), labels)
 
@@ -119,6 +132,8 @@ class _Columns:
                 shapes[name] = Shape(len(reader.places))
                 if table.layout.has_header:
                     names[name] = [self._names[place] for place in reader.places]
+            elif isinstance(reader, SideBySide):
+                shapes[name] = reader.shape
         if self._row_names is not None and not reading.options.is_labels:
             shapes[ROW_NAME], readers[ROW_NAME] = TextType(), _Text(self._row_names, is_label=False)
         own = None if reading.options.is_labels else names.pop(FEATURES, None)
@@ -156,6 +171,18 @@ class _Columns:
             cells[0].isdecimal() and counts_rows(cells, (int(cells[0]),)) for cells in others
         )
 
+    def _hashed(self, options: ReadOptions) -> SideBySide | None:
+        table, readers, widths = self._tables[0], list[CellReader](), []
+        for part in hashed_parts(options.columns):
+            if isinstance(part, Hash):
+                readers.append(table.typed(HashedMatrix(table.name, options, part)))
+            else:
+                readers.append(
+                    self._reader(options, _places(table, replace(options, columns=part)))
+                )
+            widths.append(part.n_columns if isinstance(part, Hash) else len(part))
+        return SideBySide(tuple(readers), tuple(widths), options.dtype) if readers else None
+
     def _reader(self, options: ReadOptions, places: list[int]) -> CellReader:
         is_dense = isinstance(options.columns, Mapping) and "dense" in options.columns
         matrix = options, np.array(places, np.int64), self._names
@@ -181,7 +208,7 @@ def _places(table: CsvTable, options: ReadOptions) -> list[int]:
         raise InputError(f"{table.name} has no column {missing[0]!r}. Its columns are: {listed}.")
     if repeated := [name for name in names if counts[name] > 1]:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
-    has_indices = isinstance(asked, Mapping) and "dense" not in asked
+    has_indices = isinstance(asked, Mapping) and "indices" in asked
     if has_indices and (len(names) > 1 or not options.is_labels):
         raise ValueError("A CSV file's rows are dense, so its columns are a list of names.")
     return [places[name] for name in names]
@@ -190,10 +217,10 @@ def _places(table: CsvTable, options: ReadOptions) -> list[int]:
 def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Source]:
     """Each line is a feature, and each column a row."""
     options, first = reading.options, tables[0].layout
-    if options.label_columns or reading.fields:
+    if options.label_columns or reading.fields or hashed_parts(options.columns):
         raise ValueError(
-            "With transpose=True a file's columns are rows, so label_columns and fields cannot "
-            "name them. Pass labels= apart, and give fields to daskload.add_fields."
+            "With transpose=True a file's columns are rows, so label_columns, fields and a hash "
+            "cannot name them. Pass labels= apart, and give fields to daskload.add_fields."
         )
     leftmost = min(set(range(len(first.names))) - set(first.empty_edges), default=0)
     name = first.names[leftmost]

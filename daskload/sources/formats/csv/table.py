@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,7 @@ import pyarrow as pa
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.formats.csv.layout import Layout, find_layout
 from daskload.sources.formats.csv.splitting import Cells, Dialect, count_rows
+from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Chunk, CountingPass, Entries, Piece, Values
 from daskload.sources.text import cells as cell_types
 from daskload.sources.text.files import SourceFile, TextRange
@@ -54,11 +57,16 @@ class CsvTable:
         return [name for place, name in enumerate(self.layout.names) if place not in edges]
 
     def sample(self, column: str) -> pa.Array:
-        return pa.nulls(0, self.types[column])
+        return pa.nulls(0, self.types.get(column, pa.large_string()))
 
     def typed(self, reader: FieldReader) -> CellReader:
-        places = {column: self.layout.names.index(column) for column in reader.columns}
-        return _Typed(reader, places, {column: self.types[column] for column in places})
+        """A hash takes the cells as they are written, whatever the others in their column are."""
+        names, is_hash = self.layout.names, isinstance(reader, HashedMatrix)
+        if missing := [column for column in reader.columns if column not in names]:
+            raise InputError(f"{self.name} has no column {missing[0]!r}. Choose from: {names}.")
+        places = {column: names.index(column) for column in reader.columns}
+        types = {column: pa.large_string() if is_hash else self.types[column] for column in places}
+        return _Typed(reader, places, types)
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         return self.cell_pieces({name: self.typed(reader) for name, reader in readers.items()})
@@ -79,6 +87,19 @@ def tables_of(files: Sequence[SourceFile], header: bool | None) -> list[CsvTable
         if not (layout or (tables and (file.membership or file.location.name.startswith("part")))):
             raise InputError(f"{file} is empty. It should have a line for each row.")
     return tables
+
+
+def warn_of_floats(table: CsvTable, verbatim: Collection[str]) -> None:
+    """pandas writes 7 as 7.0 in a column that has nulls, and as text that is another id."""
+    for place, name in enumerate(table.layout.names):
+        cells = [cell for cell in table.layout.column(place) if cell] if name in verbatim else []
+        if cells and all(re.fullmatch(r"-?\d+\.0", cell) for cell in cells):
+            warnings.warn(
+                f"{table.name}: the column {name!r} holds numbers like {cells[0]}, and they are "
+                f"read as that text, unlike the integer {cells[0][:-2]}. If they are ids, save "
+                'them as integers, as pandas does after astype("Int64").',
+                stacklevel=2,
+            )
 
 
 def surveyed(

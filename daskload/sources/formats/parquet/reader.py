@@ -1,24 +1,29 @@
 """Chooses the features, labels and fields among a Parquet table's columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
+from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
 from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.spec import FieldSpec, text_columns
+from daskload.sources.fields.spec import FieldSpec, hashed_columns, text_columns
 from daskload.sources.fields.table import field_readers, pandas_metadata, table_source
-from daskload.sources.formats.parquet.table import ParquetTable, tables_of
-from daskload.sources.interface import Columns, Format, Reading, ReadOptions, Source
-from daskload.sources.labels import LabelReader, is_text
-from daskload.sources.tables import TableMatrix, is_number, is_spark_vector, names_in
+from daskload.sources.formats.parquet.table import PARALLEL_FILES, ParquetTable, tables_of
+from daskload.sources.hashing import HashedMatrix, SideBySide
+from daskload.sources.interface import Format, Reading, ReadOptions, Source
+from daskload.sources.labels import LabelReader
+from daskload.sources.tables import TableMatrix, is_number, is_spark_vector, is_text
 from daskload.sources.text.files import SourceFile
 from daskload.support.errors import InputError
+from daskload.support.threads import in_parallel
 
 _UNNAMED_INDEXES = ("__index_level_0__", "__null_dask_index__")
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    tables = tables_of(files, text_columns(reading.fields))
+    verbatim = text_columns(reading.fields) | hashed_names(reading.options.columns)
+    tables = tables_of(files, verbatim | hashed_columns(reading.fields))
     if ours := next((table for table in tables if table.is_ours), None):
         raise InputError(
             f"{ours.name} is part of a daskload dataset, whose rows may be shuffled. Use "
@@ -28,20 +33,20 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     if not reading.options.columns:
         options = replace(reading.options, columns=_other_columns(tables, reading))
         reading, index = replace(reading, options=options), _text_index(tables)
-    return [_open(table, reading, index) for table in tables]
+    return list(in_parallel(partial(_open, reading, index), tables, PARALLEL_FILES))
 
 
 FORMAT = Format(
     "parquet",
     (".parquet", ".parq", ".pq"),
     open_files,
-    frozenset({"columns", "label_columns", "feature_base", "label_base", "fields"}),
+    frozenset({"columns", "label_columns", "feature_base", "label_base", "fields", "hash"}),
     recognises=lambda _, head: head.startswith(b"PAR1"),
     has_parts=True,
 )
 
 
-def _open(table: ParquetTable, reading: Reading, index: str | None) -> Source:
+def _open(reading: Reading, index: str | None, table: ParquetTable) -> Source:
     matrices = {FEATURES: reading.options}
     if reading.options.label_columns:
         matrices[LABELS] = reading.options.for_labels()
@@ -55,7 +60,10 @@ def _open(table: ParquetTable, reading: Reading, index: str | None) -> Source:
         and reader.indices is None
         and all(is_number(table.types[column]) for column in reader.columns)
     }
-    return replace(table_source(table, all_readers, reading.range_bytes), column_names=names)
+    source = table_source(table, all_readers, reading.range_bytes)
+    if (labels := source.label_column) and labels.name and not labels.is_text:
+        labels = labels._replace(span=table.span(labels.name))
+    return replace(source, column_names=names, label_column=labels)
 
 
 def _matrix_reader(table: ParquetTable, options: ReadOptions) -> FieldReader:
@@ -67,9 +75,23 @@ def _matrix_reader(table: ParquetTable, options: ReadOptions) -> FieldReader:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
     if options.is_labels and (reader := LabelReader.of(table.name, columns, table.types[names[0]])):
         return reader
-    return TableMatrix.find(
-        table.name, {n: table.sample(n, as_stored=True) for n in names}, options
-    )
+    if not (parts := hashed_parts(columns)):
+        return _numbers_reader(table, options)
+    readers = [
+        HashedMatrix.of(table.name, table.types, options, part)
+        if isinstance(part, Hash)
+        else _numbers_reader(table, replace(options, columns=part))
+        for part in parts
+    ]
+    widths = tuple(reader.shape.n_columns or 0 for reader in readers)
+    return readers[0] if len(parts) == 1 else SideBySide(tuple(readers), widths, options.dtype)
+
+
+def _numbers_reader(table: ParquetTable, options: ReadOptions) -> TableMatrix:
+    columns: Columns = options.columns or ()
+    has_indices = isinstance(columns, Mapping) and "indices" in columns
+    sample = table.no_rows if has_indices else partial(table.sample, as_stored=True)
+    return TableMatrix.find(table.name, {name: sample(name) for name in names_in(columns)}, options)
 
 
 def _other_columns(tables: list[ParquetTable], reading: Reading) -> list[str]:

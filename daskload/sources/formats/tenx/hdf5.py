@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, ROW_NAME
+from daskload.sources.column_choice import names_in
 from daskload.sources.formats.arrays import ENTRY_BYTES
 from daskload.sources.interface import Chunk, Reading, Source, Values
 from daskload.sources.stores.columns import StoredColumn
 from daskload.sources.stores.matrices import StoredMatrix
 from daskload.sources.stores.opening import opened
-from daskload.sources.tables import names_in
 from daskload.sources.text.files import SourceFile
 from daskload.support.arrays import chunks_of
 from daskload.support.errors import InputError

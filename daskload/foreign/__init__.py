@@ -1,0 +1,1 @@
+"""Another program's Parquet, read where it lies."""

@@ -1,0 +1,167 @@
+"""What is to be read, checked, with the files that it names looked up."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskload.jobs.convert.align import Alignment, alignment
+from daskload.jobs.convert.names import Names
+from daskload.jobs.convert.options import SourceOptions
+from daskload.jobs.inputs import Input
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.stored.manifest import checksum
+from daskload.sources.column_choice import hashed_parts, plain
+from daskload.sources.discovery.finding import Search
+from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
+from daskload.sources.interface import ReadOptions
+from daskload.storage.location import Location
+from daskload.support.arguments import flag, optional_whole_number
+
+DTYPES = ("float32", "float64", "int64")
+_FORMAT_KEYWORDS = (
+    "feature_base",
+    "label_base",
+    "transpose",
+    "columns",
+    "label_columns",
+    "header",
+    "align",
+)
+
+
+@dataclass(frozen=True)
+class Sources:
+    features: Input
+    companions: dict[str, Input]  # matrices from other files: the labels, and fields
+    fields: list[FieldSpec]
+    file_field: str | None
+    names: dict[str, Names]  # of the features and of the labels, where given
+    align: Alignment | None
+    chosen: dict[str, Any]  # the options, as a manifest records them
+
+    @classmethod
+    def find(
+        cls, source: Any, asked: SourceOptions, dest: Location | None, search: type[Search] = Search
+    ) -> Sources:
+        options = _read_options(asked)
+        align, fields = alignment(asked.align, asked.source_options), parse_fields(asked.fields)
+        file_field = None if asked.file_field is None else checked_name(asked.file_field)
+        if file_field in [spec.name for spec in fields]:
+            raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
+        features, companions = _find_inputs(source, asked, options, fields, dest, search)
+        names = {
+            matrix: Names.of(keyword, given, asked.source_options)
+            for matrix, keyword in ((FEATURES, "feature_names"), (LABELS, "label_names"))
+            if (given := getattr(asked, keyword)) is not None
+        }
+        inputs = [features, *companions.values()]
+        # Defaults are left out, so a keyword that a later release adds changes no fingerprint.
+        defaults = asdict(ReadOptions())
+        chosen = {name: value for name, value in asdict(options).items() if value != defaults[name]}
+        chosen |= {"dtype": options.dtype}
+        chosen |= {i.options.keyword("format"): i.format.name for i in inputs if i.format}
+        chosen |= {"fields": {spec.name: spec.described() for spec in fields}} if fields else {}
+        chosen |= {"file_field": file_field} if file_field else {}
+        chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
+        chosen |= {each.keyword: checksum(each.texts) for each in names.values()}
+        chosen |= {"align": align if isinstance(align, str) else checksum(align)} if align else {}
+        return cls(features, companions, fields, file_field, names, align, chosen)
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.features, *self.companions.values()]
+
+
+def _read_options(asked: SourceOptions) -> ReadOptions:
+    try:
+        dtype = np.dtype(asked.dtype).name
+    except TypeError:
+        dtype = ""
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; not {asked.dtype!r}.")
+    numbers = {
+        name: optional_whole_number(name, getattr(asked, name), minimum=0)
+        for name in ("n_features", "n_labels", "feature_base", "label_base")
+    }
+    for name in ("feature_base", "label_base"):
+        if numbers[name] not in (None, 0, 1):
+            raise ValueError(f"{name} must be 0 or 1, not {numbers[name]}.")
+    return ReadOptions(
+        dtype=dtype,
+        n_features=numbers["n_features"],
+        n_labels=numbers["n_labels"],
+        feature_base=numbers["feature_base"],
+        label_base=numbers["label_base"],
+        transpose=flag("transpose", asked.transpose),
+        check_counts=flag("check_counts", asked.check_counts),
+        columns=plain(asked.columns),
+        label_columns=plain(asked.label_columns),
+        align=asked.align is not None,
+        header=None if asked.header is None else flag("header", asked.header),
+    )
+
+
+def _find_inputs(
+    source: Any,
+    asked: SourceOptions,
+    options: ReadOptions,
+    fields: list[FieldSpec],
+    dest: Location | None,
+    search: type[Search],
+) -> tuple[Input, dict[str, Input]]:
+    def find(source: Any, format: str | None, options: ReadOptions) -> Input:
+        storage = asked.source_options
+        return Input.find(source, format, options, dest, storage, asked.compression, search)
+
+    companions = {}
+    if asked.labels is None:
+        for name in ("label_format", "transpose_labels"):
+            if getattr(asked, name):
+                raise ValueError(f"{name} describes labels=, which was not given.")
+        features = find(source, asked.format, options)
+    else:
+        no_labels = replace(
+            options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
+        )
+        transpose = flag("transpose_labels", asked.transpose_labels)
+        features = find(source, asked.format, no_labels)
+        companions[LABELS] = find(
+            asked.labels, asked.label_format, replace(options.for_labels(), transpose=transpose)
+        )
+    for spec in (spec for spec in fields if spec.form == "file"):
+        field_options = spec.read_options(options.dtype, check_counts=options.check_counts)
+        companions[spec.name] = find(spec.file, spec.format, field_options)
+    _refuse_idle_keywords([features, *companions.values()])
+    if hashed_parts(options.label_columns):
+        raise ValueError(
+            "A hash makes features or a field. For labels that are text, name the column."
+        )
+    if hashed_parts(options.columns) and "hash" not in features.keywords:
+        raise ValueError(f"A hash in columns= is for Parquet and CSV, not {_kind_of(features)}.")
+    if "fields" not in features.keywords and (specs := [s for s in fields if s.form != "file"]):
+        raise ValueError(
+            f"The field {specs[0].name!r} names a column, and fields are not read from "
+            f"{_kind_of(features)}. Convert without it, then call daskload.add_fields."
+        )
+    if asked.file_field is not None and not features.files:
+        raise ValueError("file_field does not apply to arrays. Use daskload.add_fields.")
+    return features, companions
+
+
+def _kind_of(input: Input) -> str:
+    return f"the {input.format.name} format" if input.format else "arrays"
+
+
+def _refuse_idle_keywords(inputs: list[Input]) -> None:
+    """A keyword that is silently ignored would leave its user with other data than they meant."""
+    for input in inputs:
+        for name in _FORMAT_KEYWORDS:
+            is_set = getattr(input.options, name) is not getattr(ReadOptions(), name)
+            users = inputs if name == "header" else [input]
+            if is_set and not any(name in user.keywords for user in users):
+                raise ValueError(
+                    f"{input.options.keyword(name)} does not apply to {_kind_of(input)}."
+                )

@@ -1,0 +1,122 @@
+"""Opens a table as `convert` would, and learns from its footers what that learns from its rows."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from daskload.foreign.layout import RowGroup, TableFile, row_groups_of
+from daskload.foreign.segment import Description, ParquetSegment
+from daskload.jobs.categories import find_categories
+from daskload.jobs.convert.sources import Sources
+from daskload.jobs.convert.stack import Stack, open_stack
+from daskload.jobs.inputs import unchanging
+from daskload.jobs.sort.interface import Placed, require_width
+from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.stored.origin import unknown_version
+from daskload.sources.formats.parquet.table import PARALLEL_FILES
+from daskload.sources.interface import Entries, Piece, Shape, Source
+from daskload.storage.location import Location
+from daskload.support.arrays import MIB
+from daskload.support.errors import InputError
+from daskload.support.threads import in_parallel
+from daskload.table.schema import FieldType, MatrixType, Schema
+
+_TASK_BYTES = 64 * MIB
+
+
+def open_parquet(
+    asked: Sources, name: str, slice_bytes: int, *, scheduler: Any, progress: bool | None
+) -> ParquetSegment:
+    _require_parquet_alone(asked)
+    with running(scheduler, f"open {name}", progress=progress) as runner, unchanging(asked.inputs):
+        stack = open_stack(asked, _TASK_BYTES, runner)
+        sources = [placed.source for placed in stack.sources]
+        schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
+        categories = find_categories(sources, stack.known_categories, runner)
+        specs = {spec.name: spec for spec in asked.fields}
+
+        def row_groups(placed: Placed) -> list[RowGroup]:
+            table = placed.source.table
+            owner = TableFile(table.file, placed.first_row, placed.source.readers, table.constants)
+            return row_groups_of(table, owner, schema, specs, slice_bytes)
+
+        groups = [
+            g for some in in_parallel(row_groups, stack.sources, PARALLEL_FILES) for g in some
+        ]
+    files = asked.features.files
+    versions = [(f.location.place, f.stamp, f.stamp.version or unknown_version()) for f in files]
+    facts = [versions, sorted(asked.chosen.items()), slice_bytes, [g.checksum for g in groups]]
+    description = Description(
+        name=name,
+        id=hashlib.sha256(repr(facts).encode()).hexdigest()[:16],
+        options=asked.chosen,
+        schema=schema,
+        n_rows=stack.n_rows,
+        n_file_bytes=sum(file.stamp.n_bytes for file in files),
+        folders=_folders(asked),
+        categories=categories,
+        side_files=stack.side_files,
+    )
+    return ParquetSegment(description, [(g, n) for g in groups for n in range(g.n_slices)])
+
+
+def _require_parquet_alone(asked: Sources) -> None:
+    for name in asked.companions:
+        raise ValueError(
+            f"The field {name!r} lies in another file, and open_parquet reads one table. Use "
+            "daskload.convert, or daskload.save and then daskload.add_fields."
+        )
+    if packed := next((file for file in asked.features.files if file.is_sequential), None):
+        raise InputError(
+            f"{packed} is compressed as a whole or lies in an archive, so it cannot be read in "
+            "place. Unpack it."
+        )
+
+
+def _folders(asked: Sources) -> list[Location]:
+    roots = {
+        file.membership.root: file.location for file in asked.features.files if file.membership
+    }
+    return [replace(location, path=root) for root, location in roots.items()]
+
+
+def _type_of(field: str, stack: Stack, asked: Sources, runner: Runner) -> FieldType:
+    if not isinstance(shape := stack.shapes[field], Shape):
+        return shape
+    width = shape.n_columns
+    if width is None:
+        options = asked.features.options
+        base = {FEATURES: options.feature_base, LABELS: options.label_base}.get(field) or 0
+        width = _width([placed.source for placed in stack.sources], field, base, runner)
+    require_width(stack.name, field, width, 63 - max(stack.n_rows - 1, 1).bit_length())
+    return MatrixType(width, shape.dtype, shape.has_values, shape.names_checksum)
+
+
+def _width(sources: list[Source], field: str, base: int, runner: Runner) -> int:
+    """By the greatest index. Only files whose footers do not tell it are read."""
+    spans = in_parallel(partial(_span_of_indices, field), sources, PARALLEL_FILES)
+    widths, tasks = [0], []
+    for source, span in zip(sources, spans, strict=True):
+        if span is None or span[1] == math.inf:
+            pieces = source.table.pieces({field: source.readers[field]}, _TASK_BYTES)
+            tasks += [Task(partial(_width_of, field, piece), piece.n_bytes) for piece in pieces]
+        elif span[1] >= base:
+            widths.append(int(span[1]) + 1 - base)
+    return max(widths + runner.run("widths", tasks) if tasks else widths)
+
+
+def _span_of_indices(field: str, source: Source) -> tuple[float, float] | None:
+    reader = source.readers[field]
+    return source.table.span(getattr(reader, "indices", None) or reader.columns[0])  # type: ignore[no-any-return]
+
+
+def _width_of(field: str, piece: Piece) -> int:
+    found = (chunk.fields[field] for chunk in piece.read())
+    return max(
+        (int(e.columns.max(initial=-1)) + 1 for e in found if isinstance(e, Entries)), default=0
+    )
