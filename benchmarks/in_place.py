@@ -25,9 +25,7 @@ _KEYWORDS: dict[str, Any] = {
 
 def write_table(files: Files, group_rows: int = _GROUP_ROWS, copies: int = 1) -> Path:
     if not (path := files.folder / f"table-{group_rows}-{copies}.parquet").exists():
-        X, Y = files.workload.generate()
-        arrays = {"indices": (X, X.indices), "values": (X, X.data), "labels": (Y, Y.indices)}
-        table = pa.table({n: pa.ListArray.from_arrays(m.indptr, a) for n, (m, a) in arrays.items()})
+        table = files.table()
         pq.write_table(pa.concat_tables([table] * copies), path, row_group_size=group_rows)
     return path
 
@@ -50,8 +48,10 @@ def by_hand(path: str) -> Epoch:
     def matrix(indices: Any, values: Any, width: int) -> Any:
         offsets, columns = indices.offsets.to_numpy(), indices.flatten().to_numpy()
         numbers = np.ones(len(columns), "f") if values is None else values.flatten().to_numpy()
-        arrays = map(torch.from_numpy, (offsets - offsets[0], columns, numbers))
-        return torch.sparse_csr_tensor(*arrays, (len(indices), width), check_invariants=False)  # type: ignore[call-arg]
+        rows, columns, numbers = map(torch.from_numpy, (offsets - offsets[0], columns, numbers))
+        return torch.sparse_csr_tensor(
+            rows, columns, numbers, (len(indices), width), check_invariants=False
+        )
 
     def epoch() -> Iterator[Batch]:
         for number in rng.permutation(len(sizes)):

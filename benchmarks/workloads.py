@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import scipy.io
 from scipy.sparse import csr_array
 
@@ -78,6 +79,11 @@ class Files:
         if not (path := self.folder / "shuffled.npz").exists():
             Shuffled.of(*self.workload.generate()).save(path)
         return path
+
+    def table(self) -> pa.Table:
+        X, Y = self.workload.generate()
+        arrays = {"indices": (X, X.indices), "values": (X, X.data), "labels": (Y, Y.indices)}
+        return pa.table({n: pa.ListArray.from_arrays(m.indptr, a) for n, (m, a) in arrays.items()})
 
     def dataset(self) -> Path:
         import daskload

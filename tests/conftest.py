@@ -78,6 +78,14 @@ def dataset(source, tmp_path_factory):
     return source.convert(tmp_path_factory.mktemp("dataset"))
 
 
+@pytest.fixture(scope="session", params=["stored", "in place"])
+def any_dataset(request, source, tmp_path_factory):
+    """`source` as each kind of segment. The table has 7 row groups, in several slices each."""
+    if request.param == "stored":
+        return request.getfixturevalue("dataset")
+    return source.open_in_place(source.write_table(tmp_path_factory.mktemp("table") / "t.parquet"))
+
+
 @pytest.fixture
 def convert_text(tmp_path):
     """Convert a file with this content, and give the dataset."""

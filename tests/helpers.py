@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import scipy.io
 import scipy.sparse as sp
 
@@ -26,6 +28,17 @@ class Matrices(NamedTuple):
         return daskload.convert(
             self.features_path, dest, labels=self.labels_path, **SMALL | keywords
         )
+
+    def write_table(self, path):
+        X, Y = self.features, self.labels
+        arrays = {"i": (X, X.indices), "v": (X, X.data), "y": (Y, Y.indices)}
+        lists = {name: pa.ListArray.from_arrays(m.indptr, a) for name, (m, a) in arrays.items()}
+        pq.write_table(pa.table(lists), path, row_group_size=150)
+        return path
+
+    def open_in_place(self, url):
+        columns = {"columns": {"indices": "i", "values": "v"}, "label_columns": {"indices": "y"}}
+        return daskload.open_parquet(url, row_group_bytes=3000, **columns)
 
     def assert_stored_in(self, dataset):
         features, labels = dataset.to_scipy()

@@ -24,12 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
     st.integers(1, 5), st.integers(1, 3), st.integers(30, 600), st.sampled_from([1, 9000, 2**27])
 )
 def test_the_same_batches_for_any_number_of_workers(
-    dataset, source, workers, world_size, batch_size, buffer
+    any_dataset, source, workers, world_size, batch_size, buffer
 ):
     seen = []
     for rank in range(world_size):
         rows = SparseIterableDataset(
-            dataset, batch_size, rank=rank, world_size=world_size, buffer_bytes=buffer
+            any_dataset, batch_size, rank=rank, world_size=world_size, buffer_bytes=buffer
         )
         loader = DataLoader(rows, batch_size=None, num_workers=workers)
         batches = list(loader)
@@ -43,8 +43,8 @@ def test_the_same_batches_for_any_number_of_workers(
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_set_epoch_reaches_persistent_workers(dataset, start):
-    rows = SparseIterableDataset(dataset.split([0.5, 0.5])[0], 100)
+def test_set_epoch_reaches_persistent_workers(any_dataset, start):
+    rows = SparseIterableDataset(any_dataset.split([0.5, 0.5])[0], 100)
     loader = DataLoader(
         rows,
         None,

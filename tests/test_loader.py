@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
-from daskload.dataset.view import View
+from daskload.segments.stored.segment import StoredSegment
 from daskload.stream import stream
 from daskload.table.gather import Selection
 from daskload.torch import Loader
@@ -34,8 +34,8 @@ def ranks(dataset, world_size, batch_size, **keywords):
 
 @settings(max_examples=30)
 @given(SIZES, BUFFERS, st.booleans(), st.booleans())
-def test_each_row_once_in_equal_steps(dataset, source, sizes, buffer_bytes, is_view, bucket):
-    rows = dataset.split([0.3, 0.7])[0] if is_view else dataset
+def test_each_row_once_in_equal_steps(any_dataset, source, sizes, buffer_bytes, is_view, bucket):
+    rows = any_dataset.split([0.3, 0.7])[0] if is_view else any_dataset
     seen = []
     for loader in ranks(rows, *sizes, buffer_bytes=buffer_bytes, bucket_by_length=bucket):
         batches = list(loader)
@@ -69,23 +69,23 @@ def test_an_epoch_too_short_for_a_full_batch_ends_and_says_so(dataset, shell, ca
     assert "drop_last=False" in caplog.text
 
 
-def test_the_same_batches_whatever_the_threads_cache_or_shell(dataset, source, tmp_path):
+def test_the_same_batches_whatever_the_threads_cache_or_shell(any_dataset, source, tmp_path):
     def two_epochs(loader):
         return row_ids(loader), row_ids(loader)
 
-    expected = two_epochs(Loader(dataset, 64, threads=1))
-    assert expected[0] != expected[1] != row_ids(Loader(dataset, 64, seed=1)) != expected[0]
+    expected = two_epochs(Loader(any_dataset, 64, threads=1))
+    assert expected[0] != expected[1] != row_ids(Loader(any_dataset, 64, seed=1)) != expected[0]
     for keywords in ({"threads": 5}, {"cache": "memory"}, {"cache": tmp_path}):
-        assert two_epochs(Loader(dataset.url, 64, **keywords)) == expected
-    assert two_epochs(daskload.batches(dataset, 64)) == expected
-    for batch in daskload.batches(dataset, 64):
+        assert two_epochs(Loader(any_dataset, 64, **keywords)) == expected
+    assert two_epochs(daskload.batches(any_dataset, 64)) == expected
+    for batch in daskload.batches(any_dataset, 64):
         features, labels = batch
         assert (features is batch.features, labels is batch.labels) == (True, True)
         source.assert_holds(batch)
 
 
-def test_epochs_move_only_by_delivery(dataset):
-    loader = Loader(dataset, 100)
+def test_epochs_move_only_by_delivery(any_dataset):
+    loader = Loader(any_dataset, 100)
     first, second = row_ids(loader), row_ids(loader)
     loader.sampler.set_epoch(0)
     iter(loader), iter(loader)
@@ -123,9 +123,9 @@ def test_ranks_are_found_at_use(dataset, monkeypatch):
 
 
 @pytest.mark.parametrize("keywords", [{}, {"drop_last": True}, {"bucket_by_length": True}])
-def test_resuming_at_every_step_continues_identically(dataset, keywords):
+def test_resuming_at_every_step_continues_identically(any_dataset, keywords):
     def make():
-        return Loader(dataset, 45, rank=1, world_size=3, buffer_bytes=9000, **keywords)
+        return Loader(any_dataset, 45, rank=1, world_size=3, buffer_bytes=9000, **keywords)
 
     loader, states, batches = make(), [], []
     for _ in range(2):
@@ -142,10 +142,13 @@ def test_resuming_at_every_step_continues_identically(dataset, keywords):
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(SIZES, BUFFERS, st.floats(0, 1)), min_size=1, max_size=3))
-def test_resuming_with_other_sizes_gives_exactly_the_unseen_rows(dataset, legs):
+def test_resuming_with_other_sizes_gives_exactly_the_unseen_rows(any_dataset, legs):
     seen, state = [], None
     for (world_size, batch_size), buffer_bytes, share in [*legs, ((3, 70), 9000, 1)]:
-        loaders, counts = ranks(dataset, world_size, batch_size, buffer_bytes=buffer_bytes), set()
+        loaders, counts = (
+            ranks(any_dataset, world_size, batch_size, buffer_bytes=buffer_bytes),
+            set(),
+        )
         for loader in loaders:
             if state:
                 loader.load_state_dict(state)
@@ -228,14 +231,14 @@ def test_bucketing_cuts_padding(dataset):
 
 
 def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monkeypatch):
-    alive, read = [], View.read
+    alive, read = [], StoredSegment.read
 
     def watched(*arguments):
         rows = read(*arguments)
         alive.append(weakref.ref(rows.ids))
         return rows
 
-    monkeypatch.setattr(View, "read", watched)
+    monkeypatch.setattr(StoredSegment, "read", watched)
     kept = []
     for batch in Loader(dataset, 200, buffer_bytes=6000):
         kept.append(batch)
@@ -256,7 +259,7 @@ def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monke
 
 
 def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
-    alive, counts, read, copy = [], [], View.read, Selection.copy_items
+    alive, counts, read, copy = [], [], StoredSegment.read, Selection.copy_items
 
     def watched(*arguments):
         rows = read(*arguments)
@@ -269,7 +272,7 @@ def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
             time.sleep(0.01)
         copy(*arguments)
 
-    monkeypatch.setattr(View, "read", watched)
+    monkeypatch.setattr(StoredSegment, "read", watched)
     monkeypatch.setattr(Selection, "copy_items", slow)
     monkeypatch.setattr(stream, "_BUNDLE_BYTES", 1)
     assert sum(map(len, Loader(dataset, 20, buffer_bytes=6000, threads=2))) == 1000
@@ -277,7 +280,7 @@ def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
 
 
 @pytest.mark.parametrize("interruption", [None, KeyboardInterrupt, ZeroDivisionError])
-def test_leaving_a_loop_leaves_no_threads(dataset, interruption):
+def test_leaving_a_loop_leaves_no_threads(any_dataset, interruption):
     def train(loader):
         for _ in loader:
             assert set(threading.enumerate()) - before
@@ -286,7 +289,7 @@ def test_leaving_a_loop_leaves_no_threads(dataset, interruption):
             break
 
     gc.collect()
-    before, loader = set(threading.enumerate()), Loader(dataset, 1, buffer_bytes=6000)
+    before, loader = set(threading.enumerate()), Loader(any_dataset, 1, buffer_bytes=6000)
     if interruption:
         with pytest.raises(interruption):
             train(loader)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -239,3 +240,19 @@ def test_the_daily_job(tmp_path):
     # It starts where it left off, on the same users, whom it has never trained on.
     assert precision_at_1(second) == pytest.approx(precision_at_1(first), abs=5)
     assert precision_at_1(second.partition("saved")[2]) > 80
+
+
+@pytest.mark.slow
+def test_clicks_are_learnt_in_place(tmp_path):
+    def auc(*flags):
+        return float(python(ROOT / "pipelines/clicks.py", *flags).stdout.split("AUC")[-1])
+
+    assert auc() > 0.78
+    # Half of the clicks go by the site, and half cannot be told from the other rows.
+    rng = np.random.default_rng(0)
+    site, day = rng.integers(4, size=20_000), rng.integers(9, 12, 20_000)
+    table = pd.DataFrame(
+        {"s": site, "n": 1.0, "day": day, "click": (site == 0) | (rng.random(20_000) < 1 / 3)}
+    )
+    table.astype({"click": "int8"}).to_parquet(tmp_path / "t", partition_cols=["day"])
+    assert auc(tmp_path / "t", "--strings", "s", "--numbers", "n") == pytest.approx(0.75, abs=0.02)

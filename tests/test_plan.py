@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from daskload.stream.plan import EpochPlan, Order
+from daskload.stream.plan import EpochPlan, Order, Runs
 from daskload.stream.schedule import RankSchedule
 
 ROWS = st.integers(0, 300) | st.integers(0, 74_000_000)
@@ -101,3 +101,28 @@ def test_windows_hold_each_groups_rows_once_within_the_buffer(
     ]
     assert visited == [window.places for window in windows]
     assert all(a.stop == b.start for a, b in pairwise(visited))
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=6), max_size=12),
+    st.integers(1, 5),
+    st.integers(1, 4),
+    st.integers(0, 9),
+)
+def test_a_share_reads_runs_forwards_and_few_at_a_time(runs, n_shares, n_lanes, epoch):
+    rows = np.array([n for run in runs for n in run], int)
+    numbers = np.repeat(np.arange(len(runs)), list(map(len, runs)) or 0)
+    order = Order(True, 0, epoch, n_shares, 100 * n_lanes)
+    plan, firsts, seen = (
+        EpochPlan(rows, 20 * rows, order, None, Runs(numbers, 100)),
+        np.cumsum(rows) - rows,
+        [],
+    )
+    for number in range(n_shares):
+        parts = [part for window in plan.windows(number) for part in window.slices]
+        seen += [firsts[part.group] + row for part in parts for row in part.rows]
+        groups = np.array([part.group for part in parts], int)
+        turns = [np.flatnonzero(numbers[groups] == run) for run in set(numbers[groups])]
+        assert all((np.diff(groups[each]) > 0).all() for each in turns)
+        assert all(sum(t[0] <= n < t[-1] for t in turns) <= n_lanes for n in range(len(groups)))
+    assert sorted(seen) == list(range(rows.sum()))

@@ -44,8 +44,8 @@ def test_stratified_splits_are_exact_and_keep_the_rarest_labels(tmp_path):
 
 @settings(max_examples=15)
 @given(st.integers(1, 4), st.sampled_from([None, 77, 9000]), st.integers(0, 99))
-def test_rows_are_drawn_by_weight_in_equal_steps(dataset, source, world_size, epoch_rows, seed):
-    view = dataset.split([0.7, 0.3])[0]
+def test_rows_are_drawn_by_weight_in_equal_steps(any_dataset, source, world_size, epoch_rows, seed):
+    view = any_dataset.split([0.7, 0.3])[0]
     weights = np.random.default_rng(seed).choice([0, 0.1, 1, 30], 700)
     keywords = {"weights": weights, "epoch_rows": epoch_rows, "seed": seed, "buffer_bytes": 9000}
     ranks = [
@@ -106,10 +106,10 @@ def test_a_mixture_gives_each_row_once_or_by_share(dataset, source, extra):
     assert np.bincount(datasets).tolist() == [3000, 1000]
 
 
-def test_sampled_mixtures_are_reproducible_and_resume(dataset, extra):
+def test_sampled_mixtures_are_reproducible_and_resume(any_dataset, extra):
     def make(batch_size=50, shares=(1, 1), **keywords):
         return Loader(
-            daskload.mix([dataset, extra], shares), batch_size, buffer_bytes=9000, **keywords
+            daskload.mix([any_dataset, extra], shares), batch_size, buffer_bytes=9000, **keywords
         )
 
     loader, whole = make(), row_ids(make(threads=1, cache="memory"))

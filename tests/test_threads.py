@@ -17,13 +17,13 @@ def loop(**keywords):
 
 def test_the_collector_may_close_a_loop_on_any_thread(dataset):
     code = """
-from daskload.dataset.view import View
-read, dropped = View.read, threading.Event()
+from daskload.segments.stored.segment import StoredSegment
+read, dropped = StoredSegment.read, threading.Event()
 def collect_and_read(view, group, fields):
     if threading.current_thread().name.startswith("daskload") and gc.collect():
         dropped.set()
     return read(view, group, fields)
-View.read = collect_and_read
+StoredSegment.read = collect_and_read
 gc.disable()
 gc.collect()
 gc.freeze()  # so that collecting is quick
@@ -43,14 +43,14 @@ print("ended")
 
 def test_the_collector_does_not_wait_for_threads_that_wait_for_it(dataset):
     code = """
-from daskload.dataset.view import View
-read, may_read, n_reads = View.read, threading.Event(), []
+from daskload.segments.stored.segment import StoredSegment
+read, may_read, n_reads = StoredSegment.read, threading.Event(), []
 def read_the_second_window_late(view, group, fields):
     n_reads.append(group)
     if len(n_reads) > 1:
         may_read.wait()
     return read(view, group, fields)
-View.read = read_the_second_window_late
+StoredSegment.read = read_the_second_window_late
 gc.disable()
 holder = [loop(threads=1)]
 holder.append(holder)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from daskload.dataset.conditions import rows_where
 from daskload.dataset.fields import FieldInfo, as_table, chosen, described
 from daskload.dataset.splits import Splitter
+from daskload.dataset.taking import take
 from daskload.dataset.view import View
 from daskload.segments.builtin import (
     FEATURES,
@@ -32,7 +33,6 @@ from daskload.step_kinds.base import Step
 from daskload.step_kinds.storing import from_json
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array, offsets_of
-from daskload.support.errors import DatasetError
 from daskload.support.progress_bar import progress_bar
 from daskload.table import feature_table
 from daskload.table.gather import Selection
@@ -171,7 +171,7 @@ class Dataset:
 
     def take(self, row_ids: ArrayLike) -> tuple[csr_array[Any], csr_array[Any] | None]:
         """Features and labels of these source rows, in this order, repeats included."""
-        rows = self._gather(self._checked(row_ids), matrix_names(self._schema))
+        rows = take(self._view, self._checked(row_ids), matrix_names(self._schema)).take()
         labels = labels_of(rows)
         return features_of(rows).to_scipy(), labels.to_scipy() if labels else None
 
@@ -263,19 +263,6 @@ class Dataset:
 
     def _of(self, row_set: RowSet) -> Dataset:
         return Dataset(View(self._segment, row_set), self._steps)
-
-    def _gather(self, wanted: Array, fields: Sequence[str]) -> Rows:
-        if len(wanted) == 0:
-            return Rows.empty(self._schema.only(fields))
-        distinct, places = np.unique(wanted, return_inverse=True)
-        view = View(self._segment, RowSet.of_rows(distinct, self._n_source_rows))
-        groups = np.unique(view.segment.groups_of(distinct)).tolist()
-        blocks = list(view.scan(fields, lambda rows: rows, groups))
-        found = np.concatenate([block.ids for block in blocks])
-        by_source_row = np.argsort(found)
-        if not np.array_equal(found[by_source_row], distinct):
-            raise DatasetError(f"{self.url} lacks rows that its manifest lists. Run verify().")
-        return Selection.of(blocks)[by_source_row[places]].take()
 
     def _column_texts(self, subject: str, n_columns: int) -> list[str] | None:
         return for_every_column(self._segment.side_file(subject), n_columns)

@@ -123,8 +123,29 @@ class View:
 
     def contains(self, source_rows: Array) -> Array:
         is_inside = (source_rows >= 0) & (source_rows < self.segment.n_source_rows)
-        is_inside[is_inside] = self.row_set.contains(source_rows[is_inside])
+        if self.n_rows < self.segment.n_source_rows:
+            is_inside[is_inside] = self.row_set.contains(source_rows[is_inside])
         return is_inside
+
+    def locate(self, source_rows: Array) -> tuple[Array, Array]:
+        """Each one's group, and its place among the view's rows there."""
+        numbers = self.segment.positions(source_rows)
+        numbers = numbers if self._positions is None else self._positions.ranks(numbers)
+        groups = np.searchsorted(self._group_starts, numbers, "right") - 1
+        return groups, numbers - self._group_starts[groups]
+
+    @cached_property
+    def _positions(self) -> RowSet | None:
+        is_all = self.n_rows == self.segment.n_source_rows
+        return None if is_all else self.row_set.mapped(self.segment.positions)
+
+    @cached_property
+    def _group_starts(self) -> Array:
+        return offsets_of(self.group_rows)
+
+    @cached_property
+    def whole(self) -> View:
+        return self if self.is_whole else View(self.segment)
 
     def reader(self, fields: Sequence[str]) -> Reader:
         read, chosen = self.segment.reader(fields), self._chosen

@@ -81,11 +81,15 @@ class Concatenation(Segment):
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)
-            rows = reader_of(number)(inner)
-            columns = {name: self._adapted(number, name, c) for name, c in rows.columns.items()}
-            return Rows(rows.ids + self.parts[number].first_row, columns)
+            return self._adapted(number, reader_of(number)(inner))
 
         return read
+
+    def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
+        number, inner = self._locate(group)
+        first_row, segment = self.parts[number]
+        rows = segment.pick(inner, places, ids - first_row, fields)
+        return None if rows is None else self._adapted(number, rows)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         number, inner = self._locate(group)
@@ -198,7 +202,11 @@ class Concatenation(Segment):
         for number in np.flatnonzero(np.diff(cuts)).tolist():
             yield self.parts[number], order[cuts[number] : cuts[number + 1]]
 
-    def _adapted(self, number: int, field: str, column: Column) -> Column:
+    def _adapted(self, number: int, rows: Rows) -> Rows:
+        columns = {name: self._adapted_column(number, name, c) for name, c in rows.columns.items()}
+        return Rows(rows.ids + self.parts[number].first_row, columns)
+
+    def _adapted_column(self, number: int, field: str, column: Column) -> Column:
         if isinstance(type := self.schema[field], CategoryType):
             return Column(type, None, None, self._union(field).codes[number][column.values])
         try:

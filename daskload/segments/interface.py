@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -129,7 +129,12 @@ class Segment(ABC):
 
     def reader(self, fields: Sequence[str]) -> Reader:
         """`read`, for one thread at a time. It keeps its place in a run."""
-        return partial(self.read, fields=fields)
+        return lambda group: self.read(group, fields)
+
+    def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
+        """The rows at these places in the group, which have these ids, if they can be read singly
+        and that is quicker than reading the group."""
+        return None
 
     def runs_of(self, groups: Sequence[int]) -> list[list[int]]:
         """Ascending groups, cut so that each run is together."""

@@ -6,6 +6,7 @@ the least recently used would throw out every group before its next use.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import shutil
@@ -21,6 +22,7 @@ import psutil
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
+from daskload.dataset.view import View
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
 from daskload.support.system import available_memory
@@ -35,9 +37,17 @@ logger = logging.getLogger("daskload")
 
 
 class Cache(Protocol):
+    is_full: bool
+
     def get(self, key: str, schema: Schema) -> Rows | None: ...
 
     def put(self, key: str, rows: Rows) -> None: ...
+
+
+def cache_key(view: View, fields: list[str]) -> str:
+    """With a group's number, it names that group's rows."""
+    contents = repr([fields, view.segment.version_of(fields)]).encode()
+    return f"{view.segment.id}-{view.id}-{hashlib.sha256(contents).hexdigest()[:16]}"
 
 
 def open_cache(cache: Url | None, max_bytes: int | None, *, across_processes: bool) -> Cache | None:
@@ -56,6 +66,8 @@ def open_cache(cache: Url | None, max_bytes: int | None, *, across_processes: bo
 
 
 class MemoryCache:
+    is_full = False  # a smaller group may still fit
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = self._free_bytes = max_bytes
         self._groups: dict[str, Rows] = {}
@@ -82,7 +94,7 @@ class FolderCache:
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root, self._max_bytes = root, max_bytes
         self._checked: set[tuple[str, int]] = set()
-        self._is_full = False
+        self.is_full = False
 
     def get(self, key: str, schema: Schema) -> Rows | None:
         try:
@@ -98,13 +110,13 @@ class FolderCache:
         except (OSError, ValueError):  # damaged, perhaps by a power cut: read the source again
             with suppress(OSError):
                 self._path(key).unlink()
-            self._is_full = False
+            self.is_full = False
             return None
 
     def put(self, key: str, rows: Rows) -> None:
         from filelock import FileLock  # slow to import
 
-        if self._is_full:
+        if self.is_full:
             return
         data = _to_bytes(rows)
         try:
@@ -114,9 +126,9 @@ class FolderCache:
                     self._reserve(len(data) + 4)
                     Location.parse(self._path(key)).write(data, _trailer(data))
         except (OSError, StorageError) as error:
-            if not self._is_full:
+            if not self.is_full:
                 logger.warning("The cache in %s takes no more rows: %s", self._root, error)
-            self._is_full = True
+            self.is_full = True
 
     def _reserve(self, n_bytes: int) -> None:
         """A ledger spares listing the folder. It can only be too high, so a high one is redone."""

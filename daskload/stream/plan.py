@@ -108,7 +108,9 @@ def _in_lanes(group_rows: Array, runs: Runs, order: Order) -> Array:
     starts = offsets_of(group_rows[groups])
     for places in (share(int(starts[-1]), order.n_shares, i) for i in range(order.n_shares)):
         # A group that spans two shares stays where it is.
-        inner = slice(np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1)
+        inner = slice(
+            np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1
+        )
         groups[inner] = groups[inner][_interleaved(lanes[inner], order)]
     return groups
 

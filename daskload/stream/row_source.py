@@ -8,7 +8,6 @@ sampling), so a row comes its expected number of times, give or take one or two.
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import threading
@@ -19,11 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.dataset.mixture import Mixture
-from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import joined_runs
 from daskload.segments.interface import Reader, Segment
-from daskload.stream.caches import open_cache
+from daskload.stream.caches import cache_key, open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import StreamOptions
 from daskload.stream.plan import Order, Runs
@@ -61,7 +59,7 @@ Trace = Callable[[Array], Origins]  # from the ids within the stream
 class RowSource:
     def __init__(self, mixture: Mixture, options: StreamOptions, *, across_processes: bool) -> None:
         self.views, self.schema = mixture._views, mixture._delivered(options.fields)
-        self._cache_keys = [_cache_key(view, self.schema.names) for view in self.views]
+        self._cache_keys = [cache_key(view, self.schema.names) for view in self.views]
         names = [name for name, type in self.schema if isinstance(type, CategoryType)]
         self._recodings = {name: mixture._recodings(name) for name in names if len(self.views) > 1}
         self._may_overrun = any(view.segment.longest_rows is None for view in self.views)
@@ -188,11 +186,6 @@ class RowSource:
                 codes = self._recodings[name][number][column.values]
                 rows = rows.with_column(name, Column(column.type, None, None, codes))
         return Rows(rows.ids | number << DATASET_SHIFT, rows.columns)
-
-
-def _cache_key(view: View, fields: list[str]) -> str:
-    contents = repr([fields, view.segment.version_of(fields)]).encode()
-    return f"{view.segment.id}-{view.id}-{hashlib.sha256(contents).hexdigest()[:16]}"
 
 
 def _most_slot_bytes(segment: Segment) -> Array:

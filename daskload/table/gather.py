@@ -58,6 +58,21 @@ class Selection:
         table = np.array([_table_line(block) for block in blocks], np.int64)
         return cls(blocks, table, np.empty(0, np.int64))
 
+    @classmethod
+    def of_slots(cls, n_blocks: int, schema: Schema) -> Selection:
+        """Empty blocks, to be replaced by `fill`."""
+        one = cls.none_of([Rows.empty(schema)])
+        return cls([*one.blocks] * n_blocks, np.repeat(one.table, n_blocks, axis=0), one.picks)
+
+    def fill(self, number: int, block: Rows) -> None:
+        """Only an empty block may be replaced, as other selections may point into the rest."""
+        assert isinstance(self.blocks, list)
+        assert not len(self.blocks[number])
+        self.blocks[number], self.table[number] = block, _table_line(block)
+
+    def at(self, blocks: Array, rows: Array) -> Selection:
+        return Selection(self.blocks, self.table, blocks << _ROW_BITS | rows)
+
     def numbered(self, numbers: Array) -> Selection:
         """These of the blocks' rows, which are numbered from 0 across all the blocks."""
         picks = numbers.astype(np.int64)

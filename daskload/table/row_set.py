@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from daskload.kernels.bijection import Bijection
-from daskload.kernels.jit import kernel
+from daskload.kernels.intrinsics import trailing_zeros
+from daskload.kernels.jit import kernel, u64
 from daskload.support.arrays import Array, offsets_of
 
 _CHUNK_ROWS = 2**20  # rows handled at once, so no step needs 8 bytes for every row
@@ -108,11 +109,8 @@ class RowSet:
         """The members that have these places among all members."""
         if self._counts[-1] == self._n_source_rows or len(ranks) == 0:
             return ranks
-        n_before = self._counts[:: _CHUNK_ROWS // 64]
-        chunks, found = np.searchsorted(n_before, ranks, "right") - 1, np.empty_like(ranks)
-        for chunk in np.unique(chunks).tolist():
-            is_in_it = chunks == chunk
-            found[is_in_it] = self._chunk(chunk * _CHUNK_ROWS)[ranks[is_in_it] - n_before[chunk]]
+        words = np.searchsorted(self._counts, ranks, "right") - 1
+        _find_bits(self._words, words, found := ranks - self._counts[words])
         return found
 
     @cached_property
@@ -151,6 +149,16 @@ class RowSet:
 def _set_bits(bits: Array, places: Array) -> None:
     for place in places:
         bits[place >> 3] |= 1 << (place & 7)
+
+
+@kernel
+def _find_bits(words: Array, numbers: Array, places: Array) -> None:
+    """`places` comes with how many set bits of each word to pass over."""
+    for i in range(len(places)):
+        word = words[numbers[i]]
+        for _ in range(places[i]):
+            word &= word - u64(1)
+        places[i] = 64 * numbers[i] + trailing_zeros(word)
 
 
 def split_sizes(shares: Sequence[float], n_rows: int) -> list[int]:

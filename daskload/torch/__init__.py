@@ -6,6 +6,7 @@ from daskload.torch.augment import FeatureDropout, MixUp
 from daskload.torch.batch import SparseBatch
 from daskload.torch.iterable import SparseIterableDataset
 from daskload.torch.loader import Loader
+from daskload.torch.map_style import SparseDataset
 from daskload.torch.nn.layers import SampledOutput, SparseLinear, sparse_bce_with_logits
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 
@@ -16,6 +17,7 @@ __all__ = [
     "RankingMetrics",
     "SampledOutput",
     "SparseBatch",
+    "SparseDataset",
     "SparseIterableDataset",
     "SparseLinear",
     "label_propensities",

@@ -31,7 +31,10 @@ def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
 
 
 def _refuse_collating(batches: Any, **_: Any) -> None:
-    raise TypeError("These are whole batches already. Pass batch_size=None to the DataLoader.")
+    raise TypeError(
+        "These are whole batches already. Pass batch_size=None to the DataLoader; or, for a "
+        "SparseDataset, collate_fn=rows.collate."
+    )
 
 
 with suppress(ImportError):  # it is private to torch, and serves only for the message

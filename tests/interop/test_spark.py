@@ -1,13 +1,15 @@
 import os
 import sys
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
 import torch
 from field_tables import MAKERS, FieldTable
 from helpers import assert_exported, assert_same, from_rows
-from pyspark.ml.linalg import Vectors
+from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import SparkSession
+from pyspark.sql.types import ArrayType, IntegerType, StringType, StructField, StructType
 
 import daskload
 from daskload.torch import Loader, sparse_bce_with_logits
@@ -71,3 +73,32 @@ def test_a_spark_jobs_vectors_convert_and_train(spark, source, tmp_path):
         sparse_bce_with_logits(model(batch.features), batch).backward()
         optimizer.step()
     assert (model(torch.tensor(dense).float()).argmax(1).numpy() == classes).mean() > 0.95
+
+
+def test_a_spark_table_gives_the_same_rows_in_place(spark, source, tmp_path):
+    rows = [
+        (
+            Vectors.sparse(60, row.indices, row.data.astype(float)),
+            row.indices.tolist()[::-1],
+            [f"w{k}" for k in row.indices],
+            float(n % 2),
+            f"2026-01-{n % 3 + 1:02}",
+            datetime(2026, 1, 1) + timedelta(hours=n),
+        )
+        for n, row in enumerate(source.features[[n]] for n in range(1000))
+    ]
+    schema = StructType([StructField("x", VectorUDT())]).add("ids", ArrayType(IntegerType()))
+    schema = schema.add("words", ArrayType(StringType())).add("y", "double").add("day", "string")
+    frame = spark.createDataFrame(rows, schema.add("time", "timestamp"))
+    frame.write.partitionBy("day").parquet(str(tmp_path / "job"))
+    fields = {"day": "day", "time": "time", "ids": {"indices": "ids"}}
+    fields["words"] = {"hash": "words", "n_columns": 99}
+    keywords = {"columns": "x", "label_columns": "y", "n_labels": 1, "fields": fields}
+    there = daskload.open_parquet(tmp_path / "job", row_group_bytes=9000, **keywords)
+    stored = daskload.convert(tmp_path / "job", tmp_path / "out", **keywords)
+    for ours, theirs in zip(there.to_scipy(), stored.to_scipy(), strict=True):
+        assert_same(ours, theirs)
+    table = there.table(fields)
+    assert table.equals(stored.table(fields))
+    assert_same(there.take(np.argsort(table["time"].to_numpy()))[0], source.features)
+    assert len(there.where([("day", ">", "2026-01-01")])) == 666

@@ -13,6 +13,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from field_tables import FieldTable
 from helpers import (
     assert_same,
@@ -28,7 +29,7 @@ from servers import Forward, serving
 from torch.utils.data import DataLoader
 
 import daskload
-from daskload.torch import Loader, SparseIterableDataset
+from daskload.torch import Loader, SparseIterableDataset, sparse_bce_with_logits
 
 SIZES = {"range_bytes": 50_000, "part_bytes": 60_000, "row_group_bytes": 10_000}
 
@@ -363,3 +364,25 @@ def test_a_conversion_over_http_rides_out_half_a_minute_without_its_server(web, 
         )
         assert outage.result()
     assert_same(dataset.to_scipy()[0], source.features)
+
+
+def test_training_in_place(storage, source, tmp_path):
+    data = source.write_table(tmp_path / "t.parquet").read_bytes()
+    storage.put("table/day=1/part-0.parquet", data)
+    rows = source.open_in_place(f"{storage.url}/table")
+    model, loader, losses = torch.nn.Linear(60, 12), Loader(rows, 100), []
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for batch in (batch for _ in range(3) for batch in loader):
+        source.assert_holds(batch)
+        optimizer.zero_grad()
+        (loss := sparse_bce_with_logits(model(batch.features), batch)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert np.mean(losses[-10:]) < 0.8 * np.mean(losses[:10])
+    spawned = {"num_workers": 2, "multiprocessing_context": "spawn", "timeout": 90}
+    workers = DataLoader(SparseIterableDataset(rows, 100), None, **spawned)
+    assert sorted(flat(row_ids(workers))) == list(range(1000))
+    assert len(storage.files("table")) == 1
+    storage.put("table/day=1/part-0.parquet", data[:50] + b"?" + data[51:])
+    with pytest.raises(daskload.DatasetError, match="changed after the table was opened"):
+        list(loader)

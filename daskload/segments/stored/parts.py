@@ -2,7 +2,7 @@
 
 A row group is extents that lie end to end, each with its own checksum:
 
-    | the size of each row | row_id | a field | another field | ... |
+    | the size of each row | row_id | a field | another field | ... | perhaps an index |
 
 In format 1 the sizes are absent, and the rest is one extent.
 """
@@ -19,11 +19,13 @@ from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import Part
 from daskload.segments.stored.parquet.fields import decode_field, decode_integers, n_pages
 from daskload.segments.stored.parquet.pages import StoredPage, pages_in
-from daskload.support.arrays import Array
-from daskload.table.rows import Rows
-from daskload.table.schema import Schema
+from daskload.segments.stored.row_index import RowIndex
+from daskload.support.arrays import KIB, Array
+from daskload.table.rows import Csr, Rows
+from daskload.table.schema import MatrixType, Schema
 
 _SIZES, _IDS, _FIRST_FIELD = range(3)
+_ROW_COST_BYTES = 256 * KIB  # what could be decoded in the time that one row takes
 
 
 class Parts:
@@ -61,6 +63,26 @@ class Parts:
         with self.files.blaming(self._parts[group].name):
             pages = self._pages(group, self._requests(fields))
             return self._decode(pages, self.groups[group].n_rows, fields)
+
+    def pick(self, group: int, places: Array, fields: Sequence[str]) -> dict[str, Csr]:
+        """Those rows of any of the fields that have an index, if the rows are few. On a disk."""
+        row_group, name = self.groups[group], self._parts[group].name
+        has_index = not self.is_format_1 and len(row_group.crc32s) > _FIRST_FIELD + len(
+            self._numbers
+        )
+        if not has_index or len(places) * _ROW_COST_BYTES > self.stored_bytes(group, fields):
+            return {}
+        extents, found = row_group.extents, {}
+        with self.files.blaming(name), self.files.fetching(name) as fetch:
+            pages = zip(
+                self.schema, extents[_FIRST_FIELD:], pages_in(fetch(extents[-1:])), strict=False
+            )
+            for (field, type), extent, page in pages:
+                if field in fields and page.n_slots and isinstance(type, MatrixType):
+                    found[field] = RowIndex(page, row_group.n_rows, extent, fetch).read(
+                        type, places
+                    )
+        return found
 
     def decode_whole(self, data: pa.Buffer, n_rows: int) -> tuple[Rows, Array | None]:
         """All of a row group's extents: its rows, and their sizes."""

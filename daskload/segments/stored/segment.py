@@ -22,6 +22,7 @@ from daskload.support.arrays import Array
 from daskload.support.threads import in_parallel
 from daskload.table import feature_table
 from daskload.table.arrow import large_strings
+from daskload.table.gather import take_rows
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import MatrixType, Schema
@@ -57,6 +58,16 @@ class StoredSegment(Segment):
             rows = layer.read(group, names)
             columns |= rows.columns
         return Rows(rows.ids, {name: columns[name] for name in fields})
+
+    def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
+        if not self.folder.is_local:  # a request would cost more than the bytes that it saves
+            return None
+        found: dict[str, Column] = {}
+        for layer, names in self._by_layer(fields):
+            found |= layer.pick(group, places, names)
+        if found and (rest := [name for name in fields if name not in found]):
+            found |= take_rows(self.read(group, rest), places).columns
+        return Rows(ids, {name: found[name] for name in fields}) if found else None
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         return sum(layer.stored_bytes(group, names) for layer, names in self._by_layer(fields))

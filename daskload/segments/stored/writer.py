@@ -23,6 +23,7 @@ from daskload.segments.stored.parquet.fields import encode_field, encode_integer
 from daskload.segments.stored.parquet.footer import MAGIC, EncodedGroup, encode_footer
 from daskload.segments.stored.parquet.leaves import leaf_of
 from daskload.segments.stored.parquet.pages import ColumnChunk, Page
+from daskload.segments.stored.row_index import encode_index, is_seekable
 from daskload.support.arrays import GIB, MIB, Array, cut_by_size
 from daskload.support.errors import InputError
 from daskload.table.rows import Rows
@@ -50,6 +51,10 @@ def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Catego
         )
         extents: list[Sequence[Page | ColumnChunk]] = [[encode_integers(sizes, n_rows)], [ids]]
         extents += [encode_field(f, c, n_rows, categories.get(f)) for f, c in block.columns.items()]
+        fields = list(map(_pages_of, extents[2:]))
+        largest = max(fields, key=lambda pages: sum(page.n_bytes for page in pages))
+        if is_seekable(largest):  # or reading rows singly would save little
+            extents.append(list(map(encode_index, block.columns.values(), fields)))
         file.chunks, checksums = [], []
         for extent in extents:
             checksums.append(file.append(extent))
@@ -88,11 +93,15 @@ class _File:
         for item in extent:
             if isinstance(item, ColumnChunk):
                 self.chunks.append((self.n_bytes, item))
-            for page in item.pages if isinstance(item, ColumnChunk) else [item]:
+            for page in _pages_of([item]):
                 self.pieces += page.header, page.body
                 self.n_bytes += page.n_bytes
                 checksum = crc32(page.body, crc32(page.header, checksum))
         return int(checksum)
+
+
+def _pages_of(extent: Sequence[Page | ColumnChunk]) -> list[Page]:
+    return [p for item in extent for p in (item.pages if isinstance(item, ColumnChunk) else [item])]
 
 
 def _even_groups(row_bytes: Array, ids: Array, limit: int) -> list[range]:

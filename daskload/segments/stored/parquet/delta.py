@@ -5,7 +5,7 @@ a bit width for each of its miniblocks, and then each difference less that least
 """
 
 from daskload.kernels.intrinsics import leading_zeros, load_word, store_word, sum_eight
-from daskload.kernels.jit import i32, i64, inlined, kernel, u64
+from daskload.kernels.jit import called, i32, i64, inlined, kernel, u64
 from daskload.segments.stored.parquet.varints import (
     read_signed,
     read_varint,
@@ -15,13 +15,13 @@ from daskload.segments.stored.parquet.varints import (
 from daskload.support.arrays import Array
 
 _MINIBLOCK, _MINIBLOCKS = 64, 4
-_BLOCK = _MINIBLOCK * _MINIBLOCKS
+BLOCK = _MINIBLOCK * _MINIBLOCKS
 # A value this wide fits one load of 64 bits, or of 32, from the byte where it starts.
 _WIDEST_IN_A_WORD, _WIDEST_IN_A_LANE = 57, 25
 
 
 def most_delta_bytes(values: Array) -> int:
-    return 32 + (len(values) // _BLOCK + 1) * (16 + _BLOCK * values.itemsize)
+    return 32 + (len(values) // BLOCK + 1) * (16 + BLOCK * values.itemsize)
 
 
 @inlined
@@ -52,11 +52,11 @@ def _pack(values: Array, least: int, page: Array, position: int) -> int:
 @kernel
 def write_deltas(values: Array, page: Array, position: int) -> int:
     """Returns where the encoding ends."""
-    for number in (_BLOCK, _MINIBLOCKS, len(values)):
+    for number in (BLOCK, _MINIBLOCKS, len(values)):
         position = write_varint(page, position, number)
     position = write_signed(page, position, i64(values[0]) if len(values) else 0)
-    for start in range(0, len(values) - 1, _BLOCK):
-        block, least = values[start : start + _BLOCK + 1], 2**63 - 1
+    for start in range(0, len(values) - 1, BLOCK):
+        block, least = values[start : start + BLOCK + 1], 2**63 - 1
         for i in range(len(block) - 1):
             least = min(least, i64(block[i + 1]) - i64(block[i]))
         widths = write_signed(page, position, least)
@@ -80,16 +80,42 @@ def _unpack_carefully(packed: Array, width: int, least: int, value: int, values:
     return value
 
 
-@kernel
-def read_deltas(page: Array, position: int, values: Array) -> None:
+@called
+def _read_header(page: Array, position: int, expected: int) -> tuple[int, int]:
+    """Returns where the first block starts, and the first value."""
     position, block_size = read_varint(page, position)
     position, n_miniblocks = read_varint(page, position)
     position, n_values = read_varint(page, position)
     position, value = read_signed(page, position)
-    if block_size != _BLOCK or n_miniblocks != _MINIBLOCKS or n_values != len(values):
+    if block_size != BLOCK or n_miniblocks != _MINIBLOCKS or n_values != expected:
         raise ValueError("its integers are not as daskload writes them")
+    return position, value
+
+
+@kernel
+def find_blocks(page: Array, position: int, n_values: int, starts: Array) -> None:
+    """Where each block starts; the rest of `starts` gets the end. Block n follows value 256 n."""
+    position, _ = _read_header(page, position, n_values)
+    for block in range(len(starts)):
+        starts[block] = position
+        if block * BLOCK + 1 < n_values:
+            widths, _ = read_signed(page, position)
+            position = widths + _MINIBLOCKS
+            for number in range(_MINIBLOCKS):
+                position += 8 * i64(page[widths + number])
+
+
+@kernel
+def read_deltas(page: Array, position: int, values: Array) -> None:
+    position, value = _read_header(page, position, len(values))
+    read_blocks(page, position, value, values)
+
+
+@kernel
+def read_blocks(page: Array, position: int, value: int, values: Array) -> None:
+    """From a block's start. `value` is the one before that block, and comes first."""
     values[:1] = value
-    for start in range(1, n_values, _BLOCK):
+    for start in range(1, len(values), BLOCK):
         widths, least = read_signed(page, position)
         position = widths + _MINIBLOCKS
         for number in range(_MINIBLOCKS):

@@ -57,7 +57,8 @@ def n_pages(type: FieldType) -> int:
 def encode_integers(values: Array, n_slots: int, levels: Array = _NO_LEVELS) -> Page:
     raw = pooled(len(levels) + most_delta_bytes(values), np.uint8)
     raw[: len(levels)] = levels
-    return data_page(DELTA_BINARY_PACKED, n_slots, raw[: write_deltas(values, raw, len(levels))])
+    raw = raw[: write_deltas(values, raw, len(levels))]
+    return data_page(DELTA_BINARY_PACKED, n_slots, raw, len(levels) or None)
 
 
 def decode_integers(page: StoredPage, n_rows: int) -> Array:
@@ -71,9 +72,10 @@ def _levels(offsets: Array) -> tuple[Array, int]:
     return levels[:n_bytes], n_slots
 
 
-def _plain_page(values: Array, n_slots: int, levels: Array = _NO_LEVELS) -> Page:
+def _plain_page(values: Array, n_slots: int, levels: Array, plain_from: int | None = None) -> Page:
     raw = pooled(len(levels) + values.nbytes, np.uint8)
-    return data_page(PLAIN, n_slots, np.concatenate([levels, values.view(np.uint8)], out=raw))
+    np.concatenate([levels, values.view(np.uint8)], out=raw)
+    return data_page(PLAIN, n_slots, raw, plain_from)
 
 
 def _encode_dense(name: str, type: DenseType, values: Array) -> ColumnChunk:
@@ -97,7 +99,7 @@ def _encode_matrix(name: str, matrix: Csr) -> list[ColumnChunk]:
     indices = encode_integers(matrix.indices, n_slots, levels)
     chunks = [ColumnChunk(names[0], leaf_of(matrix.type.index_dtype).element, True, [indices])]
     if matrix.values is not None:
-        values = _plain_page(matrix.values, n_slots, levels)
+        values = _plain_page(matrix.values, n_slots, levels, len(levels))
         chunks.append(ColumnChunk(names[1], leaf_of(matrix.type.dtype).element, True, [values]))
     return chunks
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from daskload.segments.stored.parquet import thrift
+from daskload.segments.stored.parquet.literals import with_literals
 from daskload.segments.stored.parquet.thrift import Struct
-from daskload.support.arrays import Array
+from daskload.support.arrays import KIB, Array
 
 # Parquet's numbers for encodings, and for the fields of a page header.
 PLAIN, RLE, DELTA_BINARY_PACKED, RLE_DICTIONARY = 0, 3, 5, 8
@@ -19,6 +20,7 @@ _TYPE, _SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE = range(1, 6)
 _DICTIONARY_PAGE = 7
 _N_SLOTS, _ENCODING = 1, 2
 _CODEC = "lz4_raw"
+_LEAST_PLAIN_BYTES, _LEEWAY = 16 * KIB, 1.03
 
 
 class Page(NamedTuple):
@@ -27,6 +29,7 @@ class Page(NamedTuple):
     n_raw_bytes: int
     encoding: int
     n_slots: int
+    n_plain_bytes: int = 0  # at the body's end, which are not compressed
 
     @property
     def n_bytes(self) -> int:
@@ -56,10 +59,10 @@ class StoredPage(NamedTuple):
         return np.frombuffer(pa.decompress(self.body, self.header[_SIZE], _CODEC), np.uint8)
 
 
-def data_page(encoding: int, n_slots: int, raw: Array) -> Page:
-    """Of version 1."""
+def data_page(encoding: int, n_slots: int, raw: Array, plain_from: int | None = None) -> Page:
+    """Of version 1. Bytes from `plain_from` on stay as they are, if LZ4 gains little on them."""
     described = {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE}
-    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw)
+    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw, plain_from)
 
 
 def dictionary_page(n_entries: int, raw: Array) -> Page:
@@ -67,11 +70,16 @@ def dictionary_page(n_entries: int, raw: Array) -> Page:
     return _page({_TYPE: 2, _DICTIONARY_PAGE: described}, PLAIN, n_entries, raw)
 
 
-def _page(header: Struct, encoding: int, n_slots: int, raw: Array) -> Page:
-    body = pa.compress(raw, _CODEC)
+def _page(
+    header: Struct, encoding: int, n_slots: int, raw: Array, plain_from: int | None = None
+) -> Page:
+    body, n_plain = pa.compress(raw, _CODEC), 0
+    if plain_from is not None and _LEAST_PLAIN_BYTES <= len(raw) - plain_from < _LEEWAY * len(body):
+        head = np.frombuffer(pa.compress(raw[:plain_from], _CODEC), np.uint8)
+        body, n_plain = with_literals(head, raw[plain_from:]), len(raw) - plain_from
     checksum = (crc32(body) ^ 2**31) - 2**31  # as a signed number
     header = header | {_SIZE: len(raw), _COMPRESSED_SIZE: len(body), _CRC: checksum}
-    return Page(thrift.encode(header), body, len(raw), encoding, n_slots)
+    return Page(thrift.encode(header), body, len(raw), encoding, n_slots, n_plain)
 
 
 def pages_in(data: Any) -> Iterator[StoredPage]:

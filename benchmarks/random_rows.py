@@ -1,0 +1,96 @@
+"""256 random rows at a time, with a warm cache and with none, against Lance's `take`."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks import harness
+from benchmarks.contestant import enter
+from benchmarks.workloads import WORKLOADS, Files
+
+_N_ROWS, _N_TAKES = 256, 30
+
+Take = Callable[[list[int]], Any]  # gives the rows' feature indices, end to end
+
+
+def _cached(path: str) -> Take:
+    from daskload.torch import SparseDataset
+
+    rows = SparseDataset(path)
+    rows[::100]  # fills the cache
+    return lambda places: rows.collate(rows.__getitems__(places)).features.col_indices()
+
+
+def _uncached(path: str) -> Take:
+    import daskload
+
+    dataset = daskload.open_dataset(path)
+    return lambda places: dataset.take(places)[0].indices
+
+
+def _lance(path: str) -> Take:
+    import lance
+
+    dataset = lance.dataset(path)
+    return lambda places: dataset.take(places)["indices"].combine_chunks().flatten()
+
+
+def write_lance(table: str, dest: str) -> None:
+    import lance
+
+    lance.write_dataset(pa.ipc.open_file(table).read_all(), dest)
+
+
+def takes(name: str, path: str, n_rows: str) -> dict[str, Any]:
+    take, rng, seconds, answer = globals()[name](path), np.random.default_rng(0), [], 0
+    for _ in range(_N_TAKES):
+        places = rng.choice(int(n_rows), _N_ROWS, replace=False).tolist()
+        started = time.perf_counter()
+        indices = take(places)
+        seconds.append(time.perf_counter() - started)
+        answer += int(np.asarray(indices) @ np.arange(len(indices)))
+    return {"milliseconds": 1000 * statistics.median(seconds), "answer": answer}
+
+
+def _as_lance(files: Files, python: Path) -> Path:
+    if not (path := files.folder / "table.lance").exists():
+        table = files.table()
+        with pa.ipc.new_file(str(arrow := path.with_suffix(".arrow")), table.schema) as writer:
+            writer.write_table(table)
+        harness.run("random_rows", "write_lance", arrow, path, python=python)
+        arrow.unlink()
+    return path
+
+
+def _timed(name: str, path: Path, n_rows: int, python: Path | None, _: bool) -> harness.Run:
+    harness.warm([file for file in path.rglob("*") if file.is_file()])
+    return harness.run("random_rows", "takes", name, path, n_rows, python=python)
+
+
+def main() -> None:
+    with harness.arguments(__doc__) as args:
+        python = harness.python_of("peers", args)
+        for workload in args.workloads:
+            files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
+            n_rows = files.workload.n_rows
+            contestants = {
+                "Lance": partial(_timed, "_lance", _as_lance(files, python), n_rows, python),
+                "SparseDataset, warm": partial(_timed, "_cached", files.dataset(), n_rows, None),
+                "take": partial(_timed, "_uncached", files.dataset(), n_rows, None),
+            }
+            results = harness.in_turn(contestants, harness.rounds_on(workload, args))
+            for name, runs in results.items():
+                for run, peers in zip(runs, results["Lance"], strict=True):
+                    harness.require_equal(name, run["answer"], peers["answer"])
+            harness.print_table(workload, results, "milliseconds", ".2f")
+
+
+if __name__ == "__main__":
+    enter(globals()) if sys.argv[1:2] in (["takes"], ["write_lance"]) else main()

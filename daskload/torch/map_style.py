@@ -1,0 +1,97 @@
+"""`SparseDataset`: rows by their number, for any `Sampler`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.mixture import Mixture
+from daskload.dataset.opening import view_of
+from daskload.storage.location import Url
+from daskload.stream.caches import open_cache
+from daskload.stream.random_access import RandomAccess
+from daskload.stream.row_source import Origins
+from daskload.support.arguments import optional_whole_number
+from daskload.support.arrays import Array
+from daskload.torch.batch import SparseBatch
+from daskload.torch.collate import collate_on_cpu
+from daskload.torch.transforms import checked_transform
+
+
+class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
+    """A map-style dataset: `DataLoader(rows, 256, shuffle=True, collate_fn=rows.collate)`.
+
+    An index is a place in `dataset.row_ids`. One index or a list of them gives a `SparseBatch`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a URL.
+        fields: The extra fields to deliver; by default all but text.
+        cache: Where decoded row groups are kept, once for all workers: "memory", a folder on a
+            local disk, or None. Rows that it has no room for are read when they are asked for.
+        cache_bytes: Its size; by default, a quarter of free memory or half of the free disk.
+        transform: Called on each batch, in the workers.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset | Url,
+        *,
+        fields: str | Sequence[str] | None = None,
+        cache: Url | None = "memory",
+        cache_bytes: int | None = None,
+        transform: Callable[[SparseBatch], Any] | None = None,
+    ) -> None:
+        self._view = view = view_of(dataset)
+        names = Mixture([view], None)._delivered(fields).names
+        cache_bytes = optional_whole_number("cache_bytes", cache_bytes, minimum=0)
+        self._rows = RandomAccess(
+            view, names, open_cache(cache, cache_bytes, across_processes=True)
+        )
+        self._transform = checked_transform(transform)
+        view.segment.all_categories(names)  # these two once, and not in every worker
+        self._batch(np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return self._view.n_rows
+
+    def __getitem__(self, index: ArrayLike | slice) -> Any:
+        return self._transform(self._batch(self._checked(index)))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """The whole batch, as the one item of a list."""
+        return [self[indices]]
+
+    @staticmethod
+    def collate(items: Sequence[Any]) -> Any:
+        """The `collate_fn`. The batch is made already, so this only unwraps it."""
+        if len(items) != 1:
+            raise TypeError(
+                "These rows were fetched one by one, as ConcatDataset does. Join the datasets with "
+                "daskload.concat; in a wrapper of your own, pass __getitems__ on."
+            )
+        return items[0]
+
+    def _batch(self, indices: Array) -> SparseBatch:
+        is_all = len(self) == self._view.segment.n_source_rows
+        rows = self._rows.rows(indices if is_all else self._view.row_set.at(indices))
+        return collate_on_cpu(rows, [len(rows)], lambda ids: Origins(ids, None, None))[0]()
+
+    def _checked(self, index: Any) -> Array:
+        indices = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        indices = np.atleast_1d(indices)
+        if indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
+            raise TypeError(
+                f"An index is an integer or a list of them, not {indices.dtype} of shape "
+                f"{indices.shape}."
+            )
+        if (is_outside := (indices < -len(self)) | (indices >= len(self))).any():
+            raise IndexError(
+                f"Index {indices[is_outside][0]} lies outside these {len(self):,} rows. An index "
+                "is a place in row_ids, not an id."
+            )
+        return np.asarray(indices.astype(np.int64) % max(len(self), 1))
