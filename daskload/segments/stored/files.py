@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -41,25 +38,6 @@ class Files:
         if not file.read_into(data, start, is_sound):
             raise ValueError(f"bytes {start:,} to {stop:,} fail their checksum")
         return data
-
-    @contextmanager
-    def fetching(self, name: str) -> Iterator[Callable[[Sequence[Extent]], pa.Buffer]]:
-        """Yields `fetch` for a file on a disk, which is opened once for many small reads."""
-
-        def fetch(extents: Sequence[Extent]) -> pa.Buffer:
-            start, stop = file.seek(extents[0].start), extents[-1].stop
-            data = memoryview(file.read(stop - start))
-            if all(crc32(data[e.start - start : e.stop - start]) == e.crc32 for e in extents):
-                return pa.py_buffer(data)
-            return self.fetch(name, extents)  # which names the fault
-
-        try:
-            file = io.FileIO(os.path.join(self.folder.path, name))
-        except OSError:
-            yield partial(self.fetch, name)
-            return
-        with file:
-            yield fetch
 
     def read_side_file(self, side: SideFile) -> Any:
         with self.blaming(side.name):

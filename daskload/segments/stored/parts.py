@@ -9,7 +9,9 @@ In format 1 the sizes are absent, and the rest is one extent.
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +21,7 @@ from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import Part
 from daskload.segments.stored.parquet.fields import decode_field, decode_integers, n_pages
 from daskload.segments.stored.parquet.pages import StoredPage, pages_in
-from daskload.segments.stored.row_index import RowIndex
+from daskload.segments.stored.row_index import read_checked, read_rows
 from daskload.support.arrays import KIB, Array
 from daskload.table.rows import Csr, Rows
 from daskload.table.schema import MatrixType, Schema
@@ -72,17 +74,21 @@ class Parts:
         )
         if not has_index or len(places) * _ROW_COST_BYTES > self.stored_bytes(group, fields):
             return {}
-        extents, found = row_group.extents, {}
-        with self.files.blaming(name), self.files.fetching(name) as fetch:
-            pages = zip(
-                self.schema, extents[_FIRST_FIELD:], pages_in(fetch(extents[-1:])), strict=False
+        *extents, last = row_group.extents[_FIRST_FIELD:]
+        # It is opened once for many small reads. After any fault, `read` will name it.
+        with (
+            suppress(OSError, ValueError, LookupError),
+            io.FileIO(f"{self.files.folder.path}/{name}") as file,
+        ):
+            pages = pages_in(
+                read_checked(file, last.start, last.stop, [last.crc32], last.stop - last.start)
             )
-            for (field, type), extent, page in pages:
-                if field in fields and page.n_slots and isinstance(type, MatrixType):
-                    found[field] = RowIndex(page, row_group.n_rows, extent, fetch).read(
-                        type, places
-                    )
-        return found
+            return {
+                field: read_rows(file, extent, page, type, row_group.n_rows, places.tolist())
+                for (field, type), extent, page in zip(self.schema, extents, pages, strict=True)
+                if field in fields and page.n_slots and isinstance(type, MatrixType)
+            }
+        return {}
 
     def decode_whole(self, data: pa.Buffer, n_rows: int) -> tuple[Rows, Array | None]:
         """All of a row group's extents: its rows, and their sizes."""

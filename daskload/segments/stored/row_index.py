@@ -10,23 +10,21 @@ Indices are differences, so a mark has the place and the value of every 1024th. 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from daskload.segments.stored.manifest import Extent
 from daskload.segments.stored.parquet.delta import BLOCK, find_blocks, read_blocks
 from daskload.segments.stored.parquet.fields import decode_integers, encode_integers
 from daskload.segments.stored.parquet.pages import Page, StoredPage
-from daskload.support.arrays import KIB, Array, chunks_of, offsets_of
+from daskload.support.arrays import KIB, chunks_of, offsets_of
 from daskload.table.rows import Column, Csr
 from daskload.table.schema import MatrixType
 
 _MARK, _CHECKED_BYTES = 4 * BLOCK, 16 * KIB
-
-Fetch = Callable[[Sequence[Extent]], pa.Buffer]
 
 
 def is_seekable(pages: Sequence[Page]) -> bool:
@@ -48,49 +46,56 @@ def encode_index(column: Column, pages: Sequence[Page]) -> Page:
     return encode_integers(numbers, len(numbers))
 
 
-class RowIndex:
-    def __init__(self, page: StoredPage, n_rows: int, extent: Extent, fetch: Fetch) -> None:
-        numbers, self._extent, self._fetch = decode_integers(page, page.n_slots), extent, fetch
-        self._values_at, self._offsets = int(numbers[1]), numbers[2 : n_rows + 3]
-        rest, n = numbers[n_rows + 3 :], _n_marks(int(self._offsets[-1]))
-        self._places, self._firsts, self._checksums = rest[:n], rest[n : 2 * n], rest[2 * n :]
+def read_rows(
+    file: io.FileIO,
+    extent: Extent,
+    index: StoredPage,
+    type: MatrixType,
+    n_rows: int,
+    rows: list[int],
+) -> Csr:
+    """A read or two for each row, so they should be few. Raises ValueError on damage."""
+    numbers = decode_integers(index, index.n_slots).data.cast("B").cast("q")  # quick to index
+    values_at, offsets, rest = numbers[1], numbers[2 : n_rows + 3], numbers[n_rows + 3 :]
+    n, width = _n_marks(offsets[-1]), type.value_bytes
+    places, firsts, checksums = rest[:n], rest[n : 2 * n], rest[2 * n :]
 
-    def read(self, type: MatrixType, rows: Array) -> Csr:
-        """A request or two for each row, so they should be few."""
-        starts, stops = self._offsets[rows], self._offsets[rows + 1]
-        if (starts > stops).any():
-            raise ValueError("its index of rows is out of order")
-        offsets, width = offsets_of(stops - starts), type.value_bytes
-        indices, values = np.empty(offsets[-1], type.index_dtype), []
-        for start, stop, place in zip(
-            starts.tolist(), stops.tolist(), offsets.tolist(), strict=False
-        ):
-            if start < stop:
-                indices[place : place + stop - start] = self._indices(start, stop, type.index_dtype)
-            if start < stop and width:
-                values.append(
-                    self._bytes(self._values_at + start * width, self._values_at + stop * width)
-                )
-        numbers = np.frombuffer(bytearray().join(values), type.dtype) if width else None
-        return Csr(type, offsets, indices, numbers).checked()
+    def read(start: int, stop: int) -> memoryview:
+        first, skipped = divmod(start - 1, _CHECKED_BYTES)
+        begin, end = (
+            extent.start + first * _CHECKED_BYTES,
+            extent.start + stop + -stop % _CHECKED_BYTES,
+        )
+        data = read_checked(file, begin, min(end, extent.stop), checksums[first:], _CHECKED_BYTES)
+        return data[skipped + 1 :]
 
-    def _indices(self, start: int, stop: int, dtype: str) -> Array:
-        first, last = start // _MARK, (stop - 1) // _MARK + 1
-        blocks = np.frombuffer(self._bytes(*self._places[[first, last]].tolist()), np.uint8)
-        read_blocks(blocks, 0, self._firsts[first], found := np.empty(stop - first * _MARK, dtype))
-        return found[start - first * _MARK :]
+    ends, indices, values = [0], bytearray(), bytearray()
+    for start, stop in ((offsets[row], offsets[row + 1]) for row in rows):
+        ends.append(ends[-1] + max(stop - start, 0))
+        if start < stop:
+            mark, skipped = divmod(start, _MARK)
+            blocks = read(places[mark], places[(stop - 1) // _MARK + 1])
+            found = np.empty(skipped + stop - start, type.index_dtype)
+            read_blocks(np.frombuffer(blocks, np.uint8), 0, firsts[mark], found)
+            indices += found.data[skipped:]
+        if start < stop and width:
+            values += read(values_at + start * width, values_at + stop * width)[
+                : (stop - start) * width
+            ]
+    kept = np.frombuffer(values, type.dtype) if width else None
+    return Csr(type, np.array(ends), np.frombuffer(indices, type.index_dtype), kept).checked()
 
-    def _bytes(self, start: int, stop: int) -> pa.Buffer:
-        """Counted from the extent's start."""
-        numbers = range((start - 1) // _CHECKED_BYTES, (stop - 1) // _CHECKED_BYTES + 1)
-        edges = [self._extent.start + number * _CHECKED_BYTES for number in numbers]
-        spans = [
-            Extent(
-                edge, min(edge + _CHECKED_BYTES, self._extent.stop), int(self._checksums[number])
-            )
-            for number, edge in zip(numbers, edges, strict=True)
-        ]
-        return self._fetch(spans).slice(start - numbers[0] * _CHECKED_BYTES, stop - start)
+
+def read_checked(
+    file: io.FileIO, start: int, stop: int, checksums: Sequence[int], step: int
+) -> memoryview:
+    """There is a checksum for each `step` bytes."""
+    file.seek(start)
+    data = memoryview(file.read(stop - start))
+    for number, first in enumerate(range(0, stop - start, step)):
+        if crc32(data[first : first + step]) != checksums[number]:
+            raise ValueError("it fails its checksum")
+    return data
 
 
 def _n_marks(n_entries: int) -> int:
