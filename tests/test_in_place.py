@@ -5,6 +5,7 @@ import os
 import pickle
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import deltalake
 import duckdb
@@ -491,3 +492,50 @@ def test_what_is_refused(rows, dataset, tmp_path):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n" * 9)
     with pytest.raises(daskload.InputError, match="cannot be read as Parquet"):
         daskload.open_parquet(tmp_path / "x.csv")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_where_keeps_row_groups_of_float_zeros(tmp_path, dtype):
+    clicks = np.array([0, 0, -0.0, -0.0, 0, 1, 1, 1], dtype)
+    pq.write_table(pa.table({"x": np.ones(8), "y": clicks}), tmp_path / "t", row_group_size=2)
+    keywords = {"columns": "x", "fields": ["y"]}
+    table = daskload.open_parquet(tmp_path / "t", **keywords)
+    stored = daskload.convert(tmp_path / "t", tmp_path / "out", format="parquet", **keywords)
+    for operator, value in product(["in", "not in"], [[0, 1], [0.0], [-0.0]]):
+        ours, theirs = (each.where([("y", operator, value)]) for each in (table, stored))
+        assert ours.row_ids.tolist() == theirs.row_ids.tolist()
+
+
+def test_where_reads_every_row_group_if_bounds_cannot_be_compared(tmp_path):
+    ids = [1, 5, 2**60 + 1, 2**60 + 1]
+    pq.write_table(pa.table({"x": np.ones(4), "i": ids}), tmp_path / "t", row_group_size=2)
+    table = daskload.open_parquet(tmp_path / "t", columns="x", fields=["i"])
+    assert table.where(pc.field("i").isin([1.0, 200.0])).row_ids.tolist() == [0]
+
+
+@pytest.mark.parametrize("compression", ["none", "snappy"])
+def test_a_checkpoint_is_refused_by_the_same_rows_in_another_order(tmp_path, compression):
+    def loader(seed):
+        values = np.random.default_rng(seed).permutation(2000)
+        pq.write_table(pa.table({"x": values}), tmp_path / "t", compression=compression)
+        return daskload.batches(daskload.open_parquet(tmp_path / "t", columns="x"), 50)
+
+    state = loader(0).state_dict()
+    loader(0).load_state_dict(state)
+    for seed in range(1, 6):
+        with pytest.raises(ValueError, match="keywords of open_parquet"):
+            loader(seed).load_state_dict(state)
+
+
+def test_long_strings_that_repeat_are_read_in_small_slices(tmp_path):
+    texts = pa.array([f"{n:02}" * 1000 for n in range(20)]).take(np.arange(10_000) % 20)
+    pq.write_table(pa.table({"x": np.ones(10_000), "t": texts}), tmp_path / "t")
+    table = daskload.open_parquet(tmp_path / "t", columns="x", fields={"t": {"text": "t"}})
+    assert max(table._view.scan(["t"], lambda rows: rows.n_bytes)) < 5 * 2**20
+
+
+def test_text_that_is_not_utf8_names_its_row(tmp_path):
+    pq.write_table(pa.table({"x": np.ones(9), "t": [b"a"] * 6 + [b"\xff"] * 3}), tmp_path / "t")
+    table = daskload.open_parquet(tmp_path / "t", columns="x", fields={"t": {"text": "t"}})
+    with pytest.raises(daskload.DatasetError, match="row 6 "):
+        table.verify()

@@ -194,3 +194,10 @@ def test_mistakes_are_named(dataset):
     with pytest.raises(TypeError, match=r"collate_fn=rows\.collate"):
         next(iter(DataLoader(rows, 2)))
     assert [batch.row_ids.item() for batch in rows] == [5, 900]
+
+
+@pytest.mark.parametrize("collate", [None, lambda items: [item[0] for item in items]])
+def test_no_other_collate_function_takes_a_batch_for_a_row(dataset, collate):
+    rows = SparseDataset(dataset, transform=lambda batch: batch.dense_features())
+    with pytest.raises(TypeError, match=r"collate_fn=rows\.collate"):
+        next(iter(DataLoader(rows, 8, collate_fn=collate)))

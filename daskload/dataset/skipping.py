@@ -44,9 +44,9 @@ def _cases(bounds: Sequence[Bounds | None], used: pa.Schema) -> list[Any]:
         ]
         if least is not None:
             low, high = _scalar(least, field.type), _scalar(greatest, field.type)
-            choice.append(
-                column == low if least == greatest else (column >= low) & (column <= high)
-            )
+            # Both 0.0 and -0.0 lie within bounds of zero, and `isin` tells them apart.
+            is_one = least == greatest and not (isinstance(least, float) and least == 0)
+            choice.append(column == low if is_one else (column >= low) & (column <= high))
         choices.append(choice)
     return [reduce(and_, case) for case in product(*choices)]
 
@@ -66,4 +66,7 @@ def _possible(cases: list[Any], expression: Any, schema: pa.Schema) -> list[int]
     files = ds.FileSystemDataset.from_paths(
         names, schema, ds.ParquetFileFormat(), LocalFileSystem(), cases
     )
-    return [int(file.path) for file in files.get_fragments(expression)]
+    try:
+        return [int(file.path) for file in files.get_fragments(expression)]
+    except pa.ArrowException:  # a bound may fail a cast that no row in use would
+        return list(range(len(cases)))

@@ -23,6 +23,7 @@ from daskload.support.arrays import MIB
 from daskload.table.schema import DenseType, FieldType, MatrixType, Schema
 
 _PAGE_BYTES = MIB  # as Spark and Arrow write them
+_SAMPLE_BYTES = 2**14
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class RowGroup:
     stored_bytes: Mapping[str, int]
     bounds: Mapping[str, Bounds | None]
     checksum: int  # of what the footer says, so the same for a copy
+    sample: range  # some bytes of the file that follow from the order of its rows
 
     @property
     def n_slices(self) -> int:
@@ -78,7 +80,7 @@ def row_groups_of(
         }
         n_items = {name: _most_items(type, parts[name], n_rows) for name, type in schema}
         n_bytes = 8 * n_rows + sum(type.n_bytes(n_rows, n_items[name]) for name, type in schema)
-        arrow_bytes = sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in leaves)
+        arrow_bytes = sum(max(_decoded_bytes(c), 4 * c.num_values) for c in leaves)
         n_slices = min(-(-max(n_bytes, arrow_bytes) // slice_bytes), n_rows)
         buffers = sum(
             min(c.total_compressed_size, BUFFER_BYTES) + min(c.total_uncompressed_size, _PAGE_BYTES)
@@ -104,6 +106,7 @@ def row_groups_of(
                     name: _bounds(table, group, spec, schema[name]) for name, spec in specs.items()
                 },
                 checksum=zlib.crc32(repr([n_rows, facts]).encode()),
+                sample=_sample(leaves),
             )
         )
         first_row += n_rows
@@ -111,11 +114,27 @@ def row_groups_of(
 
 
 def _most_items(type: FieldType, columns: list[list[Any]], n_rows: int) -> int:
-    """A constant has no chunks. Of text that repeats, Parquet's sizes tell too little."""
+    """A constant has no chunks."""
     if not isinstance(type, MatrixType):
-        n_bytes = sum(chunk.total_uncompressed_size for chunks in columns for chunk in chunks)
+        n_bytes = sum(_decoded_bytes(chunk) for chunks in columns for chunk in chunks)
         return n_bytes if type.is_ragged else n_rows
     return sum(max((chunk.num_values for chunk in chunks), default=n_rows) for chunks in columns)
+
+
+def _decoded_bytes(chunk: Any) -> int:
+    """Strings that repeat are stored once. The footer shows two of them, which stand for all."""
+    is_coded = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+    shown = (is_coded and _extremes(chunk)) or ()
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * sum(map(len, shown)) // 2))
+
+
+def _sample(leaves: list[Any]) -> range:
+    """The end of the largest column."""
+    if not leaves:
+        return range(0)
+    chunk = max(leaves, key=lambda chunk: chunk.total_compressed_size)
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return range(start, start + chunk.total_compressed_size)[-_SAMPLE_BYTES:]
 
 
 def _extremes(chunk: Any) -> Any:

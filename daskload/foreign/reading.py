@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -70,6 +71,15 @@ class SliceReader:
         _require_unchanged(group.owner.file)  # after the bytes have come, so it vouches for them
         self._place = (group, slice + 1, batches) if slice + 1 < group.n_slices else None
         return batch
+
+
+def sample_checksum(group: RowGroup) -> int:
+    """Footers can stay the same when rows are written in another order."""
+    file, data = group.owner.file, bytearray(len(group.sample))
+    with _blaming(file):
+        file.location.read_into(data, group.sample.start)
+    _require_unchanged(file)
+    return zlib.crc32(data)
 
 
 def _batches(group: RowGroup, columns: list[str]) -> Generator[pa.RecordBatch, None, None]:

@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.foreign.layout import RowGroup
-from daskload.foreign.reading import SliceReader
+from daskload.foreign.reading import SliceReader, sample_checksum
 from daskload.segments.interface import Bounds, Reader, Segment
 from daskload.segments.stored.manifest import checksum
 from daskload.storage.location import Location
 from daskload.support.arrays import Array
+from daskload.support.threads import in_parallel
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import Schema
@@ -105,11 +106,12 @@ class ParquetSegment(Segment):
 
     @cached_property
     def fingerprint(self) -> tuple[str, str]:
-        groups = [(g.checksum, g.slice_rows) for g, number in self._slices if number == 0]
-        facts = [sorted(self._table.options.items()), groups]
-        return f"{self.n_rows} rows of Parquet", hashlib.sha256(repr(facts).encode()).hexdigest()[
-            :16
-        ]
+        groups = [group for group, number in self._slices if number == 0]
+        one_a_file = {group.owner.first_row: group for group in reversed(groups)}.values()
+        samples = list(in_parallel(sample_checksum, one_a_file, self.default_threads))
+        footers = [(group.checksum, group.slice_rows) for group in groups]
+        facts = repr([sorted(self._table.options.items()), footers, samples]).encode()
+        return f"{self.n_rows} rows of Parquet", hashlib.sha256(facts).hexdigest()[:16]
 
     @property
     def n_file_bytes(self) -> int:

@@ -101,7 +101,7 @@ def _common_type(segments: Sequence[Segment], field: str) -> FieldType:
             raise MismatchError(
                 f"The field {field!r} is a {holder.schema[field]} in {holder.name} but a "
                 f"{segment.schema[field]} in {segment.name}. Convert both alike, or replace it in "
-                "one with daskload.add_fields."
+                "one with daskload.add_fields. {'category': column} reads ids and dates alike."
             )
         common, holder = found, holder if found == common else segment
     return common

@@ -97,14 +97,13 @@ class HashedMatrix:
         return _Tokens.of(f"{name}=", array)
 
     def _require_whole(self, numbers: Array, name: str, rows: Array) -> None:
-        is_exact = (numbers == np.floor(numbers)) & (
-            abs(numbers) <= 2 ** (np.finfo(numbers.dtype).nmant + 1)
-        )
+        bits = np.finfo(numbers.dtype).nmant + 1  # from there on, it may have been rounded
+        is_exact = (numbers == np.floor(numbers)) & (abs(numbers) < 2**bits)
         if (is_faulty := ~is_exact & ~np.isnan(numbers)).any():
             raise InputError(
                 f"{self._place(rows[is_faulty.argmax()], name)}: found {numbers[is_faulty][0]}, "
-                "and a float is hashed only if it is exactly an integer. Save the column as "
-                "integers or strings; or take it out of the hash, and keep it as a number."
+                f"and a float is hashed only if it is exactly an integer, below 2^{bits}. Save the "
+                "column as integers or strings; or take it out of the hash, to keep it as a number."
             )
 
     def _place(self, row: int, name: str) -> str:
@@ -194,28 +193,3 @@ def _count_columns(block: Array, offsets: Array, indices: Array, counts: Array) 
             elif column != _NOTHING:
                 counts[u64(n_entries - 1)] += 1
         offsets[row + 1] = n_entries
-
-
-@dataclass(frozen=True, slots=True)
-class SideBySide:
-    """Hashes and columns of numbers as one matrix. Its readers all take batches, or all cells."""
-
-    readers: tuple[Any, ...]
-    widths: tuple[int, ...]
-    dtype: str
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(column for reader in self.readers for column in reader.columns)
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(sum(self.widths), dtype=self.dtype)
-
-    def read(self, rows: Any, first_row: int) -> Entries:
-        parts, first_column = [], 0
-        for reader, width in zip(self.readers, self.widths, strict=True):
-            entries = reader.read(rows, first_row)
-            parts.append(entries._replace(columns=entries.columns + first_column))
-            first_column += width
-        return Entries.joined(parts)

@@ -110,6 +110,11 @@ def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:
         return "A state this old knows a dataset only by its id. Load it on a copy of that folder"
     if sorted(str(state[name]).split("+")) == sorted(value.split("+")):
         return "Give mix its datasets in the order that they had then"
+    if "rows of Parquet" in value:
+        return (
+            "Its files, or the keywords of open_parquet, are not the same. Open it as it was "
+            "opened then, and if the table has grown, list the files or partitions that it had"
+        )
     if _sizes(str(state[name])) != _sizes(value):
         return "These are other rows. Load it on the dataset that it came from"
     # A position counts rows through shuffled row groups, so other groups would repeat some rows.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -21,6 +22,21 @@ from daskload.support.arrays import Array
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import collate_on_cpu
 from daskload.torch.transforms import checked_transform
+
+
+@dataclass(frozen=True)
+class _WholeBatch:
+    """Not a list: any other `collate_fn` would take the batch for a single row."""
+
+    batch: Any
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "A SparseDataset gathers a whole batch at once. Pass collate_fn=rows.collate to the "
+            "DataLoader, and give the dataset a transform= for anything more."
+        )
+
+    __getitem__ = __iter__ = __len__ = _refuse
 
 
 class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
@@ -62,19 +78,20 @@ class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
     def __getitem__(self, index: ArrayLike | slice) -> Any:
         return self._transform(self._batch(self._checked(index)))
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """The whole batch, as the one item of a list."""
-        return [self[indices]]
+    def __getitems__(self, indices: Sequence[int]) -> _WholeBatch:
+        """The batch, for `collate` to unwrap."""
+        return _WholeBatch(self[indices])
 
     @staticmethod
-    def collate(items: Sequence[Any]) -> Any:
+    def collate(items: Any) -> Any:
         """The `collate_fn`. The batch is made already, so this only unwraps it."""
-        if len(items) != 1:
+        if not isinstance(items, _WholeBatch):
             raise TypeError(
                 "These rows were fetched one by one, as ConcatDataset does. Join the datasets with "
-                "daskload.concat; in a wrapper of your own, pass __getitems__ on."
+                "daskload.concat; in a wrapper of your own, pass __getitems__ on. With "
+                "batch_size=None, leave collate_fn out."
             )
-        return items[0]
+        return items.batch
 
     def _batch(self, indices: Array) -> SparseBatch:
         is_all = len(self) == self._view.segment.n_source_rows

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -103,8 +105,10 @@ class _Strings:
         try:
             strings = as_strings(column)
         except pa.ArrowException as error:
+            row = bisect_left(range(len(column)), True, key=lambda n: _fails(column[: n + 1]))
             raise InputError(
-                f"{self.file}: the field {self.name!r} cannot read the column {self.columns[0]!r} "
+                f"{self.file}, row {first_row + row} (counting from 0): the field {self.name!r} "
+                f"cannot read the column {self.columns[0]!r} "
                 f"as text: {error}. Save it as integers, or as strings in UTF-8."
             ) from None
         rows = np.arange(first_row, first_row + len(batch))
@@ -116,6 +120,13 @@ class _Strings:
         return Values(
             rows, strings, as_strings(column.dictionary) if is_declared else None, is_numeric
         )
+
+
+def _fails(column: pa.Array) -> bool:
+    with suppress(pa.ArrowException):
+        as_strings(column)
+        return False
+    return True
 
 
 @dataclass(frozen=True, slots=True)

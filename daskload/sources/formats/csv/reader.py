@@ -24,7 +24,7 @@ from daskload.sources.formats.csv.table import (
     tables_of,
     warn_of_floats,
 )
-from daskload.sources.hashing import HashedMatrix, SideBySide
+from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import (
     ALIGN,
     Chunk,
@@ -37,6 +37,7 @@ from daskload.sources.interface import (
     Values,
 )
 from daskload.sources.labels import LabelReader
+from daskload.sources.side_by_side import SideBySide
 from daskload.sources.text.cells import NUMBER, kind_of, typed
 from daskload.sources.text.files import SourceFile
 from daskload.sources.text.name_lists import counts_rows, looks_like_header

@@ -10,9 +10,10 @@ from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.spec import FieldSpec, hashed_columns, text_columns
 from daskload.sources.fields.table import field_readers, pandas_metadata, table_source
 from daskload.sources.formats.parquet.table import PARALLEL_FILES, ParquetTable, tables_of
-from daskload.sources.hashing import HashedMatrix, SideBySide
+from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Format, Reading, ReadOptions, Source
 from daskload.sources.labels import LabelReader
+from daskload.sources.side_by_side import SideBySide
 from daskload.sources.tables import TableMatrix, is_number, is_spark_vector, is_text
 from daskload.sources.text.files import SourceFile
 from daskload.support.errors import InputError
