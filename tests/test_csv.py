@@ -283,3 +283,10 @@ def test_added_fields_match_by_id_and_never_against_row_names(convert_text, tmp_
     meta.join(ids).to_csv(path)
     assert daskload.add_fields(dataset, path).table("age")["age"].to_pylist() == [30, 40]
     assert not caplog.text
+
+
+@pytest.mark.parametrize("mark", ";\t")
+def test_a_mark_in_every_line_of_names_is_not_the_delimiter(convert_text, mark):
+    dataset = convert_text(f"cell,T,x{mark}y\na{mark}b,2,0\nc{mark}d,1,3\n", "input.csv")
+    assert dataset.to_scipy()[0].toarray().tolist() == [[2, 0], [1, 3]]
+    assert dataset.feature_names == ["T", f"x{mark}y"]

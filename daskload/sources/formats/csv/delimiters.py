@@ -9,7 +9,7 @@ from daskload.sources.formats.csv.header import Row
 from daskload.sources.formats.csv.splitting import BLANKS
 from daskload.sources.text.cells import kind_of
 
-_DELIMITERS = ("\t", ";", ",", "|", BLANKS)  # where several fit, the first
+_DELIMITERS = ("\t", ";", ",", "|", BLANKS)  # of equals, the first that gives numbers
 
 
 def find_delimiter(lines: Sequence[str]) -> str:
@@ -26,9 +26,16 @@ def find_delimiter(lines: Sequence[str]) -> str:
     rivals = ["\t", *(d for d in ";,|" if any(f"{d} " in line for line in bare[below]))]
     if max(in_body[d] for d in rivals) >= in_body[BLANKS] or _are_phrases(bare[0], bare[below]):
         del in_all[BLANKS]
-    if in_all[best := max(in_all, key=in_all.__getitem__)]:
-        return best
+    if most := max(in_all.values()):
+        best = [delimiter for delimiter, score in in_all.items() if score == most]
+        return next((d for d in best if _gives_numbers(bare[below], d)), best[0])
     return next((d for d in _DELIMITERS[:-1] if d in bare[0]), ",")
+
+
+def _gives_numbers(lines: Sequence[str], delimiter: str) -> bool:
+    """If not, it may be only a mark within names."""
+    cells = (cell for line in lines for cell in split_line(line, delimiter).cells)
+    return any(kind_of(cell) not in ("text", "missing") for cell in cells)
 
 
 def _are_phrases(first: str, lines: Sequence[str]) -> bool:
