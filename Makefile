@@ -30,9 +30,10 @@ storage: .venv/installed
 oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
-# TensorFlow and Spark are large, so they have an environment of their own. Spark needs Java.
+# TensorFlow, Spark, JAX, XGBoost and scanpy are large, so they have an environment of their own.
+# Spark needs Java.
 interop: .venv-interop/installed
-	.venv-interop/bin/pytest tests/interop/test_spark.py tests/interop/test_tensorflow.py
+	.venv-interop/bin/pytest tests/interop/test_*.py
 
 bench: .venv/installed peers
 	$(BIN)/python -m benchmarks
@@ -42,7 +43,7 @@ peers: .venv-peers/installed .venv-annbatch/installed
 # Rewrites the pinned versions from what the environments hold.
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
-	.venv-interop/bin/pip freeze | grep -iE '^(keras|pyspark|tensorflow.cpu)=' >> constraints.txt
+	.venv-interop/bin/pip freeze | grep -iE '^(jax|jaxlib|keras|pyspark|scanpy|tensorflow.cpu|xgboost.cpu)=' >> constraints.txt
 	.venv-peers/bin/pip freeze | sed 's/+cpu$$//' > benchmarks/peers/requirements.txt
 	.venv-annbatch/bin/pip freeze > benchmarks/peers/requirements-annbatch.txt
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from numpy.typing import DTypeLike
@@ -16,7 +16,7 @@ from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import ROW_GROUP_BYTES
 from daskload.sources.column_choice import Columns
 from daskload.sources.fields.spec import Fields
-from daskload.step_kinds.base import Step
+from daskload.step_kinds.base import Steps
 from daskload.step_kinds.statistics import Stats
 from daskload.step_kinds.storing import as_steps
 from daskload.storage.location import Location, Url
@@ -351,7 +351,7 @@ def save(
 def transform(
     dataset: Dataset | Url,
     dest: Url,
-    steps: Sequence[Step | Callable[[Any], Any]],
+    steps: Steps,
     *,
     overwrite: bool = False,
     scheduler: Any = None,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,13 @@ from numpy.typing import ArrayLike
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.segments.builtin import FEATURES, LABELS
+from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.row_source import Trace
 from daskload.stream.stream import Collate, Stream
+from daskload.support.arguments import flag
 from daskload.support.arrays import Array, offsets_of
 from daskload.table.arrow import column_data
 from daskload.table.field_map import batch_fields
@@ -25,6 +28,17 @@ from daskload.table.gather import Selection
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+
+_LEAST_FIXED_ENTRIES = 1024
+
+
+class Fixed(NamedTuple):
+    """A batch's features, padded with entries of 0 and with empty rows."""
+
+    indices: Array
+    values: Array
+    offsets: Array
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,17 +51,33 @@ class ScipyBatch:
     dataset_ids: Array
     weights: Array
     fields: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Fixed | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))
 
 
 class ScipyBatches(Epochs[ScipyBatch]):
+    def __init__(
+        self, stream: Stream, threads: int | None, restart: bool | None, *, fixed_shapes: bool
+    ) -> None:
+        super().__init__(stream, threads, restart)
+        self._fixed_rows = stream.batch_size if flag("fixed_shapes", fixed_shapes) else None
+
     def _handlers(self) -> tuple[Collate[Any], Callable[[Any], ScipyBatch]]:
-        return _collate, lambda batch: batch
+        return partial(_collate, self._fixed_rows), lambda batch: batch
 
 
-def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch]:
+def _fixed(features: csr_array[Any], n_rows: int) -> Fixed:
+    """A power of two wastes under half, and an epoch's batches then have only a few lengths."""
+    n_extra = max(1 << (features.nnz - 1).bit_length(), _LEAST_FIXED_ENTRIES) - features.nnz
+    indices, values = (np.pad(each, (0, n_extra)) for each in (features.indices, features.data))
+    return Fixed(indices, values, np.pad(features.indptr, (0, n_rows - features.shape[0]), "edge"))
+
+
+def _collate(
+    fixed_rows: int | None, rows: Selection, sizes: list[int], trace: Trace
+) -> list[ScipyBatch]:
     batches = []
     for start, stop in pairwise(offsets_of(sizes)):
         block = rows[start:stop].take()
@@ -56,8 +86,9 @@ def _collate(rows: Selection, sizes: list[int], trace: Trace) -> list[ScipyBatch
         weights = np.ones(len(block), np.float32) if weights is None else weights
         arrays = {name: column_data(column) for name, column in block.columns.items()}
         features, labels = arrays.pop(FEATURES), arrays.pop(LABELS, None)
+        fixed = None if fixed_rows is None else _fixed(features, fixed_rows)
         batches.append(
-            ScipyBatch(features, labels, row_ids, dataset_ids, weights, batch_fields(arrays))
+            ScipyBatch(features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed)
         )
     return batches
 
@@ -67,6 +98,7 @@ def batches(
     batch_size: int,
     *,
     fields: str | Sequence[str] | None = None,
+    steps: Steps | None = None,
     shuffle: bool = True,
     seed: int = 0,
     drop_last: bool = False,
@@ -79,6 +111,8 @@ def batches(
     rank: int | None = None,
     world_size: int | None = None,
     threads: int | None = None,
+    restart: bool | None = None,
+    fixed_shapes: bool = False,
 ) -> ScipyBatches:
     """The batches of `daskload.torch.Loader`, as SciPy CSR arrays and without torch.
 
@@ -86,10 +120,14 @@ def batches(
     `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
     A batch has `features`, `labels`, `fields`, `row_ids`, `dataset_ids` and `weights`, and unpacks
     as `X, Y`.
+
+    With `fixed_shapes` it also has `fixed`, for compilers such as JAX: the features' `indices` and
+    `values`, padded with zeros to a power of two, and their `batch_size + 1` `offsets`.
     """
     options = StreamOptions(
         batch_size=batch_size,
         fields=fields,
+        steps=steps,
         shuffle=shuffle,
         seed=seed,
         drop_last=drop_last,
@@ -102,4 +140,4 @@ def batches(
         rank=rank,
         world_size=world_size,
     )
-    return ScipyBatches(Stream(dataset, options), threads)
+    return ScipyBatches(Stream(dataset, options), threads, restart, fixed_shapes=fixed_shapes)

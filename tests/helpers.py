@@ -186,3 +186,13 @@ def assert_clean(dataset, source):
         "_manifest.json",
         *(part.name for part in parts_of(dataset)),
     }
+
+
+def variable_cells(seed, n_cells=900, n_genes=400):
+    """Counts with skewed means, in three samples that each lack some genes."""
+    rng = np.random.RandomState(seed)  # whose numbers never change
+    samples, means = rng.randint(3, size=n_cells), rng.lognormal(-2.5, 2, (3, n_genes))
+    means *= rng.rand(3, n_genes) > 0.1
+    spread = rng.uniform(0.2, 4, n_genes)
+    counts = rng.poisson(means[samples] * rng.gamma(spread, 1 / spread, (n_cells, n_genes)))
+    return sp.csr_array(counts.astype("f4")), np.array(["b", "a", "c"])[samples]

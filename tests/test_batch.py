@@ -9,7 +9,7 @@ import torch
 from helpers import as_scipy, assert_same, python
 
 import daskload
-from daskload.torch import FeatureDropout, Loader, MixUp
+from daskload.torch import FeatureDropout, Loader, MixUp, SparseBatch
 
 
 def equal(tensor, expected):
@@ -248,3 +248,51 @@ def test_mixup_blends_features_and_labels_alike(batch, device):
     expected = shares @ as_scipy(batch.features)
     np.testing.assert_allclose(as_scipy(mixed.features).toarray(), expected, atol=1e-6)
     assert mixed.padded_labels().mask.shape == (50, 2)
+
+
+@pytest.mark.parametrize("k", [1, 4, 30])
+@pytest.mark.parametrize("scale", [None, np.linspace(0.5, 9, 60, dtype="f4")], ids=type)
+def test_the_first_and_the_largest_entries(batch, source, k, scale):
+    rows = source.features[batch.row_ids.numpy()].tolil()
+    first, top = batch.padded_features(k, truncate=True), batch.top_features(k, scale=scale)
+    for number, (columns, values) in enumerate(zip(rows.rows, rows.data, strict=True)):
+        scaled = np.float32(values) / (1 if scale is None else scale[columns])
+        order = np.argsort(-scaled, kind="stable")
+        for found, expected in [
+            (first, (columns, values, [True] * len(values))),
+            (top, (np.array(columns)[order], scaled[order], [True] * len(values))),
+        ]:
+            for tensor, items in zip(found, expected, strict=True):
+                assert tensor[number].tolist() == [*items, *[0] * k][:k]
+
+
+def test_the_largest_of_equal_and_negative_integers():
+    batch = SparseBatch.from_scipy([[0, -3, 2, 2], [0, 0, 0, -1]])
+    indices, values, _ = batch.top_features(3)
+    assert (indices.tolist(), values.tolist()) == ([[2, 3, 1], [3, 0, 0]], [[2, 2, -3], [-1, 0, 0]])
+    for scale in ([1, 1, 0, 1], [1, 1]):
+        with pytest.raises(ValueError, match="scale"):
+            batch.top_features(1, scale=scale)
+
+
+def test_from_scipy_equals_a_loaders_batch(source):
+    X = source.features.copy()
+    batch = SparseBatch.from_scipy(X, source.labels.tocoo())
+    X.data[:] = 0
+    source.assert_holds(batch)
+    source.assert_holds(pickle.loads(pickle.dumps(batch)))
+    assert SparseBatch.from_scipy(X[:0]).labels is None
+    with pytest.raises(ValueError, match="1,000 rows and Y has 2"):
+        SparseBatch.from_scipy(X, source.labels[:2])
+
+
+@pytest.mark.parametrize("is_bucketed", [False, True])
+def test_fixed_shapes_are_few(dataset, is_bucketed):
+    shapes = set()
+    for batch in daskload.batches(dataset, 180, fixed_shapes=True, bucket_by_length=is_bucketed):
+        indices, values, offsets = batch.fixed
+        shapes.add((len(indices), len(values), len(offsets)))
+        padded, n_rows = sp.csr_array((values, indices, offsets), (180, 60)), len(batch.row_ids)
+        assert_same(padded[:n_rows], batch.features)
+        assert (padded[n_rows:].nnz, values[batch.features.nnz :].any()) == (0, False)
+    assert shapes == {(1024, 1024, 181), (2048, 2048, 181)}

@@ -154,9 +154,8 @@ def test_steps_share_passes_and_give_what_they_would_one_by_one(
     expected, passes = dataset, []
     for number, step in enumerate(chain):
         expected = daskload.transform(expected, tmp_path / str(number), [step])
-    monkeypatch.setattr(
-        transform_job, "measure", lambda *given: passes.append(1) or stats_job.measure(*given)
-    )
+    measure = stats_job.measure
+    monkeypatch.setattr(stats_job, "measure", lambda *given: passes.append(1) or measure(*given))
     result = daskload.transform(dataset, tmp_path / "all", chain)
     assert_close(result, expected.to_scipy()[0])
     assert_same(result.to_scipy()[1], expected.to_scipy()[1])

@@ -1,7 +1,7 @@
 """Several datasets of one shape, to be loaded as one."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.fields import FieldInfo, chosen, described
+from daskload.dataset.fields import FieldInfo, described
 from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
 from daskload.segments.builtin import FEATURES, RESERVED_NAMES, label_type, matrix_names
@@ -56,12 +56,6 @@ class Mixture:
     def fields(self) -> Mapping[str, FieldInfo]:
         """Those that every dataset has. Categories are the first one's, and then each new one."""
         return described(self._schema, self._categories)
-
-    def _delivered(self, fields: str | Iterable[str] | None) -> Schema:
-        """What a loader with this `fields=` reads."""
-        owner = self._views[0].segment.name if len(self._views) == 1 else "The mixture"
-        extra = chosen(self._schema, fields, but="text", owner=owner)
-        return self._schema.only(matrix_names(self._schema) + extra)
 
     def _categories(self, field: str) -> pa.Array:
         return pa.concat_arrays([view.segment.categories(field) for view in self._views]).unique()

@@ -12,7 +12,7 @@ from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.builtin import FEATURES, features_of, label_type, labels_of, matrix_names
 from daskload.step_kinds.base import Step
-from daskload.step_kinds.fitting import apply
+from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.statistics import Stats, merged, no_stats, with_rows
 from daskload.support.arrays import GIB, MIB, offsets_of
@@ -23,8 +23,21 @@ from daskload.table.rows import Rows
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
 _MOST_TOTALS = 2**24  # over all classes, which is 1 GiB
+_NO_ROWS = "No rows are left to fit the steps on. Loosen DropRows, or give more rows."
 
-UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
+
+def fit_steps(steps: Sequence[Step], view: View, runner: Runner) -> list[Step]:
+    def measure_for_fitting(before: list[Step], by: str | None) -> list[Stats]:
+        if by is None:
+            found = [measure(view, runner, before, "fit")]
+        else:
+            by_class = measure_by(view, by, runner, before, "fit")
+            found = [stats for key, stats in by_class.items() if key is not None]
+        if not any(stats.n_rows for stats in found):
+            raise InputError(_NO_ROWS + (f" They need a value of {by!r}." if by else ""))
+        return found
+
+    return fit(steps, view.segment, measure_for_fitting)
 
 
 def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
@@ -37,10 +50,6 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
         for portion in portions
     ]
     results = [stats for stats in runner.run(stage, tasks) if stats]
-    if steps and not results:
-        raise InputError(
-            "No rows are left to fit the steps on. Loosen DropRows, or give more rows."
-        )
     if len({len(stats.feature_counts) for stats in results}) > 1:
         raise InputError(UNEVEN_BLOCKS)
     if not results:
@@ -48,7 +57,9 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
     return reduce(merged, results)
 
 
-def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
+def measure_by(
+    view: View, field: str, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats"
+) -> dict[Any, Stats]:
     """For each class of the field that has any row."""
     schema, classes = view.segment.schema, Classes.of(view, field, "by")
     width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
@@ -59,13 +70,14 @@ def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
         )
     fields = [*matrix_names(schema), field]
     tasks = [
-        Task(partial(_measure_by, portion, fields, classes), portion.n_bytes, portion.n_rows)
+        Task(partial(_measure_by, portion, fields, classes, steps), portion.n_bytes, portion.n_rows)
         for portion in _portions(view, fields, len(classes) * width)
     ]
-    results = runner.run("stats", tasks)
+    results = runner.run(stage, tasks)
     return {
         key: reduce(merged, (result.pop(number) for result in results if number in result))
         for number, key in enumerate(classes.keys(view.segment))
+        if any(number in result for result in results)
     }
 
 
@@ -75,9 +87,12 @@ def _portions(view: View, fields: list[str], width: int) -> list[Portion]:
     return view.portions(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
 
 
-def _measure_by(portion: Portion, fields: list[str], classes: Classes) -> dict[int, Stats]:
+def _measure_by(
+    portion: Portion, fields: list[str], classes: Classes, steps: Sequence[Step]
+) -> dict[int, Stats]:
     found, n_done = dict[int, Stats](), 0
     for rows in portion.blocks(fields):
+        n_done, rows = n_done + len(rows), apply(steps, rows)[0]
         numbers = classes.numbers(rows)
         by_class, cuts = (
             take_rows(rows, np.argsort(numbers, kind="stable")),
@@ -87,11 +102,13 @@ def _measure_by(portion: Portion, fields: list[str], classes: Classes) -> dict[i
             found[number] = _with_rows(
                 found.get(number), by_class.slice(range(*cuts[number : number + 2]))
             )
-        report((n_done := n_done + len(rows)) / portion.n_rows)
+        report(n_done / portion.n_rows)
     return found
 
 
 def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
+    if stats and len(stats._totals) != features_of(rows).type.n_columns:
+        raise InputError(UNEVEN_BLOCKS)
     n_labels = labels.type.n_columns if (labels := labels_of(rows)) else None
     return with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
 

@@ -21,6 +21,7 @@ from daskload.support.threads import in_parallel
 from daskload.table.casting import common_type
 from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
+_CHANGE_NO_COLUMN = ("DropRows", "RowSums")
 _SAME_STEPS = "Concatenate the datasets first and transform the whole, or give both one's .steps."
 _SAME_NAMES = {
     FEATURES: "Convert both with the same align=[names]; or, from tables, the same columns=.",
@@ -129,7 +130,7 @@ def _require_same_meaning(segments: Sequence[Segment], matrices: list[str]) -> N
         return *told, *(segment.schema.matrix(name).n_columns for name in matrices)
 
     def meaning(segment: Segment) -> _Meaning:
-        steps = [step for step in all_steps(segment) if step["kind"] != "DropRows"]
+        steps = [step for step in all_steps(segment) if step["kind"] not in _CHANGE_NO_COLUMN]
         return _Meaning(segment.name, steps, {name: segment.lineage(name) for name in matrices})
 
     distinct: dict[Any, Segment] = {}

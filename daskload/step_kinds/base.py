@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -18,6 +18,7 @@ from daskload.table.rows import Csr, Rows
 
 # The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
 COUNTS, VALUES, LABEL_COUNTS = "counts", "values", "labels"
+OWN_PASS = "own"  # what no other step measures
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +62,20 @@ class Step(ABC):
     @abstractmethod
     def _apply(self, rows: Rows) -> Rows: ...
 
-    def _state_for(self, matrix: Csr) -> Array:
+    def _state_for(self, n_columns: int | None) -> Array:
         assert self.state is not None
-        if len(self.state) != matrix.type.n_columns:
-            raise InputError(
-                f"{self} was fitted on {len(self.state):,} columns, and this data has "
-                f"{matrix.type.n_columns:,}. Convert it with the same n_features and n_labels."
-            )
+        if n_columns is not None and len(self.state) != n_columns:
+            raise self._other_width(len(self.state), n_columns)
         return self.state
+
+    def _other_width(self, fitted_on: int, n_columns: int) -> InputError:
+        return InputError(
+            f"{self!r:.200} was fitted on {fitted_on:,} columns, and this data has {n_columns:,}. "
+            "Convert it with the same n_features and n_labels; or make a matrix that wide."
+        )
+
+
+Steps = Sequence[Step | Callable[[Any], Any]]  # as users give them
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +86,15 @@ class Function(Step):
     function: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     def _named(self, features: Lineage) -> Self:
+        self.require_code()
+        return self
+
+    def require_code(self) -> None:
         if self.function is None:
             raise DaskloadError(
                 f"One of these steps was the function {self.name}, and code is never stored. Put "
                 "that function in its place in the list."
             )
-        return self
 
     def _apply(self, rows: Rows) -> Rows:
         from scipy.sparse import csr_array

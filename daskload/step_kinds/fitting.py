@@ -1,28 +1,34 @@
-"""Fits a list of steps in as few passes as their statistics allow."""
+"""Fits a list of steps in as few passes as their statistics allow, and applies them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from daskload.segments.builtin import features_of
-from daskload.segments.lineage import Lineage
+from daskload.segments.builtin import FEATURES, LABELS, column_names, features_of
+from daskload.segments.interface import Segment
 from daskload.segments.stored.manifest import checksum
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.step_kinds.columns import DropRareLabels, DropRows
 from daskload.step_kinds.hashing import HashFeatures
+from daskload.step_kinds.row_sums import RowSums
 from daskload.step_kinds.statistics import Stats
+from daskload.step_kinds.variable_genes import Expm1, HighlyVariable
 from daskload.support.errors import InputError
 from daskload.table.rows import Rows
+from daskload.table.schema import Schema
+
+# Makes a pass. It gives the statistics of the data after some fitted steps: for each value of a
+# field, if one is named, and else of all rows.
+Measure = Callable[[list[Step], str | None], list[Stats]]
+
+UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
 
 
-def fit(
-    steps: Sequence[Step],
-    features: Lineage,
-    labels: Lineage,
-    measure: Callable[[list[Step]], Stats],
-) -> list[Step]:
-    """`measure` makes a pass: it gives the statistics of the data after some fitted steps."""
+def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None) -> list[Step]:
+    """Fitted steps are only checked against the segment's columns, and need no `measure`."""
+    _refuse_taken_names(steps, segment.schema, segment.name)
+    features, labels = map(segment.lineage, (FEATURES, LABELS))
     fitted: dict[int, Step] = {}
     stats, known = None, set[str]()
     for index in _fitting_order(steps):
@@ -36,9 +42,15 @@ def fit(
                 "that order first, with steps.SelectFeatures(names)."
             )
         if not step.is_fitted:
-            if stats is None or step._needs not in known:
-                stats, known = measure(list(fitted.values())), {COUNTS, VALUES, LABEL_COUNTS}
-            step = replace(step._fitted(stats), _names_checksum=names_checksum)
+            assert measure is not None
+            before = list(fitted.values())
+            if isinstance(step, HighlyVariable):
+                step = step._fitted_on(measure([*before, Expm1()], step.by), features.names)
+            else:
+                if stats is None or step._needs not in known:
+                    [stats], known = measure(before, None), {COUNTS, VALUES, LABEL_COUNTS}
+                step = step._fitted(stats)
+            step = replace(step, _names_checksum=names_checksum)
             if not np.any(np.asarray(step.state)):
                 raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
@@ -59,12 +71,38 @@ def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
     width is taken to keep the columns, and none is ever given an empty block."""
     keeps_columns = True
     for step in steps:
-        if len(rows) == 0:
+        if len(rows) == 0 and isinstance(step, Function):
             break
         width, rows = features_of(rows).type.n_columns, step._apply(rows)
         is_resized = isinstance(step, Function) and features_of(rows).type.n_columns != width
         keeps_columns &= not (is_resized or isinstance(step, HashFeatures))
     return rows, keeps_columns
+
+
+def require_fitted(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if not step.is_fitted:
+            raise InputError(
+                f"{step} is not fitted. Pass what steps.fit(dataset, recipe) returns, or the "
+                ".steps of a transformed dataset."
+            )
+        if isinstance(step, Function):
+            step.require_code()
+
+
+def new_fields(steps: Sequence[Step]) -> list[str]:
+    return [step.name for step in steps if isinstance(step, RowSums)]
+
+
+def _refuse_taken_names(steps: Sequence[Step], schema: Schema, owner: str) -> None:
+    taken = {name for field in schema for name in (field.name, *column_names(field))}
+    for name in new_fields(steps):
+        if name in taken:
+            raise InputError(
+                f"RowSums would add the field {name!r}, which {owner} or an earlier step has "
+                "already. Give it another name, or leave the step out."
+            )
+        taken.add(name)
 
 
 def _fitting_order(steps: Sequence[Step]) -> list[int]:

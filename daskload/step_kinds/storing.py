@@ -1,25 +1,33 @@
 """Steps as plain data, and back."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from daskload.step_kinds import columns, hashing, values
+from daskload.step_kinds import columns, hashing, row_sums, values, variable_genes
 from daskload.step_kinds.base import Function, Step
-from daskload.support.errors import DatasetError
+from daskload.step_kinds.choosing import ListsColumns
+from daskload.support.errors import DatasetError, InputError
+
+_TEXT_VERSION = 1
 
 KINDS: dict[str, Any] = {
-    name: kind
-    for module in (columns, hashing, values)
-    for name, kind in vars(module).items()
-    if isinstance(kind, type) and kind.__module__ == module.__name__ and name[0] != "_"
+    kind.__name__: kind
+    for kind in (
+        *(columns.SelectFeatures, columns.DropRareLabels, columns.DropRows, hashing.HashFeatures),
+        *(values.Normalize, values.Log1p, values.Binarize, values.MaxAbsScale),
+        *(values.VarianceScale, values.Tfidf, row_sums.RowSums, variable_genes.HighlyVariable),
+    )
 }
 
 
 def as_steps(recipe: Any) -> list[Step]:
     """What a user passes as `steps`: steps and functions, or a single one."""
+    if isinstance(recipe, str):
+        raise TypeError("steps is a list of steps, not text. steps.loads reads what dumps wrote.")
     steps = []
     for item in recipe if isinstance(recipe, Iterable) else [recipe]:
         if isinstance(item, type) or not (isinstance(item, Step) or callable(item)):
@@ -31,7 +39,8 @@ def as_steps(recipe: Any) -> list[Step]:
     return steps
 
 
-def to_json(step: Step) -> dict[str, Any]:
+def identity(step: Step) -> dict[str, Any]:
+    """What tells a rerun of `transform` whether the same is asked for."""
     settings = {f.name: getattr(step, f.name) for f in fields(step) if f.repr}
     plain = {name: np.asarray(value).tolist() for name, value in settings.items()}
     state = None if step.state is None else step.state.tolist()
@@ -43,9 +52,53 @@ def to_json(step: Step) -> dict[str, Any]:
     }
 
 
+def to_json(step: Step) -> dict[str, Any]:
+    if not isinstance(step, ListsColumns) or step._numbers is None:
+        return identity(step)
+    return identity(step) | {"numbers": step._numbers.tolist(), "width": step._width}
+
+
 def from_json(stored: Mapping[str, Any]) -> Step:
     kind = Function if stored["kind"] == "Function" else KINDS.get(stored["kind"])
     if kind is None:
         raise DatasetError(f"This daskload has no step {stored['kind']!r}. Upgrade daskload.")
-    state = None if stored["state"] is None else np.array(stored["state"])
-    return kind(**stored["settings"], state=state, _names_checksum=stored["names"])
+    if unknown := stored["settings"].keys() - {field.name for field in fields(kind) if field.repr}:
+        raise DatasetError(
+            f"This daskload's {stored['kind']} has no setting {min(unknown)!r}. Upgrade daskload."
+        )
+    found: dict[str, Any] = {
+        "state": None if stored["state"] is None else np.array(stored["state"])
+    }
+    if "numbers" in stored:
+        found |= {"_numbers": np.array(stored["numbers"], np.int64), "_width": stored["width"]}
+    return kind(**stored["settings"], **found, _names_checksum=stored["names"])
+
+
+def to_text(steps: Sequence[Step]) -> str:
+    for step in steps:
+        if isinstance(step, Function):
+            raise InputError(
+                f"One of these steps is the function {step.name}, and code is never stored. Leave "
+                "it out, and put it back in its place in the list that steps.loads returns."
+            )
+    return json.dumps({"version": _TEXT_VERSION, "steps": list(map(to_json, steps))})
+
+
+def from_text(text: str | bytes) -> list[Step]:
+    try:
+        stored = json.loads(text)
+        if (version := stored["version"]) > _TEXT_VERSION:
+            raise DatasetError(
+                f"These steps are in format {version}, from a newer daskload. Upgrade daskload."
+            )
+        steps = list(map(from_json, stored["steps"]))
+        for state in (step.state for step in steps if step.state is not None):
+            if state.ndim != 1 or state.dtype.kind not in "bif":
+                raise ValueError("a state is not a list of numbers")
+    except DatasetError as error:
+        raise InputError(str(error)) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{text!r:.60} is not what steps.dumps wrote ({error!r:.200}). Pass that text, whole."
+        ) from None
+    return steps

@@ -84,8 +84,8 @@ class _ColumnScale(Step):
         return of_scaled(stats, self.state)
 
     def _apply(self, rows: Rows) -> Rows:
-        values = float_values(rows).copy()
-        _scale(features_of(rows).indices, values, self._state_for(features_of(rows)))
+        features, values = features_of(rows), float_values(rows).copy()
+        _scale(features.indices, values, self._state_for(features.type.n_columns))
         return with_values(rows, values)
 
 

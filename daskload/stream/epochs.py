@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import logging
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
+from daskload.dataset.delivery import Delivers
 from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.schedule import RankSchedule
 from daskload.stream.stats import LoaderStats
 from daskload.stream.stream import Collate, Position, Stream
-from daskload.support.arguments import optional_whole_number, whole_number
+from daskload.support.arguments import flag, optional_whole_number, whole_number
 
 Batch = TypeVar("Batch")
 
 logger = logging.getLogger("daskload")
 
 
-class Epochs(ABC, Generic[Batch]):
+class Epochs(Delivers, ABC, Generic[Batch]):
     _epoch: int
     _start: Position | None  # where the running loop began; None is the start of the epoch
     _schedule: RankSchedule | None  # the running loop's
     _n_steps_done: int  # of that schedule
 
-    def __init__(self, stream: Stream, threads: int | None) -> None:
+    def __init__(self, stream: Stream, threads: int | None, restart: bool | None) -> None:
         self._stream, self._checkpoints = stream, Checkpoints(stream)
+        self._delivery = stream.delivery
+        self._restart = None if restart is None else flag("restart", restart)
         self._threads = optional_whole_number("threads", threads, minimum=1)
         self._loaded: Position | None = None
         self._n_rows = self._n_batches = 0
@@ -47,10 +51,10 @@ class Epochs(ABC, Generic[Batch]):
         return self._stream.n_steps(self._stream.ranks().world_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The rest of the current epoch. Nothing happens until the first batch is asked for."""
+        """Nothing happens until the first batch is asked for."""
         asked = time.perf_counter()
         stream, ranks = self._stream, self._stream.ranks()
-        self._move_to(self._epoch, self._position())
+        self._move_to(self._epoch, self._loop_start())
         start = self._start or stream.start_of(self._epoch, ranks.world_size)
         schedule = stream.schedule(start, ranks.world_size)
         if schedule.n_steps == 0:
@@ -91,7 +95,7 @@ class Epochs(ABC, Generic[Batch]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to. An epoch's last batch moves it on."""
+        """The epoch that the next batch belongs to. The last moves it on, unless `restart`."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -121,6 +125,21 @@ class Epochs(ABC, Generic[Batch]):
             self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
         )
 
+    def _loop_start(self) -> Position | None:
+        was_left_early = self._n_steps_done > 0
+        if self._restart:
+            self._loaded = None
+            return None if was_left_early else self._position()
+        if was_left_early and self._restart is None:
+            self._restart = False  # so it is said once
+            warnings.warn(
+                f"An earlier loop left epoch {self._epoch} early, so this one goes on from there, "
+                "without the rows that were given then. Make the loader with restart=True to get "
+                "every row in every loop, as an evaluation needs; restart=False keeps this way.",
+                stacklevel=3,
+            )
+        return self._position()
+
     def _position(self) -> Position | None:
         """None at the start of an epoch, which is then laid out for whatever ranks there are."""
         if self._start is None or self._schedule is None:
@@ -135,4 +154,4 @@ class Epochs(ABC, Generic[Batch]):
 
     def _finish_epoch(self) -> None:
         self._loaded = None
-        self._move_to(self._epoch + 1, None)
+        self._move_to(self._epoch + (not self._restart), None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
+from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.support.arrays import MIB
 
@@ -15,6 +16,7 @@ BUFFER_BYTES = 128 * MIB
 class StreamOptions:
     batch_size: int
     fields: str | Sequence[str] | None
+    steps: Steps | None
     shuffle: bool
     seed: int
     drop_last: bool

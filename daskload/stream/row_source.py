@@ -29,7 +29,7 @@ from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import take_rows
 from daskload.table.rows import Column, Csr, Rows
-from daskload.table.schema import CategoryType
+from daskload.table.schema import CategoryType, Schema
 
 _LEAST_SLOT_ROWS = 256
 _OVERRUN = 2  # how many times its plan a window or a slot may take
@@ -57,8 +57,10 @@ Trace = Callable[[Array], Origins]  # from the ids within the stream
 
 
 class RowSource:
-    def __init__(self, mixture: Mixture, options: StreamOptions, *, across_processes: bool) -> None:
-        self.views, self.schema = mixture._views, mixture._delivered(options.fields)
+    def __init__(
+        self, mixture: Mixture, schema: Schema, options: StreamOptions, *, across_processes: bool
+    ) -> None:
+        self.views, self.schema = mixture._views, schema
         self._cache_keys = [cache_key(view, self.schema.names) for view in self.views]
         names = [name for name, type in self.schema if isinstance(type, CategoryType)]
         self._recodings = {name: mixture._recodings(name) for name in names if len(self.views) > 1}

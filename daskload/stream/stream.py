@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.delivery import Delivery
 from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
 from daskload.storage.location import Url
@@ -65,8 +66,9 @@ class Stream:
         if self._rank is not None and self._world_size is not None:
             self.ranks()
         mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
+        self.delivery = Delivery(mixture, options.fields, options.steps)
         self.row_source = row_source = RowSource(
-            mixture, options, across_processes=across_processes
+            mixture, self.delivery.stored, options, across_processes=across_processes
         )
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
@@ -104,7 +106,7 @@ class Stream:
 
     def load_kernels(self, collate: Collate[Any]) -> None:
         Bijection(1).permutation()
-        no_rows = Selection.of([Rows.empty(self.row_source.schema)]).numbered(np.empty(0))
+        no_rows = Selection.of([Rows.empty(self.delivery.schema)]).numbered(np.empty(0))
         collate(no_rows, [0], self.row_source.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
@@ -170,10 +172,11 @@ class Stream:
             wait(unfinished.copy())  # they hold the old window, and a third is about to be read
             return next(visits)
 
+        def make_batches(rows: Selection, sizes: list[int]) -> list[Batch]:
+            return collate(self.delivery.prepared(rows), sizes, self.row_source.origins)
+
         def submit(rows: Selection, sizes: list[int]) -> Future[list[Batch]]:
-            unfinished.add(
-                future := collators.submit(collate, rows, sizes, self.row_source.origins)
-            )
+            unfinished.add(future := collators.submit(make_batches, rows, sizes))
             future.add_done_callback(unfinished.discard)
             return future
 

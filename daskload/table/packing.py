@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.kernels.intrinsics import store_int32, store_word
 from daskload.kernels.jit import inlined, kernel
@@ -56,6 +57,11 @@ def lay_out(widths: Array, n_rows: Array, shapes: Array) -> Array:
 
 def total_bytes(layout: Layout) -> int:
     return layout[-1][_END]
+
+
+def allocate_pooled(n_bytes: int) -> tuple[pa.Buffer, int]:
+    buffer = pa.allocate_buffer(n_bytes)  # Arrow's pool reuses pages; torch's faults in new ones
+    return buffer, buffer.address
 
 
 def pack(

@@ -78,6 +78,10 @@ class RowSet:
         )
         return RowSet(np.packbits(bits[first % 8 :], bitorder="little"), n_source_rows)
 
+    def insert(self, rows: Array) -> None:
+        """Only while the set is being built: `ranks`, `at` and `digest` remember what they find."""
+        _set_bits(self._bits, rows)
+
     def without(self, other: RowSet) -> RowSet:
         return RowSet(self._bits & ~other._bits, self._n_source_rows)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from daskload.support.arrays import Array
+from daskload.support.errors import InputError
 from daskload.table.schema import FieldType, MatrixType, Schema
 
 if TYPE_CHECKING:
@@ -70,6 +71,25 @@ class Csr(Column):
         indices = np.ascontiguousarray(matrix.indices, type.index_dtype)
         values = np.ascontiguousarray(matrix.data) if has_values else None
         return cls(type, matrix.indptr.astype(np.int64), indices, values)
+
+    @classmethod
+    def copy_of(cls, matrix: Any, name: str) -> Csr:
+        """Of a user's matrix, in any sparse or dense form. Its dtype becomes one of a dataset's."""
+        from scipy.sparse import csr_array, issparse
+
+        matrix = matrix if issparse(matrix) else np.asarray(matrix)
+        if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+            raise InputError(
+                f"{name} must be a matrix of real numbers, not {matrix.dtype} of shape "
+                f"{matrix.shape}. A single row has the shape (1, columns)."
+            )
+        dtype = np.result_type(matrix.dtype, "int64" if matrix.dtype.kind in "iu" else "float32")
+        try:
+            copy = csr_array(matrix.astype(dtype if dtype.itemsize <= 8 else np.float64))
+            copy.check_format(full_check=True)
+        except ValueError as error:
+            raise InputError(f"{name} is malformed: {error}. Check how it was built.") from None
+        return cls.from_scipy(copy)
 
     def with_values(self) -> Csr:
         """The same matrix, with a pattern's ones written out."""

@@ -7,8 +7,14 @@ from daskload.torch.batch import SparseBatch
 from daskload.torch.iterable import SparseIterableDataset
 from daskload.torch.loader import Loader
 from daskload.torch.map_style import SparseDataset
-from daskload.torch.nn.layers import SampledOutput, SparseLinear, sparse_bce_with_logits
+from daskload.torch.nn.layers import (
+    SampledOutput,
+    SparseLinear,
+    prior_logits,
+    sparse_bce_with_logits,
+)
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
+from daskload.torch.nn.thresholds import ThresholdMetrics
 
 __all__ = [
     "FeatureDropout",
@@ -20,7 +26,9 @@ __all__ = [
     "SparseDataset",
     "SparseIterableDataset",
     "SparseLinear",
+    "ThresholdMetrics",
     "label_propensities",
+    "prior_logits",
     "sparse_bce_with_logits",
 ]
 

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.stream.row_source import Origins
+from daskload.support.arguments import whole_number
 from daskload.support.arrays import MIB
 from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
-from daskload.table.packing import Layout, lay_out, total_bytes
-from daskload.table.rows import Rows
+from daskload.table.gather import Selection
+from daskload.table.packing import Layout, allocate_pooled, lay_out, pack, total_bytes
+from daskload.table.rows import Csr, Rows
 from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.trainer import input_dtype
 from daskload.torch.unpacking import (
@@ -26,6 +29,7 @@ from daskload.torch.unpacking import (
     arrays_of,
     as_tensor,
     cast_dtype,
+    tensor_types,
     tensors_over,
     type_of,
     widths_of,
@@ -78,6 +82,18 @@ class SparseBatch:
         self._tensors: dict[int, Any] = {}
         for index in range(1 + self._has_labels):
             self._column(index)
+
+    @classmethod
+    def from_scipy(cls, X: Any, Y: Any = None) -> SparseBatch:
+        """A batch on the CPU with a copy of these features and labels. Its rows count from 0."""
+        matrices = {FEATURES: Csr.copy_of(X, "X")}
+        matrices |= {} if Y is None else {LABELS: Csr.copy_of(Y, "Y")}
+        n_rows, *others = (len(matrix.offsets) - 1 for matrix in matrices.values())
+        if others not in ([], [n_rows]):
+            raise ValueError(f"X has {n_rows:,} rows and Y has {others[0]:,}. Give both the same.")
+        rows = Selection.of([Rows(np.arange(n_rows), matrices)])
+        [(ids, buffer, layout, _)] = pack(rows, [n_rows], allocate_pooled)
+        return cls(Origins(ids, None, None), buffer, tensor_types(rows.schema), layout)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
@@ -199,9 +215,19 @@ class SparseBatch:
         """A coalesced sparse COO tensor."""
         return self._matrix(0).coo()
 
-    def padded_features(self, length: int | None = None) -> Padded:
-        """(indices, values, mask), padded to `length` or to the longest row."""
-        return self._matrix(0).padded(length)
+    def padded_features(self, length: int | None = None, *, truncate: bool = False) -> Padded:
+        """(indices, values, mask), padded to `length` or to the longest row.
+
+        A longer row is refused; with `truncate`, it gives its first entries.
+        """
+        return self._matrix(0).padded(length, truncate=truncate)
+
+    def top_features(self, k: int, *, scale: Tensor | ArrayLike | None = None) -> Padded:
+        """Each row's `k` largest entries, in falling order, padded as by `padded_features`.
+
+        `scale` has a number for each feature, by which its values are divided first.
+        """
+        return self._matrix(0).top(whole_number("k", k, minimum=1), scale)
 
     @property
     def labels(self) -> Tensor | None:

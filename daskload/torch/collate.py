@@ -5,11 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from daskload.stream.row_source import Trace
 from daskload.table.gather import Selection
-from daskload.table.packing import pack
+from daskload.table.packing import allocate_pooled, pack
 from daskload.torch.batch import SparseBatch
 from daskload.torch.unpacking import tensor_types
 
@@ -21,13 +19,8 @@ def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfi
     types = tensor_types(rows.schema)
     return [
         partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
-        for ids, buffer, layout, texts in pack(rows, sizes, _allocate)
+        for ids, buffer, layout, texts in pack(rows, sizes, allocate_pooled)
     ]
-
-
-def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
-    buffer = pa.allocate_buffer(n_bytes)  # Arrow's pool reuses pages; torch's faults in new ones
-    return buffer, buffer.address
 
 
 def _refuse_collating(batches: Any, **_: Any) -> None:

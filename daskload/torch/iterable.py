@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.delivery import Delivers
 from daskload.dataset.mixture import Mixture
+from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.checkpoint import Checkpoints
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
@@ -35,7 +37,7 @@ _OF_SHARE = " of share "  # in a state, whose keys are fixed
 logger = logging.getLogger("daskload")
 
 
-class SparseIterableDataset(IterableDataset[SparseBatch]):
+class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
     """Whole batches for `DataLoader(..., batch_size=None)`; each worker reads its own row groups.
 
     The keywords are those of `Loader`, and `transform` runs in the workers. Call `set_epoch`
@@ -48,6 +50,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         batch_size: int,
         *,
         fields: str | Sequence[str] | None = None,
+        steps: Steps | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -64,6 +67,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
         options = StreamOptions(
             batch_size=batch_size,
             fields=fields,
+            steps=steps,
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
@@ -77,7 +81,7 @@ class SparseIterableDataset(IterableDataset[SparseBatch]):
             world_size=world_size,
         )
         self._stream = Stream(dataset, options, across_processes=True)
-        self._checkpoints = Checkpoints(self._stream)
+        self._checkpoints, self._delivery = Checkpoints(self._stream), self._stream.delivery
         self._transform = checked_transform(transform)
         self._epoch = self._n_loops = 0
         self._may_warn_of_resume = self._stream.shuffle

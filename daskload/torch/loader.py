@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, SequentialSampler
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
+from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
@@ -31,13 +32,14 @@ from daskload.torch.transforms import checked_transform
 class Loader(Epochs[SparseBatch]):
     """Shuffled `SparseBatch`es of a dataset. Each loop over it is the next epoch.
 
-    Over all ranks, an epoch gives each row once, and every rank `len(loader)` batches. After a
-    loop is left early, the next one goes on from the following batch.
+    Over all ranks, an epoch gives each row once, and every rank `len(loader)` batches.
 
     Args:
         dataset: A `Dataset`, a view of one, a dataset's URL, or the result of `daskload.mix`.
         batch_size: Rows in a batch. The last two batches share the remainder evenly.
         fields: The fields for `batch.fields`; by default all but text. Others are not fetched.
+        steps: Fitted steps, applied while reading. `n_features`, `n_labels`, `label_names` and
+            `source_labels` are as they are after them.
         shuffle: Give each epoch a new order. Otherwise rows come in stored order.
         seed: With the epoch, decides the order.
         drop_last: Give only full batches, and leave out the few rows that are over.
@@ -51,6 +53,9 @@ class Loader(Epochs[SparseBatch]):
         rank: This process's number. By default from the process group, else from `RANK`.
         world_size: The number of processes, found likewise. 1 gives this process every row.
         threads: Threads that read and decode. By default up to 8, or 16 for remote storage.
+        restart: True makes every loop the same whole pass, until `set_epoch`: use it to evaluate.
+            With False, a loop that is left early is taken up by the next. So it is by default,
+            with a warning.
         device: Where batches are delivered. Copies to a GPU run ahead of the training step.
         transform: Applied to each batch once it is on the device; the loop gets its result.
     """
@@ -65,6 +70,7 @@ class Loader(Epochs[SparseBatch]):
         batch_size: int,
         *,
         fields: str | Sequence[str] | None = None,
+        steps: Steps | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -77,12 +83,14 @@ class Loader(Epochs[SparseBatch]):
         rank: int | None = None,
         world_size: int | None = None,
         threads: int | None = None,
+        restart: bool | None = None,
         device: Device | None = None,
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
         options = StreamOptions(
             batch_size=batch_size,
             fields=fields,
+            steps=steps,
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
@@ -95,7 +103,7 @@ class Loader(Epochs[SparseBatch]):
             rank=rank,
             world_size=world_size,
         )
-        super().__init__(Stream(dataset, options), threads)
+        super().__init__(Stream(dataset, options), threads, restart)
         self._device = torch.device("cpu" if device is None else device)
         self._transform = checked_transform(transform)
         self._epoch_numbers = _EpochNumbers()
@@ -123,7 +131,7 @@ class Loader(Epochs[SparseBatch]):
 
     def _follow_trainer(self, epoch: int) -> None:
         """`set_epoch`, except where Lightning miscounts the first epochs after a resume."""
-        if not is_resuming_training():
+        if self._restart or not is_resuming_training():
             return self.set_epoch(epoch)
         numbers, n_steps = self._epoch_numbers, steps_an_epoch()
         numbers.n_doubtful -= 1

@@ -11,8 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.delivery import Delivers, Delivery
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import view_of
+from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.caches import open_cache
 from daskload.stream.random_access import RandomAccess
@@ -39,7 +41,7 @@ class _WholeBatch:
     __getitem__ = __iter__ = __len__ = _refuse
 
 
-class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
+class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
     """A map-style dataset: `DataLoader(rows, 256, shuffle=True, collate_fn=rows.collate)`.
 
     An index is a place in `dataset.row_ids`. One index or a list of them gives a `SparseBatch`.
@@ -47,6 +49,7 @@ class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
     Args:
         dataset: A `Dataset`, a view of one, or a URL.
         fields: The extra fields to deliver; by default all but text.
+        steps: Fitted steps, applied to each batch.
         cache: Where decoded row groups are kept, once for all workers: "memory", a folder on a
             local disk, or None. Rows that it has no room for are read when they are asked for.
         cache_bytes: Its size; by default, a quarter of free memory or half of the free disk.
@@ -58,12 +61,14 @@ class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
         dataset: Dataset | Url,
         *,
         fields: str | Sequence[str] | None = None,
+        steps: Steps | None = None,
         cache: Url | None = "memory",
         cache_bytes: int | None = None,
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
         self._view = view = view_of(dataset)
-        names = Mixture([view], None)._delivered(fields).names
+        self._delivery = Delivery(Mixture([view], None), fields, steps)
+        names = self._delivery.stored.names
         cache_bytes = optional_whole_number("cache_bytes", cache_bytes, minimum=0)
         self._rows = RandomAccess(
             view, names, open_cache(cache, cache_bytes, across_processes=True)
@@ -96,6 +101,7 @@ class SparseDataset(torch.utils.data.Dataset[SparseBatch]):
     def _batch(self, indices: Array) -> SparseBatch:
         is_all = len(self) == self._view.segment.n_source_rows
         rows = self._rows.rows(indices if is_all else self._view.row_set.at(indices))
+        rows = self._delivery.prepared(rows)
         return collate_on_cpu(rows, [len(rows)], lambda ids: Origins(ids, None, None))[0]()
 
     def _checked(self, index: Any) -> Array:

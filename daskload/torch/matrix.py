@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from daskload.support.arrays import Array
@@ -71,19 +73,45 @@ class CsrTensors(NamedTuple):
         is_found = (cells[places] == wanted_cells) & (self.indices[places] == wanted)
         return torch.where(is_found, self.values[places], 0)
 
-    def padded(self, length: int | None = None) -> Padded:
+    def padded(self, length: int | None = None, *, truncate: bool = False) -> Padded:
         lengths = self.offsets.diff()
         longest = self.longest_row
         if longest < 0:
             longest = int(lengths.max()) if len(lengths) else 0
-        if length is not None and length < longest:
-            raise ValueError(f"A row has {longest} entries, more than length={length}.")
+        if length is not None and length < (0 if truncate else longest):
+            raise ValueError(
+                f"A row has {longest} entries, more than length={length}. Raise it; "
+                "padded_features can also cut rows short, with truncate=True."
+            )
         steps = torch.arange(longest if length is None else length, device=lengths.device)
         mask = steps < lengths[:, None]
         # Padding reads one zero past the entries.
         places = torch.where(mask, self.offsets[:-1, None] + steps, len(self.indices))
         indices, values = (torch.cat([t, t.new_zeros(1)]) for t in (self.indices, self.values))
         return Padded(indices[places].long(), values[places], mask)
+
+    def top(self, k: int, scale: Tensor | ArrayLike | None) -> Padded:
+        """Equal values go by their columns."""
+        matrix = self
+        if scale is not None:
+            matrix = self._replace(values=self.values / self._divisors(scale)[self.indices])
+        # Two stable sorts, as padding to the longest row first could take far more memory.
+        order = matrix.values.argsort(descending=True, stable=True)
+        order = order[self.rows()[order].argsort(stable=True)]
+        ranked = matrix._replace(indices=matrix.indices[order], values=matrix.values[order])
+        return ranked.padded(k, truncate=True)
+
+    def _divisors(self, scale: Tensor | ArrayLike) -> Tensor:
+        scale = scale if isinstance(scale, Tensor) else torch.from_numpy(np.array(scale, float))
+        if scale.shape != (self.n_columns,):
+            raise ValueError(
+                f"scale needs a number for each of the {self.n_columns} features, not shape "
+                f"{tuple(scale.shape)}."
+            )
+        if scale.is_cpu and not (scale > 0).all():
+            raise ValueError("scale must be above 0. Give 1 for a feature that has no scale.")
+        dtype = self.values.dtype if self.values.is_floating_point() else torch.float64
+        return sent(scale.to(dtype), self.values.device)
 
     def _checked(self, columns: Columns) -> Tensor:
         wanted = columns if isinstance(columns, Tensor) else torch.as_tensor(columns, device="cpu")
@@ -97,10 +125,10 @@ class CsrTensors(NamedTuple):
         wanted = wanted.long()
         if wanted.is_cpu and ((wanted < 0) | (wanted >= self.n_columns)).any():
             raise IndexError(f"columns must lie from 0 to {self.n_columns - 1}.")
-        return _sent(wanted, self.values.device).expand(n_rows, wanted.shape[-1])
+        return sent(wanted, self.values.device).expand(n_rows, wanted.shape[-1])
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """To a GPU by way of new pinned memory: the host need not wait, and may reuse `tensor`."""
     if not tensor.is_cpu or device.type != "cuda":
         return tensor.to(device)

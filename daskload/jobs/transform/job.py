@@ -8,14 +8,13 @@ from typing import Any
 
 from daskload.dataset.view import Portion, View
 from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
-from daskload.jobs.stats import measure
+from daskload.jobs.stats import fit_steps
 from daskload.jobs.transform.destination import refuse_joining_the_source, refuse_losses
 from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
 from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import ResumableTask
 from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import (
@@ -25,8 +24,7 @@ from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.step_kinds.base import Function, Step
-from daskload.step_kinds.fitting import fit
-from daskload.step_kinds.storing import to_json
+from daskload.step_kinds.storing import identity
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
 
@@ -46,7 +44,7 @@ class Request:
     def origin(self) -> Origin:
         whole, options = self.view.segment, dict[str, Any](view=self.view.id)
         if self.steps is not None:
-            digest = checksum(list(map(to_json, self.steps)))
+            digest = checksum(list(map(identity, self.steps)))
             options["steps"] = f"{', '.join(map(repr, self.steps)):.300} ({digest:08x})"
         elif self.order is not None:
             options |= {"shuffle": self.order.seed is not None, "seed": self.order.seed}
@@ -88,7 +86,7 @@ def write(
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
                 runner.backend.probe([*view.landmarks, *places])
-                fitted = None if request.steps is None else _fitted(request.steps, view, runner)
+                fitted = None if request.steps is None else fit_steps(request.steps, view, runner)
                 writer = _writer(request, fitted or [])
                 write_parts = _write_in_order if request.order is None else write_sorted
                 written = write_parts(view, writer, sizes, run, runner)
@@ -101,11 +99,6 @@ def _sizes(request: Request, thread_memory: int) -> Sizes:
     part_bytes = most if request.order is None else request.part_bytes
     n_bytes = 2 * int(request.view.group_bytes.sum())  # the sort widens entries
     return Sizes.choose(n_bytes, thread_memory, None, part_bytes)
-
-
-def _fitted(steps: list[Step], view: View, runner: Runner) -> list[Step]:
-    features, labels = map(view.segment.lineage, (FEATURES, LABELS))
-    return fit(steps, features, labels, lambda before: measure(view, runner, before, "fit"))
 
 
 def _writer(request: Request, steps: list[Step]) -> PartWriter:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.dataset.view import View
-from daskload.jobs.stats import UNEVEN_BLOCKS
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import surviving_part
 from daskload.segments.agreement import all_steps
@@ -27,7 +26,7 @@ from daskload.segments.stored.writer import (
     write_side_file,
 )
 from daskload.step_kinds.base import Function, Step
-from daskload.step_kinds.fitting import apply
+from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, new_fields
 from daskload.step_kinds.storing import to_json
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
@@ -35,7 +34,7 @@ from daskload.table import feature_table
 from daskload.table.gather import Selection
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
-from daskload.table.schema import MatrixType, Schema
+from daskload.table.schema import DenseType, MatrixType, Schema
 
 
 class Written(NamedTuple):
@@ -44,6 +43,7 @@ class Written(NamedTuple):
     positions: list[int]  # the first, and one past the last
     kept: str  # a bit for each of those
     keeps_columns: bool
+    new_dtypes: list[str]  # of the fields that steps have made
 
     @classmethod
     def from_json(cls, run: Run, fields: list[Any] | None) -> Written | None:
@@ -82,7 +82,8 @@ class PartWriter:
         first, stop = int(positions[0]), int(positions[-1]) + 1
         kept = RowSet.of_rows(positions - first, stop - first).to_text()
         types = [rows.matrix(name).type for name in matrix_names(rows.schema)]
-        return Written(part, types, [first, stop], kept, keeps_columns)
+        new_dtypes = [rows.schema[name].value_dtype for name in new_fields(self.steps)]
+        return Written(part, types, [first, stop], kept, keeps_columns, new_dtypes)
 
     def rows_in(self, written: Written) -> Array:
         first, stop = written.positions
@@ -106,6 +107,7 @@ def manifest_of(
     if any(result.types != written[0].types for result in written):
         raise InputError(UNEVEN_BLOCKS)
     types = zip(matrix_names(source.schema), written[0].types, strict=True)
+    made = zip(new_fields(steps or []), map(DenseType, written[0].new_dtypes), strict=True)
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
     contents["steps"] = source.side_file("steps") if steps is None else list(map(to_json, steps))
@@ -120,7 +122,7 @@ def manifest_of(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema.of([*source.schema, *types]),
+        schema=Schema.of([*source.schema, *types, *made]),
         order=writer.order,
         origin=origin,
         parts=[result.part for result in written],

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -83,6 +85,7 @@ def sparse_bce_with_logits(
     labels: SparseBatch | Tensor,
     *,
     row_weights: Tensor | None = None,
+    pos_weight: Tensor | ArrayLike | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """torch's `binary_cross_entropy_with_logits` against `dense_labels()`, without making those.
@@ -91,14 +94,28 @@ def sparse_bce_with_logits(
         logits: Of shape (rows, n_labels).
         labels: A batch, or its CSR labels.
         row_weights: A factor for each row's loss, such as `batch.weights`.
+        pos_weight: A factor for the loss of positives: one, or one for each label.
         reduction: "mean" (over rows and labels), "sum" or "none".
     """
     matrix = label_matrix(labels)
     if tuple(logits.shape) != matrix.shape:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
-    return _reduced(
-        _losses(logits, matrix, matrix.indices.long()), row_weights, reduction, logits.numel()
-    )
+    losses = _losses(logits, matrix, matrix.indices.long(), pos_weight)
+    return _reduced(losses, row_weights, reduction, logits.numel())
+
+
+def prior_logits(label_counts: ArrayLike, n_rows: int) -> Tensor:
+    """Each label's log odds, smoothed by half a row each way, to start an output's bias from.
+
+    Give it the training set's `stats.label_counts` and `stats.n_rows`.
+    """
+    counts = np.asarray(label_counts, float)
+    if counts.ndim != 1 or not ((counts >= 0) & (counts <= n_rows)).all():
+        raise ValueError(
+            f"label_counts needs a count from 0 to n_rows = {n_rows:,} for each label. Take both "
+            "from the same daskload.stats."
+        )
+    return torch.from_numpy(np.log((counts + 0.5) / (n_rows - counts + 0.5)).astype(np.float32))
 
 
 class SampledOutput(_SparseGradients):
@@ -113,18 +130,27 @@ class SampledOutput(_SparseGradients):
         n_labels: The number of labels.
         n_negatives: The size of that sample.
         sparse: Give the parameters sparse gradients, for `torch.optim.SparseAdam` or SGD.
+        pos_weight: As in `sparse_bce_with_logits`. A call may bring its own instead.
     """
 
     _sparse_parameters = ("weight", "bias")
 
     def __init__(
-        self, in_features: int, n_labels: int, n_negatives: int = 1024, *, sparse: bool = False
+        self,
+        in_features: int,
+        n_labels: int,
+        n_negatives: int = 1024,
+        *,
+        sparse: bool = False,
+        pos_weight: Tensor | ArrayLike | None = None,
     ) -> None:
         super().__init__()
         self.n_negatives, self.sparse, bound = n_negatives, sparse, 1 / math.sqrt(in_features)
         self.weight = nn.Parameter(torch.empty(n_labels, in_features).uniform_(-bound, bound))
         # Starting from the odds of a label spares many steps of pushing all of them down.
         self.bias = nn.Parameter(torch.full((n_labels, 1), -math.log(n_labels)))
+        factors = None if pos_weight is None else _factors(pos_weight, n_labels, self.bias)
+        self.register_buffer("pos_weight", factors, persistent=False)
 
     def forward(
         self,
@@ -132,6 +158,7 @@ class SampledOutput(_SparseGradients):
         labels: SparseBatch | Tensor | None = None,
         *,
         row_weights: Tensor | None = None,
+        pos_weight: Tensor | ArrayLike | None = None,
         reduction: str = "mean",
     ) -> Tensor:
         if labels is None and self.sparse and self.training and process_group():
@@ -145,7 +172,10 @@ class SampledOutput(_SparseGradients):
         present, places = matrix.indices.long().unique(return_inverse=True)
         sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
         stands_for = ~torch.isin(sampled, present) * (n_labels / self.n_negatives)
-        losses = _losses(self._logits(hidden, torch.cat([present, sampled])), matrix, places)
+        if pos_weight is None:  # a model that an earlier release saved whole has none
+            pos_weight = getattr(self, "pos_weight", None)
+        logits = self._logits(hidden, torch.cat([present, sampled]))
+        losses = _losses(logits, matrix, places, pos_weight)
         losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
         return _reduced(losses, row_weights, reduction, len(hidden) * n_labels)
 
@@ -173,11 +203,27 @@ def label_matrix(labels: SparseBatch | Tensor) -> CsrTensors:
     return labels_of(labels) if isinstance(labels, SparseBatch) else CsrTensors.of(labels)
 
 
-def _losses(logits: Tensor, labels: CsrTensors, columns: Tensor) -> Tensor:
+def _losses(
+    logits: Tensor, labels: CsrTensors, columns: Tensor, pos_weight: Tensor | ArrayLike | None
+) -> Tensor:
     """A positive's loss is a negative's with the logit's sign turned, so nothing cancels."""
     cells, signed = (labels.rows(), columns), -logits
     signed[cells] = torch.where(labels.values > 0, logits[cells], -logits[cells])
-    return -functional.logsigmoid(signed)
+    losses = -functional.logsigmoid(signed)
+    if pos_weight is not None:
+        factors = _factors(pos_weight, labels.n_columns, losses)[labels.indices]
+        losses[cells] = losses[cells] * torch.where(labels.values > 0, factors, 1)
+    return losses
+
+
+def _factors(pos_weight: Tensor | ArrayLike, n_labels: int, like: Tensor) -> Tensor:
+    factors = torch.as_tensor(pos_weight, dtype=like.dtype, device=like.device)
+    if tuple(factors.shape) not in ((), (1,), (n_labels,), (1, n_labels)):
+        raise ValueError(
+            f"pos_weight is one number, or one for each of the {n_labels} labels; not shape "
+            f"{tuple(factors.shape)}."
+        )
+    return factors.flatten().expand(n_labels).contiguous()
 
 
 def _reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells: int) -> Tensor:

@@ -1,8 +1,7 @@
 """Ranking metrics for multi-label data, gathered a batch at a time."""
 
-import logging
-import threading
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,19 +14,13 @@ from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array
 from daskload.torch.batch import SparseBatch
 from daskload.torch.nn.layers import label_matrix
+from daskload.torch.nn.reducing import over_ranks
 
 _UNIT = 2**24  # inverse propensities are held in fixed point
-_PATIENCE_SECONDS = 20.0
-_STILL_WAITING = (
-    "RankingMetrics.compute() is still waiting for the other ranks to call it. If this rank "
-    "evaluates alone, as with Loader(world_size=1), call compute(across_ranks=False)."
-)
 _TWO_FORMS = (
     "predictions are either float scores of shape (rows, n_labels), or integer label ids of shape "
     "(rows, k), from the best down"
 )
-
-logger = logging.getLogger("daskload")
 
 
 def label_propensities(
@@ -140,17 +133,6 @@ def _lengthened(table: Tensor, n_lines: int) -> Tensor:
 
 
 def _summed_over_ranks(hits: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
-    device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
-    n_lines = torch.tensor(len(hits), device=device)
-    # A rank cannot tell whether the others will come, so it can only say what it waits for.
-    reminder = threading.Timer(_PATIENCE_SECONDS, logger.warning, [_STILL_WAITING])
-    reminder.start()
-    try:
-        torch.distributed.all_reduce(n_lines, torch.distributed.ReduceOp.MAX)
-        hits = _lengthened(hits, int(n_lines))
-    finally:
-        reminder.cancel()
-    hits, scored = (t.to(device, copy=True) for t in (hits, scored))
-    torch.distributed.all_reduce(hits)
-    torch.distributed.all_reduce(scored)
-    return hits, scored
+    reduce = partial(over_ranks, caller="RankingMetrics.compute")
+    n_lines = reduce(torch.tensor(len(hits)), operation=torch.distributed.ReduceOp.MAX)
+    return reduce(_lengthened(hits, int(n_lines))), reduce(scored)
