@@ -9,6 +9,7 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import mix
 from daskload.dataset.opening import concat, open_dataset
 from daskload.dataset.weights import balanced_weights
+from daskload.results.writer import ResultWriter
 from daskload.scipy_batches import batches
 from daskload.step_kinds.statistics import Stats
 from daskload.support.errors import DaskloadError, DatasetError, InputError
@@ -20,6 +21,7 @@ __all__ = [
     "Dataset",
     "DatasetError",
     "InputError",
+    "ResultWriter",
     "Stats",
     "add_fields",
     "balanced_weights",

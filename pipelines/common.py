@@ -25,6 +25,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     files = {"nargs": "+", "metavar": ("FEATURES", "LABELS")}
     parser.add_argument("--train", help="features, then labels unless it holds them", **files)  # type: ignore[arg-type]
+    parser.add_argument("--dataset", help="instead of --train: what convert wrote, or a glob")
     parser.add_argument("--test", help="the same; by default a tenth of the training rows", **files)  # type: ignore[arg-type]
     parser.add_argument("--data", type=Path, help="keep the converted datasets in this folder")
     parser.add_argument("--epochs", type=int, default=12)
@@ -42,7 +43,12 @@ def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskl
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.data or Path(temporary)
         try:
-            train = _convert(args.train or write_demo(folder), folder / "train")
+            if args.dataset:
+                train = daskload.open_dataset(args.dataset)
+            else:
+                train = _convert(args.train or write_demo(folder), folder / "train")
+            if train.steps:
+                raise SystemExit("Error: --dataset takes raw rows. Pass what transform was given.")
             if train.n_labels is None:
                 raise SystemExit("Error: training needs labels. Pass --train FEATURES LABELS.")
             if args.test:
@@ -69,7 +75,9 @@ def _convert_test(files: list[str], dest: Path, train: daskload.Dataset) -> dask
         test = _convert(files, dest, train.n_features, train.n_labels)
     except ValueError as error:
         raise SystemExit(unlabelled if "no labels" in str(error) else f"Error: {error}") from None
-    if not any(labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1)):
+    if not any(
+        labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1, restart=True)
+    ):
         raise SystemExit(unlabelled)
     return test
 
@@ -128,7 +136,7 @@ def summed_loss(model: nn.Module, batch: SparseBatch) -> Tensor:
 def precision(model: nn.Module, test: daskload.Dataset, device: str | torch.device) -> str:
     model.eval()
     hits = torch.zeros(max(TOP_K), device=device)
-    for batch in Loader(test, 1024, device=device, world_size=1):
+    for batch in Loader(test, 1024, device=device, world_size=1, restart=True):
         logits = model(batch.features)
         best = logits.topk(min(max(TOP_K), logits.shape[1])).indices
         hits[: best.shape[1]] += batch.dense_labels(best).sum(dim=0)

@@ -1,81 +1,120 @@
-"""Normalise counts, cut them to chosen genes, and train an autoencoder that knows each donor."""
+"""From samples of raw counts to an embedding of each cell, in an AnnData store.
+
+It joins the samples, drops poor cells, picks variable genes within each sample, holds out some
+donors, and trains an autoencoder that is told the sample. `anndata.read_zarr` opens the result.
+"""
 
 import argparse
 import tempfile
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import daskload
 from daskload import steps
-from daskload.torch import Loader
+from daskload.torch import Loader, SparseBatch
 
 
-class Autoencoder(nn.Module):
-    """The decoder is told the donor, so the code need not spend itself on that."""
-
-    def __init__(self, n_genes: int, n_donors: int) -> None:
-        super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(n_genes, 16), nn.ReLU())
-        self.decoder = nn.Linear(16, n_genes)
-        self.donor_effects = nn.Embedding(n_donors + 1, n_genes)  # the first is for none
-        nn.init.zeros_(self.donor_effects.weight)
-
-    def forward(self, cells: Tensor, donors: Tensor) -> Tensor:
-        effects = self.donor_effects(donors + 1)
-        return self.decoder(self.encoder(cells - effects)) + effects  # type: ignore[no-any-return]
-
-
-def prepare(args: argparse.Namespace, folder: str) -> daskload.Dataset:
-    counts = daskload.convert(
-        args.folders,
-        f"{folder}/counts",
-        fields={"donor": {"category": args.donor}} if args.donor else None,
-        file_field=None if args.donor else "donor",
-    )
-    recipe = [steps.DropRows(min_features=1), steps.Normalize(total=1e4), steps.Log1p()]
-    cells = daskload.transform(counts, f"{folder}/normalised", recipe)
-    genes = args.genes or np.argsort(-daskload.stats(cells).feature_variances)[: args.n_genes]
-    return daskload.transform(cells, f"{folder}/chosen", [steps.SelectFeatures(genes)])
-
-
-def train(cells: daskload.Dataset, epochs: int, device: str) -> None:
-    donors = cells.fields["donor"].categories or []
-    print(f"{len(cells):,} cells; genes: {', '.join((cells.feature_names or [])[:5])}, ...")
-    print(f"{len(donors):,} donor(s): {', '.join(donors[:5])}")
-    torch.manual_seed(0)
-    model = Autoencoder(cells.n_features, len(donors)).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    loader = Loader(cells, 128, device=device)
-    for epoch in range(epochs):
-        total = torch.zeros((), device=device)
-        for batch in loader:
-            dense = batch.dense_features()
-            loss = nn.functional.mse_loss(model(dense, batch.fields["donor"]), dense)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach() * len(batch)
-        print(f"epoch {epoch + 1:>2}  error {total.item() / len(cells):.3f}")
-
-
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", help="10x folders, or AnnData files")
-    parser.add_argument("--donor", help="an obs column; by default each folder or file is a donor")
+    parser.add_argument("--out", help="a folder to keep the data in, and cells.zarr")
+    parser.add_argument("--sample", help="an obs column; by default the file, or one file's donor")
+    parser.add_argument("--donor", help="an obs column; by default the sample")
+    parser.add_argument("--align", choices=["intersection", "union"], default="intersection")
+    parser.add_argument("--min-counts", type=int, default=1, help="of a cell")
+    parser.add_argument("--max-mito", type=float, default=0.2, help="the share of MT- genes")
     parser.add_argument("--genes", nargs="+", help="symbols; by default the most variable")
     parser.add_argument("--n-genes", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            cells = prepare(args, folder)
-        except (daskload.DaskloadError, ValueError) as error:
-            raise SystemExit(f"Error: {error}") from None
-        train(cells, args.epochs, args.device)
+    return parser.parse_args()
+
+
+class Autoencoder(nn.Module):
+    """It is told the sample, so the code need not spend itself on that."""
+
+    def __init__(self, n_genes: int, n_samples: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(n_genes, 16), nn.ReLU())
+        self.decoder = nn.Linear(16, n_genes)
+        self.sample_effects = nn.Embedding(n_samples + 1, n_genes)  # the first is for none
+        nn.init.zeros_(self.sample_effects.weight)  # which stays so for a sample that is held out
+
+    def forward(self, batch: SparseBatch) -> tuple[Tensor, Tensor]:
+        """Each cell's code, and the error of rebuilding the cell from it."""
+        cells = batch.dense_features() - self.sample_effects(batch.fields["sample"] + 1)
+        codes = self.encoder(cells)
+        return codes, (self.decoder(codes) - cells).square().mean(1)
+
+
+def good_cells(args: argparse.Namespace, folder: str) -> daskload.Dataset:
+    sample = args.sample or (args.donor if len(args.folders) == 1 else None)
+    columns = {"sample": sample, "donor": args.donor}
+    counts = daskload.convert(
+        args.folders,
+        f"{folder}/counts",
+        align=args.align,
+        fields={name: {"category": column} for name, column in columns.items() if column},
+        file_field=None if sample else "sample",
+    )
+    mito = [name for name in counts.feature_names or [] if name.upper().startswith("MT-")]
+    quality = [steps.RowSums("total_counts"), steps.RowSums("mito_share", mito, share=True)]
+    cells = daskload.transform(counts, f"{folder}/cells", quality)
+    good = cells.where(
+        [("total_counts", ">=", args.min_counts), ("mito_share", "<=", args.max_mito)]
+    )
+    print(f"{len(good):,} of {len(cells):,} cells are kept, with {cells.n_features:,} genes")
+    return good
+
+
+def train(model: Autoencoder, cells: Loader, held_out: Loader, epochs: int) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for epoch in range(epochs):
+        losses = []
+        for batch in cells:
+            loss = model(batch)[1].mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        with torch.no_grad():
+            unseen = torch.cat([model(batch)[1] for batch in held_out]).mean()
+        print(
+            f"epoch {epoch + 1:>2}  error {torch.stack(losses).mean():.3f}  held out {unseen:.3f}"
+        )
+
+
+def main(args: argparse.Namespace, folder: str) -> None:
+    cells, donor = good_cells(args, folder), "donor" if args.donor else "sample"
+    has_donors = len(cells.fields[donor].categories or []) > 1  # else any cells are held out
+    seen, unseen = cells.split([0.8, 0.2], groups=donor if has_donors else None)
+    genes = steps.SelectFeatures(args.genes) if args.genes else None
+    recipe = [steps.Normalize(total=1e4), steps.Log1p()]
+    fitted = steps.fit(seen, [*recipe, genes or steps.HighlyVariable(args.n_genes, by="sample")])
+
+    torch.manual_seed(0)
+    batches = Loader(seen, 128, steps=fitted, device=args.device)
+    n_samples = len(cells.fields["sample"].categories or [])
+    model = Autoencoder(batches.n_features, n_samples).to(args.device)
+    held_out = Loader(unseen, 1024, steps=fitted, restart=True, device=args.device)
+    train(model, batches, held_out, args.epochs)
+
+    results = f"{folder}/embeddings"
+    with daskload.ResultWriter(results, cells, overwrite=True) as out, torch.no_grad():
+        for batch in Loader(cells, 1024, steps=fitted, restart=True, device=args.device):
+            codes, errors = model(batch)
+            out.add(batch, X_autoencoder=codes, error=errors)
+    cells = daskload.add_fields(cells, results, overwrite=True)
+    if args.out:
+        daskload.export(cells, f"{folder}/cells.zarr", "zarr", overwrite=True)
+        print(f"Wrote {folder}/cells.zarr")
 
 
 if __name__ == "__main__":
-    main()
+    args = arguments()
+    with tempfile.TemporaryDirectory() as temporary:
+        try:
+            main(args, args.out or temporary)
+        except (daskload.DaskloadError, ValueError) as error:
+            raise SystemExit(f"Error: {error}") from None

@@ -44,7 +44,7 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank = dist.get_rank()
-    if rank == 0 and not args.train:
+    if rank == 0 and not (args.train or args.dataset):
         write_demo(args.data)
     dist.barrier()
 

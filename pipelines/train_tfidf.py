@@ -1,66 +1,112 @@
-"""Weight features by TF-IDF, train on them, and write each test row's best labels.
+"""The whole multi-label job: TF-IDF, early stopping, thresholds, and a model for predict.py.
 
 With no files, it makes up a small problem.
 """
 
-import tempfile
+import argparse
+import copy
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import argument_parser, datasets
-from torch import nn
+from tagger import Tagger
 
 import daskload
 from daskload import steps
 from daskload.torch import (
     Loader,
     RankingMetrics,
-    SparseLinear,
+    ThresholdMetrics,
     label_propensities,
+    prior_logits,
     sparse_bce_with_logits,
 )
 
 
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argument_parser(__doc__)
-    parser.add_argument(
-        "--predictions", type=Path, help="a line of labels for each test row, in source order"
-    )
-    parser.add_argument("--top-k", type=int, default=5)
-    parser.set_defaults(learning_rate=1e-2)
-    args = parser.parse_args()
-    with datasets(args) as (raw_train, raw_test), tempfile.TemporaryDirectory() as folder:
-        train = daskload.transform(raw_train, f"{folder}/train", [steps.Tfidf()])
-        test = daskload.transform(raw_test, f"{folder}/test", train.steps)  # with train's idf
-        counts = daskload.stats(train).label_counts
+    parser.add_argument("--model", type=Path, help="save it here, with its steps and thresholds")
+    parser.add_argument("--min-label-count", type=int, default=1, help="to be learnt")
+    parser.add_argument("--patience", type=int, default=3, help="epochs without a better score")
+    parser.add_argument("--predictions", type=Path, help="text: each test row's best labels")
+    parser.add_argument("--top-k", type=int, default=5, help="how many of those")
+    parser.set_defaults(learning_rate=1e-2, epochs=30)
+    return parser.parse_args()
+
+
+@torch.no_grad()
+def evaluate(model: Tagger, rows: Loader, *metrics: RankingMetrics | ThresholdMetrics) -> None:
+    model.eval()
+    for batch in rows:
+        logits = model(batch)
+        for each in metrics:
+            each.update(logits, batch)
+
+
+def train(model: Tagger, rows: Loader, valid: Loader, args: argparse.Namespace) -> None:
+    """Ends with the weights of the epoch that was best on `valid`."""
+    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+    best_score, best_epoch, best_weights = -1.0, 0, model.state_dict()
+    for epoch in range(args.epochs):
+        model.train()
+        for batch in rows:
+            optimizer.zero_grad()
+            sparse_bce_with_logits(model.known_logits(batch), batch).backward()
+            optimizer.step()
+        evaluate(model, valid, ranking := RankingMetrics([5]))
+        score = ranking.compute()["ndcg@5"]
+        print(f"epoch {epoch + 1:>2}  validation nDCG@5 {100 * score:.1f}")
+        if score > best_score:
+            best_score, best_epoch, best_weights = score, epoch, copy.deepcopy(model.state_dict())
+        elif epoch - best_epoch >= args.patience:
+            break
+    model.load_state_dict(best_weights)
+
+
+@torch.no_grad()
+def write_best_labels(model: Tagger, test: Loader, k: int, path: Path) -> None:
+    """For a small test set. predict.py writes Parquet, of any size."""
+    k = min(k, model.n_labels)
+    found = [(batch.row_ids, model(batch).topk(k).indices.cpu()) for batch in test]
+    row_ids, best = map(torch.cat, zip(*found, strict=True))
+    np.savetxt(path, best[row_ids.argsort()], "%d", delimiter=",")
+
+
+def main() -> None:
+    args = arguments()
+    with datasets(args) as (rows, test_rows):
+        train_rows, valid_rows = rows.split([0.9, 0.1], seed=1, stratify=True)
+        recipe = [steps.Tfidf(), steps.DropRareLabels(args.min_label_count)]
+        fitted = steps.fit(train_rows, recipe)
+        batches = Loader(
+            train_rows, args.batch_size, steps=fitted, seed=args.seed, device=args.device
+        )
+        # These keep all their labels, or a model that lacks some would seem better than it is.
+        valid, test = (
+            Loader(each, 1024, steps=fitted[:-1], restart=True, device=args.device)
+            for each in (valid_rows, test_rows)
+        )
+        counts, known = daskload.stats(train_rows).label_counts, batches.source_labels
         assert counts is not None
+        assert known is not None
 
         torch.manual_seed(args.seed)
-        layers = SparseLinear(train.n_features, args.hidden), nn.ReLU(), nn.Dropout(0.5)
-        model = nn.Sequential(*layers, nn.Linear(args.hidden, len(counts))).to(args.device)
-        optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
-        loader = Loader(train, args.batch_size, seed=args.seed, device=args.device)
-        for _ in range(args.epochs):
-            for batch in loader:
-                optimizer.zero_grad()
-                sparse_bce_with_logits(model(batch), batch).backward()
-                optimizer.step()
+        sizes = rows.n_features, args.hidden, known.tolist(), len(counts)
+        model = Tagger(fitted[:-1], *sizes, rows.label_names)
+        model.output.bias.data = prior_logits(counts[known], len(train_rows))
+        train(model.to(args.device), batches, valid, args)
+        evaluate(model, valid, choosing := ThresholdMetrics(model.n_labels))
+        model.thresholds.copy_(choosing.best_thresholds())
+        if args.model:
+            model.save(args.model)
 
-        model.eval()
-        metrics = RankingMetrics(propensities=label_propensities(counts, len(train)))
-        source_rows, best = (
-            test.row_ids,
-            np.empty((len(test), min(args.top_k, len(counts))), np.int32),
-        )
-        with torch.no_grad():
-            for batch in Loader(test, 1024, device=args.device):
-                metrics.update(logits := model(batch), batch)
-                places = np.searchsorted(source_rows, batch.row_ids.numpy())
-                best[places] = logits.topk(best.shape[1]).indices.cpu().numpy()
-    print("\n".join(f"{name:<12} {100 * value:.1f}" for name, value in metrics.compute().items()))
-    if args.predictions:
-        np.savetxt(args.predictions, best, "%d", delimiter=",")
+        ranking = RankingMetrics(propensities=label_propensities(counts, len(train_rows)))
+        evaluate(model, test, ranking, chosen := ThresholdMetrics(model.n_labels, model.thresholds))
+        for name, value in (ranking.compute() | chosen.compute()).items():
+            print(f"{name:<12} {100 * value:.1f}")
+        if args.predictions:
+            write_best_labels(model, test, args.top_k, args.predictions)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,20 @@ import psutil
 import pytest
 import torch
 from field_tables import annotated_cells
-from helpers import ROOT, flat, free_port, python, read_mtx, row_ids, snapshot, wait_until
+from helpers import (
+    ROOT,
+    flat,
+    free_port,
+    from_rows,
+    python,
+    read_mtx,
+    row_ids,
+    snapshot,
+    wait_until,
+)
+from sklearn.metrics import f1_score
 
+import daskload
 from daskload.torch import Loader
 
 
@@ -256,3 +268,57 @@ def test_clicks_are_learnt_in_place(tmp_path):
     )
     table.astype({"click": "int8"}).to_parquet(tmp_path / "t", partition_cols=["day"])
     assert auc(tmp_path / "t", "--strings", "s", "--numbers", "n") == pytest.approx(0.75, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_saved_model_labels_a_new_file_and_one_row_alike(real_data, tmp_path):
+    train = daskload.convert(real_data / "bibtex/train.xc.txt.gz", tmp_path / "train")
+    model, test = tmp_path / "model.npz", real_data / "bibtex/test.xc.txt.gz"
+    flags = "--dataset", train.url, "--test", test, "--model", model, "--min-label-count", 40
+    output = python(ROOT / "pipelines/train_tfidf.py", *flags).stdout
+    assert 3 < output.count("epoch") < 30
+
+    X, Y = (read_mtx(real_data / f"bibtex/test_{name}.mtx") for name in "XY")
+    python(ROOT / "pipelines/predict.py", model, real_data / "bibtex/test_X.mtx", tmp_path / "out")
+    found = pd.read_parquet(tmp_path / "out")
+    assert found["row_id"].tolist() == list(range(X.shape[0]))
+    chosen = from_rows(found["chosen_indices"], found["chosen_values"], 159).toarray() > 0
+    is_rare = daskload.stats(train).label_counts < 40
+    assert is_rare.any()
+    assert not chosen[:, is_rare].any()
+    f1 = 100 * f1_score(Y.toarray(), chosen, average="micro")
+    assert f1 > 42
+    assert f"micro_f1     {f1:.1f}" in output
+
+    row = " ".join(f"{column}:{X[7, column]}" for column in X[[7]].indices)
+    alone = json.loads(python(ROOT / "pipelines/predict.py", model, "--row", row).stdout)
+    assert alone["top"] == found["top"][7].tolist()
+    assert alone["top_scores"] == pytest.approx(found["top_scores"][7], rel=1e-5)
+    assert alone["chosen"] == found["chosen_indices"][7].tolist()
+
+
+@pytest.mark.slow
+def test_samples_with_different_genes_get_embeddings_in_anndata(tmp_path):
+    import anndata
+
+    cells = annotated_cells(900)
+    cells.var_names = ["MT-CO1", *(f"gene-{n}" for n in range(39))]
+    cells.obs["donor"] = [f"d{n // 150}" for n in range(900)]
+    paths = [tmp_path / f"sample-{n}.h5ad" for n in range(3)]
+    for number, path in enumerate(paths):
+        cells[300 * number :][:300, [*range(38, number, -1), 0]].copy().write_h5ad(path)
+    flags = "--donor", "donor", "--out", tmp_path / "out", "--max-mito", 0.02, "--n-genes", 20
+    for _ in range(2):  # a rerun replaces its results
+        python(ROOT / "pipelines/single_cell.py", *paths, *flags, "--epochs", 3)
+
+    found = anndata.read_zarr(tmp_path / "out/cells.zarr")
+    counts = cells[:, [0, *range(3, 39)]].to_df()
+    share = counts["MT-CO1"] / counts.sum(axis=1)
+    assert 100 < found.n_obs < 900
+    assert set(found.obs_names) == set(share.index[share <= np.float32(0.02)])
+    assert found.to_df().equals(counts.loc[found.obs_names, found.var_names])
+    assert (found.obs["sample"].nunique(), found.obs["donor"].nunique()) == (3, 6)
+    written = pd.read_parquet(tmp_path / "out/embeddings").set_index("row_name")
+    codes = np.stack(written["X_autoencoder"][found.obs_names])
+    np.testing.assert_array_equal(found.obsm["X_autoencoder"], codes)
+    assert codes.std(0).max() > 0

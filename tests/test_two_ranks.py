@@ -13,6 +13,7 @@ from itertools import islice
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -133,7 +134,7 @@ def compute_before_the_other_rank(rank, dataset, folder):
     handler = logging.FileHandler(complaint)
     logger.addHandler(handler)
     try:
-        with mock.patch("daskload.torch.nn.metrics._PATIENCE_SECONDS", 0.01, create=True):
+        with mock.patch("daskload.torch.nn.reducing._PATIENCE_SECONDS", 0.01):
             try:
                 return rank == 1 and wait_until(complaint.read_text, 10)
             finally:
@@ -233,3 +234,26 @@ def test_the_distributed_pipeline_resumes_to_the_same_weights(on_ranks, source):
     (unbroken, resumed, faster), _ = on_ranks(resume_the_pipeline, source[2:])
     assert [arrays == unbroken for arrays in resumed] == [True, True]
     assert '"lr": 0.5' in faster["states"]
+
+
+def predict_under_lightning(rank, dataset, folder):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = SparseLinear(60, 1)
+
+        def predict_step(self, batch):
+            out.add(batch, total=batch.dense_features().sum(1))
+
+    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    with daskload.ResultWriter(folder / "out", dataset, timeout=60) as out:
+        trainer = lightning.Trainer(devices=2, strategy="ddp", **quiet)
+        trainer.predict(Model(), Loader(dataset, 64, restart=True), return_predictions=False)
+    return pd.read_parquet(folder / "out").sort_values("row_id")["total"].to_numpy()
+
+
+def test_every_rank_finds_the_whole_result_after_its_block(on_ranks, source):
+    for totals in on_ranks(predict_under_lightning):
+        np.testing.assert_allclose(totals, source.features.sum(1), rtol=1e-6)

@@ -1,7 +1,7 @@
-"""An export's folder while it is written. Its files are made aside, and `commit.py` moves them.
+"""A folder of plain files while they are written. They are made aside, and `commit.py` moves them.
 
-A record lists the files that were written, so that a later export replaces those and no others.
-Their names are fixed, so the old ones leave before the new ones come: the two are never mixed.
+A record lists the files that were written, so that a later writer replaces those and no others.
+The old ones leave before the new ones come, so the two are never mixed.
 """
 
 import json
@@ -26,11 +26,13 @@ logger = logging.getLogger("daskload")
 
 
 class Staging:
-    def __init__(self, folder: Location, record: str) -> None:
+    def __init__(self, folder: Location, record: str, what: str) -> None:
+        """`what` is "export" or "result"."""
+        self._what = what
         self._folder, self._record, self._stage = folder, folder / record, folder / _STAGE_NAME
         listed = self._listed()
         self.is_finished = isinstance(listed, list)
-        self._old_names: list[str] = (
+        self.old_names: list[str] = (
             listed["unfinished"] if isinstance(listed, dict) else listed or []
         )
 
@@ -39,27 +41,47 @@ class Staging:
         run_id, claim = new_token(), Claim.take(self._folder)
         if not self._is_half_moved():
             self._stage.remove(recursive=True)
-        run = Run(run_id, self._stage / f"{run_id}-files", self._stage / f"{run_id}-scratch", claim)
+        run = Run(run_id, files_of(self._folder, run_id), self._stage / f"{run_id}-scratch", claim)
         run.scratch.make_folder()
         return run
 
     def refuse_collisions(self, names: list[str]) -> None:
-        if taken := sorted(self._present(names) - set(self._old_names)):
+        if taken := sorted(self._present(names) - set(self.old_names)):
             raise DatasetError(
                 f"{self._folder / taken[0]} is in the way, and daskload did not write it. Remove "
                 "it, or choose another destination."
             )
 
-    def commit(self, run: Run, names: list[str]) -> None:
-        """Readers start from the first name, so it is the first to leave and the last to come."""
+    def refuse_losses(self, *, overwrite: bool) -> None:
+        if is_dataset(self._folder):
+            raise DatasetError(
+                f"{self._folder} holds a dataset, and other files there would stop Parquet "
+                f"readers. {'Export' if self._what == 'export' else 'Write it'} elsewhere."
+            )
+        if self.is_finished and not overwrite:
+            raise DatasetError(
+                f"{self._folder} already holds an earlier {self._what} of this kind. Pass "
+                "overwrite=True to replace it."
+            )
+
+    def commit(self, run: Run, names: list[str], guard: str | None = None) -> None:
+        """Readers start from the first name, so it is the first to leave and the last to come.
+
+        For those that take any files that they find, the file `guard` stands there meanwhile.
+        """
         self.refuse_collisions(names)
-        present, aside = self._present(self._old_names), run.scratch / "old"
-        old = [name for name in self._old_names if name in present]
+        present, aside = self._present(self.old_names), run.scratch / "old"
+        old = [name for name in self.old_names if name in present]
         stale = sorted(set(old) - set(names))
         make_folders(self._folder, names)
         make_folders(aside, old)
         moves = [Move(self._folder / name, aside / name) for name in old]
         moves += [Move(run.folder / name, self._folder / name) for name in reversed(names)]
+        if guard:
+            waiting, standing = run.scratch / guard, self._folder / guard
+            waiting.write(b"daskload was stopped while it moved files here. Write them again.\n")
+            arrival = [] if standing.exists() else [Move(waiting, standing)]
+            moves = [*arrival, *moves, Move(standing, run.scratch / "guard")]
         meanwhile = json.dumps({"unfinished": names + stale}).encode()
         commit(run.claim, moves, self._record, json.dumps(names).encode(), meanwhile)
         for folder in sorted({posixpath.dirname(name) for name in stale} - {""}, reverse=True):
@@ -73,9 +95,9 @@ class Staging:
             self._stage.remove(recursive=True)
             return
         logger.warning(
-            "The export in %s is unfinished; run it again. Until then, any files of the earlier "
+            "The %s in %s is unfinished; run it again. Until then, any files of the earlier "
             "one that are missing lie under %s.",
-            *(self._folder, self._stage),
+            *(self._what, self._folder, self._stage),
         )
         run.folder.remove(recursive=True)
 
@@ -89,8 +111,8 @@ class Staging:
             return None
         if listed is None:
             raise DatasetError(
-                f"{self._record} is damaged, so the files of the earlier export are unknown. "
-                "Remove it and them, or choose another destination."
+                f"{self._record} is damaged, so the files of the earlier {self._what} are "
+                "unknown. Remove it and them, or choose another destination."
             )
         return listed
 
@@ -101,18 +123,12 @@ class Staging:
 
 
 @contextmanager
-def staging(folder: Location, record: str, *, overwrite: bool) -> Iterator[tuple[Staging, Run]]:
+def staging(
+    folder: Location, record: str, what: str = "export", *, overwrite: bool
+) -> Iterator[tuple[Staging, Run]]:
     with exclusive_folder(folder):
-        if is_dataset(folder):
-            raise DatasetError(
-                f"{folder} holds a dataset, and other files there would stop Parquet readers. "
-                "Export elsewhere."
-            )
-        stage = Staging(folder, record)
-        if stage.is_finished and not overwrite:
-            raise DatasetError(
-                f"{folder} already holds such an export. Pass overwrite=True to replace it."
-            )
+        stage = Staging(folder, record, what)
+        stage.refuse_losses(overwrite=overwrite)
         run = stage.start()
         try:
             yield stage, run
@@ -121,6 +137,11 @@ def staging(folder: Location, record: str, *, overwrite: bool) -> Iterator[tuple
                 stage.clean_up(run)
             raise
         stage.clean_up(run)
+
+
+def files_of(folder: Location, run_id: str) -> Location:
+    """Where a run's finished files wait."""
+    return folder / _STAGE_NAME / f"{run_id}-files"
 
 
 def make_folders(parent: Location, names: list[str]) -> None:

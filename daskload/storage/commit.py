@@ -87,7 +87,11 @@ def commit(
     `meanwhile` is the record during the moves, if they disturb what the old one describes.
     """
     before, begun, is_publishing = _published_or_none(record), list[Move](), False
-    _flush([move.source for move in moves])
+    sources, targets = [], set()
+    for source, target in moves:  # a file that moves twice is not at its second source yet
+        sources += [source] * (source.path not in targets)
+        targets.add(target.path)
+    _flush(sources)
     claim.check()
     try:
         if meanwhile:

@@ -386,3 +386,20 @@ def test_training_in_place(storage, source, tmp_path):
     storage.put("table/day=1/part-0.parquet", data[:50] + b"?" + data[51:])
     with pytest.raises(daskload.DatasetError, match="changed after the table was opened"):
         list(loader)
+
+
+def test_ranks_write_a_result_that_goes_back_in(storage, source, tmp_path):
+    dataset = source.convert(tmp_path / "data")
+
+    def write(rank, factor):
+        ranks = {"rank": rank, "world_size": 3}
+        with daskload.ResultWriter(f"{storage.url}/out", dataset, overwrite=True, **ranks) as out:
+            for batch in daskload.batches(dataset, 100, **ranks):
+                out.add(batch, score=factor * batch.row_ids)
+
+    with ThreadPoolExecutor(3) as pool:
+        for factor in (1, 2):
+            list(pool.map(write, range(3), [factor] * 3))
+    assert len(storage.files("out")) == 4
+    scores = daskload.add_fields(dataset, f"{storage.url}/out").table()["score"]
+    assert scores.to_pylist() == list(range(0, 2000, 2))

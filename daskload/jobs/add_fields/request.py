@@ -26,7 +26,7 @@ from daskload.sources.fields.spec import (
     text_columns,
     typed_columns,
 )
-from daskload.sources.fields.table import Table, field_readers, table_source
+from daskload.sources.fields.table import WIDTH_KEY, Table, field_readers, table_source
 from daskload.sources.formats.csv import table as csv
 from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.parquet import table as parquet
@@ -61,8 +61,7 @@ class Request:
         inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
         tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
         first, files = tables[0], {}
-        columns = [column for column in first.columns if column not in _NOT_FIELDS]
-        if not (specs := parse_fields(columns if fields is None else fields)):
+        if not (specs := parse_fields(_all_fields(first) if fields is None else fields)):
             raise InputError(f"{first.name} gives no field to add. Name a column besides row_id.")
         for spec in (spec for spec in specs if spec.form == "file"):
             files[spec.name] = find(spec.file, spec.format, spec.read_options())
@@ -117,6 +116,18 @@ class Request:
             raise InputError(f"{table.name} has no row_id column, unlike other files. Add it.")
         readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
         return table_source(table, readers | field_readers(table, specs, None), range_bytes)
+
+
+def _all_fields(table: Table) -> dict[str, Any]:
+    """Each column is one, but for the two in which `ResultWriter` has put a sparse matrix."""
+    fields: dict[str, Any] = {c: c for c in table.columns if c not in _NOT_FIELDS}
+    for key, width in (table.metadata or {}).items():
+        name = key.decode(errors="replace").removeprefix(WIDTH_KEY)
+        pair = {part: f"{name}_{part}" for part in ("indices", "values")}
+        if key.startswith(WIDTH_KEY.encode()) and fields.keys() >= {*pair.values()}:
+            fields = {field: spec for field, spec in fields.items() if field not in pair.values()}
+            fields[name] = pair | {"n_columns": int(width)}
+    return fields
 
 
 def _is_address(table: Any) -> bool:

@@ -14,6 +14,9 @@ from daskload.sources.labels import LabelReader
 from daskload.support.errors import InputError
 from daskload.table.schema import CategoryType
 
+# In a table's metadata, before the name of a matrix that lies in two list columns.
+WIDTH_KEY = "daskload.n_columns."
+
 
 class Table(Protocol):
     @property

@@ -1,0 +1,1 @@
+"""`ResultWriter`: a model's output for each row, as plain Parquet."""

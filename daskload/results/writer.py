@@ -1,0 +1,250 @@
+"""`ResultWriter`. Each rank sorts and writes its own rows; rank 0 checks them all, and commits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import Any, Self, TypedDict
+
+import pyarrow as pa
+
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.opening import view_of
+from daskload.exports.staging import Staging, files_of, staging
+from daskload.results.columns import as_record_batch, described, difference, row_ids_of
+from daskload.results.files import with_row_names, write_file
+from daskload.results.meeting import Follower, Leader
+from daskload.results.sorting import Sorter
+from daskload.results.tally import Tally
+from daskload.segments.builtin import ROW_ID, ROW_NAME
+from daskload.storage.location import Location, Url, is_hidden
+from daskload.storage.retrying import cleaning_up
+from daskload.stream.ranks import find_ranks
+from daskload.support.arguments import flag, optional_whole_number
+from daskload.support.errors import DatasetError, InputError
+from daskload.table.row_set import RowSet
+
+_RECORD = "_results.json"
+_GUARD = "part-unfinished.parquet"  # which is not Parquet, and so stops any reader
+
+
+class _Report(TypedDict):
+    """What a follower has written."""
+
+    rank: int
+    job: list[Any]
+    types: dict[str, str] | None
+    rows: str
+    files: list[str]
+
+
+class ResultWriter:
+    """Writes a result for each of a dataset's rows as plain Parquet, in bounded memory.
+
+    Use it in a `with` block. Leaving that checks the rows and commits the files, which have
+    `row_id`, any `row_name`, and the results. Each rank's files are in source order. After an
+    exception nothing is written, and an earlier result stays.
+
+    Args:
+        dest: A folder of its own, as a path or any fsspec URL.
+        dataset: The `Dataset` or view that the loader has, or its URL.
+        partial: Allow rows without a result.
+        overwrite: Replace an earlier result.
+        rank: As in `Loader`, and found as there, at the first `add`.
+        world_size: Likewise. Every rank needs a writer, even if it has no rows.
+        timeout: The seconds for which leaving the block waits for another rank.
+        scratch: A local folder with room for this rank's results; by default the temporary one.
+        storage_options: Passed to fsspec for `dest`.
+    """
+
+    def __init__(
+        self,
+        dest: Url,
+        dataset: Dataset | Url,
+        *,
+        partial: bool = False,
+        overwrite: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float = 1800,
+        scratch: Url | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._folder, self._view = Location.parse(dest, storage_options), view_of(dataset)
+        self._partial, self._overwrite = flag("partial", partial), flag("overwrite", overwrite)
+        self._rank = optional_whole_number("rank", rank, minimum=0)
+        self._world_size = optional_whole_number("world_size", world_size, minimum=1)
+        if not timeout > 0:
+            raise ValueError(f"timeout must be above 0 seconds, not {timeout}.")
+        self._timeout, self._scratch = timeout, None if scratch is None else Location.parse(scratch)
+        if self._scratch and not self._scratch.is_local:
+            raise ValueError(f"scratch must be a folder on a local disk, not {self._scratch}.")
+        self._exits: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        if self._exits is not None:
+            raise RuntimeError("This ResultWriter is open already. Use one with block at a time.")
+        self._refuse_losses()
+        if self._scratch:
+            self._scratch.make_folder()
+        self._tally = Tally(self._view)
+        self._schema: pa.Schema | None = None
+        self._has_rows = False
+        self._meeting: Leader | Follower | None = None
+        self._exits = ExitStack()
+        sorter = Sorter(self._scratch.path if self._scratch else None)
+        self._sorter = self._exits.enter_context(closing(sorter))
+        return self
+
+    def add(self, rows: Any, /, **arrays: Any) -> None:
+        """Take the results of some rows.
+
+        Args:
+            rows: A batch, or row ids.
+            arrays: Each result by name: numbers or strings of shape (rows,) or (rows, width), as
+                tensors on any device, arrays or lists. A sparse matrix is written as the list
+                columns `<name>_indices` and `<name>_values`.
+
+        Raises:
+            InputError: A length or a type is wrong, or a row is repeated or not in the dataset.
+        """
+        if self._exits is None:
+            raise RuntimeError("Call add within the block `with ResultWriter(...) as out:`.")
+        if isinstance(meeting := self._meeting or self._join(), Leader):
+            meeting.welcome_newcomers()
+        batch = as_record_batch(ids := row_ids_of(rows), arrays)
+        if self._has_rows and len(ids) and not batch.schema.equals(self._schema, True):
+            assert self._schema is not None
+            if how := difference(described(self._schema), described(batch.schema)):
+                raise InputError(
+                    f"These results differ from the first: {how}. Give every call the same "
+                    "names, dtypes and widths."
+                )
+            batch = batch.select(self._schema.names)
+        self._tally.add(ids)
+        if not self._has_rows:  # an empty list has no dtype of its own
+            self._schema, self._has_rows = batch.schema, len(ids) > 0
+        if len(ids):
+            self._sorter.add(batch)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        assert self._exits is not None
+        try:
+            if error is not None:
+                with cleaning_up(), suppress(ValueError):  # the other ranks should hear of it
+                    if not self._meeting and find_ranks(self._rank, self._world_size)[1] > 1:
+                        self._join()
+                self._exits.__exit__(kind, error, traceback)
+                return
+            with self._exits:
+                meeting = self._meeting or self._join()
+                if isinstance(meeting, Leader):
+                    self._lead(meeting)
+                else:
+                    self._follow(meeting)
+        finally:
+            self._exits = None
+
+    def _refuse_losses(self) -> None:
+        from daskload.jobs.transform.destination import refuse_joining_the_source
+
+        refuse_joining_the_source(self._view, self._folder)
+        is_there, is_folder = self._folder.exists(), self._folder.is_folder()
+        if is_there and not is_folder:
+            raise DatasetError(f"The destination {self._folder} is a file. Name a folder.")
+        stage = Staging(self._folder, _RECORD, "result")
+        stage.refuse_losses(overwrite=self._overwrite)
+        names = self._folder.names() if is_folder else []
+        if others := {name for name in names if not is_hidden(name)} - {*stage.old_names, _GUARD}:
+            raise DatasetError(
+                f"{self._folder / min(others)} is not part of a result, and readers would take it "
+                "for one. Choose a new or empty folder."
+            )
+
+    def _join(self) -> Leader | Follower:
+        """As late as can be, since a framework may start the process group within the block."""
+        assert self._exits is not None
+        self._ranks = rank, world_size = find_ranks(self._rank, self._world_size)
+        self._exits.push(self._tell_the_others)  # which so comes after the staging has ended
+        if rank:
+            self._meeting = Follower(self._folder, self._timeout, rank)
+        else:
+            staged = staging(self._folder, _RECORD, "result", overwrite=self._overwrite)
+            self._stage, self._run = self._exits.enter_context(staged)
+            self._meeting = Leader(self._folder, self._timeout, world_size, self._run.id)
+        return self._meeting
+
+    def _tell_the_others(self, _: Any, error: BaseException | None, __: Any) -> None:
+        reason = None if error is None else f"{type(error).__name__}: {error}"
+        if reason is None:
+            if isinstance(self._meeting, Leader):
+                self._meeting.dismiss(None)
+            return
+        with cleaning_up():
+            if isinstance(self._meeting, Follower):
+                self._meeting.give_up(reason)
+            elif self._meeting:
+                self._meeting.dismiss(reason)
+
+    def _lead(self, meeting: Leader) -> None:
+        meeting.welcome_newcomers(now=True)
+        if self._ranks.world_size == 1 and not self._partial:
+            self._tally.require_all()  # before the work of writing
+        files, types = self._write(self._run.id), self._types
+        for report in meeting.reports():
+            types = self._checked(report, types)
+            rows = RowSet.from_text(report["rows"], self._view.segment.n_source_rows)
+            self._tally.add_rank(report["rank"], rows)
+            files += report["files"]
+        if not self._partial:
+            self._tally.require_all()
+        if not files:
+            files = [f"part-00000-00000-{self._run.id}.parquet"]
+            schema = self._schema or pa.schema({ROW_ID: pa.int64()})
+            write_file(self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema))
+        self._stage.commit(self._run, files, _GUARD)
+
+    def _follow(self, meeting: Follower) -> None:
+        run = meeting.run()
+        rank, rows, files = self._ranks.rank, self._tally.rows.to_text(), self._write(run)
+        meeting.report(_Report(rank=rank, job=self._job, types=self._types, rows=rows, files=files))
+        stage = Staging(self._folder, _RECORD, "result")
+        if not (stage.is_finished and any(run in name for name in stage.old_names)):
+            raise meeting.replaced()
+
+    def _write(self, run: str) -> list[str]:
+        blocks, names, folder = self._sorter.in_order(), [], files_of(self._folder, run)
+        if ROW_NAME in self._view.segment.schema and self._has_rows:
+            scratch = self._scratch.path if self._scratch else None
+            blocks = with_row_names(blocks, self._view, self._tally.rows, scratch)
+        folder.make_folder()
+        for number, rows in enumerate(blocks):
+            names.append(f"part-{self._ranks.rank:05}-{number:05}-{run}.parquet")
+            write_file(folder / names[-1], rows)
+        return names
+
+    def _checked(self, report: _Report, types: dict[str, str] | None) -> dict[str, str] | None:
+        if report["job"] != self._job:
+            raise InputError(
+                f"Rank {report['rank']} has another dataset, view or world size than rank 0. Give "
+                "every rank's ResultWriter the same."
+            )
+        if types and report["types"] and (how := difference(types, report["types"])):
+            raise InputError(
+                f"The results of rank {report['rank']} differ from a lower rank's: {how}. Give "
+                "every rank the same names, dtypes and widths."
+            )
+        return types or report["types"]
+
+    @property
+    def _job(self) -> list[Any]:
+        return [
+            self._view.segment.n_source_rows,
+            self._view.n_rows,
+            self._view.id,
+            self._ranks.world_size,
+        ]
+
+    @property
+    def _types(self) -> dict[str, str] | None:
+        return described(self._schema) if self._has_rows else None
