@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import select
+import selectors
 import shutil
 import socket
 import socketserver
@@ -167,11 +167,18 @@ class Relay(socketserver.ThreadingTCPServer):
 
 class Forward(socketserver.BaseRequestHandler):
     def handle(self):
-        with suppress(OSError), socket.create_connection(self.server.root) as upstream:
-            ends = {self.request: upstream, upstream: self.request}
+        with (
+            suppress(OSError),
+            socket.create_connection(self.server.root) as upstream,
+            selectors.DefaultSelector() as ends,  # select() fails once 1,024 files are open
+        ):
+            ends.register(self.request, selectors.EVENT_READ, upstream)
+            ends.register(upstream, selectors.EVENT_READ, self.request)
             while self.server.state != "down" and not self.server.is_closing.is_set():
-                readable = ends if self.server.state == "up" else []
-                for end in select.select(list(readable), [], [], 0.02)[0]:
-                    if not (data := end.recv(2**16)):
+                if self.server.state != "up":
+                    time.sleep(0.02)
+                    continue
+                for end, _ in ends.select(0.02):
+                    if not (data := end.fileobj.recv(2**16)):
                         return
-                    ends[end].sendall(data)
+                    end.data.sendall(data)
