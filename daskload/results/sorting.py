@@ -17,7 +17,7 @@ from daskload.storage.failures import StorageError
 from daskload.support.arrays import KIB, MIB, Array, cut_by_size
 from daskload.table.arrow import numpy_view
 
-_BUFFER_BYTES, _CHUNK_BYTES = 48 * MIB, 128 * KIB
+_BUFFER_BYTES, _CHUNK_BYTES = 24 * MIB, 128 * KIB
 _BYTES_OF_AN_ARRAY = KIB  # besides its items
 
 

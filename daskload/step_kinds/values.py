@@ -5,12 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from daskload.kernels.jit import kernel
+from daskload.kernels.jit import kernel, u64
 from daskload.segments.builtin import FEATURES, features_of
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
 from daskload.step_kinds.statistics import Stats, of_scaled
 from daskload.support.arguments import flag
-from daskload.support.arrays import Array, offsets_of
+from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.support.errors import InputError
 from daskload.table.rows import Csr, Rows
 
@@ -36,7 +36,7 @@ class Normalize(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         is_l2 = self.norm == "l2" or (self.norm is None and self.total is None)
-        values = float_values(rows).copy()
+        values = _own_values(rows)
         _normalize(features_of(rows).offsets, values, is_l2, float(self.total or 1))
         return with_values(rows, values)
 
@@ -84,7 +84,7 @@ class _ColumnScale(Step):
         return of_scaled(stats, self.state)
 
     def _apply(self, rows: Rows) -> Rows:
-        features, values = features_of(rows), float_values(rows).copy()
+        features, values = features_of(rows), _own_values(rows)
         _scale(features.indices, values, self._state_for(features.type.n_columns))
         return with_values(rows, values)
 
@@ -143,7 +143,15 @@ class Tfidf(_ColumnScale):
                 rows, np.log(values, out=np.full_like(values, -1), where=values != 0) + 1
             )
         rows = super()._apply(rows)
-        return Normalize(self.norm)._apply(rows) if self.norm else rows
+        if self.norm:  # in place, as scaling has made a copy
+            _normalize(features_of(rows).offsets, float_values(rows), self.norm == "l2", 1.0)
+        return rows
+
+
+def _own_values(rows: Rows) -> Array:
+    values = float_values(rows)
+    (copy := pooled(len(values), values.dtype))[:] = values
+    return copy
 
 
 def _above(least: float, step: Step, rows: Rows) -> Array:
@@ -166,7 +174,7 @@ def _check_norm(norm: str | None) -> None:
 @kernel
 def _scale(indices: Array, values: Array, factors: Array) -> None:
     for i in range(len(values)):
-        values[i] *= factors[indices[i]]
+        values[i] *= factors[u64(indices[i])]
 
 
 @kernel
