@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lint fuzz storage oldest interop bench peers constraints
+.PHONY: demo test slow lint browser fuzz storage oldest interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
@@ -19,6 +19,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs chromium on PATH.
+browser: .venv/browser-installed
+	$(BIN)/pytest tests/browser/test_*.py
 
 fuzz: .venv/installed
 	$(BIN)/python tests/fuzz.py --seconds 120
@@ -69,6 +73,10 @@ constraints:
 .venv-annbatch/installed: benchmarks/peers/requirements-annbatch.txt
 	$(PYTHON_3_12) -m venv .venv-annbatch
 	.venv-annbatch/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.venv/browser-installed: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[browser]'
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

@@ -302,7 +302,8 @@ def stats(
     from daskload.runtime.runner import running
 
     view = view_of(dataset)
-    with running(scheduler, f"stats of {view.segment.name}", progress=progress) as runner:
+    title = f"stats of {view.segment.name}" + ("" if by is None else f" by {by}")
+    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
         runner.backend.probe(view.landmarks)
         return measure(view, runner) if by is None else measure_by(view, by, runner)
 

@@ -58,7 +58,8 @@ def fit(
     from daskload.runtime.runner import running
 
     view, steps = view_of(dataset), storing.as_steps(recipe)
-    with running(scheduler, f"fit steps on {view.segment.name}", progress=progress) as runner:
+    title = f"fit {', '.join(map(repr, steps)):.300} on {view.segment.name}"
+    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
         runner.backend.probe(view.landmarks)
         return fit_steps(steps, view, runner)
 

@@ -1,87 +1,204 @@
-"""The dashboard, in a real browser, during a real conversion."""
+"""The states of a job, as a real scheduler has them. `make browser` tests the page."""
 
-import html
-import os
-import re
-import shutil
+import asyncio
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from urllib.request import urlopen
 
 import psutil
 import pytest
 from helpers import free_port, wait_until
+from servers import Forward, serving
+from watched import (
+    OwnScheduler,
+    convert_with,
+    job_named,
+    listed,
+    page_of,
+    run_empty,
+    slow_job,
+    slow_program,
+)
 
 import daskload
-
-MARKUP = "<img src=x onerror=alert(1)>"
+from daskload import steps
+from daskload.dashboard import record
+from daskload.runtime import connection
 
 
 @pytest.fixture
-def browse(client, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not browser:
-        pytest.skip("needs chromium on PATH")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync dump-dom virtual-time-budget=3000"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [
-        browser,
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path}/profile",
+def page(client, monkeypatch):
+    monkeypatch.setattr(record, "GONE_SECONDS", 2)
+    monkeypatch.setattr(record, "STALLED_SECONDS", 1)
+    return page_of(client)
+
+
+def test_a_busy_client_is_alive_and_a_killed_one_is_gone(client, page, tmp_path):
+    with slow_program(client.scheduler.address, "doomed", tmp_path) as program:
+        job_named(page, "doomed", state="running")
+        program.send_signal(signal.SIGSTOP)
+        wait_until(lambda: (job_named(page, "doomed")["stalled_seconds"] or 0) > 3)
+        assert job_named(page, "doomed")["state"] == "running"
+        program.kill()
+        assert "Run it again" in job_named(page, "doomed", state="lost")["error"]
+        wait_until((tmp_path / "gate-ended").exists)
+
+
+def test_a_job_outlives_a_broken_connection(client, page, tmp_path):
+    host, port = client.scheduler.address.removeprefix("tcp://").split(":")
+    with (
+        serving(Forward, (host, int(port))) as relay,
+        slow_job(f"tcp://{relay.address}", "cut off", tmp_path) as job,
+    ):
+        wait_until((tmp_path / "gate-started").exists)
+        relay.state = "down"
+        job_named(page, "cut off", state="lost")
+        relay.state = "up"
+        job_named(page, "cut off", state="running", error="")
+        (tmp_path / "gate").touch()
+        job.result(60)
+    assert job_named(page, "cut off")["state"] == "finished"
+
+
+def test_running_jobs_and_the_last_100_are_kept(client, page, tmp_path):
+    with slow_job(client, "slow", tmp_path) as job:
+        job_named(page, "slow")
+        for number in range(105):
+            run_empty(client, f"quick {number}")
+        for _ in range(1100):  # more than Dask keeps
+            client.log_event("daskload-tasks", ["another", 0, 0])
+        titles = [job["title"] for job in listed(page)]
+        assert titles == [*(f"quick {number}" for number in range(104, 4, -1)), "slow"]
+    job.result()
+
+
+def test_a_stalled_job_has_no_rate(client, page, tmp_path):
+    with slow_job(client, "stalled", tmp_path, is_moving=False):
+        wait_until(lambda: [s["share_done"] for s in job_named(page, "stalled")["stages"]] == [0.3])
+        wait_until(lambda: job_named(page, "stalled")["stalled_seconds"])
+        [stage] = job_named(page, "stalled")["stages"]
+        assert (stage["bytes_per_second"], stage["seconds_left"], stage["rows"]) == (0, None, 300)
+
+
+def test_ctrl_c_cancels_the_job_and_its_tasks(client, page, tmp_path):
+    with slow_program(client.scheduler.address, "interrupted", tmp_path) as program:
+        program.send_signal(signal.SIGINT)
+        assert job_named(page, "interrupted", state="cancelled")["error"] == ""
+        wait_until((tmp_path / "gate-ended").exists)
+
+
+def test_reused_work_has_no_rate_and_a_rerun_is_already_done(source, client, page, tmp_path):
+    keywords = {"scheduler": client.scheduler.address}
+    source.convert(tmp_path, **keywords)
+    assert job_named(page, str(tmp_path), rows_written=1000)["stages"][0]["bytes_per_second"] > 0
+    source.convert(tmp_path, **keywords)
+    assert job_named(page, str(tmp_path), already_done=True)["state"] == "finished"
+
+    def fail(*_):
+        raise daskload.DatasetError("The disk is full. Make room.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("daskload.jobs.sort.job.assemble", fail)
+        with pytest.raises(daskload.DatasetError):
+            source.convert(tmp_path.with_name("resumed"), **keywords)
+    assert job_named(page, "resumed", state="failed")["error"] == "The disk is full. Make room."
+    source.convert(tmp_path.with_name("resumed"), **keywords)
+    parse, assemble = job_named(page, "resumed", state="finished")["stages"]
+    assert (parse["tasks_reused"], parse["bytes_per_second"]) == (parse["tasks"], 0)
+    assert (assemble["tasks_reused"], assemble["bytes_per_second"] > 0) == (0, True)
+
+
+def test_every_kind_of_job_says_what_it_does(source, client, page, tmp_path):
+    on, began = {"scheduler": client}, time.time()
+    rows = source.convert(tmp_path / "rows", **on)
+    short = daskload.transform(rows, tmp_path / "a", [steps.DropRows(5)], **on)
+    daskload.transform(rows, tmp_path / "a", [steps.Log1p()], overwrite=True, **on)
+    for format in ("mtx", "xc"):
+        daskload.export(rows, tmp_path / "out", format, **on)
+    daskload.save(rows, tmp_path / "saved", **on)
+    for _ in range(2):
+        daskload.add_fields(rows, {"x": range(1000)}, **on)
+    daskload.stats(rows, **on)
+    steps.fit(rows, [steps.Tfidf()], **on)
+    daskload.open_parquet(source.write_table(tmp_path / "t"), columns={"indices": "i"}, **on)
+    jobs = listed(page)[10::-1]
+    assert [job["title"].split()[0] for job in jobs] == [
+        *("convert", "transform", "transform", "export", "export", "save", "add", "add"),
+        *("stats", "fit", "open"),
     ]
+    assert len({job["title"] for job in jobs}) == 10
+    assert [job["already_done"] for job in jobs[6:8]] == [False, True]
+    dropping = [jobs[1][name] for name in ("source", "destination", "rows_read", "rows_written")]
+    assert dropping == [rows.url, short.url, 1000, len(short)]
+    for job in jobs:
+        assert job["state"] == "finished"
+        assert began <= job["started"] <= job["ended"] <= time.time()
+        assert sum(stage["seconds"] for stage in job["stages"]) <= job["seconds"] + 0.1
 
-    def shown():
-        url = client.dashboard_link.replace("status", "daskload")
-        page = subprocess.run([*command, url], capture_output=True, text=True, check=True).stdout
-        return page.partition("<main>")[2].partition("</section>")[0]  # the newest job
 
-    return shown
+def test_a_client_of_the_first_release_shows_up(client, page):
+    stage = {"name": "parse", "tasks_done": 1, "tasks": 2, "share_done": 0.5, "rows": 7}
+    stage |= {"bytes_per_second": 5.0, "seconds_left": 3.0}
+    job = {"id": "old", "title": "convert ftp://me:secret@host/x", "error": "", "stages": [stage]}
+    client.log_event("daskload", job | {"state": "running"})
+    assert job_named(page, "ftp://host/x", state="running")["stages"] == [stage]
+    client.log_event("daskload", job | {"state": "failed", "error": "x" * 10**6 + " Cure it."})
+    client.log_event("daskload", job | {"state": "running"})  # it came late
+    error = job_named(page, "ftp://host/x", state="failed")["error"]
+    assert (len(error) < 4000, error.endswith("Cure it.")) == (True, True)
 
 
-def test_the_page_follows_a_conversion_and_shows_input_as_text(source, client, browse, tmp_path):
-    gate, path = tmp_path / "gate", tmp_path / f"{MARKUP}.mtx"
+def test_jobs_leave_no_topics_on_the_scheduler(dataset, client):
+    daskload.stats(dataset, scheduler=client)
+    topics = set(client.get_events())
+    daskload.stats(dataset, scheduler=client)
+    assert set(client.get_events()) == topics
 
-    def hold_the_last_part():
-        from daskload.jobs.convert import job
 
-        write_part = job.write_part
+def test_a_closing_scheduler_waits_for_an_open_page(client, page):
+    plugin = client.cluster.scheduler.plugins[record.JobRecord.name]
 
-        def held(run, number, *rest):
-            while number == 0 and not gate.exists():
-                __import__("time").sleep(0.02)
-            return write_part(run, number, *rest)
+    async def waits():
+        closing = asyncio.create_task(plugin.before_close())
+        await asyncio.sleep(0)
+        return not closing.done()
 
-        job.write_part = held
+    listed(page)
+    assert asyncio.run(waits())
+    plugin._last_read -= 60
+    assert not asyncio.run(waits())
 
-    client.run(hold_the_last_part)
-    with ThreadPoolExecutor() as pool:
-        job = pool.submit(source.convert, tmp_path / "out", scheduler=client, part_bytes=9000)
-        try:
-            page = wait_until(
-                lambda: re.search(r"running.*assemble.*<td>\d+ s</td>", browse(), re.DOTALL)
-            ).string
-        finally:
-            gate.touch()
-        job.result()
-    parse, assemble = (re.findall("<td>(.*?)</td>", row) for row in page.split("<tr>")[2:])
-    assert [parse[0], parse[1], parse[4], parse[5]] == [
-        "parse",
-        '<progress value="1"></progress>',
-        "1,000",
-        "done",
-    ]
-    assert float(parse[3]) >= 0
-    assert 0 < int(assemble[4]) < 1000
-    assert "finished" in browse()
 
-    path.write_text(f"%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 {MARKUP}\n")
-    with pytest.raises(daskload.InputError):
-        daskload.convert(path, tmp_path / "bad", scheduler=client)
-    page = browse()
-    assert "failed" in page
-    assert "<img" not in page
-    assert page.count(html.escape(MARKUP)) == 3  # the title, and the error's file and text
+def test_waiting_for_workers_losing_one_and_losing_the_scheduler(tmp_path, monkeypatch):
+    with OwnScheduler() as own, slow_job(own.address, "unlucky", tmp_path) as job:
+        job_named(own.page, "unlucky", waiting_for_workers=True, lost_workers=0)
+        worker = own.add_worker()
+        wait_until((tmp_path / "gate-started").exists)
+        worker.kill()
+        job_named(own.page, "unlucky", waiting_for_workers=True, lost_workers=1, retries=1)
+        monkeypatch.setattr(connection, "SILENCE_SECONDS", 2)
+        own.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(daskload.DaskloadError, match=f"{own.address} does not answer"):
+            job.result(60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGTERM", "SIGSTOP"])
+def test_the_command_adds_the_page_and_gives_one_error_for_a_lost_scheduler(source, tmp_path, fate):
+    impatient = "from daskload.runtime import connection as c; c.SILENCE_SECONDS = 3"
+    with OwnScheduler(has_page=False) as own:
+        flags = "--scheduler", own.address, "--dashboard"
+        with convert_with(source.features_path, tmp_path, *flags, preamble=impatient) as program:
+            assert [program.stderr.readline().split()[-1] for _ in range(2)][1] == own.page
+            job_named(own.page, "convert", waiting_for_workers=True)
+            assert urlopen(f"{own.page}/").url == own.page
+            own.process.send_signal(getattr(signal, fate))
+            lines = program.stderr.read().splitlines()
+            assert program.wait(30) == 1
+    assert lines[-1].startswith("Error: The Dask scheduler at"), lines
+    assert set(lines[:-1]) == {"Waiting for a worker to join the Dask cluster."}
 
 
 def test_the_command_serves_on_loopback_and_saves_a_report(source, tmp_path):

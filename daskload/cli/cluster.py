@@ -1,11 +1,13 @@
 """The flags that say where a job runs, and the cluster that they may start."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import urljoin
 
 import click
 
@@ -47,6 +49,8 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
     names = ("scheduler", "workers", "memory_limit", "dashboard", "dashboard_address", "report")
     scheduler, workers, memory_limit, dashboard, address, report = map(keywords.pop, names)
     starts_cluster = workers or memory_limit or address
+    if scheduler and ":" in scheduler:
+        _quieten_dask()
     if not (starts_cluster or dashboard or report):
         yield scheduler
         return
@@ -57,23 +61,43 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
         )
     if page := report and Page(report, _REPORT_MARK, "--report"):
         page.check()
-    from daskload.runtime.cluster import connect
+    from daskload.runtime.connection import connect, disconnect
 
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(
             _local_cluster(workers, memory_limit, address or (":8787" if dashboard else ":0"))
         )
-        client = stack.enter_context(connect(cluster))
+        stack.callback(disconnect, client := connect(cluster))
         if dashboard or address:
-            link = client.dashboard_link
-            click.echo(
-                f"Dask dashboard: {link}\ndaskload page:  {link.removesuffix('status')}daskload",
-                err=True,
-            )
+            click.echo(_links(client), err=True)
         if page:
             stack.enter_context(client.as_current())
             stack.enter_context(_performance_report(page))
         yield client
+
+
+def _quieten_dask() -> None:
+    """Its client logs tracebacks when a scheduler stops, where our error says enough."""
+    import distributed  # noqa: F401, as importing it sets these levels
+
+    for name in ("distributed", "distributed.client", "tornado.application", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _links(client: Any) -> str:
+    """A scheduler that was started without the page gets it now."""
+
+    def add_page(dask_scheduler: Any) -> None:
+        from daskload.dashboard import dask_setup
+
+        dask_setup(dask_scheduler)
+
+    try:
+        client.run_on_scheduler(add_page)
+    except ImportError:
+        raise click.ClickException("The scheduler has no daskload. Install it there.") from None
+    link = client.dashboard_link
+    return f"Dask dashboard: {link}\ndaskload page:  {urljoin(link, 'daskload')}"
 
 
 @contextmanager
@@ -90,12 +114,13 @@ def _performance_report(page: Page) -> Iterator[None]:
                 page.save(draft.read_bytes())
 
 
-def _local_cluster(workers: int | None, memory_limit: int | None, address: str) -> Any:
+@contextmanager
+def _local_cluster(workers: int | None, memory_limit: int | None, address: str) -> Iterator[Any]:
     from distributed import LocalCluster
 
     # Left to itself, Dask would serve the dashboard on every interface.
     host, _, port = address.rpartition(":")
-    return LocalCluster(
+    cluster = LocalCluster(
         n_workers=workers or available_cores(),
         threads_per_worker=1,
         memory_limit=memory_limit or "auto",
@@ -105,3 +130,20 @@ def _local_cluster(workers: int | None, memory_limit: int | None, address: str) 
         preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # Ctrl-C is ours
         silence_logs=logging.ERROR,
     )
+    with cluster:
+        try:
+            yield cluster
+        except BaseException:
+            _kill_workers(cluster)
+            raise
+
+
+def _kill_workers(cluster: Any) -> None:
+    """Closing would wait half a minute for any task that is still running."""
+
+    async def kill() -> None:
+        await asyncio.gather(*(nanny.kill(timeout=1) for nanny in cluster.workers.values()))
+
+    _quieten_dask()
+    with suppress(TimeoutError):
+        cluster.sync(kill)

@@ -10,7 +10,8 @@ import click
 import daskload
 from daskload.cli import cluster, options
 from daskload.cli.inspect import print_result
-from daskload.cli.options import byte_size, column_names, readable_bytes
+from daskload.cli.options import byte_size, column_names
+from daskload.support.arrays import readable_bytes
 
 _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 

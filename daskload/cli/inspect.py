@@ -7,9 +7,10 @@ import click
 
 import daskload
 from daskload.cli import options
-from daskload.cli.report import warnings_of
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.segment import StoredSegment
+from daskload.step_kinds.findings import warnings_of
+from daskload.support.arrays import readable_bytes
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
@@ -94,9 +95,7 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
     seed, sources = facts["shuffle_seed"], facts["sources"]
     order = "in source order" if seed is None else f"shuffled with seed {seed}"
     order = f"in {len(facts['members']):,} member(s)" if facts["members"] else order
-    stored, decoded = (
-        options.readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded")
-    )
+    stored, decoded = (readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded"))
     options.print_fields(
         {
             "dataset": f"{facts['url']} (format {facts['format_version']}, id {facts['id']})",

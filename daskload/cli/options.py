@@ -109,16 +109,6 @@ part_sizes = together(
 )
 
 
-def readable_bytes(n_bytes: float) -> str:
-    """
-    >>> readable_bytes(999), readable_bytes(1_260_000_000)
-    ('999 B', '1.26 GB')
-    """
-    units = ("B", "kB", "MB", "GB", "TB", "PB")
-    power = next((p for p in range(len(units)) if n_bytes < 999.5 * 1000**p), len(units) - 1)
-    return f"{n_bytes / 1000**power:.3g} {units[power]}"
-
-
 def print_fields(fields: dict[str, str]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():

@@ -40,7 +40,10 @@ class Page:
 
     def save(self, content: bytes) -> None:
         if self._is_stream:
-            Path(self.address).write_bytes(content)
+            try:
+                Path(self.address).write_bytes(content)
+            except OSError as error:
+                raise click.FileError(self.address, error.strerror) from None
             return
         self.check()  # the job may have made a dataset there
         self._file.parent.make_folder()

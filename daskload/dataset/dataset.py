@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from daskload.dataset.conditions import rows_where
 from daskload.dataset.fields import FieldInfo, as_table, chosen, described
+from daskload.dataset.notebook import as_html
 from daskload.dataset.splits import Splitter
 from daskload.dataset.taking import take
 from daskload.dataset.view import View
@@ -65,6 +66,9 @@ class Dataset:
             f"<Dataset {self.url}: {len(self):,}{of} rows, {self.n_features:,} features, "
             f"{labels} labels{fields}>"
         )
+
+    def _repr_html_(self) -> str:
+        return as_html(self._view, self.fields, self.steps)
 
     @property
     def url(self) -> str:

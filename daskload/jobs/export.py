@@ -61,8 +61,11 @@ def export(
             "gives them, with the row ids.",
             stacklevel=3,
         )
+    title = f"export {segment.name} to {folder} as {format}"
     with (
-        running(scheduler, f"export {segment.name} to {folder}", progress=progress) as runner,
+        running(
+            scheduler, title, progress=progress, source=segment.name, destination=str(folder)
+        ) as runner,
         staging(folder, f"{writer.record_folder}_export-{format}.json", overwrite=overwrite) as (
             stage,
             run,
@@ -100,6 +103,7 @@ def export(
         _write_outputs(outputs, sizes, run, runner)
         names = names or [_shard_name(number, *streams) for number, streams in enumerate(sizes)]
         stage.commit(run, names)
+        runner.job.rows_written = view.n_rows
     return [str(folder / name) for name in names]
 
 

@@ -33,7 +33,10 @@ def open_parquet(
     asked: Sources, name: str, slice_bytes: int, *, scheduler: Any, progress: bool | None
 ) -> ParquetSegment:
     _require_parquet_alone(asked)
-    with running(scheduler, f"open {name}", progress=progress) as runner, unchanging(asked.inputs):
+    with (
+        running(scheduler, f"open {name}", progress=progress, source=name) as runner,
+        unchanging(asked.inputs),
+    ):
         stack = open_stack(asked, _TASK_BYTES, runner)
         sources = [placed.source for placed in stack.sources]
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)

@@ -2,32 +2,31 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
 from dask.bag import Bag
-from distributed import (
-    Client,
-    KilledWorker,
-    as_completed,
-    default_client,
-    futures_of,
-    get_worker,
-)
+from distributed import Client, KilledWorker, Reschedule, as_completed, default_client, get_worker
 
+from daskload.runtime.connection import Connection, connect, disconnect
 from daskload.runtime.probe import probe_cluster
-from daskload.runtime.progress import TOPIC, Stage
+from daskload.runtime.progress import Job, Stage
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
 from daskload.support.errors import DaskloadError
+from daskload.support.threads import POLL_SECONDS
 
 _WORKER_BASE_MEMORY = 200 * MIB  # Python, Dask, Arrow and Numba, before any task
 _UNLIMITED_THREAD_MEMORY = 768 * MIB
 _DRAIN_SECONDS, _INTERRUPTED_DRAIN_SECONDS = 60, 3
+_TASK_TOPIC = "daskload-tasks"  # one for all jobs, as a scheduler never forgets a topic
 
 logger = logging.getLogger("daskload")
+_stages: dict[str, Stage] = {}  # that are running in this process, by their bag's name
+_n_jobs = Counter[str]()  # of each client
 
 
 def active_client() -> Client | None:
@@ -35,17 +34,6 @@ def active_client() -> Client | None:
         return default_client()  # type: ignore[no-any-return]
     except ValueError:
         return None
-
-
-def connect(scheduler: Any) -> Client:
-    """`scheduler` is an address or a cluster."""
-    try:
-        return Client(scheduler, set_as_default=False)
-    except OSError:
-        raise DaskloadError(
-            f"No Dask scheduler answers at {scheduler}. Check the address, and that "
-            "`dask scheduler` is running."
-        ) from None
 
 
 class ClusterBackend:
@@ -56,10 +44,14 @@ class ClusterBackend:
             raise TypeError(f"scheduler must be a name, a Client or an address, not {scheduler!r}.")
         self._owns_client = not isinstance(scheduler, Client)
         self._client: Any = connect(scheduler) if self._owns_client else scheduler
-        self.publish: Callable[[dict[str, Any]], None] | None = self._publish
+        self._connection = Connection(self._client)
         self._futures: list[Any] = []
-        self._topics: list[str] = []
+        self._bags: list[str] = []
         self._silent: set[str] = set()  # workers that the scheduler may take minutes to give up on
+        _n_jobs[self._client.id] += 1
+
+    def showing(self, job: Job) -> AbstractContextManager[None]:
+        return self._connection.showing(job)
 
     def thread_memory(self) -> int:
         return min(
@@ -71,28 +63,20 @@ class ClusterBackend:
 
     def probe(self, places: Sequence[tuple[str, Location]]) -> None:
         workers = list(self._workers())
-        self._silent = probe_cluster(self._client, workers, places)
+        self._silent = self._connection.call(partial(probe_cluster, self._client, workers, places))
         if self._silent == set(workers):  # any that replace them must be checked
             self.probe(places)
 
     def reporter(self, name: str, stage: Stage) -> Callable[[int, float], None]:
-        self._topics.append(name)
-        self._client.subscribe_topic(name, lambda event: stage.advance(*event[1]))
+        self._bags.append(name)
+        _stages[name] = stage
         return partial(_report_from_worker, name)
 
     def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
-        workers = set(self._workers()) if self._silent else set()
-        allowed = workers - self._silent if workers & self._silent else set()
-        persisted = self._client.persist(bag, optimize_graph=False, workers=list(allowed) or None)
-        self._futures = futures_of(persisted)
-        completed = as_completed(self._futures, loop=self._client.loop, with_results=True)
+        waiting = set(range(bag.npartitions))
         try:
-            while completed.count():
-                while allowed and not completed.has_ready():
-                    self._require_any_of(allowed)
-                    time.sleep(0.1)
-                future, partition = next(completed)
-                on_result(future.key[1], future.result() if future.cancelled() else partition)
+            while waiting:  # again, whenever Dask drops the tasks as it reconnects
+                self._compute_while_connected(bag, waiting, on_result)
         except KilledWorker as error:
             raise DaskloadError(
                 f"Every worker that ran {error.task} died, most likely for want of memory. Give "
@@ -101,20 +85,54 @@ class ClusterBackend:
         self._futures = []
 
     def drain(self, *, is_interrupted: bool) -> None:
-        # Cancelling would not do: it neither stops a running task nor waits for it.
+        # Cancelling would not do: it does not wait for a running task.
         # Nor would `distributed.wait`, which works only with the default client.
         seconds = _INTERRUPTED_DRAIN_SECONDS if is_interrupted else _DRAIN_SECONDS
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * (not self._connection.is_lost)
         while time.monotonic() < deadline and not all(future.done() for future in self._futures):
-            time.sleep(0.05)
+            time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
-        self._futures = []
+        for name in self._bags:
+            del _stages[name]
+        _n_jobs[self._client.id] -= 1
         with suppress(Exception):  # the scheduler may be gone, and that error is on its way
-            for topic in self._topics:
-                self._client.unsubscribe_topic(topic)
+            for future in self._futures:  # which a traceback would keep running
+                future.release()
+            if not _n_jobs[self._client.id]:
+                del _n_jobs[self._client.id]
+                self._client.unsubscribe_topic(_TASK_TOPIC)
         if self._owns_client:
-            self._client.close()
+            disconnect(self._client)
+
+    def _compute_while_connected(
+        self, bag: Bag, waiting: set[int], on_result: Callable[[int, Any], None]
+    ) -> None:
+        while self._client.status != "running":
+            time.sleep(POLL_SECONDS)
+            self._connection.polled()
+        workers = set(self._workers()) if self._silent else set()
+        allowed = workers - self._silent if workers & self._silent else set()
+        keys = [(bag.name, index) for index in sorted(waiting)]
+        self._client.subscribe_topic(_TASK_TOPIC, _hear_from_worker)
+        self._futures = self._client.get(bag.dask, keys, list(allowed) or None, sync=False)
+        completed = as_completed(self._futures, loop=self._client.loop, with_results=True)
+        while waiting:
+            while not completed.has_ready():
+                with completed.thread_condition:
+                    completed.thread_condition.wait_for(completed.has_ready, POLL_SECONDS)
+                self._connection.polled()
+                if allowed:
+                    self._require_any_of(allowed)
+            future, partition = next(completed)
+            if getattr(partition, "reason", None) == "scheduler-connection-lost":
+                return
+            if isinstance(partition, BaseException):
+                raise DaskloadError(
+                    f"This job's tasks were cancelled on the cluster: {partition} Run it again."
+                )
+            on_result(future.key[1], partition)
+            waiting.remove(future.key[1])
 
     def _require_any_of(self, workers: set[str]) -> None:
         if not workers & set(self._workers()):
@@ -124,21 +142,24 @@ class ClusterBackend:
             )
 
     def _workers(self) -> dict[str, dict[str, Any]]:
-        while not (workers := self._client.scheduler_info(n_workers=-1).get("workers")):
+        client, call = self._client, self._connection.call
+        while not (workers := call(partial(client.scheduler_info, n_workers=-1)).get("workers")):
             logger.warning("Waiting for a worker to join the Dask cluster.")
-            self._client.submit(int, pure=False).result()  # a task makes an adaptive cluster grow
+            self._futures = [client.submit(int, pure=False)]  # it makes an adaptive cluster grow
+            while not self._futures[0].done():
+                time.sleep(POLL_SECONDS)
+                self._connection.polled()
         return dict(workers)
 
-    def _publish(self, snapshot: dict[str, Any]) -> None:
-        async def send() -> None:
-            with suppress(Exception):  # a job does not fail for want of an audience
-                await self._client.scheduler.log_event(topic=TOPIC, msg=snapshot)
 
-        if snapshot["state"] == "running":  # perhaps called on the client's own loop
-            self._client.loop.add_callback(send)
-        elif self._client.status == "running":
-            self._client.sync(send)
+def _report_from_worker(bag: str, task: int, share_done: float) -> None:
+    worker = get_worker()
+    if getattr(worker.state.tasks.get((bag, task)), "state", None) == "cancelled":
+        raise Reschedule  # Dask would let it run to its end. This way it logs no error.
+    worker.log_event(_TASK_TOPIC, [bag, task, share_done])
 
 
-def _report_from_worker(topic: str, task: int, share_done: float) -> None:
-    get_worker().log_event(topic, [task, share_done])
+def _hear_from_worker(event: Any) -> None:
+    bag, task, share_done = event[1]
+    if stage := _stages.get(bag):
+        stage.advance(task, share_done)

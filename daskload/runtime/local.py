@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -15,7 +15,7 @@ import dask
 from dask.bag import Bag
 from dask.system import CPU_COUNT
 
-from daskload.runtime.progress import Stage
+from daskload.runtime.progress import Job, Stage
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
 from daskload.support.errors import DaskloadError
@@ -34,7 +34,6 @@ class LocalBackend:
     """Owns its pool, because Dask's shared one cannot be waited for after a failure."""
 
     is_cluster = False
-    publish: Callable[[dict[str, Any]], None] | None = None
 
     def __init__(self, scheduler: str) -> None:
         self._scheduler = scheduler
@@ -52,6 +51,9 @@ class LocalBackend:
             self._closing.enter_context(our_end)
             self._closing.callback(self._pool.shutdown, cancel_futures=True)
             self._stop_tasks = partial(our_end.send_bytes, b"stop")
+
+    def showing(self, job: Job) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def thread_memory(self) -> int:
         return min(available_memory() // self._n_workers, _THREAD_MEMORY)

@@ -10,115 +10,158 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from daskload.storage.addresses import without_credentials
+from daskload.support.errors import DaskloadError
 from daskload.support.progress_bar import progress_bar
 from daskload.support.threads import check_cancelled
 
-TOPIC = "daskload"  # of the scheduler's event log, which the dashboard's page reads
+TOPIC = "daskload"  # of the events by which a job tells the scheduler how it stands
 _REPORT_SECONDS = 0.25
+_MOST_STAGES = 40  # that are listed. A job on many members repeats its stages for each.
 
-_reporter: ContextVar[Callable[[float], None] | None] = ContextVar("reporter", default=None)
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def report(share_done: float) -> None:
     """Called from within a task, since one compressed file can be most of a job."""
     check_cancelled()
-    if reporter := _reporter.get():
-        reporter(share_done)
+    if listener := _listener.get():
+        listener.hear(share_done)
+
+
+def report_reused() -> None:
+    """Called from within a task that finds its work done, which then counts for no rate."""
+    if listener := _listener.get():
+        listener.is_reused = True
+
+
+class Listener:
+    """Hears one task."""
+
+    def __init__(self, send: Callable[[float], None]) -> None:
+        self._send, self._last_sent, self.is_reused = send, time.monotonic(), False
+
+    def hear(self, share_done: float) -> None:
+        if time.monotonic() - self._last_sent >= _REPORT_SECONDS:
+            self._last_sent = time.monotonic()
+            self._send(share_done)
 
 
 @contextmanager
-def reporting_to(send: Callable[[float], None]) -> Iterator[None]:
-    last_sent = time.monotonic()
-
-    def throttled(share_done: float) -> None:
-        nonlocal last_sent
-        if time.monotonic() - last_sent >= _REPORT_SECONDS:
-            last_sent = time.monotonic()
-            send(share_done)
-
-    token = _reporter.set(throttled)
+def reporting_to(send: Callable[[float], None]) -> Iterator[Listener]:
+    token = _listener.set(listener := Listener(send))
     try:
-        yield
+        yield listener
     finally:
-        _reporter.reset(token)
+        _listener.reset(token)
 
 
 class Stage:
     """One bag's progress. Any thread may advance it."""
 
-    def __init__(self, job: Job, name: str, sizes: Sequence[tuple[int, float]]) -> None:
+    def __init__(
+        self, name: str, sizes: Sequence[tuple[int, float]], progress: bool | None
+    ) -> None:
         """`sizes` has each task's bytes and rows."""
-        self._job, self._name, self._sizes = job, name, sizes
+        self._name, self._sizes = name, sizes
         self._shares = [0.0] * len(sizes)
         self._total_bytes = sum(n_bytes for n_bytes, _ in sizes)
-        self._bytes = self._rows = self._seconds = 0.0
-        self._n_done = 0
-        self._started = time.monotonic()
+        self._bytes = self._new_bytes = self._rows = 0.0
+        self._n_done = self._n_reused = 0
+        self._started = self._advanced = time.monotonic()
+        self._ended: float | None = None
         self._lock = threading.Lock()
-        self._bar = progress_bar(name, self._total_bytes, "B", progress=job.progress)
+        self._bar = progress_bar(name, self._total_bytes, "B", progress=progress)
 
-    def advance(self, task: int, share_done: float, *, is_done: bool = False) -> None:
+    def advance(self, task: int, share_done: float) -> None:
         with self._lock:
-            gain = max(share_done - self._shares[task], 0)
-            self._shares[task] += gain
-            self._bytes += gain * self._sizes[task][0]
-            self._rows += gain * self._sizes[task][1]
-            self._n_done += is_done
-            self._seconds = time.monotonic() - self._started
-            self._bar.update(round(self._bytes) - self._bar.n)
-        self._job.publish()
+            self._new_bytes += self._gain(task, share_done)
+
+    def finish(self, task: int, *, is_reused: bool) -> None:
+        with self._lock:
+            gain = self._gain(task, 1)
+            self._new_bytes += 0 if is_reused else gain
+            self._n_done, self._n_reused = self._n_done + 1, self._n_reused + is_reused
 
     def close(self) -> None:
+        self._ended = time.monotonic()
         self._bar.close()
 
     def snapshot(self) -> dict[str, Any]:
-        rate = self._bytes / self._seconds if self._seconds else 0
-        has_sample = rate and (self._bytes > self._total_bytes / 100 or self._seconds > 60)
+        seconds = self._advanced - self._started
+        rate = self._new_bytes / seconds if seconds else 0
+        has_sample = rate and (self._new_bytes > self._total_bytes / 100 or seconds > 60)
+        n_tasks, n_bytes = len(self._sizes), self._total_bytes
         return {
             "name": self._name,
             "tasks_done": self._n_done,
-            "tasks": len(self._sizes),
-            "share_done": self._bytes / self._total_bytes if self._total_bytes else 1,
+            "tasks_reused": self._n_reused,
+            "tasks": n_tasks,
+            "share_done": self._bytes / n_bytes if n_bytes else self._n_done / n_tasks,
             "bytes_per_second": rate,
             "rows": round(self._rows),
-            "seconds_left": max(self._total_bytes - self._bytes, 0) / rate if has_sample else None,
+            "seconds": (self._ended or time.monotonic()) - self._started,
+            "seconds_left": max(n_bytes - self._bytes, 0) / rate if has_sample else None,
         }
+
+    def _gain(self, task: int, share_done: float) -> float:
+        share = max(share_done - self._shares[task], 0)
+        self._shares[task] += share
+        self._bytes += share * self._sizes[task][0]
+        self._rows += share * self._sizes[task][1]
+        self._advanced = time.monotonic()
+        self._bar.update(round(self._bytes) - self._bar.n)
+        return share * self._sizes[task][0]
 
 
 class Job:
-    def __init__(
-        self, title: str, progress: bool | None, send: Callable[[dict[str, Any]], None] | None
-    ) -> None:
-        self.progress = progress
-        self._id, self._title, self._send = secrets.token_hex(8), title, send
+    """What the dashboard is told. A job fills in the last three attributes as it learns them."""
+
+    def __init__(self, title: str, source: str, destination: str, progress: bool | None) -> None:
+        self.id, self._progress, self._started = secrets.token_hex(8), progress, time.monotonic()
+        self._texts = {"title": title, "source": source, "destination": destination}
         self._stages: list[Stage] = []
-        self._last_sent = 0.0
+        self._n_unlisted = 0
+        self._state, self._error = "running", ""
+        self.is_already_done = False
+        self.rows_read: int | None = None
+        self.rows_written: int | None = None
 
     @contextmanager
     def stage(self, name: str, sizes: Sequence[tuple[int, float]]) -> Iterator[Stage]:
-        self._stages.append(stage := Stage(self, name, sizes))
-        self.publish(now=True)
+        self._n_unlisted += len(self._stages) == _MOST_STAGES
+        self._stages = [*self._stages, stage := Stage(name, sizes, self._progress)][-_MOST_STAGES:]
         try:
             yield stage
         finally:
             stage.close()
 
-    def finish(self, error: BaseException | None) -> None:
-        if error is None:
-            self.publish("finished", now=True)
-        else:
-            self.publish("failed", str(error) or type(error).__name__, now=True)
+    def new_layer(self, stage: str) -> str:
+        """A name for a bag. Dask groups keys by what precedes the token."""
+        return f"{stage}-{self.id}{secrets.token_hex(8)}"
 
-    def publish(self, state: str = "running", error: str = "", *, now: bool = False) -> None:
-        if self._send and (now or time.monotonic() - self._last_sent >= _REPORT_SECONDS):
-            self._last_sent = time.monotonic()
-            stages = [stage.snapshot() for stage in self._stages]
-            self._send(
-                {
-                    "id": self._id,
-                    "title": self._title,
-                    "state": state,
-                    "error": error,
-                    "stages": stages,
-                }
-            )
+    def end(self, error: BaseException | None) -> None:
+        if error is None or isinstance(error, KeyboardInterrupt | SystemExit):
+            self._state = "finished" if error is None else "cancelled"
+        else:
+            kind = "" if isinstance(error, DaskloadError) else f"{type(error).__name__}: "
+            self._error, self._state = without_credentials(f"{kind}{error}"), "failed"
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            **self._texts,
+            "state": self._state,
+            "error": self._error,
+            "seconds": time.monotonic() - self._started,
+            "already_done": self.is_already_done,
+            "rows_read": self.rows_read,
+            "rows_written": self.rows_written,
+            "stages": [stage.snapshot() for stage in self._stages],
+            "earlier_stages": self._n_unlisted,
+        }
+
+
+def job_id_in(key: object) -> str | None:
+    """Of a Dask task, if it is one of a job's."""
+    return str(key[0])[-32:-16] if isinstance(key, tuple) and key else None

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from isal.isal_zlib import crc32
 
+from daskload.runtime.progress import report_reused
 from daskload.segments.stored.destination import Run
 from daskload.segments.stored.manifest import Part, checksum
 from daskload.storage.failures import MissingFileError
@@ -28,7 +29,9 @@ class ResumableTask(Generic[Result]):
         with suppress(MissingFileError, ValueError):
             kept, expected = json.loads(receipt.read())
             if checksum(kept) == expected:
-                return self.from_json(kept)
+                reused = self.from_json(kept)
+                report_reused()
+                return reused
         self.run.claim.check()
         result = self.work(*inputs)
         plain = json.loads(json.dumps(result, default=asdict))

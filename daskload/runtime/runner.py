@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -32,7 +31,9 @@ class Task(Generic[Result]):
 
 class Backend(Protocol):
     is_cluster: bool
-    publish: Callable[[dict[str, Any]], None] | None  # where the dashboard can see it
+
+    def showing(self, job: Job) -> AbstractContextManager[None]:
+        """Keep any dashboard told how the job stands, and at last how it has ended."""
 
     def thread_memory(self) -> int: ...
 
@@ -54,7 +55,7 @@ class Backend(Protocol):
 class Runner:
     def __init__(self, backend: Backend, job: Job) -> None:
         self.backend = backend
-        self._job = job
+        self.job = job
 
     def run(self, name: str, tasks: Sequence[Task[Result]]) -> list[Result]:
         """The tasks' results, in order. The first failure is raised at once."""
@@ -68,15 +69,14 @@ class Runner:
         """Call `use` with each task's number and result as it ends, and keep none."""
         if not tasks:
             return
-        # The dashboard groups keys by what precedes the token, which also sets this run apart.
-        layer = f"{name}-{secrets.token_hex(16)}"
-        with self._job.stage(name, [(task.n_bytes, task.n_rows) for task in tasks]) as stage:
+        layer = self.job.new_layer(name)
+        with self.job.stage(name, [(task.n_bytes, task.n_rows) for task in tasks]) as stage:
 
             def on_result(index: int, partition: list[Any]) -> None:
                 if isinstance(partition[0], _Failure):
                     raise partition[0].error
                 use(index, partition[0])
-                stage.advance(index, 1, is_done=True)
+                stage.finish(index, is_reused=partition[1])
 
             reporter = self.backend.reporter(layer, stage)
             self.backend.compute(_bag(layer, tasks, reporter), on_result)
@@ -93,15 +93,17 @@ class Runner:
 
 
 @contextmanager
-def running(scheduler: Any, title: str, *, progress: bool | None) -> Iterator[Runner]:
-    with closing(_backend(scheduler)) as backend:
-        job = Job(title, progress, backend.publish)
+def running(
+    scheduler: Any, title: str, *, progress: bool | None, source: str = "", destination: str = ""
+) -> Iterator[Runner]:
+    job = Job(title, source, destination, progress)
+    with closing(_backend(scheduler)) as backend, backend.showing(job):
         try:
             yield Runner(backend, job)
         except BaseException as error:
-            job.finish(error)
+            job.end(error)
             raise
-        job.finish(None)
+        job.end(None)
 
 
 def _backend(scheduler: Any) -> Backend:
@@ -134,8 +136,8 @@ class _Attempt:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         try:
-            with reporting_to(self._send):
-                return [self._work(*inputs)]
+            with reporting_to(self._send) as listener:
+                return [self._work(*inputs), listener.is_reused]
         except DaskloadError as error:
             return [_Failure(error.with_traceback(None))]
 

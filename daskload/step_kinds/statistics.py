@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from daskload.kernels.jit import kernel, u64
 from daskload.segments.builtin import features_of, labels_of
+from daskload.step_kinds.findings import facts_of, warnings_of
 from daskload.support.arrays import Array
 from daskload.support.errors import DaskloadError
+from daskload.support.html_card import card
 from daskload.table.rows import Rows
 
 MAX_COLUMNS = 2**26
@@ -39,6 +41,10 @@ class Stats:
 
     def __repr__(self) -> str:
         return f"<Stats of {self.n_rows:,} rows and {len(self._totals):,} features>"
+
+    def _repr_html_(self) -> str:
+        warnings = {str(number): text for number, text in enumerate(warnings_of(self), 1)}
+        return card("daskload.Stats", facts_of(self), {"Warnings": warnings})
 
     @property
     def feature_counts(self) -> Array:

@@ -60,3 +60,13 @@ def cut_by_size(sizes: Any, limit: int) -> list[range]:
         runs.append(range(start, max(fitting, start + 1)))
         start = runs[-1].stop
     return runs
+
+
+def readable_bytes(n_bytes: float) -> str:
+    """
+    >>> readable_bytes(999), readable_bytes(1_260_000_000)
+    ('999 B', '1.26 GB')
+    """
+    units = ("B", "kB", "MB", "GB", "TB", "PB")
+    power = next((p for p in range(len(units)) if n_bytes < 999.5 * 1000**p), len(units) - 1)
+    return f"{n_bytes / 1000**power:.3g} {units[power]}"

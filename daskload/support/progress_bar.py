@@ -1,15 +1,18 @@
 """The progress bar of long operations."""
 
+from functools import cache
 from typing import Any
 
-from tqdm import tqdm
 
+@cache
+def _bar_class() -> Any:
+    from tqdm.auto import tqdm  # not sooner, since in a notebook it imports the widgets
 
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # its monitor thread would outlive the bar
+    return type("Bar", (tqdm,), {"monitor_interval": 0})  # its monitor would outlive the bar
 
 
 def progress_bar(name: str, total: int, unit: str, *, progress: bool | None) -> Any:
-    """With `progress=None`, a bar shows only on a terminal, and only after a second."""
+    """With `progress=None`, a bar shows only in a terminal or notebook, and only after a second."""
     disable, delay = (None, 1) if progress is None else (not progress, 0)
-    return _Bar(desc=name, total=total, unit=unit, unit_scale=True, disable=disable, delay=delay)
+    options = {"unit": unit, "unit_scale": True, "disable": disable, "delay": delay}
+    return _bar_class()(desc=name, total=total, **options)

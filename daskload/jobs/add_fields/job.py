@@ -51,9 +51,14 @@ def add_fields(
     members = [(first, s) for first, s in whole.members if isinstance(s, StoredSegment)]
     if len(members) > 1:
         _require_all_addable(request, [segment for _, segment in members], overwrite=overwrite)
-    with running(scheduler, f"add fields to {whole.name}", progress=progress) as runner:
+    source = request.tables[0].name
+    title = f"add fields {', '.join(request.names):.300} from {source} to {whole.name}"
+    with running(
+        scheduler, title, progress=progress, source=source, destination=whole.name
+    ) as runner:
         job = _Job(request, scratch, overwrite, runner)
         results = [job.add_to(first_row, segment) for first_row, segment in members]
+        runner.job.is_already_done = not job.has_worked
         job.warn()
     return with_members(whole, iter(results))
 
@@ -69,6 +74,7 @@ class _Job:
         memory = runner.backend.thread_memory()
         self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
         self._placed: list[Placed] = []
+        self.has_worked = False
 
     def add_to(self, first_row: int, segment: StoredSegment) -> StoredSegment:
         request, runner, overwrite = self._request, self._runner, self._overwrite
@@ -82,6 +88,7 @@ class _Job:
                 dest.tidy(manifest)
                 return StoredSegment(segment.folder, manifest)
             _require_addable(request, segment, manifest, overwrite=overwrite)
+            self.has_worked = True
             version = work_version(request.origin, request.inputs, overwrite=overwrite)
             run = dest.start([build(), segment.id, version, asdict(self._sizes)])
             runner.backend.probe(

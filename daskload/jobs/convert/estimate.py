@@ -28,7 +28,10 @@ class Estimate(NamedTuple):
 
 
 def estimate(request: Request, scheduler: Any, progress: bool | None) -> Estimate:
-    with running(scheduler, "plan a conversion", progress=progress) as runner:
+    source = request.origin["sources"][0]["name"]
+    with running(
+        scheduler, f"plan the conversion of {source}", progress=progress, source=source
+    ) as runner:
         sizes = choose_sizes(request, runner)
         stack = open_stack(request.sources, sizes.range_bytes, runner)
     types = plan_sort(request, stack, sizes).record_types

@@ -30,15 +30,22 @@ def convert(
     request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None
 ) -> StoredSegment:
     folder = request.folder
-    title = f"convert {request.origin['sources'][0]['name']} to {folder}"
+    first, *others = (each["name"] for each in request.origin["sources"])
+    places = {
+        "source": first + f" and {len(others):,} more" * bool(others),
+        "destination": str(folder),
+    }
     with (
-        running(scheduler, title, progress=progress) as runner,
+        running(
+            scheduler, f"convert {places['source']} to {folder}", progress=progress, **places
+        ) as runner,
         writing(
             folder, request.scratch, overwrite=overwrite, on_cluster=runner.backend.is_cluster
         ) as destination,
         runner.stopping(destination.stop),
     ):
         manifest = destination.finished(request.origin)
+        runner.job.is_already_done = manifest is not None
         if manifest is None:
             sizes = choose_sizes(request, runner)
             version = work_version(request.origin, request.sources.inputs, overwrite=overwrite)
@@ -52,6 +59,7 @@ def convert(
                 + [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
             )
             manifest = destination.commit(_sort_into_parts(request, sizes, run, runner))
+            runner.job.rows_written = manifest.n_rows
     return StoredSegment(folder, manifest)
 
 

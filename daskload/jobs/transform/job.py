@@ -72,8 +72,10 @@ def write(
     """Also returns the fitted steps, if there are any and the work was not found done."""
     view, folder, origin, fitted = request.view, request.folder, request.origin(), None
     title = f"{'save' if request.steps is None else 'transform'} {view.segment.name} to {folder}"
+    title += f" with {', '.join(map(repr, request.steps)):.300}" if request.steps else ""
+    ends = {"source": view.segment.name, "destination": str(folder)}
     refuse_joining_the_source(view, folder)
-    with running(scheduler, title, progress=progress) as runner:
+    with running(scheduler, title, progress=progress, **ends) as runner:
         # Without the sort, scratch holds only receipts, so it can always go with the dataset.
         is_shared = runner.backend.is_cluster or request.order is None
         with (
@@ -81,7 +83,9 @@ def write(
             runner.stopping(dest.stop),
         ):
             refuse_losses(view, folder, overwrite=overwrite)
-            if (manifest := dest.finished(origin)) is None:
+            manifest = dest.finished(origin)
+            runner.job.is_already_done = manifest is not None
+            if manifest is None:
                 sizes = _sizes(request, runner.backend.thread_memory())
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
@@ -91,6 +95,7 @@ def write(
                 write_parts = _write_in_order if request.order is None else write_sorted
                 written = write_parts(view, writer, sizes, run, runner)
                 manifest = dest.commit(manifest_of(view, fitted, writer, written, origin, run))
+                runner.job.rows_read, runner.job.rows_written = view.n_rows, manifest.n_rows
     return StoredSegment(folder, manifest), fitted
 
 

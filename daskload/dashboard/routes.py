@@ -1,0 +1,47 @@
+"""The page's addresses. Links between them are relative, so a proxy may add any prefix."""
+
+import asyncio
+from importlib.resources import files
+from typing import Any
+
+from tornado.web import RequestHandler
+
+from daskload.dashboard.record import JobRecord
+
+_PAUSE_SECONDS = 0.5
+_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
+    "style-src 'unsafe-inline'"
+)
+
+
+class _Page(RequestHandler):
+    def get(self) -> None:
+        self.set_header("Content-Security-Policy", _POLICY)
+        self.write(files("daskload.dashboard").joinpath("page.html").read_bytes())
+
+
+class _WithSlash(RequestHandler):
+    def get(self) -> None:
+        self.redirect("../daskload")
+
+
+class _Jobs(RequestHandler):
+    def initialize(self, record: JobRecord) -> None:
+        self._record = record
+
+    async def get(self) -> None:
+        # The page is paced from here, as a browser slows the timers of a hidden tab to a minute.
+        if self.get_query_argument("pause", None) is not None:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        self.set_header("Content-Type", "application/json")
+        self.set_header("X-Content-Type-Options", "nosniff")
+        self.write(self._record.to_json())
+
+
+def routes(record: JobRecord) -> list[Any]:
+    return [
+        (r".*/daskload", _Page),
+        (r".*/daskload/", _WithSlash),
+        (r".*/daskload\.json", _Jobs, {"record": record}),
+    ]

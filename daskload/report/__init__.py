@@ -1,0 +1,1 @@
+"""One page about a dataset, with no scripts and nothing to fetch."""

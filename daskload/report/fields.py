@@ -1,0 +1,86 @@
+"""What each field holds, from passes over that field alone."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from daskload.dataset.view import View
+from daskload.report import plots
+from daskload.support.arrays import Array
+from daskload.table.rows import Column
+from daskload.table.schema import CategoryType, DenseType
+
+_MOST_BARS, _N_COMMONEST = 40, 8
+
+
+class Summary(NamedTuple):
+    n_null: int
+    plot: str = ""
+    note: str = ""  # plain text
+    commonest: tuple[tuple[str, int], ...] = ()
+
+
+def summary_of(view: View, name: str) -> Summary:
+    type = view.segment.schema[name]
+    if isinstance(type, CategoryType):
+        return _of_category(view, name)
+    if isinstance(type, DenseType) and type.width is None:
+        return _of_number(view, name, type)
+    return Summary(sum(view.scan([name], lambda rows: _count_null(rows.columns[name]))))
+
+
+def _count_null(column: Column) -> int:
+    if column.offsets is not None:
+        return int(np.count_nonzero(np.diff(column.offsets) == 0))
+    return int(np.isnan(np.asarray(column.values)).all(axis=1).sum())
+
+
+def _values(view: View, name: str) -> Iterator[Array]:
+    return view.scan([name], lambda rows: np.asarray(rows.columns[name].values))
+
+
+def _of_category(view: View, name: str) -> Summary:
+    categories = view.segment.categories(name)
+    counts = np.zeros(len(categories) + 1, np.int64)  # the last is for -1
+    for codes in _values(view, name):
+        np.add.at(counts, codes, 1)
+    best = [n for n in np.argsort(-counts[:-1], kind="stable")[:_N_COMMONEST] if counts[n]]
+    commonest = tuple((categories[int(n)].as_py(), int(counts[n])) for n in best)
+    return Summary(int(counts[-1]), commonest=commonest)
+
+
+def _of_number(view: View, name: str, type: DenseType) -> Summary:
+    def finite_values() -> Iterator[tuple[Array, int]]:
+        for values in _values(view, name):
+            is_null = np.isnan(values.view(type.dtype))
+            yield values[~is_null & np.isfinite(values)], int(is_null.sum())
+
+    def as_text(number: float) -> str:
+        if type.is_time:
+            return str(np.array(int(number)).view(type.dtype).astype(time_unit))
+        return f"{number:,.6g}" if isinstance(number, float) else f"{number:,}"
+
+    time_unit = "M8[s]" if type.dtype.startswith("datetime") else type.dtype
+    least, greatest, n_null, n_finite = math.inf, -math.inf, 0, 0
+    for values, n_more in finite_values():
+        n_null, n_finite = n_null + n_more, n_finite + len(values)
+        if len(values):
+            least, greatest = min(least, values.min().item()), max(greatest, values.max().item())
+    n_infinite = view.n_rows - n_null - n_finite
+    note = f"From {as_text(least)} to {as_text(greatest)}. " if n_finite else ""
+    note += f"Infinite: {n_infinite:,}." * bool(n_infinite)
+    if not math.isfinite(greatest - least):
+        return Summary(n_null, plots.NOTHING, note)
+    is_whole = np.dtype(type.value_dtype).kind != "f"
+    span = max(greatest - least or 1, abs(greatest) * 1e-12, 1e-300)  # which a float can divide
+    step = float(plots.round_step(span, _MOST_BARS, is_whole=is_whole))
+    first = math.floor(least / step) * step
+    heights = np.zeros(int(max(greatest - first, 0) // step) + 1, np.int64)
+    for values, _ in finite_values():
+        bars = ((values.astype(np.float64) - first) // step).clip(0, len(heights) - 1)
+        heights += np.bincount(bars.astype(np.int64), minlength=len(heights))
+    marks = as_text if type.is_time else None
+    plot = plots.histogram(heights, first, step, "value", is_whole=is_whole, as_text=marks)
+    return Summary(n_null, plot, note)

@@ -1,0 +1,114 @@
+"""A job's line to a Dask scheduler. It reports on the job, and so notices when none answers."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from daskload.runtime.progress import TOPIC, Job
+from daskload.storage.addresses import without_credentials
+from daskload.support.errors import DaskloadError
+from daskload.support.threads import POLL_SECONDS
+
+Result = TypeVar("Result")
+
+SILENCE_SECONDS = 60  # a scheduler may be busy for long with a large graph
+RECONNECT_SECONDS = 15
+_PUBLISH_SECONDS, _FAREWELL_SECONDS = 0.5, 3
+
+
+def connect(scheduler: Any) -> Client:
+    """`scheduler` is an address or a cluster."""
+    try:
+        return Client(scheduler, set_as_default=False)
+    except OSError:
+        raise DaskloadError(
+            f"No Dask scheduler answers at {scheduler}. Check the address, and that "
+            "`dask scheduler` is running."
+        ) from None
+
+
+def disconnect(client: Client) -> None:
+    """Without waiting long for a scheduler that has stopped."""
+    wait([_on_a_thread(client.close)], _FAREWELL_SECONDS)
+
+
+class Connection:
+    def __init__(self, client: Any) -> None:
+        self._client, self.is_lost = client, False
+        self._address = client.scheduler.address if client.scheduler else "its address"
+        # Counted while waiting, so that a pause of this process is not taken for the scheduler's.
+        self._n_silent_polls = 0
+
+    @contextmanager
+    def showing(self, job: Job) -> Iterator[None]:
+        self._require_open()
+        loop = self._client.loop.asyncio_loop
+        publishing = asyncio.run_coroutine_threadsafe(self._keep_publishing(job), loop)
+        try:
+            yield
+        finally:
+            publishing.cancel()
+            if not (self.is_lost or loop.is_closed()):
+                last = asyncio.run_coroutine_threadsafe(self._publish(job), loop)
+                wait([last], _FAREWELL_SECONDS)
+
+    def call(self, request: Callable[[], Result]) -> Result:
+        """Dask's own calls would wait for a frozen scheduler for ever."""
+        outcome = _on_a_thread(request)
+        while not wait([outcome], POLL_SECONDS).done:
+            self.polled()
+        error = outcome.exception()
+        is_cut_off = isinstance(error, OSError) or (error and self._client.status != "running")
+        if is_cut_off and not isinstance(error, DaskloadError):
+            raise self._lost() from None
+        return outcome.result()
+
+    def polled(self) -> None:
+        """Call it after each wait of `POLL_SECONDS`. It raises once the scheduler is given up."""
+        self._require_open()
+        self._n_silent_polls += 1
+        patience = SILENCE_SECONDS if self._client.status == "running" else RECONNECT_SECONDS
+        if self._n_silent_polls * POLL_SECONDS > patience:
+            raise self._lost()
+
+    def _require_open(self) -> None:
+        if self._client.status in ("closing", "closed"):
+            raise self._lost()
+
+    def _lost(self) -> DaskloadError:
+        self.is_lost = True
+        return DaskloadError(
+            f"The Dask scheduler at {without_credentials(self._address)} does not answer, or its "
+            "client was closed. Check that it is running, and run this again: a conversion or "
+            "transform takes up its finished work."
+        )
+
+    async def _keep_publishing(self, job: Job) -> None:
+        while True:
+            await self._publish(job)
+            await asyncio.sleep(_PUBLISH_SECONDS)
+
+    async def _publish(self, job: Job) -> None:
+        with suppress(Exception):  # `polled` tells of that, if it lasts
+            message = job.snapshot() | {"client": self._client.id}
+            await self._client.scheduler.log_event(topic=TOPIC, msg=message)
+            if self._client.status == "running":
+                self._n_silent_polls = 0
+
+
+def _on_a_thread(work: Callable[[], Result]) -> Future[Result]:
+    outcome = Future[Result]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="daskload-scheduler", daemon=True).start()
+    return outcome
