@@ -74,8 +74,8 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
         InputError: A step is not fitted, or X has another width.
     """
     fitting.require_fitted(steps := storing.as_steps(fitted))
+    fitting.require_width(steps, (matrix := Csr.copy_of(X, "X")).type.n_columns)
     steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
-    matrix = Csr.copy_of(X, "X")
     rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})
     return features_of(fitting.apply(steps, rows)[0]).to_scipy()
 

@@ -27,6 +27,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--train", help="features, then labels unless it holds them", **files)  # type: ignore[arg-type]
     parser.add_argument("--dataset", help="instead of --train: what convert wrote, or a glob")
     parser.add_argument("--test", help="the same; by default a tenth of the training rows", **files)  # type: ignore[arg-type]
+    parser.add_argument("--feature-base", type=int, help="0 or 1, if not as the format has it")
     parser.add_argument("--data", type=Path, help="keep the converted datasets in this folder")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=128)
@@ -46,13 +47,15 @@ def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskl
             if args.dataset:
                 train = daskload.open_dataset(args.dataset)
             else:
-                train = _convert(args.train or write_demo(folder), folder / "train")
+                train = _convert(
+                    args.train or write_demo(folder), folder / "train", args.feature_base
+                )
             if train.steps:
                 raise SystemExit("Error: --dataset takes raw rows. Pass what transform was given.")
             if train.n_labels is None:
                 raise SystemExit("Error: training needs labels. Pass --train FEATURES LABELS.")
             if args.test:
-                test = _convert_test(args.test, folder / "test", train)
+                test = _convert_test(args.test, folder / "test", args.feature_base, train)
             else:
                 train, test = train.split([0.9, 0.1])
         except daskload.DaskloadError as error:
@@ -61,18 +64,26 @@ def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskl
 
 
 def _convert(
-    files: list[str], dest: Path, n_features: int | None = None, n_labels: int | None = None
+    files: list[str],
+    dest: Path,
+    base: int | None,
+    n_features: int | None = None,
+    n_labels: int | None = None,
 ) -> daskload.Dataset:
     labels = files[1:] or None
-    return daskload.convert(files[0], dest, labels=labels, n_features=n_features, n_labels=n_labels)
+    return daskload.convert(
+        files[0], dest, labels=labels, n_features=n_features, n_labels=n_labels, feature_base=base
+    )
 
 
-def _convert_test(files: list[str], dest: Path, train: daskload.Dataset) -> daskload.Dataset:
+def _convert_test(
+    files: list[str], dest: Path, base: int | None, train: daskload.Dataset
+) -> daskload.Dataset:
     unlabelled = (
         f"Error: scoring needs labels, and {files[-1]} has none. Pass --test FEATURES LABELS."
     )
     try:
-        test = _convert(files, dest, train.n_features, train.n_labels)
+        test = _convert(files, dest, base, train.n_features, train.n_labels)
     except ValueError as error:
         raise SystemExit(unlabelled if "no labels" in str(error) else f"Error: {error}") from None
     if not any(

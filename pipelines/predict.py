@@ -25,6 +25,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("file", nargs="?", help="features, in any format that convert reads")
     parser.add_argument("out", nargs="?", help="a folder or URL for its labels")
     parser.add_argument("--row", help='instead: columns from 0 and their values, as in "3:1 17:2"')
+    parser.add_argument("--feature-base", type=int, help="0 or 1, if not as the format has it")
     parser.add_argument("--top-k", type=int, default=5)
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -35,9 +36,18 @@ def arguments() -> argparse.Namespace:
 
 
 def label_file(model: Tagger, args: argparse.Namespace, folder: str) -> None:
-    rows = daskload.convert(args.file, folder, n_features=model.n_features, shuffle=False)
+    rows = daskload.convert(
+        args.file,
+        folder,
+        n_features=model.n_features,
+        feature_base=args.feature_base,
+        shuffle=False,
+    )
+    fitted, names = list(model.fitted), model.feature_names
+    if names and rows.feature_names not in (None, names):  # a table's columns in another order
+        fitted.insert(0, steps.SelectFeatures(names))
     with daskload.ResultWriter(args.out, rows, overwrite=args.overwrite) as out:
-        for batch in Loader(rows, 1024, steps=model.fitted, restart=True, device=args.device):
+        for batch in Loader(rows, 1024, steps=fitted, restart=True, device=args.device):
             scores = model(batch).sigmoid()
             best, chosen = scores.topk(args.top_k), scores * (scores >= model.thresholds)
             out.add(batch, top=best.indices, top_scores=best.values, chosen=chosen.to_sparse())
@@ -50,6 +60,8 @@ def score_row(model: Tagger, args: argparse.Namespace) -> None:
         if not (column.isdecimal() and int(column) < model.n_features):
             raise ValueError(f"{column!r} is not a column from 0 to {model.n_features - 1}.")
         row[0, int(column)] += float(value)
+    if not np.isfinite(row).all():
+        raise ValueError("--row holds a value that is not finite.")
     batch = SparseBatch.from_scipy(steps.apply(model.fitted, row)).to(args.device)
     [scores] = model(batch).sigmoid()
     best, chosen = scores.topk(args.top_k), (scores >= model.thresholds).nonzero()[:, 0].tolist()

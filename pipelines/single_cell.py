@@ -2,6 +2,7 @@
 
 It joins the samples, drops poor cells, picks variable genes within each sample, holds out some
 donors, and trains an autoencoder that is told the sample. `anndata.read_zarr` opens the result.
+It has the raw counts of all genes, with its cells shuffled; `obs.row_id` gives their source order.
 """
 
 import argparse

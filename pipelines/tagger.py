@@ -27,10 +27,12 @@ class Tagger(nn.Module):
         known_labels: list[int],
         n_labels: int,
         label_names: list[str] | None,
+        feature_names: list[str] | None,
     ) -> None:
         super().__init__()
         self.fitted, self.n_features = fitted, n_features
         self.n_labels, self.label_names = n_labels, label_names
+        self.feature_names = feature_names
         self.output = nn.Linear(hidden, len(known_labels))
         self.hidden = nn.Sequential(SparseLinear(n_features, hidden), nn.ReLU(), nn.Dropout(0.5))
         self.register_buffer("known_labels", torch.tensor(known_labels))
@@ -50,7 +52,7 @@ class Tagger(nn.Module):
         """Arrays and JSON in an .npz: unlike torch.save's pickle, loading it can run no code."""
         sizes = self.n_features, self.output.in_features, self.known_labels.tolist(), self.n_labels
         arrays: dict[str, Any] = {name: t.cpu().numpy() for name, t in self.state_dict().items()}
-        settings = json.dumps([*sizes, self.label_names])
+        settings = json.dumps([*sizes, self.label_names, self.feature_names])
         with (temporary := path.with_suffix(".tmp")).open("wb") as file:
             np.savez(file, steps=steps.dumps(self.fitted).encode(), settings=settings, **arrays)
         temporary.replace(path)

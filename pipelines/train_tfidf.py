@@ -5,9 +5,11 @@ With no files, it makes up a small problem.
 
 import argparse
 import copy
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from common import argument_parser, datasets
 from tagger import Tagger
@@ -32,7 +34,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--predictions", type=Path, help="text: each test row's best labels")
     parser.add_argument("--top-k", type=int, default=5, help="how many of those")
     parser.set_defaults(learning_rate=1e-2, epochs=30)
-    return parser.parse_args()
+    args = parser.parse_args()
+    for path in filter(None, (args.model, args.predictions)):  # now, and not after training
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return args
 
 
 @torch.no_grad()
@@ -65,12 +70,15 @@ def train(model: Tagger, rows: Loader, valid: Loader, args: argparse.Namespace) 
 
 
 @torch.no_grad()
-def write_best_labels(model: Tagger, test: Loader, k: int, path: Path) -> None:
-    """For a small test set. predict.py writes Parquet, of any size."""
-    k = min(k, model.n_labels)
-    found = [(batch.row_ids, model(batch).topk(k).indices.cpu()) for batch in test]
-    row_ids, best = map(torch.cat, zip(*found, strict=True))
-    np.savetxt(path, best[row_ids.argsort()], "%d", delimiter=",")
+def write_best_labels(
+    model: Tagger, rows: daskload.Dataset, batches: Loader, args: argparse.Namespace
+) -> None:
+    with tempfile.TemporaryDirectory() as folder, args.predictions.open("w") as text:
+        with daskload.ResultWriter(folder, rows) as out:
+            for batch in batches:
+                out.add(batch, top=model(batch).topk(min(args.top_k, model.n_labels)).indices)
+        for file in sorted(Path(folder).glob("*.parquet")):
+            np.savetxt(text, np.stack(pq.read_table(file)["top"].to_numpy()), "%d", delimiter=",")
 
 
 def main() -> None:
@@ -93,7 +101,7 @@ def main() -> None:
 
         torch.manual_seed(args.seed)
         sizes = rows.n_features, args.hidden, known.tolist(), len(counts)
-        model = Tagger(fitted[:-1], *sizes, rows.label_names)
+        model = Tagger(fitted[:-1], *sizes, rows.label_names, rows.feature_names)
         model.output.bias.data = prior_logits(counts[known], len(train_rows))
         train(model.to(args.device), batches, valid, args)
         evaluate(model, valid, choosing := ThresholdMetrics(model.n_labels))
@@ -106,7 +114,7 @@ def main() -> None:
         for name, value in (ranking.compute() | chosen.compute()).items():
             print(f"{name:<12} {100 * value:.1f}")
         if args.predictions:
-            write_best_labels(model, test, args.top_k, args.predictions)
+            write_best_labels(model, test_rows, test, args)
 
 
 if __name__ == "__main__":

@@ -322,3 +322,15 @@ def test_samples_with_different_genes_get_embeddings_in_anndata(tmp_path):
     codes = np.stack(written["X_autoencoder"][found.obs_names])
     np.testing.assert_array_equal(found.obsm["X_autoencoder"], codes)
     assert codes.std(0).max() > 0
+
+
+@pytest.mark.slow
+def test_a_table_with_its_columns_in_another_order_gets_the_same_labels(tmp_path):
+    labels = np.arange(400) % 4
+    table, model = pd.DataFrame(np.eye(4)[labels], columns=list("abcd")), tmp_path / "new/m.npz"
+    table.to_parquet(tmp_path / "train.parquet")
+    table[list("dcba")].to_parquet(tmp_path / "new.parquet")
+    rows = daskload.convert(tmp_path / "train.parquet", tmp_path / "rows", labels=labels)
+    python(ROOT / "pipelines/train_tfidf.py", "--dataset", rows.url, "--model", model)
+    python(ROOT / "pipelines/predict.py", model, tmp_path / "new.parquet", tmp_path / "out")
+    assert np.stack(pd.read_parquet(tmp_path / "out")["top"])[:, 0].tolist() == labels.tolist()

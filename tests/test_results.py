@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -195,9 +196,10 @@ def test_other_files_are_never_joined_or_replaced(source, dataset, tmp_path):
     in_place = source.open_in_place(tmp_path)
     for dest, rows, message in [
         (tmp_path, dataset, "table.parquet is not part of a result"),
-        (dataset.url, dataset, "holds a dataset"),
+        (dataset.url, in_place, "holds a dataset"),
         (tmp_path / "out", in_place, "lies in the table"),
         (table, dataset, "is a file"),
+        (f"{dataset.url}/out", dataset, "lies in the dataset's folder"),
     ]:
         with pytest.raises(DatasetError, match=message), ResultWriter(dest, rows, overwrite=True):
             pytest.fail("It is refused before any work.")
@@ -233,10 +235,12 @@ def test_three_ranks_write_one_result_again_and_again(dataset, tmp_path, protoco
     ],
 )
 def test_a_fault_on_or_between_ranks_fails_them_all(dataset, tmp_path, ids, x, message):
+    entered = threading.Barrier(2)
+
     def work(rank, ids, x):
         view = dataset.select([0, 1, 2])
         with ResultWriter(tmp_path, view, rank=rank, world_size=2, timeout=60) as out:
-            wait_until(lambda: not rank or list(tmp_path.glob("_daskload_export/*")))
+            entered.wait(60)
             out.add(ids, x=x)
 
     for error in on_threads(lambda: work(0, [0, 1], [0.0, 1.0]), lambda: work(1, ids, x)):
@@ -299,3 +303,47 @@ def test_a_kill_between_moves_stops_readers_until_a_rerun(dataset, tmp_path, n_m
         daskload.add_fields(dataset, tmp_path)
     write(tmp_path, dataset)
     assert_whole(tmp_path, dataset)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("is_early", [False, True], ids=["both have entered", "before the other"])
+def test_a_rank_that_fails_and_goes_on_never_joins_the_last_attempt(
+    dataset, tmp_path, monkeypatch, failing, is_early
+):
+    if is_early:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    entered, has_gone_on = threading.Barrier(1 if is_early else 2), threading.Event()
+    succeeded = []
+
+    def attempt(rank, factor, timeout):
+        keywords = {"rank": rank, "world_size": 2, "timeout": timeout, "overwrite": True}
+        with ResultWriter(tmp_path, dataset, **keywords) as out:
+            if factor == 1:
+                entered.wait(20)
+            if rank == failing and factor == 1:
+                raise MemoryError
+            has_gone_on.set() if rank == failing else has_gone_on.wait(20)
+            out.add(ids := dataset.row_ids[rank::2], score=factor * ids)
+        succeeded.append(factor)
+
+    def work(rank):
+        if is_early and rank != failing:
+            has_gone_on.wait(20)
+        with pytest.raises((MemoryError, DatasetError)):
+            attempt(rank, 1, 1 if is_early else 20)
+        attempt(rank, 2, 20)
+
+    assert on_threads(lambda: work(0), lambda: work(1)) == [None, None]
+    assert succeeded == [2, 2]
+    assert_whole(tmp_path, dataset, 2)
+
+
+def test_results_of_another_dataset_are_refused(dataset, tmp_path):
+    one, other = (daskload.convert(np.full((8, 1), n), tmp_path / str(n)) for n in (1, 2))
+    dest = tmp_path / "out"
+    for error in on_threads(lambda: write(dest, one, 1, 0, 2), lambda: write(dest, other, 1, 1, 2)):
+        assert "another dataset" in str(error)
+    write(dest, dataset.select([0, 1]))
+    with pytest.raises(InputError, match="a source of 1,000 rows"):
+        daskload.add_fields(one, dest)
+    assert "score" in daskload.add_fields(one, pd.read_parquet(dest)).fields

@@ -196,11 +196,11 @@ def test_recorded_numbers_serve_a_dataset_without_names(named, tmp_path):
 
 @pytest.mark.parametrize(
     "step",
-    [steps.Tfidf(), steps.SelectFeatures(["f1"]), steps.SelectFeatures([1]), LAST[2]],
-    ids=repr,
+    [*ANYWHERE[:-1], steps.SelectFeatures(["f1"]), *LAST[:-1]],
+    ids=lambda step: repr(step)[:14],
 )
 def test_another_width_is_refused(named, step):
-    fitted = steps.loads(steps.dumps(steps.fit(named, [steps.Log1p(), step])))
+    fitted = steps.loads(steps.dumps(steps.fit(named, [ANYWHERE[-1], step])))
     for width in (39, 41):
         with pytest.raises(InputError, match=f"fitted on 40 columns, and this data has {width}"):
             steps.apply(fitted, np.ones((1, width)))
@@ -304,3 +304,11 @@ def test_label_steps_pass_over_unlabelled_svmlight(named, convert_text):
     unlabelled = convert_text(" 1:2\n", "new.svm", n_features=40)
     [(X, _)] = daskload.batches(unlabelled, 1, steps=steps.fit(named, [steps.DropRareLabels(20)]))
     assert X.sum() == 2
+
+
+def test_steps_that_a_dataset_has_had_already_are_warned_of(named, tmp_path, caplog):
+    weighted = daskload.transform(named, tmp_path, [steps.Tfidf()])
+    Loader(named, 5, steps=weighted.steps)
+    assert not caplog.text
+    Loader(weighted, 5, steps=weighted.steps)
+    assert "applies them again" in caplog.text

@@ -154,3 +154,14 @@ def test_prior_logits_are_finite_and_near_the_rates():
     assert logits.sigmoid().tolist() == pytest.approx([0, 0.01, 0.5, 1], abs=1e-4)
     with pytest.raises(ValueError, match="n_rows"):
         prior_logits([11], 10)
+
+
+def test_scores_that_no_threshold_suits_are_named(caplog):
+    logits, marks, _ = problem(0)
+    gathered(logits, marks).best_thresholds()
+    assert not caplog.text
+    gathered(logits.sigmoid(), marks).compute()
+    gathered(logits + 20, marks).best_thresholds()
+    assert ["sigmoid" in caplog.messages[0], "above 12" in caplog.messages[1]] == [True, True]
+    with pytest.raises(ValueError, match="diverged"):
+        gathered(logits * torch.nan, marks).best_thresholds()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from daskload.segments.lineage import Lineage, for_every_column
 from daskload.step_kinds.base import Function, Step, Steps
 from daskload.step_kinds.columns import DropRows
 from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit, new_fields, require_fitted
-from daskload.step_kinds.storing import as_steps, to_json
+from daskload.step_kinds.storing import as_steps, from_json, identity, to_json
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table.gather import Selection
@@ -113,6 +114,13 @@ def _checked(steps: list[Step], mixture: Mixture) -> list[Step]:
         )
     require_fitted(steps)
     segments = list({view.segment.id: view.segment for view in mixture._views}.values())
+    own = segments[0].side_file("steps") or []
+    if steps and [identity(from_json(s)) for s in own[-len(steps) :]] == list(map(identity, steps)):
+        logging.getLogger("daskload").warning(
+            "%s was transformed by these steps already, and steps= applies them again. Leave that "
+            "out, or load the dataset that transform was given.",
+            segments[0].name,
+        )
     first, *others = (fit(steps, segment) for segment in segments)
     for segment, other in zip(segments[1:], others, strict=True):
         if list(map(to_json, other)) != list(map(to_json, first)):

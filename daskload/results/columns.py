@@ -93,7 +93,7 @@ def _dense(name: str, data: Any) -> pa.Array:
             is_text = array.dtype.kind in "OUT"
             flat = array.ravel().astype(object) if is_text else array.ravel()
             items = pa.array(flat, pa.large_string() if is_text else None, from_pandas=is_text)
-    except (ValueError, TypeError, pa.ArrowException) as error:
+    except (ValueError, TypeError, RuntimeError, pa.ArrowException) as error:
         raise InputError(
             f"{name} cannot be written: {error!s:.200}. A result is numbers or strings, of shape "
             "(rows,) or (rows, width); or, where rows differ in length, a sparse matrix."

@@ -8,6 +8,7 @@ import pyarrow as pa
 from daskload.dataset.view import View
 from daskload.results.sorting import Sorter, ids_of
 from daskload.segments.builtin import ROW_ID, ROW_NAME
+from daskload.sources.fields.table import SOURCE_ROWS_KEY
 from daskload.storage.location import Location
 from daskload.table.arrow import flat_array, strings_of
 from daskload.table.row_set import RowSet
@@ -39,11 +40,12 @@ def with_row_names(
                 block, names = block[n_rows:], names[n_rows:]
 
 
-def write_file(file: Location, rows: pa.RecordBatch) -> None:
+def write_file(file: Location, rows: pa.RecordBatch, view: View) -> None:
     import pyarrow.parquet as pq
 
+    metadata = {**(rows.schema.metadata or {}), SOURCE_ROWS_KEY: str(view.segment.n_source_rows)}
     pq.write_table(
-        pa.Table.from_batches([rows]),
+        pa.Table.from_batches([rows]).replace_schema_metadata(metadata),
         sink := pa.BufferOutputStream(),
         row_group_size=len(rows) * _ROW_GROUP_BYTES // max(rows.nbytes, 1) + 1,
         use_dictionary=[field.name for field in rows.schema if field.type == pa.large_string()],

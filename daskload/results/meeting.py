@@ -7,19 +7,24 @@ Rank 0 leads. Each other rank, a follower, has a random name for its files:
 A follower reports its rows only once it is welcomed, so it was alive in this attempt. A new leader
 first removes every follower that an earlier one had met. One of those that is still running then
 finds its hello gone, and stops.
+
+A rank may also fail, and start again, before another has come. Ranks that were launched together
+therefore count their attempts, and meet only those at the same count.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from daskload.storage.commit import new_token
 from daskload.storage.location import Location, remove_all
+from daskload.stream.ranks import process_group
 from daskload.support.errors import DatasetError
 
 Found = TypeVar("Found")
@@ -28,10 +33,25 @@ _PREFIX = "_daskload_rank-"
 _HELLO, _WELCOME, _REPORT, _GAVE_UP, _FAILURE = "hello", "welcome", "report", "gave-up", "failure"
 _LONGEST_PAUSE_SECONDS = 2
 
+_attempts = Counter[tuple[str, int]]()  # of this process, by destination and rank
+
+
+def count_attempt(folder: Location, rank: int) -> int:
+    """0 for a rank that was started by itself, as its past says nothing of the others'."""
+    if process_group() or "TORCHELASTIC_RUN_ID" in os.environ:
+        _attempts[folder.place, rank] += 1
+        return _attempts[folder.place, rank]
+    return 0
+
+
+def _rank_and_attempt(follower: str) -> tuple[int, int]:
+    rank, attempt, _ = follower.removeprefix(_PREFIX).split("-")
+    return int(rank), int(attempt)
+
 
 class _Meeting:
-    def __init__(self, folder: Location, timeout: float) -> None:
-        self._folder, self._timeout = folder, timeout
+    def __init__(self, folder: Location, timeout: float, attempt: int) -> None:
+        self._folder, self._timeout, self._attempt = folder, timeout, attempt
 
     def _listed(self) -> dict[str, set[str]]:
         """The kinds of file that each follower has."""
@@ -56,16 +76,18 @@ class _Meeting:
             if (waited := time.monotonic() - started) > self._timeout:
                 raise DatasetError(
                     f"The result in {self._folder} has waited {self._timeout:g} s for {awaited()}. "
-                    "Every rank must use a ResultWriter on the same storage. If one is only slow, "
-                    "raise timeout; if this process writes alone, pass world_size=1."
+                    "See whether that failed, or lacks a ResultWriter on the same storage. If it "
+                    "is only slow, raise timeout; if this process writes alone, pass world_size=1."
                 )
             time.sleep(min(0.01 + waited / 10, _LONGEST_PAUSE_SECONDS))
         return found
 
 
 class Leader(_Meeting):
-    def __init__(self, folder: Location, timeout: float, world_size: int, run: str) -> None:
-        super().__init__(folder, timeout)
+    def __init__(
+        self, folder: Location, timeout: float, attempt: int, world_size: int, run: str
+    ) -> None:
+        super().__init__(folder, timeout, attempt)
         self._world_size, self._run = world_size, run
         self._remove({name: kinds for name, kinds in self._listed().items() if kinds != {_HELLO}})
         self._started, self._next_look = time.monotonic(), 0 if world_size > 1 else math.inf
@@ -91,17 +113,28 @@ class Leader(_Meeting):
     def dismiss(self, failure: str | None) -> None:
         """Once the result is committed, or is sure not to be."""
         followers = self._listed()
-        for name in list(followers) if failure is not None else ():
-            if _GAVE_UP not in followers[name]:
-                self._file(name, _FAILURE).write(str(failure).encode())
-                del followers[name]
+        if failure is not None:
+            followers = {
+                name: kinds
+                for name, kinds in followers.items()
+                if _rank_and_attempt(name)[1] == self._attempt
+            }
+            # Any other hello of a rank that gave up is for its next attempt.
+            gone = {_rank_and_attempt(n) for n, kinds in followers.items() if _GAVE_UP in kinds}
+            for name in (name for name in followers if _rank_and_attempt(name) not in gone):
+                self._file(name, _FAILURE).write(failure.encode())
+            followers = {name: kinds for name, kinds in followers.items() if _GAVE_UP in kinds}
         self._remove(followers)
 
     def _look(self) -> dict[int, str]:
         """Those that have reported, by rank."""
-        reported = {}
-        for name, kinds in self._listed().items():
-            rank = int(name.removeprefix(_PREFIX).partition("-")[0])
+        reported, followers = {}, self._listed()
+        for name in sorted(followers, key=lambda name: _GAVE_UP not in followers[name]):
+            kinds, (rank, attempt) = followers[name], _rank_and_attempt(name)
+            if attempt < self._attempt and kinds == {_HELLO}:
+                self._file(name, _FAILURE).write(b"it has gone on to write this result anew.")
+            if attempt != self._attempt:
+                continue
             if _GAVE_UP in kinds:
                 reason = self._file(name, _GAVE_UP).read().decode()
                 raise DatasetError(f"No result is written, as rank {rank} failed: {reason}")
@@ -113,12 +146,15 @@ class Leader(_Meeting):
 
 
 class Follower(_Meeting):
-    def __init__(self, folder: Location, timeout: float, rank: int) -> None:
-        super().__init__(folder, timeout)
+    def __init__(self, folder: Location, timeout: float, attempt: int, rank: int) -> None:
+        super().__init__(folder, timeout, attempt)
         mine = f"{_PREFIX}{rank}-"
-        self._name = mine + new_token()
+        self._name = f"{mine}{attempt}-{new_token()}"
         folder.make_folder()
-        self._remove({n: kinds for n, kinds in self._listed().items() if n.startswith(mine)})
+        listed = self._listed().items()  # rank 0 may not have read yet that one gave up
+        self._remove(
+            {n: kinds for n, kinds in listed if n.startswith(mine) and _GAVE_UP not in kinds}
+        )
         self._file(self._name, _HELLO).write(b"hello")
 
     def run(self) -> str:

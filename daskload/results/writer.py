@@ -13,7 +13,7 @@ from daskload.dataset.opening import view_of
 from daskload.exports.staging import Staging, files_of, staging
 from daskload.results.columns import as_record_batch, described, difference, row_ids_of
 from daskload.results.files import with_row_names, write_file
-from daskload.results.meeting import Follower, Leader
+from daskload.results.meeting import Follower, Leader, count_attempt
 from daskload.results.sorting import Sorter
 from daskload.results.tally import Tally
 from daskload.segments.builtin import ROW_ID, ROW_NAME
@@ -50,7 +50,7 @@ class ResultWriter:
         dataset: The `Dataset` or view that the loader has, or its URL.
         partial: Allow rows without a result.
         overwrite: Replace an earlier result.
-        rank: As in `Loader`, and found as there, at the first `add`.
+        rank: As in `Loader`, and found as there.
         world_size: Likewise. Every rank needs a writer, even if it has no rows.
         timeout: The seconds for which leaving the block waits for another rank.
         scratch: A local folder with room for this rank's results; by default the temporary one.
@@ -94,6 +94,13 @@ class ResultWriter:
         self._exits = ExitStack()
         sorter = Sorter(self._scratch.path if self._scratch else None)
         self._sorter = self._exits.enter_context(closing(sorter))
+        try:
+            if self._has_company():  # the sooner they meet, the sooner each hears of a failure
+                self._join()
+        except BaseException as error:
+            exits, self._exits = self._exits, None
+            exits.__exit__(type(error), error, None)
+            raise
         return self
 
     def add(self, rows: Any, /, **arrays: Any) -> None:
@@ -131,8 +138,8 @@ class ResultWriter:
         assert self._exits is not None
         try:
             if error is not None:
-                with cleaning_up(), suppress(ValueError):  # the other ranks should hear of it
-                    if not self._meeting and find_ranks(self._rank, self._world_size)[1] > 1:
+                with cleaning_up():  # the other ranks should hear of it
+                    if not self._meeting and self._has_company():
                         self._join()
                 self._exits.__exit__(kind, error, traceback)
                 return
@@ -149,6 +156,11 @@ class ResultWriter:
         from daskload.jobs.transform.destination import refuse_joining_the_source
 
         refuse_joining_the_source(self._view, self._folder)
+        if any(folder.shows_to_readers(self._folder) for folder in self._view.segment.folders):
+            raise DatasetError(
+                f"{self._folder} lies in the dataset's folder, whose Parquet readers would take "
+                "the results for more rows. Write them elsewhere."
+            )
         is_there, is_folder = self._folder.exists(), self._folder.is_folder()
         if is_there and not is_folder:
             raise DatasetError(f"The destination {self._folder} is a file. Name a folder.")
@@ -161,17 +173,23 @@ class ResultWriter:
                 "for one. Choose a new or empty folder."
             )
 
+    def _has_company(self) -> bool:
+        """If not, it may yet: a framework can start the process group within the block."""
+        with suppress(ValueError):
+            return find_ranks(self._rank, self._world_size).world_size > 1
+        return False
+
     def _join(self) -> Leader | Follower:
-        """As late as can be, since a framework may start the process group within the block."""
         assert self._exits is not None
         self._ranks = rank, world_size = find_ranks(self._rank, self._world_size)
         self._exits.push(self._tell_the_others)  # which so comes after the staging has ended
+        attempt = count_attempt(self._folder, rank) if world_size > 1 else 0
         if rank:
-            self._meeting = Follower(self._folder, self._timeout, rank)
+            self._meeting = Follower(self._folder, self._timeout, attempt, rank)
         else:
             staged = staging(self._folder, _RECORD, "result", overwrite=self._overwrite)
             self._stage, self._run = self._exits.enter_context(staged)
-            self._meeting = Leader(self._folder, self._timeout, world_size, self._run.id)
+            self._meeting = Leader(self._folder, self._timeout, attempt, world_size, self._run.id)
         return self._meeting
 
     def _tell_the_others(self, _: Any, error: BaseException | None, __: Any) -> None:
@@ -201,7 +219,9 @@ class ResultWriter:
         if not files:
             files = [f"part-00000-00000-{self._run.id}.parquet"]
             schema = self._schema or pa.schema({ROW_ID: pa.int64()})
-            write_file(self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema))
+            write_file(
+                self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema), self._view
+            )
         self._stage.commit(self._run, files, _GUARD)
 
     def _follow(self, meeting: Follower) -> None:
@@ -220,7 +240,7 @@ class ResultWriter:
         folder.make_folder()
         for number, rows in enumerate(blocks):
             names.append(f"part-{self._ranks.rank:05}-{number:05}-{run}.parquet")
-            write_file(folder / names[-1], rows)
+            write_file(folder / names[-1], rows, self._view)
         return names
 
     def _checked(self, report: _Report, types: dict[str, str] | None) -> dict[str, str] | None:
@@ -238,12 +258,7 @@ class ResultWriter:
 
     @property
     def _job(self) -> list[Any]:
-        return [
-            self._view.segment.n_source_rows,
-            self._view.n_rows,
-            self._view.id,
-            self._ranks.world_size,
-        ]
+        return [*self._view.segment.fingerprint, self._view.id, self._ranks.world_size]
 
     @property
     def _types(self) -> dict[str, str] | None:

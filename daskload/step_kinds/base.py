@@ -31,6 +31,7 @@ class Step(ABC):
 
     state: Array | None = field(default=None, kw_only=True, repr=False)
     _names_checksum: int | None = field(default=None, kw_only=True, repr=False)  # when fitted
+    _width: int | None = field(default=None, kw_only=True, repr=False)  # of its input then
 
     _needs: ClassVar[str | None] = None
 

@@ -24,7 +24,6 @@ class ListsColumns(Step):
     """A step with a setting `columns`. Fitting records their numbers, for data without names."""
 
     _numbers: Array | None = field(default=None, kw_only=True, repr=False)
-    _width: int | None = field(default=None, kw_only=True, repr=False)  # of the input, if known
 
     if TYPE_CHECKING:  # each subclass has it at a place of its own among the arguments
 
@@ -44,8 +43,8 @@ class ListsColumns(Step):
         if self.columns is None:
             return self
         names = (features.names or features.fitting_names()) if self._is_by_name else None
-        width = None if features.is_mixed else features.n_columns
-        if self._is_by_name and names is None and self._width is not None and self._width == width:
+        is_as_fitted = self._numbers is not None and self._width == features.n_columns
+        if self._is_by_name and names is None and is_as_fitted and not features.is_mixed:
             return self
         counts, places = Counter(names), {name: place for place, name in enumerate(names or ())}
         for name in self._listed:
@@ -56,7 +55,7 @@ class ListsColumns(Step):
                     "function."
                 )
         numbers = [places[name] if isinstance(name, str) else name for name in self._listed]
-        return replace(self, _numbers=np.array(numbers, np.int64), _width=width)
+        return replace(self, _numbers=np.array(numbers, np.int64))
 
     def _column_numbers(self, n_columns: int) -> Array:
         if self._numbers is None and self._is_by_name:
@@ -64,8 +63,6 @@ class ListsColumns(Step):
                 f"{type(self).__name__} lists features by name, and a matrix has none. Look them "
                 "up first: steps.fit(dataset, recipe), on a dataset that has those names."
             )
-        if self._width is not None and self._width != n_columns:
-            raise self._other_width(self._width, n_columns)
         numbers = np.array(self._listed, np.int64) if self._numbers is None else self._numbers
         if len(outside := numbers[(numbers < 0) | (numbers >= n_columns)]):
             raise InputError(

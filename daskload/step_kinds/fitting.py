@@ -59,6 +59,9 @@ def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None)
         ):
             stats = step._carried(stats)
         known &= step._keeps
+        is_width_known = not any(isinstance(earlier, Function) for earlier in steps[:index])
+        if not isinstance(step, DropRareLabels):
+            step = replace(step, _width=features.n_columns if is_width_known else None)
         if isinstance(step, Function):  # it may change the columns
             features = features.mixed(features.n_columns)
         features, labels = step._features_after(features), step._labels_after(labels)
@@ -88,6 +91,13 @@ def require_fitted(steps: Sequence[Step]) -> None:
             )
         if isinstance(step, Function):
             step.require_code()
+
+
+def require_width(steps: Sequence[Step], n_columns: int) -> None:
+    """That of the features which they were fitted on, even if they would take any."""
+    first = next((step for step in steps if not isinstance(step, DropRareLabels)), None)
+    if first and first._width is not None and first._width != n_columns:
+        raise first._other_width(first._width, n_columns)
 
 
 def new_fields(steps: Sequence[Step]) -> list[str]:

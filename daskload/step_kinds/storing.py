@@ -53,9 +53,10 @@ def identity(step: Step) -> dict[str, Any]:
 
 
 def to_json(step: Step) -> dict[str, Any]:
-    if not isinstance(step, ListsColumns) or step._numbers is None:
-        return identity(step)
-    return identity(step) | {"numbers": step._numbers.tolist(), "width": step._width}
+    stored = identity(step) | ({} if step._width is None else {"width": step._width})
+    if isinstance(step, ListsColumns) and step._numbers is not None:
+        stored["numbers"] = step._numbers.tolist()
+    return stored
 
 
 def from_json(stored: Mapping[str, Any]) -> Step:
@@ -70,8 +71,10 @@ def from_json(stored: Mapping[str, Any]) -> Step:
         "state": None if stored["state"] is None else np.array(stored["state"])
     }
     if "numbers" in stored:
-        found |= {"_numbers": np.array(stored["numbers"], np.int64), "_width": stored["width"]}
-    return kind(**stored["settings"], **found, _names_checksum=stored["names"])
+        found["_numbers"] = np.array(stored["numbers"], np.int64)
+    return kind(
+        **stored["settings"], **found, _names_checksum=stored["names"], _width=stored.get("width")
+    )
 
 
 def to_text(steps: Sequence[Step]) -> str:

@@ -17,7 +17,7 @@ from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import place
 from daskload.segments.builtin import ROW_ID, ROW_NAME
 from daskload.sources.fields.memory import MemoryTable
-from daskload.sources.fields.table import Table, pandas_metadata
+from daskload.sources.fields.table import SOURCE_ROWS_KEY, Table, pandas_metadata
 from daskload.sources.formats.csv.header import holds_text
 from daskload.sources.formats.csv.table import CsvTable
 from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
@@ -71,6 +71,17 @@ class RowIds:
                 "Give each row its integer from the dataset's row_ids."
             )
         return Values(rows, ids.to_numpy())
+
+
+def refuse_other_results(table: Table, view: View) -> None:
+    """Row ids count from 0 in every dataset, so another's would seem to match."""
+    ours = view.segment.n_source_rows
+    if (theirs := int((table.metadata or {}).get(SOURCE_ROWS_KEY, ours))) != ours:
+        raise InputError(
+            f"{table.name} holds results for a source of {theirs:,} rows, and {view.segment.name} "
+            f"has one of {ours:,}. Add them to the dataset that they were written for. If the row "
+            "ids do hold here, pass the table as pandas.read_parquet gives it."
+        )
 
 
 def refuse_other_keys(table: Table, view: View) -> None:

@@ -9,7 +9,12 @@ from functools import partial
 from typing import Any
 
 from daskload.dataset.view import View
-from daskload.jobs.add_fields.matching import RowIds, matched, refuse_other_keys
+from daskload.jobs.add_fields.matching import (
+    RowIds,
+    matched,
+    refuse_other_keys,
+    refuse_other_results,
+)
 from daskload.jobs.inputs import Input
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shape
@@ -67,6 +72,7 @@ class Request:
             files[spec.name] = find(spec.file, spec.format, spec.read_options())
             if files[spec.name].arrays:
                 raise ValueError("'file' takes an address here. Put a matrix in a dict of arrays.")
+        refuse_other_results(first, view)
         if not any(map(RowIds.of, tables)):
             refuse_other_keys(first, view)
         inputs += files.values()

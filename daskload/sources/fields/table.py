@@ -14,8 +14,9 @@ from daskload.sources.labels import LabelReader
 from daskload.support.errors import InputError
 from daskload.table.schema import CategoryType
 
-# In a table's metadata, before the name of a matrix that lies in two list columns.
-WIDTH_KEY = "daskload.n_columns."
+# In the metadata of what `ResultWriter` writes.
+WIDTH_KEY = "daskload.n_columns."  # before the name of a matrix that lies in two list columns
+SOURCE_ROWS_KEY = b"daskload.n_source_rows"  # of the dataset that its row ids belong to
 
 
 class Table(Protocol):

@@ -1,5 +1,7 @@
 """F1, precision and recall at thresholds, and the thresholds that are best."""
 
+import logging
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -16,6 +18,8 @@ from daskload.torch.nn.reducing import over_ranks
 # The histogram's range of logits. Above it, float32 can hardly tell probabilities apart.
 _LEAST_LOGIT, _GREATEST_LOGIT = -20, 12
 _FEWEST_BINS, _MOST_BINS, _MOST_CELLS = 32, 1024, 2**23
+
+logger = logging.getLogger("daskload")
 
 
 class ThresholdMetrics:
@@ -83,6 +87,7 @@ class ThresholdMetrics:
         In a process group every rank must call this, and gets the result over all their rows. To
         evaluate on one rank alone, pass `across_ranks=False`.
         """
+        self._warn_of_probabilities()
         counts = torch.cat([self._predicted, self._histogram[1].sum(0, keepdim=True)])
         by_label, results = _total(counts, "compute", across_ranks), {}
         for mean, (predicted, hits, positives) in (("micro", by_label.sum(1)), ("macro", by_label)):
@@ -99,14 +104,34 @@ class ThresholdMetrics:
         """
         least = max(whole_number("min_positives", min_positives, minimum=0), 1)
         histogram = _total(self._histogram, "best_thresholds", across_ranks)
-        if not histogram[1].any():
-            raise ValueError("No positive label has been seen. Call update with some first.")
+        if not histogram[1, 1:].any():
+            raise ValueError(
+                f"No positive label has been seen with a logit above {_LEAST_LOGIT}. Call update "
+                "with some first; if the logits are NaN, training has diverged."
+            )
+        self._warn_of_probabilities()
+        at_the_top, positives_there = histogram[:, -1].sum(1)
+        if at_the_top - positives_there > positives_there / 10:
+            logger.warning(
+                "Many negatives have logits above %d, where no threshold can part them from the "
+                "positives. Scale the logits down.",
+                _GREATEST_LOGIT,
+            )
         chunks = chunks_of(self._n_labels, 2**20 // self._n_bins)
         own = np.concatenate([_best_bins(histogram[..., chunk]) for chunk in chunks])
         common = _best_bins(histogram.sum(2, keepdims=True))
         bins = np.where(histogram[1].sum(0) >= least, own, common)
         logits = _LEAST_LOGIT + bins * (_GREATEST_LOGIT - _LEAST_LOGIT) / self._n_bins
         return torch.from_numpy(logits.astype(np.float32)).sigmoid()
+
+    def _warn_of_probabilities(self) -> None:
+        bins_a_unit = self._n_bins // (_GREATEST_LOGIT - _LEAST_LOGIT)
+        by_bin, zero = self._histogram[0].sum(1), -_LEAST_LOGIT * bins_a_unit
+        if by_bin[zero : zero + bins_a_unit + 1].sum() == by_bin.sum() >= 100:
+            logger.warning(
+                "Every score given to ThresholdMetrics lies from 0 to 1. If they are "
+                "probabilities, pass the logits instead, from before the sigmoid."
+            )
 
 
 def _total(own: Tensor, method: str, across_ranks: bool) -> Array:
