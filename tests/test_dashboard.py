@@ -4,11 +4,14 @@ import asyncio
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
 import psutil
 import pytest
+from distributed import Client
 from helpers import free_port, wait_until
 from servers import Forward, serving
 from watched import (
@@ -26,6 +29,8 @@ import daskload
 from daskload import steps
 from daskload.dashboard import record
 from daskload.runtime import connection
+from daskload.runtime.progress import Stage
+from daskload.runtime.runner import Task, running
 
 
 @pytest.fixture
@@ -62,6 +67,48 @@ def test_a_job_outlives_a_broken_connection(client, page, tmp_path):
     assert job_named(page, "cut off")["state"] == "finished"
 
 
+@pytest.mark.parametrize("moment", ["probe", "task", "result"])
+def test_a_short_break_at_any_moment_runs_no_task_twice_at_once(
+    client, tmp_path, monkeypatch, moment
+):
+    def work():
+        (tmp_path / f"{(name := time.monotonic_ns())}.started").touch()
+        time.sleep(2 * (moment == "task"))
+        (tmp_path / f"{name}.ended").touch()
+        return len(list(tmp_path.glob("*.started"))) - len(list(tmp_path.glob("*.ended")))
+
+    def cut_off():
+        relay.state = "down"
+        threading.Timer(0.5, setattr, [relay, "state", "up"]).start()
+        time.sleep(0.1)
+
+    def gather(*arguments, gather=Client.gather):
+        monkeypatch.undo()
+        cut_off()
+        return gather(*arguments)
+
+    host, port = client.scheduler.address.removeprefix("tcp://").split(":")
+    with (
+        serving(Forward, (host, int(port))) as relay,
+        running(f"tcp://{relay.address}", "job", progress=False) as runner,
+        ThreadPoolExecutor() as pool,
+    ):
+        if moment == "probe":
+            cut_off()
+        elif moment == "task":
+            pool.submit(lambda: wait_until(lambda: list(tmp_path.iterdir())) and cut_off())
+        else:
+            monkeypatch.setattr(Client, "gather", gather)
+        runner.backend.probe([])
+        assert runner.run("work", [Task(work, 1)]) == [0]
+        assert len(list(tmp_path.glob("*.started"))) == len(list(tmp_path.glob("*.ended")))
+
+
+def test_names_stay_as_they_are_but_for_credentials(client, page):
+    run_empty(client, "copy why?_v2 and caf\udce9 to s3://me:secret@host/a?token=secret")
+    assert listed(page)[0]["title"] == "copy why?_v2 and caf\\udce9 to s3://host/a"
+
+
 def test_running_jobs_and_the_last_100_are_kept(client, page, tmp_path):
     with slow_job(client, "slow", tmp_path) as job:
         job_named(page, "slow")
@@ -72,6 +119,16 @@ def test_running_jobs_and_the_last_100_are_kept(client, page, tmp_path):
         titles = [job["title"] for job in listed(page)]
         assert titles == [*(f"quick {number}" for number in range(104, 4, -1)), "slow"]
     job.result()
+
+
+def test_a_task_that_starts_again_goes_back_and_a_late_report_does_not():
+    stage = Stage("work", [(100, 10)], progress=False)
+    for share in (0.7, 0.1):
+        stage.advance(0, share)
+    assert stage.snapshot()["rows"] == 1
+    stage.finish(0, is_reused=False)
+    stage.advance(0, 0.9)
+    assert stage.snapshot()["rows"] == 10
 
 
 def test_a_stalled_job_has_no_rate(client, page, tmp_path):
@@ -172,7 +229,11 @@ def test_a_closing_scheduler_waits_for_an_open_page(client, page):
 
 
 def test_waiting_for_workers_losing_one_and_losing_the_scheduler(tmp_path, monkeypatch):
-    with OwnScheduler() as own, slow_job(own.address, "unlucky", tmp_path) as job:
+    with (
+        OwnScheduler() as own,
+        Client(own.address, set_as_default=False) as client,
+        slow_job(client, "unlucky", tmp_path) as job,
+    ):
         job_named(own.page, "unlucky", waiting_for_workers=True, lost_workers=0)
         worker = own.add_worker()
         wait_until((tmp_path / "gate-started").exists)
@@ -182,6 +243,8 @@ def test_waiting_for_workers_losing_one_and_losing_the_scheduler(tmp_path, monke
         own.process.send_signal(signal.SIGSTOP)
         with pytest.raises(daskload.DaskloadError, match=f"{own.address} does not answer"):
             job.result(60)
+        own.process.send_signal(signal.SIGCONT)
+        job_named(own.page, "unlucky", state="failed")
 
 
 @pytest.mark.slow

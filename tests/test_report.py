@@ -74,7 +74,7 @@ def test_rare_labels_fields_and_members(tmp_path):
 def test_any_numbers_and_data_of_zeros_are_plotted_or_said_to_be_nothing(tmp_path, values):
     dataset = daskload.add_fields(daskload.convert(np.zeros((3, 2)), tmp_path / "d"), {"x": values})
     page = reported(dataset.url, tmp_path)
-    assert re.search(r"labels +none.*Nothing to plot.*Null: ", text_of(page), re.DOTALL)
+    assert re.search(r"labels +none.*Nothing to plot.*[Nn]ull: ", text_of(page), re.DOTALL)
     assert not re.search(r"\b(nan|inf)\b|<svg[^>]*></svg>", page)
     for plot in re.findall("<svg.*?</svg>", page):
         ticks = re.findall(r'<text x="(-?\d+)" y="220">(.*?)<', plot)
@@ -108,3 +108,17 @@ def test_a_notebook_shows_a_dataset_without_reading_rows(dataset, tmp_path, monk
     ]:
         assert re.search(pattern, text_of(page := shown._repr_html_()))
         assert not re.search("<img|<script|<style", page)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_evenly_spread_decimals_have_even_bars(tmp_path, dtype):
+    dataset = daskload.convert(np.ones((31, 1)), tmp_path / "d")
+    daskload.add_fields(dataset, {"x": (np.arange(3, 34) / 10).astype(dtype)})
+    plot = reported(dataset.url, tmp_path).partition("<h3>x")[2]
+    assert re.findall(r'height="([\d.]+)"', plot) == ["200.0"] * 31
+
+
+def test_a_vector_with_one_null_counts(tmp_path):
+    dataset = daskload.convert(np.ones((2, 1)), tmp_path / "d")
+    daskload.add_fields(dataset, {"x": np.array([[1, np.nan], [1, 2]])})
+    assert "null: 50.0%" in reported(dataset.url, tmp_path)

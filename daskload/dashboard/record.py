@@ -9,8 +9,7 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-from daskload.runtime.progress import TOPIC, job_id_in
-from daskload.storage.addresses import without_credentials
+from daskload.runtime.progress import TOPIC, fit_to_show, job_id_in
 
 GONE_SECONDS = 10  # for which a client may be cut off
 STALLED_SECONDS = 10
@@ -107,7 +106,7 @@ class JobRecord(SchedulerPlugin):
         if id in self._ended and self._ended[id].told["state"] != "lost":
             return  # an earlier word, that came late
         for name in ("title", "source", "destination", "error"):
-            told[name] = _shortened(without_credentials(told[name]))
+            told[name] = _shortened(fit_to_show(told[name]))
         told["stages"] = told["stages"][-_MOST_STAGES:]
         job = self._running.get(id) or self._ended.pop(id, None)
         job = job or _Job(told, now - told.get("seconds", 0), now, now)

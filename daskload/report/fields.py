@@ -34,7 +34,7 @@ def summary_of(view: View, name: str) -> Summary:
 def _count_null(column: Column) -> int:
     if column.offsets is not None:
         return int(np.count_nonzero(np.diff(column.offsets) == 0))
-    return int(np.isnan(np.asarray(column.values)).all(axis=1).sum())
+    return int(np.isnan(np.asarray(column.values)).any(axis=1).sum())
 
 
 def _values(view: View, name: str) -> Iterator[Array]:
@@ -60,7 +60,11 @@ def _of_number(view: View, name: str, type: DenseType) -> Summary:
     def as_text(number: float) -> str:
         if type.is_time:
             return str(np.array(int(number)).view(type.dtype).astype(time_unit))
-        return f"{number:,.6g}" if isinstance(number, float) else f"{number:,}"
+        return (
+            f"{number:,.{12 if abs(number) >= 1e6 else 6}g}"
+            if isinstance(number, float)
+            else f"{number:,}"
+        )
 
     time_unit = "M8[s]" if type.dtype.startswith("datetime") else type.dtype
     least, greatest, n_null, n_finite = math.inf, -math.inf, 0, 0
@@ -76,10 +80,17 @@ def _of_number(view: View, name: str, type: DenseType) -> Summary:
     is_whole = np.dtype(type.value_dtype).kind != "f"
     span = max(greatest - least or 1, abs(greatest) * 1e-12, 1e-300)  # which a float can divide
     step = float(plots.round_step(span, _MOST_BARS, is_whole=is_whole))
-    first = math.floor(least / step) * step
-    heights = np.zeros(int(max(greatest - first, 0) // step) + 1, np.int64)
+    # 0.3 is stored as a little less, and belongs in the bar that starts there all the same.
+    error = 0 if is_whole else 2 * float(np.finfo(type.value_dtype).eps) * max(-least, greatest)
+    slack = min(error / step, 0.01)
+    first = math.floor(least / step + slack) * step
+
+    def bar_of(values: Array) -> Array:
+        return np.floor((values - first) / step + slack)
+
+    heights = np.zeros(max(int(bar_of(np.array(float(greatest)))), 0) + 1, np.int64)
     for values, _ in finite_values():
-        bars = ((values.astype(np.float64) - first) // step).clip(0, len(heights) - 1)
+        bars = bar_of(values.astype(np.float64)).clip(0, len(heights) - 1)
         heights += np.bincount(bars.astype(np.int64), minlength=len(heights))
     marks = as_text if type.is_time else None
     plot = plots.histogram(heights, first, step, "value", is_whole=is_whole, as_text=marks)

@@ -71,7 +71,9 @@ def _field(dataset: Dataset, name: str) -> str:
         f"<tr><th>{escape(value)}<td><meter value='{count}' max='{n_rows}'></meter><td>{count:,}"
         for value, count in found.commonest
     )
-    word = "Empty" if field.kind in ("text", "matrix") else "Null"
+    word = {"text": "Empty", "matrix": "Empty", "vector": "Partly or wholly null"}.get(
+        field.kind, "Null"
+    )
     nulls = f"{word}: {found.n_null / max(n_rows, 1):.1%} ({found.n_null:,} rows)."
     plot = f"<table>{bars}</table>" if bars else found.plot
     return _figure(name, plot, str(field).partition(":")[0], f"{found.note} {nulls}")

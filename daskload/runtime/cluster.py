@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from dask.bag import Bag
 from distributed import Client, KilledWorker, Reschedule, as_completed, default_client, get_worker
 
 from daskload.runtime.connection import Connection, connect, disconnect
-from daskload.runtime.probe import probe_cluster
+from daskload.runtime.probe import ask_each, probe_cluster
 from daskload.runtime.progress import Job, Stage
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
@@ -75,8 +76,15 @@ class ClusterBackend:
     def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
         waiting = set(range(bag.npartitions))
         try:
-            while waiting:  # again, whenever Dask drops the tasks as it reconnects
-                self._compute_while_connected(bag, waiting, on_result)
+            while waiting:
+                try:
+                    self._compute(bag, waiting, on_result)
+                except CancelledError as error:  # Dask drops a client's tasks when it reconnects
+                    if getattr(error, "reason", None) != "scheduler-connection-lost":
+                        raise DaskloadError(
+                            f"This job's tasks were cancelled on the cluster: {error} Run it again."
+                        ) from None
+                    self._wait_for_dropped_tasks(bag.name)
         except KilledWorker as error:
             raise DaskloadError(
                 f"Every worker that ran {error.task} died, most likely for want of memory. Give "
@@ -105,34 +113,44 @@ class ClusterBackend:
         if self._owns_client:
             disconnect(self._client)
 
-    def _compute_while_connected(
-        self, bag: Bag, waiting: set[int], on_result: Callable[[int, Any], None]
-    ) -> None:
-        while self._client.status != "running":
-            time.sleep(POLL_SECONDS)
-            self._connection.polled()
+    def _compute(self, bag: Bag, waiting: set[int], on_result: Callable[[int, Any], None]) -> None:
+        client, connection = self._client, self._connection
         workers = set(self._workers()) if self._silent else set()
         allowed = workers - self._silent if workers & self._silent else set()
         keys = [(bag.name, index) for index in sorted(waiting)]
-        self._client.subscribe_topic(_TASK_TOPIC, _hear_from_worker)
-        self._futures = self._client.get(bag.dask, keys, list(allowed) or None, sync=False)
-        completed = as_completed(self._futures, loop=self._client.loop, with_results=True)
+        while client.status != "running":
+            connection.pause()
+        client.subscribe_topic(_TASK_TOPIC, _hear_from_worker)
+        self._futures = client.get(bag.dask, keys, list(allowed) or None, sync=False)
+        # Not `with_results`, which loses a future if the connection breaks as it is fetched.
+        completed = as_completed(self._futures, loop=client.loop)
         while waiting:
-            while not completed.has_ready():
-                with completed.thread_condition:
-                    completed.thread_condition.wait_for(completed.has_ready, POLL_SECONDS)
-                self._connection.polled()
+            with completed.thread_condition:
+                is_ready = completed.thread_condition.wait_for(completed.has_ready, POLL_SECONDS)
+            if not is_ready:
+                connection.polled()
                 if allowed:
                     self._require_any_of(allowed)
-            future, partition = next(completed)
-            if getattr(partition, "reason", None) == "scheduler-connection-lost":
-                return
-            if isinstance(partition, BaseException):
-                raise DaskloadError(
-                    f"This job's tasks were cancelled on the cluster: {partition} Run it again."
-                )
-            on_result(future.key[1], partition)
-            waiting.remove(future.key[1])
+                continue
+            futures = completed.next_batch(block=False)
+            for future in (future for future in futures if future.status in ("error", "cancelled")):
+                future.result()  # raises, and is not to be taken for a fault of the connection
+            partitions = connection.call(partial(client.gather, futures))
+            for future, partition in zip(futures, partitions, strict=True):
+                on_result(future.key[1], partition)
+                waiting.remove(future.key[1])
+
+    def _wait_for_dropped_tasks(self, bag: str) -> None:
+        """Or one could run twice at once, and go on writing after the job has ended."""
+
+        def is_busy(dask_worker: Any) -> bool:
+            return any(task.key[0] == bag for task in dask_worker.state.executing)
+
+        while self._client.status != "running":
+            self._connection.pause()
+        asking = partial(ask_each, self._client, list(self._workers()), is_busy)
+        while any(self._connection.call(asking).values()):
+            self._connection.pause()
 
     def _require_any_of(self, workers: set[str]) -> None:
         if not workers & set(self._workers()):
@@ -145,10 +163,9 @@ class ClusterBackend:
         client, call = self._client, self._connection.call
         while not (workers := call(partial(client.scheduler_info, n_workers=-1)).get("workers")):
             logger.warning("Waiting for a worker to join the Dask cluster.")
-            self._futures = [client.submit(int, pure=False)]  # it makes an adaptive cluster grow
-            while not self._futures[0].done():
-                time.sleep(POLL_SECONDS)
-                self._connection.polled()
+            task = client.submit(int, pure=False)  # it makes an adaptive cluster grow
+            while not task.done():
+                self._connection.pause()
         return dict(workers)
 
 

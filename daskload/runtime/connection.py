@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -53,20 +54,26 @@ class Connection:
             yield
         finally:
             publishing.cancel()
-            if not (self.is_lost or loop.is_closed()):
-                last = asyncio.run_coroutine_threadsafe(self._publish(job), loop)
-                wait([last], _FAREWELL_SECONDS)
+            if not loop.is_closed():
+                last = asyncio.run_coroutine_threadsafe(self._keep_publishing(job, once=True), loop)
+                wait([last], 0 if self.is_lost else _FAREWELL_SECONDS)
 
     def call(self, request: Callable[[], Result]) -> Result:
-        """Dask's own calls would wait for a frozen scheduler for ever."""
-        outcome = _on_a_thread(request)
-        while not wait([outcome], POLL_SECONDS).done:
-            self.polled()
-        error = outcome.exception()
-        is_cut_off = isinstance(error, OSError) or (error and self._client.status != "running")
-        if is_cut_off and not isinstance(error, DaskloadError):
-            raise self._lost() from None
-        return outcome.result()
+        """Dask's own calls would wait for a frozen scheduler for ever, and fail at any break."""
+        for _ in range(round(RECONNECT_SECONDS / POLL_SECONDS)):
+            outcome = _on_a_thread(request)
+            while not wait([outcome], POLL_SECONDS).done:
+                self.polled()
+            error = outcome.exception()
+            is_cut_off = isinstance(error, OSError) or (error and self._client.status != "running")
+            if not is_cut_off or isinstance(error, DaskloadError | CancelledError):
+                return outcome.result()
+            self.pause()
+        raise self._lost()
+
+    def pause(self) -> None:
+        time.sleep(POLL_SECONDS)
+        self.polled()
 
     def polled(self) -> None:
         """Call it after each wait of `POLL_SECONDS`. It raises once the scheduler is given up."""
@@ -88,17 +95,17 @@ class Connection:
             "transform takes up its finished work."
         )
 
-    async def _keep_publishing(self, job: Job) -> None:
-        while True:
-            await self._publish(job)
+    async def _keep_publishing(self, job: Job, *, once: bool = False) -> None:
+        """With `once`, until the scheduler has heard."""
+        while self._client.status not in ("closing", "closed"):
+            with suppress(Exception):  # `polled` tells of that, if it lasts
+                message = job.snapshot() | {"client": self._client.id}
+                await self._client.scheduler.log_event(topic=TOPIC, msg=message)
+                if self._client.status == "running":
+                    self._n_silent_polls = 0
+                if once:
+                    return
             await asyncio.sleep(_PUBLISH_SECONDS)
-
-    async def _publish(self, job: Job) -> None:
-        with suppress(Exception):  # `polled` tells of that, if it lasts
-            message = job.snapshot() | {"client": self._client.id}
-            await self._client.scheduler.log_event(topic=TOPIC, msg=message)
-            if self._client.status == "running":
-                self._n_silent_polls = 0
 
 
 def _on_a_thread(work: Callable[[], Result]) -> Future[Result]:

@@ -34,7 +34,7 @@ def probe_cluster(
             return f"no usable daskload ({error})"
         return build()
 
-    answers = _ask_each(client, workers, their_build)
+    answers = ask_each(client, workers, their_build)
     builds = {f"Worker {address}": theirs for address, theirs in answers.items()}
     # The scheduler unpickles the tasks, so it needs the same classes.
     for who, theirs in (builds | {"The scheduler": client.run_on_scheduler(their_build)}).items():
@@ -44,7 +44,7 @@ def probe_cluster(
                 "the scheduler and every worker, and restart them."
             )
     sizes = [(description, file, file.stamp().n_bytes) for description, file in places]
-    problems = _ask_each(client, list(answers), _first_unseen, sizes)
+    problems = ask_each(client, list(answers), _first_unseen, sizes)
     for address, problem in problems.items():
         if problem:
             raise DaskloadError(
@@ -62,7 +62,7 @@ def build() -> str:
     return f"daskload {daskload.__version__} (build {source_digest()})"
 
 
-def _ask_each(
+def ask_each(
     client: Any, workers: Sequence[str], question: Callable[..., Any], *arguments: Any
 ) -> dict[str, Any]:
     """The answers that come in time. Asking all at once would fail, or wait, with any one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import threading
 import time
@@ -67,21 +68,24 @@ class Stage:
         self._shares = [0.0] * len(sizes)
         self._total_bytes = sum(n_bytes for n_bytes, _ in sizes)
         self._bytes = self._new_bytes = self._rows = 0.0
-        self._n_done = self._n_reused = 0
+        self._done, self._n_reused = set[int](), 0
         self._started = self._advanced = time.monotonic()
         self._ended: float | None = None
         self._lock = threading.Lock()
         self._bar = progress_bar(name, self._total_bytes, "B", progress=progress)
 
     def advance(self, task: int, share_done: float) -> None:
+        """A task that was started again goes back. One that has finished may report late."""
         with self._lock:
-            self._new_bytes += self._gain(task, share_done)
+            if task not in self._done:
+                self._new_bytes += max(self._gain(task, share_done), 0)
 
     def finish(self, task: int, *, is_reused: bool) -> None:
         with self._lock:
             gain = self._gain(task, 1)
             self._new_bytes += 0 if is_reused else gain
-            self._n_done, self._n_reused = self._n_done + 1, self._n_reused + is_reused
+            self._done.add(task)
+            self._n_reused += is_reused
 
     def close(self) -> None:
         self._ended = time.monotonic()
@@ -94,10 +98,10 @@ class Stage:
         n_tasks, n_bytes = len(self._sizes), self._total_bytes
         return {
             "name": self._name,
-            "tasks_done": self._n_done,
+            "tasks_done": len(self._done),
             "tasks_reused": self._n_reused,
             "tasks": n_tasks,
-            "share_done": self._bytes / n_bytes if n_bytes else self._n_done / n_tasks,
+            "share_done": self._bytes / n_bytes if n_bytes else len(self._done) / n_tasks,
             "bytes_per_second": rate,
             "rows": round(self._rows),
             "seconds": (self._ended or time.monotonic()) - self._started,
@@ -105,8 +109,7 @@ class Stage:
         }
 
     def _gain(self, task: int, share_done: float) -> float:
-        share = max(share_done - self._shares[task], 0)
-        self._shares[task] += share
+        share, self._shares[task] = share_done - self._shares[task], share_done
         self._bytes += share * self._sizes[task][0]
         self._rows += share * self._sizes[task][1]
         self._advanced = time.monotonic()
@@ -119,7 +122,8 @@ class Job:
 
     def __init__(self, title: str, source: str, destination: str, progress: bool | None) -> None:
         self.id, self._progress, self._started = secrets.token_hex(8), progress, time.monotonic()
-        self._texts = {"title": title, "source": source, "destination": destination}
+        texts = {"title": title, "source": source, "destination": destination}
+        self._texts = {name: fit_to_show(text) for name, text in texts.items()}
         self._stages: list[Stage] = []
         self._n_unlisted = 0
         self._state, self._error = "running", ""
@@ -145,7 +149,7 @@ class Job:
             self._state = "finished" if error is None else "cancelled"
         else:
             kind = "" if isinstance(error, DaskloadError) else f"{type(error).__name__}: "
-            self._error, self._state = without_credentials(f"{kind}{error}"), "failed"
+            self._error, self._state = fit_to_show(f"{kind}{error}"), "failed"
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -160,6 +164,12 @@ class Job:
             "stages": [stage.snapshot() for stage in self._stages],
             "earlier_stages": self._n_unlisted,
         }
+
+
+def fit_to_show(text: str) -> str:
+    """Without any URL's credentials, and in UTF-8, which a file's name need not be."""
+    text = re.sub(r"://\S+", lambda url: without_credentials(url[0]), text)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def job_id_in(key: object) -> str | None:
