@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
 
+# Three processes on two cores, as many tests wait for servers.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
 
 slow: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow

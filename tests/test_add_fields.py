@@ -308,5 +308,5 @@ def test_the_command_line(tmp_path):
     assert "vector of 2 float64" in run("info", out)
     run("report", out, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "<dt>&lt;b&gt;</dt>" in page
+    assert "<h3>&lt;b&gt;</h3>" in page
     assert "<i>" not in page

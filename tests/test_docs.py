@@ -69,7 +69,7 @@ def test_imports_point_one_way():
     allowed = {
         "torch": {"torch"},
         "dask": {"jobs", "runtime", "cli"},
-        "distributed": {"runtime", "cli"},
+        "distributed": {"runtime", "cli", "dashboard"},
     }
     for path in (ROOT / "daskload").rglob("*.py"):
         layer = path.relative_to(ROOT / "daskload").parts[0].removesuffix(".py")

@@ -151,9 +151,9 @@ def test_the_manual_scores_against_the_sources_labels(source, tmp_path, monkeypa
     page, names = (ROOT / "docs/preprocessing.md").read_text(), {}
     examples = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     exec("\n".join(text for text in examples if "to_dask" not in text), names)  # that one is slow
-    train, valid = names["train"], names["valid"]
+    train, valid = names["copy"], names["valid"]
     assert 5 < train.n_labels < 200
-    (batch,) = Loader(valid, len(valid))
+    (batch,) = Loader(valid, len(valid), steps=train.steps[:-1])
     best = train.source_labels[names["last"](names["first"](batch)).topk(5).indices]
     truth = labels.toarray()[batch.row_ids]
     recall = np.take_along_axis(truth, best, 1).sum(1) / np.maximum(truth.sum(1), 1)

@@ -27,7 +27,7 @@ from daskload.stream.windows import Visit, cut, shuffled_visits
 from daskload.support.arguments import flag, optional_whole_number, whole_number
 from daskload.support.arrays import MIB
 from daskload.support.system import available_cores
-from daskload.support.threads import Threads, ahead
+from daskload.support.threads import Threads, ahead, result_of
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 
@@ -183,6 +183,6 @@ class Stream:
         selections = cut(next_visit, map(sum, again), Rows.empty(self.row_source.schema))
         with owner:
             for bundle in ahead(map(submit, selections, bundles), owner, depth=_BUNDLES_AHEAD):
-                for batch in bundle.result():
+                for batch in result_of(bundle):
                     yield batch
                     owner.refuse_after_fork()

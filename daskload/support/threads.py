@@ -16,6 +16,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -126,6 +127,14 @@ class _Pool(Executor):
         return future
 
 
+def result_of(future: Future[Result]) -> Result:
+    """A wait without a limit would sleep through a Ctrl-C that comes just as it begins."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(10 * POLL_SECONDS)
+    return future.result()
+
+
 def _run(future: Future[Any], work: Callable[[], Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
@@ -145,16 +154,16 @@ def in_parallel(
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > 2 * n_threads:
-                yield pending.popleft().result()
+                yield result_of(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield result_of(pending.popleft())
 
 
 def ahead(items: Iterator[Item], threads: Threads, *, depth: int) -> Iterator[Item]:
     """Yield `items`, none of which is None, while a thread keeps up to `depth` ready."""
     pool = threads.pool(1, "ahead")
     pending = deque(pool.submit(next, items, None) for _ in range(depth))
-    while (item := pending.popleft().result()) is not None:
+    while (item := result_of(pending.popleft())) is not None:
         pending.append(pool.submit(next, items, None))
         yield item
 
