@@ -4,13 +4,15 @@ BIN := .venv/bin
 # Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lint browser fuzz storage oldest interop bench peers constraints
+.PHONY: demo test quick slow lint browser fuzz storage oldest interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
 
+test: lint quick
+
 # Three processes on two cores, as many tests wait for servers.
-test: lint
+quick: .venv/installed
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
 
 slow: .venv/installed

@@ -44,6 +44,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A case that starts fresh interpreters is slow, and its twin on threads or forks is not."""
+    for item in items:
+        settings = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+        if {"spawn", "processes"} & set(settings):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

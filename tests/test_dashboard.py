@@ -264,6 +264,7 @@ def test_the_command_adds_the_page_and_gives_one_error_for_a_lost_scheduler(sour
     assert set(lines[:-1]) == {"Waiting for a worker to join the Dask cluster."}
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback_and_saves_a_report(source, tmp_path):
     port, report = free_port(), tmp_path / "report.html"
     flags = [

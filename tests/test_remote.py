@@ -132,6 +132,7 @@ def s3(source):
 
 
 @pytest.mark.parametrize("format", ["mtx", "zarr"])
+@pytest.mark.slow
 def test_exporting_to_s3_and_converting_from_it(s3, dataset, source, tmp_path, format):
     _, _, credentials = s3
     dest, options = f"s3://bucket/{format}", credentials["storage_options"]
