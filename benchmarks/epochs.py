@@ -52,6 +52,8 @@ def _run(epoch: Epoch, least_seconds: float) -> tuple[list[int], float]:
 
 
 def _arrays(matrix: Any) -> Any:
+    if hasattr(matrix, "arrays"):
+        return matrix.arrays()
     if isinstance(matrix, tuple):
         return matrix
     if hasattr(matrix, "indptr"):

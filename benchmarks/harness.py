@@ -114,11 +114,13 @@ def print_table(title: str, results: Results, field: str, style: str) -> None:
         )
 
 
-def require_epochs(name: str, run: Run, n_rows: int, checksums: list[int]) -> None:
+def require_epochs(
+    name: str, run: Run, n_rows: int, checksums: list[int], *, shuffles: bool = True
+) -> None:
     """For what `time_epochs` reports."""
     if "checksums" in run:
         require_equal(name, run["checksums"], checksums)
-        require_equal(f"{name}, shuffling,", run["is_shuffled"], name != "copying the arrays")
+        require_equal(f"{name}, shuffling,", run["is_shuffled"], shuffles)
     else:
         require_equal(name, run["n_rows"], n_rows)
 

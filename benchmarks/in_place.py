@@ -40,18 +40,10 @@ def in_place(path: str) -> Epoch:
 
 def by_hand(path: str) -> Epoch:
     """Row groups in a random order, on Arrow's threads, and the rows of each shuffled."""
-    import torch
+    from benchmarks.peers.with_pyarrow import csr_tensor
 
     file, rng, workload = pq.ParquetFile(path), np.random.default_rng(0), WORKLOADS["W1"]
     sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-
-    def matrix(indices: Any, values: Any, width: int) -> Any:
-        offsets, columns = indices.offsets.to_numpy(), indices.flatten().to_numpy()
-        numbers = np.ones(len(columns), "f") if values is None else values.flatten().to_numpy()
-        rows, columns, numbers = map(torch.from_numpy, (offsets - offsets[0], columns, numbers))
-        return torch.sparse_csr_tensor(
-            rows, columns, numbers, (len(indices), width), check_invariants=False
-        )
 
     def epoch() -> Iterator[Batch]:
         for number in rng.permutation(len(sizes)):
@@ -59,11 +51,11 @@ def by_hand(path: str) -> Epoch:
             table, ids = file.read_row_group(number).take(order), order + sum(sizes[:number])
             for start in range(0, len(order), BATCH_ROWS):
                 indices, values, labels = (c.chunk(0) for c in table.slice(start, BATCH_ROWS))
-                features = matrix(indices, values, workload.n_features)
+                features = csr_tensor(indices, values, workload.n_features)
                 yield (
                     ids[start : start + BATCH_ROWS],
                     features,
-                    matrix(labels, None, workload.n_labels),
+                    csr_tensor(labels, None, workload.n_labels),
                 )
 
     return epoch

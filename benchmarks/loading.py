@@ -24,6 +24,7 @@ OURS = {
 }
 _ON_EVERY_WORKLOAD = [
     "Loader",
+    "2 workers",
     "SciPy indexing in RAM",
     "copying the arrays",
     "annbatch",
@@ -37,7 +38,8 @@ def contest(name: str, files: Files, check: bool) -> Run:
     function, *arguments = OURS[name]
     harness.warm(list(files.dataset().iterdir()))
     result = harness.run("loaders", "epochs", check, function, files.dataset(), *arguments)
-    harness.require_epochs(name, result, files.workload.n_rows, files.answer["checksums"])
+    expected = files.workload.n_rows, files.answer["checksums"]
+    harness.require_epochs(name, result, *expected, shuffles="in order" not in arguments)
     return result
 
 

@@ -25,6 +25,7 @@ class Peer(NamedTuple):
     environment: str = "peers"
     most_rows: int | None = None  # whole epochs of the slowest would take an hour
     has_labels: bool = True
+    shuffles: bool = True
 
 
 def _each(**options: list[Any]) -> list[Settings]:
@@ -40,6 +41,18 @@ PEERS = {
         _each(chunks=[8, 32]),
         environment="annbatch",
         has_labels=False,
+    ),
+    "Vortex, plain scan": Peer(
+        "with_vortex",
+        [{}],
+        _each(is_mapped=[False, True], rows=[None, 2**13, 2**16]),
+        shuffles=False,
+    ),
+    "Lance, plain scan": Peer(
+        "with_lance", _each(version=["2.0", "2.2"]), _each(rows=[2**13, 2**16]), shuffles=False
+    ),
+    "pyarrow loop": Peer(
+        "with_pyarrow", _each(group_rows=[2**13, 2**16], compression=["none", "lz4"]), [{}]
     ),
     "datasets": Peer(
         "with_datasets", _each(kind=["parquet", "arrow"]), _each(shards=[1], workers=_N_WORKERS)
@@ -67,7 +80,7 @@ def tuned(name: str, files: Files, buffer_rows: int, args: Namespace) -> Callabl
     def contest(folder: Path, settings: Settings, check: bool) -> Run:
         harness.warm([path for path in folder.rglob("*") if path.is_file()])
         result = call("epochs", folder, settings, buffer_rows, check)
-        harness.require_epochs(name, result, n_rows, expected)
+        harness.require_epochs(name, result, n_rows, expected, shuffles=peer.shuffles)
         return result
 
     folders = [files.folder / "peers" / f"{name}-{i}" for i in range(len(peer.storing))]

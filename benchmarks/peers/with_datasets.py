@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from torch.utils.data import get_worker_info
 
 from benchmarks.epochs import BATCH_ROWS, Batch, Epoch
-from benchmarks.peers import samples
+from benchmarks.peers.scans import table_of
 from benchmarks.peers.shuffled import Shuffled
 from benchmarks.peers.workers import on_workers
 
@@ -19,10 +19,7 @@ _SHARDS, _GROUP_ENTRIES = 16, 2**19
 
 
 def write(source: Shuffled, folder: Path, *, kind: str) -> None:
-    ids, features, labels = source
-    pairs = (features, features.indices), (features, features.data), (labels, labels.indices)
-    lists = [pa.ListArray.from_arrays(matrix.indptr, items) for matrix, items in pairs]
-    table = pa.table([ids, *lists], names=samples.FIELDS)
+    table, (ids, features, _) = table_of(source), source
     group_rows, shard_rows = _GROUP_ENTRIES * len(ids) // features.nnz, -(-len(ids) // _SHARDS)
     for start in range(0, len(ids), shard_rows):
         shard, path = table.slice(start, shard_rows), folder / f"{start}.{kind}"
