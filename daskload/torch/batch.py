@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from daskload.table.gather import Selection
 from daskload.table.packing import Layout, allocate_pooled, lay_out, pack, total_bytes
 from daskload.table.rows import Csr, Rows
 from daskload.torch.matrix import Columns, CsrTensors, Padded
+from daskload.torch.sharing import lent
 from daskload.torch.trainer import input_dtype
 from daskload.torch.unpacking import (
     Tensors,
@@ -105,7 +107,14 @@ class SparseBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         # Between processes a tensor costs a shared-memory file, which only a large batch repays.
         # Arrow's buffer goes as plain bytes, like the ids and the weights.
-        memory = self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
+        return self._reduced(
+            self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
+        )
+
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        return self._reduced(loan) if (loan := lent(self._memory)) else self.__reduce__()
+
+    def _reduced(self, memory: Any) -> tuple[Any, ...]:
         origins, weights = self._origins(), self._weights
         if weights is not None and weights.is_cpu and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
@@ -295,6 +304,9 @@ class SparseBatch:
             described = self._types[index], self._layout[index]
             self._tensors[index] = tensors_over(self._memory, len(self), *described)
         return self._tensors[index]  # type: ignore[no-any-return]
+
+
+ForkingPickler.register(SparseBatch, SparseBatch._reduce_for_process)
 
 
 def _converted(

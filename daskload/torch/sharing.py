@@ -1,0 +1,179 @@
+"""Shared memory that a DataLoader worker gathers batches into, and reuses once they are dropped.
+
+torch makes a new file for each tensor that crosses between processes, and passes it over a socket.
+Here the file crosses once, and a batch is only a place in it:
+
+    | has it been mapped? | a state for each slot | a slot | a slot | ... |
+
+A slot is free once both the worker and the receiver have dropped its buffer. Tensors keep that
+buffer alive, so a batch that is kept stays as it is. A worker whose slots are all kept starts
+another arena.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+import weakref
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.support.arrays import MIB
+from daskload.support.errors import DaskloadError
+
+IS_AVAILABLE = hasattr(os, "memfd_create")  # on Linux. Such a file needs no room in /dev/shm.
+
+_HEADER_BYTES = 2**14
+_IS_MAPPED, _STATES = 0, 1
+_AT_HOME, _ON_ITS_WAY, _RECEIVED = range(3)
+_LEAST_BYTES, _LEAST_SLOTS = 256 * MIB, 16  # only the pages in use take memory
+
+_received: dict[str, mmap.mmap] = {}  # by key, for as long as the worker has the arena
+_n_forks = 0
+
+
+class _Pool:
+    """This process's arenas. Any thread may allocate."""
+
+    def __init__(self) -> None:
+        self.arenas: list[_Arena] = []
+        self._lock = threading.Lock()
+
+    def allocate(self, n_bytes: int) -> pa.Buffer:
+        with self._lock:
+            arenas = self.arenas
+            while not arenas or (buffer := arenas[-1].allocate(n_bytes)) is None:
+                arenas = [*arenas, _Arena(max(_LEAST_BYTES, _LEAST_SLOTS * n_bytes))]
+            self.arenas = [*(arena for arena in arenas[:-1] if arena.is_needed), arenas[-1]]
+        return buffer
+
+
+_pool = _Pool()
+
+
+def allocate_shared(n_bytes: int) -> tuple[pa.Buffer, int]:
+    buffer = _pool.allocate(n_bytes)
+    return buffer, buffer.address
+
+
+def lent(memory: Any) -> _Loan | None:
+    """What stands for a batch's memory on its way to another process, if it lies in an arena."""
+    arenas = _pool.arenas if isinstance(memory, pa.Buffer) else []
+    return next(filter(None, (arena.lend(memory) for arena in arenas)), None)
+
+
+class _Arena:
+    def __init__(self, n_bytes: int) -> None:
+        self._key = os.urandom(8).hex()
+        # Nothing is written to the pipe. Its end says that the arena, or the worker, is gone.
+        self._file, (self._ending, writer) = os.memfd_create("daskload-batches"), os.pipe()
+        weakref.finalize(self, _close, self._file, self._ending, writer)
+        os.ftruncate(self._file, n_bytes)
+        self._memory = mmap.mmap(self._file, n_bytes)
+        self._states = np.frombuffer(self._memory, np.uint8, _HEADER_BYTES)[_STATES:]
+        self._edges = np.full(len(self._states) + 1, _HEADER_BYTES)
+        self._is_held = np.zeros(len(self._states), bool)  # by this process
+        self._n_slots = 0
+        self._unsent: dict[int, int] = {}  # slots, by their addresses
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._is_held.any() or (self._states == _ON_ITS_WAY).any())
+
+    def allocate(self, n_bytes: int) -> pa.Buffer | None:
+        if (slot := self._free_slot(n_bytes)) is None:
+            return None
+        array = np.frombuffer(self._memory, np.uint8, n_bytes, self._edges[slot])
+        buffer = pa.py_buffer(array)
+        self._is_held[slot], self._unsent[buffer.address] = True, slot
+        weakref.finalize(array, self._release, slot, buffer.address)
+        return buffer
+
+    def lend(self, buffer: pa.Buffer) -> _Loan | None:
+        """None if it lies elsewhere, or has been lent: a slot's state counts only to one."""
+        if (slot := self._unsent.pop(buffer.address, None)) is None:
+            return None
+        self._states[slot] = _ON_ITS_WAY
+        files = None if self._memory[_IS_MAPPED] else (DupFd(self._file), DupFd(self._ending))
+        return _Loan(self._key, files, slot, int(self._edges[slot]), buffer.size)
+
+    def _free_slot(self, n_bytes: int) -> int | None:
+        n, edges = self._n_slots, self._edges
+        is_free = ~self._is_held[:n]  # first, since a slot is sent while it is held
+        is_free &= (self._states[:n] == _AT_HOME) & (edges[1 : n + 1] - edges[:n] >= n_bytes)
+        if n and is_free[first := int(is_free.argmax())]:
+            return first
+        end = int(edges[n]) + (n_bytes + n_bytes // 8) // 64 * 64 + 64  # room for a larger batch
+        if n == len(self._states) or end > len(self._memory):
+            return None
+        edges[n + 1], self._n_slots = end, n + 1
+        return n
+
+    def _release(self, slot: int, address: int) -> None:
+        self._unsent.pop(address, None)
+        self._is_held[slot] = False
+
+
+class _Loan:
+    """It unpickles as the buffer."""
+
+    def __init__(self, *place: Any) -> None:
+        self._place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _borrow, self._place
+
+
+def _borrow(key: str, files: Any, slot: int, start: int, n_bytes: int) -> pa.Buffer:
+    memory = _map(key, *(file.detach() for file in files)) if files else _received.get(key)
+    if memory is None:
+        raise DaskloadError(
+            "This batch lies in a DataLoader worker's shared memory, and that worker has ended or "
+            'serves another process. Send a copy instead: batch.to("cpu", copy=True).'
+        )
+    memory[_STATES + slot] = _RECEIVED
+    array = np.frombuffer(memory, np.uint8, n_bytes, start)
+    weakref.finalize(array, _give_back, memory, slot, _n_forks).atexit = False
+    return pa.py_buffer(array)
+
+
+def _map(key: str, file: int, ending: int) -> mmap.mmap:
+    def forget() -> None:
+        os.read(ending, 1)
+        _received.pop(key, None)
+        _close(ending)
+
+    memory = _received.setdefault(key, mmap.mmap(file, 0))
+    _close(file)
+    memory[_IS_MAPPED] = 1
+    threading.Thread(target=forget, name="daskload-shared-memory", daemon=True).start()
+    return memory
+
+
+def _give_back(memory: mmap.mmap, slot: int, n_forks: int) -> None:
+    if n_forks == _n_forks:  # otherwise another process has the batch too, for all we know
+        memory[_STATES + slot] = _AT_HOME
+
+
+def _close(*files: int) -> None:
+    for file in files:
+        os.close(file)
+
+
+def _count_fork() -> None:
+    global _n_forks
+    _n_forks += 1
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = _Pool()
+    _received.clear()
+
+
+if IS_AVAILABLE:
+    os.register_at_fork(before=_count_fork, after_in_child=_start_afresh)
