@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import daskload
-from daskload.torch import Loader, SparseBatch
+from daskload.torch import Loader, SparseBatch, SparseLinear, sparse_bce_with_logits
 
 TOP_K = (1, 3, 5)
 LEARNING_RATE = 3e-3
@@ -112,15 +113,27 @@ def write_demo(folder: Path, n_rows: int = 10_000) -> list[str]:
     return [str(path) for path in paths]
 
 
-def make_model(dataset: daskload.Dataset, hidden: int) -> nn.Module:
-    """`nn.Linear` takes the sparse batch as it is."""
+def make_model(dataset: daskload.Dataset, hidden: int, *, sparse: bool = True) -> nn.Module:
+    """With `sparse`, a step updates only the features that its batch holds."""
     assert dataset.n_labels is not None
-    return nn.Sequential(
-        nn.Linear(dataset.n_features, hidden),
-        nn.ReLU(),
-        nn.Dropout(0.5),
-        nn.Linear(hidden, dataset.n_labels),
+    layers = OrderedDict[str, nn.Module](
+        first=SparseLinear(dataset.n_features, hidden, sparse=sparse),
+        relu=nn.ReLU(),
+        dropout=nn.Dropout(0.5),
+        last=nn.Linear(hidden, dataset.n_labels),
     )
+    return nn.Sequential(layers)
+
+
+def upgrade(model_state: dict[str, Any], optimizer_state: dict[str, Any], prefix: str = "") -> None:
+    """Version 0.1 numbered the layers, and its first was an `nn.Linear`: the transpose."""
+    if f"{prefix}0.weight" in model_state:
+        for old, new in ("0", "first"), ("3", "last"):
+            for name in "weight", "bias":
+                model_state[f"{prefix}{new}.{name}"] = model_state.pop(f"{prefix}{old}.{name}")
+        model_state[f"{prefix}first.weight"] = model_state[f"{prefix}first.weight"].T
+        for name in "exp_avg", "exp_avg_sq":
+            optimizer_state["state"][0][name] = optimizer_state["state"][0][name].T.contiguous()
 
 
 def seed_step(seed: int, step: int, rank: int) -> None:
@@ -137,10 +150,7 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float | N
 
 def summed_loss(model: nn.Module, batch: SparseBatch) -> Tensor:
     """Summed, not averaged, so that an empty batch after a resume gives 0 and not NaN."""
-    logits = model(batch.features)
-    return nn.functional.binary_cross_entropy_with_logits(
-        logits, batch.dense_labels(), reduction="sum"
-    )
+    return sparse_bce_with_logits(model(batch), batch, reduction="sum")
 
 
 @torch.no_grad()
@@ -148,7 +158,7 @@ def precision(model: nn.Module, test: daskload.Dataset, device: str | torch.devi
     model.eval()
     hits = torch.zeros(max(TOP_K), device=device)
     for batch in Loader(test, 1024, device=device, world_size=1, restart=True):
-        logits = model(batch.features)
+        logits = model(batch)
         best = logits.topk(min(max(TOP_K), logits.shape[1])).indices
         hits[: best.shape[1]] += batch.dense_labels(best).sum(dim=0)
     model.train()
@@ -180,6 +190,7 @@ def restore(path: Path, stateful: dict[str, Any]) -> int:
             return {int(key) if key.isdigit() else key: value for key, value in fields.items()}
 
         states = json.loads(saved["states"].item(), object_hook=revive)
+    upgrade(states["model"], states["optimizer"])
     for name, part in stateful.items():
         part.load_state_dict(states[name])
     return int(states["step"])

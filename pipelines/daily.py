@@ -16,7 +16,7 @@ import torch
 from common import LEARNING_RATE, make_model, precision, restore, save, summed_loss
 
 import daskload
-from daskload.torch import Loader
+from daskload.torch import LazyAdam, Loader
 
 
 def arguments() -> argparse.Namespace:
@@ -64,7 +64,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"{len(days)} days: {len(train):,} rows to train on, and {len(valid):,} held out")
 
     model = make_model(train, args.hidden).to(args.device)
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
+    optimizer = LazyAdam(model.parameters(), LEARNING_RATE)
     stateful, step = {"model": model, "optimizer": optimizer}, 0
     if earlier := [each for each in models.glob("*.npz") if by_date(each) < by_date(path)]:
         step = restore(last := max(earlier, key=by_date), stateful)

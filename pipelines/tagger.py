@@ -34,7 +34,9 @@ class Tagger(nn.Module):
         self.n_labels, self.label_names = n_labels, label_names
         self.feature_names = feature_names
         self.output = nn.Linear(hidden, len(known_labels))
-        self.hidden = nn.Sequential(SparseLinear(n_features, hidden), nn.ReLU(), nn.Dropout(0.5))
+        self.hidden = nn.Sequential(
+            SparseLinear(n_features, hidden, sparse=True), nn.ReLU(), nn.Dropout(0.5)
+        )
         self.register_buffer("known_labels", torch.tensor(known_labels))
         self.register_buffer("thresholds", torch.full((n_labels,), 0.5))
 

@@ -8,7 +8,7 @@ import time
 import torch
 from common import argument_parser, datasets, make_model, precision, summed_loss
 
-from daskload.torch import Loader
+from daskload.torch import LazyAdam, Loader
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
         print(f"train: {train}\ntest:  {test}\ndevice: {args.device}")
         torch.manual_seed(args.seed)
         model = make_model(train, args.hidden).to(args.device)
-        optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+        optimizer = LazyAdam(model.parameters(), args.learning_rate)
         loader = Loader(train, args.batch_size, seed=args.seed, device=args.device)
         for epoch in range(args.epochs):
             started, total = time.perf_counter(), torch.zeros((), device=args.device)

@@ -27,7 +27,7 @@ from common import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from daskload.torch import Loader
+from daskload.torch import LazyAdam, Loader
 
 
 def main() -> None:
@@ -51,8 +51,9 @@ def main() -> None:
     # Every rank calls convert: one does the work, and the rest find it done.
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed + rank)
-        model = make_model(train, args.hidden).to(device)
-        optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
+        # NCCL cannot sum sparse gradients.
+        model = make_model(train, args.hidden, sparse=device.type != "cuda").to(device)
+        optimizer = LazyAdam(model.parameters(), LEARNING_RATE)
         loader = Loader(train, args.batch_size, seed=args.seed, device=device)
         stateful: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
         checkpoint = args.data / "checkpoint.npz"

@@ -3,6 +3,8 @@
 Run it again with the same --data, and it goes on from its last checkpoint, even within an epoch.
 """
 
+from typing import Any
+
 import lightning
 import torch
 from common import (
@@ -14,10 +16,11 @@ from common import (
     seed_step,
     set_learning_rate,
     summed_loss,
+    upgrade,
 )
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from daskload.torch import Loader, SparseBatch
+from daskload.torch import LazyAdam, Loader, SparseBatch
 
 
 class Classifier(lightning.LightningModule):
@@ -26,6 +29,9 @@ class Classifier(lightning.LightningModule):
         self.model = model
         self.learning_rate = learning_rate
         self.seed = seed
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade(checkpoint["state_dict"], checkpoint["optimizer_states"][0], prefix="model.")
 
     def on_train_start(self) -> None:
         set_learning_rate(self.trainer.optimizers[0], self.learning_rate)
@@ -37,7 +43,7 @@ class Classifier(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), LEARNING_RATE)
+        return LazyAdam(self.parameters(), LEARNING_RATE)
 
 
 def main() -> None:
@@ -49,7 +55,9 @@ def main() -> None:
         parser.error("--data is needed: a folder for the datasets and checkpoints")
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed)
-        module = Classifier(make_model(train, args.hidden), args.learning_rate, args.seed)
+        # NCCL, which joins several GPUs, cannot sum sparse gradients.
+        model = make_model(train, args.hidden, sparse=args.device == "cpu")
+        module = Classifier(model, args.learning_rate, args.seed)
         saving = ModelCheckpoint(
             args.data,
             "lightning",

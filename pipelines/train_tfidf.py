@@ -17,6 +17,7 @@ from tagger import Tagger
 import daskload
 from daskload import steps
 from daskload.torch import (
+    LazyAdam,
     Loader,
     RankingMetrics,
     ThresholdMetrics,
@@ -51,7 +52,7 @@ def evaluate(model: Tagger, rows: Loader, *metrics: RankingMetrics | ThresholdMe
 
 def train(model: Tagger, rows: Loader, valid: Loader, args: argparse.Namespace) -> None:
     """Ends with the weights of the epoch that was best on `valid`."""
-    optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
+    optimizer = LazyAdam(model.parameters(), args.learning_rate)
     best_score, best_epoch, best_weights = -1.0, 0, model.state_dict()
     for epoch in range(args.epochs):
         model.train()

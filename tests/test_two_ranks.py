@@ -9,6 +9,7 @@ import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from unittest import mock
 
@@ -22,7 +23,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import daskload
-from daskload.torch import Loader, RankingMetrics, SampledOutput, SparseLinear
+from daskload.torch import LazyAdam, Loader, RankingMetrics, SampledOutput, SparseLinear
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -85,9 +86,9 @@ def names_of(model):
     return parameters, list(model.state_dict()), repr(model), repr(dict(model.named_modules()))
 
 
-def train_sparse_layers(rank, dataset, folder, is_sampled):
+def train_sparse_layers(rank, dataset, folder, is_sampled, make):
     model = Network(is_sampled)
-    parallel, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.5)
+    parallel, optimizer = DistributedDataParallel(model), make(model.parameters())
     for batch in Loader(dataset, 100):
         optimizer.zero_grad()
         parallel(batch).backward()
@@ -97,14 +98,17 @@ def train_sparse_layers(rank, dataset, folder, is_sampled):
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
-def test_sparse_gradients_are_averaged_over_ranks(on_ranks, dataset, is_sampled):
+@pytest.mark.parametrize(
+    "make", [partial(torch.optim.SGD, lr=0.5), partial(LazyAdam, lr=0.02)]
+)
+def test_sparse_gradients_are_averaged_over_ranks(on_ranks, dataset, is_sampled, make):
     model = Network(is_sampled)
-    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    optimizer = make(model.parameters())
     for pair in zip(*(Loader(dataset, 100, rank=r, world_size=2) for r in (0, 1)), strict=True):
         optimizer.zero_grad()
         (sum(map(model, pair)) / 2).backward()
         optimizer.step()
-    for names, is_sparse, weights in on_ranks(train_sparse_layers, is_sampled):
+    for names, is_sparse, weights in on_ranks(train_sparse_layers, is_sampled, make):
         assert (names, is_sparse) == (names_of(model), [True, False, True, True])
         for name, expected in model.state_dict().items():
             np.testing.assert_allclose(weights[name], expected, atol=1e-5)

@@ -11,7 +11,7 @@ from typing import Any
 
 from daskload.support.system import source_digest
 
-_MARKS_OF_KERNELS = "@kernel", "@called", "@inlined", "intrinsic"
+_MARKS_OF_KERNELS = "@kernel", "@summing_kernel", "@called", "@inlined", "intrinsic"
 
 logger = logging.getLogger("daskload")
 

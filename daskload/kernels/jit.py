@@ -24,11 +24,16 @@ u64: Any = np.uint64
 _OPTIONS = {"boundscheck": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **options: Any) -> Function:
     """Compile a function that Python calls."""
-    compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    compiled = numba.njit(function, nogil=True, **_OPTIONS, **options)
     enable_cache(compiled)
     return cast(Function, compiled)
+
+
+def summing_kernel(function: Function) -> Function:
+    """One that may add floats in any order, as vector code must."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def called(function: Function) -> Function:

@@ -11,13 +11,15 @@ from daskload.torch.nn.layers import (
     SampledOutput,
     SparseLinear,
     prior_logits,
-    sparse_bce_with_logits,
 )
+from daskload.torch.nn.lazy_adam import LazyAdam
+from daskload.torch.nn.losses import sparse_bce_with_logits
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 from daskload.torch.nn.thresholds import ThresholdMetrics
 
 __all__ = [
     "FeatureDropout",
+    "LazyAdam",
     "Loader",
     "MixUp",
     "RankingMetrics",

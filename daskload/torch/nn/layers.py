@@ -1,7 +1,8 @@
-"""Layers and losses for very many features and labels."""
+"""Layers for very many features and labels."""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from daskload.stream.ranks import process_group
-from daskload.torch.batch import SparseBatch, features_of, labels_of
+from daskload.torch.batch import SparseBatch, features_of
 from daskload.torch.matrix import CsrTensors
+from daskload.torch.nn.eager import runs_eagerly, suits_kernels
+from daskload.torch.nn.losses import cell_losses, label_factors, label_matrix, reduced
+from daskload.torch.nn.touched_rows import summed_gradient
 
 
 class _SparseGradients(nn.Module):
@@ -42,7 +46,7 @@ class SparseLinear(_SparseGradients):
         in_features: The width of the input.
         out_features: The width of the output.
         bias: Add a bias, whose gradient is always dense.
-        sparse: Give `weight` a sparse gradient, for `torch.optim.SparseAdam` or SGD.
+        sparse: Give `weight` a sparse gradient, for `LazyAdam` or SGD.
 
     Attributes:
         weight: Of shape (in_features, out_features), the transpose of `nn.Linear`'s.
@@ -68,40 +72,50 @@ class SparseLinear(_SparseGradients):
             raise ValueError(
                 f"The layer takes {len(self.weight)} features, not {matrix.n_columns}."
             )
-        output = functional.embedding_bag(
-            matrix.indices,
-            self.weight,
-            matrix.offsets,
-            mode="sum",
-            sparse=self.sparse,
-            per_sample_weights=matrix.values.to(self.weight.dtype),
-            include_last_offset=True,
-        )
+        weight, values = self.weight, matrix.values.to(self.weight.dtype)
+        arguments = weight, matrix.offsets, matrix.indices, values
+        is_ours = self.sparse and runs_eagerly(weight, values) and suits_kernels(weight)
+        if is_ours and not values.requires_grad:
+            output: Tensor = _Product.apply(*arguments)  # type: ignore[no-untyped-call]
+        else:
+            output = _product(*arguments, sparse=self.sparse)
         return output if self.bias is None else output + self.bias
 
 
-def sparse_bce_with_logits(
-    logits: Tensor,
-    labels: SparseBatch | Tensor,
-    *,
-    row_weights: Tensor | None = None,
-    pos_weight: Tensor | ArrayLike | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """torch's `binary_cross_entropy_with_logits` against `dense_labels()`, without making those.
+class _Product(torch.autograd.Function):
+    """`_product`, with a sparse gradient that is summed already."""
 
-    Args:
-        logits: Of shape (rows, n_labels).
-        labels: A batch, or its CSR labels.
-        row_weights: A factor for each row's loss, such as `batch.weights`.
-        pos_weight: A factor for the loss of positives: one, or one for each label.
-        reduction: "mean" (over rows and labels), "sum" or "none".
-    """
-    matrix = label_matrix(labels)
-    if tuple(logits.shape) != matrix.shape:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
-    losses = _losses(logits, matrix, matrix.indices.long(), pos_weight)
-    return _reduced(losses, row_weights, reduction, logits.numel())
+    @staticmethod
+    def forward(context: Any, weight: Tensor, *matrix: Tensor) -> Tensor:
+        context.save_for_backward(*matrix)
+        context.n_rows = len(weight)
+        offsets, indices, values = matrix
+        return _product(weight.detach(), offsets, indices, values, sparse=False)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, of_output: Tensor) -> tuple[Tensor, None, None, None]:
+        offsets, indices, values = context.saved_tensors
+        return (
+            summed_gradient(offsets, indices, values, of_output, context.n_rows),
+            None,
+            None,
+            None,
+        )
+
+
+def _product(
+    weight: Tensor, offsets: Tensor, indices: Tensor, values: Tensor, *, sparse: bool
+) -> Tensor:
+    return functional.embedding_bag(
+        indices,
+        weight,
+        offsets,
+        mode="sum",
+        sparse=sparse,
+        per_sample_weights=values,
+        include_last_offset=True,
+    )
 
 
 def prior_logits(label_counts: ArrayLike, n_rows: int) -> Tensor:
@@ -129,7 +143,7 @@ class SampledOutput(_SparseGradients):
         in_features: The width of the input.
         n_labels: The number of labels.
         n_negatives: The size of that sample.
-        sparse: Give the parameters sparse gradients, for `torch.optim.SparseAdam` or SGD.
+        sparse: Give the parameters sparse gradients, for `LazyAdam` or SGD.
         pos_weight: As in `sparse_bce_with_logits`. A call may bring its own instead.
     """
 
@@ -149,7 +163,7 @@ class SampledOutput(_SparseGradients):
         self.weight = nn.Parameter(torch.empty(n_labels, in_features).uniform_(-bound, bound))
         # Starting from the odds of a label spares many steps of pushing all of them down.
         self.bias = nn.Parameter(torch.full((n_labels, 1), -math.log(n_labels)))
-        factors = None if pos_weight is None else _factors(pos_weight, n_labels, self.bias)
+        factors = None if pos_weight is None else label_factors(pos_weight, n_labels, self.bias)
         self.register_buffer("pos_weight", factors, persistent=False)
 
     def forward(
@@ -175,9 +189,9 @@ class SampledOutput(_SparseGradients):
         if pos_weight is None:  # a model that an earlier release saved whole has none
             pos_weight = getattr(self, "pos_weight", None)
         logits = self._logits(hidden, torch.cat([present, sampled]))
-        losses = _losses(logits, matrix, places, pos_weight)
+        losses = cell_losses(logits, matrix, places, pos_weight)
         losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
-        return _reduced(losses, row_weights, reduction, len(hidden) * n_labels)
+        return reduced(losses, row_weights, reduction, len(hidden) * n_labels)
 
     @torch.no_grad()
     def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -197,40 +211,3 @@ class SampledOutput(_SparseGradients):
             functional.embedding(labels, p, sparse=self.sparse) for p in (self.weight, self.bias)
         )
         return functional.linear(hidden, weight, bias[:, 0])
-
-
-def label_matrix(labels: SparseBatch | Tensor) -> CsrTensors:
-    return labels_of(labels) if isinstance(labels, SparseBatch) else CsrTensors.of(labels)
-
-
-def _losses(
-    logits: Tensor, labels: CsrTensors, columns: Tensor, pos_weight: Tensor | ArrayLike | None
-) -> Tensor:
-    """A positive's loss is a negative's with the logit's sign turned, so nothing cancels."""
-    cells, signed = (labels.rows(), columns), -logits
-    signed[cells] = torch.where(labels.values > 0, logits[cells], -logits[cells])
-    losses = -functional.logsigmoid(signed)
-    if pos_weight is not None:
-        factors = _factors(pos_weight, labels.n_columns, losses)[labels.indices]
-        losses[cells] = losses[cells] * torch.where(labels.values > 0, factors, 1)
-    return losses
-
-
-def _factors(pos_weight: Tensor | ArrayLike, n_labels: int, like: Tensor) -> Tensor:
-    factors = torch.as_tensor(pos_weight, dtype=like.dtype, device=like.device)
-    if tuple(factors.shape) not in ((), (1,), (n_labels,), (1, n_labels)):
-        raise ValueError(
-            f"pos_weight is one number, or one for each of the {n_labels} labels; not shape "
-            f"{tuple(factors.shape)}."
-        )
-    return factors.flatten().expand(n_labels).contiguous()
-
-
-def _reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells: int) -> Tensor:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none"; not {reduction!r}.')
-    weighted = losses if row_weights is None else losses * row_weights[:, None]
-    if reduction == "none":
-        return weighted
-    total = weighted.sum(dtype=torch.promote_types(weighted.dtype, torch.float32))
-    return total / (max(n_cells, 1) if reduction == "mean" else 1)

@@ -13,7 +13,7 @@ from daskload.stream.ranks import process_group
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array
 from daskload.torch.batch import SparseBatch
-from daskload.torch.nn.layers import label_matrix
+from daskload.torch.nn.losses import label_matrix
 from daskload.torch.nn.reducing import over_ranks
 
 _UNIT = 2**24  # inverse propensities are held in fixed point

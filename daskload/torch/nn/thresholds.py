@@ -12,7 +12,7 @@ from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array, chunks_of
 from daskload.torch.batch import SparseBatch
 from daskload.torch.matrix import sent
-from daskload.torch.nn.layers import label_matrix
+from daskload.torch.nn.losses import label_matrix
 from daskload.torch.nn.reducing import over_ranks
 
 # The histogram's range of logits. Above it, float32 can hardly tell probabilities apart.
