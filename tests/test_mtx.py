@@ -170,6 +170,21 @@ def test_compression_by_suffix(source, tmp_path, suffix):
         daskload.convert(path, tmp_path / "cut")
 
 
+def test_no_damaged_block_of_bzip2_is_passed_over(convert_text):
+    """Lines of svmlight are not counted beforehand, so only the checksums can tell."""
+    lines = [f"{n % 7} {n % 90 + 1}:{n}\n".encode() for n in range(90_000)]
+    first, second = (bz2.compress(b"".join(own), 1) for own in (lines[:60_000], lines[60_000:]))
+    whole = convert_text(first + second + bytes(99), "x.svm.bz2")
+    assert whole.to_scipy()[0].data.tolist()[-89_999:] == list(range(1, 90_000))
+    bits = "".join(f"{byte:08b}" for byte in first)
+    last_block = bits.rindex(f"{0x314159265359:048b}") // 8
+    for place in last_block + 2, last_block + 99, len(first) - 2, len(first) + 6:
+        damaged = bytearray(first + second)
+        damaged[place] ^= 4
+        with pytest.raises(daskload.InputError, match="cannot be decompressed as bz2"):
+            convert_text(bytes(damaged), "x.svm.bz2")
+
+
 def test_lines_that_span_blocks(tmp_path):
     matrix = random_matrix(30_000, 999, per_row=5, seed=0)
     plain = write_mtx(tmp_path / "X.mtx", matrix)

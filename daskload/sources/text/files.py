@@ -25,6 +25,7 @@ from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
 from daskload.support.arrays import KIB, MIB, Array
 from daskload.support.errors import DaskloadError, InputError
+from daskload.support.system import available_cores
 from daskload.support.threads import Threads, ahead
 
 BOM = b"\xef\xbb\xbf"
@@ -154,17 +155,25 @@ class SourceFile:
         return _plain_chunks(self, 0, self.stamp.n_bytes, block_bytes)
 
     @contextmanager
-    def _streams(self, buffer_bytes: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    def _streams(
+        self, buffer_bytes: int, *, is_read_whole: bool = False
+    ) -> Iterator[tuple[Callable[[], int], IO[bytes]]]:
+        """What tells how many of the stored bytes have been read, and the inflated stream."""
         with (
             self.location.reading() as read_into,
             io.BufferedReader(_RawFile(read_into, self.stamp.n_bytes), buffer_bytes) as raw,
         ):
             if not self.compression:
-                yield raw, raw
+                yield raw.tell, raw
                 return
             try:
-                with compr[self.compression](raw, mode="rb") as stream:
-                    yield raw, stream
+                # Its threads read all over the file, which only a disk makes cheap.
+                if is_read_whole and self.compression == "bz2" and self.location.is_local:
+                    with _parallel_bzip2(self.location.path) as stream:
+                        yield lambda: stream.tell_compressed() // 8, stream
+                else:
+                    with compr[self.compression](raw, mode="rb") as stream:
+                        yield raw.tell, stream
             except (DaskloadError, MemoryError):
                 raise
             except Exception as error:  # each codec has error classes of its own
@@ -240,8 +249,17 @@ def _plain_chunks(file: SourceFile, start: int, stop: int, block_bytes: int) -> 
             buffer = bytearray(min(4 * len(buffer), MAX_LINE_BYTES))
 
 
+def _parallel_bzip2(path: str) -> Any:
+    """indexed_bzip2 has the same class, but passes over a block whose header is damaged."""
+    from rapidgzip import IndexedBzip2File
+
+    with open(path, "rb") as file:  # by its number, since its name need not be UTF-8
+        return IndexedBzip2File(file.fileno(), parallelization=min(available_cores(), 8))
+
+
 def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator[TextChunk]:
-    with file._streams(max(block_bytes, file.block_bytes)) as (raw, stream):
+    buffer_bytes, is_read_whole = max(block_bytes, file.block_bytes), block_bytes > _PEEK_BYTES
+    with file._streams(buffer_bytes, is_read_whole=is_read_whole) as (n_read, stream):
         stream.seek(start)
         position, rest = start, bytearray()
         while block := stream.read(max(block_bytes, len(rest))):
@@ -250,7 +268,7 @@ def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator
             rest = data[end:]
             _refuse_endless_line(file, position + end, rest)
             if end:
-                done = raw.tell() / file.stamp.n_bytes
+                done = n_read() / file.stamp.n_bytes
                 yield TextChunk(np.frombuffer(data, np.uint8, end), position, done)
                 position += end
         if rest:
