@@ -233,8 +233,8 @@ def test_bucketing_cuts_padding(dataset):
 def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monkeypatch):
     alive, read = [], StoredSegment.read
 
-    def watched(*arguments):
-        rows = read(*arguments)
+    def watched(*arguments, **keywords):
+        rows = read(*arguments, **keywords)
         alive.append(weakref.ref(rows.ids))
         return rows
 
@@ -261,8 +261,8 @@ def test_batches_own_their_memory_and_few_groups_are_held(dataset, source, monke
 def test_slow_collating_holds_no_third_window(dataset, monkeypatch):
     alive, counts, read, copy = [], [], StoredSegment.read, Selection.copy_items
 
-    def watched(*arguments):
-        rows = read(*arguments)
+    def watched(*arguments, **keywords):
+        rows = read(*arguments, **keywords)
         alive.append(weakref.ref(rows.ids))
         counts.append(sum(ref() is not None for ref in alive))
         return rows

@@ -98,7 +98,7 @@ def test_a_few_rows_of_views_and_concatenations(large, tmp_path, monkeypatch):
     monkeypatch.setattr(
         StoredSegment,
         "read",
-        lambda s, g, fields: (fields_read.update(fields), read(s, g, fields))[1],
+        lambda s, g, fields, **more: (fields_read.update(fields), read(s, g, fields, **more))[1],
     )
     joined, rows = (
         daskload.concat([dataset, saved]).where([("row_id", ">", 4)]),

@@ -166,7 +166,7 @@ class Dataset:
         places = np.empty(len(self), np.int64)
         for block, first in zip(blocks, offsets_of(list(map(len, blocks)))[:-1], strict=True):
             places[view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
-        rows = Selection.none_of(blocks or [Rows.empty(self._schema.only(fields))]).numbered(places)
+        rows = Selection.numbering(blocks or [Rows.empty(self._schema.only(fields))])(places)
         return as_table(rows.take(), self._segment.categories)
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:

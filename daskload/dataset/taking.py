@@ -38,4 +38,4 @@ def take(view: View, source_rows: Array, fields: Sequence[str]) -> Selection:
     blocks = [found[group] for group in spans]
     if not np.array_equal(np.concatenate([block.ids for block in blocks]), ids):
         raise DatasetError(f"{segment.name} lacks rows that its manifest lists. Run verify().")
-    return Selection.none_of(blocks).numbered(np.argsort(order)[numbers])
+    return Selection.numbering(blocks)(np.argsort(order)[numbers])

@@ -147,8 +147,8 @@ class View:
     def whole(self) -> View:
         return self if self.is_whole else View(self.segment)
 
-    def reader(self, fields: Sequence[str]) -> Reader:
-        read, chosen = self.segment.reader(fields), self._chosen
+    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+        read, chosen = self.segment.reader(fields, may_narrow=may_narrow), self._chosen
 
         def read_chosen(group: int) -> Rows:
             rows = read(group)

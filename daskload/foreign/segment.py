@@ -55,7 +55,7 @@ class ParquetSegment(Segment):
     def read(self, group: int, fields: Sequence[str]) -> Rows:
         return self.reader(fields)(group)
 
-    def reader(self, fields: Sequence[str]) -> Reader:
+    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
         return SliceReader(self._slices, self.schema.only(fields), self._table.categories)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:

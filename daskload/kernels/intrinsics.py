@@ -140,24 +140,38 @@ def digit_runs(builder: Any, address: Any, starts: Any, masks: Any) -> Any:
     return cgutils.pack_array(builder, [builder.extract_element(words, _I32(i)) for i in range(6)])
 
 
+def _eight_numbers(builder: Any, address: Any, width: Any) -> Any:
+    """Bit-packed, of up to 28 bits, so that a load holds two. It reads under 8 bytes past them."""
+    lanes = ir.VectorType(_I64, 4)
+    pairs = lanes(None)
+    for i in range(4):
+        start = builder.add(address, builder.lshr(builder.mul(width, _I64(2 * i)), _I64(3)))
+        word = builder.load(_pointer(builder, start, _I64), align=1)
+        pairs = builder.insert_element(pairs, word, _I32(i))
+    widths = _repeated(builder, width, 4)
+    pairs = builder.lshr(pairs, builder.and_(builder.mul(widths, lanes([0, 2, 4, 6])), lanes(7)))
+    masks = builder.sub(builder.shl(lanes(1), widths), lanes(1))
+    seconds = builder.shl(pairs, builder.sub(lanes(32), widths))
+    seconds = builder.and_(seconds, builder.shl(masks, lanes(32)))
+    return builder.bitcast(builder.or_(builder.and_(pairs, masks), seconds), ir.VectorType(_I32, 8))
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64))
+def unpack_eight(builder: Any, address: Any, width: Any, target: Any) -> None:
+    """Store eight bit-packed numbers as uint16."""
+    lanes = ir.VectorType(ir.IntType(16), 8)
+    numbers = builder.trunc(_eight_numbers(builder, address, width), lanes)
+    builder.store(numbers, _pointer(builder, target, lanes), align=1)
+
+
 @_instruction(types.int32(types.int64, types.int64, types.int32, types.int32, types.int64))
 def sum_eight(builder: Any, address: Any, width: Any, least: Any, total: Any, target: Any) -> Any:
-    """Unpack eight numbers of up to 25 bits, add `least` to each, and store their running sums.
+    """Add `least` to each of eight bit-packed numbers, and store their running sums as int32.
 
     The sums go on from `total`, and the last is returned.
     """
     lanes = ir.VectorType(_I32, 8)
-    sums, narrow = lanes(None), builder.trunc(width, _I32)
-    for i in range(8):
-        start = builder.add(address, builder.lshr(builder.mul(width, _I64(i)), _I64(3)))
-        word = builder.load(_pointer(builder, start, _I32), align=1)
-        sums = builder.insert_element(sums, word, _I32(i))
-    bits = builder.mul(_repeated(builder, narrow, 8), lanes(list(range(8))))
-    mask = builder.sub(builder.shl(_I32(1), narrow), _I32(1))
-    sums = builder.lshr(sums, builder.and_(bits, lanes(7)))
-    sums = builder.add(
-        builder.and_(sums, _repeated(builder, mask, 8)), _repeated(builder, least, 8)
-    )
+    sums = builder.add(_eight_numbers(builder, address, width), _repeated(builder, least, 8))
     for step in 1, 2, 4:  # each lane takes in the one so many before it; lane 8 is a zero
         before = lanes([i - step if i >= step else 8 for i in range(8)])
         sums = builder.add(sums, builder.shuffle_vector(sums, lanes(None), before))
@@ -179,6 +193,27 @@ def store_int32(builder: Any, address: Any, value: Any) -> None:
 @_instruction(types.none(types.int64, types.int64, types.int64))
 def copy_bytes(builder: Any, target: Any, source: Any, n_bytes: Any) -> None:
     cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), n_bytes, 1)
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64, types.int64, types.boolean))
+def widen(builder: Any, target: Any, source: Any, n_items: Any, width: Any, is_float: Any) -> None:
+    """Copy uint16 into floats or integers of 4 or 8 bytes. LLVM makes vector code of each loop."""
+
+    def convert_to(element: Any, convert: Any) -> None:
+        narrow, wide = _pointer(builder, source, ir.IntType(16)), _pointer(builder, target, element)
+        with cgutils.for_range(builder, n_items) as loop:
+            item = builder.load(builder.gep(narrow, [loop.index]), align=1)
+            builder.store(convert(item, element), builder.gep(wide, [loop.index]), align=1)
+
+    for n_bytes, real, whole in (4, ir.FloatType(), _I32), (8, ir.DoubleType(), _I64):
+        with (
+            builder.if_then(builder.icmp_signed("==", width, _I64(n_bytes))),
+            builder.if_else(is_float) as (if_float, if_integer),
+        ):
+            with if_float:
+                convert_to(real, builder.uitofp)
+            with if_integer:
+                convert_to(whole, builder.zext)
 
 
 @_instruction(types.none(types.int64))

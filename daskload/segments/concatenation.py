@@ -76,8 +76,10 @@ class Concatenation(Segment):
     def read(self, group: int, fields: Sequence[str]) -> Rows:
         return self.reader(fields)(group)
 
-    def reader(self, fields: Sequence[str]) -> Reader:
-        reader_of = lru_cache(1)(lambda number: self._segments[number].reader(fields))
+    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+        reader_of = lru_cache(1)(
+            lambda number: self._segments[number].reader(fields, may_narrow=may_narrow)
+        )
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)

@@ -127,9 +127,12 @@ class Segment(ABC):
     def landmarks(self) -> list[Location]:
         """Files that a worker sees if it can reach the segment."""
 
-    def reader(self, fields: Sequence[str]) -> Reader:
-        """`read`, for one thread at a time. It keeps its place in a run."""
-        return lambda group: self.read(group, fields)
+    @abstractmethod
+    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+        """`read`, for one thread at a time. It keeps its place in a run.
+
+        With `may_narrow`, a matrix's arrays may be `NARROW`.
+        """
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         """The rows at these places in the group, which have these ids, if they can be read singly

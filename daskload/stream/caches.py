@@ -25,9 +25,9 @@ from isal.isal_zlib import crc32
 from daskload.dataset.view import View
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
+from daskload.support.arrays import Array
 from daskload.support.system import available_memory
-from daskload.table.gather import take_rows
-from daskload.table.rows import Column, Csr, Rows
+from daskload.table.rows import NARROW, Column, Csr, Rows
 from daskload.table.schema import Schema
 
 _SUFFIX = ".rows"
@@ -80,12 +80,13 @@ class MemoryCache:
         return self._groups.get(key)
 
     def put(self, key: str, rows: Rows) -> None:
+        n_bytes = sum(array.nbytes for array in _arrays_of(rows))
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if key in self._groups or rows.n_bytes > self._free_bytes:
+            if key in self._groups or n_bytes > self._free_bytes:
                 return
-            self._free_bytes -= rows.n_bytes
+            self._free_bytes -= n_bytes
             self._groups[key] = rows
-        self._groups[key] = take_rows(rows, slice(None))  # a decoder's arrays have room to spare
+        self._groups[key] = _copied(rows)  # a decoder's arrays have room to spare
 
 
 class FolderCache:
@@ -149,12 +150,24 @@ class FolderCache:
         return self._root / f"{key}{_SUFFIX}"
 
 
+def _arrays_of(rows: Rows) -> list[Array]:
+    columns = rows.columns.values()
+    return [rows.ids, *(a for column in columns for a in column.arrays if a is not None)]
+
+
+def _copied(rows: Rows) -> Rows:
+    columns = {
+        name: Column.of(column.type, *(None if a is None else a.copy() for a in column.arrays))
+        for name, column in rows.columns.items()
+    }
+    return Rows(rows.ids.copy(), columns)
+
+
 def _to_bytes(rows: Rows) -> bytes:
     """Each array after its size, and padded to a whole word."""
     pieces: list[Any] = []
-    for array in [rows.ids, *(a for column in rows.columns.values() for a in column.arrays)]:
-        if array is not None:
-            pieces += [array.nbytes.to_bytes(8, "little"), array, bytes(-array.nbytes % 8)]
+    for array in _arrays_of(rows):
+        pieces += [array.nbytes.to_bytes(8, "little"), array, bytes(-array.nbytes % 8)]
     return b"".join(pieces)
 
 
@@ -162,20 +175,24 @@ def _from_bytes(data: pa.Buffer, schema: Schema) -> Rows:
     """Raises ValueError unless the rows are safe for the gather kernels and for torch."""
     rest = np.frombuffer(data, np.uint8)
 
-    def take(dtype: str, *shape: int) -> Any:
+    def take(dtype: str, *shape: int, may_narrow: bool = False) -> Any:
         nonlocal rest
         n_bytes = int.from_bytes(rest[:8].tobytes(), "little")
         if 8 + n_bytes > len(rest):
             raise ValueError("it is cut short")
         array, rest = rest[8 : 8 + n_bytes], rest[8 + n_bytes + -n_bytes % 8 :]
-        return array.view(dtype).reshape(shape)
+        is_narrow = may_narrow and 0 < n_bytes == NARROW.itemsize * shape[0]
+        return array.view(NARROW if is_narrow else dtype).reshape(shape)
 
     ids, columns = take("int64", -1), {}
     for name, type in schema:
         offsets = take("int64", len(ids) + 1) if type.is_ragged else None
         n_items = len(ids) if offsets is None else offsets[-1]
-        indices = take(f"i{type.index_bytes}", n_items) if type.index_bytes else None
-        values = take(type.value_dtype, n_items, *type.value_shape) if type.value_bytes else None
+        indices = values = None
+        if is_matrix := type.index_bytes > 0:
+            indices = take(f"i{type.index_bytes}", n_items, may_narrow=True)
+        if type.value_bytes:
+            values = take(type.value_dtype, n_items, *type.value_shape, may_narrow=is_matrix)
         column = Column.of(type, offsets, indices, values)
         columns[name] = column.checked() if isinstance(column, Csr) else column
     return Rows(ids, columns)

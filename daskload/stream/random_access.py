@@ -44,7 +44,7 @@ class RandomAccess:
             return rest
         held = self._mapped.at(groups[is_held], places[is_held])
         order = np.argsort(np.argsort(~is_held, kind="stable"))
-        return Selection.none_of([held.take(), rest.take()]).numbered(order)
+        return Selection.numbering([held.take(), rest.take()])(order)
 
     def _load(self, groups: Array) -> None:
         segment = self._view.segment
@@ -62,7 +62,7 @@ class RandomAccess:
 
     def _cached(self, run: list[int]) -> list[tuple[int, Rows | None]]:
         assert self._cache is not None
-        cache, read, found = self._cache, self._view.reader(self._fields), []
+        cache, read, found = self._cache, self._view.reader(self._fields, may_narrow=True), []
         for group in run:
             rows = cache.get(key := f"{self._key}-{group}", self._schema)
             if rows is None and not cache.is_full:

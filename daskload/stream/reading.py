@@ -14,6 +14,7 @@ from daskload.table.rows import Rows
 class SlotReads:
     def __init__(self, slots: Slots, order: Order, pool: Executor) -> None:
         self._slots, self._pool = slots, pool
+        self._read = slots.reader()  # without runs it keeps no place, so all threads share it
         # For each run that is under way: its reader, and when that is free. The oldest is first.
         self._open: dict[int, tuple[Reader, threading.Event]] = {}
         if slots.runs is not None:
@@ -23,7 +24,7 @@ class SlotReads:
 
     def start(self, slot: int) -> Future[Rows]:
         if self._slots.runs is None:
-            return self._pool.submit(self._slots.reader(), slot)
+            return self._pool.submit(self._read, slot)
         run, is_done = int(self._slots.runs.numbers[slot]), threading.Event()
         read, is_free = self._open.pop(run, None) or (self._slots.reader(), None)
         future = self._pool.submit(_read_when, is_free, read, slot)

@@ -137,7 +137,9 @@ class RowSource:
 
     def reader(self, counting: threading.Lock) -> Reader:
         """Of the views' groups, numbered one after another, by way of the cache."""
-        reader_of = lru_cache(1)(lambda number: self.views[number].reader(self.schema.names))
+        reader_of = lru_cache(1)(
+            lambda number: self.views[number].reader(self.schema.names, may_narrow=True)
+        )
         return partial(self._read, reader_of, counting)
 
     def check_window(self, blocks: list[Rows], planned_bytes: int) -> None:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from itertools import tee
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +22,7 @@ from daskload.stream.ranks import Ranks, find_ranks
 from daskload.stream.reading import SlotReads
 from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.schedule import RankSchedule
-from daskload.stream.windows import Visit, cut, shuffled_visits
+from daskload.stream.windows import Bundle, Visit, cut, shuffled_visits
 from daskload.support.arguments import flag, optional_whole_number, whole_number
 from daskload.support.arrays import MIB
 from daskload.support.system import available_cores
@@ -36,7 +35,7 @@ Batch = TypeVar("Batch")
 Collate = Callable[[Selection, list[int], Trace], list[Batch]]
 
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
-_BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 4 * MIB, 64, 4
+_BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 64, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +105,8 @@ class Stream:
 
     def load_kernels(self, collate: Collate[Any]) -> None:
         Bijection(1).permutation()
-        no_rows = Selection.of([Rows.empty(self.delivery.schema)]).numbered(np.empty(0))
+        no_rows = Selection.of([Rows.empty(self.delivery.schema)])
+        Selection.numbering(no_rows.blocks)(np.empty(0, np.int64))
         collate(no_rows, [0], self.row_source.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
@@ -160,11 +160,8 @@ class Stream:
         batch_bytes = (
             self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
         )
-        stride = min(_BUNDLE_BYTES // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
-        bundles, again = tee(
-            list(schedule.batch_sizes(ranks.rank, steps[first : first + stride]))
-            for first in range(0, len(steps), stride)
-        )
+        bundle_bytes = min(_BUNDLE_BYTES, max(position.order.window_bytes // 8, 4 * MIB))
+        stride = min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
         unfinished: set[Future[list[Batch]]] = set()
 
@@ -172,17 +169,19 @@ class Stream:
             wait(unfinished.copy())  # they hold the old window, and a third is about to be read
             return next(visits)
 
-        def make_batches(rows: Selection, sizes: list[int]) -> list[Batch]:
-            return collate(self.delivery.prepared(rows), sizes, self.row_source.origins)
+        def make_batches(bundle: Bundle) -> list[Batch]:
+            rows = self.delivery.prepared(bundle.rows())
+            return collate(rows, bundle.sizes, self.row_source.origins)
 
-        def submit(rows: Selection, sizes: list[int]) -> Future[list[Batch]]:
-            unfinished.add(future := collators.submit(make_batches, rows, sizes))
+        def submit(bundle: Bundle) -> Future[list[Batch]]:
+            unfinished.add(future := collators.submit(make_batches, bundle))
             future.add_done_callback(unfinished.discard)
             return future
 
-        selections = cut(next_visit, map(sum, again), Rows.empty(self.row_source.schema))
+        sizes = schedule.batch_sizes(ranks.rank, steps)
+        bundles = cut(next_visit, sizes, stride, Rows.empty(self.row_source.schema))
         with owner:
-            for bundle in ahead(map(submit, selections, bundles), owner, depth=_BUNDLES_AHEAD):
-                for batch in result_of(bundle):
+            for collated in ahead(map(submit, bundles), owner, depth=_BUNDLES_AHEAD):
+                for batch in result_of(collated):
                     yield batch
                     owner.refuse_after_fork()

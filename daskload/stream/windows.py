@@ -1,9 +1,11 @@
 """Fills windows ahead of need, shuffles them, and cuts them into batches."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from itertools import groupby
+from functools import partial
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,9 @@ class ShuffledWindow:
 
     def __init__(self, window: Window, blocks: list[Rows], order: Order) -> None:
         pairs = zip(window.slices, blocks, strict=True)
-        self._blocks = Selection.none_of([_rows_of(part, block, order) for part, block in pairs])
+        self._numbered = Selection.numbering(
+            [_rows_of(part, block, order) for part, block in pairs]
+        )
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
         if order.bucket_rows:
@@ -31,7 +35,7 @@ class ShuffledWindow:
 
     def rows(self, places: range) -> Selection:
         numbers = self._by_length(np.arange(places.start, places.stop))
-        return self._blocks.numbered(self._shuffle(numbers))
+        return self._numbered(self._shuffle(numbers))
 
 
 class Visit(NamedTuple):
@@ -63,25 +67,36 @@ def shuffled_visits(
         yield from visits_of_oldest()
 
 
+class Bundle(NamedTuple):
+    """Consecutive batches. Their rows are worked out by the thread that gathers them."""
+
+    rows: Callable[[], Selection]
+    sizes: list[int]
+
+
 def cut(
-    next_visit: Callable[[], Visit], sizes: Iterable[int], no_rows: Rows
-) -> Iterator[Selection]:
-    """Cut the visits' rows anew, to these sizes."""
-    window, places = None, range(0)
-    for size in sizes:
-        if size <= len(places):
-            yield window.rows(places[:size]) if window else Selection.of([no_rows])
-            places = places[size:]
+    next_visit: Callable[[], Visit], sizes: Iterator[int], most: int, no_rows: Rows
+) -> Iterator[Bundle]:
+    """Cut the visits' rows into batches of these sizes, at `most` so many to a bundle."""
+    window, places, pending = None, range(0), list[int]()
+    while pending := [*pending, *islice(sizes, most - len(pending))]:
+        if pending[0] and not places:
+            window = None  # lets the old one go before another is asked for
+            window, places = next_visit()
+        ends = list(accumulate(pending))
+        if window and (n_fitting := bisect_right(ends, len(places))):
+            yield Bundle(partial(window.rows, places[: ends[n_fitting - 1]]), pending[:n_fitting])
+            places, pending = places[ends[n_fitting - 1] :], pending[n_fitting:]
             continue
-        # This one spans windows. Its parts are copied out, so that it keeps none of them alive.
-        parts = []
-        while size:
+        # This batch spans windows. Its parts are copied out, so that it keeps none of them alive.
+        parts, n_missing = [no_rows], pending[0]
+        while n_missing:
             if not (window and places):
-                window = None  # lets the old one go before another is asked for
+                window = None
                 window, places = next_visit()
-            parts.append(window.rows(places[:size]).take())
-            places, size = places[size:], size - len(parts[-1])
-        yield Selection.of(parts)
+            parts.append(window.rows(places[:n_missing]).take())
+            places, n_missing = places[n_missing:], n_missing - len(parts[-1])
+        yield Bundle(partial(Selection.of, parts), [pending.pop(0)])
 
 
 def _rows_of(part: GroupSlice, block: Rows, order: Order) -> Rows:

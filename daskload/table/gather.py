@@ -7,21 +7,24 @@ is checked against its block.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.kernels.intrinsics import copy_bytes, load_word, prefetch
+from daskload.kernels.intrinsics import copy_bytes, load_word, prefetch, widen
 from daskload.kernels.jit import inlined, kernel, u64
 from daskload.support.arrays import Array, offsets_of, pooled
-from daskload.table.rows import Column, Rows
+from daskload.table.rows import NARROW, Column, Csr, Rows
 from daskload.table.schema import Schema
 
-# A block's line in the table: its rows, its ids, then the addresses of each column's offsets,
-# indices and values. An array that a column lacks has the address 0.
+# A block's line in the table: its rows and its ids. Then, for each column, the addresses of its
+# offsets, indices and values, and whether each of the last two is narrow. An array that a column
+# lacks has the address 0.
 _N_ROWS, _IDS, _COLUMNS = range(3)
+_OFFSETS, _ITEMS, _IS_NARROW, _PER_COLUMN = 0, 1, 3, 5
 _ROW_BITS = 32
 _ROW_MASK = 2**_ROW_BITS - 1
 # Rows lie all over memory, so cache lines are asked for this many before they are needed. The
@@ -59,6 +62,20 @@ class Selection:
         return cls(blocks, table, np.empty(0, np.int64))
 
     @classmethod
+    def numbering(cls, blocks: Sequence[Rows]) -> Callable[[Array], Selection]:
+        """Selects rows by their numbers, from 0 across all the blocks."""
+        table = cls.none_of(blocks).table
+        starts = offsets_of(table[:, _N_ROWS])
+        shift = (int(starts[-1]) // (32 * len(starts))).bit_length()
+        guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
+
+        def numbered(numbers: Array) -> Selection:
+            _pick_numbered(starts, guesses, shift, picks := numbers.astype(np.int64))
+            return cls(blocks, table, picks)
+
+        return numbered
+
+    @classmethod
     def of_slots(cls, n_blocks: int, schema: Schema) -> Selection:
         """Empty blocks, to be replaced by `fill`."""
         one = cls.none_of([Rows.empty(schema)])
@@ -72,15 +89,6 @@ class Selection:
 
     def at(self, blocks: Array, rows: Array) -> Selection:
         return Selection(self.blocks, self.table, blocks << _ROW_BITS | rows)
-
-    def numbered(self, numbers: Array) -> Selection:
-        """These of the blocks' rows, which are numbered from 0 across all the blocks."""
-        picks = numbers.astype(np.int64)
-        starts = offsets_of(self.table[:, _N_ROWS])
-        shift = (int(starts[-1]) // (32 * len(starts))).bit_length()
-        guesses = np.searchsorted(starts, np.arange(0, starts[-1], 1 << shift), "right") - 1
-        _pick_numbered(starts, guesses, shift, picks)
-        return Selection(self.blocks, self.table, picks)
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -120,9 +128,8 @@ class Selection:
 
         `targets[run, column]` has one for the indices and one for the values; 0 copies nothing.
         """
-        sizes = [(type.index_bytes, type.value_bytes) for type in schema.types]
-        widths = np.array(sizes, np.int64).reshape(-1, 2)
-        _copy(self.table, self.picks, located.starts, located.offsets, cuts, targets, widths)
+        places = located.starts, located.offsets, cuts
+        _copy(self.table, self.picks, *places, targets, _item_types(schema))
 
 
 def take_rows(block: Rows, which: slice | Array) -> Rows:
@@ -134,8 +141,24 @@ def _address(array: Array | None) -> int:
 
 
 def _table_line(block: Rows) -> list[int]:
-    arrays = [array for column in block.columns.values() for array in column.arrays]
-    return [len(block), _address(block.ids), *map(_address, arrays)]
+    line = [len(block), _address(block.ids)]
+    for column in block.columns.values():
+        line += map(_address, column.arrays)
+        line += (
+            a is not None and a.dtype == NARROW and isinstance(column, Csr)
+            for a in column.arrays[1:]
+        )
+    return line
+
+
+@lru_cache
+def _item_types(schema: Schema) -> Array:
+    """For each column's indices and its values: the bytes of one, and whether it is a float."""
+    types = [
+        [(type.index_bytes, False), (type.value_bytes, type.value_dtype.startswith("float"))]
+        for type in schema.types
+    ]
+    return np.array(types, np.int64).reshape(-1, 2, 2)
 
 
 @kernel
@@ -179,7 +202,11 @@ def _locate(table: Array, picks: Array, ids: Array, starts: Array, offsets: Arra
             raise IndexError("a picked row lies outside its block")
         ids[i] = load_word(_word_of(sources, picks, i))
     for column in range(len(starts)):
-        sources, firsts, ends = table[:, _COLUMNS + 3 * column], starts[column], offsets[column][1:]
+        sources, firsts, ends = (
+            table[:, _COLUMNS + _PER_COLUMN * column],
+            starts[column],
+            offsets[column][1:],
+        )
         total = offsets[column, 0] = 0
         for i in range(len(picks) if sources[0] else 0):
             address = _word_of(sources, picks, i)
@@ -205,20 +232,27 @@ def _copy_fixed(sources: Array, picks: Array, target: int, width: int) -> None:
 
 @inlined
 def _copy_ragged(
-    sources: Array, picks: Array, starts: Array, offsets: Array, target: int, width: int
+    lines: Array, picks: Array, starts: Array, offsets: Array, target: int, item_type: Array
 ) -> None:
+    """`lines` is the table, from this array's address on."""
+    sources, are_narrow = lines[:, 0], lines[:, _IS_NARROW - _ITEMS]
+    width, is_float = item_type[0], item_type[1] != 0
     typical = (offsets[-1] - offsets[0]) * width // max(len(picks), 1)
     n_lines = min(typical // _LINE_BYTES + 2, _LINES_OF_A_ROW)
     distance = _LINES_AHEAD // n_lines
     for i in range(len(picks)):
         ahead = u64(min(i + distance, len(picks) - 1))
-        coming = _address_of(sources, picks[ahead], starts[ahead] * width)
-        last = (offsets[ahead + u64(1)] - offsets[ahead]) * width - 1
+        held = 2 if are_narrow[u64(picks[ahead] >> _ROW_BITS)] else width
+        coming = _address_of(sources, picks[ahead], starts[ahead] * held)
+        last = (offsets[ahead + u64(1)] - offsets[ahead]) * held - 1
         for line in range(n_lines):
             prefetch(coming + min(line * _LINE_BYTES, last))
-        n_bytes = (offsets[u64(i + 1)] - offsets[i]) * width
-        copy_bytes(target, _address_of(sources, picks[i], starts[i] * width), n_bytes)
-        target += n_bytes
+        n_items = offsets[u64(i + 1)] - offsets[i]
+        if are_narrow[u64(picks[i] >> _ROW_BITS)]:
+            widen(target, _address_of(sources, picks[i], starts[i] * 2), n_items, width, is_float)
+        else:
+            copy_bytes(target, _address_of(sources, picks[i], starts[i] * width), n_items * width)
+        target += n_items * width
 
 
 @kernel
@@ -229,22 +263,22 @@ def _copy(
     offsets: Array,
     cuts: Array,
     targets: Array,
-    widths: Array,
+    item_types: Array,
 ) -> None:
     for run in range(len(targets)):
         first, stop = cuts[run], cuts[run + 1]
         for column in range(len(starts)):
+            lines = table[:, _COLUMNS + _PER_COLUMN * column :]
             for array in range(2):
-                sources = table[:, _COLUMNS + 3 * column + 1 + array]
-                target, width = targets[run, column, array], widths[column, array]
-                if target and width and table[0, _COLUMNS + 3 * column]:
+                target, width = targets[run, column, array], item_types[column, array, 0]
+                if target and width and lines[0, _OFFSETS]:
                     _copy_ragged(
-                        sources,
+                        lines[:, _ITEMS + array :],
                         picks[first:stop],
                         starts[column][first:stop],
                         offsets[column][first : stop + 1],
                         target,
-                        width,
+                        item_types[column, array],
                     )
                 elif target and width:
-                    _copy_fixed(sources, picks[first:stop], target, width)
+                    _copy_fixed(lines[:, _ITEMS + array], picks[first:stop], target, width)

@@ -15,6 +15,10 @@ from daskload.table.schema import FieldType, MatrixType, Schema
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+# Rows that only wait to be gathered may hold a matrix's indices or values as this, if all fit.
+# Gathering widens them to the matrix's own types.
+NARROW = np.dtype(np.uint16)
+
 
 @dataclass(frozen=True)
 class Column:
@@ -105,7 +109,7 @@ class Csr(Column):
             self.values is not None and len(self.values) != n_entries
         ):
             raise ValueError("its lists differ in length")
-        unsigned = self.indices.view(f"u{self.type.index_bytes}")  # so a negative index is large
+        unsigned = self.indices.view(f"u{self.indices.itemsize}")  # so a negative index is large
         if n_entries and unsigned.max() >= self.type.n_columns:
             raise ValueError(f"an index lies outside 0..{self.type.n_columns - 1}")
         return self

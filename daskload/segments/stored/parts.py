@@ -61,10 +61,10 @@ class Parts:
         edges = self.groups[group].edges
         return sum(edges[span.stop] - edges[span.start] for span in self._requests(fields))
 
-    def read(self, group: int, fields: Sequence[str]) -> Rows:
+    def read(self, group: int, fields: Sequence[str], *, may_narrow: bool = False) -> Rows:
         with self.files.blaming(self._parts[group].name):
             pages = self._pages(group, self._requests(fields))
-            return self._decode(pages, self.groups[group].n_rows, fields)
+            return self._decode(pages, self.groups[group].n_rows, fields, may_narrow)
 
     def pick(self, group: int, places: Array, fields: Sequence[str]) -> dict[str, Csr]:
         """Those rows of any of the fields that have an index, if the rows are few. On a disk."""
@@ -102,11 +102,17 @@ class Parts:
             sizes, ids = self._pages(group, [range(_SIZES, _IDS + 1)])
             return decode_integers(ids, n_rows), decode_integers(sizes, n_rows)
 
-    def _decode(self, pages: Iterator[StoredPage], n_rows: int, fields: Sequence[str]) -> Rows:
+    def _decode(
+        self,
+        pages: Iterator[StoredPage],
+        n_rows: int,
+        fields: Sequence[str],
+        may_narrow: bool = False,
+    ) -> Rows:
         ids, columns = decode_integers(next(pages), n_rows), {}
         for name, type in self.schema:
             if name in fields:
-                columns[name] = decode_field(type, pages, n_rows)
+                columns[name] = decode_field(type, pages, n_rows, may_narrow=may_narrow)
             elif self.is_format_1:
                 for _ in range(n_pages(type)):
                     next(pages)

@@ -5,7 +5,7 @@ That is possible where its pages' entries are not compressed. The index is one p
     | where the indices start | and the values | each row's first entry | marks | checksums |
 
 Indices are differences, so a mark has the place and the value of every 1024th. Each checksum is of
-16 KiB of the extent. No epoch reads any of this.
+16 KiB of the extent. If the values are counts, their bit width comes last. No epoch reads this.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from daskload.segments.stored.manifest import Extent
+from daskload.segments.stored.parquet.counts import unpack_counts
 from daskload.segments.stored.parquet.delta import BLOCK, find_blocks, read_blocks
 from daskload.segments.stored.parquet.fields import decode_integers, encode_integers
-from daskload.segments.stored.parquet.pages import Page, StoredPage
+from daskload.segments.stored.parquet.pages import RLE_DICTIONARY, Page, StoredPage
 from daskload.support.arrays import KIB, chunks_of, offsets_of
-from daskload.table.rows import Column, Csr
+from daskload.table.rows import NARROW, Column, Csr
 from daskload.table.schema import MatrixType
 
 _MARK, _CHECKED_BYTES = 4 * BLOCK, 16 * KIB
 
 
 def is_seekable(pages: Sequence[Page]) -> bool:
-    return all(page.n_plain_bytes for page in pages)
+    return bool(pages[0].n_plain_bytes and pages[-1].n_plain_bytes)  # a dictionary may lie between
 
 
 def encode_index(column: Column, pages: Sequence[Page]) -> Page:
@@ -43,6 +44,8 @@ def encode_index(column: Column, pages: Sequence[Page]) -> Page:
     marks = places[:: _MARK // BLOCK], np.resize(column.indices[::_MARK], _n_marks(column.n_items))
     checksums = [crc32(extent[span]) for span in chunks_of(len(extent), _CHECKED_BYTES)]
     numbers = np.concatenate([starts[[0, -1]], column.offsets, *marks, checksums])
+    if pages[-1].encoding == RLE_DICTIONARY:
+        numbers = np.append(numbers, pages[-1].n_plain_bytes // -(-column.n_items // 8))
     return encode_integers(numbers, len(numbers))
 
 
@@ -59,6 +62,7 @@ def read_rows(
     values_at, offsets, rest = numbers[1], numbers[2 : n_rows + 3], numbers[n_rows + 3 :]
     n, width = _n_marks(offsets[-1]), type.value_bytes
     places, firsts, checksums = rest[:n], rest[n : 2 * n], rest[2 * n :]
+    count_bits = sum(checksums[-((extent.start - extent.stop) // _CHECKED_BYTES) :])
 
     def read(start: int, stop: int) -> memoryview:
         first, skipped = divmod(start - 1, _CHECKED_BYTES)
@@ -78,7 +82,12 @@ def read_rows(
             found = np.empty(skipped + stop - start, type.index_dtype)
             read_blocks(np.frombuffer(blocks, np.uint8), 0, firsts[mark], found)
             indices += found.data[skipped:]
-        if start < stop and width:
+        if start < stop and count_bits:
+            packed = read(values_at + start // 8 * count_bits, values_at - stop // -8 * count_bits)
+            counts = np.empty(start % 8 + stop - start, NARROW)
+            unpack_counts(np.frombuffer(packed, np.uint8), count_bits, counts)
+            values += counts[start % 8 :].astype(type.dtype).data
+        elif start < stop and width:
             values += read(values_at + start * width, values_at + stop * width)[
                 : (stop - start) * width
             ]

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import ROW_NAME
-from daskload.segments.interface import Segment
+from daskload.segments.interface import Reader, Segment
 from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
 from daskload.segments.stored.parts import Parts
@@ -52,12 +52,15 @@ class StoredSegment(Segment):
     def open(cls, folder: Location) -> StoredSegment:
         return cls(folder, Manifest.read(folder))
 
-    def read(self, group: int, fields: Sequence[str]) -> Rows:
+    def read(self, group: int, fields: Sequence[str], *, may_narrow: bool = False) -> Rows:
         columns: dict[str, Column] = {}
         for layer, names in self._by_layer(fields):
-            rows = layer.read(group, names)
+            rows = layer.read(group, names, may_narrow=may_narrow)
             columns |= rows.columns
         return Rows(rows.ids, {name: columns[name] for name in fields})
+
+    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+        return lambda group: self.read(group, fields, may_narrow=may_narrow)
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         if not self.folder.is_local:  # a request would cost more than the bytes that it saves

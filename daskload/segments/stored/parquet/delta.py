@@ -4,6 +4,8 @@ After a header with the first value come blocks of differences. A block has its 
 a bit width for each of its miniblocks, and then each difference less that least, bit-packed.
 """
 
+import numpy as np
+
 from daskload.kernels.intrinsics import leading_zeros, load_word, store_word, sum_eight
 from daskload.kernels.jit import called, i32, i64, inlined, kernel, u64
 from daskload.segments.stored.parquet.varints import (
@@ -16,8 +18,9 @@ from daskload.support.arrays import Array
 
 _MINIBLOCK, _MINIBLOCKS = 64, 4
 BLOCK = _MINIBLOCK * _MINIBLOCKS
-# A value this wide fits one load of 64 bits, or of 32, from the byte where it starts.
-_WIDEST_IN_A_WORD, _WIDEST_IN_A_LANE = 57, 25
+_WIDEST_IN_A_WORD = 57  # it fits one load of 64 bits, from the byte where it starts
+_WIDEST_IN_A_LANE = 28  # for `sum_eight`
+_BLOCKS_AT_A_TIME = 8  # they stay in the fastest cache until they have been checked
 
 
 def most_delta_bytes(values: Array) -> int:
@@ -111,9 +114,32 @@ def read_deltas(page: Array, position: int, values: Array) -> None:
     read_blocks(page, position, value, values)
 
 
+def read_indices(page: Array, position: int, indices: Array, n_columns: int) -> None:
+    """As `read_deltas`, but it refuses any outside the columns. `indices` may be narrow."""
+    scratch = np.empty(_BLOCKS_AT_A_TIME * BLOCK + 1, f"i{max(indices.itemsize, 4)}")
+    if not _read_below(page, position, indices, n_columns - 1, scratch):
+        raise ValueError(f"an index lies outside 0..{n_columns - 1}")
+
+
 @kernel
-def read_blocks(page: Array, position: int, value: int, values: Array) -> None:
-    """From a block's start. `value` is the one before that block, and comes first."""
+def _read_below(page: Array, position: int, values: Array, last: int, scratch: Array) -> bool:
+    position, value = _read_header(page, position, len(values))
+    own = scratch.dtype.type  # a wider one would take twice the instructions
+    signs = own(0)
+    for start in range(0, len(values), len(scratch) - 1):
+        target = values[start : start + len(scratch)]
+        found = scratch[: len(target)]
+        position = read_blocks(page, position, value, found)
+        for i in range(min(len(found), len(target))):
+            signs = own(signs | found[i] | own(last - found[i]))
+            target[i] = found[i]
+        value = found[-1]
+    return bool(signs >= 0)
+
+
+@kernel
+def read_blocks(page: Array, position: int, value: int, values: Array) -> int:
+    """From a block's start, to where it returns. `value` is the one before, and comes first."""
     values[:1] = value
     for start in range(1, len(values), BLOCK):
         widths, least = read_signed(page, position)
@@ -137,3 +163,4 @@ def read_blocks(page: Array, position: int, value: int, values: Array) -> None:
                     value += (load_word(address + (bit >> 3)) >> (bit & 7) & mask) + least
                     miniblock[i] = value
             position += 8 * width
+    return position

@@ -6,7 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import column_names
-from daskload.segments.stored.parquet.delta import most_delta_bytes, read_deltas, write_deltas
+from daskload.segments.stored.parquet.counts import decode_counts, encode_counts
+from daskload.segments.stored.parquet.delta import (
+    most_delta_bytes,
+    read_deltas,
+    read_indices,
+    write_deltas,
+)
 from daskload.segments.stored.parquet.dictionary import decode_category, encode_category
 from daskload.segments.stored.parquet.leaves import STRING, leaf_of
 from daskload.segments.stored.parquet.levels import most_level_bytes, read_levels, write_levels
@@ -20,10 +26,11 @@ from daskload.segments.stored.parquet.pages import (
 )
 from daskload.segments.stored.parquet.strings import plain_strings, read_strings
 from daskload.support.arrays import Array, pooled
-from daskload.table.rows import Column, Csr
+from daskload.table.rows import NARROW, Column, Csr
 from daskload.table.schema import CategoryType, DenseType, Field, FieldType, MatrixType
 
 _NO_LEVELS = np.empty(0, np.uint8)
+_LEAST_NARROW_ROW = 64  # on average. Shorter rows are quicker to copy than to widen.
 
 
 def encode_field(
@@ -38,10 +45,12 @@ def encode_field(
     return [ColumnChunk(name, STRING, False, [data_page(PLAIN, n_rows, plain_strings(column))])]
 
 
-def decode_field(type: FieldType, pages: Iterator[StoredPage], n_rows: int) -> Column:
+def decode_field(
+    type: FieldType, pages: Iterator[StoredPage], n_rows: int, *, may_narrow: bool = False
+) -> Column:
     """Raises ValueError or IndexError unless the column is safe for the kernels and for torch."""
     if isinstance(type, MatrixType):
-        return _decode_matrix(type, pages, n_rows)
+        return _decode_matrix(type, pages, n_rows, may_narrow)
     if isinstance(type, DenseType):
         return Column(type, None, None, _decode_dense(type, next(pages), n_rows))
     if isinstance(type, CategoryType):
@@ -99,16 +108,29 @@ def _encode_matrix(name: str, matrix: Csr) -> list[ColumnChunk]:
     indices = encode_integers(matrix.indices, n_slots, levels)
     chunks = [ColumnChunk(names[0], leaf_of(matrix.type.index_dtype).element, True, [indices])]
     if matrix.values is not None:
-        values = _plain_page(matrix.values, n_slots, levels, len(levels))
-        chunks.append(ColumnChunk(names[1], leaf_of(matrix.type.dtype).element, True, [values]))
+        pages = encode_counts(matrix.values, n_slots, levels)
+        pages = pages or [_plain_page(matrix.values, n_slots, levels, len(levels))]
+        chunks.append(ColumnChunk(names[1], leaf_of(matrix.type.dtype).element, True, pages))
     return chunks
 
 
-def _decode_matrix(type: MatrixType, pages: Iterator[StoredPage], n_rows: int) -> Csr:
+def _decode_matrix(
+    type: MatrixType, pages: Iterator[StoredPage], n_rows: int, may_narrow: bool
+) -> Csr:
     page, offsets = next(pages), pooled(n_rows + 1, np.int64)
     n_level_bytes = read_levels(raw := page.inflated(DELTA_BINARY_PACKED), page.n_slots, offsets)
-    indices, values = pooled(int(offsets[-1]), type.index_dtype), None
-    read_deltas(raw, n_level_bytes, indices)
-    if type.has_values:  # its levels are the same, and so equally long
-        values = next(pages).inflated(PLAIN)[n_level_bytes:].view(type.dtype)
-    return Csr(type, offsets, indices, values).checked()
+    n_entries = int(offsets[-1])
+    may_narrow &= n_entries >= _LEAST_NARROW_ROW * n_rows
+    is_narrow = may_narrow and type.n_columns <= 2**16
+    indices = pooled(n_entries, NARROW if is_narrow else type.index_dtype)
+    read_indices(raw, n_level_bytes, indices, type.n_columns)
+    if not type.has_values:
+        return Csr(type, offsets, indices, None)
+    # The values' levels are the same, and so equally long.
+    if (page := next(pages)).is_dictionary:
+        counts = decode_counts(next(pages), n_level_bytes, n_entries)
+        return Csr(type, offsets, indices, counts if may_narrow else counts.astype(type.dtype))
+    values = page.inflated(PLAIN)[n_level_bytes:].view(type.dtype)
+    if len(values) != n_entries:
+        raise ValueError("its lists differ in length")
+    return Csr(type, offsets, indices, values)

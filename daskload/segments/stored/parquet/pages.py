@@ -20,7 +20,7 @@ _TYPE, _SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE = range(1, 6)
 _DICTIONARY_PAGE = 7
 _N_SLOTS, _ENCODING = 1, 2
 _CODEC = "lz4_raw"
-_LEAST_PLAIN_BYTES, _LEEWAY = 16 * KIB, 1.03
+_LEAST_PLAIN_BYTES = 16 * KIB
 
 
 class Page(NamedTuple):
@@ -53,16 +53,23 @@ class StoredPage(NamedTuple):
     def n_slots(self) -> int:
         return int(self.header[_DATA_PAGE][_N_SLOTS])
 
+    @property
+    def is_dictionary(self) -> bool:
+        return _DICTIONARY_PAGE in self.header
+
     def inflated(self, encoding: int) -> Array:
         if self.header.get(_DATA_PAGE, {}).get(_ENCODING) != encoding:
             raise NotImplementedError("has a page in an encoding that this daskload lacks")
         return np.frombuffer(pa.decompress(self.body, self.header[_SIZE], _CODEC), np.uint8)
 
 
-def data_page(encoding: int, n_slots: int, raw: Array, plain_from: int | None = None) -> Page:
-    """Of version 1. Bytes from `plain_from` on stay as they are, if LZ4 gains little on them."""
+def data_page(
+    encoding: int, n_slots: int, raw: Array, plain_from: int | None = None, leeway: float = 1.03
+) -> Page:
+    """Of version 1. Bytes from `plain_from` on stay as they are, unless that would take `leeway`
+    times the room."""
     described = {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE}
-    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw, plain_from)
+    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw, plain_from, leeway)
 
 
 def dictionary_page(n_entries: int, raw: Array) -> Page:
@@ -71,10 +78,15 @@ def dictionary_page(n_entries: int, raw: Array) -> Page:
 
 
 def _page(
-    header: Struct, encoding: int, n_slots: int, raw: Array, plain_from: int | None = None
+    header: Struct,
+    encoding: int,
+    n_slots: int,
+    raw: Array,
+    plain_from: int | None = None,
+    leeway: float = 1,
 ) -> Page:
     body, n_plain = pa.compress(raw, _CODEC), 0
-    if plain_from is not None and _LEAST_PLAIN_BYTES <= len(raw) - plain_from < _LEEWAY * len(body):
+    if plain_from is not None and _LEAST_PLAIN_BYTES <= len(raw) - plain_from < leeway * len(body):
         head = np.frombuffer(pa.compress(raw[:plain_from], _CODEC), np.uint8)
         body, n_plain = with_literals(head, raw[plain_from:]), len(raw) - plain_from
     checksum = (crc32(body) ^ 2**31) - 2**31  # as a signed number
