@@ -22,7 +22,7 @@ read, dropped = StoredSegment.read, threading.Event()
 def collect_and_read(view, group, fields):
     if threading.current_thread().name.startswith("daskload") and gc.collect():
         dropped.set()
-    return read(view, group, fields)
+    return read(view, group, fields, **options)
 StoredSegment.read = collect_and_read
 gc.disable()
 gc.collect()
@@ -45,11 +45,11 @@ def test_the_collector_does_not_wait_for_threads_that_wait_for_it(dataset):
     code = """
 from daskload.segments.stored.segment import StoredSegment
 read, may_read, n_reads = StoredSegment.read, threading.Event(), []
-def read_the_second_window_late(view, group, fields):
+def read_the_second_window_late(view, group, fields, **options):
     n_reads.append(group)
     if len(n_reads) > 1:
         may_read.wait()
-    return read(view, group, fields)
+    return read(view, group, fields, **options)
 StoredSegment.read = read_the_second_window_late
 gc.disable()
 holder = [loop(threads=1)]

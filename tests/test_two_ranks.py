@@ -98,9 +98,7 @@ def train_sparse_layers(rank, dataset, folder, is_sampled, make):
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
-@pytest.mark.parametrize(
-    "make", [partial(torch.optim.SGD, lr=0.5), partial(LazyAdam, lr=0.02)]
-)
+@pytest.mark.parametrize("make", [partial(torch.optim.SGD, lr=0.5), partial(LazyAdam, lr=0.02)])
 def test_sparse_gradients_are_averaged_over_ranks(on_ranks, dataset, is_sampled, make):
     model = Network(is_sampled)
     optimizer = make(model.parameters())

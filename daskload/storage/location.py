@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from daskload.storage import addresses
@@ -152,28 +153,39 @@ class Location:
         target = memoryview(buffer).cast("B")
         stop = start + len(target)
 
-        def fill(fs: Local) -> tuple[None, bool]:
+        def fill(fs: Local) -> bool:
             if fs.read_into(self.path, target, start) < len(target):
                 raise EndOfFileError(f"it ends before byte {stop:,}")
-            return None, is_sound(target)
-
-        # A request that was given up may still end, so it must not touch the caller's memory.
-        def fetch(fs: Filesystem) -> tuple[bytes, bool]:
-            data = fs.read_range(self.path, start, stop)
-            if len(data) == len(target) and is_sound(data):
-                return data, True
-            if (fs.info(self.path)["size"] or stop * bool(data)) < stop:
-                raise EndOfFileError(f"it ends before byte {stop:,}")
-            if len(data) < len(target) or fs.read_range(self.path, start, stop) != data:
-                raise ConnectionError("it was cut short or changed on its way")
-            return data, False
+            return is_sound(target)
 
         if start == stop:
             return is_sound(target)
-        data, verdict = self._request("read", fill if self.is_local else fetch, len(target))
-        if data:
-            target[:] = data
+        if self.is_local:
+            return self._request("read", fill)
+        # A request that was given up may still end, so it must not touch the caller's memory.
+        target[:], verdict = self._fetch(start, stop, is_sound)
         return verdict
+
+    def read_range(self, start: int, stop: int, is_sound: Callable[[Any], bool]) -> Any:
+        """As `read_into`, but it returns the bytes as they came, or None unless they are sound."""
+        if self.is_local or start == stop:
+            data = pa.allocate_buffer(stop - start)
+            return data if self.read_into(data, start, is_sound) else None
+        data, verdict = self._fetch(start, stop, is_sound)
+        return data if verdict else None
+
+    def _fetch(self, start: int, stop: int, is_sound: Callable[[Any], bool]) -> tuple[bytes, bool]:
+        def fetch(fs: Filesystem) -> tuple[bytes, bool]:
+            data = fs.read_range(self.path, start, stop)
+            if len(data) == stop - start and is_sound(data):
+                return data, True
+            if (fs.info(self.path)["size"] or stop * bool(data)) < stop:
+                raise EndOfFileError(f"it ends before byte {stop:,}")
+            if len(data) < stop - start or fs.read_range(self.path, start, stop) != data:
+                raise ConnectionError("it was cut short or changed on its way")
+            return data, False
+
+        return self._request("read", fetch, stop - start)
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[Any, int], object]]:

@@ -25,7 +25,6 @@ class Files:
     def fetch(self, name: str, extents: Sequence[Extent]) -> pa.Buffer:
         """Extents that lie end to end, in one request. Call it within `blaming`."""
         start, stop, file = extents[0].start, extents[-1].stop, self.folder / name
-        data = pa.allocate_buffer(stop - start)
 
         def is_sound(read: Any) -> bool:
             view = memoryview(read)
@@ -33,11 +32,12 @@ class Files:
 
         if file.names_a_cache:  # a part never changes, so a copy will do if it is sound
             with suppress(StorageError):
-                if replace(file, is_cached=True).read_into(data, start, is_sound):
-                    return data
-        if not file.read_into(data, start, is_sound):
+                copy = replace(file, is_cached=True)
+                if (data := copy.read_range(start, stop, is_sound)) is not None:
+                    return pa.py_buffer(data)
+        if (data := file.read_range(start, stop, is_sound)) is None:
             raise ValueError(f"bytes {start:,} to {stop:,} fail their checksum")
-        return data
+        return pa.py_buffer(data)
 
     def read_side_file(self, side: SideFile) -> Any:
         with self.blaming(side.name):

@@ -69,7 +69,9 @@ class Web(ObjectStore):
         timeout = ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
         # A server that compresses its answer gives up on the range.
         headers = {"Accept-Encoding": "identity", **dict(client.get("headers") or {})}
-        return options | {"client_kwargs": {"timeout": timeout, **client, "headers": headers}}
+        # With less than a row group's room, aiohttp stops and restarts reading many times.
+        ours = {"timeout": timeout, "read_bufsize": 2**22}
+        return options | {"client_kwargs": {**ours, **client, "headers": headers}}
 
     def require_ranges(self, path: str) -> None:
         """Unlike `read_range`, this does not fetch all that such a server sends."""
