@@ -22,7 +22,7 @@ def draw(figures_path: str, chart_path: str) -> None:
     figures = json.loads(Path(figures_path).read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
     figure, (top, bottom) = plt.subplots(
-        2, figsize=(8, 7), height_ratios=(8, 13), layout="constrained"
+        2, figsize=(8, 8), height_ratios=(8, 16), layout="constrained"
     )
     _bars(top, figures["conversion"]["W1"], "seconds", 1, "Converting W1: seconds (less is better)")
     title = "Loading W1: million rows a second (more is better)"

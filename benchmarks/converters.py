@@ -150,6 +150,14 @@ def stratify(dataset: str) -> None:
     daskload.open_dataset(dataset).split([0.9, 0.1], stratify=True)
 
 
+def inflate(path: str) -> None:
+    import bz2
+
+    with bz2.open(path) as file:
+        while file.read(2**22):
+            pass
+
+
 def mmread(path: str) -> dict[str, Any]:
     return {"n_entries": _mmread(path).nnz}
 

@@ -10,7 +10,7 @@ from scipy.sparse import coo_array
 import daskload
 from benchmarks import harness
 from benchmarks.contestant import memory
-from daskload.torch import Loader, RankingMetrics, SampledOutput, SparseLinear
+from daskload.torch import LazyAdam, Loader, RankingMetrics, SampledOutput, SparseLinear
 
 _LABELS, _FEATURES, _HIDDEN, _BATCH, _ROWS = 670_000, 135_000, 128, 1024, 310_000
 
@@ -41,7 +41,7 @@ def main() -> None:
         torch.manual_seed(0)
         first = SparseLinear(_FEATURES, _HIDDEN, bias=False, sparse=True).to(args.device)
         last = SampledOutput(_HIDDEN, _LABELS, sparse=True).to(args.device)
-        optimizer = torch.optim.SparseAdam([*first.parameters(), *last.parameters()], 1e-2)
+        optimizer = LazyAdam([*first.parameters(), *last.parameters()], 1e-2)
         loader, started = Loader(train, _BATCH, device=args.device), time.perf_counter()
         for batch in loader:
             optimizer.zero_grad()

@@ -33,7 +33,9 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     parser.add_argument("--folder", type=Path, help="keep generated data here, for the next run")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--python", type=Path, help="for every peer, instead of its environment")
-    parser.add_argument("--against", type=Path, help="another checkout, for `regression`")
+    parser.add_argument(
+        "--against", type=Path, help="another checkout, for `regression` and `bzip2`"
+    )
     args = parser.parse_args()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")
@@ -52,12 +54,18 @@ def python_of(environment: str, args: argparse.Namespace) -> Path:
     return python
 
 
-def run(module: str, *given: Any, one_core: bool = False, python: Path | None = None) -> Run:
+def run(
+    module: str,
+    *given: Any,
+    one_core: bool = False,
+    python: Path | None = None,
+    checkout: Path = ROOT,
+) -> Run:
     """Run `benchmarks.module`, whose last line of output is JSON."""
     pinning = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))] if one_core else []
     command = [*pinning, python or sys.executable, "-m", f"benchmarks.{module}", *given]
     started = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=checkout)
     seconds = time.perf_counter() - started
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
@@ -65,8 +73,8 @@ def run(module: str, *given: Any, one_core: bool = False, python: Path | None = 
 
 
 def rounds_on(workload: str, args: argparse.Namespace) -> int:
-    """Targets are finer on W1. Elsewhere it is enough to see who leads."""
-    return int(args.rounds if workload == "W1" else min(args.rounds, 3))
+    """Short rows have no close target, so there it is enough to see who leads."""
+    return int(min(args.rounds, 3) if workload == "short" else args.rounds)
 
 
 def in_turn(contestants: Mapping[str, Callable[[bool], Run]], rounds: int) -> Results:

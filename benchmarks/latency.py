@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 from aiohttp import web
 
 from benchmarks import harness
-from benchmarks.harness import Run
+from benchmarks.harness import Results, Run
 from benchmarks.workloads import WORKLOADS, Files
 
-_DELAY_SECONDS = 0.05
+REMOTE, _DELAY_SECONDS = "HTTP, 50 ms a request", 0.05
 
 
 def serve(folder: Path) -> str:
@@ -43,18 +44,15 @@ def load(files: Files, url: str, check: bool) -> Run:
     return result
 
 
-def main() -> None:
-    with harness.arguments(__doc__, rounds=3) as args:
-        files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
-        urls = {
-            "HTTP, 50 ms a request": serve(files.folder) + files.dataset().name,
-            "local": str(files.dataset()),
-        }
-        results = harness.in_turn(
-            {name: partial(load, files, url) for name, url in urls.items()}, args.rounds
-        )
-        harness.print_table("W1", results, "rows_per_second", ",.0f")
+def measure(args: Namespace) -> Results:
+    files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
+    urls = {REMOTE: serve(files.folder) + files.dataset().name, "local": str(files.dataset())}
+    contestants = {name: partial(load, files, url) for name, url in urls.items()}
+    results = harness.in_turn(contestants, args.rounds)
+    harness.print_table("Loading W1", results, "rows_per_second", ",.0f")
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)

@@ -1,5 +1,9 @@
 """Ways to get shuffled batches of features and labels. Each gives a function for one epoch."""
 
+import ctypes
+import os
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,10 +16,11 @@ def _built(batches: Iterable[Any]) -> Iterator[Batch]:
     return ((batch.row_ids, batch.features, batch.labels) for batch in batches)
 
 
-def loader(url: str, batch_size: str, cache: str = "", device: str = "cpu") -> Epoch:
+def loader(url: str, batch_size: str, cache: str = "", threads: str = "") -> Epoch:
     from daskload.torch import Loader
 
-    batches = Loader(url, int(batch_size), cache=cache or None, device=device)
+    n_threads = int(threads) if threads else None
+    batches = Loader(url, int(batch_size), cache=cache or None, threads=n_threads)
     return lambda: _built(batches)
 
 
@@ -102,6 +107,28 @@ def first_batch(url: str) -> dict[str, Any]:
     started = time.perf_counter()
     next(iter(Loader(url, 1024))).features  # noqa: B018
     return {"first_batch_seconds": time.perf_counter() - started}
+
+
+def under_gil(url: str, py_spy: str) -> dict[str, Any]:
+    """py-spy samples this process from outside, and counts the samples in which the GIL is held."""
+    seconds, rate = 6, 250
+    epoch = loader(url, "1024")
+    sum(1 for _ in epoch())  # loads the kernels
+    pr_set_ptracer, anyone = 0x59616D61, ctypes.c_ulong(-1)
+    ctypes.CDLL(None).prctl(pr_set_ptracer, anyone, 0, 0, 0)  # or a child may not read its parent
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        flags = f"record --gil --nonblocking -f raw -d {seconds} -r {rate} -p {os.getpid()} -o"
+        with subprocess.Popen(
+            [py_spy, *flags.split(), stacks.name], stdout=subprocess.DEVNULL
+        ) as spy:
+            n_batches, started = 0, time.perf_counter()
+            while spy.poll() is None:
+                n_batches += sum(1 for _ in epoch())
+            batch_seconds = (time.perf_counter() - started) / n_batches
+        if spy.returncode:
+            raise SystemExit("py-spy failed.")
+        share = sum(int(line.rsplit(" ", 1)[1]) for line in stacks) / (seconds * rate)
+    return {"microseconds_a_batch": 1e6 * share * batch_seconds, "gil_share": share}
 
 
 def resident(url: str, n_epochs: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ It needs about 40 GB of disk, and removes all that it writes.
 
 import io
 import shutil
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +16,7 @@ from scipy.sparse import csr_array
 
 from benchmarks import harness
 from benchmarks.checksums import matrix_checksum
+from benchmarks.harness import Results, Run
 
 _ROWS, _BLOCK_ROWS = 74_000_000, 500_000
 _SHAPES = {"X.mtx": (1000, 10, "real"), "Y.mtx": (3200, 2, "pattern")}  # columns, a row's entries
@@ -45,7 +47,7 @@ def write(path: Path, n_rows: int) -> int:
     return total % 2**64
 
 
-def measure(n_rows: int, folder: Path, rounds: int) -> None:
+def _convert_and_load(n_rows: int, folder: Path, rounds: int) -> list[Run]:
     paths, dest = [folder / name for name in _SHAPES], folder / "dataset"
     folder.mkdir()
     try:
@@ -77,19 +79,18 @@ def measure(n_rows: int, folder: Path, rounds: int) -> None:
         f"{resident[-1] / 1e6:.0f} MB in epoch {len(resident)}",
         flush=True,
     )
+    return [run | {"seconds_a_row": run["seconds"] / n_rows} for run in runs]
 
 
-def main() -> None:
-    with harness.arguments(__doc__, rounds=1) as args:
-        n_rows = round(_ROWS * args.scale)
-        if (free := shutil.disk_usage(args.folder).free) < n_rows * _DISK_BYTES_PER_ROW:
-            fitting = free / _DISK_BYTES_PER_ROW / _ROWS
-            raise SystemExit(
-                f"{args.folder} has too little space. Pass --scale {fitting - 0.01:.2f}."
-            )
-        measure(n_rows // 10, args.folder / "tenth", 3 * args.rounds)
-        measure(n_rows, args.folder / "whole", args.rounds)
+def measure(args: Namespace) -> Results:
+    n_rows, rounds = round(_ROWS * args.scale), min(args.rounds, 3)
+    if (free := shutil.disk_usage(args.folder).free) < n_rows * _DISK_BYTES_PER_ROW:
+        fitting = free / _DISK_BYTES_PER_ROW / _ROWS
+        raise SystemExit(f"{args.folder} has too little space. Pass --scale {fitting - 0.01:.2f}.")
+    sizes = {"a tenth": n_rows // 10, "all": n_rows}
+    return {name: _convert_and_load(n, args.folder / "scale", rounds) for name, n in sizes.items()}
 
 
 if __name__ == "__main__":
-    main()
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)

@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks import bzip2, latency, training
 from benchmarks.conversion import SCRIPTS
-from benchmarks.harness import Results, median
-from benchmarks.tuning import PEERS
+from benchmarks.harness import Results, Run, median
 
-# Against each contestant, the least multiple of its rows a second.
+# On each workload, against each contestant, the least multiple of its rows a second.
 _LOADING = [
-    ("Loader", "annbatch", 1.5),
-    ("Loader", "datasets", 15),
-    ("Loader", "litdata", 30),
-    ("Loader", "WebDataset", 400),
-    ("Loader, batch 256", "Loader", 0.8),
-    ("Loader, warm cache", "SciPy indexing in RAM", 2),
-    ("2 workers", "2 workers, a tensor an array", 2),
+    ("cells", "Loader", "annbatch", 2),
+    ("W1", "Loader", "annbatch", 1.8),
+    ("short", "Loader", "annbatch", 1),
+    ("cells", "2 workers", "annbatch", 1),
+    ("W1", "2 workers", "annbatch", 0.75),
+    ("W1", "Loader", "Vortex, plain scan", 0.75),
+    ("W1", "Loader, batch 256", "Loader", 0.8),
+    ("W1", "Loader, warm cache", "SciPy indexing in RAM", 2),
 ]
 
 
@@ -36,7 +37,7 @@ class Target(NamedTuple):
 
 def print_table(figures: dict[str, Any]) -> None:
     print("\n| | Measured | Target | |\n|---|---|---|---|")
-    print(*_of_conversion(figures), *_of_loading(figures), sep="\n")
+    print(*_of_loading(figures), *_of_training(figures), *_of_conversion(figures), sep="\n")
 
 
 def _ratio(results: Results, field: str, name: str, other: str) -> tuple[float, list[float]]:
@@ -45,10 +46,14 @@ def _ratio(results: Results, field: str, name: str, other: str) -> tuple[float, 
     return median(results[name], field) / median(results[other], field), rounds
 
 
+def _figure(runs: list[Run], field: str) -> tuple[float, list[float]]:
+    return median(runs, field), [run[field] for run in runs]
+
+
 def _of_conversion(figures: dict[str, Any]) -> Iterator[Target]:
     for title, results in figures["conversion"].items():
         fastest = min(SCRIPTS, key=lambda name: median(results[name], "seconds"))
-        bounds = {fastest: 0.6, "mmread + tocsr alone": 1} if "W1" in title else {fastest: 1}
+        bounds = {fastest: 0.5, "mmread + tocsr alone": 1} if "W1" in title else {fastest: 1}
         for other, bound in bounds.items():
             ratio = _ratio(results, "seconds", "daskload", other)
             yield Target(f"Converting {title}: time over {other}", *ratio, bound, True)
@@ -60,17 +65,26 @@ def _of_conversion(figures: dict[str, Any]) -> Iterator[Target]:
     yield Target(
         "Ten times the rows: peak, MB", figures["growth"]["peak_bytes"] / 1e6, [], 625, True
     )
+    growth = _ratio(figures["scale"], "seconds_a_row", "all", "a tenth")
+    yield Target("Time an entry at 74 million rows, over that at a tenth", *growth, 1.2, True)
+    if bzip2.OTHER in figures["bzip2"]:
+        speedup = _ratio(figures["bzip2"], "seconds", bzip2.OTHER, "daskload")
+        yield Target("One .bz2 file: times as fast as the other checkout", *speedup, 1.7, False)
 
 
 def _of_loading(figures: dict[str, Any]) -> Iterator[Target]:
-    for title, results in figures["loading"].items():
-        fastest = max(
-            PEERS.keys() & results, key=lambda name: median(results[name], "rows_per_second")
-        )
-        for name, other, bound in _LOADING if title == "W1" else [("Loader", fastest, 1)]:
-            ratio = _ratio(results, "rows_per_second", name, other)
+    for title, name, other, bound in _LOADING:
+        if title in figures["loading"]:
+            ratio = _ratio(figures["loading"][title], "rows_per_second", name, other)
             yield Target(f"Loading {title}: {name} over {other}", *ratio, bound, False)
-    first = figures["first_batch"]
-    seconds = [run["first_batch_seconds"] for run in first]
-    yield Target("First batch, s", median(first, "first_batch_seconds"), seconds, 1, True)
-    yield Target("Training's wait for data, %", 100 * figures["wait_share"], [], 2, True)
+    ratio = _ratio(figures["latency"], "rows_per_second", latency.REMOTE, "local")
+    yield Target(f"Loading W1: {latency.REMOTE} over local", *ratio, 0.7, False)
+    held = _figure(figures["cores"]["Loader"], "microseconds_a_batch")
+    yield Target("Under the GIL, µs a batch", *held, 40, True)
+
+
+def _of_training(figures: dict[str, Any]) -> Iterator[Target]:
+    ratio = _ratio(figures["training"], "rows_per_second", training.STEP, training.PRODUCTS)
+    yield Target(f"Training: {training.STEP} over {training.PRODUCTS}", *ratio, 0.5, False)
+    wait = _figure(figures["training"][training.STEP], "wait_share")
+    yield Target("Training: share of the time spent waiting for data", *wait, 0.02, True)

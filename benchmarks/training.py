@@ -1,59 +1,43 @@
-"""How long a real training loop on W1 waits for data, and what delivery to a device costs."""
+"""A training step on W1 against its arithmetic, and with `--device cuda` the cost of the copy."""
 
-import sys
-import time
+from argparse import Namespace
+from functools import partial
 
-import torch
-
-import daskload
 from benchmarks import harness
+from benchmarks.harness import Results, Run
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.stream.stats import LoaderStats
-from daskload.torch import Loader
 
-_MOST_SECONDS = 15
-
-
-def epoch_rate(loader: Loader, device: str, move: bool) -> float:
-    started = time.perf_counter()
-    n_rows = sum((batch.to(device) if move else batch).features.shape[0] for batch in loader)
-    torch.zeros(1, device=device).item()  # waits for the device
-    return n_rows / (time.perf_counter() - started)
+STEP, PRODUCTS = "a step with LazyAdam", "the output layer's three products"
+_TRAINING = {
+    STEP: ("train", "LazyAdam"),
+    "a step with torch's Adam": ("train", "Adam"),
+    PRODUCTS: ("products",),
+}
 
 
-def train(files: Files, device: str) -> LoaderStats:
-    """The pipeline's MLP, for a while."""
-    sys.path.insert(0, str(harness.ROOT / "pipelines"))
-    pipeline, dataset = __import__("common"), daskload.open_dataset(files.dataset())
+def _contest(files: Files, way: tuple[str, ...], check: bool) -> Run:
+    function, *arguments = way
     harness.warm(list(files.dataset().iterdir()))
-    model = pipeline.make_model(dataset, 256).to(device)
-    optimizer, loader = torch.optim.Adam(model.parameters()), Loader(dataset, 1024, device=device)
-    next(iter(Loader(dataset, 1024, device=device)))  # loads the kernels
-    while loader.stats.seconds < _MOST_SECONDS:
-        for step, batch in enumerate(loader):
-            optimizer.zero_grad()
-            pipeline.summed_loss(model, batch).backward()
-            optimizer.step()
-            if step % 8 == 0 and loader.stats.seconds > _MOST_SECONDS:
-                break
-    print(f"\nTraining on {device}: {loader.stats}")
-    return loader.stats
+    return harness.run("trainers", function, files.dataset(), *arguments)
 
 
-def main() -> None:
-    with harness.arguments(__doc__) as args:
-        device, files = args.device, Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
-        ways = {
-            "on the CPU": ("cpu", False),
-            "Loader(device=)": (device, False),
-            "batch.to()": ("cpu", True),
+def measure(args: Namespace) -> Results:
+    files, device = Files(WORKLOADS["W1"].scaled(args.scale), args.folder), args.device
+    ways = {name: (function, device, *rest) for name, (function, *rest) in _TRAINING.items()}
+    if device != "cpu":
+        ways |= {
+            "loading on the CPU": ("deliver", "cpu", "cpu"),
+            "loading with Loader(device=)": ("deliver", device, device),
+            "loading with batch.to()": ("deliver", device, "cpu"),
         }
-        for name, (target, move) in ways.items() if device != "cpu" else ():
-            loader = Loader(files.dataset(), 1024, device=target)
-            rates = sorted(epoch_rate(loader, device, move) for _ in range(args.rounds))
-            print(f"Delivery, {name}: {rates[len(rates) // 2]:,.0f} rows/s")
-        train(files, device)
+    contestants = {name: partial(_contest, files, way) for name, way in ways.items()}
+    results = harness.in_turn(contestants, args.rounds)
+    harness.print_table(f"Training on {device}", results, "rows_per_second", ",.0f")
+    if args.rounds:
+        print(f"\nThe step waits {harness.median(results[STEP], 'wait_share'):.2%} of the time.")
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)

@@ -1,0 +1,37 @@
+"""What more cores would give: W1's rate by the loader's threads, and the time under the GIL."""
+
+from argparse import Namespace
+from functools import partial
+
+from benchmarks import harness
+from benchmarks.harness import Results, Run
+from benchmarks.workloads import WORKLOADS, Files
+from daskload.support.system import available_cores
+
+
+def _load(files: Files, threads: int, check: bool) -> Run:
+    harness.warm(list(files.dataset().iterdir()))
+    result = harness.run("loaders", "epochs", check, "loader", files.dataset(), 1024, "", threads)
+    harness.require_epochs("Loader", result, files.workload.n_rows, files.answer["checksums"])
+    return result
+
+
+def measure(args: Namespace) -> Results:
+    """The runs of the GIL's measurement."""
+    files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
+    counts = [n for n in (1, 2, 4, 8, 16) if n <= available_cores()]
+    contestants = {f"threads={n}": partial(_load, files, n) for n in counts}
+    rates = harness.in_turn(contestants, min(args.rounds, 3))
+    harness.print_table("Loading W1", rates, "rows_per_second", ",.0f")
+
+    py_spy = harness.python_of("peers", args).with_name("py-spy")
+    runs = [
+        harness.run("loaders", "under_gil", files.dataset(), py_spy) for _ in range(args.rounds)
+    ]
+    harness.print_table("Under the GIL", {"Loader": runs}, "microseconds_a_batch", ".0f")
+    return {"Loader": runs}
+
+
+if __name__ == "__main__":
+    with harness.arguments(__doc__) as arguments:
+        measure(arguments)
