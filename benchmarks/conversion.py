@@ -9,7 +9,11 @@ from benchmarks import harness
 from benchmarks.harness import Results, Run
 from benchmarks.workloads import WORKLOADS, Files, parquet_checksums
 
-OURS = {"daskload": "daskload_convert", "daskload on one core": "daskload_convert"}
+OURS = {
+    "daskload": "daskload_convert",
+    "daskload, the command": "daskload_command",
+    "daskload on one core": "daskload_convert",
+}
 SCRIPTS = {
     "SciPy script": "scipy_script",
     "Polars script": "polars_script",

@@ -11,6 +11,12 @@ def daskload_convert(features: str, labels: str, dest: str) -> None:
     daskload.convert(features, dest, labels=labels or None)
 
 
+def daskload_command(features: str, labels: str, dest: str) -> None:
+    from daskload.cli.main import main
+
+    main(["convert", features, dest, "--labels", labels], standalone_mode=False)
+
+
 def daskload_start(features: str, labels: str, dest: str) -> None:
     """All that a conversion does whatever its size: importing, loading kernels and exiting."""
     with open(tiny := f"{dest}/tiny.mtx", "w") as file:

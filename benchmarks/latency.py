@@ -17,12 +17,12 @@ from benchmarks.workloads import WORKLOADS, Files
 REMOTE, _DELAY_SECONDS = "HTTP, 50 ms a request", 0.05
 
 
-def serve(folder: Path) -> str:
+def serve(folder: Path, delay_seconds: float = _DELAY_SECONDS) -> str:
     """On loopback, until the process ends. The server shares the loader's cores."""
 
     @web.middleware
     async def delay(request: web.Request, handler: Any) -> Any:
-        await asyncio.sleep(_DELAY_SECONDS)
+        await asyncio.sleep(delay_seconds)
         return await handler(request)
 
     app, listener = web.Application(middlewares=[delay]), socket.create_server(("127.0.0.1", 0))
@@ -46,7 +46,11 @@ def load(files: Files, url: str, check: bool) -> Run:
 
 def measure(args: Namespace) -> Results:
     files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
-    urls = {REMOTE: serve(files.folder) + files.dataset().name, "local": str(files.dataset())}
+    urls = {
+        REMOTE: serve(files.folder) + files.dataset().name,
+        "HTTP, no delay": serve(files.folder, 0) + files.dataset().name,
+        "local": str(files.dataset()),
+    }
     contestants = {name: partial(load, files, url) for name, url in urls.items()}
     results = harness.in_turn(contestants, args.rounds)
     harness.print_table("Loading W1", results, "rows_per_second", ",.0f")

@@ -19,7 +19,7 @@ def test_the_collector_may_close_a_loop_on_any_thread(dataset):
     code = """
 from daskload.segments.stored.segment import StoredSegment
 read, dropped = StoredSegment.read, threading.Event()
-def collect_and_read(view, group, fields):
+def collect_and_read(view, group, fields, **options):
     if threading.current_thread().name.startswith("daskload") and gc.collect():
         dropped.set()
     return read(view, group, fields, **options)

@@ -1,5 +1,7 @@
 """The command group, and how errors reach the terminal."""
 
+import atexit
+import gc
 import re
 from typing import Any
 
@@ -60,3 +62,5 @@ def main(traceback: bool) -> None:
 
     A DATASET is a folder or URL, or a glob of them in quotes, which is read as one.
     """
+    # Exiting would spend a third of a second collecting Numba's and Dask's objects.
+    atexit.register(gc.freeze)
