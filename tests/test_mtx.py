@@ -176,13 +176,18 @@ def test_no_damaged_block_of_bzip2_is_passed_over(convert_text):
     first, second = (bz2.compress(b"".join(own), 1) for own in (lines[:60_000], lines[60_000:]))
     whole = convert_text(first + second + bytes(99), "x.svm.bz2")
     assert whole.to_scipy()[0].data.tolist()[-89_999:] == list(range(1, 90_000))
+    for saved in first + second + bz2.compress(b""), first + bz2.compress(b"") + second + b"junk":
+        assert len(convert_text(saved, "x.svm.bz2")) == 90_000
     bits = "".join(f"{byte:08b}" for byte in first)
     last_block = bits.rindex(f"{0x314159265359:048b}") // 8
-    for place in last_block + 2, last_block + 99, len(first) - 2, len(first) + 6:
+    for place in last_block + 2, last_block + 99, len(first) - 2, len(first), len(first) + 6:
         damaged = bytearray(first + second)
         damaged[place] ^= 4
         with pytest.raises(daskload.InputError, match="cannot be decompressed as bz2"):
             convert_text(bytes(damaged), "x.svm.bz2")
+    for n_bytes in 1, 4, 7, 10, 14, 99, len(second) - 9, len(second) - 1:
+        with pytest.raises(daskload.InputError, match="cannot be decompressed as bz2"):
+            convert_text(first + second[:n_bytes], "x.svm.bz2")
 
 
 def test_lines_that_span_blocks(tmp_path):

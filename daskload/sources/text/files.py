@@ -11,6 +11,7 @@ as it inflates.
 
 from __future__ import annotations
 
+import bz2
 import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB
 _LOCAL_BLOCK_BYTES = MIB  # a block and its entries stay in the processor's cache
 _REMOTE_BLOCK_BYTES = 8 * MIB  # worth a request's latency
+_BZIP2_BLOCK = b"1AY&SY"  # how one starts
 _PEEK_BYTES = 16 * KIB
 _COUNT_LINES_WITHIN = 256 * MIB  # past this, a byte offset alone must do: errors come quickly
 
@@ -249,12 +251,20 @@ def _plain_chunks(file: SourceFile, start: int, stop: int, block_bytes: int) -> 
             buffer = bytearray(min(4 * len(buffer), MAX_LINE_BYTES))
 
 
-def _parallel_bzip2(path: str) -> Any:
+@contextmanager
+def _parallel_bzip2(path: str) -> Iterator[Any]:
     """indexed_bzip2 has the same class, but passes over a block whose header is damaged."""
     from rapidgzip import IndexedBzip2File
 
     with open(path, "rb") as file:  # by its number, since its name need not be UTF-8
-        return IndexedBzip2File(file.fileno(), parallelization=min(available_cores(), 8))
+        with IndexedBzip2File(file.fileno(), parallelization=min(available_cores(), 8)) as stream:
+            yield stream
+            end = file.seek(0, io.SEEK_END) if stream.read(1) else stream.tell_compressed() // 8
+        # It takes a later stream for padding if that is cut or damaged in its first bytes.
+        file.seek(end)
+        if _BZIP2_BLOCK in (rest := file.read(MIB)):
+            raise OSError(f"the stream after byte {end:,} is damaged")
+        bz2.decompress(bz2.compress(b"") + rest)  # raises unless it is padding, or empty streams
 
 
 def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator[TextChunk]:
