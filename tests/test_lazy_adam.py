@@ -219,3 +219,38 @@ def test_compilers_and_transforms_still_follow_the_layer_and_the_loss(dataset):
         assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected.sum())
     many = torch.autograd.grad(loss_of(logits), logits, torch.ones(2), is_grads_batched=True)
     assert_close(many[0][1], expected)
+
+
+def test_the_fused_loss_lets_logits_be_hooked_and_edited(batch):
+    def gradient(create_graph):
+        weight = torch.ones(batch.labels.shape, requires_grad=True)
+        (logits := weight * 2).register_hook(torch.neg)
+        loss = sparse_bce_with_logits(logits, batch, reduction="sum")
+        logits.detach().sigmoid_()
+        return torch.autograd.grad(loss, weight, create_graph=create_graph)[0]
+
+    expected = -2 * (torch.tensor(2.0).sigmoid() - batch.dense_labels())
+    assert_close(gradient(False), expected)
+    assert_close(gradient(True), expected)
+
+
+def test_a_penalty_on_the_sparse_gradient_reaches_later_layers(batch):
+    first, scale = SparseLinear(60, 3, sparse=True), torch.ones(3, requires_grad=True)
+
+    def of_penalty(hidden):
+        [gradient] = torch.autograd.grad((hidden * scale).sum(), first.weight, create_graph=True)
+        return torch.autograd.grad(scale.sum() + gradient.to_dense().square().sum(), scale)
+
+    assert_close(of_penalty(first(batch)), of_penalty(batch.dense_features() @ first.weight))
+
+
+def test_steps_are_counted_whatever_the_default_dtype():
+    optimizer = LazyAdam([parameter := nn.Parameter(torch.ones(2, 2))])
+    parameter.grad = torch.ones(2, 2).to_sparse(1)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        for _ in range(300):
+            optimizer.step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert optimizer.state[parameter]["step"].item() == 300

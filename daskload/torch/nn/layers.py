@@ -93,15 +93,17 @@ class _Product(torch.autograd.Function):
         return _product(weight.detach(), offsets, indices, values, sparse=False)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, of_output: Tensor) -> tuple[Tensor, None, None, None]:
         offsets, indices, values = context.saved_tensors
-        return (
-            summed_gradient(offsets, indices, values, of_output, context.n_rows),
-            None,
-            None,
-            None,
-        )
+        if torch.is_grad_enabled():  # this gradient will be differentiated in its turn
+            entries = of_output.repeat_interleave(offsets.diff().long(), 0) * values[:, None]
+            shape = context.n_rows, of_output.shape[1]
+            gradient = torch.sparse_coo_tensor(
+                indices[None], entries, shape, check_invariants=False
+            )
+        else:
+            gradient = summed_gradient(offsets, indices, values, of_output, context.n_rows)
+        return gradient, None, None, None
 
 
 def _product(

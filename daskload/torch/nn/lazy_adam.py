@@ -52,7 +52,7 @@ class LazyAdam(torch.optim.Optimizer):
             group.setdefault("weight_decay", 0.0)  # SparseAdam has none
         for parameter, state in self.state.items():
             if state:
-                state["step"] = torch.tensor(float(state["step"]), device="cpu")
+                state["step"] = _counter(float(state["step"]))
                 if any(state[name].shape != parameter.shape for name in _AVERAGES):
                     raise ValueError(
                         f"The state is of a parameter of shape {tuple(state['exp_avg'].shape)}, "
@@ -69,12 +69,17 @@ class LazyAdam(torch.optim.Optimizer):
             for parameter in ready:
                 if not self.state[parameter]:
                     averages = {name: torch.zeros_like(parameter) for name in _AVERAGES}
-                    self.state[parameter] = {"step": torch.zeros((), device="cpu"), **averages}
+                    self.state[parameter] = {"step": _counter(0), **averages}
                 if parameter.grad.is_sparse:
                     _sparse_step(parameter, parameter.grad, self.state[parameter], group)
             dense = [parameter for parameter in ready if not parameter.grad.is_sparse]
             _dense_step(dense, [self.state[parameter] for parameter in dense], group)
         return loss
+
+
+def _counter(step: float) -> Tensor:
+    """Not of the default dtype, since bfloat16 cannot count past 256."""
+    return torch.tensor(step, dtype=torch.float32, device="cpu")
 
 
 def _check(group: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ def sparse_bce_with_logits(
         raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
     factors = None if pos_weight is None else label_factors(pos_weight, matrix.n_columns, logits)
     if reduction != "none" and _may_fuse(logits, factors):
-        losses = _RowLosses.apply(logits, matrix, factors)  # type: ignore[no-untyped-call]
+        losses, _ = _RowLosses.apply(logits, matrix, factors)  # type: ignore[no-untyped-call]
     else:
         losses = cell_losses(logits, matrix, matrix.indices.long(), factors)
     return reduced(losses, row_weights, reduction, logits.numel())
@@ -55,10 +55,15 @@ def _may_fuse(logits: Tensor, factors: Tensor | None) -> bool:
 
 
 class _RowLosses(torch.autograd.Function):
-    """Each row's summed loss, as a column. One sigmoid serves both it and its gradient."""
+    """Each row's summed loss, as a column. One sigmoid serves both it and its gradient.
+
+    The slopes are a result too, which lets autograd differentiate the gradient in its turn.
+    """
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, labels: CsrTensors, factors: Tensor | None) -> Tensor:
+    def forward(
+        context: Any, logits: Tensor, labels: CsrTensors, factors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         is_positive = labels.values > 0
         rows, columns = labels.rows()[is_positive], labels.indices[is_positive].long()
         slopes = torch.sigmoid(logits, out=recycled(logits.shape, logits.dtype))
@@ -68,19 +73,26 @@ class _RowLosses(torch.autograd.Function):
         on_threads(lambda own: _sum_negatives(*(array[own] for array in arrays)), *logits.shape)
         positives, factor = logits[rows, columns], 1 if factors is None else factors[columns]
         slopes[rows, columns] = -factor * torch.sigmoid(-positives)
-        context.save_for_backward(logits, slopes)
-        context.labels, context.factors = labels, factors
-        return sums.index_add_(0, rows, -factor * functional.logsigmoid(positives))[:, None].clone()
+        sums.index_add_(0, rows, -factor * functional.logsigmoid(positives))
+        context.save_for_backward(slopes, rows, columns)
+        context.factor = factor
+        context.set_materialize_grads(False)
+        return sums[:, None].clone(), slopes
 
     @staticmethod
-    def backward(context: Any, of_sums: Tensor) -> tuple[Tensor, None, None]:
-        (logits, slopes), labels = context.saved_tensors, context.labels
-        if torch.is_grad_enabled():  # this gradient will be differentiated in its turn
-            losses = cell_losses(logits, labels, labels.indices.long(), context.factors)
-            [slopes] = torch.autograd.grad(losses.sum(), logits, create_graph=True)
-        elif runs_eagerly(of_sums):
-            return torch.mul(slopes, of_sums, out=recycled(slopes.shape, slopes.dtype)), None, None
-        return slopes * of_sums, None, None
+    def backward(
+        context: Any, of_sums: Tensor | None, of_slopes: Tensor | None
+    ) -> tuple[Tensor | None, None, None]:
+        (slopes, rows, columns), factor, gradient = context.saved_tensors, context.factor, None
+        if of_sums is not None:
+            is_plain = runs_eagerly(of_sums) and not torch.is_grad_enabled()
+            room = recycled(slopes.shape, slopes.dtype) if is_plain else None
+            gradient = torch.mul(slopes, of_sums, out=room)
+        if of_slopes is not None:
+            curvatures, own = slopes * (1 - slopes), slopes[rows, columns]
+            curvatures[rows, columns] = -own * (1 + own / (factor + (factor == 0)))
+            gradient = curvatures * of_slopes + (0 if gradient is None else gradient)
+        return gradient, None, None
 
 
 _SERIES = tuple(np.float32(2 / power) for power in range(13, 0, -2))
