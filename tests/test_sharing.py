@@ -1,6 +1,7 @@
 """Batches cross from workers in memory that is reused, but never while anything can see it."""
 
 import copy
+import itertools
 import os
 import pickle
 import time
@@ -8,7 +9,8 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
+from helpers import python
+from torch.utils.data import DataLoader, IterableDataset
 
 from daskload.torch import SparseDataset, SparseIterableDataset, sharing
 
@@ -85,3 +87,25 @@ def test_a_forked_process_keeps_a_batch_that_its_parent_drops(dataset, source):
     assert_right(batches, source)
     os.write(go, b"!")
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_dataset_that_replays_batches_does_not_see_the_receivers_edits(dataset, source):
+    class Replay(IterableDataset):
+        def __iter__(self):
+            return itertools.islice(itertools.cycle(SparseIterableDataset(dataset, 100)), 30)
+
+    for batch in DataLoader(Replay(), batch_size=None, num_workers=1):
+        assert_right([batch], source)
+        batch.feature_values.zero_()
+
+
+@pytest.mark.slow
+def test_batches_cross_where_no_socket_can_be_made(dataset, tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    code = (
+        "import sys, torch, daskload.torch as t; rows = t.SparseIterableDataset(sys.argv[1], 100);"
+        "print(sum(map(len, torch.utils.data.DataLoader(rows, None, num_workers=1, timeout=60))))"
+    )
+    assert (
+        python("-c", code, dataset.url, env=os.environ | {"TMPDIR": str(folder)}).stdout == "1000\n"
+    )

@@ -5,13 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from daskload.stream.row_source import Trace
 from daskload.table.gather import Selection
 from daskload.table.packing import allocate_pooled, pack
 from daskload.torch.batch import SparseBatch
-from daskload.torch.sharing import IS_AVAILABLE, allocate_shared
+from daskload.torch.sharing import allocate_shared, may_share
 from daskload.torch.unpacking import tensor_types
 
 # A batch that lacks only its tensors, which are quickest made by the thread that will drop them.
@@ -20,7 +18,7 @@ Unfinished = Callable[[], SparseBatch]
 
 def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfinished]:
     types = tensor_types(rows.schema)
-    allocate = allocate_shared if IS_AVAILABLE and get_worker_info() else allocate_pooled
+    allocate = allocate_shared if may_share() else allocate_pooled
     return [
         partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
         for ids, buffer, layout, texts in pack(rows, sizes, allocate)

@@ -16,11 +16,13 @@ import mmap
 import os
 import threading
 import weakref
+from functools import cache
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch.utils.data import get_worker_info
 
 from daskload.support.arrays import MIB
 from daskload.support.errors import DaskloadError
@@ -53,6 +55,26 @@ class _Pool:
 
 
 _pool = _Pool()
+
+
+def may_share() -> bool:
+    """Whether this is a worker whose batches go straight to the training process.
+
+    A user's own dataset might keep a batch to send again, and would then see the receiver's edits.
+    """
+    worker = get_worker_info()
+    is_ours = worker is not None and type(worker.dataset).__module__.startswith("daskload.")
+    return IS_AVAILABLE and is_ours and _can_pass_files()
+
+
+@cache
+def _can_pass_files() -> bool:
+    """That takes a socket in the temporary folder. Failing while sending would lose a batch."""
+    try:
+        _close(file := os.memfd_create("daskload-trial"), DupFd(file).detach())
+    except OSError:
+        return False
+    return True
 
 
 def allocate_shared(n_bytes: int) -> tuple[pa.Buffer, int]:

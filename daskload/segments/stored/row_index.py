@@ -62,7 +62,8 @@ def read_rows(
     values_at, offsets, rest = numbers[1], numbers[2 : n_rows + 3], numbers[n_rows + 3 :]
     n, width = _n_marks(offsets[-1]), type.value_bytes
     places, firsts, checksums = rest[:n], rest[n : 2 * n], rest[2 * n :]
-    count_bits = sum(checksums[-((extent.start - extent.stop) // _CHECKED_BYTES) :])
+    n_checksums = -(-(extent.stop - extent.start) // _CHECKED_BYTES)
+    count_bits = checksums[-1] if len(checksums) > n_checksums else 0
 
     def read(start: int, stop: int) -> memoryview:
         first, skipped = divmod(start - 1, _CHECKED_BYTES)
