@@ -1,4 +1,4 @@
-"""What more cores would give: W1's rate by the loader's threads, and the time under the GIL."""
+"""The loader on W1: its rate by threads, its time under the GIL, and its first batch."""
 
 from argparse import Namespace
 from functools import partial
@@ -17,7 +17,6 @@ def _load(files: Files, threads: int, check: bool) -> Run:
 
 
 def measure(args: Namespace) -> Results:
-    """The runs of the GIL's measurement."""
     files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
     counts = [n for n in (1, 2, 4, 8, 16) if n <= available_cores()]
     contestants = {f"threads={n}": partial(_load, files, n) for n in counts}
@@ -29,7 +28,9 @@ def measure(args: Namespace) -> Results:
         harness.run("loaders", "under_gil", files.dataset(), py_spy) for _ in range(args.rounds)
     ]
     harness.print_table("Under the GIL", {"Loader": runs}, "microseconds_a_batch", ".0f")
-    return {"Loader": runs}
+    firsts = [harness.run("loaders", "first_batch", files.dataset()) for _ in range(args.rounds)]
+    harness.print_table("The first batch", {"Loader": firsts}, "first_batch_seconds", ".2f")
+    return {"under the GIL": runs, "first batch": firsts}
 
 
 if __name__ == "__main__":

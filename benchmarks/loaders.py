@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -119,15 +120,17 @@ def under_gil(url: str, py_spy: str) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("r") as stacks:
         flags = f"record --gil --nonblocking -f raw -d {seconds} -r {rate} -p {os.getpid()} -o"
         with subprocess.Popen(
-            [py_spy, *flags.split(), stacks.name], stdout=subprocess.DEVNULL
+            [py_spy, *flags.split(), stacks.name], stdout=subprocess.PIPE, text=True
         ) as spy:
             n_batches, started = 0, time.perf_counter()
             while spy.poll() is None:
                 n_batches += sum(1 for _ in epoch())
             batch_seconds = (time.perf_counter() - started) / n_batches
-        if spy.returncode:
+            summary = re.search(r"Samples: (\d+) Errors: (\d+)", spy.communicate()[0])
+        if spy.returncode or not summary:
             raise SystemExit("py-spy failed.")
-        share = sum(int(line.rsplit(" ", 1)[1]) for line in stacks) / (seconds * rate)
+    # A sample fails when the stack changes under it, so then too the GIL was held.
+    share = sum(map(int, summary.groups())) / (seconds * rate)
     return {"microseconds_a_batch": 1e6 * share * batch_seconds, "gil_share": share}
 
 

@@ -17,6 +17,7 @@ _LOADING = [
     ("W1", "Loader", "Vortex, plain scan", 0.75),
     ("W1", "Loader, batch 256", "Loader", 0.8),
     ("W1", "Loader, warm cache", "SciPy indexing in RAM", 2),
+    ("W1", "2 workers", "2 workers, a tensor an array", 2),
 ]
 
 
@@ -79,8 +80,10 @@ def _of_loading(figures: dict[str, Any]) -> Iterator[Target]:
             yield Target(f"Loading {title}: {name} over {other}", *ratio, bound, False)
     ratio = _ratio(figures["latency"], "rows_per_second", latency.REMOTE, "local")
     yield Target(f"Loading W1: {latency.REMOTE} over local", *ratio, 0.7, False)
-    held = _figure(figures["cores"]["Loader"], "microseconds_a_batch")
+    held = _figure(figures["cores"]["under the GIL"], "microseconds_a_batch")
     yield Target("Under the GIL, µs a batch", *held, 40, True)
+    first = _figure(figures["cores"]["first batch"], "first_batch_seconds")
+    yield Target("First batch, s", *first, 1, True)
 
 
 def _of_training(figures: dict[str, Any]) -> Iterator[Target]:

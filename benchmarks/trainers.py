@@ -29,16 +29,19 @@ def train(url: str, device: str, optimizer_name: str) -> dict[str, Any]:
     """The pipelines' model, with dropout, from the loader to the optimizer."""
     sys.path.insert(0, str(ROOT / "pipelines"))
     pipeline, dataset = __import__("common"), daskload.open_dataset(url)
-    is_lazy = optimizer_name == "LazyAdam"
-    model = pipeline.make_model(dataset, _HIDDEN, sparse=is_lazy).to(device)
-    optimizer = (LazyAdam if is_lazy else torch.optim.Adam)(model.parameters())
+    model = pipeline.make_model(dataset, _HIDDEN).to(device)
+    first, *rest = model.parameters()
+    optimizers: list[torch.optim.Optimizer] = [LazyAdam([first, *rest])]
+    if optimizer_name == "SparseAdam":
+        optimizers = [torch.optim.SparseAdam([first]), torch.optim.Adam(rest, fused=True)]
     loader, losses = Loader(dataset, _BATCH_ROWS, device=device), []
 
     def run() -> Iterator[int]:
         for batch in chain.from_iterable(repeat(loader)):
-            optimizer.zero_grad()
+            model.zero_grad()
             (loss := pipeline.summed_loss(model, batch)).backward()
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
             losses.append(loss.detach() / len(batch))
             yield len(batch)
 

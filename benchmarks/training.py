@@ -10,7 +10,7 @@ from benchmarks.workloads import WORKLOADS, Files
 STEP, PRODUCTS = "a step with LazyAdam", "the output layer's three products"
 _TRAINING = {
     STEP: ("train", "LazyAdam"),
-    "a step with torch's Adam": ("train", "Adam"),
+    "a step with SparseAdam and Adam": ("train", "SparseAdam"),
     PRODUCTS: ("products",),
 }
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -26,6 +26,7 @@ class Peer(NamedTuple):
     most_rows: int | None = None  # whole epochs of the slowest would take an hour
     has_labels: bool = True
     shuffles: bool = True
+    storing_counts: Sequence[Settings] = ()  # tried as well where the values are counts
 
 
 def _each(**options: list[Any]) -> list[Settings]:
@@ -41,6 +42,7 @@ PEERS = {
         _each(chunks=[8, 32]),
         environment="annbatch",
         has_labels=False,
+        storing_counts=_each(chunk_entries=[2**18], compressed=[True, False], narrow=[True]),
     ),
     "Vortex, plain scan": Peer(
         "with_vortex",
@@ -83,9 +85,10 @@ def tuned(name: str, files: Files, buffer_rows: int, args: Namespace) -> Callabl
         harness.require_epochs(name, result, n_rows, expected, shuffles=peer.shuffles)
         return result
 
-    folders = [files.folder / "peers" / f"{name}-{i}" for i in range(len(peer.storing))]
+    ways = [*peer.storing, *(peer.storing_counts if files.workload.is_counts else ())]
+    folders = [files.folder / "peers" / f"{name}-{i}" for i in range(len(ways))]
     trials = []
-    for folder, storing in zip(folders, peer.storing, strict=True):
+    for folder, storing in zip(folders, ways, strict=True):
         folder.mkdir(parents=True)
         call("write", folder, storing, files.shuffled(), n_rows)
         for reading in peer.reading:

@@ -1,6 +1,7 @@
 """annbatch over sharded Zarr, through zarrs. It has no sparse labels, so it is spared them."""
 
 from pathlib import Path
+from typing import Any
 
 import anndata
 import numpy as np
@@ -14,13 +15,15 @@ from benchmarks.peers.shuffled import Shuffled
 zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
 
 
-def write(source: Shuffled, folder: Path, *, chunk_entries: int, compressed: bool) -> None:
+def write(
+    source: Shuffled, folder: Path, *, chunk_entries: int, compressed: bool, narrow: bool = False
+) -> None:
+    """`narrow` stores counts in two bytes. They are widened to float32 in each batch."""
     rows = chunk_entries * len(source.row_ids) // source.features.nnz
     group = zarr.open_group(folder / "data.zarr", mode="w")
+    matrix = csr_matrix(source.features, dtype=np.uint16 if narrow else np.float32)
     options = {} if compressed else {"compressors": ()}
-    write_sharded(
-        group, anndata.AnnData(csr_matrix(source.features)), n_obs_per_chunk=rows, **options
-    )
+    write_sharded(group, anndata.AnnData(matrix), n_obs_per_chunk=rows, **options)
     np.save(folder / "row_ids.npy", source.row_ids)
 
 
@@ -36,4 +39,9 @@ def open_epoch(folder: Path, buffer_rows: int, *, chunks: int) -> Epoch:
         return_index=True,
         preload_to_gpu=False,
     ).add_dataset(matrix)
-    return lambda: ((row_ids[batch["index"]], batch["X"], None) for batch in loader)
+    return lambda: ((row_ids[batch["index"]], _in_float32(batch["X"]), None) for batch in loader)
+
+
+def _in_float32(matrix: Any) -> Any:
+    matrix.data = matrix.data.astype(np.float32, copy=False)
+    return matrix
