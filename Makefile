@@ -4,12 +4,12 @@ BIN := .venv/bin
 # Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick slow lint browser fuzz storage oldest interop bench peers constraints
+.PHONY: demo test quick slow lint docs installs browser fuzz storage oldest interop bench peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
 
-test: lint quick
+test: lint quick docs
 
 # Three processes on two cores, as many tests wait for servers.
 quick: .venv/installed
@@ -23,8 +23,17 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --doctree-dir build/docs/.doctrees docs build/docs
+	$(BIN)/pytest --quiet tests/site/test_site.py
+
+# It makes two environments of its own, and installs the last commit into each.
+installs: .venv/installed
+	$(BIN)/pytest tests/site/test_installs.py
+
 # Needs chromium on PATH.
-browser: .venv/browser-installed
+browser: .venv/browser-installed docs
 	$(BIN)/pytest tests/browser/test_*.py
 
 fuzz: .venv/installed

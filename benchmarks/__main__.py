@@ -26,6 +26,5 @@ with harness.arguments(__doc__) as args:
         figures[benchmark.__name__.removeprefix("benchmarks.")] = benchmark.measure(args)
         saved.write_text(json.dumps(figures))
     targets.print_table(figures)
-    chart = saved.with_suffix(".svg")
-    harness.run("chart", "draw", saved, chart, python=harness.python_of("peers", args))
-    print(f"\nThe chart is {chart}")
+    harness.run("chart", "draw", saved, python=harness.python_of("peers", args))
+    print(f"\nThe charts are in {saved.parent}")

@@ -1,4 +1,4 @@
-"""Draws W1's figures. It runs in the peers' environment, which has matplotlib."""
+"""Draws the charts in docs/pictures. It runs in the peers' environment, which has matplotlib."""
 
 import json
 import statistics
@@ -16,18 +16,31 @@ _CEILINGS = (
     "reading the bytes",
     "copying the arrays",
 )
+_HEADLINE = {"Loader": "daskload", "datasets": "Hugging Face datasets"} | {
+    name: name for name in ("annbatch", "litdata", "WebDataset")
+}
+_NO_METADATA = {"Date": None, "Creator": None}
 
 
-def draw(figures_path: str, chart_path: str) -> None:
+def draw(figures_path: str) -> None:
+    """The charts go beside the figures."""
     figures = json.loads(Path(figures_path).read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
     figure, (top, bottom) = plt.subplots(
-        2, figsize=(8, 8), height_ratios=(8, 16), layout="constrained"
+        2, figsize=(8, 8), height_ratios=(9, 16), layout="constrained"
     )
     _bars(top, figures["conversion"]["W1"], "seconds", 1, "Converting W1: seconds (less is better)")
     title = "Loading W1: million rows a second (more is better)"
     _bars(bottom, figures["loading"]["W1"], "rows_per_second", 1e6, title)
-    figure.savefig(chart_path, metadata={"Date": None, "Creator": None})
+    figure.savefig(Path(figures_path).with_name("performance.svg"), metadata=_NO_METADATA)
+
+    figure, sides = plt.subplots(1, 2, figsize=(9, 2.4), layout="constrained")
+    titles = {"W1": "50 values a row", "cells": "Single cells"}
+    for axes, (workload, title) in zip(sides, titles.items(), strict=True):
+        found = figures["loading"][workload]
+        results = {shown: found[name] for name, shown in _HEADLINE.items()}
+        _bars(axes, results, "rows_per_second", 1e3, f"{title}: thousand rows/s, shuffled")
+    figure.savefig(Path(figures_path).with_name("headline.svg"), metadata=_NO_METADATA)
 
 
 def _bars(axes: Any, results: dict[str, Any], field: str, unit: float, title: str) -> None:
@@ -42,10 +55,14 @@ def _bars(axes: Any, results: dict[str, Any], field: str, unit: float, title: st
         )
         axes.plot([min(own), max(own)], [name, name], color="black", linewidth=0.8)
         axes.annotate(
-            f"{middle:.3g}", (max(own), name), (4, 0), textcoords="offset points", va="center"
+            f"{middle:.3g}" if middle < 1000 else f"{middle:,.0f}",
+            (max(own), name),
+            (4, 0),
+            textcoords="offset points",
+            va="center",
         )
     axes.set_title(title, loc="left")
-    axes.margins(x=0.08, y=0.02)
+    axes.margins(x=0.14, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
 
 

@@ -72,24 +72,30 @@ def convert(
         dest: The dataset's folder, as a path or any fsspec URL.
         labels: A matrix with a row for each row of `source`, given in any of the same ways; or a
             1-D array of ids; or a text file with a line of ids for each row.
-        format: The source's format, where its name does not tell; docs/sources.md lists them.
-        label_format: The same for `labels`.
+        format: "mtx", "svmlight", "xc", "10x", "anndata", "zarr", "parquet", "csv" or "npz". By
+            default it is recognised from the file's name or its first bytes.
+        label_format: The format of `labels`. It may also be "ids", for lines of label ids.
         transpose: Take the source's columns as the dataset's rows.
-        transpose_labels: The same for `labels`.
-        n_features: The number of columns, where the source does not say or should be widened.
-        n_labels: The same for the labels.
-        dtype: float32, float64 or int64. Values that it would spoil are refused.
-        feature_base: Whether indices count from 0 or 1, if not as the format has it.
-        label_base: The same for the labels.
+        transpose_labels: Take the columns of `labels` as the dataset's rows.
+        n_features: The number of features. By default it is the source's width or, where that is
+            not stated, follows from the largest index. It may widen a source, but not narrow it.
+        n_labels: The number of labels, which is found in the same way. With 1, a column of 0 and 1
+            is a single label that says yes or no.
+        dtype: The type of the features' values: "float32", "float64" or "int64". A value that it
+            would spoil is refused.
+        feature_base: 0 or 1: what the source's indices count from, if that is not usual for its
+            format.
+        label_base: 0 or 1: what the labels' ids count from.
         columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
             `{"hash": columns, "n_columns": n}` makes features of strings, alone or in a list.
         label_columns: Which are the labels: a column of ids or of names, or one for each label.
         feature_names: A name for each feature, as a list or a file with one on each line.
-        label_names: The same for the labels. It also fixes the ids of labels that are text.
+        label_names: A name for each label, given likewise. If the source's labels are text, a
+            label's id is its place in this list.
         align: Stacks AnnData, 10x or CSV files whose features differ: "union", "intersection", or
             the names to keep, as a list or as the `Path` of a file with one on each line.
         fields: What else to keep for each row: a list of the source's columns, or a dict from
-            names to specifications, which docs/fields.md lists.
+            names to specifications. The manual's page on fields lists those.
         file_field: The name of a category field that tells each row's file or folder.
         header: Whether a CSV file, or a list of genes or cells, starts with a line of column
             names, where the file itself does not show it.
@@ -103,16 +109,23 @@ def convert(
         scratch: A folder for temporary files. By default they go under `dest`; or, when one
             machine writes to remote storage, in its temporary folder.
         progress: Show progress bars. By default, on a terminal and for long runs.
-        range_bytes: The text that one task parses. By default it follows `part_bytes`.
-        part_bytes: The entries that one task sorts into a part, at 16 bytes each. A task needs
-            up to three times this. By default it follows the input's size and the workers' memory.
-        row_group_bytes: The decoded size of what a loader reads at once; by default 4 MiB.
+        range_bytes: How many bytes of text one task parses. By default it follows `part_bytes`.
+        part_bytes: How much one task sorts into a Parquet file, at 16 bytes an entry. The task
+            needs up to three times this much memory. By default it follows from the size of the
+            source and the memory of the workers.
+        row_group_bytes: The size in memory of a row group, which is what a loader reads at once.
+            By default it is 4 MiB.
         storage_options: Passed to fsspec for `dest` and `scratch`.
         source_options: Passed to fsspec for `source` and `labels`.
 
     Raises:
         InputError: A source cannot be read as it stands.
         DatasetError: Another dataset, or another writer, is in the way.
+
+    Example:
+        >>> pets = daskload.convert("pets.parquet", "out", columns=["a", "b"], label_columns="kind")
+        >>> len(pets), pets.feature_names, pets.label_names
+        (4, ['a', 'b'], ['cat', 'dog'])
     """
     from daskload.jobs.convert import first_release, job
     from daskload.jobs.convert.options import ConvertOptions
@@ -176,9 +189,9 @@ def open_parquet(
 ) -> Dataset:
     """Another program's Parquet or Delta table as a `Dataset`, where it lies. Nothing is written.
 
-    It has the rows that `convert` would store, and the keywords are as there. Only footers are
-    read, unless categories, the labels' names or a width must be looked for. Rows are checked as
-    they are loaded.
+    It has the rows that `convert` would store. Opening reads only the files' footers, unless
+    categories, the labels' names or a width must be looked for. Rows are checked as they are
+    loaded. The keywords that are not listed here are as in `convert`.
 
     Args:
         url: A file, a folder of parts or partitions, a Delta table, or a glob or list of those.
@@ -188,6 +201,11 @@ def open_parquet(
 
     Raises:
         InputError: The table cannot be read as it stands.
+
+    Example:
+        >>> pets = daskload.open_parquet("pets.parquet", columns=["a", "b"], label_columns="kind")
+        >>> len(pets), pets.n_features, pets.n_labels
+        (4, 2, 2)
     """
     from daskload.jobs import open_parquet as job
     from daskload.jobs.convert.options import SourceOptions
@@ -256,6 +274,11 @@ def add_fields(
     Raises:
         InputError: The table cannot be read, or does not match the rows.
         DatasetError: A field of that name, or another writer, is in the way.
+
+    Example:
+        >>> older = daskload.add_fields(dataset, {"age": [3, 1, 4, 1]})
+        >>> older.table(["age"])["age"].to_pylist()
+        [3, 1, 4, 1]
     """
     from daskload.jobs.add_fields import job
     from daskload.jobs.add_fields.request import Request
@@ -292,11 +315,20 @@ def stats(
     scheduler: Any = None,
     progress: bool | None = None,
 ) -> Stats | dict[Any, Stats]:
-    """Count a dataset's features, labels and row lengths, in one pass.
+    """Count a dataset's features, labels and row lengths in one pass. Returns a `Stats`.
 
-    With `by`, a field of categories, integers or booleans, it gives a dict with the `Stats` of each
-    value that occurs; rows without a category are under None. `scheduler` and `progress` are as in
-    `convert`.
+    `scheduler` and `progress` are as in `convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+        by: The name of a field of categories, integers or booleans. The result is then a dict with
+            the `Stats` of each value that occurs. Rows without a category are under None.
+
+    Example:
+        >>> daskload.stats(dataset).label_counts.tolist()
+        [3, 1]
+        >>> daskload.stats(dataset, by="site")["y"].label_counts.tolist()
+        [2, 0]
     """
     from daskload.jobs.stats import measure, measure_by
     from daskload.runtime.runner import running
@@ -324,13 +356,17 @@ def save(
 ) -> Dataset:
     """Write a view, a concatenation or a Parquet table as one stored dataset, in bounded memory.
 
-    It keeps the row ids, names, fields and fitted steps. The keywords, reruns and safety are as in
-    `convert`.
+    It keeps the row ids, names, fields and fitted steps. A rerun finds it done. The keywords that
+    are not listed here are as in `convert`.
 
     Args:
         dataset: A `Dataset`, a view of one, or a URL or glob.
         dest: The new dataset's folder.
         shuffle: Store the rows in a new random order. Otherwise they go by their ids.
+
+    Example:
+        >>> daskload.save(dataset.select([1, 3]), "some").row_ids.tolist()
+        [1, 3]
     """
     from daskload.jobs.transform import job
 
@@ -362,13 +398,18 @@ def transform(
     """Fit steps on a dataset and write the result as a new one, in bounded memory.
 
     Rows keep their ids, names, fields and stored order; a concatenation's are shuffled together,
-    as by `save`. The keywords, reruns and safety are as in `convert`.
+    as by `save`. A rerun finds it done. The keywords that are not listed here are as in `convert`.
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.
         dest: The new dataset's folder.
         steps: From `daskload.steps`, or functions from a SciPy CSR block of features to a matrix
             of as many rows. Fitted steps, such as a result's `.steps`, are not fitted again.
+
+    Example:
+        >>> scaled = daskload.transform(dataset, "scaled", [steps.MaxAbsScale()])
+        >>> scaled.to_scipy()[0].toarray()[:, 0].tolist()
+        [0.5, 0.0, 1.0, 0.0]
     """
     from daskload.jobs.transform import job
 
@@ -393,13 +434,18 @@ def export(
 ) -> list[str]:
     """Write a dataset or view for other tools, in bounded memory. Returns the files' addresses.
 
-    A warning names any fields that the format cannot hold.
+    A warning names any fields that the format cannot hold. The keywords that are not listed here
+    are as in `convert`.
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.
         dest: A folder; for Zarr, the store. Nothing there is touched until all is written.
         format: "mtx", "svmlight", "xc", "zarr", "webdataset" or "tfrecord".
         overwrite: Replace an earlier export in this format. Other files are never replaced.
+
+    Example:
+        >>> [url.split("/")[-1] for url in daskload.export(dataset, "out", "mtx")]
+        ['features.mtx', 'labels.mtx']
     """
     from daskload.jobs import export as job
 
@@ -411,10 +457,18 @@ def export(
 
 
 def to_dask(dataset: Dataset | Url) -> DaskArrays:
-    """Lazy `features`, `labels`, `row_ids` and `fields`, as Dask arrays; it unpacks as `X, Y`.
+    """A dataset as lazy Dask arrays.
 
-    The matrices have `sparse.COO` chunks. Rows come in stored order, which is shuffled unless the
-    dataset was converted with `shuffle=False`: match them to the source by `row_ids`.
+    The result has `features`, `labels`, `row_ids` and `fields`, and also unpacks as `X, Y`. The
+    matrices have `sparse.COO` chunks. Rows come in stored order, which is shuffled unless the
+    dataset was converted with `shuffle=False`. Match them to the source by `row_ids`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL.
+
+    Example:
+        >>> daskload.to_dask(dataset).features.sum(axis=0).compute().todense().tolist()
+        [3.0, 9.0]
     """
     from daskload.jobs import dask_arrays
 

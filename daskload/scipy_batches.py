@@ -114,15 +114,22 @@ def batches(
     restart: bool | None = None,
     fixed_shapes: bool = False,
 ) -> ScipyBatches:
-    """The batches of `daskload.torch.Loader`, as SciPy CSR arrays and without torch.
+    """A loader whose batches are SciPy CSR arrays. It does not import torch.
 
-    The keywords mean what they do there. So do `len()`, `set_epoch`, `state_dict`,
-    `load_state_dict` and `stats` on the result, and each loop over it is the next epoch.
-    A batch has `features`, `labels`, `fields`, `row_ids`, `dataset_ids` and `weights`, and unpacks
-    as `X, Y`.
+    Each loop over the result is the next epoch. It has `len()`, `set_epoch`, `state_dict`,
+    `load_state_dict` and `stats`, as a `Loader` has. A batch has `features`, `labels`, `fields`,
+    `row_ids`, `dataset_ids` and `weights`, and also unpacks as `X, Y`.
 
-    With `fixed_shapes` it also has `fixed`, for compilers such as JAX: the features' `indices` and
-    `values`, padded with zeros to a power of two, and their `batch_size + 1` `offsets`.
+    The other arguments are as in `daskload.torch.Loader`.
+
+    Args:
+        fixed_shapes: Also give each batch a `fixed`, for compilers such as JAX. That has the
+            features' `indices` and `values`, padded with zeros to a power of two, and always
+            `batch_size + 1` `offsets`.
+
+    Example:
+        >>> [(X.shape, Y.shape) for X, Y in daskload.batches(dataset, 2)]
+        [((2, 2), (2, 2)), ((2, 2), (2, 2))]
     """
     options = StreamOptions(
         batch_size=batch_size,

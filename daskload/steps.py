@@ -50,9 +50,19 @@ __all__ = [
 def fit(
     dataset: Dataset | Url, recipe: Steps, *, scheduler: Any = None, progress: bool | None = None
 ) -> list[Step]:
-    """The steps as `transform` would fit them on this dataset. Nothing is written.
+    """Fit steps on a dataset, and return them as a new list. Nothing is written.
 
-    `scheduler` and `progress` are as in `convert`.
+    `scheduler` and `progress` are as in `daskload.convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows.
+        recipe: A list of steps. Each is fitted on what the ones before it give.
+
+    Example:
+        >>> fitted = steps.fit(dataset, [steps.Log1p(), steps.Tfidf()])
+        >>> loader = Loader(dataset, 2, steps=fitted)
+        >>> [step.is_fitted for step in fitted]
+        [True, True]
     """
     from daskload.jobs.stats import fit_steps
     from daskload.runtime.runner import running
@@ -65,13 +75,22 @@ def fit(
 
 
 def apply(fitted: Steps, X: Any) -> csr_array[Any]:
-    """A matrix through the fitted steps, in memory and without Dask or torch. X is not changed.
+    """Apply fitted steps to a matrix in memory, and return a new CSR array.
 
-    It has the columns of the dataset that they were fitted on. Steps on rows, labels and fields
-    are skipped, so the result has X's rows.
+    It imports neither Dask nor torch. Steps on rows, labels and fields are skipped, so the result
+    has as many rows as `X`.
+
+    Args:
+        fitted: What `fit` or `loads` returned.
+        X: A SciPy or NumPy matrix, with the columns of the dataset that the steps were fitted on.
 
     Raises:
-        InputError: A step is not fitted, or X has another width.
+        InputError: A step is not fitted, or `X` has another width.
+
+    Example:
+        >>> fitted = steps.fit(dataset, [steps.MaxAbsScale()])
+        >>> steps.apply(fitted, np.array([[1.0, 1.0]])).toarray().tolist()
+        [[0.5, 0.25]]
     """
     fitting.require_fitted(steps := storing.as_steps(fitted))
     fitting.require_width(steps, (matrix := Csr.copy_of(X, "X")).type.n_columns)
@@ -81,13 +100,26 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
 
 
 def dumps(fitted: Steps) -> str:
-    """Fitted steps as JSON, to keep beside a model. A function is refused."""
+    """Turn fitted steps into JSON text, to keep beside a model.
+
+    Args:
+        fitted: What `fit` returned. A function among the steps is refused, as code is not stored.
+
+    Example:
+        >>> text = steps.dumps(steps.fit(dataset, [steps.Tfidf()]))
+        >>> steps.loads(text)
+        [Tfidf(norm='l2', smooth_idf=True, sublinear_tf=False)]
+    """
     fitting.require_fitted(steps := storing.as_steps(fitted))
     return storing.to_text(steps)
 
 
 def loads(text: str | bytes) -> list[Step]:
-    """The steps that `dumps` wrote, in this release or an earlier one."""
+    """Turn JSON back into a list of fitted steps.
+
+    Args:
+        text: What `dumps` returned, in this release or an earlier one.
+    """
     return storing.from_text(text)
 
 

@@ -11,16 +11,16 @@ import pytest
 import scipy.sparse as sp
 from field_tables import annotated_cells
 from helpers import ROOT, python
+from manual import blocks_of, matches
 from sklearn.datasets import dump_svmlight_file
 from test_tenx import write_folder
 
 import daskload
 
-EXAMPLE = re.compile(r"(?<!-->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if EXAMPLE.search(page.read_text())
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if any(block.runs for block in blocks_of(page))
 ]
 
 
@@ -40,6 +40,8 @@ def write_the_files_that_examples_name(folder, source):
             zero_based=False,
             multilabel=True,
         )
+    events = {"vector": [[1.0, 0.0]], "site": ["a"], "age": [3], "price": [0.5]}
+    pd.DataFrame(events | {"headline": ["b"], "n_clicks": [1]}).to_parquet(folder / "day-1.parquet")
     (folder / "train.txt").write_text("1 2 3\n0,2 1:0.5\n")
     for name in ("sample1", "sample2"):
         write_folder(folder / name, 40, is_new=True)
@@ -52,14 +54,48 @@ def write_the_files_that_examples_name(folder, source):
     (folder / "genes_by_cells.csv").write_text(",AAAC-1,AACG-1\nActb,0,3\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.stem != "tutorial")) for p in PAGES],
+    ids=lambda page: page.name,
+)
 def test_examples_run(page, source, tmp_path):
-    write_the_files_that_examples_name(tmp_path, source)
-    if page.name != "README.md":
+    is_topic = page.parent.name != "guides" and page.stem not in ("README", "tutorial")
+    if is_topic:
+        write_the_files_that_examples_name(tmp_path, source)
         daskload.convert(tmp_path / "X.mtx", tmp_path / "data/train", labels=tmp_path / "Y.mtx")
-    python("-c", "\n".join(EXAMPLE.findall(page.read_text())), cwd=tmp_path)
-    source.assert_stored_in(daskload.open_dataset(tmp_path / "data/train"))
+    if page.stem == "extending":
+        shutil.copytree(ROOT / "daskload", tmp_path / "daskload")
+    (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
+    python(ROOT / "tests/manual.py", page, cwd=tmp_path)
+    if is_topic:
+        source.assert_stored_in(daskload.open_dataset(tmp_path / "data/train"))
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_alike"),
+    [
+        ("12 rows in /a/b\nloss 0.52\n", True),
+        ("13 rows in /a/b\nloss 0.50\n", False),
+        ("12 rows in /a/b\nloss 0.70\n", False),
+        ("12 rows in /a/b\nloss 0.50\nmore\n", False),
+    ],
+)
+def test_shown_output_is_compared(printed, is_alike):
+    assert matches("12 rows in ...\nloss 0.50\n", printed) == is_alike
+
+
+def test_the_messages_that_troubleshooting_quotes_exist():
+    code = " ".join(
+        node.value
+        for path in (ROOT / "daskload").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    cells = re.findall(r'^\| (".*?) \|', (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quoted = re.findall(r'"(.*?)"', " ".join(cell for cell in cells if "from torch" not in cell))
+    assert len(quoted) > 15
+    assert not [message for message in quoted if message not in code]
 
 
 def test_imports_point_one_way():

@@ -148,10 +148,10 @@ def test_the_manual_scores_against_the_sources_labels(source, tmp_path, monkeypa
     daskload.convert(source.features, tmp_path / "data/train", labels=labels)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    page, names = (ROOT / "docs/preprocessing.md").read_text(), {}
+    page, names = (ROOT / "docs/training.md").read_text(), {}
     examples = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    exec("\n".join(text for text in examples if "to_dask" not in text), names)  # that one is slow
-    train, valid = names["copy"], names["valid"]
+    exec("\n".join(examples), names)
+    train, valid = daskload.transform(names["train"], "copy", names["fitted"]), names["valid"]
     assert 5 < train.n_labels < 200
     (batch,) = Loader(valid, len(valid), steps=train.steps[:-1])
     best = train.source_labels[names["last"](names["first"](batch)).topk(5).indices]

@@ -16,10 +16,20 @@ from daskload.support.arrays import MIB
 
 @click.command()
 @click.argument("dataset")
-@click.option("--batch-size", type=click.IntRange(1), default=1024, show_default=True)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    default=1024,
+    show_default=True,
+    help="The rows in a batch.",
+)
 @click.option("--device", default="cpu", show_default=True, help="Where batches are delivered.")
 @click.option(
-    "--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each setting."
+    "--seconds",
+    type=click.FloatRange(0),
+    default=3.0,
+    show_default=True,
+    help="How long to try each setting.",
 )
 @options.storage_options
 @options.as_json

@@ -24,9 +24,14 @@ flags = options.together(
         metavar="NAME|ADDRESS",
         help="threads (the default), processes, synchronous, or a Dask scheduler like tcp://host:8786.",
     ),
-    click.option("--workers", type=click.IntRange(1), help="Start a local cluster of this many."),
     click.option(
-        "--memory-limit", type=options.byte_size, metavar="SIZE", help="For each of its workers."
+        "--workers", type=click.IntRange(1), help="Start a local cluster with this many workers."
+    ),
+    click.option(
+        "--memory-limit",
+        type=options.byte_size,
+        metavar="SIZE",
+        help="The memory of each local worker.",
     ),
     click.option(
         "--dashboard", is_flag=True, help="Serve Dask's dashboard, and print its address."
@@ -34,7 +39,7 @@ flags = options.together(
     click.option(
         "--dashboard-address",
         metavar="[HOST]:PORT",
-        help=f"Where it listens; implies --dashboard.  [default: {_LOOPBACK}:8787]",
+        help=f"Where the dashboard listens; implies --dashboard.  [default: {_LOOPBACK}:8787]",
     ),
     click.option(
         "--report", type=click.Path(dir_okay=False), help="Save Dask's performance report."

@@ -19,32 +19,39 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.command()
 @click.argument("source", nargs=-1, required=True)
 @click.argument("dest")
-@click.option("--labels", multiple=True, metavar="FILE", help="A file or glob; repeat for several.")
+@click.option(
+    "--labels", multiple=True, metavar="FILE", help="The labels' file or glob; repeat for several."
+)
 @click.option("--format", help="The source's format, where its name does not tell.")
-@click.option("--label-format", help="The same for the labels.")
+@click.option("--label-format", help="The labels' format.")
 @click.option("--transpose", is_flag=True, help="Take the source's columns as rows.")
-@click.option("--transpose-labels", is_flag=True, help="The same for the labels.")
-@click.option("--n-features", type=_WHOLE, help="The width, where the source does not say.")
-@click.option("--n-labels", type=_WHOLE, help="The same for the labels.")
+@click.option("--transpose-labels", is_flag=True, help="Take the labels' columns as rows.")
+@click.option(
+    "--n-features", type=_WHOLE, help="The number of features, if the source does not say."
+)
+@click.option(
+    "--n-labels", type=_WHOLE, help="The number of labels. With 1, 0 and 1 mean no and yes."
+)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "float64", "int64"]),
     default="float32",
     show_default=True,
+    help="The type of the features' values.",
 )
 @click.option("--feature-base", type=_BASE, help="Whether indices count from 0 or 1.")
-@click.option("--label-base", type=_BASE, help="The same for the labels.")
+@click.option("--label-base", type=_BASE, help="Whether label ids count from 0 or 1.")
 @click.option(
     "--columns",
     type=column_names,
     metavar="NAMES",
-    help="Of Parquet or CSV: a,b or indices=a,values=b; or JSON, as for a hash.",
+    help="The columns that hold the features: a,b or indices=a,values=b; or JSON, as for a hash.",
 )
 @click.option(
-    "--label-columns", type=column_names, metavar="NAMES", help="The same for the labels."
+    "--label-columns", type=column_names, metavar="NAMES", help="The columns that hold the labels."
 )
-@click.option("--feature-names", metavar="FILE", help="A file with a name on each line.")
-@click.option("--label-names", metavar="FILE", help="The same for the labels.")
+@click.option("--feature-names", metavar="FILE", help="A file with a feature's name on each line.")
+@click.option("--label-names", metavar="FILE", help="A file with a label's name on each line.")
 @click.option(
     "--align",
     type=lambda text: text if text in ("union", "intersection") else Path(text),
@@ -64,7 +71,9 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.overwrite
 @options.scratch
 @cluster.flags
-@click.option("--range-bytes", type=byte_size, metavar="SIZE", help="Text in a parse task.")
+@click.option(
+    "--range-bytes", type=byte_size, metavar="SIZE", help="How much text one task parses."
+)
 @options.part_sizes
 @options.storage_options
 @options.source_options
@@ -95,12 +104,12 @@ def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None
     if as_json:
         click.echo(json.dumps(plan._asdict()))
         return
+    partition = f", about {plan.partition_tasks:,} partition" if plan.partition_tasks else ""
     options.print_fields(
         {
             "rows": f"{plan.n_rows:,}",
             "entries": f"about {plan.n_entries:,}",
-            "tasks": f"{plan.parse_tasks:,} parse, about {plan.partition_tasks:,} partition and "
-            f"{plan.assemble_tasks:,} assemble",
+            "tasks": f"{plan.parse_tasks:,} parse{partition} and {plan.assemble_tasks:,} assemble",
             "scratch space": f"about {readable_bytes(plan.scratch_bytes)} in {plan.scratch}",
             "output size": f"up to about {readable_bytes(plan.output_bytes)}",
             "memory a task": f"up to about {readable_bytes(plan.task_memory_bytes)}",

@@ -76,7 +76,7 @@ storage_options = click.option(
     "--storage-options", type=json_object, metavar="JSON", help="fsspec options for the dataset."
 )
 source_options = click.option(
-    "--source-options", type=json_object, metavar="JSON", help="The same for the sources."
+    "--source-options", type=json_object, metavar="JSON", help="fsspec options for the sources."
 )
 fields = click.option(
     "--field",
@@ -96,12 +96,19 @@ scratch = click.option("--scratch", metavar="FOLDER", help="Where temporary file
 order = together(
     click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order."),
     click.option(
-        "--seed", type=click.IntRange(0), default=0, show_default=True, help="Chooses that order."
+        "--seed",
+        type=click.IntRange(0),
+        default=0,
+        show_default=True,
+        help="Chooses the random order.",
     ),
 )
 part_sizes = together(
     click.option(
-        "--part-bytes", type=byte_size, metavar="SIZE", help="Entries in an assemble task."
+        "--part-bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="How much one task sorts into a Parquet file.",
     ),
     click.option(
         "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."

@@ -12,7 +12,13 @@ __all__ = ["dask_setup"]
 
 
 def dask_setup(scheduler: Any) -> None:
-    """Called by Dask. For a cluster made in Python, pass `scheduler_kwargs={"preload": [...]}`."""
+    """Add the page to a scheduler. Dask calls this when it preloads the module.
+
+    For a cluster made in Python, pass `scheduler_kwargs={"preload": ["daskload.dashboard"]}`.
+
+    Args:
+        scheduler: The Dask scheduler.
+    """
     if JobRecord.name not in scheduler.plugins:
         scheduler.add_plugin(record := JobRecord(scheduler))
         # The routes in Dask's configuration are read before preloads run, so they cannot be used.

@@ -47,7 +47,9 @@ if TYPE_CHECKING:
 class Dataset:
     """A stored dataset, a Parquet table, a concatenation of those, or a view of some of its rows.
 
-    Rows are always known by their source row: their place in the original input, from 0.
+    You get one from `convert`, `open_dataset`, `open_parquet` or `concat`, and `len()` gives its
+    number of rows. A row is always known by its row id, which is its place in the source, from 0.
+    Rows that are sorted by id are in source order.
     """
 
     def __init__(self, view: View, steps: list[Step] | None = None) -> None:
@@ -77,6 +79,7 @@ class Dataset:
 
     @property
     def n_features(self) -> int:
+        """The number of columns of the features."""
         return self._schema.matrix(FEATURES).n_columns
 
     @property
@@ -91,16 +94,17 @@ class Dataset:
 
     @property
     def row_ids(self) -> Array:
-        """The source rows that this holds, ascending: the order of `to_scipy` and `row_names`."""
+        """The ids of the rows, ascending. This is also the order of `to_scipy` and `row_names`."""
         return np.flatnonzero(self._view.row_set.mask())
 
     @property
     def feature_names(self) -> list[str] | None:
+        """A name for each feature, or None if they have no names."""
         return self._column_texts("feature_names", self.n_features)
 
     @property
     def feature_ids(self) -> list[str] | None:
-        """Where a source has ids beside its names, as 10x has gene ids beside symbols."""
+        """An id for each feature, or None. 10x data has gene ids here, and symbols as the names."""
         return self._column_texts("feature_ids", self.n_features)
 
     @property
@@ -119,11 +123,12 @@ class Dataset:
 
     @property
     def label_names(self) -> list[str] | None:
+        """A name for each label, or None if they have no names."""
         return self._column_texts("label_names", self.n_labels or 0)
 
     @property
     def steps(self) -> list[Step]:
-        """The fitted steps of the `transform` that made this, to treat other data alike."""
+        """The fitted steps of the `transform` that made this dataset, to apply to other data."""
         return list(self._steps or map(from_json, self._segment.side_file("steps") or ()))
 
     @property
@@ -148,8 +153,11 @@ class Dataset:
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
-        """What each row has besides features and labels: by name, with `kind`, `dtype`, `width`
-        and `categories`."""
+        """The fields that each row has besides its features and labels, as a mapping by name.
+
+        Each has a `kind`: "number", "category", "text", "vector" or "matrix". It also has a
+        `dtype`, a `width` if it is a vector or a matrix, and `categories` if it is a category.
+        """
         return described(self._schema, self._segment.categories)
 
     def table(self, names: str | Iterable[str] | None = None) -> pa.Table:
@@ -158,6 +166,10 @@ class Dataset:
         Args:
             names: Fields, and perhaps "row_name". By default, all fields but matrices. A matrix
                 gives two list columns, `<name>_indices` and `<name>_values`.
+
+        Example:
+            >>> dataset.table().to_pydict()
+            {'row_id': [0, 1, 2, 3], 'site': ['x', 'x', 'y', 'y']}
         """
         if names is not None:
             names = [n for n in ([names] if isinstance(names, str) else names) if n != ROW_ID]
@@ -170,11 +182,27 @@ class Dataset:
         return as_table(rows.take(), self._segment.categories)
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
-        """Features and labels in memory, in source row order. Labels are None if there are none."""
+        """Read all the features and labels into memory, as two CSR arrays in source order.
+
+        The second is None if the dataset has no labels.
+
+        Example:
+            >>> X, Y = dataset.to_scipy()
+            >>> X.toarray().tolist()
+            [[1.0, 0.0], [0.0, 3.0], [2.0, 2.0], [0.0, 4.0]]
+        """
         return self.take(self.row_ids)
 
     def take(self, row_ids: ArrayLike) -> tuple[csr_array[Any], csr_array[Any] | None]:
-        """Features and labels of these source rows, in this order, repeats included."""
+        """Read the features and labels of some rows, as `to_scipy` gives them.
+
+        Args:
+            row_ids: The ids of the rows, in the order wanted. They may repeat.
+
+        Example:
+            >>> dataset.take([3, 0])[0].toarray().tolist()
+            [[0.0, 4.0], [1.0, 0.0]]
+        """
         rows = take(self._view, self._checked(row_ids), matrix_names(self._schema)).take()
         labels = labels_of(rows)
         return features_of(rows).to_scipy(), labels.to_scipy() if labels else None
@@ -183,8 +211,12 @@ class Dataset:
         """A view of some rows. It copies nothing, and is a set: order and repeats do not count.
 
         Args:
-            rows: Source rows, or a boolean mask over this dataset's rows in source order. On a
-                view, a mask over all the source's rows will also do.
+            rows: Row ids, or a boolean mask over this dataset's rows in source order. On a view,
+                a mask over all the source's rows will also do.
+
+        Example:
+            >>> dataset.select([3, 0, 3]).row_ids.tolist()
+            [0, 3]
         """
         asked = np.asarray(rows)
         if asked.dtype == bool and asked.shape == (len(self),):
@@ -205,6 +237,10 @@ class Dataset:
         Args:
             condition: A `pyarrow.compute` expression, such as `pc.field("age") > 30`; or a list
                 like pandas' `filters=`, such as `[("age", ">", 30), ("site", "in", ["a", "b"])]`.
+
+        Example:
+            >>> dataset.where([("site", "==", "y")]).row_ids.tolist()
+            [2, 3]
         """
         return self._of(rows_where(self._view, condition))
 
@@ -218,20 +254,28 @@ class Dataset:
         stable: bool = False,
         contiguous: bool = False,
     ) -> list[Dataset]:
-        """Deal the rows at random into views, whose sizes are exact unless there are `groups`.
+        """Divide the rows at random into views, one for each share. These are the split's pieces.
 
-        Unless `contiguous`, membership never depends on how the dataset was shuffled. Without
-        `groups`, each member of a concatenation is split by itself, so a new one moves no row.
+        Their sizes are exact, unless there are `groups`. Which piece a row falls in does not depend
+        on how the dataset was shuffled, unless the split is `contiguous`. Without `groups`, each
+        member of a concatenation is split by itself, so adding a member moves no other row.
 
         Args:
-            shares: Fractions that sum to 1, or row counts that sum to `len(self)`.
-            seed: Chooses the split.
+            shares: Fractions that sum to 1, or numbers of rows that sum to `len(self)`.
+            seed: Chooses the split. The same seed always gives the same pieces.
             stratify: True or "labels" gives each piece its share of every label, and at least one
                 row of each where that can be done. A field's name does so for its values.
-            groups: A field, such as the user or the donor. No value of it lies in two pieces.
-            stable: A group's piece depends only on its value, the seed and the fractions, so new
-                data moves no group. The sizes then stray further from the shares.
-            contiguous: Each piece is a run of stored rows, so it reads only its own bytes.
+            groups: The name of a field, such as the user or the donor. All the rows with one value
+                of it fall in the same piece.
+            stable: With `groups`, choose a value's piece from that value, the seed and the
+                fractions alone, so that new data moves no group. The sizes are then less exact.
+            contiguous: Make each piece a run of stored rows, so that loading it reads only its own
+                part of the dataset.
+
+        Example:
+            >>> train, valid = dataset.split([0.75, 0.25])
+            >>> len(train), len(valid)
+            (3, 1)
         """
         splitter = Splitter.of(
             self._view, seed, stratify, groups, stable=stable, contiguous=contiguous
@@ -241,9 +285,16 @@ class Dataset:
     def folds(
         self, k: int, *, seed: int = 0, groups: str | None = None, stratify: bool | str = False
     ) -> list[tuple[Dataset, Dataset]]:
-        """`k` pairs of `(train, valid)` for cross-validation. Each row is in one `valid`.
+        """Pairs of `(train, valid)` for cross-validation. Each row is in exactly one `valid`.
 
-        The keywords are those of `split`.
+        The other keywords are as in `split`.
+
+        Args:
+            k: The number of pairs.
+
+        Example:
+            >>> sorted(valid.row_ids.tolist() for _, valid in dataset.folds(2, groups="site"))
+            [[0, 1], [2, 3]]
         """
         k, rows = whole_number("k", k, minimum=2), self._view.row_set
         if k > len(self):
@@ -253,7 +304,11 @@ class Dataset:
         return [(self._of(rows.without(piece)), self._of(piece)) for piece in pieces]
 
     def verify(self, *, progress: bool | None = None) -> None:
-        """Read every stored byte, also when this is a view. Raises `DatasetError` on damage."""
+        """Read every stored byte, also when this is a view. Raises `DatasetError` on damage.
+
+        Args:
+            progress: Show a progress bar. By default it is shown on a terminal.
+        """
         members = [member for _, member in self._segment.members]
         n_rows = sum(
             m.n_rows * (len(m.layers) if isinstance(m, StoredSegment) else 1) for m in members

@@ -83,15 +83,17 @@ class Delivers:
 
     @property
     def n_features(self) -> int:
+        """The number of features in a batch, after any steps."""
         return self._delivery.schema.matrix(FEATURES).n_columns
 
     @property
     def n_labels(self) -> int | None:
-        """None without labels."""
+        """The number of labels in a batch, after any steps; None without labels."""
         return labels.n_columns if (labels := label_type(self._delivery.schema)) else None
 
     @property
     def label_names(self) -> list[str] | None:
+        """The names of those labels, or None if they have no names."""
         if self.n_labels is None:
             return None
         return for_every_column(self._delivery.labels.names, self.n_labels)

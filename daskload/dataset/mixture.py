@@ -76,6 +76,12 @@ def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> 
     Args:
         datasets: Datasets, views or URLs.
         weights: Each dataset's share of an epoch. Without them, every row comes exactly once.
+
+    Example:
+        >>> mixture = daskload.mix([dataset, dataset.select([1])], [0.5, 0.5])
+        >>> [batch] = Loader(mixture, 8, epoch_rows=8)
+        >>> batch.dataset_ids.bincount().tolist()
+        [4, 4]
     """
     if isinstance(datasets, str | Dataset) or not datasets:
         raise ValueError("mix takes a list of one or more datasets.")

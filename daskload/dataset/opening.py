@@ -29,6 +29,10 @@ def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -
         url: The folder, as a path or any fsspec URL. A list or a glob gives what `concat` would,
             with a glob's matches in natural order: `day-2` before `day-10`.
         storage_options: Passed to fsspec: credentials, endpoints and the like.
+
+    Example:
+        >>> len(daskload.open_dataset("pets"))
+        4
     """
     if isinstance(url, str | os.PathLike):
         return _open(url, storage_options)
@@ -40,8 +44,8 @@ def concat(
 ) -> Dataset:
     """Several datasets or views as one `Dataset`. Nothing is copied.
 
-    Row ids run on from one member's source rows to the next's. It has the fields that every
-    member has, and each category field has the first member's categories, then each new one.
+    Each member's row ids continue from where the last member's ended. The result has the fields
+    that every member has. A category field has the first member's categories, then each new one.
 
     Args:
         datasets: Datasets, views or URLs, on any storage.
@@ -50,6 +54,10 @@ def concat(
 
     Raises:
         DatasetError: The members' columns, steps or fields do not mean the same.
+
+    Example:
+        >>> daskload.concat([dataset, dataset.select([0])]).row_ids.tolist()
+        [0, 1, 2, 3, 4]
     """
     if not isinstance(categories, Mapping | None):
         raise TypeError("categories is a dict from a field's name to a list of its categories.")

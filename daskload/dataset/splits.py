@@ -51,7 +51,7 @@ class Splitter:
         if len(asked := [way for way, is_asked in ways.items() if is_asked]) > 1:
             raise ValueError(f"A split cannot go by both {asked[0]} and {asked[1]}. Choose one.")
         if stable and groups is None:
-            raise ValueError("stable=True says how groups are dealt. Pass groups= as well.")
+            raise ValueError("stable=True applies only to a split by groups. Pass groups= as well.")
         return cls(view, whole_number("seed", seed, minimum=0), by, groups, stable, contiguous)
 
     def pieces(self, shares: Sequence[float]) -> list[RowSet]:

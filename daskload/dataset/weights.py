@@ -12,15 +12,21 @@ from daskload.support.arrays import Array, chunks_of, summed
 
 
 def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | None = None) -> Array:
-    """Weights for a loader's `weights=` that draw rows with rare labels more often.
+    """Weights for a loader's `weights=`, with which rows of rare labels are drawn more often.
 
-    A row weighs its rarest label's count to the minus `power`; a row without labels weighs as the
-    commonest label does. The result is in source order, and has a mean of 1.
+    A row's weight is `1 / count ** power`, where `count` is the number of rows that have its rarest
+    label. A row without labels is weighted as the commonest label is. The result is in source
+    order, and is scaled to a mean of 1.
 
     Args:
-        dataset: Its labels, or the field `by`, are read into memory.
+        dataset: A `Dataset` or view. Its labels, or the field `by`, are read into memory.
         power: 0 changes nothing, and 1 draws the labels of single-label data equally often.
-        by: A field of categories, integers or booleans, whose values take the labels' place.
+        by: The name of a field of categories, integers or booleans, to balance instead of labels.
+
+    Example:
+        >>> weights = daskload.balanced_weights(dataset, power=1)
+        >>> round(float(weights[1] / weights[0]))  # there are three cats for the one dog
+        3
     """
     starts, rarest, labels, counts = read_labels(
         view_of(dataset), LABELS if by is None else by, "by"

@@ -50,11 +50,18 @@ class ResultWriter:
         dataset: The `Dataset` or view that the loader has, or its URL.
         partial: Allow rows without a result.
         overwrite: Replace an earlier result.
-        rank: As in `Loader`, and found as there.
-        world_size: Likewise. Every rank needs a writer, even if it has no rows.
+        rank: This process's number. By default it is found as a loader finds it.
+        world_size: The number of processes, found likewise. Each needs a writer, even with no rows.
         timeout: The seconds for which leaving the block waits for another rank.
         scratch: A local folder with room for this rank's results; by default the temporary one.
         storage_options: Passed to fsspec for `dest`.
+
+    Example:
+        >>> with daskload.ResultWriter("totals", dataset) as out:
+        ...     for batch in Loader(dataset, 2, restart=True):
+        ...         out.add(batch, total=batch.dense_features().sum(dim=1))
+        >>> pq.read_table("totals").to_pydict()
+        {'row_id': [0, 1, 2, 3], 'total': [1.0, 3.0, 4.0, 4.0]}
     """
 
     def __init__(

@@ -37,6 +37,7 @@ class Step(ABC):
 
     @property
     def is_fitted(self) -> bool:
+        """Whether it can be applied. A step that learns nothing from the data always can."""
         return self._needs is None or self.state is not None
 
     @property

@@ -48,6 +48,10 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
         columns: Column numbers or feature names, in the order wanted.
         min_count: Keep features that are nonzero in this many rows or more.
         top_k: Of those, keep this many of the commonest, in their own order.
+
+    Example:
+        >>> daskload.transform(dataset, "common", [steps.SelectFeatures(top_k=1)]).feature_names
+        ['b']
     """
 
     columns: Columns | None = None
@@ -66,6 +70,7 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
 
     @property
     def is_fitted(self) -> bool:
+        """Whether it can be applied. With a list of columns, it always can."""
         return self.columns is not None or self.state is not None
 
     def _fitted(self, stats: Stats) -> Self:
@@ -82,7 +87,11 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
 
 @dataclass(frozen=True, eq=False)
 class DropRareLabels(Step):
-    """Keep the labels of `min_count` rows or more, renumbered. Rows stay, even with none left."""
+    """Keep only the common labels, and number them anew. Rows stay, even if they have none left.
+
+    Args:
+        min_count: The number of rows that must have a label for it to be kept.
+    """
 
     min_count: int = 1
 
@@ -119,7 +128,13 @@ class DropRareLabels(Step):
 
 @dataclass(frozen=True, eq=False)
 class DropRows(Step):
-    """Drop rows with too few or too many nonzero features, or too few labels."""
+    """Drop rows with too few or too many nonzero features, or too few labels. Not for loaders.
+
+    Args:
+        min_features: The fewest features that a row may have. By default empty rows are dropped.
+        max_features: The most features that a row may have, or None for no limit.
+        min_labels: The fewest labels that a row may have.
+    """
 
     min_features: int = 1
     max_features: int | None = None

@@ -19,6 +19,10 @@ class HashFeatures(Step):
     """Fold any number of features into `n_features`, summing those that collide.
 
     Column 17 goes where scikit-learn's `FeatureHasher` puts the feature named "17".
+
+    Args:
+        n_features: The number of columns of the result.
+        alternate_sign: Negate about half of the features, so that collisions tend to cancel.
     """
 
     n_features: int = 2**20

@@ -19,9 +19,9 @@ class RowSums(ListsColumns):
     """Add a number field with each row's sum, in the features' dtype. The features stay.
 
     Args:
-        name: The new field's.
+        name: The name of the new field.
         columns: Sum only these column numbers or feature names.
-        share: Divide that by the whole row's sum, or give 0 where that is 0.
+        share: Divide the sum of `columns` by that of the whole row. An empty row gives 0.
     """
 
     name: str

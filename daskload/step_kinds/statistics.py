@@ -53,42 +53,53 @@ class Stats:
 
     @property
     def feature_non_finite(self) -> Array:
+        """For each feature, how many of its values are NaN or infinite."""
         return self._totals[:, _NON_FINITE].astype(np.int64)
 
     @property
     def feature_sums(self) -> Array:
+        """For each feature, the sum of its values."""
         return self._totals[:, _SUM].copy()
 
     @property
     def feature_squares(self) -> Array:
-        """The sums of the squared values."""
+        """For each feature, the sum of its squared values."""
         return self._totals[:, _SQUARES].copy()
 
     @property
     def feature_min(self) -> Array:
-        """Zeros count, here and in `feature_max` and `feature_variances`."""
+        """For each feature, its least value. A row that lacks the feature counts as 0."""
         return self._extreme(_MIN, np.minimum)
 
     @property
     def feature_max(self) -> Array:
+        """For each feature, its greatest value. A row that lacks the feature counts as 0."""
         return self._extreme(_MAX, np.maximum)
 
     @property
     def feature_variances(self) -> Array:
+        """For each feature, its variance. A row that lacks the feature counts as 0."""
         n_nonzero, mean, deviations = self._totals[:, [_FINITE, _MEAN, _DEVIATIONS]].T
         n = np.maximum(self.n_rows - self.feature_non_finite, 1)
         return np.asarray((deviations + mean**2 * n_nonzero * (n - n_nonzero) / n) / n)
 
     @property
     def n_empty_rows(self) -> int:
+        """The number of rows without a nonzero feature."""
         return int(self.row_length_counts[0])
 
     @property
     def n_non_finite(self) -> int:
+        """The number of values that are NaN or infinite."""
         return int(self.feature_non_finite.sum())
 
     def row_length_quantiles(self, quantiles: ArrayLike = (0, 0.25, 0.5, 0.75, 1)) -> Array:
-        """For each quantile, the least length that at least that share of rows do not exceed."""
+        """Quantiles of the number of nonzero features in a row.
+
+        Args:
+            quantiles: Shares from 0 to 1. Each gives the least length that at least that share of
+                the rows do not exceed.
+        """
         if not np.all(np.abs(np.asarray(quantiles) - 0.5) <= 0.5):
             raise ValueError(f"Quantiles lie from 0 to 1, unlike {quantiles!r}.")
         wanted = np.maximum(np.asarray(quantiles) * self.n_rows, min(self.n_rows, 1))

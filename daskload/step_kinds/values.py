@@ -17,9 +17,16 @@ from daskload.table.rows import Csr, Rows
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Step):
-    """Scale each row so that its norm is `total`, or 1. Empty rows stay empty.
+    """Scale each row so that its norm is 1, or a given total. Empty rows stay empty.
 
-    `norm` is "l1" or "l2". By default it is "l2", or "l1" if a total is given.
+    Args:
+        norm: "l1" is the sum of the magnitudes, and "l2" the Euclidean length. By default it is
+            "l2", or "l1" if a total is given.
+        total: The norm that each row should have, such as 1e4 for counts of genes.
+
+    Example:
+        >>> steps.apply([steps.Normalize(total=8)], np.array([[1.0, 3.0]])).toarray().tolist()
+        [[2.0, 6.0]]
     """
 
     norm: str | None = None
@@ -55,7 +62,11 @@ class Log1p(Step):
 
 @dataclass(frozen=True, eq=False)
 class Binarize(Step):
-    """Values above `threshold` become 1, and the rest are dropped."""
+    """Replace the values above a threshold by 1, and drop the rest.
+
+    Args:
+        threshold: It must be 0 or more.
+    """
 
     threshold: float = 0.0
 
@@ -113,7 +124,15 @@ class VarianceScale(_ColumnScale):
 
 @dataclass(frozen=True, eq=False)
 class Tfidf(_ColumnScale):
-    """Weight counts by inverse document frequency, then normalise rows unless `norm` is None."""
+    """Give less weight to features that many rows have, as scikit-learn's `TfidfTransformer` does.
+
+    Each count is multiplied by its feature's inverse document frequency, which fitting finds.
+
+    Args:
+        norm: Then scale each row to an "l2" or "l1" norm of 1. None leaves it unscaled.
+        smooth_idf: Count as if one more row had every feature, so that none is divided by zero.
+        sublinear_tf: First replace each count x by 1 + log(x).
+    """
 
     norm: str | None = "l2"
     smooth_idf: bool = True

@@ -24,7 +24,7 @@ _TAKE_LOGARITHMS = "Put steps.Normalize(total=1e4) and steps.Log1p() before it."
 class HighlyVariable(KeepsFeatures):
     """Keep the `n` features that are most dispersed for their mean, in their own order.
 
-    It takes values after `Log1p`, and picks what scanpy's `highly_variable_genes` does with
+    Put it after `Normalize` and `Log1p`. It picks what scanpy's `highly_variable_genes` does with
     `flavor="seurat"`. So without `by`, features that tie for the last place all stay.
 
     Args:

@@ -95,21 +95,42 @@ class Epochs(Delivers, ABC, Generic[Batch]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to. The last moves it on, unless `restart`."""
+        """The number of the epoch that the next batch belongs to, from 0.
+
+        It goes up when an epoch's last batch is delivered, unless the loader has `restart=True`.
+        """
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`, or to the position that was loaded, if it lies in it."""
+        """Make the next loop a given epoch, from its start.
+
+        If a state from the middle of that epoch has been loaded, the loop starts from there.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         epoch = whole_number("epoch", epoch, minimum=0)
         is_loaded = self._loaded is not None and self._loaded.order.epoch == epoch
         self._move_to(epoch, self._loaded if is_loaded else None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON. All ranks give the same."""
+        """The position after the last batch delivered, as plain JSON. All ranks give the same.
+
+        Example:
+            >>> loader = Loader(dataset, 1)
+            >>> first = next(iter(loader))
+            >>> resumed = Loader(dataset, 1)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> len(list(resumed))
+            3
+        """
         return self._checkpoints.save(self._epoch, self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any world size, batch size and buffer size.
+        """Continue from a saved position, with any world size, batch size and buffer size.
+
+        Args:
+            state: What `state_dict` returned.
 
         Raises:
             ValueError: The state comes from other stored rows, or another view or seed.
@@ -119,6 +140,12 @@ class Epochs(Delivers, ABC, Generic[Batch]):
 
     @property
     def stats(self) -> LoaderStats:
+        """Totals since the loader was made. Printing them gives a summary.
+
+        They are `rows`, `batches`, `seconds`, `seconds_waited`, `bytes_read`, `cache_hits`,
+        `cache_misses`, `rows_per_second` and `wait_share`. The last is the share of the time for
+        which your loop waited for a batch.
+        """
         row_source = self._stream.row_source
         counts = row_source.bytes_read, row_source.cache_hits, row_source.cache_misses
         return LoaderStats(

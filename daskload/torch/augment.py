@@ -12,7 +12,11 @@ from daskload.torch.matrix import CsrTensors
 
 @dataclass(frozen=True)
 class FeatureDropout:
-    """Zero each stored feature with probability `p`, and scale the rest by 1 / (1 - p)."""
+    """A loader's `transform` that sets random features to zero, and scales the rest by 1 / (1 - p).
+
+    Args:
+        p: The probability that an entry is set to zero.
+    """
 
     p: float = 0.1
 
@@ -28,12 +32,14 @@ class FeatureDropout:
 
 @dataclass(frozen=True)
 class MixUp:
-    """Blend each row with a random other of its batch, by a share drawn from Beta(alpha, alpha).
+    """A loader's `transform` that blends each row with another one of its batch.
 
-    A row keeps the larger share of itself, and its id. Labels are blended alike: train on
-    `batch.labels.to_dense()`, since `dense_labels()` marks both rows' labels with 1. Other fields
-    are not blended: each row keeps its own. On a GPU the host waits here to learn how many entries
-    the result has.
+    A row keeps the larger share of itself, and its id. Its labels are blended alike, so train on
+    `batch.labels.to_dense()`: `dense_labels()` would mark both rows' labels with 1. Fields are not
+    blended. On a GPU, the CPU waits here to learn how many entries the result has.
+
+    Args:
+        alpha: The share is drawn from Beta(alpha, alpha). A larger `alpha` blends more.
     """
 
     alpha: float = 0.2

@@ -42,13 +42,20 @@ _SHARED_FROM_BYTES = MIB
 
 
 class SparseBatch:
-    """A batch of sparse rows. It owns its memory, which all its sparse tensors share.
+    """A batch of sparse rows, as a loader gives it. `len()` is its number of rows.
 
-    `feature_indices`, `feature_offsets` and `feature_values` are the input, offsets and
-    `per_sample_weights` of `nn.EmbeddingBag(mode="sum", include_last_offset=True)`.
+    All its sparse tensors share one buffer, which no other batch uses. `feature_indices`,
+    `feature_offsets` and `feature_values` are the input, offsets and `per_sample_weights` of
+    `nn.EmbeddingBag(mode="sum", include_last_offset=True)`.
 
     Attributes:
-        row_ids: The source row of each row, as an int64 tensor that stays on the CPU.
+        row_ids: The id of each row, as an int64 tensor that stays on the CPU.
+
+    Example:
+        >>> batch.dense_features().tolist()
+        [[1.0, 0.0], [0.0, 3.0], [2.0, 2.0], [0.0, 4.0]]
+        >>> batch.feature_offsets.tolist(), batch.feature_indices.tolist()
+        ([0, 1, 2, 4, 5], [0, 1, 0, 1, 1])
     """
 
     __slots__ = (
@@ -87,7 +94,16 @@ class SparseBatch:
 
     @classmethod
     def from_scipy(cls, X: Any, Y: Any = None) -> SparseBatch:
-        """A batch on the CPU with a copy of these features and labels. Its rows count from 0."""
+        """Make a batch on the CPU without a loader, as a server would. Its row ids count from 0.
+
+        Args:
+            X: The features, as a SciPy or NumPy matrix. They are copied.
+            Y: The labels, likewise; or None.
+
+        Example:
+            >>> len(SparseBatch.from_scipy(np.eye(3)))
+            3
+        """
         matrices = {FEATURES: Csr.copy_of(X, "X")}
         matrices |= {} if Y is None else {LABELS: Csr.copy_of(Y, "Y")}
         n_rows, *others = (len(matrix.offsets) - 1 for matrix in matrices.values())
@@ -123,6 +139,7 @@ class SparseBatch:
 
     @property
     def device(self) -> torch.device:
+        """The device that the features, labels and fields are on."""
         return self._buffer.device
 
     def to(
@@ -133,10 +150,15 @@ class SparseBatch:
         *more: bool,
         **keywords: Any,
     ) -> SparseBatch:
-        """As `Tensor.to`: takes a device, a dtype or both, then `non_blocking` and `copy`.
+        """Move or cast the batch, with the same arguments as `Tensor.to`.
 
-        A move is one copy, which by default is asynchronous if the batch is pinned. A dtype is for
-        the floats: values, fields, `weights` and `dense_labels()`. Integers keep theirs.
+        Args:
+            device: A device, a dtype, or a tensor whose device and dtype to take. A dtype applies
+                only to floats: the values, fields, `weights` and `dense_labels()`.
+            non_blocking: Copy asynchronously, which is the default if the batch is pinned. After a
+                device, a dtype may stand in this place.
+            more: Then `non_blocking` and `copy`, by position.
+            keywords: Any of `device`, `dtype`, `non_blocking` and `copy`, by name.
         """
         arguments = [device, non_blocking, *more]
         while arguments and arguments[-1] is None:
@@ -150,23 +172,31 @@ class SparseBatch:
         return _converted(self, *arguments, **keywords)  # type: ignore[arg-type]
 
     def pin_memory(self) -> SparseBatch:
+        """A copy in pinned memory, from which it moves to a GPU faster."""
         return self._moved(Tensor.pin_memory)
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
-        """As for a tensor: keep its GPU memory from reuse until `stream` is done with it."""
+        """As for a tensor: keep its GPU memory from being reused too early.
+
+        Args:
+            stream: A CUDA stream that is still using the batch.
+        """
         self._buffer.record_stream(stream)
         if self._weights is not None:
             self._weights.record_stream(stream)
 
     def is_pinned(self) -> bool:
+        """Whether the batch lies in pinned memory."""
         return self._buffer.is_pinned()
 
     def replace(
         self, *, features: Tensor | None = None, labels: Tensor | None = None
     ) -> SparseBatch:
-        """A new batch of the same rows with other matrices, dense or sparse: for transforms.
+        """A new batch of the same rows with other matrices, for use in a transform.
 
-        The other fields pass on untouched.
+        Args:
+            features: A dense or sparse tensor with as many rows. None keeps the present ones.
+            labels: The same for the labels. The fields always pass on untouched.
         """
         pairs = (FEATURES, features), (LABELS, labels)
         matrices = {name: CsrTensors.of(matrix) for name, matrix in pairs if matrix is not None}
@@ -200,7 +230,7 @@ class SparseBatch:
 
     @property
     def features(self) -> Tensor:
-        """A new sparse CSR tensor of shape (rows, n_features), over the three arrays below."""
+        """A sparse CSR tensor of shape (rows, n_features). It copies nothing."""
         return self._matrix(0).csr()
 
     @property
@@ -210,31 +240,47 @@ class SparseBatch:
 
     @property
     def feature_indices(self) -> Tensor:
+        """The column of each entry, row after row."""
         return self._matrix(0).indices
 
     @property
     def feature_values(self) -> Tensor:
+        """The value of each entry, in the order of `feature_indices`."""
         return self._matrix(0).values
 
     def dense_features(self, columns: Columns | None = None) -> Tensor:
-        """All columns, or those chosen: `columns` has shape (k,), or (rows, k) to vary by row."""
+        """The features as a dense tensor.
+
+        Args:
+            columns: Give only these columns. Its shape is (k,), or (rows, k) to differ by row. One
+                that is out of range is refused, unless `columns` is on a GPU. Checking would stall
+                that, so there it reads as 0.
+        """
         return self._matrix(0).dense(columns)
 
     def coo_features(self) -> Tensor:
-        """A coalesced sparse COO tensor."""
+        """The features as a coalesced sparse COO tensor."""
         return self._matrix(0).coo()
 
     def padded_features(self, length: int | None = None, *, truncate: bool = False) -> Padded:
-        """(indices, values, mask), padded to `length` or to the longest row.
+        """The features as `(indices, values, mask)`, each of shape (rows, length).
 
-        A longer row is refused; with `truncate`, it gives its first entries.
+        The mask is true for a row's entries, and false for the padding after them.
+
+        Args:
+            length: The length to pad to; by default, that of the longest row.
+            truncate: Give the first entries of a longer row, instead of refusing it.
         """
         return self._matrix(0).padded(length, truncate=truncate)
 
     def top_features(self, k: int, *, scale: Tensor | ArrayLike | None = None) -> Padded:
-        """Each row's `k` largest entries, in falling order, padded as by `padded_features`.
+        """Each row's largest entries, in falling order, in the form of `padded_features`.
 
-        `scale` has a number for each feature, by which its values are divided first.
+        Equal values are ordered by their columns.
+
+        Args:
+            k: How many entries to give.
+            scale: A number for each feature, by which its values are divided first.
         """
         return self._matrix(0).top(whole_number("k", k, minimum=1), scale)
 
@@ -245,25 +291,33 @@ class SparseBatch:
 
     @property
     def label_offsets(self) -> Tensor | None:
+        """As `feature_offsets`, for the labels."""
         return self._matrix(1).offsets if self._has_labels else None
 
     @property
     def label_indices(self) -> Tensor | None:
+        """The id of each label, row after row."""
         return self._matrix(1).indices if self._has_labels else None
 
     @property
     def label_values(self) -> Tensor | None:
+        """The value of each label, which is usually 1."""
         return self._matrix(1).values if self._has_labels else None
 
     def dense_labels(self, columns: Columns | None = None) -> Tensor:
-        """1 where a label's value is positive, else 0: float32, unless the batch was cast."""
+        """A dense tensor with 1 where a label's value is positive, and 0 elsewhere.
+
+        It is float32, unless the batch was cast. Its keyword is as in `dense_features`.
+        """
         labels, dtype = self._matrix(1), self._cast_to or torch.float32
         return labels._replace(values=(labels.values > 0).to(dtype)).dense(columns)
 
     def coo_labels(self) -> Tensor:
+        """The labels as a coalesced sparse COO tensor."""
         return self._matrix(1).coo()
 
     def padded_labels(self, length: int | None = None) -> Padded:
+        """The labels as `(indices, values, mask)`. Its keyword is as in `padded_features`."""
         return self._matrix(1).padded(length)
 
     @property

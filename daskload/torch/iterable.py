@@ -38,10 +38,16 @@ logger = logging.getLogger("daskload")
 
 
 class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
-    """Whole batches for `DataLoader(..., batch_size=None)`; each worker reads its own row groups.
+    """Whole batches for `DataLoader(..., batch_size=None)`. Each worker reads its own row groups.
 
-    The keywords are those of `Loader`, and `transform` runs in the workers. Call `set_epoch`
-    before each epoch. To resume within one, use torchdata's `StatefulDataLoader`.
+    Call `set_epoch` before each epoch. To resume within one, use torchdata's `StatefulDataLoader`.
+    The arguments are as in `Loader`, except that `transform` runs in the workers.
+
+    Example:
+        >>> rows = daskload.torch.SparseIterableDataset(dataset, batch_size=2)
+        >>> rows.set_epoch(0)
+        >>> [len(batch) for batch in torch.utils.data.DataLoader(rows, batch_size=None)]
+        [2, 2]
     """
 
     def __init__(
@@ -125,10 +131,15 @@ class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
 
     @property
     def epoch(self) -> int:
+        """The number of the epoch that the next loop gives."""
         return int(self._shared[_EPOCH]) if self._n_loops > 1 else self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next loop. It reaches persistent workers too."""
+        """Choose the order of the next loop. It reaches persistent workers too.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._shared[_EPOCH] = self._epoch = whole_number("epoch", epoch, minimum=0)
         self._shared[_TIMES_FINISHED] = 0
         self._may_warn_of_resume &= not is_resuming_training()

@@ -30,34 +30,42 @@ from daskload.torch.transforms import checked_transform
 
 
 class Loader(Epochs[SparseBatch]):
-    """Shuffled `SparseBatch`es of a dataset. Each loop over it is the next epoch.
+    """A dataset's rows, shuffled, a `SparseBatch` at a time. Each loop is the next epoch.
 
     Over all ranks, an epoch gives each row once, and every rank `len(loader)` batches.
 
     Args:
         dataset: A `Dataset`, a view of one, a dataset's URL, or the result of `daskload.mix`.
-        batch_size: Rows in a batch. The last two batches share the remainder evenly.
+        batch_size: The rows in a batch, on each rank. The last two share the remainder evenly.
         fields: The fields for `batch.fields`; by default all but text. Others are not fetched.
-        steps: Fitted steps, applied while reading. `n_features`, `n_labels`, `label_names` and
-            `source_labels` are as they are after them.
+        steps: Fitted steps, which are applied while reading. The loader's `n_features`, `n_labels`,
+            `label_names` and `source_labels` describe the data after them.
         shuffle: Give each epoch a new order. Otherwise rows come in stored order.
         seed: With the epoch, decides the order.
         drop_last: Give only full batches, and leave out the few rows that are over.
-        buffer_bytes: The decoded rows that are shuffled together. Memory use is about twice this.
+        buffer_bytes: The size of the shuffle buffer; by default 128 MiB. A larger one mixes the
+            rows better. The loader takes about twice this much memory.
         bucket_by_length: Batch together rows of similar length, to cut padding.
         weights: Draw rows in proportion to these, one for each row in source order, instead of
-            once each. `batch.weights` then corrects for it.
+            once each. `batch.weights` has the factors that would undo this in a loss.
         epoch_rows: The rows drawn in an epoch. By default, as many as the dataset has.
         cache: Keep decoded rows after their first read: "memory", or a folder on a local disk.
-        cache_bytes: Its limit. By default a quarter of the memory, or half of the free disk.
+        cache_bytes: The cache's limit. By default a quarter of memory, or half of the free disk.
         rank: This process's number. By default from the process group, else from `RANK`.
         world_size: The number of processes, found likewise. 1 gives this process every row.
         threads: Threads that read and decode. By default up to 8, or 16 for remote storage.
-        restart: True makes every loop the same whole pass, until `set_epoch`: use it to evaluate.
-            With False, a loop that is left early is taken up by the next. So it is by default,
-            with a warning.
+        restart: With True, every loop starts from the beginning and has the same order, until
+            `set_epoch`. Use it to evaluate. With False, a loop continues where an unfinished one
+            stopped. By default it continues too, but warns once.
         device: Where batches are delivered. Copies to a GPU run ahead of the training step.
         transform: Applied to each batch once it is on the device; the loop gets its result.
+
+    Example:
+        >>> loader = Loader(dataset, batch_size=2)
+        >>> [tuple(batch.features.shape) for batch in loader]
+        [(2, 2), (2, 2)]
+        >>> loader.epoch
+        1
     """
 
     # Frameworks look for these. They are those of a `DataLoader` whose dataset gives whole batches.
@@ -121,7 +129,10 @@ class Loader(Epochs[SparseBatch]):
         return _WholeEpoch(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any world size, batch size and buffer size.
+        """Continue from a saved position, with any world size, batch size and buffer size.
+
+        Args:
+            state: What `state_dict` returned.
 
         Raises:
             ValueError: The state comes from other stored rows, or another view or seed.

@@ -54,6 +54,13 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
             local disk, or None. Rows that it has no room for are read when they are asked for.
         cache_bytes: Its size; by default, a quarter of free memory or half of the free disk.
         transform: Called on each batch, in the workers.
+
+    Example:
+        >>> rows = daskload.torch.SparseDataset(dataset)
+        >>> from torch.utils.data import DataLoader
+        >>> loader = DataLoader(rows, 2, sampler=[3, 0, 1], collate_fn=rows.collate)
+        >>> [batch.row_ids.tolist() for batch in loader]
+        [[3, 0], [1]]
     """
 
     def __init__(
@@ -89,7 +96,11 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
 
     @staticmethod
     def collate(items: Any) -> Any:
-        """The `collate_fn`. The batch is made already, so this only unwraps it."""
+        """The `collate_fn`. The batch is made already, so this only unwraps it.
+
+        Args:
+            items: What the `DataLoader` has fetched.
+        """
         if not isinstance(items, _WholeBatch):
             raise TypeError(
                 "These rows were fetched one by one, as ConcatDataset does. Join the datasets with "

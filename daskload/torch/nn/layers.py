@@ -50,6 +50,11 @@ class SparseLinear(_SparseGradients):
 
     Attributes:
         weight: Of shape (in_features, out_features), the transpose of `nn.Linear`'s.
+
+    Example:
+        >>> layer = daskload.torch.SparseLinear(dataset.n_features, 8)
+        >>> tuple(layer(batch).shape)
+        (4, 8)
     """
 
     _sparse_parameters = ("weight",)
@@ -65,6 +70,11 @@ class SparseLinear(_SparseGradients):
         )
 
     def forward(self, features: SparseBatch | Tensor) -> Tensor:
+        """Compute the layer's dense output.
+
+        Args:
+            features: A `SparseBatch`, or a CSR tensor.
+        """
         matrix = (
             features_of(features) if isinstance(features, SparseBatch) else CsrTensors.of(features)
         )
@@ -121,9 +131,18 @@ def _product(
 
 
 def prior_logits(label_counts: ArrayLike, n_rows: int) -> Tensor:
-    """Each label's log odds, smoothed by half a row each way, to start an output's bias from.
+    """Each label's log odds, to put into an output layer's bias before training.
 
-    Give it the training set's `stats.label_counts` and `stats.n_rows`.
+    Half a row is added for and against each label, so that the result is always finite.
+
+    Args:
+        label_counts: For each label, the training rows that have it: `Stats.label_counts`.
+        n_rows: The number of training rows.
+
+    Example:
+        >>> stats = daskload.stats(dataset)
+        >>> daskload.torch.prior_logits(stats.label_counts, stats.n_rows).sigmoid()
+        tensor([0.7000, 0.3000])
     """
     counts = np.asarray(label_counts, float)
     if counts.ndim != 1 or not ((counts >= 0) & (counts <= n_rows)).all():
@@ -147,6 +166,13 @@ class SampledOutput(_SparseGradients):
         n_negatives: The size of that sample.
         sparse: Give the parameters sparse gradients, for `LazyAdam` or SGD.
         pos_weight: As in `sparse_bce_with_logits`. A call may bring its own instead.
+
+    Example:
+        >>> output, hidden = daskload.torch.SampledOutput(8, dataset.n_labels), torch.ones(4, 8)
+        >>> output(hidden, batch, reduction="sum").backward()
+        >>> scores, labels = output.topk(hidden, 1)
+        >>> tuple(labels.shape)
+        (4, 1)
     """
 
     _sparse_parameters = ("weight", "bias")
@@ -177,6 +203,14 @@ class SampledOutput(_SparseGradients):
         pos_weight: Tensor | ArrayLike | None = None,
         reduction: str = "mean",
     ) -> Tensor:
+        """Give the sampled loss or, without labels, the logits of all the labels.
+
+        The other keywords are as in `sparse_bce_with_logits`, but `reduction` cannot be "none".
+
+        Args:
+            hidden: The input, of shape (rows, in_features).
+            labels: A batch, or its CSR labels.
+        """
         if labels is None and self.sparse and self.training and process_group():
             # DistributedDataParallel has been told to expect sparse gradients.
             return self._logits(hidden, torch.arange(len(self.weight), device=hidden.device))
@@ -197,7 +231,12 @@ class SampledOutput(_SparseGradients):
 
     @torch.no_grad()
     def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's `k` best logits and their labels, scoring a slice of the labels at a time."""
+        """Each row's best logits and their labels. It scores a slice of the labels at a time.
+
+        Args:
+            hidden: The input, of shape (rows, in_features).
+            k: How many labels to give for each row.
+        """
         step, scores, labels = max(2**24 // max(len(hidden), 1), k), [], []
         for first in range(0, len(self.weight), step):
             scored = slice(first, first + step)

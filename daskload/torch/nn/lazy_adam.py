@@ -27,6 +27,12 @@ class LazyAdam(torch.optim.Optimizer):
         betas: How slowly the averages of the gradient and of its square change.
         eps: Added to the denominator.
         weight_decay: An L2 penalty, as Adam's. It reaches a row only when that is updated.
+
+    Example:
+        >>> model = daskload.torch.SparseLinear(dataset.n_features, dataset.n_labels, sparse=True)
+        >>> optimizer = daskload.torch.LazyAdam(model.parameters(), lr=0.01)
+        >>> daskload.torch.sparse_bce_with_logits(model(batch), batch).backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -41,10 +47,20 @@ class LazyAdam(torch.optim.Optimizer):
         super().__init__(parameters, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add more parameters to optimize.
+
+        Args:
+            param_group: A dict with "params", and any settings of their own.
+        """
         _check(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a saved state.
+
+        Args:
+            state_dict: That of a `LazyAdam`, an `Adam` or a `SparseAdam` with the same parameters.
+        """
         for group in state_dict["param_groups"]:
             _check(self.defaults | group)
         super().load_state_dict(state_dict)
@@ -61,7 +77,11 @@ class LazyAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. `closure` computes the loss first."""
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: A function that computes the gradients first, and returns the loss.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

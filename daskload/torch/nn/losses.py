@@ -32,6 +32,10 @@ def sparse_bce_with_logits(
         row_weights: A factor for each row's loss, such as `batch.weights`.
         pos_weight: A factor for the loss of positives: one, or one for each label.
         reduction: "mean" (over rows and labels), "sum" or "none".
+
+    Example:
+        >>> daskload.torch.sparse_bce_with_logits(torch.zeros(4, 2), batch)
+        tensor(0.6931)
     """
     matrix = label_matrix(labels)
     if tuple(logits.shape) != matrix.shape:

@@ -26,9 +26,15 @@ _TWO_FORMS = (
 def label_propensities(
     label_counts: ArrayLike, n_rows: int, *, a: float = 0.55, b: float = 1.5
 ) -> Array:
-    """Jain, Prabhu and Varma's model of the chance that a true label was recorded.
+    """For each label, the chance that it was recorded when it was true, for `RankingMetrics`.
 
-    Give it the training set's `stats.label_counts` and `stats.n_rows`.
+    This is the model of Jain, Prabhu and Varma, in which rare labels are missed more often.
+
+    Args:
+        label_counts: For each label, the training rows that have it: `Stats.label_counts`.
+        n_rows: The number of training rows.
+        a: The model's exponent.
+        b: What the model adds to each count. Use the same `a` and `b` as the work you compare with.
     """
     scale = (np.log(n_rows) - 1) * (b + 1) ** a
     return np.asarray(1 / (1 + scale * (np.asarray(label_counts, float) + b) ** -a))
@@ -40,6 +46,16 @@ class RankingMetrics:
     Each is a mean over all rows; a row without labels scores 0. Propensity-scored precision is
     relative to the best that any ranking could reach. Every total is an integer, so the result is
     the same to the last bit however the rows are shared among batches and ranks.
+
+    Args:
+        ks: The numbers of best labels to score.
+        propensities: What `label_propensities` returned, or None.
+
+    Example:
+        >>> metrics = daskload.torch.RankingMetrics([1])
+        >>> metrics.update(torch.tensor([[0.9, 0.1]] * 4), batch)  # always "cat"
+        >>> metrics.compute()["precision@1"]
+        0.75
     """
 
     def __init__(
@@ -55,12 +71,19 @@ class RankingMetrics:
 
     def reset(self) -> None:
         # Line n is for rows with n labels: how many there were, then their hits at each rank.
+        """Forget the batches that have been counted."""
         self._hits = torch.zeros(1, 1 + self._depth, dtype=torch.int64, device="cpu")
         self._scored = self._hits.new_zeros(2, self._depth)  # the gains won, and the best
 
     @torch.no_grad()
     def update(self, predictions: Tensor, labels: SparseBatch | Tensor) -> None:
-        """`predictions` are scores for every label, or integer labels from the best down."""
+        """Count one batch.
+
+        Args:
+            predictions: Floats, which are a score for every label; or integers, which are label ids
+                from the best down.
+            labels: The batch, or a tensor of its labels.
+        """
         matrix, depth = label_matrix(labels), self._depth
         _check_form(predictions, matrix.shape)
         if predictions.is_floating_point():
@@ -88,10 +111,11 @@ class RankingMetrics:
             self._scored = self._scored.to(hits.device) + torch.stack(sums)
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
-        """Keys like "precision@1", "recall@3", "ndcg@5" and "psp@1", with values from 0 to 1.
+        """A dict with keys like "precision@1", "recall@3", "ndcg@5" and "psp@1", from 0 to 1.
 
-        In a process group every rank must call this, and gets the result over all their rows. To
-        evaluate on one rank alone, pass `across_ranks=False`.
+        Args:
+            across_ranks: In a process group, give the result over all ranks' rows. Every rank must
+                then call this. Pass False to evaluate on one rank alone.
         """
         hits, scored = self._hits, self._scored
         if across_ranks and process_group():

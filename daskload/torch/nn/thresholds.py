@@ -32,6 +32,12 @@ class ThresholdMetrics:
     Args:
         n_labels: The number of labels.
         thresholds: A probability, or one for each label.
+
+    Example:
+        >>> metrics = daskload.torch.ThresholdMetrics(dataset.n_labels)
+        >>> metrics.update(torch.tensor([[2.0, -2.0]] * 4), batch)  # always "cat"
+        >>> metrics.compute()["micro_f1"]
+        0.75
     """
 
     def __init__(self, n_labels: int, thresholds: Tensor | ArrayLike = 0.5) -> None:
@@ -49,12 +55,18 @@ class ThresholdMetrics:
 
     def reset(self) -> None:
         # Both have a line for all rows, then one for the rows in which the label is positive.
+        """Forget the batches that have been counted."""
         self._predicted = torch.zeros(2, self._n_labels, dtype=torch.int64, device="cpu")
         self._histogram = self._predicted.new_zeros(2, self._n_bins, self._n_labels)
 
     @torch.inference_mode()
     def update(self, logits: Tensor, labels: SparseBatch | Tensor) -> None:
-        """`logits` are scores for every label, before the sigmoid."""
+        """Count one batch.
+
+        Args:
+            logits: A score for every label, from before the sigmoid.
+            labels: The batch, or a tensor of its labels.
+        """
         matrix = label_matrix(labels)
         if not logits.is_floating_point() or not (
             tuple(logits.shape) == matrix.shape == (len(logits), self._n_labels)
@@ -82,10 +94,11 @@ class ThresholdMetrics:
         self._histogram[1].view(-1).index_add_(0, cells, is_positive.long())
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
-        """Keys like "micro_f1", "macro_precision" and "macro_recall", with values from 0 to 1.
+        """A dict with keys like "micro_f1", "macro_precision" and "macro_recall", from 0 to 1.
 
-        In a process group every rank must call this, and gets the result over all their rows. To
-        evaluate on one rank alone, pass `across_ranks=False`.
+        Args:
+            across_ranks: In a process group, give the result over all ranks' rows. Every rank must
+                then call this. Pass False to evaluate on one rank alone.
         """
         self._warn_of_probabilities()
         counts = torch.cat([self._predicted, self._histogram[1].sum(0, keepdim=True)])
@@ -99,8 +112,11 @@ class ThresholdMetrics:
     def best_thresholds(self, min_positives: int = 10, *, across_ranks: bool = True) -> Tensor:
         """The probability at which each label has its best F1, as float32 on the CPU.
 
-        A label with fewer positives gets the one that is best for all together, by micro F1.
-        Ranks count as in `compute`.
+        `across_ranks` is as in `compute`.
+
+        Args:
+            min_positives: A label with fewer positive rows gets the threshold that is best for all
+                labels together, by micro F1.
         """
         least = max(whole_number("min_positives", min_positives, minimum=0), 1)
         histogram = _total(self._histogram, "best_thresholds", across_ranks)
