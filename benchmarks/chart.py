@@ -34,12 +34,13 @@ def draw(figures_path: str) -> None:
     _bars(bottom, figures["loading"]["W1"], "rows_per_second", 1e6, title)
     figure.savefig(Path(figures_path).with_name("performance.svg"), metadata=_NO_METADATA)
 
-    figure, sides = plt.subplots(1, 2, figsize=(9, 2.4), layout="constrained")
+    figure, sides = plt.subplots(1, 2, figsize=(9, 2.6), layout="constrained")
     titles = {"W1": "50 values a row", "cells": "Single cells"}
     for axes, (workload, title) in zip(sides, titles.items(), strict=True):
         found = figures["loading"][workload]
         results = {shown: found[name] for name, shown in _HEADLINE.items()}
-        _bars(axes, results, "rows_per_second", 1e3, f"{title}: thousand rows/s, shuffled")
+        _bars(axes, results, "rows_per_second", 1e3, title)
+        axes.set_xlabel("thousand shuffled rows a second")
     figure.savefig(Path(figures_path).with_name("headline.svg"), metadata=_NO_METADATA)
 
 

@@ -9,6 +9,8 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphin
 html_theme, html_title = "furo", f"daskload {release}"
 html_show_copyright = html_copy_source = False
 myst_heading_anchors = 3
+html_show_search_summary = False  # a page opened from a folder may not fetch the others
+smartquotes = False  # they would turn --flag into a dash
 
 default_role = "py:obj"  # `convert` in a docstring becomes a link
 autodoc_typehints = "none"  # they name private aliases; the docstrings say what is taken
