@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from helpers import dense
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_tenx import write_files, write_h5
+from test_tenx import write_files, write_folder, write_h5
 
 import daskload
 from daskload import steps
@@ -115,6 +115,17 @@ def test_refusals(tmp_path, second, align, message, cure):
     with pytest.raises(daskload.InputError, match=message):
         daskload.convert(source, tmp_path / "out", align=align)
     assert cure is None or len(daskload.convert(source, tmp_path / "out", align=cure)) == 2
+
+
+@pytest.mark.parametrize("align", ["union", "intersection"])
+def test_ids_that_match_nothing_can_give_way_to_names(tmp_path, align):
+    first, _ = write_folder(tmp_path / "s1", 3, is_new=True, genes=[("E1", "a"), ("E2", "b")])
+    second, _ = write_folder(tmp_path / "s2", 4, is_new=True, genes=[("X", "b"), ("X", "a")])
+    with pytest.raises(daskload.InputError, match=r"matched by id.*a list of names"):
+        daskload.convert(tmp_path / "s?", tmp_path / "out", align=align)
+    joined = daskload.convert(tmp_path / "s?", tmp_path / "out", align=["a", "b"])
+    expected = np.vstack([first.toarray(), second.toarray()[:, ::-1]])
+    np.testing.assert_array_equal(joined.to_scipy()[0].toarray(), expected)
 
 
 def test_what_cannot_be_aligned(tmp_path):

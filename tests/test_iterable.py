@@ -171,7 +171,7 @@ def test_forgetting_batch_size_none_is_pointed_out(dataset):
 
 @pytest.mark.parametrize(("batch_size", "is_shared"), [(50, False), (400, True)])
 def test_without_arenas_only_large_batches_are_shared(tmp_path, monkeypatch, batch_size, is_shared):
-    monkeypatch.setattr("daskload.torch.collate.IS_AVAILABLE", False)
+    monkeypatch.setattr("daskload.torch.sharing.IS_AVAILABLE", False)
     matrix = np.random.default_rng(0).random((400, 400), np.float32)
     rows = SparseIterableDataset(
         daskload.convert(matrix, tmp_path), batch_size, weights=np.arange(1.0, 401)

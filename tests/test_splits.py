@@ -152,6 +152,17 @@ def test_few_groups_still_fill_every_piece(tmp_path):
         rows.split([0.999, 0.001], groups="donor", stable=True)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_group_goes_to_the_large_piece(tmp_path, seed, caplog):
+    rows = rows_with(tmp_path, donor=["a"] * 92 + ["b"] * 8)
+    assert list(map(len, rows.split([0.9, 0.1], groups="donor", seed=seed))) == [92, 8]
+    assert not caplog.text
+    assert list(map(len, rows.split([0.25, 0, 0.75], groups="donor", seed=seed))) == [8, 0, 92]
+    assert (
+        "Piece 0 (counting from 0) of this split has 8 rows, though its share is 25" in caplog.text
+    )
+
+
 def test_an_empty_piece_is_named(days, whole, caplog):
     with pytest.raises(ValueError, match=r"Piece 1 .* is empty.*each member"):
         whole.split([0.999, 0.001])

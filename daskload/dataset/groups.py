@@ -64,12 +64,22 @@ def nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) ->
     if len(edges) - 1 < np.count_nonzero(sizes):
         raise ValueError(
             f"The field {field!r} has {len(edges) - 1} value(s) here, so some of the "
-            f"{len(sizes)} pieces would be empty. Ask for fewer, or group by another field."
+            f"{len(sizes)} pieces would be empty. Ask for fewer, group by another field, or leave "
+            "out groups=."
         )
     cuts = edges[_nearest_edges(edges, sizes)]
     firsts = hashes[cuts[cuts < len(hashes)]].tolist()
     del hashes, is_edge, edges
-    return _dealt(view, field, hashing, firsts, len(sizes))
+    return _matched(_dealt(view, field, hashing, firsts, len(sizes)), sizes)
+
+
+def _matched(runs: list[RowSet], sizes: Sequence[float]) -> list[RowSet]:
+    """One large group can fall to a small piece. The pieces then trade runs, by size."""
+    lengths = np.array([len(run) for run in runs])
+    by_size = np.empty(len(runs), int)
+    by_size[np.argsort(sizes, kind="stable")] = np.argsort(lengths, kind="stable")
+    gain = np.abs(lengths - sizes).sum() - np.abs(lengths[by_size] - sizes).sum()
+    return [runs[number] for number in by_size] if gain >= 1 else runs
 
 
 def _nearest_edges(edges: Array, sizes: Sequence[float]) -> list[int]:

@@ -82,6 +82,8 @@ class Splitter:
             is_joined or self.is_contiguous or self.groups or self.stratify not in (None, LABELS)
         )
         self._check_empty(pieces, numbers, may_be_empty=not is_new)
+        if self.groups is not None:
+            self._warn_of_short(pieces, sizes)
         return pieces
 
     def _dealt(self, view: View, sizes: list[int]) -> list[RowSet]:
@@ -90,6 +92,15 @@ class Splitter:
         if self.is_contiguous:
             return _runs(view, sizes, self.seed)
         return view.row_set.split(sizes, self.seed)
+
+    def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
+        if short := [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]:
+            logging.getLogger("daskload").warning(
+                "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
+                "because the groups of %r are few or uneven. Try another seed, or choose the "
+                "groups yourself with dataset.where.",
+                *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", self.groups),
+            )
 
     def _check_empty(self, pieces: list[RowSet], shares: Array, *, may_be_empty: bool) -> None:
         empty = [n for n, piece in enumerate(pieces) if shares[n] and not len(piece)]

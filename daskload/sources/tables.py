@@ -141,7 +141,8 @@ class _Column:
     def require_values(self, array: pa.Array, rows: Array | None = None) -> None:
         if array.null_count:
             is_null = array.is_null().to_numpy(zero_copy_only=False)
-            self.refuse(is_null, "found a null. Fill it in (with 0 or NaN), or drop the row.", rows)
+            cure = "In the table itself, fill it in (with 0 or NaN), or remove the row."
+            self.refuse(is_null, f"found a null. {cure}", rows)
 
     def require_equal_lengths(self, rows: Array, other_rows: Array, n_rows: int) -> None:
         differs = np.bincount(rows, minlength=n_rows) != np.bincount(other_rows, minlength=n_rows)

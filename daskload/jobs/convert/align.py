@@ -21,6 +21,15 @@ from daskload.table import feature_table
 
 Alignment = str | list[str]
 _NAMES, _IDS = "feature_names", "feature_ids"
+_ABOUT_IDS = (
+    "Features are matched by id. To match them by name, pass align= a list of names that no file "
+    "has twice."
+)
+_CHECK_NAMES = "Check that they are named alike."
+_MAKE_UNIQUE = (
+    "Make the names unique, as AnnData's var_names_make_unique does, or pass align= a list without "
+    "them."
+)
 
 
 def alignment(given: Any, source_options: Mapping[str, Any] | None) -> Alignment | None:
@@ -88,7 +97,7 @@ def _chosen(sources: Sequence[Source], by: str, how: Alignment) -> list[str]:
         if not (keys := [key for key in keys if key in theirs]):
             raise InputError(
                 f"{source.name} has no feature that all the files before it have. Its first is "
-                f"{source.side_files[by][0]!r}. Check that they are named alike."
+                f"{source.side_files[by][0]!r}. {_ABOUT_IDS if by == _IDS else _CHECK_NAMES}"
             )
     return keys
 
@@ -100,14 +109,13 @@ def _places(source: Source, by: str, numbers: Mapping[str, int]) -> Array:
         raise InputError(
             f"{source.name} has several features named {', '.join(map(repr, repeated[:10]))}"
             f"{f' and {len(repeated) - 10:,} more' * (len(repeated) > 10)}, so they cannot be "
-            "aligned. Make the names unique, as AnnData's var_names_make_unique does, or pass "
-            "align= a list without them."
+            f"aligned. {_ABOUT_IDS if by == _IDS else _MAKE_UNIQUE}"
         )
     places = np.array([numbers.get(key, -1) for key in keys], np.int64)
     if (places < 0).all():
         raise InputError(
             f"{source.name} has none of the features in align. Its first is {keys[0]!r}, and "
-            f"align's is {next(iter(numbers))!r}. Check that they are named alike."
+            f"align's is {next(iter(numbers))!r}. {_CHECK_NAMES}"
         )
     return places
 
