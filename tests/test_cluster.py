@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
+import dask
 import fsspec
 import pytest
 from distributed import WorkerPlugin
@@ -16,6 +17,13 @@ from daskload.jobs.convert.estimate import passes_and_parts
 from daskload.jobs.sort.plan import MAX_FAN_OUT, TASK_MEMORY_FACTOR, Grid, Sizes
 from daskload.runtime.runner import Task, running
 from daskload.support.arrays import GIB, MIB
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _keep_restarting_workers():
+    """Else the timer of one test's death closes that worker for good, if the next has it down."""
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}):
+        yield
 
 
 @pytest.mark.parametrize("word", ["parse-", "part-"])
