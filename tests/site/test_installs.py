@@ -33,7 +33,8 @@ def install(python, *wanted):
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def python(request, tmp_path_factory):
-    folder, url = tmp_path_factory.mktemp(request.param), f"git+{ROOT.as_uri()}"
+    folder = tmp_path_factory.mktemp(request.param)
+    url = f"git+file://localhost{ROOT}"  # older pips refuse a URL without a host
     call(sys.executable, "-m", "venv", "env", cwd=folder)
     python, wanted = folder / "env/bin/python", f"daskload @ {url}"
     if request.param == "wheel":
