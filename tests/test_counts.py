@@ -18,7 +18,9 @@ from daskload.torch import Loader, SparseDataset
 
 def counts(n_rows=300, largest=20, dtype="float32", n_columns=2000, per_row=150):
     rng = np.random.default_rng(largest)
-    matrix = sp.random_array((n_rows, n_columns), density=per_row / n_columns, rng=rng).tocsr()
+    matrix = sp.random_array(
+        (n_rows, n_columns), density=per_row / n_columns, random_state=rng
+    ).tocsr()
     matrix.data = rng.integers(1, largest + 1, matrix.nnz).astype(dtype)
     matrix.data[0] = largest
     return matrix

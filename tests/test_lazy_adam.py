@@ -204,14 +204,23 @@ def test_gradients_that_are_kept_are_not_overwritten(dataset):
     assert all(torch.equal(*pair) for pair in kept)
 
 
-def test_compilers_and_transforms_still_follow_the_layer_and_the_loss(dataset):
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its compiler cannot trace a batch")
+def test_the_compiler_follows_the_layer_and_the_loss(dataset):
+    batch, model = next(iter(Loader(dataset, 50))), network("cpu")
+
+    def loss():
+        return sparse_bce_with_logits(model(batch), batch)
+
+    assert_close(torch.compile(loss, fullgraph=True, backend="eager")(), loss())
+
+
+def test_transforms_follow_the_loss(dataset):
     batch, model = next(iter(Loader(dataset, 50))), network("cpu")
 
     def loss_of(logits):
         return sparse_bce_with_logits(logits, batch)
 
-    compiled = torch.compile(lambda: loss_of(model(batch)), fullgraph=True, backend="eager")
-    assert_close(compiled(), loss_of(logits := model(batch)))
+    logits = model(batch)
     [expected] = torch.autograd.grad(loss_of(logits), logits)
     assert_close(torch.func.grad(loss_of)(logits), expected)
     with torch.autograd.forward_ad.dual_level():

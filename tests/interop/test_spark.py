@@ -3,6 +3,7 @@ import sys
 from datetime import datetime, timedelta
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from field_tables import MAKERS, FieldTable
@@ -38,6 +39,16 @@ def test_spark_reads_our_parquet(spark, source, dataset, tmp_path, rows_per_grou
         from_rows(indices, values, 60),
         from_rows(labels, map(np.ones_like, labels), 12),
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_spark_reads_counts(spark, tmp_path, dtype):
+    counts = np.random.default_rng(0).poisson(2, (300, 200)).astype(dtype)
+    dataset = daskload.convert(counts, tmp_path, dtype=dtype)
+    [part] = tmp_path.glob("*.parquet")
+    assert pq.read_metadata(part).row_group(0).column(2).has_dictionary_page
+    _, indices, values = zip(*spark.read.parquet(dataset.url).sort("row_id").collect(), strict=True)
+    np.testing.assert_array_equal(from_rows(indices, values, 200).toarray(), counts)
 
 
 def test_spark_reads_fields(spark, tmp_path):
