@@ -72,6 +72,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def storage(request, monkeypatch, tmp_path_factory, outer_environment):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # it starts with the endpoint already hidden
+        pytest.fail("In parallel, S3's requests would go to Amazon. Leave out --numprocesses.")
     url, client = request.param
     for name in {*os.environ, *outer_environment}:  # the other tests hide the real keys
         if name.startswith(("AWS_", "BOTO_")) and name in outer_environment:
