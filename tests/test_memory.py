@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import dense, row_ids
-from released.record import write_long
+from released.behaviour import write_long
 
 import daskload
 from daskload import steps

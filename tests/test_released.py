@@ -6,10 +6,12 @@ import shutil
 import zlib
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from click.testing import CliRunner
 from helpers import ROOT, python, snapshot
-from released import behaviour, misread, record, surface
+from released import behaviour, misread, release_2, surface
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
@@ -18,10 +20,11 @@ from daskload.cli.main import main
 from daskload.torch import Loader, RankingMetrics, SparseLinear
 
 RELEASE = ROOT / "tests/fixtures/release-1"
+RELEASE_2 = RELEASE.with_name("release-2")
 
 
-def recorded(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+def recorded(name, release=RELEASE):
+    return json.loads((release / f"{name}.json").read_text())
 
 
 def assert_kept(found, name):
@@ -43,7 +46,7 @@ def root(tmp_path):
 def relocated(folder, tmp_path):
     """A copy of a release's folder, as if it had been written where it now lies."""
     root, old = shutil.copytree(folder, tmp_path / "release"), (folder / "root.json").read_text()
-    record.set_times(root / "sources")
+    behaviour.set_times(root / "sources")
     for path in root.rglob("_manifest.json"):
         body = json.loads(path.read_text().replace(json.loads(old), str(root)))
         del body["crc32"]
@@ -130,14 +133,18 @@ def test_a_rerun_warns_of_what_may_have_been_misread(tmp_path, name):
     misread.convert(root, name)  # any warning would now be an error
 
 
-@pytest.mark.parametrize("format", record.EXPORTS)
-def test_exports_are_known_and_replaced(data, root, format):
+def assert_export_is_replaced(dataset, root, format):
     folder = root / "exports" / format
     with pytest.raises(daskload.DatasetError, match="already holds"):
-        daskload.export(data["csv"], folder, format)
-    daskload.export(data["csv"], folder, format, overwrite=True)
-    daskload.export(data["csv"], root / "fresh", format)
+        daskload.export(dataset, folder, format)
+    daskload.export(dataset, folder, format, overwrite=True)
+    daskload.export(dataset, root / "fresh", format)
     assert snapshot(folder) == snapshot(root / "fresh")
+
+
+@pytest.mark.parametrize("format", behaviour.EXPORTS)
+def test_exports_are_known_and_replaced(data, root, format):
+    assert_export_is_replaced(data["csv"], root, format)
 
 
 def test_a_report_is_replaced(data, root):
@@ -175,7 +182,7 @@ def test_checkpoints_of_workers_resume(data, name):
 
 
 def test_a_pipelines_checkpoint_resumes(root):
-    output = record.train_distributed(root, epochs=2)
+    output = behaviour.train_distributed(root, epochs=2)
     assert "epoch 2:" in output
     assert "epoch 1:" not in output
 
@@ -193,3 +200,76 @@ def test_what_users_pickled_themselves_still_loads(thing, module):
     data = pickle.dumps(thing, 2).replace(now, f"daskload.{module}".encode())
     code = f"import pickle; print(type(pickle.loads({data!r})).__name__)"
     assert python("-c", code).stdout.strip() == type(thing).__name__
+
+
+class TestRelease2:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def data():
+        return release_2.opened(RELEASE_2)
+
+    @pytest.fixture
+    def root(self, tmp_path):
+        return relocated(RELEASE_2, tmp_path)
+
+    @pytest.mark.parametrize("name", recorded("contents", RELEASE_2))
+    def test_datasets_open_whole(self, data, name):
+        data[name].verify()
+        assert release_2.contents(data[name]) == recorded("contents", RELEASE_2)[name]
+
+    def test_reruns_find_their_work_done(self, root):
+        before = snapshot(root / "datasets")
+        assert set(release_2.jobs(root)) == {path.name for path in root.glob("datasets/*")}
+        assert snapshot(root / "datasets") == before
+
+    def test_splits_keep_their_rows(self, data):
+        assert release_2.splits(data) == recorded("splits", RELEASE_2)
+
+    @pytest.mark.parametrize("name", recorded("steps", RELEASE_2))
+    def test_fitted_steps_apply_as_they_did(self, data, name):
+        saved, parent = recorded("steps", RELEASE_2)[name], release_2.recipes()[name][0]
+        found = release_2.after_steps(data[parent], steps.loads(saved["saved"]))
+        assert found.keys() == saved["after"].keys()
+        for key, expected in saved["after"].items():
+            np.testing.assert_allclose(found[key], expected, 1e-6, 1e-6)
+
+    def test_results_come_back_as_fields(self, root):
+        cells = daskload.add_fields(root / "datasets/cells", root / "results")
+        assert release_2.contents(cells) == recorded("results", RELEASE_2)
+
+    def test_results_are_known_and_replaced(self, data, root):
+        before = pd.read_parquet(root / "results")
+        with pytest.raises(daskload.DatasetError, match="already holds"):
+            release_2.write_results(root / "results", data["cells"])
+        with daskload.ResultWriter(root / "results", data["cells"], overwrite=True) as out:
+            out.add(before.row_id.to_numpy(), twice=2 * before.score.to_numpy())
+        assert pd.read_parquet(root / "results").twice.tolist() == list(2 * before.score)
+
+    @pytest.mark.parametrize("format", behaviour.EXPORTS)
+    def test_exports_are_known_and_replaced(self, data, root, format):
+        assert_export_is_replaced(data["hashed"], root, format)
+
+    def test_a_model_and_its_optimizer_go_on(self):
+        saved = recorded("training", RELEASE_2)
+        model, optimizer = release_2.network()
+        model.output.pos_weight.zero_()
+        for part, state in zip((model, optimizer), release_2.decoded(saved["saved"]), strict=True):
+            part.load_state_dict(state)
+        torch.testing.assert_close(
+            release_2.take_a_step(model, optimizer), saved["after"], rtol=1e-6, atol=1e-6
+        )
+
+    @pytest.mark.parametrize("shell", [Loader, daskload.batches])
+    @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))
+    def test_checkpoints_resume_with_the_same_batches(self, data, name, shell):
+        case = release_2.epochs(data)[name]
+        for when, saved in recorded("checkpoints", RELEASE_2)[name].items():
+            assert behaviour.after(saved["state"], shell, *case) == saved["after"], when
+
+    @pytest.mark.parametrize("name", recorded("workers", RELEASE_2))
+    def test_checkpoints_of_workers_resume(self, data, name):
+        kind, _, n_workers = name.rpartition(" ")
+        saved, case = recorded("workers", RELEASE_2)[name], release_2.epochs(data)[kind]
+        loader = behaviour.worker_loader(*case, int(n_workers), StatefulDataLoader)
+        loader.load_state_dict(saved["state"])
+        assert behaviour.seen(loader) == saved["after"]

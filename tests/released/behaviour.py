@@ -1,10 +1,13 @@
 """What stored datasets hold, and the splits and epochs that they give, as plain data."""
 
 import hashlib
+import os
 import warnings
 from itertools import islice
 
 import numpy as np
+import scipy.sparse as sp
+from helpers import ROOT, free_port, python
 from torch.utils.data import DataLoader
 
 import daskload
@@ -13,6 +16,23 @@ from daskload.torch import Loader, SampledOutput, SparseIterableDataset, SparseL
 
 SMALL = {"range_bytes": 4000, "part_bytes": 16_000, "row_group_bytes": 1500}
 SOURCE_TIME = 1_700_000_000.25  # git keeps no times, so each copy of the sources is given this
+EXPORTS = ("mtx", "svmlight", "zarr")
+
+
+def set_times(sources):
+    for path in sources.rglob("*"):
+        os.utime(path, (SOURCE_TIME,) * 2)
+
+
+def train_distributed(root, epochs):
+    """One rank of the pipeline, which goes on from any checkpoint in its folder."""
+    group = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    return python(
+        ROOT / "pipelines/train_distributed.py",
+        *["--train", root / "sources/X.mtx", root / "sources/Y.mtx", "--data", root / "pipeline"],
+        *["--epochs", epochs, "--hidden", 2, "--device", "cpu"],
+        env=os.environ | group | {"MASTER_PORT": str(free_port())},
+    ).stdout
 
 
 def jobs(root):
@@ -165,6 +185,15 @@ def after(state, shell, dataset, keywords):
 
 def worker_loader(dataset, keywords, n_workers, kind=DataLoader):
     return kind(make(SparseIterableDataset, dataset, keywords), None, num_workers=n_workers)
+
+
+def write_long(dest, n_rows=2_200_000):
+    """Its labels repeat, so that it is small on disk. A few are rare, or stand in pairs."""
+    rows, rare = np.arange(n_rows), np.arange(0, n_rows, 100_003)
+    common = np.sqrt(rows * 37 % 256).astype(int)
+    cells = np.r_[rows[common > 1], rare], np.r_[common[common > 1], 16 + rare % 5]
+    labels = sp.csr_array((np.ones(len(cells[0])), cells), shape=(n_rows, 24))
+    return daskload.convert(sp.csr_array((n_rows, 1)), dest, labels=labels, shuffle=False)
 
 
 def at_length(dataset):

@@ -15,7 +15,7 @@ import pandas as pd
 from helpers import write_mtx
 
 import daskload
-from released.record import set_times
+from released.behaviour import set_times
 
 # Each source's keywords, and what a rerun says of it.
 CASES = {

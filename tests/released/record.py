@@ -1,11 +1,9 @@
-"""Records what the checked-out commit does, once, when it becomes a release.
+"""Records what a release stores, once. Run it with that release's daskload:
 
 cd tests && python -m released.record fixtures/release-2
 """
 
-import gzip
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -13,99 +11,131 @@ from itertools import islice
 from pathlib import Path
 
 import anndata
+import deltalake
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import scipy.sparse as sp
-from distributed import Client
-from helpers import ROOT, free_port, python, random_matrix, write_mtx
+from field_tables import lists_of
+from helpers import random_matrix
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
+from daskload import steps
 from daskload.torch import Loader
-from released import behaviour, surface
-
-EXPORTS = ("mtx", "svmlight", "zarr")
-
-
-def set_times(sources):
-    for path in sources.rglob("*"):
-        os.utime(path, (behaviour.SOURCE_TIME,) * 2)
+from released import behaviour, release_2
+from released.release_2 import N_ROWS
 
 
-def train_distributed(root, epochs):
-    """One rank of the pipeline, which goes on from any checkpoint in its folder."""
-    group = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    return python(
-        ROOT / "pipelines/train_distributed.py",
-        *["--train", root / "sources/X.mtx", root / "sources/Y.mtx", "--data", root / "pipeline"],
-        *["--epochs", epochs, "--hidden", 2, "--device", "cpu"],
-        env=os.environ | group | {"MASTER_PORT": str(free_port())},
-    ).stdout
+def events(day):
+    rng, rows = np.random.default_rng(day), np.arange(N_ROWS)
+    features = random_matrix(N_ROWS, 30, per_row=4, seed=day)
+    features.data = np.ceil(features.data * 9)
+    indices, values = lists_of(features)
+    levels = pd.Categorical.from_codes(rows % 3, ["low", "medium", "high"], ordered=True)
+    columns = {
+        "i": indices,
+        "v": values,
+        "y": lists_of(random_matrix(N_ROWS, 6, per_row=1, seed=10 + day))[0],
+        "user": rng.integers(40, size=N_ROWS),
+        "site": rng.choice(np.array(["b", "é", "ac"[day % 2], None], object), N_ROWS),
+        "hour": rng.integers(24, size=N_ROWS, dtype=np.int8),
+        "half": (rows / 3).astype(np.float16),
+        "price": (rng.integers(30, size=N_ROWS) / 10).astype(np.float32),
+        "flag": rows % 3 == 0,
+        "big": 2**63 + rows.astype(np.uint64) % 11,
+        "pair": [[row / 2, -row] for row in rows],
+        "when": pa.array(rows % 17 * 10**9, pa.timestamp("ms", "Europe/Oslo")),
+        "day_of": pa.array(rows.astype(np.int32) % 13 + 20_000, pa.date32()),
+        "wait": pa.array(rows * 1000, pa.duration("us")),
+        "level": levels,
+        "zip": rng.choice([9, 10, 100, 2, 35], N_ROWS),
+        "title": [f"title {'日' * (row % 3)}{row % 19}" for row in rows],
+    }
+    return pa.table(columns)
+
+
+def cells():
+    rng, rows = np.random.default_rng(0), np.arange(N_ROWS)
+    counts = sp.csr_matrix(
+        rng.poisson(rng.gamma(1, np.arange(1, 13) / 3, (N_ROWS, 12))), dtype="f4"
+    )
+    obs = {
+        "kind": pd.Categorical.from_codes(rows % 3, ["T", "B", "NK"]),
+        "donor": pd.Categorical.from_codes(rows // 30, ["d3", "d1", "d10", "d2"]),
+        "stage": pd.Categorical.from_codes(rows % 2, ["young", "old"], ordered=True),
+    }
+    var = pd.DataFrame({"chromosome": ["1", "MT", "X"] * 4}, [f"g{n}" for n in range(12)])
+    return anndata.AnnData(
+        counts,
+        pd.DataFrame(obs, [f"cell-{row}" for row in rows]),
+        var,
+        obsm={"pca": rng.normal(size=(N_ROWS, 2))},
+        layers={"raw": counts * 2},
+    )
 
 
 def write_sources(folder):
-    (folder / "tenx").mkdir(parents=True)
-    (folder / "table").mkdir()
-    write_mtx(folder / "X.mtx", random_matrix(300, 40, per_row=4, seed=1))
-    rows, labels = np.ogrid[:300, :9]
-    write_mtx(folder / "Y.mtx", rows % (labels**2 + 3) == labels, field="pattern")
-    lines = (f"{row % 3} {row + 1}:0.25 {2**40 - row}:{row}\n" for row in range(40))
-    (folder / "wide.svm.gz").write_bytes(gzip.compress("".join(lines).encode()))
-    counts = np.random.default_rng(0).poisson(0.8, (60, 3))
-    barcodes = [f"cell-{'é' * (row % 3)}{row}" for row in range(60)]
-    write_mtx(folder / "tenx/matrix.mtx", counts.T)
-    (folder / "tenx/barcodes.tsv").write_text("\n".join(barcodes))
-    (folder / "tenx/genes.tsv").write_text("g1\ta\ng2\tb\ng3\tc\n")
-    obs = pd.DataFrame({"kind": pd.Categorical(["T", "B", "NK"] * 20)}, index=barcodes)
-    cells = anndata.AnnData(sp.csr_matrix(counts), obs)
-    cells.write_h5ad(folder / "cells.h5ad")
-    cells.write_zarr(folder / "cells.zarr")
-    table = pd.DataFrame(counts, columns=["a", "b", "y"])
-    for day in (2, 10):
-        table[day : day + 20].to_parquet(folder / f"table/{day}.parquet")
-        table[day : day + 20].to_csv(folder / f"day-{day}.csv")
-    set_times(folder)
-
-
-def write_long(dest, n_rows=2_200_000):
-    """Its labels repeat, so that it is small on disk. A few are rare, or stand in pairs."""
-    rows, rare = np.arange(n_rows), np.arange(0, n_rows, 100_003)
-    common = np.sqrt(rows * 37 % 256).astype(int)
-    cells = np.r_[rows[common > 1], rare], np.r_[common[common > 1], 16 + rare % 5]
-    labels = sp.csr_array((np.ones(len(cells[0])), cells), shape=(n_rows, 24))
-    return daskload.convert(sp.csr_array((n_rows, 1)), dest, labels=labels, shuffle=False)
+    folder.mkdir(parents=True)
+    for day in (1, 2, 3):
+        pq.write_table(events(day), folder / f"events-{day}.parquet")
+        plain = events(day).select(["i", "v", "y", *release_2.PLAIN_FIELDS])
+        (folder / f"table/week={day}").mkdir(parents=True)
+        pq.write_table(plain, folder / f"table/week={day}/part-0.parquet", row_group_size=70)
+        plain = plain.append_column("week", pa.array([day] * N_ROWS))
+        deltalake.write_deltalake(folder / "delta", plain, mode="append", partition_by="week")
+    deltalake.DeltaTable(folder / "delta").delete("hour = 3")
+    cells().write_h5ad(folder / "cells.h5ad")
+    lines = (f"{n % 3},{n / 4},{n % 2},{n % 25},2026-03-{n % 28 + 1:02}\n" for n in range(N_ROWS))
+    (folder / "visits.csv").write_text("a,b,y,user,date\n" + "".join(lines))
+    behaviour.set_times(folder)
 
 
 def worker_checkpoint(dataset, keywords, n_workers):
     loader = behaviour.worker_loader(dataset, keywords, n_workers, StatefulDataLoader)
     loader.dataset.set_epoch(3)
-    list(islice(batches := iter(loader), 5))
+    batches = iter(loader)
+    list(islice(batches, 5))
     return {"state": loader.state_dict(), "after": behaviour.seen(batches)}
+
+
+def fitted_steps(data):
+    found = {}
+    for name, (parent, recipe) in release_2.recipes().items():
+        fitted = steps.fit(data[parent], recipe)
+        after = release_2.after_steps(data[parent], fitted)
+        found[name] = {"saved": steps.dumps(fitted), "after": after}
+    return found
+
+
+def training():
+    model, optimizer = release_2.network()
+    release_2.take_a_step(model, optimizer)
+    saved = release_2.encoded([model.state_dict(), optimizer.state_dict()])
+    return {"saved": saved, "after": release_2.take_a_step(model, optimizer)}
+
+
+def results(root, data, scratch):
+    release_2.write_results(root / "results", data["cells"])
+    copy = shutil.copytree(root / "datasets/cells", scratch / "cells")
+    return release_2.contents(daskload.add_fields(copy, root / "results"))
 
 
 def observe(root, scratch):
     write_sources(root / "sources")
-    data, source = behaviour.jobs(root), root / "sources/X.mtx"
-    for format in EXPORTS:
-        daskload.export(data["tenx"], root / "exports" / format, format)
-    python("-m", "daskload", "report", data["tenx"].url, root / "report.html")
-    train_distributed(root, epochs=1)
-    epochs = behaviour.epochs(data)
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=1, scheduler_kwargs={"preload": ["daskload.dashboard"]}, **loopback) as c:
-        routes = surface.routes(c, source, scratch / "routes")
+    release_2.jobs(root)
+    data = release_2.opened(root)
+    for format in behaviour.EXPORTS:
+        daskload.export(data["hashed"], root / "exports" / format, format)
+    epochs = release_2.epochs(data)
     return {
         "root": str(root),
-        "signatures": surface.signatures(data["float32"]),
-        "errors": surface.error_bases(),
-        "flags": surface.flags(),
-        "pipeline flags": surface.pipeline_flags(),
-        "json": surface.json_fields(source, scratch),
-        "routes": routes,
-        "layers": behaviour.layers(),
-        "contents": {name: behaviour.contents(dataset) for name, dataset in data.items()},
-        "splits": behaviour.splits(data),
-        "at length": behaviour.at_length(write_long(root / "long")),
+        "contents": {name: release_2.contents(dataset) for name, dataset in data.items()},
+        "splits": release_2.splits(data),
+        "steps": fitted_steps(data),
+        "results": results(root, data, scratch),
+        "training": training(),
         "checkpoints": {
             name: {
                 when: {"state": state, "after": behaviour.after(state, Loader, *case)}
@@ -115,7 +145,7 @@ def observe(root, scratch):
         },
         "workers": {
             f"{name} {n}": worker_checkpoint(*epochs[name], n)
-            for name in ("plain", "shares and weights")
+            for name in ("concatenation", "in place")
             for n in (0, 2)
         },
     }
@@ -129,7 +159,7 @@ def main(dest):
         observed = observe(root, Path(folder))
         shutil.copytree(root, dest)
     for name, part in observed.items():
-        (dest / f"{name.replace(' ', '-')}.json").write_text(json.dumps(part) + "\n")
+        (dest / f"{name}.json").write_text(json.dumps(part) + "\n")
 
 
 if __name__ == "__main__":
