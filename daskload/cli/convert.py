@@ -61,6 +61,17 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.fields
 @click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
+@click.option(
+    "--delimiter",
+    type=lambda text: "\t" if text == r"\t" else text,
+    metavar="MARK",
+    help=r"What separates CSV cells, such as ';' or '\t'.  [default: as the file shows]",
+)
+@click.option(
+    "--decimal",
+    type=click.Choice([".", ","]),
+    help="The decimal mark in CSV.  [default: as the file shows]",
+)
 @click.option("--compression", default="infer", help="A codec, or None.  [default: by suffix]")
 @click.option(
     "--check-counts/--no-check-counts",
@@ -88,7 +99,8 @@ def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
         if dry_run:
             _print_plan(keywords, scheduler, as_json)
             return
-        dataset = daskload.convert(**keywords, scheduler=scheduler)
+        given = {n: v for n, v in keywords.items() if v or n not in ("delimiter", "decimal")}
+        dataset = daskload.convert(**given, scheduler=scheduler)
     print_result(dataset, as_json)
 
 

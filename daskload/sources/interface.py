@@ -53,6 +53,8 @@ class ReadOptions:
     columns: Columns | None = None
     label_columns: Columns | None = None
     header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
     align: bool = False  # the job will align the features, so files may differ in them
     skips_labels: bool = False  # because they are given apart
     # Set when the source is the `labels` argument. Its one matrix is still called FEATURES.
@@ -68,6 +70,8 @@ class ReadOptions:
             check_counts=self.check_counts,
             columns=self.label_columns,
             header=self.header,
+            delimiter=self.delimiter,
+            decimal=self.decimal,
             is_labels=True,
         )
 

@@ -33,6 +33,8 @@ class SourceOptions:
     fields: Fields | None
     file_field: str | None
     header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
     compression: str | None = "infer"
     check_counts: bool = True
     source_options: Mapping[str, Any] | None

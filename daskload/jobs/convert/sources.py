@@ -21,6 +21,7 @@ from daskload.storage.location import Location
 from daskload.support.arguments import flag, optional_whole_number
 
 DTYPES = ("float32", "float64", "int64")
+_DELIMITERS = "\t ,;|:~^!@$%&*/=\x01"  # the last is Hive's
 _FORMAT_KEYWORDS = (
     "feature_base",
     "label_base",
@@ -28,8 +29,11 @@ _FORMAT_KEYWORDS = (
     "columns",
     "label_columns",
     "header",
+    "delimiter",
+    "decimal",
     "align",
 )
+_SHARED_KEYWORDS = ("header", "delimiter", "decimal")  # for the features' and the labels' files
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,13 @@ def _read_options(asked: SourceOptions) -> ReadOptions:
     for name in ("feature_base", "label_base"):
         if numbers[name] not in (None, 0, 1):
             raise ValueError(f"{name} must be 0 or 1, not {numbers[name]}.")
+    if asked.decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ","; not {asked.decimal!r}.')
+    if asked.delimiter not in (None, *_DELIMITERS):
+        raise ValueError(
+            'delimiter must be one mark, such as ";" or "\\t", or " " for any run of blanks; not '
+            f"{asked.delimiter!r}."
+        )
     return ReadOptions(
         dtype=dtype,
         n_features=numbers["n_features"],
@@ -101,6 +112,8 @@ def _read_options(asked: SourceOptions) -> ReadOptions:
         label_columns=plain(asked.label_columns),
         align=asked.align is not None,
         header=None if asked.header is None else flag("header", asked.header),
+        delimiter=asked.delimiter,
+        decimal=asked.decimal,
     )
 
 
@@ -160,7 +173,7 @@ def _refuse_idle_keywords(inputs: list[Input]) -> None:
     for input in inputs:
         for name in _FORMAT_KEYWORDS:
             is_set = getattr(input.options, name) is not getattr(ReadOptions(), name)
-            users = inputs if name == "header" else [input]
+            users = inputs if name in _SHARED_KEYWORDS else [input]
             if is_set and not any(name in user.keywords for user in users):
                 raise ValueError(
                     f"{input.options.keyword(name)} does not apply to {_kind_of(input)}."
