@@ -6,16 +6,16 @@ from benchmarks import (
     bzip2,
     conversion,
     cores,
-    growth,
     harness,
     latency,
     loading,
     scale,
+    stacked,
     targets,
     training,
 )
 
-_BENCHMARKS = loading, conversion, training, latency, cores, bzip2, growth, scale
+_BENCHMARKS = loading, conversion, training, latency, cores, bzip2, stacked, scale
 
 with harness.arguments(__doc__) as args:
     if args.only or not {"W1", "cells"} <= set(args.workloads) or not args.rounds:

@@ -64,7 +64,7 @@ def _of_conversion(figures: dict[str, Any]) -> Iterator[Target]:
     peak = max(run["peak_bytes"] for run in own["daskload"])
     yield Target("Converting W1: peak, MB", peak / 1e6, [], 500, True)
     yield Target(
-        "Ten times the rows: peak, MB", figures["growth"]["peak_bytes"] / 1e6, [], 625, True
+        "Ten times the rows: peak, MB", figures["stacked"]["peak_bytes"] / 1e6, [], 625, True
     )
     growth = _ratio(figures["scale"], "seconds_a_row", "all", "a tenth")
     yield Target("Time an entry at 74 million rows, over that at a tenth", *growth, 1.2, True)

@@ -127,7 +127,7 @@ def convert(
         >>> len(pets), pets.feature_names, pets.label_names
         (4, ['a', 'b'], ['cat', 'dog'])
     """
-    from daskload.jobs.convert import first_release, job
+    from daskload.jobs.convert import job
     from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
 
@@ -162,9 +162,8 @@ def convert(
         source_options=source_options,
     )
     overwrite = flag("overwrite", overwrite)
-    if overwrite or not (segment := first_release.finished(source, dest, options)):
-        request = Request.of(source, dest, options)
-        segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    request = Request.of(source, dest, options)
+    segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
     return Dataset(View(segment))
 
 
@@ -334,7 +333,7 @@ def stats(
     from daskload.runtime.runner import running
 
     view = view_of(dataset)
-    title = f"stats of {view.segment.name}" + ("" if by is None else f" by {by}")
+    title = f"stats of {view.name}" + ("" if by is None else f" by {by}")
     with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
         runner.backend.probe(view.landmarks)
         return measure(view, runner) if by is None else measure_by(view, by, runner)

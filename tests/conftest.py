@@ -24,6 +24,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="no endpoint",  # so a client that was given none fails, and never asks Amazon
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,

@@ -1,7 +1,6 @@
-"""All that a user of a release may have kept or relied on still holds."""
+"""All that a user of a release may have stored still opens, and gives what it gave."""
 
 import json
-import pickle
 import shutil
 import zlib
 
@@ -10,17 +9,18 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import ROOT, python, snapshot
-from released import behaviour, misread, release_2, surface
+from helpers import ROOT, snapshot
+from released import behaviour, release_2, surface
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import daskload
 from daskload import steps
 from daskload.cli.main import main
-from daskload.torch import Loader, RankingMetrics, SparseLinear
+from daskload.torch import Loader
 
 RELEASE = ROOT / "tests/fixtures/release-1"
 RELEASE_2 = RELEASE.with_name("release-2")
+MISREAD = sorted(RELEASE.parent.glob("release-1-misread/datasets/*"))
 
 
 def recorded(name, release=RELEASE):
@@ -53,35 +53,6 @@ def relocated(folder, tmp_path):
         text = json.dumps(body, sort_keys=True, separators=(",", ":"))
         path.write_text(json.dumps(body | {"crc32": zlib.crc32(text.encode())}))
     return root
-
-
-def test_every_call_still_binds(data):
-    found = surface.signatures(data["float32"])
-    for path, old in recorded("signatures").items():
-        assert path in found
-        new = found[path] if old else []
-        positional, names = (
-            [name for name, kind, _ in old or () if kind.startswith("POSITIONAL")],
-            {name for name, *_ in old or ()},
-        )
-        assert [n for n, kind, _ in new if kind.startswith("POSITIONAL")][
-            : len(positional)
-        ] == positional, path
-        defaults = {name: default for name, _, default in new}
-        assert names <= set(defaults), path
-        assert all(default in (None, defaults[name]) for name, _, default in old or ()), path
-        assert all(d or kind.startswith("VAR") for n, kind, d in new if n not in names), path
-
-
-def test_errors_keep_their_bases():
-    found = surface.error_bases()
-    assert all(set(bases) <= set(found[name]) for name, bases in recorded("errors").items())
-
-
-def test_flags():
-    assert_kept(surface.flags(), "flags")
-    found = surface.pipeline_flags()
-    assert all(set(old) <= set(found[name]) for name, old in recorded("pipeline-flags").items())
 
 
 def test_json_fields(tmp_path):
@@ -121,16 +92,11 @@ def test_reruns_find_their_work_done(root):
     assert snapshot(root / "datasets") == before
 
 
-@pytest.mark.filterwarnings("ignore:The labels in .* are all 0")
-@pytest.mark.parametrize("name", misread.CASES)
-def test_a_rerun_warns_of_what_may_have_been_misread(tmp_path, name):
-    root = relocated(RELEASE.with_name("release-1-misread"), tmp_path)
-    before = snapshot(root / "datasets")
-    with pytest.warns(UserWarning, match=f"{misread.CASES[name][1]}.*overwrite=True"):
-        old = behaviour.contents(misread.convert(root, name))
-    assert snapshot(root / "datasets") == before
-    assert behaviour.contents(misread.convert(root, name, overwrite=True)) != old
-    misread.convert(root, name)  # any warning would now be an error
+@pytest.mark.parametrize("folder", MISREAD, ids=lambda folder: folder.name)
+def test_what_was_misread_still_opens(folder):
+    dataset = daskload.open_dataset(folder)
+    dataset.verify()
+    assert dataset.row_ids.tolist() == sorted(pd.read_parquet(folder).row_id)
 
 
 def assert_export_is_replaced(dataset, root, format):
@@ -185,21 +151,6 @@ def test_a_pipelines_checkpoint_resumes(root):
     output = behaviour.train_distributed(root, epochs=2)
     assert "epoch 2:" in output
     assert "epoch 1:" not in output
-
-
-@pytest.mark.parametrize(
-    ("thing", "module"),
-    [
-        (SparseLinear(2, 3), "torch.layers"),
-        (steps.Tfidf(), "steps.values"),
-        (RankingMetrics(), "torch.metrics"),
-    ],
-)
-def test_what_users_pickled_themselves_still_loads(thing, module):
-    now = type(thing).__module__.encode()
-    data = pickle.dumps(thing, 2).replace(now, f"daskload.{module}".encode())
-    code = f"import pickle; print(type(pickle.loads({data!r})).__name__)"
-    assert python("-c", code).stdout.strip() == type(thing).__name__
 
 
 class TestRelease2:

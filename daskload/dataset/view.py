@@ -35,6 +35,13 @@ class View:
         return self._chosen is None
 
     @property
+    def name(self) -> str:
+        """What titles call these rows."""
+        if self.is_whole:
+            return self.segment.name
+        return f"a view of {self.segment.name} ({self.n_rows:,} of {self.segment.n_rows:,} rows)"
+
+    @property
     def id(self) -> str:
         return "all" if self._chosen is None else self._chosen.digest
 

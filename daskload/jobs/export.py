@@ -61,7 +61,7 @@ def export(
             "gives them, with the row ids.",
             stacklevel=3,
         )
-    title = f"export {segment.name} to {folder} as {format}"
+    title = f"export {view.name} to {folder} as {format}"
     with (
         running(
             scheduler, title, progress=progress, source=segment.name, destination=str(folder)

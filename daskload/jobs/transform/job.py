@@ -71,7 +71,7 @@ def write(
 ) -> tuple[StoredSegment, list[Step] | None]:
     """Also returns the fitted steps, if there are any and the work was not found done."""
     view, folder, origin, fitted = request.view, request.folder, request.origin(), None
-    title = f"{'save' if request.steps is None else 'transform'} {view.segment.name} to {folder}"
+    title = f"{'save' if request.steps is None else 'transform'} {view.name} to {folder}"
     title += f" with {', '.join(map(repr, request.steps)):.300}" if request.steps else ""
     ends = {"source": view.segment.name, "destination": str(folder)}
     refuse_joining_the_source(view, folder)
