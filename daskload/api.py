@@ -48,6 +48,8 @@ def convert(
     fields: Fields | None = None,
     file_field: str | None = None,
     header: bool | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
     compression: str | None = "infer",
     check_counts: bool = True,
     shuffle: bool = True,
@@ -99,6 +101,9 @@ def convert(
         file_field: The name of a category field that tells each row's file or folder.
         header: Whether a CSV file, or a list of genes or cells, starts with a line of column
             names, where the file itself does not show it.
+        delimiter: The character between a CSV file's cells, where the file itself does not show
+            it. " " stands for any run of blanks.
+        decimal: "." or ",": a CSV file's decimal mark, where its numbers could be read either way.
         compression: An fsspec codec, or None; by default, the file's suffix decides.
         check_counts: Refuse a file with more or fewer entries than its header declares.
         shuffle: Store the rows in a random order, so that batches are well mixed.
@@ -150,6 +155,8 @@ def convert(
         fields=fields,
         file_field=file_field,
         header=header,
+        delimiter=delimiter,
+        decimal=decimal,
         compression=compression,
         check_counts=check_counts,
         shuffle=shuffle,

@@ -109,7 +109,7 @@ class Dataset:
 
     @property
     def feature_table(self) -> pa.Table | None:
-        """A row for each feature: its `name`, `id`, and AnnData's `var` or 10x's `feature_type`.
+        """Each feature's `name` and `id`, with AnnData's `var` or 10x's `feature_type`.
 
         None if nothing is known of them. Of several sources, only columns that agree are kept.
         """

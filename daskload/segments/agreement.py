@@ -22,6 +22,7 @@ from daskload.table.casting import common_type
 from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
 _CHANGE_NO_COLUMN = ("DropRows", "RowSums")
+_NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance")  # side files
 _SAME_STEPS = "Concatenate the datasets first and transform the whole, or give both one's .steps."
 _SAME_NAMES = {
     FEATURES: "Convert both with the same align=[names]; or, from tables, the same columns=.",
@@ -126,7 +127,7 @@ def _require_same_meaning(segments: Sequence[Segment], matrices: list[str]) -> N
 
     def digests(segment: Segment) -> tuple[Any, ...]:
         sides = segment.side_digests.items()
-        told = sorted(s for s in sides if s[0] not in ("rows", "categories", "feature_table"))
+        told = sorted(s for s in sides if s[0] not in _NOT_OF_COLUMNS)
         return *told, *(segment.schema.matrix(name).n_columns for name in matrices)
 
     def meaning(segment: Segment) -> _Meaning:

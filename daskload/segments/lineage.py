@@ -27,8 +27,6 @@ class Lineage:
     is_mixed: bool = False  # by hashing or a function, so that no column is one of the source's
     hashing: list[str] | None = None  # each hash, and each selection after one; None if unknown
     is_transformed: bool = False
-    # Names that were only a table's column names are shown, but need not match another dataset's.
-    is_unchecked: bool = False
     mixed_names: int | None = None  # a checksum of the names that mixing has taken away
 
     @classmethod
@@ -50,7 +48,6 @@ class Lineage:
             is_mixed,
             hashing if is_mixed else [],
             is_transformed=steps is not None,
-            is_unchecked=bool(side_file(f"{kind}_names_unchecked")),
             mixed_names=side_file(f"{kind}_mixed_names"),
         )
 
@@ -58,7 +55,6 @@ class Lineage:
         numbers = None if self.numbers is None else self.numbers.tolist()
         contents = {
             f"{kind}_names": self.names,
-            f"{kind}_names_unchecked": self.is_unchecked or None,
             f"{kind}_mixed_names": self.mixed_names,
             f"{kind}_ids": self.ids,
             f"source_{kind}s": [] if self.is_mixed else numbers,
@@ -86,19 +82,18 @@ class Lineage:
     def fitting_names(self) -> list[str] | None:
         """What fitted steps know the columns by. Failing names, a transform's result goes by its
         numbers in the source, so that other selections are told apart."""
-        if self.is_unchecked:
-            return replace(self, names=None, is_unchecked=False).fitting_names()
         if self.names or self.is_mixed or not self.is_transformed:
             return self.names or None
-        if self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS:
+        return self.numbers_as_names()
+
+    def numbers_as_names(self) -> list[str] | None:
+        """`#n` for the source's column n. A step that was fitted without names recorded these."""
+        if self.is_mixed or (self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS):
             return None
         return _at([], np.arange(self.n_columns) if self.numbers is None else self.numbers)
 
     def difference(self, other: Lineage, kind: str) -> str | None:
         """What shows that equally many columns mean different things, if any."""
-        if self.names != other.names and (self.is_unchecked or other.is_unchecked):
-            nameless = replace(self, names=None, is_unchecked=False)
-            return nameless.difference(replace(other, names=None, is_unchecked=False), kind)
         if self.names and other.names and self.names != other.names:
             return f"{kind}_names"
         if self.is_mixed or other.is_mixed:

@@ -16,6 +16,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -126,6 +127,7 @@ class CategoryType(FieldType):
     """Codes from 0, or -1 for none. The categories are kept apart, as they can be many."""
 
     names_files: bool = False  # by paths that hold within one conversion
+    is_ordered: bool = False  # the source ranks them, in the order of their codes
 
     kind = "category"
     value_dtype = "int64"
@@ -149,10 +151,14 @@ class Schema:
         return iter(self.fields)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.names
+        return name in self._types
 
     def __getitem__(self, name: str) -> FieldType:
-        return dict(self.fields)[name]
+        return self._types[name]
+
+    @cached_property
+    def _types(self) -> dict[str, FieldType]:
+        return dict(self.fields)
 
     @property
     def names(self) -> list[str]:
@@ -169,5 +175,4 @@ class Schema:
 
     def only(self, names: Iterable[str]) -> Schema:
         """These fields, in this order."""
-        types = dict(self.fields)
-        return Schema.of((name, types[name]) for name in names)
+        return Schema.of((name, self._types[name]) for name in names)

@@ -128,7 +128,6 @@ def _side_files(
             contents[f"{kind}_names"] = names[matrix]
         elif field in first.column_names:
             contents[f"{kind}_names"] = first.column_names[field]
-            contents[f"{kind}_names_unchecked"] = True
     return contents
 
 

@@ -42,6 +42,7 @@ from daskload.storage.failures import (
 from daskload.storage.filesystems.base import final_name, temporary_name
 from daskload.storage.location import Location, remove_all
 from daskload.storage.locking import exclusive_folder
+from daskload.storage.private import make_private_folder
 from daskload.storage.retrying import cleaning_up
 from daskload.support.errors import DaskloadError, DatasetError, InputError
 
@@ -107,9 +108,11 @@ class Destination:
         """Begin, or take up, the run of `job`: plain data that fixes every byte of its work."""
         claim, existing = self._take_claim(), self._existing()
         scratch = self._scratch_root / _digest(job)
+        self._make_scratch_root()  # before anything in it is trusted
         run_id = read_token(record := scratch / "run-id") or ""
         if len(run_id) != 16 or not run_id.isalnum() or _holds(existing, run_id):
             self._scratch_root.remove(recursive=True)
+            self._make_scratch_root()
             scratch.make_folder()
             record.write((run_id := new_token()).encode())
         self._run = Run(run_id, self.folder, scratch, claim)
@@ -182,6 +185,12 @@ class Destination:
         is_useless = is_bad_input or isinstance(error, DiskFullError | ScratchError)
         if is_useless or run.scratch.names() in ([], ["run-id"]):
             self._scratch_root.remove(recursive=True)
+
+    def _make_scratch_root(self) -> None:
+        """Scratch inside the destination is as open as the dataset. Elsewhere it is private."""
+        root = self._scratch_root
+        if root.is_local and root.name != _SCRATCH_NAME:
+            make_private_folder(root.path, "scratch")
 
     def _take_claim(self) -> Claim:
         self._claim = self._claim or Claim.take(self.folder)

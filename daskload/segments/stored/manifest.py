@@ -15,7 +15,15 @@ from daskload.storage.commit import read_published
 from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
 from daskload.storage.location import Location
 from daskload.support.errors import DatasetError
-from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema, TextType
+from daskload.table.schema import (
+    CategoryType,
+    DenseType,
+    Field,
+    FieldType,
+    MatrixType,
+    Schema,
+    TextType,
+)
 
 MANIFEST_NAME = "_manifest.json"
 FORMAT_VERSION = 2
@@ -29,6 +37,7 @@ _TYPES: dict[str, type[FieldType]] = {
     "category": CategoryType,
     "text": TextType,
 }
+_TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
 class NoDatasetError(DatasetError):
@@ -193,11 +202,21 @@ class Manifest:
 
 
 def _plain(write: Manifest | Addition) -> dict[str, Any]:
-    body, names = asdict(write), {kind: name for name, kind in _TYPES.items()}
+    body = asdict(write)
     del body["schema"]
-    return body | {
-        "fields": [{"name": n, "type": names[type(t)], **asdict(t)} for n, t in write.schema]
-    }
+    return body | {"fields": [_field_as_json(field) for field in write.schema]}
+
+
+def _field_as_json(field: Field) -> dict[str, Any]:
+    stored = {"name": field.name, "type": _TYPE_NAMES[type(field.type)], **asdict(field.type)}
+    if not stored.get("is_ordered"):  # so a manifest from before that key keeps its checksum
+        stored.pop("is_ordered", None)
+    return stored
+
+
+def _field_type(stored: dict[str, Any]) -> FieldType:
+    type: FieldType = _record(_TYPES[stored["type"]], {"is_ordered": False} | stored)
+    return type
 
 
 def _record(kind: Any, stored: dict[str, Any]) -> Any:
@@ -263,9 +282,7 @@ def _decode_write(body: dict[str, Any], file: Location) -> Addition:
         )
     return Addition(
         body["id"],
-        Schema.of(
-            (field["name"], _record(_TYPES[field["type"]], field)) for field in body["fields"]
-        ),
+        Schema.of((field["name"], _field_type(field)) for field in body["fields"]),
         body["origin"],
         [Part.from_json(part) for part in body["parts"]],
         {subject: _record(SideFile, side) for subject, side in body["side_files"].items()},

@@ -110,8 +110,9 @@ class Parts:
         may_narrow: bool = False,
     ) -> Rows:
         ids, columns = decode_integers(next(pages), n_rows), {}
+        wanted = set(fields)
         for name, type in self.schema:
-            if name in fields:
+            if name in wanted:
                 columns[name] = decode_field(type, pages, n_rows, may_narrow=may_narrow)
             elif self.is_format_1:
                 for _ in range(n_pages(type)):

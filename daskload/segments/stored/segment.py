@@ -161,5 +161,7 @@ class StoredSegment(Segment):
         list(in_parallel(check, self.manifest.all_parts, self.default_threads))
 
     def _by_layer(self, fields: Sequence[str]) -> list[tuple[Parts, list[str]]]:
-        numbers = sorted({self._layer_of[name] for name in fields}) or [0]
-        return [(self.layers[n], [f for f in fields if self._layer_of[f] == n]) for n in numbers]
+        held: dict[int, list[str]] = {} if fields else {0: []}
+        for name in fields:
+            held.setdefault(self._layer_of[name], []).append(name)
+        return [(self.layers[number], held[number]) for number in sorted(held)]
