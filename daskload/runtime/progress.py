@@ -21,6 +21,7 @@ _REPORT_SECONDS = 0.25
 _MOST_STAGES = 40  # that are listed. A job on many members repeats its stages for each.
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_noted_jobs: ContextVar[list[Job] | None] = ContextVar("noted_jobs", default=None)
 
 
 def report(share_done: float) -> None:
@@ -130,6 +131,9 @@ class Job:
         self.is_already_done = False
         self.rows_read: int | None = None
         self.rows_written: int | None = None
+        noted = _noted_jobs.get()
+        if noted is not None:
+            noted.append(self)
 
     @contextmanager
     def stage(self, name: str, sizes: Sequence[tuple[int, float]]) -> Iterator[Stage]:
@@ -145,6 +149,9 @@ class Job:
         return f"{stage}-{self.id}{secrets.token_hex(8)}"
 
     def end(self, error: BaseException | None) -> None:
+        """Record how the job has ended. The first call decides."""
+        if self._state != "running":
+            return
         if error is None or isinstance(error, KeyboardInterrupt | SystemExit):
             self._state = "finished" if error is None else "cancelled"
         else:
@@ -164,6 +171,17 @@ class Job:
             "stages": [stage.snapshot() for stage in self._stages],
             "earlier_stages": self._n_unlisted,
         }
+
+
+@contextmanager
+def noting_jobs() -> Iterator[list[Job]]:
+    """Collect the jobs that this thread begins within the block."""
+    jobs: list[Job] = []
+    token = _noted_jobs.set(jobs)
+    try:
+        yield jobs
+    finally:
+        _noted_jobs.reset(token)
 
 
 def fit_to_show(text: str) -> str:
