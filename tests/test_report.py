@@ -4,6 +4,7 @@ import html
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from watched import MARKUP
@@ -122,3 +123,41 @@ def test_a_vector_with_one_null_counts(tmp_path):
     dataset = daskload.convert(np.ones((2, 1)), tmp_path / "d")
     daskload.add_fields(dataset, {"x": np.array([[1, np.nan], [1, 2]])})
     assert "null: 50.0%" in reported(dataset.url, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("n_categories", "note"),
+    [(12, None), (13, "1 more (1 row)"), (40, "28 more (406 rows)")],
+)
+def test_every_category_is_listed_or_counted(tmp_path, n_categories, note):
+    sizes = np.arange(1, n_categories + 1)
+    sites = np.repeat([f"site{size}" for size in sizes], sizes)
+    dataset = daskload.convert(np.ones((len(sites), 1)), tmp_path / "d")
+    daskload.add_fields(dataset, {"site": sites})
+    text = text_of(reported(dataset.url, tmp_path))
+    assert re.findall(r"site(\d+)", text) == [str(size) for size in sizes[::-1][:12]]
+    assert re.findall(r"Not listed: (.*?)\.", text) == ([note] if note else [])
+
+
+def test_categories_without_rows_are_counted(tmp_path):
+    dataset = daskload.convert(np.ones((2, 1)), tmp_path / "d")
+    sizes = pd.Categorical(["S", "L"], ["S", "M", "L", "XL"])
+    daskload.add_fields(dataset, pd.DataFrame({"size": sizes}))
+    assert "Categories without rows: 2." in reported(dataset.url, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "note"),
+    [
+        ([2019, 2024], "From 2019 to 2024."),
+        ([2019.0, 2024.5], "From 2019 to 2024.5."),
+        ([20260301, 20260315], "From 20260301 to 20260315."),
+        (pd.to_datetime(["2026-01-01 09:00"] * 2).tz_localize("Asia/Tokyo"), "01T00:00:00 UTC."),
+    ],
+)
+def test_values_are_written_as_users_write_them(tmp_path, values, note):
+    dataset = daskload.convert(np.ones((2, 1)), tmp_path / "d")
+    daskload.add_fields(dataset, pd.DataFrame({"when": values}))
+    text = text_of(reported(dataset.url, tmp_path).partition("<h3>when")[2])
+    assert note in text
+    assert not re.search(r"\d,\d", text)

@@ -12,7 +12,7 @@ from daskload.support.arrays import Array
 from daskload.table.rows import Column
 from daskload.table.schema import CategoryType, DenseType
 
-_MOST_BARS, _N_COMMONEST = 40, 8
+_MOST_BARS, _N_COMMONEST = 40, 12
 
 
 class Summary(NamedTuple):
@@ -29,6 +29,10 @@ def summary_of(view: View, name: str) -> Summary:
     if isinstance(type, DenseType) and type.width is None:
         return _of_number(view, name, type)
     return Summary(sum(view.scan([name], lambda rows: _count_null(rows.columns[name]))))
+
+
+def rows_text(n_rows: int) -> str:
+    return "1 row" if n_rows == 1 else f"{n_rows:,} rows"
 
 
 def _count_null(column: Column) -> int:
@@ -48,7 +52,15 @@ def _of_category(view: View, name: str) -> Summary:
         np.add.at(counts, codes, 1)
     best = [n for n in np.argsort(-counts[:-1], kind="stable")[:_N_COMMONEST] if counts[n]]
     commonest = tuple((categories[int(n)].as_py(), int(counts[n])) for n in best)
-    return Summary(int(counts[-1]), commonest=commonest)
+    notes = []
+    n_used = int(np.count_nonzero(counts[:-1]))
+    if n_used > len(best):
+        n_other_rows = int(counts[:-1].sum() - counts[best].sum())
+        notes.append(f"These are the {len(best)} commonest.")
+        notes.append(f"Not listed: {n_used - len(best):,} more ({rows_text(n_other_rows)}).")
+    if n_used < len(categories):
+        notes.append(f"Categories without rows: {len(categories) - n_used:,}.")
+    return Summary(int(counts[-1]), note=" ".join(notes), commonest=commonest)
 
 
 def _of_number(view: View, name: str, type: DenseType) -> Summary:
@@ -60,11 +72,11 @@ def _of_number(view: View, name: str, type: DenseType) -> Summary:
     def as_text(number: float) -> str:
         if type.is_time:
             return str(np.array(int(number)).view(type.dtype).astype(time_unit))
-        return (
-            f"{number:,.{12 if abs(number) >= 1e6 else 6}g}"
-            if isinstance(number, float)
-            else f"{number:,}"
-        )
+        # A value may be a year, a postcode or an id, so its digits are not grouped.
+        if isinstance(number, float):
+            n_digits = 12 if abs(number) >= 1e6 else 6
+            return f"{number:.{n_digits}g}"
+        return str(number)
 
     time_unit = "M8[s]" if type.dtype.startswith("datetime") else type.dtype
     least, greatest, n_null, n_finite = math.inf, -math.inf, 0, 0
@@ -73,8 +85,10 @@ def _of_number(view: View, name: str, type: DenseType) -> Summary:
         if len(values):
             least, greatest = min(least, values.min().item()), max(greatest, values.max().item())
     n_infinite = view.n_rows - n_null - n_finite
-    note = f"From {as_text(least)} to {as_text(greatest)}. " if n_finite else ""
-    note += f"Infinite: {n_infinite:,}." * bool(n_infinite)
+    zone = " UTC" if type.timezone else ""
+    note = f"From {as_text(least)} to {as_text(greatest)}{zone}. " if n_finite else ""
+    if n_infinite:
+        note += f"Infinite: {n_infinite:,}."
     if not math.isfinite(greatest - least):
         return Summary(n_null, plots.NOTHING, note)
     is_whole = np.dtype(type.value_dtype).kind != "f"

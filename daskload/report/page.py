@@ -10,7 +10,7 @@ import numpy as np
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.notebook import members_of
 from daskload.report import plots
-from daskload.report.fields import summary_of
+from daskload.report.fields import rows_text, summary_of
 from daskload.step_kinds.findings import facts_of, warnings_of
 from daskload.step_kinds.statistics import Stats
 from daskload.support.arrays import Array
@@ -74,6 +74,6 @@ def _field(dataset: Dataset, name: str) -> str:
     word = {"text": "Empty", "matrix": "Empty", "vector": "Partly or wholly null"}.get(
         field.kind, "Null"
     )
-    nulls = f"{word}: {found.n_null / max(n_rows, 1):.1%} ({found.n_null:,} rows)."
+    nulls = f"{word}: {found.n_null / max(n_rows, 1):.1%} ({rows_text(found.n_null)})."
     plot = f"<table>{bars}</table>" if bars else found.plot
     return _figure(name, plot, str(field).partition(":")[0], f"{found.note} {nulls}")

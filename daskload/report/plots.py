@@ -66,7 +66,7 @@ def histogram(
     x_ticks = {(x - first + is_single / 2) / span: _short(x, digits) for x in marks}
     if as_text or digits > 6:
         x_ticks = {
-            share: (as_text or "{:,.12g}".format)(first + share * span) for share in (0.2, 0.8)
+            share: (as_text or "{:.12g}".format)(first + share * span) for share in (0.2, 0.8)
         }
     y_ticks = {n / n_lines: _short(n * y_step) for n in range(n_lines + 1)}
     return _plot(bars, x_ticks, y_ticks, x_name)
