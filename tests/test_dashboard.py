@@ -23,6 +23,7 @@ from watched import (
     run_empty,
     slow_job,
     slow_program,
+    tell_of_job,
 )
 
 import daskload
@@ -195,15 +196,10 @@ def test_every_kind_of_job_says_what_it_does(source, client, page, tmp_path):
         assert sum(stage["seconds"] for stage in job["stages"]) <= job["seconds"] + 0.1
 
 
-def test_a_client_of_the_first_release_shows_up(client, page):
-    stage = {"name": "parse", "tasks_done": 1, "tasks": 2, "share_done": 0.5, "rows": 7}
-    stage |= {"bytes_per_second": 5.0, "seconds_left": 3.0}
-    job = {"id": "old", "title": "convert ftp://me:secret@host/x", "error": "", "stages": [stage]}
-    client.log_event("daskload", job | {"state": "running"})
-    assert job_named(page, "ftp://host/x", state="running")["stages"] == [stage]
-    client.log_event("daskload", job | {"state": "failed", "error": "x" * 10**6 + " Cure it."})
-    client.log_event("daskload", job | {"state": "running"})  # it came late
-    error = job_named(page, "ftp://host/x", state="failed")["error"]
+def test_a_long_error_keeps_its_cure_and_a_late_report_changes_nothing(client, page):
+    tell_of_job(client, "wordy", state="failed", error="x" * 10**6 + " Cure it.")
+    tell_of_job(client, "wordy", state="running")
+    error = job_named(page, "wordy", state="failed")["error"]
     assert (len(error) < 4000, error.endswith("Cure it.")) == (True, True)
 
 

@@ -11,7 +11,7 @@ from urllib.request import urlopen
 
 from helpers import free_port, wait_until
 
-from daskload.runtime.progress import report
+from daskload.runtime.progress import Job, report
 from daskload.runtime.runner import Task, running
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -59,6 +59,12 @@ def run_empty(scheduler, title):
         pass
 
 
+def tell_of_job(client, title, **fields):
+    """Report once on a job whose figures a test chooses. Its id is its title."""
+    snapshot = Job(title, "", "", progress=False).snapshot()
+    client.log_event("daskload", snapshot | {"id": title, "client": client.id} | fields)
+
+
 @contextmanager
 def slow_job(scheduler, title, folder, **keywords):
     with ThreadPoolExecutor() as pool:
@@ -99,12 +105,19 @@ class OwnScheduler(ExitStack):
         port, web_port = free_port(), free_port()
         self.address, self.page = f"tcp://127.0.0.1:{port}", f"http://127.0.0.1:{web_port}/daskload"
         preload = ["--preload", "daskload.dashboard"] * has_page
-        self.process = self._start("scheduler", f"127.0.0.1:{web_port}", "--port", port, *preload)
+        self._flags = f"127.0.0.1:{web_port}", "--port", port, *preload
+        self.process = self._start("scheduler", *self._flags)
         try:
             wait_until(self._answers)
         except BaseException:
             self.close()
             raise
+
+    def restart(self):
+        self.process.kill()
+        self.process.wait()
+        self.process = self._start("scheduler", *self._flags)
+        wait_until(self._answers)
 
     def add_worker(self):
         return self._start("worker", "127.0.0.1:0", self.address, "--nthreads", 1, "--no-nanny")

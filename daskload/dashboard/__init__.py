@@ -20,6 +20,7 @@ def dask_setup(scheduler: Any) -> None:
         scheduler: The Dask scheduler.
     """
     if JobRecord.name not in scheduler.plugins:
-        scheduler.add_plugin(record := JobRecord(scheduler))
+        record = JobRecord(scheduler)
+        scheduler.add_plugin(record)
         # The routes in Dask's configuration are read before preloads run, so they cannot be used.
-        scheduler.http_application.add_handlers(r".*", routes(record))
+        scheduler.http_application.add_handlers(r".*", routes(scheduler, record))

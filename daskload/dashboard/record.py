@@ -9,23 +9,13 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-from daskload.runtime.progress import TOPIC, fit_to_show, job_id_in
+from daskload.runtime.progress import TOPIC, job_id_in
 
 GONE_SECONDS = 10  # for which a client may be cut off
 STALLED_SECONDS = 10
-_FORGOTTEN_SECONDS = 3600  # for a client of the first release, which does not say who it is
-_MOST_ENDED, _MOST_STAGES, _MOST_CHARACTERS = 100, 40, 3000
+_MOST_ENDED, _MOST_CHARACTERS = 100, 3000
 _WATCHED_SECONDS, _LINGER_SECONDS = 5, 1.5
 
-# The first release sends none of these.
-_UNTOLD: dict[str, Any] = {
-    "source": "",
-    "destination": "",
-    "already_done": False,
-    "earlier_stages": 0,
-    "rows_read": None,
-    "rows_written": None,
-}
 _GONE = (
     "The program that started this job has gone, so the job has stopped. Run it again: a "
     "conversion or transform takes up its finished work."
@@ -44,7 +34,7 @@ class _Job:
 
     def described(self, now: float, n_workers: int) -> dict[str, Any]:
         job, is_running = dict(self.told), self.told["state"] == "running"
-        job.pop("client", None)
+        del job["client"]
         is_stalled = is_running and (not n_workers or now - self.progressed > STALLED_SECONDS)
         idle = {"seconds_left": None} | ({"bytes_per_second": 0} if is_stalled else {})
         return job | {
@@ -97,19 +87,18 @@ class JobRecord(SchedulerPlugin):
             job.retries += 1
 
     async def before_close(self) -> None:
-        """So that an open page gets the last job's end."""
+        """Linger, so that an open page learns how the last job ended and that this is the end."""
         if time.time() - self._last_read < _WATCHED_SECONDS:
             await asyncio.sleep(_LINGER_SECONDS)
 
     def _hear(self, message: dict[str, Any], now: float) -> None:
-        told, id = _UNTOLD | message, message["id"]
+        told, id = dict(message), message["id"]
         if id in self._ended and self._ended[id].told["state"] != "lost":
             return  # an earlier word, that came late
         for name in ("title", "source", "destination", "error"):
-            told[name] = _shortened(fit_to_show(told[name]))
-        told["stages"] = told["stages"][-_MOST_STAGES:]
+            told[name] = _shortened(told[name])
         job = self._running.get(id) or self._ended.pop(id, None)
-        job = job or _Job(told, now - told.get("seconds", 0), now, now)
+        job = job or _Job(told, now - told["seconds"], now, now)
         if _progress(told) != _progress(job.told):
             job.progressed = now
         job.told, job.heard, job.final = told, now, None
@@ -121,9 +110,8 @@ class JobRecord(SchedulerPlugin):
     def _end_abandoned(self, now: float) -> None:
         """A client that is only busy says nothing either, but stays connected."""
         for id, job in list(self._running.items()):
-            client = job.told.get("client")
-            patience = GONE_SECONDS if client else _FORGOTTEN_SECONDS
-            if client not in self._scheduler.clients and now - job.heard > patience:
+            is_connected = job.told["client"] in self._scheduler.clients
+            if not is_connected and now - job.heard > GONE_SECONDS:
                 job.told = job.told | {"state": "lost", "error": _GONE}
                 self._end(id)
 

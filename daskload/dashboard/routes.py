@@ -27,7 +27,8 @@ class _WithSlash(RequestHandler):
 
 
 class _Jobs(RequestHandler):
-    def initialize(self, record: JobRecord) -> None:
+    def initialize(self, scheduler: Any, record: JobRecord) -> None:
+        self._scheduler = scheduler
         self._record = record
 
     async def get(self) -> None:
@@ -36,12 +37,15 @@ class _Jobs(RequestHandler):
             await asyncio.sleep(_PAUSE_SECONDS)
         self.set_header("Content-Type", "application/json")
         self.set_header("X-Content-Type-Options", "nosniff")
+        # By these the page tells a restart, and a shutdown from a failure.
+        self.set_header("Daskload-Scheduler-Id", self._scheduler.id)
+        self.set_header("Daskload-Scheduler-Status", self._scheduler.status.name)
         self.write(self._record.to_json())
 
 
-def routes(record: JobRecord) -> list[Any]:
+def routes(scheduler: Any, record: JobRecord) -> list[Any]:
     return [
         (r".*/daskload", _Page),
         (r".*/daskload/", _WithSlash),
-        (r".*/daskload\.json", _Jobs, {"record": record}),
+        (r".*/daskload\.json", _Jobs, {"scheduler": scheduler, "record": record}),
     ]

@@ -7,6 +7,7 @@ import signal
 from urllib.parse import urlsplit
 
 import pytest
+from distributed import Client
 from helpers import free_port, wait_until
 from playwright.sync_api import expect
 from servers import Handler, serving
@@ -19,10 +20,12 @@ from watched import (
     run_empty,
     slow_job,
     slow_program,
+    tell_of_job,
 )
 
 import daskload
 from daskload import steps
+from daskload.runtime.progress import Stage
 
 
 @pytest.fixture
@@ -30,6 +33,10 @@ def card(tab, client):
     """Opens the page, and finds the newest job with some text."""
     tab.goto(page_of(client))
     return lambda text: tab.locator("section", has_text=str(text)).first
+
+
+def colour_of(element):
+    return element.evaluate("(e) => getComputedStyle(e).color")
 
 
 def fail_with_markup(client, folder):
@@ -48,18 +55,17 @@ def test_a_killed_client_is_gone(client, card, tmp_path, fate):
         expect(card(fate).locator(".state")).to_have_text("client gone", timeout=15_000)
 
 
-def test_a_running_job_stays_on_top_and_a_failure_stays_listed(client, card, tab, tmp_path):
+def test_a_running_job_and_a_failure_stay_listed(client, card, tab, tmp_path):
     message = fail_with_markup(client, tmp_path)
     with slow_job(client, "slow", tmp_path):
         job_named(page_of(client), "slow")
         for number in range(12):
             run_empty(client, f"quick {number}")
-        long = {"id": "long", "title": "a long job", "error": "", "stages": []}
         for state in ["running"] * 1100 + ["finished"]:  # more reports than Dask keeps
-            client.log_event("daskload", long | {"state": state})
+            tell_of_job(client, "a long job", state=state)
         expect(card("a long job").locator(".state")).to_have_text("finished")
         expect(card("slow")).to_contain_text(re.compile(r"running.*0 / 1.*\d+%\d+ (s|min)", re.S))
-        assert card("slow").bounding_box()["y"] < card("quick 11").bounding_box()["y"]
+        assert card("slow").bounding_box()["y"] > card("quick 11").bounding_box()["y"]
         expect(card(tmp_path).locator(".error")).to_have_text(message)
         assert tab.locator("img").count() == 0
 
@@ -70,8 +76,37 @@ def test_the_commands_own_cluster_shows_the_end(source, tab, tmp_path, attempt):
     with convert_with(source.features_path, tmp_path, *flags) as program:
         tab.goto([program.stderr.readline() for _ in range(2)][1].split()[-1])
         assert program.wait(120) == 0
-    expect(tab.locator("#notice")).to_contain_text("does not answer")
+    tab.wait_for_timeout(4500)  # after which silence would count as trouble
+    expect(tab.locator("#notice")).to_have_text("The cluster has shut down.")
+    assert colour_of(tab.locator("#notice")) == colour_of(tab.locator(".facts"))
     expect(tab.locator(".state")).to_have_text("finished")
+
+
+def test_a_shutdown_under_a_running_job_is_trouble(tab):
+    with OwnScheduler() as own, Client(own.address, set_as_default=False) as client:
+        tell_of_job(client, "cut short")
+        tab.goto(own.page)
+        expect(tab.locator(".state")).to_have_text("running")
+        own.process.send_signal(signal.SIGINT)
+        expect(tab.locator("#notice")).to_contain_text("shut down while a job was running")
+        assert colour_of(tab.locator("#notice")) != colour_of(tab.locator(".facts"))
+        expect(tab.locator(".state")).to_have_text("unknown")
+
+
+def test_no_rate_or_share_is_rounded_to_nothing(client, card):
+    rates = {
+        0.2: "<1 B/s",
+        37: "37 B/s",
+        41_234: "41.2 kB/s",
+        999_900: "1 MB/s",
+        218.8e6: "219 MB/s",
+        1.25e9: "1.25 GB/s",
+    }
+    stage = Stage("work", [(100, 10)], progress=False).snapshot() | {"tasks_done": 1, "seconds": 1}
+    stages = [stage | {"bytes_per_second": rate} for rate in rates]
+    tell_of_job(client, "rates", state="finished", seconds=1000, stages=stages)
+    expect(card("rates").locator("td:nth-child(4)")).to_have_text(list(rates.values()))
+    expect(card("rates").locator("td").nth(5)).to_have_text("<1%")
 
 
 def test_ctrl_c_on_the_commands_own_cluster(source, tab, tmp_path):
