@@ -1,4 +1,4 @@
-"""What a loader reads of each row, and what it makes of that: its `fields=` and `steps=`."""
+"""Selects the fields that a loader reads, and applies its steps to each block."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit, new_fields, r
 from daskload.step_kinds.storing import as_steps, from_json, identity, to_json
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
+from daskload.table.casting import cast
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 from daskload.table.schema import DenseType, Schema
@@ -62,6 +63,11 @@ class Delivery:
         return labels
 
     def _after_steps(self, rows: Rows) -> Rows:
+        # A block has its own dataset's types. The mixture's may lack a checksum of the columns'
+        # names, or have values where this dataset has a pattern.
+        for name, type in self.stored:
+            if type.kind == "matrix":
+                rows = rows.with_column(name, cast(rows.matrix(name), type))
         return apply(self._steps, rows)[0].only(self._names)
 
     def _sample(self) -> Rows:
@@ -69,11 +75,7 @@ class Delivery:
         views = [view for view in self._views if view.n_rows]
         if not (views and any(isinstance(step, Function) for step in self._steps)):
             return Rows.empty(self.stored)
-        rows = views[0].reader(self.stored.names)(views[0].groups[0])
-        for name, type in self.stored:  # in a mixture, a pattern may meet values
-            if type.kind == "matrix" and self.stored.matrix(name).has_values:
-                rows = rows.with_column(name, rows.matrix(name).with_values())
-        return rows
+        return views[0].reader(self.stored.names)(views[0].groups[0])
 
 
 class Delivers:
@@ -100,8 +102,11 @@ class Delivers:
 
     @property
     def source_labels(self) -> Array | None:
-        """Each label's number in the original source; None without labels."""
-        if self.n_labels is None:
+        """Each label's number in the original source.
+
+        None without labels, and for 2^31 labels or more, which are too many to list.
+        """
+        if self.n_labels is None or self.n_labels >= 2**31:
             return None
         numbers = self._delivery.labels.numbers
         return np.arange(self.n_labels) if numbers is None else numbers.copy()
