@@ -40,19 +40,19 @@ def distinct_strings(pieces: Sequence[tuple[str, Any]], name: str, runner: Runne
 def _find(
     pieces: Sequence[tuple[str, Piece]], names: list[str], runner: Runner, stage: str
 ) -> dict[str, _Found]:
-    found: dict[str, _Found] = {}
+    collectors = {name: _Collector(name) for name in names}
 
     def add(index: int, more: dict[str, _Found]) -> None:
         for name, each in more.items():
-            found[name] = _united(found.get(name), each, pieces[index][0], name)
+            collectors[name].add(each, pieces[index][0])
 
     tasks = [Task(partial(_search, file, piece, names), piece.n_bytes) for file, piece in pieces]
     runner.each(stage, tasks, add)
-    return found
+    return _results(collectors)
 
 
 def _search(file: str, piece: Piece, names: list[str]) -> dict[str, _Found]:
-    found: dict[str, _Found] = {}
+    collectors = {name: _Collector(name) for name in names}
     for chunk in piece.read():
         for name in names:
             values = chunk.fields[name]
@@ -61,35 +61,69 @@ def _search(file: str, piece: Piece, names: list[str]) -> dict[str, _Found]:
             more = _Found(
                 strings.unique().drop_null(), values.declared is not None, values.is_numeric
             )
-            found[name] = _united(found.get(name), more, file, name)
+            collectors[name].add(more, file)
         report(chunk.done)
-    return found
+    return _results(collectors)
 
 
-def _united(before: _Found | None, more: _Found, file: str, name: str) -> _Found:
-    if before is not None and not len(more.distinct):  # only nulls, which say nothing of the order
-        return before
-    if before is not None and len(before.distinct):
-        is_same = before.distinct.equals(more.distinct)
-        more = _Found(
-            more.distinct
-            if is_same
-            else pa.concat_arrays([before.distinct, more.distinct]).unique(),
-            is_same and before.is_declared and more.is_declared,
-            before.is_numeric and more.is_numeric,
-        )
-    if len(more.distinct) > MAX_CATEGORIES and name in (FEATURES, LABELS):
-        raise InputError(
-            f"{file} brings the labels to over {MAX_CATEGORIES:,} names, which is the most that "
-            "are looked for. Check the column; if it is right, list them in label_names=."
-        )
-    if len(more.distinct) > MAX_CATEGORIES:
+class _Collector:
+    """Unites the lists of one field.
+
+    New lists wait until they are as long as the united one. To merge each at once would go through
+    all the categories again for every file.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._file = name, ""
+        self._found: _Found | None = None
+        self._waiting: list[pa.Array] = []
+        self._n_waiting = 0
+
+    def add(self, more: _Found, file: str) -> None:
+        before, self._file = self._found, file
+        if before is None or not len(before.distinct):
+            self._found = more
+            self._require_few(more.distinct)
+        elif len(more.distinct):  # nulls alone say nothing of the order
+            is_same = before.distinct.equals(more.distinct)
+            self._found = before._replace(
+                is_declared=is_same and before.is_declared and more.is_declared,
+                is_numeric=before.is_numeric and more.is_numeric,
+            )
+            if not is_same:
+                self._waiting.append(more.distinct)
+                self._n_waiting += len(more.distinct)
+            if self._n_waiting >= len(before.distinct):
+                self.united()
+
+    def united(self) -> _Found | None:
+        """Merges the lists that wait. None if there has been no list at all."""
+        if self._found is not None and self._waiting:
+            distinct = pa.concat_arrays([self._found.distinct, *self._waiting]).unique()
+            self._require_few(distinct)
+            self._found = self._found._replace(distinct=distinct)
+            self._waiting, self._n_waiting = [], 0
+        return self._found
+
+    def _require_few(self, distinct: pa.Array) -> None:
+        name, file = self._name, self._file
+        if len(distinct) <= MAX_CATEGORIES:
+            return
+        if name in (FEATURES, LABELS):
+            raise InputError(
+                f"{file} brings the labels to over {MAX_CATEGORIES:,} names, which is the most "
+                "that are looked for. Check the column; if it is right, list them in label_names=."
+            )
         raise InputError(
             f"{file} brings the field {name!r} to over {MAX_CATEGORIES:,} categories, which is the "
             f"limit. For strings that rarely repeat, use fields={{{name!r}: {{'text': column}}}}; "
             "or {'hash': column, 'n_columns': n}; or list the 'categories' that matter."
         )
-    return more
+
+
+def _results(collectors: Mapping[str, _Collector]) -> dict[str, _Found]:
+    results = {name: collector.united() for name, collector in collectors.items()}
+    return {name: found for name, found in results.items() if found is not None}
 
 
 def _ordered(found: _Found | None) -> pa.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.support.arrays import Array, offsets_of
-from daskload.table.arrow import numpy_view
+from daskload.table.string_index import StringIndex
 
-MAX_CATEGORIES = 10**6
+MAX_CATEGORIES = 10**6  # that are looked for in a source
+
+# By the id of each array of categories that is alive, as Arrow's arrays cannot be hashed.
+_INDEXES: dict[int, StringIndex] = {}
 
 
 def as_strings(array: pa.Array) -> pa.Array:
@@ -37,19 +41,27 @@ def as_strings(array: pa.Array) -> pa.Array:
 
 
 def codes_of(strings: pa.Array, categories: pa.Array) -> Array:
-    import pyarrow.compute as pc  # slow to import
-
-    places = pc.index_in(strings, value_set=categories)
-    return numpy_view(places.fill_null(-1), "int32").astype(np.int64)
+    """Looks up each string's code. An array of categories is indexed once, when first used."""
+    key = id(categories)
+    if key not in _INDEXES:
+        _INDEXES[key] = StringIndex(categories)
+        weakref.finalize(categories, _INDEXES.pop, key, None)
+    return _INDEXES[key].places(strings)
 
 
 def given_categories(field: str, categories: Any) -> pa.Array:
-    """A user's list, checked."""
-    if isinstance(categories, str | set) or len(categories) > MAX_CATEGORIES:
+    """Checks a user's list. It is in memory already, so it may have any length."""
+    if isinstance(categories, str | set) or not hasattr(categories, "__len__"):
         raise ValueError(
-            f"The categories of the field {field!r} must be a list of up to {MAX_CATEGORIES:,}."
+            f"The categories of the field {field!r} must be a list, not {categories!r:.80}."
         )
-    strings = as_strings(pa.array(list(categories)))
+    try:
+        strings = as_strings(pa.array(list(categories)))
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(
+            f"The categories of the field {field!r} cannot be read: {error}. List only strings, "
+            "or only numbers."
+        ) from None
     if strings.null_count or len(strings.unique()) < len(strings):
         raise ValueError(
             f"The categories of the field {field!r} hold a null or a repeat. Remove it."
