@@ -5,7 +5,6 @@ A function from a CSR block to another is a step too.
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,6 +63,7 @@ def fit(
         >>> [step.is_fitted for step in fitted]
         [True, True]
     """
+    from daskload.jobs.refitting import note_fitting
     from daskload.jobs.stats import fit_steps
     from daskload.runtime.runner import running
 
@@ -71,7 +71,9 @@ def fit(
     title = f"fit {', '.join(map(repr, steps)):.300} on {view.segment.name}"
     with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
         runner.backend.probe(view.landmarks)
-        return fit_steps(steps, view, runner)
+        fitted = fit_steps(steps, view, runner)
+    note_fitting(steps, view)
+    return fitted
 
 
 def apply(fitted: Steps, X: Any) -> csr_array[Any]:
@@ -92,8 +94,10 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
         >>> steps.apply(fitted, np.array([[1.0, 1.0]])).toarray().tolist()
         [[0.5, 0.25]]
     """
-    fitting.require_fitted(steps := storing.as_steps(fitted))
-    fitting.require_width(steps, (matrix := Csr.copy_of(X, "X")).type.n_columns)
+    steps = storing.as_steps(fitted)
+    fitting.require_fitted(steps)
+    matrix = Csr.copy_of(X, "X")
+    fitting.require_width(steps, matrix.type.n_columns)
     steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
     rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})
     return features_of(fitting.apply(steps, rows)[0]).to_scipy()
@@ -110,7 +114,8 @@ def dumps(fitted: Steps) -> str:
         >>> steps.loads(text)
         [Tfidf(norm='l2', smooth_idf=True, sublinear_tf=False)]
     """
-    fitting.require_fitted(steps := storing.as_steps(fitted))
+    steps = storing.as_steps(fitted)
+    fitting.require_fitted(steps)
     return storing.to_text(steps)
 
 
@@ -121,8 +126,3 @@ def loads(text: str | bytes) -> list[Step]:
         text: What `dumps` returned, in this release or an earlier one.
     """
     return storing.from_text(text)
-
-
-# A step that a user has pickled names the module where an earlier release defined it.
-for _module in ("columns", "hashing", "values"):
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]

@@ -1,6 +1,7 @@
 """Steps in a loader and in memory, against `transform`; and their JSON."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -70,8 +71,15 @@ def named(datasets):
     return datasets["float32"]
 
 
+def with_logarithms(recipe):
+    """They are what HighlyVariable takes."""
+    *first, last = recipe
+    return [*first, steps.Log1p(), last] if isinstance(last, steps.HighlyVariable) else recipe
+
+
 def assert_all_agree(dataset, recipe, folder):
     train, test = dataset.split([0.7, 0.3])
+    recipe = with_logarithms(recipe)
     fitted = steps.fit(train, recipe)
     written = daskload.transform(train, folder / "train", recipe, overwrite=True)
     expected = daskload.transform(test, folder / "test", written.steps, overwrite=True)
@@ -155,7 +163,6 @@ def test_row_sums_equal_numpy(named, tmp_path):
         steps.RowSums("total"),
         steps.RowSums("some", ["f3", "f1", "f3"]),
         steps.RowSums("share", ["f3", "f1"], share=True),
-        steps.RowSums("none", [], share=True),
     ]
     X = named.to_scipy()[0].toarray()
     total, some = X.sum(1), X[:, [1, 3]].sum(1)
@@ -164,8 +171,8 @@ def test_row_sums_equal_numpy(named, tmp_path):
         found = daskload.transform(dataset, tmp_path / "out", recipe, overwrite=True)
         found.verify()
         table = found.table().to_pandas()
-        expected = [total, some, some / np.maximum(total, 1), 0 * total]
-        np.testing.assert_allclose(table[["total", "some", "share", "none"]].T, expected, 1e-6)
+        expected = [total, some, some / np.maximum(total, 1)]
+        np.testing.assert_allclose(table[["total", "some", "share"]].T, expected, 1e-6)
     assert len(found.where([("total", ">", 20)])) == (total > 20).sum()
     assert list(next(iter(Loader(named, 5, steps=recipe, fields="some"))).fields) == ["some"]
     for taken in ([steps.RowSums("site")], recipe[:1] * 2):
@@ -200,7 +207,7 @@ def test_recorded_numbers_serve_a_dataset_without_names(named, tmp_path):
     ids=lambda step: repr(step)[:14],
 )
 def test_another_width_is_refused(named, step):
-    fitted = steps.loads(steps.dumps(steps.fit(named, [ANYWHERE[-1], step])))
+    fitted = steps.loads(steps.dumps(steps.fit(named, with_logarithms([ANYWHERE[-1], step]))))
     for width in (39, 41):
         with pytest.raises(InputError, match=f"fitted on 40 columns, and this data has {width}"):
             steps.apply(fitted, np.ones((1, width)))
@@ -259,6 +266,14 @@ def test_json_of_version_1_loads():
     assert steps.apply(steps.loads(text), [[1, 2, 3]]).toarray().tolist() == [[1.5]]
 
 
+@pytest.mark.parametrize("numbers", ["", ', "numbers": [], "width": 40'])
+def test_a_stored_sum_of_no_columns_still_gives_zeros(named, numbers):
+    step = '"kind": "RowSums", "settings": {"name": "none", "columns": [], "share": true}'
+    text = f'{{"version": 1, "steps": [{{{step}, "state": null, "names": null{numbers}}}]}}'
+    [batch] = daskload.batches(named, 200, steps=steps.loads(text))
+    assert batch.fields["none"].tolist() == [0] * 200
+
+
 def test_a_server_imports_neither_dask_nor_torch(named):
     text = steps.dumps(steps.fit(named, [*ANYWHERE[:4], steps.SelectFeatures(["f1"])]))
     python(
@@ -277,14 +292,46 @@ def test_fit_runs_on_a_cluster(named, client):
     assert steps.dumps(there) == steps.dumps(here)
 
 
-def test_highly_variable_names_what_is_wrong_with_counts(tmp_path, caplog):
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_highly_variable_refuses_counts(tmp_path, dtype):
     counts = np.random.default_rng(0).poisson(2, (50, 30))
-    steps.fit(daskload.convert(counts, tmp_path / "few"), [steps.HighlyVariable(3)])
-    assert "look like counts" in caplog.text
-    with pytest.raises(InputError, match="Log1p"):
-        steps.fit(daskload.convert(counts * 999, tmp_path / "many"), [steps.HighlyVariable(3)])
+    few = daskload.convert(counts, tmp_path / "few", dtype=dtype)
+    for before in ([], [steps.SelectFeatures(top_k=9)], [steps.Normalize(total=1000)]):
+        with pytest.raises(InputError, match=r"takes logarithms.*Log1p"):
+            steps.fit(few, [*before, steps.HighlyVariable(3)])
+    cured = steps.fit(few, [steps.Normalize(total=1e4), steps.Log1p(), steps.HighlyVariable(3)])
+    assert cured[-1].state.sum() == 3
 
 
+def test_highly_variable_refuses_one_study_of_counts_among_logarithms(tmp_path):
+    counts = np.random.default_rng(0).poisson(2, (50, 30))
+    cells = daskload.convert(np.r_[np.log1p(counts), counts], tmp_path)
+    cells = daskload.add_fields(cells, {"study": np.repeat(["logged", "raw"], 50)})
+    with pytest.raises(InputError, match="one 'study' is a whole number"):
+        steps.fit(cells, [steps.HighlyVariable(3, by="study")])
+
+
+def test_highly_variable_takes_500_samples_of_all_genes_in_bounded_memory(tmp_path, monkeypatch):
+    """Genes that no cell has change nothing, so a narrow copy shows which are right."""
+    monkeypatch.setattr("daskload.jobs.stats._MOST_TOTALS", 2**21)
+    counts, _ = variable_cells(0, n_cells=2500, n_genes=60)
+    samples = {"sample": np.arange(2500) % 500}
+    recipe = [steps.Log1p(), steps.HighlyVariable(9, by="sample")]
+    narrow = daskload.add_fields(daskload.convert(counts, tmp_path / "narrow"), samples)
+    wide = daskload.convert(counts, tmp_path / "wide", n_features=34_000)
+    wide = daskload.add_fields(wide, samples)
+    expected = np.flatnonzero(steps.fit(narrow, recipe)[-1].state)
+    tracemalloc.start()
+    try:
+        found = np.flatnonzero(steps.fit(wide, recipe)[-1].state)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert found.tolist() == expected.tolist()
+    assert peak < 500 * 34_000 * 8
+
+
+@pytest.mark.parametrize("most_totals", [400, 2**24])
 @pytest.mark.parametrize(
     ("by", "genes"),
     [
@@ -292,10 +339,13 @@ def test_highly_variable_names_what_is_wrong_with_counts(tmp_path, caplog):
         ("sample", [45, 49, 50, 92, 130, 211, 247, 269, 298, 310, 316, 376]),
     ],
 )
-def test_highly_variable_picks_what_scanpy_1_11_did(tmp_path, by, genes):
+def test_highly_variable_picks_what_scanpy_1_11_did(tmp_path, monkeypatch, most_totals, by, genes):
     """`make interop` compares far more cases with scanpy itself."""
+    monkeypatch.setattr("daskload.jobs.stats._MOST_TOTALS", most_totals)
+    monkeypatch.setattr("daskload.jobs.stats._TASK_BYTES", 100_000)
     counts, samples = variable_cells(0)
-    cells = daskload.add_fields(daskload.convert(counts, tmp_path / "in"), {"sample": samples})
+    cells = daskload.convert(counts, tmp_path / "in", row_group_bytes=50_000)
+    cells = daskload.add_fields(cells, {"sample": samples})
     recipe = [steps.Normalize(total=1e4), steps.Log1p(), steps.HighlyVariable(12, by)]
     assert daskload.transform(cells, tmp_path / "out", recipe).source_features.tolist() == genes
 

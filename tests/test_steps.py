@@ -1,8 +1,10 @@
 """Statistics and transforms, against NumPy and scikit-learn."""
 
 import json
+from copy import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from click.testing import CliRunner
@@ -71,9 +73,8 @@ def test_any_chain_equals_scikit_learn_on_train_and_test(tmp_path, chain, last, 
     expected = [matrix[train.row_ids], matrix[test.row_ids]]
     for _, theirs in chain:
         expected = list(map(theirs.fit(expected[0]).transform, expected))
-    result = daskload.transform(
-        train, tmp_path / "train", [ours for ours, _ in chain], overwrite=True
-    )
+    recipe = [copy(ours) for ours, _ in chain]  # as other examples fit these on other rows
+    result = daskload.transform(train, tmp_path / "train", recipe, overwrite=True)
     assert_close(result, expected[0])
     assert_close(
         daskload.transform(test, tmp_path / "test", result.steps, overwrite=True), expected[1]
@@ -86,7 +87,7 @@ def test_each_step_equals_scikit_learn_on_real_data(real_data, tmp_path, name):
     matrix = dataset.to_scipy()[0].astype(float)
     for ours, theirs in PAIRS:
         assert_close(
-            daskload.transform(dataset, tmp_path / "out", [ours], overwrite=True),
+            daskload.transform(dataset, tmp_path / "out", [copy(ours)], overwrite=True),
             theirs.fit_transform(matrix),
         )
 
@@ -153,7 +154,7 @@ def test_steps_share_passes_and_give_what_they_would_one_by_one(
 ):
     expected, passes = dataset, []
     for number, step in enumerate(chain):
-        expected = daskload.transform(expected, tmp_path / str(number), [step])
+        expected = daskload.transform(expected, tmp_path / str(number), [copy(step)])
     measure = stats_job.measure
     monkeypatch.setattr(stats_job, "measure", lambda *given: passes.append(1) or measure(*given))
     result = daskload.transform(dataset, tmp_path / "all", chain)
@@ -288,3 +289,96 @@ def test_mistakes_that_would_lose_or_confuse_data(source, tmp_path):
     fitted = daskload.transform(first, tmp_path / "fitted", [steps.Tfidf()]).steps
     with pytest.raises(daskload.InputError, match="other names"):
         daskload.transform(second, tmp_path / "out", fitted)
+
+
+@pytest.mark.parametrize("step", [steps.Tfidf, lambda: steps.SelectFeatures(top_k=5)])
+@pytest.mark.parametrize("first_use", ["transform", "a rerun", "fit"])
+def test_a_recipe_is_not_fitted_again_on_the_test_rows(dataset, tmp_path, step, first_use):
+    train, test = dataset.split([0.8, 0.2])
+    recipe = [steps.Log1p(), step()]
+    if first_use == "a rerun":
+        daskload.transform(train, tmp_path / "train", [steps.Log1p(), step()])
+    if first_use == "fit":
+        fitted = steps.fit(train, recipe)
+    else:
+        fitted = daskload.transform(train, tmp_path / "train", recipe).steps
+    with pytest.raises(daskload.InputError, match=r"fitted on 800 rows.*\.steps.*steps\.fit"):
+        daskload.transform(test, tmp_path / "test", recipe)
+    assert not (tmp_path / "test").exists()
+
+    alike = daskload.transform(test, tmp_path / "test", fitted)
+    assert_same(alike.to_scipy()[0], steps.apply(fitted, test.to_scipy()[0]))
+    again = daskload.transform(train, tmp_path / "again", recipe)
+    assert steps.dumps(again.steps) == steps.dumps(fitted)
+    apart = daskload.transform(test, tmp_path / "apart", steps.fit(test, recipe))
+    assert len(apart) == 200
+
+
+def test_a_transform_that_fails_does_not_use_up_its_recipe(dataset, tmp_path):
+    recipe = [steps.Tfidf()]
+    with pytest.raises(daskload.InputError, match="No rows"):
+        daskload.transform(dataset.select([]), tmp_path, recipe)
+    assert len(daskload.transform(dataset, tmp_path, recipe)) == 1000
+
+
+@pytest.mark.parametrize(
+    ("step", "theirs", "column"),
+    [
+        (steps.VarianceScale, sk.StandardScaler(with_mean=False), [0.3, 0.1 + 0.2]),
+        (steps.VarianceScale, sk.StandardScaler(with_mean=False), [-1e9, -1e9 - 1e-7]),
+        (steps.MaxAbsScale, sk.MaxAbsScaler(), [0, 0.1 + 0.2 - 0.3]),
+    ],
+)
+def test_rounding_is_not_scaled_up(tmp_path, step, theirs, column):
+    X = np.c_[np.resize(column, 40), np.resize([1e-9, 3e-9], 40), np.resize([7, 7 + 1e-6], 40)]
+    fitted = steps.fit(daskload.convert(X, tmp_path, dtype="float64"), [step()])
+    scaled = steps.apply(fitted, X).toarray()
+    np.testing.assert_array_equal(scaled[:, 0], X[:, 0])
+    np.testing.assert_allclose(scaled, theirs.fit_transform(X), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: steps.Normalize(total="median"), "total must be a number.*RowSums"),
+        (lambda: steps.Normalize(total=[1e4]), "total must be a number"),
+        (lambda: steps.Normalize(total=np.inf), "total must be above 0 and finite"),
+        (lambda: steps.Normalize(1e4), r"Write Normalize\(total=10000.0\)"),
+        (lambda: steps.Tfidf(np.array([1, 2])), "norm must be"),
+        (lambda: steps.Binarize("0.5"), "threshold must be a number"),
+        (lambda: steps.Binarize(None), "threshold must be a number"),
+        (lambda: steps.DropRows(None), "min_features must be a whole number"),
+        (lambda: steps.HashFeatures(2**64), "n_features must be under"),
+        (lambda: steps.SelectFeatures([1, None]), "columns must be.*holds None"),
+        (lambda: steps.SelectFeatures([2**70]), "columns must be"),
+        (lambda: steps.SelectFeatures([1, "a"]), "both numbers and names"),
+        (lambda: steps.SelectFeatures([True, False]), "flatnonzero"),
+        (lambda: steps.RowSums("sum", [[1], [2, 3]]), "columns must be"),
+        (lambda: steps.RowSums("mito", [], share=True), "empty list.*feature_names"),
+        (lambda: steps.RowSums("mito", np.flatnonzero([0])), "empty list"),
+        (lambda: steps.SelectFeatures(np.flatnonzero([0])), "empty list"),
+    ],
+)
+def test_a_wrong_argument_is_named_at_once(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_the_median_total_is_had_as_the_refusal_says(dataset, source, tmp_path):
+    totals = daskload.transform(dataset, tmp_path, [steps.RowSums("total")]).table()["total"]
+    median = np.median(totals)
+    found = steps.apply([steps.Normalize(total=median)], source.features).sum(axis=1)
+    np.testing.assert_allclose(found[found > 0], np.median(source.features.sum(axis=1)), 1e-5)
+
+
+def test_a_numpy_threshold_acts_as_it_does_once_stored():
+    step, X = steps.Binarize(np.float64(0.1)), np.array([[0.1, 0.2]], np.float32)
+    for fitted in ([step], steps.loads(steps.dumps([step]))):
+        assert steps.apply(fitted, X).toarray().tolist() == [[0, 1]]
+
+
+def test_a_function_may_return_a_data_frame():
+    def as_frame(block):
+        return pd.DataFrame(2 * block.toarray())
+
+    assert steps.apply([as_frame], [[1.0, 0.0]]).toarray().tolist() == [[2, 0]]

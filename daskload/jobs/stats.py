@@ -1,8 +1,10 @@
 """The statistics job: one pass over a view, perhaps through some steps."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,39 +14,112 @@ from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.builtin import FEATURES, features_of, label_type, labels_of, matrix_names
 from daskload.step_kinds.base import Step
+from daskload.step_kinds.expression import Expression, ExpressionTotals
 from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.statistics import Stats, merged, no_stats, with_rows
-from daskload.support.arrays import GIB, MIB, offsets_of
+from daskload.support.arrays import GIB, MIB, Array, chunks_of, offsets_of
 from daskload.support.errors import InputError
 from daskload.table.gather import take_rows
+from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
+
+Totals = TypeVar("Totals")
 
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
-_MOST_TOTALS = 2**24  # over all classes, which is 1 GiB
+_MOST_TOTALS = 2**24  # of a pass, over all classes. As `Stats` they take 1 GiB.
 _NO_ROWS = "No rows are left to fit the steps on. Loosen DropRows, or give more rows."
 
 
 def fit_steps(steps: Sequence[Step], view: View, runner: Runner) -> list[Step]:
-    def measure_for_fitting(before: list[Step], by: str | None) -> list[Stats]:
-        if by is None:
-            found = [measure(view, runner, before, "fit")]
-        else:
-            by_class = measure_by(view, by, runner, before, "fit")
-            found = [stats for key, stats in by_class.items() if key is not None]
-        if not any(stats.n_rows for stats in found):
-            raise InputError(_NO_ROWS + (f" They need a value of {by!r}." if by else ""))
-        return found
+    return fit(steps, view.segment, _FittingPasses(view, runner))
 
-    return fit(steps, view.segment, measure_for_fitting)
+
+@dataclass(frozen=True, slots=True)
+class _FittingPasses:
+    view: View
+    runner: Runner
+
+    def stats(self, before: list[Step]) -> Stats:
+        stats = measure(self.view, self.runner, before, "fit")
+        if not stats.n_rows:
+            raise InputError(_NO_ROWS)
+        return stats
+
+    def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
+        widths = set()
+        for view, classes in self._rounds(by, _width_after(self.view, before)):
+            for sample in _measure_expression(view, classes, self.runner, before):
+                widths.add(len(sample.genes))
+                if len(widths) > 1:
+                    raise InputError(UNEVEN_BLOCKS)
+                yield sample
+        if not widths:
+            raise InputError(_NO_ROWS + (f" They need a value of {by!r}." if by else ""))
+
+    def _rounds(self, by: str | None, width: int) -> Iterator[tuple[View, Classes | None]]:
+        """Cuts the classes into runs whose totals fit in memory, and gives each with its rows."""
+        if by is None:
+            yield self.view, None
+            return
+        values = Classes.of(self.view, by, "by").values
+        if self.view.segment.schema[by].kind == "category":
+            values = values[values >= 0]
+        for span in chunks_of(len(values), max(_MOST_TOTALS // max(width, 1), 1)):
+            classes = Classes(by, values[span])
+            ids = self.view.scan([by], partial(_ids_in, classes))
+            segment = self.view.segment
+            yield View(segment, RowSet.of_chunks(ids, segment.n_source_rows)), classes
+
+
+def _ids_in(classes: Classes, rows: Rows) -> Array:
+    values = np.asarray(rows.columns[classes.field].values)
+    return np.asarray(rows.ids[(values >= classes.values[0]) & (values <= classes.values[-1])])
+
+
+def _measure_expression(
+    view: View, classes: Classes | None, runner: Runner, steps: Sequence[Step]
+) -> Iterator[Expression]:
+    fields = matrix_names(view.segment.schema)
+    n_totals = _width_after(view, steps)
+    if classes is not None:
+        fields.append(classes.field)
+        n_totals *= len(classes)
+    tasks = [
+        Task(
+            partial(_add_expression, portion, fields, classes, steps),
+            portion.n_bytes,
+            portion.n_rows,
+        )
+        for portion in _portions(view, fields, n_totals)
+    ]
+    for parts in _by_class(runner.run("fit", tasks)).values():
+        if len({len(part.genes) for part in parts}) > 1:
+            raise InputError(UNEVEN_BLOCKS)
+        whole = reduce(Expression.merged, parts)
+        # A copy, or the one that the caller still holds would keep all of this round's totals.
+        yield Expression(whole.tallies, whole.genes.copy())
+
+
+def _add_expression(
+    portion: Portion, fields: list[str], classes: Classes | None, steps: Sequence[Step]
+) -> dict[int, Expression]:
+    totals = None
+    for rows in _blocks_after(steps, portion, fields):
+        if totals is None:
+            width = features_of(rows).type.n_columns
+            totals = ExpressionTotals(1 if classes is None else len(classes), width)
+        totals.add(
+            rows, np.zeros(len(rows), np.int64) if classes is None else classes.numbers(rows)
+        )
+    return {} if totals is None else totals.by_sample()
 
 
 def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
     schema = view.segment.schema
     n_features, labels = schema.matrix(FEATURES).n_columns, label_type(schema)
-    hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
-    portions = _portions(view, matrix_names(schema), hashed[-1] if hashed else n_features)
+    portions = _portions(view, matrix_names(schema), _width_after(view, steps))
     tasks = [
         Task(partial(_measure, portion, steps), portion.n_bytes, portion.n_rows)
         for portion in portions
@@ -57,9 +132,7 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
     return reduce(merged, results)
 
 
-def measure_by(
-    view: View, field: str, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats"
-) -> dict[Any, Stats]:
+def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
     """For each class of the field that has any row."""
     schema, classes = view.segment.schema, Classes.of(view, field, "by")
     width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
@@ -70,15 +143,26 @@ def measure_by(
         )
     fields = [*matrix_names(schema), field]
     tasks = [
-        Task(partial(_measure_by, portion, fields, classes, steps), portion.n_bytes, portion.n_rows)
+        Task(partial(_measure_by, portion, fields, classes), portion.n_bytes, portion.n_rows)
         for portion in _portions(view, fields, len(classes) * width)
     ]
-    results = runner.run(stage, tasks)
-    return {
-        key: reduce(merged, (result.pop(number) for result in results if number in result))
-        for number, key in enumerate(classes.keys(view.segment))
-        if any(number in result for result in results)
-    }
+    found, keys = _by_class(runner.run("stats", tasks)), classes.keys(view.segment)
+    return {keys[number]: reduce(merged, found.pop(number)) for number in list(found)}
+
+
+def _by_class(results: list[dict[int, Totals]]) -> dict[int, list[Totals]]:
+    """Gathers what the tasks found of each class, in the classes' order."""
+    found = defaultdict[int, list[Totals]](list)
+    for result in results:
+        for number, totals in result.items():
+            found[number].append(totals)
+    return dict(sorted(found.items()))
+
+
+def _width_after(view: View, steps: Sequence[Step]) -> int:
+    """The most features that the steps leave, unless a function adds some."""
+    hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
+    return hashed[-1] if hashed else view.segment.schema.matrix(FEATURES).n_columns
 
 
 def _portions(view: View, fields: list[str], width: int) -> list[Portion]:
@@ -87,40 +171,40 @@ def _portions(view: View, fields: list[str], width: int) -> list[Portion]:
     return view.portions(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
 
 
-def _measure_by(
-    portion: Portion, fields: list[str], classes: Classes, steps: Sequence[Step]
-) -> dict[int, Stats]:
-    found, n_done = dict[int, Stats](), 0
-    for rows in portion.blocks(fields):
-        n_done, rows = n_done + len(rows), apply(steps, rows)[0]
+def _measure_by(portion: Portion, fields: list[str], classes: Classes) -> dict[int, Stats]:
+    found = dict[int, Stats]()
+    for rows in _blocks_after([], portion, fields):
         numbers = classes.numbers(rows)
-        by_class, cuts = (
-            take_rows(rows, np.argsort(numbers, kind="stable")),
-            offsets_of(np.bincount(numbers)),
-        )
+        by_class = take_rows(rows, np.argsort(numbers, kind="stable"))
+        cuts = offsets_of(np.bincount(numbers))
         for number in np.flatnonzero(np.diff(cuts)).tolist():
-            found[number] = _with_rows(
-                found.get(number), by_class.slice(range(*cuts[number : number + 2]))
-            )
-        report(n_done / portion.n_rows)
+            of_class = by_class.slice(range(cuts[number], cuts[number + 1]))
+            found[number] = _with_rows(found.get(number), of_class)
     return found
 
 
 def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
-    if stats and len(stats._totals) != features_of(rows).type.n_columns:
-        raise InputError(UNEVEN_BLOCKS)
-    n_labels = labels.type.n_columns if (labels := labels_of(rows)) else None
+    labels = labels_of(rows)
+    n_labels = labels.type.n_columns if labels else None
     return with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
 
 
 def _measure(portion: Portion, steps: Sequence[Step]) -> Stats | None:
-    stats, n_done, types = None, 0, set()
-    for rows in portion.blocks(matrix_names(portion.segment.schema)):
-        n_done, rows = n_done + len(rows), apply(steps, rows)[0]
+    stats = None
+    for rows in _blocks_after(steps, portion, matrix_names(portion.segment.schema)):
+        stats = _with_rows(stats, rows)
+    return stats
+
+
+def _blocks_after(steps: Sequence[Step], portion: Portion, fields: list[str]) -> Iterator[Rows]:
+    """Applies the steps to each block, and yields those that have rows left. All have one type."""
+    n_done, types = 0, set()
+    for block in portion.blocks(fields):
+        rows, _ = apply(steps, block)
         if len(rows):
             types.add(features_of(rows).type)
             if len(types) > 1:
                 raise InputError(UNEVEN_BLOCKS)
-            stats = _with_rows(stats, rows)
+            yield rows
+        n_done += len(block)
         report(n_done / portion.n_rows)
-    return stats

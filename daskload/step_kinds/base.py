@@ -99,18 +99,15 @@ class Function(Step):
             )
 
     def _apply(self, rows: Rows) -> Rows:
-        from scipy.sparse import csr_array
+        from scipy.sparse import csr_array, issparse
 
         assert self.function is not None
-        result = self.function(features_of(rows).to_scipy().copy())  # its own to edit
-        if (
-            getattr(result, "ndim", 0) != 2
-            or result.shape[0] != len(rows)
-            or result.dtype.kind not in "biuf"
-        ):
+        returned = self.function(features_of(rows).to_scipy().copy())  # its own to edit
+        result: Any = returned if issparse(returned) else np.asarray(returned)
+        if result.ndim != 2 or result.shape[0] != len(rows) or result.dtype.kind not in "biuf":
             raise InputError(
                 f"{self.name} was given {len(rows):,} rows and returned "
-                f"{getattr(result, 'shape', type(result))}. It must "
+                f"{getattr(returned, 'shape', type(returned))}. It must "
                 "return a real matrix of as many rows; steps.DropRows drops rows."
             )
         dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")

@@ -30,6 +30,20 @@ class ListsColumns(Step):
         @property
         def columns(self) -> Columns | None: ...
 
+    def _check_columns(self) -> None:
+        """Checks the setting, and makes it a plain list."""
+        if self.columns is None:
+            return
+        columns = _as_list(self.columns)
+        # An earlier release fitted and stored steps that list none. Those come with their numbers.
+        if not columns and self._numbers is None:
+            raise ValueError(
+                f"{type(self).__name__} was given an empty list of columns. If a search made the "
+                "list, see how the dataset's feature_names spell what you look for; if it has no "
+                "such features, leave the step out."
+            )
+        object.__setattr__(self, "columns", columns)
+
     @property
     def _is_by_name(self) -> bool:
         return any(isinstance(name, str) for name in self._listed)
@@ -72,11 +86,23 @@ class ListsColumns(Step):
         return numbers
 
 
-def as_list(columns: Columns | str) -> list[Any]:
-    chosen = np.asarray([columns] if isinstance(columns, str) else columns)
-    if chosen.ndim != 1 or chosen.dtype.kind not in "iuUO":
-        raise ValueError("columns must be a list of column numbers or of feature names.")
-    return list(chosen.tolist())
+def _as_list(columns: Columns | str) -> list[Any]:
+    given = np.asarray([columns] if isinstance(columns, str) else columns, dtype=object)
+    if given.ndim != 1:
+        raise ValueError(
+            f"columns must be a list of column numbers or of feature names, not {columns!r:.80}."
+        )
+    listed = [item.item() if isinstance(item, np.generic) else item for item in given.tolist()]
+    for item in listed:
+        is_number = type(item) is int and abs(item) < 2**63
+        if not (is_number or isinstance(item, str)):
+            raise ValueError(
+                f"columns must be a list of column numbers or of feature names, and it holds "
+                f"{item!r:.80}. numpy.flatnonzero turns a mask into numbers."
+            )
+    if len({isinstance(item, str) for item in listed}) > 1:
+        raise ValueError("columns holds both numbers and names. Give all in one way.")
+    return listed
 
 
 def columns_of(matrix: Csr, columns: Array) -> Csr:

@@ -8,7 +8,7 @@ import numpy as np
 from daskload.segments.builtin import FEATURES, LABELS, features_of, labels_of
 from daskload.segments.lineage import Lineage
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step
-from daskload.step_kinds.choosing import Columns, ListsColumns, as_list, columns_of
+from daskload.step_kinds.choosing import Columns, ListsColumns, columns_of
 from daskload.step_kinds.statistics import Stats, of_features
 from daskload.support.arguments import optional_whole_number, whole_number
 from daskload.support.arrays import Array, offsets_of
@@ -65,8 +65,7 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
         optional_whole_number("top_k", self.top_k, minimum=1)
         if (self.columns is None) == (self.min_count is None and self.top_k is None):
             raise ValueError("SelectFeatures takes either columns, or min_count and top_k.")
-        if self.columns is not None:
-            object.__setattr__(self, "columns", as_list(self.columns))
+        self._check_columns()
 
     @property
     def is_fitted(self) -> bool:
@@ -141,7 +140,8 @@ class DropRows(Step):
     min_labels: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("min_features", "max_features", "min_labels"):
+        whole_number("min_features", self.min_features, minimum=0)
+        for name in ("max_features", "min_labels"):
             optional_whole_number(name, getattr(self, name), minimum=0)
 
     @property

@@ -1,7 +1,8 @@
 """Fits a list of steps in as few passes as their statistics allow, and applies them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -10,19 +11,25 @@ from daskload.segments.interface import Segment
 from daskload.segments.stored.manifest import checksum
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.step_kinds.columns import DropRareLabels, DropRows
+from daskload.step_kinds.expression import Expression
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.row_sums import RowSums
 from daskload.step_kinds.statistics import Stats
-from daskload.step_kinds.variable_genes import Expm1, HighlyVariable
+from daskload.step_kinds.variable_genes import HighlyVariable
 from daskload.support.errors import InputError
 from daskload.table.rows import Rows
 from daskload.table.schema import Schema
 
-# Makes a pass. It gives the statistics of the data after some fitted steps: for each value of a
-# field, if one is named, and else of all rows.
-Measure = Callable[[list[Step], str | None], list[Stats]]
-
 UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
+
+
+class Measure(Protocol):
+    """Reads the data, and measures what some fitted steps make of it."""
+
+    def stats(self, before: list[Step]) -> Stats: ...
+
+    def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
+        """One for each value of the field `by`, or else one for all rows."""
 
 
 def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None) -> list[Step]:
@@ -45,10 +52,10 @@ def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None)
             assert measure is not None
             before = list(fitted.values())
             if isinstance(step, HighlyVariable):
-                step = step._fitted_on(measure([*before, Expm1()], step.by), features.names)
+                step = step._fitted_on(measure.expression(before, step.by), features.names)
             else:
                 if stats is None or step._needs not in known:
-                    [stats], known = measure(before, None), {COUNTS, VALUES, LABEL_COUNTS}
+                    stats, known = measure.stats(before), {COUNTS, VALUES, LABEL_COUNTS}
                 step = step._fitted(stats)
             step = replace(step, _names_checksum=names_checksum)
             if not np.any(np.asarray(step.state)):

@@ -29,7 +29,8 @@ class HashFeatures(Step):
     alternate_sign: bool = True
 
     def __post_init__(self) -> None:
-        whole_number("n_features", self.n_features, minimum=1)
+        if whole_number("n_features", self.n_features, minimum=1) >= 2**63:
+            raise ValueError(f"n_features must be under 2**63, not {self.n_features}.")
         flag("alternate_sign", self.alternate_sign)
 
     def _features_after(self, features: Lineage) -> Lineage:

@@ -7,7 +7,7 @@ import numpy as np
 from daskload.kernels.jit import kernel, u64
 from daskload.segments.builtin import RESERVED_NAMES, features_of
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES
-from daskload.step_kinds.choosing import Columns, ListsColumns, as_list, columns_of
+from daskload.step_kinds.choosing import Columns, ListsColumns, columns_of
 from daskload.support.arguments import flag
 from daskload.support.arrays import Array
 from daskload.table.rows import Column, Csr, Rows
@@ -20,7 +20,7 @@ class RowSums(ListsColumns):
 
     Args:
         name: The name of the new field.
-        columns: Sum only these column numbers or feature names.
+        columns: Sum only these column numbers or feature names. There must be at least one.
         share: Divide the sum of `columns` by that of the whole row. An empty row gives 0.
     """
 
@@ -35,10 +35,7 @@ class RowSums(ListsColumns):
             )
         if flag("share", self.share) and self.columns is None:
             raise ValueError("share=True needs the columns whose share it is. List them.")
-        if self.columns is not None:  # a search for names may well find none
-            object.__setattr__(
-                self, "columns", as_list(self.columns) if np.size(self.columns) else []
-            )
+        self._check_columns()
 
     @property
     def _keeps(self) -> set[str]:

@@ -100,9 +100,10 @@ class Stats:
             quantiles: Shares from 0 to 1. Each gives the least length that at least that share of
                 the rows do not exceed.
         """
-        if not np.all(np.abs(np.asarray(quantiles) - 0.5) <= 0.5):
+        shares = np.asarray(quantiles)
+        if shares.dtype.kind not in "iuf" or not np.all(np.abs(shares - 0.5) <= 0.5):
             raise ValueError(f"Quantiles lie from 0 to 1, unlike {quantiles!r}.")
-        wanted = np.maximum(np.asarray(quantiles) * self.n_rows, min(self.n_rows, 1))
+        wanted = np.maximum(shares * self.n_rows, min(self.n_rows, 1))
         return np.asarray(np.searchsorted(np.cumsum(self.row_length_counts), wanted))
 
     def _extreme(self, field: int, better: Any) -> Array:
@@ -110,12 +111,16 @@ class Stats:
         return np.where(has_zeros | np.isinf(seen), better(seen, 0), seen)
 
 
-def no_stats(n_features: int, n_labels: int | None) -> Stats:
-    if max(n_features, n_labels or 0) > MAX_COLUMNS:
+def require_measurable(n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
         raise DaskloadError(
             f"Statistics are kept for up to {MAX_COLUMNS:,} columns, and this data has "
-            f"{max(n_features, n_labels or 0):,}. Narrow it first, with steps.HashFeatures."
+            f"{n_columns:,}. Narrow it first, with steps.HashFeatures."
         )
+
+
+def no_stats(n_features: int, n_labels: int | None) -> Stats:
+    require_measurable(max(n_features, n_labels or 0))
     totals = np.zeros((n_features, 8))
     totals[:, _MIN], totals[:, _MAX] = np.inf, -np.inf
     labels = None if n_labels is None else np.zeros(n_labels, np.int64)

@@ -70,8 +70,8 @@ def from_json(stored: Mapping[str, Any]) -> Step:
     found: dict[str, Any] = {
         "state": None if stored["state"] is None else np.array(stored["state"])
     }
-    if "numbers" in stored:
-        found["_numbers"] = np.array(stored["numbers"], np.int64)
+    if "numbers" in stored or stored["settings"].get("columns") == []:
+        found["_numbers"] = np.array(stored.get("numbers", []), np.int64)
     return kind(
         **stored["settings"], **found, _names_checksum=stored["names"], _width=stored.get("width")
     )

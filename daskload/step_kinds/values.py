@@ -14,6 +14,8 @@ from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.support.errors import InputError
 from daskload.table.rows import Csr, Rows
 
+_EPSILON = np.finfo(np.float64).eps
+
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Step):
@@ -33,9 +35,19 @@ class Normalize(Step):
     total: float | None = None
 
     def __post_init__(self) -> None:
+        if _is_number(self.norm):
+            raise TypeError(f'norm is "l1" or "l2". Write Normalize(total={self.norm}).')
         _check_norm(self.norm)
-        if self.total is not None and not self.total > 0:
-            raise ValueError(f"total must be above 0, not {self.total}.")
+        if self.total is None:
+            return
+        if not _is_number(self.total):
+            raise TypeError(
+                f"total must be a number, such as 1e4; not {self.total!r:.80}. For the median of "
+                'the rows\' totals, transform with steps.RowSums("total"), and pass the median of '
+                "that field."
+            )
+        if not 0 < self.total < np.inf:
+            raise ValueError(f"total must be above 0 and finite, not {self.total}.")
 
     @property
     def _keeps(self) -> set[str]:
@@ -71,13 +83,17 @@ class Binarize(Step):
     threshold: float = 0.0
 
     def __post_init__(self) -> None:
+        if not _is_number(self.threshold):
+            raise TypeError(f"threshold must be a number, such as 0.5; not {self.threshold!r:.80}.")
         if not self.threshold >= 0:
             raise ValueError(
                 f"threshold must be 0 or more, or every zero would become 1; not {self.threshold}."
             )
 
     def _apply(self, rows: Rows) -> Rows:
-        features, keep = features_of(rows), float_values(rows) > self.threshold
+        features = features_of(rows)
+        # As a plain float, which it is once stored. NumPy compares its own scalars differently.
+        keep = float_values(rows) > float(self.threshold)
         type, offsets = replace(features.type, has_values=False), offsets_of(keep)[features.offsets]
         return rows.with_column(FEATURES, Csr(type, offsets, features.indices[keep], None))
 
@@ -102,24 +118,30 @@ class _ColumnScale(Step):
 
 @dataclass(frozen=True, eq=False)
 class MaxAbsScale(_ColumnScale):
-    """Divide each feature by its greatest magnitude."""
+    """Divide each feature by its greatest magnitude. One that is 0 but for rounding stays."""
 
     _needs = VALUES
 
     def _fitted(self, stats: Stats) -> Self:
         greatest = np.maximum(-stats.feature_min, stats.feature_max)
-        return replace(self, state=1 / np.where(greatest > 1e-300, greatest, 1))
+        return replace(self, state=1 / np.where(greatest < 10 * _EPSILON, 1, greatest))
 
 
 @dataclass(frozen=True, eq=False)
 class VarianceScale(_ColumnScale):
-    """Divide each feature by its standard deviation. Centring would make the rows dense."""
+    """Divide each feature by its standard deviation. Centring would make the rows dense.
+
+    A feature that is constant but for rounding stays as it is.
+    """
 
     _needs = VALUES
 
     def _fitted(self, stats: Stats) -> Self:
         variances = stats.feature_variances
-        return replace(self, state=np.where(variances > 0, variances, 1) ** -0.5)
+        n_values = stats.n_rows - stats.feature_non_finite
+        # The most that rounding makes of a constant's variance (Chan, Golub and LeVeque, 1983).
+        rounding = n_values * _EPSILON * variances + (stats.feature_sums * _EPSILON) ** 2
+        return replace(self, state=np.where(variances > rounding, variances, 1) ** -0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,8 +207,16 @@ def _above(least: float, step: Step, rows: Rows) -> Array:
     return values
 
 
-def _check_norm(norm: str | None) -> None:
-    if norm not in ("l1", "l2", None):
+def _is_number(value: object) -> bool:
+    """Whether it is one real number: Python's, NumPy's or torch's."""
+    if isinstance(value, bool | list | tuple):
+        return False
+    array = np.asarray(value)
+    return array.ndim == 0 and array.dtype.kind in "iuf"
+
+
+def _check_norm(norm: object) -> None:
+    if not isinstance(norm, str | None) or norm not in ("l1", "l2", None):
         raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
 
 
