@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -63,6 +63,12 @@ class Input:
         """About its size as text."""
         sizes = [f.stamp.n_bytes * (_TYPICAL_INFLATION if f.compression else 1) for f in self.files]
         return sum(sizes) + sum(map(arrays.size_of, self.arrays))
+
+    @property
+    def table_folders(self) -> list[Location]:
+        """The folders of parts or partitions, and the Delta tables, that its files belong to."""
+        roots = {file.membership.root: file.location for file in self.files if file.membership}
+        return [replace(location, path=root) for root, location in roots.items()]
 
     def open(self, reading: Reading) -> list[Source]:
         if self.format:

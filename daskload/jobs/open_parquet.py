@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.origin import unknown_version
 from daskload.sources.formats.parquet.table import PARALLEL_FILES
 from daskload.sources.interface import Entries, Piece, Shape, Source
-from daskload.storage.location import Location
 from daskload.support.arrays import MIB
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
@@ -61,7 +59,7 @@ def open_parquet(
         schema=schema,
         n_rows=stack.n_rows,
         n_file_bytes=sum(file.stamp.n_bytes for file in files),
-        folders=_folders(asked),
+        folders=asked.features.table_folders,
         categories=categories,
         side_files=stack.side_files,
     )
@@ -79,13 +77,6 @@ def _require_parquet_alone(asked: Sources) -> None:
             f"{packed} is compressed as a whole or lies in an archive, so it cannot be read in "
             "place. Unpack it."
         )
-
-
-def _folders(asked: Sources) -> list[Location]:
-    roots = {
-        file.membership.root: file.location for file in asked.features.files if file.membership
-    }
-    return [replace(location, path=root) for root, location in roots.items()]
 
 
 def _type_of(field: str, stack: Stack, asked: Sources, runner: Runner) -> FieldType:

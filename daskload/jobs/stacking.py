@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from daskload.jobs.sort.interface import Placed
 from daskload.segments.builtin import ROW_ID, column_names
 from daskload.sources.interface import ReadOptions, Shape, Source
 from daskload.support.arrays import offsets_of
 from daskload.support.errors import InputError
-from daskload.table.schema import Field, FieldType, MatrixType
+from daskload.table.schema import CategoryType, Field, FieldType, MatrixType
 
 
 def place(sources: Sequence[Source], names: Mapping[str, str]) -> list[Placed]:
@@ -33,6 +34,9 @@ def common_shape(placed: Sequence[Placed], name: str, options: ReadOptions) -> S
     (first_file, first), matrices = found[0], [(f, s) for f, s in found if isinstance(s, Shape)]
     if len(matrices) == len(found):
         return _common_matrix(matrices, options)
+    categories = [shape for _, shape in found if isinstance(shape, CategoryType)]
+    if len(categories) == len(found):
+        return replace(categories[0], is_ordered=all(each.is_ordered for each in categories))
     for file, shape in found:
         if shape != first:
             ours, theirs = ("matrix" if isinstance(s, Shape) else s for s in (first, shape))

@@ -30,7 +30,9 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
             return None
         return replace(one, dtype=np.result_type(one.dtype, other.dtype).name)
     if isinstance(one, CategoryType) and isinstance(other, CategoryType):
-        return CategoryType(one.names_files and other.names_files)
+        return CategoryType(
+            one.names_files and other.names_files, one.is_ordered and other.is_ordered
+        )
     return one if one == other else None
 
 
