@@ -58,7 +58,7 @@ def write(url: str, dest: str) -> None:
     from daskload.torch import Loader
 
     with daskload.ResultWriter(dest, url, scratch=Path(dest).parent) as out:
-        for batch in Loader(url, 4096, restart=True):
+        for batch in Loader(url, 4096):
             ids = (batch.row_ids[:, None] * 7919 + torch.from_numpy(_TOP)) % 3200
             out.add(batch, ids=ids, scores=torch.rand(len(batch), 5))
 

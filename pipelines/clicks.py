@@ -48,7 +48,7 @@ class Clicks(nn.Module):
 @torch.no_grad()
 def auc(model: Clicks, valid: daskload.Dataset, device: str) -> float:
     """The chance that a row with a click scores above one without."""
-    loader = Loader(valid, 8192, device=device, restart=True)
+    loader = Loader(valid, 8192, device=device)
     pairs = [(model(batch).cpu(), batch.dense_labels().cpu()) for batch in loader]
     scores, clicks = (torch.cat(each).numpy().ravel() for each in zip(*pairs, strict=True))
     ranks = rankdata(scores)[clicks > 0]

@@ -87,9 +87,7 @@ def _convert_test(
         test = _convert(files, dest, base, train.n_features, train.n_labels)
     except ValueError as error:
         raise SystemExit(unlabelled if "no labels" in str(error) else f"Error: {error}") from None
-    if not any(
-        labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1, restart=True)
-    ):
+    if not any(labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1)):
         raise SystemExit(unlabelled)
     return test
 
@@ -113,11 +111,11 @@ def write_demo(folder: Path, n_rows: int = 10_000) -> list[str]:
     return [str(path) for path in paths]
 
 
-def make_model(dataset: daskload.Dataset, hidden: int, *, sparse: bool = True) -> nn.Module:
-    """With `sparse`, a step updates only the features that its batch holds."""
+def make_model(dataset: daskload.Dataset, hidden: int) -> nn.Module:
+    """A step updates only the features that its batch holds."""
     assert dataset.n_labels is not None
     layers = OrderedDict[str, nn.Module](
-        first=SparseLinear(dataset.n_features, hidden, sparse=sparse),
+        first=SparseLinear(dataset.n_features, hidden, sparse=True),
         relu=nn.ReLU(),
         dropout=nn.Dropout(0.5),
         last=nn.Linear(hidden, dataset.n_labels),
@@ -157,10 +155,10 @@ def summed_loss(model: nn.Module, batch: SparseBatch) -> Tensor:
 def precision(model: nn.Module, test: daskload.Dataset, device: str | torch.device) -> str:
     model.eval()
     hits = torch.zeros(max(TOP_K), device=device)
-    for batch in Loader(test, 1024, device=device, world_size=1, restart=True):
+    for batch in Loader(test, 1024, device=device, world_size=1):
         logits = model(batch)
         best = logits.topk(min(max(TOP_K), logits.shape[1])).indices
-        hits[: best.shape[1]] += batch.dense_labels(best).sum(dim=0)
+        hits[: best.shape[1]] += (batch.dense_labels(best) > 0).sum(dim=0)
     model.train()
     return "  ".join(f"P@{k} {100 * hits[:k].sum() / (k * len(test)):.1f}" for k in TOP_K)
 

@@ -47,7 +47,7 @@ def label_file(model: Tagger, args: argparse.Namespace, folder: str) -> None:
     if names and rows.feature_names not in (None, names):  # a table's columns in another order
         fitted.insert(0, steps.SelectFeatures(names))
     with daskload.ResultWriter(args.out, rows, overwrite=args.overwrite) as out:
-        for batch in Loader(rows, 1024, steps=fitted, restart=True, device=args.device):
+        for batch in Loader(rows, 1024, steps=fitted, device=args.device):
             scores = model(batch).sigmoid()
             best, chosen = scores.topk(args.top_k), scores * (scores >= model.thresholds)
             out.add(batch, top=best.indices, top_scores=best.values, chosen=chosen.to_sparse())

@@ -24,7 +24,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--donor", help="an obs column; by default the sample")
     parser.add_argument("--align", choices=["intersection", "union"], default="intersection")
     parser.add_argument("--min-counts", type=int, default=1, help="of a cell")
-    parser.add_argument("--max-mito", type=float, default=0.2, help="the share of MT- genes")
+    parser.add_argument("--max-mito", type=float, help="the share of MT- genes; by default 0.2")
     parser.add_argument("--genes", nargs="+", help="symbols; by default the most variable")
     parser.add_argument("--n-genes", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=10)
@@ -60,11 +60,17 @@ def good_cells(args: argparse.Namespace, folder: str) -> daskload.Dataset:
         file_field=None if sample else "sample",
     )
     mito = [name for name in counts.feature_names or [] if name.upper().startswith("MT-")]
-    quality = [steps.RowSums("total_counts"), steps.RowSums("mito_share", mito, share=True)]
+    quality = [steps.RowSums("total_counts")]
+    limits = [("total_counts", ">=", args.min_counts)]
+    if mito:
+        quality.append(steps.RowSums("mito_share", mito, share=True))
+        limits.append(("mito_share", "<=", 0.2 if args.max_mito is None else args.max_mito))
+    elif args.max_mito is None:
+        print("No gene's name starts with MT-, so cells are chosen by their counts alone.")
+    else:
+        raise SystemExit("Error: no gene's name starts with MT-. Leave out --max-mito.")
     cells = daskload.transform(counts, f"{folder}/cells", quality)
-    good = cells.where(
-        [("total_counts", ">=", args.min_counts), ("mito_share", "<=", args.max_mito)]
-    )
+    good = cells.where(limits)
     print(f"{len(good):,} of {len(cells):,} cells are kept, with {cells.n_features:,} genes")
     return good
 
@@ -98,12 +104,12 @@ def main(args: argparse.Namespace, folder: str) -> None:
     batches = Loader(seen, 128, steps=fitted, device=args.device)
     n_samples = len(cells.fields["sample"].categories or [])
     model = Autoencoder(batches.n_features, n_samples).to(args.device)
-    held_out = Loader(unseen, 1024, steps=fitted, restart=True, device=args.device)
+    held_out = Loader(unseen, 1024, steps=fitted, device=args.device)
     train(model, batches, held_out, args.epochs)
 
     results = f"{folder}/embeddings"
     with daskload.ResultWriter(results, cells, overwrite=True) as out, torch.no_grad():
-        for batch in Loader(cells, 1024, steps=fitted, restart=True, device=args.device):
+        for batch in Loader(cells, 1024, steps=fitted, device=args.device):
             codes, errors = model(batch)
             out.add(batch, X_autoencoder=codes, error=errors)
     cells = daskload.add_fields(cells, results, overwrite=True)

@@ -51,8 +51,7 @@ def main() -> None:
     # Every rank calls convert: one does the work, and the rest find it done.
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed + rank)
-        # NCCL cannot sum sparse gradients.
-        model = make_model(train, args.hidden, sparse=device.type != "cuda").to(device)
+        model = make_model(train, args.hidden).to(device)
         optimizer = LazyAdam(model.parameters(), LEARNING_RATE)
         loader = Loader(train, args.batch_size, seed=args.seed, device=device)
         stateful: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}

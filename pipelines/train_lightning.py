@@ -55,8 +55,7 @@ def main() -> None:
         parser.error("--data is needed: a folder for the datasets and checkpoints")
     with datasets(args) as (train, test):
         torch.manual_seed(args.seed)
-        # NCCL, which joins several GPUs, cannot sum sparse gradients.
-        model = make_model(train, args.hidden, sparse=args.device == "cpu")
+        model = make_model(train, args.hidden)
         module = Classifier(model, args.learning_rate, args.seed)
         saving = ModelCheckpoint(
             args.data,

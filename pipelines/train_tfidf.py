@@ -93,7 +93,7 @@ def main() -> None:
         )
         # These keep all their labels, or a model that lacks some would seem better than it is.
         valid, test = (
-            Loader(each, 1024, steps=fitted[:-1], restart=True, device=args.device)
+            Loader(each, 1024, steps=fitted[:-1], device=args.device)
             for each in (valid_rows, test_rows)
         )
         counts, known = daskload.stats(train_rows).label_counts, batches.source_labels

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from helpers import flat, python, row_ids
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,6 +32,7 @@ def test_the_same_batches_for_any_number_of_workers(
         rows = SparseIterableDataset(
             any_dataset, batch_size, rank=rank, world_size=world_size, buffer_bytes=buffer
         )
+        rows.set_epoch(0)
         loader = DataLoader(rows, batch_size=None, num_workers=workers)
         batches = list(loader)
         assert len(batches) == len(loader)
@@ -61,12 +63,100 @@ def test_set_epoch_reaches_persistent_workers(any_dataset, start):
     assert epochs[0] != epochs[1]
 
 
-def test_forgetting_set_epoch_is_pointed_out(dataset, caplog):
-    rows = SparseIterableDataset(dataset, 100)
+def make_rows(dataset, **keywords):
+    return SparseIterableDataset(dataset, 10, epoch_rows=60, **keywords)
+
+
+def epochs_of(dataset, n_epochs, **keywords):
+    """Each epoch's batches, sorted, as `set_epoch` chooses them."""
+    rows, epochs = make_rows(dataset, **keywords), []
+    for epoch in range(n_epochs):
+        rows.set_epoch(epoch)
+        epochs.append(sorted(row_ids(rows)))
+    return epochs
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (3, True)])
+def test_each_loop_is_the_next_epoch_until_set_epoch(dataset, kind, workers, persistent):
+    rows, expected = make_rows(dataset), epochs_of(dataset, 5)
+    loader = kind(rows, batch_size=None, num_workers=workers, persistent_workers=persistent)
+    for epoch in range(4):
+        torch.manual_seed(0)  # so the workers of all loops have the same seeds
+        assert rows.epoch == epoch
+        if epoch == 1:
+            assert next(iter(loader)).row_ids.tolist() in expected[epoch]
+        else:
+            assert sorted(row_ids(loader)) == expected[epoch]
+    assert sorted(row_ids(rows)) == expected[4]
+    rows.set_epoch(2)
+    assert [sorted(row_ids(loader)) for _ in range(2)] == [expected[2]] * 2
+    end_workers(loader._iterator)
+
+
+def test_spawned_workers_count_epochs_too(dataset):
+    loader = DataLoader(make_rows(dataset), None, num_workers=2, multiprocessing_context="spawn")
+    for expected in epochs_of(dataset, 2):
+        torch.manual_seed(0)
+        assert sorted(row_ids(loader)) == expected
+
+
+def test_a_worker_that_begins_after_the_next_loop_keeps_to_its_own(dataset):
+    rows, may_begin = make_rows(dataset), multiprocessing.Event()
+    torch.manual_seed(0)
+    late = iter(
+        DataLoader(rows, None, num_workers=2, worker_init_fn=lambda n: n and may_begin.wait())
+    )
+    first = row_ids([next(late)])
+    torch.manual_seed(0)
+    second = row_ids(DataLoader(rows, None, num_workers=2))
+    may_begin.set()
+    assert [sorted(first + row_ids(late)), sorted(second)] == epochs_of(dataset, 2)
+
+
+def test_copies_and_forked_ranks_count_for_themselves(dataset):
+    rows, expected = make_rows(dataset), epochs_of(dataset, 3)
     list(rows)
-    assert not caplog.text
-    list(rows)
-    assert "set_epoch" in caplog.text
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def two_epochs(rows):
+        return [sorted(row_ids(DataLoader(rows, None, num_workers=2))) for _ in range(2)]
+
+    for _ in range(2):
+        rank = context.Process(target=lambda: results.put(two_epochs(rows)))
+        rank.start()
+        rank.join()
+        assert rank.exitcode == 0
+        assert results.get() == expected[1:]
+    assert two_epochs(deepcopy(rows)) == two_epochs(rows) == expected[1:]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_epochs_go_on_from_a_loaded_state(dataset, workers, persistent):
+    def make():
+        return StatefulDataLoader(
+            make_rows(dataset), None, num_workers=workers, persistent_workers=persistent
+        )
+
+    unbroken, batches, states = make(), [], []
+    for _ in range(3):
+        for batch in unbroken:
+            batches.append(batch.row_ids.tolist())
+            states.append(deepcopy(unbroken.state_dict()))
+        states.append(deepcopy(unbroken.state_dict()))
+    assert sorted(batches[12:]) == epochs_of(dataset, 3)[2]
+    # Within the second epoch, at its last batch, and after its loop; then back on the first loader.
+    for loader, state, n_done, n_loops in [
+        (make(), states[8], 8, 2),
+        (make(), states[12], 12, 2),
+        (make(), states[13], 12, 1),
+        (unbroken, states[1], 2, 3),
+    ]:
+        end_workers(loader._iterator)
+        loader.load_state_dict(state)
+        assert flat(row_ids(loader) for _ in range(n_loops)) == batches[n_done:]
+        end_workers(loader._iterator)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -6,6 +6,7 @@ import torch
 from helpers import flat, row_ids
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from daskload.torch import Loader, SparseIterableDataset, SparseLinear, sparse_bce_with_logits
 
@@ -211,39 +212,56 @@ def test_a_run_that_max_steps_stops_again_and_again_loses_no_rows(dataset, tmp_p
     assert model.trained == flat(epochs_of(dataset, 3))[: stops[-1]]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("when", [EPOCH_END, {"every_n_train_steps": 3}], ids=str)
-def test_resuming_on_a_dataloader_warns_and_the_cure_works(
-    dataset, tmp_path, caplog, workers, when
+def chosen_epochs(dataset, n_epochs):
+    rows, batches = SparseIterableDataset(dataset, 400), []
+    for epoch in range(n_epochs):
+        rows.set_epoch(epoch)
+        batches += row_ids(rows)
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords", "way"),
+    [
+        (DataLoader, {}, "unasked"),
+        (DataLoader, {"num_workers": 1}, "unasked"),
+        (DataLoader, {"num_workers": 1, "persistent_workers": True}, "unasked"),
+        (DataLoader, {}, "made anew"),
+        (DataLoader, {"num_workers": 1}, "made anew and set"),
+        (DataLoader, {"num_workers": 1}, "set at its start"),
+        (StatefulDataLoader, {}, "unasked"),
+        (StatefulDataLoader, {"num_workers": 1}, "unasked"),
+    ],
+)
+@pytest.mark.parametrize("when", [EPOCH_END, EVERY_STEP], ids=str)
+def test_a_dataloader_follows_the_trainers_epochs_also_after_a_resume(
+    dataset, tmp_path, kind, keywords, way, when
 ):
-    class TooLate(Model):
+    class OnDataLoader(Model):
         def train_dataloader(self):
             self.rows = SparseIterableDataset(dataset, 400)
-            return DataLoader(self.rows, None, num_workers=workers)
+            if way == "made anew and set":
+                self.rows.set_epoch(self.current_epoch)
+            return kind(self.rows, None, **keywords)
 
         def on_train_epoch_start(self):
-            self.rows.set_epoch(self.current_epoch)
+            if way == "set at its start":
+                self.rows.set_epoch(self.current_epoch)
 
-    class Cured(Model):
-        def train_dataloader(self):
-            rows = SparseIterableDataset(dataset, 400)
-            rows.set_epoch(self.current_epoch)
-            return DataLoader(rows, None, num_workers=workers)
+    def fit(*callbacks, path=None):
+        model, reloads = OnDataLoader(), int(way.startswith("made anew"))
+        run = trainer(*callbacks, max_epochs=3, reload_dataloaders_every_n_epochs=reloads)
+        run.fit(model, ckpt_path=path)
+        return model.trained
 
-        def val_dataloader(self):
-            return DataLoader(SparseIterableDataset(dataset, 1000), None)
+    expected = chosen_epochs(dataset, 3)
+    assert fit(saving(tmp_path, **when)) == expected
+    can_resume_within = kind is StatefulDataLoader and when is EVERY_STEP
+    for step in (3, 4) if can_resume_within else (3,):
+        assert fit(path=tmp_path / f"{step}.ckpt") == expected[step:]
 
-    def warnings():
-        return [record.message for record in caplog.records if record.name == "daskload"]
 
-    cure = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
-    unbroken, resumed, path = Cured(), Cured(), tmp_path / "3.ckpt"
-    trainer(saving(tmp_path, **when), **cure).fit(unbroken)
-    trainer(**cure).fit(resumed, ckpt_path=path)
-    assert resumed.trained == unbroken.trained[3:]
-    assert resumed.trained[:3] != unbroken.trained[:3]
-    assert not any("resuming" in message for message in warnings())
-    caplog.clear()
-    trainer(max_epochs=2).fit(TooLate(), ckpt_path=path)
-    (message,) = warnings()
-    assert "reload_dataloaders_every_n_epochs=1" in message
+def test_overfitting_repeats_a_dataloaders_batches(dataset):
+    model, loader = Model(), DataLoader(SparseIterableDataset(dataset, 400), None)
+    trainer(max_epochs=3, overfit_batches=2).fit(model, loader)
+    assert model.trained == chosen_epochs(dataset, 1)[:2] * 3

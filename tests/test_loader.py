@@ -14,6 +14,7 @@ import scipy.stats
 from helpers import flat, parts_of, row_ids, stored_order
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import daskload
 from daskload.segments.stored.segment import StoredSegment
@@ -89,12 +90,31 @@ def test_epochs_move_only_by_delivery(any_dataset):
     first, second = row_ids(loader), row_ids(loader)
     loader.sampler.set_epoch(0)
     iter(loader), iter(loader)
-    assert row_ids(islice(loader, 3)) + row_ids(islice(loader, 6)) == first[:9]
+    assert row_ids(islice(batches := iter(loader), 9)) == first[:9]
     assert loader.epoch == 0
-    assert (row_ids([next(iter(loader))]), loader.epoch) == (first[9:], 1)
+    assert (row_ids([next(batches)]), loader.epoch) == (first[9:], 1)
     next(iter(loader))
     loader.set_epoch(1)
     assert row_ids(loader) == second
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_loader_describes_itself_as_a_dataloader_does(dataset, drop_last):
+    view = dataset.select(range(333))
+    for rows, n_rows in [(view, 333), (dataset.url, 1000), (daskload.mix([view, view]), 666)]:
+        ours = Loader(rows, 40, drop_last=drop_last)
+        theirs = DataLoader(range(n_rows), 40, drop_last=drop_last)
+        assert len(ours.dataset) == len(theirs.dataset)
+        for one, other in [(ours, theirs), (ours.batch_sampler, theirs.batch_sampler)]:
+            assert (one.batch_size, one.drop_last) == (other.batch_size, other.drop_last)
+            assert len(one) == len(other)
+    for loader in ranks(view, 2, 40, drop_last=drop_last):
+        assert loader.dataset is view
+        assert len(loader.sampler) == sum(map(len, loader))
+    with pytest.raises(TypeError, match="row_ids"):
+        list(loader.sampler)
+    with pytest.raises(TypeError, match="SparseDataset"):
+        list(DataLoader(range(9), 3, collate_fn=loader.collate_fn))
 
 
 def test_a_loop_notices_that_its_loader_was_moved(dataset):

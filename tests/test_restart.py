@@ -39,20 +39,30 @@ def test_a_loaded_position_is_for_the_first_loop(make, n_batches, sets_epoch):
         assert row_ids(islice(loader, n_batches)) == expected
 
 
-def test_false_goes_on_in_silence_and_unset_warns_once(make):
-    whole, silent, unset = row_ids(make()), make(restart=False), make()
-    assert [row_ids(islice(silent, 4)) for _ in range(2)] == [whole[:4], whole[4:8]]
-    next(iter(unset))
-    with pytest.warns(UserWarning, match="restart=True") as caught:
-        assert row_ids(islice(unset, 2)) + row_ids(unset) == whole[1:]
-    assert (len(caught), unset.epoch) == (1, 1)
-    assert "daskload/stream" not in caught[0].filename
+def test_false_goes_on_where_a_loop_was_left(make):
+    whole, loader = row_ids(make()), make(restart=False)
+    assert [row_ids(islice(loader, 4)) for _ in range(3)] == [whole[:4], whole[4:8], whole[8:]]
+    assert loader.epoch == 1
 
 
-def test_no_warning_after_set_epoch_or_a_loaded_position(make):
-    loader = make()
-    next(iter(loader))
-    loader.load_state_dict(loader.state_dict())
-    assert len(row_ids(islice(loader, 2))) == 2
-    loader.set_epoch(1)
-    assert len(row_ids(loader)) == len(row_ids(loader)) == 10
+@pytest.mark.parametrize("n_batches", [1, 4, 9, 10])
+def test_the_loop_after_one_that_was_left_is_the_whole_next_epoch(make, n_batches):
+    unbroken, loader = make(), make()
+    epochs = [row_ids(unbroken) for _ in range(4)]
+    for epoch in (0, 1):
+        assert row_ids(islice(loader, n_batches)) == epochs[epoch][:n_batches]
+    assert [row_ids(loader), row_ids(loader)] == epochs[2:]
+
+
+def test_a_state_after_a_break_has_the_place_and_only_loading_it_continues(make):
+    unbroken, loader, resumed = make(), make(), make()
+    first, second = row_ids(unbroken), row_ids(unbroken)
+    for step, _ in enumerate(loader):
+        if step == 2:
+            break
+    state = loader.state_dict()
+    assert row_ids(loader) == second
+    for each in (loader, resumed):
+        each.load_state_dict(state)
+        assert row_ids(islice(each, 2)) == first[3:5]
+        assert row_ids(each) == second

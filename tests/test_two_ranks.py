@@ -21,9 +21,17 @@ import torch.distributed as dist
 from helpers import ROOT, flat, free_port, row_ids, wait_until
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import daskload
-from daskload.torch import LazyAdam, Loader, RankingMetrics, SampledOutput, SparseLinear
+from daskload.torch import (
+    LazyAdam,
+    Loader,
+    RankingMetrics,
+    SampledOutput,
+    SparseIterableDataset,
+    SparseLinear,
+)
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -174,6 +182,30 @@ def test_lightning_on_two_ranks(on_ranks, dataset):
     assert [sorted(first + second) for first, second in passes] == [EVERY_ROW] * 4
 
 
+def peek_and_loop(rank, dataset, folder):
+    from accelerate import Accelerator, skip_first_batches
+
+    Accelerator(cpu=True)
+    rows, loader = SparseIterableDataset(dataset, 100), Loader(dataset, 100)
+    workers = DataLoader(
+        rows, None, num_workers=2 * rank, multiprocessing_context="fork" if rank else None
+    )
+    epochs = []
+    for each in (loader, workers):
+        next(iter(each))
+        epochs += [flat(row_ids(each)), flat(row_ids(each))]
+    rest = skip_first_batches(loader, 2)
+    return epochs, (len(loader.dataset), len(loader.sampler), len(rest), len(list(rest)))
+
+
+def test_ranks_share_whole_and_new_epochs_after_a_peek(on_ranks):
+    (first, sizes), (second, _) = on_ranks(peek_and_loop)
+    assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [EVERY_ROW] * 4
+    assert set(first[0]) != set(first[1])
+    assert set(first[2]) != set(first[3])
+    assert sizes == (1000, 500, 3, 3)
+
+
 def save_by_accelerate_and_torch(rank, dataset, folder):
     import torch.distributed.checkpoint as dcp
     from accelerate import Accelerator
@@ -252,7 +284,7 @@ def predict_under_lightning(rank, dataset, folder):
     quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
     with daskload.ResultWriter(folder / "out", dataset, timeout=60) as out:
         trainer = lightning.Trainer(devices=2, strategy="ddp", **quiet)
-        trainer.predict(Model(), Loader(dataset, 64, restart=True), return_predictions=False)
+        trainer.predict(Model(), Loader(dataset, 64), return_predictions=False)
     return pd.read_parquet(folder / "out").sort_values("row_id")["total"].to_numpy()
 
 

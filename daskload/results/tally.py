@@ -44,5 +44,5 @@ class Tally:
             raise InputError(
                 f"{n_missing:,} of the {self._view.n_rows:,} rows have no result, such as row "
                 f"{missing.at(np.zeros(1, np.int64))[0]}. Loop to the end of a loader that has "
-                "restart=True and no drop_last; or pass partial=True."
+                "no drop_last; or pass partial=True."
             )

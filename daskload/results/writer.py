@@ -58,7 +58,7 @@ class ResultWriter:
 
     Example:
         >>> with daskload.ResultWriter("totals", dataset) as out:
-        ...     for batch in Loader(dataset, 2, restart=True):
+        ...     for batch in Loader(dataset, 2):
         ...         out.add(batch, total=batch.dense_features().sum(dim=1))
         >>> pq.read_table("totals").to_pydict()
         {'row_id': [0, 1, 2, 3], 'total': [1.0, 3.0, 4.0, 4.0]}

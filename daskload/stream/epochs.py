@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -31,7 +30,8 @@ class Epochs(Delivers, ABC, Generic[Batch]):
     def __init__(self, stream: Stream, threads: int | None, restart: bool | None) -> None:
         self._stream, self._checkpoints = stream, Checkpoints(stream)
         self._delivery = stream.delivery
-        self._restart = None if restart is None else flag("restart", restart)
+        self._repeats_epoch = restart is not None and flag("restart", restart)
+        self._continues_left_loops = restart is not None and not restart
         self._threads = optional_whole_number("threads", threads, minimum=1)
         self._loaded: Position | None = None
         self._n_rows = self._n_batches = 0
@@ -54,7 +54,7 @@ class Epochs(Delivers, ABC, Generic[Batch]):
         """Nothing happens until the first batch is asked for."""
         asked = time.perf_counter()
         stream, ranks = self._stream, self._stream.ranks()
-        self._move_to(self._epoch, self._loop_start())
+        self._move_to_loop_start()
         start = self._start or stream.start_of(self._epoch, ranks.world_size)
         schedule = stream.schedule(start, ranks.world_size)
         if schedule.n_steps == 0:
@@ -95,9 +95,10 @@ class Epochs(Delivers, ABC, Generic[Batch]):
 
     @property
     def epoch(self) -> int:
-        """The number of the epoch that the next batch belongs to, from 0.
+        """The number of the epoch that the loader is in, from 0.
 
-        It goes up when an epoch's last batch is delivered, unless the loader has `restart=True`.
+        It goes up when an epoch's last batch is delivered, or when a loop follows one that was
+        left early. With `restart=True` it stays.
         """
         return self._epoch
 
@@ -152,20 +153,15 @@ class Epochs(Delivers, ABC, Generic[Batch]):
             self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
         )
 
-    def _loop_start(self) -> Position | None:
+    def _move_to_loop_start(self) -> None:
+        """A loop that was left early keeps its place until now, so that it can be saved."""
         was_left_early = self._n_steps_done > 0
-        if self._restart:
-            self._loaded = None
-            return None if was_left_early else self._position()
-        if was_left_early and self._restart is None:
-            self._restart = False  # so it is said once
-            warnings.warn(
-                f"An earlier loop left epoch {self._epoch} early, so this one goes on from there, "
-                "without the rows that were given then. Make the loader with restart=True to get "
-                "every row in every loop, as an evaluation needs; restart=False keeps this way.",
-                stacklevel=3,
-            )
-        return self._position()
+        if was_left_early and not self._continues_left_loops:
+            self._finish_epoch()
+        else:
+            self._move_to(self._epoch, self._position())
+        if self._repeats_epoch:
+            self._loaded = None  # it was for this loop alone
 
     def _position(self) -> Position | None:
         """None at the start of an epoch, which is then laid out for whatever ranks there are."""
@@ -181,4 +177,4 @@ class Epochs(Delivers, ABC, Generic[Batch]):
 
     def _finish_epoch(self) -> None:
         self._loaded = None
-        self._move_to(self._epoch + (not self._restart), None)
+        self._move_to(self._epoch if self._repeats_epoch else self._epoch + 1, None)

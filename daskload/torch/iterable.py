@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
-import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -24,28 +22,24 @@ from daskload.support.arguments import whole_number
 from daskload.support.arrays import MIB
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import Unfinished, collate_on_cpu
-from daskload.torch.trainer import is_resuming_training, is_resuming_training_on
+from daskload.torch.epoch_counter import EpochCounter, Loop
+from daskload.torch.trainer import is_overfitting, reloads_every_epoch, training_epoch_on
 from daskload.torch.transforms import checked_transform
 
 # Workers take consecutive runs of a share, and both decode a window that two runs meet in.
 # Small windows keep that cheap; their size ignores the workers, so that the batches do too.
 _WINDOWS_PER_SHARE, _MIN_WINDOW_BYTES = 16, 16 * MIB
-# In shared memory: these two, then the loop and the epoch that each worker last began.
-_EPOCH, _TIMES_FINISHED, _MAX_WORKERS = 0, 1, 256
 _OF_SHARE = " of share "  # in a state, whose keys are fixed
-
-logger = logging.getLogger("daskload")
 
 
 class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
     """Whole batches for `DataLoader(..., batch_size=None)`. Each worker reads its own row groups.
 
-    Call `set_epoch` before each epoch. To resume within one, use torchdata's `StatefulDataLoader`.
+    Each loop is the next epoch. To resume within one, use torchdata's `StatefulDataLoader`.
     The arguments are as in `Loader`, except that `transform` runs in the workers.
 
     Example:
         >>> rows = daskload.torch.SparseIterableDataset(dataset, batch_size=2)
-        >>> rows.set_epoch(0)
         >>> [len(batch) for batch in torch.utils.data.DataLoader(rows, batch_size=None)]
         [2, 2]
     """
@@ -89,69 +83,40 @@ class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
         self._stream = Stream(dataset, options, across_processes=True)
         self._checkpoints, self._delivery = Checkpoints(self._stream), self._stream.delivery
         self._transform = checked_transform(transform)
-        self._epoch = self._n_loops = 0
-        self._may_warn_of_resume = self._stream.shuffle
+        self._epochs = EpochCounter()
         self._parent_group: Ranks | None = None
-        # Persistent workers see no later change to this object, except through shared memory.
-        self._shared = torch.zeros(
-            2 + _MAX_WORKERS, dtype=torch.int64, device="cpu"
-        ).share_memory_()
         self._stream.load_kernels(collate_on_cpu)  # once, not in every forked worker
 
     def __len__(self) -> int:
         """This rank's batches in an epoch, over all its workers."""
         # Of all that Lightning does with a dataset, only this call is sure to be in its process.
-        if self._may_warn_of_resume and is_resuming_training_on(self):
-            self._may_warn_of_resume = False
-            logger.warning(
-                "Lightning is resuming, and has not told this SparseIterableDataset the epoch, so "
-                "an earlier order may come again. Train on a daskload.torch.Loader; or call "
-                "set_epoch(self.current_epoch) in train_dataloader(), and give the Trainer "
-                "reload_dataloaders_every_n_epochs=1. on_train_epoch_start comes too late."
-            )
+        trainers_epoch = training_epoch_on(self)
+        if trainers_epoch is not None and is_overfitting():
+            self._epochs.follow_trainer(0, repeats=True)
+        elif trainers_epoch is not None:
+            self._epochs.follow_trainer(trainers_epoch, repeats=reloads_every_epoch())
         return self._stream.n_steps(self._ranks().world_size)
 
     def __iter__(self) -> _WorkerBatches:
-        """A new worker takes the epoch as it was when the DataLoader's loop began, as all its
-        siblings do. A persistent one must read shared memory, so it checks that they agree."""
-        if worker := get_worker_info():
-            self._n_loops += 1
-            epoch = self.epoch
-            self._require_agreement(worker, epoch)
-            return _WorkerBatches(self, epoch)
-        return _WorkerBatches(self, self._epoch)
+        """Begins an epoch, or in a worker that worker's part of it."""
+        return _WorkerBatches(self, self._epochs.begin_loop())
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group of its own to ask.
         return self.__dict__ | {"_parent_group": process_group() or self._parent_group}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._shared.share_memory_()  # a plain copy's is not shared yet
-
     @property
     def epoch(self) -> int:
         """The number of the epoch that the next loop gives."""
-        return int(self._shared[_EPOCH]) if self._n_loops > 1 else self._epoch
+        return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next loop. It reaches persistent workers too.
+        """Make every loop a given epoch, until the next call. It reaches persistent workers too.
 
         Args:
             epoch: The epoch's number, from 0.
         """
-        self._shared[_EPOCH] = self._epoch = whole_number("epoch", epoch, minimum=0)
-        self._shared[_TIMES_FINISHED] = 0
-        self._may_warn_of_resume &= not is_resuming_training()
-
-    def _require_agreement(self, worker: Any, epoch: int) -> None:
-        loop = hash((worker.seed - worker.id, self._n_loops)) % 2**30 if self._n_loops > 1 else 0
-        begun = self._shared[2 : 2 + worker.num_workers]
-        begun[worker.id % _MAX_WORKERS] = mark = loop << 32 | epoch % 2**32
-        if loop and any(other >> 32 == loop and other != mark for other in begun.tolist()):
-            raise RuntimeError(
-                "set_epoch came as the workers were starting. Call it before the loop."
-            )
+        self._epochs.choose(whole_number("epoch", epoch, minimum=0))
 
     def _ranks(self) -> Ranks:
         return self._stream.ranks(self._parent_group)
@@ -160,11 +125,11 @@ class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
 class _WorkerBatches:
     """One worker's run of an epoch. `StatefulDataLoader` saves and restores it."""
 
-    def __init__(self, dataset: SparseIterableDataset, epoch: int) -> None:
+    def __init__(self, dataset: SparseIterableDataset, loop: Loop) -> None:
         worker = get_worker_info()
         self._share, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
-        self._chosen_epoch, self._epoch, self._n_done = epoch, epoch, 0
+        self._least_epoch, self._epoch, self._n_done = loop.least_epoch, loop.epoch, 0
         self._batches: Generator[Unfinished, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
@@ -174,8 +139,6 @@ class _WorkerBatches:
         self._batches = self._batches or self._start()
         batch = next(self._batches)()
         self._n_done += 1
-        if self._share == 0 and self._n_done == len(self._steps()):
-            self._note_finished()
         return self._dataset._transform(batch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -183,17 +146,19 @@ class _WorkerBatches:
         return {**self._dataset._checkpoints.header, **self._settings(), **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to the saved position, unless `set_epoch` has chosen a later epoch."""
+        """Go to the saved position, unless `set_epoch` or a trainer has chosen a later epoch."""
         self._dataset._checkpoints.check(state, self._settings(), "batches_done")
         n_done, _, saved_share = str(state["batches_done"]).partition(_OF_SHARE)
         self._share, self._batches = int(saved_share or self._share), None
-        if state["epoch"] >= self._chosen_epoch:
+        if state["epoch"] >= self._least_epoch:
             self._epoch, self._n_done = state["epoch"], int(n_done)
-            return
-        # torchdata first asks the worker after the one that ended the saved epoch. With the
-        # first share given to that one, batches come in the order of an unbroken run.
-        self._share = (self._share - self._stream.n_steps(self._ranks.world_size)) % self._n_workers
-        self._epoch, self._n_done = self._chosen_epoch, 0
+        else:
+            # torchdata first asks the worker after the one that ended the saved epoch. With the
+            # first share given to that one, batches come in the order of an unbroken run.
+            n_steps = self._stream.n_steps(self._ranks.world_size)
+            self._share = (self._share - n_steps) % self._n_workers
+            self._epoch, self._n_done = self._least_epoch, 0
+        self._dataset._epochs.resume(self._epoch)
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"world_size": self._ranks.world_size, "num_workers": self._n_workers}
@@ -211,13 +176,3 @@ class _WorkerBatches:
         return stream.batches(
             start, self._ranks, self._steps()[self._n_done :], collate_on_cpu, threads
         )
-
-    def _note_finished(self) -> None:
-        shared = self._dataset._shared
-        shared[_TIMES_FINISHED] += self._epoch == int(shared[_EPOCH])
-        if shared[_TIMES_FINISHED] == 2 and self._stream.shuffle:
-            logger.warning(
-                "Epoch %d was loaded twice, in the same order. Call set_epoch(epoch) on the "
-                "SparseIterableDataset before each epoch.",
-                self._epoch,
-            )

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from numpy.typing import ArrayLike
-from torch.utils.data import IterableDataset, SequentialSampler
+from torch.utils.data import SequentialSampler
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
+from daskload.dataset.opening import open_dataset
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
+from daskload.stream.plan import share
 from daskload.stream.stream import Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch
 from daskload.torch.collate import collate_on_cpu
@@ -54,9 +57,9 @@ class Loader(Epochs[SparseBatch]):
         rank: This process's number. By default from the process group, else from `RANK`.
         world_size: The number of processes, found likewise. 1 gives this process every row.
         threads: Threads that read and decode. By default up to 8, or 16 for remote storage.
-        restart: With True, every loop starts from the beginning and has the same order, until
-            `set_epoch`. Use it to evaluate. With False, a loop continues where an unfinished one
-            stopped. By default it continues too, but warns once.
+        restart: By default, the loop after one that was left early is the whole next epoch. With
+            False, it continues where that one stopped. With True, every loop is the same epoch, in
+            the same order, until `set_epoch`.
         device: Where batches are delivered. Copies to a GPU run ahead of the training step.
         transform: Applied to each batch once it is on the device; the loop gets its result.
 
@@ -68,9 +71,7 @@ class Loader(Epochs[SparseBatch]):
         1
     """
 
-    # Frameworks look for these. They are those of a `DataLoader` whose dataset gives whole batches.
-    batch_size = batch_sampler = prefetch_factor = None
-    drop_last = False
+    prefetch_factor = None  # as in a `DataLoader` without workers; Accelerate reads it
 
     def __init__(
         self,
@@ -111,22 +112,44 @@ class Loader(Epochs[SparseBatch]):
             rank=rank,
             world_size=world_size,
         )
-        super().__init__(Stream(dataset, options), threads, restart)
+        self._dataset = open_dataset(dataset) if isinstance(dataset, str | os.PathLike) else dataset
+        super().__init__(Stream(self._dataset, options), threads, restart)
         self._device = torch.device("cpu" if device is None else device)
         self._transform = checked_transform(transform)
         self._epoch_numbers = _EpochNumbers()
+        self._relayed: list[SparseBatch] = []
         if self._device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f'device is "{device}", but torch finds no GPU. Pass device="cpu".')
 
     @property
+    def dataset(self) -> Dataset | Mixture:
+        """The dataset, view or mixture that is loaded. Its length is its rows, over all ranks."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in a full batch, on each rank."""
+        return self._stream.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether rows that do not fill a batch are left out."""
+        return self._stream.drop_last
+
+    @property
     def sampler(self) -> _Sampler:
-        """For frameworks, which call `loader.sampler.set_epoch`."""
+        """For frameworks, which call its `set_epoch`. Its length is this rank's rows an epoch."""
         return _Sampler(self)
 
     @property
-    def dataset(self) -> IterableDataset[SparseBatch]:
-        """For frameworks: the current epoch's batches, from its first. Looping moves the loader."""
-        return _WholeEpoch(self)
+    def batch_sampler(self) -> _BatchSampler:
+        """For Accelerate's `skip_first_batches`, which builds a `DataLoader` from it."""
+        return _BatchSampler(self)
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], SparseBatch]:
+        """For that `DataLoader` too: it gives the batch that `batch_sampler` has just drawn."""
+        return self.batch_sampler.collate
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, with any world size, batch size and buffer size.
@@ -142,7 +165,7 @@ class Loader(Epochs[SparseBatch]):
 
     def _follow_trainer(self, epoch: int) -> None:
         """`set_epoch`, except where Lightning miscounts the first epochs after a resume."""
-        if self._restart or not is_resuming_training():
+        if self._repeats_epoch or not is_resuming_training():
             return self.set_epoch(epoch)
         numbers, n_steps = self._epoch_numbers, steps_an_epoch()
         numbers.n_doubtful -= 1
@@ -156,7 +179,7 @@ class Loader(Epochs[SparseBatch]):
             # checkpoint at an epoch's end it ends the next at once. No rows are to be lost by that.
             if self._n_steps_into_epoch() < n_steps:
                 numbers.ahead += gap
-                return None
+                return self._move_to(self.epoch, self._position())  # the next loop continues
             numbers.ahead += gap - 1  # limit_train_batches ended the epoch
         return self.set_epoch(epoch - numbers.ahead)
 
@@ -190,18 +213,47 @@ class _Sampler(SequentialSampler):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self.set_epoch = loader._follow_trainer
+        self._loader, self.set_epoch = loader, loader._follow_trainer
+
+    def __len__(self) -> int:
+        stream = self._loader._stream
+        if stream.drop_last:
+            return len(self._loader) * stream.batch_size
+        rank, world_size = stream.ranks()
+        return len(share(stream.n_rows, world_size, rank))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A Loader orders its rows as it reads them, so its sampler lists none. Loop over the "
+            "loader, and read batch.row_ids."
+        )
 
 
-class _WholeEpoch(IterableDataset[SparseBatch]):
-    """Accelerate skips batches of this, so a position that was loaded must not count as well."""
+class _BatchSampler:
+    """Relays a loader's batches through a `DataLoader` that was built from its attributes.
+
+    That takes each step's indices from here, fetches them from the dataset, and collates the rows.
+    The loader makes whole batches, so no index is left to fetch, and `collate` has the batch.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
+        self.batch_size, self.drop_last = loader.batch_size, loader.drop_last
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[SparseBatch]:
+    def __iter__(self) -> Iterator[list[int]]:
+        # Accelerate skips from the epoch's start, so a loaded position must not count as well.
         self._loader._move_to(self._loader.epoch, None)
-        yield from self._loader
+        for batch in self._loader:
+            self._loader._relayed = [batch]
+            yield []
+
+    def collate(self, rows: list[Any]) -> SparseBatch:
+        if rows or not self._loader._relayed:
+            raise TypeError(
+                "A Loader makes its own batches, and collates no other rows. For a DataLoader, use "
+                "a SparseDataset and its collate."
+            )
+        return self._loader._relayed.pop()

@@ -25,16 +25,32 @@ def is_overfitting() -> bool:
     return bool(getattr(_trainer(), "overfit_batches", 0))
 
 
+def reloads_every_epoch() -> bool:
+    """If so, it begins two loops in each epoch, and drops the first."""
+    return getattr(_trainer(), "reload_dataloaders_every_n_epochs", 0) == 1
+
+
 def is_resuming_training() -> bool:
     trainer = _trainer()
     return all(getattr(trainer, name, None) for name in ("training", "ckpt_path", "global_step"))
 
 
-def is_resuming_training_on(dataset: object) -> bool:
-    loaders = getattr(_trainer(), "train_dataloader", None) if is_resuming_training() else None
+def training_epoch_on(dataset: object) -> int | None:
+    """The epoch that the trainer's next step belongs to, if it trains on this dataset."""
+    trainer = _trainer()
+    if not getattr(trainer, "training", False):
+        return None
+    loaders = getattr(trainer, "train_dataloader", None)
     if not isinstance(loaders, list | tuple):
         loaders = loaders.values() if isinstance(loaders, dict) else [loaders]
-    return any(getattr(loader, "dataset", None) is dataset for loader in loaders)
+    if not any(getattr(loader, "dataset", loader) is dataset for loader in loaders):
+        return None
+    with suppress(AttributeError):
+        epochs = trainer.fit_loop.epoch_progress.current
+        if trainer.is_last_batch:  # a checkpoint from that step has yet to count its epoch as done
+            return int(max(epochs.started, epochs.processed))
+        return int(epochs.processed)
+    return None
 
 
 def steps_an_epoch() -> float | None:
