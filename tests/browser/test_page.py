@@ -83,10 +83,11 @@ def test_the_commands_own_cluster_shows_the_end(source, tab, tmp_path, attempt):
 
 
 def test_a_shutdown_under_a_running_job_is_trouble(tab):
-    with OwnScheduler() as own, Client(own.address, set_as_default=False) as client:
-        tell_of_job(client, "cut short")
-        tab.goto(own.page)
-        expect(tab.locator(".state")).to_have_text("running")
+    with OwnScheduler() as own:
+        with Client(own.address, set_as_default=False) as client:
+            tell_of_job(client, "cut short")
+            tab.goto(own.page)
+            expect(tab.locator(".state")).to_have_text("running")
         own.process.send_signal(signal.SIGINT)
         expect(tab.locator("#notice")).to_contain_text("shut down while a job was running")
         assert colour_of(tab.locator("#notice")) != colour_of(tab.locator(".facts"))

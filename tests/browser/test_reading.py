@@ -226,11 +226,11 @@ def test_a_selected_stage_stays_as_earlier_ones_leave(client, card, tab):
 @pytest.mark.parametrize("state", ["finished", "unknown"])
 def test_a_restarted_scheduler_is_announced_and_earlier_jobs_stay(tab, state):
     with OwnScheduler() as own:
-        client = own.enter_context(Client(own.address, set_as_default=False))
-        tell_of_job(client, "before", state="running" if state == "unknown" else state)
-        job_named(own.page, "before")
-        tab.goto(own.page)
-        drag(tab, *ends_of(card_of(tab, "before").locator(".title")))
+        with Client(own.address, set_as_default=False) as client:
+            tell_of_job(client, "before", state="running" if state == "unknown" else state)
+            job_named(own.page, "before")
+            tab.goto(own.page)
+            drag(tab, *ends_of(card_of(tab, "before").locator(".title")))
         own.restart()
         run_empty(own.address, "after")
         expect(tab.locator(".title")).to_have_text(["after", "before"])
