@@ -12,6 +12,7 @@ from dask.task_spec import Task, TaskRef
 
 from daskload.dataset.view import Portion, View
 from daskload.segments.builtin import FEATURES, LABELS, extra_names, matrix_names
+from daskload.storage.credentials import WithSecrets
 from daskload.support.arrays import MIB
 from daskload.table.arrow import column_data
 from daskload.table.field_map import FieldMap
@@ -43,7 +44,8 @@ def to_dask(view: View) -> DaskArrays:
         """A field, or with None the row ids. Those that are read together share their reads."""
         token = tokenize(segment.id, view.id, heights, read_with, segment.version_of(read_with))
         no_rows = partial(Rows.empty, segment.schema.only(read_with))
-        readers: list[Any] = [_Read(portion, read_with) for portion in portions] or [no_rows]
+        readers: list[Any] = [WithSecrets(_Read(portion, read_with)) for portion in portions]
+        readers = readers or [no_rows]
         meta, key = _chunk(name, no_rows()), f"field-{tokenize(token, name)}"
         graph: dict[Any, Any] = {}
         for i, reader in enumerate(readers):

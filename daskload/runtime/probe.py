@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import daskload
+from daskload.storage.credentials import Secret, receive, secrets_in
 from daskload.storage.failures import StorageError, UnavailableError
 from daskload.storage.location import Location
 from daskload.storage.retrying import briefly
@@ -44,7 +45,7 @@ def probe_cluster(
                 "the scheduler and every worker, and restart them."
             )
     sizes = [(description, file, file.stamp().n_bytes) for description, file in places]
-    problems = ask_each(client, list(answers), _first_unseen, sizes)
+    problems = ask_each(client, list(answers), _first_unseen, sizes, secrets_in(sizes))
     for address, problem in problems.items():
         if problem:
             raise DaskloadError(
@@ -80,7 +81,10 @@ def ask_each(
     return answers
 
 
-async def _first_unseen(places: Sequence[tuple[str, Location, int]]) -> str | None:
+async def _first_unseen(
+    places: Sequence[tuple[str, Location, int]], secrets: dict[str, Secret]
+) -> str | None:
+    receive(secrets)
     for description, file, n_bytes in places:
         try:
             with briefly():

@@ -15,6 +15,7 @@ from dask.task_spec import TaskRef
 
 from daskload.runtime.local import LOCAL_SCHEDULERS, LocalBackend
 from daskload.runtime.progress import Job, Stage, reporting_to
+from daskload.storage.credentials import WithSecrets
 from daskload.storage.location import Location
 from daskload.support.errors import DaskloadError
 
@@ -149,6 +150,6 @@ def _bag(layer: str, tasks: Sequence[Task[Any]], reporter: Callable[[int, float]
         graph.update(shared)
     for index, task in enumerate(tasks):
         inputs = () if task.needs is None else (TaskRef(task.needs.key),)
-        attempt = _Attempt(task.work, partial(reporter, index))
+        attempt = _Attempt(WithSecrets(task.work), partial(reporter, index))
         graph[layer, index] = GraphTask((layer, index), attempt, *inputs)
     return Bag(graph, layer, len(tasks))

@@ -9,18 +9,19 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from daskload.storage.filesystems import filesystem_for
-from daskload.storage.filesystems.base import Filesystem
-
 # The user and password before a host, and a query string, which may be a signature.
 _CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@|(?<=\S)\?[^\s'\"]+")
-_SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|cookie|connection", re.IGNORECASE)
+_LOGIN = re.compile(r"[^/?]*@|[^/:\[]*:(?!\d+[/?])[^@]*@")  # a password may hold a slash
+_LINKS = re.compile(r"::(?=[\w+]+://)")  # not the colons of an IPv6 host
+_SECRET_OPTION = re.compile(
+    "key|secret|token|pass|auth|cred|sas|cookie|connection_str|^params$", re.IGNORECASE
+)
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 
 
 def local_path(url: str) -> str | None:
     """The absolute path, if the address is one. A `::` in it is then part of a name."""
-    is_chain = "::" in url and ("://" in url.partition("::")[2] or _is_wrapper(protocol_of(url)))
+    is_chain = "::" in url and ("://" in url.partition("::")[2] or is_wrapper(protocol_of(url)))
     if is_chain or protocol_of(url) not in ("file", "local"):
         return None
     path: str = LocalFileSystem._strip_protocol(url)
@@ -49,33 +50,49 @@ def without_caches(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str,
     return "::".join(kept), {name: options[name] for name in options if name in names}
 
 
-def connect(url: str, options: Mapping[str, Any]) -> tuple[Filesystem, str]:
-    """The filesystem, which fsspec keeps for each process, and the path within it."""
-    links, options = url.split("::"), dict(options)
-    protocols = [protocol_of(f"{link}::") for link in links]
-    if not all(map(_is_wrapper, protocols[:-1])):
-        raise ValueError("fsspec would drop what follows the '::'. Choose a name without it")
-    kept = fsspec.get_filesystem_class(protocols[0])._strip_protocol(links[0])
-    if (lost := re.search(r"#|\?(?!.*=)", links[0])) and lost[0] not in kept:
-        raise ValueError(
-            f"fsspec would drop what follows the {lost[0]!r}. Choose a name without it"
-        )
-    kinds = [filesystem_for(protocol) for protocol in protocols]
-    for link, protocol, kind in zip(links, protocols, kinds, strict=True):
-        if len(links) == 1 and protocol not in options:
-            options = kind.prepare(link, options)
-        else:
-            options[protocol] = kind.prepare(link, dict(options.get(protocol, {})))
-    try:
-        fs, path = fsspec.url_to_fs(url, **options)
-    except OSError as error:
-        raise kinds[0].explain_unconnected(error) from error.__cause__
-    return kinds[0](fs), path
+def split_secrets(link: str) -> tuple[str, str, str]:
+    """One link of a chain without its secrets, then its `user:password@` and its `?query`."""
+    scheme, separator, rest = link.partition("://")
+    if not separator:
+        return link, "", ""
+    is_web = scheme in ("http", "https")
+    login = query = ""
+    # On the web a lone name may be a token. Elsewhere it is a user's, or an Azure container's.
+    if (found := _LOGIN.match(rest)) and (is_web or ":" in found[0]):
+        login, rest = found[0], rest[found.end() :]
+    # Elsewhere than on the web, a question mark may belong to a glob.
+    if found := re.search(r"\?" if is_web else r"\?[\w.-]+=", rest):
+        query, rest = rest[found.start() :], rest[: found.start()]
+    return f"{scheme}://{rest}", login, query
 
 
-def without_credentials(text: str, options: Mapping[str, Any] | None = None) -> str:
+def without_secrets(url: str) -> str:
+    """The address, less any password or query. Unlike `without_credentials`, it keeps a user."""
+    return "::".join(split_secrets(link)[0] for link in _LINKS.split(url))
+
+
+def path_without_secrets(path: str, url: str) -> str:
+    """For a filesystem whose paths repeat the secrets of the address, as a web server's do."""
+    _, login, query = split_secrets(_LINKS.split(url)[-1])
+    return path.replace(f"://{login}", "://", 1).removesuffix(query)
+
+
+def path_with_secrets(path: str, url: str) -> str:
+    """Undoes `path_without_secrets`."""
+    _, login, query = split_secrets(_LINKS.split(url)[-1])
+    return path.replace("://", f"://{login}", 1) + query
+
+
+def names_a_secret(option: Any) -> bool:
+    return bool(_SECRET_OPTION.search(str(option)))
+
+
+def without_credentials(text: str, options: Mapping[str, Any] | None = None, url: str = "") -> str:
+    """Any text, less the logins and queries of addresses and the secrets of `options` and `url`."""
     text = _CREDENTIALS.sub("", text)
-    for secret in _secret_values(options):
+    logins = (split_secrets(link)[1] for link in _LINKS.split(url))
+    passwords = (login.removesuffix("@").split(":", 1)[-1] for login in logins)
+    for secret in filter(None, [*_secret_values(options), *passwords]):
         text = text.replace(secret, "***")
     return text
 
@@ -91,7 +108,11 @@ def place_of(name: str) -> str:
     return {"s3a": "s3", "gcs": "gs"}.get(scheme, scheme) + separator + path
 
 
-def _is_wrapper(protocol: str) -> bool:
+def is_cache(protocol: str) -> bool:
+    return protocol in _CACHES
+
+
+def is_wrapper(protocol: str) -> bool:
     """Whether it reads through the next link of a chain."""
     if protocol in _CACHES or protocol == "file":
         return protocol != "file"
@@ -102,6 +123,6 @@ def _is_wrapper(protocol: str) -> bool:
 def _secret_values(value: Any, is_secret: bool = False) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _secret_values(inner, is_secret or bool(_SECRET_OPTION.search(str(name))))
+            yield from _secret_values(inner, is_secret or names_a_secret(name))
     elif is_secret and isinstance(value, str) and value:
         yield value

@@ -54,6 +54,7 @@ class Kind(Enum):
     MISSING = auto()
     DENIED = auto()
     FULL = auto()
+    TOO_MANY_FILES = auto()
     PERMANENT = auto()
 
 
@@ -101,6 +102,8 @@ def kind_of(error: BaseException, *, is_remote: bool = True) -> Kind:
         return Kind.FULL
     if isinstance(error, StorageError):
         return Kind.PASSING if isinstance(error, UnavailableError) else Kind.PERMANENT
+    if any(map(_is_out_of_descriptors, _causes(error))):  # clients report it as a lost connection
+        return Kind.TOO_MANY_FILES
     for cause in reversed(list(_causes(error))) if is_remote else ():
         if kind := _told_by_server(cause) or _told_by_network(cause):
             return kind
@@ -125,6 +128,11 @@ def storage_error(kind: Kind, failed: str, error: BaseException, reason: str) ->
         return DiskFullError(
             f"{failed}: the disk is full. Free some space, or choose another destination or "
             "scratch folder."
+        )
+    if kind is Kind.TOO_MANY_FILES:
+        return StorageError(
+            f"{failed}: this process has too many open files. Raise its limit with `ulimit -n`, or "
+            "use fewer threads."
         )
     if kind is Kind.PASSING:
         asked = f", and it asks for {s:.0f} s of rest" if (s := retry_after(error)) > 0 else ""
@@ -170,6 +178,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         # requests and urllib3 wrap the socket's error without naming it as the cause.
         is_wrapper = type(error).__module__.startswith(("requests.", "urllib3."))
         error = error.__cause__ or (error.__context__ if is_wrapper else None)
+
+
+def _is_out_of_descriptors(error: BaseException) -> bool:
+    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+        return True
+    # A Hadoop server may say the same of itself, and that can pass.
+    return "Too many open files" in str(error) and not _JAVA_CLASS.search(str(error))
 
 
 def _response_of(error: BaseException) -> tuple[int | None, Any]:

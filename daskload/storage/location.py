@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from daskload.storage import addresses
+from daskload.storage import addresses, clients
+from daskload.storage.credentials import Credentials, Secret, withhold
 from daskload.storage.failures import (
     BrokenStreamError,
     EndOfFileError,
@@ -51,7 +52,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Location:
-    """A URL with its credentials. It pickles, and reopens its filesystem in each process."""
+    """A file or folder. It holds no secret, and reopens its filesystem in each process."""
 
     url: str
     options: Mapping[str, Any]
@@ -59,22 +60,35 @@ class Location:
     is_local: bool
     is_cached: bool = False  # whether to use any cache that `url` names, as in `simplecache::`
     is_durable: bool = False  # whether `write` flushes
+    credentials: Credentials | None = None  # stands for what `url` and `options` leave out
+    has_secret_path: bool = False  # whether requests need the address's secrets in the path too
 
     @classmethod
     def parse(cls, url: Url, options: Mapping[str, Any] | None = None) -> Location:
-        unopened = cls(url := os.fspath(url), dict(options or {}), url, is_local=False)
+        url = os.fspath(url)
+        public_url = addresses.without_secrets(url)
+        unopened = cls(public_url, {}, public_url, is_local=False)
         try:
-            direct, direct_options = addresses.without_caches(url, unopened.options)
+            direct, direct_options = addresses.without_caches(url, options or {})
             if path := addresses.local_path(direct):
-                return cls(path, direct_options, path, is_local=True)
-            _, path = unopened._persist("open", partial(addresses.connect, direct, direct_options))
+                return cls(path, {}, path, is_local=True)
+            public_options, credentials = withhold(url, options or {})
+            unopened = replace(unopened, options=public_options, credentials=credentials)
+            fs, path = unopened._persist("open", partial(clients.connect, direct, direct_options))
         except (ImportError, ValueError) as error:  # of the protocol
             raise unopened._failure("open", error) from None
-        return replace(unopened, path=path.rstrip("/") or "/")
+        bare = addresses.path_without_secrets(path, url) if fs.may_have_secret_paths else path
+        has_secret_path = bare != path
+        if not (has_secret_path and "?" in path):  # a slash before a query belongs to the address
+            bare = bare.rstrip("/") or "/"
+        return replace(unopened, path=bare, has_secret_path=has_secret_path)
 
     @property
     def kind(self) -> type[Filesystem]:
-        return Local if self.is_local else filesystem_for(addresses.protocol_of(self._target[0]))
+        if self.is_local:
+            return Local
+        url = self.url if self.is_cached else addresses.without_caches(self.url, {})[0]
+        return filesystem_for(addresses.protocol_of(url))
 
     @property
     def names_a_cache(self) -> bool:
@@ -86,16 +100,14 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path.partition("?")[0] if self.is_web else self.path)
+        return posixpath.basename(self.path)
 
     @property
     def parent(self) -> Location:
-        path, *query = self.path.partition("?") if self.is_web else [self.path]
-        return replace(self, path=posixpath.dirname(path) + "".join(query))
+        return replace(self, path=posixpath.dirname(self.path))
 
     def __truediv__(self, name: str) -> Location:
-        path, *query = self.path.partition("?") if self.is_web else [self.path]
-        return replace(self, path=posixpath.join(path, name) + "".join(query))
+        return replace(self, path=posixpath.join(self.path, name))
 
     def __repr__(self) -> str:
         """The address without credentials, fit for a message or a manifest."""
@@ -119,7 +131,7 @@ class Location:
         return bool(inside) and not before and not any(map(is_hidden, steps.split("/")))
 
     def stamp(self) -> Stamp:
-        entry = self._request("read", lambda fs: self._entry(fs, fs.info(self.path)))
+        entry = self._request("read", lambda fs: self._entry(fs, fs.info(self._full_path)))
         if entry.is_folder:
             raise StorageError(f"{self} is a folder, where a file is needed.")
         if entry.stamp.n_bytes is None:
@@ -129,7 +141,7 @@ class Location:
     def require_ranges(self) -> None:
         """Fail now on a web server that would answer every ranged read with the whole file."""
         if self.is_web:
-            self._request("read", lambda fs: fs.require_ranges(self.path))
+            self._request("read", lambda fs: fs.require_ranges(self._full_path))
 
     def read(
         self, is_sound: Callable[[bytes], bool] | None = None, expected_bytes: int = _UNKNOWN_BYTES
@@ -137,10 +149,10 @@ class Location:
         """The whole file. If it comes back unsound, the fault is the file's and not the way's."""
 
         def fetch(fs: Filesystem) -> bytes:
-            data = fs.read(self.path)
+            data = fs.read(self._full_path)
             if is_sound and fs.is_remote and not is_sound(data):
-                is_short = len(data) < (fs.info(self.path)["size"] or 0)
-                if is_short or fs.read(self.path) != data:
+                is_short = len(data) < (fs.info(self._full_path)["size"] or 0)
+                if is_short or fs.read(self._full_path) != data:
                     raise ConnectionError("it was cut short or changed on its way")
             return data
 
@@ -154,7 +166,7 @@ class Location:
         stop = start + len(target)
 
         def fill(fs: Local) -> bool:
-            if fs.read_into(self.path, target, start) < len(target):
+            if fs.read_into(self._full_path, target, start) < len(target):
                 raise EndOfFileError(f"it ends before byte {stop:,}")
             return is_sound(target)
 
@@ -176,12 +188,12 @@ class Location:
 
     def _fetch(self, start: int, stop: int, is_sound: Callable[[Any], bool]) -> tuple[bytes, bool]:
         def fetch(fs: Filesystem) -> tuple[bytes, bool]:
-            data = fs.read_range(self.path, start, stop)
+            data = fs.read_range(self._full_path, start, stop)
             if len(data) == stop - start and is_sound(data):
                 return data, True
-            if (fs.info(self.path)["size"] or stop * bool(data)) < stop:
+            if (fs.info(self._full_path)["size"] or stop * bool(data)) < stop:
                 raise EndOfFileError(f"it ends before byte {stop:,}")
-            if len(data) < stop - start or fs.read_range(self.path, start, stop) != data:
+            if len(data) < stop - start or fs.read_range(self._full_path, start, stop) != data:
                 raise ConnectionError("it was cut short or changed on its way")
             return data, False
 
@@ -194,7 +206,7 @@ class Location:
 
         def fetch(start: int, n_bytes: int) -> bytes:
             fs, file = opened.pop() if opened else (self._connect(), None)
-            file = file or fs.fs.open(self.path)
+            file = file or fs.fs.open(self._full_path)
             file.seek(start)
             if len(data := file.read(n_bytes)) < n_bytes:
                 raise EndOfFileError(f"it ends before byte {start + n_bytes:,}")
@@ -211,9 +223,11 @@ class Location:
     def write(self, *pieces: Any) -> None:
         """Create or replace the file. Nobody ever sees a part of it."""
         n_bytes = sum(map(len, as_bytes(pieces)))
-        self._request(
-            "write", lambda fs: fs.write(self.path, pieces, is_durable=self.is_durable), n_bytes
-        )
+
+        def write(fs: Filesystem) -> None:
+            fs.write(self._full_path, pieces, is_durable=self.is_durable)
+
+        self._request("write", write, n_bytes)
 
     @contextmanager
     def streaming(self) -> Iterator[Callable[[Any], None]]:
@@ -232,7 +246,7 @@ class Location:
             for piece in as_bytes([data]):
                 once(file.write, piece)
 
-        file = self._request("write", lambda fs: fs.open_new(self.path))
+        file = self._request("write", lambda fs: fs.open_new(self._full_path))
         try:
             yield append
         except BaseException:
@@ -243,7 +257,7 @@ class Location:
 
     def flush(self) -> None:
         if self.is_local:
-            self._request("flush", lambda fs: fs.flush(self.path))
+            self._request("flush", lambda fs: fs.flush(self._full_path))
 
     def move_to(self, target: Location) -> None:
         """It is no error if that has been done: an answer can be lost, and a writer killed."""
@@ -253,7 +267,7 @@ class Location:
         def move(fs: Filesystem) -> None:
             with turn:
                 if not is_over.is_set():
-                    fs.move(self.path, target.path)
+                    fs.move(self._full_path, target._full_path)
                     is_over.set()
 
         try:
@@ -266,32 +280,32 @@ class Location:
 
     def make_folder(self) -> None:
         if self.kind.has_folders:
-            self._request("create", lambda fs: fs.make_folder(self.path))
+            self._request("create", lambda fs: fs.make_folder(self._full_path))
 
     def exists(self) -> bool:
         with suppress(MissingFileError):
-            return bool(self._request("read", lambda fs: fs.info(self.path)))
+            return bool(self._request("read", lambda fs: fs.info(self._full_path)))
         return False
 
     def is_folder(self) -> bool:
         with suppress(MissingFileError):
-            return bool(self._request("read", lambda fs: fs.is_folder(self.path)))
+            return bool(self._request("read", lambda fs: fs.is_folder(self._full_path)))
         return False
 
     def names(self) -> list[str]:
         """What the folder holds; nothing, if it does not exist."""
         with suppress(MissingFileError):
-            return list(self._request("list", lambda fs: fs.names(self.path), _UNKNOWN_BYTES))
+            return list(self._request("list", lambda fs: fs.names(self._full_path), _UNKNOWN_BYTES))
         return []
 
     def walk(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[Entry]:
         """All below the folder, each folder after its contents, except under skipped names."""
         if issubclass(self.kind, ObjectStore):
-            for entry in self._listed(lambda fs: fs.list_all(self.path)):
+            for entry in self._listed(lambda fs: fs.list_all(self._full_path)):
                 if not any(map(skip, entry.location.path.removeprefix(self.path).split("/")[1:])):
                     yield entry
             return
-        for entry in self._listed(lambda fs: fs.list(self.path)):
+        for entry in self._listed(lambda fs: fs.list(self._full_path)):
             if not skip(entry.location.name):
                 yield from entry.location.walk(skip) if entry.is_folder else ()
                 yield entry
@@ -299,7 +313,7 @@ class Location:
     def remove(self, *, recursive: bool = False) -> None:
         with suppress(MissingFileError):
             if not recursive:
-                self._request("remove", lambda fs: fs.remove_file(self.path))
+                self._request("remove", lambda fs: fs.remove_file(self._full_path))
             elif self.is_local:  # it follows no links
                 self._request("remove", lambda _: shutil.rmtree(self.path))
             else:
@@ -311,11 +325,12 @@ class Location:
     def remove_if_empty(self) -> None:
         if self.kind.has_folders and self.is_folder() and not self.names():
             with suppress(MissingFileError):
-                self._request("remove", lambda fs: fs.remove_folder(self.path))
+                self._request("remove", lambda fs: fs.remove_folder(self._full_path))
 
     def scrubbed(self, error: BaseException) -> str:
         """What a library's error says, less any credentials."""
-        return addresses.without_credentials(reason_of(error), self.options)
+        secret = (self.credentials and self.credentials.find()) or Secret("", {})
+        return addresses.without_credentials(reason_of(error), secret.options, secret.url)
 
     def _listed(self, listing: Callable[[Any], Sequence[Info]]) -> list[Entry]:
         def entries(fs: Filesystem) -> list[Entry]:
@@ -327,17 +342,36 @@ class Location:
         return []
 
     def _entry(self, fs: Filesystem, info: Info) -> Entry:
-        location = replace(self, path=info["name"].rstrip("/"))
+        path = info["name"]
+        if self.has_secret_path:
+            path = addresses.path_without_secrets(path, self._given.url)
+        location = replace(self, path=path.rstrip("/"))
         return Entry(location, info["type"] == "directory", fs.stamp(info))
 
     @property
-    def _target(self) -> tuple[str, Mapping[str, Any]]:
-        if self.is_cached:
-            return self.url, self.options
-        return addresses.without_caches(self.url, self.options)
+    def _given(self) -> Secret:
+        """The address and the options, with their secrets."""
+        if self.credentials is None:
+            return Secret(self.url, self.options)
+        secret = self.credentials.find()
+        if secret is None:
+            raise self.credentials.missing()
+        return secret
+
+    @property
+    def _full_path(self) -> str:
+        """The path as requests need it."""
+        if self.has_secret_path:
+            return addresses.path_with_secrets(self.path, self._given.url)
+        return self.path
 
     def _connect(self) -> Filesystem:
-        return _LOCAL if self.is_local else addresses.connect(*self._target)[0]
+        if self.is_local:
+            return _LOCAL
+        given = self._given
+        if self.is_cached:
+            return clients.connect(given.url, given.options)[0]
+        return clients.connect(*addresses.without_caches(given.url, given.options))[0]
 
     def _request(self, verb: str, action: Callable[[Any], Result], n_bytes: int = 0) -> Result:
         return self._persist(verb, lambda: action(self._connect()), n_bytes)
@@ -360,7 +394,12 @@ class Location:
         kind = self.kind
         if not kind.is_remote:
             return request()
-        return in_time(request, None if kind.has_timeouts else n_bytes)
+        try:
+            return in_time(request, None if kind.has_timeouts else n_bytes)
+        except TimeoutError:
+            if kind.is_shared:  # its connection may be dead, and it would never find out
+                clients.drop_shared_clients()
+            raise
 
     def _failure(
         self, verb: str, error: Exception, passing: type[StorageError] | None = None

@@ -14,8 +14,9 @@ import fsspec
 
 from daskload.storage.filesystems.base import Archive, Filesystem
 from daskload.storage.filesystems.hdfs import Libhdfs, NativeHdfs
+from daskload.storage.filesystems.hub import Hub
 from daskload.storage.filesystems.local import Local
-from daskload.storage.filesystems.objects import S3, Memory, ObjectStore, Web
+from daskload.storage.filesystems.objects import S3, Azure, Memory, ObjectStore, Web
 from daskload.storage.filesystems.webhdfs import WebHdfs
 
 _BY_CLASS_NAME: dict[str, type[Filesystem]] = {
@@ -24,7 +25,8 @@ _BY_CLASS_NAME: dict[str, type[Filesystem]] = {
     "HTTPFileSystem": Web,
     "S3FileSystem": S3,
     "GCSFileSystem": ObjectStore,
-    "AzureBlobFileSystem": ObjectStore,
+    "AzureBlobFileSystem": Azure,
+    "HfFileSystem": Hub,
     "WebHDFS": WebHdfs,
     "HdfsFileSystem": NativeHdfs,
     "ViewfsFileSystem": NativeHdfs,

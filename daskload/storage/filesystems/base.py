@@ -49,6 +49,8 @@ class Filesystem:
     has_folders = True
     replaces_in_one_step = False
     is_sequential = False  # reaching a byte means reading all before it
+    is_shared = False  # its client is costly and thread-safe, so a process keeps only one
+    may_have_secret_paths = True  # a path may repeat the address's password or query
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
@@ -136,6 +138,7 @@ class Filesystem:
 
 class Archive(Filesystem):
     is_sequential = True
+    may_have_secret_paths = False
 
 
 def as_bytes(pieces: Sequence[Any]) -> Iterator[memoryview]:

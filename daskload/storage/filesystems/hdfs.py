@@ -2,6 +2,7 @@
 
 import getpass
 import os
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -10,13 +11,14 @@ from daskload.storage.filesystems.base import Filesystem, Info, Stamp
 
 
 class _Hdfs(Filesystem):
+    is_shared = True
     _connected_in: ClassVar[int | None] = None  # a process id
     _kept: ClassVar[dict[int, Any]] = {}
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        # fsspec drops its clients in a forked child, where closing one would wait for ever.
-        clients = [fs, *list(getattr(fs, "_cache", {}).values())]
+        # fsspec drops the user's clients in a forked child, where closing one would wait for ever.
+        clients = list(getattr(fs, "_cache", {}).values())
         self._kept.update({id(client): client for client in clients})
 
     @classmethod
@@ -31,6 +33,8 @@ class _Hdfs(Filesystem):
 
 
 class NativeHdfs(_Hdfs):
+    """It calls the client itself, as fsspec's methods cut a path off at a `;`, `?` or `#`."""
+
     replaces_in_one_step = True
 
     @classmethod
@@ -50,13 +54,37 @@ class NativeHdfs(_Hdfs):
         version = str(datetime.fromtimestamp(milliseconds // 1000, UTC))
         return Stamp(info["size"], version, str(milliseconds), str(milliseconds))
 
+    def info(self, path: str) -> Info:
+        return _info(self.fs.client.get_file_info(path))
+
+    def list(self, path: str) -> Sequence[Info]:
+        return [_info(status) for status in self.fs.client.list_status(path)]
+
+    def read(self, path: str) -> bytes:
+        return bytes(self.fs.client.read(path).read())
+
     def read_range(self, path: str, start: int, stop: int) -> bytes:
-        with self.fs.open(path) as file:
-            n_bytes = min(stop, file.size) - start  # it panics on a read past the end
-            return file.read_range(start, n_bytes) if n_bytes > 0 else b""
+        file = self.fs.client.read(path)
+        n_bytes = min(stop, file.size) - start  # it panics on a read past the end
+        return file.read_range(start, n_bytes) if n_bytes > 0 else b""
+
+    def open_new(self, path: str) -> Any:
+        from hdfs_native import WriteOptions
+
+        options = WriteOptions()
+        options.overwrite = True
+        return self.fs.client.create(path, options)
 
     def move(self, path: str, target: str) -> None:
-        self.fs.mv(path, target, overwrite=True)
+        self.fs.client.rename(path, target, overwrite=True)
+
+    def make_folder(self, path: str) -> None:
+        self.fs.client.mkdirs(path, create_parent=True)
+
+    def remove_file(self, path: str) -> None:
+        self.fs.client.delete(path)
+
+    remove_folder = remove_file
 
 
 class Libhdfs(_Hdfs):
@@ -94,3 +122,12 @@ class Libhdfs(_Hdfs):
     def remove_file(self, path: str) -> None:
         self.info(path)
         super().remove_file(path)
+
+
+def _info(status: Any) -> Info:
+    return {
+        "name": status.path,
+        "size": status.length,
+        "type": "directory" if status.isdir else "file",
+        "modification_time": status.modification_time,
+    }

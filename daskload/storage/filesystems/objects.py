@@ -1,24 +1,24 @@
 """Object stores and web servers: no real folders, and an upload shows only once it is complete."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from fsspec.asyn import sync
+
 from daskload.storage import retrying
-from daskload.storage.failures import status_of
+from daskload.storage.failures import Kind, kind_of, status_of
 from daskload.storage.filesystems.base import Filesystem, Info
 
 _UPLOAD_BYTES = 2**24
+_COPY_POLL_SECONDS = 0.2
 _IGNORES_RANGES = "the server ignores Range requests. Use one that honours them, or a local copy"
 
 
 class ObjectStore(Filesystem):
     has_folders = False
     replaces_in_one_step = True
-
-    def is_folder(self, path: str) -> bool:
-        """A name can be both an object and the start of others."""
-        self.fs.invalidate_cache()
-        return bool(self.fs.isdir(path))
+    may_have_secret_paths = False
 
     def list_all(self, path: str) -> Sequence[Info]:
         """Every file below the folder, a thousand to a request."""
@@ -53,6 +53,45 @@ class ObjectStore(Filesystem):
 class S3(ObjectStore):
     has_timeouts = True  # 5 s to connect, and 15 s between bytes
 
+    def is_folder(self, path: str) -> bool:
+        """A name can be both an object and the start of others, which only a listing shows."""
+        self.fs.invalidate_cache()
+        try:
+            return bool(self.fs.isdir(path))
+        except OSError as error:
+            if kind_of(error) is not Kind.DENIED:
+                raise
+        return super().is_folder(path)  # one may be allowed to read an object, and not to list
+
+
+class Azure(ObjectStore):
+    def move(self, path: str, target: str) -> None:
+        """Azure only starts a copy, so the source must stay until it has ended."""
+        self._wait_for_copy(path)  # a move that is being undone may not have ended
+        self.fs.cp_file(path, target)
+        try:
+            self._wait_for_copy(target)
+        except _CopyFailedError:
+            self.fs.rm_file(target)  # it is empty, and must not pass for the file
+            raise
+        self.fs.rm_file(path)
+
+    def _wait_for_copy(self, path: str) -> None:
+        async def ended() -> Any:
+            container, blob, _ = self.fs.split_path(path)
+            client = self.fs.service_client.get_blob_client(container, blob)
+            while (copy := (await client.get_blob_properties()).copy).status == "pending":
+                await asyncio.sleep(_COPY_POLL_SECONDS)
+            return copy
+
+        copy = sync(self.fs.loop, ended)
+        if copy.status not in (None, "success"):  # None if no copy made the blob
+            raise _CopyFailedError(f"copy {copy.status}: {copy.status_description}")
+
+
+class _CopyFailedError(ConnectionError):
+    """A `ConnectionError`, so that the move is tried again."""
+
 
 class Memory(ObjectStore):
     is_remote = False
@@ -60,6 +99,7 @@ class Memory(ObjectStore):
 
 class Web(ObjectStore):
     has_timeouts = True
+    may_have_secret_paths = True
 
     @classmethod
     def prepare(cls, url: str, options: dict[str, Any]) -> dict[str, Any]:
