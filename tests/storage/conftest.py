@@ -3,6 +3,7 @@
 import os
 import secrets
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -70,16 +71,44 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("storage", cases, indirect=True, ids=lambda case: case.client)
 
 
-@pytest.fixture
-def storage(request, monkeypatch, tmp_path_factory, outer_environment):
-    if "PYTEST_XDIST_WORKER" in os.environ:  # it starts with the endpoint already hidden
-        pytest.fail("In parallel, S3's requests would go to Amazon. Leave out --numprocesses.")
-    url, client = request.param
-    for name in {*os.environ, *outer_environment}:  # the other tests hide the real keys
-        if name.startswith(("AWS_", "BOTO_")) and name in outer_environment:
-            monkeypatch.setenv(name, outer_environment[name])
-        elif name.startswith(("AWS_", "BOTO_")) and name != "AWS_EC2_METADATA_DISABLED":
+def outer_aws_variables(config):
+    """As they were before the other tests' conftest hid them. A worker is told by its parent."""
+    if hasattr(config, "workerinput"):
+        return config.workerinput["aws"]
+    hider = config.pluginmanager.get_plugin(str(Path(__file__).parents[1] / "conftest.py"))
+    outer = hider.OUTER_ENVIRONMENT
+    return {name: outer[name] for name in outer if name.startswith(("AWS_", "BOTO_"))}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["aws"] = outer_aws_variables(node.config)
+
+
+def use_s3(variables, monkeypatch):
+    """Give this process, and every one that it starts, the user's keys and one named server."""
+    import s3fs
+
+    endpoint = variables.get("AWS_ENDPOINT_URL")
+    if not endpoint:
+        pytest.fail("Set AWS_ENDPOINT_URL to the S3 server. Amazon's is never assumed.")
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "BOTO_")):
             monkeypatch.delenv(name)
+    defaults = {"AWS_EC2_METADATA_DISABLED": "true"}
+    # These outrank the endpoint above, and any in a profile.
+    pinned = {"AWS_ENDPOINT_URL_S3": endpoint, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false"}
+    for name, value in (defaults | variables | pinned).items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()  # a client keeps the endpoint that it was made with
+    assert s3fs.S3FileSystem().s3.meta.endpoint_url == endpoint  # this makes no request
+
+
+@pytest.fixture
+def storage(request, monkeypatch, tmp_path_factory):
+    url, client = request.param
+    if client in ("s3", "s3a"):
+        use_s3(outer_aws_variables(request.config), monkeypatch)
     if client == "libhdfs" and "CLASSPATH" not in os.environ:
         pytest.skip("libhdfs needs Java, and Hadoop's CLASSPATH")
     if client in HDFS_CLIENTS:  # here, and in every process that a test starts

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import anndata
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from field_tables import FieldTable
@@ -29,6 +30,7 @@ from servers import Forward, serving
 from torch.utils.data import DataLoader
 
 import daskload
+from daskload.storage.location import Location
 from daskload.torch import Loader, SparseIterableDataset, sparse_bce_with_logits
 
 SIZES = {"range_bytes": 50_000, "part_bytes": 60_000, "row_group_bytes": 10_000}
@@ -93,6 +95,31 @@ def test_odd_names(storage, source):
     back = daskload.convert(f"{storage.url}/a b[1]/f*.mtx", f"{storage.url}/back")
     assert features.endswith("/a b[1]/features.mtx")
     assert_same(back.to_scipy()[0], source.features)
+
+
+def test_partitions_whose_names_start_alike(storage, tmp_path):
+    tags = ["news", "news;sport", "news;sport;tennis"]
+    for number, tag in enumerate(tags, 1):
+        pd.DataFrame({"x": [number]}).to_parquet(tmp_path / "part.parquet")
+        # Not `storage.put`, since fsspec's own methods take these folders for one.
+        folder = Location.parse(storage.url) / f"t/tags={tag}"
+        folder.make_folder()
+        (folder / "part.parquet").write((tmp_path / "part.parquet").read_bytes())
+    rows = daskload.open_parquet(f"{storage.url}/t", columns=["x"], fields=["tags"])
+    numbers = rows.to_scipy()[0].toarray().ravel()
+    found = zip(numbers, rows.table()["tags"].to_pylist(), strict=True)
+    assert sorted(found) == list(enumerate(tags, 1))
+    (Location.parse(storage.url) / "t").remove(recursive=True)
+
+
+def test_loaders_leave_few_descriptors_and_threads(storage, source):
+    dataset, process = source.convert(f"{storage.url}/out", **SIZES), psutil.Process()
+    n_descriptors, n_threads = process.num_fds(), process.num_threads()
+    for _ in range(5):
+        for first, _ in zip(Loader(dataset, 100), Loader(dataset, 100, seed=1), strict=True):
+            source.assert_holds(first)
+    assert process.num_fds() - n_descriptors < 100
+    assert process.num_threads() - n_threads < 40
 
 
 def test_a_view_cannot_replace_its_own_dataset(storage, source, tmp_path):
