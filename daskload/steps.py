@@ -11,6 +11,7 @@ import numpy as np
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.opening import view_of
+from daskload.runtime.refusals import showing_refusal
 from daskload.segments.builtin import FEATURES, features_of
 from daskload.step_kinds import fitting, storing
 from daskload.step_kinds.base import Step, Steps
@@ -67,11 +68,12 @@ def fit(
     from daskload.jobs.stats import fit_steps
     from daskload.runtime.runner import running
 
-    view, steps = view_of(dataset), storing.as_steps(recipe)
-    title = f"fit {', '.join(map(repr, steps)):.300} on {view.segment.name}"
-    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
-        runner.backend.probe(view.landmarks)
-        fitted = fit_steps(steps, view, runner)
+    with showing_refusal(scheduler, "fit steps on", dataset):
+        view, steps = view_of(dataset), storing.as_steps(recipe)
+        title = f"fit {', '.join(map(repr, steps)):.300} on {view.segment.name}"
+        with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
+            runner.backend.probe(view.landmarks)
+            fitted = fit_steps(steps, view, runner)
     note_fitting(steps, view)
     return fitted
 

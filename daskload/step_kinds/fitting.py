@@ -8,6 +8,7 @@ import numpy as np
 
 from daskload.segments.builtin import FEATURES, LABELS, column_names, features_of
 from daskload.segments.interface import Segment
+from daskload.segments.lineage import Lineage
 from daskload.segments.stored.manifest import checksum
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.step_kinds.columns import DropRareLabels, DropRows
@@ -39,15 +40,9 @@ def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None)
     fitted: dict[int, Step] = {}
     stats, known = None, set[str]()
     for index in _fitting_order(steps):
-        step, names_checksum = steps[index]._named(features), None
-        if not step.is_fitted or step._names_checksum is not None:
-            names = (labels if isinstance(step, DropRareLabels) else features).fitting_names()
-            names_checksum = checksum(names) if names else None
-        if step._names_checksum is not None and names_checksum not in (None, step._names_checksum):
-            raise InputError(
-                f"{step} was fitted on columns with other names, or in another order. Put them in "
-                "that order first, with steps.SelectFeatures(names)."
-            )
+        step = steps[index]._named(features)
+        columns = labels if isinstance(step, DropRareLabels) else features
+        _require_same_names(step, columns)
         if not step.is_fitted:
             assert measure is not None
             before = list(fitted.values())
@@ -57,7 +52,7 @@ def fit(steps: Sequence[Step], segment: Segment, measure: Measure | None = None)
                 if stats is None or step._needs not in known:
                     stats, known = measure.stats(before), {COUNTS, VALUES, LABEL_COUNTS}
                 step = step._fitted(stats)
-            step = replace(step, _names_checksum=names_checksum)
+            step = replace(step, _names_checksum=_checksum_of(columns.fitting_names()))
             if not np.any(np.asarray(step.state)):
                 raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
@@ -109,6 +104,24 @@ def require_width(steps: Sequence[Step], n_columns: int) -> None:
 
 def new_fields(steps: Sequence[Step]) -> list[str]:
     return [step.name for step in steps if isinstance(step, RowSums)]
+
+
+def _require_same_names(step: Step, columns: Lineage) -> None:
+    if step._names_checksum is None:
+        return
+    if _checksum_of(columns.fitting_names()) in (None, step._names_checksum):
+        return
+    # Release 0.2 knew a transformed table's columns by their numbers, though they had names.
+    if columns.is_transformed and _checksum_of(columns.numbers_as_names()) == step._names_checksum:
+        return
+    raise InputError(
+        f"{step} was fitted on columns with other names, or in another order. Put them in that "
+        "order first, with steps.SelectFeatures(names)."
+    )
+
+
+def _checksum_of(names: list[str] | None) -> int | None:
+    return checksum(names) if names else None
 
 
 def _refuse_taken_names(steps: Sequence[Step], schema: Schema, owner: str) -> None:
