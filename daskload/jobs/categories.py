@@ -1,6 +1,6 @@
 """Finds each category field's categories, in a pass that reads those fields alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class _Found(NamedTuple):
     distinct: pa.Array
     is_declared: bool  # in this order, wherever it was looked for
     is_numeric: bool
+    rankings: Mapping[tuple[str, ...], str]  # each list of an ordered field, and a file that has it
 
 
 def find_categories(
@@ -28,17 +29,27 @@ def find_categories(
     names = [n for n, type in sources[0].fields.items() if isinstance(type, CategoryType)]
     wanted = [name for name in names if name not in known]
     pieces = [(s.name, piece) for s in sources for piece in s.category_pieces if wanted]
-    found = _find(pieces, wanted, runner, "categories")
+    ranked = {name for name in wanted if all(_is_ordered(s.fields.get(name)) for s in sources)}
+    found = _find(pieces, wanted, ranked, runner, "categories")
+    found |= {name: _by_rank(name, found[name]) for name in ranked & found.keys()}
     return {name: known[name] if name in known else _ordered(found.get(name)) for name in names}
 
 
 def distinct_strings(pieces: Sequence[tuple[str, Any]], name: str, runner: Runner) -> pa.Array:
     """Those of a column of labels, ordered as categories are. Each piece has its file's name."""
-    return _ordered(_find(pieces, [name], runner, "labels").get(name))
+    return _ordered(_find(pieces, [name], (), runner, "labels").get(name))
+
+
+def _is_ordered(type: object) -> bool:
+    return isinstance(type, CategoryType) and type.is_ordered
 
 
 def _find(
-    pieces: Sequence[tuple[str, Piece]], names: list[str], runner: Runner, stage: str
+    pieces: Sequence[tuple[str, Piece]],
+    names: list[str],
+    ranked: Collection[str],
+    runner: Runner,
+    stage: str,
 ) -> dict[str, _Found]:
     collectors = {name: _Collector(name) for name in names}
 
@@ -46,21 +57,23 @@ def _find(
         for name, each in more.items():
             collectors[name].add(each, pieces[index][0])
 
-    tasks = [Task(partial(_search, file, piece, names), piece.n_bytes) for file, piece in pieces]
+    tasks = [Task(partial(_search, file, p, names, ranked), p.n_bytes) for file, p in pieces]
     runner.each(stage, tasks, add)
     return _results(collectors)
 
 
-def _search(file: str, piece: Piece, names: list[str]) -> dict[str, _Found]:
+def _search(
+    file: str, piece: Piece, names: list[str], ranked: Collection[str]
+) -> dict[str, _Found]:
     collectors = {name: _Collector(name) for name in names}
     for chunk in piece.read():
         for name in names:
             values = chunk.fields[name]
             assert isinstance(values, Values)
             strings = values.data if values.declared is None else values.declared
-            more = _Found(
-                strings.unique().drop_null(), values.declared is not None, values.is_numeric
-            )
+            distinct = strings.unique().drop_null()
+            rankings = {tuple(distinct.to_pylist()): file} if name in ranked else {}
+            more = _Found(distinct, values.declared is not None, values.is_numeric, rankings)
             collectors[name].add(more, file)
         report(chunk.done)
     return _results(collectors)
@@ -89,6 +102,7 @@ class _Collector:
             self._found = before._replace(
                 is_declared=is_same and before.is_declared and more.is_declared,
                 is_numeric=before.is_numeric and more.is_numeric,
+                rankings={**more.rankings, **before.rankings},
             )
             if not is_same:
                 self._waiting.append(more.distinct)
@@ -124,6 +138,22 @@ class _Collector:
 def _results(collectors: Mapping[str, _Collector]) -> dict[str, _Found]:
     results = {name: collector.united() for name, collector in collectors.items()}
     return {name: found for name, found in results.items() if found is not None}
+
+
+def _by_rank(name: str, found: _Found) -> _Found:
+    """Puts an ordered field's categories in the order of its longest list, if the rest agree."""
+    longest = max(sorted(found.rankings), key=len)
+    ranks = {category: rank for rank, category in enumerate(longest)}
+    for ranking, file in found.rankings.items():
+        its_ranks = [ranks.get(category, -1) for category in ranking]
+        if -1 in its_ranks or its_ranks != sorted(its_ranks):
+            raise InputError(
+                f"The field {name!r} is ordered as {list(longest)!r:.200} in "
+                f"{found.rankings[longest]}, and as {list(ranking)!r:.200} in {file}. List all its "
+                f"categories from low to high: fields={{{name!r}: {{'category': column, "
+                "'categories': [...]}}."
+            )
+    return found._replace(distinct=pa.array(longest, pa.large_string()), is_declared=True)
 
 
 def _ordered(found: _Found | None) -> pa.Array:
