@@ -3,9 +3,11 @@
 import json
 import shutil
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import anndata
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -23,6 +25,7 @@ import daskload
 from daskload import steps
 from daskload.cli.main import main
 from daskload.jobs.sort.plan import Sizes
+from daskload.runtime.progress import Job
 from daskload.segments.stored.manifest import checksum
 from daskload.torch import Loader
 
@@ -45,7 +48,7 @@ def test_rows_match_by_id_or_by_position(copy, tmp_path, kind, has_ids):
     frame.to_parquet(tmp_path / "table.parquet", row_group_size=300)
     table = {
         "pandas": frame,
-        "indexed": frame.set_index("row_id") if has_ids else frame.set_axis(ids[::-1]),
+        "indexed": frame.set_index("row_id") if has_ids else frame.set_axis(2 * ids),
         "Arrow": pa.Table.from_pandas(frame),
         "Polars": pl.from_pandas(frame),
         "dict": {
@@ -131,8 +134,121 @@ def test_another_key_is_not_ignored_without_a_word(tmp_path, caplog):
         daskload.add_fields(dataset, {"row_ids": range(9), "w": range(9)})
     assert list(daskload.add_fields(dataset, obs).fields) == list(obs)
     assert not caplog.text
-    daskload.add_fields(dataset, pd.DataFrame({"w": range(9)})[::-1])
-    assert "index is out of order" in caplog.text
+
+
+def saved_as(kind, frame, folder):
+    """The frame with its index, in one of the forms that add_fields takes."""
+    folder.mkdir(exist_ok=True)
+    if kind == "Parquet":
+        frame.to_parquet(folder / "table.parquet", row_group_size=300)
+    elif kind == "parts":
+        frame[:400].to_parquet(folder / "0.parquet")
+        frame[400:].to_parquet(folder / "1.parquet")
+    elif kind == "CSV":
+        frame.to_csv(folder / "table.csv")
+    else:
+        return {"pandas": frame, "series": dict(frame), "Arrow": pa.table(frame)}[kind]
+    return folder / "*"
+
+
+FORMS = ["pandas", "series", "Arrow", "Parquet", "parts", "CSV"]
+
+
+@pytest.mark.parametrize("kind", FORMS)
+@pytest.mark.parametrize("how", ["sorted", "reversed", "last two swapped"])
+def test_a_sorted_frame_is_not_matched_by_position(copy, tmp_path, kind, how):
+    frame = pd.DataFrame({"w": np.random.default_rng(0).permutation(IDS)})
+    moved = {
+        "sorted": frame.sort_values("w"),
+        "reversed": frame[::-1],
+        "last two swapped": frame.iloc[[*range(998), 999, 998]],
+    }[how]
+    with pytest.raises(daskload.InputError, match=r"out of order.*rename_axis.*reset_index"):
+        daskload.add_fields(copy, saved_as(kind, moved, tmp_path / "moved"))
+    cured = daskload.add_fields(copy, saved_as(kind, moved.rename_axis("row_id"), tmp_path / "ids"))
+    assert cured.table()["w"].to_pylist() == list(frame.w)
+    as_it_stands = daskload.add_fields(copy, moved.reset_index(drop=True), overwrite=True)
+    assert as_it_stands.table()["w"].to_pylist() == list(moved.w)
+
+
+@pytest.mark.parametrize("kind", ["pandas", "Parquet", "CSV"])
+def test_frames_that_were_stacked_or_filtered_match_by_position(copy, tmp_path, kind):
+    stacked = pd.concat([pd.DataFrame({"w": IDS[:700]}), pd.DataFrame({"w": IDS[700:]})])
+    filtered = pd.DataFrame({"x": np.arange(3000) // 3})[::3]
+    for frame in (stacked, filtered):
+        [name] = frame
+        result = daskload.add_fields(copy, saved_as(kind, frame, tmp_path / name))
+        assert result.table()[name].to_pylist() == list(IDS)
+
+
+def named_rows(folder, names):
+    frame = pd.DataFrame({"gene": np.ones(len(names))}, pd.Index(names, dtype=object))
+    anndata.AnnData(frame).write_h5ad(folder / "cells.h5ad")
+    return daskload.convert(folder / "cells.h5ad", folder / "cells")
+
+
+@pytest.mark.parametrize("kind", FORMS)
+@pytest.mark.parametrize("names_in", ["index", "column", "categories", "two levels"])
+def test_row_names_in_another_order_are_refused_in_any_form(tmp_path, kind, names_in):
+    names = [f"cell-{n}" for n in range(3000)]
+    cells = named_rows(tmp_path, names)
+    frame = pd.DataFrame({"barcode": names, "w": range(3000)})
+    frame = frame.iloc[[*range(2998), 2999, 2998]].reset_index(drop=True)
+    table = {
+        "index": frame.set_index("barcode"),
+        "column": frame,
+        "categories": frame.astype({"barcode": "category"}),
+        "two levels": frame.assign(plate=1).set_index(["plate", "barcode"]),
+    }[names_in]
+    with pytest.raises(daskload.InputError, match=r"another order: row 2998 has 'cell-2999'"):
+        daskload.add_fields(cells, saved_as(kind, table, tmp_path / "in"), fields=["w"])
+    joined = frame.merge(
+        cells.table("row_name").to_pandas(), left_on="barcode", right_on="row_name"
+    )
+    result = daskload.add_fields(cells, joined, fields=["w"])
+    assert result.table()["w"].to_pylist() == list(range(3000))
+
+
+def test_a_matrix_whose_file_names_its_rows_in_another_order_is_refused(tmp_path):
+    cells = named_rows(tmp_path, list("abc"))
+    protein = anndata.AnnData(pd.DataFrame({"CD4": [3.0, 1.0, 2.0]}, list("cab")))
+    protein.write_h5ad(tmp_path / "protein.h5ad")
+    fields = {"protein": {"file": tmp_path / "protein.h5ad"}}
+    with pytest.raises(daskload.InputError, match=r"another order.*dataset\.row_names"):
+        daskload.add_fields(cells, {}, fields=fields)
+    protein[cells.row_names].copy().write_h5ad(tmp_path / "protein.h5ad")
+    table = daskload.add_fields(cells, {}, fields=fields).table("protein")
+    assert table["protein_values"].to_pylist() == [[1], [2], [3]]
+
+
+def test_what_only_looks_like_another_order_is_added(tmp_path):
+    numbers = np.random.default_rng(0).permutation(50)
+    cells = named_rows(tmp_path, list(map(str, numbers)))
+    tables = [
+        {"cluster": list(map(str, numbers % 4)), "rank": np.arange(50)},
+        pd.DataFrame({"neighbour": cells.row_names[::-1]}, cells.row_names),
+        pd.DataFrame({"w": np.arange(50)}, numbers),
+    ]
+    for table in tables:
+        cells = daskload.add_fields(cells, table)
+    assert list(cells.fields) == ["cluster", "rank", "neighbour", "w"]
+
+
+def test_progress_counts_the_rows_that_there_are(copy, tmp_path, monkeypatch):
+    jobs, end = [], Job.end
+    monkeypatch.setattr(Job, "end", lambda job, error: (end(job, error), jobs.append(job)))
+
+    def rows_by_stage():
+        counts = Counter()
+        for stage in jobs[-1].snapshot()["stages"]:
+            counts[stage["name"]] += stage["rows"]
+        return counts["parse"], counts["assemble"]
+
+    daskload.add_fields(copy, saved_as("parts", pd.DataFrame({"w": IDS}), tmp_path / "in"))
+    assert rows_by_stage() == (1000, 1000)
+    whole = daskload.concat([copy, daskload.convert(np.ones((37, 60)), tmp_path / "more")])
+    daskload.add_fields(whole, {"row_id": [3, 5, 1001], "x": [1.0, 2, 3]})
+    assert rows_by_stage() == (3, 1037)
 
 
 def test_added_fields_are_not_lost_by_accident(copy):

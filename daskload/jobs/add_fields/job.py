@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from daskload.jobs.add_fields.members import SharedTable
+import pyarrow as pa
+
+from daskload.jobs.add_fields.members import SharedTable, used_categories
 from daskload.jobs.add_fields.request import Request
 from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
-from daskload.jobs.inputs import counting_pass, unchanging, work_version
+from daskload.jobs.inputs import Input, counting_pass, unchanging, work_version
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort
 from daskload.jobs.sort.plan import Sizes
@@ -20,7 +22,7 @@ from daskload.jobs.stacking import refuse_shared_columns
 from daskload.runtime.probe import build
 from daskload.runtime.runner import Runner, running
 from daskload.segments.agreement import with_members
-from daskload.segments.builtin import ROW_ID
+from daskload.segments.builtin import FEATURES, ROW_ID
 from daskload.segments.concatenation import PARALLEL_MEMBERS
 from daskload.segments.interface import Segment
 from daskload.segments.stored.destination import Run, writing
@@ -30,10 +32,13 @@ from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import write_categories
 from daskload.sources.fields.columns import fill_for, no_null
 from daskload.sources.fields.spec import FieldSpec
+from daskload.sources.interface import Shape
+from daskload.sources.text.files import SourceFile
 from daskload.storage.location import Location
+from daskload.support.arrays import offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
-from daskload.table.schema import FieldType
+from daskload.table.schema import CategoryType, FieldType
 
 logger = logging.getLogger("daskload")
 
@@ -48,19 +53,27 @@ def add_fields(
 ) -> Segment:
     """Commits member by member, so a rerun has only the rest to do."""
     whole = request.view.segment
-    members = [(first, s) for first, s in whole.members if isinstance(s, StoredSegment)]
+    members = [member for _, member in whole.members if isinstance(member, StoredSegment)]
     if len(members) > 1:
-        _require_all_addable(request, [segment for _, segment in members], overwrite=overwrite)
+        _require_all_addable(request, members, overwrite=overwrite)
     source = request.tables[0].name
     title = f"add fields {', '.join(request.names):.300} from {source} to {whole.name}"
     with running(
         scheduler, title, progress=progress, source=source, destination=whole.name
     ) as runner:
         job = _Job(request, scratch, overwrite, runner)
-        results = [job.add_to(first_row, segment) for first_row, segment in members]
+        results = [job.add_to(number, segment) for number, segment in enumerate(members)]
         runner.job.is_already_done = not job.has_worked
         job.warn()
     return with_members(whole, iter(results))
+
+
+class _OpenTable(NamedTuple):
+    placed: list[Placed]
+    shapes: dict[str, Shape | FieldType]
+    n_rows: int
+    categories: dict[str, pa.Array]
+    shared: SharedTable | None  # if there are several members
 
 
 class _Job:
@@ -73,10 +86,13 @@ class _Job:
         self._overwrite, self._hidden = overwrite, set[str]()
         memory = runner.backend.thread_memory()
         self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
-        self._placed: list[Placed] = []
+        self._version = work_version(request.origin, request.inputs, overwrite=overwrite)
+        members = request.view.segment.members
+        self._edges = offsets_of([member.n_source_rows for _, member in members])
         self.has_worked = False
 
-    def add_to(self, first_row: int, segment: StoredSegment) -> StoredSegment:
+    def add_to(self, number: int, segment: StoredSegment) -> StoredSegment:
+        """`number` is its place among the members."""
         request, runner, overwrite = self._request, self._runner, self._overwrite
         on_cluster = runner.backend.is_cluster
         with (
@@ -88,14 +104,13 @@ class _Job:
                 dest.tidy(manifest)
                 return StoredSegment(segment.folder, manifest)
             _require_addable(request, segment, manifest, overwrite=overwrite)
+            run = dest.start([build(), segment.id, self._version, asdict(self._sizes)])
+            places = [("the dataset", run.claim.file), ("scratch", run.scratch / "run-id")]
+            if not self.has_worked:
+                places[:0] = [("a source", f.location) for i in request.inputs for f in i.files]
+            runner.backend.probe(places)
             self.has_worked = True
-            version = work_version(request.origin, request.inputs, overwrite=overwrite)
-            run = dest.start([build(), segment.id, version, asdict(self._sizes)])
-            runner.backend.probe(
-                [("a source", file.location) for input in request.inputs for file in input.files]
-                + [("the dataset", run.claim.file), ("scratch", run.scratch / "run-id")]
-            )
-            addition = self._sort_into_groups(first_row, segment, manifest, run)
+            addition = self._sort_into_groups(number, segment, manifest, run)
             self._hidden |= {name for name in request.names if name in manifest.schema}
 
             def extended(latest: Manifest) -> Manifest:
@@ -105,8 +120,7 @@ class _Job:
             return StoredSegment(segment.folder, dest.amend(extended))
 
     def warn(self) -> None:
-        n_rows = [each.source.n_rows for each in self._placed if ROW_ID in each.names]
-        if n_rows and (n_missing := self._request.view.n_rows - sum(n_rows)):
+        if self.has_worked and (n_missing := self._request.view.n_rows - self._table.n_rows):
             logger.warning(
                 "%s has no row for %s of the row_ids, so those are null.",
                 *(self._request.tables[0].name, f"{n_missing:,}"),
@@ -119,37 +133,78 @@ class _Job:
             )
 
     @cached_property
-    def _categories(self) -> dict[str, Any]:
-        known = {s.name: s.categories for s in self._request.specs if s.categories is not None}
-        return find_categories([each.source for each in self._placed], known, self._runner)
-
-    @cached_property
-    def _shared(self) -> SharedTable:
-        return SharedTable(self._placed, self._runner)
+    def _table(self) -> _OpenTable:
+        request, runner, range_bytes = self._request, self._runner, self._sizes.range_bytes
+        with unchanging(request.inputs):
+            placed = request.open(range_bytes, counting_pass(runner))
+            shapes = request.shapes(placed)
+            with_ids = [each.source.n_rows for each in placed if ROW_ID in each.names]
+            n_rows = sum(with_ids) if with_ids else request.view.n_rows
+            known = {s.name: s.categories for s in request.specs if s.categories is not None}
+            tables = [each.source for each in placed if FEATURES not in each.names]
+            categories = find_categories(tables, known, runner) if tables else {}
+            shared = None
+            if len(request.view.members) > 1:
+                shared = SharedTable(placed, self._edges, range_bytes, runner)
+        return _OpenTable(placed, shapes, n_rows, categories, shared)
 
     def _sort_into_groups(
-        self, first_row: int, segment: StoredSegment, manifest: Manifest, run: Run
+        self, number: int, segment: StoredSegment, manifest: Manifest, run: Run
     ) -> Addition:
-        request, runner, sizes = self._request, self._runner, self._sizes
-        name, rows = request.tables[0].name, range(first_row, first_row + segment.n_source_rows)
-        with unchanging(request.inputs):
-            self._placed = self._placed or request.open(sizes.range_bytes, counting_pass(runner))
-            shapes = request.shapes(self._placed)
-            stored = [field for write in manifest.writes for field in write.schema]
-            refuse_shared_columns([*stored, *shapes.items()])
-            dense = {
-                n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged
-            }
-            row_bytes = sum(type.value_bytes for type in dense.values())
-            require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
-            fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
-            target, fills[ROW_ID] = ExistingGroups.of(segment), False
-            sort = Sort(name, shapes, target, sizes, self._categories, fills, first_row)
-            placed = self._shared.share(rows) if len(request.view.members) > 1 else self._placed
-            parsed = sorting.parse(sort, placed, run, runner)
-        schema, parts = sorting.assemble(sort, parsed, run, runner)
-        side_files = write_categories(run, sort.categories)
+        request, runner, table = self._request, self._runner, self._table
+        name, shapes = request.tables[0].name, table.shapes
+        stored = [field for write in manifest.writes for field in write.schema]
+        refuse_shared_columns([*stored, *shapes.items()])
+        dense = {n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged}
+        row_bytes = sum(type.value_bytes for type in dense.values())
+        require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
+        fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
+        fills[ROW_ID] = False
+        target, first_row = ExistingGroups.of(segment), int(self._edges[number])
+        with unchanging(self._inputs_for(number)):
+            placed, n_rows, categories = table.placed, table.n_rows, table.categories
+            if table.shared:
+                placed = table.shared.share(number)
+                n_rows = request.view.members[number][1].n_rows
+                n_rows = int(table.shared.n_ids[number]) if ROW_ID in shapes else n_rows
+                categories = categories | used_categories(placed, self._long_lists, runner)
+            sort = Sort(name, shapes, target, self._sizes, categories, fills, first_row)
+            parsed = sorting.parse(sort, placed, run, runner, n_rows)
+        schema, parts = sorting.assemble(sort, parsed, run, runner, target.count_rows)
+        side_files = write_categories(run, categories)
         return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
+
+    def _inputs_for(self, number: int) -> list[Input]:
+        """The inputs, without the files of the table that are not read for this member."""
+        inputs, shared = self._request.inputs, self._table.shared
+        if shared is None or not self._table_files:
+            return inputs
+        names = shared.files_read_for(number)
+        files = [self._table_files[name] for name in names if name in self._table_files]
+        return [replace(inputs[0], files=files), *inputs[1:]]
+
+    @cached_property
+    def _table_files(self) -> dict[str, SourceFile]:
+        request = self._request
+        is_in_files = len(request.inputs) > len(request.files)
+        return {str(file): file for file in request.inputs[0].files} if is_in_files else {}
+
+    @cached_property
+    def _long_lists(self) -> dict[str, pa.Array]:
+        """The lists of categories of which a member stores only those that it uses.
+
+        Other lists go whole to each member, so that all have the same codes. These would then take
+        over two strings for each row, and neither the user nor a ranking has fixed their codes.
+        """
+        table, view = self._table, self._request.view
+        listed = {spec.name for spec in self._request.specs if spec.categories is not None}
+        return {
+            name: strings
+            for name, strings in table.categories.items()
+            if len(strings) * len(view.members) > 2 * view.segment.n_rows
+            and name not in listed
+            and table.shapes[name] != CategoryType(is_ordered=True)
+        }
 
 
 def _require_all_addable(

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from daskload.dataset.dataset import Dataset
 from daskload.dataset.view import View
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import place
-from daskload.segments.builtin import ROW_ID, ROW_NAME
-from daskload.sources.fields.memory import MemoryTable
+from daskload.segments.builtin import ROW_ID
 from daskload.sources.fields.table import SOURCE_ROWS_KEY, Table, pandas_metadata
-from daskload.sources.formats.csv.header import holds_text
-from daskload.sources.formats.csv.table import CsvTable
 from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
 from daskload.support.errors import InputError
 from daskload.table.row_set import RowSet
 from daskload.table.schema import DenseType
 
-_BY_POSITION = (
+BY_POSITION = (
     "Without a row_id column, rows match by position, in the order of the dataset's row_ids."
-)
-_OTHER_ORDER = (
-    f"has the dataset's row names in another order. {_BY_POSITION} Join it to "
-    'dataset.table("row_name"), which gives each name its row_id.'
 )
 
 
@@ -84,41 +73,9 @@ def refuse_other_results(table: Table, view: View) -> None:
         )
 
 
-def refuse_other_keys(table: Table, view: View) -> None:
-    """Before rows match by position: a sign that their owner expects something else."""
+def refuse_misnamed_ids(table: Table) -> None:
     if "row_ids" in table.columns:
-        raise InputError(f"{table.name} has a column row_ids. {_BY_POSITION} Rename it to row_id.")
-    if isinstance(table, CsvTable) and ROW_NAME in view.segment.schema:
-        _refuse_other_order(table, view)
-    keys = table.keys() if isinstance(table, MemoryTable) else None
-    if keys is None or len(keys) != view.n_rows:
-        return
-    if ROW_NAME in view.segment.schema and keys.dtype == object:
-        names = Dataset(view).table(ROW_NAME)[ROW_NAME].to_numpy()
-        if (keys != names).any() and set(keys) == set(names):
-            raise InputError(f"The table {_OTHER_ORDER}")
-    with suppress(TypeError, ValueError):
-        if (np.diff(keys.astype(np.int64)) < 0).any():
-            logging.getLogger("daskload").warning(
-                "The table's index is out of order, and is ignored. %s If the index holds row ids, "
-                'pass table.rename_axis("row_id") with overwrite=True.',
-                _BY_POSITION,
-            )
-
-
-def _refuse_other_order(table: CsvTable, view: View) -> None:
-    """As far as its first rows show: a column holds mostly the dataset's names, but elsewhere."""
-    columns = map(table.layout.column, range(len(table.layout.names)))
-    if not (texts := [keys for keys in columns if holds_text(keys[:20])]):
-        return
-    names = Dataset(view).table(ROW_NAME)[ROW_NAME]
-    firsts, verdicts = names[: len(texts[0])].to_pylist(), set()
-    for keys in texts:
-        known = set(names.filter(pc.is_in(names, pa.array(keys, names.type))).to_pylist())
-        if 2 * len(known) > len(keys):
-            verdicts.add(all(k == n for k, n in zip(keys, firsts, strict=False) if k in known))
-    if verdicts == {False}:
-        raise InputError(f"{table.name} {_OTHER_ORDER}")
+        raise InputError(f"{table.name} has a column row_ids. {BY_POSITION} Rename it to row_id.")
 
 
 def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:
@@ -127,7 +84,7 @@ def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> 
     if ROW_ID not in names and n_rows != view.n_rows:
         raise InputError(
             f"{sources[0].name} has {n_rows:,} rows, and the dataset has {view.n_rows:,}. "
-            f"{_BY_POSITION} Give a row for each, or add that column."
+            f"{BY_POSITION} Give a row for each, or add that column."
         )
     placed = []
     for source, first_row, found in place(sources, names):

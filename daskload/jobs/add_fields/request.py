@@ -12,8 +12,13 @@ from daskload.dataset.view import View
 from daskload.jobs.add_fields.matching import (
     RowIds,
     matched,
-    refuse_other_keys,
+    refuse_misnamed_ids,
     refuse_other_results,
+)
+from daskload.jobs.add_fields.order import (
+    pandas_index,
+    refuse_matrix_in_other_order,
+    refuse_other_order,
 )
 from daskload.jobs.inputs import Input
 from daskload.jobs.sort.interface import Placed
@@ -51,6 +56,7 @@ class Request:
     files: dict[str, Input]  # of the fields that are matrices in files of their own
     inputs: list[Input]
     origin: Origin
+    index: Any  # of a pandas table
 
     @classmethod
     def of(
@@ -74,16 +80,18 @@ class Request:
                 raise ValueError("'file' takes an address here. Put a matrix in a dict of arrays.")
         refuse_other_results(first, view)
         if not any(map(RowIds.of, tables)):
-            refuse_other_keys(first, view)
+            refuse_misnamed_ids(first)
         inputs += files.values()
         sources = [source for input in inputs for source in input.fingerprints()]
         if isinstance(first, MemoryTable):
-            used = [c for c in first.columns if c == ROW_ID or any(c in s.columns for s in specs)]
+            wanted = {ROW_ID, *(column for spec in specs for column in spec.columns)}
+            used = [column for column in first.columns if column in wanted]
             sources.append({"role": "table", "name": first.name, "version": first.digest(used)})
         options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
         if len(view.members) > 1:  # a member's rows are others in another list
             options["members"] = view.segment.id
-        return cls(view, tables, specs, files, inputs, {"sources": sources, "options": options})
+        origin = {"sources": sources, "options": options}
+        return cls(view, tables, specs, files, inputs, origin, pandas_index(table))
 
     @property
     def names(self) -> list[str]:
@@ -98,9 +106,12 @@ class Request:
                 tables = csv.surveyed(texts, columns, text_columns(specs), range_bytes, count)
             sources = [self._source(table, specs, range_bytes) for table in tables]
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
+            if ROW_ID not in sources[0].fields:
+                refuse_other_order(tables, self.index, self.view)
         for name, input in self.files.items():
             sources = input.open(Reading(input.options, range_bytes, count))
             placed += matched(sources, {FEATURES: name}, self.view)
+            refuse_matrix_in_other_order(sources, self.view)
         return placed
 
     def shapes(self, placed: list[Placed]) -> dict[str, Shape | FieldType]:

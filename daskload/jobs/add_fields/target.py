@@ -61,15 +61,22 @@ class ExistingGroups:
         places = np.flatnonzero(ranks < self.group_starts[groups + 1])
         return self.order.source_rows(self.stored.at(ranks[places]), self.n_source_rows), places
 
+    def count_rows(self, positions: range) -> int:
+        return int(self._cuts(positions)[-1])
+
     def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
-        first, stop = positions.start >> self.unit_bits, positions.stop >> self.unit_bits
-        cuts = self.group_starts[first : stop + 1] - self.group_starts[first]
+        cuts = self._cuts(positions)
         rows = rows.only(name for name in rows.columns if name != ROW_ID)
         blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]
         require_room(sort.source_name, max(block.n_bytes for block in blocks))
         return write_groups(run, addition_name(run.id, number), blocks, sort.categories)
 
     from_json = staticmethod(surviving_part)
+
+    def _cuts(self, positions: range) -> Array:
+        """Where each group starts among the rows at these positions, and where the last ends."""
+        first, stop = positions.start >> self.unit_bits, positions.stop >> self.unit_bits
+        return np.asarray(self.group_starts[first : stop + 1] - self.group_starts[first])
 
 
 def require_room(source_name: str, group_bytes: int) -> None:

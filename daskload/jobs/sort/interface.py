@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -46,7 +47,7 @@ class Target(Protocol):
         """That description again. Raises MissingFileError if the part is gone."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sort:
     """What every task of one sort must agree on."""
 
@@ -74,7 +75,7 @@ class Sort:
         grid = Grid.over(positions, self.sizes.fan_out)
         return grid._replace(shift=max(grid.shift, self.target.unit_bits))
 
-    @property
+    @cached_property
     def record_types(self) -> dict[str, RecordType]:
         bits = self.grid().shift, self.column_bits
         return {name: RecordType.of(shape, *bits) for name, shape in self.shapes.items()}

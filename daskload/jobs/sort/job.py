@@ -1,7 +1,7 @@
 """The sort's stages: parse, split any bucket that is too large, assemble."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -17,10 +17,14 @@ from daskload.sources.interface import Awaiting, Piece, Shape
 from daskload.table.schema import FieldType, MatrixType, Schema
 
 
-def parse(sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner) -> list[Parsed]:
+def parse(
+    sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner, n_rows: int | None = None
+) -> list[Parsed]:
+    """`n_rows` is what progress counts up to, where the sources' places do not show it."""
     names = (f"parse-{number}" for number in count())
     pieces = [(placed, piece) for placed in sources for piece in placed.source.pieces]
-    n_rows = max((placed.first_row + placed.source.n_rows for placed in sources), default=0)
+    if n_rows is None:
+        n_rows = max((placed.first_row + placed.source.n_rows for placed in sources), default=0)
     rows_per_byte = n_rows / max(sum(piece.n_bytes for _, piece in pieces), 1)
 
     def task(placed: Placed, piece: Piece | Awaiting) -> Task[Parsed]:
@@ -43,8 +47,13 @@ def parse(sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner) -> li
 
 
 def assemble(
-    sort: Sort, parsed: list[Parsed], run: Run, runner: Runner
+    sort: Sort,
+    parsed: list[Parsed],
+    run: Run,
+    runner: Runner,
+    count_rows: Callable[[range], int] = len,
 ) -> tuple[Schema, list[Any]]:
+    """`count_rows` counts the rows at some positions, for a target in which not all hold one."""
     spills = [spill for result in parsed for spill in result.spills]
     schema = Schema.of(
         (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
@@ -55,7 +64,7 @@ def assemble(
         resumable = ResumableTask(
             run, f"assemble-{number}", work, partial(sort.target.from_json, run)
         )
-        tasks.append(Task(resumable, buckets.n_bytes, len(buckets.positions)))
+        tasks.append(Task(resumable, buckets.n_bytes, count_rows(buckets.positions)))
     return schema, runner.run("assemble", tasks)
 
 
