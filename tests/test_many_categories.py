@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
+from helpers import snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,3 +154,11 @@ def test_a_table_with_a_file_for_each_member_is_not_checked_whole_for_each(
     result = daskload.add_fields(members, tmp_path / "table")
     assert result.table()["x"].to_pylist() == list(np.arange(60) // 10)
     assert sum(n_checked) == 12
+    assert "5.parquet" not in (tmp_path / "m0/_manifest.json").read_text()
+
+    before = snapshot(tmp_path)
+    daskload.add_fields(result, tmp_path / "table")
+    assert snapshot(tmp_path) == before
+    pq.write_table(pa.table({"x": range(10)}), tmp_path / "table/5.parquet")
+    with pytest.raises(daskload.DatasetError, match="already has a field 'x'"):
+        daskload.add_fields(result, tmp_path / "table")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from daskload.jobs.add_fields.members import SharedTable, used_categories
-from daskload.jobs.add_fields.request import Request
+from daskload.jobs.add_fields.request import Request, digest_of
 from daskload.jobs.add_fields.target import ExistingGroups, require_room
 from daskload.jobs.categories import find_categories
-from daskload.jobs.inputs import Input, counting_pass, unchanging, work_version
+from daskload.jobs.inputs import counting_pass, unchanging, work_version
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort
 from daskload.jobs.sort.plan import Sizes
@@ -33,7 +33,6 @@ from daskload.segments.stored.writer import write_categories
 from daskload.sources.fields.columns import fill_for, no_null
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.interface import Shape
-from daskload.sources.text.files import SourceFile
 from daskload.storage.location import Location
 from daskload.support.arrays import offsets_of
 from daskload.support.errors import DatasetError
@@ -57,7 +56,7 @@ def add_fields(
     if len(members) > 1:
         _require_all_addable(request, members, overwrite=overwrite)
     source = request.tables[0].name
-    title = f"add fields {', '.join(request.names):.300} from {source} to {whole.name}"
+    title = f"add fields {', '.join(request.names):.300} from {source} to {request.view.name}"
     with running(
         scheduler, title, progress=progress, source=source, destination=whole.name
     ) as runner:
@@ -86,7 +85,7 @@ class _Job:
         self._overwrite, self._hidden = overwrite, set[str]()
         memory = runner.backend.thread_memory()
         self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
-        self._version = work_version(request.origin, request.inputs, overwrite=overwrite)
+        self._version = digest_of(work_version(request.origin, request.inputs, overwrite=overwrite))
         members = request.view.segment.members
         self._edges = offsets_of([member.n_source_rows for _, member in members])
         self.has_worked = False
@@ -161,33 +160,21 @@ class _Job:
         fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
         fills[ROW_ID] = False
         target, first_row = ExistingGroups.of(segment), int(self._edges[number])
-        with unchanging(self._inputs_for(number)):
+        shared, inputs = table.shared, request.inputs
+        if shared:
+            inputs = request.inputs_with(shared.files_read_for(number))
+        with unchanging(inputs):
             placed, n_rows, categories = table.placed, table.n_rows, table.categories
-            if table.shared:
-                placed = table.shared.share(number)
-                n_rows = request.view.members[number][1].n_rows
-                n_rows = int(table.shared.n_ids[number]) if ROW_ID in shapes else n_rows
+            if shared:
+                placed, (_, view) = shared.share(number), request.view.members[number]
+                n_rows = int(shared.n_ids[number]) if ROW_ID in shapes else view.n_rows
                 categories = categories | used_categories(placed, self._long_lists, runner)
             sort = Sort(name, shapes, target, self._sizes, categories, fills, first_row)
             parsed = sorting.parse(sort, placed, run, runner, n_rows)
         schema, parts = sorting.assemble(sort, parsed, run, runner, target.count_rows)
         side_files = write_categories(run, categories)
-        return Addition(run.id, schema.only(request.names), request.origin, parts, side_files)
-
-    def _inputs_for(self, number: int) -> list[Input]:
-        """The inputs, without the files of the table that are not read for this member."""
-        inputs, shared = self._request.inputs, self._table.shared
-        if shared is None or not self._table_files:
-            return inputs
-        names = shared.files_read_for(number)
-        files = [self._table_files[name] for name in names if name in self._table_files]
-        return [replace(inputs[0], files=files), *inputs[1:]]
-
-    @cached_property
-    def _table_files(self) -> dict[str, SourceFile]:
-        request = self._request
-        is_in_files = len(request.inputs) > len(request.files)
-        return {str(file): file for file in request.inputs[0].files} if is_in_files else {}
+        origin = request.recorded_origin
+        return Addition(run.id, schema.only(request.names), origin, parts, side_files)
 
     @cached_property
     def _long_lists(self) -> dict[str, pa.Array]:
@@ -225,8 +212,14 @@ def _require_all_addable(
 
 def _is_done(request: Request, manifest: Manifest) -> bool:
     holders = {name: write for write in manifest.writes for name in write.schema.names}
-    found = [holders.get(name) for name in request.names]
-    return all(isinstance(a, Addition) and not difference(a.origin, request.origin) for a in found)
+    if not all(isinstance(holders.get(name), Addition) for name in request.names):
+        return False
+    origins = {holders[name].id: holders[name].origin for name in request.names}.values()
+    # Release 0.2 recorded all of a table's files in each member.
+    return not any(
+        difference(origin, request.recorded_origin) and difference(origin, request.origin)
+        for origin in origins
+    )
 
 
 def _require_addable(

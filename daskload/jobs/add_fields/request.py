@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 from daskload.dataset.view import View
@@ -24,7 +25,7 @@ from daskload.jobs.inputs import Input
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shape
 from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
-from daskload.segments.stored.origin import Origin
+from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.memory import MemoryTable
@@ -41,6 +42,7 @@ from daskload.sources.formats.csv import table as csv
 from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.parquet import table as parquet
 from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
+from daskload.sources.text.files import SourceFile
 from daskload.support.errors import DatasetError, InputError
 from daskload.table.schema import FieldType
 
@@ -97,6 +99,29 @@ class Request:
     def names(self) -> list[str]:
         return [spec.name for spec in self.specs]
 
+    @cached_property
+    def recorded_origin(self) -> Origin:
+        """What a manifest keeps. Members get a digest of many files, lest each list them all."""
+        sources = with_places(self.origin)["sources"]
+        if len(self.view.members) == 1 or len(sources) == 1:
+            return self.origin
+        is_known = not any(source["version"].startswith("unknown") for source in sources)
+        version = digest_of(sources) if is_known else unknown_version()
+        name = self.origin["sources"][0]["name"]
+        return self.origin | {"sources": [{"role": "table", "name": name, "version": version}]}
+
+    @cached_property
+    def _table_files(self) -> dict[str, SourceFile]:
+        is_in_memory = isinstance(self.tables[0], MemoryTable)
+        return {} if is_in_memory else {str(file): file for file in self.inputs[0].files}
+
+    def inputs_with(self, names: Collection[str]) -> list[Input]:
+        """Gives the inputs, with only these of the table's files."""
+        if not self._table_files:
+            return self.inputs
+        files = [self._table_files[name] for name in names if name in self._table_files]
+        return [replace(self.inputs[0], files=files), *self.files.values()]
+
     def open(self, range_bytes: int, count: CountingPass) -> list[Placed]:
         placed = []
         if specs := [spec for spec in self.specs if spec.name not in self.files]:
@@ -104,9 +129,14 @@ class Request:
             if texts := [table for table in tables if isinstance(table, csv.CsvTable)]:
                 columns = {ROW_ID, *typed_columns(specs)}
                 tables = csv.surveyed(texts, columns, text_columns(specs), range_bytes, count)
-            sources = [self._source(table, specs, range_bytes) for table in tables]
+            without_ids = [table.name for table in tables if RowIds.of(table) is None]
+            if 0 < len(without_ids) < len(tables):
+                raise InputError(
+                    f"{without_ids[0]} has no row_id column, unlike other files. Add it."
+                )
+            sources = [_source(table, specs, range_bytes) for table in tables]
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
-            if ROW_ID not in sources[0].fields:
+            if without_ids:
                 refuse_other_order(tables, self.index, self.view)
         for name, input in self.files.items():
             sources = input.open(Reading(input.options, range_bytes, count))
@@ -128,11 +158,15 @@ class Request:
             options[spec.name] = spec.read_options(*dtypes)
         return {name: common_shape(placed, name, each) for name, each in options.items()}
 
-    def _source(self, table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:
-        if (ids := RowIds.of(table)) is None and any(map(RowIds.of, self.tables)):
-            raise InputError(f"{table.name} has no row_id column, unlike other files. Add it.")
-        readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
-        return table_source(table, readers | field_readers(table, specs, None), range_bytes)
+
+def digest_of(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+
+
+def _source(table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:
+    ids = RowIds.of(table)
+    readers: dict[str, FieldReader] = {ROW_ID: ids} if ids else {}
+    return table_source(table, readers | field_readers(table, specs, None), range_bytes)
 
 
 def _all_fields(table: Table) -> dict[str, Any]:
