@@ -162,3 +162,29 @@ def test_a_table_with_a_file_for_each_member_is_not_checked_whole_for_each(
     pq.write_table(pa.table({"x": range(10)}), tmp_path / "table/5.parquet")
     with pytest.raises(daskload.DatasetError, match="already has a field 'x'"):
         daskload.add_fields(result, tmp_path / "table")
+
+
+def ranked_files(folder, *rankings):
+    folder.mkdir()
+    for number, ranking in enumerate(rankings):
+        levels = pd.Categorical([ranking[0]] * 20, ranking, ordered=True)
+        pd.DataFrame({"level": levels}).to_parquet(folder / f"{number}.parquet")
+    return folder
+
+
+def test_files_may_have_parts_of_one_ranking(members, tmp_path):
+    whole = ["low", "medium", "high"]
+    table = ranked_files(tmp_path / "table", ["low", "high"], ["medium", "high"], whole)
+    added = daskload.add_fields(members, table)
+    assert added.fields["level"].categories == whole
+    assert added.table()["level"].to_pylist() == list(np.repeat(["low", "medium", "low"], 20))
+
+
+@pytest.mark.parametrize("other", [["high", "low"], ["medium", "high"]])
+def test_rankings_that_disagree_are_refused(members, tmp_path, other):
+    table = ranked_files(tmp_path / "table", ["low", "high"], ["low", "high"], other)
+    with pytest.raises(daskload.InputError, match=r"'level' is ordered as.*2\.parquet.*List all"):
+        daskload.add_fields(members, table)
+    listed = {"category": "level", "categories": ["low", "medium", "high"]}
+    added = daskload.add_fields(members, table, fields={"level": listed})
+    assert added.fields["level"].categories == listed["categories"]

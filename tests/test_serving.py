@@ -274,6 +274,21 @@ def test_a_stored_sum_of_no_columns_still_gives_zeros(named, numbers):
     assert batch.fields["none"].tolist() == [0] * 200
 
 
+def test_steps_that_release_2_fitted_on_a_transformed_table_apply(convert_text, tmp_path):
+    """It knew the columns c and a as #2 and #0."""
+    text = """{"version": 1, "steps": [{"kind": "MaxAbsScale", "settings": {},
+      "state": [0.125, 0.5], "names": 2968374706, "width": 2}]}"""
+    table = convert_text("a,b,c\n1,4,8\n", "table.csv")
+    same, other = (
+        daskload.transform(table, tmp_path / str(first), [steps.SelectFeatures([first, 0])])
+        for first in (2, 1)
+    )
+    [(X, _)] = daskload.batches(same, 1, steps=steps.loads(text))
+    assert X.toarray().tolist() == [[1, 0.5]]
+    with pytest.raises(InputError, match="other names"):
+        daskload.batches(other, 1, steps=steps.loads(text))
+
+
 def test_a_server_imports_neither_dask_nor_torch(named):
     text = steps.dumps(steps.fit(named, [*ANYWHERE[:4], steps.SelectFeatures(["f1"])]))
     python(

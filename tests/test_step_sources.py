@@ -84,3 +84,9 @@ def test_a_mixture_of_named_and_nameless_columns(sources, tmp_path, recipe):
     assert len(batches) == 24
     for batch in batches:
         np.testing.assert_allclose(batch.features.toarray(), model(COUNTS)[batch.row_ids], 1e-5)
+
+
+def test_a_view_without_rows_knows_what_a_function_makes(sources):
+    recipe = [lambda block: block[:, :3], steps.RowSums("total")]
+    loader = daskload.batches(sources["anndata"].select([]), 5, steps=recipe)
+    assert (loader.n_features, list(loader)) == (3, [])

@@ -71,8 +71,9 @@ class Delivery:
         return apply(self._steps, rows)[0].only(self._names)
 
     def _sample(self) -> Rows:
-        """What a function makes of rows can only be tried, and it is never given none."""
-        views = [view for view in self._views if view.n_rows]
+        """Reads rows to try any function on, since only that shows the type of its result."""
+        wholes = [view.whole for view in self._views]  # in case no row has been chosen
+        views = [view for view in (*self._views, *wholes) if view.n_rows]
         if not (views and any(isinstance(step, Function) for step in self._steps)):
             return Rows.empty(self.stored)
         return views[0].reader(self.stored.names)(views[0].groups[0])
