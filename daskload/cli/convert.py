@@ -99,8 +99,7 @@ def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
         if dry_run:
             _print_plan(keywords, scheduler, as_json)
             return
-        given = {n: v for n, v in keywords.items() if v or n not in ("delimiter", "decimal")}
-        dataset = daskload.convert(**given, scheduler=scheduler)
+        dataset = daskload.convert(**keywords, scheduler=scheduler)
     print_result(dataset, as_json)
 
 
@@ -108,11 +107,12 @@ def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None
     from daskload.jobs.convert.estimate import estimate
     from daskload.jobs.convert.options import ConvertOptions
     from daskload.jobs.convert.request import Request
+    from daskload.runtime.refusals import showing_refusal
 
     asked = ConvertOptions(**{field.name: keywords[field.name] for field in fields(ConvertOptions)})
-    plan = estimate(
-        Request.of(keywords["source"], keywords["dest"], asked), scheduler, keywords["progress"]
-    )
+    with showing_refusal(scheduler, "plan the conversion of", keywords["source"]):
+        request = Request.of(keywords["source"], keywords["dest"], asked)
+        plan = estimate(request, scheduler, keywords["progress"])
     if as_json:
         click.echo(json.dumps(plan._asdict()))
         return

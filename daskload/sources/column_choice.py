@@ -29,6 +29,11 @@ class Hash(NamedTuple):
                 "A hash is {'hash': [columns], 'n_columns': its width}, where 2**20 is a usual "
                 f"width; not {dict(spec)!r:.200}."
             )
+        if isinstance(spec["hash"], Mapping):
+            raise ValueError(
+                f"A hash takes a column or a list of columns, not the dict {spec['hash']!r:.200}. "
+                "List the columns to hash."
+            )
         names = _names(spec["hash"])
         if not names or len(set(names)) < len(names):
             raise ValueError(f"A hash takes some columns, each once; not {names!r:.200}.")
@@ -47,9 +52,34 @@ def plain(columns: Any) -> Any:
     if columns is None:
         return None
     if isinstance(columns, Mapping):
-        return _plain_hash(columns) if "hash" in columns else dict(columns)
+        if "hash" in columns:
+            return _plain_hash(columns)
+        if not all(isinstance(name, str) for name in names_in(columns)):
+            raise TypeError(
+                f"Each key of {dict(columns)!r:.200} takes one column's name, as text. For several "
+                "columns side by side, pass a list of their names."
+            )
+        return dict(columns)
+    if isinstance(columns, set | frozenset):
+        raise TypeError("Columns need an order, which a set does not have. Pass a list.")
     items = [columns] if np.isscalar(columns) else columns
-    return [_plain_hash(item) if isinstance(item, Mapping) else str(item) for item in items]
+    return [_plain_item(item) for item in items]
+
+
+def _plain_item(item: Any) -> str | dict[str, Any]:
+    if isinstance(item, Mapping) and "hash" in item:
+        return _plain_hash(item)
+    if isinstance(item, Mapping):
+        raise ValueError(
+            f"A list of columns holds names and hashes, and {dict(item)!r:.200} is neither. Pass "
+            "{'indices': ...} or {'dense': ...} alone, outside a list; or make it a field."
+        )
+    if item is None or np.ndim(item):
+        raise TypeError(
+            f"A list of columns holds names and hashes, and {item!r:.200} is neither. Write each "
+            "name as an item of the one list."
+        )
+    return str(item)
 
 
 def names_in(columns: Columns) -> list[str]:

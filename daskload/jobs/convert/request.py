@@ -10,11 +10,8 @@ from daskload.jobs.convert.sources import Sources
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.origin import Origin
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
-from daskload.sources.discovery.finding import Search
 from daskload.storage.location import Location, Url
 from daskload.support.arguments import flag, optional_whole_number, whole_number
-
-READERS = 2  # raised when sources that were misread are first read rightly
 
 
 @dataclass(frozen=True)
@@ -29,9 +26,7 @@ class Request:
     origin: Origin
 
     @classmethod
-    def of(
-        cls, source: Any, dest: Url, asked: ConvertOptions, search: type[Search] = Search
-    ) -> Request:
+    def of(cls, source: Any, dest: Url, asked: ConvertOptions) -> Request:
         shuffle, seed = flag("shuffle", asked.shuffle), whole_number("seed", asked.seed, minimum=0)
         range_bytes, part_bytes, row_group_bytes = (
             optional_whole_number(name, getattr(asked, name), minimum=1)
@@ -39,7 +34,7 @@ class Request:
         )
         storage, scratch = asked.storage_options, asked.scratch
         folder = Location.parse(dest, storage)
-        sources = Sources.find(source, asked, folder, search)
+        sources = Sources.find(source, asked, folder)
         chosen = sources.chosen | {"shuffle": shuffle} | ({"seed": seed} if shuffle else {})
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
         fingerprints = [each for input in sources.inputs for each in input.fingerprints()]
@@ -51,5 +46,5 @@ class Request:
             range_bytes=range_bytes,
             part_bytes=part_bytes,
             row_group_bytes=min(row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES),
-            origin={"sources": fingerprints, "options": chosen, "readers": READERS},
+            origin={"sources": fingerprints, "options": chosen},
         )

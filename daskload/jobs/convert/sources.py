@@ -14,7 +14,6 @@ from daskload.jobs.inputs import Input
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.column_choice import hashed_parts, plain
-from daskload.sources.discovery.finding import Search
 from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
 from daskload.sources.interface import ReadOptions
 from daskload.storage.location import Location
@@ -47,15 +46,13 @@ class Sources:
     chosen: dict[str, Any]  # the options, as a manifest records them
 
     @classmethod
-    def find(
-        cls, source: Any, asked: SourceOptions, dest: Location | None, search: type[Search] = Search
-    ) -> Sources:
+    def find(cls, source: Any, asked: SourceOptions, dest: Location | None) -> Sources:
         options = _read_options(asked)
         align, fields = alignment(asked.align, asked.source_options), parse_fields(asked.fields)
         file_field = None if asked.file_field is None else checked_name(asked.file_field)
         if file_field in [spec.name for spec in fields]:
             raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
-        features, companions = _find_inputs(source, asked, options, fields, dest, search)
+        features, companions = _find_inputs(source, asked, options, fields, dest)
         names = {
             matrix: Names.of(keyword, given, asked.source_options)
             for matrix, keyword in ((FEATURES, "feature_names"), (LABELS, "label_names"))
@@ -93,6 +90,12 @@ def _read_options(asked: SourceOptions) -> ReadOptions:
     for name in ("feature_base", "label_base"):
         if numbers[name] not in (None, 0, 1):
             raise ValueError(f"{name} must be 0 or 1, not {numbers[name]}.")
+    columns = plain(asked.columns)
+    if columns == []:
+        raise ValueError(
+            "columns= is empty. Name the columns that hold the features; or leave it out, to take "
+            "all that are not labels or fields."
+        )
     if asked.decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ","; not {asked.decimal!r}.')
     if asked.delimiter not in (None, *_DELIMITERS):
@@ -108,7 +111,7 @@ def _read_options(asked: SourceOptions) -> ReadOptions:
         label_base=numbers["label_base"],
         transpose=flag("transpose", asked.transpose),
         check_counts=flag("check_counts", asked.check_counts),
-        columns=plain(asked.columns),
+        columns=columns,
         label_columns=plain(asked.label_columns),
         align=asked.align is not None,
         header=None if asked.header is None else flag("header", asked.header),
@@ -123,11 +126,10 @@ def _find_inputs(
     options: ReadOptions,
     fields: list[FieldSpec],
     dest: Location | None,
-    search: type[Search],
 ) -> tuple[Input, dict[str, Input]]:
     def find(source: Any, format: str | None, options: ReadOptions) -> Input:
         storage = asked.source_options
-        return Input.find(source, format, options, dest, storage, asked.compression, search)
+        return Input.find(source, format, options, dest, storage, asked.compression)
 
     companions = {}
     if asked.labels is None:
@@ -177,4 +179,5 @@ def _refuse_idle_keywords(inputs: list[Input]) -> None:
             if is_set and not any(name in user.keywords for user in users):
                 raise ValueError(
                     f"{input.options.keyword(name)} does not apply to {_kind_of(input)}."
+                    + (f" {input.files[0]} is read as that." if input.files else "")
                 )
