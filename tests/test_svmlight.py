@@ -144,7 +144,7 @@ def test_relevance_beside_a_query(convert_text):
     assert label_lists(convert_text(text, "x.svm", fields=["target"], n_labels=3)) == [[2], [0]]
     with pytest.raises(daskload.InputError, match=r"line 3 .*A target is one number"):
         convert_text(text + "1,2 1:1\n", "x.svm", fields=["target"])
-    with pytest.raises(daskload.InputError, match=r"row 2 .*'qid' is null"):
+    with pytest.raises(daskload.InputError, match=r"row 2 .*has no qid"):
         convert_text(text + "1 1:1\n", "x.svm", fields=["qid"])
 
 
@@ -179,3 +179,56 @@ def test_a_comment_that_would_swallow_the_rows(convert_text, name, text):
     with pytest.raises(daskload.InputError, match="line ends"):
         convert_text(text, name)
     assert dense(convert_text(text.replace("\r", "\n"), name)) == [[1]]
+
+
+@pytest.mark.parametrize("zero_based", [True, False])
+def test_scikit_learns_comment_gives_the_index_base(tmp_path, zero_based):
+    matrix, paths = np.array([[0, 1, 0], [0, 0, 2.5]]), [str(tmp_path / f"{n}.svm") for n in "ab"]
+    dump_svmlight_file(matrix, [0, 1], paths[0], zero_based=zero_based, comment="today")
+    dump_svmlight_file(matrix, [0, 1], paths[1], zero_based=True, comment="tomorrow")
+    assert dense(daskload.convert(paths, tmp_path / "out")) == matrix.tolist() * 2
+
+
+def test_a_file_that_does_not_state_its_base_beside_one_that_does(tmp_path):
+    matrix, paths = np.array([[0, 1, 0], [0, 0, 2.5]]), [str(tmp_path / f"{n}.svm") for n in "ab"]
+    dump_svmlight_file(matrix, [0, 1], paths[0], comment="today")
+    dump_svmlight_file(matrix, [0, 1], paths[1])
+    with pytest.raises(daskload.InputError, match=r"b.svm does not say.*feature_base=0"):
+        daskload.convert(paths, tmp_path / "out")
+    assert dense(daskload.convert(paths, tmp_path / "out", feature_base=0)) == matrix.tolist() * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"), [("1:0.5 2:3\n", [[1]]), ("1:2 2:3\n-1:0.5 2:3\n", [[0], []])]
+)
+def test_xgboosts_weights_are_not_features(convert_text, text, labels):
+    with pytest.raises(daskload.InputError, match=r"line 1 .*label:weight") as refusal:
+        convert_text(text, "train.txt")
+    script = str(refusal.value).split("sed -E '")[1].split("'")[0]
+    mended = subprocess.run(["sed", "-E", script], input=text, capture_output=True, text=True)
+    dataset = convert_text(mended.stdout, "train.txt")
+    assert (dense(dataset)[0], label_lists(dataset)) == ([0, 3], labels)
+
+
+def test_rows_without_labels_that_could_have_weights(convert_text):
+    for text, keywords in [("1:0.5 2:3\n", {"n_labels": 0}), (" 1:0.5 2:3\n", {})]:
+        dataset = convert_text(text, "x.svm", **keywords)
+        assert (dense(dataset), dataset.n_labels or 0) == ([[0.5, 3]], 0)
+    assert dense(convert_text("1:0.5 2:3\n", "x.svm", labels=[4])) == [[0.5, 3]]
+    with pytest.raises(daskload.InputError, match=r"label:weight.*with a space"):
+        convert_text("1:0.5 1:3\n", "x.svm", labels=[4])
+
+
+@pytest.mark.parametrize(("suffix", "header"), [("svm", ""), ("xc", "2 2 2\n")])
+def test_a_day_of_only_yes_beside_a_day_of_yes_and_no(tmp_path, suffix, header):
+    (tmp_path / f"1.{suffix}").write_text(header + "1 1:1\n1 1:2\n")
+    (tmp_path / f"2.{suffix}").write_text(header + "-1 1:1\n1 1:2\n")
+    dataset = daskload.convert(tmp_path / f"*.{suffix}", tmp_path / "out")
+    assert (dataset.n_labels, label_lists(dataset)) == (1, [[0], [0], [], [0]])
+
+
+@pytest.mark.parametrize("spec", ["qid", {"category": "qid"}])
+def test_a_file_without_queries_is_not_made_one_query(convert_text, spec):
+    with pytest.raises(daskload.InputError, match=r"row 0 .*has no qid.*add_fields") as refusal:
+        convert_text("1 1:1\n0 1:2\n", "x.svm", fields={"query": spec})
+    assert "fill" not in str(refusal.value)

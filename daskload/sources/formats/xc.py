@@ -12,6 +12,8 @@ from daskload.support.errors import InputError
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options, headers = reading.options, [_read_header(file) for file in files]
     counted = count_files(files, [start for start, _ in headers], reading, has_features=True)
+    has_no = any(each.total["minus_ones"] for each in counted)
+    is_binary = has_no and not any(each.total["others"] for each in counted)
     sources = []
     for each, (_, (n_rows, n_features, *n_labels)) in zip(counted, headers, strict=True):
         blanks = each.blanks_are_rows(n_rows, "its header declares", is_strict=options.check_counts)
@@ -20,8 +22,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         )
         shapes = {FEATURES: Shape(n_features)}
         if any(n_labels):
-            is_binary = each.total["minus_ones"] and not each.total["others"]
-            dialect = dialect._replace(is_binary=int(bool(is_binary)))
+            dialect = dialect._replace(is_binary=int(is_binary))
             shapes[LABELS] = Shape(1 if is_binary else n_labels[0], has_values=False)
         n_found, pieces = each.pieces(dialect, options)
         sources.append(Source(str(each.file), n_found, shapes, pieces))

@@ -30,8 +30,8 @@ from daskload.support.arrays import offsets_of, pooled
 from daskload.support.errors import InputError
 
 NO_LIMIT = 2**63 - 1
-TARGET = "target"
-HEADS = {TARGET: pa.float64(), "qid": pa.int64()}  # what may stand before a line's features
+TARGET, QID = "target", "qid"
+HEADS = {TARGET: pa.float64(), QID: pa.int64()}  # what may stand before a line's features
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,7 @@ class Lines:
     options: ReadOptions
     first_row: int
     readers: Mapping[str, FieldReader] | None = None  # of HEADS, in a format that offers them
+    needs_qid: bool = False
 
     @property
     def n_bytes(self) -> int:
@@ -150,13 +151,13 @@ class Lines:
                 LABELS: Entries(labels[0, :n_labels], labels[1, :n_labels], None),
             }
             if self.readers:
-                heads = self._heads(chunk, row - first_row)
+                heads = self._heads(chunk, first_row, row - first_row)
                 matrices |= {name: r.read(heads, first_row) for name, r in self.readers.items()}
             yield Chunk(
                 matrices if self.dialect.has_features else {FEATURES: matrices[LABELS]}, chunk.done
             )
 
-    def _heads(self, chunk: TextChunk, n_rows: int) -> pa.RecordBatch:
+    def _heads(self, chunk: TextChunk, first_row: int, n_rows: int) -> pa.RecordBatch:
         wanted = np.isin(list(HEADS), columns_of(self.readers or {}))
         heads, found = np.zeros((2, n_rows), np.int64), np.zeros((2, n_rows), bool)
         _, fault, position = kernels.read_heads(chunk.data, wanted, heads, found)
@@ -166,6 +167,12 @@ class Lines:
             )
             raise self.range.file.error_in(
                 chunk, position, f"{problem}. Correct the line, or leave that field out."
+            )
+        if self.needs_qid and not found[1].all():
+            raise InputError(
+                f"{self.range.file}, row {first_row + found[1].argmin()} (counting from 0) has no "
+                "qid. Write each row's query after its label, as in '1 qid:7 3:0.5'. If queries "
+                "are in another file, leave that field out, and pass them to daskload.add_fields."
             )
         columns = heads[0].view(np.float64), heads[1]
         arrays = [pa.array(c, mask=~is_found) for c, is_found in zip(columns, found, strict=True)]
