@@ -2,13 +2,14 @@
 
 import importlib
 import pkgutil
+import re
 from dataclasses import replace
 from functools import cache
 
 from fsspec.utils import infer_compression
 
 from daskload.sources import formats
-from daskload.sources.formats.mtx.header import BANNER
+from daskload.sources.formats.mtx.header import BANNER, NO_BANNER
 from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import BOM, SourceFile
 from daskload.storage.filesystems.base import Stamp
@@ -61,10 +62,10 @@ def _by_suffix(file: SourceFile) -> Format | None:
 
 
 def format_of(file: SourceFile, options: ReadOptions) -> Format:
-    """Failing all else it is MatrixMarket, whose banner will say if it is not."""
+    """The file's format; or a refusal that says what it looks like."""
     known, format = readable_formats(), recognised(file)
     if not options.is_labels:
-        return format or known["mtx"]
+        return format or _unnamed_format(file, options)
     if format and format.name == "svmlight" and not _by_suffix(file):
         format = None  # its features would be taken for the labels
     if format and format.name == "csv" and options.columns is None:
@@ -73,3 +74,40 @@ def format_of(file: SourceFile, options: ReadOptions) -> Format:
             'with a column of labels or a column for each label (pass label_format="csv").'
         )
     return format or known["mtx" if BANNER.match(file.head().removeprefix(BOM)) else "ids"]
+
+
+def _unnamed_format(file: SourceFile, options: ReadOptions) -> Format:
+    """MatrixMarket needs no suffix, since it has a banner."""
+    head, keyword = file.head().removeprefix(BOM), options.keyword("format")
+    if BANNER.match(head) or not head.strip():
+        return readable_formats()["mtx"]
+    line = head.lstrip().partition(b"\n")[0].rstrip(b"\r")
+    problem = NO_BANNER.format(keyword=keyword)
+    if look := _look_of(head.lstrip(), keyword):
+        problem = f"Its name does not tell its format. It looks like {look}."
+    raise file.error(head.index(line), line, problem)
+
+
+def _look_of(head: bytes, keyword: str) -> str | None:
+    """What a file that starts so seems to be, and how to read it."""
+    if b"\0" in head or head.startswith(b"%"):
+        return None
+    if re.match(rb'(\[\s*)?\{\s*"', head):
+        return (
+            f"JSON Lines or JSON, which no {keyword}= reads. Save it as Parquet, as "
+            "pandas.read_json(path, lines=True).to_parquet(...) does for JSON Lines"
+        )
+    if re.match(rb"([-+\d.,:e]+ )*('?[\w-]+)?\|[\w:.]* +[^\s|]+( [^\s|]|:|\s*\n)", head):
+        return (
+            f"Vowpal Wabbit's text, which no {keyword}= reads. Save it as svmlight; or as Parquet "
+            f'with lists of strings, which a hash reads. If it is a table, pass {keyword}="csv"'
+        )
+    if re.match(rb"\d+ \d+( \d+)?\s*\n[\d, ]*\d+:", head):
+        return f'the Extreme Classification Repository\'s text. If so, pass {keyword}="xc"'
+    for mark, name in ((b"\t", "tabs"), (b";", "semicolons"), (b",", "commas"), (b"|", "bars")):
+        if mark in head.partition(b"\n")[0]:
+            return (
+                f'a table with {name} between its cells. If so, pass {keyword}="csv", or give it '
+                "the suffix .csv or .tsv"
+            )
+    return None

@@ -10,6 +10,12 @@ from daskload.support.errors import InputError
 
 _MAX_LINES = 10**6
 _EXAMPLE = "'%%MatrixMarket matrix coordinate real general'"
+NO_BANNER = (
+    "That is not a MatrixMarket banner. If the file is MatrixMarket, start it with a line like "
+    + _EXAMPLE
+    + "; if it is another format, pass {keyword}=, which is 'csv' for any table of text; if it is "
+    "compressed under a name that does not say so, pass compression=."
+)
 BANNER = re.compile(rb"\s*%+\s*matrixmarket\b", re.IGNORECASE)
 _SIZE = re.compile(rb"\+?(\d{1,40})(?:\.(\d{0,40}))?(?:[eE]\+?(\d{1,2}))?")
 _WORDS = {
@@ -68,12 +74,7 @@ def _read_banner(file: SourceFile, line: Line, format_keyword: str) -> list[str]
 
     start = BANNER.match(line.text)
     if not start:
-        raise refuse(
-            f"That is not a MatrixMarket banner. If the file is MatrixMarket, start it with a "
-            f"line like {_EXAMPLE}; if it is another format, pass {format_keyword}=, which is "
-            "'csv' for any table of text; if it is compressed under a name that does not say so, "
-            "pass compression=."
-        )
+        raise refuse(NO_BANNER.format(keyword=format_keyword))
     if b"\r" in line.text.strip():
         raise refuse(BARE_CARRIAGE_RETURNS)
     words = line.text[start.end() :].lower().split()
