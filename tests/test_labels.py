@@ -133,7 +133,14 @@ def test_a_file_with_a_name_on_each_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["a\nb, c\n", '\ufeff"a"\r\n"b, c"\r\n\r\n', "name\na\nb, c", '"x"\n"a"\n"b, c"\n']
+    "text",
+    [
+        "a\nb, c\n",
+        "a\rb, c\r",
+        '\ufeff"a"\r\n"b, c"\r\n\r\n',
+        "name\na\nb, c",
+        '"x"\n"a"\n"b, c"\n',
+    ],
 )
 def test_names_from_a_file(tmp_path, text):
     (path := tmp_path / "names.txt").write_bytes(text.encode())

@@ -197,3 +197,19 @@ def test_which_column_holds_the_names(tmp_path, genes, barcodes, ids, names):
     dataset = daskload.convert(write_files(tmp_path / "in", files), tmp_path / "out")
     assert (dataset.feature_ids, dataset.feature_names) == (list(ids), list(names))
     assert dataset.row_names == ["A", "C"]
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "end"),
+    [("", '"{}"', "\n"), ('"x"\n', '"{}"', "\r\n"), ("", "{}", "\r"), ("", '"{}"', "\r")],
+    ids=["quoted", "under R's header", "CR", "quoted with CR"],
+)
+def test_lists_with_whole_lines_in_quotes_or_with_bare_returns(tmp_path, header, line, end):
+    _, barcodes = write_folder(folder := tmp_path / "a", 4, is_new=False)
+    genes = ["\t".join([*gene, "Gene Expression"]) for gene in GENES]
+    for name, lines in {"genes": genes, "barcodes": [f"{cell}\t3" for cell in barcodes]}.items():
+        text = header + "".join(line.format(each) + end for each in lines)
+        (folder / f"{name}.tsv").write_bytes(text.encode())
+    dataset = daskload.convert(folder, tmp_path / "out")
+    assert list(zip(dataset.feature_ids, dataset.feature_names, strict=True)) == GENES
+    assert dataset.row_names == barcodes

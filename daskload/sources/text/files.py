@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import bz2
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,7 @@ class SourceFile:
     stamp: Stamp
     compression: str | None = None
     membership: Membership | None = None
+    ends_lines_in_cr: bool = False  # then each carriage return is read as a line feed
 
     def __str__(self) -> str:
         return str(self.location)
@@ -110,6 +112,16 @@ class SourceFile:
                 yield Line(start, start + len(raw), text.rstrip(b"\r\n"))
                 start += len(raw)
 
+    def with_any_line_ends(self) -> SourceFile:
+        """The file, readable also if its lines end in a bare CR, as Excel for Mac saves them."""
+        with self.open(_PEEK_BYTES) as stream:
+            for _ in range(MAX_LINE_BYTES // _PEEK_BYTES):
+                block = stream.read(_PEEK_BYTES)
+                n_returns, n_feeds = len(re.findall(rb"\r[^\r\n]", block)), block.count(b"\n")
+                if n_returns or n_feeds or not block:
+                    break
+        return replace(self, ends_lines_in_cr=n_returns > n_feeds)
+
     def head(self) -> bytes:
         """The first few hundred bytes."""
         with self.open(_PEEK_BYTES) as stream:
@@ -127,6 +139,9 @@ class SourceFile:
     def read_into(self, buffer: Any, start: int) -> None:
         with reading_source():
             self.location.read_into(buffer, start)
+        if self.ends_lines_in_cr:
+            data = np.frombuffer(buffer, np.uint8)
+            data[data == ord("\r")] = ord("\n")
 
     def error(self, start: int, text: bytes, problem: str) -> InputError:
         """An error about the line `text`, which begins at byte `start`."""
@@ -149,7 +164,8 @@ class SourceFile:
     def _line_number(self, start: int) -> int:
         with self.open() as stream:
             sizes = (min(MIB, start - done) for done in range(0, start, MIB))
-            return 1 + sum(stream.read(size).count(b"\n") for size in sizes)
+            line_end = b"\r" if self.ends_lines_in_cr else b"\n"
+            return 1 + sum(stream.read(size).count(line_end) for size in sizes)
 
     def _from_start(self, block_bytes: int) -> Iterator[TextChunk]:
         if self.is_sequential:
@@ -205,7 +221,7 @@ class TextRange:
 
 
 BARE_CARRIAGE_RETURNS = (
-    "Its lines end in a bare carriage return. Save it with LF or CRLF line ends "
+    "A line ends in a bare carriage return. Save the file with LF or CRLF line ends "
     "(tr '\\r' '\\n' does that)."
 )
 
@@ -273,7 +289,7 @@ def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator
         stream.seek(start)
         position, rest = start, bytearray()
         while block := stream.read(max(block_bytes, len(rest))):
-            data = rest + block
+            data = rest + (block.replace(b"\r", b"\n") if file.ends_lines_in_cr else block)
             end = data.rfind(b"\n") + 1
             rest = data[end:]
             _refuse_endless_line(file, position + end, rest)

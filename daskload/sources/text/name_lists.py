@@ -21,6 +21,7 @@ _HEADER_WORDS = re.compile(
 )
 OPEN_QUOTE = "A quote is left open, text follows one, or a column is missing. Correct the line."
 _QUOTED_WITH_SPACES = re.compile(r'("[^"]*"|\d+)( "([^"\\]|\\.)*")+( \S+)*|"[^"]*"( [^\s"]+)+')
+_QUOTED_LINE = re.compile(r'"(?:[^"\\]|""|\\.)*"')
 _ENSEMBL_ID = re.compile(r"ENS[A-Z]+\d{6,}(?:\.\d+)?([ ,;])\S")
 
 
@@ -29,11 +30,17 @@ class ListStyle(NamedTuple):
 
     delimiter: str = "\t"
     escapes: bool = False  # a quote within quotes has a backslash before it, as R writes
+    quotes_lines: bool = False  # as a writer does that takes each whole line for one cell
 
     @classmethod
     def of(cls, file: SourceFile, lines: Sequence[str]) -> ListStyle:
         body = [line.strip() for line in lines[len(lines) > 1 :]]  # the first may be a header
         escapes = any(re.search(r'\\"(?![\t,;]|$)', line) for line in lines)
+        if body and all(map(_QUOTED_LINE.fullmatch, body)):
+            inner = cls(escapes=escapes, quotes_lines=True)
+            unquoted = list(map(inner._unquoted, lines))
+            if all("\t" in line for line in body) or _ENSEMBL_ID.match(unquoted[-1]):
+                return cls.of(file, unquoted)._replace(escapes=escapes, quotes_lines=True)
         if not body or any("\t" in line for line in body):
             return cls("\t", escapes)
         if all(map(_QUOTED_WITH_SPACES.fullmatch, body)):
@@ -52,7 +59,7 @@ class ListStyle(NamedTuple):
 
     def split(self, line: str) -> list[str]:
         """Raises csv.Error for a quote that is not closed."""
-        line = line.strip(" ")
+        line = self._unquoted(line).strip(" ")
         if '"' not in line:
             cells = line.split(self.delimiter)
         else:
@@ -70,6 +77,10 @@ class ListStyle(NamedTuple):
         lines, d = pc.ascii_trim(lines, " "), self.delimiter
         if self.escapes:
             lines = pc.replace_substring(lines, '\\"', '""')
+        if self.quotes_lines:
+            inner = pc.replace_substring(pc.utf8_slice_codeunits(lines, 1, -1), '""', '"')
+            is_quoted = pc.match_substring_regex(lines, f"^{_QUOTED_LINE.pattern}$")
+            lines = pc.if_else(is_quoted, inner, lines)
         plain, quoted = f'(?:[^"{d}][^{d}]*)?', '(?:[^"]|"")*'
         before = f'(?:(?:"{quoted}"|{plain}){d}){{{number}}}'
         pattern = f'^{before}(?:"(?P<quoted>{quoted})"|(?P<plain>{plain}))(?:{d}|$)'
@@ -78,6 +89,12 @@ class ListStyle(NamedTuple):
             inner = pc.replace_substring(pc.struct_field(found, "quoted"), '""', '"')
             lines = pc.if_else(pc.equal(inner, ""), pc.struct_field(found, "plain"), inner)
         return pc.utf8_trim_whitespace(lines)
+
+    def _unquoted(self, line: str) -> str:
+        if not (self.quotes_lines and _QUOTED_LINE.fullmatch(line.strip())):
+            return line
+        inner = line.strip()[1:-1].replace('""', '"')
+        return inner.replace('\\"', '"') if self.escapes else inner
 
 
 def counts_rows(cells: Sequence[str], firsts: Sequence[int] = (0, 1)) -> bool:
@@ -91,6 +108,7 @@ def looks_like_header(cells: Sequence[str]) -> bool:
 
 def read_rows(file: SourceFile, *, is_strict: bool = False) -> list[list[str]]:
     """Each line's cells. `is_strict` refuses a blank line that would shift the later ones."""
+    file = file.with_any_line_ends()
     lines = list(file.lines())
     while lines and not lines[-1].text.strip():
         lines.pop()

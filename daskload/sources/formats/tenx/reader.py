@@ -11,13 +11,15 @@ from daskload.sources.interface import ALIGN, Format, Reading, Source
 from daskload.sources.stores.opening import opened
 from daskload.sources.text.files import SourceFile
 from daskload.support.errors import InputError
+from daskload.support.threads import in_parallel
 from daskload.table.schema import TextType
 
 Genes = list[list[str]]  # each one's id and symbol
+_PARALLEL_REQUESTS = 8
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    samples = _samples(files)
+    samples = list(in_parallel(_with_any_line_ends, _samples(files), _PARALLEL_REQUESTS))
     barcodes = [s[2].ranges(s[2].text_start(), s[2].stamp.n_bytes + 1) for s in samples if s[2:]]
     counts = iter(reading.count(lists.count_barcodes, [r for ranges in barcodes for r in ranges]))
     n_lines = iter([sum(next(counts)["lines"] for _ in ranges) for ranges in barcodes])
@@ -70,6 +72,11 @@ def _samples(files: Sequence[SourceFile]) -> list[Sequence[SourceFile]]:
         samples.append(files[:n_files])
         files = files[n_files:]
     return samples
+
+
+def _with_any_line_ends(sample: Sequence[SourceFile]) -> list[SourceFile]:
+    """For the barcodes, which tasks read."""
+    return [file.with_any_line_ends() if n == 2 else file for n, file in enumerate(sample)]
 
 
 def _open_lists(
