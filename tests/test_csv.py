@@ -48,7 +48,7 @@ def test_untidy_csv(convert_text, text):
     [
         ("a,b\n1,2\n\n3,\n", r"line 4 .*Column 'b' holds ''"),
         ("a,b\n1,2\n \n3\n", "line 4 .*has 1 fields"),
-        ("a;b\n1,5;2\n", "decimal comma"),
+        ("a\tb\n1,5\t2\n", "decimal comma"),
         ("1,NA\n1,2\n", "header=True or header=False"),
         ("0,1,2\n5,6,7\n", "header=True or header=False"),
         ("NA,NA\n1,2\n", "header=True or header=False"),
@@ -164,7 +164,7 @@ def test_a_keyword_cures(convert_text, text, message, cure, rows):
         ("x\n7\t1.5\n3\t2.5\n", "give row names a header", "\tx\n7\t1.5\n3\t2.5\n"),
         ("a,b\n1,2\n,\n3,4\n", "line 3 .*empty field", "a,b\n1,2\n0,nan\n3,4\n"),
         ("a,b\n1,2\n#N/A,4\n", "line 3 .*holds '#N/A'", "a,b\n1,2\n3,4\n"),
-        ('k,b\n"x\ny",2\nz,4\n', "line 2 .*one line", 'k,b\n"x y",2\nz,4\n'),
+        ('k,b\n"x,2\nz,4\n', "line 2 .*none closes", 'k,b\n"x",2\nz,4\n'),
         ("a,b\n1,2\n# c\r3,4\n", "carriage return", "a,b\n1,2\n# c\n3,4\n"),
         ("t,u,\ns,C,V\n1,2,3\n", "line 2 .*Remove a line of units", "t,u,\n1,2,3\n"),
         ("a,b\n1,2\x1e\n3,4\n", "control character", "a,b\n1,2\n3,4\n"),
@@ -256,7 +256,7 @@ def test_the_missing_text_of_r_and_of_hive(convert_text):
     assert label_lists(dataset) == [[0], [], [1], []]
 
 
-@pytest.mark.parametrize(("cell", "cause"), [("1,5", "commas"), ("9" * 19, "too long")])
+@pytest.mark.parametrize(("cell", "cause"), [("1,500", "commas"), ("9" * 19, "too long")])
 def test_numbers_that_a_field_could_spoil(convert_text, cell, cause):
     with pytest.raises(daskload.InputError, match=f"{cause}.*'text': 'k'"):
         convert_text(f"a;k\n1;{cell}\n", "x.csv", fields=["k"])

@@ -183,13 +183,6 @@ def test_partition_keys_and_added_fields(tmp_path):
         assert added.table("h")["h_indices"].to_pylist() == list(hashed(ROWS, 50).tolil().rows)
 
 
-@pytest.mark.parametrize("spec", [SPEC, {"category": "user"}])
-def test_ids_that_pandas_wrote_as_floats_are_warned_of(tmp_path, spec):
-    FRAME.assign(user=[1, None, 2, 3]).to_csv(tmp_path / "x.csv", index=False)
-    with pytest.warns(UserWarning, match=r"'user' holds numbers like 1.0.*Int64"):
-        daskload.convert(tmp_path / "x.csv", tmp_path / "out", columns="y", fields={"u": spec})
-
-
 def test_another_hash_is_another_meaning(tmp_path):
     FRAME.to_parquet(path := tmp_path / "x.parquet")
     stored = daskload.convert(path, tmp_path / "out", columns=SPEC, fields={"h": SPEC})

@@ -57,7 +57,7 @@ def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
         if text.startswith("{"):
             specs[name] = json_object(text, '{"number": "age", "fill": 0}')
         elif "," in text or "=" in text:
-            specs[name] = column_names(text, "number", "category", "text", "file")
+            specs[name] = column_names(text, "number", "time", "format", "category", "text", "file")
         else:
             specs[name] = text if has_spec else name
     return specs or None

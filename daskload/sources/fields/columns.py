@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.sources.column_choice import Hash
+from daskload.sources.fields import times
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Entries, Shape, Values
 from daskload.sources.tables import TableMatrix, as_floats, is_list, is_spark_vector, list_lengths
+from daskload.sources.text.cells import present
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table.categories import as_strings
@@ -50,11 +52,14 @@ def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) ->
     form = spec.form or _form_of(type)
     if form == "indices" or (spec.form is None and is_spark_vector(type)):
         return _matrix_reader(spec, file, samples, dtype)
-    if form in ("category", "text") and not pa.types.is_nested(type):
-        return _Strings(
-            file, spec.name, spec.columns, TextType() if form == "text" else CategoryType()
-        )
-    if form in ("number", "dense"):
+    if form == "text" and not pa.types.is_nested(type):
+        return _Strings(file, spec.name, spec.columns, TextType())
+    if form == "category" and not pa.types.is_nested(type):
+        is_ordered = pa.types.is_dictionary(type) and type.ordered
+        return _Strings(file, spec.name, spec.columns, CategoryType(is_ordered=is_ordered))
+    if form == "time" and not pa.types.is_temporal(type):
+        return _WrittenTimes.of(spec, file, type)
+    if form in ("number", "dense", "time"):
         return _Numbers.of(spec, file, samples, is_vector=form == "dense")
     raise _unfit(file, spec, spec.columns[0], type)
 
@@ -219,6 +224,50 @@ class _Numbers:
         return np.where(is_null, np.array(fill, values.dtype), values)
 
 
+@dataclass(frozen=True, slots=True)
+class _WrittenTimes:
+    """Times that are text, or numbers like 20260315, in a format that the user gives."""
+
+    numbers: _Numbers
+    format: str
+
+    @classmethod
+    def of(cls, spec: FieldSpec, file: str, type: pa.DataType) -> _WrittenTimes:
+        column = spec.columns[0]
+        if pa.types.is_nested(type):
+            raise _unfit(file, spec, column, type)
+        if spec.format is None:
+            raise InputError(
+                f"{file}: the field {spec.name!r} needs to know how the column {column!r} writes "
+                f"its times. Give strptime's codes, as in {{'time': {column!r}, 'format': "
+                "'%d/%m/%Y %H:%M'}."
+            )
+        samples = {column: pa.nulls(0, times.type_for(spec.format))}
+        return cls(_Numbers.of(spec, file, samples, is_vector=False), spec.format)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.numbers.columns
+
+    @property
+    def shape(self) -> DenseType:
+        return self.numbers.shape
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
+        file, name, column = self.numbers.file, self.numbers.name, self.columns[0]
+        texts = present(_Strings(file, name, self.columns, TextType()).read(batch, first_row).data)
+        found = times.parse(texts, self.format)
+        is_faulty = _nulls(found) & ~_nulls(texts)
+        if is_faulty.any():
+            row = int(is_faulty.argmax())
+            raise InputError(
+                f"{file}, row {first_row + row} (counting from 0), column {column!r}: found "
+                f"{texts[row].as_py()!r:.80}, which is no time in the format {self.format!r} of "
+                f"the field {name!r}. Correct the format, or the row."
+            )
+        return self.numbers.read(pa.record_batch({column: found}), first_row)
+
+
 def fill_for(type: FieldType, fill: float | None) -> float | None:
     """What stands for a null in a field that is not ragged; None if nothing can."""
     if isinstance(type, CategoryType):
@@ -228,6 +277,12 @@ def fill_for(type: FieldType, fill: float | None) -> float | None:
 
 def no_null(name: str, type: FieldType, columns: tuple[str, ...]) -> str:
     spec = {"number": columns[0]} if type.kind == "number" else {"dense": list(columns)}
+    if isinstance(type, DenseType) and type.dtype.startswith("datetime"):
+        fields = json.dumps({name: {"time": columns[0], "fill": 0}}, ensure_ascii=False)
+        return (
+            f"A time has no null. Say what stands for one, as in fields={fields}, where 0 is the "
+            f"start of 1970; or read it as {{'category': {columns[0]!r}}}."
+        )
     fields = json.dumps({name: spec | {"fill": 0}}, ensure_ascii=False)
     return f"A {type} has no null. Say what stands for one, as in fields={fields}."
 

@@ -21,6 +21,7 @@ Fields = str | Sequence[str] | Mapping[str, Any]
 # Each form's first key, and the keys that may go with it.
 _FORMS = {
     "number": {"fill"},
+    "time": {"format", "fill"},
     "category": {"categories"},
     "text": set[str](),
     "dense": {"fill"},
@@ -39,7 +40,7 @@ class FieldSpec:
     categories: Any = field(default=None, repr=False)  # Arrow's large strings
     n_columns: int | None = None
     file: Any = field(default=None, repr=False)  # its address may hold credentials
-    format: str | None = None
+    format: str | None = None  # of the file; or of a time, in strptime's codes
     transpose: bool = False
 
     def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
@@ -79,7 +80,17 @@ def parse_fields(fields: Fields | None) -> list[FieldSpec]:
 
 def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
     """Columns that are asked for as text, so that none may be read as numbers first."""
-    return {spec.columns[0] for spec in specs if spec.form in ("category", "text")}
+    return {
+        spec.columns[0]
+        for spec in specs
+        if spec.form in ("category", "text") or (spec.form == "time" and spec.format)
+    }
+
+
+def number_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Columns that are asked for as numbers, so that 01 is 1."""
+    forms = ("number", "dense", "indices")
+    return {column for spec in specs if spec.form in forms for column in spec.columns}
 
 
 def hashed_columns(specs: Sequence[FieldSpec]) -> set[str]:
@@ -119,6 +130,11 @@ def _parse(name: str, spec: Any) -> FieldSpec:
     if form == "hash":
         columns, n_columns = Hash.of(spec)
         return FieldSpec(name, form, columns, n_columns=n_columns)
+    if form == "time" and (format := spec.get("format")) is not None and "%" not in str(format):
+        raise ValueError(
+            f"The format of the field {name!r} is written in strptime's codes, as in "
+            f"'%d/%m/%Y %H:%M'; not {format!r}."
+        )
     categories = spec.get("categories")
     return FieldSpec(
         name,

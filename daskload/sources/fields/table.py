@@ -1,6 +1,7 @@
 """A table, in a file or in memory, as a source of fields."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -42,9 +43,10 @@ class Table(Protocol):
 def field_readers(
     table: Table, specs: Sequence[FieldSpec], dtype: str | None
 ) -> dict[str, FieldReader]:
+    counts = Counter(table.columns)
     for spec in specs:
         for column in spec.columns:
-            if (count := table.columns.count(column)) != 1:
+            if (count := counts[column]) != 1:
                 raise InputError(
                     f"{table.name} has {count or 'no'} column{'s' * (count > 1)} {column!r} for "
                     f"the field {spec.name!r}. Choose from: {', '.join(table.columns)[:1000]}."

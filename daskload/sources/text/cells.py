@@ -1,7 +1,7 @@
 """Text that stands for typed values, in a CSV column or in a partition's name."""
 
 import re
-from collections import Counter
+from enum import IntFlag, auto
 
 import numpy as np
 import pyarrow as pa
@@ -14,72 +14,142 @@ from daskload.table.arrow import flat_array, text_of
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>", "\\n", "?")
 _NO_TEXT = ("", "\\N")  # the second is how Hive and MySQL write a null
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)"
-_KINDS = {  # the first that fits
-    "integer": r"0|-?[1-9]\d{0,17}",
-    "padded integer": r"[+-]?0*\d{1,18}",
-    "long integer": r"[+-]?\d+",
-    "float": NUMBER,
-    "boolean": "true|false",
-    "decimal comma": r"[+-]?\d[\d.]*(,\d+)+(\.\d+)?(e[+-]?\d+)?",
-}
+_WHOLE_FLOAT = r"(0|-?[1-9]\d{0,17})\.0"  # as pandas writes integers in a column with a null
+_WITH_COMMA = r"[+-]?\d[\d.]*(,\d+)+(\.\d+)?(e[+-]?\d+)?"
+_DATE = r"\d{4}-\d\d-\d\d"
+_TIME = _DATE + r"(?-i:[T ])\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
 _MAX_INT64 = str(2**63 - 1)
-_ANY_KIND = re.compile(
-    "|".join(f"(?P<{kind.replace(' ', '_')}>{pattern})" for kind, pattern in _KINDS.items()),
-    re.IGNORECASE | re.ASCII,
+
+
+class Kind(IntFlag):
+    """What a cell holds. A column's kind is the union of its cells'; a missing cell has none."""
+
+    INTEGER = auto()  # written as Python would write it
+    PADDED = auto()  # 007
+    OTHER_INTEGER = auto()  # +7
+    LONG_INTEGER = auto()  # too long for an int64
+    WHOLE_FLOAT = auto()
+    FLOAT = auto()
+    WITH_COMMA = auto()
+    BOOLEAN = auto()
+    DATE = auto()
+    TIME = auto()
+    ZONED_TIME = auto()
+    NANOSECONDS = auto()  # beside a kind of time
+    TEXT = auto()
+
+
+WHOLE = Kind.INTEGER | Kind.WHOLE_FLOAT
+_TIMES = Kind.DATE | Kind.TIME | Kind.ZONED_TIME | Kind.NANOSECONDS
+_PATTERNS = {  # the first that fits
+    Kind.INTEGER: r"0|-?[1-9]\d{0,17}",
+    Kind.WHOLE_FLOAT: _WHOLE_FLOAT,
+    Kind.PADDED: r"[+-]?0\d+",
+    Kind.OTHER_INTEGER: r"[+-]?\d+",
+    Kind.FLOAT: NUMBER,
+    Kind.BOOLEAN: "true|false",
+    Kind.WITH_COMMA: _WITH_COMMA,
+    Kind.DATE: _DATE,
+    Kind.TIME: _TIME,
+    Kind.ZONED_TIME: _TIME + r"(?-i:Z|[+-]\d\d(:?\d\d)?)",
+}
+_NUMBER_OR_BOOLEAN = re.compile(
+    f"(?P<number>{NUMBER}|{_WITH_COMMA})|(?P<boolean>true|false)", re.IGNORECASE | re.ASCII
 )
 
 
 def kind_of(cell: str) -> str:
-    """One cell's, as `kinds_of` counts them; or "missing"."""
-    if match := _ANY_KIND.fullmatch(cell):
-        return str(match.lastgroup).replace("_", " ")
+    """Tells roughly what one cell holds: "number", "boolean", "missing" or "text"."""
+    if match := _NUMBER_OR_BOOLEAN.fullmatch(cell):
+        return str(match.lastgroup)
     return "missing" if cell.lower() in MISSING else "text"
 
 
-def kinds_of(cells: pa.Array) -> Counter[str]:
-    """How many cells there are of each kind, apart from missing ones."""
+def kinds_of(cells: pa.Array) -> Kind:
+    """Finds the kinds that occur in a column."""
+    return Kind(int(np.bitwise_or.reduce(each_kind(cells))))
+
+
+def each_kind(cells: pa.Array) -> Array:
+    """Finds each cell's `Kind`."""
     import pyarrow.compute as pc  # slow to import
 
-    rest, kinds = _present(cells).drop_null(), Counter[str]()
-    for kind, pattern in _KINDS.items():
+    cells = present(cells)
+    kinds = np.zeros(len(cells), np.uint16)
+    places = np.flatnonzero(np.asarray(cells.is_valid()))
+    rest = cells.drop_null()
+    for kind, pattern in _PATTERNS.items():
+        if not len(rest):
+            break
         fits = pc.match_substring_regex(rest, f"^({pattern})$", ignore_case=True)
-        found, rest = rest.filter(fits), rest.filter(pc.invert(fits))
-        if kind == "long integer":  # some of 19 digits still fit
-            digits = pc.ascii_ltrim(found, "+-0")
-            has_19 = pc.equal(pc.binary_length(digits), 19)
-            fits = pc.and_(has_19, pc.less_equal(digits, _MAX_INT64))
-            kinds["padded integer"] += len(found.filter(fits))
-            found = found.filter(pc.invert(fits))
-        kinds[kind] += len(found)
-    return kinds + Counter(text=len(rest))
+        is_found = np.asarray(fits)
+        if is_found.any():
+            kinds[places[is_found]] = _refined(kind, rest.filter(fits))
+            places, rest = places[~is_found], rest.filter(pc.invert(fits))
+    kinds[places] = Kind.TEXT
+    return kinds
 
 
-def type_of(kinds: Counter[str], *, is_verbatim: bool) -> pa.DataType | None:
-    """None for numbers that could be misread: too long for an int64, or with a comma.
+def _refined(kind: Kind, cells: pa.Array) -> Array | int:
+    """Checks what a pattern cannot: that an integer fits, and that a date is in the calendar."""
+    import pyarrow.compute as pc
 
-    A verbatim column stays text, as 007 should, unless its numbers would be written the same.
+    if kind in (Kind.PADDED, Kind.OTHER_INTEGER):
+        digits = pc.ascii_lpad(pc.ascii_ltrim(cells, "+-0"), len(_MAX_INT64), "0")
+        is_long = np.asarray(pc.binary_length(digits)) > len(_MAX_INT64)
+        is_long |= np.asarray(pc.greater(digits, _MAX_INT64))
+        return np.where(is_long, kind | Kind.LONG_INTEGER, kind)
+    if kind not in _TIMES:
+        return kind
+    is_fine = np.asarray(pc.match_substring_regex(cells, r"\.\d{7}"))
+    try:
+        to_microseconds = pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1")
+        to_microseconds.cast(_time_type(kind))
+    except pa.ArrowInvalid:  # such as MySQL's 0000-00-00
+        return Kind.TEXT
+    return np.where(is_fine, kind | Kind.NANOSECONDS, kind)
+
+
+def _time_type(kinds: Kind) -> pa.DataType:
+    if kinds == Kind.DATE:
+        return pa.date32()
+    unit = "ns" if Kind.NANOSECONDS in kinds else "us"
+    return pa.timestamp(unit, "UTC" if Kind.ZONED_TIME in kinds else None)
+
+
+def type_of(kinds: Kind, *, is_verbatim: bool, is_number: bool = False) -> pa.DataType | None:
+    """Chooses a column's type; None for numbers that are too long for an int64, or have a comma.
+
+    A verbatim column stays text, unless it holds only whole numbers. A column of padded ids stays
+    text too, so that 007 does not change when a word joins it; unless a number is asked for.
     """
-    found = set(+kinds)
     if is_verbatim:
-        return pa.int64() if found == {"integer"} else pa.large_string()
-    if found == {"boolean"}:
+        return pa.int64() if kinds == Kind.INTEGER else pa.large_string()
+    if kinds == Kind.BOOLEAN:
         return pa.bool_()
-    if found & {"text", "boolean"}:
+    is_half_zoned = Kind.ZONED_TIME in kinds and kinds & (Kind.DATE | Kind.TIME)
+    if kinds and kinds in _TIMES and not is_half_zoned:
+        return _time_type(kinds)
+    are_ids = Kind.PADDED in kinds and Kind.FLOAT not in kinds and not is_number
+    if are_ids or kinds & (Kind.TEXT | Kind.BOOLEAN | _TIMES):
         return pa.large_string()
-    if "decimal comma" in found or ("long integer" in found and "float" not in found):
+    has_floats = kinds & (Kind.FLOAT | Kind.WHOLE_FLOAT)
+    if Kind.WITH_COMMA in kinds or (Kind.LONG_INTEGER in kinds and not has_floats):
         return None
-    return pa.int64() if found and found <= {"integer", "padded integer"} else pa.float64()
+    return pa.float64() if has_floats or not kinds else pa.int64()
 
 
 def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
-    """`type` is what `type_of` gave for these cells, among others."""
+    """Converts cells to the type that `type_of` gave for their column."""
     import pyarrow.compute as pc
 
     if pa.types.is_large_string(type):
         return pc.if_else(pc.is_in(cells, pa.array(_NO_TEXT, type)), None, cells)
-    cells = _present(cells)
+    cells = present(cells)
     if pa.types.is_boolean(type):
         return pc.equal(pc.ascii_lower(cells), "true")
+    if pa.types.is_temporal(type):
+        return cells.cast(type)
     text, dtype = text_of(cells.fill_null("0")), "int64" if type == pa.int64() else "float64"
     words = np.empty(len(cells), np.int64)
     assert text.values is not None
@@ -88,8 +158,33 @@ def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
     return pc.if_else(cells.is_valid(), flat_array(words.view(dtype)), None)
 
 
-def _present(cells: pa.Array) -> pa.Array:
-    """Trimmed, and null where missing."""
+def as_integers(cells: pa.Array) -> pa.Array:
+    """Rewrites 7.0 as 7, and leaves other text alone."""
+    import pyarrow.compute as pc
+
+    return pc.replace_substring_regex(cells, r"^(0|-?[1-9]\d*)[.,]0$", r"\1")
+
+
+def typed_keys(texts: pa.Array, *, is_verbatim: bool, is_number: bool) -> pa.Array:
+    """Types the values of a partition key. No word stands for a null, and dates stay text."""
+    import pyarrow.compute as pc
+
+    if not present(texts).equals(texts):
+        return texts
+    kinds = kinds_of(texts)
+    if is_verbatim and kinds in WHOLE:
+        texts = as_integers(texts)
+        kinds = kinds_of(texts)
+    type = type_of(kinds, is_verbatim=is_verbatim, is_number=is_number)
+    if type is None or pa.types.is_large_string(type) or pa.types.is_temporal(type):
+        return texts
+    values = typed(texts, type)
+    keeps_ids_apart = pc.count_distinct(values) == pc.count_distinct(as_integers(texts))
+    return values if keeps_ids_apart else texts  # 007 is not 7
+
+
+def present(cells: pa.Array) -> pa.Array:
+    """Trims the cells, and makes nulls of those that stand for a missing value."""
     import pyarrow.compute as pc
 
     cells = pc.ascii_trim_whitespace(cells)

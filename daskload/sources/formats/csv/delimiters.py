@@ -12,8 +12,10 @@ from daskload.sources.text.cells import kind_of
 _DELIMITERS = ("\t", ";", ",", "|", BLANKS)  # of equals, the first that gives numbers
 
 
-def find_delimiter(lines: Sequence[str]) -> str:
+def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
     """The one that gives most lines the same number of cells."""
+    if decimal == "," and _is_one_column(lines):
+        return ";"
     bare = [re.sub(r'"[^"]*"', str(number), line) for number, line in enumerate(lines)]
     below = slice(len(bare) > 1, None)  # the first may be a header
     in_body, in_all = {}, {}
@@ -30,6 +32,12 @@ def find_delimiter(lines: Sequence[str]) -> str:
         best = [delimiter for delimiter, score in in_all.items() if score == most]
         return next((d for d in best if _gives_numbers(bare[below], d)), best[0])
     return next((d for d in _DELIMITERS[:-1] if d in bare[0]), ",")
+
+
+def _is_one_column(lines: Sequence[str]) -> bool:
+    """Of numbers with decimal commas, perhaps under a name."""
+    body = lines if re.search(r"[\t,;|]", lines[0]) else lines[1:]
+    return all(re.fullmatch(r"[+-]?[\d.]+(,\d+)?([eE][+-]?\d+)?", line.strip()) for line in body)
 
 
 def _gives_numbers(lines: Sequence[str], delimiter: str) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from daskload.sources.formats.csv.delimiters import commonest, find_delimiter, split_line
-from daskload.sources.formats.csv.header import Row, holds_text, is_header
+from daskload.sources.formats.csv.header import Row, holds_text, is_header, is_prose
 from daskload.sources.formats.csv.splitting import (
     BLANKS,
     OPEN_QUOTE,
@@ -21,10 +21,12 @@ from daskload.sources.formats.csv.splitting import (
 from daskload.sources.text.cells import kind_of
 from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile
 from daskload.sources.text.name_lists import counts_rows
-from daskload.support.arrays import KIB
+from daskload.support.arrays import KIB, MIB
 
 _SAMPLE_LINES, _SAMPLE_BYTES, _LEAST_LINES = 1000, 256 * KIB, 4
 _MOST_COMMENTS = 10**5
+_MOST_CELL_BYTES = 4 * MIB
+_QUOTED = re.compile(rb'(?<![^\s,;|])"(?:[^"]|"")*+"')  # a closed cell
 _SEP = re.compile(rb'"?sep=(.)"?[,;]*', re.IGNORECASE)  # tells Excel the delimiter
 
 
@@ -49,9 +51,11 @@ class _Head(NamedTuple):
     rows: list[Row]  # of `lines`
 
 
-def find_layout(file: SourceFile, header: bool | None) -> Layout | None:
+def find_layout(
+    file: SourceFile, header: bool | None, delimiter: str | None, decimal: str | None
+) -> Layout | None:
     """None if the file has no line that could be a row."""
-    delimiter, comments, lines, rows = _head(file)
+    delimiter, comments, lines, rows = _head(file, delimiter, decimal)
     if not lines:  # NumPy may save no rows under a header
         names = _names_in_comment(comments[-1], delimiter, None) if comments else None
         is_table = names and len(names.cells) > 1 and header is not False
@@ -59,7 +63,7 @@ def find_layout(file: SourceFile, header: bool | None) -> Layout | None:
     width = _width(rows)
     n_titles = _count_titles(rows, width) if header is not False else 0
     lines, rows = lines[n_titles:], rows[n_titles:]
-    if lines[0].text.count(b'"') % 2 and re.search(r'(^|[\s,;|])"[^"]*$', _text(lines[0])):
+    if _is_open(lines[0].text):
         raise file.error(lines[0].start, lines[0].text, OPEN_QUOTE)
 
     body = _like_rows(rows[1:], width)
@@ -71,6 +75,14 @@ def find_layout(file: SourceFile, header: bool | None) -> Layout | None:
         raise file.error(lines[1].start, lines[1].text, wrong_width(width, len(rows[0].cells)))
     may_be_named_above = comments and header is not False and not evidence and not n_titles
     names = _names_in_comment(comments[-1], delimiter, width) if may_be_named_above else None
+    if names and is_prose(names.cells, _text(comments[-1])):
+        if header is None:
+            problem = (
+                "That could name the columns, or be a comment. Pass header=True or header=False."
+            )
+            raise file.error(comments[-1].start, comments[-1].text, problem)
+        if evidence is None:  # the next line is the likelier header
+            names = None
     if names or has_header is False:
         return _layout(delimiter, names, lines[0].start or file.text_start(), [first, *body])
     if has_header is None:
@@ -113,7 +125,7 @@ def _like_rows(rows: Sequence[Row], width: int) -> list[Row]:
     return [row for row in rows if len(row.cells) == width and any(row.cells)]
 
 
-def _head(file: SourceFile) -> _Head:
+def _head(file: SourceFile, delimiter: str | None, decimal: str | None) -> _Head:
     """The table's shape tells comments from rows whose first cell starts with #."""
     top, below, stated = _first_lines(file)
     plain = [line for line in below if not line.text.startswith(b"#")]
@@ -121,7 +133,7 @@ def _head(file: SourceFile) -> _Head:
     shown = plain if len(plain) > 1 else below or top[-100:]
     if not shown:
         return _Head(",", [], [], [])
-    delimiter = stated or find_delimiter([_text(line) for line in shown[:100]])
+    delimiter = delimiter or stated or find_delimiter(list(map(_text, shown[:100])), decimal)
     rows = {line.start: split_line(_text(line), delimiter) for line in (*shown, *below)}
     width = _width([rows[line.start] for line in shown])
     body = [
@@ -130,7 +142,9 @@ def _head(file: SourceFile) -> _Head:
     bare = [Row([row.cells[0].lstrip("# ") or "#"], []) for row in body]
     dialect = Dialect(delimiter, width, False, _starts_with_text(bare))
     lines = deque(line for line in below if not is_comment(line.text, dialect))
-    while top and not is_comment(top[-1].text, dialect):
+    first = rows[shown[0].start]
+    is_named = shown is plain and len(first.cells) == width and is_header(first, body)
+    while top and not is_named and not is_comment(top[-1].text, dialect):
         cells = rows.setdefault(top[-1].start, split_line(_text(top[-1]), delimiter)).cells
         has_numbers = any(kind_of(cell) != "text" and cell for cell in cells[1:] or cells)
         if len(cells) != width or not has_numbers:
@@ -143,8 +157,8 @@ def _head(file: SourceFile) -> _Head:
 def _first_lines(file: SourceFile) -> tuple[list[Line], list[Line], str | None]:
     """The lines with # at the top, the first others that are not blank, and a stated delimiter."""
     top, lines, stated = list[Line](), list[Line](), None
-    for line in file.lines():
-        if b"\r" in line.text:
+    for line in _joined_in_quotes(file.lines()):
+        if b"\r" in line.text and b"\r" in _QUOTED.sub(b"", line.text):
             raise file.error(line.start, line.text, BARE_CARRIAGE_RETURNS)
         if not line.text.strip():
             continue
@@ -156,6 +170,33 @@ def _first_lines(file: SourceFile) -> tuple[list[Line], list[Line], str | None]:
         if is_enough or len(lines) == _SAMPLE_LINES or len(top) == _MOST_COMMENTS:
             break
     return top, lines, stated
+
+
+def _joined_in_quotes(lines: Iterator[Line]) -> Iterator[Line]:
+    """Joins the lines of each row that has a line break within quotes."""
+    for line in lines:
+        if line.text.startswith((b"# ", b"##")) or not _is_open(line.text):
+            yield line
+            continue
+        parts, is_open = [line], True
+        for following in lines:
+            parts.append(following)
+            is_open = _is_open(b'"' + following.text)
+            if not is_open or following.stop - line.start > _MOST_CELL_BYTES:
+                break
+        if is_open:  # it will be refused at its line
+            yield from parts
+        else:
+            yield Line(line.start, parts[-1].stop, b"\n".join(part.text for part in parts))
+
+
+def _is_open(text: bytes) -> bool:
+    """Whether it ends within a quoted cell, with any of the usual delimiters."""
+    if b'"' not in text:
+        return False
+    bare = _QUOTED.sub(b"", unescaped(text))
+    has_marks = re.search(rb"[\t,;|]", bare.partition(b'"')[0])
+    return bool(re.search(rb'[\t,;|]"' if has_marks else rb'(^| )"', bare))
 
 
 def _text(line: Line) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from daskload.kernels.jit import called, kernel, u64
+from daskload.sources.formats.csv.marks import Marks
 from daskload.sources.formats.csv.splitting import Cells
 from daskload.sources.interface import Entries, ReadOptions, Values
 from daskload.sources.text.files import quoted
 from daskload.sources.text.numbers import (
-    DECIMAL_COMMA,
     NOT_A_NUMBER,
     RULE_INT64,
     as_values,
@@ -39,7 +39,8 @@ class Matrix:
 
     def _entries(self, cells: Cells, first_row: int, dtype: str) -> Entries:
         found = pooled(3 * cells.n_rows * len(self.places), np.int64).reshape(3, -1)
-        (text, offsets), size = cells.buffers, (cells.n_rows, cells.dialect.width)
+        text, offsets = cells.as_numbers()
+        size = cells.n_rows, cells.dialect.width
         padded = pooled(len(text) + WINDOW, np.uint8)
         n_found, fault, row, column = _read_cells(
             text, offsets, size, self.places, value_rule(dtype), padded, found
@@ -47,16 +48,16 @@ class Matrix:
         if fault:
             place = int(self.places[column])
             cell = cells.cell(row, place)
-            problem = self._explain(fault, cell, dtype)
+            problem = self._explain(fault, cell, dtype, cells.dialect.marks)
             raise cells.error(row, f"Column {self.names[place]!r} holds {quoted(cell)}. {problem}")
         rows, columns, words = found[:, :n_found]
         return Entries(rows + first_row, columns, as_values(words, dtype))
 
-    def _explain(self, fault: int, cell: bytes, dtype: str) -> str:
+    def _explain(self, fault: int, cell: bytes, dtype: str, marks: Marks) -> str:
         if fault != NOT_A_NUMBER:
             return explain_value_fault(fault, dtype, is_labels=self.options.is_labels)
-        if b"," in cell and not cell.translate(None, b"0123456789+-,.eE "):
-            return DECIMAL_COMMA
+        if problem := marks.explain(cell.strip()):
+            return problem
         if not cell.strip():
             return "That is an empty field. Fill it in, with 0 or nan, or remove the line."
         return f"{explain_value_fault(fault, dtype, is_labels=False)} {self._other_cure()}"

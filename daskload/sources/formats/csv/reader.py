@@ -12,18 +12,12 @@ import pyarrow as pa
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.sources.column_choice import Hash, hashed_names, hashed_parts, names_in
-from daskload.sources.fields.spec import hashed_columns, text_columns, typed_columns
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.csv.header import holds_text
 from daskload.sources.formats.csv.numbers import Ids, Matrix
 from daskload.sources.formats.csv.splitting import Cells
-from daskload.sources.formats.csv.table import (
-    CellReader,
-    CsvTable,
-    surveyed,
-    tables_of,
-    warn_of_floats,
-)
+from daskload.sources.formats.csv.table import CellReader, CsvTable, tables_of, typed_for
+from daskload.sources.formats.csv.totals import has_total_column
 from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import (
     ALIGN,
@@ -38,7 +32,7 @@ from daskload.sources.interface import (
 )
 from daskload.sources.labels import LabelReader
 from daskload.sources.side_by_side import SideBySide
-from daskload.sources.text.cells import NUMBER, kind_of, typed
+from daskload.sources.text.cells import NUMBER, as_integers, kind_of, typed
 from daskload.sources.text.files import SourceFile
 from daskload.sources.text.name_lists import counts_rows, looks_like_header
 from daskload.support.errors import InputError
@@ -49,25 +43,45 @@ _AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.' ]+) ?[%€]?", re.IGNORECASE
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    options, tables = reading.options, tables_of(files, reading.options.header)
+    options = reading.options
+    tables = tables_of(files, options.header, options.delimiter, options.decimal)
+    tables = [_prepared(table, reading) for table in tables]
     if options.transpose:
         return _open_transposed(tables, reading)
+    if not options.align:
+        tables = [table.respelled(tables[0].layout.names) for table in tables]
+        if other := next((t for t in tables if t.layout.names != tables[0].layout.names), None):
+            raise InputError(
+                f"{other.name} has other columns than {tables[0].name}. {ALIGN} Pass header= if "
+                "they differ only in whether their first line looks like one."
+            )
+    for table in tables if options.align else tables[:1]:  # before the pass over all rows
+        _places(table, options)
+        _places(table, options.for_labels())
+    hashed = hashed_names(options.columns)
+    tables = typed_for(tables, reading.fields, reading.range_bytes, reading.count, hashed=hashed)
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
     for table in tables:
         alike.setdefault(tuple(table.layout.names), []).append(table)
-        if len(alike) > 1 and not options.align:
-            raise InputError(
-                f"{table.name} has other columns than {tables[0].name}. {ALIGN} Pass header= if "
-                "they differ only in whether their first line looks like one."
-            )
     columns = {names: _Columns(some, reading) for names, some in alike.items()}
-    named, verbatim = typed_columns(reading.fields), text_columns(reading.fields)
-    for table in tables:
-        warn_of_floats(
-            table, verbatim | hashed_columns(reading.fields) | hashed_names(options.columns)
-        )
-    tables = surveyed(tables, named, verbatim, reading.range_bytes, reading.count)
     return [columns[tuple(table.layout.names)].source(table) for table in tables]
+
+
+def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
+    """With its columns spelled as the user has them, and its empty rows skipped if they are gaps.
+
+    In a table of numbers alone, an empty row may be pandas' row of NaN. Where all features are
+    hashed, it is a row without any.
+    """
+    options, layout = reading.options, table.layout
+    wanted = [*names_in(options.columns or ()), *names_in(options.label_columns or ())]
+    table = table.respelled([*wanted, *(c for spec in reading.fields for c in spec.columns)])
+    parts = hashed_parts(options.columns)
+    needs_numbers = not options.is_labels and not (
+        parts and all(isinstance(p, Hash) for p in parts)
+    )
+    has_text = any(kind_of(cell) == "text" for row in layout.sample[:1] for cell in row)
+    return table.with_dialect(layout.dialect._replace(skips_empty_rows=needs_numbers and has_text))
 
 
 FORMAT = Format(
@@ -75,7 +89,7 @@ FORMAT = Format(
     (".csv", ".tsv"),
     open_files,
     frozenset({"columns", "label_columns", "label_base", "header", "transpose", "align"})
-    | {"fields", "hash"},
+    | {"delimiter", "decimal", "fields", "hash"},
     has_parts=True,
 )
 
@@ -193,6 +207,8 @@ class _Columns:
         kinds, known = {kind_of(cell) for cell in cells} - {"missing"}, self._reading.label_names
         if known and (cells - {"NA"} <= set(known) or "text" in kinds):
             return _Text(places[0], is_label=True)
+        if known and {cell.removesuffix(".0") for cell in cells - {"NA"}} <= set(known):
+            return _Text(places[0], is_label=True, holds_integers=True)
         if kinds == {"boolean"}:
             return Matrix(*matrix)
         is_text = kinds <= {"text", "boolean"} and kinds
@@ -202,11 +218,10 @@ class _Columns:
 def _places(table: CsvTable, options: ReadOptions) -> list[int]:
     """Of the columns that the options name."""
     asked, counts = options.columns or (), Counter(table.layout.names)
-    places = {name: place for place, name in enumerate(table.layout.names)}
+    places = table.places
     names = [n if n in places else n.removeprefix("#").lstrip() for n in names_in(asked)]
     if missing := [name for name in names if name not in places]:
-        listed = ", ".join(table.layout.names)[:1000]
-        raise InputError(f"{table.name} has no column {missing[0]!r}. Its columns are: {listed}.")
+        raise table.no_column(missing[0])
     if repeated := [name for name in names if counts[name] > 1]:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
     has_indices = isinstance(asked, Mapping) and "indices" in asked
@@ -227,7 +242,7 @@ def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Sourc
     name = first.names[leftmost]
     has_names = name in UNNAMED or holds_text(first.column(leftmost))
     listed = leftmost if has_names or (len(name) > 1 and looks_like_header([name])) else None
-    tables = surveyed(tables, (), (), reading.range_bytes, reading.count, listed)
+    tables = typed_for(tables, (), reading.range_bytes, reading.count, listed=listed)
     sources = []
     for table in tables:
         if table.listed != tables[0].listed and not options.align:
@@ -239,6 +254,8 @@ def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Sourc
         places = _places(table, options) or [
             place for place in range(len(layout.names)) if place != listed and place not in edges
         ]
+        if not options.columns and has_total_column(layout, places):
+            places = places[:-1]
         matrix = Matrix(options, np.array(places, np.int64), layout.names)
         pieces = table.cell_pieces({FEATURES: matrix}, edges)
         source = Source(table.name, len(places), {FEATURES: Shape(table.n_rows)}, pieces)
@@ -260,9 +277,11 @@ class _Text:
 
     place: int
     is_label: bool
+    holds_integers: bool = False  # so that 7.0 is the name 7
 
     def read(self, cells: Cells, first_row: int) -> Values:
-        texts = cells.column(self.place, is_lenient=not self.is_label)
+        texts = cells.columns([self.place], is_lenient=not self.is_label)
+        texts = as_integers(texts) if self.holds_integers else texts
         texts = typed(texts, pa.large_string()) if self.is_label else texts.fill_null("NA")
         return Values(first_row + np.arange(cells.n_rows), texts)
 

@@ -7,6 +7,7 @@ becomes a line end, and each row is closed by a mark, whose places prove that ro
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.kernels.jit import called, kernel
+from daskload.sources.formats.csv.marks import Marks
 from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, SourceFile, TextChunk
 from daskload.sources.text.scanning import (
     HASH,
@@ -30,8 +32,12 @@ from daskload.support.errors import InputError
 from daskload.table.arrow import flat_array, large_strings
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
-OPEN_QUOTE = "A quote is not closed, or a cell holds a line break. Keep each row on one line."
-_ROW_END, _UNUSED, _QUOTE = b'\x1e\x1f"'
+OPEN_QUOTE = (
+    "A quote opens a cell here, and none closes that cell. Close it; or, if the quote is part of "
+    "the text, double it and put the cell in quotes."
+)
+HIDDEN_RETURN, HIDDEN_NEWLINE = b"\x1c\x1d"  # stand for line breaks within quotes
+_ROW_END, _UNUSED, QUOTE = b'\x1e\x1f"'
 _SKIPPED, _EMPTY, _FILLED = range(3)
 # R and Spark put a backslash before a quote within quotes. Other CSV cannot have these bytes.
 _ESCAPING_LINE = re.compile(rb'^.*\\"[^"\t,;|\r\n].*', re.MULTILINE)
@@ -42,16 +48,28 @@ class Dialect(NamedTuple):
     width: int
     quotes_text: bool  # so that an NA without quotes is R's missing value
     starts_with_text: bool  # so that a row may start with "# "
+    marks: Marks = Marks()
+    skips_empty_rows: bool = False  # those of delimiters alone
 
     @property
-    def rules(self) -> tuple[int, int, int]:
-        return ord(self.delimiter), self.width, int(self.starts_with_text)
+    def rules(self) -> tuple[int, int, int, int]:
+        flags = int(self.starts_with_text), int(self.skips_empty_rows)
+        return ord(self.delimiter), self.width, *flags
+
+
+class RowChunk(NamedTuple):
+    """Whole rows, each on one line."""
+
+    text: TextChunk  # as the file has them, for messages; it may go on after them
+    data: Array
+    has_breaks: bool  # which `data` hides
 
 
 def wrong_width(n_found: int, width: int) -> str:
     return (
         f"The line has {n_found} fields, and the first has {width}. Give each line the same "
-        "fields, with no decimal commas; start a note with '# ', and give row names a header."
+        "fields, start a note with '# ', and give row names a header. If the line is split "
+        'wrongly, pass delimiter=, or decimal="," for decimal commas.'
     )
 
 
@@ -66,9 +84,14 @@ def is_comment(line: bytes, dialect: Dialect) -> bool:
     return line.startswith(b"#") and not _find_row(text, dialect.rules, -1)[0]
 
 
-def count_rows(chunk: TextChunk, dialect: Dialect) -> tuple[int, int]:
+def count_rows(chunk: RowChunk, dialect: Dialect) -> tuple[int, int]:
     """All rows, and those up to the last that holds anything."""
     return _find_row(chunk.data, dialect.rules, -1)[:2]
+
+
+def row_start(chunk: RowChunk, dialect: Dialect, row: int) -> int:
+    """Its position in the chunk."""
+    return _find_row(chunk.data, dialect.rules, row)[2]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,23 +99,23 @@ class Cells:
     """A chunk's rows. Cell `c` of row `r` is number `r * (width + 1) + c + 1` of `array`."""
 
     file: SourceFile
-    chunk: TextChunk
+    chunk: RowChunk
     dialect: Dialect
     n_rows: int
     array: pa.Array
 
     @classmethod
-    def split(cls, file: SourceFile, chunk: TextChunk, dialect: Dialect, n_rows: int) -> Cells:
+    def split(cls, file: SourceFile, chunk: RowChunk, dialect: Dialect, n_rows: int) -> Cells:
         """Of the chunk's first `n_rows` rows."""
         from pyarrow import csv  # slow to import
 
-        text = np.frombuffer(unescaped(chunk.data.tobytes()), np.uint8)
+        text = chunk.data
         flat = pooled(len(text) + 3 * n_rows + 2, np.uint8)
         n_bytes, fault = _one_column(text, dialect.rules, n_rows, flat)
         if fault >= 0:
             problem = "It holds a control character. Remove that, or check that this is text."
             raise file.error_in(
-                chunk, fault, BARE_CARRIAGE_RETURNS if text[fault] == RETURN else problem
+                chunk.text, fault, BARE_CARRIAGE_RETURNS if text[fault] == RETURN else problem
             )
         table = csv.read_csv(
             pa.py_buffer(flat[:n_bytes]),
@@ -115,47 +138,60 @@ class Cells:
         cells._require_equal_widths()
         return cells
 
-    @property
-    def buffers(self) -> tuple[Array, Array]:
-        """The cells' bytes, and where each starts."""
-        _, offsets, text = self.array.buffers()
-        return np.frombuffer(text, np.uint8), np.frombuffer(offsets, np.int32, len(self.array) + 1)
+    def as_numbers(self) -> tuple[Array, Array]:
+        """The cells' bytes, with the marks of numbers made plain; and where each cell starts."""
+        import pyarrow.compute as pc  # slow to import
+
+        if self.dialect.marks == Marks():
+            return _buffers(self.array)
+        cells = pc.replace_substring(self.array, "\n", self.dialect.delimiter)
+        return _buffers(self.dialect.marks.plain(cells))
 
     def cell(self, row: int, column: int) -> bytes:
         found = self.array[row * (self.dialect.width + 1) + column + 1].as_py()
         return b"NA" if found is None else found.replace(b"\n", self.dialect.delimiter.encode())
 
-    def column(self, column: int, *, is_lenient: bool = False) -> pa.Array:
-        """As text without its padding. `is_lenient` escapes bytes that are not UTF-8."""
+    def columns(self, places: Sequence[int] | Array, *, is_lenient: bool = False) -> pa.Array:
+        """The cells of one column after those of another, as text without its padding.
+
+        `is_lenient` escapes bytes that are not UTF-8.
+        """
         import pyarrow.compute as pc  # slow to import
 
-        cells = self.array.take(
-            flat_array(np.arange(self.n_rows) * (self.dialect.width + 1) + column + 1)
-        )
+        firsts = np.arange(self.n_rows) * (self.dialect.width + 1) + 1
+        cells = self.array.take(flat_array(np.add.outer(places, firsts).ravel()))
         try:
             texts = cells.cast(pa.large_string())
         except pa.ArrowInvalid:
-            found = [self.cell(row, column) for row in range(self.n_rows)]
+            found = cells.fill_null(b"NA").to_pylist()
             escaped = [cell.decode(errors="backslashreplace").encode() for cell in found]
             if not is_lenient:
-                row = next(row for row, cell in enumerate(found) if cell != escaped[row])
+                row = min(n % self.n_rows for n, cell in enumerate(found) if cell != escaped[n])
                 raise self.error(row, "That is not UTF-8. Save the file as UTF-8.") from None
             texts = large_strings(escaped)
         texts = pc.replace_substring(texts, "\n", self.dialect.delimiter)
-        texts = pc.replace_substring_regex(texts, '^ +"(.*)" *$', r"\1")  # as in `1, "a"`
+        if self.chunk.has_breaks:
+            texts = pc.replace_substring(texts, chr(HIDDEN_NEWLINE), "\n")
+            texts = pc.replace_substring(texts, chr(HIDDEN_RETURN), "\r")
         return pc.utf8_trim_whitespace(texts)
 
     def error(self, row: int, problem: str) -> InputError:
-        start = _find_row(self.chunk.data, self.dialect.rules, row)[2]
-        return self.file.error_in(self.chunk, start, problem)
+        start = row_start(self.chunk, self.dialect, row)
+        return self.file.error_in(self.chunk.text, start, problem)
 
     def _require_equal_widths(self) -> None:
-        text, offsets = self.buffers
+        text, offsets = _buffers(self.array)
         row, n_cells = _first_of_other_width(text, offsets, self.dialect.width, self.n_rows)
         if row < self.n_rows:
             raise self.error(
                 row, OPEN_QUOTE if n_cells < 0 else wrong_width(n_cells, self.dialect.width)
             )
+
+
+def _buffers(cells: pa.Array) -> tuple[Array, Array]:
+    """The cells' bytes, and where each starts."""
+    _, offsets, text = cells.buffers()
+    return np.frombuffer(text, np.uint8), np.frombuffer(offsets, np.int32, len(cells) + 1)
 
 
 @called
@@ -167,7 +203,7 @@ def _count_cells(text: Array, position: int, delimiter: int) -> int:
             n_cells += 1
         if delimiter == SPACE and is_blank(previous) and byte > SPACE and not is_quoted:
             n_cells += 1
-        if byte == _QUOTE and (is_quoted or previous == delimiter or previous == _QUOTE):
+        if byte == QUOTE and (is_quoted or previous == delimiter or previous == QUOTE):
             is_quoted = not is_quoted
         previous = byte
     return n_cells
@@ -176,7 +212,7 @@ def _count_cells(text: Array, position: int, delimiter: int) -> int:
 @called
 def _kind_of_line(text: Array, start: int, rules: Any) -> int:
     """A line that starts with # is a comment, unless its shape says that this starts a cell."""
-    delimiter, width, starts_with_text = rules
+    delimiter, width, starts_with_text, skips_empty_rows = rules
     position, byte = start, byte_at(text, start)
     if byte == HASH:
         after, n_cells = byte_at(text, start + 1), _count_cells(text, start, delimiter)
@@ -189,7 +225,14 @@ def _kind_of_line(text: Array, start: int, rules: Any) -> int:
         has_cells |= byte == delimiter and delimiter != SPACE
         position += 1
         byte = byte_at(text, position)
-    return _FILLED if byte != NEWLINE else _EMPTY if has_cells else _SKIPPED
+    if byte != NEWLINE:
+        return _FILLED
+    return _EMPTY if has_cells and not skips_empty_rows else _SKIPPED
+
+
+@called
+def is_skipped(text: Array, start: int, rules: Any) -> bool:
+    return _kind_of_line(text, start, rules) == _SKIPPED
 
 
 @kernel

@@ -3,47 +3,55 @@
 from __future__ import annotations
 
 import re
-import warnings
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate, islice
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.spec import (
+    FieldSpec,
+    hashed_columns,
+    number_columns,
+    text_columns,
+    typed_columns,
+)
 from daskload.sources.formats.csv.layout import Layout, find_layout
+from daskload.sources.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
+from daskload.sources.formats.csv.quotes import row_chunks
 from daskload.sources.formats.csv.splitting import Cells, Dialect, count_rows
+from daskload.sources.formats.csv.survey import Question, Span, Survey, survey
 from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Chunk, CountingPass, Entries, Piece, Values
-from daskload.sources.text import cells as cell_types
-from daskload.sources.text.files import SourceFile, TextRange
+from daskload.sources.text.cells import WHOLE, Kind, as_integers, kind_of, type_of, typed
+from daskload.sources.text.files import SourceFile
+from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
+from daskload.table.schema import DenseType
 
 _PARALLEL_REQUESTS = 8
+_WHOLE_NUMBER = re.compile(r"-?\d+([.,]0)?")
 
 
 class CellReader(Protocol):
     def read(self, cells: Cells, first_row: int) -> Entries | Values: ...
 
 
-class _Span(NamedTuple):
-    range: TextRange
-    first_row: int
-    n_rows: int
-
-
 @dataclass(frozen=True)
 class CsvTable:
     file: SourceFile
     layout: Layout
-    # `surveyed` fills these in.
+    # `typed_for` fills these in.
     n_rows: int = 0
-    spans: Sequence[_Span] = ()
+    spans: Sequence[Span] = ()
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    integer_columns: Collection[str] = ()  # in whose text 7.0 stands for 7
     listed: Sequence[str] = ()  # a whole column, if one was asked for
     metadata = None
 
@@ -53,20 +61,53 @@ class CsvTable:
 
     @property
     def columns(self) -> list[str]:
-        edges = self.layout.empty_edges
-        return [name for place, name in enumerate(self.layout.names) if place not in edges]
+        return self.layout.names
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.layout.names)}
+
+    def respelled(self, wanted: Iterable[str]) -> CsvTable:
+        """Renames each column that is the only one to match a wanted name, in any case."""
+        asked = dict.fromkeys(wanted)
+        alike = defaultdict(list)
+        for place, name in enumerate(self.layout.names):
+            alike[_folded(name)].append(place)
+        names = list(self.layout.names)
+        for name in asked:
+            found = alike[_folded(name)]
+            if len(found) == 1 and names[found[0]] not in asked:
+                names[found[0]] = name
+        return replace(self, layout=self.layout._replace(names=names))
+
+    def with_dialect(self, dialect: Dialect) -> CsvTable:
+        return replace(self, layout=self.layout._replace(dialect=dialect))
+
+    def no_column(self, name: str) -> InputError:
+        listed = ", ".join(self.layout.names)[:1000]
+        problem = f"{self.name} has no column {name!r}. Its columns are: {listed}."
+        if name.isdecimal() and self.layout.has_header:
+            problem += " If that line is a row, pass header=False."
+        elif len(self.layout.names) == 1:
+            problem += " If that is several, pass delimiter=."
+        return InputError(problem)
 
     def sample(self, column: str) -> pa.Array:
         return pa.nulls(0, self.types.get(column, pa.large_string()))
 
     def typed(self, reader: FieldReader) -> CellReader:
-        """A hash takes the cells as they are written, whatever the others in their column are."""
-        names, is_hash = self.layout.names, isinstance(reader, HashedMatrix)
-        if missing := [column for column in reader.columns if column not in names]:
-            raise InputError(f"{self.name} has no column {missing[0]!r}. Choose from: {names}.")
-        places = {column: names.index(column) for column in reader.columns}
-        types = {column: pa.large_string() if is_hash else self.types[column] for column in places}
-        return _Typed(reader, places, types)
+        """A hash takes the cells as text, whatever the type of their column."""
+        groups = defaultdict(list)
+        for column in dict.fromkeys(reader.columns):
+            if column not in self.places:
+                raise self.no_column(column)
+            type = pa.large_string() if isinstance(reader, HashedMatrix) else self.types[column]
+            groups[type, column in self.integer_columns].append(column)
+        alike = [
+            _Columns(names, [self.places[name] for name in names], type, holds_integers)
+            for (type, holds_integers), names in groups.items()
+        ]
+        return _Typed(reader, alike)
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         return self.cell_pieces({name: self.typed(reader) for name, reader in readers.items()})
@@ -78,131 +119,195 @@ class CsvTable:
         return [_Rows(span, self.layout.dialect, readers, edges) for span in self.spans]
 
 
-def tables_of(files: Sequence[SourceFile], header: bool | None) -> list[CsvTable]:
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def tables_of(
+    files: Sequence[SourceFile],
+    header: bool | None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+) -> list[CsvTable]:
     """Without the empty parts that Spark writes."""
-    layouts = in_parallel(partial(find_layout, header=header), files, _PARALLEL_REQUESTS)
-    found = list(zip(files, layouts, strict=True))
-    tables = [CsvTable(file, layout) for file, layout in found if layout]
-    for file, layout in found:
-        if not (layout or (tables and (file.membership or file.location.name.startswith("part")))):
+
+    def table_of(file: SourceFile) -> CsvTable | None:
+        file = file.with_any_line_ends()
+        layout = find_layout(file, header, delimiter, decimal)
+        return CsvTable(file, layout) if layout else None
+
+    found = list(in_parallel(table_of, files, _PARALLEL_REQUESTS))
+    tables = [table for table in found if table]
+    for file, table in zip(files, found, strict=True):
+        if not (table or (tables and (file.membership or file.location.name.startswith("part")))):
             raise InputError(f"{file} is empty. It should have a line for each row.")
-    return tables
+    return [
+        table.with_dialect(table.layout.dialect._replace(marks=marks))
+        for table, marks in zip(tables, _marks_of(tables, decimal), strict=True)
+    ]
 
 
-def warn_of_floats(table: CsvTable, verbatim: Collection[str]) -> None:
-    """pandas writes 7 as 7.0 in a column that has nulls, and as text that is another id."""
-    for place, name in enumerate(table.layout.names):
-        cells = [cell for cell in table.layout.column(place) if cell] if name in verbatim else []
-        if cells and all(re.fullmatch(r"-?\d+\.0", cell) for cell in cells):
-            warnings.warn(
-                f"{table.name}: the column {name!r} holds numbers like {cells[0]}, and they are "
-                f"read as that text, unlike the integer {cells[0][:-2]}. If they are ids, save "
-                'them as integers, as pandas does after astype("Int64").',
-                stacklevel=2,
-            )
+def _marks_of(tables: Sequence[CsvTable], decimal: str | None) -> list[Marks]:
+    """A file that does not show its marks has those of the others, if they agree."""
+    if decimal is not None:
+        return [Marks(decimal, has_groups=True)] * len(tables)
+    shown = [shown_marks(t.layout.sample, t.layout.dialect.delimiter) for t in tables]
+    known = {marks for marks in shown if marks}
+    usual = max(known) if len({marks.decimal for marks in known}) == 1 else Marks()
+    return [marks or usual for marks in shown]
 
 
-def surveyed(
+def typed_for(
     tables: Sequence[CsvTable],
-    columns: Collection[str],
-    verbatim: Collection[str],
+    specs: Sequence[FieldSpec],
     range_bytes: int,
     count: CountingPass,
+    *,
+    hashed: Collection[str] = (),
     listed: int | None = None,
 ) -> list[CsvTable]:
-    """With their rows counted, and one type for each of `columns` that suits all its cells.
+    """Counts the rows, and gives each column of these fields one type that suits all its cells.
 
-    Those in `verbatim` are text unless a number would be written the same. `listed` is a column
-    to keep whole.
+    `hashed` are further columns that are hashed. `listed` is a column to keep whole.
     """
-    ranges = [table.file.ranges(table.layout.body_start, range_bytes) for table in tables]
-    plans = {
-        table.name: _Plan(
-            table.layout.dialect,
-            {c: table.layout.names.index(c) for c in columns if c in table.layout.names},
-            listed,
-        )
-        for table in tables
-    }
-    results = count(partial(_survey, plans), [text for texts in ranges for text in texts])
-    types = {}
-    for column in columns:
-        kinds = sum((result.kinds.get(column, Counter()) for result in results), Counter[str]())
-        types[column] = cell_types.type_of(kinds, is_verbatim=column in verbatim)
-        if types[column] is None:
-            cause = (
-                "numbers with commas" if kinds["decimal comma"] else "integers too long for int64"
-            )
-            raise InputError(
-                f"{tables[0].name}: the column {column!r} holds {cause}. Write them as plain "
-                f"numbers, or read it as {{'text': {column!r}}} or {{'category': {column!r}}}."
-            )
-    each = iter(results)
+    tables = [table.respelled(c for spec in specs for c in spec.columns) for table in tables]
+    hashed_ids = {c for c in {*hashed, *hashed_columns(specs)} if _may_hold_integers(tables, c)}
+    columns = sorted(typed_columns(specs) | hashed_ids)
+    asked = [[column for column in columns if column in table.places] for table in tables]
+    questions = [
+        Question(table.file, table.layout, [table.places[name] for name in names], listed)
+        for table, names in zip(tables, asked, strict=True)
+    ]
+    surveys = survey(questions, range_bytes, count)
+    kinds: dict[str, set[int]] = {column: set() for column in columns}  # as each file has them
+    for names, found in zip(asked, surveys, strict=True):
+        for name, kind in zip(names, found.kinds.tolist(), strict=True):
+            kinds[name].add(kind)
+    integer_columns = {column for column in columns if _are_integers(kinds[column])}
+    integer_columns -= _listed_as_floats(specs)
+    types = _types(tables[0].name, specs, kinds, integer_columns)
     return [
-        _with_rows(replace(table, types=types), texts, list(islice(each, len(texts))))
-        for table, texts in zip(tables, ranges, strict=True)
+        _with_rows(replace(table, types=types, integer_columns=integer_columns), found)
+        for table, found in zip(tables, surveys, strict=True)
     ]
 
 
-class _Plan(NamedTuple):
-    dialect: Dialect
-    places: dict[str, int]
-    listed: int | None
+def surveyed(tables, columns, verbatim, range_bytes, count):  # type: ignore[no-untyped-def]
+    specs = [FieldSpec(c, "text" if c in verbatim else None, (c,)) for c in columns]
+    return typed_for(tables, specs, range_bytes, count)
 
 
-class _Survey(NamedTuple):
-    n_rows: int
-    n_kept: int  # up to the last that holds anything
-    kinds: dict[str, Counter[str]]
-    listed: list[str]
-
-
-def _survey(plans: Mapping[str, _Plan], text: TextRange) -> _Survey:
-    dialect, places, listed = plans[str(text.file)]
-    n_rows, n_kept, kinds, names = 0, 0, {column: Counter[str]() for column in places}, []
-    for chunk in text.chunks():
-        n_more, n_filled = count_rows(chunk, dialect)
-        if n_filled and (places or listed is not None):
-            cells = Cells.split(text.file, chunk, dialect, n_filled)
-            for column, place in places.items():
-                kinds[column] += cell_types.kinds_of(cells.column(place))
-            if listed is not None:
-                names += cells.column(listed, is_lenient=True).fill_null("NA").to_pylist()
-        n_rows, n_kept = n_rows + n_more, n_rows + n_filled if n_filled else n_kept
-    return _Survey(n_rows, n_kept, kinds, names)
-
-
-def _with_rows(table: CsvTable, ranges: list[TextRange], surveys: list[_Survey]) -> CsvTable:
-    """Spreadsheets leave rows of empty cells below a table."""
-    firsts = list(accumulate((survey.n_rows for survey in surveys), initial=0))
-    n_rows = max(
-        (f + s.n_kept for f, s in zip(firsts, surveys, strict=False) if s.n_kept), default=0
+def _may_hold_integers(tables: Sequence[CsvTable], column: str) -> bool:
+    """If no file's first rows allow it, the column need not be surveyed."""
+    samples = (t.layout.column(t.places[column]) for t in tables if column in t.places)
+    return any(
+        all(_WHOLE_NUMBER.fullmatch(cell) or kind_of(cell) == "missing" for cell in cells[:-1])
+        for cells in samples  # whose last may be the title of totals
     )
-    spans = [
-        _Span(text, first, max(min(survey.n_rows, n_rows - first), 0))
-        for text, first, survey in zip(ranges, firsts, surveys, strict=False)
-    ]
-    listed = [name for survey in surveys for name in survey.listed]
-    return replace(table, n_rows=n_rows, spans=spans, listed=listed)
+
+
+def _are_integers(kinds: set[int]) -> bool:
+    """Some file writes 7 as 7.0, and no file has a 7.0 beside other text, as a version would be."""
+    with_floats = [Kind(kind) for kind in kinds if kind & Kind.WHOLE_FLOAT]
+    return bool(with_floats) and all(kind in WHOLE for kind in with_floats)
+
+
+def _listed_as_floats(specs: Sequence[FieldSpec]) -> set[str]:
+    """The columns whose given categories are spelled like 7.0."""
+    return {
+        spec.columns[0]
+        for spec in specs
+        if spec.categories is not None and not as_integers(spec.categories).equals(spec.categories)
+    }
+
+
+def _types(
+    file: str, specs: Sequence[FieldSpec], kinds: Mapping[str, set[int]], integers: Collection[str]
+) -> dict[str, pa.DataType]:
+    verbatim, numbers = text_columns(specs), number_columns(specs)
+    types = {}
+    for column in sorted(typed_columns(specs)):
+        kind = Kind(0)
+        for each in kinds[column]:
+            kind |= each
+        if column in verbatim and column in integers:
+            kind = (kind & ~Kind.WHOLE_FLOAT) | Kind.INTEGER
+        types[column] = type_of(kind, is_verbatim=column in verbatim, is_number=column in numbers)
+        if types[column] is None:
+            problem = "integers too long for int64. Write them as floats"
+            if Kind.WITH_COMMA in kind:
+                problem = (
+                    f"numbers whose commas or points are in doubt. {CHOOSE_DECIMAL} Or write them "
+                    "as plain numbers"
+                )
+            raise InputError(
+                f"{file}: the column {column!r} holds {problem}, or read it as "
+                f"{{'text': {column!r}}} or {{'category': {column!r}}}."
+            )
+    return types
+
+
+def _with_rows(table: CsvTable, found: Survey) -> CsvTable:
+    """A line of totals leaves the sample too."""
+    layout = table.layout._replace(sample=table.layout.sample[: found.n_rows])
+    return replace(
+        table, layout=layout, n_rows=found.n_rows, spans=found.spans, listed=found.listed
+    )
+
+
+class _Columns(NamedTuple):
+    """Columns that are converted alike, and so at once."""
+
+    names: list[str]
+    places: list[int]
+    type: pa.DataType
+    holds_integers: bool
+
+    def read(self, cells: Cells) -> pa.Array:
+        """One column's values after another's."""
+        texts = cells.columns(self.places)
+        if not pa.types.is_large_string(self.type):
+            texts = cells.dialect.marks.plain(texts)
+        elif self.holds_integers:
+            texts = as_integers(texts)
+        return typed(texts, self.type)
 
 
 @dataclass(frozen=True, slots=True)
 class _Typed:
     reader: FieldReader
-    places: Mapping[str, int]
-    types: Mapping[str, pa.DataType]
+    groups: Sequence[_Columns]
 
     def read(self, cells: Cells, first_row: int) -> Entries | Values:
+        arrays, n_rows = [group.read(cells) for group in self.groups], cells.n_rows
+        if (vectors := self._plain_vectors(arrays, n_rows)) is not None:
+            return Values(first_row + np.arange(n_rows), vectors)
         columns = {
-            column: cell_types.typed(cells.column(place), self.types[column])
-            for column, place in self.places.items()
+            name: array.slice(number * n_rows, n_rows)
+            for group, array in zip(self.groups, arrays, strict=True)
+            for number, name in enumerate(group.names)
         }
         return self.reader.read(pa.record_batch(columns), first_row)
+
+    def _plain_vectors(self, arrays: list[pa.Array], n_rows: int) -> Array | None:
+        """The quick way for a vector, if nothing in it needs a fill or could be rounded."""
+        shape = self.reader.shape
+        if not isinstance(shape, DenseType) or shape.width is None:
+            return None
+        if any(array.null_count for array in arrays):
+            return None
+        by_column = np.concatenate([np.asarray(array, shape.dtype) for array in arrays])
+        if shape.dtype == "float64" and not (np.abs(by_column) < 2**53).all():
+            return None
+        names = [name for group in self.groups for name in group.names]
+        numbers = {name: number for number, name in enumerate(names)}
+        order = [numbers[name] for name in self.reader.columns]
+        return np.ascontiguousarray(by_column.reshape(-1, n_rows)[order].T)
 
 
 @dataclass(frozen=True, slots=True)
 class _Rows:
-    span: _Span
+    span: Span
     dialect: Dialect
     readers: Mapping[str, CellReader]
     edges: Sequence[int]
@@ -213,20 +318,20 @@ class _Rows:
 
     def read(self) -> Iterator[Chunk]:
         text, row, n_left = self.span
-        for chunk in text.chunks():
+        for chunk in row_chunks(text, self.dialect):
             n_rows = min(count_rows(chunk, self.dialect)[0], n_left)
             cells = Cells.split(text.file, chunk, self.dialect, n_rows)
             if n_rows:
                 self._require_empty_edges(cells)
                 fields = {name: reader.read(cells, row) for name, reader in self.readers.items()}
-                yield Chunk(fields, chunk.done)
+                yield Chunk(fields, chunk.text.done)
             row, n_left = row + n_rows, n_left - n_rows
 
     def _require_empty_edges(self, cells: Cells) -> None:
         import pyarrow.compute as pc  # slow to import
 
         for place in self.edges:
-            is_filled = pc.not_equal(cells.column(place, is_lenient=True), "")
+            is_filled = pc.not_equal(cells.columns([place], is_lenient=True), "")
             if (row := is_filled.index(True).as_py()) >= 0:
                 raise cells.error(
                     row,

@@ -1,0 +1,205 @@
+"""The pass over CSV files that counts their rows, and finds the kinds of cell in some columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskload.sources.formats.csv.delimiters import split_line
+from daskload.sources.formats.csv.layout import Layout
+from daskload.sources.formats.csv.quotes import CutCellError, ranges_of_rows, row_chunks
+from daskload.sources.formats.csv.splitting import Cells, Dialect, count_rows, row_start
+from daskload.sources.formats.csv.totals import LastLine, sums_of
+from daskload.sources.interface import CountingPass
+from daskload.sources.text.cells import each_kind
+from daskload.sources.text.files import (
+    MAX_LINE_BYTES,
+    Line,
+    SourceFile,
+    TextRange,
+    UnreadableSourceError,
+)
+from daskload.support.arrays import Array
+from daskload.support.errors import InputError
+
+
+class Question(NamedTuple):
+    """What is to be found out about a file."""
+
+    file: SourceFile
+    layout: Layout
+    places: Sequence[int]  # the columns whose kinds are wanted
+    listed: int | None  # a column to keep whole
+
+
+class Span(NamedTuple):
+    range: TextRange
+    first_row: int
+    n_rows: int
+
+
+class Survey(NamedTuple):
+    n_rows: int
+    spans: list[Span]
+    kinds: Array  # a `Kind` for each of the places
+    listed: list[str]
+
+
+class _Plan(NamedTuple):
+    """The part of a question that a task needs."""
+
+    dialect: Dialect
+    places: Sequence[int]
+    listed: int | None
+    stop: int | None = None  # the first byte of a line that may hold totals
+    summed: Sequence[int] = ()
+
+
+class _Found(NamedTuple):
+    """In one range."""
+
+    n_rows: int
+    n_kept: int  # up to the last that holds anything
+    kinds: Array
+    listed: list[str]
+    sums: Array
+    last: Line | None  # the last row that holds anything, if it is near the end of the file
+
+
+def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass) -> list[Survey]:
+    plans = {str(q.file): _Plan(q.layout.dialect, q.places, q.listed) for q in questions}
+    ranges = [q.file.ranges(q.layout.body_start, range_bytes) for q in questions]
+    found = _run(plans, ranges, count)
+
+    cut = [n for n, each in enumerate(found) if len(each) > 1 and _has_cut_cell(each)]
+    if cut:
+        wholes = [_joined(ranges[n]) for n in cut]
+        anew = count(partial(_cut_into_rows, plans, range_bytes), wholes)
+        for n, texts, each in zip(cut, anew, _run(plans, anew, count), strict=True):
+            ranges[n], found[n] = texts, each
+    for result in (result for each in found for result in each):
+        if isinstance(result, InputError):
+            raise result
+
+    found = _without_totals(questions, plans, ranges, found, count)
+    return list(map(_gathered, questions, ranges, found))
+
+
+def _run(
+    plans: Mapping[str, _Plan], ranges: Sequence[list[TextRange]], count: CountingPass
+) -> list[list[Any]]:
+    """For each range of each file, what was found or why it is refused."""
+    results = iter(count(partial(_try, plans), [text for texts in ranges for text in texts]))
+    return [list(islice(results, len(texts))) for texts in ranges]
+
+
+def _has_cut_cell(results: list[_Found | InputError]) -> bool:
+    """Only the first refusal counts, since the ranges after a cut cell start within it."""
+    first = next((result for result in results if isinstance(result, InputError)), None)
+    return isinstance(first, CutCellError)
+
+
+def _joined(ranges: list[TextRange]) -> TextRange:
+    n_bytes = sum(text.n_bytes for text in ranges)
+    return TextRange(ranges[0].file, ranges[0].start, ranges[-1].stop, n_bytes)
+
+
+def _cut_into_rows(
+    plans: Mapping[str, _Plan], range_bytes: int, whole: TextRange
+) -> list[TextRange]:
+    return ranges_of_rows(plans[str(whole.file)].dialect, range_bytes, whole)
+
+
+def _without_totals(
+    questions: Sequence[Question],
+    plans: Mapping[str, _Plan],
+    ranges: list[list[TextRange]],
+    found: list[list[_Found]],
+    count: CountingPass,
+) -> list[list[_Found]]:
+    """Files whose last line could hold totals are surveyed again without it, and summed."""
+    doubts, plans_above = {}, {}
+    for n, (file, layout, _, _) in enumerate(questions):
+        line = next((result.last for result in reversed(found[n]) if result.n_kept), None)
+        cells = _cells_of(line, layout.dialect) if line else []
+        is_whole_row = len(cells) == layout.dialect.width
+        if line and is_whole_row and (last := LastLine.if_like_totals(cells, layout)):
+            doubts[n] = line, last
+            plans_above[str(file)] = plans[str(file)]._replace(stop=line.start, summed=last.places)
+    if not doubts:
+        return found
+    found = list(found)
+    for n, above in zip(doubts, _run(plans_above, [ranges[n] for n in doubts], count), strict=True):
+        line, last = doubts[n]
+        if fault := next((result for result in above if isinstance(result, InputError)), None):
+            raise fault
+        if not last.is_total(np.sum([result.sums for result in above], axis=0)):
+            continue
+        if not last.is_titled:
+            problem = (
+                "This last line holds the sums of the columns above it. Remove it, or write "
+                "'Total' in its first cell; or, if it is a row, move it up."
+            )
+            raise questions[n].file.error(line.start, line.text, problem)
+        found[n] = above
+    return found
+
+
+def _cells_of(line: Line, dialect: Dialect) -> list[str]:
+    return split_line(line.text.decode(errors="backslashreplace"), dialect.delimiter).cells
+
+
+def _gathered(question: Question, ranges: list[TextRange], found: list[_Found]) -> Survey:
+    """Spreadsheets leave rows of empty cells below a table."""
+    firsts = list(accumulate((each.n_rows for each in found), initial=0))
+    ends = (first + each.n_kept for first, each in zip(firsts, found, strict=False) if each.n_kept)
+    n_rows = max(ends, default=0)
+    spans = [
+        Span(text, first, max(min(each.n_rows, n_rows - first), 0))
+        for text, first, each in zip(ranges, firsts, found, strict=False)
+    ]
+    kinds = np.zeros(len(question.places), np.uint16)
+    for each in found:
+        kinds |= each.kinds
+    return Survey(n_rows, spans, kinds, [name for each in found for name in each.listed])
+
+
+def _try(plans: Mapping[str, _Plan], text: TextRange) -> _Found | InputError:
+    """A range that starts within a quoted cell finds faults that are none, so it cannot raise."""
+    try:
+        return _read(plans[str(text.file)], text)
+    except UnreadableSourceError:
+        raise
+    except InputError as error:
+        return error
+
+
+def _read(plan: _Plan, text: TextRange) -> _Found:
+    dialect = plan.dialect
+    n_rows, n_kept, names, last = 0, 0, list[str](), None
+    kinds, sums = np.zeros(len(plan.places), np.uint16), np.zeros((2, len(plan.summed)))
+    is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
+    for chunk in row_chunks(text, dialect, plan.stop):
+        n_more, n_filled = count_rows(chunk, dialect)
+        if n_filled and (plan.places or plan.summed or plan.listed is not None):
+            cells = Cells.split(text.file, chunk, dialect, n_filled)
+            if plan.places:
+                each = each_kind(dialect.marks.plain(cells.columns(plan.places)))
+                kinds |= np.bitwise_or.reduce(each.reshape(-1, n_filled), axis=1)
+            if plan.summed:
+                sums += sums_of(cells, plan.summed)
+            if plan.listed is not None:
+                names += cells.columns([plan.listed], is_lenient=True).fill_null("NA").to_pylist()
+        if n_filled and is_near_end:
+            start = row_start(chunk, dialect, n_filled - 1)
+            row = chunk.data[start:].tobytes().partition(b"\n")[0]
+            start += chunk.text.start
+            last = Line(start, start + len(row) + 1, row.rstrip(b"\r"))
+        if n_filled:
+            n_kept = n_rows + n_filled
+        n_rows += n_more
+    return _Found(n_rows, n_kept, kinds, names, sums, last)

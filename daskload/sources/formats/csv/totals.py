@@ -1,0 +1,108 @@
+"""Tells a line of totals, which spreadsheets and reports put below a table, from a row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.sources.formats.csv.layout import Layout
+from daskload.sources.formats.csv.marks import Marks
+from daskload.sources.formats.csv.splitting import Cells
+from daskload.sources.text.cells import kind_of, typed
+from daskload.support.arrays import Array
+
+_TITLE = re.compile(
+    r"((grand|overall|col(umn)?)\W?)?(tota(l[esit]?|al)|sums?|summ[ae]|som(me|a)|suma|all"
+    r"|gesamt(summe|ergebnis)?|insgesamt|razem|yhteensä|итого|всего|合计|总计|合計|총합계|합계)"
+    r"( (général|general|geral))?:?",
+    re.IGNORECASE,
+)
+_DIGITS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_LEAST_TERMS = 3  # a row may well equal the sum of fewer by chance
+_FLOAT_ERROR = 1e-9
+
+
+class LastLine(NamedTuple):
+    """A table's last line, which may hold its totals."""
+
+    is_titled: bool  # "Total", or a word like it
+    places: list[int]  # of its numbers
+    numbers: Array
+    units: Array  # of each number's last digit, to which it may have been rounded
+
+    @classmethod
+    def if_like_totals(cls, cells: Sequence[str], layout: Layout) -> LastLine | None:
+        """None if the first rows are enough to show that it is a row, as they nearly always are."""
+        plain = _plain(cells, layout.dialect.marks)
+        places = [place for place, cell in enumerate(plain) if _DIGITS.fullmatch(cell)]
+        title = next((cell for cell in cells if kind_of(cell) == "text"), "")
+        is_titled = bool(_TITLE.fullmatch(title))
+        numbers = np.array([float(plain[place]) for place in places])
+        if not numbers.any() or not (is_titled or _exceeds_first_rows(places, numbers, layout)):
+            return None
+        digits = [Decimal(plain[place]).as_tuple().exponent for place in places]
+        return cls(is_titled, places, numbers, 10.0 ** np.minimum(digits, 0))
+
+    def is_total(self, sums: Array) -> bool:
+        """`sums` is what `sums_of` gives for the rows above.
+
+        Under a title, most columns are enough, since others may show a mean. Without one, all must
+        agree, and by more than chance.
+        """
+        totals, n_terms = sums
+        gaps, allowed = np.abs(totals - self.numbers), _FLOAT_ERROR * np.abs(totals)
+        if not self.is_titled:
+            return bool((gaps <= allowed).all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
+        rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
+        agrees = gaps <= allowed + np.minimum(rounding, np.abs(totals) / 20)
+        return bool(
+            2 * np.count_nonzero(agrees[self.numbers != 0]) >= np.count_nonzero(self.numbers)
+        )
+
+
+def sums_of(cells: Cells, places: Sequence[int]) -> Array:
+    """Each column's sum, above its count of terms that are not zero."""
+    texts = cells.dialect.marks.plain(cells.columns(places, is_lenient=True))
+    numbers = _floats(texts).reshape(len(places), -1)
+    return np.stack([numbers.sum(axis=1), np.count_nonzero(numbers, axis=1)])
+
+
+def has_total_column(layout: Layout, places: Sequence[int]) -> bool:
+    """Whether the last of these columns is titled as a total, and is one in the first rows."""
+    if len(places) < 2 or not layout.sample or not _TITLE.fullmatch(layout.names[places[-1]]):
+        return False
+    numbers = _sample_numbers(layout, places, layout.sample)
+    return bool(np.allclose(numbers[:, :-1].sum(axis=1), numbers[:, -1], rtol=1e-3, atol=0))
+
+
+def _exceeds_first_rows(places: list[int], numbers: Array, layout: Layout) -> bool:
+    """A total is at least the sum of its first terms, in a column that has no negative ones."""
+    rows = layout.sample[:-1]  # the last may be the line itself
+    if len(rows) < _LEAST_TERMS or len(places) < 2:
+        return False
+    first = _sample_numbers(layout, places, rows)
+    sums = first.sum(axis=0)
+    is_telling = (first >= 0).all(axis=0) & (sums > 0)
+    if not is_telling.any():  # then only a file that is all in the sample can be judged cheaply
+        return bool(np.allclose(sums, numbers))
+    return bool((numbers >= sums * (1 - _FLOAT_ERROR))[is_telling].all())
+
+
+def _sample_numbers(layout: Layout, places: Sequence[int], rows: list[list[str]]) -> Array:
+    texts = pa.array([row[place] for row in rows for place in places], pa.large_string())
+    return _floats(layout.dialect.marks.plain(texts)).reshape(len(rows), -1)
+
+
+def _floats(texts: pa.Array) -> Array:
+    """Sums skip what is missing, so that is 0."""
+    numbers = typed(texts, pa.float64()).fill_null(0).to_numpy()
+    return np.asarray(np.nan_to_num(numbers, posinf=0, neginf=0))
+
+
+def _plain(cells: Sequence[str], marks: Marks) -> list[str]:
+    return list(marks.plain(pa.array(cells, pa.large_string())).to_pylist())
