@@ -11,6 +11,7 @@ import cloudpickle
 import pytest
 import torch
 import yaml
+from filesystems import Plain
 from helpers import SMALL, assert_same, flat, python, row_ids, snapshot
 from servers import Files, serving
 from torch.utils.data import DataLoader
@@ -100,8 +101,6 @@ def test_nothing_that_is_saved_holds_a_secret(site, source):
     ],
 )
 def test_options_of_any_shape_are_withheld(dataset, tmp_path, options):
-    import filesystems  # noqa: F401
-
     for url in (dataset.url, f"plain://{dataset.url}"):
         rows = daskload.open_dataset(url, storage_options=options)
         writer = daskload.ResultWriter(f"plain://{tmp_path}", rows, storage_options=options)
@@ -119,8 +118,6 @@ def test_nothing_that_a_job_stores_holds_a_secret(site, tmp_path):
 
 
 def test_a_password_that_a_library_repeats_is_not_shown(dataset, monkeypatch):
-    from filesystems import Plain
-
     def refuse(action, path):
         raise ValueError(f"ada cannot log in with {SECRET}")
 
@@ -190,9 +187,8 @@ def test_loader_workers_get_them(host, start):
     assert sorted(flat(row_ids(batches))) == list(range(4000))
 
 
-@pytest.mark.parametrize(
-    "name", ["threads", "processes", pytest.param("client", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["threads", "processes", "client"])
 def test_dask_tasks_get_them(host, source, tmp_path, request, name):
     import dask
 

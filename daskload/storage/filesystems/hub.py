@@ -5,6 +5,7 @@ Its filesystem calls the API to open or describe a file, so both go to the file'
 
 import hashlib
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -32,6 +33,11 @@ class Hub(Filesystem):
                 blob_id = _blob_id(found.etag or "", found.size)
                 return {"name": path, "type": "file", "size": found.size, "blob_id": blob_id}
         return super().info(path)
+
+    def list(self, path: str) -> Sequence[Info]:
+        with suppress(FileNotFoundError):  # emptying the cache would cost a second call
+            return self.fs.ls(path, detail=True, refresh=True)  # type: ignore[no-any-return]
+        return super().list(path)  # the cache may remember a repository as missing
 
     def read(self, path: str) -> bytes:
         url = self._url(path)
