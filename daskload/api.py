@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.opening import open_dataset, view_of
 from daskload.dataset.view import View
+from daskload.runtime.refusals import showing_refusal
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import ROW_GROUP_BYTES
@@ -168,9 +169,10 @@ def convert(
         storage_options=storage_options,
         source_options=source_options,
     )
-    overwrite = flag("overwrite", overwrite)
-    request = Request.of(source, dest, options)
-    segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    with showing_refusal(scheduler, "convert", source, dest):
+        overwrite = flag("overwrite", overwrite)
+        request = Request.of(source, dest, options)
+        segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
     return Dataset(View(segment))
 
 
@@ -237,14 +239,15 @@ def open_parquet(
         file_field=file_field,
         source_options=storage_options,
     )
-    slice_bytes = optional_whole_number("row_group_bytes", row_group_bytes, minimum=1)
-    sources = Sources.find(urls, options, dest=None)
-    name = f"{Location.parse(urls[0], storage_options)}" + f" and {len(urls) - 1:,} more" * (
-        len(urls) > 1
-    )
-    segment = job.open_parquet(
-        sources, name, slice_bytes or ROW_GROUP_BYTES, scheduler=scheduler, progress=progress
-    )
+    with showing_refusal(scheduler, "open", url):
+        slice_bytes = optional_whole_number("row_group_bytes", row_group_bytes, minimum=1)
+        sources = Sources.find(urls, options, dest=None)
+        name = f"{Location.parse(urls[0], storage_options)}" + f" and {len(urls) - 1:,} more" * (
+            len(urls) > 1
+        )
+        segment = job.open_parquet(
+            sources, name, slice_bytes or ROW_GROUP_BYTES, scheduler=scheduler, progress=progress
+        )
     return Dataset(View(segment))
 
 
@@ -289,16 +292,17 @@ def add_fields(
     from daskload.jobs.add_fields import job
     from daskload.jobs.add_fields.request import Request
 
-    if isinstance(dataset, str | os.PathLike):
-        dataset = open_dataset(dataset, storage_options=storage_options)
-    view = view_of(dataset)
-    segment = job.add_fields(
-        Request.of(view, table, fields, source_options),
-        None if scratch is None else Location.parse(scratch, storage_options),
-        overwrite=flag("overwrite", overwrite),
-        scheduler=scheduler,
-        progress=progress,
-    )
+    with showing_refusal(scheduler, "add fields from", table, dataset):
+        if isinstance(dataset, str | os.PathLike):
+            dataset = open_dataset(dataset, storage_options=storage_options)
+        view = view_of(dataset)
+        segment = job.add_fields(
+            Request.of(view, table, fields, source_options),
+            None if scratch is None else Location.parse(scratch, storage_options),
+            overwrite=flag("overwrite", overwrite),
+            scheduler=scheduler,
+            progress=progress,
+        )
     return Dataset(View(segment, None if view.is_whole else view.row_set), dataset._steps)
 
 
@@ -339,7 +343,8 @@ def stats(
     from daskload.jobs.stats import measure, measure_by
     from daskload.runtime.runner import running
 
-    view = view_of(dataset)
+    with showing_refusal(scheduler, "stats of", dataset):
+        view = view_of(dataset)
     title = f"stats of {view.name}" + ("" if by is None else f" by {by}")
     with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
         runner.backend.probe(view.landmarks)
@@ -362,8 +367,9 @@ def save(
 ) -> Dataset:
     """Write a view, a concatenation or a Parquet table as one stored dataset, in bounded memory.
 
-    It keeps the row ids, names, fields and fitted steps. A rerun finds it done. The keywords that
-    are not listed here are as in `convert`.
+    It keeps the row ids, names, fields and fitted steps, and is split as the original would be.
+    Categories keep their codes, but one that only left-out rows have loses its text. A rerun finds
+    it done. The keywords that are not listed here are as in `convert`.
 
     Args:
         dataset: A `Dataset`, a view of one, or a URL or glob.
@@ -376,18 +382,19 @@ def save(
     """
     from daskload.jobs.transform import job
 
-    seed = whole_number("seed", seed, minimum=0)
-    request = job.Request(
-        view_of(dataset),
-        Location.parse(dest, storage_options),
-        steps=None,
-        order=RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
-        scratch=None if scratch is None else Location.parse(scratch, storage_options),
-        part_bytes=optional_whole_number("part_bytes", part_bytes, minimum=1),
-        row_group_bytes=optional_whole_number("row_group_bytes", row_group_bytes, minimum=1),
-    )
-    overwrite = flag("overwrite", overwrite)
-    segment, _ = job.write(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+    with showing_refusal(scheduler, "save", dataset, dest):
+        seed = whole_number("seed", seed, minimum=0)
+        request = job.Request(
+            view_of(dataset),
+            Location.parse(dest, storage_options),
+            steps=None,
+            order=RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
+            scratch=None if scratch is None else Location.parse(scratch, storage_options),
+            part_bytes=optional_whole_number("part_bytes", part_bytes, minimum=1),
+            row_group_bytes=optional_whole_number("row_group_bytes", row_group_bytes, minimum=1),
+        )
+        overwrite = flag("overwrite", overwrite)
+        segment, _ = job.write(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
     return Dataset(View(segment), dataset._steps if isinstance(dataset, Dataset) else None)
 
 
@@ -411,20 +418,25 @@ def transform(
         dest: The new dataset's folder.
         steps: From `daskload.steps`, or functions from a SciPy CSR block of features to a matrix
             of as many rows. Fitted steps, such as a result's `.steps`, are not fitted again.
+            Unfitted ones that have served for other rows are refused.
 
     Example:
         >>> scaled = daskload.transform(dataset, "scaled", [steps.MaxAbsScale()])
         >>> scaled.to_scipy()[0].toarray()[:, 0].tolist()
         [0.5, 0.0, 1.0, 0.0]
     """
+    from daskload.jobs.refitting import fitting_once
     from daskload.jobs.transform import job
 
-    view, overwrite = view_of(dataset), flag("overwrite", overwrite)
-    order = None if isinstance(view.segment, StoredSegment) else RowOrder("feistel", 0)
-    request = job.Request(view, Location.parse(dest, storage_options), as_steps(steps), order)
-    segment, fitted = job.write(
-        request, overwrite=overwrite, scheduler=scheduler, progress=progress
-    )
+    with showing_refusal(scheduler, "transform", dataset, dest):
+        view, overwrite = view_of(dataset), flag("overwrite", overwrite)
+        order = None if isinstance(view.segment, StoredSegment) else RowOrder("feistel", 0)
+        recipe = as_steps(steps)
+        request = job.Request(view, Location.parse(dest, storage_options), recipe, order)
+        with fitting_once(recipe, view):
+            segment, fitted = job.write(
+                request, overwrite=overwrite, scheduler=scheduler, progress=progress
+            )
     return Dataset(View(segment), fitted)
 
 
@@ -455,11 +467,12 @@ def export(
     """
     from daskload.jobs import export as job
 
-    view, folder = view_of(dataset), Location.parse(dest, storage_options)
-    overwrite = flag("overwrite", overwrite)
-    return job.export(
-        view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress
-    )
+    with showing_refusal(scheduler, "export", dataset, dest):
+        view, folder = view_of(dataset), Location.parse(dest, storage_options)
+        overwrite = flag("overwrite", overwrite)
+        return job.export(
+            view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress
+        )
 
 
 def to_dask(dataset: Dataset | Url) -> DaskArrays:

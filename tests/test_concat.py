@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import fsspec
@@ -63,10 +64,13 @@ def test_members_views_and_saves(days, tmp_path_factory, chosen, seed, shuffle):
         )
         saved.verify()
         assert_holds(saved, expected)
-        assert (saved.row_ids.tolist(), dict(saved.fields)) == (
-            view.row_ids.tolist(),
-            dict(view.fields),
-        )
+        assert saved.row_ids.tolist() == view.row_ids.tolist()
+        sites = view.fields["site"].categories
+        if len(view) < len(frame):
+            kept = set(frame.site[view.row_ids])
+            sites = [s if s in kept else f"(left out) {code}" for code, s in enumerate(sites)]
+        site = replace(view.fields["site"], categories=sites)
+        assert dict(saved.fields) == {**view.fields, "site": site}
         assert shuffle or stored_order(saved) == view.row_ids.tolist()
         counts = (expected[0][view.row_ids] != 0).sum(axis=0)
         assert daskload.stats(view).feature_counts.tolist() == counts.tolist()
@@ -390,12 +394,29 @@ def test_names_before_a_hash_still_count(tmp_path):
         daskload.concat([hashed("abc", "a"), hashed("cba", "c")])
 
 
+@pytest.mark.parametrize(
+    ("name", "texts", "keywords"),
+    [
+        ("day.svm", ["1 1:1\n1 1:3\n", "-1 1:1\n1 1:2\n"], {}),
+        ("day.csv", ["x,y\n1,1\n3,1\n", "x,y\n1,-1\n2,1\n"], {"label_columns": "y"}),
+    ],
+)
+def test_a_day_of_only_yes_is_not_joined_to_one_of_yes_and_no(tmp_path, name, texts, keywords):
+    def joined(**more):
+        days = []
+        for number, text in enumerate(texts):
+            (source := tmp_path / f"{number}-{name}").write_text(text)
+            dest = tmp_path / f"day-{number}"
+            days.append(daskload.convert(source, dest, overwrite=True, **keywords, **more))
+        return daskload.concat(days)
+
+    with pytest.raises(daskload.DatasetError, match="convert both with n_labels=1"):
+        joined()
+    assert joined(n_labels=1).to_scipy()[1].toarray().ravel().tolist() == [1, 1, 0, 1]
+
+
 def test_what_cannot_be_compared_is_warned_of(tmp_path, caplog):
-    one, two = (
-        daskload.convert(np.eye(2), tmp_path / f"{n}", labels=np.eye(2)[:, :n]) for n in (1, 2)
-    )
-    daskload.concat([one, two])
-    assert "convert both with n_labels=1" in caplog.text
+    one = daskload.convert(np.eye(2), tmp_path / "one")
     daskload.concat([daskload.transform(one, tmp_path / n, [lambda x: x]) for n in "ab"])
     assert "transformed by a lambda" in caplog.text
 
@@ -414,3 +435,38 @@ def test_one_that_grew_a_day_at_a_time_can_be_pickled(tmp_path):
     for _ in range(250):
         grown = daskload.concat([grown, day])
     assert_same(pickle.loads(pickle.dumps(grown)).take([501, 0])[0], sp.csr_array(np.eye(2)[::-1]))
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_so_can_one_whose_categories_were_fixed_each_day(tmp_path, grows):
+    bare = daskload.convert(np.eye(3), tmp_path)
+    grown = day = daskload.add_fields(bare, {"site": ["a", "s100", "z"]})
+    sites, expected = ["z", "a"], ["a", None, "z"]
+    for number in range(250):
+        sites = [*sites, f"s{number}"] if grows else sites
+        grown = daskload.concat([grown, day], categories={"site": sites})
+        expected += ["a", "s100" if "s100" in sites else None, "z"]
+    grown = pickle.loads(pickle.dumps(grown))
+    assert grown.fields["site"].categories == sites
+    assert grown.table()["site"].to_pylist() == expected
+
+
+def test_a_dataset_that_is_named_twice_is_opened_once(tmp_path):
+    for number in (1, 2, 3):
+        daskload.convert(np.array([[number]]), tmp_path / f"day-{number}")
+    (tmp_path / "current").symlink_to(tmp_path / "day-3")
+    assert dense(daskload.open_dataset(tmp_path / "*")) == [[1], [2], [3]]
+    overlapping = [tmp_path / "day-[12]", f"{tmp_path}/day-[23]", f"file://{tmp_path}/current/"]
+    assert dense(daskload.open_dataset(overlapping)) == [[1], [2], [3]]
+    assert dense(daskload.concat([tmp_path / "day-2", tmp_path / "day-*"])) == [[2], [1], [3]]
+
+
+def test_a_user_that_an_earlier_release_stored_as_a_float_is_not_split_in_two(tmp_path):
+    def day(name, users):
+        bare = daskload.convert(np.ones((20, 1)), tmp_path / name)
+        return daskload.add_fields(bare, {"user": pd.Categorical(users)})
+
+    old, new = day("old", [f"{n}.0" for n in range(20)]), day("new", list(map(str, range(20))))
+    with pytest.raises(ValueError, match=r"\.0' in .*old and .* Convert the first again"):
+        daskload.concat([old, new]).split([0.5, 0.5], groups="user")
+    assert list(map(len, daskload.concat([old, old]).split([0.5, 0.5], groups="user"))) == [20, 20]

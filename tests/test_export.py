@@ -24,7 +24,7 @@ from helpers import (
     python,
     snapshot,
 )
-from sklearn.datasets import load_svmlight_file
+from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import daskload
 from daskload.cli.main import main
@@ -42,9 +42,9 @@ def small_pieces(monkeypatch):
 
 
 def read_mtx(files, dataset):
-    return dataset.row_ids, *(
-        sp.csr_array(scipy.io.mmread(file))[dataset.row_ids] for file in files
-    )
+    matrices = [sp.csr_array(scipy.io.mmread(file)) for file in files if file.endswith(".mtx")]
+    is_view = files[-1].endswith("row_ids.txt")
+    return np.loadtxt(files[-1], int) if is_view else np.arange(len(dataset)), *matrices
 
 
 def read_svmlight(files, dataset):
@@ -255,3 +255,33 @@ def test_our_parquet_needs_no_export(dataset, reader):
         features,
         from_rows(table.label_indices, map(np.ones_like, table.label_indices), 12),
     )
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_view_in_matrixmarket_has_only_its_rows(source, dataset, tmp_path, is_saved):
+    rows = np.arange(7, 1000, 50)
+    view = dataset.select(rows)
+    view = daskload.save(view, tmp_path / "saved") if is_saved else view
+    features, labels, ids = daskload.export(view, tmp_path / "out", "mtx")
+    assert np.loadtxt(ids, int).tolist() == rows.tolist()
+    assert_same(sp.csr_array(scipy.io.mmread(features), dtype="f4"), source.features[rows])
+    assert_same(sp.csr_array(scipy.io.mmread(labels)), source.labels[rows])
+
+
+@pytest.mark.filterwarnings("error:The fields")
+@pytest.mark.parametrize("rows", [np.arange(60), np.arange(1, 60, 3)])
+def test_svmlight_keeps_targets_and_whole_queries(tmp_path, rows):
+    X, targets, queries = (
+        np.arange(1, 121).reshape(60, 2),
+        np.arange(60) / 4 - 3,
+        np.arange(60) // 7,
+    )
+    path = str(tmp_path / "ranks.svm")
+    dump_svmlight_file(X, targets, path, zero_based=False, query_id=queries)
+    dataset = daskload.convert(path, tmp_path / "data", fields=["target", "qid"])
+    file, ids = daskload.export(dataset.select(rows), tmp_path / "out", "svmlight")
+    found = load_svmlight_file(file, zero_based=False, query_id=True)
+    assert np.loadtxt(ids, int).tolist() == rows.tolist()  # so a query's lines are together
+    for ours, theirs in zip((found[0].toarray(), *found[1:]), (X, targets, queries), strict=True):
+        assert ours.tolist() == theirs[rows].tolist()
+    assert len(list((tmp_path / "out").iterdir())) == 3

@@ -36,8 +36,12 @@ def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch):
     cells, fields = anndata.read_zarr(tmp_path), {}
     for name, field in rows.fields.items():
         if field.kind == "category":
-            assert list(cells.obs[name].cat.categories) == field.categories
-            fields[name] = cells.obs[name].cat.codes.to_numpy("int64")
+            held = set(table.made[name].expected[rows.row_ids])
+            assert list(cells.obs[name].cat.categories) == [
+                c for c in field.categories if c in held
+            ]
+            column = cells.obs[name].cat.set_categories(field.categories)
+            fields[name] = column.cat.codes.to_numpy("int64")
         else:
             fields[name] = cells.obsm[name] if field.width else cells.obs[name].to_numpy()
     table.assert_fields(rows.fields, cells.obs["row_id"].to_numpy(), fields)
@@ -96,4 +100,4 @@ def test_text_formats_say_what_they_leave_out(rows, table, tmp_path, format):
     assert ("'counts'" in str(caught[0].message)) == (format != "mtx")
     if format == "mtx":
         found = read_mtx(tmp_path / "counts.mtx")
-        assert_same(found[rows.row_ids], table.made["counts"].expected[rows.row_ids])
+        assert_same(found, table.made["counts"].expected[rows.row_ids])

@@ -163,11 +163,22 @@ def test_a_large_group_goes_to_the_large_piece(tmp_path, seed, caplog):
     )
 
 
-def test_an_empty_piece_is_named(days, whole, caplog):
+def test_an_empty_piece_is_named(days, whole):
     with pytest.raises(ValueError, match=r"Piece 1 .* is empty.*each member"):
         whole.split([0.999, 0.001])
-    assert len(days[0].dataset.split([0.999, 0.001])[1]) == 0  # as it was released
-    assert "Piece 1 (counting from 0)" in caplog.text
+
+
+@pytest.mark.parametrize("stratify", [False, True])
+def test_an_empty_piece_of_one_dataset_is_refused(days, stratify):
+    with pytest.raises(ValueError, match=r"Piece 1 .* is empty.*a larger share"):
+        days[0].dataset.split([0.999, 0.001], stratify=stratify)
+    assert list(map(len, days[0].dataset.split([1.0, 0.0], stratify=stratify))) == [130, 0]
+
+
+@pytest.mark.parametrize("stratify", [None, 0, 1])
+def test_stratify_is_a_flag_or_a_name(whole, stratify):
+    with pytest.raises(ValueError, match="stratify must be True"):
+        whole.split([0.5, 0.5], stratify=stratify)
 
 
 @pytest.mark.parametrize("field", ["site", "user"])

@@ -6,6 +6,7 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.destinations import refuse_replacing_a_source
 from daskload.cli.inspect import print_result
 
 
@@ -21,6 +22,7 @@ from daskload.cli.inspect import print_result
 @options.as_json
 def save(datasets: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
     """Write DATASETS, which are folders or globs, as one shuffled dataset in DEST."""
+    refuse_replacing_a_source(datasets, keywords)
     named = datasets if len(datasets) > 1 else datasets[0]
     source = daskload.open_dataset(named, storage_options=keywords["storage_options"])
     with cluster.scheduler_from(keywords) as scheduler:

@@ -31,9 +31,15 @@ class Classes:
                 f"{keyword} takes a field of categories, integers or booleans, and {field!r} is a "
                 f"{type}. Cut it into classes, and add those with daskload.add_fields."
             )
+        if isinstance(type, CategoryType):
+            is_found = np.zeros(1 + len(view.segment.categories(field)), bool)
+            for codes in view.scan([field], lambda rows: _values(rows, field)):
+                is_found[1 + codes] = True
+            return cls(field, np.flatnonzero(is_found) - 1)
         values = np.empty(0, type.value_dtype)
         for found in view.scan([field], lambda rows: np.unique(_values(rows, field))):
-            if len(values := np.union1d(values, found)) > MAX_CATEGORIES + 1:
+            values = np.union1d(values, found)
+            if len(values) > MAX_CATEGORIES + 1:
                 raise ValueError(
                     f"{keyword} takes up to {MAX_CATEGORIES:,} classes, and {field!r} has more. "
                     "Choose another field."

@@ -1,42 +1,54 @@
 """The rows whose fields meet a condition. Arrow evaluates it, a row group at a time."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from daskload.dataset.comparisons import rewritten
+from daskload.dataset.expressions import Call, Name, Node, as_expression, as_tree, fields_in
 from daskload.dataset.fields import as_table, members_without
 from daskload.dataset.skipping import groups_that_may_match
 from daskload.dataset.view import View
 from daskload.segments.builtin import ROW_ID
+from daskload.segments.interface import Segment
 from daskload.support.arrays import Array
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 
 _EXAMPLES = """pyarrow.compute.field("age") > 30, or [("age", ">", 30)]"""
-_UNKNOWN = re.compile(r"No match for FieldRef\.\w+\((.*?)\) in ", re.DOTALL)
+
+
+class _Lookup(NamedTuple):
+    """A column that follows from a category field."""
+
+    field: str
+    by_code: pa.Array  # the last is for rows without a category
 
 
 def rows_where(view: View, condition: Any) -> RowSet:
-    expression, segment = _expression(condition), view.segment
-    schema = segment.schema.only(name for name, type in segment.schema if type.kind != "matrix")
-    no_categories = pa.nulls(0, pa.string())
-    no_rows = _decoded(Rows.empty(schema), dict.fromkeys(schema.names, no_categories))
-    _check(expression, no_rows, view)
-    fields = [name for name in schema.names if _is_used(expression, no_rows, name)]
-    categories = {
-        name: segment.categories(name) for name in fields if schema[name].kind == "category"
+    asked, segment = _expression(condition), view.segment
+    tree = as_tree(asked, partial(rewritten, segment))
+    fields = _checked_fields(segment, tree)
+    strings = {
+        name: _Lookup(name, pa.concat_arrays([categories, pa.nulls(1, categories.type)]))
+        for name, categories in segment.all_categories(fields).items()
     }
+    no_rows = _columns(Rows.empty(segment.schema.only(fields)), strings)
+    expression = as_expression(tree)
+    _check(expression, asked, no_rows)
+    groups = groups_that_may_match(view, expression, no_rows.select(fields).schema)
+    quick, lookups = _with_lookups(expression, strings)
 
     def kept(rows: Rows) -> Array:
         try:
-            return np.asarray(_decoded(rows, categories).filter(expression)[ROW_ID])
+            return np.asarray(_columns(rows, lookups).filter(quick)[ROW_ID])
         except pa.ArrowException as error:
-            raise ValueError(f"The condition {expression} fails on some rows: {error}") from None
+            raise ValueError(f"The condition {asked} fails on some rows: {error}") from None
 
-    groups = groups_that_may_match(view, expression, no_rows.select(fields).schema)
     return RowSet.of_chunks(view.scan(fields, kept, groups), segment.n_source_rows)
 
 
@@ -75,42 +87,81 @@ def _refuse_traps(filters: Sequence[Any]) -> None:
             )
 
 
-def _decoded(rows: Rows, categories: Mapping[str, pa.Array]) -> pa.Table:
-    """Categories as their strings."""
-    table = as_table(rows.only(n for n, t in rows.schema if t.kind != "category"), categories.get)
-    for name, column in rows.columns.items():
-        if column.type.kind == "category":
-            codes = np.asarray(column.values)
-            strings = categories[name].take(pa.array(codes, mask=codes < 0))
-            table = table.append_column(name, strings.cast(pa.string()))
-    return table
+def _checked_fields(segment: Segment, tree: Node) -> list[str]:
+    """The fields that a condition reads."""
+    usable = [name for name, type in segment.schema if type.kind != "matrix"]
+    used = fields_in(tree)
+    if unknown := sorted(used - {ROW_ID, *usable}):
+        raise ValueError(
+            f"{segment.name} has no field {unknown[0]!r} that a condition can use. Choose "
+            f"from {[ROW_ID, *usable]}.{members_without(segment, unknown[0])}"
+        )
+    return [name for name in usable if name in used]
 
 
-def _check(expression: Any, no_rows: pa.Table, view: View) -> None:
+def _columns(rows: Rows, lookups: Mapping[str, _Lookup]) -> pa.Table:
+    """The rows as a table, with the lookups in place of the category fields."""
+    plain = rows.only(name for name, type in rows.schema if type.kind != "category")
+    table = as_table(plain, {}.__getitem__)
+    columns = {
+        name: column.cast(pa.float32()) if column.type == pa.float16() else column
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+    for name, (field, by_code) in lookups.items():
+        found = by_code.take(np.asarray(rows.columns[field].values) % len(by_code))
+        columns[name] = found.cast(pa.string()) if found.type == pa.large_string() else found
+    return pa.table(columns)
+
+
+def _with_lookups(
+    expression: Any, strings: Mapping[str, _Lookup]
+) -> tuple[Any, dict[str, _Lookup]]:
+    """Work out, once for each category, the parts of a condition that read only one such field.
+
+    So no string is copied for each row, and no list of them is hashed for each row group.
+    """
+    lookups = dict(strings)
+
+    def is_of_one_category(node: Node) -> bool:
+        return len(fields_in(node)) == 1 and fields_in(node) <= strings.keys()
+
+    def looked_up(node: Node) -> Node:
+        if not (isinstance(node, Call) and is_of_one_category(node)):
+            return node
+        [field] = node.fields
+        try:
+            by_code = _evaluated(as_expression(node), field, strings[field].by_code)
+        except pa.ArrowInvalid:  # perhaps only on categories that none of the view's rows has
+            return node
+        name = f"\0{len(lookups)}"  # which no field is called
+        lookups[name] = _Lookup(field, by_code)
+        return Name(name)
+
+    def with_largest_parts_looked_up(call: Call) -> Node:
+        if is_of_one_category(call):
+            return call
+        return replace(call, arguments=tuple(map(looked_up, call.arguments)))
+
+    tree = looked_up(as_tree(expression, with_largest_parts_looked_up))
+    return as_expression(tree), {name: lookups[name] for name in fields_in(tree) & lookups.keys()}
+
+
+def _evaluated(expression: Any, field: str, strings: pa.Array) -> pa.Array:
+    import pyarrow.dataset as ds  # slow to import
+
+    table = pa.table({field: strings.cast(pa.string())})
+    found = ds.dataset(table).to_table(columns={field: expression}, use_threads=False)
+    return found[field].combine_chunks()
+
+
+def _check(expression: Any, asked: Any, no_rows: pa.Table) -> None:
     try:
         no_rows.filter(expression)
     except (pa.ArrowException, TypeError) as error:
-        if unknown := _UNKNOWN.search(str(error)):
-            raise ValueError(
-                f"{view.segment.name} has no field {unknown[1]!r} that a condition can use. Choose "
-                f"from {no_rows.column_names}.{members_without(view.segment, unknown[1])}"
-            ) from None
-        used = [f"{f.name} is {f.type}" for f in no_rows.schema if _mentions(expression, f.name)]
+        names = fields_in(as_tree(asked))
+        used = [f"{field.name} is {field.type}" for field in no_rows.schema if field.name in names]
         raise ValueError(
-            f"The condition {expression} does not suit its fields ({', '.join(used)}): "
+            f"The condition {asked} does not suit its fields ({', '.join(used)}): "
             f"{str(error).splitlines()[0]}. Compare each with a value of its own kind; a category "
-            "compares as its strings, and a time with a datetime."
+            "compares as its strings, and a time with a datetime or its ISO text."
         ) from None
-
-
-def _mentions(expression: Any, field: str) -> bool:
-    return bool(re.search(rf"(?<![\w\"]){re.escape(field)}(?![\w\"])", str(expression)))
-
-
-def _is_used(expression: Any, no_rows: pa.Table, field: str) -> bool:
-    """An expression does not list its fields, but it fails without any one of them."""
-    try:
-        no_rows.rename_columns({field: ROW_ID + "_" + field}).filter(expression)
-    except pa.ArrowInvalid:
-        return True
-    return False

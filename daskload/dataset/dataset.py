@@ -232,7 +232,8 @@ class Dataset:
     def where(self, condition: Any) -> Dataset:
         """A view of the rows whose fields meet a condition. Only those fields are read.
 
-        A category compares as its strings. A row for which the condition is null is left out.
+        Comparisons give what pandas gives: an ordered category goes by its order, and categories
+        that are numbers by their size. A row for which the condition is null is left out.
 
         Args:
             condition: A `pyarrow.compute` expression, such as `pc.field("age") > 30`; or a list

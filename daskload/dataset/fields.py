@@ -110,7 +110,7 @@ def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
             codes = np.asarray(column.values, np.int32)
             categories = _narrowed(categories_of(name))
             columns[name] = pa.DictionaryArray.from_arrays(
-                pa.array(codes, mask=codes < 0), categories
+                pa.array(codes, mask=codes < 0), categories, ordered=column.type.is_ordered
             )
         else:
             columns[name] = _plain(column)

@@ -16,7 +16,7 @@ from daskload.kernels.jit import kernel, u64
 from daskload.segments.concatenation import Concatenation
 from daskload.support.arrays import Array
 from daskload.table.arrow import text_of
-from daskload.table.categories import as_strings
+from daskload.table.categories import as_strings, codes_of
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, DenseType, TextType
@@ -113,6 +113,7 @@ def _hashing(view: View, field: str, seed: int) -> Hashing:
             "Split first, and then fix each piece's: daskload.concat([piece], categories=...)."
         )
     if isinstance(type, CategoryType):
+        _refuse_two_spellings(view, field)
         strings = pa.concat_arrays(
             [view.segment.categories(field), pa.array([""], pa.large_string())]
         )
@@ -123,6 +124,23 @@ def _hashing(view: View, field: str, seed: int) -> Hashing:
     if isinstance(type, DenseType) and type.width is None:
         return lambda rows: _hashes(_as_text(rows.columns[field], type, field), seed)
     raise ValueError(f"groups takes a field with one value a row, and {field!r} is a {type}.")
+
+
+def _refuse_two_spellings(view: View, field: str) -> None:
+    """Release 0.2 kept `7.0` in a CSV file as that text, where `7` is stored for it today."""
+    import pyarrow.compute as pc  # slow to import
+
+    for _, member in view.segment.members if len(view.segment.members) > 1 else ():
+        own = member.categories(field)
+        if not pc.all(pc.match_substring_regex(own, r"^-?\d+\.0$")).as_py():
+            continue
+        places = codes_of(pc.utf8_slice_codeunits(own, 0, -2), view.segment.categories(field))
+        if places.max() >= 0:
+            text = own[places.argmax()].as_py()
+            raise ValueError(
+                f"The field {field!r} has {text!r} in {member.name} and {text[:-2]!r} in another "
+                "member, which would be two groups. Convert the first again, with overwrite=True."
+            )
 
 
 def _as_text(column: Column, type: DenseType, field: str) -> Column:

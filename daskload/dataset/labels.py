@@ -20,6 +20,7 @@ class HeldLabels(NamedTuple):
     lengths: Array  # its dtype also holds any label, and one more
     labels: Array
     counts: Array  # of each label
+    classes: Classes | None  # which the labels number, if they were a field's
 
 
 def read_labels(
@@ -63,7 +64,7 @@ def read_labels(
             held[chunk] = np.searchsorted(distinct, held[chunk])
         n_labels = len(distinct)
     np.add.at(counts := np.zeros(n_labels, np.int64), held, 1)
-    return HeldLabels(starts, lengths, held, counts)
+    return HeldLabels(starts, lengths, held, counts, classes)
 
 
 def index_dtype(greatest: int) -> str:

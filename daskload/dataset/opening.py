@@ -27,7 +27,8 @@ def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -
 
     Args:
         url: The folder, as a path or any fsspec URL. A list or a glob gives what `concat` would,
-            with a glob's matches in natural order: `day-2` before `day-10`.
+            with a glob's matches in natural order: `day-2` before `day-10`. A dataset that is
+            named or matched twice is taken once.
         storage_options: Passed to fsspec: credentials, endpoints and the like.
 
     Example:
@@ -76,17 +77,29 @@ def view_of(dataset: Dataset | Url) -> View:
 
 
 def _opened(items: Any, options: Options, caller: str) -> list[Dataset]:
+    """Open any addresses among the items. A folder that several of those name is taken once."""
+
     def opened(item: Any) -> Dataset:
-        return (
-            _open(item, options)
-            if isinstance(item, str | os.PathLike)
-            else Dataset(view_of(item), item._steps)
-        )
+        if isinstance(item, str | os.PathLike):
+            return _open(item, options)
+        return Dataset(view_of(item), item._steps)
 
     is_list = isinstance(items, Iterable) and not isinstance(items, str | Mapping | set | frozenset)
     if not is_list or not (items := list(items)):
         raise ValueError(f"{caller} takes a list of one or more datasets.")
-    return list(in_parallel(opened, items, PARALLEL_MEMBERS))
+    datasets, places = [], set()
+    for item, dataset in zip(items, in_parallel(opened, items, PARALLEL_MEMBERS), strict=True):
+        if isinstance(item, Dataset):
+            datasets.append(dataset)
+            continue
+        segment = dataset._segment
+        new = [member for _, member in segment.members if member.folders[0].place not in places]
+        places.update(folder.place for folder in segment.folders)
+        if len(new) == len(segment.members):
+            datasets.append(dataset)
+        elif new:
+            datasets.append(Dataset(View(concatenated(new, {}, segment.name, segment.patterns))))
+    return datasets
 
 
 def _open(url: Url, options: Options) -> Dataset:
@@ -109,8 +122,20 @@ def _open(url: Url, options: Options) -> Dataset:
         raise error if isinstance(error, NoDatasetError) else as_dataset_error(error) from None
     if not found:
         raise NoDatasetError(f"No dataset matches {folder}. Check the pattern.")
-    members = in_parallel(_stored, patterns.natural_order(found), PARALLEL_MEMBERS)
+    members = in_parallel(_stored, _each_once(found), PARALLEL_MEMBERS)
     return _joined(list(members), {}, folder)
+
+
+def _each_once(found: list[Location]) -> list[Location]:
+    """In natural order. A link such as `latest` gives way to its target, whose place is steady."""
+    by_place: dict[str, Location] = {}
+    for folder in sorted(patterns.natural_order(found), key=_is_link):
+        by_place.setdefault(folder.place, folder)
+    return patterns.natural_order(by_place.values())
+
+
+def _is_link(folder: Location) -> bool:
+    return folder.is_local and os.path.islink(folder.path)
 
 
 def _stored(folder: Location) -> Dataset:

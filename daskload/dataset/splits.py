@@ -1,22 +1,27 @@
-"""Chooses how a split is made, and makes that of a concatenation member by member."""
+"""Chooses how a split is made, and makes that of a concatenation or its copy member by member."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from daskload.dataset.groups import nearest_groups, stable_groups
-from daskload.dataset.stratify import stratified
+from daskload.dataset.stratify import Stratifier
 from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
 from daskload.segments.builtin import LABELS, extra_names
 from daskload.segments.concatenation import Concatenation
+from daskload.segments.provenance import Original, originals_of
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array
 from daskload.table.row_set import RowSet, split_sizes
+
+# Deals some of an original's rows, which start at a row of the member, into pieces of some sizes.
+Dealer = Callable[[RowSet, int, Original, list[int]], list[RowSet]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +45,8 @@ class Splitter:
         contiguous: bool = False,
     ) -> Splitter:
         names = extra_names(view.segment.schema)
-        if np.ndim(stratify) or stratify not in (True, False, None, LABELS, *names):
+        is_name = isinstance(stratify, str) and stratify in (LABELS, *names)
+        if not (is_name or isinstance(stratify, bool | np.bool_)):
             raise ValueError(
                 f'stratify must be True, "labels" or False, or one of the fields {names}; not '
                 f"{stratify!r:.60}. daskload.add_fields makes a field of an array."
@@ -57,9 +63,8 @@ class Splitter:
     def pieces(self, shares: Sequence[float]) -> list[RowSet]:
         view, sizes = self.view, split_sizes(shares, self.view.n_rows)
         is_joined, numbers = isinstance(view.segment, Concatenation), np.asarray(shares, float)
-        if abs(numbers.sum() - 1) > 1e-6 and (
-            self.is_stable or (is_joined and self.groups is None)
-        ):
+        are_counts = abs(numbers.sum() - 1) > 1e-6
+        if are_counts and (self.is_stable or (is_joined and self.groups is None)):
             kind = "A stable split" if self.is_stable else "A concatenation"
             raise ValueError(
                 f"{kind} takes fractions, not counts of rows, so that new data moves no row. For "
@@ -71,27 +76,62 @@ class Splitter:
             exact = numbers * view.n_rows / (numbers.sum() or 1)
             pieces = nearest_groups(view, self.groups, exact.tolist(), self.seed)
         elif is_joined:
-            each = [
-                self._dealt(v, split_sizes(numbers.tolist(), v.n_rows)) for _, v in view.members
-            ]
-            pieces = list(map(RowSet.joined, zip(*each, strict=True)))
+            pieces = self._by_original(numbers.tolist())
+        elif are_counts or self.is_contiguous:
+            pieces = self._at_once(sizes)
         else:
-            pieces = self._dealt(view, sizes)
-        # The first release gave empty pieces, so its kinds of split still do.
-        is_new = (
-            is_joined or self.is_contiguous or self.groups or self.stratify not in (None, LABELS)
-        )
-        self._check_empty(pieces, numbers, may_be_empty=not is_new)
+            pieces = self._by_original(numbers.tolist())
+            if _empty(pieces, numbers):  # a copy of members that were too small to be split
+                pieces = self._at_once(sizes)
+        self._check_empty(pieces, numbers)
         if self.groups is not None:
             self._warn_of_short(pieces, sizes)
         return pieces
 
-    def _dealt(self, view: View, sizes: list[int]) -> list[RowSet]:
-        if self.stratify is not None:
-            return stratified(view, self.stratify, sizes, self.seed)
+    def _at_once(self, sizes: list[int]) -> list[RowSet]:
+        original = _as_one_original(self.view)
+        return self._dealer(self.view)(self.view.row_set, 0, original, sizes)
+
+    def _by_original(self, fractions: list[float]) -> list[RowSet]:
+        """Split each original's rows by themselves, so that no other's have a say in their pieces.
+
+        A row that comes again, as when a dataset is joined to a view of it, goes where it went.
+        """
+        dealt: dict[str, list[RowSet]] = {}  # by the original's id
+        found = []
+        for _, member in self.view.members:
+            deal, first_row = self._dealer(member), 0
+            for original in self._originals(member):
+                rows = member.row_set.within(first_row, original.n_source_rows)
+                earlier = dealt.get(original.id, [])
+                new = reduce(RowSet.without, earlier, rows)
+                pieces = deal(new, first_row, original, split_sizes(fractions, len(new)))
+                if earlier:
+                    pieces = list(map(RowSet.united, earlier, pieces))
+                dealt[original.id] = pieces
+                found.append([piece.shared(rows) for piece in pieces] if earlier else pieces)
+                first_row += original.n_source_rows
+        if len(found) == 1:
+            return found[0]
+        return list(map(RowSet.joined, zip(*found, strict=True)))
+
+    def _originals(self, member: View) -> list[Original]:
+        """A contiguous piece is a run of a member's stored rows, whatever they were copied from."""
+        originals = originals_of(member.segment)
+        if self.is_contiguous and len(originals) > 1:
+            return [_as_one_original(member)]
+        return originals
+
+    def _dealer(self, member: View) -> Dealer:
+        field = self.stratify
+        if field is not None:
+            stratifier = Stratifier(member, field, self.seed)
+            return lambda rows, first_row, original, sizes: stratifier.pieces(
+                rows, first_row, sizes, original.category_orders.get(field)
+            )
         if self.is_contiguous:
-            return _runs(view, sizes, self.seed)
-        return view.row_set.split(sizes, self.seed)
+            return lambda rows, _, __, sizes: _runs(View(member.segment, rows), sizes, self.seed)
+        return lambda rows, _, __, sizes: rows.split(sizes, self.seed)
 
     def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
         if short := [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]:
@@ -102,8 +142,8 @@ class Splitter:
                 *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", self.groups),
             )
 
-    def _check_empty(self, pieces: list[RowSet], shares: Array, *, may_be_empty: bool) -> None:
-        empty = [n for n, piece in enumerate(pieces) if shares[n] and not len(piece)]
+    def _check_empty(self, pieces: list[RowSet], shares: Array) -> None:
+        empty = _empty(pieces, shares)
         if not empty:
             return
         cure = "Give it a larger share, or ask for fewer pieces."
@@ -113,13 +153,32 @@ class Splitter:
             cure = f"No value of {self.groups!r} falls in it. Try another seed, or stable=False."
         elif len(self.view.members) > 1:
             cure += " Shares are rounded in each member; daskload.save makes one of them."
-        message = (
+        raise ValueError(
             f"Piece {empty[0]} (counting from 0) of this split of {self.view.n_rows:,} rows is "
             f"empty, though its share is {shares[empty[0]]:.3g}. {cure}"
         )
-        if not may_be_empty:
-            raise ValueError(message)
-        logging.getLogger("daskload").warning(message)
+
+
+def _as_one_original(member: View) -> Original:
+    """Take a copy for a dataset of its own. That is refused if it has a row twice."""
+    seen: dict[str, RowSet] = {}
+    first_row = 0
+    for original in originals_of(member.segment):
+        rows = member.row_set.within(first_row, original.n_source_rows)
+        earlier = seen.get(original.id)
+        if earlier is not None and len(rows.shared(earlier)):
+            raise ValueError(
+                f"{member.segment.name} has some rows twice, which this split would put in "
+                "different pieces. Give larger shares, as fractions, without contiguous=True."
+            )
+        seen[original.id] = rows if earlier is None else rows.united(earlier)
+        first_row += original.n_source_rows
+    return Original(member.segment.id, member.segment.n_source_rows, {})
+
+
+def _empty(pieces: list[RowSet], shares: Array) -> list[int]:
+    """The numbers of the pieces that should have rows, and have none."""
+    return [n for n, piece in enumerate(pieces) if shares[n] and not len(piece)]
 
 
 def _runs(view: View, sizes: list[int], seed: int) -> list[RowSet]:

@@ -7,16 +7,18 @@ stratification of Sechidis, Tsoumakas and Vlahavas, with pieces of exact sizes.
 A field gives each row one class, so its rows are simply dealt in turn, class after class.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from daskload.dataset.labels import index_dtype, read_labels
+from daskload.dataset.classes import Classes
+from daskload.dataset.labels import HeldLabels, index_dtype, read_labels
 from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
 from daskload.kernels.jit import i64, inlined, kernel
-from daskload.segments.builtin import LABELS
 from daskload.support.arrays import Array, offsets_of
+from daskload.table.category_order import CategoryOrder, sorting
 from daskload.table.row_set import RowSet
 
 # How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
@@ -24,23 +26,71 @@ from daskload.table.row_set import RowSet
 _MOST_LEAD = 0.25
 
 
-def stratified(view: View, field: str, sizes: Sequence[int], seed: int) -> list[RowSet]:
-    # Shuffled from source order, so that the write shuffle has no say.
-    place_of = Bijection(view.n_rows, "stratify", seed, view.row_set.digest).inverse
-    starts, lengths, labels, counts = read_labels(view, field, "stratify", place_of)
-    label_offsets = offsets_of(counts)
-    label_rows = np.empty(label_offsets[-1], index_dtype(view.n_rows))
-    _list_by_label(starts, lengths, labels, label_offsets.copy(), label_rows)
-    pieces = np.full(view.n_rows, -1, np.int8 if len(sizes) < 128 else np.int64)
-    room, by_label = np.array(sizes), (label_offsets, label_rows)
-    if field == LABELS:
-        have, order = np.zeros((len(counts), len(sizes)), np.int64), counts.argsort(kind="stable")
-        _place(order, room.copy(), room, have, pieces, starts, lengths, labels, *by_label)
-    else:
-        order = Bijection(len(counts), "classes", seed).permutation()
-        _deal_in_turn(order, room.copy(), room, pieces, *by_label)
-    del starts, lengths, labels, label_rows, by_label
-    return view.row_set.dealt(len(sizes), lambda ranks: pieces[place_of(ranks)])
+class Stratifier:
+    """Splits sets of a view's rows, one original's at a time."""
+
+    def __init__(self, view: View, field: str, seed: int) -> None:
+        self._view, self._field, self._seed = view, field, seed
+
+    def pieces(
+        self, rows: RowSet, first_row: int, sizes: Sequence[int], order: CategoryOrder | None
+    ) -> list[RowSet]:
+        """`rows` are counted from the view's `first_row`. `order` is that of their original's
+        categories, if it had other codes."""
+        n_rows = len(rows)
+        # Shuffled from source order, so that the write shuffle has no say.
+        place_of = Bijection(n_rows, "stratify", self._seed, rows.digest).inverse
+        starts, lengths, labels, counts, classes = self._labels(rows, first_row, place_of)
+        label_offsets = offsets_of(counts)
+        label_rows = np.empty(label_offsets[-1], index_dtype(n_rows))
+        _list_by_label(starts, lengths, labels, label_offsets.copy(), label_rows)
+        pieces = np.full(n_rows, -1, np.int8 if len(sizes) < 128 else np.int64)
+        room, by_label = np.array(sizes), (label_offsets, label_rows)
+        if classes is None:
+            have = np.zeros((len(counts), len(sizes)), np.int64)
+            turns = counts.argsort(kind="stable")
+            _place(turns, room.copy(), room, have, pieces, starts, lengths, labels, *by_label)
+        else:
+            present = self._in_order(np.flatnonzero(counts), classes, order)
+            turns = present[Bijection(len(present), "classes", self._seed).permutation()]
+            _deal_in_turn(turns, room.copy(), room, pieces, *by_label)
+        del starts, lengths, labels, label_rows, by_label
+        return rows.dealt(len(sizes), lambda ranks: pieces[place_of(ranks)])
+
+    def _labels(
+        self, rows: RowSet, first_row: int, place_of: Callable[[Array], Array]
+    ) -> HeldLabels:
+        view = self._view
+        if len(rows) == view.n_rows:
+            return read_labels(view, self._field, "stratify", place_of)
+        held = self._all_labels
+        starts, lengths = (np.empty(len(rows), each.dtype) for each in (held.starts, held.lengths))
+        for chunk in rows.chunks():
+            places, ranks = place_of(rows.ranks(chunk)), view.row_set.ranks(first_row + chunk)
+            starts[places], lengths[places] = held.starts[ranks], held.lengths[ranks]
+        counts = np.zeros_like(held.counts)
+        _count_labels(starts, lengths, held.labels, counts)
+        return held._replace(starts=starts, lengths=lengths, counts=counts)
+
+    @cached_property
+    def _all_labels(self) -> HeldLabels:
+        """Read once, as each original's rows lie in every row group of a copy."""
+        return read_labels(self._view, self._field, "stratify")
+
+    def _in_order(self, numbers: Array, classes: Classes, order: CategoryOrder | None) -> Array:
+        """Put some classes in the order of the codes that their original gave them."""
+        if order is None:
+            return numbers
+        codes = classes.values[numbers]
+        strings = self._view.segment.categories(self._field).take(codes[codes >= 0])
+        return np.concatenate([numbers[codes < 0], numbers[codes >= 0][sorting(strings, order)]])
+
+
+@kernel
+def _count_labels(starts: Array, lengths: Array, labels: Array, counts: Array) -> None:
+    for row in range(len(starts)):
+        for label in labels[i64(starts[row]) : i64(starts[row]) + i64(lengths[row])]:
+            counts[label] += 1
 
 
 @kernel

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import Schema
 
@@ -34,6 +35,7 @@ class Block(NamedTuple):
     before: Totals
     whole: Totals
     categories: Mapping[str, Any]  # as Arrow's large strings
+    row_set: RowSet | None = None  # of the view, if it lacks some rows and the format asks for it
 
 
 class Description(NamedTuple):
@@ -65,3 +67,5 @@ class Export:
     row_bytes: int = 0  # what even an empty row takes
     record_folder: str = ""  # where the list of exported files can lie unnoticed
     rivals: tuple[str, ...] = ()  # files that it would hide from their readers
+    numbers_rows: bool = False  # by their places in source order, for which it needs `row_set`
+    group_field: str | None = None  # readers take a run of its values for a group of rows

@@ -1,4 +1,4 @@
-"""MatrixMarket: a file for each matrix, under their source rows."""
+"""MatrixMarket: a file for each matrix, in source order. A view also gets a file of row ids."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,15 +7,20 @@ import numpy as np
 
 from daskload.exports.interface import PLAIN_NAME, Block, Description, Export, Output
 from daskload.exports.ragged import join, payload, text
-from daskload.segments.builtin import extra_names
+from daskload.segments.builtin import ROW_ID, extra_names
 from daskload.table.schema import Schema
 
 
 def encode(block: Block) -> dict[str, Any]:
-    streams = {}
+    streams, numbers = {}, block.rows.ids
+    if block.row_set is not None:
+        numbers = block.row_set.ranks(numbers)
+        # Blocks come in stored order, so each writes as many of the sorted ids as it has rows.
+        ids = block.row_set.at(block.before.n_rows + np.arange(len(numbers)))
+        streams[ROW_ID] = payload(join(text(ids), b"\n"))
     for name in block.rows.columns:
         matrix = block.rows.matrix(name)
-        rows = np.repeat(block.rows.ids, np.diff(matrix.offsets))
+        rows = np.repeat(numbers, np.diff(matrix.offsets))
         values = () if matrix.values is None else (b" ", text(matrix.values))
         streams[name] = payload(
             join(text(rows + 1), b" ", text(matrix.indices + np.int64(1)), *values, b"\n")
@@ -30,9 +35,11 @@ def outputs(data: Description) -> Iterator[Output]:
         banner = f"%%MatrixMarket matrix coordinate {field} general\n"
         yield Output(
             f"{name}.mtx",
-            f"{banner}{data.n_source_rows} {type.n_columns} {n_entries}\n".encode(),
+            f"{banner}{data.totals.n_rows} {type.n_columns} {n_entries}\n".encode(),
             name,
         )
+    if data.totals.n_rows < data.n_source_rows:
+        yield Output("row_ids.txt", b"", ROW_ID)
 
 
 def holds(schema: Schema) -> list[str]:
@@ -41,4 +48,4 @@ def holds(schema: Schema) -> list[str]:
     ]
 
 
-EXPORTS = [Export("mtx", encode, outputs, holds)]
+EXPORTS = [Export("mtx", encode, outputs, holds, numbers_rows=True)]

@@ -13,9 +13,18 @@ from typing import Any
 
 from daskload.segments.stored.destination import Run
 from daskload.segments.stored.manifest import is_dataset
-from daskload.storage.commit import Claim, Move, commit, new_token, read_published
+from daskload.storage.commit import (
+    CLAIM_NAME,
+    Claim,
+    Move,
+    commit,
+    new_token,
+    read_published,
+    successor_name,
+)
 from daskload.storage.failures import MissingFileError
-from daskload.storage.location import Location
+from daskload.storage.filesystems.base import final_name
+from daskload.storage.location import Location, remove_all
 from daskload.storage.locking import exclusive_folder
 from daskload.storage.retrying import cleaning_up
 from daskload.support.errors import DatasetError
@@ -43,6 +52,7 @@ class Staging:
             self._stage.remove(recursive=True)
         run = Run(run_id, files_of(self._folder, run_id), self._stage / f"{run_id}-scratch", claim)
         run.scratch.make_folder()
+        self._remove_half_written()
         return run
 
     def refuse_collisions(self, names: list[str]) -> None:
@@ -100,6 +110,12 @@ class Staging:
             *(self._what, self._folder, self._stage),
         )
         run.folder.remove(recursive=True)
+
+    def _remove_half_written(self) -> None:
+        """Remove the temporary files of a writer that was killed as it claimed or committed."""
+        ours = CLAIM_NAME, self._record.name, successor_name(self._record.name)
+        names = self._folder.names()
+        remove_all([self._folder / n for n in names if n not in ours and final_name(n) in ours])
 
     def _is_half_moved(self) -> bool:
         return isinstance(self._listed(), dict)

@@ -1,4 +1,4 @@
-"""svmlight and the Extreme Classification text, in stored order, with a file of row ids."""
+"""svmlight and the Extreme Classification text, with a file of row ids."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +8,11 @@ import numpy as np
 
 from daskload.exports.interface import Block, Description, Export, Output
 from daskload.exports.ragged import join, payload, regrouped, text
-from daskload.segments.builtin import FEATURES, features_of, label_type, labels_of
+from daskload.segments.builtin import FEATURES, LABELS, features_of, label_type, labels_of
 from daskload.support.errors import InputError
+from daskload.table.schema import DenseType, Schema
+
+_TARGET, _QID = "target", "qid"
 
 
 def encode(first_index: int, block: Block) -> dict[str, Any]:
@@ -24,9 +27,13 @@ def encode(first_index: int, block: Block) -> dict[str, Any]:
     pairs = regrouped(
         join(text(indices + np.int64(first_index)), b":", text(values)), offsets, b" "
     )
-    ids = regrouped(text(labels.indices), labels.offsets, b",") if labels else b""
+    head = regrouped(text(labels.indices), labels.offsets, b",") if labels else b""
+    columns = block.rows.columns
+    if _TARGET in columns:
+        head = text(np.asarray(columns[_TARGET].values))
+    query = (b" qid:", text(np.asarray(columns[_QID].values))) if _QID in columns else ()
     return {
-        "rows": payload(join(ids, b" ", pairs, b"\n")),
+        "rows": payload(join(head, *query, b" ", pairs, b"\n")),
         "ids": payload(join(text(block.rows.ids), b"\n")),
     }
 
@@ -42,7 +49,21 @@ def outputs(name: str, has_header: bool, data: Description) -> Iterator[Output]:
     yield Output(f"{name}.row_ids", b"", "ids")
 
 
+def holds(schema: Schema) -> list[str]:
+    """A line starts with its labels or else its target, and may go on with its query's id."""
+
+    def is_number(name: str, kinds: str) -> bool:
+        if name not in schema or not isinstance(type := schema[name], DenseType):
+            return False
+        return type.width is None and np.dtype(type.dtype).kind in kinds
+
+    fields = [_TARGET] if LABELS not in schema and is_number(_TARGET, "biuf") else []
+    return [*fields, _QID] if is_number(_QID, "iu") else fields
+
+
 EXPORTS = [
-    Export("svmlight", partial(encode, 1), partial(outputs, "data.svm", False)),
+    Export(
+        "svmlight", partial(encode, 1), partial(outputs, "data.svm", False), holds, group_field=_QID
+    ),
     Export("xc", partial(encode, 0), partial(outputs, "data.xc", True)),
 ]

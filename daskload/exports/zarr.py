@@ -84,7 +84,7 @@ def outputs(data: Description) -> Iterator[Output]:
             yield from _numbers(f"{path}/indices", f"{number}-indices", type.index_dtype, n_entries)
             yield from _numbers(f"{path}/data", f"{number}-data", type.dtype, n_entries)
         elif isinstance(type, CategoryType):
-            yield _node(path, "categorical", "0.2.0", ordered=False)
+            yield _node(path, "categorical", "0.2.0", ordered=type.is_ordered)
             yield from _numbers(f"{path}/codes", str(number), type.value_dtype, n_rows)
             yield from _known_texts(f"{path}/categories", data.categories[name].to_pylist())
         elif not type.is_ragged:

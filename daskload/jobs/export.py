@@ -1,15 +1,15 @@
 """The export job: count, encode each portion into streams, cut the files from those, commit."""
 
 import importlib
-import logging
 import pkgutil
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,15 +17,24 @@ from daskload import exports
 from daskload.dataset.view import Portion, View
 from daskload.exports.interface import Block, Description, Export, Output, Totals
 from daskload.exports.staging import make_folders, staging
+from daskload.jobs.destinations import refuse_writing_inside
+from daskload.jobs.transform import job as copying
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.agreement import type_in_copy
 from daskload.segments.builtin import FEATURES, extra_names, matrix_names
 from daskload.segments.lineage import for_every_column
+from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run
+from daskload.segments.stored.writer import Categories
 from daskload.storage.failures import BrokenStreamError
 from daskload.storage.location import Location
 from daskload.storage.retrying import cleaning_up, with_retries
 from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.table.left_out import codes_in
+from daskload.table.row_set import RowSet
+from daskload.table.rows import Rows
+from daskload.table.schema import Schema
 
 _PORTION_BYTES = 128 * MIB  # about a shard
 _BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
@@ -33,8 +42,6 @@ _COPY_BYTES = 8 * MIB
 
 ScratchSlice = tuple[str, int, int]  # a scratch file, and a range of its bytes
 Result = TypeVar("Result")
-
-logger = logging.getLogger("daskload")
 
 
 def export(
@@ -47,12 +54,7 @@ def export(
     progress: bool | None,
 ) -> list[str]:
     writer, segment = _export_named(format), view.segment
-    if any(f.shows_to_readers(folder) and f.place != folder.place for f in segment.folders):
-        logger.warning(
-            "%s lies in the dataset's folder, where other Parquet readers will take its files for "
-            "parts. Export elsewhere, or start the name with an underscore.",
-            folder,
-        )
+    refuse_writing_inside(folder, segment.folders)
     fields = matrix_names(segment.schema) + writer.holds(segment.schema)
     if left_out := [name for name in extra_names(segment.schema) if name not in fields]:
         warnings.warn(
@@ -73,19 +75,27 @@ def export(
         runner.stopping(cleaning_up()(run.claim.release)),
     ):
         runner.backend.probe([*view.landmarks, ("the destination", run.claim.file)])
+        if writer.group_field in fields:
+            view = _in_source_order(view, run, scheduler, progress)
+        is_part = view.n_rows < segment.n_source_rows
         portions = view.portions(fields, _PORTION_BYTES, writer.row_bytes)
         counts = runner.run(
             "count", [Task(partial(_count, p, fields), p.n_bytes, p.n_rows) for p in portions]
         )
-        *befores, whole = accumulate(counts, Totals.plus, initial=Totals())
+        totals = [each.totals for each in counts]
+        *befores, whole = accumulate(totals, Totals.plus, initial=Totals())
+        categories = segment.all_categories(fields)
+        kept = _kept_codes(categories, counts) if is_part else {}
         lineage = segment.lineage(FEATURES)
-        feature_names = for_every_column(lineage.names, lineage.n_columns)
         description = Description(
-            segment.schema.only(fields),
+            Schema.of((name, type_in_copy(segment, name)) for name in fields),
             segment.n_source_rows,
             whole,
-            feature_names,
-            segment.all_categories(fields),
+            for_every_column(lineage.names, lineage.n_columns),
+            _only(categories, kept),
+        )
+        encoding = _Encoding(
+            writer, whole, kept, view.row_set if is_part and writer.numbers_rows else None
         )
         outputs = list(writer.outputs(description)) if writer.outputs else []
         names = [output.name for output in outputs]
@@ -93,7 +103,7 @@ def export(
         make_folders(run.folder, ["", *names])
         tasks = [
             Task(
-                partial(_repeating, _encode, run, writer, number, portion, before, whole),
+                partial(_repeating, _encode, run, encoding, number, portion, before),
                 portion.n_bytes,
                 portion.n_rows,
             )
@@ -129,22 +139,77 @@ def _repeating(write: Callable[..., Result], *arguments: Any) -> Result:
     )
 
 
-def _count(portion: Portion, fields: list[str]) -> Totals:
-    return reduce(Totals.plus, map(Totals.of, portion.blocks(fields)))
+def _in_source_order(view: View, run: Run, scheduler: Any, progress: bool | None) -> View:
+    """The same rows, by way of a copy in scratch if they are stored in another order."""
+    if not view.n_rows or not any(member.is_shuffled for _, member in view.segment.members):
+        return view
+    request = copying.Request(view, run.scratch / "sorted", None, RowOrder("identity"))
+    return View(copying.write(request, overwrite=True, scheduler=scheduler, progress=progress)[0])
+
+
+class _Count(NamedTuple):
+    totals: Totals
+    codes: dict[str, RowSet]  # those that the rows have, of each category field
+
+
+class _Encoding(NamedTuple):
+    """What is the same for all of an export's portions."""
+
+    writer: Export
+    whole: Totals
+    kept_codes: dict[str, RowSet]  # of the fields whose other categories are left out
+    row_set: RowSet | None
+
+
+def _count(portion: Portion, fields: list[str]) -> _Count:
+    categories, totals = portion.segment.all_categories(fields), Totals()
+    codes = {name: RowSet.of_chunks([], len(strings)) for name, strings in categories.items()}
+    for rows in portion.blocks(fields):
+        totals = totals.plus(Totals.of(rows))
+        for name, found in codes.items():
+            found.insert(codes_in(rows.columns[name]))
+    return _Count(totals, codes)
+
+
+def _kept_codes(categories: Categories, counts: list[_Count]) -> dict[str, RowSet]:
+    return {
+        name: reduce(
+            RowSet.united, (c.codes[name] for c in counts), RowSet.of_chunks([], len(each))
+        )
+        for name, each in categories.items()
+    }
+
+
+def _only(categories: Categories, kept_codes: Mapping[str, RowSet]) -> Categories:
+    kept = {name: categories[name].filter(codes.mask()) for name, codes in kept_codes.items()}
+    return {**categories, **kept}
+
+
+def _recoded(rows: Rows, kept_codes: Mapping[str, RowSet]) -> Rows:
+    """Close up the codes over the categories that are left out."""
+    columns = dict(rows.columns)
+    for name, kept in kept_codes.items():
+        codes = np.array(columns[name].values)
+        codes[codes >= 0] = kept.ranks(codes[codes >= 0])
+        columns[name] = replace(columns[name], values=codes)
+    return Rows(rows.ids, columns)
 
 
 def _encode(
-    run: Run, writer: Export, number: int, portion: Portion, before: Totals, whole: Totals
+    run: Run, encoding: _Encoding, number: int, portion: Portion, before: Totals
 ) -> dict[str, int]:
     """Returns the bytes written to each stream."""
+    writer, whole, kept_codes, row_set = encoding
     folder, first_row = run.scratch if writer.outputs else run.folder, before.n_rows
     fields = list(whole.n_items)
-    sizes, files, categories = Counter[str](), {}, portion.segment.all_categories(fields)
+    categories = _only(portion.segment.all_categories(fields), kept_codes)
+    sizes, files = Counter[str](), {}
     with ExitStack() as stack:
-        for rows in portion.blocks(fields):
+        for stored in portion.blocks(fields):
             run.claim.check()
+            rows = _recoded(stored, kept_codes)
             for span in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
-                block = Block(rows.slice(span), before, whole, categories)
+                block = Block(rows.slice(span), before, whole, categories, row_set)
                 for stream, data in writer.encode(block).items():
                     if stream not in files:
                         files[stream] = stack.enter_context(

@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES, LABELS, RESERVED_NAMES
+from daskload.segments.builtin import FEATURES, LABELS, RESERVED_NAMES, ROW_NAME
 from daskload.segments.concatenation import PARALLEL_MEMBERS, Concatenation
 from daskload.segments.interface import Member, Segment
 from daskload.segments.lineage import Lineage, for_every_column
@@ -19,7 +20,8 @@ from daskload.support.arrays import offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
 from daskload.table.casting import common_type
-from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
+from daskload.table.categories import codes_of
+from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 
 _CHANGE_NO_COLUMN = ("DropRows", "RowSums")
 _NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance")  # side files
@@ -44,14 +46,14 @@ def concatenated(
     patterns: Sequence[Location] = (),
 ) -> Concatenation:
     patterns = [*patterns, *(pattern for segment in segments for pattern in segment.patterns)]
-    segments = [part for segment in segments for part in _flattened(segment)]
+    segments = [part for segment in segments for part in _flattened(segment, categories)]
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
         bare = next(segment for segment in segments if LABELS not in segment.schema)
         logger.warning("%s has no labels, so the concatenation has none.", bare.name)
-    if LABELS in names:
-        _warn_of_one_label(segments)
     _require_same_meaning(segments, [name for name in (FEATURES, LABELS) if name in names])
+    if LABELS in names:
+        _refuse_one_label_beside_two(segments)
     schema = Schema.of((name, _common_type(segments, name)) for name in names)
     known = [name for name, type in schema if isinstance(type, CategoryType)]
     if unknown := [name for name in categories if name not in known]:
@@ -66,11 +68,71 @@ def concatenated(
     )
 
 
-def _flattened(segment: Segment) -> list[Segment]:
-    """Or one that grows by a day at a time would nest too deeply to be pickled."""
-    if isinstance(segment, Concatenation) and not segment.fixed:
-        return [part.segment for part in segment.parts]
-    return [segment]
+def _flattened(segment: Segment, fixed: Mapping[str, pa.Array]) -> list[Segment]:
+    """The parts that stand for `segment` in a concatenation with these fixed categories.
+
+    Otherwise one that grows by a day at a time would nest ever deeper.
+    """
+    if not isinstance(segment, Concatenation) or not segment.fixed.keys() <= fixed.keys():
+        return [segment]
+    parts = [inner for part in segment.parts for inner in _flattened(part.segment, fixed)]
+    # A value that the inner list has made -1 must stay so, where the outer list has it.
+    narrower = {
+        field: strings
+        for field, strings in segment.fixed.items()
+        if (codes_of(fixed[field], strings) < 0).any()
+    }
+    return [_limited(part, narrower) for part in parts] if narrower else parts
+
+
+def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
+    """The segment without the categories that are not in these lists."""
+    if not isinstance(segment, Concatenation):
+        return Concatenation([Member(0, segment)], segment.schema, fixed, segment.name)
+    both = {**fixed}
+    for field, strings in segment.fixed.items():
+        both[field] = strings.filter(codes_of(strings, fixed.get(field, strings)) >= 0)
+    return Concatenation(segment.parts, segment.schema, both, segment.name)
+
+
+def with_every_field(segment: Segment) -> Segment:
+    """The same rows, also with the fields that only some members have. Those are null elsewhere.
+
+    A copy is made of this, so that it loses nothing.
+    """
+    if not isinstance(segment, Concatenation):
+        return segment
+    parts = [Member(first_row, with_every_field(part)) for first_row, part in segment.parts]
+    types = dict(segment.schema)
+    for field in dict.fromkeys(name for _, part in parts for name in part.schema.names):
+        if field not in types:
+            types[field] = _common_type([part for _, part in parts if field in part.schema], field)
+            _require_a_null(segment, field, types[field])
+    schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
+    return Concatenation(parts, schema, segment.fixed, segment.name, segment.patterns)
+
+
+def type_in_copy(source: Segment, field: str) -> FieldType:
+    """Categories stay ordered only if the members agree on the order."""
+    type = source.schema[field]
+    if isinstance(type, CategoryType) and type.is_ordered and not source.keeps_order(field):
+        return replace(type, is_ordered=False)
+    return type
+
+
+def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
+    holder = next(member for _, member in whole.members if field in member.schema)
+    bare = next(member for _, member in whole.members if field not in member.schema)
+    if field == LABELS:
+        raise MismatchError(
+            f"{bare.name} has no labels, so a copy would lose those of {holder.name}. Convert it "
+            "with its labels, or write the members that have none apart."
+        )
+    if isinstance(type, DenseType) and np.dtype(type.value_dtype).kind != "f":
+        raise MismatchError(
+            f"{bare.name} lacks the field {field!r}, and a {type} has no null, so a copy would "
+            f"lose that field of {holder.name}. Give it to every member with daskload.add_fields."
+        )
 
 
 def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
@@ -86,13 +148,13 @@ def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
     return concatenated(parts, fixed, segment.name, segment.patterns)
 
 
-def _warn_of_one_label(segments: Sequence[Segment]) -> None:
+def _refuse_one_label_beside_two(segments: Sequence[Segment]) -> None:
     by_width = {segment.schema.matrix(LABELS).n_columns: segment for segment in segments}
     if by_width.keys() == {1, 2}:
-        logger.warning(
-            "%s has one label and %s has two. If both say yes or no, label 0 is yes in the first "
-            "and no in the second: convert both with n_labels=1.",
-            *(by_width[1].name, by_width[2].name),
+        raise MismatchError(
+            f"{by_width[1].name} has one label and {by_width[2].name} has two. If both say yes or "
+            "no, label 0 is yes in the first and no in the second: convert both with n_labels=1. "
+            "If they are ids, convert both with n_labels=2."
         )
 
 

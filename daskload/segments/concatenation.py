@@ -1,14 +1,15 @@
 """Segments one after another, as one. Their row ids and their row groups run on.
 
 A member's rows are adapted as they are read: its matrices get the common width, its numbers the
-common dtype, and its categories the common codes. `agreement.py` says whether members fit.
+common dtype, and its categories the common codes. A field that it lacks is null. `agreement.py`
+says whether members fit.
 """
 
 from __future__ import annotations
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from operator import methodcaller
 from typing import Any
@@ -22,8 +23,9 @@ from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
 from daskload.table.casting import cast
-from daskload.table.categories import Union, warn_of_shared_files
+from daskload.table.categories import Union, codes_of, warn_of_shared_files
 from daskload.table.feature_table import agreeing_columns
+from daskload.table.left_out import without_placeholders
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, Schema
@@ -77,25 +79,25 @@ class Concatenation(Segment):
         return self.reader(fields)(group)
 
     def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
-        reader_of = lru_cache(1)(
-            lambda number: self._segments[number].reader(fields, may_narrow=may_narrow)
-        )
+        @lru_cache(1)
+        def reader_of(number: int) -> Reader:
+            return self._segments[number].reader(self._held(number, fields), may_narrow=may_narrow)
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)
-            return self._adapted(number, reader_of(number)(inner))
+            return self._adapted(number, reader_of(number)(inner), fields)
 
         return read
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         number, inner = self._locate(group)
         first_row, segment = self.parts[number]
-        rows = segment.pick(inner, places, ids - first_row, fields)
-        return None if rows is None else self._adapted(number, rows)
+        rows = segment.pick(inner, places, ids - first_row, self._held(number, fields))
+        return None if rows is None else self._adapted(number, rows, fields)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         number, inner = self._locate(group)
-        return self._segments[number].stored_bytes(inner, fields)
+        return self._segments[number].stored_bytes(inner, self._held(number, fields))
 
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         number, inner = self._locate(group)
@@ -104,7 +106,9 @@ class Concatenation(Segment):
 
     def n_items(self, field: str, groups: Sequence[int]) -> int:
         return sum(
-            self._segments[n].n_items(field, some) for n, some in self._inner(groups).items()
+            self._segments[number].n_items(field, some)
+            for number, some in self._inner(groups).items()
+            if field in self._segments[number].schema
         )
 
     def bounds(self, field: str) -> list[Bounds | None]:
@@ -118,10 +122,11 @@ class Concatenation(Segment):
         ]
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
-        return np.concatenate([segment.added_bytes(fields) for segment in self._segments])
+        numbered = enumerate(self._segments)
+        return np.concatenate([each.added_bytes(self._held(n, fields)) for n, each in numbered])
 
     def version_of(self, fields: Sequence[str]) -> str:
-        versions = [segment.version_of(fields) for segment in self._segments]
+        versions = [each.version_of(self._held(n, fields)) for n, each in enumerate(self._segments)]
         return f"+{_digest(versions)}" if any(versions) else ""
 
     def categories(self, field: str) -> pa.Array:
@@ -130,7 +135,10 @@ class Concatenation(Segment):
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
         inner = self._inner(groups)
         parts = [
-            Member(self.parts[number].first_row, self._segments[number].narrowed(some, fields))
+            Member(
+                self.parts[number].first_row,
+                self._segments[number].narrowed(some, self._held(number, fields)),
+            )
             for number, some in inner.items()
         ]
         narrowed = Concatenation(parts, self.schema.only(fields), {}, self.name)
@@ -183,6 +191,19 @@ class Concatenation(Segment):
     def landmarks(self) -> list[Location]:
         return [file for segment in self._segments for file in segment.landmarks]
 
+    def keeps_order(self, field: str) -> bool:
+        """Unless the user gave the order, one part has all the categories and none disagrees."""
+        if field in self.fixed:
+            return True
+        whole = without_placeholders(self.categories(field))
+        holders = [segment for segment in self._segments if field in segment.schema]
+        places = [codes_of(without_placeholders(s.categories(field)), whole) for s in holders]
+        return (
+            all(segment.keeps_order(field) for segment in holders)
+            and all((np.diff(each) > 0).all() for each in places)
+            and max(map(len, places)) == len(whole)
+        )
+
     def fixes(self, field: str) -> bool:
         """Whether categories were given for it, so that other values are lost."""
         inner = (s.fixes(field) for s in self._segments if isinstance(s, Concatenation))
@@ -204,8 +225,18 @@ class Concatenation(Segment):
         for number in np.flatnonzero(np.diff(cuts)).tolist():
             yield self.parts[number], order[cuts[number] : cuts[number + 1]]
 
-    def _adapted(self, number: int, rows: Rows) -> Rows:
-        columns = {name: self._adapted_column(number, name, c) for name, c in rows.columns.items()}
+    def _held(self, number: int, fields: Sequence[str]) -> list[str]:
+        """Those of the fields that a part has."""
+        schema = self._segments[number].schema
+        return [field for field in fields if field in schema]
+
+    def _adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        columns = {
+            name: self._adapted_column(number, name, rows.columns[name])
+            if name in rows.columns
+            else Column.of_nulls(self.schema[name], len(rows))
+            for name in fields
+        }
         return Rows(rows.ids + self.parts[number].first_row, columns)
 
     def _adapted_column(self, number: int, field: str, column: Column) -> Column:
@@ -222,7 +253,11 @@ class Concatenation(Segment):
 
     def _union(self, field: str) -> Union:
         if field not in self._unions:
-            read: Callable[[Segment], pa.Array] = methodcaller("categories", field)
+
+            def read(segment: Segment) -> pa.Array:
+                is_held = field in segment.schema
+                return segment.categories(field) if is_held else pa.nulls(0, pa.large_string())
+
             lists = list(in_parallel(read, self._segments, PARALLEL_MEMBERS))
             if self.schema[field] == CategoryType(names_files=True):
                 ids = (segment.id for segment in self._segments)

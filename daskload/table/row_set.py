@@ -73,6 +73,8 @@ class RowSet:
 
     def within(self, first: int, n_source_rows: int) -> RowSet:
         """The members among that many source rows from `first`, which are numbered from 0."""
+        if n_source_rows == self._n_source_rows:
+            return self
         bits = np.unpackbits(
             self._bits[first // 8 :], count=first % 8 + n_source_rows, bitorder="little"
         )
@@ -84,6 +86,12 @@ class RowSet:
 
     def without(self, other: RowSet) -> RowSet:
         return RowSet(self._bits & ~other._bits, self._n_source_rows)
+
+    def united(self, other: RowSet) -> RowSet:
+        return RowSet(self._bits | other._bits, self._n_source_rows)
+
+    def shared(self, other: RowSet) -> RowSet:
+        return RowSet(self._bits & other._bits, self._n_source_rows)
 
     def ranks(self, members: Array) -> Array:
         """Each one's place among all members, from 0."""

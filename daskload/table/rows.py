@@ -42,6 +42,14 @@ class Column:
         values = np.empty(shape, type.value_dtype) if type.value_bytes else None
         return Column.of(type, offsets if type.is_ragged else None, indices, values)
 
+    @staticmethod
+    def of_nulls(type: FieldType, n_rows: int) -> Column:
+        """Empty rows, no category, or NaN. Integers, booleans and times have no null."""
+        column = Column.allocate(type, n_rows, np.zeros(n_rows + 1, np.int64))
+        if not type.is_ragged:
+            np.asarray(column.values)[:] = -1 if type.kind == "category" else np.nan
+        return column
+
     @property
     def arrays(self) -> tuple[Array | None, Array | None, Array | None]:
         return self.offsets, self.indices, self.values

@@ -1,6 +1,5 @@
 """The conversion job: open the sources, sort their rows into parts, commit."""
 
-import warnings
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.request import Request
 from daskload.jobs.convert.stack import Stack, open_stack, require_room
+from daskload.jobs.destinations import refuse_new_dataset
 from daskload.jobs.inputs import unchanging, work_version
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort
@@ -23,6 +23,7 @@ from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import write_categories, write_part, write_side_file
 from daskload.support.arrays import Array
+from daskload.support.errors import InputError
 from daskload.table.rows import Rows
 
 
@@ -35,6 +36,7 @@ def convert(
         "source": first + f" and {len(others):,} more" * bool(others),
         "destination": str(folder),
     }
+    refuse_new_dataset(folder, [f for input in request.sources.inputs for f in input.table_folders])
     with (
         running(
             scheduler, f"convert {places['source']} to {folder}", progress=progress, **places
@@ -106,7 +108,7 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         parsed = sorting.parse(sort, stack.sources, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
     if LABELS in schema and schema.matrix(LABELS).n_columns == 1:
-        _warn_of_one_label(stack, parts)
+        _refuse_labels_all_alike(stack, parts)
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -120,7 +122,7 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
     )
 
 
-def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
+def _refuse_labels_all_alike(stack: Stack, parts: list[Part]) -> None:
     """A column of zeros may be the id of the only label, or may say no in every row."""
     sources = [
         (p.source, m) for p in stack.sources for m, name in p.names.items() if name == LABELS
@@ -130,15 +132,8 @@ def _warn_of_one_label(stack: Stack, parts: list[Part]) -> None:
     if any(shape.has_values for shape in shapes) or not stack.n_rows:
         return
     if n_labelled == stack.n_rows and all(shape.n_columns is None for shape in shapes):
-        warnings.warn(
-            f"The labels in {sources[0][0].name} are all alike. They are read as ids, so every "
-            "row has label 0, the only one. If 0 means no and 1 means yes, pass n_labels=1; "
-            "if there are two classes, n_labels=2.",
-            stacklevel=5,
-        )
-    elif n_labelled == 0 and all(shape.says_no_by_zero for shape in shapes):
-        warnings.warn(
-            f"The labels in {sources[0][0].name} are all 0. With n_labels=1 that means no, so no "
-            "row has the label. If 0 is the label's id, pass label_base=0 as well.",
-            stacklevel=5,
+        raise InputError(
+            f"The labels in {sources[0][0].name} are all alike, so it is unclear what they mean. "
+            "If 0 means no and 1 means yes, pass n_labels=1. If they are ids, pass the number of "
+            "labels as n_labels=."
         )

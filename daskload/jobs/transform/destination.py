@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from daskload.dataset.view import View
-from daskload.foreign.segment import ParquetSegment
 from daskload.segments.stored.manifest import (
     DamagedManifestError,
     NoDatasetError,
@@ -22,14 +21,6 @@ def refuse_joining_the_source(view: View, folder: Location) -> None:
             raise DatasetError(
                 f"{folder} matches {pattern}, which would then open every row twice. Write it "
                 "under a name that the glob does not match."
-            )
-    for _, member in view.segment.members:
-        if isinstance(member, ParquetSegment) and any(
-            f.shows_to_readers(folder) for f in member.folders
-        ):
-            raise DatasetError(
-                f"{folder} lies in the table {member.name}, whose readers would take the new files "
-                "for more of its rows. Write it elsewhere."
             )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from daskload.dataset.view import Portion, View
+from daskload.jobs.destinations import refuse_new_dataset
 from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
 from daskload.jobs.stats import fit_steps
 from daskload.jobs.transform.destination import refuse_joining_the_source, refuse_losses
@@ -15,6 +16,7 @@ from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import ResumableTask
 from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.agreement import with_every_field
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import (
@@ -75,6 +77,7 @@ def write(
     title += f" with {', '.join(map(repr, request.steps)):.300}" if request.steps else ""
     ends = {"source": view.segment.name, "destination": str(folder)}
     refuse_joining_the_source(view, folder)
+    refuse_new_dataset(folder, view.segment.folders)
     with running(scheduler, title, progress=progress, **ends) as runner:
         # Without the sort, scratch holds only receipts, so it can always go with the dataset.
         is_shared = runner.backend.is_cluster or request.order is None
@@ -86,6 +89,7 @@ def write(
             manifest = dest.finished(origin)
             runner.job.is_already_done = manifest is not None
             if manifest is None:
+                view = View(with_every_field(view.segment), view.row_set)
                 sizes = _sizes(request, runner.backend.thread_memory())
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.dataset.view import View
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import surviving_part
-from daskload.segments.agreement import all_steps
+from daskload.segments.agreement import all_steps, type_in_copy
 from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
 from daskload.segments.lineage import Lineage
 from daskload.segments.order import RowOrder
+from daskload.segments.provenance import PROVENANCE, provenance_of_copy
 from daskload.segments.stored.destination import Run
 from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.origin import Origin
@@ -32,6 +35,7 @@ from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table import feature_table
 from daskload.table.gather import Selection
+from daskload.table.left_out import blanked, codes_in
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import DenseType, MatrixType, Schema
@@ -44,6 +48,7 @@ class Written(NamedTuple):
     kept: str  # a bit for each of those
     keeps_columns: bool
     new_dtypes: list[str]  # of the fields that steps have made
+    codes: dict[str, str]  # for each category field, a bit for each category that its rows have
 
     @classmethod
     def from_json(cls, run: Run, fields: list[Any] | None) -> Written | None:
@@ -83,7 +88,11 @@ class PartWriter:
         kept = RowSet.of_rows(positions - first, stop - first).to_text()
         types = [rows.matrix(name).type for name in matrix_names(rows.schema)]
         new_dtypes = [rows.schema[name].value_dtype for name in new_fields(self.steps)]
-        return Written(part, types, [first, stop], kept, keeps_columns, new_dtypes)
+        codes = {
+            name: RowSet.of_rows(codes_in(rows.columns[name]), len(strings)).to_text()
+            for name, strings in categories.items()
+        }
+        return Written(part, types, [first, stop], kept, keeps_columns, new_dtypes, codes)
 
     def rows_in(self, written: Written) -> Array:
         first, stop = written.positions
@@ -114,20 +123,30 @@ def manifest_of(
     contents["earlier_steps"] = (
         source.side_file("earlier_steps") if steps is None else all_steps(source) or None
     )
+    categories = source.all_categories(source.schema.names)
     if n_rows < source.n_source_rows:
+        categories = {name: _of_rows_kept(written, name, each) for name, each in categories.items()}
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
+    contents[PROVENANCE] = provenance_of_copy(source, categories)
+    fields = [(name, type_in_copy(source, name)) for name in source.schema.names]
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema.of([*source.schema, *types, *made]),
+        schema=Schema.of([*fields, *types, *made]),
         order=writer.order,
         origin=origin,
         parts=[result.part for result in written],
-        side_files=side_files | write_categories(run, source.all_categories(source.schema.names)),
+        side_files=side_files | write_categories(run, categories),
     )
+
+
+def _of_rows_kept(written: list[Written], field: str, categories: pa.Array) -> pa.Array:
+    """Blank the categories that only the rows which were left out have."""
+    codes = (RowSet.from_text(result.codes[field], len(categories)) for result in written)
+    return blanked(categories, reduce(RowSet.united, codes).mask())
 
 
 def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:

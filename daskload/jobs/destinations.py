@@ -1,0 +1,50 @@
+"""Refuses destinations where a job's files would spoil a table or a dataset."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from daskload.segments.stored.destination import is_written_by_jobs
+from daskload.segments.stored.manifest import MANIFEST_NAME, is_dataset
+from daskload.storage.location import Location
+from daskload.support.errors import DatasetError
+
+# A Parquet file, a partition, a part as Hive or Trino names it, or a writer's record.
+_OF_A_TABLE = re.compile(
+    r"[^_.].*\.(parquet|parq|pq)|[^.].*=.*|\d{6}_\d+|\d{8}_\d{6}_\d{5}_.*|_delta_log|_SUCCESS"
+)
+
+
+def refuse_writing_inside(folder: Location, sources: Iterable[Location]) -> None:
+    """Parquet readers take every file below a folder for a part of its table.
+
+    `sources` are the folders that the job reads. On a local disk, any dataset counts too.
+    """
+    for outer in [*sources, *_datasets_around(folder)]:
+        is_itself = outer.place == folder.place
+        if outer.shows_to_readers(folder) and not (is_itself and is_dataset(folder)):
+            raise DatasetError(
+                f"{folder} lies in the table {outer}, whose readers would take the new files for "
+                "more of its rows. Write it elsewhere."
+            )
+
+
+def refuse_new_dataset(folder: Location, sources: Iterable[Location]) -> None:
+    """Check where a dataset is to be written, unless one is there already."""
+    is_folder = folder.is_folder()
+    if is_folder and is_dataset(folder):
+        return
+    refuse_writing_inside(folder, sources)
+    for name in sorted(folder.names()) if is_folder else ():
+        if _OF_A_TABLE.fullmatch(name) and not is_written_by_jobs(name):
+            raise DatasetError(
+                f"The destination {folder} holds another program's table ({name}), whose readers "
+                "would take the new files for more of its rows. Name a new or empty folder."
+            )
+
+
+def _datasets_around(folder: Location) -> list[Location]:
+    parents = Path(folder.place).parents if folder.is_local else ()
+    marked = [Location.parse(each) for each in parents if os.path.exists(each / MANIFEST_NAME)]
+    return list(filter(is_dataset, marked))
