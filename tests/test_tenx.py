@@ -213,3 +213,11 @@ def test_lists_with_whole_lines_in_quotes_or_with_bare_returns(tmp_path, header,
     dataset = daskload.convert(folder, tmp_path / "out")
     assert list(zip(dataset.feature_ids, dataset.feature_names, strict=True)) == GENES
     assert dataset.row_names == barcodes
+
+
+@pytest.mark.parametrize("order", [(1, 0), (2, 1, 0), (2, 0, 1)])
+def test_ensembls_ids_are_ids_in_any_column(tmp_path, order):
+    genes = [(f"ENSG0000000000{n}", f"S{n}", "Gene Expression") for n in range(3)]
+    write_folder(tmp_path / "a", 2, is_new=False, genes=[[g[i] for i in order] for g in genes])
+    dataset = daskload.convert(tmp_path / "a", tmp_path / "out")
+    assert (dataset.feature_ids[2], dataset.feature_names[2]) == genes[2][:2]

@@ -9,6 +9,7 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.destinations import refuse_other_files
 from daskload.cli.inspect import print_result
 from daskload.cli.options import byte_size, column_names
 from daskload.support.arrays import readable_bytes
@@ -92,6 +93,7 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.as_json
 def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
     """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
+    refuse_other_files(keywords["source"], keywords)
     keywords["labels"] = keywords["labels"] or None
     if keywords["compression"].lower() == "none":
         keywords["compression"] = None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import ROW_ID, ROW_NAME
+from daskload.segments.builtin import ROW_ID
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.table import columns_of, row_bytes
 from daskload.sources.interface import Chunk, Piece
@@ -41,17 +41,10 @@ class MemoryTable:
                 f"a {type(table).__name__}. Give one array a name, as in {{'weight': array}}."
             )
         self.columns, self._arrays = [str(name) for name, _ in pairs], {str(n): a for n, a in pairs}
-        self._index = next((a.index for _, a in pairs if hasattr(a, "reset_index")), None)
         lengths = {name: _length(name, array) for name, array in self._arrays.items()}
         if len(set(lengths.values())) > 1:
             raise InputError(f"The table's columns differ in length: {lengths}. Make them equal.")
         self.n_rows = next(iter(lengths.values()), 0)
-
-    def keys(self) -> Any:
-        """What seems to name its rows: a `row_name` column, a pandas index, or None."""
-        if ROW_NAME in self.columns:
-            return self._arrow(ROW_NAME).to_numpy()
-        return None if self._index is None else self._index.to_numpy()
 
     def sample(self, column: str) -> pa.Array:
         values = self._arrow(column)

@@ -135,7 +135,7 @@ class _Columns:
         reading = self._reading
         fields = field_readers(table, reading.fields, reading.options.dtype)
         source = table_source(table, fields, reading.range_bytes)
-        readers = {name: table.typed(reader) for name, reader in fields.items()} | self._matrices
+        readers = self._matrices | {name: table.typed(reader) for name, reader in fields.items()}
         shapes, names, label_column = dict(source.fields), {}, None
         for name, reader in self._matrices.items():
             if isinstance(reader, Ids | _Text):
@@ -149,8 +149,12 @@ class _Columns:
                     names[name] = [self._names[place] for place in reader.places]
             elif isinstance(reader, SideBySide):
                 shapes[name] = reader.shape
-        if self._row_names is not None and not reading.options.is_labels:
-            shapes[ROW_NAME], readers[ROW_NAME] = TextType(), _Text(self._row_names, is_label=False)
+        name_pieces = []
+        if self._row_names is not None:
+            row_names = _Text(self._row_names, is_label=False)
+            name_pieces = table.cell_pieces({ROW_NAME: row_names})
+            if not reading.options.is_labels:
+                shapes[ROW_NAME], readers[ROW_NAME] = TextType(), row_names
         own = None if reading.options.is_labels else names.pop(FEATURES, None)
         return replace(
             source,
@@ -158,6 +162,7 @@ class _Columns:
             pieces=table.cell_pieces(readers, self._edges),
             side_files={"feature_names": own} if own else {},
             label_column=label_column,
+            name_pieces=name_pieces,
             column_names=names,
         )
 
@@ -266,7 +271,7 @@ def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Sourc
         if all(each.layout.has_header for each in tables):
             header = _Header([layout.names[place] for place in places])
             fields = {**source.fields, ROW_NAME: TextType()}
-            source = replace(source, fields=fields, pieces=[*pieces, header])
+            source = replace(source, fields=fields, pieces=[*pieces, header], name_pieces=[header])
         sources.append(source)
     return sources
 

@@ -34,6 +34,7 @@ _BARCODE = re.compile(
     r"barcode|^(bc|cb|cells?(.?(id|name)s?)?|index)(?![a-z_])|^bc_", re.IGNORECASE
 )
 _ID = re.compile(r"(\b|_|gene)ids?$|ensembl|accession", re.IGNORECASE)
+_ENSEMBL = re.compile(r"ENS[A-Z]+\d{6}")
 _UNNAMED = re.compile(r"v?\d|x?", re.IGNORECASE)
 _FEATURE_TYPE = re.compile(r"(Gene|Protein) Expression|\w+( Guide)? Capture|Peaks|Custom")
 # What a second column holds when it is not the symbols.
@@ -72,7 +73,10 @@ class NameList(NamedTuple):
             return InputError(
                 f"{start} If its first line, {first!r}, is a header, pass header=True."
             )
-        return InputError(f"{start} Use the three files of one run.")
+        cure = "Use the three files of one run"
+        if self.n_lines > n_names:
+            cure += f"; or remove any lines of titles and notes. The first is {first!r}"
+        return InputError(f"{start} {cure}.")
 
 
 def gene_list(file: SourceFile) -> NameList:
@@ -95,11 +99,28 @@ def genes_in(genes: NameList, *, has_header: bool) -> list[list[str]]:
     if len(columns) > 2 and all(map(str.isdigit, columns[1] + columns[2])):
         peaks = [f"{c}:{start}-{end}" for c, start, end in zip(*columns[:3], strict=True)]
         return [[peak, peak] for peak in peaks]
-    ids = next((i for i, name in enumerate(header) if _ID.search(name)), 0)
-    is_second = len(columns) > 1 and _UNNAMED.fullmatch(header[1])
-    unnamed = int(bool(is_second) and not _are_not_symbols(columns[1]))
+    first, second = _unnamed_places(columns)
+    ids = next((i for i, name in enumerate(header) if _ID.search(name)), first)
+    is_unnamed = second < len(columns) and _UNNAMED.fullmatch(header[second])
+    unnamed = second if is_unnamed and not _are_not_symbols(columns[second]) else first
     symbols = next((i for i, name in enumerate(header) if _SYMBOL.search(name)), unnamed)
     return [[a, b or a] for a, b in zip(columns[ids], columns[symbols], strict=True)]
+
+
+def _unnamed_places(columns: Sequence[Sequence[str]]) -> tuple[int, int]:
+    """Where the ids and the symbols are, if no header says: first and second, as Cell Ranger has
+    them, unless Ensembl's ids stand in the next column, or its kinds of feature in the first."""
+    places = list(range(len(columns) + 2))
+    if len(columns) > 1 and columns[0] and all(map(_FEATURE_TYPE.fullmatch, set(columns[0]))):
+        del places[0]
+    first, second = places[:2]
+    if second < len(columns) and _are_ensembl(columns[second]) and not _are_ensembl(columns[first]):
+        return second, first
+    return first, second
+
+
+def _are_ensembl(column: Sequence[str]) -> bool:
+    return 2 * sum(bool(_ENSEMBL.match(cell)) for cell in column) > len(column)
 
 
 def feature_types(genes: NameList, *, has_header: bool) -> pa.Table | None:

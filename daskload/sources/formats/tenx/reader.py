@@ -107,10 +107,12 @@ def _open_lists(
     by_cell = replace(reading, options=replace(reading.options, transpose=transpose))
     [source] = mtx.open_files([matrix], by_cell)
     whole = barcode_file.ranges(barcode_file.text_start(), barcode_file.stamp.n_bytes + 1)
+    barcodes = [lists.Barcodes.of(text, cells, style, cells_header) for text in whole]
     return replace(
         source,
         fields={**source.fields, ROW_NAME: TextType()},
-        pieces=[*source.pieces, *(lists.Barcodes.of(r, cells, style, cells_header) for r in whole)],
+        pieces=[*source.pieces, *barcodes],
+        name_pieces=barcodes,
         feature_table=lists.feature_types(genes, has_header=genes_header),
         folder=str(barcode_file.location.parent),
     ), found
