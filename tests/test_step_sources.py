@@ -1,4 +1,4 @@
-"""Steps in every loader, on sources that record their columns' names or a hash."""
+"""Steps in every loader, on AnnData and other sources, whose blocks differ in type."""
 
 import anndata
 import numpy as np
@@ -48,7 +48,6 @@ def sources(tmp_path_factory):
         "view": stored.select(range(0, 12, 2)),
         "transformed": daskload.transform(stored, folder / "logged", [steps.Log1p()]),
         "concatenation": daskload.concat([stored, daskload.convert(COUNTS, folder / "plain")]),
-        "hashed": daskload.convert(folder / "words.parquet", folder / "hashed", **hashed),
         "hashed in place": daskload.open_parquet(folder / "words.parquet", **hashed),
     }
 
@@ -63,7 +62,7 @@ def batches_of_every_loader(dataset, fitted):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
-    "source", ["anndata", "view", "transformed", "concatenation", "hashed", "hashed in place"]
+    "source", ["anndata", "view", "transformed", "concatenation", "hashed in place"]
 )
 def test_every_loader_applies_steps_to_every_source(sources, source, recipe):
     dataset, (make, model) = sources[source], RECIPES[recipe]
@@ -77,9 +76,11 @@ def test_every_loader_applies_steps_to_every_source(sources, source, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["logarithms", "pattern", "function"])
-def test_a_mixture_of_named_and_nameless_columns(sources, tmp_path, recipe):
+@pytest.mark.parametrize("has_names", [True, False])
+def test_a_mixture_with_anndata(sources, tmp_path, recipe, has_names):
     make, model = RECIPES[recipe]
-    mixture = daskload.mix([sources["anndata"], daskload.convert(COUNTS, tmp_path)])
+    other = sources["anndata"] if has_names else daskload.convert(COUNTS, tmp_path)
+    mixture = daskload.mix([sources["anndata"], other])
     batches = list(daskload.batches(mixture, 1, steps=make()))
     assert len(batches) == 24
     for batch in batches:

@@ -9,6 +9,7 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.destinations import refuse_replacing_a_source
 from daskload.cli.inspect import print_result
 from daskload.step_kinds.storing import KINDS
 from daskload.steps import Step
@@ -63,6 +64,7 @@ def transform(
     dataset: str, steps: list[Step], steps_from: str | None, as_json: bool, **keywords: Any
 ) -> None:
     """Fit steps on DATASET, and write the result to DEST."""
+    refuse_replacing_a_source([dataset], keywords)
     storage = keywords["storage_options"]
     fitted = daskload.open_dataset(steps_from, storage_options=storage).steps if steps_from else []
     if not (fitted or steps):

@@ -160,7 +160,8 @@ def _index_keys(tables: Sequence[Table], index: Any) -> dict[str, Keys]:
         levels = map(index.get_level_values, range(index.nlevels))
         return {f"index level {n}": _level_keys(level) for n, level in enumerate(levels)}
     if isinstance(first, CsvTable):
-        return {f"the column {c!r}": _column_keys(tables, c) for c in first.columns if c in UNNAMED}
+        column = first.columns[0]
+        return {"its first column": _column_keys(tables, column)} if column in UNNAMED else {}
     saved = pandas_metadata(first, "index_columns")
     if len(saved) == 1:
         return {"its index": (keys for table in tables for keys in _saved_index_keys(table))}

@@ -35,7 +35,6 @@ from daskload.sources.fields.spec import (
     hashed_columns,
     parse_fields,
     text_columns,
-    typed_columns,
 )
 from daskload.sources.fields.table import WIDTH_KEY, Table, field_readers, table_source
 from daskload.sources.formats.csv import table as csv
@@ -127,8 +126,8 @@ class Request:
         if specs := [spec for spec in self.specs if spec.name not in self.files]:
             tables = self.tables
             if texts := [table for table in tables if isinstance(table, csv.CsvTable)]:
-                columns = {ROW_ID, *typed_columns(specs)}
-                tables = csv.surveyed(texts, columns, text_columns(specs), range_bytes, count)
+                ids = FieldSpec(ROW_ID, "number", (ROW_ID,))
+                tables = csv.typed_for(texts, [ids, *specs], range_bytes, count)
             without_ids = [table.name for table in tables if RowIds.of(table) is None]
             if 0 < len(without_ids) < len(tables):
                 raise InputError(
@@ -188,6 +187,6 @@ def _is_address(table: Any) -> bool:
 
 def _tables_in(input: Input, fields: Fields | None) -> Sequence[Table]:
     if input.format and input.format.name == "csv":
-        return csv.tables_of(input.files, header=True)
+        return [table.respelled([ROW_ID]) for table in csv.tables_of(input.files, header=True)]
     specs = parse_fields(fields)
     return parquet.tables_of(input.files, text_columns(specs) | hashed_columns(specs))
