@@ -1,5 +1,6 @@
 """A batch's shapes and transforms, on the CPU and on a GPU."""
 
+import io
 import pickle
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_bad_shapes_are_refused(batch):
 
 def test_moving_and_pickling(batch, source):
     source.assert_holds(pickle.loads(pickle.dumps(batch.to("cpu"))))
-    source.assert_holds(batch.to("cpu", False))
+    source.assert_holds(batch.to("cpu", non_blocking=False))
 
 
 def test_autograd_sees_an_attribute_as_one_tensor(batch, device):
@@ -104,13 +105,12 @@ def test_editing_labels_does_not_disturb_the_gradient_of_features(batch, remake)
     "convert",
     [
         lambda x: x.to("cpu", torch.float64),
-        lambda x: x.to("cpu", torch.float64, True),
+        lambda x: x.to("cpu", torch.float64, copy=True),
         lambda x: x.to("cpu", torch.bfloat16, non_blocking=False),
         lambda x: x.to(torch.float16),
-        lambda x: x.to(torch.float16, False, True),
+        lambda x: x.to(torch.float16, non_blocking=False, copy=True),
         lambda x: x.to(dtype=torch.float64),
         lambda x: x.to(device="cpu", dtype=torch.bfloat16),
-        lambda x: x.to(torch.ones(1, dtype=torch.float64)),
         lambda x: x.to(device="cpu", non_blocking=False),
     ],
 )
@@ -129,6 +129,47 @@ def test_to_takes_what_a_tensors_does_and_casts_the_floats(dataset, device, conv
             torch.testing.assert_close(get(result), convert(get(batch)), rtol=0, atol=0)
         for name in ("feature_indices", "feature_offsets", "label_indices", "row_ids"):
             equal(getattr(result, name), getattr(batch, name).cpu().numpy())
+
+
+def test_to_takes_only_a_device_and_a_dtype_by_position(batch):
+    for arguments in [("cpu", True), (torch.ones(1),), (torch.float16, torch.float16)]:
+        with pytest.raises(TypeError, match="by name"):
+            batch.to(*arguments)
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [
+        lambda batch: batch.to(batch.device, copy=True),
+        lambda batch: batch.to(torch.float64),
+        lambda batch: MixUp()(batch),
+        lambda batch: pickle.loads(pickle.dumps(batch.replace(labels=batch.labels))),
+        lambda batch: pickle.loads(pickle.dumps(SparseBatch.from_scipy(np.ones((400, 400))))),
+    ],
+    ids=["moved", "cast", "transformed", "unpickled", "large"],
+)
+def test_the_tensors_of_any_batch_can_be_saved(batch, remake):
+    batch, file = remake(batch), io.BytesIO()
+    torch.save([batch.features, batch.feature_indices, batch.feature_values], file)
+    file.seek(0)
+    features, indices, values = torch.load(file, weights_only=True)
+    assert torch.equal(features.to_dense(), batch.dense_features())
+    assert torch.equal(indices, batch.feature_indices)
+    assert torch.equal(values, batch.feature_values)
+
+
+def test_a_cast_batch_shares_nothing_with_its_source(batch, source):
+    cast = batch.to(torch.float64)
+    cast.feature_indices.zero_()
+    cast.feature_values.zero_()
+    source.assert_holds(batch)
+
+
+def test_the_repr_tells_features_from_entries():
+    assert repr(SparseBatch.from_scipy(np.ones((2, 3)))) == (
+        "<SparseBatch of 2 rows and 3 features, with 6 entries, on cpu>"
+    )
+    assert "5,000 features, with 2 entries" in repr(SparseBatch.from_scipy(sp.eye(2, 5000)))
 
 
 def test_a_cast_covers_replaced_values_and_copies_only_if_it_must(batch):
@@ -211,10 +252,11 @@ def test_a_wide_pattern_without_labels(convert_text, dtype, device):
         batch.dense_labels()
 
 
-def test_dense_labels_mark_positive_values(tmp_path):
+def test_dense_labels_are_the_labels_values(tmp_path):
     dataset = daskload.convert(np.ones((1, 1)), tmp_path, labels=np.array([[0.5, -1, 0, 3]]))
     (batch,) = Loader(dataset, 1)
-    assert batch.dense_labels().tolist() == [[1, 0, 0, 1]]
+    assert batch.dense_labels().tolist() == [[0.5, -1, 0, 3]]
+    assert batch.dense_labels([3, 1]).tolist() == [[3, -1]]
     assert batch.labels.to_dense().tolist() == [[0.5, -1, 0, 3]]
 
 

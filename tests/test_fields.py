@@ -207,14 +207,14 @@ def test_caches_and_weights(rows, table, tmp_path, in_folder):
         assert loader.stats.cache_hits >= loader.stats.cache_misses > 0
 
 
-def test_a_batch_keeps_its_fields_in_its_one_buffer(rows, table, device):
+def test_a_batch_keeps_its_fields_on_its_device(rows, table, device):
     batch = next(iter(Loader(rows, 50, fields=NAMES, device=device)))
-    start, n_bytes = batch._buffer.data_ptr(), len(batch._buffer)
     for name, found in batch.fields.items():
         if name != "note é.x":
             values = found.values() if table.made[name].kind == "matrix" else found
             assert values.device == batch.device
-            assert start <= values.data_ptr() < start + n_bytes
+            if device == "cpu":  # where it is one buffer, to cross between processes
+                assert 0 <= values.data_ptr() - batch._memory.address < batch._memory.size
     for copy in (batch, batch.to("cpu", copy=True), pickle.loads(pickle.dumps(batch))):
         table.assert_batch(rows.fields, copy)
     other = batch.replace(features=torch.ones(50, 2, device=device))

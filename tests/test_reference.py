@@ -4,6 +4,7 @@ import doctest
 import importlib
 import inspect
 import re
+from functools import cached_property
 
 import click
 import pytest
@@ -43,6 +44,16 @@ def test_every_public_name_and_keyword_is_explained():
     assert len(PUBLIC) > 150
     assert not [name for name, thing in PUBLIC.items() if not thing.__doc__]
     assert not {name: left for name in PUBLIC if (left := keywords_of(name) - explained(name))}
+
+
+def test_no_property_has_a_colon_in_its_first_line():
+    """Sphinx would take what stands before it for the property's type."""
+    first_lines = {
+        name: inspect.getdoc(thing).splitlines()[0]
+        for name, thing in PUBLIC.items()
+        if isinstance(thing, property | cached_property)
+    }
+    assert not [name for name, line in first_lines.items() if ":" in re.sub("`.*?`", "", line)]
 
 
 def test_every_command_and_flag_is_explained():

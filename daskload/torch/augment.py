@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from daskload.segments.builtin import FEATURES, LABELS
-from daskload.torch.batch import SparseBatch, features_of, labels_of, repacked
+from daskload.torch.batch import SparseBatch, features_of, labels_of, with_matrices
 from daskload.torch.matrix import CsrTensors
 
 
@@ -27,16 +27,16 @@ class FeatureDropout:
     def __call__(self, batch: SparseBatch) -> SparseBatch:
         features = features_of(batch)
         values = torch.nn.functional.dropout(_as_floats(features.values), self.p)
-        return repacked(batch, {FEATURES: features._replace(values=values)})
+        return with_matrices(batch, {FEATURES: features._replace(values=values)})
 
 
 @dataclass(frozen=True)
 class MixUp:
     """A loader's `transform` that blends each row with another one of its batch.
 
-    A row keeps the larger share of itself, and its id. Its labels are blended alike, so train on
-    `batch.labels.to_dense()`: `dense_labels()` would mark both rows' labels with 1. Fields are not
-    blended. On a GPU, the CPU waits here to learn how many entries the result has.
+    A row keeps the larger share of itself, and its id. Its labels are blended alike, into soft
+    targets. Fields are not blended. On a GPU, the CPU waits here to learn how many entries the
+    result has.
 
     Args:
         alpha: The share is drawn from Beta(alpha, alpha). A larger `alpha` blends more.
@@ -56,7 +56,7 @@ class MixUp:
         mixed = {FEATURES: _mixed(features_of(batch), takers, lent)}
         if batch.label_offsets is not None:
             mixed[LABELS] = _mixed(labels_of(batch), takers, lent)
-        return repacked(batch, mixed)
+        return with_matrices(batch, mixed)
 
 
 def _as_floats(values: Tensor) -> Tensor:

@@ -1,9 +1,15 @@
-"""`SparseBatch`: some rows, in one buffer, with tensors over it."""
+"""`SparseBatch`: some rows, as tensors.
+
+A loader's batch on the CPU is packed: its tensors lie in one Arrow buffer, which crosses between
+processes in one piece. A batch that was moved, pinned, cast or changed holds ordinary tensors, each
+with its own memory. Views of one tensor would not do, as `torch.save` refuses those of two dtypes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -20,7 +26,7 @@ from daskload.support.arrays import MIB
 from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
-from daskload.table.packing import Layout, allocate_pooled, lay_out, pack, total_bytes
+from daskload.table.packing import Layout, allocate_pooled, pack
 from daskload.table.rows import Csr, Rows
 from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.sharing import lent
@@ -29,12 +35,10 @@ from daskload.torch.unpacking import (
     Tensors,
     TensorType,
     arrays_of,
-    as_tensor,
-    cast_dtype,
+    changed,
+    packed,
     tensor_types,
     tensors_over,
-    type_of,
-    widths_of,
 )
 
 Device = torch.device | str | int
@@ -44,9 +48,9 @@ _SHARED_FROM_BYTES = MIB
 class SparseBatch:
     """A batch of sparse rows, as a loader gives it. `len()` is its number of rows.
 
-    All its sparse tensors share one buffer, which no other batch uses. `feature_indices`,
-    `feature_offsets` and `feature_values` are the input, offsets and `per_sample_weights` of
-    `nn.EmbeddingBag(mode="sum", include_last_offset=True)`.
+    No other batch uses its memory. `feature_indices`, `feature_offsets` and `feature_values` are
+    the input, offsets and `per_sample_weights` of `nn.EmbeddingBag(mode="sum",
+    include_last_offset=True)`.
 
     Attributes:
         row_ids: The id of each row, as an int64 tensor that stays on the CPU.
@@ -82,8 +86,11 @@ class SparseBatch:
         texts: Rows | None = None,
     ) -> None:
         """`weights` stands in for those of `origins`, once they have been moved or cast."""
-        self.row_ids, self._dataset_ids = torch.from_numpy(origins.row_ids), origins.dataset_ids
-        self._memory, self._types, self._layout, self._cast_to = memory, types, layout, cast_to
+        self.row_ids = torch.from_numpy(origins.row_ids)
+        ids = origins.dataset_ids
+        self._dataset_ids = None if ids is None else torch.from_numpy(ids)
+        self._memory: Tensor | pa.Buffer | None = memory  # None if the batch is not packed
+        self._types, self._layout, self._cast_to = types, layout, cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
         self._texts = texts
         self._fields: Mapping[str, Any] | None = None
@@ -117,63 +124,88 @@ class SparseBatch:
         return self.row_ids.shape[0]
 
     def __repr__(self) -> str:
-        n_entries = len(self.feature_indices)
-        return f"<SparseBatch of {len(self)} rows and {n_entries} features, on {self.device}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Between processes a tensor costs a shared-memory file, which only a large batch repays.
-        # Arrow's buffer goes as plain bytes, like the ids and the weights.
-        return self._reduced(
-            self._memory if len(self._memory) < _SHARED_FROM_BYTES else self._buffer
+        features = self._matrix(0)
+        return (
+            f"<SparseBatch of {len(self):,} rows and {features.n_columns:,} features, with "
+            f"{len(features.indices):,} entries, on {self.device}>"
         )
 
-    def _reduce_for_process(self) -> tuple[Any, ...]:
-        return self._reduced(loan) if (loan := lent(self._memory)) else self.__reduce__()
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.device.type != "cpu":
+            described = self._dataset_ids, self._weights, self._cast_to, self._texts
+            return assembled, (columns_of(self), self.row_ids, *described)
+        if isinstance(self._memory, pa.Buffer):
+            memory, types, layout = self._memory, self._types, self._layout
+        else:
+            memory, types, layout = packed(columns_of(self), len(self))
+        # Between processes a tensor costs a shared-memory file, which only a large batch repays.
+        # Arrow's buffer goes as plain bytes, like the ids and the weights.
+        if len(memory) >= _SHARED_FROM_BYTES:
+            return self._reduced(torch.frombuffer(memory, dtype=torch.uint8), types, layout)
+        return self._reduced(memory, types, layout)
 
-    def _reduced(self, memory: Any) -> tuple[Any, ...]:
-        origins, weights = self._origins(), self._weights
-        if weights is not None and weights.is_cpu and self._cast_to is None:
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        if loan := lent(self._memory):
+            return self._reduced(loan, self._types, self._layout)
+        return self.__reduce__()
+
+    def _reduced(self, memory: Any, types: Sequence[TensorType], layout: Layout) -> tuple[Any, ...]:
+        dataset_ids = None if self._dataset_ids is None else self._dataset_ids.numpy()
+        origins = Origins(self.row_ids.numpy(), dataset_ids, None)
+        weights = self._weights
+        if weights is not None and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
-        described = self._types, self._layout, weights, self._cast_to, self._texts
-        return SparseBatch, (origins, memory, *described)
+        return _unpickled, (origins, memory, types, layout, weights, self._cast_to, self._texts)
 
     @property
     def device(self) -> torch.device:
         """The device that the features, labels and fields are on."""
-        return self._buffer.device
+        return self._matrix(0).values.device
 
     def to(
         self,
-        device: Device | torch.dtype | Tensor | None = None,
-        non_blocking: bool | torch.dtype | None = None,
-        /,
-        *more: bool,
-        **keywords: Any,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        non_blocking: bool | None = None,
+        copy: bool = False,
     ) -> SparseBatch:
-        """Move or cast the batch, with the same arguments as `Tensor.to`.
+        """Move the batch to a device, cast it to a dtype, or both.
 
         Args:
-            device: A device, a dtype, or a tensor whose device and dtype to take. A dtype applies
-                only to floats: the values, fields, `weights` and `dense_labels()`.
-            non_blocking: Copy asynchronously, which is the default if the batch is pinned. After a
-                device, a dtype may stand in this place.
-            more: Then `non_blocking` and `copy`, by position.
-            keywords: Any of `device`, `dtype`, `non_blocking` and `copy`, by name.
+            device: The device. A dtype may stand here instead, as in `Tensor.to`.
+            dtype: It applies only to floats: the values, fields, `weights` and `dense_labels()`.
+            non_blocking: Copy asynchronously, which is the default if the batch is pinned.
+            copy: Copy the batch even if nothing has to change.
         """
-        arguments = [device, non_blocking, *more]
-        while arguments and arguments[-1] is None:
-            arguments.pop()
-        if isinstance(device, Tensor):
-            arguments[:1] = device.device, device.dtype
-        elif isinstance(device, torch.dtype):
-            arguments.insert(0, None)
-        elif not isinstance(non_blocking, torch.dtype | None):
-            arguments.insert(1, None)
-        return _converted(self, *arguments, **keywords)  # type: ignore[arg-type]
+        if isinstance(device, torch.dtype) and dtype is None:
+            device, dtype = None, device
+        if not isinstance(device, Device | None) or not isinstance(dtype, torch.dtype | None):
+            raise TypeError(
+                "batch.to takes a device, a dtype or both, as in batch.to(tensor.device, "
+                "tensor.dtype). Give non_blocking= and copy= by name."
+            )
+        if dtype is None and self._cast_to is None:
+            dtype = input_dtype()  # Lightning moves a batch, but passes over it when it casts
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(
+                f"A batch is cast to a floating-point dtype, not {dtype!r}. Cast the tensor that "
+                "you need, as in batch.feature_values.long()."
+            )
+        target = self.device if device is None else torch.device(device)
+        if dtype is None and target == self.device and not copy:
+            return self
+        is_asynchronous = self.is_pinned() if non_blocking is None else bool(non_blocking)
+        # Once one tensor is new, all must be, or an edit would reach the other batch in part.
+        is_cast = dtype is not None and any(
+            tensor.is_floating_point() and tensor.dtype != dtype for tensor in self._arrays()
+        )
+        convert = partial(_moved_and_cast, target, dtype, is_asynchronous, copy or is_cast)
+        return self._converted(convert, dtype or self._cast_to)
 
     def pin_memory(self) -> SparseBatch:
         """A copy in pinned memory, from which it moves to a GPU faster."""
-        return self._moved(Tensor.pin_memory)
+        return self._converted(Tensor.pin_memory, self._cast_to)
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         """As for a tensor: keep its GPU memory from being reused too early.
@@ -181,13 +213,14 @@ class SparseBatch:
         Args:
             stream: A CUDA stream that is still using the batch.
         """
-        self._buffer.record_stream(stream)
+        for tensor in self._arrays():
+            tensor.record_stream(stream)
         if self._weights is not None:
             self._weights.record_stream(stream)
 
     def is_pinned(self) -> bool:
         """Whether the batch lies in pinned memory."""
-        return self._buffer.is_pinned()
+        return self._matrix(0).offsets.is_pinned()
 
     def replace(
         self, *, features: Tensor | None = None, labels: Tensor | None = None
@@ -202,16 +235,14 @@ class SparseBatch:
         matrices = {name: CsrTensors.of(matrix) for name, matrix in pairs if matrix is not None}
         if any(matrix.shape[0] != len(self) for matrix in matrices.values()):
             raise ValueError(f"Each matrix must have the batch's {len(self)} rows.")
-        return repacked(self, matrices)
+        return with_matrices(self, matrices)
 
     @property
     def fields(self) -> Mapping[str, Any]:
-        """The other fields by name: tensors on the batch's device, and NumPy arrays for text."""
+        """The other fields by name, as tensors on the batch's device, or NumPy arrays for text."""
         if self._fields is None:
             indices = range(1 + self._has_labels, len(self._types))
-            # They are kept, and may be trained on later. Switching is slow, so only if need be.
-            is_inferring = torch.is_inference_mode_enabled()
-            with torch.inference_mode(False) if is_inferring else nullcontext():
+            with _trainable():
                 self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
         return self._fields
 
@@ -219,7 +250,7 @@ class SparseBatch:
     def dataset_ids(self) -> Tensor:
         """Which of a mixture's datasets each row is from, on the CPU; else zeros."""
         ids = self._dataset_ids
-        return torch.zeros_like(self.row_ids) if ids is None else torch.from_numpy(ids)
+        return torch.zeros_like(self.row_ids) if ids is None else ids
 
     @property
     def weights(self) -> Tensor:
@@ -305,12 +336,13 @@ class SparseBatch:
         return self._matrix(1).values if self._has_labels else None
 
     def dense_labels(self, columns: Columns | None = None) -> Tensor:
-        """A dense tensor with 1 where a label's value is positive, and 0 elsewhere.
+        """The labels' values as a dense tensor.
 
         It is float32, unless the batch was cast. Its keyword is as in `dense_features`.
         """
-        labels, dtype = self._matrix(1), self._cast_to or torch.float32
-        return labels._replace(values=(labels.values > 0).to(dtype)).dense(columns)
+        labels = self._matrix(1)
+        values = labels.values.to(self._cast_to or torch.float32)
+        return labels._replace(values=values).dense(columns)
 
     def coo_labels(self) -> Tensor:
         """The labels as a coalesced sparse COO tensor."""
@@ -321,25 +353,19 @@ class SparseBatch:
         return self._matrix(1).padded(length)
 
     @property
-    def _buffer(self) -> Tensor:
-        return as_tensor(self._memory)
-
-    @property
     def _has_labels(self) -> bool:
         return len(self._types) > 1 and self._types[1].name == LABELS
 
-    def _origins(self) -> Origins:
-        return Origins(self.row_ids.numpy(), self._dataset_ids, None)
+    def _arrays(self) -> list[Tensor]:
+        columns = columns_of(self).values()
+        return [array for column in columns if column is not None for array in arrays_of(column)]
 
-    def _moved(self, move: Callable[[Tensor], Tensor]) -> SparseBatch:
-        weights = None if self._weights is None else move(self._weights)
-        return self._with(move(self._buffer), weights, self._cast_to)
-
-    def _with(
-        self, memory: Tensor | pa.Buffer, weights: Tensor | None, cast_to: torch.dtype | None
+    def _converted(
+        self, convert: Callable[[Tensor], Tensor], cast_to: torch.dtype | None
     ) -> SparseBatch:
-        described = self._types, self._layout, weights, cast_to, self._texts
-        return SparseBatch(self._origins(), memory, *described)
+        columns = {name: changed(column, convert) for name, column in columns_of(self).items()}
+        weights = None if self._weights is None else convert(self._weights)
+        return assembled(columns, self.row_ids, self._dataset_ids, weights, cast_to, self._texts)
 
     def _matrix(self, index: int) -> CsrTensors:
         if index and not self._has_labels:
@@ -354,7 +380,7 @@ class SparseBatch:
         return column.csr() if isinstance(column, CsrTensors) else column
 
     def _column(self, index: int) -> Tensors:
-        if index not in self._tensors:
+        if index not in self._tensors and self._memory is not None:
             described = self._types[index], self._layout[index]
             self._tensors[index] = tensors_over(self._memory, len(self), *described)
         return self._tensors[index]  # type: ignore[no-any-return]
@@ -363,33 +389,61 @@ class SparseBatch:
 ForkingPickler.register(SparseBatch, SparseBatch._reduce_for_process)
 
 
-def _converted(
-    batch: SparseBatch,
-    device: Device | None = None,
-    dtype: torch.dtype | None = None,
-    non_blocking: bool | None = None,
-    copy: bool = False,
+def assembled(
+    columns: Mapping[str, Tensors | None],
+    row_ids: Tensor,
+    dataset_ids: Tensor | None,
+    weights: Tensor | None,
+    cast_to: torch.dtype | None,
+    texts: Rows | None,
 ) -> SparseBatch:
-    if dtype is None and batch._cast_to is None:
-        dtype = input_dtype()  # Lightning moves a batch, but passes over it when it casts
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(
-            f"A batch is cast to a floating-point dtype, not {dtype!r}. Cast the tensor that you "
-            "need, as in batch.feature_values.long()."
-        )
-    target = batch.device if device is None else torch.device(device)
-    if copy or target != batch.device:
-        is_asynchronous = batch.is_pinned() if non_blocking is None else bool(non_blocking)
-        batch = batch._moved(lambda t: t.to(target, non_blocking=is_asynchronous, copy=copy))
-    return batch if dtype is None else _cast(batch, dtype)
+    """Makes a batch that is not packed, of columns like those that `columns_of` gives."""
+    batch = SparseBatch.__new__(SparseBatch)
+    batch.row_ids, batch._dataset_ids, batch._weights = row_ids, dataset_ids, weights
+    batch._cast_to, batch._texts, batch._fields = cast_to, texts, None
+    batch._memory, batch._layout = None, []
+    batch._types = [TensorType(name) for name in columns]
+    batch._tensors = dict(enumerate(columns.values()))
+    return batch
 
 
-def _cast(batch: SparseBatch, dtype: torch.dtype) -> SparseBatch:
-    if any(cast_dtype(type.dtype, dtype) != type.dtype for type in batch._types):
-        batch = repacked(batch, {}, dtype)
-    return batch._with(
-        batch._memory, None if batch._weights is None else batch._weights.to(dtype), dtype
-    )
+def _unpickled(origins: Origins, memory: Tensor | pa.Buffer, *described: Any) -> SparseBatch:
+    if not isinstance(memory, Tensor):
+        return SparseBatch(origins, memory, *described)
+    if memory.is_cpu:
+        return SparseBatch(origins, pa.py_buffer(memory.numpy().data), *described)
+    return SparseBatch(origins, memory, *described).to(copy=True)  # `map_location` has moved it
+
+
+def _moved_and_cast(
+    device: torch.device, dtype: torch.dtype | None, non_blocking: bool, copy: bool, tensor: Tensor
+) -> Tensor:
+    """Casts on the GPU's side of a copy.
+
+    On the way there, that keeps the source pinned. On the way back, the CPU must not read what may
+    still be arriving.
+    """
+    if dtype is None or dtype == tensor.dtype or not tensor.is_floating_point():
+        return tensor.to(device, non_blocking=non_blocking, copy=copy)
+    if device.type == "cpu":
+        return tensor.to(dtype).to(device, non_blocking=non_blocking)
+    return tensor.to(device, non_blocking=non_blocking).to(dtype)
+
+
+def _trainable() -> AbstractContextManager[Any]:
+    """Leaves inference mode, for tensors that a batch keeps and that may be trained on later."""
+    is_inferring = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if is_inferring else nullcontext()  # switching is slow
+
+
+def columns_of(batch: SparseBatch) -> dict[str, Tensors | None]:
+    """Lists the features, then any labels, then the fields, with None for text."""
+    texts = () if batch._texts is None else batch._texts.columns
+    with _trainable():
+        return {
+            type.name: None if type.name in texts else batch._column(index)
+            for index, type in enumerate(batch._types)
+        }
 
 
 def features_of(batch: SparseBatch) -> CsrTensors:
@@ -400,30 +454,18 @@ def labels_of(batch: SparseBatch) -> CsrTensors:
     return batch._matrix(1)
 
 
-def repacked(
-    like: SparseBatch, matrices: Mapping[str, CsrTensors], cast_to: torch.dtype | None = None
-) -> SparseBatch:
-    """A copy of the batch with these matrices put in, and with its floats cast if that is asked."""
-    columns = {t.name: like._column(i) if t.dtype else None for i, t in enumerate(like._types)}
-    columns |= matrices
+def with_matrices(batch: SparseBatch, matrices: Mapping[str, CsrTensors]) -> SparseBatch:
+    """Copies the batch, with these matrices put in."""
+    columns = columns_of(batch)
+    for name, matrix in matrices.items():
+        index_dtype = torch.int32 if matrix.n_columns < 2**31 else torch.int64
+        columns[name] = matrix._replace(
+            offsets=matrix.offsets.to(index_dtype), indices=matrix.indices.to(index_dtype)
+        )
     names = sorted(columns, key=lambda name: (name != FEATURES, name != LABELS))
-    types = [type_of(name, columns[name], cast_to) for name in names]
-    shapes = [
-        (len(column.indices), column.longest_row)
-        if isinstance(column, CsrTensors)
-        else (len(like), 0)
-        for column in map(columns.get, names)
-    ]
-    widths = np.array(list(map(widths_of, types)))
-    layout = lay_out(widths, np.array([len(like)]), np.array([shapes]))[0].tolist()
-    buffer = torch.empty(total_bytes(layout), dtype=torch.uint8, device=like.device)
-    batch = SparseBatch(
-        like._origins(), buffer, types, layout, like._weights, like._cast_to, like._texts
-    )
-    for index, column in enumerate(map(columns.get, names)):
-        if column is not None:
-            for target, source in zip(
-                arrays_of(batch._column(index)), arrays_of(column), strict=True
-            ):
-                target.copy_(source.detach())
-    return batch
+    copies = {
+        name: changed(columns[name], lambda tensor: tensor.to(batch.device, copy=True))
+        for name in names
+    }
+    described = batch._dataset_ids, batch._weights, batch._cast_to, batch._texts
+    return assembled(copies, batch.row_ids, *described)

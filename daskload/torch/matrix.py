@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,15 +35,24 @@ class CsrTensors(NamedTuple):
     def of(cls, tensor: Tensor) -> CsrTensors:
         """From a matrix of any layout."""
         csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
-        return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape[1])
+        # `torch.compile` fails on a view of a sparse tensor. Detaching or cloning ends the view.
+        values = csr.values().clone() if csr.requires_grad else csr.values().detach()
+        return cls(csr.crow_indices().detach(), csr.col_indices().detach(), values, csr.shape[1])
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.offsets.shape[0] - 1, self.n_columns
 
+    def with_arrays(self, change: Callable[[Tensor], Tensor]) -> CsrTensors:
+        """Applies `change` to the offsets, the indices and the values."""
+        offsets, indices, values = map(change, self[:3])
+        return self._replace(offsets=offsets, indices=indices, values=values)
+
     def rows(self) -> Tensor:
         """Each entry's row, as int64."""
-        return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.indices))
+        return torch.repeat_interleave(
+            self.offsets.diff().long(), output_size=self.indices.shape[0]
+        )
 
     def csr(self) -> Tensor:
         # Rows were sorted when written and bounds-checked when read.
@@ -76,7 +85,7 @@ class CsrTensors(NamedTuple):
     def padded(self, length: int | None = None, *, truncate: bool = False) -> Padded:
         lengths = self.offsets.diff()
         longest = self.longest_row
-        if longest < 0:
+        if longest < 0 and (length is None or not truncate):
             longest = int(lengths.max()) if len(lengths) else 0
         if length is not None and length < (0 if truncate else longest):
             raise ValueError(
@@ -130,7 +139,7 @@ class CsrTensors(NamedTuple):
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """To a GPU by way of new pinned memory: the host need not wait, and may reuse `tensor`."""
-    if not tensor.is_cpu or device.type != "cuda":
+    if not tensor.is_cpu or device.type != "cuda" or torch.compiler.is_compiling():
         return tensor.to(device)
     with torch.cuda.device(device):
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

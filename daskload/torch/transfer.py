@@ -33,10 +33,10 @@ class CudaTransfer:
         with torch.cuda.stream(self._stream):
             for ids, pinned, layout, texts in pack(rows, sizes, _allocate_pinned):
                 row_ids, dataset_ids, on_host = trace(ids)
-                weights = None if on_host is None else self._copy(torch.from_numpy(on_host))
+                weights = None if on_host is None else torch.from_numpy(on_host).pin_memory()
                 origins = Origins(row_ids, dataset_ids, None)
-                buffer = self._copy(pinned)
-                sent.append(SparseBatch(origins, buffer, types, layout, weights, texts=texts))
+                staged = SparseBatch(origins, pinned, types, layout, weights, texts=texts)
+                sent.append(staged.to(self._stream.device, non_blocking=True))
         copied = self._stream.record_event()
         return [(batch, copied) for batch in sent]
 
@@ -46,9 +46,6 @@ class CudaTransfer:
         stream.wait_event(copied)
         batch.record_stream(stream)  # or its memory could be reused while the step still reads it
         return batch
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(self._stream.device, non_blocking=True)
 
 
 @cache

@@ -1,14 +1,16 @@
 """A packed batch's fields as torch sees them: their types, and tensors over their memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from daskload.table.packing import Layout, allocate_pooled, lay_out, total_bytes
 from daskload.table.schema import FieldType, MatrixType, Schema
 from daskload.torch.matrix import CsrTensors
 
@@ -36,15 +38,11 @@ def _tensor_type(name: str, type: FieldType) -> TensorType:
     return TensorType(name) if type.is_ragged else TensorType(name, dtype, type.value_shape)
 
 
-def as_tensor(memory: Tensor | pa.Buffer) -> Tensor:
-    return memory if isinstance(memory, Tensor) else torch.frombuffer(memory, dtype=torch.uint8)
-
-
 def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line: list[int]) -> Any:
     """`line` is the field's, in the batch's layout."""
     n_items, longest_row, offsets_at, indices_at, values_at, _ = line
     # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
-    over: Any = torch.frombuffer if n_items and isinstance(memory, pa.Buffer) else _narrowed
+    over: Any = torch.frombuffer if n_items and isinstance(memory, pa.Buffer) else _view
     if type.index_dtype is None:
         count = n_rows * type.shape[0] if type.shape else n_rows
         values = over(memory, dtype=type.dtype, count=count, offset=values_at)
@@ -55,30 +53,54 @@ def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line
     return CsrTensors(offsets, indices, values, type.shape[0], longest_row)
 
 
-def _narrowed(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
-    # Views share one version counter, so autograd would take an edit of one for an edit of all.
-    return as_tensor(memory).view(dtype).narrow(0, offset // dtype.itemsize, count).data
-
-
-def cast_dtype(dtype: torch.dtype | None, cast_to: torch.dtype | None) -> torch.dtype | None:
-    return cast_to if cast_to and dtype and dtype.is_floating_point else dtype
+def _view(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset: int) -> Tensor:
+    if isinstance(memory, Tensor):
+        return memory.view(dtype).narrow(0, offset // dtype.itemsize, count)
+    if count == 0:  # which `frombuffer` refuses
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
 
 
 def arrays_of(column: Tensors) -> Sequence[Tensor]:
     return column[:3] if isinstance(column, CsrTensors) else [column]
 
 
-def type_of(name: str, column: Tensors | None, cast_to: torch.dtype | None) -> TensorType:
+def changed(column: Tensors | None, change: Callable[[Tensor], Tensor]) -> Tensors | None:
+    """Applies `change` to each of a column's tensors, outside autograd."""
+    if isinstance(column, CsrTensors):
+        return column.with_arrays(lambda array: change(array.detach()))
+    return None if column is None else change(column.detach())
+
+
+def packed(
+    columns: Mapping[str, Tensors | None], n_rows: int
+) -> tuple[pa.Buffer, list[TensorType], Layout]:
+    """Copies columns on the CPU into one buffer."""
+    types = [_type_of(name, column) for name, column in columns.items()]
+    shapes = [
+        (len(column.indices), column.longest_row) if isinstance(column, CsrTensors) else (n_rows, 0)
+        for column in columns.values()
+    ]
+    widths = np.array([_widths_of(type) for type in types])
+    layout = lay_out(widths, np.array([n_rows]), np.array([shapes]))[0].tolist()
+    buffer, _ = allocate_pooled(total_bytes(layout))
+    for column, type, line in zip(columns.values(), types, layout, strict=True):
+        if column is not None:
+            targets = arrays_of(tensors_over(buffer, n_rows, type, line))
+            for target, source in zip(targets, arrays_of(column), strict=True):
+                target.copy_(source.detach())
+    return buffer, types, layout
+
+
+def _type_of(name: str, column: Tensors | None) -> TensorType:
     if column is None:
         return TensorType(name)
     if isinstance(column, Tensor):
-        return TensorType(name, cast_dtype(column.dtype, cast_to), tuple(column.shape[1:]))
-    index_dtype = torch.int32 if column.n_columns < 2**31 else torch.int64
-    dtype = cast_dtype(column.values.dtype, cast_to)
-    return TensorType(name, dtype, (column.n_columns,), index_dtype)
+        return TensorType(name, column.dtype, tuple(column.shape[1:]))
+    return TensorType(name, column.values.dtype, (column.n_columns,), column.indices.dtype)
 
 
-def widths_of(type: TensorType) -> tuple[int, int]:
+def _widths_of(type: TensorType) -> tuple[int, int]:
     n_bytes = type.dtype.itemsize if type.dtype else 0
     if type.index_dtype:
         return type.index_dtype.itemsize, n_bytes
