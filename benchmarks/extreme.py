@@ -45,7 +45,7 @@ def main() -> None:
         loader, started = Loader(train, _BATCH, device=args.device), time.perf_counter()
         for batch in loader:
             optimizer.zero_grad()
-            last(first(batch), batch, reduction="sum").backward()
+            last(first(batch), batch).backward()
             optimizer.step()
         seconds = time.perf_counter() - started
 

@@ -68,6 +68,7 @@ class Gpus:
         self._default_streams = [Stream(torch.device("cuda", i)) for i in range(N_DEVICES)]
         self._thread, self._lock = ThreadState(), threading.RLock()
         self._blocks, self._pinned, self._kept = {}, set(), []
+        self._arriving = set()  # the CPU's memory that an asynchronous copy may still be writing
 
     @contextmanager
     def installed(self, monkeypatch):
@@ -89,6 +90,7 @@ class Gpus:
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
         # torch would refuse a stream of another class before any mode saw the call.
         monkeypatch.setattr(Tensor, "record_stream", lambda *both: self._record_stream(*both))
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: self._arriving.clear())
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "Stream", lambda device=None: Stream(self._open(device)))
         with Rules(self):
@@ -195,6 +197,9 @@ class Gpus:
         result = tensor.to(dtype or tensor.dtype, copy=True)
         if source.type == "cuda":
             self._use(self._block(tensor))
+        if target.type == "cpu" and non_blocking:
+            self._arriving.add(self._key(result))
+            return result
         if target.type == "cpu":
             self.host_waits.append("a copy to the CPU")
             return result
@@ -237,7 +242,12 @@ class Gpus:
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         new = [tensor for tensor in outputs if self._key(tensor) not in keys]
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if not (new or is_in_place or name in READS_ON_HOST) or not (blocks or device):
+        is_work = new or is_in_place or name in READS_ON_HOST
+        if is_work and keys & self._arriving:
+            raise MisuseError("the CPU reads memory before the copy into it has finished")
+        if name in ("tensor", "as_tensor") and device and not blocks:
+            self.host_waits.append("a tensor made of the host's numbers")
+        if not is_work or not (blocks or device):
             return result  # a view, a shape, or work on the CPU
         devices = {self._device(tensor) for tensor in inputs if tensor.ndim or self._block(tensor)}
         if len(devices | {device}) > 1 and not name.startswith("new_"):
@@ -251,6 +261,23 @@ class Gpus:
         for tensor in new:
             self._allocate(tensor, device)
         return result
+
+
+def join_an_nccl_group(monkeypatch, name):
+    """As its only rank. Returns the list of the devices that tensors are reduced on."""
+    devices = []
+
+    def all_reduce(tensor, operation):
+        if not tensor.is_cuda:
+            raise MisuseError("NCCL takes only tensors on a GPU")
+        devices.append(tensor.device)
+
+    answers = {"is_initialized": True, "get_rank": 0, "get_world_size": 1}
+    answers |= {"get_backend": name, "get_backend_config": "cuda:nccl"}
+    for function, answer in answers.items():
+        monkeypatch.setattr(torch.distributed, function, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    return devices
 
 
 class Rules(TorchFunctionMode):

@@ -1,9 +1,19 @@
+import io
+
+import numpy as np
 import pytest
 import torch
 from helpers import python
 from torch.utils.data import DataLoader
 
-from daskload.torch import FeatureDropout, Loader, SparseIterableDataset
+from daskload.torch import (
+    FeatureDropout,
+    Loader,
+    RankingMetrics,
+    SparseIterableDataset,
+    ThresholdMetrics,
+    sparse_bce_with_logits,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -31,6 +41,54 @@ def test_the_host_never_waits_for_the_gpu(dataset):
             assert all(tensor.is_cuda for tensor in shapes)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_host_never_waits_for_the_loss_or_the_metrics(dataset):
+    every = RankingMetrics(), ThresholdMetrics(12)
+    logits = torch.randn(50, 12, device="cuda", requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in Loader(dataset, 50, device="cuda"):
+            sparse_bce_with_logits(logits, batch, pos_weight=np.arange(12.0)).backward()
+            for metrics in every:
+                metrics.update(logits, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_batch_is_cast_on_its_way_back_while_the_gpu_lags(dataset, source):
+    batch = next(iter(Loader(dataset, 50, device="cuda")))
+    torch.cuda._sleep(30_000_000)
+    back = batch.to("cpu", torch.float64, non_blocking=True)
+    torch.cuda.synchronize()
+    source.assert_holds(back)
+
+
+def test_a_pinned_batchs_tensors_can_be_saved(dataset):
+    batch, file = next(iter(Loader(dataset, 50))).pin_memory(), io.BytesIO()
+    torch.save(batch.features, file)
+    file.seek(0)
+    assert torch.equal(torch.load(file).to_dense(), batch.dense_features())
+
+
+@pytest.mark.slow
+def test_metrics_and_sparse_layers_after_a_plain_init_process_group(dataset, tmp_path):
+    script = f"""
+import torch, torch.distributed as dist
+from daskload.torch import *
+dist.init_process_group(init_method="file://{tmp_path}/store", rank=0, world_size=1)
+layer = SparseLinear(60, 12, sparse=True).cuda()
+model = torch.nn.parallel.DistributedDataParallel(layer)
+optimizer, metrics = LazyAdam(model.parameters()), RankingMetrics([12])
+for batch in Loader({dataset.url!r}, 500, device="cuda"):
+    logits = model(batch)
+    sparse_bce_with_logits(logits, batch).backward()
+    optimizer.step()
+    metrics.update(logits, batch)
+print(metrics.compute() == metrics.compute(across_ranks=False))
+dist.destroy_process_group()
+"""
+    assert python("-c", script).stdout.splitlines()[-1] == "True"
 
 
 def test_later_epochs_reserve_no_more_memory(dataset):

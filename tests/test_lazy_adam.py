@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from helpers import random_matrix
@@ -121,6 +122,21 @@ def test_it_takes_over_from_torchs_optimizers(dataset):
     assert_close(resumed.state_dict(), model.state_dict())
 
 
+def test_the_parameters_have_torchs_keyword():
+    weight = nn.Parameter(torch.ones(3, 2))
+    for params in [weight], [{"params": [weight]}]:
+        assert LazyAdam(params=params, lr=0.1).param_groups[0]["params"] == [weight]
+
+
+@pytest.mark.parametrize("entries", [[0, 1], [0, 0, 1, 0, 1]], ids=str)
+def test_gradients_accumulate_after_a_batch_without_entries(entries):
+    layer = SparseLinear(3, 2, sparse=True)
+    for value in entries:
+        layer(SparseBatch.from_scipy(value * np.eye(3))).sum().backward()
+    assert_close(layer.weight.grad.to_dense(), torch.full((3, 2), float(sum(entries))))
+    LazyAdam(layer.parameters()).step()
+
+
 def test_what_it_cannot_do_is_refused():
     weight = nn.Parameter(torch.ones(3, 2))
     for wrong in {"lr": -1}, {"eps": float("nan")}, {"betas": (0.9, 1)}, {"weight_decay": -1}:
@@ -156,7 +172,7 @@ def test_averages_of_zeros_end_at_zero_and_not_at_a_subnormal_number():
 @pytest.mark.parametrize("pos_weight", [None, 3.0, torch.arange(1.0, 71)])
 def test_the_fused_loss_and_its_two_derivatives_equal_torchs(scale, pos_weight):
     labels = random_matrix(50, 70, per_row=5, seed=1)
-    labels.data[::3] = -1  # stored, but no positive
+    labels.data[:] = np.resize([1, 0, 0.3, 1], labels.nnz)
     batch = SparseBatch.from_scipy(labels, labels)
     torch.manual_seed(0)
     logits, weights = (scale * torch.randn(50, 70)).requires_grad_(), torch.rand(50)
@@ -204,14 +220,21 @@ def test_gradients_that_are_kept_are_not_overwritten(dataset):
     assert all(torch.equal(*pair) for pair in kept)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="its compiler cannot trace a batch")
-def test_the_compiler_follows_the_layer_and_the_loss(dataset):
-    batch, model = next(iter(Loader(dataset, 50))), network("cpu")
-
-    def loss():
-        return sparse_bce_with_logits(model(batch), batch)
-
-    assert_close(torch.compile(loss, fullgraph=True, backend="eager")(), loss())
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch._C._functorch, "is_legacy_batchedtensor"),
+        (torch._C, "_are_functorch_transforms_active"),
+    ],
+    ids=["batched", "transformed"],
+)
+def test_the_loss_does_without_what_is_private_to_torch(batch, monkeypatch, owner, name):
+    logits = torch.linspace(-3, 3, 600, device=batch.device).view(50, 12)
+    expected = binary_cross_entropy_with_logits(logits, batch.dense_labels())
+    with monkeypatch.context() as patch:
+        patch.delattr(owner, name)
+        found = sparse_bce_with_logits(logits, batch)
+    assert_close(found, expected)
 
 
 def test_transforms_follow_the_loss(dataset):

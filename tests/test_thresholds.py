@@ -1,11 +1,13 @@
 """What skewed labels need: thresholds, weights and priors."""
 
+import itertools
 import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 from helpers import ROOT
 from hypothesis import given, settings
@@ -69,7 +71,28 @@ def test_best_thresholds_reach_the_best_f1(seed):
     for label in range(2, 6):
         assert_best(truth[:, label], scores[:, label], thresholds[label])
     assert thresholds[0] == thresholds[1]
-    assert_best(truth.ravel(), scores.ravel(), thresholds[0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("mean", ["micro", "macro"])
+@pytest.mark.parametrize("min_positives", [1, 10, 1000])
+def test_no_other_thresholds_do_better_at_the_objective(seed, mean, min_positives):
+    rng = np.random.default_rng(seed)
+    truth = rng.random((80, 4)) < [0.04, 0.06, 0.3, 0.6]
+    logits = (rng.normal(size=truth.shape) + truth + [-1, 0, 1, -1]).round().clip(-2, 2) + 0.01
+    metrics = ThresholdMetrics(4)
+    metrics.update(torch.tensor(logits), torch.tensor(truth))
+    chosen = metrics.best_thresholds(min_positives, objective=f"{mean}_f1").logit().numpy()
+
+    is_rare = truth.sum(0) < min_positives
+    every = np.array(list(itertools.product(range(-2, 4), repeat=4)))
+    allowed = every[[len(set(edges[is_rare])) <= 1 for edges in every]]
+    predicted = logits >= allowed[:, None]
+    axes = (1, 2) if mean == "micro" else 1
+    scores = 2 * (predicted & truth).sum(axes) / np.maximum((1 * predicted + truth).sum(axes), 1)
+    best = scores.reshape(len(allowed), -1).mean(1).max()
+    assert f1_score(truth, logits >= chosen, average=mean, zero_division=0) == pytest.approx(best)
+    assert len(set(chosen[is_rare])) <= 1
 
 
 def test_a_threshold_lies_midway_between_the_classes():
@@ -118,10 +141,10 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("factors", [3, [7.5], np.arange(6.0), torch.arange(6)], ids=str)
 def test_pos_weight_equals_torchs_loss_and_gradient(device, reduction, factors):
-    logits, marks, truth = (torch.as_tensor(each, device=device) for each in problem(0, 50))
+    logits, _, truth = (torch.as_tensor(each, device=device) for each in problem(0, 50))
     logits, rows = (20 * logits.double()).requires_grad_(), torch.rand(50, device=device).double()
     ours = sparse_bce_with_logits(
-        logits, marks, row_weights=rows, pos_weight=factors, reduction=reduction
+        logits, truth, row_weights=rows, pos_weight=factors, reduction=reduction
     )
     theirs = binary_cross_entropy_with_logits(
         logits,
@@ -138,9 +161,9 @@ def test_pos_weight_in_a_sampled_output(device):
     truth = torch.tensor(problem(0)[2][:, 2:], device=device).float()  # all are in the batch
     factors, hidden = torch.tensor([9.0, 5, 2, 0.5]), torch.randn(600, 3, device=device)
     layer = SampledOutput(3, 4, pos_weight=factors).to(device)
-    assert list(layer.state_dict()) == ["weight", "bias"]
+    assert list(layer.state_dict()) == ["weight", "bias", "pos_weight"]
     for given_factors, used in [(None, factors), (2, torch.tensor(2.0))]:
-        ours = layer(hidden, truth, pos_weight=given_factors)
+        ours = layer(hidden, truth, pos_weight=given_factors, reduction="mean")
         theirs = binary_cross_entropy_with_logits(layer(hidden), truth, pos_weight=used.to(device))
         assert_close(ours, theirs)
         assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in (ours, theirs)))
@@ -156,12 +179,50 @@ def test_prior_logits_are_finite_and_near_the_rates():
         prior_logits([11], 10)
 
 
-def test_scores_that_no_threshold_suits_are_named(caplog):
+@pytest.mark.parametrize("n_rows", [600, 3])
+@pytest.mark.parametrize("method", ["compute", "best_thresholds"])
+def test_probabilities_are_refused(n_rows, method):
+    logits, marks, _ = problem(0, n_rows)
+    with pytest.raises(ValueError, match=r"probabilities.*torch\.logit"):
+        getattr(gathered(logits.sigmoid(), marks), method)()
+    cured = gathered(torch.logit(logits.sigmoid()), marks)
+    assert cured.compute() == gathered(logits, marks).compute()
+
+
+def test_logits_from_0_to_1_can_be_scored():
+    logits, marks, truth = problem(0)
+    logits = logits.sigmoid()
+    metrics = ThresholdMetrics(6, 0.6, assume_logits=True)
+    metrics.update(logits, marks)
+    assert metrics.compute() == pytest.approx(by_scikit_learn(truth, logits.sigmoid() >= 0.6))
+    assert gathered(0 * logits, marks).compute()["micro_recall"] == 1  # as a model may start
+
+
+@pytest.mark.parametrize("value", [0.05, np.nan])
+def test_soft_labels_are_refused(value):
+    logits, labels = torch.tensor([[2.0, 2]]), torch.tensor([[1, value]])
+    metrics = ThresholdMetrics(2)
+    with pytest.raises(ValueError, match=r"yes or no.*>= 0\.5"):
+        metrics.update(logits, labels)
+    metrics.update(logits, labels >= 0.5)
+    assert metrics.compute()["micro_precision"] == 0.5
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array, sp.coo_matrix])
+def test_numpy_and_scipy_are_scored(form):
+    logits, _, truth = problem(0)
+    metrics = ThresholdMetrics(6)
+    metrics.update(logits.numpy(), form(truth))
+    assert metrics.compute() == pytest.approx(by_scikit_learn(truth, logits >= 0))
+
+
+@pytest.mark.parametrize("shift", [20, 50])
+def test_logits_that_no_threshold_suits_are_refused(shift):
     logits, marks, _ = problem(0)
-    gathered(logits, marks).best_thresholds()
-    assert not caplog.text
-    gathered(logits.sigmoid(), marks).compute()
-    gathered(logits + 20, marks).best_thresholds()
-    assert ["sigmoid" in caplog.messages[0], "above 12" in caplog.messages[1]] == [True, True]
+    with pytest.raises(ValueError, match=r"above the logit 12.*Divide"):
+        gathered(logits + shift, marks).best_thresholds()
+    gathered((logits + shift) / 10, marks).best_thresholds()
     with pytest.raises(ValueError, match="diverged"):
         gathered(logits * torch.nan, marks).best_thresholds()
+    with pytest.raises(ValueError, match="objective must be"):
+        gathered(logits, marks).best_thresholds(objective="f1")

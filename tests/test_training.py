@@ -57,7 +57,7 @@ def test_the_sampled_loss_is_unbiased(device):
     )
     layer.bias.data.normal_()
     labels = (torch.rand(6, 200, device=device) < 0.05).float()
-    full = binary_cross_entropy_with_logits(layer(hidden), labels)
+    full = binary_cross_entropy_with_logits(layer(hidden), labels, reduction="sum") / 6
     sampled = torch.stack([layer(hidden, labels.to_sparse_csr()) for _ in range(1500)])
     assert sampled.std() > 0.05 * full
     assert_close(sampled.mean(), full, rtol=0.015, atol=0)

@@ -6,9 +6,17 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from cuda_stand_in import Gpus, MisuseError, Stream
+from cuda_stand_in import Gpus, MisuseError, Stream, join_an_nccl_group
 
-from daskload.torch import FeatureDropout, Loader, RankingMetrics, SparseLinear, transfer
+from daskload.torch import (
+    FeatureDropout,
+    Loader,
+    RankingMetrics,
+    SparseLinear,
+    ThresholdMetrics,
+    sparse_bce_with_logits,
+    transfer,
+)
 
 WEIGHTS = np.arange(1.0, 1001)
 
@@ -90,6 +98,73 @@ def test_metrics_stay_on_the_batchs_gpu(gpus, dataset):
         return metrics.compute()
 
     assert measured("cuda:1") == measured("cpu")
+
+
+@pytest.mark.parametrize("backend", ["undefined", "nccl"])
+@pytest.mark.parametrize("make", [RankingMetrics, lambda: ThresholdMetrics(12)], ids=["k", "f1"])
+def test_under_nccl_metrics_are_reduced_on_their_own_gpu(gpus, dataset, monkeypatch, backend, make):
+    """A plain `init_process_group()` makes NCCL alone, and calls that "undefined"."""
+    metrics = make()
+    for batch in Loader(dataset, 500, device="cuda:1"):
+        metrics.update(batch.dense_features()[:, :12] - 0.5, batch)
+    alone = metrics.compute()
+    devices = join_an_nccl_group(monkeypatch, backend)
+    assert metrics.compute() == alone
+    assert set(devices) == {torch.device("cuda:1")}
+    assert gpus.contexts == {1}
+    torch.cuda.set_device(1)
+    assert set(make().compute().values()) == {0}  # a rank that had no batch
+    assert set(devices) == {torch.device("cuda:1")}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_cast_reads_nothing_that_is_still_on_its_way_to_the_cpu(gpus, dataset, dtype):
+    batch = next(iter(Loader(dataset, 50, weights=WEIGHTS, device="cuda")))
+    back = batch.to("cpu", dtype, non_blocking=True)
+    assert gpus.host_waits == []
+    with pytest.raises(MisuseError, match="before the copy into it"):
+        back.feature_values.sum()
+    torch.cuda.synchronize()
+    assert torch.equal(back.dense_features(), batch.dense_features().cpu().to(dtype))
+    assert torch.equal(back.weights, batch.weights.cpu().to(dtype))
+
+
+@pytest.mark.parametrize("pos_weight", [np.arange(1.0, 13), 3.0], ids=["array", "number"])
+def test_the_host_never_waits_for_the_loss(gpus, dataset, pos_weight):
+    def loss(device):
+        batch = next(iter(Loader(dataset, 50, device=device)))
+        logits = batch.dense_features()[:, :12]
+        return sparse_bce_with_logits(logits, batch, pos_weight=pos_weight)
+
+    found = loss("cuda:1")
+    assert gpus.host_waits == []
+    torch.testing.assert_close(found.cpu(), loss("cpu"))
+
+
+def test_the_host_never_waits_for_the_metrics(gpus, dataset):
+    every = RankingMetrics(propensities=np.linspace(0.1, 1, 12)), ThresholdMetrics(12)
+    for batch in Loader(dataset, 500, device="cuda:1"):
+        for metrics in every:
+            metrics.update(batch.dense_features()[:, :12], batch)
+            metrics.update(np.ones((500, 12)), batch)
+    assert gpus.host_waits == []
+
+
+def test_labels_that_are_no_targets_are_refused_on_a_gpu(gpus, dataset):
+    batch = next(iter(Loader(dataset, 50, device="cuda")))
+    batch.label_values.mul_(2)
+    with pytest.raises(RuntimeError, match="from 0 to 1"):
+        sparse_bce_with_logits(batch.dense_features()[:, :12], batch)
+    assert gpus.host_waits == []
+
+
+def test_a_gpus_tensors_have_memory_of_their_own(gpus, dataset):
+    """`torch.save` refuses views of one storage that differ in dtype."""
+    loaded = next(iter(Loader(dataset, 50, device="cuda")))
+    pinned = next(iter(Loader(dataset, 50))).pin_memory()
+    for batch in loaded, pinned, pinned.to("cuda"):
+        tensors = batch.feature_indices, batch.feature_values, batch.label_indices
+        assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 3
 
 
 def skip(*arguments):

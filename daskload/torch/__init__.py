@@ -1,12 +1,12 @@
 """Sparse batches for PyTorch."""
 
-import sys
-
 from daskload.torch.augment import FeatureDropout, MixUp
 from daskload.torch.batch import SparseBatch
+from daskload.torch.exporting import allow_exporting_with_batches
 from daskload.torch.iterable import SparseIterableDataset
 from daskload.torch.loader import Loader
 from daskload.torch.map_style import SparseDataset
+from daskload.torch.nn.clipping import allow_clipping_sparse_gradients
 from daskload.torch.nn.layers import (
     SampledOutput,
     SparseLinear,
@@ -34,6 +34,5 @@ __all__ = [
     "sparse_bce_with_logits",
 ]
 
-# A model saved whole by `torch.save` names the module where an earlier release defined its layers.
-for _module in ("layers", "metrics"):
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
+allow_clipping_sparse_gradients()
+allow_exporting_with_batches()

@@ -20,13 +20,21 @@ def suits_kernels(tensor: Tensor) -> bool:
 
 def runs_eagerly(*tensors: Tensor) -> bool:
     """Compilers, tracers and transforms follow only torch's own operations."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-        or any(unpack_dual(tensor).tangent is not None for tensor in tensors)
-    )
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    try:
+        is_transformed = torch._C._are_functorch_transforms_active()
+        is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+    except AttributeError:  # both are private to torch, and its own operations are always right
+        return False
+    has_tangent = any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return not (is_transformed or is_batched or has_tangent)
+
+
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is tracing, and not `torch.export`, which needs no gradients."""
+    is_exporting = getattr(torch.compiler, "is_exporting", None)  # since torch 2.7
+    return torch.compiler.is_dynamo_compiling() and not (is_exporting and is_exporting())
 
 
 def on_threads(work: Callable[[slice], None], n_rows: int, width: int) -> None:

@@ -11,11 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from daskload.stream.ranks import process_group
+from daskload.support.arguments import whole_number
 from daskload.torch.batch import SparseBatch, features_of
 from daskload.torch.matrix import CsrTensors
-from daskload.torch.nn.eager import runs_eagerly, suits_kernels
-from daskload.torch.nn.losses import cell_losses, label_factors, label_matrix, reduced
+from daskload.torch.nn.eager import is_being_compiled, runs_eagerly, suits_kernels
+from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device
+from daskload.torch.nn.lazy_adam import keep_lazy
+from daskload.torch.nn.losses import Entries, cell_losses, label_factors, reduced, widened
+from daskload.torch.nn.reducing import group_backends
 from daskload.torch.nn.touched_rows import summed_gradient
+
+_MOST_SCORES = 2**24  # that `topk` holds at a time
 
 
 class _SparseGradients(nn.Module):
@@ -24,19 +30,44 @@ class _SparseGradients(nn.Module):
     It expects them only of a parameter that it first meets in a sparse `nn.Embedding`. So in a
     process group the layer lists one before itself, under its own name and with its own
     parameters. That is no submodule, so names, order and `state_dict` are the same.
+
+    Only gloo adds up sparse gradients. Under another backend, such as NCCL, the layer gives dense
+    ones, and tells `LazyAdam` to go on updating only the rows that were touched.
     """
 
     sparse: bool
+    weight: Tensor
     _sparse_parameters: tuple[str, ...]
 
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        if self.sparse and remove_duplicate and self not in (memo or ()) and process_group():
+        is_new = remove_duplicate and self not in (memo or ())
+        if self.sparse and is_new and process_group() and not self._must_be_dense():
             embedding = nn.Embedding(0, 0, sparse=True, device="meta").train(self.training)
             embedding._parameters = {n: self._parameters.get(n) for n in self._sparse_parameters}
             yield prefix, embedding
         yield from super().named_modules(memo, prefix, remove_duplicate)
+
+    def _must_be_dense(self) -> bool:
+        if not process_group():
+            return False
+        return group_backends().get(self.weight.device.type, "gloo") != "gloo"
+
+    def _prepare_gradients(self) -> bool:
+        """Returns whether this call's gradients are to be sparse."""
+        if not (self.sparse and torch.is_grad_enabled()):
+            return False
+        if not self._must_be_dense():
+            return True
+        for name in self._sparse_parameters:
+            keep_lazy(getattr(self, name))
+        return False
+
+    def _must_leave_the_graph(self) -> bool:
+        """A compiled graph cannot give a sparse gradient, so that part runs between two graphs."""
+        is_learning = torch.is_grad_enabled() and self.weight.requires_grad
+        return self.sparse and is_learning and is_being_compiled()
 
 
 class SparseLinear(_SparseGradients):
@@ -63,11 +94,17 @@ class SparseLinear(_SparseGradients):
         self, in_features: int, out_features: int, bias: bool = True, *, sparse: bool = False
     ) -> None:
         super().__init__()
-        self.sparse, bound = sparse, 1 / math.sqrt(max(in_features, 1))
-        self.weight = nn.Parameter(torch.empty(in_features, out_features).uniform_(-bound, bound))
-        self.bias = (
-            nn.Parameter(torch.empty(out_features).uniform_(-bound, bound)) if bias else None
-        )
+        self.sparse = sparse
+        self.weight = nn.Parameter(torch.empty(in_features, out_features))
+        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters anew, as `nn.Linear` draws its own."""
+        bound = 1 / math.sqrt(max(len(self.weight), 1))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, features: SparseBatch | Tensor) -> Tensor:
         """Compute the layer's dense output.
@@ -82,14 +119,20 @@ class SparseLinear(_SparseGradients):
             raise ValueError(
                 f"The layer takes {len(self.weight)} features, not {matrix.n_columns}."
             )
-        weight, values = self.weight, matrix.values.to(self.weight.dtype)
-        arguments = weight, matrix.offsets, matrix.indices, values
-        is_ours = self.sparse and runs_eagerly(weight, values) and suits_kernels(weight)
-        if is_ours and not values.requires_grad:
-            output: Tensor = _Product.apply(*arguments)  # type: ignore[no-untyped-call]
-        else:
-            output = _product(*arguments, sparse=self.sparse)
+        output = self._multiply(matrix)
         return output if self.bias is None else output + self.bias
+
+    def _multiply(self, matrix: CsrTensors) -> Tensor:
+        if self._must_leave_the_graph():
+            return torch.compiler.disable(self._multiply)(matrix)  # type: ignore[no-any-return]
+        weight = self.weight
+        values = matrix.values.to(weight.dtype)
+        arguments = weight, matrix.offsets, matrix.indices, values
+        sparse = self._prepare_gradients()
+        is_ours = sparse and runs_eagerly(weight, values) and suits_kernels(weight)
+        if is_ours and not values.requires_grad:
+            return _Product.apply(*arguments)  # type: ignore[no-untyped-call, no-any-return]
+        return _product(*arguments, sparse=sparse)
 
 
 class _Product(torch.autograd.Function):
@@ -165,17 +208,19 @@ class SampledOutput(_SparseGradients):
         n_labels: The number of labels.
         n_negatives: The size of that sample.
         sparse: Give the parameters sparse gradients, for `LazyAdam` or SGD.
-        pos_weight: As in `sparse_bce_with_logits`. A call may bring its own instead.
+        pos_weight: As in `sparse_bce_with_logits`. It is saved in the `state_dict`. A call may
+            bring its own instead.
 
     Example:
         >>> output, hidden = daskload.torch.SampledOutput(8, dataset.n_labels), torch.ones(4, 8)
-        >>> output(hidden, batch, reduction="sum").backward()
+        >>> output(hidden, batch).backward()
         >>> scores, labels = output.topk(hidden, 1)
         >>> tuple(labels.shape)
         (4, 1)
     """
 
     _sparse_parameters = ("weight", "bias")
+    pos_weight: Tensor | None
 
     def __init__(
         self,
@@ -187,68 +232,121 @@ class SampledOutput(_SparseGradients):
         pos_weight: Tensor | ArrayLike | None = None,
     ) -> None:
         super().__init__()
-        self.n_negatives, self.sparse, bound = n_negatives, sparse, 1 / math.sqrt(in_features)
-        self.weight = nn.Parameter(torch.empty(n_labels, in_features).uniform_(-bound, bound))
+        self.n_negatives = whole_number("n_negatives", n_negatives, minimum=1)
+        self.sparse = sparse
+        self.weight = nn.Parameter(torch.empty(n_labels, in_features))
+        self.bias = nn.Parameter(torch.empty(n_labels, 1))
+        self.register_buffer("pos_weight", None)
+        # Kept apart from the buffer, which loses its values on the meta device.
+        self._given_pos_weight = None
+        if pos_weight is not None:
+            self._given_pos_weight = label_factors(pos_weight, n_labels).detach().clone()
+            self.pos_weight = self.bias.new_empty(n_labels)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters anew, and restore the `pos_weight` that the layer was given."""
+        n_labels, in_features = self.weight.shape
+        bound = 1 / math.sqrt(in_features)
+        nn.init.uniform_(self.weight, -bound, bound)
         # Starting from the odds of a label spares many steps of pushing all of them down.
-        self.bias = nn.Parameter(torch.full((n_labels, 1), -math.log(n_labels)))
-        factors = None if pos_weight is None else label_factors(pos_weight, n_labels, self.bias)
-        self.register_buffer("pos_weight", factors, persistent=False)
+        nn.init.constant_(self.bias, -math.log(n_labels))
+        if self.pos_weight is not None and self._given_pos_weight is not None:
+            self.pos_weight.copy_(self._given_pos_weight)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        """Takes a saved `pos_weight`, and keeps the given one if the state has none."""
+        key, saved_bias = f"{prefix}pos_weight", state.get(f"{prefix}bias")
+        if key in state and self.pos_weight is None:
+            self.pos_weight = self.bias.new_empty(len(self.bias))
+        given = self._given_pos_weight
+        if key not in state and saved_bias is not None and given is not None and not given.is_meta:
+            factors = given.to(saved_bias.device, self.bias.dtype)
+            state[key] = factors.expand(len(self.bias)).clone()
+        super()._load_from_state_dict(state, prefix, *others)
 
     def forward(
         self,
         hidden: Tensor,
-        labels: SparseBatch | Tensor | None = None,
+        labels: Labels | None = None,
         *,
-        row_weights: Tensor | None = None,
+        row_weights: Tensor | ArrayLike | None = None,
         pos_weight: Tensor | ArrayLike | None = None,
-        reduction: str = "mean",
+        reduction: str = "batchmean",
     ) -> Tensor:
         """Give the sampled loss or, without labels, the logits of all the labels.
 
-        The other keywords are as in `sparse_bce_with_logits`, but `reduction` cannot be "none".
+        The other keywords are as in `sparse_bce_with_logits`.
 
         Args:
             hidden: The input, of shape (rows, in_features).
-            labels: A batch, or its CSR labels.
+            labels: A batch, or a matrix of labels.
+            reduction: "batchmean" is the sum over labels and the mean over rows. The others are
+                "sum", and "mean" over both, whose gradients shrink with the number of labels.
         """
-        if labels is None and self.sparse and self.training and process_group():
-            # DistributedDataParallel has been told to expect sparse gradients.
-            return self._logits(hidden, torch.arange(len(self.weight), device=hidden.device))
+        n_labels = len(self.weight)
         if labels is None:
+            if self.sparse and self.training and process_group() and not self._must_be_dense():
+                # DistributedDataParallel has been told to expect sparse gradients.
+                return self._logits(hidden, torch.arange(n_labels, device=hidden.device))
             return functional.linear(hidden, self.weight, self.bias[:, 0])
-        matrix, n_labels = label_matrix(labels), len(self.weight)
+        hidden, matrix = on_one_device(hidden, label_matrix(labels))
         if matrix.shape != (len(hidden), n_labels) or reduction == "none":
             raise ValueError(f"The labels must have shape {len(hidden), n_labels}, and be reduced.")
         present, places = matrix.indices.long().unique(return_inverse=True)
         sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
-        stands_for = ~torch.isin(sampled, present) * (n_labels / self.n_negatives)
-        if pos_weight is None:  # a model that an earlier release saved whole has none
-            pos_weight = getattr(self, "pos_weight", None)
-        logits = self._logits(hidden, torch.cat([present, sampled]))
-        losses = cell_losses(logits, matrix, places, pos_weight)
-        losses = losses * torch.cat([stands_for.new_ones(len(present)), stands_for])
-        return reduced(losses, row_weights, reduction, len(hidden) * n_labels)
+        logits = widened(self._logits(hidden, torch.cat([present, sampled])))
+        if pos_weight is None:
+            pos_weight = self.pos_weight
+        entries = Entries.of(matrix, pos_weight, logits.dtype)._replace(columns=places)
+        is_absent = ~torch.isin(sampled, present)
+        stands_for = is_absent.to(logits.dtype) * (n_labels / self.n_negatives)
+        factors = torch.cat([stands_for.new_ones(len(present)), stands_for])
+        row_losses = (cell_losses(logits, entries) * factors).sum(1, keepdim=True)
+        return reduced(row_losses, row_weights, reduction, n_labels)
 
     @torch.no_grad()
     def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's best logits and their labels. It scores a slice of the labels at a time.
+        """Find each row's best logits and their labels, scoring a slice of the labels at a time.
+
+        Of labels with equal logits, the lower comes first.
 
         Args:
             hidden: The input, of shape (rows, in_features).
             k: How many labels to give for each row.
         """
-        step, scores, labels = max(2**24 // max(len(hidden), 1), k), [], []
+        step = max(_MOST_SCORES // max(len(hidden), 1), 1)
+        scores, labels = [], []
         for first in range(0, len(self.weight), step):
             scored = slice(first, first + step)
             logits = functional.linear(hidden, self.weight[scored], self.bias[scored, 0])
-            best = logits.topk(min(k, logits.shape[1]))
-            scores.append(best.values)
-            labels.append(best.indices + first)
-        best = torch.cat(scores, 1).topk(min(k, len(self.weight)))
-        return best.values, torch.cat(labels, 1).gather(1, best.indices)
+            columns = _best_columns(logits, min(k, logits.shape[1]))
+            scores.append(logits.gather(1, columns))
+            labels.append(columns + first)
+        best = torch.cat(scores, 1).sort(dim=1, descending=True, stable=True)
+        return best.values[:, :k], torch.cat(labels, 1).gather(1, best.indices[:, :k])
 
     def _logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        weight, bias = (
-            functional.embedding(labels, p, sparse=self.sparse) for p in (self.weight, self.bias)
-        )
+        if self._must_leave_the_graph():
+            return torch.compiler.disable(self._logits)(hidden, labels)  # type: ignore[no-any-return]
+        sparse = self._prepare_gradients()
+        weight = functional.embedding(labels, self.weight, sparse=sparse)
+        bias = functional.embedding(labels, self.bias, sparse=sparse)
         return functional.linear(hidden, weight, bias[:, 0])
+
+
+def _best_columns(scores: Tensor, k: int) -> Tensor:
+    """Finds the columns of each row's k best scores, in ascending order. Ties go to the lower."""
+    best = scores.topk(k)
+    last = best.values[:, -1:]
+    is_tied = scores == last
+    is_tied_in_best = best.values == last
+    if scores.is_cpu and runs_eagerly(scores):  # elsewhere, asking would cost more than it saves
+        is_every_tie_in = is_tied.count_nonzero() == is_tied_in_best.count_nonzero()
+        if is_every_tie_in:
+            return best.indices.sort().values
+    # `topk` took any of the columns that tie with its last. Put the first ones in their places.
+    earliness = torch.arange(scores.shape[1], 0, -1, dtype=torch.int32, device=scores.device)
+    first_tied = torch.where(is_tied, earliness, 0).topk(k).indices
+    turns = (is_tied_in_best.cumsum(1) - 1).clamp(min=0)
+    return torch.where(is_tied_in_best, first_tied.gather(1, turns), best.indices).sort().values

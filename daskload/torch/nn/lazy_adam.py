@@ -12,6 +12,7 @@ from daskload.torch.nn.eager import suits_kernels
 from daskload.torch.nn.touched_rows import adam_update
 
 _AVERAGES = "exp_avg", "exp_avg_sq"
+_IS_LAZY = "_daskload_is_lazy"
 
 
 class LazyAdam(torch.optim.Optimizer):
@@ -22,7 +23,7 @@ class LazyAdam(torch.optim.Optimizer):
     entries, and not the number of features.
 
     Args:
-        parameters: Parameters, or groups of them, as for any of torch's optimizers.
+        params: Parameters, or groups of them, as for any of torch's optimizers.
         lr: The learning rate.
         betas: How slowly the averages of the gradient and of its square change.
         eps: Added to the denominator.
@@ -37,14 +38,14 @@ class LazyAdam(torch.optim.Optimizer):
 
     def __init__(
         self,
-        parameters: Iterable[Any],
+        params: Iterable[Any],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(parameters, settings)
+        super().__init__(params, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add more parameters to optimize.
@@ -85,16 +86,27 @@ class LazyAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            ready = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for parameter in ready:
+            dense = []
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is None:
+                    continue
                 if not self.state[parameter]:
                     averages = {name: torch.zeros_like(parameter) for name in _AVERAGES}
                     self.state[parameter] = {"step": _counter(0), **averages}
-                if parameter.grad.is_sparse:
-                    _sparse_step(parameter, parameter.grad, self.state[parameter], group)
-            dense = [parameter for parameter in ready if not parameter.grad.is_sparse]
+                if not gradient.is_sparse and getattr(parameter, _IS_LAZY, False):
+                    gradient = gradient.to_sparse(1)
+                if gradient.is_sparse:
+                    _sparse_step(parameter, gradient, self.state[parameter], group)
+                else:
+                    dense.append(parameter)
             _dense_step(dense, [self.state[parameter] for parameter in dense], group)
         return loss
+
+
+def keep_lazy(parameter: Tensor) -> None:
+    """Marks a parameter whose dense gradient stands for a sparse one: zero rows are untouched."""
+    setattr(parameter, _IS_LAZY, True)
 
 
 def _counter(step: float) -> Tensor:

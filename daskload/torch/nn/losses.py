@@ -1,6 +1,10 @@
-"""Binary cross-entropy against sparse labels."""
+"""Binary cross-entropy against sparse labels.
 
-from typing import Any
+A cell's loss is (1 - target) * softplus(logit) + pos_weight * target * softplus(-logit). Both terms
+are positive, so nothing cancels. Where the labels store no entry, only softplus(logit) is left.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,93 +14,166 @@ from torch.nn import functional
 
 from daskload.kernels.jit import summing_kernel
 from daskload.support.arrays import Array
-from daskload.torch.batch import SparseBatch, labels_of
-from daskload.torch.matrix import CsrTensors
+from daskload.torch.matrix import CsrTensors, sent
 from daskload.torch.nn.eager import on_threads, runs_eagerly, suits_kernels
+from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
 from daskload.torch.nn.recycling import recycled
+
+_NOT_TARGETS = (
+    "Binary cross-entropy takes labels from 0 to 1, and some here are not. If every positive value "
+    "means yes, call batch.label_values.gt_(0) first, or pass `labels > 0`. To predict the values "
+    "themselves, use another loss with batch.dense_labels()."
+)
 
 
 def sparse_bce_with_logits(
     logits: Tensor,
-    labels: SparseBatch | Tensor,
+    labels: Labels,
     *,
-    row_weights: Tensor | None = None,
+    row_weights: Tensor | ArrayLike | None = None,
     pos_weight: Tensor | ArrayLike | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """torch's `binary_cross_entropy_with_logits` against `dense_labels()`, without making those.
+    """Compute torch's `binary_cross_entropy_with_logits` without making the labels dense.
+
+    Logits of half precision give a loss in float32.
 
     Args:
         logits: Of shape (rows, n_labels).
-        labels: A batch, or its CSR labels.
-        row_weights: A factor for each row's loss, such as `batch.weights`.
+        labels: A batch, or a matrix of labels. Their values are the targets, from 0 to 1; any other
+            is refused.
+        row_weights: A factor for each row's loss, such as `batch.weights`. Its shape is (rows,) or
+            (rows, 1).
         pos_weight: A factor for the loss of positives: one, or one for each label.
-        reduction: "mean" (over rows and labels), "sum" or "none".
+        reduction: "mean" (over rows and labels), "batchmean" (the sum over labels and the mean over
+            rows), "sum" or "none".
 
     Example:
         >>> daskload.torch.sparse_bce_with_logits(torch.zeros(4, 2), batch)
         tensor(0.6931)
     """
-    matrix = label_matrix(labels)
+    logits, matrix = on_one_device(widened(logits), label_matrix(labels))
     if tuple(logits.shape) != matrix.shape:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
-    factors = None if pos_weight is None else label_factors(pos_weight, matrix.n_columns, logits)
-    if reduction != "none" and _may_fuse(logits, factors):
-        losses, _ = _RowLosses.apply(logits, matrix, factors)  # type: ignore[no-untyped-call]
+    entries = Entries.of(matrix, pos_weight, logits.dtype)
+    has_fixed_targets = not entries.positive.requires_grad
+    if reduction != "none" and has_fixed_targets and runs_eagerly(logits, entries.positive):
+        losses, _ = _RowLosses.apply(logits, entries)  # type: ignore[no-untyped-call]
     else:
-        losses = cell_losses(logits, matrix, matrix.indices.long(), factors)
-    return reduced(losses, row_weights, reduction, logits.numel())
+        losses = cell_losses(logits, entries)
+    return reduced(losses, row_weights, reduction, matrix.n_columns)
 
 
-def _may_fuse(logits: Tensor, factors: Tensor | None) -> bool:
-    others = [] if factors is None else [factors]
-    return (
-        runs_eagerly(logits, *others)
-        and suits_kernels(logits)
-        and logits.dtype == torch.float32
-        and not any(other.requires_grad for other in others)
-    )
+def widened(logits: Tensor) -> Tensor:
+    """Casts half precision to float32, in which a large `pos_weight` does not overflow."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+class Entries(NamedTuple):
+    """The cells that the labels store, with the factors of the two terms of each one's loss."""
+
+    rows: Tensor
+    columns: Tensor
+    negative: Tensor  # 1 - target
+    positive: Tensor  # pos_weight * target
+
+    @classmethod
+    def of(
+        cls, labels: CsrTensors, pos_weight: Tensor | ArrayLike | None, dtype: torch.dtype
+    ) -> "Entries":
+        targets = labels.values.to(dtype)
+        require((targets >= 0) & (targets <= 1), _NOT_TARGETS)
+        columns = labels.indices.long()
+        positive = targets
+        if pos_weight is not None:
+            factors = sent(label_factors(pos_weight, labels.n_columns).to(dtype), targets.device)
+            positive = targets * factors.expand(labels.n_columns)[columns]
+        return cls(labels.rows(), columns, 1 - targets, positive)
+
+    @property
+    def cells(self) -> tuple[Tensor, Tensor]:
+        return self.rows, self.columns
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Computes each entry's loss, given its logit."""
+        as_negative = _times(self.negative, _softplus(logits))
+        return as_negative + _times(self.positive, _softplus(-logits))
+
+
+def _softplus(logits: Tensor) -> Tensor:
+    return functional.softplus(logits, threshold=40)  # the default of 20 is inexact in float64
+
+
+def _times(factors: Tensor, losses: Tensor) -> Tensor:
+    """Multiplies, with 0 * inf as 0: an infinite logit on the right side costs nothing."""
+    return factors * losses.masked_fill((factors == 0) & losses.isinf(), 0)
+
+
+def cell_losses(logits: Tensor, entries: Entries) -> Tensor:
+    """Computes the loss of every cell, in operations that a compiler can follow."""
+    losses = _softplus(logits)
+    losses[entries.cells] = entries.losses(logits[entries.cells])
+    return losses
 
 
 class _RowLosses(torch.autograd.Function):
-    """Each row's summed loss, as a column. One sigmoid serves both it and its gradient.
+    """Sums each row's losses into a column, with one dense array forward and one backward.
 
     The slopes are a result too, which lets autograd differentiate the gradient in its turn.
     """
 
     @staticmethod
-    def forward(
-        context: Any, logits: Tensor, labels: CsrTensors, factors: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        is_positive = labels.values > 0
-        rows, columns = labels.rows()[is_positive], labels.indices[is_positive].long()
-        slopes = torch.sigmoid(logits, out=recycled(logits.shape, logits.dtype))
-        sums = logits.new_empty(len(logits))
-        slopes[rows, columns] = 0  # for the kernel to pass over
-        arrays = logits.detach().numpy(), slopes.numpy(), sums.numpy()
-        on_threads(lambda own: _sum_negatives(*(array[own] for array in arrays)), *logits.shape)
-        positives, factor = logits[rows, columns], 1 if factors is None else factors[columns]
-        slopes[rows, columns] = -factor * torch.sigmoid(-positives)
-        sums.index_add_(0, rows, -factor * functional.logsigmoid(positives))
-        context.save_for_backward(slopes, rows, columns)
-        context.factor = factor
+    def forward(context: Any, logits: Tensor, entries: Entries) -> tuple[Tensor, Tensor]:
+        sums, slopes = _unlabelled_sums_and_slopes(logits, entries)
+        own = logits[entries.cells]
+        sums.index_add_(0, entries.rows, entries.losses(own))
+        rising = entries.negative * own.sigmoid()
+        slopes[entries.cells] = rising - entries.positive * (-own).sigmoid()
+        # A copy, since the labels' own values may be edited before the backward pass.
+        context.entries = entries._replace(positive=entries.positive.clone())
+        context.save_for_backward(slopes)
         context.set_materialize_grads(False)
         return sums[:, None].clone(), slopes
 
     @staticmethod
     def backward(
         context: Any, of_sums: Tensor | None, of_slopes: Tensor | None
-    ) -> tuple[Tensor | None, None, None]:
-        (slopes, rows, columns), factor, gradient = context.saved_tensors, context.factor, None
+    ) -> tuple[Tensor | None, None]:
+        (slopes,) = context.saved_tensors
+        gradient = None
         if of_sums is not None:
-            is_plain = runs_eagerly(of_sums) and not torch.is_grad_enabled()
+            is_plain = slopes.is_cpu and runs_eagerly(of_sums) and not torch.is_grad_enabled()
             room = recycled(slopes.shape, slopes.dtype) if is_plain else None
             gradient = torch.mul(slopes, of_sums, out=room)
         if of_slopes is not None:
-            curvatures, own = slopes * (1 - slopes), slopes[rows, columns]
-            curvatures[rows, columns] = -own * (1 + own / (factor + (factor == 0)))
-            gradient = curvatures * of_slopes + (0 if gradient is None else gradient)
-        return gradient, None, None
+            second = _curvatures(slopes, context.entries) * of_slopes
+            gradient = second if gradient is None else gradient + second
+        return gradient, None
+
+
+def _unlabelled_sums_and_slopes(logits: Tensor, entries: Entries) -> tuple[Tensor, Tensor]:
+    """Computes each row's loss without its entries, and the slope of every other cell."""
+    if logits.dtype == torch.float32 and suits_kernels(logits):
+        slopes = torch.sigmoid(logits, out=recycled(logits.shape, logits.dtype))
+        slopes[entries.cells] = 0  # for the kernel to pass over
+        sums = logits.new_empty(len(logits))
+        arrays = logits.detach().numpy(), slopes.numpy(), sums.numpy()
+        on_threads(lambda own: _sum_negatives(*(array[own] for array in arrays)), *logits.shape)
+        return sums, slopes
+    losses = _softplus(logits)
+    losses[entries.cells] = losses.new_zeros(())  # a Python 0 would be copied from the host
+    sums = losses.sum(1)
+    return sums, torch.sigmoid(logits, out=losses)
+
+
+def _curvatures(slopes: Tensor, entries: Entries) -> Tensor:
+    """Computes the second derivatives from the first, which spares keeping the logits."""
+    curvatures = slopes * (1 - slopes)
+    own = slopes[entries.cells]
+    total = entries.negative + entries.positive
+    product = (own + entries.positive) * (entries.negative - own)
+    curvatures[entries.cells] = product / torch.where(total == 0, 1, total)
+    return curvatures
 
 
 _SERIES = tuple(np.float32(2 / power) for power in range(13, 0, -2))
@@ -122,38 +199,41 @@ def _sum_negatives(logits: Array, chances: Array, sums: Array) -> None:
         sums[row] = total
 
 
-def label_matrix(labels: SparseBatch | Tensor) -> CsrTensors:
-    return labels_of(labels) if isinstance(labels, SparseBatch) else CsrTensors.of(labels)
-
-
-def cell_losses(
-    logits: Tensor, labels: CsrTensors, columns: Tensor, pos_weight: Tensor | ArrayLike | None
-) -> Tensor:
-    """A positive's loss is a negative's with the logit's sign turned, so nothing cancels."""
-    cells, signed = (labels.rows(), columns), -logits
-    signed[cells] = torch.where(labels.values > 0, logits[cells], -logits[cells])
-    losses = -functional.logsigmoid(signed)
-    if pos_weight is not None:
-        factors = label_factors(pos_weight, labels.n_columns, losses)[labels.indices]
-        losses[cells] = losses[cells] * torch.where(labels.values > 0, factors, 1)
-    return losses
-
-
-def label_factors(pos_weight: Tensor | ArrayLike, n_labels: int, like: Tensor) -> Tensor:
-    factors = torch.as_tensor(pos_weight, dtype=like.dtype, device=like.device)
+def label_factors(pos_weight: Tensor | ArrayLike, n_labels: int) -> Tensor:
+    """Checks a `pos_weight`, and flattens it to the shape (1,) or (n_labels,)."""
+    factors = tensor_of(pos_weight, "pos_weight")
     if tuple(factors.shape) not in ((), (1,), (n_labels,), (1, n_labels)):
         raise ValueError(
             f"pos_weight is one number, or one for each of the {n_labels} labels; not shape "
             f"{tuple(factors.shape)}."
         )
-    return factors.flatten().expand(n_labels).contiguous()
+    return factors.flatten()
 
 
-def reduced(losses: Tensor, row_weights: Tensor | None, reduction: str, n_cells: int) -> Tensor:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none"; not {reduction!r}.')
-    weighted = losses if row_weights is None else losses * row_weights[:, None]
+def reduced(
+    losses: Tensor, row_weights: Tensor | ArrayLike | None, reduction: str, n_labels: int
+) -> Tensor:
+    """Weights and reduces losses that have a line for each row, and stand for `n_labels` labels."""
+    if reduction not in ("mean", "batchmean", "sum", "none"):
+        raise ValueError(
+            f'reduction must be "mean", "batchmean", "sum" or "none"; not {reduction!r}.'
+        )
+    n_rows = losses.shape[0]
+    if row_weights is not None:
+        losses = losses * sent(_weight_column(row_weights, n_rows).to(losses.dtype), losses.device)
     if reduction == "none":
-        return weighted
-    total = weighted.sum(dtype=torch.promote_types(weighted.dtype, torch.float32))
-    return total / (max(n_cells, 1) if reduction == "mean" else 1)
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    count = n_rows if reduction == "batchmean" else n_rows * n_labels
+    return losses.sum() / max(count, 1)
+
+
+def _weight_column(row_weights: Tensor | ArrayLike, n_rows: int) -> Tensor:
+    weights = tensor_of(row_weights, "row_weights")
+    if tuple(weights.shape) not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"row_weights needs a number for each row, in the shape ({n_rows},) or ({n_rows}, 1); "
+            f'not {tuple(weights.shape)}. For other weights, multiply a loss with reduction="none".'
+        )
+    return weights.reshape(n_rows, 1)

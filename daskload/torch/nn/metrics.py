@@ -1,7 +1,6 @@
 """Ranking metrics for multi-label data, gathered a batch at a time."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +11,13 @@ from torch.nn import functional
 from daskload.stream.ranks import process_group
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array
-from daskload.torch.batch import SparseBatch
-from daskload.torch.nn.losses import label_matrix
+from daskload.torch.matrix import CsrTensors, sent
+from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
 from daskload.torch.nn.reducing import over_ranks
 
-_UNIT = 2**24  # inverse propensities are held in fixed point
+# What is summed over the rows, at each k. The last two make the propensity-scored precision.
+_SUMS = "rows", "hits", "recall", "ndcg", "won", "possible"
+_DIGIT = 2**26  # a sum is held in fixed point, as whole units and two digits of this base
 _TWO_FORMS = (
     "predictions are either float scores of shape (rows, n_labels), or integer label ids of shape "
     "(rows, k), from the best down"
@@ -43,9 +44,11 @@ def label_propensities(
 class RankingMetrics:
     """Precision, recall and nDCG at each k, and propensity-scored precision if given propensities.
 
-    Each is a mean over all rows; a row without labels scores 0. Propensity-scored precision is
-    relative to the best that any ranking could reach. Every total is an integer, so the result is
-    the same to the last bit however the rows are shared among batches and ranks.
+    Each is a mean over all rows; a row without labels scores 0. A label is right where its value is
+    positive, and nDCG takes that value as its gain, as scikit-learn does. Tied scores give the mean
+    over all their orders. Propensity-scored precision is relative to the best that any ranking
+    could reach. Every total is an integer, so the result does not depend on how the rows are shared
+    among batches and ranks.
 
     Args:
         ks: The numbers of best labels to score.
@@ -62,53 +65,46 @@ class RankingMetrics:
         self, ks: Sequence[int] = (1, 3, 5), propensities: ArrayLike | None = None
     ) -> None:
         self._ks = [whole_number("k", k, minimum=1) for k in ks]
-        self._depth, self._gains = max(self._ks), None
+        self._depth = max(self._ks)
+        self._rarities = None  # the inverse propensities
         if propensities is not None:
-            if not (np.asarray(propensities, float) > 0).all():
+            given = tensor_of(propensities, "propensities").to("cpu", torch.float64)
+            if not (given > 0).all():
                 raise ValueError("propensities must all be above 0.")
-            self._gains = torch.from_numpy(np.rint(_UNIT / np.asarray(propensities, float))).long()
+            self._rarities = 1 / given
         self.reset()
 
     def reset(self) -> None:
-        # Line n is for rows with n labels: how many there were, then their hits at each rank.
         """Forget the batches that have been counted."""
-        self._hits = torch.zeros(1, 1 + self._depth, dtype=torch.int64, device="cpu")
-        self._scored = self._hits.new_zeros(2, self._depth)  # the gains won, and the best
+        self._totals = torch.zeros(3, len(_SUMS), len(self._ks), dtype=torch.int64, device="cpu")
 
     @torch.no_grad()
-    def update(self, predictions: Tensor, labels: SparseBatch | Tensor) -> None:
+    def update(self, predictions: Tensor | ArrayLike, labels: Labels) -> None:
         """Count one batch.
 
         Args:
             predictions: Floats, which are a score for every label; or integers, which are label ids
-                from the best down.
-            labels: The batch, or a tensor of its labels.
+                from the best down. They are a tensor or a NumPy array.
+            labels: The batch, or its labels as a tensor, a NumPy array or a SciPy matrix.
         """
-        matrix, depth = label_matrix(labels), self._depth
+        predictions = tensor_of(predictions, "predictions")
+        if not predictions.is_floating_point() and predictions.dtype != torch.bool:
+            predictions = predictions.long()
+        predictions, matrix = on_one_device(predictions, label_matrix(labels))
+        if predictions.is_mps:  # Apple's GPUs have no float64
+            predictions, matrix = predictions.cpu(), matrix.with_arrays(Tensor.cpu)
         _check_form(predictions, matrix.shape)
-        if predictions.is_floating_point():
-            scores, predictions = predictions.topk(min(depth, matrix.n_columns))
-            is_scored = ~scores.isnan()  # NaN sorts first, and a model that diverged earns nothing
-        else:
-            is_scored = torch.ones_like(predictions[:, :depth], dtype=torch.bool)
-        if predictions.shape[1] < min(depth, matrix.n_columns):
-            raise ValueError(f"Each row needs its {depth} best labels, not {predictions.shape[1]}.")
-        best = predictions[:, :depth].long()
-        matrix = matrix._replace(values=(matrix.values > 0).long())
-        if self._gains is not None and len(self._gains) != matrix.n_columns:
+        if predictions.shape[1] < min(self._depth, matrix.n_columns):
             raise ValueError(
-                f"There are {len(self._gains)} propensities, for {matrix.n_columns} labels."
+                f"Each row needs its {self._depth} best labels, not {predictions.shape[1]}."
             )
-        is_repeat = (best[:, :, None] == best[:, None, :]).tril(-1).any(2)  # as in a padded list
-        hits, padded = matrix.dense(best) * (is_scored & ~is_repeat), matrix.padded()
-        self._hits = _lengthened(self._hits.to(hits.device), padded.mask.shape[1] + 1)
-        lines = functional.pad(self._to_depth(hits), (1, 0), value=1)
-        self._hits.index_add_(0, padded.values.sum(1), lines)
-        if self._gains is not None:
-            self._gains = gains = self._gains.to(hits.device)
-            possible = (gains[padded.indices] * padded.values).sort(descending=True).values
-            sums = [self._to_depth(each).sum(0) for each in (gains[best] * hits, possible)]
-            self._scored = self._scored.to(hits.device) + torch.stack(sums)
+        if self._rarities is not None and len(self._rarities) != matrix.n_columns:
+            raise ValueError(
+                f"There are {len(self._rarities)} propensities, for {matrix.n_columns} labels."
+            )
+        require(matrix.values.isfinite(), "Some labels are NaN or infinite. Leave out their rows.")
+        by_row = self._by_row(predictions, matrix)
+        self._totals = sent(self._totals, by_row.device) + _in_fixed_point(by_row).sum(1)
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
         """A dict with keys like "precision@1", "recall@3", "ndcg@5" and "psp@1", from 0 to 1.
@@ -117,25 +113,109 @@ class RankingMetrics:
             across_ranks: In a process group, give the result over all ranks' rows. Every rank must
                 then call this. Pass False to evaluate on one rank alone.
         """
-        hits, scored = self._hits, self._scored
+        totals = self._totals
         if across_ranks and process_group():
-            hits, scored = _summed_over_ranks(hits, scored)
-        table, (won, possible) = hits.cpu().numpy(), scored.cpu().numpy()
-        n_rows, n_labels, results = max(table[:, 0].sum(), 1), np.flatnonzero(table[1:, 0]) + 1, {}
-        for k in self._ks:
-            found, discounts = table[n_labels, 1 : k + 1], 1 / np.log2(np.arange(k) + 2)
-            ideal = np.cumsum(discounts)[np.minimum(n_labels, k) - 1]
-            results[f"precision@{k}"] = found.sum() / (k * n_rows)
-            results[f"recall@{k}"] = (found.sum(1) / n_labels).sum() / n_rows
-            results[f"ndcg@{k}"] = (found @ discounts / ideal).sum() / n_rows
-            if self._gains is not None:
-                results[f"psp@{k}"] = won[:k].sum() / max(possible[:k].sum(), 1)
+            totals = over_ranks(totals, "RankingMetrics.compute")
+        units, high, low = totals.cpu().numpy()
+        sums = units + (high + low / _DIGIT) / _DIGIT
+        results = {}
+        for k, (n_rows, hits, recall, ndcg, won, possible) in zip(self._ks, sums.T, strict=True):
+            n_rows = max(n_rows, 1)
+            results[f"precision@{k}"] = hits / (k * n_rows)
+            results[f"recall@{k}"] = recall / n_rows
+            results[f"ndcg@{k}"] = ndcg / n_rows
+            if self._rarities is not None:
+                results[f"psp@{k}"] = won / possible if possible else 0
         return {name: float(value) for name, value in results.items()}
 
-    def _to_depth(self, by_rank: Tensor) -> Tensor:
-        return functional.pad(
-            by_rank[:, : self._depth], (0, max(self._depth - by_rank.shape[1], 0))
-        )
+    def _by_row(self, predictions: Tensor, labels: CsrTensors) -> Tensor:
+        """Computes each row's share of `_SUMS`, in the shape (rows, sums, ks)."""
+        depth = min(self._depth, labels.n_columns)
+        ranking = _Scores if predictions.is_floating_point() else _Ids
+        ranked = ranking(predictions, labels, depth).by_rank
+
+        def ideal(values: Tensor) -> Tensor:
+            return labels._replace(values=values).top(depth, None).values
+
+        gains = labels.values.double().clamp(min=0)
+        is_right = (gains > 0).double()
+        n_right = gains.new_zeros(len(predictions)).index_add_(0, labels.rows(), is_right)
+        discounts = 1 / torch.arange(2, depth + 2, dtype=gains.dtype, device=gains.device).log2()
+        hits = self._up_to_ks(ranked(is_right))
+        recall = hits / n_right.clamp(min=1)[:, None]
+        dcg = self._up_to_ks(ranked(gains) * discounts)
+        best_dcg = self._up_to_ks(ideal(gains) * discounts)
+        ndcg = torch.where(best_dcg > 0, dcg / best_dcg, 0)
+        won = possible = torch.zeros_like(hits)
+        if self._rarities is not None:
+            self._rarities = sent(self._rarities, gains.device)
+            rarities = self._rarities[labels.indices] * is_right
+            won = self._up_to_ks(ranked(rarities))
+            possible = self._up_to_ks(ideal(rarities))
+        return torch.stack([torch.ones_like(hits), hits, recall, ndcg, won, possible], 1)
+
+    def _up_to_ks(self, by_rank: Tensor) -> Tensor:
+        """Sums each row's first k ranks, for each k."""
+        running = functional.pad(by_rank, (1, 0)).cumsum(1)
+        return torch.stack([running[:, min(k, by_rank.shape[1])] for k in self._ks], 1)
+
+
+class _Ids:
+    """A ranking that is given as lists of label ids."""
+
+    def __init__(self, ids: Tensor, labels: CsrTensors, depth: int) -> None:
+        self._labels = labels
+        self._best = ids[:, :depth]
+        is_same = self._best[:, :, None] == self._best[:, None, :]
+        self._is_repeat = is_same.tril(-1).any(2)  # as in a padded list
+
+    def by_rank(self, values: Tensor) -> Tensor:
+        """Puts a value of each of the labels' entries at that label's rank."""
+        found = self._labels._replace(values=values).dense(self._best)
+        return found.masked_fill(self._is_repeat, 0)
+
+
+class _Scores:
+    """A ranking that is given as scores. Labels with equal scores share their ranks.
+
+    A group of ties is known by its first rank. Only the last group can reach past `depth`:
+
+        best scores  .9  .5  .5  .2  .2 | .2  .1
+        group         0   1   1   3   3 |  3
+    """
+
+    def __init__(self, scores: Tensor, labels: CsrTensors, depth: int) -> None:
+        best = scores.topk(depth).values
+        starts_group = functional.pad(best[:, 1:] != best[:, :-1], (1, 0), value=True)
+        ranks = torch.arange(depth, device=scores.device)
+        self._groups = torch.where(starts_group, ranks, 0).cummax(1).values
+        counts = torch.zeros_like(self._groups)
+        counts.scatter_add_(1, self._groups, torch.ones_like(counts))
+        last = best[:, -1:]
+        n_tied_with_last = (scores == last).sum(1, keepdim=True)
+        self._sizes = torch.where(best == last, n_tied_with_last, counts.gather(1, self._groups))
+
+        # An entry's group is the number of scores above its own, or `depth` if it is in none.
+        # NaN sorts first and is in none, so a model that diverged earns nothing.
+        rows = labels.rows()
+        own = scores[rows, labels.indices.long()]
+        n_above = depth - (best[rows] <= own[:, None]).sum(1)
+        self._places = rows * (depth + 1) + n_above
+
+    def by_rank(self, values: Tensor) -> Tensor:
+        """Spreads a value of each of the labels' entries evenly over the ranks of its group."""
+        n_rows, depth = self._groups.shape
+        totals = values.new_zeros(n_rows * (depth + 1)).index_add_(0, self._places, values)
+        return totals.view(n_rows, depth + 1).gather(1, self._groups) / self._sizes
+
+
+def _in_fixed_point(numbers: Tensor) -> Tensor:
+    """Splits floats into units and two digits: integers, whose sum is the same in any order."""
+    units = numbers.floor()
+    rest = (numbers - units) * _DIGIT
+    high = rest.floor()
+    low = ((rest - high) * _DIGIT).round()
+    return torch.stack([units, high, low]).long()
 
 
 def _check_form(predictions: Tensor, label_shape: tuple[int, int]) -> None:
@@ -150,13 +230,3 @@ def _check_form(predictions: Tensor, label_shape: tuple[int, int]) -> None:
             f"This is a {predictions.dtype} matrix of 0 and 1, but {_TWO_FORMS}. Pass the model's "
             "scores, or predictions.float() to rank the 1s first."
         )
-
-
-def _lengthened(table: Tensor, n_lines: int) -> Tensor:
-    return functional.pad(table, (0, 0, 0, max(n_lines - len(table), 0)))
-
-
-def _summed_over_ranks(hits: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
-    reduce = partial(over_ranks, caller="RankingMetrics.compute")
-    n_lines = reduce(torch.tensor(len(hits)), operation=torch.distributed.ReduceOp.MAX)
-    return reduce(_lengthened(hits, int(n_lines))), reduce(scored)

@@ -1,4 +1,4 @@
-"""Totals over the ranks of a process group."""
+"""Totals over the ranks of a process group, and what its backends can add up."""
 
 import logging
 import threading
@@ -14,9 +14,29 @@ _STILL_WAITING = (
 )
 
 
+def group_backends() -> dict[str, str]:
+    """Maps each type of device that the process group serves to its backend.
+
+    `get_backend` would not do: it says "undefined" after a plain `init_process_group()`.
+    """
+    pairs = (pair.split(":") for pair in torch.distributed.get_backend_config().split(","))
+    return dict(pairs)
+
+
+def _reducing_device(own: Tensor) -> torch.device:
+    """The CPU if the group serves it; else this rank's GPU, which may not be the current one."""
+    backends = group_backends()
+    if "cpu" in backends:
+        return torch.device("cpu")
+    if own.device.type in backends:
+        return own.device
+    bound = getattr(torch.distributed.group.WORLD, "bound_device_id", None)
+    return bound or torch.device(next(iter(backends)))
+
+
 def over_ranks(own: Tensor, caller: str, operation: Any = None) -> Tensor:
     """By default the sum. `caller` is the method that the user has called."""
-    total = own.to("cuda" if torch.distributed.get_backend() == "nccl" else "cpu", copy=True)
+    total = own.to(_reducing_device(own), copy=True)
     # A rank cannot tell whether the others will come, so it can only say what it waits for.
     message = [_STILL_WAITING, caller, caller.rpartition(".")[2]]
     reminder = threading.Timer(_PATIENCE_SECONDS, logging.getLogger("daskload").warning, message)

@@ -1,6 +1,8 @@
 """F1, precision and recall at thresholds, and the thresholds that are best."""
 
-import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -8,18 +10,22 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from daskload.stream.ranks import process_group
-from daskload.support.arguments import whole_number
+from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array, chunks_of
-from daskload.torch.batch import SparseBatch
 from daskload.torch.matrix import sent
-from daskload.torch.nn.losses import label_matrix
+from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
 from daskload.torch.nn.reducing import over_ranks
 
 # The histogram's range of logits. Above it, float32 can hardly tell probabilities apart.
 _LEAST_LOGIT, _GREATEST_LOGIT = -20, 12
 _FEWEST_BINS, _MOST_BINS, _MOST_CELLS = 32, 1024, 2**23
+_SOFT_LABELS = (
+    "ThresholdMetrics needs labels that are yes or no, and some here lie between 0 and 1, or are "
+    "NaN. Say where yes begins, as in batch.dense_labels() >= 0.5."
+)
 
-logger = logging.getLogger("daskload")
+# What a threshold is worth to a label, from its rows that are predicted, hit and positive.
+Worth = Callable[[Array, Array, Array], Array]
 
 
 class ThresholdMetrics:
@@ -32,6 +38,8 @@ class ThresholdMetrics:
     Args:
         n_labels: The number of labels.
         thresholds: A probability, or one for each label.
+        assume_logits: Take the scores for logits even if all of them lie from 0 to 1. By default
+            those are refused, since they look like probabilities.
 
     Example:
         >>> metrics = daskload.torch.ThresholdMetrics(dataset.n_labels)
@@ -40,9 +48,12 @@ class ThresholdMetrics:
         0.75
     """
 
-    def __init__(self, n_labels: int, thresholds: Tensor | ArrayLike = 0.5) -> None:
+    def __init__(
+        self, n_labels: int, thresholds: Tensor | ArrayLike = 0.5, *, assume_logits: bool = False
+    ) -> None:
         self._n_labels = whole_number("n_labels", n_labels, minimum=1)
-        given = torch.as_tensor(thresholds, dtype=torch.float64, device="cpu").detach()
+        self._assumes_logits = flag("assume_logits", assume_logits)
+        given = tensor_of(thresholds, "thresholds").detach().to("cpu", torch.float64)
         if given.shape not in ((), (n_labels,)) or not ((given >= 0) & (given <= 1)).all():
             raise ValueError(
                 f"thresholds is a probability from 0 to 1, or one for each of the {n_labels} "
@@ -54,31 +65,36 @@ class ThresholdMetrics:
         self.reset()
 
     def reset(self) -> None:
-        # Both have a line for all rows, then one for the rows in which the label is positive.
         """Forget the batches that have been counted."""
+        # Both have a line for all rows, then one for the rows in which the label is positive.
         self._predicted = torch.zeros(2, self._n_labels, dtype=torch.int64, device="cpu")
         self._histogram = self._predicted.new_zeros(2, self._n_bins, self._n_labels)
+        # The batches with a score above 0, and those with one that no probability could be.
+        self._signs = self._predicted.new_zeros(2)
 
     @torch.inference_mode()
-    def update(self, logits: Tensor, labels: SparseBatch | Tensor) -> None:
+    def update(self, logits: Tensor | ArrayLike, labels: Labels) -> None:
         """Count one batch.
 
         Args:
-            logits: A score for every label, from before the sigmoid.
-            labels: The batch, or a tensor of its labels.
+            logits: A score for every label, from before the sigmoid, as a tensor or a NumPy array.
+            labels: The batch, or its labels as a tensor, a NumPy array or a SciPy matrix. A value
+                of 1 or more is a yes, and one between 0 and 1 is refused.
         """
-        matrix = label_matrix(labels)
+        logits, matrix = on_one_device(tensor_of(logits, "logits"), label_matrix(labels))
         if not logits.is_floating_point() or not (
-            tuple(logits.shape) == matrix.shape == (len(logits), self._n_labels)
+            tuple(logits.shape) == matrix.shape == (matrix.shape[0], self._n_labels)
         ):
             raise ValueError(
                 f"logits is {logits.dtype} of shape {tuple(logits.shape)}, and the labels have "
                 f"{matrix.shape}. Give floats, and both the shape (rows, {self._n_labels})."
             )
+        require((matrix.values <= 0) | (matrix.values >= 1), _SOFT_LABELS)
         if self._histogram.device != logits.device:
-            self._thresholds, self._predicted, self._histogram = (
-                sent(t, logits.device) for t in (self._thresholds, self._predicted, self._histogram)
-            )
+            kept = self._thresholds, self._predicted, self._histogram, self._signs
+            moved = (sent(tensor, logits.device) for tensor in kept)
+            self._thresholds, self._predicted, self._histogram, self._signs = moved
+        self._signs += torch.stack([(logits > 0).any(), (logits < 0).any() | (logits > 1).any()])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         is_predicted = logits.sigmoid() >= self._thresholds.to(logits.dtype)
         bins_a_unit = self._n_bins // (_GREATEST_LOGIT - _LEAST_LOGIT)
@@ -100,7 +116,7 @@ class ThresholdMetrics:
             across_ranks: In a process group, give the result over all ranks' rows. Every rank must
                 then call this. Pass False to evaluate on one rank alone.
         """
-        self._warn_of_probabilities()
+        self._refuse_probabilities("compute", across_ranks)
         counts = torch.cat([self._predicted, self._histogram[1].sum(0, keepdim=True)])
         by_label, results = _total(counts, "compute", across_ranks), {}
         for mean, (predicted, hits, positives) in (("micro", by_label.sum(1)), ("macro", by_label)):
@@ -109,44 +125,47 @@ class ThresholdMetrics:
             results[f"{mean}_recall"] = (hits / np.maximum(positives, 1)).mean()
         return {name: float(value) for name, value in results.items()}
 
-    def best_thresholds(self, min_positives: int = 10, *, across_ranks: bool = True) -> Tensor:
-        """The probability at which each label has its best F1, as float32 on the CPU.
+    def best_thresholds(
+        self,
+        min_positives: int = 10,
+        *,
+        objective: Literal["macro_f1", "micro_f1"] = "macro_f1",
+        across_ranks: bool = True,
+    ) -> Tensor:
+        """Find the thresholds with the best score on the counted rows, as float32 on the CPU.
 
         `across_ranks` is as in `compute`.
 
         Args:
-            min_positives: A label with fewer positive rows gets the threshold that is best for all
-                labels together, by micro F1.
+            min_positives: Labels with fewer positive rows share one threshold.
+            objective: The score to make as high as it can be. "macro_f1" gives each label its own
+                best F1, which favours rare labels. "micro_f1" pools the predictions of all labels.
         """
         least = max(whole_number("min_positives", min_positives, minimum=0), 1)
+        if objective not in ("macro_f1", "micro_f1"):
+            raise ValueError(f'objective must be "macro_f1" or "micro_f1", not {objective!r}.')
+        self._refuse_probabilities("best_thresholds", across_ranks)
         histogram = _total(self._histogram, "best_thresholds", across_ranks)
-        if not histogram[1, 1:].any():
-            raise ValueError(
-                f"No positive label has been seen with a logit above {_LEAST_LOGIT}. Call update "
-                "with some first; if the logits are NaN, training has diverged."
-            )
-        self._warn_of_probabilities()
-        at_the_top, positives_there = histogram[:, -1].sum(1)
-        if at_the_top - positives_there > positives_there / 10:
-            logger.warning(
-                "Many negatives have logits above %d, where no threshold can part them from the "
-                "positives. Scale the logits down.",
-                _GREATEST_LOGIT,
-            )
-        chunks = chunks_of(self._n_labels, 2**20 // self._n_bins)
-        own = np.concatenate([_best_bins(histogram[..., chunk]) for chunk in chunks])
-        common = _best_bins(histogram.sum(2, keepdims=True))
-        bins = np.where(histogram[1].sum(0) >= least, own, common)
+        _check_range(histogram)
+        positives = histogram[1].sum(0)
+        is_rare = positives < least
+        if objective == "macro_f1":
+            # Without a positive row, every threshold gives the rare labels an F1 of 0.
+            voters = is_rare if positives[is_rare].any() else ~is_rare
+            bins = _best_bins(histogram, is_rare, voters, _f1)
+        else:
+            bins = _best_bins_for_micro_f1(histogram, is_rare)
         logits = _LEAST_LOGIT + bins * (_GREATEST_LOGIT - _LEAST_LOGIT) / self._n_bins
         return torch.from_numpy(logits.astype(np.float32)).sigmoid()
 
-    def _warn_of_probabilities(self) -> None:
-        bins_a_unit = self._n_bins // (_GREATEST_LOGIT - _LEAST_LOGIT)
-        by_bin, zero = self._histogram[0].sum(1), -_LEAST_LOGIT * bins_a_unit
-        if by_bin[zero : zero + bins_a_unit + 1].sum() == by_bin.sum() >= 100:
-            logger.warning(
-                "Every score given to ThresholdMetrics lies from 0 to 1. If they are "
-                "probabilities, pass the logits instead, from before the sigmoid."
+    def _refuse_probabilities(self, method: str, across_ranks: bool) -> None:
+        # Scores that are all 0 are the logits of a model that starts from zeros.
+        n_above_zero, n_outside = _total(self._signs, method, across_ranks)
+        if n_above_zero and not n_outside and not self._assumes_logits:
+            raise ValueError(
+                "Every score given to ThresholdMetrics lies from 0 to 1, as probabilities do, but "
+                "it takes logits. Pass the scores from before the sigmoid, or torch.logit() of the "
+                "probabilities. If they are logits, make it with assume_logits=True."
             )
 
 
@@ -159,10 +178,72 @@ def _f1(predicted: Array, hits: Array, positives: Array) -> Array:
     return np.asarray(2 * hits / np.maximum(predicted + positives, 1))
 
 
-def _best_bins(histogram: Array) -> Array:
-    """The first bin to predict, for each column. Bin 0 never is, as it holds the NaNs."""
-    predicted, hits = np.cumsum(histogram[:, :0:-1], axis=1)[:, ::-1]
-    first = _f1(predicted, hits, histogram[1].sum(0)).argmax(0)
-    # Of the edges that predict the same rows, the middle one is furthest from a mistake.
-    n_alike = (predicted == np.take_along_axis(predicted, first[None], 0)).sum(0)
-    return np.asarray(1 + first + (n_alike - 1) // 2)
+def _check_range(histogram: Array) -> None:
+    """Refuses logits whose best threshold lies outside the histogram."""
+    pooled = histogram.sum(2, keepdims=True)
+    if not pooled[1, 1:].any():
+        raise ValueError(
+            f"No positive label has been seen with a logit above {_LEAST_LOGIT}. Call update "
+            "with some first; if the logits are NaN, training has diverged."
+        )
+    predicted, hits = _from_each_bin(pooled)
+    scores = _f1(predicted, hits, pooled[1].sum())
+    n_wrong_at_the_top = predicted[-1, 0] - hits[-1, 0]
+    if scores[-1, 0] == scores.max() and n_wrong_at_the_top > hits[-1, 0] / 10:
+        raise ValueError(
+            f"The best threshold may lie above the logit {_GREATEST_LOGIT}, where probabilities "
+            "are too near 1 to tell apart. Divide the logits by a constant, such as 10, both here "
+            "and where the thresholds are used."
+        )
+
+
+def _from_each_bin(histogram: Array) -> Array:
+    """Counts the rows from each bin up, starting at bin 1. Bin 0 holds the NaNs."""
+    return np.cumsum(histogram[:, :0:-1], axis=1)[:, ::-1]
+
+
+def _best_bins(histogram: Array, is_rare: Array, voters: Array, worth: Worth) -> Array:
+    """Chooses each label's first bin to predict, for the highest sum of `worth` over the labels.
+
+    The rare labels share one bin, which is the best for the `voters` together.
+    """
+    _, n_bins, n_labels = histogram.shape
+    positives = histogram[1].sum(0)
+    own = np.empty(n_labels, np.int64)
+    shared = np.zeros((n_bins - 1, 1))
+    for chunk in chunks_of(n_labels, 2**20 // n_bins):
+        predicted, hits = _from_each_bin(histogram[..., chunk])
+        by_bin = worth(predicted, hits, positives[chunk])
+        own[chunk] = _middle_of_the_best(by_bin)
+        shared += by_bin[:, voters[chunk]].sum(1, keepdims=True)
+    return 1 + np.where(is_rare, _middle_of_the_best(shared), own)
+
+
+def _middle_of_the_best(by_bin: Array) -> Array:
+    """Finds each column's first run of best bins. Its middle is furthest from a mistake."""
+    is_best = by_bin == by_bin.max(0)
+    first = is_best.argmax(0)
+    is_before = np.arange(len(by_bin))[:, None] < first
+    end = np.logical_and.accumulate(is_best | is_before).sum(0)
+    return np.asarray((first + end - 1) // 2)
+
+
+def _best_bins_for_micro_f1(histogram: Array, is_rare: Array) -> Array:
+    """Maximises micro F1 by Dinkelbach's method, which takes a few rounds.
+
+    Thresholds beat a score F exactly if their 2 * hits - F * predicted exceeds F * positives. That
+    is a sum over the labels, so each label can choose for itself. The result gives the next F.
+    """
+    score = 0.0
+    while True:
+        bins = _best_bins(histogram, is_rare, is_rare, partial(_surplus, score))
+        is_predicted = np.arange(histogram.shape[1])[:, None] >= bins
+        predicted, hits = histogram.sum((1, 2), where=is_predicted)
+        reached = float(_f1(predicted, hits, histogram[1].sum()))
+        if reached <= score:
+            return bins
+        score = reached
+
+
+def _surplus(score: float, predicted: Array, hits: Array, positives: Array) -> Array:
+    return np.asarray(2 * hits - score * predicted)

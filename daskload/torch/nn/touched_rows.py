@@ -48,6 +48,12 @@ def summed_gradient(
     offsets: Tensor, indices: Tensor, values: Tensor, of_output: Tensor, n_rows: int
 ) -> Tensor:
     """That of `weight` in `matrix @ weight`, with one row for each column of the matrix in use."""
+    if len(indices) == 0:  # torch resizes an empty gradient to add the next, so it must own it
+        rows = indices.new_empty(1, 0, dtype=torch.int64)
+        shape = n_rows, of_output.shape[1]
+        return torch.sparse_coo_tensor(
+            rows, of_output.new_empty(0, shape[1]), shape, device="cpu", check_invariants=False
+        )
     touched, outputs = Touched.of(indices.numpy()), of_output.contiguous().numpy()
     sources = np.repeat(np.arange(len(outputs)), np.diff(offsets.numpy()))[touched.entries]
     factors, width = values.numpy()[touched.entries], outputs.shape[1]

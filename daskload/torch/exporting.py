@@ -1,0 +1,70 @@
+"""Lets `torch.export` take a `SparseBatch`, by telling torch which tensors one consists of."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from daskload.table.rows import Rows
+from daskload.torch.batch import SparseBatch, assembled, columns_of
+from daskload.torch.matrix import CsrTensors
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What a batch is besides its tensors. An exported model takes any batch of an equal form."""
+
+    names: tuple[str, ...]
+    widths: tuple[int | None, ...]  # None for a column that is no matrix
+    cast_to: torch.dtype | None
+    texts: Rows | None = field(default=None, compare=False, repr=False)
+
+
+def allow_exporting_with_batches() -> None:
+    # This is the registry that torch.export asks for, though the module's name is private.
+    with suppress(ImportError):
+        from torch.utils._pytree import SequenceKey, register_pytree_node
+
+        def flatten_with_keys(batch: SparseBatch) -> tuple[list[Any], _Form]:
+            children, form = _flatten(batch)
+            return [(SequenceKey(i), child) for i, child in enumerate(children)], form
+
+        register_pytree_node(
+            SparseBatch,
+            _flatten,
+            _unflatten,
+            serialized_type_name="daskload.torch.SparseBatch",
+            to_dumpable_context=_dump,
+            from_dumpable_context=_load,
+            flatten_with_keys_fn=flatten_with_keys,
+        )
+
+
+def _flatten(batch: SparseBatch) -> tuple[list[Any], _Form]:
+    columns = columns_of(batch)
+    children: list[Any] = [batch.row_ids, batch.dataset_ids, batch.weights]
+    widths = []
+    for column in columns.values():
+        children.append(column[:3] if isinstance(column, CsrTensors) else column)
+        widths.append(column.n_columns if isinstance(column, CsrTensors) else None)
+    return children, _Form(tuple(columns), tuple(widths), batch._cast_to, batch._texts)
+
+
+def _unflatten(children: Any, form: _Form) -> SparseBatch:
+    row_ids, dataset_ids, weights, *tensors = children
+    columns = {}
+    for name, width, column in zip(form.names, form.widths, tensors, strict=True):
+        columns[name] = column if width is None else CsrTensors._make([*column, width, -1])
+    return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, form.texts)
+
+
+def _dump(form: _Form) -> str:
+    cast_to = form.cast_to and str(form.cast_to).removeprefix("torch.")
+    return json.dumps([form.names, form.widths, cast_to])
+
+
+def _load(text: str) -> _Form:
+    names, widths, cast_to = json.loads(text)
+    return _Form(tuple(names), tuple(widths), cast_to and getattr(torch, cast_to))

@@ -1,0 +1,71 @@
+"""Converts and checks what users give to the losses and the metrics."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse, sparray, spmatrix
+from torch import Tensor
+
+from daskload.table.rows import Csr
+from daskload.torch.batch import SparseBatch, labels_of
+from daskload.torch.matrix import CsrTensors, sent
+
+Labels = SparseBatch | Tensor | ArrayLike | sparray | spmatrix
+
+
+def tensor_of(numbers: Tensor | ArrayLike, name: str) -> Tensor:
+    """Returns a dense tensor as it is, and copies an array or a list into one on the CPU."""
+    if isinstance(numbers, Tensor):
+        if numbers.layout != torch.strided:
+            raise TypeError(f"{name} must be dense. Pass {name}.to_dense().")
+        return numbers
+    if issparse(numbers):
+        raise TypeError(f"{name} must be dense. Pass {name}.toarray().")
+    try:
+        return torch.from_numpy(np.array(numbers))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be a tensor or an array of numbers, not {numbers!r:.80}."
+        ) from None
+
+
+def label_matrix(labels: Labels) -> CsrTensors:
+    """Converts a batch's labels, or a dense or sparse matrix, to CSR."""
+    if isinstance(labels, SparseBatch):
+        return labels_of(labels)
+    if isinstance(labels, Tensor):
+        if labels.ndim != 2:
+            raise ValueError(
+                f"labels must have the shape (rows, n_labels), not {tuple(labels.shape)}. For a "
+                "single label, pass labels[:, None]."
+            )
+        return CsrTensors.of(labels)
+    matrix: Any = getattr(labels, "labels", labels)  # a batch of `daskload.batches` has them there
+    csr = Csr.copy_of(matrix, "labels").with_values()
+    offsets, indices, values = (
+        torch.from_numpy(np.asarray(array)) for array in (csr.offsets, csr.indices, csr.values)
+    )
+    return CsrTensors(offsets, indices, values, csr.type.n_columns)
+
+
+def on_one_device(scores: Tensor, labels: CsrTensors) -> tuple[Tensor, CsrTensors]:
+    """Moves whichever is on the CPU to the other's device."""
+    if scores.device == labels.values.device:
+        return scores, labels
+    if scores.is_cpu:
+        return sent(scores, labels.values.device), labels
+    return scores, labels.with_arrays(lambda array: sent(array, scores.device))
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Refuses unless `condition` is true everywhere.
+
+    Reading the answer would stall a GPU and break a compiled graph. There the check runs on the
+    device, and raises a RuntimeError when it gets its turn, as torch's own checks do.
+    """
+    if torch.compiler.is_compiling() or condition.device.type in ("cuda", "meta"):
+        torch.ops.aten._assert_async.msg(condition.all(), message)
+    elif not condition.all():
+        raise ValueError(message)
