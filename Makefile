@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick slow lint docs installs browser fuzz storage oldest interop bench peers constraints
+.PHONY: demo test quick slow lint docs installs browser fuzz storage oldest interop bench growth peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
@@ -53,6 +53,9 @@ interop: .venv-interop/installed
 
 bench: .venv/installed peers
 	$(BIN)/python -m benchmarks
+
+growth: .venv/installed
+	$(BIN)/python -m benchmarks.growth
 
 peers: .venv-peers/installed .venv-annbatch/installed
 

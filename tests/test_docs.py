@@ -4,6 +4,7 @@ import ast
 import gzip
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from test_tenx import write_folder
 
 import daskload
 
+LAST_RELEASE = "26c77fa"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -60,6 +62,31 @@ def write_the_files_that_examples_name(folder, source):
     ids=lambda page: page.name,
 )
 def test_examples_run(page, source, tmp_path):
+    follow(page, source, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def released_manual(tmp_path_factory):
+    command = ["git", "archive", LAST_RELEASE, "README.md", "docs"]
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    folder = tmp_path_factory.mktemp("manual")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [str(page.relative_to(ROOT)) for page in PAGES])
+def test_the_last_releases_examples_run(released_manual, name, source, tmp_path):
+    if not (released_manual / name).exists():
+        pytest.skip("is a new page")
+    follow(released_manual / name, source, tmp_path)
+
+
+def follow(page, source, tmp_path):
     is_topic = page.parent.name != "guides" and page.stem not in ("README", "tutorial")
     if is_topic:
         write_the_files_that_examples_name(tmp_path, source)

@@ -1,0 +1,229 @@
+"""Each way for rows to leave: it takes a dataset and fitted steps, and gives what it found."""
+
+import struct
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import scipy.io
+import scipy.sparse as sp
+import webdataset
+from helpers import as_scipy, from_rows
+from sklearn.datasets import load_svmlight_file
+from torch.utils.data import DataLoader
+
+import daskload
+from crossing.model import Model
+from daskload import steps
+from daskload.torch import Loader, SparseDataset, SparseIterableDataset
+
+SMALL = {"buffer_bytes": 4000}
+
+
+def decoded(dataset, fields):
+    """Fields as arrays, with the category's strings for its codes."""
+    found = {name: np.asarray(values) for name, values in fields.items()}
+    return found | {"site": np.array([*dataset.fields["site"].categories, None])[found["site"]]}
+
+
+def of_batches(dataset, batches):
+    def one(batch):
+        X, Y = (as_scipy(matrix).toarray() for matrix in (batch.features, batch.labels))
+        return Model.of(batch.row_ids, X, Y, decoded(dataset, batch.fields), batch.dataset_ids)
+
+    return Model.joined(list(map(one, batches)))
+
+
+def loader(dataset, fitted, folder):
+    batches = Loader(dataset, 16, steps=fitted, **SMALL)
+    next(iter(batches))  # a look at one batch must not shorten the loop
+    return of_batches(dataset, batches)
+
+
+def cached(dataset, fitted, folder):
+    batches = Loader(dataset, 16, steps=fitted, cache=folder / "cache", bucket_by_length=True)
+    list(batches)
+    return of_batches(dataset, batches)
+
+
+def resumed_on_two_ranks(dataset, fitted, folder):
+    first = Loader(dataset, 7, steps=fitted, **SMALL)
+    batches = list(islice(first, 2))
+    for rank in (0, 1):
+        later = Loader(dataset, 5, steps=fitted, rank=rank, world_size=2, **SMALL)
+        later.load_state_dict(first.state_dict())
+        batches += later
+    return of_batches(dataset, batches)
+
+
+def without_torch(dataset, fitted, folder):
+    return of_batches(dataset, daskload.batches(dataset, 16, steps=fitted, **SMALL))
+
+
+def workers(dataset, fitted, folder):
+    rows = SparseIterableDataset(dataset, 8, steps=fitted, **SMALL)
+    return of_batches(dataset, DataLoader(rows, None, num_workers=2))
+
+
+def any_sampler(dataset, fitted, folder):
+    rows = SparseDataset(dataset, steps=fitted)
+    return of_batches(dataset, DataLoader(rows, 16, shuffle=True, collate_fn=rows.collate))
+
+
+def served(dataset, fitted, folder):
+    ids = dataset.row_ids[::-1]
+    if not any(repr(step).startswith("Function") for step in fitted):  # whose code is not stored
+        fitted = steps.loads(steps.dumps(fitted))
+    return Model.of(ids, steps.apply(fitted, dataset.take(ids)[0]).toarray())
+
+
+def as_results(dataset, fitted, folder):
+    with daskload.ResultWriter(folder / "results", dataset) as out:
+        for batch in Loader(dataset, 16, steps=fitted):
+            out.add(batch, X=batch.features.to_dense(), Y=batch.dense_labels())
+    table = pd.read_parquet(folder / "results")
+    assert table.row_id.is_monotonic_increasing
+    return Model.of(table.row_id, np.stack(table.X), np.stack(table.Y))
+
+
+def after_transform(read):
+    """Without steps, the view itself is read."""
+
+    def outlet(dataset, fitted, folder):
+        return read(
+            daskload.transform(dataset, folder / "copy", fitted) if fitted else dataset, folder
+        )
+
+    return outlet
+
+
+def in_memory(dataset, folder):
+    X, Y = dataset.to_scipy()
+    fields = dataset.table().to_pandas().drop(columns="row_id")
+    return Model.of(dataset.row_ids, X.toarray(), Y.toarray(), fields)
+
+
+def dask_arrays(dataset, folder):
+    arrays = daskload.to_dask(dataset)
+    X, Y = (matrix.compute().todense() for matrix in arrays)
+    return Model.of(arrays.row_ids.compute(), X, Y, decoded(dataset, arrays.fields))
+
+
+def exported(dataset, folder, format):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The fields .* are left out")
+        return daskload.export(dataset, folder / "export", format)
+
+
+def mtx(dataset, folder):
+    features, labels, *ids = exported(dataset, folder, "mtx")
+    X, Y = (scipy.io.mmread(file).toarray() for file in (features, labels))
+    return Model.of(np.loadtxt(*ids) if ids else np.arange(len(X)), X, Y)
+
+
+def lines(format):
+    def read(dataset, folder):
+        rows, ids = exported(dataset, folder, format)
+        with open(rows, "rb") as file:
+            list(islice(file, int(format == "xc")))  # the sizes
+            X, labels = load_svmlight_file(
+                file, n_features=dataset.n_features, multilabel=True, zero_based=format == "xc"
+            )
+        Y = from_rows(labels, map(np.ones_like, labels), dataset.n_labels)
+        return Model.of(np.loadtxt(ids), X.toarray(), Y.toarray())
+
+    return read
+
+
+def zarr(dataset, folder):
+    exported(dataset, folder, "zarr")
+    cells = anndata.read_zarr(folder / "export")
+    assert dataset.feature_names in (None, list(cells.var_names))
+    matrices = (sp.csr_array(matrix).toarray() for matrix in (cells.X, cells.obsm["labels"]))
+    return Model.of(cells.obs.row_id, *matrices, cells.obs.drop(columns="row_id"))
+
+
+def of_samples(dataset, samples):
+    def matrix(kind, width):
+        parts = ([each[f"{kind}_{part}"] for each in samples] for part in ("indices", "values"))
+        return from_rows(*parts, width).toarray()
+
+    fields = {
+        name: [each[name][0] for each in samples] for name in dataset.fields if name != "site"
+    }
+    fields["site"] = [bytes(each["site"]).decode() for each in samples]
+    matrices = matrix("feature", dataset.n_features), matrix("label", dataset.n_labels)
+    return Model.of([each["row_id"][0] for each in samples], *matrices, fields)
+
+
+def tars(dataset, folder):
+    shards = webdataset.WebDataset(exported(dataset, folder, "webdataset"), shardshuffle=False)
+    return of_samples(dataset, [sample["npz"] for sample in shards.decode()])
+
+
+def varints(data):
+    number = shift = 0
+    for place, byte in enumerate(data):
+        number, shift = number | (byte & 127) << shift, shift + 7
+        if byte < 128:
+            yield number, place + 1
+            number = shift = 0
+
+
+def members(message):
+    """Of a protocol buffer in which all have a length: each one's number and bytes."""
+    while message:
+        (key, _), (length, start) = islice(varints(message), 2)
+        yield key >> 3, message[start : start + length]
+        message = message[start + length :]
+
+
+def example(record):
+    [(_, features)] = members(record)
+    found = {}
+    for _, entry in members(features):
+        (_, name), (_, feature) = members(entry)
+        [(kind, items)] = members(feature)
+        [(_, data)] = members(items)
+        if kind == 3:
+            found[name.decode()] = [number for number, _ in varints(data)]
+        else:  # float32; or bytes, which are text or float64
+            dtype = "f4" if kind == 2 else "u1" if name == b"site" else "f8"
+            found[name.decode()] = np.frombuffer(data, dtype)
+    return found
+
+
+def tfrecord(dataset, folder):
+    samples = []
+    for shard in exported(dataset, folder, "tfrecord"):
+        data = Path(shard).read_bytes()
+        while data:
+            [length] = struct.unpack_from("<Q", data)
+            samples.append(example(data[12 : 12 + length]))
+            data = data[16 + length :]
+    return of_samples(dataset, samples)
+
+
+TAKE_MIXTURES = {
+    "Loader": loader,
+    "cache": cached,
+    "resumed on two ranks": resumed_on_two_ranks,
+    "batches": without_torch,
+    "workers": workers,
+}
+OUTLETS = TAKE_MIXTURES | {
+    "SparseDataset": any_sampler,
+    "steps.apply": served,
+    "results": as_results,
+    "to_scipy": after_transform(in_memory),
+    "to_dask": after_transform(dask_arrays),
+    "mtx": after_transform(mtx),
+    "svmlight": after_transform(lines("svmlight")),
+    "xc": after_transform(lines("xc")),
+    "zarr": after_transform(zarr),
+    "webdataset": after_transform(tars),
+    "tfrecord": after_transform(tfrecord),
+}
