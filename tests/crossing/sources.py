@@ -1,6 +1,7 @@
 """Each source: written by its own maker from a model, and then converted or opened."""
 
 import gzip
+from pathlib import Path
 
 import anndata
 import dask.array
@@ -43,22 +44,16 @@ def compressed_parts(X, Y, folder):
     return folder / "X-*.mtx.gz", {"labels": Y, "shuffle": False}
 
 
-def as_lines(X, Y, first_index):
-    for x, y in zip(X.tolil(), Y.tolil(), strict=True):
-        pairs = zip(x.rows[0], x.data[0], strict=True)
-        entries = (f"{column + first_index}:{value}" for column, value in pairs)
-        yield ",".join(map(str, y.rows[0])) + " " + " ".join(entries) + "\n"
-
-
-def svmlight(X, Y, folder):
+def svmlight(X, Y, folder, zero_based=False):
     path = str(folder / "rows.svm")
-    dump_svmlight_file(X.toarray(), Y.toarray(), path, zero_based=False, multilabel=True)
+    dump_svmlight_file(X.toarray(), Y.toarray(), path, zero_based=zero_based, multilabel=True)
     return path, {}
 
 
 def xc(X, Y, folder):
+    lines = Path(svmlight(X, Y, folder, zero_based=True)[0]).read_text()
     sizes = f"{X.shape[0]} {X.shape[1]} {Y.shape[1]}\n"
-    (folder / "rows.xc").write_text(sizes + "".join(as_lines(X, Y, 0)))
+    (folder / "rows.xc").write_text(sizes + lines)
     return folder / "rows.xc", {}
 
 
