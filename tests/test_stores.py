@@ -1,6 +1,8 @@
 """AnnData of every age, and plain Zarr arrays."""
 
 import shutil
+import time
+import zipfile
 
 import anndata
 import h5py
@@ -150,3 +152,21 @@ def test_a_zarr_array_of_three_dimensions(tmp_path):
     zarr.create_array(tmp_path / "a.zarr", data=np.ones((2, 2, 2)))
     with pytest.raises(daskload.InputError, match=r"shape \(2, 2, 2\)"):
         daskload.convert(tmp_path / "a.zarr", tmp_path / "out")
+
+
+@pytest.mark.parametrize("shards", [(8, 6), (4, 6)])
+def test_threads_take_turns_in_a_zip_file(tmp_path, monkeypatch, shards):
+    """Python 3.12.1 seeks in a member from wherever another thread has left their one file."""
+    matrix = np.arange(1, 193, dtype="float32").reshape(32, 6)
+    with zarr.storage.ZipStore(file := tmp_path / "x.zarr.zip", mode="w") as store:
+        zarr.create_array(store, data=matrix, chunks=(2, 6), shards=shards)
+    seek, n_open = zipfile.ZipExtFile.seek, []
+
+    def counting_seek(member, *arguments):
+        time.sleep(0.001)  # so that other threads run
+        n_open.append(member._fileobj._close.__self__._fileRefCnt - 1)
+        return seek(member, *arguments)
+
+    monkeypatch.setattr(zipfile.ZipExtFile, "seek", counting_seek)
+    assert dense(daskload.convert(file, tmp_path / "out")) == matrix.tolist()
+    assert set(n_open) == {1}

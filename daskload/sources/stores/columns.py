@@ -15,6 +15,7 @@ class StoredColumn(NamedTuple):
     member: str | None = None  # if the array holds records
     mask: Any = None
     categories: StoredColumn | None = None  # if the values are their codes
+    is_ordered: bool = False  # whether the categories' order is that of their meaning, as in grades
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -31,7 +32,9 @@ class StoredColumn(NamedTuple):
         values = values if self.member is None else values[self.member]
         if self.categories is not None:
             codes = pa.array(values, mask=values < 0)
-            return pa.DictionaryArray.from_arrays(codes, self.categories.read())
+            return pa.DictionaryArray.from_arrays(
+                codes, self.categories.read(), ordered=self.is_ordered
+            )
         mask = None if self.mask is None else self.mask[span]
         if values.dtype.kind in "OSUT":  # h5py gives bytes, which are checked when they are cast
             items = pa.array(values.ravel().tolist(), pa.large_binary(), mask=mask)

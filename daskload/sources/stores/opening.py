@@ -10,6 +10,7 @@ from typing import Any
 
 from daskload.segments.stored.destination import is_written_by_jobs
 from daskload.sources.libraries import library
+from daskload.sources.stores import hdf5
 from daskload.sources.text.files import SourceFile, reading_source
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
@@ -37,19 +38,28 @@ def folder_of(file: SourceFile) -> str | None:
 
 
 def stamp(file: Location) -> Stamp:
-    """An edit in place leaves the root alone, so a Zarr folder's stamp covers all its files."""
-    root = file.stamp()
-    if file.name not in ROOT_FILES or file.is_web:  # a web server need not list its folders
+    """Covers all of a store's files, since an edit of one leaves the root alone."""
+    root, stamps = file.stamp(), _stamps_of_parts(file)
+    if not stamps:
         return root
+    versions = [(path, each.n_bytes, each.version) for path, each in stamps]
+    marks = root.change_mark and _digest([each.change_mark for _, each in stamps])
+    return root._replace(fine_version=_digest(versions), change_mark=marks)
+
+
+def _stamps_of_parts(file: Location) -> list[tuple[str, Stamp]]:
+    if file.name not in ROOT_FILES:
+        is_hdf5 = file.is_local and not file.name.lower().endswith(".zip")
+        linked = map(Location.parse, hdf5.linked_files(file.path) if is_hdf5 else ())
+        return [(other.name, other.stamp()) for other in linked]
+    if file.is_web:  # a web server need not list its folders
+        return []
     entries = file.parent.walk(skip=lambda name: is_written_by_jobs(name) or name == ".DS_Store")
-    stamps = sorted(
+    return sorted(
         (entry.location.path.removeprefix(file.parent.path), entry.stamp)
         for entry in entries
         if not entry.is_folder
     )
-    versions = [(path, each.n_bytes, each.version) for path, each in stamps]
-    marks = root.change_mark and _digest([each.change_mark for _, each in stamps])
-    return root._replace(fine_version=_digest(versions), change_mark=marks)
 
 
 @contextmanager
@@ -57,16 +67,16 @@ def opened(file: SourceFile) -> Iterator[Any]:
     location = file.location
     is_zipped = location.name.lower().endswith(".zip") and not file.compression
     is_zarr = is_zipped or location.name in ROOT_FILES
-    module = library("zarr" if is_zarr else "h5py", str(file))
     try:
         if is_zarr:
+            library("zarr", str(file))
             from daskload.sources.stores.zarr_store import open_folder, open_zip
 
             store = open_zip(file, ROOT_FILES) if is_zipped else open_folder(file)
             with reading_source(), store as root:
                 yield root
         else:
-            with file.open() as stream, module.File(stream) as root:
+            with hdf5.open_file(file) as root:
                 yield root
     except DaskloadError:
         raise

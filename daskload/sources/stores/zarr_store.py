@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import json
+import threading
 import zipfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
@@ -87,6 +88,8 @@ class _Zip:
         roots = (name.rpartition("/") for name in zip.namelist())
         top = min((a + b for a, b, name in roots if name in root_files), key=len, default="")
         self._zip = zip
+        # Members share one file's position, and some Pythons seek from wherever that is.
+        self._turn = threading.Lock()
         self._members = {
             info.filename.removeprefix(top): info
             for info in zip.infolist()
@@ -97,7 +100,7 @@ class _Zip:
         if (info := self._members.get(key)) is None:
             return None
         wanted = span(info.file_size)
-        with self._zip.open(info) as member:
+        with self._turn, self._zip.open(info) as member:
             member.seek(wanted.start)
             return member.read(len(wanted))
 

@@ -55,10 +55,14 @@ def find_column(root: Any, path: str) -> StoredColumn | None:
         if (link := node.attrs.get("categories")) is None:
             return StoredColumn(node)
         # HDF5 has references, and Zarr a path from the table.
-        target = f"{path.rpartition('/')[0]}/{link}" if isinstance(link, str) else link
-        return StoredColumn(node, categories=StoredColumn(root[target]))
+        is_path = isinstance(link, str)
+        names = root[f"{path.rpartition('/')[0]}/{link}"] if is_path else node.file[link]
+        is_ordered = bool(names.attrs.get("ordered", False))
+        return StoredColumn(node, categories=StoredColumn(names), is_ordered=is_ordered)
     if "codes" in node and "categories" in node and "_index" not in node.attrs:
-        return StoredColumn(node["codes"], categories=find_column(root, f"{path}/categories"))
+        categories = find_column(root, f"{path}/categories")
+        is_ordered = bool(node.attrs.get("ordered", False))
+        return StoredColumn(node["codes"], categories=categories, is_ordered=is_ordered)
     if "values" in node and "mask" in node and "_index" not in node.attrs:
         return StoredColumn(node["values"], mask=node["mask"])
     return None
