@@ -459,10 +459,10 @@ def test_jobs(table, rows, tmp_path, request, scheduler):
 
 def test_over_http(tmp_path):
     written(tmp_path, {"x": np.arange(1, 99)})
+    written(tmp_path, {"x": np.arange(1, 99)}, "y.parquet")
     with serving(Files, tmp_path) as server:
-        there = daskload.open_parquet(
-            [f"http://{server.address}/x.parquet"] * 2, row_group_bytes=500
-        )
+        addresses = [f"http://{server.address}/{name}.parquet" for name in "xyx"]
+        there = daskload.open_parquet(addresses, row_group_bytes=500)
         assert sorted(flat(b.features.data for b in daskload.batches(there, 9)))[::2] == list(
             range(1, 99)
         )

@@ -1,6 +1,9 @@
 """Delta tables are read at their current version, and Hudi and Iceberg are refused."""
 
 import json
+import shutil
+from datetime import UTC, date, datetime
+from functools import partial
 
 import deltalake
 import fsspec
@@ -49,10 +52,149 @@ def test_a_rerun_sees_a_new_version(lake, tmp_path):
     assert [9] not in dense(daskload.convert(lake, tmp_path / "out", columns="a", overwrite=True))
 
 
-def test_one_file_that_is_named_is_read_with_a_warning(lake, tmp_path, caplog):
+def test_files_that_are_named_must_be_current(lake, tmp_path):
+    """A shell names every file that its glob matches."""
     file = next(lake.glob("k=007/*/*.parquet"))
-    assert dense(daskload.convert(file, tmp_path / "out", columns="a")) == [[9]]
-    assert "one file of the Delta table" in caplog.text
+    assert dense(daskload.convert(file, tmp_path / "one", columns="a")) == [[9]]
+    files = sorted(lake.glob("k=*/*/*.parquet"))
+    with pytest.raises(daskload.InputError, match=r"does not list it.*copy them out"):
+        daskload.convert(files, tmp_path / "out", columns="a")
+    copies = [shutil.copy(file, tmp_path) for file in files]
+    assert [2] in dense(daskload.convert(copies, tmp_path / "out", columns="a"))
+
+
+def edit_log(lake, edit):
+    for log in sorted(lake.glob("_delta_log/*.json")):
+        actions = list(map(json.loads, log.read_text().splitlines()))
+        for action in actions:
+            edit(action)
+        log.write_text("\n".join(map(json.dumps, filter(None, actions))))
+
+
+def rename_files(lake, new_name):
+    def rename(action):
+        if file := action.get("add") or action.get("remove"):
+            old, file["path"] = lake / file["path"], new_name(file["path"])
+            if old.exists():
+                (lake / file["path"]).parent.mkdir(parents=True, exist_ok=True)
+                old.rename(lake / file["path"])
+
+    edit_log(lake, rename)
+
+
+@pytest.mark.parametrize("address", ["", "..", "*", "**"])
+@pytest.mark.parametrize(
+    "new_name",
+    [lambda name: name.partition(".")[0], "x7Q/{}".format, "0101/deep/{}".format],
+    ids=["no suffix", "a prefix", "two prefixes"],
+)
+def test_the_log_decides_whatever_the_files_are_called(tmp_path, new_name, address):
+    deltalake.write_deltalake(lake := tmp_path / "warehouse/t", pa.table({"a": [1, 2]}))
+    deltalake.DeltaTable(lake).delete("a = 2")
+    more = pa.table({"a": [3], "note": ["new"]})
+    deltalake.write_deltalake(lake, more, mode="append", schema_mode="merge")
+    rename_files(lake, new_name)
+    table = daskload.open_parquet((lake / address).resolve(), fields=["note"])
+    rows = zip(dense(table), table.table("note")["note"].to_pylist(), strict=True)
+    assert sorted(rows) == [([1], None), ([3], "new")]
+
+
+def test_a_link_into_a_table(lake, tmp_path):
+    (tmp_path / "latest").symlink_to(lake / "k=x%20y/n=1")
+    assert sorted(dense(daskload.open_parquet(tmp_path / "latest", columns="a"))) == [
+        [1],
+        [4],
+        [5],
+        [8],
+    ]
+
+
+def test_other_files_in_the_folder_of_a_table(lake, tmp_path):
+    for name in ("_exports", "exports"):
+        (lake / name).mkdir()
+        pq.write_table(pa.table({"a": [7]}), lake / name / "0.parquet")
+    (lake / "exports/x.csv").write_text("a,b\n1,2\n")
+    assert dense(daskload.convert(lake / "exports/*.csv", tmp_path / "out")) == [[1, 2]]
+    assert dense(daskload.open_parquet(lake / "_exports")) == [[7]]
+    with pytest.raises(daskload.InputError, match="lists no rows there"):
+        daskload.open_parquet(lake / "exports")
+
+
+def write_two_files(lake, first, second, rewrite):
+    """The first is then written again, as another engine would have."""
+    deltalake.write_deltalake(lake, pa.table(first))
+    [file] = lake.glob("*.parquet")
+    rewrite(pq.read_table(file), file)
+    deltalake.write_deltalake(lake, pa.table(second), mode="append")
+
+
+def rows_by_a(dataset, field):
+    return sorted(zip(dense(dataset), dataset.table(field)[field].to_pylist(), strict=True))
+
+
+@pytest.mark.parametrize("spell", [str.lower, str.upper])
+def test_files_may_spell_a_column_in_another_case(tmp_path, spell):
+    def respell(table, file):
+        pq.write_table(table.rename_columns(list(map(spell, table.column_names))), file)
+
+    first, second = {"Age": [1], "userId": ["x"]}, {"Age": [2], "userId": ["y"]}
+    write_two_files(lake := tmp_path / "t", first, second, respell)
+    for read in (daskload.open_parquet, partial(daskload.convert, dest=tmp_path / "out")):
+        assert rows_by_a(read(lake, fields=["userId"]), "userId") == [([1], "x"), ([2], "y")]
+
+
+@pytest.mark.parametrize("zone", [UTC, None])
+def test_times_have_the_type_in_the_log(tmp_path, zone):
+    times = [datetime(2026, 3, day, tzinfo=zone) for day in (1, 2)]
+
+    def as_another_engine(table, file):
+        instants = table.set_column(1, "t", table["t"].cast(pa.timestamp("ms", "UTC")))
+        is_int96 = zone is not None
+        pq.write_table(instants, file, use_deprecated_int96_timestamps=is_int96, store_schema=False)
+
+    first, second = {"a": [1], "t": times[:1]}, {"a": [2], "t": times[1:]}
+    write_two_files(lake := tmp_path / "t", first, second, as_another_engine)
+    for read in (daskload.open_parquet, partial(daskload.convert, dest=tmp_path / "out")):
+        assert rows_by_a(read(lake, fields=["t"]), "t") == [([1], times[0]), ([2], times[1])]
+
+
+def as_spark_vector(metadata):
+    schema = json.loads(metadata["schemaString"])
+    [field] = schema["fields"]
+    vector = {"type": "udt", "class": "org.apache.spark.ml.linalg.VectorUDT"}
+    field["type"] = vector | {"pyClass": "pyspark.ml.linalg.VectorUDT", "sqlType": field["type"]}
+    metadata["schemaString"] = json.dumps(schema)
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_column_of_spark_vectors(tmp_path, has_checkpoint):
+    vectors = [{"type": 0, "size": 3, "indices": [1], "values": [2.5]}]
+    deltalake.write_deltalake(lake := tmp_path / "t", pa.table({"v": vectors}))
+    if has_checkpoint:
+        deltalake.DeltaTable(lake).create_checkpoint()
+        [file] = lake.glob("_delta_log/*.checkpoint.parquet")
+        actions = pq.read_table(file).to_pylist()
+        as_spark_vector(next(filter(None, (action["metaData"] for action in actions))))
+        pq.write_table(pa.Table.from_pylist(actions, pq.read_schema(file)), file)
+    edit_log(lake, lambda action: "metaData" in action and as_spark_vector(action["metaData"]))
+    assert dense(daskload.convert(lake, tmp_path / "out")) == [[0, 2.5, 0]]
+
+
+@pytest.mark.parametrize(
+    ("end", "statistic"),
+    [
+        (datetime(9999, 12, 31, tzinfo=UTC), "9999-12-31T23:59:59.999-08:00"),
+        (date(9999, 12, 31), "+10000-01-01"),
+    ],
+)
+def test_a_statistic_beyond_the_year_9999(tmp_path, end, statistic):
+    def overstate(action):
+        if add := action.get("add"):
+            add["stats"] = json.dumps(json.loads(add["stats"]) | {"maxValues": {"end": statistic}})
+
+    deltalake.write_deltalake(lake := tmp_path / "t", pa.table({"a": [1], "end": [end]}))
+    edit_log(lake, overstate)
+    assert rows_by_a(daskload.open_parquet(lake, fields=["end"]), "end") == [([1], end)]
 
 
 def hide_a_row(action):
@@ -92,11 +234,7 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, edit, message):
     settings = {"delta.enableDeletionVectors": "true"}
     deltalake.write_deltalake(lake := tmp_path / "t", pa.table({"a": [1]}), configuration=settings)
     assert dense(daskload.convert(lake, tmp_path / "allowed but unused")) == [[1]]
-    [log] = lake.glob("_delta_log/*.json")
-    actions = list(map(json.loads, log.read_text().splitlines()))
-    for action in actions:
-        edit(action)
-    log.write_text("\n".join(map(json.dumps, filter(None, actions))))
+    edit_log(lake, edit)
     with pytest.raises(daskload.InputError, match=message):
         daskload.convert(lake, tmp_path / "out")
 
@@ -105,7 +243,7 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, edit, message):
     ("kind", "record"),
     [("Hudi", ".hoodie/hoodie.properties"), ("Iceberg", "metadata/v1.metadata.json")],
 )
-@pytest.mark.parametrize("address", ["", "data", "data/*/*.parquet", ".."])
+@pytest.mark.parametrize("address", ["", "data", "data/*/*.parquet", "data/day=1/0.parquet", ".."])
 def test_other_lakes_are_refused_by_name(tmp_path, kind, record, address):
     lake = tmp_path / "warehouse/table"
     for path in (lake / record, part := lake / "data/day=1/0.parquet"):

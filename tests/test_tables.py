@@ -200,8 +200,7 @@ def test_parts_with_other_columns_need_them_named(tmp_path):
     ]
 
 
-def test_column_names_bind_neither_mixtures_nor_fitted_steps(tmp_path):
-    """Both worked across other names before these were kept."""
+def test_column_names_bind_mixtures_and_fitted_steps(tmp_path):
     datasets = []
     for names in ("ab", "xy"):
         pd.DataFrame(np.eye(2), columns=list(names)).to_parquet(path := tmp_path / f"{names}.pq")
@@ -209,11 +208,10 @@ def test_column_names_bind_neither_mixtures_nor_fitted_steps(tmp_path):
     steps = [daskload.steps.SelectFeatures(["b"]), daskload.steps.Tfidf()]
     assert daskload.transform(datasets[0], tmp_path / "b", steps).feature_names == ["b"]
     fitted = daskload.transform(datasets[0], tmp_path / "one", steps[1:])
-    other = daskload.transform(datasets[1], tmp_path / "two", fitted.steps)
-    assert other.feature_names == ["x", "y"]
-    assert (
-        sum(len(batch.row_ids) for batch in daskload.batches(daskload.mix([fitted, other]), 2)) == 4
-    )
+    with pytest.raises(daskload.InputError, match="other names"):
+        daskload.transform(datasets[1], tmp_path / "two", fitted.steps)
+    with pytest.raises((ValueError, daskload.DaskloadError), match="name"):
+        daskload.mix(datasets)
 
 
 def test_keys_that_differ_only_as_text_stay_apart(tmp_path):

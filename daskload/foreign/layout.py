@@ -15,11 +15,12 @@ from daskload.segments.interface import Bounds
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.fields.table import columns_of
-from daskload.sources.formats.parquet.footers import BUFFER_BYTES
-from daskload.sources.formats.parquet.table import ParquetTable
+from daskload.sources.formats.parquet.footers import BUFFER_BYTES, leaves_in
+from daskload.sources.formats.parquet.table import GroupFooter, ParquetTable
 from daskload.sources.tables import is_text
 from daskload.sources.text.files import SourceFile
 from daskload.support.arrays import MIB
+from daskload.table.casting import ticks_per_unit
 from daskload.table.schema import DenseType, FieldType, MatrixType, Schema
 
 _PAGE_BYTES = MIB  # as Spark and Arrow write them
@@ -70,10 +71,11 @@ def row_groups_of(
 ) -> list[RowGroup]:
     """Those that have rows. Epochs' orders rest on these sizes, so their sums must not change."""
     groups, first_row, readers = [], 0, owner.readers
-    for number, group in enumerate(table.row_groups()):
-        if not (n_rows := group.num_rows):
+    columns, types = columns_of(readers), dict(schema)
+    for number, group in enumerate(table.row_groups(columns)):
+        if not (n_rows := group.n_rows):
             continue
-        chunks = {column: table.chunks(group, column) for column in columns_of(readers)}
+        chunks = {column: group.chunks[column] for column in columns}
         leaves = [chunk for each in chunks.values() for chunk in each]
         parts = {
             name: [chunks[column] for column in readers[name].columns] for name in schema.names
@@ -103,7 +105,7 @@ def row_groups_of(
                     for name, each in parts.items()
                 },
                 bounds={
-                    name: _bounds(table, group, spec, schema[name]) for name, spec in specs.items()
+                    name: _bounds(table, group, spec, types[name]) for name, spec in specs.items()
                 },
                 checksum=zlib.crc32(repr([n_rows, facts]).encode()),
                 sample=_sample(leaves),
@@ -142,14 +144,20 @@ def _extremes(chunk: Any) -> Any:
     return (found.min_raw, found.max_raw) if found and found.has_min_max else None
 
 
-def _bounds(table: ParquetTable, group: Any, spec: FieldSpec, type: FieldType) -> Bounds | None:
+def _bounds(
+    table: ParquetTable, group: GroupFooter, spec: FieldSpec, type: FieldType
+) -> Bounds | None:
     """The column's, as the field's reader will give its values."""
     column, stored = spec.columns[0], table.types[spec.columns[0]]
     if type.kind in ("matrix", "vector") or (found := table.bounds(group, column)) is None:
         return None
+    if spec.form == "time" and not pa.types.is_temporal(stored):  # text sorts otherwise
+        return None
     least, greatest, nulls = found
     if isinstance(type, DenseType):
         is_float = np.dtype(type.value_dtype).kind == "f"  # whose NaN no footer mentions
+        if least is not None:  # another file may have made the field's type wider
+            least, greatest = (_widened(end, stored, type) for end in (least, greatest))
         fill = math.nan if is_float and spec.fill is None else spec.fill
         if fill is None or not (is_float or nulls):
             return Bounds(least, greatest, ()) if not nulls else None
@@ -165,3 +173,11 @@ def _bounds(table: ParquetTable, group: Any, spec: FieldSpec, type: FieldType) -
     if type.kind == "text":
         return Bounds(least, greatest, ("",) if nulls else ())
     return Bounds(least, greatest, nulls if spec.categories is None else (None,))
+
+
+def _widened(value: Any, stored: pa.DataType, type: DenseType) -> Any:
+    if type.is_time:
+        unit = getattr(leaves_in(stored)[0], "unit", "D")
+        limits = np.iinfo(np.int64)
+        return min(max(value * ticks_per_unit(unit, type), limits.min), limits.max)
+    return np.array(value).astype(type.dtype).item()

@@ -84,7 +84,7 @@ def sample_checksum(group: RowGroup) -> int:
 
 def _batches(group: RowGroup, columns: list[str]) -> Generator[pa.RecordBatch, None, None]:
     with opened(group.owner.file) as parquet:
-        batches = parquet.iter_batches(group.slice_rows, [group.number], columns, use_threads=False)
+        batches = parquet.batches(group.slice_rows, columns, [group.number])
         for slice in range(group.n_slices):
             if len(batch := next(batches, ())) != len(group.rows_in(slice)):
                 raise InputError(

@@ -16,6 +16,7 @@ from daskload.sources.discovery.registry import format_named
 from daskload.sources.formats import arrays
 from daskload.sources.interface import Counted, CountingPass, Format, Reading, ReadOptions, Source
 from daskload.sources.text.files import SourceFile, TextRange, reading_source
+from daskload.sources.widening import widened
 from daskload.storage.failures import StorageError
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
@@ -40,8 +41,9 @@ class Input:
         dest: Location | None,
         source_options: Mapping[str, Any] | None,
         compression: str | None = "infer",
-        search: type[Search] = Search,
+        n_paired: int = 0,
     ) -> Input:
+        """Finds the files, each once; but `n_paired` of them match as many others, one by one."""
         items = list(source) if isinstance(source, list | tuple) else [source]
         if not items:
             raise InputError("The list of sources is empty. Name at least one file.")
@@ -52,7 +54,7 @@ class Input:
         except StorageError as error:
             raise InputError(str(error)) from None
         named = None if format is None else format_named(format, options.keyword("format"))
-        return cls(options, *search(named, compression, options, dest).find(addresses))
+        return cls(options, *Search(named, compression, options, dest, n_paired).find(addresses))
 
     @property
     def keywords(self) -> frozenset[str]:
@@ -72,7 +74,7 @@ class Input:
 
     def open(self, reading: Reading) -> list[Source]:
         if self.format:
-            return self.format.open(self.files, reading)
+            return widened(self.format.open(self.files, reading))
         return [arrays.open_array(array, reading) for array in self.arrays]
 
     def fingerprints(self) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from daskload.jobs.sort.interface import Placed, require_width
 from daskload.runtime.runner import Runner, Task, running
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.origin import unknown_version
-from daskload.sources.formats.parquet.table import PARALLEL_FILES
+from daskload.sources.formats.parquet.partitions import PARALLEL_FILES
 from daskload.sources.interface import Entries, Piece, Shape, Source
 from daskload.support.arrays import MIB
 from daskload.support.errors import InputError

@@ -51,6 +51,12 @@ def cast(column: Column, type: FieldType) -> Column:
     return Column(type, None, None, values.view(type.value_dtype))
 
 
+def ticks_per_unit(unit: str, type: DenseType) -> int:
+    """Counts the ticks of a type of time in a unit that is no finer, such as "ms"."""
+    ticks = np.ones(1, f"m8[{unit}]").astype(f"m8[{np.datetime_data(type.dtype)[0]}]")
+    return int(ticks.view(np.int64)[0])
+
+
 def _exactly(values: Array, dtype: str) -> Array:
     result = values.astype(dtype, copy=False)
     if result is not values and values.dtype.kind != "f":  # a wider float holds any narrower one

@@ -1,6 +1,5 @@
 """From the addresses that a user gives to the files that they mean."""
 
-import logging
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from daskload.sources.discovery.parts import (
     visible_entries,
 )
 from daskload.sources.discovery.registry import format_of, readable_formats, source_file
+from daskload.sources.discovery.repeats import without_repeats
+from daskload.sources.formats.tenx.pairing import n_files_of
 from daskload.sources.interface import Format, ReadOptions
 from daskload.sources.text.files import Membership, SourceFile
 from daskload.storage import patterns
@@ -24,12 +25,19 @@ from daskload.storage.patterns import natural_order
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
 
+_NAME_THE_TABLE = "Name the table's folder; or, to read the files as they are, copy them out of it."
+
 
 class Found(NamedTuple):
     location: Location
     format: Format | None  # if it was given, or the file's folder has shown it
     membership: Membership | None = None
     is_named: bool = False  # by the user, and not by way of a folder or a glob
+
+
+class Opened(NamedTuple):
+    format: Format
+    file: SourceFile
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Search:
     compression: str | None
     options: ReadOptions
     dest: Location | None
+    # For labels or a field: how many files the features are in. One file may serve several.
+    n_paired: int = 0
     _lakes: Lakes = field(default_factory=Lakes)
 
     def find(self, addresses: list[Location]) -> tuple[Format, list[SourceFile]]:
@@ -48,11 +58,13 @@ class Search:
             known = ", ".join(map(repr, ["infer", *compr]))
             raise ValueError(f"compression must be one of {known}; not {self.compression!r}.")
         try:
-            found = [each for address in addresses for each in self._expanded(address)]
+            expanded = [self._expanded(address) for address in addresses]
             if self.format and self.format.companions:
-                together = self.format.companions([each.location for each in found])
-                found = [Found(location, self.format) for location in together]
-            opened = list(in_parallel(self._open, found, PARALLEL_REQUESTS))
+                named = [each.location for found in expanded for each in found]
+                together = [Found(file, self.format) for file in self.format.companions(named)]
+                opened = list(in_parallel(self._open, together, PARALLEL_REQUESTS))
+            else:
+                opened = self._current(addresses, expanded)
         except MissingFileError as error:
             raise InputError(f"{error} Check the name.") from None
         except StorageError as error:
@@ -66,26 +78,21 @@ class Search:
                     f"features differ) and join them with daskload.concat; or, if they are alike, "
                     f"pass {self.options.keyword('format')}=."
                 )
-        return format, [file for _, file in opened]
+        return format, self._distinct(format, [file for _, file in opened])
 
     def _expanded(self, address: Location) -> list[Found]:
         if not patterns.is_pattern(address):
-            found = self._current(self._files(address, is_named=True))
-            if not found:
-                raise InputError(f"The Delta table at {address} holds no rows. Check the address.")
-            return found
-        matches = natural_order(m for m in self._matches(address) if not self._is_output(m))
-        if not (found := self._current([each for m in matches for each in self._files(m)])):
-            raise InputError(f"No file matches {address}. Check the pattern.")
-        return found
-
-    def _matches(self, pattern: Location) -> list[Location]:
-        asked = set(pattern.path.split("/"))
-        return [
+            return self._files(address, is_named=True)
+        asked = set(address.path.split("/"))
+        matches = natural_order(
             match
-            for match in patterns.matches(pattern)
+            for match in patterns.matches(address)
             if not any(map(is_record, set(match.path.split("/")) - asked))
-        ]
+            and not self._is_output(match)
+        )
+        if not matches:
+            raise InputError(f"No file matches {address}. Check the pattern.")
+        return [each for match in matches for each in self._files(match)]
 
     def _files(self, address: Location, *, is_named: bool = False) -> list[Found]:
         if not address.is_web and address.is_folder():
@@ -103,10 +110,10 @@ class Search:
         for format in self._formats("anndata", "zarr", *["10x"] * (not self.options.columns)):
             if found := self._of_format(folder, format):
                 return found
-        if (lake := self._lakes.around(folder)) and self._formats("parquet"):
-            parquet, prefix = readable_formats()["parquet"], f"{folder.path}/"
-            paths = [path for path in self._lakes.current_files(*lake) if path.startswith(prefix)]
-            return [Found(replace(folder, path=path), parquet) for path in paths]
+        inside = self._lakes.around([folder]).get(str(folder)) if self._formats("parquet") else None
+        if inside and inside.lake.kind == "Delta" and inside.current_files:
+            parquet = readable_formats()["parquet"]
+            return [Found(folder / path, parquet) for path in inside.current_files]
         entries = [e for e in visible_entries(folder) if not self._is_output(e.location)]
         its_format, files = parts_in(folder, entries, self.format, self.compression)
         if files:
@@ -114,6 +121,8 @@ class Search:
         for format in self._formats("10x"):
             if found := self._of_format(folder, format):
                 return found
+        if inside and not inside.current_files:  # a partition whose rows were all deleted
+            return []
         example = next((e.location for e in entries if ".mtx" in e.location.name), None)
         cure = f"Name a file, or a glob like {folder}/*.csv; for parts, pass their format=."
         if example and example.parent.path != folder.path:
@@ -131,23 +140,46 @@ class Search:
         files = format.files_in(folder) if format.files_in else []
         return [Found(file, format) for file in files if not self._is_output(file)]
 
-    def _current(self, found: list[Found]) -> list[Found]:
-        """Without the Parquet files that their table's log has retired."""
-        kept = []
-        self._lakes.look_around(f.location.parent for f in found if _is_parquet(f.location))
-        for each in found:
-            file = each.location
-            if not (_is_parquet(file) and (lake := self._lakes.around(file.parent))):
-                kept.append(each)
-            elif each.is_named:
-                logging.getLogger("daskload").warning(
-                    "%s is one file of the %s table %s, and may hold rows that were deleted since.",
-                    *(file, *lake),
+    def _current(self, addresses: list[Location], expanded: list[list[Found]]) -> list[Opened]:
+        """Opens each address's files, and leaves out those that their table's log has retired."""
+        everything = [each for found in expanded for each in found]
+        opened = list(in_parallel(self._open, everything, PARALLEL_REQUESTS))
+        lakes = self._lakes.around(each.file.location.parent for each in opened if _is_data(each))
+        kept, remaining = [], iter(opened)
+        for address, found in zip(addresses, expanded, strict=True):
+            current = []
+            for asked, each in zip(found, remaining, strict=False):
+                inside = lakes.get(str(asked.location.parent)) if _is_data(each) else None
+                if inside is None:
+                    current.append(each)
+                elif membership := inside.current_files.get(asked.location.name):
+                    logged = each._replace(file=replace(each.file, membership=membership))
+                    current.append(each if asked.is_named else logged)
+                elif asked.is_named:
+                    raise InputError(
+                        f"{each.file} lies in the {inside.lake}, whose log does not list it now, "
+                        f"so it may hold rows that were deleted. {_NAME_THE_TABLE}"
+                    )
+            if not current:
+                raise InputError(
+                    f"{address} lies in a Delta table, whose log lists no rows there. "
+                    + _NAME_THE_TABLE
                 )
-                kept.append(each)
-            elif membership := self._lakes.current_files(*lake).get(file.path):
-                kept.append(each._replace(membership=membership))
+            kept += current
         return kept
+
+    def _distinct(self, format: Format, files: list[SourceFile]) -> list[SourceFile]:
+        """Keeps each source once. One of several files goes by its first: it may share the rest."""
+        if len(files) == self.n_paired:
+            return files
+        sources, start = [], 0
+        while start < len(files):
+            names = [file.location.name for file in files[start : start + 4]]
+            n_files = n_files_of(names) if format.companions else 1
+            sources.append(files[start : start + n_files])
+            start += n_files
+        positions = without_repeats([source[0].location for source in sources])
+        return [file for position in positions for file in sources[position]]
 
     def _is_output(self, location: Location) -> bool:
         if self.dest is None:
@@ -156,7 +188,7 @@ class Search:
         is_ours = not within or is_written_by_jobs(within.split("/")[0])
         return bool(inside) and not before and is_ours
 
-    def _open(self, found: Found) -> tuple[Format, SourceFile]:
+    def _open(self, found: Found) -> Opened:
         location, format = found.location, found.format
         stamp = format.stamp(location) if format else location.stamp()
         location.require_ranges()
@@ -170,8 +202,13 @@ class Search:
             raise InputError(f"{file} is a NumPy or MATLAB file. Load it, and pass the array.")
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise InputError(f"{file} is saved as UTF-16 or UTF-32 text. Save it as UTF-8.")
-        return format or format_of(file, self.options), file
+        if format is None:
+            format = format_of(file, self.options)
+            if format.stamp is not Location.stamp:
+                file = replace(file, stamp=format.stamp(location))
+        return Opened(format, file)
 
 
-def _is_parquet(file: Location) -> bool:
-    return file.name.endswith(".parquet")
+def _is_data(opened: Opened) -> bool:
+    """Whether a table's log has a say on this file. A writer that failed may leave it empty."""
+    return opened.format.name == "parquet" or not opened.file.stamp.n_bytes

@@ -17,7 +17,7 @@ _PART = re.compile(r"part[-_.]|\d+\.part\b|\d{6}_\d+|\d{8}_\d{6}_\d{5}_|data_\d"
 _UNFINISHED = re.compile(r"(\.(bak|tmp|temp|old|orig|crc)|~|_COPYING_)$|\.inprogress\b")
 _RECORD = re.compile(
     r"_(SUCCESS|metadata|common_metadata|temporary|delta_log|spark_metadata|change_data)$"
-    r"|_(started|committed)_|\.(hoodie|DS_Store$|_)|.*\.crc$"
+    r"|_(started|committed)_|\.(hoodie|DS_Store$|_)|.*\.crc$|deletion_vector_.*\.bin$"
 )
 
 logger = logging.getLogger("daskload")

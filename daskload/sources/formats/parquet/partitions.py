@@ -1,26 +1,40 @@
 """Columns that exist only as the names of folders, such as `year=2024/`."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from urllib.parse import unquote
 
 import pyarrow as pa
 
+from daskload.sources.formats.parquet.footers import opened
 from daskload.sources.text import cells
 from daskload.sources.text.files import SourceFile
+from daskload.support.threads import in_parallel
 
-_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")  # the second is DuckDB's
+PARALLEL_FILES = 16
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_OLD_DUCKDB = re.compile(r"DuckDB($| version v(0|1\.[0-4])\.)")  # which writes NULL for a null
+# Writers pad these so that the folders sort. They are numbers, and not ids.
+_CALENDAR = re.compile(
+    r"(.*_)?(month|mon|week|day|hour|hr|minute|min|second|mm?|dd?|hh?)", re.IGNORECASE
+)
 
 
-def keys_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[dict[str, pa.Scalar]]:
-    """Each file's keys, typed alike in all. Those in `verbatim` stay text, as `007` should."""
-    texts = [keys_in(file.location.parent.path) for file in files]
+def keys_of(
+    files: Sequence[SourceFile], verbatim: Collection[str], is_number: Callable[[str], bool]
+) -> list[dict[str, pa.Scalar]]:
+    """Finds each file's keys, typed alike in all.
+
+    A padded id such as `007` stays text, unless `is_number` says that a number is asked for.
+    """
+    texts = list(in_parallel(_texts_of, files, PARALLEL_FILES))
     found: list[dict[str, pa.Scalar]] = [{} for _ in files]
     for key in dict.fromkeys(key for each in texts for key in each):
-        values = pa.array([each.get(key) for each in texts], pa.large_string())
-        if type := cells.type_of(cells.kinds_of(values), is_verbatim=key in verbatim):
-            typed = cells.typed(values, type)
-            if len(typed.drop_null().unique()) == len(values.filter(typed.is_valid()).unique()):
-                values = typed  # unless that would make one of 007 and 7
+        values = cells.typed_keys(
+            pa.array([each.get(key) for each in texts], pa.large_string()),
+            is_verbatim=key in verbatim,
+            is_number=is_number(key) or bool(_CALENDAR.fullmatch(key)),
+        )
         for keys, each, value in zip(found, texts, values, strict=True):
             if key in each:
                 keys[key] = value
@@ -29,5 +43,14 @@ def keys_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[dict
 
 
 def keys_in(path: str) -> dict[str, str | None]:
-    pairs = (step.partition("=") for step in path.partition("?")[0].split("/"))
-    return {unquote(k): None if v in _NULLS else unquote(v) for k, sign, v in pairs if k and sign}
+    pairs = (step.partition("=") for step in path.split("/"))
+    return {unquote(k): None if v == _NULL else unquote(v) for k, sign, v in pairs if k and sign}
+
+
+def _texts_of(file: SourceFile) -> dict[str, str | None]:
+    keys = keys_in(file.location.parent.path)
+    if "NULL" in keys.values():
+        with opened(file) as parquet:
+            if _OLD_DUCKDB.match(parquet.metadata.created_by or ""):
+                return {key: None if text == "NULL" else text for key, text in keys.items()}
+    return keys

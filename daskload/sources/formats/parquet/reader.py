@@ -1,15 +1,17 @@
 """Chooses the features, labels and fields among a Parquet table's columns."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
+from daskload.sources.column_choice import Columns, Hash, hashed_parts, names_in
 from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.spec import FieldSpec, hashed_columns, text_columns
+from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.fields.table import field_readers, pandas_metadata, table_source
-from daskload.sources.formats.parquet.table import PARALLEL_FILES, ParquetTable, tables_of
+from daskload.sources.formats.parquet.partitions import PARALLEL_FILES
+from daskload.sources.formats.parquet.table import ParquetTable, tables_for
 from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Format, Reading, ReadOptions, Source
 from daskload.sources.labels import LabelReader
@@ -23,8 +25,7 @@ _UNNAMED_INDEXES = ("__index_level_0__", "__null_dask_index__")
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    verbatim = text_columns(reading.fields) | hashed_names(reading.options.columns)
-    tables = tables_of(files, verbatim | hashed_columns(reading.fields))
+    tables = tables_for(files, reading.fields, reading.options)
     if ours := next((table for table in tables if table.is_ours), None):
         raise InputError(
             f"{ours.name} is part of a daskload dataset, whose rows may be shuffled. Use "
@@ -70,9 +71,10 @@ def _open(reading: Reading, index: str | None, table: ParquetTable) -> Source:
 def _matrix_reader(table: ParquetTable, options: ReadOptions) -> FieldReader:
     columns: Columns = options.columns or ()
     names = names_in(columns)
-    if missing := [name for name in names if name not in table.columns]:
+    counts = Counter(table.columns)
+    if missing := [name for name in names if not counts[name]]:
         raise _choose(table, f"has no column {missing[0]!r}", options)
-    if repeated := [name for name in names if table.columns.count(name) > 1]:
+    if repeated := [name for name in names if counts[name] > 1]:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
     if options.is_labels and (reader := LabelReader.of(table.name, columns, table.types[names[0]])):
         return reader

@@ -6,23 +6,29 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise, starmap, takewhile
-from typing import Any
+from functools import cached_property
+from itertools import chain, islice, takewhile
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from daskload.segments.interface import Bounds
+from daskload.sources.column_choice import hashed_names, names_in
 from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.spec import FieldSpec, hashed_columns, number_columns, text_columns
 from daskload.sources.fields.table import columns_of, pandas_metadata, row_bytes
 from daskload.sources.formats.parquet.footers import (
+    OpenFile,
     bounds_of,
     bounds_of_constant,
+    damaged,
     leaves_in,
     opened,
 )
-from daskload.sources.formats.parquet.partitions import keys_in, keys_of
-from daskload.sources.interface import Chunk, Piece
-from daskload.sources.tables import is_list, is_spark_vector
+from daskload.sources.formats.parquet.partitions import PARALLEL_FILES, keys_in, keys_of
+from daskload.sources.interface import Chunk, Piece, ReadOptions
+from daskload.sources.tables import is_list, is_spark_vector, is_text
 from daskload.sources.text.files import SourceFile
 from daskload.support.arrays import MIB, cut_by_size, offsets_of
 from daskload.support.threads import in_parallel
@@ -30,28 +36,36 @@ from daskload.table.schema import CategoryType, TextType
 
 # A row group may be any size, so it is read in batches of about this much.
 _BATCH_VALUES, _BATCH_BYTES = 2**19, 16 * MIB
-PARALLEL_FILES = 16
+_LEAST_ROWS = 2**9  # of plain numbers
+
+
+class GroupFooter(NamedTuple):
+    n_rows: int
+    chunks: dict[str, list[Any]]  # Arrow's description of each column's leaves; none of a constant
 
 
 class ParquetTable:
     def __init__(self, file: SourceFile, keys: Mapping[str, pa.Scalar]) -> None:
         with opened(file) as parquet:
-            schema, metadata = parquet.schema_arrow, parquet.metadata
-        self.name, self.n_rows, self.metadata = str(file), metadata.num_rows, schema.metadata
-        self.is_ours = (metadata.created_by or "").startswith("daskload")
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        self._first_rows = offsets_of([group.num_rows for group in groups])
-        self.file, self._group_bytes = file, [group.total_byte_size for group in groups]
+            schema, footer = parquet.schema, parquet.metadata
+            names = schema.names
+            self.types: dict[str, pa.DataType] = dict(zip(names, schema.types, strict=True))
+            self._leaves = parquet.leaves
+            self._first_rows = offsets_of(parquet.group_rows())
+            self._group_bytes = [group.total_byte_size for group in parquet.row_groups()]
+            self.is_ours = (footer.created_by or "").startswith("daskload")
+        self.file, self.name, self.metadata = file, str(file), schema.metadata
+        self.n_rows = int(self._first_rows[-1])
         self._fellows: Sequence[ParquetTable] = ()
-        firsts = offsets_of([len(leaves_in(type)) for type in schema.types]).tolist()
-        self._leaves = dict(zip(schema.names, starmap(range, pairwise(firsts)), strict=True))
+        self._sampled: Collection[str] = ()
+        self._samples: dict[str, pa.Array | None] = {}
 
         root, _, logged = file.membership or (file.location.path, None, None)
         # A column that was added to a logged table is null in its older files.
-        constants = {field.name: pa.scalar(None, field.type) for field in logged or ()} | {**keys}
-        self.constants = {name: c for name, c in constants.items() if name not in schema.names}
-        self.columns: list[str] = [*schema.names, *self.constants]
-        self.types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
+        added = [field for field in logged or () if field.name not in self.types]
+        self.constants = {field.name: pa.scalar(None, field.type) for field in added}
+        self.constants |= {name: key for name, key in keys.items() if name not in self.types}
+        self.columns: list[str] = [*names, *self.constants]
         self.types |= {name: constant.type for name, constant in self.constants.items()}
         # Keys above the folder that was named can be asked for, but are not the table's own.
         outer = keys_in(root).keys() & self.constants.keys()
@@ -72,31 +86,31 @@ class ParquetTable:
             for table in (self, *self._fellows):
                 if table.types.get(column) == type and (found := table._first_row(column)):
                     return found
-        if (
-            not (as_stored or pa.types.is_dictionary(type))
-            and column in self._categorical_columns()
-        ):
-            type = pa.dictionary(pa.int32(), type)
+        if not (as_stored or pa.types.is_dictionary(type)) and column in self._categoricals:
+            # The order of strings that a writer other than Arrow has stored is not known.
+            is_ordered = self._categoricals[column] and not is_text(type)
+            type = pa.dictionary(pa.int32(), type, ordered=is_ordered)
         return pa.nulls(0, type)
 
-    def row_groups(self) -> list[Any]:
-        """Arrow's description of each. They are large, so a table does not keep them."""
+    def row_groups(self, columns: Collection[str]) -> list[GroupFooter]:
+        """Describes these columns in each row group. That is large, so a table does not keep it."""
+        stored = [column for column in columns if column not in self.constants]
+        constants: dict[str, list[Any]] = {c: [] for c in columns if c in self.constants}
         with opened(self.file) as parquet:
-            return [parquet.metadata.row_group(n) for n in range(parquet.metadata.num_row_groups)]
+            parquet.check_widths(stored)
+            chunks = parquet.chunks(stored)
+        sizes = np.diff(self._first_rows).tolist()
+        return [GroupFooter(n, each | constants) for n, each in zip(sizes, chunks, strict=True)]
 
-    def chunks(self, row_group: Any, column: str) -> list[Any]:
-        """The same of the column's leaves in one row group; a constant has none."""
-        return [] if column in self.constants else list(map(row_group.column, self._leaves[column]))
-
-    def bounds(self, row_group: Any, column: str, leaf: int = 0) -> Bounds | None:
+    def bounds(self, group: GroupFooter, column: str, leaf: int = 0) -> Bounds | None:
         if column in self.constants:
             return bounds_of_constant(self.constants[column])
-        return bounds_of(self.chunks(row_group, column)[leaf], leaves_in(self.types[column])[leaf])
+        return bounds_of(group.chunks[column][leaf], leaves_in(self.types[column])[leaf])
 
     def span(self, column: str, leaf: int = 0) -> tuple[float, float] | None:
         """The least and the greatest number, if the footer tells; infinite if there is none."""
         least, greatest = math.inf, -math.inf
-        for group in (group for group in self.row_groups() if group.num_rows):
+        for group in (group for group in self.row_groups([column]) if group.n_rows):
             if (bounds := self.bounds(group, column, leaf)) is None:
                 return None
             if bounds.least is not None:
@@ -119,12 +133,12 @@ class ParquetTable:
         types = {c: self.types[c] for c in columns if c in self.types and c not in self.constants}
         blank = {c for c, value in self.constants.items() if not value.is_valid}
         blank |= {c for c, t in types.items() if is_list(t) and pa.types.is_null(t.value_type)}
-        if flat := [c for c, type in types.items() if not pa.types.is_nested(type)]:
-            with opened(self.file) as parquet:
-                for n_rows in (2**6, 2**16):  # the first rows rule out nearly all
-                    batches = parquet.iter_batches(n_rows, columns=flat, use_threads=False)
-                    for batch in islice(batches, 1 if n_rows == 2**6 else None) if flat else ():
-                        flat = [c for c in flat if batch[c].null_count == len(batch)]
+        flat = [c for c, type in types.items() if not pa.types.is_nested(type)]
+        with opened(self.file) as parquet:
+            for batch in islice(parquet.batches(2**6, flat), 1):  # which rules out nearly all
+                flat = [c for c in flat if batch[c].null_count == len(batch)]
+            for batch in parquet.batches(_BATCH_VALUES // len(flat) + 1, flat) if flat else ():
+                flat = [c for c in flat if batch[c].null_count == len(batch)]
         return blank.union(flat)
 
     def _fill(self, column: str, type: pa.DataType) -> None:
@@ -137,33 +151,65 @@ class ParquetTable:
         return int(span[0]) if span and span[0] == span[1] else None
 
     def _first_row(self, column: str) -> pa.Array | None:
+        """Finds the first that is not null. One opening of the file serves all sampled lists."""
         if not self.n_rows or column in self.constants:
             return None
+        if column not in self._samples:
+            others = [c for c in self._sampled if c not in self._samples and self._has_lists(c)]
+            columns = list(dict.fromkeys([column, *others]))
+            with opened(self.file) as parquet:
+                self._samples |= {c: _first_value(parquet, c) for c in columns}
+        return self._samples[column]
+
+    def _has_lists(self, column: str) -> bool:
+        """Whether it is stored, as lists whose type does not give their length."""
+        if column not in self._leaves or column in self.constants:
+            return False
+        return is_list(self.types[column]) and not pa.types.is_fixed_size_list(self.types[column])
+
+    def _has_int96(self, column: str) -> bool:
+        if column in self.constants:
+            return False
         with opened(self.file) as parquet:
-            for size in (1, 2**10):  # nearly always, the first row will do
-                for batch in parquet.iter_batches(size, columns=[column], use_threads=False):
-                    if len(found := batch[column].drop_null()):
-                        return found[:1]
-                    if size == 1:
-                        break
-        return None
+            leaf = parquet.metadata.schema.column(self._leaves[column][0])
+            return bool(leaf.physical_type == "INT96")
 
-    def _categorical_columns(self) -> list[str]:
-        """Arrow gives back pandas' categories of numbers as plain numbers."""
-        columns = pandas_metadata(self, "columns")
-        return [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
+    @cached_property
+    def _categoricals(self) -> dict[str, bool]:
+        """Whether each is ordered. Arrow gives back pandas' categories of numbers as numbers."""
+        return {
+            column.get("field_name"): bool((column.get("metadata") or {}).get("ordered"))
+            for column in pandas_metadata(self, "columns")
+            if column.get("pandas_type") == "categorical"
+        }
 
 
-def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[ParquetTable]:
-    """Without empty files: Spark writes them, and they cannot show how wide their vectors are.
+def _first_value(parquet: OpenFile, column: str) -> pa.Array | None:
+    first = islice(parquet.batches(1, [column]), 1)  # nearly always, this will do
+    for batch in chain(first, parquet.batches(2**10, [column])):
+        if len(found := batch[column].drop_null()):
+            return found.take([0])
+    return None
 
-    Partition keys in `verbatim` stay text.
+
+def tables_for(
+    files: Sequence[SourceFile], specs: Sequence[FieldSpec], options: ReadOptions | None = None
+) -> list[ParquetTable]:
+    """Opens the files as parts of one table, for these fields and the matrices in `options`.
+
+    Empty files are left out: Spark writes them, and they cannot show how wide their vectors are.
     """
-    pairs = zip(files, keys_of(files, verbatim), strict=True)
+    choices = [options.columns or (), options.label_columns or ()] if options else []
+    hashed = hashed_columns(specs).union(*map(hashed_names, choices))
+    numbers = number_columns(specs).union(*map(names_in, choices))
+    plain = {spec.columns[0] for spec in specs if spec.form is None}
+    keys = keys_of(files, text_columns(specs) | hashed, lambda k: k in numbers or k not in plain)
+    pairs = zip(files, keys, strict=True)
     tables = list(in_parallel(lambda pair: ParquetTable(*pair), pairs, PARALLEL_FILES))
     tables = [table for table in tables if table.n_rows] or tables[:1]
+    sampled = [c for spec in specs if spec.form in (None, "dense") for c in spec.columns]
     for table in tables:
-        table._fellows = tables
+        table._fellows, table._sampled = tables, sampled
     kinds = {pair for table in tables for pair in table.types.items()}
     varied = [column for column, n in Counter(column for column, _ in kinds).items() if n > 1]
     blanks = [table.blank_among(varied) for table in tables] if varied else []
@@ -172,9 +218,32 @@ def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[Pa
             (t, column in b) for t, b in zip(tables, blanks, strict=True) if column in t.types
         ]
         if filled := [table for table, is_blank in holders if not is_blank]:
+            _share_time_zone(filled, column)
             for table in (table for table, is_blank in holders if is_blank):
                 table._fill(column, filled[0].types[column])
     return tables
+
+
+def _share_time_zone(tables: list[ParquetTable], column: str) -> None:
+    """Where files differ in a zone, gives them their log's; or gives INT96 the others' zone.
+
+    INT96 is how Spark and Hive store an instant, and it cannot say so.
+    """
+    if not all(pa.types.is_timestamp(table.types[column]) for table in tables):
+        return
+    zones = {table.types[column].tz for table in tables}
+    if len(zones) == 1:
+        return
+    for table in tables:
+        type = table.types[column]
+        logged = table.file.membership and table.file.membership.schema
+        if logged and logged.get_field_index(column) >= 0:
+            zone = getattr(logged.field(column).type, "tz", None)
+        elif type.tz is None and table._has_int96(column):
+            zone = min(zones - {None})
+        else:
+            continue
+        table.types[column] = pa.timestamp(type.unit, zone)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,18 +259,27 @@ class _RowGroups:
         row = self.first_row
         columns = [column for column in columns_of(self.readers) if column not in self.constants]
         with opened(self.file) as parquet:
-            groups = [parquet.metadata.row_group(index) for index in self.groups]
-            n_rows = sum(group.num_rows for group in groups)
-            n_values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-            batch_rows = _BATCH_VALUES * n_rows // max(n_values, 1) + 1
-            if any(isinstance(r.shape, CategoryType | TextType) for r in self.readers.values()):
-                for first in islice(parquet.iter_batches(2**8, self.groups, columns), 1):
-                    batch_rows = min(batch_rows, _BATCH_BYTES // row_bytes(first) + 1)
-            for batch in parquet.iter_batches(batch_rows, self.groups, columns, use_threads=False):
+            n_rows = sum(parquet.metadata.row_group(index).num_rows for index in self.groups)
+            batch_rows = self._batch_rows(parquet, columns, n_rows)
+            for batch in parquet.batches(batch_rows, columns, self.groups):
                 batch = with_constants(batch, self.constants)
                 fields = {name: reader.read(batch, row) for name, reader in self.readers.items()}
                 row += len(batch)
                 yield Chunk(fields, (row - self.first_row) / n_rows)
+        if row - self.first_row != n_rows:
+            raise damaged(self.file, "its row groups do not have the rows that its footer states")
+
+    def _batch_rows(self, parquet: OpenFile, columns: list[str], n_rows: int) -> int:
+        groups = parquet.chunks(columns, self.groups)
+        n_values = sum(c.num_values for group in groups for each in group.values() for c in each)
+        n_values += n_rows * len(self.constants)
+        # Each column costs some Python in each batch, so a wide table needs larger ones.
+        scale = max(_LEAST_ROWS * len(columns) // _BATCH_VALUES, 1)
+        batch_rows = scale * _BATCH_VALUES * n_rows // max(n_values, n_rows, 1) + 1
+        if any(isinstance(r.shape, CategoryType | TextType) for r in self.readers.values()):
+            for first in islice(parquet.batches(2**8, columns, self.groups), 1):
+                batch_rows = min(batch_rows, scale * _BATCH_BYTES // row_bytes(first) + 1)
+        return batch_rows
 
 
 def with_constants(batch: pa.RecordBatch, constants: Mapping[str, pa.Scalar]) -> pa.RecordBatch:
@@ -212,3 +290,7 @@ def with_constants(batch: pa.RecordBatch, constants: Mapping[str, pa.Scalar]) ->
         for value in constants.values()
     ]
     return pa.record_batch([*batch.columns, *more], [*batch.schema.names, *constants])
+
+
+def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[ParquetTable]:
+    return tables_for(files, [FieldSpec(name, "category", (name,)) for name in verbatim])
