@@ -193,17 +193,25 @@ def _first_value(parquet: OpenFile, column: str) -> pa.Array | None:
 
 
 def tables_for(
-    files: Sequence[SourceFile], specs: Sequence[FieldSpec], options: ReadOptions | None = None
+    files: Sequence[SourceFile],
+    fields: Sequence[FieldSpec] | None,
+    options: ReadOptions | None = None,
 ) -> list[ParquetTable]:
     """Opens the files as parts of one table, for these fields and the matrices in `options`.
 
-    Empty files are left out: Spark writes them, and they cannot show how wide their vectors are.
+    Without `fields`, every column is one. Empty files are left out: Spark writes them, and they
+    cannot show how wide their vectors are.
     """
+    specs = fields or ()
     choices = [options.columns or (), options.label_columns or ()] if options else []
     hashed = hashed_columns(specs).union(*map(hashed_names, choices))
     numbers = number_columns(specs).union(*map(names_in, choices))
     plain = {spec.columns[0] for spec in specs if spec.form is None}
-    keys = keys_of(files, text_columns(specs) | hashed, lambda k: k in numbers or k not in plain)
+
+    def is_number(key: str) -> bool:
+        return fields is not None and (key in numbers or key not in plain)
+
+    keys = keys_of(files, text_columns(specs) | hashed, is_number)
     pairs = zip(files, keys, strict=True)
     tables = list(in_parallel(lambda pair: ParquetTable(*pair), pairs, PARALLEL_FILES))
     tables = [table for table in tables if table.n_rows] or tables[:1]
