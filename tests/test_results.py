@@ -1,10 +1,14 @@
 """`ResultWriter`, read back by other programs."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -135,6 +139,10 @@ def test_results_have_row_names_and_go_back_in(tmp_path):
         ([2, 2], {"x": [1.0, 1.0]}, "Row 2 has a result already"),
         ([2], {"x": np.ones((1, 2, 2))}, "of shape"),
         ([2, 3], {"x": [[1], [2, 3]]}, "a sparse matrix"),
+        ([2, 3], {"x": ["a", 1.5]}, "numbers or strings"),
+        ([2, 3], {"x": [2**53 + 1, 0.5]}, "no one dtype holds exactly"),
+        ([2, 3], {"x": [2**63 + 1, 0.5]}, "no one dtype holds exactly"),
+        ([2, 3], {"x": [2**63 + 1, -1]}, "no one dtype holds exactly"),
         ([2], {"x": [{"a": 1}]}, "numbers or strings"),
         ([2], {"x": [1.0], "row_id": [2]}, "column 'row_id' already"),
     ],
@@ -147,6 +155,43 @@ def test_bad_results_are_refused_and_nothing_is_lost(dataset, tmp_path, ids, arr
             out.add(ids, **arrays)
         out.add([2, 3], x=[2.0, 3.0])
     assert pq.read_table(tmp_path)["x"].to_pylist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected", "type"),
+    [
+        ([2**63 + 1, 5], [6, 7], [2**63 + 1, 5, 6, 7], "uint64"),
+        ([[2**64 - 1], [5]], [[6], [None]], [[2**64 - 1], [5], [6], [None]], "uint64"),
+        ([2**60 + 1, None], [None, None], [2**60 + 1, None, None, None], "int64"),
+        (pd.Series([2**60 + 1, None], dtype="Int64"), [1, 2], [2**60 + 1, None, 1, 2], "int64"),
+        (pa.array([2**60 + 1, None]), (1, 2), [2**60 + 1, None, 1, 2], "int64"),
+        (["a", np.nan], [np.nan, np.nan], ["a", None, None, None], "string"),
+        ([["a\0"], [np.nan]], [["nan"], [None]], [["a\0"], [None], ["nan"], [None]], "string"),
+        ([1, 0.5], [np.inf, None], [1, 0.5, np.inf, None], "double"),
+        (list(np.ones(2, "f4")), list(torch.ones(2)), [1] * 4, "float"),
+        (list(np.ones((2, 1), "i2")), np.ones((2, 1), "i2"), [[1]] * 4, "int16"),
+    ],
+)
+def test_lists_are_written_exactly(dataset, tmp_path, first, second, expected, type):
+    with ResultWriter(tmp_path, dataset.select(range(4))) as out:
+        out.add([0, 1], x=first)
+        out.add([2, 3], x=second)
+    found = pq.read_table(tmp_path)["x"]
+    assert found.to_pylist() == expected
+    assert str(getattr(found.type, "value_type", found.type)).removeprefix("large_") == type
+
+
+@pytest.mark.parametrize("width", [None, 2])
+def test_one_long_string_does_not_pad_the_others(dataset, tmp_path, width):
+    texts = ["x" * 20_000] + ["y"] * 999
+    texts = [[text] * width for text in texts] if width else texts
+    with ResultWriter(tmp_path, dataset) as out:
+        tracemalloc.start()
+        out.add(np.arange(1000), x=texts)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 20 * 10**6  # padded, they take 80 MB
+    assert pq.read_table(tmp_path)["x"].to_pylist() == texts
 
 
 def test_a_sparse_result_keeps_its_width(dataset, tmp_path):
@@ -307,10 +352,11 @@ def test_a_kill_between_moves_stops_readers_until_a_rerun(dataset, tmp_path, n_m
 
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize("is_early", [False, True], ids=["both have entered", "before the other"])
+@pytest.mark.parametrize("launcher", ["torchrun", "none"])
 def test_a_rank_that_fails_and_goes_on_never_joins_the_last_attempt(
-    dataset, tmp_path, monkeypatch, failing, is_early
+    dataset, tmp_path, monkeypatch, failing, is_early, launcher
 ):
-    if is_early:
+    if launcher == "torchrun":
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     entered, has_gone_on = threading.Barrier(1 if is_early else 2), threading.Event()
     succeeded = []
@@ -336,6 +382,36 @@ def test_a_rank_that_fails_and_goes_on_never_joins_the_last_attempt(
     assert on_threads(lambda: work(0), lambda: work(1)) == [None, None]
     assert succeeded == [2, 2]
     assert_whole(tmp_path, dataset, 2)
+
+
+def test_ranks_that_were_started_apart_may_change_after_a_success(dataset, tmp_path):
+    assert on_threads(*(partial(write, tmp_path, dataset, 1, r, 2) for r in (0, 1))) == [None] * 2
+    forked = multiprocessing.get_context("fork").Process
+    newcomer = forked(target=write, args=(tmp_path, dataset, 2, 1, 2), kwargs={"overwrite": True})
+    with mock.patch.dict("daskload.results.meeting._attempts", clear=True):
+        newcomer.start()
+    write(tmp_path, dataset, 2, 0, 2, overwrite=True)
+    newcomer.join()
+    assert_whole(tmp_path, dataset, 2)
+
+
+@pytest.mark.parametrize(
+    ("rank", "word"), [(1, "hello"), (1, "gave-up"), (0, "claim"), (0, "_results.json")]
+)
+def test_what_a_killed_writer_was_writing_is_removed(dataset, tmp_path, rank, word):
+    def die_before_the_rename():
+        rename = os.replace
+        os.replace = lambda path, new: os._exit(9) if word in str(new) else rename(path, new)
+        write(tmp_path, dataset, 9, rank, rank + 1, timeout=0.01)
+
+    killed = multiprocessing.get_context("fork").Process(target=die_before_the_rename)
+    killed.start()
+    killed.join()
+    assert (killed.exitcode, len(list(tmp_path.glob(".*.tmp")))) == (9, 1)
+    (tmp_path / ".notes.0123abcd.tmp").write_text("not ours")
+    write(tmp_path, dataset)
+    others = {name for name in os.listdir(tmp_path) if not name.startswith("part-")}
+    assert others == {"_results.json", ".notes.0123abcd.tmp"}
 
 
 def test_results_of_another_dataset_are_refused(dataset, tmp_path):

@@ -1,6 +1,9 @@
 """What users hand to `ResultWriter.add`, as Arrow columns."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Integral
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,8 @@ from daskload.support.errors import InputError
 from daskload.table.arrow import flat_array
 from daskload.table.rows import Csr
 
+_TEXT = pa.large_string()
+
 
 def row_ids_of(rows: Any) -> Array:
     ids = np.asarray(_off_torch(getattr(rows, "row_ids", rows)))
@@ -23,8 +28,13 @@ def row_ids_of(rows: Any) -> Array:
     return ids.astype(np.int64)
 
 
-def as_record_batch(ids: Array, arrays: Mapping[str, Any]) -> pa.RecordBatch:
-    """It shares no memory with `arrays`, which the caller may fill again."""
+def as_record_batch(
+    ids: Array, arrays: Mapping[str, Any], earlier: pa.Schema | None
+) -> pa.RecordBatch:
+    """Copies the results, since the caller may fill its arrays again.
+
+    A list has no dtype. Where its items leave that open, it takes the one of `earlier` results.
+    """
     if not arrays:
         raise TypeError("add needs a result by name, as in out.add(batch, score=scores).")
     names, columns, widths = [ROW_ID], [flat_array(ids)], {}
@@ -37,7 +47,8 @@ def as_record_batch(ids: Array, arrays: Mapping[str, Any]) -> pa.RecordBatch:
             columns += [pa.LargeListArray.from_arrays(offsets, each) for each in items]
             names, widths[WIDTH_KEY + name] = names + pair, str(matrix.type.n_columns)
         else:
-            names, columns = [*names, name], [*columns, _dense(name, data)]
+            names.append(name)
+            columns.append(_dense(name, data, _item_type(earlier, name)))
         if len(columns[-1]) != len(ids):
             raise InputError(
                 f"{name} has {len(columns[-1]):,} rows, for {len(ids):,} row ids. Give a result "
@@ -80,22 +91,76 @@ def _off_torch(data: Any) -> Any:
     return coo_array((cells.values().numpy(), tuple(cells.indices().numpy())), tuple(cells.shape))
 
 
-def _dense(name: str, data: Any) -> pa.Array:
+def _item_type(schema: pa.Schema | None, name: str) -> pa.DataType | None:
+    if schema is None or name not in schema.names:
+        return None
+    type = schema.field(name).type
+    return type.value_type if pa.types.is_fixed_size_list(type) else type
+
+
+def _dense(name: str, data: Any, earlier: pa.DataType | None) -> pa.Array:
     try:
-        array = np.array(data, order="C", subok=np.ma.isMaskedArray(data))
+        if isinstance(data, list | tuple):
+            array = _from_list(data, earlier)
+        else:
+            array = np.array(data, order="C", subok=np.ma.isMaskedArray(data))
         if array.ndim not in (1, 2) or array.shape[1:] == (0,):
             raise ValueError(f"its shape is {array.shape}")
-        if array.dtype.name in ("float16", "bfloat16"):  # few readers of Parquet know them
-            array = array.astype(np.float32)
-        if array.dtype.kind in "biuf" and array.dtype.isnative and not np.ma.isMaskedArray(array):
-            items = flat_array(array.ravel())
-        else:
-            is_text = array.dtype.kind in "OUT"
-            flat = array.ravel().astype(object) if is_text else array.ravel()
-            items = pa.array(flat, pa.large_string() if is_text else None, from_pandas=is_text)
-    except (ValueError, TypeError, RuntimeError, pa.ArrowException) as error:
+        if array.dtype.kind == "f" and _is_integer_column(data):  # NumPy has no null for those
+            return pa.concat_arrays([pa.array(data)])
+        items = _items(array.ravel(), earlier)
+    except (ValueError, TypeError, OverflowError, RuntimeError, pa.ArrowException) as error:
         raise InputError(
             f"{name} cannot be written: {error!s:.200}. A result is numbers or strings, of shape "
-            "(rows,) or (rows, width); or, where rows differ in length, a sparse matrix."
+            "(rows,) or (rows, width); or, where rows differ in length, a sparse matrix. Give "
+            "numbers that no one dtype holds exactly as strings, and a missing one as None."
         ) from None
     return items if array.ndim == 1 else pa.FixedSizeListArray.from_arrays(items, array.shape[1])
+
+
+def _is_integer_column(data: Any) -> bool:
+    """Whether it is a column of pandas, Polars or Arrow whose type is an integer."""
+    type = getattr(data, "dtype", getattr(data, "type", ""))
+    return str(type).lower().startswith(("int", "uint"))
+
+
+def _from_list(data: list[Any] | tuple[Any, ...], earlier: pa.DataType | None) -> Array:
+    """Keeps Python's objects wherever NumPy would pad strings, spell out NaN or round integers."""
+    if data and isinstance(data[0], np.ndarray) and data[0].dtype.kind in "bf":
+        return np.array(data)  # rows of floats, which are too many to make objects of
+    objects = np.array(data, object)
+    kinds = set(map(type, objects.flat))
+    if earlier == _TEXT or any(issubclass(kind, str | bytes | NoneType) for kind in kinds):
+        return objects
+    array = np.array(data)
+    has_integers = any(issubclass(kind, Integral) and kind is not bool for kind in kinds)
+    if has_integers and (array.dtype.kind == "f" or earlier == pa.uint64()):
+        return objects
+    return array
+
+
+def _items(flat: Array, earlier: pa.DataType | None) -> pa.Array:
+    if flat.dtype.kind in "OUT":
+        return _from_objects(flat.astype(object), earlier)
+    if flat.dtype.name in ("float16", "bfloat16"):  # few readers of Parquet know them
+        flat = flat.astype(np.float32)
+    if flat.dtype.kind in "biuf" and flat.dtype.isnative and not np.ma.isMaskedArray(flat):
+        return flat_array(flat)
+    return pa.array(flat)
+
+
+def _from_objects(objects: Array, earlier: pa.DataType | None) -> pa.Array:
+    """Makes strings, or else numbers. Arrow refuses any number that it would have to round."""
+    with suppress(pa.ArrowTypeError):
+        strings = pa.array(objects, _TEXT, from_pandas=True)
+        if strings.null_count < len(strings) or earlier in (None, _TEXT):
+            return strings
+    try:
+        numbers = pa.array(objects)
+    except OverflowError:
+        return pa.array(objects, pa.uint64())
+    if pa.types.is_null(numbers.type) or (numbers.type, earlier) == (pa.int64(), pa.uint64()):
+        return numbers.cast(earlier)
+    if not pa.types.is_primitive(numbers.type):
+        raise TypeError(f"it holds {numbers.type}")
+    return numbers

@@ -8,8 +8,9 @@ A follower reports its rows only once it is welcomed, so it was alive in this at
 first removes every follower that an earlier one had met. One of those that is still running then
 finds its hello gone, and stops.
 
-A rank may also fail, and start again, before another has come. Ranks that were launched together
-therefore count their attempts, and meet only those at the same count.
+A rank may also fail, and start again, before another has come. So each process counts its
+attempts, and meets only those at the same count. The one exception is a follower that was met
+before, and is at its first attempt again: it has been restarted, and has lost its count.
 """
 
 from __future__ import annotations
@@ -18,11 +19,13 @@ import json
 import math
 import os
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from daskload.storage.commit import new_token
+from daskload.storage.filesystems.base import final_name
 from daskload.storage.location import Location, remove_all
 from daskload.stream.ranks import process_group
 from daskload.support.errors import DatasetError
@@ -32,16 +35,30 @@ Found = TypeVar("Found")
 _PREFIX = "_daskload_rank-"
 _HELLO, _WELCOME, _REPORT, _GAVE_UP, _FAILURE = "hello", "welcome", "report", "gave-up", "failure"
 _LONGEST_PAUSE_SECONDS = 2
+_START_ANEW = "restart all ranks, or give them a new destination."
 
-_attempts = Counter[tuple[str, int]]()  # of this process, by destination and rank
+
+@dataclass
+class Attempts:
+    """What one rank of this process has tried at one destination."""
+
+    count: int = 0
+    ranks_met: set[int] = field(default_factory=set)
+
+    def note_success(self) -> None:
+        """Starts the count anew, unless the ranks were launched together and so stay the same."""
+        if not (process_group() or "TORCHELASTIC_RUN_ID" in os.environ):
+            self.count, self.ranks_met = 0, set()
 
 
-def count_attempt(folder: Location, rank: int) -> int:
-    """0 for a rank that was started by itself, as its past says nothing of the others'."""
-    if process_group() or "TORCHELASTIC_RUN_ID" in os.environ:
-        _attempts[folder.place, rank] += 1
-        return _attempts[folder.place, rank]
-    return 0
+_attempts = defaultdict[tuple[str, int], Attempts](Attempts)  # by destination and rank
+
+
+def count_attempt(folder: Location, rank: int, world_size: int) -> Attempts:
+    # A process that writes alone has nobody to keep in step with.
+    attempts = _attempts[folder.place, rank] if world_size > 1 else Attempts()
+    attempts.count += 1
+    return attempts
 
 
 def _rank_and_attempt(follower: str) -> tuple[int, int]:
@@ -50,8 +67,8 @@ def _rank_and_attempt(follower: str) -> tuple[int, int]:
 
 
 class _Meeting:
-    def __init__(self, folder: Location, timeout: float, attempt: int) -> None:
-        self._folder, self._timeout, self._attempt = folder, timeout, attempt
+    def __init__(self, folder: Location, timeout: float, attempts: Attempts) -> None:
+        self._folder, self._timeout, self._attempt = folder, timeout, attempts.count
 
     def _listed(self) -> dict[str, set[str]]:
         """The kinds of file that each follower has."""
@@ -77,7 +94,9 @@ class _Meeting:
                 raise DatasetError(
                     f"The result in {self._folder} has waited {self._timeout:g} s for {awaited()}. "
                     "See whether that failed, or lacks a ResultWriter on the same storage. If it "
-                    "is only slow, raise timeout; if this process writes alone, pass world_size=1."
+                    "is only slow, raise timeout; if this process writes alone, pass world_size=1. "
+                    f"This is attempt {self._attempt} of this process; if another rank has made "
+                    f"more or fewer, {_START_ANEW}"
                 )
             time.sleep(min(0.01 + waited / 10, _LONGEST_PAUSE_SECONDS))
         return found
@@ -85,10 +104,12 @@ class _Meeting:
 
 class Leader(_Meeting):
     def __init__(
-        self, folder: Location, timeout: float, attempt: int, world_size: int, run: str
+        self, folder: Location, timeout: float, attempts: Attempts, world_size: int, run: str
     ) -> None:
-        super().__init__(folder, timeout, attempt)
+        super().__init__(folder, timeout, attempts)
         self._world_size, self._run = world_size, run
+        self._ranks_met, self._ranks_met_before = attempts.ranks_met, set(attempts.ranks_met)
+        self._restarted: set[str] = set()
         self._remove({name: kinds for name, kinds in self._listed().items() if kinds != {_HELLO}})
         self._started, self._next_look = time.monotonic(), 0 if world_size > 1 else math.inf
 
@@ -110,15 +131,16 @@ class Leader(_Meeting):
         names = self._wait(all_reported, lambda: f"rank {absent!s:.80}") if absent else []
         return (json.loads(self._file(name, _REPORT).read()) for name in names)
 
+    def remove_half_written(self) -> None:
+        """Removes what killed ranks were writing. Once all have reported, no live one writes."""
+        names = (name for name in self._folder.names() if not name.startswith(_PREFIX))
+        remove_all([self._folder / name for name in names if final_name(name).startswith(_PREFIX)])
+
     def dismiss(self, failure: str | None) -> None:
         """Once the result is committed, or is sure not to be."""
         followers = self._listed()
         if failure is not None:
-            followers = {
-                name: kinds
-                for name, kinds in followers.items()
-                if _rank_and_attempt(name)[1] == self._attempt
-            }
+            followers = {name: kinds for name, kinds in followers.items() if self._is_ours(name)}
             # Any other hello of a rank that gave up is for its next attempt.
             gone = {_rank_and_attempt(n) for n, kinds in followers.items() if _GAVE_UP in kinds}
             for name in (name for name in followers if _rank_and_attempt(name) not in gone):
@@ -131,25 +153,34 @@ class Leader(_Meeting):
         reported, followers = {}, self._listed()
         for name in sorted(followers, key=lambda name: _GAVE_UP not in followers[name]):
             kinds, (rank, attempt) = followers[name], _rank_and_attempt(name)
-            if attempt < self._attempt and kinds == {_HELLO}:
-                self._file(name, _FAILURE).write(b"it has gone on to write this result anew.")
-            if attempt != self._attempt:
+            if attempt == 1 and rank in self._ranks_met_before and kinds == {_HELLO}:
+                self._restarted.add(name)
+            if not self._is_ours(name):
+                if attempt < self._attempt and kinds == {_HELLO}:
+                    reason = (
+                        f"it has gone on to write this result anew. Try again; or {_START_ANEW}"
+                    )
+                    self._file(name, _FAILURE).write(reason.encode())
                 continue
             if _GAVE_UP in kinds:
                 reason = self._file(name, _GAVE_UP).read().decode()
                 raise DatasetError(f"No result is written, as rank {rank} failed: {reason}")
             if kinds == {_HELLO}:
                 self._file(name, _WELCOME).write(self._run.encode())
+                self._ranks_met.add(rank)
             elif kinds == {_HELLO, _WELCOME, _REPORT}:
                 reported[rank] = name
         return reported
 
+    def _is_ours(self, follower: str) -> bool:
+        return _rank_and_attempt(follower)[1] == self._attempt or follower in self._restarted
+
 
 class Follower(_Meeting):
-    def __init__(self, folder: Location, timeout: float, attempt: int, rank: int) -> None:
-        super().__init__(folder, timeout, attempt)
+    def __init__(self, folder: Location, timeout: float, attempts: Attempts, rank: int) -> None:
+        super().__init__(folder, timeout, attempts)
         mine = f"{_PREFIX}{rank}-"
-        self._name = f"{mine}{attempt}-{new_token()}"
+        self._name = f"{mine}{self._attempt}-{new_token()}"
         folder.make_folder()
         listed = self._listed().items()  # rank 0 may not have read yet that one gave up
         self._remove(

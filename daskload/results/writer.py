@@ -116,8 +116,9 @@ class ResultWriter:
         Args:
             rows: A batch, or row ids.
             arrays: Each result by name: numbers or strings of shape (rows,) or (rows, width), as
-                tensors on any device, arrays or lists. A sparse matrix is written as the list
-                columns `<name>_indices` and `<name>_values`.
+                tensors on any device, arrays or lists. None is a null, and so is NaN among strings.
+                A sparse matrix is written as the list columns `<name>_indices` and
+                `<name>_values`.
 
         Raises:
             InputError: A length or a type is wrong, or a row is repeated or not in the dataset.
@@ -126,7 +127,8 @@ class ResultWriter:
             raise RuntimeError("Call add within the block `with ResultWriter(...) as out:`.")
         if isinstance(meeting := self._meeting or self._join(), Leader):
             meeting.welcome_newcomers()
-        batch = as_record_batch(ids := row_ids_of(rows), arrays)
+        ids = row_ids_of(rows)
+        batch = as_record_batch(ids, arrays, self._schema if self._has_rows else None)
         if self._has_rows and len(ids) and not batch.schema.equals(self._schema, True):
             assert self._schema is not None
             if how := difference(described(self._schema), described(batch.schema)):
@@ -156,6 +158,7 @@ class ResultWriter:
                     self._lead(meeting)
                 else:
                     self._follow(meeting)
+            self._attempts.note_success()
         finally:
             self._exits = None
 
@@ -190,13 +193,13 @@ class ResultWriter:
         assert self._exits is not None
         self._ranks = rank, world_size = find_ranks(self._rank, self._world_size)
         self._exits.push(self._tell_the_others)  # which so comes after the staging has ended
-        attempt = count_attempt(self._folder, rank) if world_size > 1 else 0
+        self._attempts = attempts = count_attempt(self._folder, rank, world_size)
         if rank:
-            self._meeting = Follower(self._folder, self._timeout, attempt, rank)
+            self._meeting = Follower(self._folder, self._timeout, attempts, rank)
         else:
             staged = staging(self._folder, _RECORD, "result", overwrite=self._overwrite)
             self._stage, self._run = self._exits.enter_context(staged)
-            self._meeting = Leader(self._folder, self._timeout, attempt, world_size, self._run.id)
+            self._meeting = Leader(self._folder, self._timeout, attempts, world_size, self._run.id)
         return self._meeting
 
     def _tell_the_others(self, _: Any, error: BaseException | None, __: Any) -> None:
@@ -229,6 +232,7 @@ class ResultWriter:
             write_file(
                 self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema), self._view
             )
+        meeting.remove_half_written()
         self._stage.commit(self._run, files, _GUARD)
 
     def _follow(self, meeting: Follower) -> None:
