@@ -1,6 +1,10 @@
 import gc
+import os
 import shutil
+import signal
+import stat
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import pytest
@@ -8,7 +12,7 @@ from helpers import flat, parts_of, row_ids
 from torch.utils.data import DataLoader
 
 import daskload
-from daskload.torch import Loader, SparseIterableDataset
+from daskload.torch import Loader, SparseDataset, SparseIterableDataset
 
 
 def cached_bytes(folder):
@@ -74,6 +78,61 @@ def test_damaged_entries_are_read_again_and_datasets_kept_apart(dataset, source,
         )
     shutil.rmtree(tmp_path / "cache")
     assert len(flat(row_ids(loader))) == 99
+
+
+def is_private(file, top):
+    folders = [folder for folder in file.parents if folder.is_relative_to(top)]
+    return any(stat.S_IMODE(folder.stat().st_mode) == 0o700 for folder in folders)
+
+
+@pytest.mark.parametrize("mode", [None, 0o755, 0o1777])
+def test_no_other_user_can_read_a_cache(dataset, tmp_path, mode):
+    folder = tmp_path / "cache"
+    if mode:
+        folder.mkdir()
+        folder.chmod(mode)
+    loader, second = (daskload.batches(dataset, 500, cache=folder) for _ in range(2))
+    for each in (loader, second):
+        list(each)
+    assert second.stats.cache_misses == 0
+    assert stat.S_IMODE(folder.stat().st_mode) == (mode or 0o700)
+    assert {is_private(file, folder) for file in folder.rglob("*.rows")} == {True}
+    shutil.rmtree(folder)
+    list(loader)
+    assert {is_private(file, folder) for file in folder.rglob("*.rows")} == {True}
+
+
+def test_a_cache_folder_that_another_user_has_prepared_is_refused(dataset, tmp_path, monkeypatch):
+    user = os.geteuid() + 1
+    (tmp_path / f"daskload-{user}").mkdir()
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    with pytest.raises(daskload.DaskloadError, match=r"another user.*cache="):
+        daskload.batches(dataset, 500, cache=tmp_path)
+
+
+@pytest.mark.parametrize("kind", [SparseDataset, partial(SparseIterableDataset, batch_size=500)])
+def test_a_shared_cache_lives_as_long_as_its_owner(dataset, tmp_path, monkeypatch, kind):
+    def own_a_cache():
+        with monkeypatch.context() as container:
+            container.setattr(os, "getpid", lambda: 2**22 + 1)  # which no process here has
+            rows = kind(dataset, cache="memory")
+        next(iter(rows))
+        is_filled.set()
+        signal.pause()
+
+    monkeypatch.setattr("daskload.stream.caches._SHARED_MEMORY", str(tmp_path))
+    is_filled = get_context("fork").Event()
+    owner = get_context("fork").Process(target=own_a_cache)
+    owner.start()
+    try:
+        assert is_filled.wait(60)
+        kind(dataset, cache="memory")
+        assert list(tmp_path.rglob("*.rows"))
+    finally:
+        owner.kill()
+        owner.join()
+    kind(dataset, cache="memory")
+    assert not list(tmp_path.rglob("*.rows"))
 
 
 def total(url, folder, seed):

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 import shutil
+import stat
 import tempfile
 import threading
 import weakref
@@ -18,20 +19,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import psutil
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from daskload.dataset.view import View
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
+from daskload.storage.private import make_private_folder
 from daskload.support.arrays import Array
 from daskload.support.system import available_memory
 from daskload.table.rows import NARROW, Column, Csr, Rows
 from daskload.table.schema import Schema
 
 _SUFFIX = ".rows"
-_SHARED_MEMORY = "/dev/shm"
+_SHARED_MEMORY, _SHARED_PREFIX = "/dev/shm", "daskload-rows-"
 
 logger = logging.getLogger("daskload")
 
@@ -56,8 +57,7 @@ def open_cache(cache: Url | None, max_bytes: int | None, *, across_processes: bo
     if cache != "memory":
         if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
             raise ValueError('cache must be "memory" or a folder on a local disk.')
-        folder = Path(cache).expanduser().absolute()
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = _private_folder(Path(cache).expanduser().resolve())
         half = (shutil.disk_usage(folder).free + _bytes_in(folder)) // 2
         return FolderCache(folder, half if max_bytes is None else max_bytes)
     if max_bytes is None:
@@ -121,7 +121,7 @@ class FolderCache:
             return
         data = _to_bytes(rows)
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self._root, "cache")  # it may have been deleted
             with FileLock(self._root / "daskload.lock"):
                 if not self._path(key).exists():
                     self._reserve(len(data) + 4)
@@ -206,19 +206,53 @@ def _bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob(f"*{_SUFFIX}"))
 
 
+def _private_folder(given: Path) -> Path:
+    """The given folder, if it is new or private. One that others use gets a private one inside."""
+    folder = given
+    if given.is_dir() and hasattr(os, "geteuid"):  # which Windows lacks
+        found = given.stat()
+        if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            folder = given / f"daskload-{os.geteuid()}"
+    make_private_folder(folder, "cache")
+    return folder
+
+
 def _shared_memory_cache(max_bytes: int) -> FolderCache:
-    """DataLoader workers end with each epoch and swap groups, so theirs must be one cache."""
+    """DataLoader workers end with each epoch and swap groups, so theirs must be one cache.
+
+    Its owner holds a lock on the folder, which a kill releases. A process id would not show that
+    the owner lives, as containers may share this memory without seeing each other's processes.
+    """
     parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
-    folder = Path(tempfile.mkdtemp(prefix=f"daskload-cache-{os.getpid()}-", dir=parent))
-    for other in folder.parent.glob("daskload-cache-*-*"):  # of owners that were killed
-        if (owner := other.name.split("-")[2]).isdigit() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(other, ignore_errors=True)
+    # It gets the name that others look for only once it is locked.
+    unlocked = Path(tempfile.mkdtemp(prefix=f".{_SHARED_PREFIX}", dir=parent))
+    lock = _lock(unlocked)
+    folder = unlocked.rename(unlocked.with_name(unlocked.name.removeprefix(".")))
+    for other in folder.parent.glob(f"{_SHARED_PREFIX}*"):
+        abandoned = _lock(other)
+        if abandoned is not None:
+            _remove(other, abandoned, os.getpid())
     # Batches cross between processes through the same space.
     cache = FolderCache(folder, min(max_bytes, shutil.disk_usage(folder).free // 2))
-    weakref.finalize(cache, _remove_if_owner, folder, os.getpid())
+    weakref.finalize(cache, _remove, folder, lock, os.getpid())
     return cache
 
 
-def _remove_if_owner(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
+def _lock(folder: Path) -> int | None:
+    """Returns a descriptor that holds the folder's lock, or None if that cannot be had."""
+    import fcntl  # Windows lacks it, and needs it only for torch's workers
+
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _remove(folder: Path, lock: int | None, owner: int) -> None:
+    if os.getpid() == owner:  # and not a process that was forked from it
         shutil.rmtree(folder, ignore_errors=True)
+    if lock is not None:
+        os.close(lock)
