@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import pickle
+import resource
 import time
 from multiprocessing.reduction import ForkingPickler
 
@@ -12,6 +13,7 @@ import pytest
 from helpers import python
 from torch.utils.data import DataLoader, IterableDataset
 
+import daskload
 from daskload.torch import SparseDataset, SparseIterableDataset, sharing
 
 pytestmark = pytest.mark.skipif(not sharing.IS_AVAILABLE, reason="needs memfd_create")
@@ -96,6 +98,20 @@ def test_a_dataset_that_replays_batches_does_not_see_the_receivers_edits(dataset
 
     for batch in DataLoader(Replay(), batch_size=None, num_workers=1):
         assert_right([batch], source)
+        batch.feature_values.zero_()
+
+
+@pytest.mark.parametrize(("batch_size", "limit"), [(50, 2**26), (50, 2**12), (400, 2**20)])
+def test_batches_cross_under_a_limit_on_the_size_of_files(tmp_path, batch_size, limit):
+    def set_limit(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    matrix = np.random.default_rng(0).random((400, 400), np.float32)
+    dataset = daskload.convert(matrix, tmp_path)
+    batches = list(on_a_worker(dataset, batch_size, worker_init_fn=set_limit, timeout=60))
+    assert sum(map(len, batches)) == 400
+    for batch in batches:
+        np.testing.assert_array_equal(batch.dense_features(), matrix[batch.row_ids])
         batch.feature_values.zero_()
 
 

@@ -7,13 +7,14 @@ Here the file crosses once, and a batch is only a place in it:
 
 A slot is free once both the worker and the receiver have dropped its buffer. Tensors keep that
 buffer alive, so a batch that is kept stays as it is. A worker whose slots are all kept starts
-another arena.
+another arena. An arena is a file, so under a lower `ulimit -f` batches cross without one.
 """
 
 from __future__ import annotations
 
 import mmap
 import os
+import resource
 import threading
 import weakref
 from functools import cache
@@ -26,6 +27,7 @@ from torch.utils.data import get_worker_info
 
 from daskload.support.arrays import MIB
 from daskload.support.errors import DaskloadError
+from daskload.table.packing import allocate_pooled
 
 IS_AVAILABLE = hasattr(os, "memfd_create")  # on Linux. Such a file needs no room in /dev/shm.
 
@@ -49,7 +51,7 @@ class _Pool:
         with self._lock:
             arenas = self.arenas
             while not arenas or (buffer := arenas[-1].allocate(n_bytes)) is None:
-                arenas = [*arenas, _Arena(max(_LEAST_BYTES, _LEAST_SLOTS * n_bytes))]
+                arenas = [*arenas, _Arena(_arena_bytes(n_bytes))]
             self.arenas = [*(arena for arena in arenas[:-1] if arena.is_needed), arenas[-1]]
         return buffer
 
@@ -77,15 +79,29 @@ def _can_pass_files() -> bool:
     return True
 
 
+def _arena_bytes(batch_bytes: int) -> int:
+    return max(_LEAST_BYTES, _LEAST_SLOTS * batch_bytes)
+
+
+def _fits_in_a_file(n_bytes: int) -> bool:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return limit == resource.RLIM_INFINITY or n_bytes <= limit
+
+
 def allocate_shared(n_bytes: int) -> tuple[pa.Buffer, int]:
+    if not _fits_in_a_file(_arena_bytes(n_bytes)):
+        return allocate_pooled(n_bytes)
     buffer = _pool.allocate(n_bytes)
     return buffer, buffer.address
 
 
-def lent(memory: Any) -> _Loan | None:
-    """What stands for a batch's memory on its way to another process, if it lies in an arena."""
-    arenas = _pool.arenas if isinstance(memory, pa.Buffer) else []
-    return next(filter(None, (arena.lend(memory) for arena in arenas)), None)
+def lent(memory: Any) -> _Loan | pa.Buffer | None:
+    """What stands for a batch's memory on its way to another process. None leaves that to torch."""
+    if not isinstance(memory, pa.Buffer):
+        return None
+    if not _fits_in_a_file(memory.size + mmap.PAGESIZE):  # torch's file has a header
+        return memory  # which crosses as bytes. torch would fail while sending, and lose the batch.
+    return next(filter(None, (arena.lend(memory) for arena in _pool.arenas)), None)
 
 
 class _Arena:
