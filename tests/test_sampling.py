@@ -1,5 +1,7 @@
 """Stratified splits, weighted epochs and mixtures."""
 
+import sys
+import threading
 from itertools import islice
 
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import daskload
+from daskload.segments.lineage import Lineage
 from daskload.torch import Loader, SparseIterableDataset
 
 
@@ -154,3 +157,47 @@ def test_columns_that_mean_different_things_are_not_mixed_or_scaled_alike(tmp_pa
         daskload.transform(
             second, tmp_path / "out", daskload.open_dataset(tmp_path / "scaled").steps
         )
+
+
+def count_calls(work):
+    """Counts the calls of daskload's own functions, on all threads."""
+    calls = []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("daskload."):
+            calls.append(None)
+
+    threading.setprofile(count)
+    sys.setprofile(count)
+    try:
+        work()
+    finally:
+        threading.setprofile(None)
+        sys.setprofile(None)
+    return len(calls)
+
+
+@pytest.mark.parametrize("has_row_weights", [False, True])
+def test_an_epoch_of_a_weighted_mixture_grows_with_its_members(tmp_path, has_row_weights):
+    small = daskload.convert(np.ones((12, 2)), tmp_path).select(range(1, 12, 2))
+
+    def epoch(n_members):
+        shares = np.arange(1, n_members + 1)
+        weights = np.tile(np.arange(1, 7), n_members) if has_row_weights else None
+        loader = daskload.batches(daskload.mix([small] * n_members, shares), 16, weights=weights)
+        for batch in loader:
+            expected = shares[batch.dataset_ids] / shares.mean()
+            if has_row_weights:
+                expected *= (batch.row_ids // 2 + 1) / 3.5
+            np.testing.assert_allclose(1 / batch.weights, expected, rtol=1e-5)
+
+    epoch(2)
+    assert count_calls(lambda: epoch(200)) < 11 * count_calls(lambda: epoch(20))
+
+
+def test_mixing_compares_each_dataset_with_few_others(tmp_path, monkeypatch):
+    members = [daskload.convert(np.full((1, 2), n), tmp_path / str(n)) for n in range(1, 13)]
+    calls, difference = [], Lineage.difference
+    monkeypatch.setattr(Lineage, "difference", lambda *a: calls.append(a) or difference(*a))
+    daskload.mix(members)
+    assert 0 < len(calls) <= len(members)

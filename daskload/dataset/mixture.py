@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,8 @@ from daskload.dataset.fields import FieldInfo, described
 from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
 from daskload.segments.builtin import FEATURES, RESERVED_NAMES, label_type, matrix_names
+from daskload.segments.interface import Segment
+from daskload.segments.lineage import Lineage
 from daskload.storage.location import Url
 from daskload.support.arrays import Array
 from daskload.table.categories import Union, warn_of_shared_files
@@ -132,12 +133,21 @@ def _common_type(views: list[View], field: str) -> FieldType:
 
 
 def _require_same_columns(views: list[View], field: str) -> None:
-    """Each against each: one without names agrees with two whose names differ."""
+    """Compares each dataset with the first of every kind of lineage, which is as good as with all.
+
+    The very first would not do, as one without names agrees with two whose names differ.
+    """
     segments = {view.segment.id: view.segment for view in views}.values()
-    for (one, ours), (other, theirs) in combinations([(s, s.lineage(field)) for s in segments], 2):
-        if subject := ours.difference(theirs, field.removesuffix("s")):
-            raise ValueError(
-                f"{one.name} and {other.name} differ in their {subject}, so their "
-                "columns mean different things. Give both the same columns, as by applying one's "
-                "fitted steps to the other."
-            )
+    lineages = [(segment, segment.lineage(field)) for segment in segments]
+    firsts: dict[tuple[bool, ...], tuple[Segment, Lineage]] = {}
+    for segment, each in lineages:
+        kind = bool(each.names), each.numbers is None, each.is_mixed, each.hashing is None
+        firsts.setdefault(kind, (segment, each))
+    for other, theirs in lineages:
+        for one, ours in firsts.values():
+            if subject := ours.difference(theirs, field.removesuffix("s")):
+                raise ValueError(
+                    f"{one.name} and {other.name} differ in their {subject}, so their "
+                    "columns mean different things. Give both the same columns, as by applying "
+                    "one's fitted steps to the other."
+                )

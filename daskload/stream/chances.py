@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from daskload.dataset.mixture import Mixture, checked_weights, near_one
+from daskload.dataset.view import View
 from daskload.support.arrays import Array, chunks_of, offsets_of, summed
 from daskload.table.row_set import RowSet
 
@@ -25,7 +26,7 @@ Weights = Callable[[slice], Array]  # of some rows, by their ranks in source ord
 
 @dataclass(frozen=True, slots=True)
 class Chances:
-    by_dataset: list[_RowChances]
+    by_row: _RowChances
     by_group: Array
     drawn_bytes: Array  # in each group, by as many draws as it has rows
     digest: str
@@ -35,36 +36,51 @@ class Chances:
         views, digest = mixture._views, hashlib.sha256()
         parts = _weights_by_dataset(mixture, weights)
         mean = sum(map(summed, parts, (view.n_rows for view in views))) / len(mixture)
-        by_dataset = []
-        for view, part in zip(views, parts, strict=True):
-            chances = np.empty(min(view.n_rows, 1) if weights is None else view.n_rows, np.float32)
+        by_row = _RowChances.empty(views, is_by_dataset=weights is None)
+        sums, sizes = [], []
+        for number, (view, part) in enumerate(zip(views, parts, strict=True)):
+            chances = by_row.of_dataset(number)[: view.n_rows]
             for ranks in chunks_of(len(chances)):
                 chances[ranks] = part(ranks) / mean
-            by_dataset.append(_RowChances(view.row_set, chances))
-            for spread in view.row_set.spread(by_dataset[-1].of_rows, np.float32):
+            of_rows = partial(by_row.at, number)
+            for spread in view.row_set.spread(of_rows, np.float32):
                 digest.update(spread.data)
-        sums = [view.group_sums(each.of_rows) for view, each in zip(views, by_dataset, strict=True)]
-        pairs = zip(views, by_dataset, strict=True)
-        sizes = [v.group_bytes if weights is None else v.drawn_bytes(c.of_rows) for v, c in pairs]
-        return cls(by_dataset, np.concatenate(sums), np.concatenate(sizes), digest.hexdigest()[:16])
+            sums.append(view.group_sums(of_rows))
+            sizes.append(view.group_bytes if weights is None else view.drawn_bytes(of_rows))
+        return cls(by_row, np.concatenate(sums), np.concatenate(sizes), digest.hexdigest()[:16])
 
     def of_rows(self, ids: Array) -> Array:
-        chances = np.empty(len(ids))
-        for number, dataset in enumerate(self.by_dataset):
-            is_its = ids >> DATASET_SHIFT == number
-            chances[is_its] = dataset.of_rows(ids[is_its] - (number << DATASET_SHIFT))
-        return chances
+        datasets, source_rows = np.divmod(ids, 1 << DATASET_SHIFT)
+        return self.by_row.at(datasets, source_rows).astype(np.float64)
 
 
 @dataclass(frozen=True, slots=True)
 class _RowChances:
-    row_set: RowSet
-    chances: Array  # by rank, or one for all
+    """All datasets' chances in one array, so that a batch of many datasets takes one lookup."""
 
-    def of_rows(self, source_rows: Array) -> Array:
-        if len(self.chances) == 1:
-            return np.broadcast_to(self.chances, len(source_rows))
-        return self.chances[self.row_set.ranks(source_rows)]
+    chances: Array  # one for each of `rows`, or else one for each dataset
+    starts: Array  # of each dataset's chances
+    rows: RowSet | None  # in the datasets' sources, laid end to end
+    source_starts: Array  # of each dataset's source, among those
+
+    @classmethod
+    def empty(cls, views: list[View], *, is_by_dataset: bool) -> _RowChances:
+        starts = offsets_of([1 if is_by_dataset else view.n_rows for view in views])
+        source_starts = offsets_of([view.segment.n_source_rows for view in views])
+        rows = None
+        if not is_by_dataset:
+            sets = [view.row_set for view in views]
+            rows = sets[0] if len(sets) == 1 else RowSet.joined(sets)
+        return cls(np.zeros(starts[-1], np.float32), starts, rows, source_starts)
+
+    def of_dataset(self, number: int) -> Array:
+        return self.chances[self.starts[number] : self.starts[number + 1]]
+
+    def at(self, datasets: Array | int, source_rows: Array) -> Array:
+        """Looks up rows of one dataset, or each of its own."""
+        if self.rows is None:
+            return np.broadcast_to(self.chances[datasets], len(source_rows))
+        return self.chances[self.rows.ranks(self.source_starts[datasets] + source_rows)]
 
 
 def _weights_by_dataset(mixture: Mixture, weights: Any) -> list[Weights]:
