@@ -244,7 +244,7 @@ def test_other_files_are_never_joined_or_replaced(source, dataset, tmp_path):
         (dataset.url, in_place, "holds a dataset"),
         (tmp_path / "out", in_place, "lies in the table"),
         (table, dataset, "is a file"),
-        (f"{dataset.url}/out", dataset, "lies in the dataset's folder"),
+        (f"{dataset.url}/out", dataset, "lies in the table"),
     ]:
         with pytest.raises(DatasetError, match=message), ResultWriter(dest, rows, overwrite=True):
             pytest.fail("It is refused before any work.")

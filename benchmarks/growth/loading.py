@@ -13,10 +13,7 @@ _MEMBER_ROWS = 100
 
 
 def _weighted_epoch(n_members: int, folder: Path, *, has_row_weights: bool) -> Work:
-    members = [
-        daskload.convert(np.full((_MEMBER_ROWS, 8), number + 1), folder / str(number))
-        for number in range(n_members)
-    ]
+    members = [daskload.convert(np.ones((_MEMBER_ROWS, 8)), folder / "member")] * n_members
     n_rows = n_members * _MEMBER_ROWS
     weights = np.arange(n_rows) % 7 + 1 if has_row_weights else None
 

@@ -163,14 +163,11 @@ class ResultWriter:
             self._exits = None
 
     def _refuse_losses(self) -> None:
+        from daskload.jobs.destinations import refuse_writing_inside
         from daskload.jobs.transform.destination import refuse_joining_the_source
 
         refuse_joining_the_source(self._view, self._folder)
-        if any(folder.shows_to_readers(self._folder) for folder in self._view.segment.folders):
-            raise DatasetError(
-                f"{self._folder} lies in the dataset's folder, whose Parquet readers would take "
-                "the results for more rows. Write them elsewhere."
-            )
+        refuse_writing_inside(self._folder, self._view.segment.folders)
         is_there, is_folder = self._folder.exists(), self._folder.is_folder()
         if is_there and not is_folder:
             raise DatasetError(f"The destination {self._folder} is a file. Name a folder.")

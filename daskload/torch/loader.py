@@ -148,7 +148,7 @@ class Loader(Epochs[SparseBatch]):
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], SparseBatch]:
-        """For that `DataLoader` too: it gives the batch that `batch_sampler` has just drawn."""
+        """Gives that `DataLoader` the batch that `batch_sampler` has just drawn."""
         return self.batch_sampler.collate
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
