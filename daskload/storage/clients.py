@@ -29,7 +29,7 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Filesystem, str]:
     kinds = [filesystem_for(protocol) for protocol in protocols]
     is_shared = kinds[-1].is_shared and all(map(addresses.is_cache, protocols[:-1]))
     # fsspec must not keep a shared client too, or it could never be dropped.
-    unkept = {"skip_instance_cache": True} if is_shared else {}
+    unkept: dict[str, Any] = {"skip_instance_cache": True} if is_shared else {}
     for link, protocol, kind in zip(links, protocols, kinds, strict=True):
         if len(links) == 1 and protocol not in options:
             options = kind.prepare(link, options) | unkept

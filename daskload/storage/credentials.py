@@ -86,7 +86,7 @@ def secrets_in(thing: Any) -> dict[str, Secret]:
     """The secrets that `thing` needs and no others, found by pickling it to nowhere."""
     if not _secrets:
         return {}
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     found: dict[str, Secret] = {}
 
