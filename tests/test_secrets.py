@@ -205,6 +205,7 @@ def test_dask_tasks_get_them(host, source, tmp_path, request, name):
         assert_same(features.tocsr(), source.features[ids])
 
 
+@pytest.mark.slow
 def test_a_dask_array_carries_only_its_own_secrets_and_cannot_be_saved_with_them(host, dataset):
     features = daskload.to_dask(Site(host, "header").stored()).features
     with pytest.raises((AttributeError, pickle.PicklingError), match="must_not_be_saved"):
