@@ -90,7 +90,7 @@ def test_what_would_make_a_sparse_tensor_dense_is_still_refused():
     matrix = torch.eye(2).to_sparse()
     with pytest.raises(NotImplementedError):
         matrix.clamp_(min=1)
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(RuntimeError, match="sparse tensor"):
         torch.linalg.vector_norm(matrix, dim=0)
 
 

@@ -20,7 +20,7 @@ def suits_kernels(tensor: Tensor) -> bool:
 
 def runs_eagerly(*tensors: Tensor) -> bool:
     """Compilers, tracers and transforms follow only torch's own operations."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     try:
         is_transformed = torch._C._are_functorch_transforms_active()

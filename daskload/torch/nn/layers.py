@@ -254,7 +254,7 @@ class SampledOutput(_SparseGradients):
         if self.pos_weight is not None and self._given_pos_weight is not None:
             self.pos_weight.copy_(self._given_pos_weight)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes a saved `pos_weight`, and keeps the given one if the state has none."""
         key, saved_bias = f"{prefix}pos_weight", state.get(f"{prefix}bias")
         if key in state and self.pos_weight is None:
