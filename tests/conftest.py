@@ -109,12 +109,6 @@ def convert_text(tmp_path):
     return convert
 
 
-@pytest.fixture(scope="session")
-def outer_environment():
-    """As it was before the dummy keys were put in."""
-    return OUTER_ENVIRONMENT
-
-
 @pytest.fixture
 def impatient(monkeypatch):
     """Passing faults are given up on after a second, and silence after half of one."""

@@ -108,7 +108,7 @@ def _open(url: Url, options: Options) -> Dataset:
         try:
             return _stored(folder)
         except NoDatasetError:
-            if folder.is_web and "*" in folder.path.partition("?")[0]:
+            if folder.is_web and "*" in folder.path:
                 raise NoDatasetError(
                     f"{folder} is a glob, and a web server cannot be searched. Give a list."
                 ) from None
