@@ -70,7 +70,7 @@ def fit(
 
     with showing_refusal(scheduler, "fit steps on", dataset):
         view, steps = view_of(dataset), storing.as_steps(recipe)
-        title = f"fit {', '.join(map(repr, steps)):.300} on {view.segment.name}"
+        title = f"fit {', '.join(map(repr, steps)):.300} on {view.name}"
         with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
             runner.backend.probe(view.landmarks)
             fitted = fit_steps(steps, view, runner)

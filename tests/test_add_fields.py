@@ -312,7 +312,7 @@ def test_a_table_that_does_not_match_changes_nothing(copy, tmp_path, table, mess
 
 def test_format_1_keeps_its_checkpoints_its_order_and_its_readers(tmp_path):
     old = daskload.open_dataset(shutil.copytree(RELEASE / "datasets/float32", tmp_path / "data"))
-    list(islice(running := Loader(old, 16), 3))
+    list(islice(running := Loader(old, 16, restart=False), 3))
     new = daskload.add_fields(old, {"v": np.arange(300)[:, None] + np.zeros(500)})
     new.verify()
     saved = json.loads((RELEASE / "checkpoints.json").read_text())["plain"]["within"]

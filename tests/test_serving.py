@@ -326,14 +326,19 @@ def test_highly_variable_refuses_one_study_of_counts_among_logarithms(tmp_path):
         steps.fit(cells, [steps.HighlyVariable(3, by="study")])
 
 
-def test_highly_variable_takes_500_samples_of_all_genes_in_bounded_memory(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("n_samples", "n_genes"), [(100, 8000), pytest.param(500, 34_000, marks=pytest.mark.slow)]
+)
+def test_highly_variable_takes_many_samples_in_bounded_memory(
+    tmp_path, monkeypatch, n_samples, n_genes
+):
     """Genes that no cell has change nothing, so a narrow copy shows which are right."""
-    monkeypatch.setattr("daskload.jobs.stats._MOST_TOTALS", 2**21)
-    counts, _ = variable_cells(0, n_cells=2500, n_genes=60)
-    samples = {"sample": np.arange(2500) % 500}
+    monkeypatch.setattr("daskload.jobs.stats._MOST_TOTALS", n_samples * n_genes // 10)
+    counts, _ = variable_cells(0, n_cells=5 * n_samples, n_genes=60)
+    samples = {"sample": np.arange(5 * n_samples) % n_samples}
     recipe = [steps.Log1p(), steps.HighlyVariable(9, by="sample")]
     narrow = daskload.add_fields(daskload.convert(counts, tmp_path / "narrow"), samples)
-    wide = daskload.convert(counts, tmp_path / "wide", n_features=34_000)
+    wide = daskload.convert(counts, tmp_path / "wide", n_features=n_genes)
     wide = daskload.add_fields(wide, samples)
     expected = np.flatnonzero(steps.fit(narrow, recipe)[-1].state)
     tracemalloc.start()
@@ -343,7 +348,7 @@ def test_highly_variable_takes_500_samples_of_all_genes_in_bounded_memory(tmp_pa
     finally:
         tracemalloc.stop()
     assert found.tolist() == expected.tolist()
-    assert peak < 500 * 34_000 * 8
+    assert peak < n_samples * n_genes * 8
 
 
 @pytest.mark.parametrize("most_totals", [400, 2**24])

@@ -93,7 +93,7 @@ def test_each_step_equals_scikit_learn_on_real_data(real_data, tmp_path, name):
 
 
 @settings(max_examples=15)
-@given(st.integers(0, 99), st.floats(0.1, 1))
+@given(st.integers(0, 99), st.floats(0.1, 0.99) | st.just(1.0))
 def test_stats_equal_numpy(tmp_path, seed, share):
     rng = np.random.default_rng(seed)
     values = rng.choice([0, 0, 0, -2.5, 1, 7, np.nan, np.inf], (300, 6))

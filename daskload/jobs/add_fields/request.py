@@ -32,9 +32,7 @@ from daskload.sources.fields.memory import MemoryTable
 from daskload.sources.fields.spec import (
     Fields,
     FieldSpec,
-    hashed_columns,
     parse_fields,
-    text_columns,
 )
 from daskload.sources.fields.table import WIDTH_KEY, Table, field_readers, table_source
 from daskload.sources.formats.csv import table as csv
@@ -42,6 +40,7 @@ from daskload.sources.formats.csv.reader import UNNAMED
 from daskload.sources.formats.parquet import table as parquet
 from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
 from daskload.sources.text.files import SourceFile
+from daskload.sources.widening import widened
 from daskload.support.errors import DatasetError, InputError
 from daskload.table.schema import FieldType
 
@@ -133,7 +132,7 @@ class Request:
                 raise InputError(
                     f"{without_ids[0]} has no row_id column, unlike other files. Add it."
                 )
-            sources = [_source(table, specs, range_bytes) for table in tables]
+            sources = widened([_source(table, specs, range_bytes) for table in tables])
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
             if without_ids:
                 refuse_other_order(tables, self.index, self.view)
@@ -188,5 +187,4 @@ def _is_address(table: Any) -> bool:
 def _tables_in(input: Input, fields: Fields | None) -> Sequence[Table]:
     if input.format and input.format.name == "csv":
         return [table.respelled([ROW_ID]) for table in csv.tables_of(input.files, header=True)]
-    specs = parse_fields(fields)
-    return parquet.tables_of(input.files, text_columns(specs) | hashed_columns(specs))
+    return parquet.tables_for(input.files, None if fields is None else parse_fields(fields))
