@@ -16,7 +16,14 @@ ROWS = [[1, 0.5], [2, 0.25], [4, 8]]
 
 @pytest.mark.parametrize("range_bytes", [7, None])
 @pytest.mark.parametrize(
-    "last", ["Total,7,8.75", ",,\nGrand total:,7,8.8\n,,", "Summe,,8.75", "TOTAL,7,2.92"]
+    "last",
+    [
+        "Total,7,8.75",
+        ",,\nGrand total:,7,8.8\n,,",
+        "Summe,,8.75",
+        "TOTAL,7,2.92",
+        "Mean,2.3,2.9\nSum,7,8.75\nMax,4,8",
+    ],
 )
 def test_a_line_of_totals_is_no_row(convert_text, last, range_bytes):
     text = f"shop,a,b\np,1,0.5\nq,2,0.25\nr,4,8\n{last}\n"
@@ -45,6 +52,20 @@ def test_a_last_row_that_is_no_total(convert_text, text, n_rows):
     assert len(convert_text(text, "x.csv")) == n_rows
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("k,a\nTotal,7\np,1\nq,2\nr,4\n", "first row .*Remove it"),
+        ("k,a\np,1\nq,2\nOslo Total,3\nr,4\nLima Total,4\nGrand Total,7\n", "subtotals. Remove"),
+    ],
+)
+def test_totals_among_the_rows(convert_text, text, message):
+    with pytest.raises(daskload.InputError, match=message):
+        convert_text(text, "x.csv")
+    lines = [line for line in text.splitlines() if "Total" not in line]
+    assert dense(convert_text("\n".join(lines), "x.csv")) == [[1], [2], [4]]
+
+
 def test_sums_without_a_title(convert_text):
     text = "k,a,b\np,1,0.5\nq,2,0.25\nr,4,8\nWorld,7,8.75\n"
     with pytest.raises(daskload.InputError, match=r"line 5 .*sums.*'Total'"):
@@ -61,6 +82,7 @@ def test_sums_without_a_title(convert_text):
         ("1,2,4", "0.5,1.5,9\n"),
         ("# Measured on Monday, by Ann", "1,2\n3,4\n"),
         ("# gain=2,offset=5", "1,2\n3,4\n"),
+        ("# raw counts,not normalised", "1,2\n3,4\n"),
         ("# made by Ann", "1 2 3\n4 5 6\n"),
     ],
 )

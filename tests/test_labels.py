@@ -93,11 +93,11 @@ def test_yes_and_no(convert, format):
 
 
 @pytest.mark.parametrize("format", ["csv", "array", "svm"])
-def test_zeros_alone_are_warned_of(convert, format):
-    with pytest.warns(UserWarning, match="pass n_labels=1"):
-        assert label_lists(convert(format, [0, 0])) == [[0], [0]]
-    with pytest.warns(UserWarning, match="pass label_base=0"):
-        assert label_lists(convert(format, [0, 0], n_labels=1)) == [[], []]
+def test_zeros_alone_need_a_number_of_labels(convert, format):
+    with pytest.raises(daskload.InputError, match="pass n_labels=1"):
+        convert(format, [0, 0])
+    assert label_lists(convert(format, [0, 0], n_labels=1)) == [[], []]
+    assert label_lists(convert(format, [0, 0], n_labels=2)) == [[0], [0]]
     assert label_lists(convert(format, [0, 0], n_labels=1, label_base=0)) == [[0], [0]]
 
 
@@ -185,3 +185,21 @@ def test_names_that_do_not_fit(tmp_path, keywords, message):
         keywords = {"feature_names": path}
     with pytest.raises((ValueError, TypeError), match=message):
         daskload.convert(np.eye(2), tmp_path / "out", **keywords)
+
+
+@pytest.mark.parametrize("name", ["cells.csv", "genes.csv", "cells.h5ad"])
+def test_labels_whose_rows_are_named_in_another_order(tmp_path, name):
+    counts = pd.DataFrame(np.eye(3), ["p", "q", "r"], ["a", "b", "c"])
+    counts.to_csv(tmp_path / "cells.csv")
+    counts.T.to_csv(tmp_path / "genes.csv")
+    anndata.AnnData(counts).write_h5ad(tmp_path / "cells.h5ad")
+    types = pd.DataFrame({"type": ["T", "B", "NK"]}, counts.index)
+    keywords = {"labels": tmp_path / "y.csv", "label_columns": "type", "overwrite": True}
+    keywords["transpose"] = name == "genes.csv"
+    types.sort_values("type").to_csv(tmp_path / "y.csv")
+    with pytest.raises(daskload.InputError, match=r"another order: row 0 .*'q', and not 'p'"):
+        daskload.convert(tmp_path / name, tmp_path / "out", **keywords)
+    for table in (types, types.rename(str.upper)):
+        table.to_csv(tmp_path / "y.csv")
+        dataset = daskload.convert(tmp_path / name, tmp_path / "out", **keywords)
+        assert label_lists(dataset) == [[2], [0], [1]]

@@ -14,7 +14,7 @@ _FAR = 20  # a first line whose numbers are all this many times the largest belo
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _UNIT = re.compile(r" ?[(\[][^)\]]*[)\]]")
 _NOTE_SIGN = re.compile(
-    r": | \d+([-/.:]\d+)*(\W|$)|[a-z]\.$|\b(the|by|on|from|with|for|and|is|are|was|this|made"
+    r": | \d+([-/.:]\d+)*(\W|$)|[a-z]\.$|\b(the|by|on|from|with|for|and|not|is|are|was|this|made"
     r"|created|generated|exported|saved|written|measured)\b",
     re.IGNORECASE,
 )
@@ -85,9 +85,10 @@ def is_prose(names: Sequence[str], comment: str) -> bool:
     if not comment.startswith(("# ", "##")) or comment.startswith("# of "):
         return False
     phrases = [name for name in names if " " in _UNIT.sub("", name)]
-    is_punctuated = bool(phrases) and bool(re.search(r"[,;] ", comment))
+    is_punctuated = bool(phrases) and (len(names) == 1 or bool(re.search(r"[,;] ", comment)))
+    is_wordy = any(len(_UNIT.sub("", phrase).split()) > 2 for phrase in phrases)
     is_sentence = len(_UNIT.sub("", comment).split()) > 2 and bool(_NOTE_SIGN.search(comment))
-    return is_punctuated or is_sentence or bool(re.search(r"\w ?= ?\w", comment))
+    return is_punctuated or is_wordy or is_sentence or bool(re.search(r"\w ?= ?\w", comment))
 
 
 def _are_an_axis(first: Sequence[str], body: Sequence[Sequence[str]]) -> bool:

@@ -100,7 +100,7 @@ def _next_quote(text: Array, position: int) -> int:
 
 
 @called
-def _closing_quote(text: Array, opening: int) -> int:
+def _closing_quote(text: Array, opening: int) -> Any:
     position = _next_quote(text, opening + 1)
     while byte_at(text, position + 1) == QUOTE:  # a doubled one is part of the cell
         position = _next_quote(text, position + 2)

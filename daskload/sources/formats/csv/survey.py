@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from daskload.sources.formats.csv.delimiters import split_line
 from daskload.sources.formats.csv.layout import Layout
 from daskload.sources.formats.csv.quotes import CutCellError, ranges_of_rows, row_chunks
-from daskload.sources.formats.csv.splitting import Cells, Dialect, count_rows, row_start
-from daskload.sources.formats.csv.totals import LastLine, sums_of
+from daskload.sources.formats.csv.splitting import Cells, Dialect, RowChunk, count_rows, row_start
+from daskload.sources.formats.csv.totals import Claim, has_total_title, is_summary, sums_of
 from daskload.sources.interface import CountingPass
 from daskload.sources.text.cells import each_kind
 from daskload.sources.text.files import (
@@ -25,6 +25,8 @@ from daskload.sources.text.files import (
 )
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
+
+_TAIL_LINES = 6  # a total, and a few statistics below it
 
 
 class Question(NamedTuple):
@@ -67,7 +69,12 @@ class _Found(NamedTuple):
     kinds: Array
     listed: list[str]
     sums: Array
-    last: Line | None  # the last row that holds anything, if it is near the end of the file
+    tail: list[Line]  # the last rows, if they are near the end of the file
+
+
+class _Doubt(NamedTuple):
+    claim: Claim
+    line: Line | None  # where the rows end if the claim is true; None if it is the first row
 
 
 def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass) -> list[Survey]:
@@ -81,9 +88,7 @@ def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass)
         anew = count(partial(_cut_into_rows, plans, range_bytes), wholes)
         for n, texts, each in zip(cut, anew, _run(plans, anew, count), strict=True):
             ranges[n], found[n] = texts, each
-    for result in (result for each in found for result in each):
-        if isinstance(result, InputError):
-            raise result
+    _raise_first_refusal(found)
 
     found = _without_totals(questions, plans, ranges, found, count)
     return list(map(_gathered, questions, ranges, found))
@@ -95,6 +100,12 @@ def _run(
     """For each range of each file, what was found or why it is refused."""
     results = iter(count(partial(_try, plans), [text for texts in ranges for text in texts]))
     return [list(islice(results, len(texts))) for texts in ranges]
+
+
+def _raise_first_refusal(found: list[list[Any]]) -> None:
+    for result in (result for each in found for result in each):
+        if isinstance(result, InputError):
+            raise result
 
 
 def _has_cut_cell(results: list[_Found | InputError]) -> bool:
@@ -121,32 +132,64 @@ def _without_totals(
     found: list[list[_Found]],
     count: CountingPass,
 ) -> list[list[_Found]]:
-    """Files whose last line could hold totals are surveyed again without it, and summed."""
-    doubts, plans_above = {}, {}
+    """Files that could hold totals are surveyed again without their last lines, and summed."""
+    doubts, summing = {}, {}
     for n, (file, layout, _, _) in enumerate(questions):
-        line = next((result.last for result in reversed(found[n]) if result.n_kept), None)
-        cells = _cells_of(line, layout.dialect) if line else []
-        is_whole_row = len(cells) == layout.dialect.width
-        if line and is_whole_row and (last := LastLine.if_like_totals(cells, layout)):
-            doubts[n] = line, last
-            plans_above[str(file)] = plans[str(file)]._replace(stop=line.start, summed=last.places)
+        tail = [line for result in found[n] for line in result.tail][-_TAIL_LINES:]
+        if doubt := _doubt(tail, layout):
+            doubts[n] = doubt
+            stop = doubt.line.start if doubt.line else None
+            summing[str(file)] = plans[str(file)]._replace(stop=stop, summed=doubt.claim.places)
     if not doubts:
         return found
     found = list(found)
-    for n, above in zip(doubts, _run(plans_above, [ranges[n] for n in doubts], count), strict=True):
-        line, last = doubts[n]
-        if fault := next((result for result in above if isinstance(result, InputError)), None):
-            raise fault
-        if not last.is_total(np.sum([result.sums for result in above], axis=0)):
-            continue
-        if not last.is_titled:
-            problem = (
-                "This last line holds the sums of the columns above it. Remove it, or write "
-                "'Total' in its first cell; or, if it is a row, move it up."
-            )
-            raise questions[n].file.error(line.start, line.text, problem)
-        found[n] = above
+    again = _run(summing, [ranges[n] for n in doubts], count)
+    _raise_first_refusal(again)
+    for n, results in zip(doubts, again, strict=True):
+        sums = np.sum([result.sums for result in results], axis=0)
+        if _ends_the_rows(doubts[n], sums, questions[n].file):
+            found[n] = results
     return found
+
+
+def _doubt(tail: list[Line], layout: Layout) -> _Doubt | None:
+    """Looks for totals among the summaries that end a file, in its first row, and in its last."""
+    rows = [(line, _cells_of(line, layout.dialect)) for line in tail]
+    if not rows or any(len(cells) != layout.dialect.width for _, cells in rows):
+        return None
+    summaries = list(takewhile(lambda row: is_summary(row[1]), reversed(rows)))
+    line, cells = rows[-1]
+    if totals := [cells for _, cells in summaries if has_total_title(cells)]:
+        line, cells = summaries[-1][0], totals[0]
+    elif layout.sample and has_total_title(layout.sample[0]):
+        claim = Claim.of(layout.sample[0], layout)
+        return _Doubt(claim, None) if claim else None
+    claim = Claim.of(cells, layout)
+    return _Doubt(claim, line) if claim else None
+
+
+def _ends_the_rows(doubt: _Doubt, sums: Array, file: SourceFile) -> bool:
+    """Whether the lines in doubt are left out. Totals that cannot simply be are refused."""
+    claim, line = doubt
+    if line is None:
+        if claim.matches_half(sums):
+            raise InputError(
+                f"The first row of {file} holds the totals of the others. Remove it, or move it "
+                "to the end."
+            )
+        return False
+    if claim.matches(sums) and not claim.is_titled:
+        problem = (
+            "This last line holds the sums of the columns above it. Remove it, or write 'Total' "
+            "in its first cell; or, if it is a row, move it up."
+        )
+        raise file.error(line.start, line.text, problem)
+    if claim.matches_half(sums) and not claim.matches(sums):
+        problem = (
+            "The rows above add up to twice these totals, so they hold subtotals. Remove those."
+        )
+        raise file.error(line.start, line.text, problem)
+    return claim.matches(sums)
 
 
 def _cells_of(line: Line, dialect: Dialect) -> list[str]:
@@ -180,7 +223,7 @@ def _try(plans: Mapping[str, _Plan], text: TextRange) -> _Found | InputError:
 
 def _read(plan: _Plan, text: TextRange) -> _Found:
     dialect = plan.dialect
-    n_rows, n_kept, names, last = 0, 0, list[str](), None
+    n_rows, n_kept, names, tail = 0, 0, list[str](), list[Line]()
     kinds, sums = np.zeros(len(plan.places), np.uint16), np.zeros((2, len(plan.summed)))
     is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
     for chunk in row_chunks(text, dialect, plan.stop):
@@ -194,12 +237,22 @@ def _read(plan: _Plan, text: TextRange) -> _Found:
                 sums += sums_of(cells, plan.summed)
             if plan.listed is not None:
                 names += cells.columns([plan.listed], is_lenient=True).fill_null("NA").to_pylist()
-        if n_filled and is_near_end:
-            start = row_start(chunk, dialect, n_filled - 1)
-            row = chunk.data[start:].tobytes().partition(b"\n")[0]
-            start += chunk.text.start
-            last = Line(start, start + len(row) + 1, row.rstrip(b"\r"))
+        if is_near_end and n_filled:
+            tail = [*tail, *_last_lines(chunk, dialect, n_filled)][-_TAIL_LINES:]
         if n_filled:
             n_kept = n_rows + n_filled
         n_rows += n_more
-    return _Found(n_rows, n_kept, kinds, names, sums, last)
+    return _Found(n_rows, n_kept, kinds, names, sums, tail)
+
+
+def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line]:
+    """Of the chunk's first `n_rows` rows, without those that hold nothing."""
+    first = max(n_rows - _TAIL_LINES, 0)
+    offset = row_start(chunk, dialect, first)
+    end = chunk._replace(data=chunk.data[offset:])
+    for row in range(n_rows - first):
+        position = row_start(end, dialect, row)
+        text = end.data[position:].tobytes().partition(b"\n")[0]
+        start = chunk.text.start + offset + position
+        if text.strip(b" \t\r" + dialect.delimiter.encode()):
+            yield Line(start, start + len(text) + 1, text.rstrip(b"\r"))

@@ -192,11 +192,6 @@ def typed_for(
     ]
 
 
-def surveyed(tables, columns, verbatim, range_bytes, count):  # type: ignore[no-untyped-def]
-    specs = [FieldSpec(c, "text" if c in verbatim else None, (c,)) for c in columns]
-    return typed_for(tables, specs, range_bytes, count)
-
-
 def _may_hold_integers(tables: Sequence[CsvTable], column: str) -> bool:
     """If no file's first rows allow it, the column need not be surveyed."""
     samples = (t.layout.column(t.places[column]) for t in tables if column in t.places)

@@ -22,13 +22,17 @@ _TITLE = re.compile(
     r"( (général|general|geral))?:?",
     re.IGNORECASE,
 )
+_STATISTIC = re.compile(
+    r"(mean|average|avg|median|m(in|ax)(imum)?|count|sd|st(d|dev|ddev)|mittelwert|moyenne):?",
+    re.IGNORECASE,
+)
 _DIGITS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _LEAST_TERMS = 3  # a row may well equal the sum of fewer by chance
 _FLOAT_ERROR = 1e-9
 
 
-class LastLine(NamedTuple):
-    """A table's last line, which may hold its totals."""
+class Claim(NamedTuple):
+    """A line that may hold its table's totals."""
 
     is_titled: bool  # "Total", or a word like it
     places: list[int]  # of its numbers
@@ -36,20 +40,19 @@ class LastLine(NamedTuple):
     units: Array  # of each number's last digit, to which it may have been rounded
 
     @classmethod
-    def if_like_totals(cls, cells: Sequence[str], layout: Layout) -> LastLine | None:
+    def of(cls, cells: Sequence[str], layout: Layout) -> Claim | None:
         """None if the first rows are enough to show that it is a row, as they nearly always are."""
         plain = _plain(cells, layout.dialect.marks)
         places = [place for place, cell in enumerate(plain) if _DIGITS.fullmatch(cell)]
-        title = next((cell for cell in cells if kind_of(cell) == "text"), "")
-        is_titled = bool(_TITLE.fullmatch(title))
+        is_titled = has_total_title(cells)
         numbers = np.array([float(plain[place]) for place in places])
         if not numbers.any() or not (is_titled or _exceeds_first_rows(places, numbers, layout)):
             return None
         digits = [Decimal(plain[place]).as_tuple().exponent for place in places]
         return cls(is_titled, places, numbers, 10.0 ** np.minimum(digits, 0))
 
-    def is_total(self, sums: Array) -> bool:
-        """`sums` is what `sums_of` gives for the rows above.
+    def matches(self, sums: Array) -> bool:
+        """`sums` is what `sums_of` gives for the other rows.
 
         Under a title, most columns are enough, since others may show a mean. Without one, all must
         agree, and by more than chance.
@@ -60,9 +63,27 @@ class LastLine(NamedTuple):
             return bool((gaps <= allowed).all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
         rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
         agrees = gaps <= allowed + np.minimum(rounding, np.abs(totals) / 20)
-        return bool(
-            2 * np.count_nonzero(agrees[self.numbers != 0]) >= np.count_nonzero(self.numbers)
-        )
+        is_filled = self.numbers != 0
+        return bool(2 * np.count_nonzero(agrees & is_filled) >= np.count_nonzero(is_filled))
+
+    def matches_half(self, sums: Array) -> bool:
+        """Whether the rows that were summed count each value twice, as they do with a total."""
+        totals, n_terms = sums
+        is_telling = n_terms.max() >= _LEAST_TERMS
+        return self.is_titled and is_telling and self.matches(np.stack([totals / 2, n_terms]))
+
+
+def has_total_title(cells: Sequence[str]) -> bool:
+    return bool(_TITLE.fullmatch(_title(cells)))
+
+
+def is_summary(cells: Sequence[str]) -> bool:
+    """Whether a line is titled as a total, or as another statistic that may stand beside one."""
+    return has_total_title(cells) or bool(_STATISTIC.fullmatch(_title(cells)))
+
+
+def _title(cells: Sequence[str]) -> str:
+    return next((cell for cell in cells if kind_of(cell) == "text"), "")
 
 
 def sums_of(cells: Cells, places: Sequence[int]) -> Array:
