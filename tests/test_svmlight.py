@@ -60,8 +60,8 @@ def test_kinds_of_label(convert_text, targets, keywords, n_labels, expected):
 
 
 def test_the_index_base_is_never_guessed(convert_text):
-    assert dense(convert_text("0 2:1\n", "x.svm")) == [[0, 1]]
-    assert dense(convert_text("0 2:1\n", "x.svm", feature_base=0)) == [[0, 0, 1]]
+    assert dense(convert_text("1 2:1\n", "x.svm")) == [[0, 1]]
+    assert dense(convert_text("1 2:1\n", "x.svm", feature_base=0)) == [[0, 0, 1]]
 
 
 @pytest.mark.parametrize(

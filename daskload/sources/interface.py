@@ -173,7 +173,7 @@ class Source:
     side_files: Mapping[str, list[str]] = field(default_factory=dict)  # such as feature_names
     n_entries: int | None = None  # as a header claims: for estimates, and nothing else
     category_pieces: Sequence[Piece] = ()  # which read the category fields, and no others
-    name_pieces: Sequence[Piece] = ()  # which read the row names in order, unless `readers` do
+    name_pieces: Sequence[Piece] = ()  # which read the row names alone, and in order
     folder: str | None = None  # if the source is a folder, of which `name` is one file
     label_column: LabelColumn | None = None
     # Of each matrix that is a table's columns side by side. Unlike other names, they bind nothing.

@@ -6,7 +6,6 @@ import pyarrow as pa
 
 from daskload.segments.builtin import ROW_NAME
 from daskload.sources.interface import Source, Values
-from daskload.support.arrays import MIB
 from daskload.support.errors import InputError
 
 _N_COMPARED = 10_000  # of the first rows
@@ -16,8 +15,8 @@ def refuse_other_order(features: Sequence[Source], others: Sequence[Source]) -> 
     """Rows match by position. Names that the features do not have say nothing about the order."""
     import pyarrow.compute as pc  # slow to import
 
-    pairs = zip(features, others, strict=False)
-    for source, other in pairs if len(features) == len(others) else [(features[0], others[0])]:
+    n_paired = len(features) if len(features) == len(others) else 1
+    for source, other in zip(features[:n_paired], others, strict=False):
         theirs = _first_names(other)
         ours = _first_names(source) if len(theirs) else theirs
         n_rows = min(len(ours), len(theirs))
@@ -46,10 +45,7 @@ def _first_names(source: Source) -> pa.Array:
 
 
 def _names(source: Source) -> Iterator[pa.Array]:
-    pieces = source.name_pieces
-    if ROW_NAME in source.readers:
-        pieces = source.table.pieces({ROW_NAME: source.readers[ROW_NAME]}, 16 * MIB)
-    for piece in pieces:
+    for piece in source.name_pieces:
         for chunk in piece.read():
             names = chunk.fields[ROW_NAME]
             assert isinstance(names, Values)

@@ -127,9 +127,9 @@ def _find_inputs(
     fields: list[FieldSpec],
     dest: Location | None,
 ) -> tuple[Input, dict[str, Input]]:
-    def find(source: Any, format: str | None, options: ReadOptions) -> Input:
+    def find(source: Any, format: str | None, options: ReadOptions, n_paired: int = 0) -> Input:
         storage = asked.source_options
-        return Input.find(source, format, options, dest, storage, asked.compression)
+        return Input.find(source, format, options, dest, storage, asked.compression, n_paired)
 
     companions = {}
     if asked.labels is None:
@@ -143,12 +143,11 @@ def _find_inputs(
         )
         transpose = flag("transpose_labels", asked.transpose_labels)
         features = find(source, asked.format, no_labels)
-        companions[LABELS] = find(
-            asked.labels, asked.label_format, replace(options.for_labels(), transpose=transpose)
-        )
+        for_labels = replace(options.for_labels(), transpose=transpose)
+        companions[LABELS] = find(asked.labels, asked.label_format, for_labels, len(features.files))
     for spec in (spec for spec in fields if spec.form == "file"):
         field_options = spec.read_options(options.dtype, check_counts=options.check_counts)
-        companions[spec.name] = find(spec.file, spec.format, field_options)
+        companions[spec.name] = find(spec.file, spec.format, field_options, len(features.files))
     _refuse_idle_keywords([features, *companions.values()])
     if hashed_parts(options.label_columns):
         raise ValueError(

@@ -213,7 +213,7 @@ class _Numbers:
             refuse(
                 is_spoilt & ~is_null,
                 f"is a {self.shape}, in which this integer would not stay exact. Make the column a "
-                "field of its own.",
+                "field of its own, and save it as integers in every file.",
             )
         if self.fill is not None and values.dtype.kind == "f":  # as AnnData and NumPy write a null
             is_null = is_null | np.isnan(values)

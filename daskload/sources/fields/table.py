@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from daskload.segments.builtin import ROW_NAME
 from daskload.sources.fields.columns import FieldReader, reader_for
 from daskload.sources.fields.spec import FieldSpec
 from daskload.sources.interface import LabelColumn, Piece, Source
@@ -63,6 +64,7 @@ def field_readers(
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
     categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
+    names = {name: reader for name, reader in readers.items() if name == ROW_NAME}
     labels = [
         LabelColumn(r.column, r.is_text, table.pieces({name: r}, range_bytes))
         for name, r in readers.items()
@@ -74,6 +76,7 @@ def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: 
         {name: reader.shape for name, reader in readers.items()},
         table.pieces(readers, range_bytes) if readers else [],
         category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
+        name_pieces=table.pieces(names, range_bytes) if names else [],
         label_column=labels[0] if labels else None,
         table=table,
         readers=readers,
