@@ -151,7 +151,7 @@ def test_categories_without_rows_are_counted(tmp_path):
     [
         ([2019, 2024], "From 2019 to 2024."),
         ([2019.0, 2024.5], "From 2019 to 2024.5."),
-        ([20260301, 20260315], "From 20260301 to 20260315."),
+        ([20260301, 20260328], "From 20260301 to 20260328."),
         (pd.to_datetime(["2026-01-01 09:00"] * 2).tz_localize("Asia/Tokyo"), "01T00:00:00 UTC."),
     ],
 )
@@ -160,4 +160,4 @@ def test_values_are_written_as_users_write_them(tmp_path, values, note):
     daskload.add_fields(dataset, pd.DataFrame({"when": values}))
     text = text_of(reported(dataset.url, tmp_path).partition("<h3>when")[2])
     assert note in text
-    assert not re.search(r"\d,\d", text)
+    assert not re.search(r"\d,\d|\d{8}\.\d", text)

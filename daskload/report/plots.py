@@ -65,9 +65,10 @@ def histogram(
     digits = max(math.ceil(math.log10(np.abs(marks).max(initial=x_step) / x_step)) + 1, 3)
     x_ticks = {(x - first + is_single / 2) / span: _short(x, digits) for x in marks}
     if as_text or digits > 6:
-        x_ticks = {
-            share: (as_text or "{:.12g}".format)(first + share * span) for share in (0.2, 0.8)
-        }
+        values = {share: first + share * span for share in (0.2, 0.8)}
+        if is_whole:
+            values = {share: math.floor(value) for share, value in values.items()}
+        x_ticks = {share: (as_text or "{:.12g}".format)(value) for share, value in values.items()}
     y_ticks = {n / n_lines: _short(n * y_step) for n in range(n_lines + 1)}
     return _plot(bars, x_ticks, y_ticks, x_name)
 
