@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
+import numpy as np
 import psutil
 import pytest
 from distributed import Client
@@ -194,6 +195,71 @@ def test_every_kind_of_job_says_what_it_does(source, client, page, tmp_path):
         assert job["state"] == "finished"
         assert began <= job["started"] <= job["ended"] <= time.time()
         assert sum(stage["seconds"] for stage in job["stages"]) <= job["seconds"] + 0.1
+
+
+ON_A_SOURCE = {
+    "convert": lambda source, dest, **on: daskload.convert(source, dest, **on),
+    "open": lambda source, _, **on: daskload.open_parquet(source, **on),
+}
+ON_A_DATASET = {
+    "add": lambda rows, _, **on: daskload.add_fields(rows, {"x": np.ones(3)}, **on),
+    "stats": lambda rows, _, **on: daskload.stats(rows, **on),
+    "save": lambda rows, dest, **on: daskload.save(rows, dest, **on),
+    "transform": lambda rows, dest, **on: daskload.transform(rows, dest, [steps.Log1p()], **on),
+    "export": lambda rows, dest, **on: daskload.export(rows, dest, "mtx", **on),
+    "fit": lambda rows, _, **on: steps.fit(rows, [steps.MaxAbsScale()], **on),
+}
+
+
+def jobs_about(page, path):
+    return [job for job in listed(page) if str(path) in job["title"]]
+
+
+@pytest.mark.parametrize("action", [*ON_A_SOURCE, *ON_A_DATASET])
+def test_a_missing_source_is_a_failed_job(client, page, tmp_path, action):
+    call = (ON_A_SOURCE | ON_A_DATASET)[action]
+    with pytest.raises(daskload.DaskloadError) as caught:
+        call(tmp_path / "missing", tmp_path / "out", scheduler=client)
+    [job] = jobs_about(page, tmp_path / "missing")
+    assert job["title"].startswith(action)
+    assert (job["state"], job["error"]) == ("failed", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("unknown.bin", b"\0\1\2"), ("cut.mtx", b"%%MatrixMarket matrix coordinate real general\n")],
+)
+def test_a_refusal_is_listed_once_however_early(client, page, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(daskload.InputError) as caught:
+        daskload.convert([tmp_path / name], tmp_path / "out", scheduler=client.scheduler.address)
+    [job] = jobs_about(page, tmp_path)
+    assert job["title"] == f"convert {tmp_path / name} to {tmp_path / 'out'}"
+    assert job["error"] == str(caught.value)
+
+
+def test_a_refused_calls_title_has_no_data_and_no_secret(client, page, tmp_path):
+    signed = page.replace("://", "://me:secret@") + "/day 1.mtx?token=secret"
+    for source in (np.full((2, 2), 77.25), [signed, signed]):
+        with pytest.raises(ValueError, match="dtype"):
+            daskload.convert(source, tmp_path, dtype="int8", scheduler=client)
+    assert [job["title"] for job in jobs_about(page, tmp_path)] == [
+        f"convert {page}/day 1.mtx and 1 more to {tmp_path}",
+        f"convert the ndarray in memory to {tmp_path}",
+    ]
+
+
+def test_a_wrong_scheduler_does_not_hide_a_refusal(tmp_path):
+    with pytest.raises(daskload.InputError, match="missing"):
+        daskload.convert(tmp_path / "missing.mtx", tmp_path / "out", scheduler="thread")
+
+
+@pytest.mark.parametrize("action", ON_A_DATASET)
+def test_a_job_on_a_view_says_so(client, page, tmp_path, action):
+    rows = daskload.convert(np.eye(5), tmp_path / "rows")
+    ON_A_DATASET[action](rows.select([0, 2, 3]), tmp_path / "out", scheduler=client)
+    [job] = jobs_about(page, rows.url)
+    assert f"a view of {rows.url} (3 of 5 rows)" in job["title"]
 
 
 def test_a_long_error_keeps_its_cure_and_a_late_report_changes_nothing(client, page):

@@ -7,6 +7,7 @@ from typing import Any
 
 from daskload.dataset.dataset import Dataset
 from daskload.runtime.progress import noting_jobs
+from daskload.storage.addresses import without_credentials
 
 
 @contextmanager
@@ -45,8 +46,9 @@ def _name_of(given: Any) -> str:
     if isinstance(given, Dataset):
         return given._view.name
     if isinstance(given, str | os.PathLike):
-        return os.fsdecode(given)
+        address = os.fsdecode(given)
+        return without_credentials(address) if "://" in address else address
     if isinstance(given, list | tuple) and given and isinstance(given[0], str | os.PathLike):
-        first = os.fsdecode(given[0])
+        first = _name_of(given[0])
         return f"{first} and {len(given) - 1:,} more" if len(given) > 1 else first
     return f"the {type(given).__name__} in memory"
