@@ -17,8 +17,8 @@ import daskload
 COUNTS = np.arange(1, 13, dtype="float32").reshape(4, 3)
 
 
-def write_cells(path, matrix, **keywords):
-    anndata.AnnData(matrix, layers={"other": matrix * 2}).write_h5ad(path, **keywords)
+def write_cells(path, matrix):
+    anndata.AnnData(matrix, layers={"other": matrix * 2}).write_h5ad(path)
     return path
 
 
@@ -87,7 +87,9 @@ def test_compression_by_plugins(tmp_path):
     """In a new process, since this one has loaded the plugins in order to write."""
     matrix = np.ones((300, 3), "float32")
     for name, filter in (("zstd", hdf5plugin.Zstd()), ("blosc", hdf5plugin.Blosc())):
-        write_cells(tmp_path / f"{name}.h5ad", sp.csr_matrix(matrix), **filter)
+        with h5py.File(write_cells(tmp_path / f"{name}.h5ad", matrix), "r+") as file:
+            del file["X"]
+            file.create_dataset("X", data=matrix, **filter)
     command = [sys.executable, "-m", "daskload", "convert", tmp_path / "*.h5ad", tmp_path / "out"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
