@@ -133,7 +133,7 @@ def _from_list(data: list[Any] | tuple[Any, ...], earlier: pa.DataType | None) -
     if earlier == _TEXT or any(issubclass(kind, str | bytes | NoneType) for kind in kinds):
         return objects
     array = np.array(data)
-    has_integers = any(issubclass(kind, Integral) and kind is not bool for kind in kinds)
+    has_integers = any(issubclass(kind, Integral) for kind in kinds - {bool})
     if has_integers and (array.dtype.kind == "f" or earlier == pa.uint64()):
         return objects
     return array
