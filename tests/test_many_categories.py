@@ -188,3 +188,11 @@ def test_rankings_that_disagree_are_refused(members, tmp_path, other):
     listed = {"category": "level", "categories": ["low", "medium", "high"]}
     added = daskload.add_fields(members, table, fields={"level": listed})
     assert added.fields["level"].categories == listed["categories"]
+
+
+@pytest.mark.slow
+def test_members_share_a_table_on_a_cluster(members, client):
+    ids = np.random.default_rng(0).permutation(60)
+    table = {"row_id": ids, "user": [f"user-{i}" for i in ids]}
+    added = daskload.add_fields(members, table, scheduler=client)
+    assert added.table()["user"].to_pylist() == [f"user-{i}" for i in range(60)]

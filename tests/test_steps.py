@@ -364,6 +364,11 @@ def test_a_wrong_argument_is_named_at_once(make, message):
         make()
 
 
+def test_quantiles_are_numbers(dataset):
+    with pytest.raises(ValueError, match="Quantiles lie from 0 to 1"):
+        daskload.stats(dataset).row_length_quantiles("median")
+
+
 def test_the_median_total_is_had_as_the_refusal_says(dataset, source, tmp_path):
     totals = daskload.transform(dataset, tmp_path, [steps.RowSums("total")]).table()["total"]
     median = np.median(totals)

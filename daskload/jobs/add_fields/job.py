@@ -180,8 +180,8 @@ class _Job:
     def _long_lists(self) -> dict[str, pa.Array]:
         """The lists of categories of which a member stores only those that it uses.
 
-        Other lists go whole to each member, so that all have the same codes. These would then take
-        over two strings for each row, and neither the user nor a ranking has fixed their codes.
+        A list goes whole to each member, so that all have the same codes, unless that takes over
+        two strings for each row. One that the user gave, or a ranking, always goes whole.
         """
         table, view = self._table, self._request.view
         listed = {spec.name for spec in self._request.specs if spec.categories is not None}

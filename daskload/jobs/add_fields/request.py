@@ -99,7 +99,7 @@ class Request:
 
     @cached_property
     def recorded_origin(self) -> Origin:
-        """What a manifest keeps. Members get a digest of many files, lest each list them all."""
+        """What a manifest keeps. Members get a digest in place of a list of files."""
         sources = with_places(self.origin)["sources"]
         if len(self.view.members) == 1 or len(sources) == 1:
             return self.origin
@@ -146,13 +146,8 @@ class Request:
         """Any ids come first, so that a repeated one is the first fault found."""
         options = {ROW_ID: ReadOptions()} if ROW_ID in placed[0].names else {}
         for spec in self.specs:
-            found = {p.source.name: p.source.fields.get(spec.name) for p in placed}
-            dtypes = {s.dtype: file for file, s in found.items() if isinstance(s, Shape)}
-            if len(dtypes) > 1:
-                raise InputError(
-                    f"The values of the field {spec.name!r} differ in type: {dtypes}. Save them "
-                    "with one type in every file."
-                )
+            found = [each.source.fields.get(spec.name) for each in placed]
+            dtypes = {shape.dtype for shape in found if isinstance(shape, Shape)}  # one at most
             options[spec.name] = spec.read_options(*dtypes)
         return {name: common_shape(placed, name, each) for name, each in options.items()}
 
