@@ -312,9 +312,12 @@ def start(script):
 def test_a_killed_rank_leaves_no_result_and_never_counts_later(dataset, tmp_path):
     with start(rank_script(dataset, tmp_path, 1, 9.0, signalled("part-", 1))) as killed:
         wait_until(lambda: list(tmp_path.glob("*.hello")))
-        with pytest.raises(DatasetError, match=r"waited 3 s for rank \[1\]"):
-            write(tmp_path, dataset, 9, 0, 2, timeout=3)
-    assert (killed.returncode, list(tmp_path.glob("*.parquet"))) == (-9, [])
+        leader = ResultWriter(tmp_path, dataset, rank=0, world_size=2, timeout=0.1)
+        leader.__enter__().add(ids := dataset.row_ids[:9], score=9.0 * ids)  # and welcomes rank 1
+        errors = killed.communicate(timeout=240)[1]
+        with pytest.raises(DatasetError, match=r"waited 0.1 s for rank \[1\]"):
+            leader.__exit__(None, None, None)
+    assert (killed.returncode, list(tmp_path.glob("*.parquet"))) == (-9, []), errors
     works = (lambda rank=rank: write(tmp_path, dataset, 1, rank, 2) for rank in (0, 1))
     assert on_threads(*works) == [None, None]
     assert_whole(tmp_path, dataset)
