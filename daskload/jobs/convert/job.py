@@ -107,7 +107,8 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         sort = replace(sort, categories=find_categories(sources, stack.known_categories, runner))
         parsed = sorting.parse(sort, stack.sources, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
-    if LABELS in schema and schema.matrix(LABELS).n_columns == 1:
+    are_labels_told = request.sources.chosen.keys() & {"n_labels", "label_names"}
+    if LABELS in schema and schema.matrix(LABELS).n_columns == 1 and not are_labels_told:
         _refuse_labels_all_alike(stack, parts)
     return Manifest(
         id=run.id,
