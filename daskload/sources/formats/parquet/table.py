@@ -298,7 +298,3 @@ def with_constants(batch: pa.RecordBatch, constants: Mapping[str, pa.Scalar]) ->
         for value in constants.values()
     ]
     return pa.record_batch([*batch.columns, *more], [*batch.schema.names, *constants])
-
-
-def tables_of(files: Sequence[SourceFile], verbatim: Collection[str]) -> list[ParquetTable]:
-    return tables_for(files, [FieldSpec(name, "category", (name,)) for name in verbatim])
