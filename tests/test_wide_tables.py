@@ -45,3 +45,16 @@ def test_more_columns_do_not_make_batches_shorter(tmp_path, monkeypatch):
         daskload.convert(file, tmp_path / str(n_columns), scheduler="sync")
         found.append(calls["read"])
     assert found == [1, 1]
+
+
+def test_the_slices_of_a_wide_table_are_decoded_together(tmp_path, monkeypatch):
+    matrix = np.random.default_rng(0).poisson(0.1, (70, 1024)).astype("float32")
+    columns = {f"c{n}": column for n, column in enumerate(matrix.T)}
+    pq.write_table(pa.table(columns), file := tmp_path / "x.parquet", row_group_size=40)
+    table = daskload.open_parquet(file, row_group_bytes=2**15)
+    calls = Counter()
+    count_calls(monkeypatch, calls, TableMatrix, "read_tidy")
+    np.testing.assert_array_equal(table.to_scipy()[0].toarray(), matrix)
+    assert calls["read_tidy"] <= 8  # of over 20 slices
+    rows = np.array([69, 3, 39, 17, 40])
+    np.testing.assert_array_equal(table.take(rows)[0].toarray(), matrix[rows])
