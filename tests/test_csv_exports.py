@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 import pytest
+from click.testing import CliRunner
 from helpers import dense, label_lists
 
 import daskload
+from daskload.cli.convert import convert
 
 ROWS = [[1, 0.5], [2, 0.25], [4, 8]]
 
@@ -170,6 +172,15 @@ def test_a_delimiter_that_is_given(convert_text, delimiter):
     text = f"a,1{delimiter}b\n1{delimiter}2\n"
     dataset = convert_text(text, "x.csv", delimiter=delimiter)
     assert (dense(dataset), dataset.feature_names) == ([[1, 2]], ["a,1", "b"])
+
+
+def test_the_marks_on_the_command_line(tmp_path):
+    (path := tmp_path / "x.csv").write_text("a\tday\n1,5\t01/02/2026\n")
+    flags = ["--delimiter", r"\t", "--decimal", ",", "--field", "day=time=day,format=%d/%m/%Y"]
+    result = CliRunner().invoke(convert, [str(path), str(tmp_path / "out"), *flags])
+    assert result.exit_code == 0, result.output
+    dataset = daskload.open_dataset(tmp_path / "out")
+    assert (dense(dataset), str(dataset.table("day")["day"][0])) == ([[1.5]], "2026-02-01")
 
 
 @pytest.mark.parametrize("keywords", [{"delimiter": "::"}, {"delimiter": "1"}, {"decimal": ";"}])

@@ -130,8 +130,9 @@ def recognises(file: SourceFile, head: bytes) -> bool:
         return False
     for line in islice(file.lines(), 1000):
         start = line.text if len(line.text) < 200 else line.text[:200].rpartition(b" ")[0]
-        if _WEIGHTED.match(start) and b":" in start.partition(b" ")[2]:
-            start = start.partition(b" ")[2]
+        after_first = start.partition(b" ")[2]
+        if _WEIGHTED.match(start) and b":" in after_first:  # refused later, by name
+            start = after_first
         if not (match := _LINE.fullmatch(start)) or match[1]:
             return bool(match)
     return False

@@ -54,10 +54,10 @@ def _by_kinds(first: Row, body: Sequence[Row], below: Sequence[Sequence[str]]) -
             n_missing += 1
         elif kind == "text" and cell.lstrip("+-.")[:1].isdigit():
             odd += 1  # a name like 7SK, or a faulty number
-        elif kind == "text" or (
-            kind == "boolean" and body and "boolean" not in map(kind_of, column)
-        ):
+        elif kind == "text":
             words += 1
+        elif kind == "boolean" and body and "boolean" not in map(kind_of, column):
+            words += 1  # a column that is called "true"
         else:
             numbers.append(place)
     n_others = len(numbers) + n_missing

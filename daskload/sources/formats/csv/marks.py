@@ -52,7 +52,8 @@ def shown_marks(sample: Sequence[Sequence[str]], delimiter: str) -> Marks | None
 
     Decimal commas are expected only beside semicolons. Elsewhere 3,17 is as likely a list of ids.
     """
-    text = "\n".join(cell for row in sample for cell in row if "," in cell or "." in cell).encode()
+    distinct = set[str]().union(*sample)
+    text = "\n".join(cell for cell in distinct if "," in cell or "." in cell).encode()
     shown = [marks for mark in ".," if (marks := _shown(text, mark))]
     if not shown:
         return None

@@ -49,6 +49,9 @@ def row_chunks(text: TextRange, dialect: Dialect, stop: int | None = None) -> It
         start = start if rest else chunk.start
         if stop is not None and start >= stop:
             return
+        if not rest and stop is None and QUOTE not in chunk.data:
+            yield RowChunk(chunk, chunk.data, has_breaks=False)
+            continue
         data = rest + chunk.data.tobytes()
         data = data if stop is None else data[: stop - start]
         rows = _whole_rows(text.file, data, start, chunk.done, dialect)

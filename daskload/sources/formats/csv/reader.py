@@ -77,10 +77,9 @@ def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
     wanted = [*names_in(options.columns or ()), *names_in(options.label_columns or ())]
     table = table.respelled([*wanted, *(c for spec in reading.fields for c in spec.columns)])
     parts = hashed_parts(options.columns)
-    needs_numbers = not options.is_labels and not (
-        parts and all(isinstance(p, Hash) for p in parts)
-    )
-    has_text = any(kind_of(cell) == "text" for row in layout.sample[:1] for cell in row)
+    is_all_hashed = bool(parts) and all(isinstance(part, Hash) for part in parts)
+    needs_numbers = not (options.is_labels or is_all_hashed)
+    has_text = bool(layout.sample) and "text" in map(kind_of, set(layout.sample[0]))
     return table.with_dialect(layout.dialect._replace(skips_empty_rows=needs_numbers and has_text))
 
 

@@ -28,6 +28,7 @@ _STATISTIC = re.compile(
 )
 _DIGITS = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _LEAST_TERMS = 3  # a row may well equal the sum of fewer by chance
+_MOST_CELLS = 2000  # of the first rows, which every file's last line is compared with
 _FLOAT_ERROR = 1e-9
 
 
@@ -106,7 +107,7 @@ def _exceeds_first_rows(places: list[int], numbers: Array, layout: Layout) -> bo
     rows = layout.sample[:-1]  # the last may be the line itself
     if len(rows) < _LEAST_TERMS or len(places) < 2:
         return False
-    first = _sample_numbers(layout, places, rows)
+    first = _sample_numbers(layout, places, rows[: max(_MOST_CELLS // len(places), _LEAST_TERMS)])
     sums = first.sum(axis=0)
     is_telling = (first >= 0).all(axis=0) & (sums > 0)
     if not is_telling.any():  # then only a file that is all in the sample can be judged cheaply
