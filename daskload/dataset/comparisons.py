@@ -159,10 +159,10 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
             "only with a constant. Compare dataset.table()'s columns, and pass the rows to select."
         )
     if type.is_ordered:
-        keys, limit = np.arange(len(categories)), _rank(segment, field, categories, bound)
+        keys, limit = pa.array(np.arange(len(categories))), _rank(segment, field, categories, bound)
     else:
         keys, limit = numbers, _number(field, bound)
-    chosen = categories.filter(pc.call_function(call.function, [pa.array(keys), limit]))
+    chosen = categories.filter(pc.call_function(call.function, [keys, limit]))
     column = pc.field(field)
     is_chosen = column.isin(chosen.cast(pa.string()))
     listed = as_tree(pc.if_else(column.is_valid(), is_chosen, pa.scalar(None, pa.bool_())))

@@ -102,7 +102,7 @@ def _checked_fields(segment: Segment, tree: Node) -> list[str]:
 def _columns(rows: Rows, lookups: Mapping[str, _Lookup]) -> pa.Table:
     """The rows as a table, with the lookups in place of the category fields."""
     plain = rows.only(name for name, type in rows.schema if type.kind != "category")
-    table = as_table(plain, {}.__getitem__)
+    table = as_table(plain, lambda field: lookups[field].by_code)
     columns = {
         name: column.cast(pa.float32()) if column.type == pa.float16() else column
         for name, column in zip(table.column_names, table.columns, strict=True)

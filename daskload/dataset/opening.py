@@ -87,7 +87,8 @@ def _opened(items: Any, options: Options, caller: str) -> list[Dataset]:
     is_list = isinstance(items, Iterable) and not isinstance(items, str | Mapping | set | frozenset)
     if not is_list or not (items := list(items)):
         raise ValueError(f"{caller} takes a list of one or more datasets.")
-    datasets, places = [], set()
+    datasets: list[Dataset] = []
+    places: set[str] = set()
     for item, dataset in zip(items, in_parallel(opened, items, PARALLEL_MEMBERS), strict=True):
         if isinstance(item, Dataset):
             datasets.append(dataset)
