@@ -229,7 +229,7 @@ def test_a_missing_source_is_a_failed_job(client, page, tmp_path, action):
     ("name", "content"),
     [("unknown.bin", b"\0\1\2"), ("cut.mtx", b"%%MatrixMarket matrix coordinate real general\n")],
 )
-def test_a_refusal_is_listed_once_however_early(client, page, tmp_path, name, content):
+def test_a_refusal_within_a_job_is_listed_once(client, page, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(daskload.InputError) as caught:
         daskload.convert([tmp_path / name], tmp_path / "out", scheduler=client.scheduler.address)
