@@ -14,7 +14,7 @@ from daskload.scipy_batches import batches
 from daskload.step_kinds.statistics import Stats
 from daskload.support.errors import DaskloadError, DatasetError, InputError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DaskloadError",

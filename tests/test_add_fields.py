@@ -426,3 +426,13 @@ def test_the_command_line(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<h3>&lt;b&gt;</h3>" in page
     assert "<i>" not in page
+
+
+@pytest.mark.parametrize("is_in_a_file", [False, True])
+def test_a_default_index_is_not_taken_for_the_names_of_numbered_rows(tmp_path, is_in_a_file):
+    anndata.AnnData(np.ones((20, 1))).write_h5ad(tmp_path / "cells.h5ad")
+    view = daskload.convert(tmp_path / "cells.h5ad", tmp_path / "data").split([0.8, 0.2])[0]
+    table = pd.DataFrame({"score": view.row_ids / 2})
+    if is_in_a_file:
+        table.to_parquet(table := tmp_path / "scores.parquet")
+    assert daskload.add_fields(view, table).table()["score"].to_pylist() == list(view.row_ids / 2)

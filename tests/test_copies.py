@@ -162,3 +162,47 @@ def test_what_has_no_null_must_be_in_every_member(tmp_path):
     assert not list(Path(tmp_path / "copy").glob("*"))
     cured = daskload.concat([daskload.add_fields(bare, {"age": [0, 0]}), aged])
     assert daskload.save(cured, tmp_path / "copy").table()["age"].to_pylist() == [0, 0, 3, 4]
+
+
+@pytest.mark.parametrize("join", [daskload.concat, daskload.mix])
+def test_pieces_that_were_saved_apart_have_their_codes_together(people, tmp_path, join):
+    pieces = people.split([0.5, 0.3, 0.2], groups="mail")
+    copies = [daskload.save(piece, tmp_path / str(n)) for n, piece in enumerate(pieces)]
+    mails = people.fields["mail"].categories
+    assert join(copies).fields["mail"].categories == mails
+    assert join([copies[2], people]).fields["mail"].categories == mails
+    other = daskload.add_fields(
+        daskload.convert(np.ones((1, 1)), tmp_path / "other"), {"mail": ["x"]}
+    )
+    kept = [mail for mail in mails if mail in copies[2].fields["mail"].categories]
+    assert join([other, copies[2]]).fields["mail"].categories == ["x", *kept]
+
+
+def test_a_copy_of_small_members_has_pieces_near_their_shares(tmp_path, caplog):
+    sizes = [4] * 10 + [10]
+    members = [
+        daskload.convert(np.ones((size, 1)), tmp_path / str(n)) for n, size in enumerate(sizes)
+    ]
+    whole = daskload.concat(members)
+    assert list(map(len, whole.split([0.9, 0.1]))) == [49, 1]
+    assert "rounded in each member" in caplog.text
+    copy = daskload.save(whole, tmp_path / "copy")
+    assert list(map(len, copy.split([0.9, 0.1]))) == [45, 5]
+    assert [len(valid) for _, valid in copy.folds(10)] == [5] * 10
+
+
+def test_a_copy_that_lacks_the_values_of_its_members_is_not_stratified_by_them(days, tmp_path):
+    copy = daskload.save(daskload.concat(days[:2], categories={"site": ["a"]}), tmp_path)
+    with pytest.raises(ValueError, match="copied with fixed categories of 'site'"):
+        copy.split([0.5, 0.5], stratify="site")
+    assert list(map(len, copy.split([100, 91], stratify="site"))) == [100, 91]
+
+
+def test_an_export_needs_no_field_that_it_does_not_write(tmp_path):
+    one, other = (daskload.convert(np.eye(2), tmp_path / name) for name in "ab")
+    members = [
+        daskload.add_fields(one, {"qid": [1, 1], "age": [3, 4]}),
+        daskload.add_fields(other, {"qid": [2, 3]}),
+    ]
+    rows, _ = daskload.export(daskload.concat(members), tmp_path / "out", "svmlight")
+    assert Path(rows).read_text().split()[::2] == ["qid:1", "qid:1", "qid:2", "qid:3"]

@@ -330,3 +330,13 @@ def test_a_wide_vector_costs_no_more_calls_than_a_narrow_one(convert_text, monke
         counts.append(len(calls))
         np.testing.assert_array_equal(dataset.table("v")["v"].to_pylist(), values[:, ::-1])
     assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("cells", [["15.03.2026", "16.03.2026"], ["1.3.26", "10.0.0.1"]])
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_points_in_dates_beside_decimal_commas(convert_text, cells, decimal):
+    text = f"day;x\n{cells[0]};1,5\n{cells[1]};2,5\n"
+    dataset = convert_text(text, "a.csv", fields=["day"], decimal=decimal)
+    assert (dense(dataset), dataset.table()["day"].to_pylist()) == ([[1.5], [2.5]], cells)
+    with pytest.raises(ValueError, match=r"'format': '%d\.%m\.%Y'"):
+        dataset.where([("day", "<", cells[0])])

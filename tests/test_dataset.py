@@ -1,6 +1,8 @@
 import pickle
 
+import anndata
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_same, flat, row_ids
 from hypothesis import given, settings
@@ -70,3 +72,24 @@ def test_a_split_is_stratified_by_the_labels_or_refused(dataset, stratify):
         dataset.split([0.5, 0.5], stratify=stratify)
     by_name, by_flag = (dataset.split([0.5, 0.5], stratify=s)[0] for s in ("labels", True))
     assert by_name.row_ids.tolist() == by_flag.row_ids.tolist()
+
+
+@pytest.mark.parametrize("index", [[0, 1, 2, 3], ["AC-1", "AG-1", "AT-1", "CC-1"]])
+def test_a_sorted_series_is_not_matched_by_position(tmp_path, index):
+    frame = pd.DataFrame({"x": [3.0, 1, 4, 2], "y": [1, 0, 0, 0]}, index)
+    cells = anndata.AnnData(frame[["x"]].to_numpy(), frame[[]].set_axis(list(map(str, index))))
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    dataset, y = (
+        daskload.convert(tmp_path / "cells.h5ad", tmp_path / "data"),
+        frame.sort_values("x").y,
+    )
+    with pytest.raises(ValueError, match="index of the mask is in another order"):
+        dataset.select(y > 0)
+    with pytest.raises(ValueError, match="index of weights is in another order"):
+        daskload.batches(dataset, 4, weights=y)
+    with pytest.raises(ValueError, match="index of the source in another order"):
+        daskload.convert(frame[["x"]], tmp_path / "labelled", labels=y)
+    y = y.loc[frame.index]
+    assert dataset.select(y > 0).row_ids.tolist() == [0]
+    assert next(iter(daskload.batches(dataset, 4, weights=y))).row_ids.tolist() == [0] * 4
+    assert dataset.select(pd.concat([y[:2], y[:2]]) > 0).row_ids.tolist() == [0, 2]

@@ -130,8 +130,9 @@ def test_members_that_rank_otherwise_need_one_order(tmp_path):
         return daskload.add_fields(bare, {"level": pd.Categorical(levels, levels, ordered=True)})
 
     members = [ranked("a", ["low", "high"]), ranked("b", LEVELS)]
-    with pytest.raises(ValueError, match=r"order the categories of 'level' differently"):
+    with pytest.raises(ValueError, match=r"give daskload\.concat the order in categories="):
         daskload.concat(members).where([("level", "<", "high")])
+    assert not daskload.concat(members).table().to_pandas().level.cat.ordered
     given = daskload.concat(members, categories={"level": LEVELS})
     assert given.where([("level", "<", "high")]).row_ids.tolist() == [0, 2, 3]
     assert daskload.concat(members[::-1]).where([("level", "<", "high")]).row_ids.tolist() == [
@@ -141,8 +142,15 @@ def test_members_that_rank_otherwise_need_one_order(tmp_path):
     ]
 
 
+def test_a_saved_view_keeps_its_whole_scale(rows, frame, tmp_path):
+    copy = daskload.save(rows.where([("level", "!=", "medium")]), tmp_path)
+    assert_chooses(copy, [("level", ">=", "medium")], frame.level == "high")
+
+
 def test_a_cast_may_fail_on_categories_outside_the_view(tmp_path):
     rows = daskload.add_fields(daskload.convert(np.eye(3), tmp_path), {"id": ["3", "x", "12"]})
+    with pytest.raises(ValueError, match=r"numbers and also text, such as 'x'.*cast"):
+        rows.where([("id", ">", "5")])
     large = pc.field("id").cast(pa.int64()) > 5
     assert rows.select([0, 2]).where(large).row_ids.tolist() == [2]
     with pytest.raises(ValueError, match="fails on some rows"):
@@ -162,3 +170,18 @@ def test_a_long_category_is_not_copied_for_each_row(tmp_path, condition):
     n_rows, n_bytes = map(int, python("-c", code).stdout.split())
     assert n_rows == 10_000
     assert n_bytes < 4_000_000
+
+
+def test_a_csv_column_is_given_its_order(convert_text, tmp_path):
+    text, better = "x,level\n1,high\n2,low\n3,medium\n", [("level", ">=", "medium")]
+    plain = convert_text(text, "a.csv", fields=["level"])
+    listed = daskload.concat([plain], categories={"level": LEVELS})
+    copy = daskload.save(listed, tmp_path / "copy")
+    for rows in (listed, copy, daskload.concat([copy])):
+        with pytest.raises(ValueError, match="'ordered': True"):
+            rows.where(better)
+    level = {"category": "level", "categories": LEVELS, "ordered": True}
+    ranked = convert_text(text, "a.csv", fields={"level": level})
+    assert ranked.where(better).row_ids.tolist() == [0, 2]
+    with pytest.raises(ValueError, match="List its 'categories'"):
+        convert_text(text, "a.csv", fields={"level": {"category": "level", "ordered": True}})

@@ -31,8 +31,6 @@ def refuse_other_files(sources: Sequence[str], keywords: Mapping[str, Any]) -> N
 
 def refuse_replacing_a_source(sources: Sequence[str], keywords: Mapping[str, Any]) -> None:
     """For `save` and `transform`, whose sources are datasets as their destination is."""
-    if not keywords["overwrite"]:
-        return
     folder = Location.parse(keywords["dest"], keywords["storage_options"])
     places = [Location.parse(source, keywords["storage_options"]).place for source in sources]
     origin = None
@@ -47,7 +45,7 @@ def refuse_replacing_a_source(sources: Sequence[str], keywords: Mapping[str, Any
     is_saved = bool(copied) and "steps" not in origin["options"]
     if is_next_in_series or (len(sources) > 1 and not is_saved):
         raise click.ClickException(
-            f"--overwrite would destroy {folder}, which is no earlier copy of these datasets. "
+            f"Writing {folder} would destroy a dataset that is no earlier copy of these datasets. "
             f"{_FORGOTTEN}; otherwise remove it first."
         )
 

@@ -151,6 +151,7 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
     numbers = as_numbers(categories)
     if not type.is_ordered and numbers is None:
         _refuse_times(field, categories)
+        _refuse_numbers_among_text(call, field, categories, bound)
         _refuse_declared_order(segment, call, field, bound)
         return call
     if bound is None:
@@ -159,7 +160,7 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
             "only with a constant. Compare dataset.table()'s columns, and pass the rows to select."
         )
     if type.is_ordered:
-        keys, limit = pa.array(np.arange(len(categories))), _rank(segment, field, categories, bound)
+        keys, limit = pa.array(np.arange(len(categories))), _rank(field, categories, bound)
     else:
         keys, limit = numbers, _number(field, bound)
     chosen = categories.filter(pc.call_function(call.function, [keys, limit]))
@@ -170,12 +171,7 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
     return listed
 
 
-def _rank(segment: Segment, field: str, categories: pa.Array, bound: pa.Array) -> Any:
-    if not segment.keeps_order(field):
-        raise ValueError(
-            f"The members of {segment.name} order the categories of {field!r} differently. Give "
-            f"the order: daskload.concat(datasets, categories={{{field!r}: [...]}})."
-        )
+def _rank(field: str, categories: pa.Array, bound: pa.Array) -> Any:
     [rank] = codes_of(as_strings(bound), categories)
     if rank < 0:
         raise ValueError(
@@ -201,10 +197,34 @@ def _refuse_times(field: str, strings: pa.Array) -> None:
     others = strings.filter(pc.invert(pc.match_substring_regex(strings, _YEAR_FIRST)))
     times = others.filter(pc.match_substring_regex(others, _TIME))
     if len(times):
+        example = times[0].as_py()
+        mark = next((mark for mark in "/.-" if mark in example), " ")
+        format = mark.join(["%d", "%m", "%Y"])
         raise ValueError(
-            f"The field {field!r} is text, and a time like {times[0].as_py()!r} does not sort as "
-            f"text does. Convert or add it as a time, with its format: fields={{{field!r}: "
-            "{'time': column, 'format': '%d/%m/%Y'}}."
+            f"The field {field!r} is text, and a time like {example!r} does not sort as "
+            f"text does. Convert or add it as a time, with a format like: fields={{{field!r}: "
+            f"{{'time': column, 'format': {format!r}}}}}."
+        )
+
+
+def _refuse_numbers_among_text(
+    call: Call, field: str, categories: pa.Array, bound: pa.Array | None
+) -> None:
+    """Refuse where the categories that are numbers give other rows by their size."""
+    import pyarrow.compute as pc  # slow to import
+
+    limit = as_numbers(bound) if bound is not None and _is_text(bound) else None
+    if bound is None or limit is None:
+        return
+    is_number = pc.match_substring_regex(categories, NUMBER)
+    texts = categories.filter(is_number)
+    by_text = pc.call_function(call.function, [texts, bound[0]])
+    if not by_text.equals(pc.call_function(call.function, [as_numbers(texts), limit[0]])):
+        other = categories.filter(pc.invert(is_number))[0].as_py()
+        raise ValueError(
+            f"The categories of {field!r} are numbers and also text, such as {other!r}, so their "
+            "order is unclear. Leave out the rows with text first, and then compare "
+            f'pyarrow.compute.field({field!r}).cast("float64") with a number.'
         )
 
 
@@ -228,5 +248,7 @@ def _refuse_declared_order(
             raise ValueError(
                 f"The categories of {field!r} are listed as {order[:20]}, but are not known to be "
                 f"ordered, so what comes before {text!r} is unclear. List those that you want, as "
-                f"in ({field!r}, 'in', [...]); or convert an ordered categorical."
+                f"in ({field!r}, 'in', [...]); or convert the field with {{'category': column, "
+                "'categories': [...], 'ordered': True}. Where members are ordered differently, "
+                "give daskload.concat the order in categories=."
             )

@@ -32,7 +32,7 @@ from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.verify import verify
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.storing import from_json
-from daskload.support.arguments import whole_number
+from daskload.support.arguments import refuse_sorted_series, whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.progress_bar import progress_bar
 from daskload.table import feature_table
@@ -219,6 +219,8 @@ class Dataset:
             [0, 3]
         """
         asked = np.asarray(rows)
+        if asked.dtype == bool:
+            refuse_sorted_series("the mask", rows, lambda: self.row_names)
         if asked.dtype == bool and asked.shape == (len(self),):
             asked = self.row_ids[asked]
         elif asked.dtype == bool and asked.shape == (self._n_source_rows,):

@@ -17,7 +17,7 @@ from daskload.segments.interface import Segment
 from daskload.segments.lineage import Lineage
 from daskload.storage.location import Url
 from daskload.support.arrays import Array
-from daskload.table.categories import Union, warn_of_shared_files
+from daskload.table.categories import Union, united, warn_of_shared_files
 from daskload.table.schema import CategoryType, FieldType, MatrixType, Schema
 
 
@@ -59,7 +59,7 @@ class Mixture:
         return described(self._schema, self._categories)
 
     def _categories(self, field: str) -> pa.Array:
-        return pa.concat_arrays([view.segment.categories(field) for view in self._views]).unique()
+        return united([view.segment.categories(field) for view in self._views])
 
     def _recodings(self, field: str) -> list[Array]:
         """For each dataset, the mixture's code for each of its codes, and last for -1."""

@@ -49,7 +49,8 @@ def concat(
     that every member has. A category field has the first member's categories, then each new one.
 
     Args:
-        datasets: Datasets, views or URLs, on any storage.
+        datasets: Datasets, views or URLs, on any storage. A dataset that several URLs name is
+            taken once.
         categories: For some category fields, the categories in the order of their codes, as a
             trained model knows them. Any other value gets -1.
 

@@ -18,6 +18,7 @@ from daskload.segments.concatenation import Concatenation
 from daskload.segments.provenance import Original, originals_of
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array
+from daskload.table.category_order import CategoryOrder
 from daskload.table.row_set import RowSet, split_sizes
 
 # Deals some of an original's rows, which start at a row of the member, into pieces of some sizes.
@@ -81,11 +82,10 @@ class Splitter:
             pieces = self._at_once(sizes)
         else:
             pieces = self._by_original(numbers.tolist())
-            if _empty(pieces, numbers):  # a copy of members that were too small to be split
+            if _short(pieces, sizes):  # a copy of members that were too small to be split
                 pieces = self._at_once(sizes)
         self._check_empty(pieces, numbers)
-        if self.groups is not None:
-            self._warn_of_short(pieces, sizes)
+        self._warn_of_short(pieces, sizes)
         return pieces
 
     def _at_once(self, sizes: list[int]) -> list[RowSet]:
@@ -127,20 +127,27 @@ class Splitter:
         if field is not None:
             stratifier = Stratifier(member, field, self.seed)
             return lambda rows, first_row, original, sizes: stratifier.pieces(
-                rows, first_row, sizes, original.category_orders.get(field)
+                rows, first_row, sizes, _order_for_split(member, original, field)
             )
         if self.is_contiguous:
             return lambda rows, _, __, sizes: _runs(View(member.segment, rows), sizes, self.seed)
         return lambda rows, _, __, sizes: rows.split(sizes, self.seed)
 
     def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
-        if short := [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]:
-            logging.getLogger("daskload").warning(
-                "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
-                "because the groups of %r are few or uneven. Try another seed, or choose the "
-                "groups yourself with dataset.where.",
-                *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", self.groups),
+        short = _short(pieces, sizes)
+        if not short:
+            return
+        cause = "its shares are rounded in each member. Split what daskload.save gives"
+        if self.groups is not None:
+            cause = (
+                f"the groups of {self.groups!r} are few or uneven. Try another seed, or choose the "
+                "groups yourself with dataset.where"
             )
+        logging.getLogger("daskload").warning(
+            "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
+            "because %s.",
+            *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", cause),
+        )
 
     def _check_empty(self, pieces: list[RowSet], shares: Array) -> None:
         empty = _empty(pieces, shares)
@@ -159,6 +166,16 @@ class Splitter:
         )
 
 
+def _order_for_split(member: View, original: Original, field: str) -> CategoryOrder | None:
+    if field in original.merged_fields:
+        raise ValueError(
+            f"{member.segment.name} was copied with fixed categories of {field!r}, so it lacks "
+            "values by which its members were split. Split those, and save each piece; or give "
+            "counts of rows, for a new split."
+        )
+    return original.category_orders.get(field)
+
+
 def _as_one_original(member: View) -> Original:
     """Take a copy for a dataset of its own. That is refused if it has a row twice."""
     seen: dict[str, RowSet] = {}
@@ -174,6 +191,11 @@ def _as_one_original(member: View) -> Original:
         seen[original.id] = rows if earlier is None else rows.united(earlier)
         first_row += original.n_source_rows
     return Original(member.segment.id, member.segment.n_source_rows, {})
+
+
+def _short(pieces: list[RowSet], sizes: list[int]) -> list[int]:
+    """The numbers of the pieces that have under half of their size."""
+    return [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]
 
 
 def _empty(pieces: list[RowSet], shares: Array) -> list[int]:

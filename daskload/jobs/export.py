@@ -21,7 +21,6 @@ from daskload.jobs.destinations import refuse_writing_inside
 from daskload.jobs.transform import job as copying
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.agreement import type_in_copy
 from daskload.segments.builtin import FEATURES, extra_names, matrix_names
 from daskload.segments.lineage import for_every_column
 from daskload.segments.order import RowOrder
@@ -34,7 +33,6 @@ from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.table.left_out import codes_in
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
-from daskload.table.schema import Schema
 
 _PORTION_BYTES = 128 * MIB  # about a shard
 _BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
@@ -88,7 +86,7 @@ def export(
         kept = _kept_codes(categories, counts) if is_part else {}
         lineage = segment.lineage(FEATURES)
         description = Description(
-            Schema.of((name, type_in_copy(segment, name)) for name in fields),
+            segment.schema.only(fields),
             segment.n_source_rows,
             whole,
             for_every_column(lineage.names, lineage.n_columns),
@@ -143,7 +141,9 @@ def _in_source_order(view: View, run: Run, scheduler: Any, progress: bool | None
     """The same rows, by way of a copy in scratch if they are stored in another order."""
     if not view.n_rows or not any(member.is_shuffled for _, member in view.segment.members):
         return view
-    request = copying.Request(view, run.scratch / "sorted", None, RowOrder("identity"))
+    request = copying.Request(
+        view, run.scratch / "sorted", None, RowOrder("identity"), is_for_keeping=False
+    )
     return View(copying.write(request, overwrite=True, scheduler=scheduler, progress=progress)[0])
 
 

@@ -163,8 +163,7 @@ class ResultWriter:
             self._exits = None
 
     def _refuse_losses(self) -> None:
-        from daskload.jobs.destinations import refuse_writing_inside
-        from daskload.jobs.transform.destination import refuse_joining_the_source
+        from daskload.jobs.destinations import refuse_joining_the_source, refuse_writing_inside
 
         refuse_joining_the_source(self._view, self._folder)
         refuse_writing_inside(self._folder, self._view.segment.folders)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from daskload.support.arrays import offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
 from daskload.table.casting import common_type
-from daskload.table.categories import codes_of
+from daskload.table.categories import Union, codes_of
 from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 
 _CHANGE_NO_COLUMN = ("DropRows", "RowSums")
@@ -54,7 +55,7 @@ def concatenated(
     _require_same_meaning(segments, [name for name in (FEATURES, LABELS) if name in names])
     if LABELS in names:
         _refuse_one_label_beside_two(segments)
-    schema = Schema.of((name, _common_type(segments, name)) for name in names)
+    schema = Schema.of((name, _common_type(segments, name, name in categories)) for name in names)
     known = [name for name, type in schema if isinstance(type, CategoryType)]
     if unknown := [name for name in categories if name not in known]:
         raise ValueError(
@@ -112,14 +113,6 @@ def with_every_field(segment: Segment) -> Segment:
     return Concatenation(parts, schema, segment.fixed, segment.name, segment.patterns)
 
 
-def type_in_copy(source: Segment, field: str) -> FieldType:
-    """Categories stay ordered only if the members agree on the order."""
-    type = source.schema[field]
-    if isinstance(type, CategoryType) and type.is_ordered and not source.keeps_order(field):
-        return replace(type, is_ordered=False)
-    return type
-
-
 def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
     holder = next(member for _, member in whole.members if field in member.schema)
     bare = next(member for _, member in whole.members if field not in member.schema)
@@ -158,7 +151,8 @@ def _refuse_one_label_beside_two(segments: Sequence[Segment]) -> None:
         )
 
 
-def _common_type(segments: Sequence[Segment], field: str) -> FieldType:
+def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False) -> FieldType:
+    """Categories stay ordered if the user has listed them, or if the members agree."""
     common, holder = _type_of(segments[0], field), segments[0]
     for segment in segments[1:]:
         if (found := common_type(common, _type_of(segment, field))) is None:
@@ -168,7 +162,18 @@ def _common_type(segments: Sequence[Segment], field: str) -> FieldType:
                 "one with daskload.add_fields. {'category': column} reads ids and dates alike."
             )
         common, holder = found, holder if found == common else segment
+    is_ordered = isinstance(common, CategoryType) and common.is_ordered
+    if is_ordered and not is_fixed and not _agree_on_order(segments, field):
+        return replace(common, is_ordered=False)  # type: ignore[call-arg]
     return common
+
+
+def _agree_on_order(segments: Sequence[Segment], field: str) -> bool:
+    """Whether their united list is one of their own, and none of them contradicts it."""
+    lists = list(in_parallel(methodcaller("categories", field), segments, PARALLEL_MEMBERS))
+    categories, codes = Union.of(lists)
+    ascend = all((np.diff(each[:-1]) > 0).all() for each in codes)
+    return ascend and max(map(len, lists)) == len(categories)
 
 
 def _type_of(segment: Segment, field: str) -> FieldType:

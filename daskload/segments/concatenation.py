@@ -23,9 +23,8 @@ from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
 from daskload.table.casting import cast
-from daskload.table.categories import Union, codes_of, warn_of_shared_files
+from daskload.table.categories import Union, warn_of_shared_files
 from daskload.table.feature_table import agreeing_columns
-from daskload.table.left_out import without_placeholders
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, Schema
@@ -190,19 +189,6 @@ class Concatenation(Segment):
     @property
     def landmarks(self) -> list[Location]:
         return [file for segment in self._segments for file in segment.landmarks]
-
-    def keeps_order(self, field: str) -> bool:
-        """Unless the user gave the order, one part has all the categories and none disagrees."""
-        if field in self.fixed:
-            return True
-        whole = without_placeholders(self.categories(field))
-        holders = [segment for segment in self._segments if field in segment.schema]
-        places = [codes_of(without_placeholders(s.categories(field)), whole) for s in holders]
-        return (
-            all(segment.keeps_order(field) for segment in holders)
-            and all((np.diff(each) > 0).all() for each in places)
-            and max(map(len, places)) == len(whole)
-        )
 
     def fixes(self, field: str) -> bool:
         """Whether categories were given for it, so that other values are lost."""

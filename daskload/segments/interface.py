@@ -172,10 +172,6 @@ class Segment(ABC):
         names = (name for name in fields if isinstance(self.schema[name], CategoryType))
         return {name: self.categories(name) for name in names}
 
-    def keeps_order(self, field: str) -> bool:
-        """Whether the codes of an ordered category field ascend in that order."""
-        return True
-
     def lineage(self, field: str) -> Lineage:
         """What the columns of the features or of the labels are."""
         width = self.schema.matrix(field).n_columns if field in self.schema else 0

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from daskload.segments.concatenation import Concatenation
 from daskload.segments.interface import Segment
 from daskload.table.categories import codes_of
 from daskload.table.category_order import CategoryOrder, order_of
-from daskload.table.schema import CategoryType
+from daskload.table.left_out import without_placeholders
 
 PROVENANCE = "provenance"  # a side file's subject
 
@@ -22,6 +23,8 @@ class Original(NamedTuple):
     n_source_rows: int
     # The order of its own codes, for the category fields that were copied.
     category_orders: dict[str, CategoryOrder]
+    fixed_fields: Sequence[str] = ()  # whose categories the user listed for the copy
+    merged_fields: Sequence[str] = ()  # those of them in which that made some values null
 
 
 def originals_of(member: Segment) -> list[Original]:
@@ -33,28 +36,52 @@ def originals_of(member: Segment) -> list[Original]:
             each["id"],
             each["n_source_rows"],
             {name: order for name, order in each["category_orders"].items() if name not in added},
+            [name for name in each["fixed_fields"] if name not in added],
+            [name for name in each["merged_fields"] if name not in added],
         )
         for each in member.side_file(PROVENANCE)
     ]
 
 
 def category_orders(segment: Segment, field: str) -> list[CategoryOrder]:
-    """The order that a field's categories had in each original."""
-    members = (member for _, member in segment.members if field in member.schema)
-    return [order for member in members for order in _orders(member, originals_of(member), field)]
+    """The order that a field's categories had in each original, and any that the user listed."""
+    orders = [order_of(segment.categories(field))] if _fixes(segment, field) else []
+    for _, member in segment.members:
+        originals = originals_of(member)
+        orders += _orders(member, originals, field)
+        if any(field in original.fixed_fields for original in originals):
+            orders.append(order_of(member.categories(field)))
+    return orders
 
 
 def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[dict[str, Any]]:
     """The side file for a copy of `source`. It names no categories but those in `kept`."""
     stored = []
+    fixed = {field for field in kept if _fixes(source, field)}
     for _, member in source.members:
         originals = originals_of(member)
-        fields = [name for name, type in member.schema if isinstance(type, CategoryType)]
+        fields = [name for name in kept if name in member.schema]
         orders = {field: _orders(member, originals, field) for field in fields}
+        merged = {
+            field for field in fields if field in fixed and _loses_values(source, member, field)
+        }
         for number, original in enumerate(originals):
-            own = {field: _only(orders[field][number], kept[field]) for field in fields}
-            stored.append(original._replace(category_orders=own)._asdict())
+            copied = original._replace(
+                category_orders={name: _only(orders[name][number], kept[name]) for name in fields},
+                fixed_fields=sorted(fixed.union(original.fixed_fields)),
+                merged_fields=sorted(merged.union(original.merged_fields)),
+            )
+            stored.append(copied._asdict())
     return stored
+
+
+def _fixes(segment: Segment, field: str) -> bool:
+    return isinstance(segment, Concatenation) and segment.fixes(field)
+
+
+def _loses_values(source: Segment, member: Segment, field: str) -> bool:
+    own = without_placeholders(member.categories(field))
+    return bool((codes_of(own, source.categories(field)) < 0).any())
 
 
 def _orders(member: Segment, originals: list[Original], field: str) -> list[CategoryOrder]:

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture, checked_weights, near_one
 from daskload.dataset.view import View
+from daskload.support.arguments import refuse_sorted_series
 from daskload.support.arrays import Array, chunks_of, offsets_of, summed
 from daskload.table.row_set import RowSet
 
@@ -87,6 +89,7 @@ def _weights_by_dataset(mixture: Mixture, weights: Any) -> list[Weights]:
     """Each dataset's, scaled to sum to its share if it has one."""
     if weights is None:
         flat = np.broadcast_to(1.0, len(mixture))
+    refuse_sorted_series("weights", weights, lambda: Dataset(mixture._views[0]).row_names)
     flat = checked_weights(flat if weights is None else weights, len(mixture), "row")
     parts = np.split(flat, offsets_of([view.n_rows for view in mixture._views])[1:-1])
     if mixture._shares is None:

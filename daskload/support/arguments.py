@@ -1,6 +1,8 @@
 """Checks on the arguments of public functions."""
 
+from collections.abc import Callable
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -23,3 +25,27 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def refuse_sorted_series(name: str, values: object, row_names: Callable[[], Any]) -> None:
+    """Refuse a pandas series whose index shows that it is not in the order of the rows.
+
+    pandas would line it up by that index, where daskload goes by position.
+    """
+    index: Any = getattr(values, "index", None)
+    if not hasattr(index, "is_monotonic_increasing"):
+        return
+    if index.dtype.kind in "iu":
+        numbers = index.to_numpy()
+        # Frames that were stacked count from the start again.
+        is_stacked = (np.diff(numbers) == 1) | (numbers[1:] == numbers[:1])
+        is_sorted = not (index.is_monotonic_increasing or is_stacked.all())
+    else:
+        names = row_names() or []
+        is_sorted = len(names) == len(index) and index.isin(names).all() and list(index) != names
+    if is_sorted:
+        raise ValueError(
+            f"The index of {name} is in another order than the rows, as after sorting, and they "
+            "match by position. Put it in their order, with sort_index() or "
+            "loc[dataset.row_names]; or, if it is right as it stands, pass its to_numpy()."
+        )

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.support.arrays import Array, offsets_of
+from daskload.table.left_out import filled_in, without_placeholders
 from daskload.table.string_index import StringIndex
 
 MAX_CATEGORIES = 10**6  # that are looked for in a source
@@ -77,16 +78,23 @@ class Union(NamedTuple):
 
     @classmethod
     def of(cls, lists: Sequence[pa.Array], fixed: pa.Array | None = None) -> Union:
-        """Unless `fixed`, the categories are the first list's, and then each new one."""
+        """Unless `fixed`, the categories are those that `united` gives."""
         strings = pa.concat_arrays(lists)
-        categories = strings.unique() if fixed is None else fixed
+        categories = united(lists) if fixed is None else fixed
         codes = np.split(codes_of(strings, categories), offsets_of(list(map(len, lists)))[1:-1])
         return cls(categories, [np.append(each, -1) for each in codes])
 
 
+def united(lists: Sequence[pa.Array]) -> pa.Array:
+    """The first list's categories with their codes, and then each new one."""
+    first, *others = lists
+    return pa.concat_arrays([filled_in(first, others), *map(without_placeholders, others)]).unique()
+
+
 def warn_of_shared_files(field: str, lists: Collection[pa.Array]) -> None:
     """Each list names the files of a different dataset."""
-    if len(pa.concat_arrays(list(lists)).unique()) < sum(map(len, lists)):
+    names = pa.concat_arrays(list(map(without_placeholders, lists)))
+    if len(names.unique()) < len(names):
         logging.getLogger("daskload").warning(
             "Several of the datasets have a file of the same name in their field %r, and those get "
             "one code. If they are different files, convert them in one call, or tell them apart "

@@ -1,10 +1,12 @@
 """Categories that none of a copy's rows has. The copy keeps their codes, but not their text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
 from daskload.support.arrays import Array
-from daskload.table.arrow import flat_array
+from daskload.table.arrow import flat_array, numpy_view
 from daskload.table.rows import Column
 
 _BEFORE_CODE = "(left out) "
@@ -26,6 +28,33 @@ def blanked(categories: pa.Array, is_used: Array) -> pa.Array:
 
 
 def without_placeholders(categories: pa.Array) -> pa.Array:
+    is_blank = _is_placeholder(categories)
+    return categories.filter(~is_blank) if is_blank.any() else categories
+
+
+def filled_in(categories: pa.Array, others: Sequence[pa.Array]) -> pa.Array:
+    """Give placeholders their text back, from any other lists that agree on every known code.
+
+    So the pieces of one dataset, saved apart and joined again, have the codes that it had.
+    """
     import pyarrow.compute as pc  # slow to import
 
-    return categories.filter(pc.invert(pc.starts_with(categories, _BEFORE_CODE)))
+    is_blank = _is_placeholder(categories)
+    for other in others:
+        if not is_blank.any():
+            break
+        if len(other) < len(categories):
+            continue
+        same_codes = other[: len(categories)]
+        is_told = ~_is_placeholder(same_codes)
+        filled = pc.if_else(flat_array(is_blank & is_told), same_codes, categories)
+        agrees = filled.filter(is_told).equals(same_codes.filter(is_told))
+        if agrees and len(filled.unique()) == len(filled):
+            categories, is_blank = filled, is_blank & ~is_told
+    return categories
+
+
+def _is_placeholder(categories: pa.Array) -> Array:
+    import pyarrow.compute as pc  # slow to import
+
+    return numpy_view(pc.starts_with(categories, _BEFORE_CODE).cast(pa.uint8()), "uint8") > 0

@@ -49,6 +49,9 @@ def refuse_other_order(tables: Sequence[Table], index: Any, view: View) -> None:
     first = tables[0]
     if ROW_NAME in view.segment.schema:
         keys = _index_keys(tables, index)
+        is_text = index is not None and index.dtype.kind not in "iu"
+        if len(keys) == 1 and not is_text and _counts_rows(*_index_keys(tables, index).values()):
+            keys = {}  # a default index says nothing, even where the rows are called "0", "1", ...
         keys |= {f"the column {c!r}": _column_keys(tables, c) for c in _name_columns(first)}
         if _has_names_in_order(keys, first.name, view, _JOIN):
             return
@@ -118,6 +121,18 @@ def _codes_if_names(chunks: Keys, names: pa.Array, own_codes: Array) -> Array | 
                 return None
             is_settled = True
     return codes if is_settled else None
+
+
+def _counts_rows(chunks: Keys) -> bool:
+    """Whether keys are 0, 1, 2 and so on, or the same from 1."""
+    expected = None
+    for chunk in (chunk for chunk in chunks if len(chunk)):
+        if expected is None:
+            expected = 1 if chunk[0].as_py() == "1" else 0
+        if not chunk.equals(_strings(pa.array(expected + np.arange(len(chunk))))):
+            return False
+        expected += len(chunk)
+    return True
 
 
 def _is_shuffled(chunks: Keys) -> bool:

@@ -11,7 +11,7 @@ from daskload.support.errors import InputError
 _N_COMPARED = 10_000  # of the first rows
 
 
-def refuse_other_order(features: Sequence[Source], others: Sequence[Source]) -> None:
+def refuse_other_row_names(features: Sequence[Source], others: Sequence[Source]) -> None:
     """Rows match by position. Names that the features do not have say nothing about the order."""
     import pyarrow.compute as pc  # slow to import
 

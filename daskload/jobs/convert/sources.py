@@ -138,6 +138,7 @@ def _find_inputs(
                 raise ValueError(f"{name} describes labels=, which was not given.")
         features = find(source, asked.format, options)
     else:
+        _refuse_other_index(source, asked.labels)
         no_labels = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
@@ -163,6 +164,19 @@ def _find_inputs(
     if asked.file_field is not None and not features.files:
         raise ValueError("file_field does not apply to arrays. Use daskload.add_fields.")
     return features, companions
+
+
+def _refuse_other_index(source: Any, labels: Any) -> None:
+    """pandas would line two frames up by their indexes, where `convert` goes by position."""
+    ours: Any = getattr(source, "index", None)
+    theirs: Any = getattr(labels, "index", None)
+    if not (hasattr(ours, "isin") and hasattr(theirs, "isin")):
+        return
+    if len(ours) == len(theirs) and ours.isin(theirs).all() and not ours.equals(theirs):
+        raise ValueError(
+            "labels has the index of the source in another order, and they match by position. "
+            "Pass labels.loc[source.index]; or, if it is right as it stands, its to_numpy()."
+        )
 
 
 def _kind_of(input: Input) -> str:

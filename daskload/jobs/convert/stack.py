@@ -12,7 +12,7 @@ from typing import Any
 from daskload.jobs.convert.align import aligned
 from daskload.jobs.convert.labels import encode_labels
 from daskload.jobs.convert.request import Request
-from daskload.jobs.convert.row_order import refuse_other_order
+from daskload.jobs.convert.row_order import refuse_other_row_names
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.inputs import counting_pass
 from daskload.jobs.sort.interface import Placed
@@ -71,7 +71,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
         wanted[name] = replace(input.options, expected_rows=expected)
         others = input.open(replace(reading, options=wanted[name], fields=()))
         _match_rows(sources, others, input.options)
-        refuse_other_order(sources, others)
+        refuse_other_row_names(sources, others)
         matrices[name] = others, FEATURES
     holders, field = matrices[LABELS]
     if not any(field in source.fields for source in holders):

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from daskload.dataset.view import Portion, View
-from daskload.jobs.destinations import refuse_new_dataset
+from daskload.jobs.destinations import refuse_joining_the_source, refuse_losses, refuse_new_dataset
 from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
 from daskload.jobs.stats import fit_steps
-from daskload.jobs.transform.destination import refuse_joining_the_source, refuse_losses
 from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
 from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
@@ -42,6 +41,7 @@ class Request:
     scratch: Location | None = None
     part_bytes: int | None = None
     row_group_bytes: int | None = None
+    is_for_keeping: bool = True  # so it must also have the fields that only some members have
 
     def origin(self) -> Origin:
         whole, options = self.view.segment, dict[str, Any](view=self.view.id)
@@ -89,7 +89,8 @@ def write(
             manifest = dest.finished(origin)
             runner.job.is_already_done = manifest is not None
             if manifest is None:
-                view = View(with_every_field(view.segment), view.row_set)
+                if request.is_for_keeping:
+                    view = View(with_every_field(view.segment), view.row_set)
                 sizes = _sizes(request, runner.backend.thread_memory())
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]

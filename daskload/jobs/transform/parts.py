@@ -13,7 +13,7 @@ import pyarrow as pa
 from daskload.dataset.view import View
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import surviving_part
-from daskload.segments.agreement import all_steps, type_in_copy
+from daskload.segments.agreement import all_steps
 from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
 from daskload.segments.lineage import Lineage
@@ -38,7 +38,7 @@ from daskload.table.gather import Selection
 from daskload.table.left_out import blanked, codes_in
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
-from daskload.table.schema import DenseType, MatrixType, Schema
+from daskload.table.schema import CategoryType, DenseType, MatrixType, Schema
 
 
 class Written(NamedTuple):
@@ -125,17 +125,19 @@ def manifest_of(
     )
     categories = source.all_categories(source.schema.names)
     if n_rows < source.n_source_rows:
-        categories = {name: _of_rows_kept(written, name, each) for name, each in categories.items()}
+        # An ordered field's categories are a scale, which conditions need whole.
+        for name, type in source.schema:
+            if isinstance(type, CategoryType) and not type.is_ordered:
+                categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
     contents[PROVENANCE] = provenance_of_copy(source, categories)
-    fields = [(name, type_in_copy(source, name)) for name in source.schema.names]
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema.of([*fields, *types, *made]),
+        schema=Schema.of([*source.schema, *types, *made]),
         order=writer.order,
         origin=origin,
         parts=[result.part for result in written],

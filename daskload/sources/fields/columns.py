@@ -55,7 +55,7 @@ def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) ->
     if form == "text" and not pa.types.is_nested(type):
         return _Strings(file, spec.name, spec.columns, TextType())
     if form == "category" and not pa.types.is_nested(type):
-        is_ordered = pa.types.is_dictionary(type) and type.ordered
+        is_ordered = spec.is_ordered or (pa.types.is_dictionary(type) and type.ordered)
         return _Strings(file, spec.name, spec.columns, CategoryType(is_ordered=is_ordered))
     if form == "time" and not pa.types.is_temporal(type):
         return _WrittenTimes.of(spec, file, type)

@@ -22,7 +22,7 @@ Fields = str | Sequence[str] | Mapping[str, Any]
 _FORMS = {
     "number": {"fill"},
     "time": {"format", "fill"},
-    "category": {"categories"},
+    "category": {"categories", "ordered"},
     "text": set[str](),
     "dense": {"fill"},
     "indices": {"values", "n_columns"},
@@ -38,6 +38,7 @@ class FieldSpec:
     columns: tuple[str, ...] = ()
     fill: float | None = None
     categories: Any = field(default=None, repr=False)  # Arrow's large strings
+    is_ordered: bool = False  # by those categories
     n_columns: int | None = None
     file: Any = field(default=None, repr=False)  # its address may hold credentials
     format: str | None = None  # of the file; or of a time, in strptime's codes
@@ -61,6 +62,7 @@ class FieldSpec:
         plain |= {"fill": repr(self.fill)} if "fill" in plain else {}  # NaN would equal nothing
         plain |= {"columns": list(self.columns)} if self.columns else {}
         plain |= {"transpose": True} if self.transpose else {}
+        plain |= {"ordered": True} if self.is_ordered else {}
         if self.categories is not None:
             text = json.dumps(self.categories.to_pylist())
             plain["categories"] = hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -136,12 +138,16 @@ def _parse(name: str, spec: Any) -> FieldSpec:
             f"'%d/%m/%Y %H:%M'; not {format!r}."
         )
     categories = spec.get("categories")
+    is_ordered = flag("ordered", spec.get("ordered", False))
+    if is_ordered and categories is None:
+        raise ValueError(f"The field {name!r} is ordered. List its 'categories', from the least.")
     return FieldSpec(
         name,
         form,
         () if form == "file" else _columns(name, form, spec),
         fill=_fill(name, spec.get("fill")),
         categories=None if categories is None else given_categories(name, categories),
+        is_ordered=is_ordered,
         n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
         file=spec.get("file"),
         format=spec.get("format"),

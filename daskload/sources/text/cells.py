@@ -15,7 +15,8 @@ MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>", "\\n", "?")
 _NO_TEXT = ("", "\\N")  # the second is how Hive and MySQL write a null
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)"
 _WHOLE_FLOAT = r"(0|-?[1-9]\d{0,17})\.0"  # as pandas writes integers in a column with a null
-_WITH_COMMA = r"[+-]?\d[\d.]*(,\d+)+(\.\d+)?(e[+-]?\d+)?"
+# Several commas make a number only between groups of three. Other such cells are dates or lists.
+_WITH_COMMA = r"[+-]?\d[\d.]*(,\d+|(,\d{3}){2,})(\.\d+)?(e[+-]?\d+)?"
 _DATE = r"\d{4}-\d\d-\d\d"
 _TIME = _DATE + r"(?-i:[T ])\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
 _MAX_INT64 = str(2**63 - 1)
