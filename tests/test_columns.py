@@ -98,7 +98,7 @@ def test_a_label_that_float32_would_round_is_refused_with_a_cure_that_works(tmp_
 
 
 @pytest.mark.parametrize("form", ["array", "csv", "parquet", "svm"])
-def test_a_column_of_zeros_as_labels_is_warned_of(tmp_path, recwarn, form):
+def test_a_column_of_zeros_as_labels_needs_their_number(tmp_path, recwarn, form):
     table, path = pd.DataFrame({"a": [1, 2], "y": [0, 0]}), tmp_path / f"day.{form}"
     table.to_csv(tmp_path / "day.csv", index=False)
     table.to_parquet(tmp_path / "day.parquet")
@@ -107,10 +107,8 @@ def test_a_column_of_zeros_as_labels_is_warned_of(tmp_path, recwarn, form):
         form, {"columns": "a", "label_columns": "y"}
     )
     source = np.eye(2) if form == "array" else path
-    with pytest.warns(UserWarning, match="n_labels=2") as caught:
+    with pytest.raises(daskload.InputError, match=r"all alike.*n_labels="):
         daskload.convert(source, tmp_path / "one", **keywords)
-    assert caught[0].filename == __file__
-    recwarn.clear()
     assert daskload.convert(source, tmp_path / "two", n_labels=2, **keywords).n_labels == 2
     column = daskload.convert(np.eye(2), tmp_path / "column", labels=table[["y"]])
     assert (label_lists(column), len(recwarn)) == ([[], []], 0)

@@ -48,12 +48,12 @@ def test_a_view_read_from_a_web_server_cannot_replace_its_dataset_but_can_a_copy
         assert len(daskload.transform(view, copy, [], overwrite=True)) == 3
 
 
-def test_an_export_into_a_datasets_folder_is_warned_of(source, tmp_path, caplog):
+def test_an_export_into_a_datasets_folder_is_hidden_or_refused(source, tmp_path):
     dataset = source.convert(tmp_path)
     daskload.export(dataset, tmp_path / "_hidden", "mtx")
-    assert (caplog.text, len(pd.read_parquet(tmp_path))) == ("", 1000)
-    daskload.export(dataset, tmp_path / "shown", "mtx")
-    assert "other Parquet readers" in caplog.text
+    with pytest.raises(daskload.DatasetError, match="whose readers would take the new files"):
+        daskload.export(dataset, tmp_path / "shown", "mtx")
+    assert len(pd.read_parquet(tmp_path)) == 1000
 
 
 def test_a_reader_finds_a_whole_dataset_at_every_step_of_an_overwrite(

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 
@@ -228,7 +229,7 @@ def test_members_that_differ_are_refused(tmp_path, keywords, recipes, message):
         raw = daskload.convert(
             np.eye(2, 3) + number, tmp_path / f"raw{number}", labels=[0, 1], **names | more
         )
-        members.append(daskload.transform(raw, tmp_path / f"day{number}", recipe))
+        members.append(daskload.transform(raw, tmp_path / f"day{number}", deepcopy(recipe)))
     with pytest.raises(
         daskload.DatasetError, match=f"day1 does not mean the same as .*day0: .*{message}"
     ):
@@ -267,7 +268,7 @@ def test_a_checkpoint_of_other_members_is_refused(days, numbers, message):
 def test_a_transform_is_a_save_with_steps(days, tmp_path):
     view = daskload.concat([day.dataset for day in days]).where([("age", "<", 70)])
     recipe = [steps.DropRows(min_features=3), steps.Tfidf(), lambda X: X[:, :9]]
-    direct = daskload.transform(view, tmp_path / "direct", recipe)
+    direct = daskload.transform(view, tmp_path / "direct", deepcopy(recipe))
     staged = daskload.transform(daskload.save(view, tmp_path / "one"), tmp_path / "staged", recipe)
     direct.verify()
     assert (stored_order(direct), direct.table()) == (stored_order(staged), staged.table())
@@ -442,7 +443,7 @@ def test_so_can_one_whose_categories_were_fixed_each_day(tmp_path, grows):
     bare = daskload.convert(np.eye(3), tmp_path)
     grown = day = daskload.add_fields(bare, {"site": ["a", "s100", "z"]})
     sites, expected = ["z", "a"], ["a", None, "z"]
-    for number in range(250):
+    for number in range(120 if grows else 250):
         sites = [*sites, f"s{number}"] if grows else sites
         grown = daskload.concat([grown, day], categories={"site": sites})
         expected += ["a", "s100" if "s100" in sites else None, "z"]

@@ -92,4 +92,7 @@ def test_a_sorted_series_is_not_matched_by_position(tmp_path, index):
     y = y.loc[frame.index]
     assert dataset.select(y > 0).row_ids.tolist() == [0]
     assert next(iter(daskload.batches(dataset, 4, weights=y))).row_ids.tolist() == [0] * 4
-    assert dataset.select(pd.concat([y[:2], y[:2]]) > 0).row_ids.tolist() == [0, 2]
+    assert dataset.select(pd.concat([y[:2].reset_index(drop=True)] * 2) > 0).row_ids.tolist() == [
+        0,
+        2,
+    ]

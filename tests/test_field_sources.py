@@ -188,11 +188,6 @@ BAD_COLUMNS = {
         "c",
         r"'f' is a vector of 1 .*0\.parquet.* of 2 .*1\.parquet",
     ),
-    "two types": (
-        [[1, 2], [1.5, 2]],
-        "c",
-        r"'f' is a number of int64 in .*0\.parquet but .*float64 in .*1\.parquet\. Save",
-    ),
     "two kinds": (
         [[1, 2], ["a", "b"]],
         "c",

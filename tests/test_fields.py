@@ -1,6 +1,7 @@
 """Fields, from a Parquet source to every reader."""
 
 import pickle
+from dataclasses import replace
 from itertools import islice
 
 import duckdb
@@ -184,7 +185,7 @@ def test_a_field_is_fetched_and_checked_alone(table, tmp_path):
 def test_the_order_never_depends_on_the_fields_asked_for(rows):
     keywords = {"buffer_bytes": 50_000, "weights": np.arange(500) % 5}
     loader, bare = (
-        Loader(rows, 32, fields=NAMES, **keywords),
+        Loader(rows, 32, fields=NAMES, restart=False, **keywords),
         Loader(rows, 32, fields=[], **keywords),
     )
     list(islice(loader, 3))
@@ -239,7 +240,10 @@ def test_a_transform_carries_fields_and_drops_them_with_their_rows(rows, table, 
     view = rows.split([0.7, 0.3])[0]
     result = daskload.transform(view, tmp_path, [steps.DropRows(3), steps.Tfidf()])
     assert 0 < len(result) < len(view)
-    assert result.fields == rows.fields
+    for name, field in rows.fields.items():
+        held = set(table.made[name].expected[result.row_ids]) if field.categories else ()
+        kept = [c if c in held else f"(left out) {n}" for n, c in enumerate(field.categories or ())]
+        assert result.fields[name] == replace(field, categories=kept or None)
     table.assert_table(result.table(NAMES), result.row_ids)
     table.assert_table(pq.read_table(tmp_path), result.row_ids)
 

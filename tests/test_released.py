@@ -203,12 +203,18 @@ class TestRelease2:
     def test_a_model_and_its_optimizer_go_on(self):
         saved = recorded("training", RELEASE_2)
         model, optimizer = release_2.network()
-        model.output.pos_weight.zero_()
         for part, state in zip((model, optimizer), release_2.decoded(saved["saved"]), strict=True):
             part.load_state_dict(state)
-        torch.testing.assert_close(
-            release_2.take_a_step(model, optimizer), saved["after"], rtol=1e-6, atol=1e-6
-        )
+        found = release_2.take_a_step(model, optimizer)
+        assert found.pop("output.pos_weight") == [
+            1,
+            2,
+            3,
+            4,
+            5,
+            6,
+        ]  # which that release did not save
+        torch.testing.assert_close(found, saved["after"], rtol=1e-6, atol=1e-6)
 
     @pytest.mark.parametrize("shell", [Loader, daskload.batches])
     @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))

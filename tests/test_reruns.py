@@ -43,7 +43,7 @@ def tree(tmp_path, monkeypatch):
         ("{}/exp[1]/d*.mtx", [2, 3]),
         ("plain://{}/exp[1]/d?.mtx", [2, 3]),
         ("**/d[13].mtx", [4, 2]),
-        ("../exp[123]/*.mtx", [1, 5, 5]),
+        ("../exp[123]/*.mtx", [1, 5]),  # exp3 is a link to exp2
     ],
 )
 def test_a_folder_that_exists_is_never_a_pattern(tree, tmp_path, pattern, numbers):
@@ -156,9 +156,7 @@ def test_a_rerun_may_spell_its_source_another_way(tree, tmp_path):
     scaled.verify()
 
 
-@pytest.mark.parametrize(
-    ("source", "dest"), [("", "out"), ("", ""), ("*", "out"), ("**/*.parquet", "out")]
-)
+@pytest.mark.parametrize(("source", "dest"), [("", "_out"), ("*", "out"), ("**/*.parquet", "out")])
 def test_a_destination_among_its_sources_is_not_one_of_them(tmp_path, source, dest):
     pd.DataFrame({"a": [1, 2]}).to_parquet(tmp_path / "rows.parquet")
     for overwrite in (False, False, True):

@@ -71,8 +71,9 @@ def _with_types(source: Source, types: Mapping[str, DenseType | str]) -> Source:
 def _with_type(file: str, reader: Any, type: DenseType | str) -> FieldReader:
     """A reader of numbers converts to its type, and refuses a value that would not stay exact."""
     if isinstance(type, str):
-        is_matrix = isinstance(reader, TableMatrix)
-        return replace(reader, options=replace(reader.options, dtype=type)) if is_matrix else reader
+        if isinstance(reader, TableMatrix):
+            return replace(reader, options=replace(reader.options, dtype=type))
+        return reader
     if reader.shape == type or not hasattr(reader, "fill"):
         return reader  # type: ignore[no-any-return]
     wide: FieldReader = replace(reader, shape=type)

@@ -51,7 +51,7 @@ class Group:
         self.attrs, self.filename = group.attrs, str(file.source)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._group)
+        return iter(list(self._group))
 
     def __contains__(self, path: str) -> bool:
         """A link counts, wherever it leads: one that is never read need not be sound."""

@@ -96,7 +96,7 @@ def _next_quote(text: Array, position: int) -> int:
         n_before = trailing_zeros(~bytes_outside(window_at(text, position), QUOTE, 1))
         position += n_before
         if n_before < 32:
-            return position
+            return int(position)
     while position < len(text) and text[position] != QUOTE:
         position += 1
     return position
