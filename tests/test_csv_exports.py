@@ -81,6 +81,7 @@ def test_sums_without_a_title(convert_text):
         ("400,410,420", "0.1,0.5,0.25\n0.3,0.2,0.1\n"),
         ("4000.5;3998.6", "0.1;0.5\n0.3;0.2\n"),
         ("2019,2020,2021", "1500,30,9000\n5,7,1\n"),
+        ("400.5,410.2,420.7", "25.5,50.1,31\n40,28.5,33\n"),
         ("1,2,4", "0.5,1.5,9\n"),
         ("# Measured on Monday, by Ann", "1,2\n3,4\n"),
         ("# gain=2,offset=5", "1,2\n3,4\n"),
@@ -340,3 +341,57 @@ def test_points_in_dates_beside_decimal_commas(convert_text, cells, decimal):
     assert (dense(dataset), dataset.table()["day"].to_pylist()) == ([[1.5], [2.5]], cells)
     with pytest.raises(ValueError, match=r"'format': '%d\.%m\.%Y'"):
         dataset.where([("day", "<", cells[0])])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_class_that_is_called_like_a_total_keeps_its_rows(convert_text, seed):
+    rng = np.random.default_rng(seed)
+    shape, density = [((40, 300), 0.02), ((5, 3), 0.5)][seed % 2]
+    table = pd.DataFrame((rng.random(shape) < density).astype(int)).add_prefix("g")
+    classes = np.where(np.arange(len(table)) < len(table) // 2, "AML", "ALL")
+    table.insert(0, "dx", classes[:: 1 if seed % 4 < 2 else -1])
+    dataset = convert_text(table.to_csv(index=False), "x.csv", label_columns="dx")
+    assert dense(dataset) == table.drop(columns="dx").to_numpy().tolist()
+
+
+def test_a_word_that_is_called_like_a_total_stays(convert_text):
+    text = "term,d1,d2,d3,d4\napple,1,0,0,2\nbank,0,3,1,0\nsale,0,1,0,0\ntotal,1,0,4,0\n"
+    assert convert_text(text, "x.csv", transpose=True).feature_names[-1] == "total"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n,a,b\np,1,2\nq,4,3\nTotal,5,99\n",
+        "n,a,b\nACTB,10,20\nGAPDH,40,30\nMAX,7,9\nTotal,57,59\n",
+        "n,a,b,All\np,1,3,2.5\nq,4,8,5\nAll,3,4.2,3.9\n",
+    ],
+)
+def test_totals_that_do_not_add_up_are_refused(convert_text, text):
+    with pytest.raises(daskload.InputError, match="seems to hold totals"):
+        convert_text(text, "x.csv")
+    rows = text.splitlines()[:-1]
+    assert len(convert_text("\n".join(rows), "x.csv")) == len(rows) - 1
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "cells"),
+    [
+        ('x,price,c\n1,"1,200.50",101 205\n2,3.5,310 400\n', {}, ["101 205", "310 400"]),
+        ("x;c\n1,5;192.168.100.200\n2;1.100\n", {"decimal": ","}, ["192.168.100.200", "1.100"]),
+    ],
+)
+@pytest.mark.parametrize("kind", ["text", "category"])
+def test_thousands_marks_leave_text_alone(convert_text, text, keywords, cells, kind):
+    dataset = convert_text(text, "x.csv", columns="x", fields={"c": {kind: "c"}}, **keywords)
+    assert dataset.table()["c"].to_pylist() == cells
+
+
+def test_times_with_fractions(convert_text):
+    times = convert_text("x;t\n1,5;2024-01-01 10:00:00.125\n", "x.csv", fields=["t"]).table()["t"]
+    assert times.to_pylist() == [pd.Timestamp("2024-01-01 10:00:00.125")]
+    cells = ["2024-01-01 10:00:00.0000000", "9999-12-31 23:59:59.9999999"]  # which no unit holds
+    far = convert_text(f"x,t\n1,{cells[0]}\n2,{cells[1]}\n", "x.csv", fields=["t"])
+    assert far.table()["t"].to_pylist() == cells
+    days = convert_text("x,t\n1,2024-01-01\n2,9999-12-31\n", "x.csv", fields=["t"])
+    assert days.fields["t"].dtype == "datetime64[D]"

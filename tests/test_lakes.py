@@ -252,3 +252,11 @@ def test_other_lakes_are_refused_by_name(tmp_path, kind, record, address):
     pq.write_table(pa.table({"a": [1]}), part)
     with pytest.raises(daskload.InputError, match=f"Apache {kind} table.*plain Parquet"):
         daskload.convert((lake / address).resolve(), tmp_path / "out")
+
+
+def test_a_projects_own_metadata_makes_no_iceberg_table(tmp_path):
+    for folder in ("metadata", "processed"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "metadata/10x_run1.metadata.json").write_text("{}")
+    pq.write_table(pa.table({"x": [1.0]}), tmp_path / "processed/t.parquet")
+    assert len(daskload.open_parquet(tmp_path / "processed/t.parquet", columns="x")) == 1

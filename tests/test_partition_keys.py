@@ -97,3 +97,12 @@ def test_add_fields_keeps_padded_ids(tmp_path):
     assert values_of(daskload.add_fields(stored, tmp_path / "t"), "zip") == ["007", "010"]
     again = daskload.add_fields(stored, tmp_path / "t", fields={"number": {"number": "zip"}})
     assert values_of(again, "number") == [7, 10]
+
+
+@pytest.mark.parametrize("null", ["None", "NULL"])
+def test_a_key_that_is_asked_for_as_a_number_may_be_filled(tmp_path, null):
+    for key in ("1", null):
+        (tmp_path / f"k={key}").mkdir()
+        pq.write_table(pa.table({"x": [1.0]}), tmp_path / f"k={key}/part.parquet")
+    table = daskload.open_parquet(tmp_path, columns="x", fields={"k": {"number": "k", "fill": 0}})
+    assert table.table()["k"].to_pylist() == [1, 0]

@@ -90,3 +90,11 @@ def test_members_of_two_archives_are_two_files(tmp_path):
     shutil.copy(tmp_path / "1.zip", tmp_path / "copy.zip")
     addresses = [f"zip://X.mtx::{tmp_path}/{name}.zip" for name in (1, 2, 1, "copy")]
     assert dense(daskload.convert(addresses, tmp_path / "out")) == [[1], [2], [1]]
+
+
+def test_equal_files_that_a_cache_links_to_one_stay_apart_in_one_folder(tmp_path):
+    (tmp_path / "blob").write_text("x\n1\n")
+    for name, target in {"day1": "blob", "day2": "blob", "latest": "day2.csv"}.items():
+        (tmp_path / f"{name}.csv").symlink_to(target)
+    dataset = daskload.convert(tmp_path / "*.csv", tmp_path / "out", file_field="file")
+    assert dataset.table()["file"].to_pylist() == ["day1.csv", "day2.csv"]

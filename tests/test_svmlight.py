@@ -232,3 +232,9 @@ def test_a_file_without_queries_is_not_made_one_query(convert_text, spec):
     with pytest.raises(daskload.InputError, match=r"row 0 .*has no qid.*add_fields") as refusal:
         convert_text("1 1:1\n0 1:2\n", "x.svm", fields={"query": spec})
     assert "fill" not in str(refusal.value)
+
+
+def test_xgboosts_weights_on_only_some_lines_are_refused(convert_text):
+    with pytest.raises(daskload.InputError, match=r"line 1 .*label:weight.*with a space"):
+        convert_text("1:5 2:3\n0 1:1 3:1\n0 3:1\n", "x.svm")
+    assert label_lists(convert_text(" 1:5 2:3\n1 1:1 3:1\n0 3:1\n", "x.svm")) == [[], [1], [0]]

@@ -72,7 +72,8 @@ def _with_type(file: str, reader: Any, type: DenseType | str) -> FieldReader:
     """A reader of numbers converts to its type, and refuses a value that would not stay exact."""
     if isinstance(type, str):
         if isinstance(reader, TableMatrix):
-            return replace(reader, options=replace(reader.options, dtype=type))
+            widened: FieldReader = replace(reader, options=replace(reader.options, dtype=type))
+            return widened
         return reader
     if reader.shape == type or not hasattr(reader, "fill"):
         return reader  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from daskload.storage.location import Location, is_hidden
 from daskload.support.errors import InputError
 from daskload.support.threads import in_parallel
 
-_ICEBERG_RECORD = re.compile(r"v?\d.*\.metadata\.json.*")  # it starts with its version
+_ICEBERG_RECORD = re.compile(r"(v\d+|\d{5,}-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Finds the files that a list holds twice: from globs that overlap, or by way of a link."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
-from daskload.sources.formats.parquet.partitions import keys_in
 from daskload.storage.addresses import without_caches
 from daskload.storage.location import Location
+
+_MOST_LINKS = 40  # as Linux follows
 
 
 def without_repeats(files: Sequence[Location]) -> list[int]:
@@ -15,19 +16,34 @@ def without_repeats(files: Sequence[Location]) -> list[int]:
     It is the first of those that pass through the fewest links, since the path of a link such as
     `latest` lacks the partition keys of its target.
     """
-    places = [file.place for file in files]
-    targets = {place for file, place in zip(files, places, strict=True) if not _is_link(file)}
+    listed = {_own_path(file.path) for file in files if file.is_local}
     chosen: dict[Hashable, int] = {}
     for position in sorted(range(len(files)), key=lambda position: _n_links(files[position])):
-        file, place = files[position], places[position]
-        if not file.is_local:
-            identity: Hashable = _remote_identity(file)
-        elif place in targets:
-            identity = place
-        else:  # DVC and the Hugging Face cache link equal files of different partitions to one
-            identity = (place, *keys_in(file.parent.place).items())
+        file = files[position]
+        identity = _local_identity(file, listed) if file.is_local else _remote_identity(file)
         chosen.setdefault(identity, position)
     return sorted(chosen.values())
+
+
+def _local_identity(file: Location, listed: Collection[str]) -> Hashable:
+    """The last listed file on the way of its links.
+
+    Links that meet only beyond the list are two files: DVC and the Hugging Face cache link equal
+    files to one.
+    """
+    path = identity = _own_path(file.path)
+    for _ in range(_MOST_LINKS):
+        if not os.path.islink(path):
+            break
+        path = _own_path(os.path.join(os.path.dirname(path), os.readlink(path)))
+        identity = path if path in listed else identity
+    return identity
+
+
+def _own_path(path: str) -> str:
+    """Follows the links among the folders, but not the file's own."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _is_link(file: Location) -> bool:

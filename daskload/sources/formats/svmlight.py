@@ -108,6 +108,8 @@ def _refuse_weights(counted: Counted, head: list[Line], options: ReadOptions) ->
     """
     rows = [line for line in head if not line.text.lstrip().startswith(b"#")]
     starts = [start for line in rows if (start := _WEIGHTED.match(line.text))]
+    if counted.total["labels"] and starts and not options.skips_labels:
+        _refuse_weights_on_some_lines(counted.file, rows)
     if counted.total["labels"] or not rows or len(starts) < len(rows):
         return
     is_out_of_order = any(start[2] and int(start[1]) >= int(start[2]) for start in starts)
@@ -122,6 +124,20 @@ def _refuse_weights(counted: Counted, head: list[Line], options: ReadOptions) ->
         "row without labels. If it is a weight, drop it, as sed -E 's/^([^ :]+):[^ ]+/\\1/' does, "
         f"and keep it by daskload.add_fields; if it is a feature, {as_features}.",
     )
+
+
+def _refuse_weights_on_some_lines(file: SourceFile, rows: list[Line]) -> None:
+    """Only where a row may have several labels is a row without any to be expected."""
+    others = [line.text for line in rows if not _WEIGHTED.match(line.text)]
+    if others and not any(text[:1].isspace() or b"," in text.split()[0] for text in others):
+        line = next(line for line in rows if _WEIGHTED.match(line.text))
+        raise file.error(
+            line.start,
+            line.text,
+            "The other lines have one label each, and this one starts with a pair. If that is "
+            "XGBoost's label:weight, drop the weight; if the row has no label, start the line "
+            "with a space.",
+        )
 
 
 def recognises(file: SourceFile, head: bytes) -> bool:

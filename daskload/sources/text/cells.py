@@ -37,11 +37,12 @@ class Kind(IntFlag):
     TIME = auto()
     ZONED_TIME = auto()
     NANOSECONDS = auto()  # beside a kind of time
+    FAR = auto()  # likewise: from a year that nanoseconds do not reach
     TEXT = auto()
 
 
 WHOLE = Kind.INTEGER | Kind.WHOLE_FLOAT
-_TIMES = Kind.DATE | Kind.TIME | Kind.ZONED_TIME | Kind.NANOSECONDS
+_TIMES = Kind.DATE | Kind.TIME | Kind.ZONED_TIME | Kind.NANOSECONDS | Kind.FAR
 _PATTERNS = {  # the first that fits
     Kind.INTEGER: r"0|-?[1-9]\d{0,17}",
     Kind.WHOLE_FLOAT: _WHOLE_FLOAT,
@@ -108,11 +109,12 @@ def _refined(kind: Kind, cells: pa.Array) -> Array | int:
         to_microseconds.cast(_time_type(kind))
     except pa.ArrowInvalid:  # such as MySQL's 0000-00-00
         return Kind.TEXT
-    return np.where(is_fine, kind | Kind.NANOSECONDS, kind)
+    is_far = np.asarray(pc.or_(pc.less(cells, "1678"), pc.greater_equal(cells, "2262")))
+    return int(kind) | np.where(is_fine, Kind.NANOSECONDS, 0) | np.where(is_far, Kind.FAR, 0)
 
 
 def _time_type(kinds: Kind) -> pa.DataType:
-    if kinds == Kind.DATE:
+    if kinds in Kind.DATE | Kind.FAR:
         return pa.date32()
     unit = "ns" if Kind.NANOSECONDS in kinds else "us"
     return pa.timestamp(unit, "UTC" if Kind.ZONED_TIME in kinds else None)
@@ -129,7 +131,8 @@ def type_of(kinds: Kind, *, is_verbatim: bool, is_number: bool = False) -> pa.Da
     if kinds == Kind.BOOLEAN:
         return pa.bool_()
     is_half_zoned = Kind.ZONED_TIME in kinds and kinds & (Kind.DATE | Kind.TIME)
-    if kinds and kinds in _TIMES and not is_half_zoned:
+    is_out_of_range = (Kind.NANOSECONDS | Kind.FAR) in kinds
+    if kinds and kinds in _TIMES and not (is_half_zoned or is_out_of_range):
         return _time_type(kinds)
     are_ids = Kind.PADDED in kinds and Kind.FLOAT not in kinds and not is_number
     if are_ids or kinds & (Kind.TEXT | Kind.BOOLEAN | _TIMES):
@@ -166,11 +169,12 @@ def as_integers(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(cells, r"^(0|-?[1-9]\d*)[.,]0$", r"\1")
 
 
-def typed_keys(texts: pa.Array, *, is_verbatim: bool, is_number: bool) -> pa.Array:
-    """Types the values of a partition key. No word stands for a null, and dates stay text."""
+def typed_keys(texts: pa.Array, *, is_verbatim: bool, is_number: bool, has_nulls: bool) -> pa.Array:
+    """Types the values of a partition key. Dates stay text, and only with `has_nulls` does a word
+    such as NA stand for a null."""
     import pyarrow.compute as pc
 
-    if not present(texts).equals(texts):
+    if not has_nulls and not present(texts).equals(texts):
         return texts
     kinds = kinds_of(texts)
     if is_verbatim and kinds in WHOLE:
@@ -180,7 +184,7 @@ def typed_keys(texts: pa.Array, *, is_verbatim: bool, is_number: bool) -> pa.Arr
     if type is None or pa.types.is_large_string(type) or pa.types.is_temporal(type):
         return texts
     values = typed(texts, type)
-    keeps_ids_apart = pc.count_distinct(values) == pc.count_distinct(as_integers(texts))
+    keeps_ids_apart = pc.count_distinct(values) == pc.count_distinct(as_integers(present(texts)))
     return values if keeps_ids_apart else texts  # 007 is not 7
 
 

@@ -104,6 +104,8 @@ def _are_an_axis(first: Sequence[str], body: Sequence[Sequence[str]]) -> bool:
         return True
     if not _is_monotonic(names):
         return False
+    if len(names) > 2 and 0 < 4 * largest < min(names):
+        return True
     are_whole = [all(map(float.is_integer, row)) for row in (names, *rows)]
     if are_whole[0] and not any(are_whole[1:]) and (len(names) > 2 or min(names) >= 100):
         return True

@@ -31,7 +31,9 @@ class Marks(NamedTuple):
             validity, offsets, text = data.buffers()
             swapped = pa.py_buffer(bytes(text or b"").translate(_SWAP))
             buffers = [validity, offsets, swapped]
-            data = pa.Array.from_buffers(data.type, len(data), buffers, offset=data.offset)
+            numbers = pa.Array.from_buffers(data.type, len(data), buffers, offset=data.offset)
+            is_time = pc.match_substring(data, ":")  # whose fraction has a point all the same
+            data = pc.if_else(is_time, data, numbers)
         return data.cast(cells.type)
 
     def explain(self, cell: bytes) -> str | None:

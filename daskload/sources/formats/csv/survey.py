@@ -13,7 +13,14 @@ from daskload.sources.formats.csv.delimiters import split_line
 from daskload.sources.formats.csv.layout import Layout
 from daskload.sources.formats.csv.quotes import CutCellError, ranges_of_rows, row_chunks
 from daskload.sources.formats.csv.splitting import Cells, Dialect, RowChunk, count_rows, row_start
-from daskload.sources.formats.csv.totals import Claim, has_total_title, is_summary, sums_of
+from daskload.sources.formats.csv.totals import (
+    Claim,
+    has_total_title,
+    is_class,
+    is_summary,
+    sums_of,
+    sums_of_lines,
+)
 from daskload.sources.interface import CountingPass
 from daskload.sources.text.cells import each_kind
 from daskload.sources.text.files import (
@@ -36,6 +43,7 @@ class Question(NamedTuple):
     layout: Layout
     places: Sequence[int]  # the columns whose kinds are wanted
     listed: int | None  # a column to keep whole
+    verbatim: Sequence[int] = ()  # those of the places that are wanted as they are written
 
 
 class Span(NamedTuple):
@@ -57,6 +65,7 @@ class _Plan(NamedTuple):
     dialect: Dialect
     places: Sequence[int]
     listed: int | None
+    verbatim: Sequence[int]
     stop: int | None = None  # the first byte of a line that may hold totals
     summed: Sequence[int] = ()
 
@@ -75,10 +84,13 @@ class _Found(NamedTuple):
 class _Doubt(NamedTuple):
     claim: Claim
     line: Line | None  # where the rows end if the claim is true; None if it is the first row
+    between: Sequence[list[str]] = ()  # lines like "Max" from there to the totals, perhaps rows
 
 
 def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass) -> list[Survey]:
-    plans = {str(q.file): _Plan(q.layout.dialect, q.places, q.listed) for q in questions}
+    plans = {
+        str(q.file): _Plan(q.layout.dialect, q.places, q.listed, q.verbatim) for q in questions
+    }
     ranges = [q.file.ranges(q.layout.body_start, range_bytes) for q in questions]
     found = _run(plans, ranges, count)
 
@@ -134,7 +146,7 @@ def _without_totals(
 ) -> list[list[_Found]]:
     """Files that could hold totals are surveyed again without their last lines, and summed."""
     doubts, summing = {}, {}
-    for n, (file, layout, _, _) in enumerate(questions):
+    for n, (file, layout, *_) in enumerate(questions):
         tail = [line for result in found[n] for line in result.tail][-_TAIL_LINES:]
         if doubt := _doubt(tail, layout):
             doubts[n] = doubt
@@ -147,7 +159,7 @@ def _without_totals(
     _raise_first_refusal(again)
     for n, results in zip(doubts, again, strict=True):
         sums = np.sum([result.sums for result in results], axis=0)
-        if _ends_the_rows(doubts[n], sums, questions[n].file):
+        if _ends_the_rows(doubts[n], sums, questions[n]):
             found[n] = results
     return found
 
@@ -157,20 +169,28 @@ def _doubt(tail: list[Line], layout: Layout) -> _Doubt | None:
     rows = [(line, _cells_of(line, layout.dialect)) for line in tail]
     if not rows or any(len(cells) != layout.dialect.width for _, cells in rows):
         return None
-    summaries = list(takewhile(lambda row: is_summary(row[1]), reversed(rows)))
-    line, cells = rows[-1]
-    if totals := [cells for _, cells in summaries if has_total_title(cells)]:
-        line, cells = summaries[-1][0], totals[0]
-    elif layout.sample and has_total_title(layout.sample[0]):
-        claim = Claim.of(layout.sample[0], layout)
+    summaries = list(takewhile(lambda row: is_summary(row[1]), reversed(rows)))[::-1]
+    totals = [cells for _, cells in summaries if has_total_title(cells)]
+    if totals:
+        before = [cells for _, cells in rows[: -len(summaries)]]
+        first = layout.sample[: max(len(layout.sample) - _TAIL_LINES, 0)]
+        claim = Claim.of(totals[-1], layout)
+        if claim and not is_class(totals[-1], [*first, *before, *totals[:-1]]):
+            between = takewhile(lambda cells: cells is not totals[-1], (c for _, c in summaries))
+            return _Doubt(claim, summaries[0][0], list(between))
+    elif claim := Claim.of(rows[-1][1], layout):
+        return _Doubt(claim, rows[-1][0])
+    top = layout.sample[0] if layout.sample else None
+    if top and has_total_title(top) and not is_class(top, layout.sample[1:]):
+        claim = Claim.of(top, layout)
         return _Doubt(claim, None) if claim else None
-    claim = Claim.of(cells, layout)
-    return _Doubt(claim, line) if claim else None
+    return None
 
 
-def _ends_the_rows(doubt: _Doubt, sums: Array, file: SourceFile) -> bool:
+def _ends_the_rows(doubt: _Doubt, sums: Array, question: Question) -> bool:
     """Whether the lines in doubt are left out. Totals that cannot simply be are refused."""
-    claim, line = doubt
+    claim, line, between = doubt
+    file, layout = question.file, question.layout
     if line is None:
         if claim.matches_half(sums):
             raise InputError(
@@ -178,18 +198,30 @@ def _ends_the_rows(doubt: _Doubt, sums: Array, file: SourceFile) -> bool:
                 "to the end."
             )
         return False
-    if claim.matches(sums) and not claim.is_titled:
+    if claim.matches(sums) and claim.is_titled:
+        return True
+    with_between = sums
+    if between:
+        with_between = sums + sums_of_lines(between, claim.places, layout.dialect.marks)
+    # pandas calls both margins of a table "All", and they may be means of rows that it lacks.
+    is_margin = layout.names[-1] == "All" and _cells_of(line, layout.dialect)[0] == "All"
+    if claim.matches(sums):
         problem = (
             "This last line holds the sums of the columns above it. Remove it, or write 'Total' "
             "in its first cell; or, if it is a row, move it up."
         )
-        raise file.error(line.start, line.text, problem)
-    if claim.matches_half(sums) and not claim.matches(sums):
+    elif claim.matches_half(sums):
         problem = (
             "The rows above add up to twice these totals, so they hold subtotals. Remove those."
         )
-        raise file.error(line.start, line.text, problem)
-    return claim.matches(sums)
+    elif is_margin or claim.matches_in_part(sums) or claim.matches_in_part(with_between):
+        problem = (
+            "From here on the file seems to hold totals, but not all are the sums of the rows "
+            "above. Remove the totals; or, if they are a row, move that up."
+        )
+    else:
+        return False
+    raise file.error(line.start, line.text, problem)
 
 
 def _cells_of(line: Line, dialect: Dialect) -> list[str]:
@@ -224,15 +256,14 @@ def _try(plans: Mapping[str, _Plan], text: TextRange) -> _Found | InputError:
 def _read(plan: _Plan, text: TextRange) -> _Found:
     dialect = plan.dialect
     n_rows, n_kept, names, tail = 0, 0, list[str](), list[Line]()
-    kinds, sums = np.zeros(len(plan.places), np.uint16), np.zeros((2, len(plan.summed)))
+    kinds, sums = np.zeros(len(plan.places), np.uint16), np.zeros((3, len(plan.summed)))
     is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
     for chunk in row_chunks(text, dialect, plan.stop):
         n_more, n_filled = count_rows(chunk, dialect)
         if n_filled and (plan.places or plan.summed or plan.listed is not None):
             cells = Cells.split(text.file, chunk, dialect, n_filled)
             if plan.places:
-                each = each_kind(dialect.marks.plain(cells.columns(plan.places)))
-                kinds |= np.bitwise_or.reduce(each.reshape(-1, n_filled), axis=1)
+                kinds |= _kinds_in(cells, plan)
             if plan.summed:
                 sums += sums_of(cells, plan.summed)
             if plan.listed is not None:
@@ -243,6 +274,18 @@ def _read(plan: _Plan, text: TextRange) -> _Found:
             n_kept = n_rows + n_filled
         n_rows += n_more
     return _Found(n_rows, n_kept, kinds, names, sums, tail)
+
+
+def _kinds_in(cells: Cells, plan: _Plan) -> Array:
+    """Text such as 101 205 has no thousands, whatever the file's numbers have."""
+    places, marks = np.array(plan.places), plan.dialect.marks
+    is_verbatim = np.isin(places, plan.verbatim)
+    kinds = np.zeros(len(places), np.uint16)
+    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+        if chosen.any():
+            each = each_kind(own.plain(cells.columns(places[chosen].tolist())))
+            kinds[chosen] = np.bitwise_or.reduce(each.reshape(-1, cells.n_rows), axis=1)
+    return kinds
 
 
 def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line]:

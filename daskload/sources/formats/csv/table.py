@@ -174,8 +174,15 @@ def typed_for(
     hashed_ids = {c for c in {*hashed, *hashed_columns(specs)} if _may_hold_integers(tables, c)}
     columns = sorted(typed_columns(specs) | hashed_ids)
     asked = [[column for column in columns if column in table.places] for table in tables]
+    verbatim = (text_columns(specs) | hashed_ids) - number_columns(specs)
     questions = [
-        Question(table.file, table.layout, [table.places[name] for name in names], listed)
+        Question(
+            table.file,
+            table.layout,
+            [table.places[name] for name in names],
+            listed,
+            [table.places[name] for name in names if name in verbatim],
+        )
         for table, names in zip(tables, asked, strict=True)
     ]
     surveys = survey(questions, range_bytes, count)

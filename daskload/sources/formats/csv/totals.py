@@ -13,7 +13,7 @@ import pyarrow as pa
 from daskload.sources.formats.csv.layout import Layout
 from daskload.sources.formats.csv.marks import Marks
 from daskload.sources.formats.csv.splitting import Cells
-from daskload.sources.text.cells import kind_of, typed
+from daskload.sources.text.cells import kind_of, present, typed
 from daskload.support.arrays import Array
 
 _TITLE = re.compile(
@@ -53,25 +53,43 @@ class Claim(NamedTuple):
         return cls(is_titled, places, numbers, 10.0 ** np.minimum(digits, 0))
 
     def matches(self, sums: Array) -> bool:
-        """`sums` is what `sums_of` gives for the other rows.
+        """Whether every number agrees. `sums` is what `sums_of` gives for the other rows.
 
-        Under a title, most columns are enough, since others may show a mean. Without one, all must
-        agree, and by more than chance.
+        Under a title, some may be means. Without one, they must agree by more than chance.
         """
-        totals, n_terms = sums
-        gaps, allowed = np.abs(totals - self.numbers), _FLOAT_ERROR * np.abs(totals)
+        totals, n_terms, n_numbers = sums
         if not self.is_titled:
-            return bool((gaps <= allowed).all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
-        rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
-        agrees = gaps <= allowed + np.minimum(rounding, np.abs(totals) / 20)
-        is_filled = self.numbers != 0
-        return bool(2 * np.count_nonzero(agrees & is_filled) >= np.count_nonzero(is_filled))
+            is_exact = np.abs(totals - self.numbers) <= _FLOAT_ERROR * np.abs(totals)
+            return bool(is_exact.all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
+        is_sum = self._equals(totals, n_terms)
+        is_mean = self._equals(totals / np.maximum(n_numbers, 1), 0 * n_terms)
+        return bool((is_sum | is_mean).all() and self.numbers[is_sum].any())
+
+    def matches_in_part(self, sums: Array) -> bool:
+        """Whether a titled line has the sums of half of the columns that have several terms."""
+        totals, n_terms, _ = sums
+        is_telling = (n_terms > 1) & (totals != 0)
+        n_agreeing = np.count_nonzero(self._equals(totals, n_terms) & is_telling)
+        return bool(self.is_titled and 2 * n_agreeing >= np.count_nonzero(is_telling) > 0)
 
     def matches_half(self, sums: Array) -> bool:
         """Whether the rows that were summed count each value twice, as they do with a total."""
-        totals, n_terms = sums
-        is_telling = n_terms.max() >= _LEAST_TERMS
-        return self.is_titled and is_telling and self.matches(np.stack([totals / 2, n_terms]))
+        totals, n_terms, n_numbers = sums
+        halved = np.stack([totals / 2, n_terms, n_numbers])
+        return self.is_titled and n_terms.max() >= _LEAST_TERMS and self.matches(halved)
+
+    def _equals(self, expected: Array, n_terms: Array) -> Array:
+        """Allows for the rounding of each term, and of the result."""
+        rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
+        allowed = _FLOAT_ERROR * np.abs(expected) + np.minimum(rounding, np.abs(expected) / 20)
+        return np.asarray(np.abs(expected - self.numbers) <= allowed)
+
+
+def is_class(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Whether other rows have this one's title too, as those of the diagnosis ALL do."""
+    title = _title(cells)
+    place = cells.index(title)
+    return any(row[place] == title for row in others)
 
 
 def has_total_title(cells: Sequence[str]) -> bool:
@@ -88,10 +106,19 @@ def _title(cells: Sequence[str]) -> str:
 
 
 def sums_of(cells: Cells, places: Sequence[int]) -> Array:
-    """Each column's sum, above its count of terms that are not zero."""
-    texts = cells.dialect.marks.plain(cells.columns(places, is_lenient=True))
-    numbers = _floats(texts).reshape(len(places), -1)
-    return np.stack([numbers.sum(axis=1), np.count_nonzero(numbers, axis=1)])
+    """Each column's sum, its count of terms that are not zero, and its count of all numbers."""
+    return _sums(cells.dialect.marks.plain(cells.columns(places, is_lenient=True)), len(places))
+
+
+def sums_of_lines(rows: Sequence[Sequence[str]], places: Sequence[int], marks: Marks) -> Array:
+    texts = pa.array([row[place] for place in places for row in rows], pa.large_string())
+    return _sums(marks.plain(texts), len(places))
+
+
+def _sums(texts: pa.Array, n_columns: int) -> Array:
+    numbers = _floats(texts).reshape(n_columns, -1)
+    is_there = np.asarray(present(texts).is_valid()).reshape(n_columns, -1)
+    return np.stack([numbers.sum(axis=1), np.count_nonzero(numbers, axis=1), is_there.sum(axis=1)])
 
 
 def has_total_column(layout: Layout, places: Sequence[int]) -> bool:

@@ -21,11 +21,15 @@ _CALENDAR = re.compile(
 
 
 def keys_of(
-    files: Sequence[SourceFile], verbatim: Collection[str], is_number: Callable[[str], bool]
+    files: Sequence[SourceFile],
+    verbatim: Collection[str],
+    is_number: Callable[[str], bool],
+    with_nulls: Collection[str],
 ) -> list[dict[str, pa.Scalar]]:
     """Finds each file's keys, typed alike in all.
 
     A padded id such as `007` stays text, unless `is_number` says that a number is asked for.
+    Only in the keys `with_nulls` does a word such as NULL stand for a null.
     """
     texts = list(in_parallel(_texts_of, files, PARALLEL_FILES))
     found: list[dict[str, pa.Scalar]] = [{} for _ in files]
@@ -34,6 +38,7 @@ def keys_of(
             pa.array([each.get(key) for each in texts], pa.large_string()),
             is_verbatim=key in verbatim,
             is_number=is_number(key) or bool(_CALENDAR.fullmatch(key)),
+            has_nulls=key in with_nulls,
         )
         for keys, each, value in zip(found, texts, values, strict=True):
             if key in each:

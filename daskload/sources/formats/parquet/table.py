@@ -211,7 +211,7 @@ def tables_for(
     def is_number(key: str) -> bool:
         return fields is not None and (key in numbers or key not in plain)
 
-    keys = keys_of(files, text_columns(specs) | hashed, is_number)
+    keys = keys_of(files, text_columns(specs) | hashed, is_number, number_columns(specs))
     pairs = zip(files, keys, strict=True)
     tables = list(in_parallel(lambda pair: ParquetTable(*pair), pairs, PARALLEL_FILES))
     tables = [table for table in tables if table.n_rows] or tables[:1]
