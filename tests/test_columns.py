@@ -112,3 +112,13 @@ def test_a_column_of_zeros_as_labels_needs_their_number(tmp_path, recwarn, form)
     assert daskload.convert(source, tmp_path / "two", n_labels=2, **keywords).n_labels == 2
     column = daskload.convert(np.eye(2), tmp_path / "column", labels=table[["y"]])
     assert (label_lists(column), len(recwarn)) == ([[], []], 0)
+
+
+def test_so_does_one_in_place_but_not_a_list_of_ids(tmp_path):
+    pd.DataFrame({"a": [1, 2], "y": [0, 0], "ids": [[0], [0]]}).to_parquet(
+        path := tmp_path / "t.pq"
+    )
+    with pytest.raises(daskload.InputError, match=r"all alike.*n_labels="):
+        daskload.open_parquet(path, columns="a", label_columns="y")
+    listed = daskload.convert(path, tmp_path / "out", columns="a", label_columns={"indices": "ids"})
+    assert label_lists(listed) == [[0], [0]]

@@ -6,6 +6,7 @@ from copy import deepcopy
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import flat, python, row_ids
@@ -268,7 +269,10 @@ def test_without_arenas_only_large_batches_are_shared(tmp_path, monkeypatch, bat
     )
     batches = list(DataLoader(rows, batch_size=None, num_workers=1))
     assert sum(map(len, batches)) == 400
+    maps = psutil.Process().memory_maps(grouped=False)
+    shared = [[int(end, 16) for end in m.addr.split("-")] for m in maps if m.perms.endswith("s")]
     for batch in batches:
-        assert batch.feature_values.is_shared() == is_shared
+        address = batch.feature_values.data_ptr()
+        assert any(start <= address < stop for start, stop in shared) == is_shared
         np.testing.assert_array_equal(batch.dense_features(), matrix[batch.row_ids])
         np.testing.assert_allclose(batch.weights, 200.5 / (batch.row_ids + 1), 1e-6)

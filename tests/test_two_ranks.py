@@ -210,7 +210,7 @@ def save_by_accelerate_and_torch(rank, dataset, folder):
     import torch.distributed.checkpoint as dcp
     from accelerate import Accelerator
 
-    accelerator, loader = Accelerator(cpu=True), Loader(dataset, 100)
+    accelerator, loader = Accelerator(cpu=True), Loader(dataset, 100, restart=False)
     accelerator.register_for_checkpointing(loader)
     first = row_ids(islice(loader, 2))
     accelerator.save_state(folder / "accelerate")

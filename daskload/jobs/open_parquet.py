@@ -11,7 +11,7 @@ from daskload.foreign.layout import RowGroup, TableFile, row_groups_of
 from daskload.foreign.segment import Description, ParquetSegment
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.sources import Sources
-from daskload.jobs.convert.stack import Stack, open_stack
+from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
 from daskload.jobs.sort.interface import Placed, require_width
 from daskload.runtime.runner import Runner, Task, running
@@ -38,6 +38,7 @@ def open_parquet(
         stack = open_stack(asked, _TASK_BYTES, runner)
         sources = [placed.source for placed in stack.sources]
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
+        refuse_labels_all_zero(asked, stack, schema)
         categories = find_categories(sources, stack.known_categories, runner)
         specs = {spec.name: spec for spec in asked.fields}
 

@@ -148,7 +148,7 @@ class Shape(NamedTuple):
     has_values: bool = True
     is_whole: bool = False  # declared to hold integers, so sums must stay exact
     names_checksum: int | None = None  # of the columns' names
-    says_no_by_zero: bool = False  # it is one label, read from a column of 0 and 1
+    zero_may_mean_no: bool = False  # its labels are ids, each the one number of its row
     # The job sets these. An indicator has no zeros, and has values only if some are not 1.
     dtype: str = "float32"
     is_indicator: bool = False

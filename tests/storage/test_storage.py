@@ -47,7 +47,8 @@ def assert_alone_and_whole(storage, source, folder):
     dataset = daskload.open_dataset(f"{storage.url}/out")
     dataset.verify()
     source.assert_stored_in(dataset)
-    others = {name for name in storage.files("out") if not name.startswith(("part-", "_steps-"))}
+    own = "part-", "_steps-", "_provenance-"
+    others = {name for name in storage.files("out") if not name.startswith(own)}
     assert others == {"_manifest.json"}
     assert sorted(pd.read_parquet(storage.get("out", folder)).row_id) == list(range(1000))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.request import Request
-from daskload.jobs.convert.stack import Stack, open_stack, require_room
+from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
 from daskload.jobs.destinations import refuse_new_dataset
 from daskload.jobs.inputs import unchanging, work_version
 from daskload.jobs.sort import job as sorting
@@ -16,14 +16,12 @@ from daskload.jobs.sort.plan import Sizes
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import surviving_part
 from daskload.runtime.runner import Runner, running
-from daskload.segments.builtin import LABELS
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import write_categories, write_part, write_side_file
 from daskload.support.arrays import Array
-from daskload.support.errors import InputError
 from daskload.table.rows import Rows
 
 
@@ -107,9 +105,7 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         sort = replace(sort, categories=find_categories(sources, stack.known_categories, runner))
         parsed = sorting.parse(sort, stack.sources, run, runner)
     schema, parts = sorting.assemble(sort, parsed, run, runner)
-    are_labels_told = request.sources.chosen.keys() & {"n_labels", "label_names"}
-    if LABELS in schema and schema.matrix(LABELS).n_columns == 1 and not are_labels_told:
-        _refuse_labels_all_alike(stack, parts)
+    refuse_labels_all_zero(request.sources, stack, schema)
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -121,20 +117,3 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         side_files={s: write_side_file(run, s, content) for s, content in stack.side_files.items()}
         | write_categories(run, sort.categories),
     )
-
-
-def _refuse_labels_all_alike(stack: Stack, parts: list[Part]) -> None:
-    """A column of zeros may be the id of the only label, or may say no in every row."""
-    sources = [
-        (p.source, m) for p in stack.sources for m, name in p.names.items() if name == LABELS
-    ]
-    shapes = [source.shape(matrix) for source, matrix in sources]
-    n_labelled = sum(g.n_items[1] or 0 for part in parts for g in part.row_groups)
-    if any(shape.has_values for shape in shapes) or not stack.n_rows:
-        return
-    if n_labelled == stack.n_rows and all(shape.n_columns is None for shape in shapes):
-        raise InputError(
-            f"The labels in {sources[0][0].name} are all alike, so it is unclear what they mean. "
-            "If 0 means no and 1 means yes, pass n_labels=1. If they are ids, pass the number of "
-            "labels as n_labels=."
-        )

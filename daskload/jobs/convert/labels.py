@@ -61,9 +61,10 @@ def encode_labels(
         shape = shape._replace(n_columns=len(known))
     elif (no := _number_for_no(spans, pieces, field, options, runner)) is not None:
         encoding = partial(_yes_or_no, no)
-        shape = shape._replace(n_columns=1, says_no_by_zero=no == 0)
+        shape = shape._replace(n_columns=1)
     else:
         encoding = partial(_by_id, options)
+        shape = shape._replace(zero_may_mean_no=True)
     return [_encoded(source, field, shape, encoding) for source in sources], found
 
 

@@ -24,7 +24,7 @@ from daskload.sources.fields.file_names import with_file_names
 from daskload.sources.interface import Reading, ReadOptions, Shape, Source
 from daskload.support.errors import InputError
 from daskload.table import feature_table
-from daskload.table.schema import FieldType
+from daskload.table.schema import FieldType, Schema
 
 MAX_ROWS = 2**36
 _CURE_FOR_ROWS = "Every row is stored, empty ones too: renumber the rows, or correct the header."
@@ -131,6 +131,20 @@ def _side_files(
         elif field in first.column_names:
             contents[f"{kind}_names"] = first.column_names[field]
     return contents
+
+
+def refuse_labels_all_zero(asked: Sources, stack: Stack, schema: Schema) -> None:
+    """A column of zeros may be the id of the only label, or may say no in every row."""
+    is_told = asked.chosen.keys() & {"n_labels", "label_names", "label_base"}
+    if is_told or not stack.n_rows or LABELS not in schema or schema.matrix(LABELS).n_columns != 1:
+        return
+    holders = [(p.source, own) for p in stack.sources for own, n in p.names.items() if n == LABELS]
+    if all(source.shape(own).zero_may_mean_no for source, own in holders):
+        raise InputError(
+            f"The labels in {holders[0][0].name} are all alike, so it is unclear what they mean. "
+            "If 0 means no and 1 means yes, pass n_labels=1. If they are ids, pass the number of "
+            "labels as n_labels=."
+        )
 
 
 def require_room(request: Request, stack: Stack) -> None:

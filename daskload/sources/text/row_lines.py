@@ -108,8 +108,8 @@ def label_shape(counted: list[Counted], n_labels: int | None, base: int | None) 
     )
     is_zero_one = total["others"] == total["zeros"] and not total["minus_ones"]
     if is_zero_one and n_labels == 1 and base is None and (has_ones or not lacks_some):
-        return ids._replace(n_columns=1, says_no_by_zero=True)
-    return ids
+        return ids._replace(n_columns=1)
+    return ids._replace(zero_may_mean_no=not lacks_some)
 
 
 def _count(has_features: int, text: TextRange) -> Tally:
