@@ -48,7 +48,7 @@ def daily(size: int, folder: Path) -> Work:
     day = daskload.add_fields(daskload.convert(np.eye(2), folder / "day"), {"site": ["a", "b"]})
     sites = {"site": ["b", "a"]}
     days = day
-    for _ in range(size - 1):
+    for _ in range(size - 2):
         days = daskload.concat([days, day], categories=sites)
 
     def work() -> None:

@@ -77,7 +77,7 @@ def _type(segment: Segment, node: Node) -> FieldType | None:
     if isinstance(node, Name):
         return segment.schema[node.field]
     if isinstance(node, Call) and _is_arithmetic(node):
-        types = {segment.schema[field] for field in node.fields}
+        types = {segment.schema[field] for field in fields_in(node)}
         return DenseType("float32") if types == {DenseType("float32")} else None
     return None
 

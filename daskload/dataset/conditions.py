@@ -9,7 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.dataset.comparisons import rewritten
-from daskload.dataset.expressions import Call, Name, Node, as_expression, as_tree, fields_in
+from daskload.dataset.expressions import (
+    Call,
+    Name,
+    Node,
+    as_expression,
+    as_tree,
+    fields_in,
+    some_fields_in,
+)
 from daskload.dataset.fields import as_table, members_without
 from daskload.dataset.skipping import groups_that_may_match
 from daskload.dataset.view import View
@@ -123,12 +131,13 @@ def _with_lookups(
     lookups = dict(strings)
 
     def is_of_one_category(node: Node) -> bool:
-        return len(fields_in(node)) == 1 and fields_in(node) <= strings.keys()
+        names = some_fields_in(node)
+        return len(names) == 1 and names[0] in strings
 
     def looked_up(node: Node) -> Node:
         if not (isinstance(node, Call) and is_of_one_category(node)):
             return node
-        [field] = node.fields
+        [field] = node.some_fields
         try:
             by_code = _evaluated(as_expression(node), field, strings[field].by_code)
         except pa.ArrowInvalid:  # perhaps only on categories that none of the view's rows has

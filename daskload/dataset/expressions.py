@@ -35,19 +35,31 @@ class Call:
     function: str
     arguments: tuple[Node, ...]
     options: pa.Array | None = None  # one struct
-    fields: frozenset[str] = field(init=False)  # all that it reads
+    some_fields: tuple[str, ...] = field(init=False)  # up to two: enough to tell one from several
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "fields", frozenset().union(*map(fields_in, self.arguments)))
+        names = dict.fromkeys(name for node in self.arguments for name in some_fields_in(node))
+        object.__setattr__(self, "some_fields", tuple(names)[:2])
 
 
 Node = Name | Constant | Call
 
 
-def fields_in(node: Node) -> frozenset[str]:
+def some_fields_in(node: Node) -> tuple[str, ...]:
     if isinstance(node, Call):
-        return node.fields
-    return frozenset([node.field] if isinstance(node, Name) else [])
+        return node.some_fields
+    return (node.field,) if isinstance(node, Name) else ()
+
+
+def fields_in(tree: Node) -> set[str]:
+    found, waiting = set(), [tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Name):
+            found.add(node.field)
+        elif isinstance(node, Call):
+            waiting.extend(node.arguments)
+    return found
 
 
 def as_tree(expression: Any, rewrite: Callable[[Call], Node] = lambda call: call) -> Node:
