@@ -1,6 +1,7 @@
 """Sources one after another: where each one's rows start, and the one type of each field."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -23,14 +24,20 @@ def place(sources: Sequence[Source], names: Mapping[str, str]) -> list[Placed]:
     ]
 
 
-def common_shape(placed: Sequence[Placed], name: str, options: ReadOptions) -> Shape | FieldType:
-    """`options` has the width that the user gave a matrix, if any."""
-    found = [
-        (each.source.name, each.source.fields[field])
-        for each in placed
-        for field, called in each.names.items()
-        if called == name
-    ]
+def common_shapes(
+    placed: Sequence[Placed], options: Mapping[str, ReadOptions]
+) -> dict[str, Shape | FieldType]:
+    """The type of each field in `options`, which has the width that the user gave it, if any."""
+    found = defaultdict(list)
+    for each in placed:
+        for field, name in each.names.items():
+            found[name].append((each.source.name, each.source.fields[field]))
+    return {name: _common_shape(name, found[name], options[name]) for name in options}
+
+
+def _common_shape(
+    name: str, found: list[tuple[str, Shape | FieldType]], options: ReadOptions
+) -> Shape | FieldType:
     (first_file, first), matrices = found[0], [(f, s) for f, s in found if isinstance(s, Shape)]
     if len(matrices) == len(found):
         return _common_matrix(matrices, options)

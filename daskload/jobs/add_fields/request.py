@@ -23,7 +23,7 @@ from daskload.jobs.add_fields.order import (
 )
 from daskload.jobs.inputs import Input
 from daskload.jobs.sort.interface import Placed
-from daskload.jobs.stacking import common_shape
+from daskload.jobs.stacking import common_shapes
 from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
 from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
@@ -149,7 +149,7 @@ class Request:
             found = [each.source.fields.get(spec.name) for each in placed]
             dtypes = {shape.dtype for shape in found if isinstance(shape, Shape)}  # one at most
             options[spec.name] = spec.read_options(*dtypes)
-        return {name: common_shape(placed, name, each) for name, each in options.items()}
+        return common_shapes(placed, options)
 
 
 def digest_of(description: object) -> str:

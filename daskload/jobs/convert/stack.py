@@ -16,7 +16,7 @@ from daskload.jobs.convert.row_order import refuse_other_row_names
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.inputs import counting_pass
 from daskload.jobs.sort.interface import Placed
-from daskload.jobs.stacking import common_shape, place, refuse_shared_columns
+from daskload.jobs.stacking import common_shapes, place, refuse_shared_columns
 from daskload.runtime.runner import Runner
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
 from daskload.sources.column_choice import Hash, hashed_parts
@@ -95,7 +95,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     for name in asked.companions:
         placed += place(matrices[name][0], {FEATURES: name})
     used = {name for each in placed for name in each.names.values()}
-    shapes = {name: common_shape(placed, name, wanted[name]) for name in wanted if name in used}
+    shapes = common_shapes(placed, {name: wanted[name] for name in wanted if name in used})
     refuse_shared_columns(shapes.items())
     title = sources[0].name + " and the rest" * (len(placed) > 1)
     side_files = _side_files(matrices, names)

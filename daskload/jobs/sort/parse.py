@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,8 +59,7 @@ class Parse:
                         matrices[self.names[field]].add(found)
                     else:
                         others[self.names[field]].add(found)
-            while sum(buffer.n_bytes for buffer in others.values()) > budget // 2:
-                max(others.values(), key=lambda buffer: buffer.n_bytes).spill()
+            _spill_largest(others.values(), budget // 2)
             report(chunk.done)
         buffers: list[_Buffer] = [*matrices.values(), *others.values()]
         for buffer in buffers:
@@ -107,7 +106,7 @@ class _Buffer:
         return self._task.sort.target.positions(rows + first_row if first_row else rows)
 
     def _write(self, records: Array, buckets: Array) -> None:
-        number = list(self._task.sort.shapes).index(self._field)  # its name may be any text
+        number = self._task.sort.field_numbers[self._field]  # its name may be any text
         name = f"{self._task.name}-{number}-{len(self.spills)}"
         if len(records):
             spill = write_spill(self._task.run, name, self._field, records, buckets, self._grid)
@@ -177,3 +176,13 @@ class _ValueBuffer(_Buffer):
         else:
             records = dense_records(self._type, positions, np.concatenate(data))
         self._write(records, (positions >> self._grid.shift).astype(BUCKET_DTYPE))
+
+
+def _spill_largest(buffers: Collection[_ValueBuffer], budget: int) -> None:
+    """Spills until what is left fits the budget."""
+    n_bytes = sum(buffer.n_bytes for buffer in buffers)
+    for buffer in sorted(buffers, key=lambda buffer: buffer.n_bytes, reverse=True):
+        if n_bytes <= budget:
+            return
+        n_bytes -= buffer.n_bytes
+        buffer.spill()

@@ -12,6 +12,7 @@ So a part, which is a run of buckets, is one slice of each spill.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -127,9 +128,11 @@ class Buckets:
         cls, grid: Grid, spills: Sequence[SpillIndex], types: Mapping[str, RecordType]
     ) -> Buckets:
         edges = grid.edges
+        by_field = defaultdict(list)
+        for spill in spills:
+            by_field[spill.field].append(spill)
         slices = {
-            field: Slices.of([spill for spill in spills if spill.field == field], type, len(edges))
-            for field, type in types.items()
+            field: Slices.of(by_field[field], type, len(edges)) for field, type in types.items()
         }
         return cls(edges, slices)
 
