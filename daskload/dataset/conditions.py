@@ -53,7 +53,7 @@ def rows_where(view: View, condition: Any) -> RowSet:
 
     def kept(rows: Rows) -> Array:
         try:
-            return np.asarray(_columns(rows, lookups).filter(quick)[ROW_ID])
+            return np.asarray(_filtered(_columns(rows, lookups), quick)[ROW_ID])
         except pa.ArrowException as error:
             raise ValueError(f"The condition {asked} fails on some rows: {error}") from None
 
@@ -163,9 +163,20 @@ def _evaluated(expression: Any, field: str, strings: pa.Array) -> pa.Array:
     return found[field].combine_chunks()
 
 
+def _filtered(table: pa.Table, expression: Any) -> pa.Table:
+    """Unlike `Table.filter`, it leaves nothing to Arrow's threads, which can outlive Python."""
+    from pyarrow import acero  # slow to import
+
+    steps = [
+        acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
+        acero.Declaration("filter", acero.FilterNodeOptions(expression)),
+    ]
+    return acero.Declaration.from_sequence(steps).to_table(use_threads=False)
+
+
 def _check(expression: Any, asked: Any, no_rows: pa.Table) -> None:
     try:
-        no_rows.filter(expression)
+        _filtered(no_rows, expression)
     except (pa.ArrowException, TypeError) as error:
         names = fields_in(as_tree(asked))
         used = [f"{field.name} is {field.type}" for field in no_rows.schema if field.name in names]
