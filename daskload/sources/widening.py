@@ -70,13 +70,13 @@ def _with_types(source: Source, types: Mapping[str, DenseType | str]) -> Source:
 
 def _with_type(file: str, reader: Any, type: DenseType | str) -> FieldReader:
     """A reader of numbers converts to its type, and refuses a value that would not stay exact."""
+    unchanged: FieldReader = reader
     if isinstance(type, str):
         if isinstance(reader, TableMatrix):
-            widened: FieldReader = replace(reader, options=replace(reader.options, dtype=type))
-            return widened
-        return reader
+            return replace(reader, options=replace(reader.options, dtype=type))
+        return unchanged
     if reader.shape == type or not hasattr(reader, "fill"):
-        return reader  # type: ignore[no-any-return]
+        return unchanged
     wide: FieldReader = replace(reader, shape=type)
     if not type.is_time:
         return wide

@@ -110,7 +110,8 @@ def _refined(kind: Kind, cells: pa.Array) -> Array | int:
     except pa.ArrowInvalid:  # such as MySQL's 0000-00-00
         return Kind.TEXT
     is_far = np.asarray(pc.or_(pc.less(cells, "1678"), pc.greater_equal(cells, "2262")))
-    return int(kind) | np.where(is_fine, Kind.NANOSECONDS, 0) | np.where(is_far, Kind.FAR, 0)
+    kinds = np.where(is_fine, kind | Kind.NANOSECONDS, kind)
+    return np.where(is_far, kinds | Kind.FAR, kinds)
 
 
 def _time_type(kinds: Kind) -> pa.DataType:
@@ -128,13 +129,13 @@ def type_of(kinds: Kind, *, is_verbatim: bool, is_number: bool = False) -> pa.Da
     """
     if is_verbatim:
         return pa.int64() if kinds == Kind.INTEGER else pa.large_string()
-    if kinds == Kind.BOOLEAN:
-        return pa.bool_()
     is_half_zoned = Kind.ZONED_TIME in kinds and kinds & (Kind.DATE | Kind.TIME)
     is_out_of_range = (Kind.NANOSECONDS | Kind.FAR) in kinds
     if kinds and kinds in _TIMES and not (is_half_zoned or is_out_of_range):
         return _time_type(kinds)
     are_ids = Kind.PADDED in kinds and Kind.FLOAT not in kinds and not is_number
+    if kinds == Kind.BOOLEAN:
+        return pa.bool_()
     if are_ids or kinds & (Kind.TEXT | Kind.BOOLEAN | _TIMES):
         return pa.large_string()
     has_floats = kinds & (Kind.FLOAT | Kind.WHOLE_FLOAT)
