@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
-from daskload.segments.builtin import FEATURES, LABELS
+from daskload.dataset.scipy_batch import Fixed, ScipyBatch
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
@@ -21,7 +21,7 @@ from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.row_source import Trace
 from daskload.stream.stream import Collate, Stream
 from daskload.support.arguments import flag
-from daskload.support.arrays import Array, offsets_of
+from daskload.support.arrays import offsets_of
 from daskload.table.arrow import column_data
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
@@ -31,30 +31,6 @@ if TYPE_CHECKING:
 
 
 _LEAST_FIXED_ENTRIES = 1024
-
-
-class Fixed(NamedTuple):
-    """A batch's features, padded with entries of 0 and with empty rows."""
-
-    indices: Array
-    values: Array
-    offsets: Array
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class ScipyBatch:
-    """Unpacks as `X, Y`, like the result of `Dataset.to_scipy`."""
-
-    features: csr_array[Any]
-    labels: csr_array[Any] | None
-    row_ids: Array
-    dataset_ids: Array
-    weights: Array
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    fixed: Fixed | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.features, self.labels))
 
 
 class ScipyBatches(Epochs[ScipyBatch]):
@@ -86,9 +62,12 @@ def _collate(
         weights = np.ones(len(block), np.float32) if weights is None else weights
         arrays = {name: column_data(column) for name, column in block.columns.items()}
         features, labels = arrays.pop(FEATURES), arrays.pop(LABELS, None)
+        missed = arrays.pop(MISSED_LABELS, None)
         fixed = None if fixed_rows is None else _fixed(features, fixed_rows)
         batches.append(
-            ScipyBatch(features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed)
+            ScipyBatch(
+                features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed, missed
+            )
         )
     return batches
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from daskload.dataset.fields import chosen
 from daskload.dataset.mixture import Mixture
-from daskload.segments.builtin import FEATURES, LABELS, label_type, matrix_names
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, label_type, matrix_names
 from daskload.segments.lineage import Lineage, for_every_column
 from daskload.step_kinds.base import Function, Step, Steps
-from daskload.step_kinds.columns import DropRows
+from daskload.step_kinds.columns import DropRareLabels, DropRows
 from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit, new_fields, require_fitted
 from daskload.step_kinds.storing import as_steps, from_json, identity, to_json
 from daskload.support.arrays import Array
@@ -41,6 +41,9 @@ class Delivery:
         owner = self._views[0].segment.name if len(self._views) == 1 else "The mixture"
         extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=owner)
         self._names = matrix_names(whole) + extra
+        drops_labels = any(isinstance(step, DropRareLabels) for step in self._steps)
+        if MISSED_LABELS in whole or (drops_labels and LABELS in whole):
+            self._names.append(MISSED_LABELS)
         self.stored = whole.only(name for name in self._names if name in whole)
         self.schema = self._after_steps(self._sample()).schema if self._steps else self.stored
 

@@ -6,8 +6,12 @@ from daskload.table.schema import Field, MatrixType, Schema
 ROW_ID = "row_id"
 FEATURES, LABELS, ROW_NAME = "features", "labels", "row_name"
 
-_PREFIXES = {FEATURES: "feature", LABELS: "label"}
-RESERVED_NAMES = {ROW_ID, FEATURES, LABELS, ROW_NAME} | {
+# A row's true labels that have no column, so that scores can count them as missed. Each stands in
+# a column that follows from its name or number, which tells them apart without a list of them.
+MISSED_LABELS = "_missed_labels"
+N_MISSED_COLUMNS = 2**31 - 1
+_PREFIXES = {FEATURES: "feature", LABELS: "label", MISSED_LABELS: "_missed_label"}
+RESERVED_NAMES = {ROW_ID, FEATURES, LABELS, MISSED_LABELS, ROW_NAME} | {
     f"{prefix}_{array}" for prefix in _PREFIXES.values() for array in ("indices", "values")
 }
 

@@ -5,7 +5,14 @@ from typing import Self
 
 import numpy as np
 
-from daskload.segments.builtin import FEATURES, LABELS, features_of, labels_of
+from daskload.segments.builtin import (
+    FEATURES,
+    LABELS,
+    MISSED_LABELS,
+    N_MISSED_COLUMNS,
+    features_of,
+    labels_of,
+)
 from daskload.segments.lineage import Lineage
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step
 from daskload.step_kinds.choosing import Columns, ListsColumns, columns_of
@@ -122,7 +129,9 @@ class DropRareLabels(Step):
         if (labels := labels_of(rows)) is None or not labels.type.n_columns:
             return rows
         kept = np.flatnonzero(self._state_for(labels.type.n_columns))
-        return rows.with_column(LABELS, columns_of(labels, kept))
+        missed = columns_of(labels, np.flatnonzero(~self._state_for(None)))
+        missed = replace(missed, type=replace(missed.type, n_columns=N_MISSED_COLUMNS))
+        return rows.with_column(LABELS, columns_of(labels, kept)).with_column(MISSED_LABELS, missed)
 
 
 @dataclass(frozen=True, eq=False)

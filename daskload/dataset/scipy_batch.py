@@ -1,0 +1,37 @@
+"""A batch as SciPy and NumPy arrays, which `daskload.batches` and an `Encoder` give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from daskload.support.arrays import Array
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+class Fixed(NamedTuple):
+    """A batch's features, padded with entries of 0 and with empty rows."""
+
+    indices: Array
+    values: Array
+    offsets: Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ScipyBatch:
+    """Unpacks as `X, Y`, like the result of `Dataset.to_scipy`."""
+
+    features: csr_array[Any]
+    labels: csr_array[Any] | None
+    row_ids: Array
+    dataset_ids: Array
+    weights: Array
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Fixed | None = None
+    _missed_labels: csr_array[Any] | None = field(default=None, repr=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.features, self.labels))
