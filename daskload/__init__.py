@@ -6,6 +6,7 @@
 from daskload import steps
 from daskload.api import add_fields, convert, export, open_parquet, save, stats, to_dask, transform
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.encoder import Encoder
 from daskload.dataset.mixture import mix
 from daskload.dataset.opening import concat, open_dataset
 from daskload.dataset.weights import balanced_weights
@@ -20,6 +21,7 @@ __all__ = [
     "DaskloadError",
     "Dataset",
     "DatasetError",
+    "Encoder",
     "InputError",
     "ResultWriter",
     "Stats",

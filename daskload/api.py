@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from numpy.typing import DTypeLike
 
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.encoder import Encoder
 from daskload.dataset.opening import open_dataset, view_of
 from daskload.dataset.view import View
 from daskload.runtime.refusals import showing_refusal
@@ -31,14 +32,15 @@ def convert(
     source: Any,
     dest: Url,
     *,
+    like: Dataset | Encoder | Url | None = None,
     labels: Any = None,
     format: str | None = None,
     label_format: str | None = None,
-    transpose: bool = False,
-    transpose_labels: bool = False,
+    transpose: bool | None = None,
+    transpose_labels: bool | None = None,
     n_features: int | None = None,
     n_labels: int | None = None,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     feature_base: int | None = None,
     label_base: int | None = None,
     columns: Columns | None = None,
@@ -73,6 +75,9 @@ def convert(
     Args:
         source: A path or URL, a glob or list of them (stacked by rows), or an array.
         dest: The dataset's folder, as a path or any fsspec URL.
+        like: A `Dataset`, a view, an `Encoder`, or the address of either. The source is read by
+            that one's keywords, into its columns, label ids and category codes. A keyword that you
+            give as well overrides its own, as when a column was renamed. No steps are applied.
         labels: A matrix with a row for each row of `source`, given in any of the same ways; or a
             1-D array of ids; or a text file with a line of ids for each row.
         format: "mtx", "svmlight", "xc", "10x", "anndata", "zarr", "parquet", "csv" or "npz". By
@@ -84,8 +89,8 @@ def convert(
             not stated, follows from the largest index. It may widen a source, but not narrow it.
         n_labels: The number of labels, which is found in the same way. With 1, a column of 0 and 1
             is a single label that says yes or no.
-        dtype: The type of the features' values: "float32", "float64" or "int64". A value that it
-            would spoil is refused.
+        dtype: The type of the features' values: "float32", which is the default, "float64" or
+            "int64". A value that it would spoil is refused.
         feature_base: 0 or 1: what the source's indices count from, if that is not usual for its
             format.
         label_base: 0 or 1: what the labels' ids count from.
@@ -121,7 +126,7 @@ def convert(
             source and the memory of the workers.
         row_group_bytes: The size in memory of a row group, which is what a loader reads at once.
             By default it is 4 MiB.
-        storage_options: Passed to fsspec for `dest` and `scratch`.
+        storage_options: Passed to fsspec for `dest` and `scratch`, and for an address in `like`.
         source_options: Passed to fsspec for `source` and `labels`.
 
     Raises:
@@ -138,6 +143,7 @@ def convert(
     from daskload.jobs.convert.request import Request
 
     options = ConvertOptions(
+        like=like,
         labels=labels,
         format=format,
         label_format=label_format,
@@ -179,12 +185,13 @@ def convert(
 def open_parquet(
     url: Url | Sequence[Url],
     *,
+    like: Dataset | Encoder | Url | None = None,
     columns: Columns | None = None,
     label_columns: Columns | None = None,
     fields: Fields | None = None,
     n_features: int | None = None,
     n_labels: int | None = None,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     feature_base: int | None = None,
     label_base: int | None = None,
     feature_names: Sequence[str] | Url | None = None,
@@ -225,6 +232,7 @@ def open_parquet(
     ):
         raise TypeError(f"open_parquet takes an address or a list of them, not {url!r:.80}.")
     options = SourceOptions(
+        like=like,
         format="parquet",
         columns=columns,
         label_columns=label_columns,
@@ -241,7 +249,7 @@ def open_parquet(
     )
     with showing_refusal(scheduler, "open", url):
         slice_bytes = optional_whole_number("row_group_bytes", row_group_bytes, minimum=1)
-        sources = Sources.find(urls, options, dest=None)
+        sources = Sources.find(urls, options, None, storage_options)
         name = f"{Location.parse(urls[0], storage_options)}" + f" and {len(urls) - 1:,} more" * (
             len(urls) > 1
         )

@@ -12,16 +12,23 @@ import numpy as np
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.opening import view_of
 from daskload.runtime.refusals import showing_refusal
+from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, features_of
+from daskload.segments.comparison import MismatchError
+from daskload.segments.meaning import Meaning
+from daskload.sources.formats.arrays import column_names_of
 from daskload.step_kinds import fitting, storing
 from daskload.step_kinds.base import Step, Steps
+from daskload.step_kinds.binding import bound
 from daskload.step_kinds.columns import DropRareLabels, DropRows, SelectFeatures
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.row_sums import RowSums
 from daskload.step_kinds.values import Binarize, Log1p, MaxAbsScale, Normalize, Tfidf, VarianceScale
 from daskload.step_kinds.variable_genes import HighlyVariable
 from daskload.storage.location import Url
+from daskload.support.errors import InputError
 from daskload.table.rows import Csr, Rows
+from daskload.table.schema import Schema
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -86,10 +93,11 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
 
     Args:
         fitted: What `fit` or `loads` returned.
-        X: A SciPy or NumPy matrix, with the columns of the dataset that the steps were fitted on.
+        X: A SciPy or NumPy matrix, or a DataFrame, with the columns of the dataset that the steps
+            were fitted on. For raw records, use a `daskload.Encoder`.
 
     Raises:
-        InputError: A step is not fitted, or `X` has another width.
+        InputError: A step is not fitted, or `X` has another width or other column names.
 
     Example:
         >>> fitted = steps.fit(dataset, [steps.MaxAbsScale()])
@@ -99,10 +107,26 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     steps = storing.as_steps(fitted)
     fitting.require_fitted(steps)
     matrix = Csr.copy_of(X, "X")
-    fitting.require_width(steps, matrix.type.n_columns)
+    steps = _for_columns(steps, column_names_of(X), matrix)
     steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
     rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})
     return features_of(fitting.apply(steps, rows)[0]).to_scipy()
+
+
+def _for_columns(steps: list[Step], names: list[str] | None, matrix: Csr) -> list[Step]:
+    """Checks what a matrix can show, which is its width, and the names if it was a DataFrame."""
+    expected = steps[0]._input if steps else None
+    if names is None or (expected is not None and not expected.features.names):
+        fitting.require_width(steps, matrix.type.n_columns)
+        return steps
+    schema, features = Schema.of([(FEATURES, matrix.type)]), Axis(len(names), names)
+    earlier = expected.steps if expected else ()
+    try:
+        return bound(steps, Meaning("X", schema, features, Axis(0), earlier))
+    except MismatchError as error:
+        raise InputError(
+            f"{error} For a table in memory, daskload.Encoder(other, steps) does the same."
+        ) from None
 
 
 def dumps(fitted: Steps) -> str:

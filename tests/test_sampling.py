@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import daskload
-from daskload.segments.lineage import Lineage
+from daskload.segments.axis import Axis
 from daskload.torch import Loader, SparseIterableDataset
 
 
@@ -197,7 +197,7 @@ def test_an_epoch_of_a_weighted_mixture_grows_with_its_members(tmp_path, has_row
 
 def test_mixing_compares_each_dataset_with_few_others(tmp_path, monkeypatch):
     members = [daskload.convert(np.full((1, 2), n), tmp_path / str(n)) for n in range(1, 13)]
-    calls, difference = [], Lineage.difference
-    monkeypatch.setattr(Lineage, "difference", lambda *a: calls.append(a) or difference(*a))
+    calls, difference = [], Axis.difference
+    monkeypatch.setattr(Axis, "difference", lambda *a: calls.append(a) or difference(*a))
     daskload.mix(members)
     assert 0 < len(calls) <= len(members)

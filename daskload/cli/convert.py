@@ -21,12 +21,21 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.argument("source", nargs=-1, required=True)
 @click.argument("dest")
 @click.option(
+    "--like",
+    metavar="ADDRESS",
+    help="A dataset or an encoder's file: read the source as that one's was, into its columns.",
+)
+@click.option(
     "--labels", multiple=True, metavar="FILE", help="The labels' file or glob; repeat for several."
 )
 @click.option("--format", help="The source's format, where its name does not tell.")
 @click.option("--label-format", help="The labels' format.")
-@click.option("--transpose", is_flag=True, help="Take the source's columns as rows.")
-@click.option("--transpose-labels", is_flag=True, help="Take the labels' columns as rows.")
+@click.option("--transpose/--no-transpose", default=None, help="Take the source's columns as rows.")
+@click.option(
+    "--transpose-labels/--no-transpose-labels",
+    default=None,
+    help="Take the labels' columns as rows.",
+)
 @click.option(
     "--n-features", type=_WHOLE, help="The number of features, if the source does not say."
 )
@@ -36,9 +45,7 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "float64", "int64"]),
-    default="float32",
-    show_default=True,
-    help="The type of the features' values.",
+    help="The type of the features' values.  [default: float32]",
 )
 @click.option("--feature-base", type=_BASE, help="Whether indices count from 0 or 1.")
 @click.option("--label-base", type=_BASE, help="Whether label ids count from 0 or 1.")
@@ -111,7 +118,8 @@ def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None
     from daskload.jobs.convert.request import Request
     from daskload.runtime.refusals import showing_refusal
 
-    asked = ConvertOptions(**{field.name: keywords[field.name] for field in fields(ConvertOptions)})
+    names = [field.name for field in fields(ConvertOptions)]
+    asked = ConvertOptions(**{name: keywords[name] for name in names if name in keywords})
     with showing_refusal(scheduler, "plan the conversion of", keywords["source"]):
         request = Request.of(keywords["source"], keywords["dest"], asked)
         plan = estimate(request, scheduler, keywords["progress"])

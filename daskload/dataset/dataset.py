@@ -16,6 +16,7 @@ from daskload.dataset.notebook import as_html
 from daskload.dataset.splits import Splitter
 from daskload.dataset.taking import take
 from daskload.dataset.view import View
+from daskload.segments.axis import for_every_column
 from daskload.segments.builtin import (
     FEATURES,
     LABELS,
@@ -27,11 +28,12 @@ from daskload.segments.builtin import (
     labels_of,
     matrix_names,
 )
-from daskload.segments.lineage import for_every_column
+from daskload.segments.recoded import Recoded
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.verify import verify
 from daskload.step_kinds.base import Step
 from daskload.step_kinds.storing import from_json
+from daskload.storage.location import Url
 from daskload.support.arguments import refuse_sorted_series, whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.progress_bar import progress_bar
@@ -42,6 +44,8 @@ from daskload.table.rows import Rows
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+    from daskload.dataset.encoder import Encoder
 
 
 class Dataset:
@@ -129,7 +133,7 @@ class Dataset:
     @property
     def steps(self) -> list[Step]:
         """The fitted steps of the `transform` that made this dataset, to apply to other data."""
-        return list(self._steps or map(from_json, self._segment.side_file("steps") or ()))
+        return list(self._steps or from_json(self._segment.side_file("steps") or ()))
 
     @property
     def source_features(self) -> Array | None:
@@ -247,6 +251,30 @@ class Dataset:
         """
         return self._of(rows_where(self._view, condition))
 
+    def like(self, other: Dataset | Encoder | Url) -> Dataset:
+        """A view with another dataset's columns, label ids and category codes. It copies nothing.
+
+        Columns are matched by id or name. A feature that the other lacks is dropped, and one that
+        this lacks is 0. An unseen category is -1. An unseen label is left out, and the metrics
+        count it as missed. Row ids stay, and so do the fields that the other lacks.
+
+        Args:
+            other: A `Dataset`, a view of one, an `Encoder`, or the address of either.
+
+        Raises:
+            DatasetError: The two differ in what no recoding changes, such as a hash or their steps.
+
+        Example:
+            >>> swapped = daskload.convert("pets.parquet", "ba", columns=["b", "a"])
+            >>> swapped.like(dataset).to_scipy()[0].toarray().tolist()
+            [[1.0, 0.0], [0.0, 3.0], [2.0, 2.0], [0.0, 4.0]]
+        """
+        from daskload.dataset.encoder import meaning_of  # which opens datasets
+
+        segment = Recoded(self._segment, meaning_of(other))
+        segment.log()
+        return Dataset(View(segment, self._view.row_set), self._steps)
+
     def split(
         self,
         shares: Sequence[float],
@@ -330,10 +358,10 @@ class Dataset:
         return for_every_column(self._segment.side_file(subject), n_columns)
 
     def _source_columns(self, field: str) -> Array | None:
-        lineage = self._segment.lineage(field)
-        if lineage.is_mixed or lineage.n_columns >= 2**31:
+        axis = self._segment.axis(field)
+        if axis.is_mixed or axis.n_columns >= 2**31:
             return None
-        return np.arange(lineage.n_columns) if lineage.numbers is None else lineage.numbers
+        return axis.source_numbers()
 
     def _checked(self, row_ids: ArrayLike) -> Array:
         asked = np.asarray(row_ids)

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
-from daskload.dataset.fields import chosen
+from daskload.dataset.fields import FieldInfo, chosen, described
 from daskload.dataset.mixture import Mixture
+from daskload.segments.axis import Axis, for_every_column
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, label_type, matrix_names
-from daskload.segments.lineage import Lineage, for_every_column
 from daskload.step_kinds.base import Function, Step, Steps
-from daskload.step_kinds.columns import DropRareLabels, DropRows
-from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit, new_fields, require_fitted
-from daskload.step_kinds.storing import as_steps, from_json, identity, to_json
+from daskload.step_kinds.binding import (
+    axes_after,
+    bound,
+    new_fields,
+    refuse_repeating,
+    refuse_taken_names,
+    without_inputs,
+)
+from daskload.step_kinds.columns import DropRows
+from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, require_fitted
+from daskload.step_kinds.storing import as_steps
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
-from daskload.table.casting import cast
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 from daskload.table.schema import DenseType, Schema
@@ -35,51 +43,59 @@ class Delivery:
     def __init__(
         self, mixture: Mixture, fields: str | Iterable[str] | None, steps: Steps | None
     ) -> None:
-        self._views, whole = mixture._views, mixture._schema
-        self._steps = _checked(as_steps(steps), mixture) if steps is not None else []
+        self._mixture, segment = mixture, mixture._segment
+        self._steps = [] if steps is None else _for_loading(as_steps(steps))
+        whole = segment.schema
         made = [(name, DenseType("float64")) for name in new_fields(self._steps)]
-        owner = self._views[0].segment.name if len(self._views) == 1 else "The mixture"
-        extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=owner)
+        extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=segment.name)
         self._names = matrix_names(whole) + extra
-        drops_labels = any(isinstance(step, DropRareLabels) for step in self._steps)
-        if MISSED_LABELS in whole or (drops_labels and LABELS in whole):
-            self._names.append(MISSED_LABELS)
-        self.stored = whole.only(name for name in self._names if name in whole)
-        self.schema = self._after_steps(self._sample()).schema if self._steps else self.stored
+        self.stored = whole.only(n for n in [*self._names, MISSED_LABELS] if n in whole)
+        self.schema, self._keeps_columns = self.stored, True
+        if self._steps:
+            meaning = segment.meaning(self.stored.names)
+            refuse_taken_names(self._steps, meaning)
+            refuse_repeating(self._steps, meaning)
+            self._steps = without_inputs(bound(self._steps, replace(meaning, schema=self.stored)))
+            sample, self._keeps_columns = self._after_steps(self._sample())
+            self.schema = sample.schema
 
     def prepared(self, rows: Selection) -> Selection:
         if not self._steps:
             return rows
         if len(rows) == 0:
             return Selection.of([Rows.empty(self.schema)])
-        after = self._after_steps(rows.take())
+        after, _ = self._after_steps(rows.take())
         if after.matrix(FEATURES).type != self.schema[FEATURES]:
             raise InputError(UNEVEN_BLOCKS)
         return Selection.of([after])
 
     @cached_property
-    def labels(self) -> Lineage:
-        lineages = [view.segment.lineage(LABELS) for view in self._views]
-        labels = max(lineages, key=lambda lineage: bool(lineage.names))
-        for step in self._steps:
-            labels = step._labels_after(labels)
-        return labels
+    def axes(self) -> tuple[Axis, Axis]:
+        """The features and the labels, after the steps."""
+        segment = self._mixture._segment
+        before = segment.axis(FEATURES), segment.axis(LABELS)
+        return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
 
-    def _after_steps(self, rows: Rows) -> Rows:
-        # A block has its own dataset's types. The mixture's may lack a checksum of the columns'
-        # names, or have values where this dataset has a pattern.
-        for name, type in self.stored:
-            if type.kind == "matrix":
-                rows = rows.with_column(name, cast(rows.matrix(name), type))
-        return apply(self._steps, rows)[0].only(self._names)
+    @cached_property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        return described(self.schema, self._mixture._segment.categories)
+
+    def _after_steps(self, rows: Rows) -> tuple[Rows, bool]:
+        after, keeps_columns = apply(self._steps, rows)
+        missed = [MISSED_LABELS] if MISSED_LABELS in after.columns else []
+        return after.only(self._names + missed), keeps_columns
 
     def _sample(self) -> Rows:
         """Reads rows to try any function on, since only that shows the type of its result."""
-        wholes = [view.whole for view in self._views]  # in case no row has been chosen
-        views = [view for view in (*self._views, *wholes) if view.n_rows]
-        if not (views and any(isinstance(step, Function) for step in self._steps)):
-            return Rows.empty(self.stored)
-        return views[0].reader(self.stored.names)(views[0].groups[0])
+        views, joined = self._mixture._views, self._mixture._joined
+        if any(isinstance(step, Function) for step in self._steps):
+            wholes = [view.whole for view in views]  # in case no row has been chosen
+            for number, view in chain(enumerate(views), enumerate(wholes)):
+                if view.n_rows:
+                    names = joined.held(number, self.stored.names) if joined else self.stored.names
+                    rows = view.reader(names)(view.groups[0])
+                    return joined.adapted(number, rows, self.stored.names) if joined else rows
+        return Rows.empty(self.stored)
 
 
 class Delivers:
@@ -98,11 +114,21 @@ class Delivers:
         return labels.n_columns if (labels := label_type(self._delivery.schema)) else None
 
     @property
+    def feature_names(self) -> list[str] | None:
+        """The names of the features in a batch, or None if they have no names."""
+        return for_every_column(self._delivery.axes[0].names, self.n_features)
+
+    @property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """The fields that a batch has, described as in `Dataset.fields`."""
+        return self._delivery.fields
+
+    @property
     def label_names(self) -> list[str] | None:
-        """The names of those labels, or None if they have no names."""
+        """The names of the labels in a batch, or None if they have no names."""
         if self.n_labels is None:
             return None
-        return for_every_column(self._delivery.labels.names, self.n_labels)
+        return for_every_column(self._delivery.axes[1].names, self.n_labels)
 
     @property
     def source_labels(self) -> Array | None:
@@ -112,11 +138,11 @@ class Delivers:
         """
         if self.n_labels is None or self.n_labels >= 2**31:
             return None
-        numbers = self._delivery.labels.numbers
+        numbers = self._delivery.axes[1].numbers
         return np.arange(self.n_labels) if numbers is None else numbers.copy()
 
 
-def _checked(steps: list[Step], mixture: Mixture) -> list[Step]:
+def _for_loading(steps: list[Step]) -> list[Step]:
     if any(isinstance(step, DropRows) for step in steps):
         raise InputError(
             "A loader cannot apply DropRows, as it counts an epoch's rows beforehand. Leave that "
@@ -124,19 +150,4 @@ def _checked(steps: list[Step], mixture: Mixture) -> list[Step]:
             "with daskload.transform."
         )
     require_fitted(steps)
-    segments = list({view.segment.id: view.segment for view in mixture._views}.values())
-    own = segments[0].side_file("steps") or []
-    if steps and [identity(from_json(s)) for s in own[-len(steps) :]] == list(map(identity, steps)):
-        logging.getLogger("daskload").warning(
-            "%s was transformed by these steps already, and steps= applies them again. Leave that "
-            "out, or load the dataset that transform was given.",
-            segments[0].name,
-        )
-    first, *others = (fit(steps, segment) for segment in segments)
-    for segment, other in zip(segments[1:], others, strict=True):
-        if list(map(to_json, other)) != list(map(to_json, first)):
-            raise InputError(
-                f"The features that these steps name lie in other columns in {segment.name} than "
-                f"in {segments[0].name}. Convert both with the same columns=."
-            )
-    return first
+    return steps

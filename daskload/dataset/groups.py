@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from daskload.dataset.fields import field_type
 from daskload.dataset.view import View
-from daskload.kernels.jit import kernel, u64
 from daskload.segments.concatenation import Concatenation
 from daskload.support.arrays import Array
 from daskload.table.arrow import text_of
@@ -20,6 +19,7 @@ from daskload.table.categories import as_strings, codes_of
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, DenseType, TextType
+from daskload.table.string_index import text_hashes
 
 Hashing = Callable[[Rows], Array]
 _BUCKET_BITS = 16
@@ -110,7 +110,7 @@ def _hashing(view: View, field: str, seed: int) -> Hashing:
     if isinstance(view.segment, Concatenation) and view.segment.fixes(field):
         raise ValueError(
             f"The categories of {field!r} were fixed, which makes one group of all other values. "
-            "Split first, and then fix each piece's: daskload.concat([piece], categories=...)."
+            "Split first, and then fix each piece's, with like or concat."
         )
     if isinstance(type, CategoryType):
         _refuse_two_spellings(view, field)
@@ -159,19 +159,4 @@ def _as_text(column: Column, type: DenseType, field: str) -> Column:
 
 def _hashes(text: Column, seed: int) -> Array:
     key = np.frombuffer(hashlib.sha256(f"groups/{seed}".encode()).digest(), "<u8")[0]
-    offsets = np.asarray(text.offsets)
-    hashes = np.full(len(offsets) - 1, key, np.uint64)
-    _hash(np.require(offsets, requirements="W"), np.require(text.values, requirements="W"), hashes)
-    return hashes
-
-
-@kernel
-def _hash(offsets: Array, data: Array, hashes: Array) -> None:
-    """FNV-1a from the seed's key, and then the finish of SplitMix64."""
-    for i in range(len(hashes)):
-        state = hashes[i]
-        for byte in data[offsets[i] : offsets[i + 1]]:
-            state = (state ^ u64(byte)) * u64(0x100000001B3)
-        state = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> u64(27))) * u64(0x94D049BB133111EB)
-        hashes[i] = state ^ (state >> u64(31))
+    return text_hashes(text, int(key))

@@ -8,8 +8,8 @@ from typing import Any
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.view import View
-from daskload.segments.agreement import concatenated
 from daskload.segments.concatenation import PARALLEL_MEMBERS
+from daskload.segments.joining import concatenated
 from daskload.segments.stored.manifest import NoDatasetError, as_dataset_error
 from daskload.segments.stored.segment import StoredSegment
 from daskload.storage import patterns

@@ -16,6 +16,7 @@ from daskload.kernels.bijection import Bijection
 from daskload.segments.builtin import LABELS, extra_names
 from daskload.segments.concatenation import Concatenation
 from daskload.segments.provenance import Original, originals_of
+from daskload.segments.recoded import Recoded
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array
 from daskload.table.category_order import CategoryOrder
@@ -45,6 +46,8 @@ class Splitter:
         stable: bool = False,
         contiguous: bool = False,
     ) -> Splitter:
+        while isinstance(view.segment, Recoded):  # so it falls into the pieces that its source does
+            view = View(view.segment.source, view.row_set)
         names = extra_names(view.segment.schema)
         is_name = isinstance(stratify, str) and stratify in (LABELS, *names)
         if not (is_name or isinstance(stratify, bool | np.bool_)):

@@ -36,7 +36,7 @@ def read_column(
     found = reader.read(batch, rows.start)
     if isinstance(found, Entries):
         assert isinstance(type, MatrixType)
-        return _tidied(found, type, rows, f"{file}: the {name}", is_indicator)
+        return tidied(found, type, rows, f"{file}: the {name}", is_indicator)
     if isinstance(type, CategoryType):
         return Column(type, None, None, codes_of(found.data, categories[name]))
     if type.is_ragged:
@@ -44,7 +44,7 @@ def read_column(
     return Column(type, None, None, np.ascontiguousarray(found.data, type.value_dtype))
 
 
-def _tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indicator: bool) -> Csr:
+def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indicator: bool) -> Csr:
     """As `convert` would store them."""
     if len(entries.columns) and entries.columns.max() >= type.n_columns:
         first = (entries.columns >= type.n_columns).argmax()

@@ -21,8 +21,8 @@ from daskload.jobs.destinations import refuse_writing_inside
 from daskload.jobs.transform import job as copying
 from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.axis import for_every_column
 from daskload.segments.builtin import FEATURES, extra_names, matrix_names
-from daskload.segments.lineage import for_every_column
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run
 from daskload.segments.stored.writer import Categories
@@ -84,12 +84,12 @@ def export(
         *befores, whole = accumulate(totals, Totals.plus, initial=Totals())
         categories = segment.all_categories(fields)
         kept = _kept_codes(categories, counts) if is_part else {}
-        lineage = segment.lineage(FEATURES)
+        axis = segment.axis(FEATURES)
         description = Description(
             segment.schema.only(fields),
             segment.n_source_rows,
             whole,
-            for_every_column(lineage.names, lineage.n_columns),
+            for_every_column(axis.names, axis.n_columns),
             _only(categories, kept),
         )
         encoding = _Encoding(

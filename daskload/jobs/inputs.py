@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from daskload.runtime.runner import Runner, Task
+from daskload.segments.builtin import FEATURES
 from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.sources.discovery.finding import Search
 from daskload.sources.discovery.registry import format_named
@@ -31,6 +32,7 @@ class Input:
     format: Format | None = None
     files: Sequence[SourceFile] = ()
     arrays: Sequence[Any] = ()
+    names: Sequence[str] | None = None  # of the arrays' columns, if they were DataFrames
 
     @classmethod
     def find(
@@ -48,7 +50,9 @@ class Input:
         if not items:
             raise InputError("The list of sources is empty. Name at least one file.")
         if not all(isinstance(item, str | os.PathLike) for item in items):
-            return cls(options, arrays=arrays.accept(source, options))
+            return cls(
+                options, arrays=arrays.accept(source, options), names=_names_of(items, options)
+            )
         try:
             addresses = [Location.parse(item, source_options) for item in items]
         except StorageError as error:
@@ -75,7 +79,10 @@ class Input:
     def open(self, reading: Reading) -> list[Source]:
         if self.format:
             return widened(self.format.open(self.files, reading))
-        return [arrays.open_array(array, reading) for array in self.arrays]
+        sources = [arrays.open_array(array, reading) for array in self.arrays]
+        if self.names is None or reading.options.transpose:
+            return sources
+        return [replace(source, column_names={FEATURES: list(self.names)}) for source in sources]
 
     def fingerprints(self) -> list[dict[str, Any]]:
         role = "labels" if self.options.is_labels else self.options.field or "features"
@@ -103,6 +110,16 @@ class Input:
                 raise InputError(
                     f"{file} changed while it was being read. Convert it again once it is complete."
                 )
+
+
+def _names_of(items: list[Any], options: ReadOptions) -> list[str] | None:
+    first, *others = map(arrays.column_names_of, items[: None if hasattr(items[0], "shape") else 1])
+    if first and any(names not in (None, first) for names in others):
+        raise InputError(
+            f"The DataFrames of {'labels' if options.is_labels else 'features'} differ in their "
+            "columns, or in their order. Stack them with pandas.concat."
+        )
+    return first
 
 
 def counting_pass(runner: Runner) -> CountingPass:

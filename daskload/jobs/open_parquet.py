@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from daskload.foreign.layout import RowGroup, TableFile, row_groups_of
 from daskload.foreign.segment import Description, ParquetSegment
 from daskload.jobs.categories import find_categories
+from daskload.jobs.convert.like import log_unseen_values, recoding_for
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
 from daskload.jobs.sort.interface import Placed, require_width
 from daskload.runtime.runner import Runner, Task, running
 from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.interface import Segment
+from daskload.segments.meaning import RECIPE
+from daskload.segments.recoded import Recoded
 from daskload.segments.stored.origin import unknown_version
 from daskload.sources.formats.parquet.partitions import PARALLEL_FILES
 from daskload.sources.interface import Entries, Piece, Shape, Source
@@ -29,7 +34,7 @@ _TASK_BYTES = 64 * MIB
 
 def open_parquet(
     asked: Sources, name: str, slice_bytes: int, *, scheduler: Any, progress: bool | None
-) -> ParquetSegment:
+) -> Segment:
     _require_parquet_alone(asked)
     with (
         running(scheduler, f"open {name}", progress=progress, source=name) as runner,
@@ -39,6 +44,10 @@ def open_parquet(
         sources = [placed.source for placed in stack.sources]
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
         refuse_labels_all_zero(asked, stack, schema)
+        if asked.target is not None:
+            recoding, log = recoding_for(asked.target, stack, schema)
+            log()
+            log_unseen_values(asked.target, stack.name, sources, runner)
         categories = find_categories(sources, stack.known_categories, runner)
         specs = {spec.name: spec for spec in asked.fields}
 
@@ -64,7 +73,10 @@ def open_parquet(
         categories=categories,
         side_files=stack.side_files,
     )
-    return ParquetSegment(description, [(g, n) for g in groups for n in range(g.n_slices)])
+    segment = ParquetSegment(description, [(g, n) for g in groups for n in range(g.n_slices)])
+    if asked.target is None:
+        return segment
+    return Recoded(segment, replace(asked.target, recipe=stack.side_files[RECIPE]), recoding)
 
 
 def _require_parquet_alone(asked: Sources) -> None:

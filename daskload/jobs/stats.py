@@ -33,7 +33,7 @@ _NO_ROWS = "No rows are left to fit the steps on. Loosen DropRows, or give more 
 
 
 def fit_steps(steps: Sequence[Step], view: View, runner: Runner) -> list[Step]:
-    return fit(steps, view.segment, _FittingPasses(view, runner))
+    return fit(steps, view.segment.meaning(view.segment.schema.names), _FittingPasses(view, runner))
 
 
 @dataclass(frozen=True, slots=True)

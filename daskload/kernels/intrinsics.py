@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 _I8, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 
+RANK_LANES = 16
+
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turn `emit(builder, *arguments)` into a function that kernels call with `signature`."""
@@ -178,6 +180,26 @@ def sum_eight(builder: Any, address: Any, width: Any, least: Any, total: Any, ta
     result = builder.add(sums, _repeated(builder, total, 8))
     builder.store(result, _pointer(builder, target, lanes), align=1)
     return builder.add(total, builder.extract_element(sums, _I32(7)))
+
+
+@_instruction(types.none(types.int64, types.int64, types.int64))
+def store_ranks(builder: Any, keys: Any, n_keys: Any, ranks: Any) -> None:
+    """Count for each of some int32 keys how many are smaller.
+
+    Both arrays need room for `RANK_LANES` more, as that many keys are compared at once.
+    """
+    lanes = ir.VectorType(_I32, RANK_LANES)
+    counts = cgutils.alloca_once(builder, lanes)
+    with cgutils.for_range_slice(builder, _I64(0), n_keys, _I64(RANK_LANES)) as (first, _):
+        start = builder.mul(first, _I64(4))
+        some = _load_vector(builder, builder.add(keys, start), _I32, RANK_LANES)
+        builder.store(lanes(None), counts)
+        with cgutils.for_range(builder, n_keys) as loop:
+            key = builder.load(builder.gep(_pointer(builder, keys, _I32), [loop.index]))
+            is_less = builder.icmp_signed("<", _repeated(builder, key, RANK_LANES), some)
+            builder.store(builder.sub(builder.load(counts), builder.sext(is_less, lanes)), counts)
+        target = _pointer(builder, builder.add(ranks, start), lanes)
+        builder.store(builder.load(counts), target, align=1)
 
 
 @_instruction(types.none(types.int64, types.int64))

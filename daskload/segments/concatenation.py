@@ -1,7 +1,7 @@
 """Segments one after another, as one. Their row ids and their row groups run on.
 
 A member's rows are adapted as they are read: its matrices get the common width, its numbers the
-common dtype, and its categories the common codes. A field that it lacks is null. `agreement.py`
+common dtype, and its categories the common codes. A field that it lacks is null. `joining.py`
 says whether members fit.
 """
 
@@ -23,8 +23,9 @@ from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import DatasetError
 from daskload.support.threads import in_parallel
 from daskload.table.casting import cast
-from daskload.table.categories import Union, warn_of_shared_files
+from daskload.table.categories import Union
 from daskload.table.feature_table import agreeing_columns
+from daskload.table.file_names import distinct_files
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import CategoryType, Schema
@@ -80,23 +81,23 @@ class Concatenation(Segment):
     def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
         @lru_cache(1)
         def reader_of(number: int) -> Reader:
-            return self._segments[number].reader(self._held(number, fields), may_narrow=may_narrow)
+            return self._segments[number].reader(self.held(number, fields), may_narrow=may_narrow)
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)
-            return self._adapted(number, reader_of(number)(inner), fields)
+            return self._numbered(number, reader_of(number)(inner), fields)
 
         return read
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         number, inner = self._locate(group)
         first_row, segment = self.parts[number]
-        rows = segment.pick(inner, places, ids - first_row, self._held(number, fields))
-        return None if rows is None else self._adapted(number, rows, fields)
+        rows = segment.pick(inner, places, ids - first_row, self.held(number, fields))
+        return None if rows is None else self._numbered(number, rows, fields)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         number, inner = self._locate(group)
-        return self._segments[number].stored_bytes(inner, self._held(number, fields))
+        return self._segments[number].stored_bytes(inner, self.held(number, fields))
 
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         number, inner = self._locate(group)
@@ -122,10 +123,10 @@ class Concatenation(Segment):
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
         numbered = enumerate(self._segments)
-        return np.concatenate([each.added_bytes(self._held(n, fields)) for n, each in numbered])
+        return np.concatenate([each.added_bytes(self.held(n, fields)) for n, each in numbered])
 
     def version_of(self, fields: Sequence[str]) -> str:
-        versions = [each.version_of(self._held(n, fields)) for n, each in enumerate(self._segments)]
+        versions = [each.version_of(self.held(n, fields)) for n, each in enumerate(self._segments)]
         return f"+{_digest(versions)}" if any(versions) else ""
 
     def categories(self, field: str) -> pa.Array:
@@ -136,7 +137,7 @@ class Concatenation(Segment):
         parts = [
             Member(
                 self.parts[number].first_row,
-                self._segments[number].narrowed(some, self._held(number, fields)),
+                self._segments[number].narrowed(some, self.held(number, fields)),
             )
             for number, some in inner.items()
         ]
@@ -211,19 +212,25 @@ class Concatenation(Segment):
         for number in np.flatnonzero(np.diff(cuts)).tolist():
             yield self.parts[number], order[cuts[number] : cuts[number + 1]]
 
-    def _held(self, number: int, fields: Sequence[str]) -> list[str]:
+    def held(self, number: int, fields: Sequence[str]) -> list[str]:
         """Those of the fields that a part has."""
         schema = self._segments[number].schema
         return [field for field in fields if field in schema]
 
-    def _adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+    def _numbered(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        return Rows(
+            rows.ids + self.parts[number].first_row, self.adapted(number, rows, fields).columns
+        )
+
+    def adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        """Gives a part's rows these fields, in the common types and codes. Their ids stay."""
         columns = {
             name: self._adapted_column(number, name, rows.columns[name])
             if name in rows.columns
             else Column.of_nulls(self.schema[name], len(rows))
             for name in fields
         }
-        return Rows(rows.ids + self.parts[number].first_row, columns)
+        return Rows(rows.ids, columns)
 
     def _adapted_column(self, number: int, field: str, column: Column) -> Column:
         if isinstance(type := self.schema[field], CategoryType):
@@ -239,17 +246,21 @@ class Concatenation(Segment):
 
     def _union(self, field: str) -> Union:
         if field not in self._unions:
-
-            def read(segment: Segment) -> pa.Array:
-                is_held = field in segment.schema
-                return segment.categories(field) if is_held else pa.nulls(0, pa.large_string())
-
-            lists = list(in_parallel(read, self._segments, PARALLEL_MEMBERS))
-            if self.schema[field] == CategoryType(names_files=True):
-                ids = (segment.id for segment in self._segments)
-                warn_of_shared_files(field, dict(zip(ids, lists, strict=True)).values())
+            lists = self._categories_of_parts(field)
             self._unions[field] = Union.of(lists, self.fixed.get(field))
         return self._unions[field]
+
+    def _categories_of_parts(self, field: str) -> list[pa.Array]:
+        def read(segment: Segment) -> pa.Array:
+            is_held = field in segment.schema
+            return segment.categories(field) if is_held else pa.nulls(0, pa.large_string())
+
+        lists = list(in_parallel(read, self._segments, PARALLEL_MEMBERS))
+        type = self.schema[field]
+        if not (isinstance(type, CategoryType) and type.names_files):
+            return lists
+        types = [segment.schema.get(field, type) for segment in self._segments]
+        return distinct_files(field, lists, types, [segment.id for segment in self._segments])
 
 
 def joined_runs(parts: Sequence[tuple[int, Array | None]]) -> Array | None:

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES
-from daskload.segments.lineage import Lineage
+from daskload.segments.axis import Axis
+from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.meaning import AppliedStep, Meaning
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.system import available_cores
@@ -172,10 +173,27 @@ class Segment(ABC):
         names = (name for name in fields if isinstance(self.schema[name], CategoryType))
         return {name: self.categories(name) for name in names}
 
-    def lineage(self, field: str) -> Lineage:
+    def axis(self, field: str) -> Axis:
         """What the columns of the features or of the labels are."""
-        width = self.schema.matrix(field).n_columns if field in self.schema else 0
-        return Lineage.read("feature" if field == FEATURES else "label", width, self.side_file)
+        return self._axis(field, self.side_file)
+
+    def meaning(self, fields: Sequence[str] = ()) -> Meaning:
+        """It has the categories of these fields only, since lists of them can be long."""
+        side_file = cache(self.side_file)
+        steps = [*(side_file("earlier_steps") or ()), *(side_file("steps") or ())]
+        return Meaning(
+            self.name,
+            self.schema,
+            self._axis(FEATURES, side_file),
+            self._axis(LABELS, side_file),
+            tuple(map(AppliedStep.of, steps)),
+            self.all_categories(fields),
+        )
+
+    def _axis(self, field: str, side_file: Callable[[str], Any]) -> Axis:
+        if field not in self.schema:
+            return Axis(0)
+        return Axis.read(field.removesuffix("s"), self.schema.matrix(field).n_columns, side_file)
 
     def groups_of(self, source_rows: Array) -> Array:
         return np.searchsorted(self._first_positions, self.positions(source_rows), side="right") - 1

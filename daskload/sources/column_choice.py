@@ -42,6 +42,11 @@ class Hash(NamedTuple):
             raise ValueError(f"A hash has up to {_MAX_HASHED_COLUMNS:,} columns. Lower n_columns.")
         return cls(tuple(names), n_columns)
 
+    def under(self, aliases: Mapping[str, str] | None) -> Hash:
+        """With the names under which its columns are hashed."""
+        names = tuple((aliases or {}).get(name, name) for name in self.names)
+        return self._replace(names=names)
+
     def __str__(self) -> str:
         """The same for hashes that give the same matrix. Stored datasets hold it."""
         return f"hash {self.n_columns} of {json.dumps(sorted(self.names), ensure_ascii=False)}"

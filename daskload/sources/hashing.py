@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from daskload.sources.tables import as_floats, is_list, is_number, is_text, list
 from daskload.sources.values import checked
 from daskload.support.arrays import Array, chunks_of, pooled
 from daskload.support.errors import InputError
+from daskload.table.arrow import large_strings
 from daskload.table.categories import as_strings
 from daskload.table.rows import Csr
 from daskload.table.schema import MatrixType
@@ -27,7 +29,7 @@ _NOTHING = -1  # the column of a null or empty token
 _BLOCK_TOKENS = 2**16  # hashed a column at a time, then sorted a row at a time, in the cache
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class HashedMatrix:
     file_name: str
     options: ReadOptions
@@ -37,7 +39,7 @@ class HashedMatrix:
     def of(
         cls, file_name: str, types: Mapping[str, pa.DataType], options: ReadOptions, hash: Hash
     ) -> HashedMatrix:
-        if unfit := next((name for name in hash.names if not _can_hash(types[name])), None):
+        if unfit := next((name for name in hash.names if not can_hash(types[name])), None):
             raise InputError(
                 f"{file_name}: column {unfit!r} holds {types[unfit]}. A hash takes strings, "
                 "integers and dates, lists of them, and maps from them to numbers. Leave the "
@@ -51,8 +53,9 @@ class HashedMatrix:
 
     @property
     def shape(self) -> Shape:
-        """A field is told from other hashes by its checksum, and the features by their lineage."""
-        checksum = zlib.crc32(str(self.hash).encode()) if self.options.field else None
+        """A field is told from other hashes by its checksum, and the features by their axis."""
+        described = str(self.hash.under(self.options.aliases)).encode()
+        checksum = zlib.crc32(described) if self.options.field else None
         return Shape(self.hash.n_columns, names_checksum=checksum, dtype=self.options.dtype)
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
@@ -74,6 +77,23 @@ class HashedMatrix:
             _count_columns(block, offsets[span.start :], indices, counts)
         return Csr(type, offsets, indices[: offsets[-1]], counts[: offsets[-1]])
 
+    def read_cells(self, cells: pa.Array, type: MatrixType) -> Csr:
+        """As `read_tidy`, for large strings that lie row after row, as those of records do."""
+        tokens, prefixes = _Tokens.of("", cells), self._prefixes
+        block = np.empty((len(cells) // len(self.columns), len(self.columns)), np.int32)
+        text = tokens.text.ctypes.data
+        _hash_cells(prefixes.text, prefixes.offsets, text, tokens.offsets, type.n_columns, block)
+        block.sort()
+        offsets = np.zeros(len(block) + 1, np.int64)
+        indices, counts = np.empty(block.size, type.index_dtype), np.empty(block.size, type.dtype)
+        _count_columns(block, offsets, indices, counts)
+        return Csr(type, offsets, indices[: offsets[-1]], counts[: offsets[-1]])
+
+    @cached_property
+    def _prefixes(self) -> _Tokens:
+        names = self.hash.under(self.options.aliases).names
+        return _Tokens.of("", large_strings([f"{name}=".encode() for name in names]))
+
     def _entries(self, array: pa.Array, name: str, first_row: int) -> Entries:
         rows, weights = first_row + np.arange(len(array)), None
         if pa.types.is_map(array.type):
@@ -94,7 +114,7 @@ class HashedMatrix:
         if pa.types.is_floating(array.type):  # pandas' integers, where some are null
             self._require_whole(array.to_numpy(zero_copy_only=False), name, rows)
         array = array if is_text(array.type) else as_strings(array)
-        return _Tokens.of(f"{name}=", array)
+        return _Tokens.of(f"{(self.options.aliases or {}).get(name, name)}=", array)
 
     def _require_whole(self, numbers: Array, name: str, rows: Array) -> None:
         bits = np.finfo(numbers.dtype).nmant + 1  # from there on, it may have been rounded
@@ -110,7 +130,7 @@ class HashedMatrix:
         return row_place(self.file_name, row, name, self.options)
 
 
-def _can_hash(type: pa.DataType) -> bool:
+def can_hash(type: pa.DataType) -> bool:
     if pa.types.is_map(type):
         return _is_token(type.key_type) and is_number(type.item_type)
     return _is_token(type.value_type if is_list(type) else type)
@@ -171,13 +191,31 @@ def _fed(state: Any, pending: Any, n_bits: int, address: int, stop: int) -> tupl
 def _hash_tokens(
     prefix: Array, text: int, offsets: Array, n_columns: int, block: Array, place: int
 ) -> None:
+    _hash_column(prefix, text, offsets, 1, n_columns, block, place)
+
+
+@kernel
+def _hash_cells(
+    prefixes: Array, prefix_offsets: Array, text: int, offsets: Array, n_columns: int, block: Array
+) -> None:
+    n_names = block.shape[1]
+    for place in range(n_names):
+        prefix = prefixes[prefix_offsets[place] : prefix_offsets[place + 1]]
+        _hash_column(prefix, text, offsets[place:], n_names, n_columns, block, place)
+
+
+@inlined
+def _hash_column(
+    prefix: Array, text: int, offsets: Array, step: int, n_columns: int, block: Array, place: int
+) -> None:
+    """Fills a column of the block. Its tokens are every `step`-th of those in `offsets`."""
     first = i64(prefix.ctypes.data)
     state, pending, n_bits = _fed(u32(0), u64(0), 0, first, first + len(prefix))
-    for i in range(len(offsets) - 1):
-        start, stop = text + offsets[i], text + offsets[i + 1]
+    for row in range(len(block)):
+        start, stop = text + offsets[u64(row * step)], text + offsets[u64(row * step + 1)]
         last_state, tail, _ = _fed(state, pending, n_bits, start, stop)
         hash = i64(i32(finished(last_state, tail, len(prefix) + stop - start)))
-        block[i, place] = u32(abs(hash)) % u32(n_columns) if stop > start else _NOTHING
+        block[row, place] = u32(abs(hash)) % u32(n_columns) if stop > start else _NOTHING
 
 
 @kernel

@@ -52,6 +52,9 @@ class ReadOptions:
     check_counts: bool = True
     columns: Columns | None = None
     label_columns: Columns | None = None
+    # For renamed columns: the name that each had in the dataset that this one is to be like.
+    aliases: Mapping[str, str] | None = None
+    label_aliases: Mapping[str, str] | None = None
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -179,6 +182,7 @@ class Source:
     # Of each matrix that is a table's columns side by side. Unlike other names, they bind nothing.
     column_names: Mapping[str, list[str]] = field(default_factory=dict)
     feature_table: Any = None  # an Arrow table of what it says of its features besides names
+    layout: Mapping[str, Any] = field(default_factory=dict)  # what a recipe must know of the file
     # If it is a table, what `pieces` were made from. With these it can be read where it lies.
     table: Any = None
     readers: Mapping[str, FieldReader] = field(default_factory=dict)
@@ -190,6 +194,18 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
+class Like:
+    """What a format must know when it reads by another dataset's recipe."""
+
+    name: str  # of that dataset
+    inherited: frozenset[str]  # the fields whose columns only the recipe names
+    n_numbered: int | None  # the columns of that one's source, if it had no header
+    is_renumbered: bool  # the features' columns are other ones, so other numbers may be too
+    labels_are_names: bool  # even if they look like ids
+    names_rows: bool  # by the table's index, as when no columns are given
+
+
+@dataclass(frozen=True, slots=True)
 class Reading:
     """All that a format needs besides its files."""
 
@@ -198,6 +214,11 @@ class Reading:
     count: CountingPass
     fields: Sequence[FieldSpec] = ()
     label_names: Sequence[str] | None = None  # as the user gave them
+    like: Like | None = None
+
+    @property
+    def labels_are_names(self) -> bool:
+        return self.like is not None and self.like.labels_are_names
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, features_of
-from daskload.segments.lineage import Lineage
+from daskload.segments.meaning import Meaning
 from daskload.step_kinds.statistics import Stats
 from daskload.support.arrays import Array
 from daskload.support.errors import DaskloadError, InputError
@@ -32,6 +33,8 @@ class Step(ABC):
     state: Array | None = field(default=None, kw_only=True, repr=False)
     _names_checksum: int | None = field(default=None, kw_only=True, repr=False)  # when fitted
     _width: int | None = field(default=None, kw_only=True, repr=False)  # of its input then
+    # What that input meant. Earlier releases kept only the two above.
+    _input: Meaning | None = field(default=None, kw_only=True, repr=False)
 
     _needs: ClassVar[str | None] = None
 
@@ -48,17 +51,21 @@ class Step(ABC):
     def _fitted(self, stats: Stats) -> Self:
         return self
 
-    def _named(self, features: Lineage) -> Self:
+    def _named(self, features: Axis) -> Self:
         """This step, for these input features."""
+        return self
+
+    def _labelled(self, labels: Axis) -> Self:
+        """This step, for these input labels."""
         return self
 
     def _carried(self, stats: Stats) -> Stats:
         return stats
 
-    def _features_after(self, features: Lineage) -> Lineage:
+    def _features_after(self, features: Axis) -> Axis:
         return features
 
-    def _labels_after(self, labels: Lineage) -> Lineage:
+    def _labels_after(self, labels: Axis) -> Axis:
         return labels
 
     @abstractmethod
@@ -73,7 +80,8 @@ class Step(ABC):
     def _other_width(self, fitted_on: int, n_columns: int) -> InputError:
         return InputError(
             f"{self!r:.200} was fitted on {fitted_on:,} columns, and this data has {n_columns:,}. "
-            "Convert it with the same n_features and n_labels; or make a matrix that wide."
+            "Use dataset.like(other) or daskload.convert(source, dest, like=other), where other "
+            "is the dataset that it was fitted on; or make a matrix that wide."
         )
 
 
@@ -87,7 +95,7 @@ class Function(Step):
     name: str
     function: Callable[[Any], Any] | None = field(default=None, repr=False)
 
-    def _named(self, features: Lineage) -> Self:
+    def _named(self, features: Axis) -> Self:
         self.require_code()
         return self
 

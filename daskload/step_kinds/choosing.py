@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from daskload.kernels.jit import kernel, u64
-from daskload.segments.lineage import Lineage
+from daskload.segments.axis import Axis
 from daskload.step_kinds.base import Step
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.errors import InputError
@@ -52,7 +52,7 @@ class ListsColumns(Step):
     def _listed(self) -> list[Any]:
         return [] if self.columns is None else list(self.columns)
 
-    def _named(self, features: Lineage) -> Self:
+    def _named(self, features: Axis) -> Self:
         """Names are looked up anew in each dataset, whose features may be in another order."""
         if self.columns is None:
             return self

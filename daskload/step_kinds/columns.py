@@ -5,15 +5,13 @@ from typing import Self
 
 import numpy as np
 
+from daskload.segments.axis import Axis
 from daskload.segments.builtin import (
     FEATURES,
-    LABELS,
-    MISSED_LABELS,
-    N_MISSED_COLUMNS,
     features_of,
     labels_of,
 )
-from daskload.segments.lineage import Lineage
+from daskload.segments.missed import with_labels
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Step
 from daskload.step_kinds.choosing import Columns, ListsColumns, columns_of
 from daskload.step_kinds.statistics import Stats, of_features
@@ -35,7 +33,7 @@ class KeepsFeatures(Step):
     def _carried(self, stats: Stats) -> Stats:
         return of_features(stats, self._kept(len(stats.feature_counts)))
 
-    def _features_after(self, features: Lineage) -> Lineage:
+    def _features_after(self, features: Axis) -> Axis:
         # A function's width is not known beforehand, so there `_apply` alone checks it.
         return features.selected(self._kept(None if features.is_mixed else features.n_columns))
 
@@ -95,11 +93,14 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
 class DropRareLabels(Step):
     """Keep only the common labels, and number them anew. Rows stay, even if they have none left.
 
+    The metrics count the others as missed.
+
     Args:
         min_count: The number of rows that must have a label for it to be kept.
     """
 
     min_count: int = 1
+    _missed_columns: Array | None = field(default=None, kw_only=True, repr=False)
 
     _needs = LABEL_COUNTS
 
@@ -117,21 +118,33 @@ class DropRareLabels(Step):
 
     def _carried(self, stats: Stats) -> Stats:
         counts = stats.label_counts
-        return stats if counts is None else replace(stats, label_counts=counts[self.state])
+        return (
+            stats
+            if counts is None
+            else replace(stats, label_counts=counts[np.flatnonzero(self._state_for(None))])
+        )
 
-    def _labels_after(self, labels: Lineage) -> Lineage:
-        assert self.state is not None
-        is_usable = len(self.state) == labels.n_columns  # else `_apply` says why, if there are any
-        return labels.selected(np.flatnonzero(self.state)) if is_usable else labels
+    def _labelled(self, labels: Axis) -> Self:
+        is_numbered = not labels.names and labels.numbers is None
+        return replace(self, _missed_columns=None if is_numbered else labels.missed_columns())
+
+    def _labels_after(self, labels: Axis) -> Axis:
+        if not labels.n_columns:
+            return labels
+        return labels.selected(np.flatnonzero(self._state_of_labels(labels.n_columns)))
 
     def _apply(self, rows: Rows) -> Rows:
         # A test set may have none, which in svmlight makes a matrix without columns.
         if (labels := labels_of(rows)) is None or not labels.type.n_columns:
             return rows
-        kept = np.flatnonzero(self._state_for(labels.type.n_columns))
-        missed = columns_of(labels, np.flatnonzero(~self._state_for(None)))
-        missed = replace(missed, type=replace(missed.type, n_columns=N_MISSED_COLUMNS))
-        return rows.with_column(LABELS, columns_of(labels, kept)).with_column(MISSED_LABELS, missed)
+        is_kept = self._state_of_labels(labels.type.n_columns)
+        kept = columns_of(labels, np.flatnonzero(is_kept))
+        return with_labels(rows, kept, np.where(is_kept, 0, -1), self._missed_columns)
+
+    def _state_of_labels(self, n_labels: int) -> Array:
+        """Labels may go on after the fitted ones, and those are all missed."""
+        state = self._state_for(None)
+        return state if n_labels > len(state) else self._state_for(n_labels)
 
 
 @dataclass(frozen=True, eq=False)

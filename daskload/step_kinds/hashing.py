@@ -6,8 +6,8 @@ import numpy as np
 
 from daskload.kernels.jit import kernel, u32
 from daskload.kernels.murmur import absorbed, finished
+from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, features_of
-from daskload.segments.lineage import Lineage
 from daskload.step_kinds.base import Step
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array
@@ -33,7 +33,7 @@ class HashFeatures(Step):
             raise ValueError(f"n_features must be under 2**63, not {self.n_features}.")
         flag("alternate_sign", self.alternate_sign)
 
-    def _features_after(self, features: Lineage) -> Lineage:
+    def _features_after(self, features: Axis) -> Axis:
         signs = "signed" if self.alternate_sign else "unsigned"
         return features.mixed(self.n_features, f"hash {self.n_features} {signs}")
 

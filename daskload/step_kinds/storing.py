@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
+from daskload.segments.meaning import Meaning
 from daskload.step_kinds import columns, hashing, row_sums, values, variable_genes
 from daskload.step_kinds.base import Function, Step
 from daskload.step_kinds.choosing import ListsColumns
@@ -39,27 +40,52 @@ def as_steps(recipe: Any) -> list[Step]:
     return steps
 
 
+def settings_of(step: Step) -> dict[str, Any]:
+    return {f.name: np.asarray(getattr(step, f.name)).tolist() for f in fields(step) if f.repr}
+
+
 def identity(step: Step) -> dict[str, Any]:
     """What tells a rerun of `transform` whether the same is asked for."""
-    settings = {f.name: getattr(step, f.name) for f in fields(step) if f.repr}
-    plain = {name: np.asarray(value).tolist() for name, value in settings.items()}
     state = None if step.state is None else step.state.tolist()
     return {
         "kind": type(step).__name__,
-        "settings": plain,
+        "settings": settings_of(step),
         "state": state,
         "names": step._names_checksum,
     }
 
 
-def to_json(step: Step) -> dict[str, Any]:
+def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    """A step's input has only those keys in which it differs from the last one's."""
+    listed, last = [], dict[str, Any]()
+    for step in steps:
+        listed.append(_step_as_json(step))
+        if step._input is not None:
+            whole = step._input.to_json()
+            listed[-1]["input"] = {k: value for k, value in whole.items() if last.get(k) != value}
+            last = whole
+    return listed
+
+
+def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
+    steps, last = [], dict[str, Any]()
+    for stored in listed:
+        step = _step_from_json(stored)
+        if "input" in stored:
+            last |= stored["input"]
+            step = replace(step, _input=Meaning.from_json(last))
+        steps.append(step)
+    return steps
+
+
+def _step_as_json(step: Step) -> dict[str, Any]:
     stored = identity(step) | ({} if step._width is None else {"width": step._width})
     if isinstance(step, ListsColumns) and step._numbers is not None:
         stored["numbers"] = step._numbers.tolist()
     return stored
 
 
-def from_json(stored: Mapping[str, Any]) -> Step:
+def _step_from_json(stored: Mapping[str, Any]) -> Step:
     kind = Function if stored["kind"] == "Function" else KINDS.get(stored["kind"])
     if kind is None:
         raise DatasetError(f"This daskload has no step {stored['kind']!r}. Upgrade daskload.")
@@ -77,14 +103,19 @@ def from_json(stored: Mapping[str, Any]) -> Step:
     )
 
 
-def to_text(steps: Sequence[Step]) -> str:
+def refuse_functions(steps: Sequence[Step], cure: str) -> None:
     for step in steps:
         if isinstance(step, Function):
             raise InputError(
-                f"One of these steps is the function {step.name}, and code is never stored. Leave "
-                "it out, and put it back in its place in the list that steps.loads returns."
+                f"One of these steps is the function {step.name}, and code is never stored. {cure}"
             )
-    return json.dumps({"version": _TEXT_VERSION, "steps": list(map(to_json, steps))})
+
+
+def to_text(steps: Sequence[Step]) -> str:
+    refuse_functions(
+        steps, "Leave it out, and put it back in its place in the list that steps.loads returns."
+    )
+    return json.dumps({"version": _TEXT_VERSION, "steps": to_json(steps)})
 
 
 def from_text(text: str | bytes) -> list[Step]:
@@ -94,7 +125,7 @@ def from_text(text: str | bytes) -> list[Step]:
             raise DatasetError(
                 f"These steps are in format {version}, from a newer daskload. Upgrade daskload."
             )
-        steps = list(map(from_json, stored["steps"]))
+        steps = from_json(stored["steps"])
         for state in (step.state for step in steps if step.state is not None):
             if state.ndim != 1 or state.dtype.kind not in "bif":
                 raise ValueError("a state is not a list of numbers")

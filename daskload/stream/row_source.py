@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.dataset.mixture import Mixture
+from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import joined_runs
 from daskload.segments.interface import Reader, Segment
@@ -28,8 +29,8 @@ from daskload.stream.plan import Order, Runs
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import take_rows
-from daskload.table.rows import Column, Csr, Rows
-from daskload.table.schema import CategoryType, Schema
+from daskload.table.rows import Rows
+from daskload.table.schema import Schema
 
 _LEAST_SLOT_ROWS = 256
 _OVERRUN = 2  # how many times its plan a window or a slot may take
@@ -61,9 +62,13 @@ class RowSource:
         self, mixture: Mixture, schema: Schema, options: StreamOptions, *, across_processes: bool
     ) -> None:
         self.views, self.schema = mixture._views, schema
-        self._cache_keys = [cache_key(view, self.schema.names) for view in self.views]
-        names = [name for name, type in self.schema if isinstance(type, CategoryType)]
-        self._recodings = {name: mixture._recodings(name) for name in names if len(self.views) > 1}
+        self._joined = joined = mixture._joined
+        # A dataset in a mixture may have no missed labels.
+        self._fields = [
+            joined.held(number, schema.names) if joined else schema.names
+            for number in range(len(self.views))
+        ]
+        self._cache_keys = list(map(cache_key, self.views, self._fields))
         self._may_overrun = any(view.segment.longest_rows is None for view in self.views)
         self._groups = [(n, g) for n, v in enumerate(self.views) for g in range(len(v.group_rows))]
         self._group_rows = np.concatenate([view.group_rows for view in self.views])
@@ -74,8 +79,10 @@ class RowSource:
         segments = [view.segment for view in self.views]
         runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
-        for view in self.views:  # once, and not on every thread of every worker
-            view.segment.all_categories(names if len(view.segment.members) > 1 else [])
+        if (
+            len(counts) > 1 or mixture._segment.members[0].segment is not mixture._segment
+        ):  # once, and not on every thread of every worker
+            mixture._segment.all_categories(schema.names)
         epoch_rows = optional_whole_number("epoch_rows", options.epoch_rows, minimum=1)
         self.n_rows = epoch_rows or len(mixture)
         self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)
@@ -87,7 +94,7 @@ class RowSource:
             gaps = (self._chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
             extra = math.fsum(gaps * self._chances.by_group) * self.n_rows / len(mixture)
             self.n_bytes = max(self.n_bytes + int(extra), 0)
-        n_added = sum(int(view.added_bytes(self.schema.names).sum()) for view in self.views)
+        n_added = sum(int(each.sum()) for each in map(View.added_bytes, self.views, self._fields))
         self.added_bytes = n_added * self.n_rows // max(len(mixture), 1)
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
@@ -138,7 +145,7 @@ class RowSource:
     def reader(self, counting: threading.Lock) -> Reader:
         """Of the views' groups, numbered one after another, by way of the cache."""
         reader_of = lru_cache(1)(
-            lambda number: self.views[number].reader(self.schema.names, may_narrow=True)
+            lambda number: self.views[number].reader(self._fields[number], may_narrow=True)
         )
         return partial(self._read, reader_of, counting)
 
@@ -146,9 +153,9 @@ class RowSource:
         """Where rows' sizes are not recorded, a window is planned by their mean."""
         if not self._may_overrun:
             return
-        planned = [
-            n for n in self.schema.names if not any(v.segment.version_of([n]) for v in self.views)
-        ]
+        held = zip(self.views, self._fields, strict=True)
+        added = {name for view, names in held for name in names if view.segment.version_of([name])}
+        planned = [name for name in self.schema.names if name not in added]
         if (
             n_bytes := sum(block.only(planned).n_bytes for block in blocks)
         ) > _OVERRUN * planned_bytes:
@@ -172,7 +179,7 @@ class RowSource:
     ) -> Rows:
         number, group = self._groups[index]
         view = self.views[number]
-        key, fields = f"{self._cache_keys[number]}-{group}", self.schema.names
+        key, fields = f"{self._cache_keys[number]}-{group}", self._fields[number]
         cached = self._cache.get(key, view.segment.schema.only(fields)) if self._cache else None
         rows = reader_of(number)(group) if cached is None else cached
         if self._cache and cached is None:
@@ -181,14 +188,9 @@ class RowSource:
             self.cache_hits += cached is not None
             self.cache_misses += cached is None and self._cache is not None
             self.bytes_read += view.segment.stored_bytes(group, fields) if cached is None else 0
-        if len(self.views) == 1:
+        if self._joined is None:
             return rows
-        for name, column in rows.columns.items():
-            if isinstance(column, Csr) and self.schema.matrix(name).has_values:
-                rows = rows.with_column(name, column.with_values())
-            elif name in self._recodings:
-                codes = self._recodings[name][number][column.values]
-                rows = rows.with_column(name, Column(column.type, None, None, codes))
+        rows = self._joined.adapted(number, rows, self.schema.names)
         return Rows(rows.ids | number << DATASET_SHIFT, rows.columns)
 
 

@@ -26,13 +26,14 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
             (type.width, type.timezone, type.is_time and np.dtype(type.dtype).kind)
             for type in (one, other)
         )
-        if ours != theirs:
+        if ours != theirs or len({one.components, other.components} - {None}) > 1:
             return None
-        return replace(one, dtype=np.result_type(one.dtype, other.dtype).name)
+        dtype = np.result_type(one.dtype, other.dtype).name
+        return replace(one, dtype=dtype, components=one.components or other.components)
     if isinstance(one, CategoryType) and isinstance(other, CategoryType):
-        return CategoryType(
-            one.names_files and other.names_files, one.is_ordered and other.is_ordered
-        )
+        names_files = one.names_files and other.names_files
+        is_ordered = one.is_ordered and other.is_ordered
+        return CategoryType(names_files, is_ordered, one.folder if names_files else None)
     return one if one == other else None
 
 
@@ -51,6 +52,20 @@ def cast(column: Column, type: FieldType) -> Column:
     return Column(type, None, None, values.view(type.value_dtype))
 
 
+def rounded(column: Column, type: FieldType) -> Column:
+    """Gives the values the dtype of this type. A matrix keeps its width.
+
+    Floats and times are rounded to it. Raises ValueError if another value would change.
+    """
+    if isinstance(column, Csr) and isinstance(type, MatrixType):
+        values = None if column.values is None else _rounded(column.values, type.dtype)
+        return Csr(replace(column.type, dtype=type.dtype), column.offsets, column.indices, values)
+    assert isinstance(column.type, DenseType)
+    assert isinstance(type, DenseType)
+    values = _rounded(np.asarray(column.values).view(column.type.dtype), type.dtype)
+    return Column(type, None, None, values.view(type.value_dtype))
+
+
 def ticks_per_unit(unit: str, type: DenseType) -> int:
     """Counts the ticks of a type of time in a unit that is no finer, such as "ms"."""
     ticks = np.ones(1, f"m8[{unit}]").astype(f"m8[{np.datetime_data(type.dtype)[0]}]")
@@ -63,4 +78,20 @@ def _exactly(values: Array, dtype: str) -> Array:
         with np.errstate(invalid="ignore"):
             if not np.array_equal(result.astype(values.dtype), values, equal_nan=True):
                 raise ValueError
+    return result
+
+
+@np.errstate(all="ignore")
+def _rounded(values: Array, dtype: str) -> Array:
+    result = values.astype(dtype, copy=False)
+    if result is values or (values.dtype.kind in "mM" and not np.can_cast(values.dtype, dtype)):
+        return result
+    if values.dtype.kind == result.dtype.kind == "f":
+        is_sound = np.array_equal(np.isinf(values), np.isinf(result))
+    else:
+        # A cast between signed and unsigned integers wraps, and so does the way back.
+        is_sound = values.dtype.kind in "mM" or np.array_equal(values < 0, result < 0)
+        is_sound &= np.array_equal(result.astype(values.dtype), values)
+    if not is_sound:
+        raise ValueError
     return result

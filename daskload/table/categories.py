@@ -92,12 +92,12 @@ def united(lists: Sequence[pa.Array]) -> pa.Array:
 
 
 def warn_of_shared_files(field: str, lists: Collection[pa.Array]) -> None:
-    """Each list names the files of a different dataset."""
+    """Each list names the files of a different dataset. Release 0.2 did not record their folder."""
     names = pa.concat_arrays(list(map(without_placeholders, lists)))
     if len(names.unique()) < len(names):
         logging.getLogger("daskload").warning(
             "Several of the datasets have a file of the same name in their field %r, and those get "
-            "one code. If they are different files, convert them in one call, or tell them apart "
-            "by a field from daskload.add_fields.",
+            "one code. If they are different files, convert those datasets again with "
+            "overwrite=True, which records their folders.",
             field,
         )

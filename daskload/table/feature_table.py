@@ -27,6 +27,13 @@ def at(table: pa.Table, rows: Array) -> pa.Table:
     return table.take(pa.array(rows, mask=(rows < 0) | (rows >= len(table))))
 
 
+def moved(table: pa.Table, places: Array, n_features: int) -> pa.Table:
+    """Sends row i to `places[i]`, or drops it if that is -1."""
+    origins = np.full(n_features, -1)
+    origins[places[places >= 0]] = np.flatnonzero(places >= 0)
+    return at(table, origins)
+
+
 def agreeing_columns(tables: Sequence[pa.Table]) -> pa.Table | None:
     """Of tables of the same features: the columns that say the same wherever they are not null.
 

@@ -6,9 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.support.arrays import Array
-from daskload.table.arrow import flat_array, numpy_view
+from daskload.table.arrow import flat_array, numpy_view, text_of
 from daskload.table.rows import Column
+from daskload.table.string_index import text_hashes
 
+LEFT_OUT = 0  # the hash of every placeholder
 _BEFORE_CODE = "(left out) "
 
 
@@ -28,8 +30,17 @@ def blanked(categories: pa.Array, is_used: Array) -> pa.Array:
 
 
 def without_placeholders(categories: pa.Array) -> pa.Array:
-    is_blank = _is_placeholder(categories)
+    is_blank = is_placeholder(categories)
     return categories.filter(~is_blank) if is_blank.any() else categories
+
+
+def hashes_of(categories: pa.Array) -> Array:
+    """Gives 64 bits for each. The array may hold those already."""
+    if categories.type == pa.uint64():
+        return numpy_view(categories, "uint64")
+    hashes = text_hashes(text_of(categories))
+    hashes[is_placeholder(categories)] = LEFT_OUT
+    return hashes
 
 
 def filled_in(categories: pa.Array, others: Sequence[pa.Array]) -> pa.Array:
@@ -39,14 +50,14 @@ def filled_in(categories: pa.Array, others: Sequence[pa.Array]) -> pa.Array:
     """
     import pyarrow.compute as pc  # slow to import
 
-    is_blank = _is_placeholder(categories)
+    is_blank = is_placeholder(categories)
     for other in others:
         if not is_blank.any():
             break
         if len(other) < len(categories):
             continue
         same_codes = other[: len(categories)]
-        is_told = ~_is_placeholder(same_codes)
+        is_told = ~is_placeholder(same_codes)
         filled = pc.if_else(flat_array(is_blank & is_told), same_codes, categories)
         agrees = filled.filter(is_told).equals(same_codes.filter(is_told))
         if agrees and len(filled.unique()) == len(filled):
@@ -54,7 +65,7 @@ def filled_in(categories: pa.Array, others: Sequence[pa.Array]) -> pa.Array:
     return categories
 
 
-def _is_placeholder(categories: pa.Array) -> Array:
+def is_placeholder(categories: pa.Array) -> Array:
     import pyarrow.compute as pc  # slow to import
 
     return numpy_view(pc.starts_with(categories, _BEFORE_CODE).cast(pa.uint8()), "uint8") > 0

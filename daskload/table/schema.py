@@ -99,6 +99,7 @@ class DenseType(FieldType):
     dtype: str  # as NumPy names it, such as "float32" or "datetime64[us]"
     width: int | None = None  # None for a single number
     timezone: str | None = None
+    components: tuple[str, ...] | None = None  # of a vector that several columns make
 
     @property
     def kind(self) -> str:
@@ -128,6 +129,7 @@ class CategoryType(FieldType):
 
     names_files: bool = False  # by paths that hold within one conversion
     is_ordered: bool = False  # the source ranks them, in the order of their codes
+    folder: str | None = None  # which those paths start from, as `folder_tag` gives it
 
     kind = "category"
     value_dtype = "int64"
@@ -155,6 +157,9 @@ class Schema:
 
     def __getitem__(self, name: str) -> FieldType:
         return self._types[name]
+
+    def get(self, name: str, default: FieldType) -> FieldType:
+        return self._types.get(name, default)
 
     @cached_property
     def _types(self) -> dict[str, FieldType]:

@@ -10,6 +10,7 @@ from daskload.kernels.jit import inlined, kernel, u32, u64
 from daskload.kernels.murmur import absorbed, finished
 from daskload.support.arrays import Array
 from daskload.table.arrow import text_of
+from daskload.table.rows import Column
 
 _EMPTY = -1
 
@@ -28,6 +29,14 @@ class StringIndex:
         places = np.empty(len(strings), np.int64)
         _look_up(self._slots, self._offsets, self._text, *_parts_of(strings), places)
         return places
+
+
+def text_hashes(text: Column, key: int = 0) -> Array:
+    """Gives 64 bits for each row. Splits and fitted steps store these, so they never change."""
+    offsets = np.require(text.offsets, requirements="W")
+    hashes = np.full(len(offsets) - 1, key, np.uint64)
+    _hash_texts(offsets, np.require(text.values, requirements="W"), hashes)
+    return hashes
 
 
 def _parts_of(strings: pa.Array) -> tuple[Array, Array, Array]:
@@ -100,3 +109,15 @@ def _equal(one: Array, other: Array) -> bool:
     while n_equal < len(one) and one[u64(n_equal)] == other[u64(n_equal)]:
         n_equal += 1
     return n_equal == len(one)
+
+
+@kernel
+def _hash_texts(offsets: Array, data: Array, hashes: Array) -> None:
+    """FNV-1a from the key, and then the finish of SplitMix64."""
+    for i in range(len(hashes)):
+        state = hashes[i]
+        for byte in data[offsets[i] : offsets[i + 1]]:
+            state = (state ^ u64(byte)) * u64(0x100000001B3)
+        state = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> u64(27))) * u64(0x94D049BB133111EB)
+        hashes[i] = state ^ (state >> u64(31))

@@ -21,10 +21,10 @@ from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
 from daskload.runtime.probe import build
 from daskload.runtime.runner import Runner, running
-from daskload.segments.agreement import with_members
 from daskload.segments.builtin import FEATURES, ROW_ID
 from daskload.segments.concatenation import PARALLEL_MEMBERS
 from daskload.segments.interface import Segment
+from daskload.segments.joining import with_members
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Addition, Manifest
 from daskload.segments.stored.origin import difference

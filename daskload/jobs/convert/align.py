@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from daskload.jobs.convert.names import Names
+from daskload.segments.axis import Axis, for_every_column
 from daskload.segments.builtin import FEATURES
+from daskload.segments.matching import ABOUT_IDS, match
+from daskload.segments.meaning import Meaning
+from daskload.segments.recoding import log_unshared, require_half
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.interface import Awaiting, Chunk, Entries, Piece, Shape, Source
 from daskload.support.arrays import Array
@@ -21,15 +26,7 @@ from daskload.table import feature_table
 
 Alignment = str | list[str]
 _NAMES, _IDS = "feature_names", "feature_ids"
-_ABOUT_IDS = (
-    "Features are matched by id. To match them by name, pass align= a list of names that no file "
-    "has twice."
-)
 _CHECK_NAMES = "Check that they are named alike."
-_MAKE_UNIQUE = (
-    "Make the names unique, as AnnData's var_names_make_unique does, or pass align= a list without "
-    "them."
-)
 
 
 def alignment(given: Any, source_options: Mapping[str, Any] | None) -> Alignment | None:
@@ -44,89 +41,131 @@ def alignment(given: Any, source_options: Mapping[str, Any] | None) -> Alignment
 
 
 def aligned(sources: list[Source], how: Alignment) -> list[Source]:
-    """They go by their ids if all have ids; a list may hold ids or names."""
-    if bare := next((source for source in sources if _NAMES not in source.side_files), None):
-        raise InputError(
-            f"{bare.name} does not name its features, so they cannot be aligned. Give it a header, "
-            "or leave out align=."
-        )
-    subjects = [s for s in (_IDS, _NAMES) if all(s in source.side_files for source in sources)]
-    by = subjects[0]
-    if not isinstance(how, str):
-        by = max(subjects, key=lambda s: len(set(how).intersection(_all_keys(sources, s))))
-    lists = [source.side_files[by] for source in sources]
-    if isinstance(how, str) and all(keys == lists[0] for keys in lists):
-        keys, places = lists[0], [np.arange(len(lists[0]))] * len(sources)
+    """They go by their ids where they have any; a list may hold ids or names."""
+    axes = list(map(_axis_of, sources))
+    if isinstance(how, str):
+        by_id = _go_by_id(axes)
+        lists = [(axis.ids if by_id else None) or axis.names or [] for axis in axes]
+        lists = [
+            [key or name for key, name in zip(each, axis.names or (), strict=True)]
+            for each, axis in zip(lists, axes, strict=True)
+        ]
+        keys = _chosen(sources, lists, how, by_id=by_id)
+        seen = [Axis(len(each), each, each if by_id else None) for each in lists]
     else:
-        keys = _chosen(sources, by, how)
-        numbers = {key: number for number, key in enumerate(keys)}
-        places = [_places(source, by, numbers) for source in sources]
-    unknown = {_NAMES: keys, _IDS: keys if by == _IDS else [""] * len(keys)}
-    side_files = {s: _texts(sources, s, places, unknown[s]) for s in subjects}
+        keys, seen = how, axes
+    target = Axis(len(keys), keys)
+    found = [match(source.name, axis, target) for source, axis in zip(sources, seen, strict=True)]
+    places, by_id = [each for each, _ in found], any(is_by_id for _, is_by_id in found)
+    _check_found(sources, places, keys, is_given=not isinstance(how, str))
+
+    # Where a file has ids in the place of names, another may know the true ones.
+    pairs = sorted(zip(axes, places, strict=True), key=lambda pair: not pair[0].ids)
+    side_files = {
+        _NAMES: _texts([(axis.names, its) for axis, its in pairs], keys) if by_id else keys
+    }
+    if any(axis.ids for axis in axes):
+        unknown = [""] * len(keys)
+        side_files[_IDS] = keys if by_id else _texts([(a.ids, its) for a, its in pairs], unknown)
     return [_moved(*pair, side_files) for pair in zip(sources, places, strict=True)]
 
 
-def _all_keys(sources: Sequence[Source], by: str) -> set[str]:
-    return set[str]().union(*(source.side_files[by] for source in sources))
+def aligned_to(sources: list[Source], like: Meaning) -> list[Source]:
+    """For `like=`, where the files differ among themselves."""
+    target = like.features
+    if not target.names:
+        raise InputError(
+            f"{sources[0].name} and the other files list different features, and those of "
+            f"{like.name} have no names to match them by. Convert that one with feature_names=."
+        )
+    side_files = {_NAMES: for_every_column(target.names, target.n_columns) or []}
+    side_files |= {_IDS: target.ids} if target.ids else {}
+    moved = []
+    for source in sources:
+        axis = _axis_of(source)
+        places, _ = match(source.name, axis, target)
+        n_shared = int(np.count_nonzero(places >= 0))
+        require_half(source.name, like, axis, n_shared)
+        log_unshared(source.name, like.name, FEATURES, (axis.n_columns, target.n_columns), n_shared)
+        moved.append(_moved(source, places, side_files))
+    return moved
 
 
-def _chosen(sources: Sequence[Source], by: str, how: Alignment) -> list[str]:
+def _axis_of(source: Source) -> Axis:
+    names = source.side_files.get(_NAMES)
+    if names is None:
+        raise InputError(
+            f"{source.name} does not name its features, so they cannot be aligned. Give it a "
+            "header, or pass feature_names=."
+        )
+    return Axis(len(names), names, source.side_files.get(_IDS))
+
+
+def _go_by_id(axes: list[Axis]) -> bool:
+    """If only some have ids, the others' names may be ids too."""
+
+    def n_shared(lists: list[Any]) -> int:
+        return len(set(lists[0]).intersection(*lists[1:]))
+
+    if all(axis.ids for axis in axes):
+        return True
+    return n_shared([a.ids or a.names for a in axes]) > n_shared([axis.names for axis in axes])
+
+
+def _chosen(
+    sources: Sequence[Source], lists: list[list[str]], how: str, *, by_id: bool
+) -> list[str]:
     """In the order that anndata.concat gives them."""
+    if all(keys == lists[0] for keys in lists):
+        return lists[0]
     if how == "union":
-        known = set(sources[0].side_files[by])
-        for source in sources[1:]:
-            if (keys := source.side_files[by]) and known and known.isdisjoint(keys):
+        known = set(lists[0])
+        for source, keys in zip(sources[1:], lists[1:], strict=True):
+            if keys and known and known.isdisjoint(keys):
                 logging.getLogger("daskload").warning(
                     "%s shares no feature with the files before it. Its first is %r, and theirs is "
                     "%r. Check that they are named alike.",
-                    *(source.name, keys[0], sources[0].side_files[by][0]),
+                    *(source.name, keys[0], lists[0][0]),
                 )
             known.update(keys)
         return sorted(known)
-    if isinstance(how, list):
-        known = _all_keys(sources, by)
-        if (absent := [key for key in how if key not in known]) and len(absent) < len(how):
-            logging.getLogger("daskload").warning(
-                "No file has %s of the features in align, so those are all zero: %s",
-                *(f"{len(absent):,}", ", ".join(absent)[:200]),
-            )
-        return how
-    keys = list(dict.fromkeys(sources[0].side_files[by]))
-    for source in sources[1:]:
-        theirs = set(source.side_files[by])
-        if not (keys := [key for key in keys if key in theirs]):
+    shared = list(dict.fromkeys(lists[0]))
+    for source, keys in zip(sources[1:], lists[1:], strict=True):
+        theirs = set(keys)
+        shared = [key for key in shared if key in theirs]
+        if not shared:
             raise InputError(
                 f"{source.name} has no feature that all the files before it have. Its first is "
-                f"{source.side_files[by][0]!r}. {_ABOUT_IDS if by == _IDS else _CHECK_NAMES}"
+                f"{keys[0]!r}. {ABOUT_IDS if by_id else _CHECK_NAMES}"
             )
-    return keys
+    return shared
 
 
-def _places(source: Source, by: str, numbers: Mapping[str, int]) -> Array:
-    """Where each of its features goes, or -1."""
-    keys = source.side_files[by]
-    if repeated := [key for key, n in Counter(keys).items() if n > 1 and key in numbers]:
-        raise InputError(
-            f"{source.name} has several features named {', '.join(map(repr, repeated[:10]))}"
-            f"{f' and {len(repeated) - 10:,} more' * (len(repeated) > 10)}, so they cannot be "
-            f"aligned. {_ABOUT_IDS if by == _IDS else _MAKE_UNIQUE}"
+def _check_found(
+    sources: Sequence[Source], places: list[Array], keys: list[str], *, is_given: bool
+) -> None:
+    is_found = np.zeros(len(keys), bool)
+    for source, its in zip(sources, places, strict=True):
+        if (its < 0).all():
+            raise InputError(
+                f"{source.name} has none of the features in align. Its first is "
+                f"{source.side_files[_NAMES][0]!r}, and align's is {keys[0]!r}. {_CHECK_NAMES}"
+            )
+        is_found[its[its >= 0]] = True
+    if is_given and not is_found.all():
+        absent = list(compress(keys, ~is_found))
+        logging.getLogger("daskload").warning(
+            "No file has %s of the features in align, so those are all zero: %s",
+            *(f"{len(absent):,}", ", ".join(absent)[:200]),
         )
-    places = np.array([numbers.get(key, -1) for key in keys], np.int64)
-    if (places < 0).all():
-        raise InputError(
-            f"{source.name} has none of the features in align. Its first is {keys[0]!r}, and "
-            f"align's is {next(iter(numbers))!r}. {_CHECK_NAMES}"
-        )
-    return places
 
 
-def _texts(
-    sources: Sequence[Source], subject: str, places: list[Array], unknown: list[str]
-) -> list[str]:
+def _texts(found: list[tuple[list[str] | None, Array]], unknown: list[str]) -> list[str]:
     """Each feature's name or id, from the first file that has it; else from `unknown`."""
     texts = np.array(unknown, object)
-    for source, its in zip(sources[::-1], places[::-1], strict=True):
-        texts[its[its >= 0]] = np.array(source.side_files[subject], object)[its >= 0]
+    for its, places in found[::-1]:
+        if its:
+            texts[places[places >= 0]] = np.array(its, object)[places >= 0]
     return list(texts)
 
 
@@ -140,14 +179,23 @@ def _moved(source: Source, places: Array, side_files: dict[str, list[str]]) -> S
     }
     table = source.feature_table
     if table is not None:
-        origins = np.full(len(names), -1)
-        origins[places[places >= 0]] = np.flatnonzero(places >= 0)
-        table = feature_table.at(table, origins)
+        table = feature_table.moved(table, places, len(names))
+    # A source that did not state its width may have columns past its names.
+    move = partial(_Moved, matrices=list(shapes), places=np.append(places, -1).astype(np.int64))
     pieces = [
-        p if isinstance(p, Awaiting) else _Moved(p, list(shapes), places) for p in source.pieces
+        piece._replace(make_piece=partial(_moved_block, piece.make_piece, move))
+        if isinstance(piece, Awaiting)
+        else move(piece)
+        for piece in source.pieces
     ]
     fields = {**source.fields, **shapes}
     return replace(source, fields=fields, pieces=pieces, side_files=side_files, feature_table=table)
+
+
+def _moved_block(
+    make_piece: Callable[[Any], Piece], move: Callable[[Piece], Piece], block: Any
+) -> Piece:
+    return move(make_piece(block))
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,11 +209,11 @@ class _Moved:
         return self.piece.n_bytes
 
     def read(self) -> Iterator[Chunk]:
-        is_any_dropped = (self.places < 0).any()
         for chunk in self.piece.read():
             fields = dict(chunk.fields)
             for name in self.matrices:
                 if isinstance(entries := fields.get(name), Entries):
-                    moved = entries._replace(columns=self.places[entries.columns])
-                    fields[name] = moved.where(moved.columns >= 0) if is_any_dropped else moved
+                    moved = entries._replace(columns=self.places.take(entries.columns, mode="clip"))
+                    is_kept = moved.columns >= 0
+                    fields[name] = moved if is_kept.all() else moved.where(is_kept)
             yield chunk._replace(fields=fields)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from daskload.jobs.categories import find_categories
+from daskload.jobs.convert.like import log_unseen_values, recoding_for, side_files_like
 from daskload.jobs.convert.request import Request
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
 from daskload.jobs.destinations import refuse_new_dataset
@@ -17,6 +18,7 @@ from daskload.runtime.probe import build
 from daskload.runtime.receipts import surviving_part
 from daskload.runtime.runner import Runner, running
 from daskload.segments.order import RowOrder
+from daskload.segments.recoding import Recoding
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import Manifest, Part
 from daskload.segments.stored.segment import StoredSegment
@@ -81,6 +83,7 @@ class _NewParts:
     n_positions: int
     order: RowOrder
     row_group_bytes: int
+    recoding: Recoding | None = None
     unit_bits = 0
 
     def positions(self, source_rows: Array) -> Array:
@@ -91,21 +94,36 @@ class _NewParts:
         return self.order.source_rows(everywhere, self.n_positions), None
 
     def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
+        if self.recoding is not None:
+            rows = self.recoding.apply(rows).only(self.recoding.schema.names)
         return write_part(run, number, rows, sort.categories, self.row_group_bytes)
 
     from_json = staticmethod(surviving_part)
 
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
+    like = request.sources.target
     with unchanging(request.sources.inputs):
         stack = open_stack(request.sources, sizes.range_bytes, runner)
         sort = plan_sort(request, stack, sizes)
         require_room(request, stack)
         sources = [placed.source for placed in stack.sources]
+        if like is not None:
+            recoding_for(
+                like, stack, sorting.schema_found(sort, [])
+            )  # it may refuse, before any work
+            log_unseen_values(like, stack.name, sources, runner)
         sort = replace(sort, categories=find_categories(sources, stack.known_categories, runner))
         parsed = sorting.parse(sort, stack.sources, run, runner)
-    schema, parts = sorting.assemble(sort, parsed, run, runner)
+    schema, side_files = sorting.schema_found(sort, parsed), stack.side_files
     refuse_labels_all_zero(request.sources, stack, schema)
+    if like is not None:
+        recoding, log = recoding_for(like, stack, schema)
+        log()
+        schema, side_files = recoding.schema, side_files_like(like, recoding, side_files)
+        target = _NewParts(stack.n_rows, request.order, request.row_group_bytes, recoding)
+        sort = replace(sort, target=target)
+    _, parts = sorting.assemble(sort, parsed, run, runner)
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -114,6 +132,6 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         order=request.order,
         origin=request.origin,
         parts=parts,
-        side_files={s: write_side_file(run, s, content) for s, content in stack.side_files.items()}
+        side_files={s: write_side_file(run, s, content) for s, content in side_files.items()}
         | write_categories(run, sort.categories),
     )

@@ -25,9 +25,8 @@ from daskload.sources.interface import (
     Source,
     Values,
 )
-from daskload.sources.values import checked_indices
+from daskload.sources.labels import by_id, by_name, yes_or_no
 from daskload.support.errors import InputError
-from daskload.table.categories import codes_of
 
 # Takes a source's name and a column's, with some values of that column.
 Encoding = Callable[[str, str | None, Values], Entries]
@@ -57,13 +56,13 @@ def encode_labels(
             )
         known = distinct_strings(pieces, field, runner) if names is None else names
         known = pa.array(known, pa.large_string())
-        encoding, found = partial(_by_name, known), known.to_pylist()
+        encoding, found = partial(by_name, known), known.to_pylist()
         shape = shape._replace(n_columns=len(known))
     elif (no := _number_for_no(spans, pieces, field, options, runner)) is not None:
-        encoding = partial(_yes_or_no, no)
+        encoding = partial(yes_or_no, no)
         shape = shape._replace(n_columns=1)
     else:
-        encoding = partial(_by_id, options)
+        encoding = partial(by_id, options)
         shape = shape._replace(zero_may_mean_no=True)
     return [_encoded(source, field, shape, encoding) for source in sources], found
 
@@ -113,49 +112,6 @@ def _numbers_in(piece: Piece, field: str, most_chunks: int | None = None) -> set
 
 def _numbers_in_block(make_piece: Callable[[Any], Piece], field: str, block: Any) -> set[int]:
     return _numbers_in(make_piece(block), field)
-
-
-def _place(file: str, column: str | None, row: int, _: int | None = None) -> str:
-    return f"{file}, row {row} (counting from 0)" + (f", column {column!r}" if column else "")
-
-
-def _by_id(options: ReadOptions, file: str, column: str | None, values: Values) -> Entries:
-    place, numbers = partial(_place, file, column), values.data
-    if numbers.dtype.kind == "f" and (is_fraction := np.abs(numbers - np.trunc(numbers)) > 0).any():
-        first = is_fraction.argmax()
-        cure = (
-            f"Keep a target as a field: pass fields=[{column!r}] and no label_columns; or as a "
-            f"label with values, by label_columns={{'dense': {column!r}}}."
-            if column
-            else "Give targets as a matrix of one column, as y[:, None] is."
-        )
-        raise InputError(
-            f"{place(values.rows[first])}: found {numbers[first]}, which is fractional, like a "
-            f"regression target, and one number for each row is a label's id. {cure}"
-        )
-    return Entries(values.rows, checked_indices(values.rows, numbers, options, place), None)
-
-
-def _yes_or_no(no: int, file: str, column: str | None, values: Values) -> Entries:
-    if (is_other := (values.data != 1) & (values.data != no)).any():
-        raise InputError(
-            f"{_place(file, column, values.rows[is_other.argmax()])}: found "
-            f"{values.data[is_other][0]}, where 1 means yes and {no} means no. Correct the row; or "
-            f"keep the column as it is, with fields=[{column!r}] and no label_columns."
-        )
-    rows = values.rows[values.data == 1]
-    return Entries(rows, np.zeros(len(rows), np.int64), None)
-
-
-def _by_name(names: pa.Array, file: str, column: str | None, values: Values) -> Entries:
-    ids = codes_of(values.data, names)
-    if np.count_nonzero(ids < 0) > values.data.null_count:
-        first = ((ids < 0) & values.data.is_valid().to_numpy(zero_copy_only=False)).argmax()
-        raise InputError(
-            f"{_place(file, column, values.rows[first])}: found {values.data[first].as_py()!r:.200}"
-            ", which is not among label_names. Add it to them, or correct the row."
-        )
-    return Entries(values.rows, ids, None).where(ids >= 0)
 
 
 def _encoded(source: Source, field: str, shape: Shape, encoding: Encoding) -> Source:

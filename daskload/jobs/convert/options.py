@@ -18,11 +18,11 @@ class SourceOptions:
     labels: Any = None
     format: str | None = None
     label_format: str | None = None
-    transpose: bool = False
-    transpose_labels: bool = False
+    transpose: bool | None = None
+    transpose_labels: bool | None = None
     n_features: int | None
     n_labels: int | None
-    dtype: DTypeLike
+    dtype: DTypeLike | None
     feature_base: int | None
     label_base: int | None
     columns: Columns | None
@@ -38,6 +38,10 @@ class SourceOptions:
     compression: str | None = "infer"
     check_counts: bool = True
     source_options: Mapping[str, Any] | None
+    like: Any
+    # Only a recipe gives these.
+    aliases: Mapping[str, str] | None = None
+    label_aliases: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,7 @@ class Request:
         )
         storage, scratch = asked.storage_options, asked.scratch
         folder = Location.parse(dest, storage)
-        sources = Sources.find(source, asked, folder)
+        sources = Sources.find(source, asked, folder, storage)
         chosen = sources.chosen | {"shuffle": shuffle} | ({"seed": seed} if shuffle else {})
         chosen |= {"row_group_bytes": row_group_bytes} if row_group_bytes else {}
         fingerprints = [each for input in sources.inputs for each in input.fingerprints()]

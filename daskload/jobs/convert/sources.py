@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from daskload.dataset.encoder import unchanged_meaning_of
 from daskload.jobs.convert.align import Alignment, alignment
+from daskload.jobs.convert.inheriting import find_like, with_recipe
 from daskload.jobs.convert.names import Names
 from daskload.jobs.convert.options import SourceOptions
 from daskload.jobs.inputs import Input
 from daskload.segments.builtin import FEATURES, LABELS
+from daskload.segments.meaning import Meaning
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.column_choice import hashed_parts, plain
 from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
-from daskload.sources.interface import ReadOptions
+from daskload.sources.interface import Like, ReadOptions
+from daskload.sources.recipe import Recipe
 from daskload.storage.location import Location
 from daskload.support.arguments import flag, optional_whole_number
+from daskload.table.schema import Schema
 
 DTYPES = ("float32", "float64", "int64")
 _DELIMITERS = "\t ,;|:~^!@$%&*/=\x01"  # the last is Hive's
@@ -44,15 +51,36 @@ class Sources:
     names: dict[str, Names]  # of the features and of the labels, where given
     align: Alignment | None
     chosen: dict[str, Any]  # the options, as a manifest records them
+    target: Meaning | None  # which the result is to have
+    like: Like | None
 
     @classmethod
-    def find(cls, source: Any, asked: SourceOptions, dest: Location | None) -> Sources:
+    def find(
+        cls,
+        source: Any,
+        asked: SourceOptions,
+        dest: Location | None,
+        storage_options: Mapping[str, Any] | None,
+    ) -> Sources:
         options = _read_options(asked)
         align, fields = alignment(asked.align, asked.source_options), parse_fields(asked.fields)
+        target, like, found = None, None, dict[str, Input]()
+        if asked.like is not None:
+            target = unchanged_meaning_of(asked.like, storage_options)
+            recipe = Recipe(target)
+            if align is not None:
+                raise ValueError("like= chooses the features already. Leave out align=.")
+            found = _find_by_recipe(recipe, source, asked, options, dest)
+            asked, fields, like = with_recipe(
+                recipe, asked, fields, found[FEATURES], found.get(LABELS)
+            )
+            may_differ = "align" in found[FEATURES].keywords and len(found[FEATURES].files) > 1
+            options = replace(_read_options(asked), align=may_differ)
+            target = _with_dtype(target, options.dtype)
         file_field = None if asked.file_field is None else checked_name(asked.file_field)
         if file_field in [spec.name for spec in fields]:
             raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
-        features, companions = _find_inputs(source, asked, options, fields, dest)
+        features, companions = _find_inputs(source, asked, options, fields, dest, found)
         names = {
             matrix: Names.of(keyword, given, asked.source_options)
             for matrix, keyword in ((FEATURES, "feature_names"), (LABELS, "label_names"))
@@ -69,7 +97,10 @@ class Sources:
         chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {each.keyword: checksum(each.texts) for each in names.values()}
         chosen |= {"align": align if isinstance(align, str) else checksum(align)} if align else {}
-        return cls(features, companions, fields, file_field, names, align, chosen)
+        if target is not None:
+            chosen.pop("align", None)
+            chosen["like"] = f"{checksum(target.to_json()):08x}"
+        return cls(features, companions, fields, file_field, names, align, chosen, target, like)
 
     @property
     def inputs(self) -> list[Input]:
@@ -78,7 +109,7 @@ class Sources:
 
 def _read_options(asked: SourceOptions) -> ReadOptions:
     try:
-        dtype = np.dtype(asked.dtype).name
+        dtype = np.dtype("float32" if asked.dtype is None else asked.dtype).name
     except TypeError:
         dtype = ""
     if dtype not in DTYPES:
@@ -109,15 +140,41 @@ def _read_options(asked: SourceOptions) -> ReadOptions:
         n_labels=numbers["n_labels"],
         feature_base=numbers["feature_base"],
         label_base=numbers["label_base"],
-        transpose=flag("transpose", asked.transpose),
+        transpose=flag("transpose", asked.transpose is not None and asked.transpose),
         check_counts=flag("check_counts", asked.check_counts),
         columns=columns,
         label_columns=plain(asked.label_columns),
+        aliases=asked.aliases,
+        label_aliases=asked.label_aliases,
         align=asked.align is not None,
         header=None if asked.header is None else flag("header", asked.header),
         delimiter=asked.delimiter,
         decimal=asked.decimal,
     )
+
+
+def _with_dtype(meaning: Meaning, dtype: str) -> Meaning:
+    features = replace(meaning.schema.matrix(FEATURES), dtype=dtype)
+    return replace(meaning, schema=Schema.of([*meaning.schema, (FEATURES, features)]))
+
+
+def _find_by_recipe(
+    recipe: Recipe, source: Any, asked: SourceOptions, options: ReadOptions, dest: Location | None
+) -> dict[str, Input]:
+    """Which of a recipe's keywords apply depends on the sources' formats, so they come first."""
+
+    def find(source: Any, options: ReadOptions, n_paired: int, format: str | None) -> Input:
+        storage = asked.source_options
+        return Input.find(source, format, options, dest, storage, asked.compression, n_paired)
+
+    features = find_like(partial(find, source, options, 0), asked.format, recipe.get("format"))
+    if asked.labels is None:
+        return {FEATURES: features}
+    columns = options.label_columns or recipe.get("label_columns")
+    for_labels = replace(options.for_labels(), columns=columns)
+    find_labels = partial(find, asked.labels, for_labels, len(features.files))
+    labels = find_like(find_labels, asked.label_format, recipe.get("label_format"))
+    return {FEATURES: features, LABELS: labels}
 
 
 def _find_inputs(
@@ -126,8 +183,14 @@ def _find_inputs(
     options: ReadOptions,
     fields: list[FieldSpec],
     dest: Location | None,
+    found: Mapping[str, Input],
 ) -> tuple[Input, dict[str, Input]]:
+    """`found` has any that a recipe has needed already."""
+
     def find(source: Any, format: str | None, options: ReadOptions, n_paired: int = 0) -> Input:
+        role = options.field or (LABELS if options.is_labels else FEATURES)
+        if role in found:
+            return replace(found[role], options=options)
         storage = asked.source_options
         return Input.find(source, format, options, dest, storage, asked.compression, n_paired)
 
@@ -142,14 +205,19 @@ def _find_inputs(
         no_labels = replace(
             options, n_labels=None, label_base=None, label_columns=None, skips_labels=True
         )
-        transpose = flag("transpose_labels", asked.transpose_labels)
+        transpose = flag(
+            "transpose_labels", asked.transpose_labels is not None and asked.transpose_labels
+        )
         features = find(source, asked.format, no_labels)
         for_labels = replace(options.for_labels(), transpose=transpose)
         companions[LABELS] = find(asked.labels, asked.label_format, for_labels, len(features.files))
     for spec in (spec for spec in fields if spec.form == "file"):
         field_options = spec.read_options(options.dtype, check_counts=options.check_counts)
         companions[spec.name] = find(spec.file, spec.format, field_options, len(features.files))
-    _refuse_idle_keywords([features, *companions.values()])
+    inputs = [features, *companions.values()]
+    if asked.feature_names is not None:  # which align= can go by in any format
+        inputs[0] = replace(features, options=replace(features.options, align=False))
+    _refuse_idle_keywords(inputs)
     if hashed_parts(options.label_columns):
         raise ValueError(
             "A hash makes features or a field. For labels that are text, name the column."

@@ -55,9 +55,7 @@ def assemble(
 ) -> tuple[Schema, list[Any]]:
     """`count_rows` counts the rows at some positions, for a target in which not all hold one."""
     spills = [spill for result in parsed for spill in result.spills]
-    schema = Schema.of(
-        (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
-    )
+    schema = schema_found(sort, parsed)
     tasks = []
     for number, buckets in enumerate(_split_to_fit(sort, spills, run, runner)):
         work = Assemble(number, buckets, schema, sort, run)
@@ -66,6 +64,13 @@ def assemble(
         )
         tasks.append(Task(resumable, buckets.n_bytes, count_rows(buckets.positions)))
     return schema, runner.run("assemble", tasks)
+
+
+def schema_found(sort: Sort, parsed: list[Parsed]) -> Schema:
+    """The fields' types, with the widths that parsing has shown."""
+    return Schema.of(
+        (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
+    )
 
 
 def _type_found(name: str, shape: Shape | FieldType, parsed: list[Parsed]) -> FieldType:

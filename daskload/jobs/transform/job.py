@@ -15,7 +15,7 @@ from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import ResumableTask
 from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.agreement import with_every_field
+from daskload.segments.joining import with_every_field
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
 from daskload.segments.stored.manifest import (
@@ -25,6 +25,7 @@ from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.step_kinds.base import Function, Step
+from daskload.step_kinds.binding import refuse_repeating, without_inputs
 from daskload.step_kinds.storing import identity
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
@@ -95,8 +96,10 @@ def write(
                 run = dest.start([build(), with_places(origin), asdict(sizes)])
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
                 runner.backend.probe([*view.landmarks, *places])
-                fitted = None if request.steps is None else fit_steps(request.steps, view, runner)
-                writer = _writer(request, fitted or [])
+                if request.steps is not None:
+                    refuse_repeating(request.steps, view.segment.meaning())
+                    fitted = fit_steps(request.steps, view, runner)
+                writer = _writer(request, without_inputs(fitted or []))
                 write_parts = _write_in_order if request.order is None else write_sorted
                 written = write_parts(view, writer, sizes, run, runner)
                 manifest = dest.commit(manifest_of(view, fitted, writer, written, origin, run))

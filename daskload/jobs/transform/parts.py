@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,10 +13,11 @@ import pyarrow as pa
 from daskload.dataset.view import View
 from daskload.runtime.progress import report
 from daskload.runtime.receipts import surviving_part
-from daskload.segments.agreement import all_steps
-from daskload.segments.builtin import FEATURES, LABELS, features_of, matrix_names
+from daskload.segments.axis import Axis
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
-from daskload.segments.lineage import Lineage
+from daskload.segments.meaning import RECIPE
+from daskload.segments.missed import MISSED_TYPE
 from daskload.segments.order import RowOrder
 from daskload.segments.provenance import PROVENANCE, provenance_of_copy
 from daskload.segments.stored.destination import Run
@@ -28,14 +29,16 @@ from daskload.segments.stored.writer import (
     write_part,
     write_side_file,
 )
-from daskload.step_kinds.base import Function, Step
-from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, new_fields
-from daskload.step_kinds.storing import to_json
+from daskload.step_kinds.base import Step
+from daskload.step_kinds.binding import axes_after, new_fields
+from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply
+from daskload.step_kinds.storing import from_json, to_json
 from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table import feature_table
+from daskload.table.arrow import flat_array
 from daskload.table.gather import Selection
-from daskload.table.left_out import blanked, codes_in
+from daskload.table.left_out import LEFT_OUT, blanked, codes_in, hashes_of
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import CategoryType, DenseType, MatrixType, Schema
@@ -48,6 +51,7 @@ class Written(NamedTuple):
     kept: str  # a bit for each of those
     keeps_columns: bool
     new_dtypes: list[str]  # of the fields that steps have made
+    fields: list[str]
     codes: dict[str, str]  # for each category field, a bit for each category that its rows have
 
     @classmethod
@@ -92,7 +96,9 @@ class PartWriter:
             name: RowSet.of_rows(codes_in(rows.columns[name]), len(strings)).to_text()
             for name, strings in categories.items()
         }
-        return Written(part, types, [first, stop], kept, keeps_columns, new_dtypes, codes)
+        return Written(
+            part, types, [first, stop], kept, keeps_columns, new_dtypes, rows.schema.names, codes
+        )
 
     def rows_in(self, written: Written) -> Array:
         first, stop = written.positions
@@ -117,12 +123,9 @@ def manifest_of(
         raise InputError(UNEVEN_BLOCKS)
     types = zip(matrix_names(source.schema), written[0].types, strict=True)
     made = zip(new_fields(steps or []), map(DenseType, written[0].new_dtypes), strict=True)
+    known = dict([*source.schema, *types, *made, (MISSED_LABELS, MISSED_TYPE)])
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
-    contents["steps"] = source.side_file("steps") if steps is None else list(map(to_json, steps))
-    contents["earlier_steps"] = (
-        source.side_file("earlier_steps") if steps is None else all_steps(source) or None
-    )
     categories = source.all_categories(source.schema.names)
     if n_rows < source.n_source_rows:
         # An ordered field's categories are a scale, which conditions need whole.
@@ -131,13 +134,20 @@ def manifest_of(
                 categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
+    earlier, last = (from_json(source.side_file(s) or ()) for s in ("earlier_steps", "steps"))
+    if steps is not None:
+        earlier, last = [*earlier, *last], steps
+    for subject, some in ("earlier_steps", earlier), ("steps", last):
+        if some or (subject == "steps" and (steps is not None or subject in source.side_digests)):
+            contents[subject] = to_json(_with_only(categories, some))
+    contents[RECIPE] = source.side_file(RECIPE)
     contents[PROVENANCE] = provenance_of_copy(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema.of([*source.schema, *types, *made]),
+        schema=Schema.of((name, known[name]) for name in written[0].fields),
         order=writer.order,
         origin=origin,
         parts=[result.part for result in written],
@@ -151,22 +161,33 @@ def _of_rows_kept(written: list[Written], field: str, categories: pa.Array) -> p
     return blanked(categories, reduce(RowSet.united, codes).mask())
 
 
+def _with_only(categories: Mapping[str, pa.Array], steps: list[Step]) -> list[Step]:
+    """Steps hold a hash of each category. A copy keeps none of a value that it does not have."""
+
+    def known(name: str, recorded: pa.Array) -> pa.Array:
+        hashes = hashes_of(recorded)
+        is_kept = np.isin(hashes, hashes_of(categories[name]))
+        return flat_array(np.where(is_kept, hashes, np.uint64(LEFT_OUT)))
+
+    blanked_steps = []
+    for step in steps:
+        if step._input is not None:
+            lists = step._input.categories.items()
+            kept = {name: known(name, each) for name, each in lists if name in categories}
+            step = replace(step, _input=replace(step._input, categories=kept))
+        blanked_steps.append(step)
+    return blanked_steps
+
+
 def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
     """The side files that say what each remaining column was."""
-
-    def after_steps(features: Lineage) -> Lineage:
-        for step in steps:
-            if isinstance(step, Function) and not keeps_columns:
-                features = features.mixed(features.n_columns)
-            features = step._features_after(features)
-        return features
-
-    before, labels = segment.lineage(FEATURES), segment.lineage(LABELS)
-    for step in steps:
-        labels = step._labels_after(labels)
-    contents = after_steps(before).side_files("feature") | labels.side_files("label")
+    before, labels = segment.axis(FEATURES), segment.axis(LABELS)
+    features, labels = axes_after(steps, before, labels, keeps_columns=keeps_columns)
+    contents = features.side_files("feature") | labels.side_files("label")
     if (table := segment.feature_table()) is not None:
-        kept = after_steps(replace(before, numbers=None))
+        kept, _ = axes_after(
+            steps, replace(before, numbers=None), Axis(0), keeps_columns=keeps_columns
+        )
         table = table if kept.numbers is None else feature_table.at(table, kept.numbers)
         contents["feature_table"] = None if kept.is_mixed else feature_table.to_text(table)
     return contents

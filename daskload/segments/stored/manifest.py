@@ -37,6 +37,7 @@ _TYPES: dict[str, type[FieldType]] = {
     "category": CategoryType,
     "text": TextType,
 }
+_OPTIONAL_KEYS: dict[str, Any] = {"is_ordered": False, "folder": None, "components": None}
 _TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
@@ -204,19 +205,19 @@ class Manifest:
 def _plain(write: Manifest | Addition) -> dict[str, Any]:
     body = asdict(write)
     del body["schema"]
-    return body | {"fields": [_field_as_json(field) for field in write.schema]}
+    return body | {"fields": [field_as_json(field) for field in write.schema]}
 
 
-def _field_as_json(field: Field) -> dict[str, Any]:
+def field_as_json(field: Field) -> dict[str, Any]:
     stored = {"name": field.name, "type": _TYPE_NAMES[type(field.type)], **asdict(field.type)}
-    if not stored.get("is_ordered"):  # so a manifest from before that key keeps its checksum
-        stored.pop("is_ordered", None)
-    return stored
+    # Unset ones are left out, so that a manifest from before those keys keeps its checksum.
+    return {key: value for key, value in stored.items() if value or key not in _OPTIONAL_KEYS}
 
 
-def _field_type(stored: dict[str, Any]) -> FieldType:
-    type: FieldType = _record(_TYPES[stored["type"]], {"is_ordered": False} | stored)
-    return type
+def field_from_json(stored: dict[str, Any]) -> Field:
+    stored = _OPTIONAL_KEYS | stored
+    stored["components"] = stored["components"] and tuple(stored["components"])
+    return Field(stored["name"], _record(_TYPES[stored["type"]], stored))
 
 
 def _record(kind: Any, stored: dict[str, Any]) -> Any:
@@ -282,7 +283,7 @@ def _decode_write(body: dict[str, Any], file: Location) -> Addition:
         )
     return Addition(
         body["id"],
-        Schema.of((field["name"], _field_type(field)) for field in body["fields"]),
+        Schema.of(map(field_from_json, body["fields"])),
         body["origin"],
         [Part.from_json(part) for part in body["parts"]],
         {subject: _record(SideFile, side) for subject, side in body["side_files"].items()},

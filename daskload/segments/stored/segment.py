@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from daskload.segments.builtin import ROW_NAME
 from daskload.segments.interface import Reader, Segment
+from daskload.segments.meaning import RECIPE
 from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
 from daskload.segments.stored.parts import Parts
@@ -110,7 +111,8 @@ class StoredSegment(Segment):
 
     def side_file(self, subject: str) -> Any:
         side = self.manifest.side_files.get(subject)
-        return side and self.files.read_side_file(side)
+        content = None if side is None else self.files.read_side_file(side)
+        return self._recipe(content) if subject == RECIPE else content
 
     @property
     def side_digests(self) -> Mapping[str, int]:
@@ -159,6 +161,17 @@ class StoredSegment(Segment):
                     )
 
         list(in_parallel(check, self.manifest.all_parts, self.default_threads))
+
+    def _recipe(self, recipe: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Earlier releases stored none, but the origin of a conversion has its keywords."""
+        options = self.manifest.origin.get("options", {})
+        if recipe is None and "dtype" not in options:
+            return None
+        recipe = dict(options if recipe is None else recipe)
+        # A field that was replaced later no longer is what the source's column holds.
+        fields = recipe.get("fields", {})
+        replaced = {name: {"form": "file"} for name in fields if self._layer_of.get(name)}
+        return recipe | {"fields": fields | replaced} if replaced else recipe
 
     def _by_layer(self, fields: Sequence[str]) -> list[tuple[Parts, list[str]]]:
         held: dict[int, list[str]] = {} if fields else {0: []}

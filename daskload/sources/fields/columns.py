@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -56,7 +56,13 @@ def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) ->
         return _Strings(file, spec.name, spec.columns, TextType())
     if form == "category" and not pa.types.is_nested(type):
         is_ordered = spec.is_ordered or (pa.types.is_dictionary(type) and type.ordered)
-        return _Strings(file, spec.name, spec.columns, CategoryType(is_ordered=is_ordered))
+        return _Strings(
+            file,
+            spec.name,
+            spec.columns,
+            CategoryType(is_ordered=is_ordered),
+            _booleans(spec.categories),
+        )
     if form == "time" and not pa.types.is_temporal(type):
         return _WrittenTimes.of(spec, file, type)
     if form in ("number", "dense", "time"):
@@ -104,6 +110,7 @@ class _Strings:
     name: str
     columns: tuple[str, ...]
     shape: FieldType
+    booleans: pa.Array | None = None  # the categories, if they spell true and false
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
         column = batch[self.columns[0]]
@@ -119,12 +126,29 @@ class _Strings:
         rows = np.arange(first_row, first_row + len(batch))
         if isinstance(self.shape, TextType):
             return Values(rows, strings.fill_null(""))
+        if self.booleans is not None:
+            return Values(rows, _spelled_as(self.booleans, strings))
         is_declared = pa.types.is_dictionary(column.type)
         type = column.type.value_type if is_declared else column.type
         is_numeric = pa.types.is_integer(type) or pa.types.is_floating(type)
         return Values(
             rows, strings, as_strings(column.dictionary) if is_declared else None, is_numeric
         )
+
+
+def _booleans(categories: pa.Array | None) -> pa.Array | None:
+    if categories is None or not 0 < len(categories) <= 2:
+        return None
+    words = {category.lower() for category in categories.to_pylist()}
+    return categories if len(words) == len(categories) and words <= {"true", "false"} else None
+
+
+def _spelled_as(booleans: pa.Array, strings: pa.Array) -> pa.Array:
+    """pandas writes True, R writes TRUE, and Arrow's booleans give true."""
+    import pyarrow.compute as pc  # slow to import
+
+    places = pc.index_in(pc.ascii_lower(strings), pc.ascii_lower(booleans))
+    return pc.coalesce(booleans.take(places), strings)
 
 
 def _fails(column: pa.Array) -> bool:
@@ -161,6 +185,8 @@ class _Numbers:
             widths.append(width)
         common = np.result_type(*dtypes).name
         shape = DenseType(common, sum(widths) if is_vector else None, getattr(type, "tz", None))
+        if len(widths) > 1:
+            shape = replace(shape, components=_components(spec.aliases or spec.columns, widths))
         if spec.fill is not None and not _holds(shape.value_dtype, spec.fill):
             raise InputError(
                 f"{file}: the field {spec.name!r} is a {shape}, which cannot hold its fill of "
@@ -266,6 +292,14 @@ class _WrittenTimes:
                 f"the field {name!r}. Correct the format, or the row."
             )
         return self.numbers.read(pa.record_batch({column: found}), first_row)
+
+
+def _components(columns: Sequence[str], widths: Sequence[int]) -> tuple[str, ...]:
+    return tuple(
+        column if width == 1 else f"{column}[{place}]"
+        for column, width in zip(columns, widths, strict=True)
+        for place in range(width)
+    )
 
 
 def fill_for(type: FieldType, fill: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """`file_field=`: a category that names the file or folder that each row came from."""
 
+import logging
 import posixpath
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
@@ -7,34 +8,54 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from daskload.segments.meaning import Meaning
 from daskload.sources.interface import Chunk, Source, Values
+from daskload.storage.addresses import place_of
 from daskload.support.arrays import chunks_of
+from daskload.table.file_names import as_known, folder_tag
 from daskload.table.schema import CategoryType
 
 _PIECE_ROWS = 2**22
 
 
-def with_file_names(sources: list[Source], field: str) -> tuple[list[Source], pa.Array]:
+def with_file_names(
+    sources: list[Source], field: str, like: Meaning | None
+) -> tuple[list[Source], pa.Array]:
     """Also returns the categories: each place's path from the folder that holds them all."""
     places = [source.folder or source.name for source in sources]
     paths = [posixpath.normpath(f"/{place}") for place in places]
     shared = posixpath.commonpath(list(map(posixpath.dirname, paths)))
     names = [posixpath.relpath(path, shared) for path in paths]
+    type = CategoryType(
+        names_files=True, folder=folder_tag(place_of(places[0]).removesuffix(f"/{names[0]}"))
+    )
+    categories = pa.array(list(dict.fromkeys(names)), pa.large_string())
+    if like is not None and field in like.categories:
+        categories, wanted = like.categories[field], like.schema[field]
+        assert isinstance(wanted, CategoryType)
+        strings = as_known(pa.array(names, pa.large_string()), type.folder, wanted, categories)
+        names, type = strings.to_pylist(), wanted
+        if n_unseen := len(set(names) - set(categories.to_pylist())):
+            logging.getLogger("daskload").warning(
+                "%s lacks %s of these files in its field %r, so they get the code -1. To keep "
+                "their names, give file_field= another name.",
+                *(like.name, f"{n_unseen:,}", field),
+            )
     named = []
     for source, name in zip(sources, names, strict=True):
         spans = chunks_of(source.n_rows, _PIECE_ROWS)
-        pieces = [*source.pieces, *(_Name(field, _Repeated(name), span) for span in spans)]
-        fields = {**source.fields, field: _Repeated.shape}
-        readers = {**source.readers, field: _Repeated(name)}
+        pieces = [*source.pieces, *(_Name(field, _Repeated(name, type), span) for span in spans)]
+        fields = {**source.fields, field: type}
+        readers = {**source.readers, field: _Repeated(name, type)}
         named.append(replace(source, fields=fields, pieces=pieces, readers=readers))
-    return named, pa.array(list(dict.fromkeys(names)), pa.large_string())
+    return named, categories
 
 
 @dataclass(frozen=True, slots=True)
 class _Repeated:
     name: str
+    shape: CategoryType
     columns = ()
-    shape = CategoryType(names_files=True)
 
     def read(self, batch: Sized, first_row: int) -> Values:
         names = pa.repeat(pa.scalar(self.name, pa.large_string()), len(batch))

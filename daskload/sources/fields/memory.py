@@ -47,26 +47,31 @@ class MemoryTable:
         self.n_rows = next(iter(lengths.values()), 0)
 
     def sample(self, column: str) -> pa.Array:
-        values = self._arrow(column)
+        values = self.arrow(column)
         first = (
             values.drop_null() if values.null_count and pa.types.is_nested(values.type) else values
         )
         return first.slice(0, 1).combine_chunks()
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
-        table = pa.table({column: self._arrow(column) for column in columns_of(readers)})
+        table = pa.table({column: self.arrow(column) for column in columns_of(readers)})
         spans = chunks_of(self.n_rows, _rows_in(table, range_bytes))
         return [_Slice(table[span], readers, span.start) for span in spans]
 
     def digest(self, columns: list[str]) -> str:
         digest = hashlib.sha256(repr(self.metadata).encode())
         for column in columns:
-            table = pa.table({column: self._arrow(column)})
+            table = pa.table({column: self.arrow(column)})
             for span in chunks_of(self.n_rows, _rows_in(table, _BATCH_BYTES)):
                 digest.update(_serialised(table[span]))
         return digest.hexdigest()[:16]
 
-    def _arrow(self, column: str) -> pa.ChunkedArray:
+    def cells(self, column: str) -> list[Any]:
+        """As Python's objects, whatever their types."""
+        array = self._arrays[column]
+        return list(array.to_pylist() if hasattr(array, "to_pylist") else array)
+
+    def arrow(self, column: str) -> pa.ChunkedArray:
         if not isinstance(array := self._arrays[column], pa.ChunkedArray):
             try:
                 array = _as_arrow(array)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,23 @@ class FieldSpec:
     file: Any = field(default=None, repr=False)  # its address may hold credentials
     format: str | None = None  # of the file; or of a time, in strptime's codes
     transpose: bool = False
+    aliases: tuple[str, ...] = ()  # what the dataset calls the columns, if they were renamed
+
+    @classmethod
+    def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
+        """From what `described` gave, without the categories."""
+        fill = stored.get("fill")
+        if fill is not None:
+            fill = float(fill) if fill.lstrip("-") in ("nan", "inf") else literal_eval(fill)
+        return cls(
+            name,
+            stored.get("form"),
+            tuple(stored["columns"]),
+            fill,
+            n_columns=stored.get("n_columns"),
+            format=stored.get("format"),
+            aliases=tuple(stored.get("aliases", ())),
+        )
 
     def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
         """For a matrix, which a format reads as it would the features."""
@@ -51,6 +69,7 @@ class FieldSpec:
             n_features=self.n_columns,
             transpose=self.transpose,
             check_counts=check_counts,
+            aliases=dict(zip(self.columns, self.aliases, strict=False)) or None,
             skips_labels=True,
             field=self.name,
         )
@@ -61,6 +80,7 @@ class FieldSpec:
         plain = {name: value for name in names if (value := getattr(self, name)) is not None}
         plain |= {"fill": repr(self.fill)} if "fill" in plain else {}  # NaN would equal nothing
         plain |= {"columns": list(self.columns)} if self.columns else {}
+        plain |= {"aliases": list(self.aliases)} if self.aliases else {}
         plain |= {"transpose": True} if self.transpose else {}
         plain |= {"ordered": True} if self.is_ordered else {}
         if self.categories is not None:

@@ -49,6 +49,13 @@ def accept(source: Any, options: ReadOptions) -> list[Any]:
     ]
 
 
+def column_names_of(array: Any) -> list[str] | None:
+    """Those of a DataFrame or an Arrow table. pandas numbers the columns that have none."""
+    columns = getattr(array, "column_names", None) or getattr(array, "columns", ())
+    names = list(columns) if len(getattr(array, "shape", ())) == 2 else []
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
 def size_of(array: Any) -> int:
     if isinstance(array, MemoryTable):
         return ENTRY_BYTES * array.n_rows

@@ -11,6 +11,7 @@ from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.interface import Format, Piece, Reading, ReadOptions, Shape, Source
+from daskload.sources.recipe import for_table
 from daskload.sources.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile
 from daskload.sources.text.row_lines import (
     HEADS,
@@ -36,18 +37,20 @@ _PARALLEL_REQUESTS = 8
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    heads = list(in_parallel(_first_lines, files, _PARALLEL_REQUESTS))
+    reading = for_table(reading, str(files[0]), _heads_in(heads))
     options = reading.options
+    may_lack_labels = reading.like is not None and LABELS in reading.like.inherited
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=True)
     if not any(each.total["rows"] for each in counted):
         if line := next((line for line in files[0].lines() if b"\r" in line.text), None):
             raise files[0].error(line.start, line.text, BARE_CARRIAGE_RETURNS)
         raise InputError(f"{files[0]} holds no rows. If it was cut short, fetch or write it again.")
-    heads = list(in_parallel(_first_lines, files, _PARALLEL_REQUESTS))
     for each, head in zip(counted, heads, strict=True):
         _refuse_weights(each, head, options)
     bases = _feature_bases(counted, heads, options)
     has_labels = options.n_labels is not None or options.label_base is not None
-    has_labels |= reading.label_names is not None
+    has_labels |= reading.label_names is not None or may_lack_labels
     if any(TARGET in spec.columns for spec in reading.fields) and not has_labels:
         options = replace(options, skips_labels=True)
     names = reading.label_names
@@ -56,7 +59,8 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     is_binary = int(labels.n_columns == 1)
     needs_qid = any(QID in spec.columns and spec.fill is None for spec in reading.fields)
     shapes = {FEATURES: Shape(None)}
-    has_any = n_labels is not None or any(each.total["labels"] for each in counted)
+    has_any = any(each.total["labels"] for each in counted)
+    has_any |= n_labels is not None and not may_lack_labels
     if has_any and not options.skips_labels:
         shapes[LABELS] = labels
     sources = []
@@ -74,6 +78,14 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
 def _first_lines(file: SourceFile) -> list[Line]:
     lines = takewhile(lambda line: line.start < _HEAD_BYTES, file.lines())
     return [line for line in lines if line.text.strip()]
+
+
+def _heads_in(heads: Sequence[list[Line]]) -> list[str]:
+    """Which of `HEADS` the files' first lines have."""
+    lines = [line.text.partition(b"#")[0] for head in heads for line in head]
+    firsts = [line.split()[0] for line in lines if line.strip()]
+    found = {TARGET: any(b":" not in first for first in firsts), QID: b"qid:" in b" ".join(lines)}
+    return [name for name, is_found in found.items() if is_found]
 
 
 def _feature_bases(

@@ -15,7 +15,11 @@ import pyarrow as pa
 
 from daskload.sources.stores.columns import StoredColumn
 from daskload.sources.stores.matrices import StoredMatrix
+from daskload.sources.tables import is_text
 from daskload.sources.text.files import SourceFile
+from daskload.table.categories import as_strings
+
+ID_COLUMNS = ("gene_ids", "gene_id", "feature_id")  # of `var`
 
 
 def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
@@ -76,6 +80,17 @@ def read_table(root: Any, path: str) -> pa.Table | None:
             with suppress(pa.ArrowException):
                 columns[name] = column.read()
     return pa.table(columns) if columns else None
+
+
+def gene_ids(var: pa.Table | None) -> list[str] | None:
+    """From the column of `var` in which scanpy, or else another tool, keeps them."""
+    for name in ID_COLUMNS:
+        if var is not None and name in var.column_names and is_text(var[name].type):
+            ids = as_strings(var[name].combine_chunks()).fill_null("").to_pylist()
+            known = list(filter(None, ids))
+            if known and len(set(known)) == len(known):  # or they would not tell genes apart
+                return list(ids)
+    return None
 
 
 def names_in_group(root: Any, group: str) -> list[str]:

@@ -18,6 +18,7 @@ from daskload.sources.stores.opening import opened
 from daskload.sources.text.files import SourceFile
 from daskload.support.arrays import MIB, chunks_of
 from daskload.support.errors import InputError
+from daskload.table.categories import as_strings
 
 _BATCH_BYTES = 16 * MIB
 
@@ -89,7 +90,7 @@ class ObsLabels(LabelReader):
             is_numeric = pa.types.is_integer(array.type.value_type)
             return Values(rows, names.take(array.indices), names, is_numeric)
         if self.is_text:
-            return Values(rows, array)
+            return Values(rows, as_strings(array))
         is_present = array.is_valid().to_numpy(zero_copy_only=False)
         return Values(rows[is_present], array.drop_null().to_numpy(zero_copy_only=False))
 

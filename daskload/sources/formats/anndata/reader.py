@@ -18,6 +18,7 @@ from daskload.sources.fields.table import field_readers, table_source
 from daskload.sources.formats.anndata import layout
 from daskload.sources.formats.anndata.obs import ObsLabels, ObsTable, is_of_cells
 from daskload.sources.interface import ALIGN, Format, Piece, Reading, ReadOptions, Shape, Source
+from daskload.sources.recipe import for_table
 from daskload.sources.stores.matrices import StoredMatrix
 from daskload.sources.stores.opening import folder_of, is_store, opened, root_file, stamp
 from daskload.sources.tables import TableMatrix, is_list, is_text
@@ -26,15 +27,20 @@ from daskload.support.errors import InputError
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    if reading.like:
+        columns = {column for file in files for column in _columns_in(file, reading)}
+        reading = for_table(reading, str(files[0]), columns)
     sources = []
     for file in files:
         with opened(file) as root:
             sources.append(_AnnData(file, root, reading).source())
     first = sources[0]
     for source in sources:
-        if source.side_files != first.side_files and not reading.options.align:
+        shared = source.side_files.keys() & first.side_files.keys() | {"feature_names"}
+        differ = [s for s in sorted(shared) if source.side_files.get(s) != first.side_files.get(s)]
+        if differ and not reading.options.align:
             raise InputError(
-                f"{source.name} and {first.name} differ in their feature_names, or in their "
+                f"{source.name} and {first.name} differ in their {differ[-1]}, or in their "
                 f"order. {ALIGN}"
             )
         if source.column_names != first.column_names:
@@ -43,6 +49,15 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
                 "them the same ones."
             )
     return sources
+
+
+def _columns_in(file: SourceFile, reading: Reading) -> list[str]:
+    """Those of the labels' and fields' columns or paths that the file has."""
+    paths = [column for spec in reading.fields for column in spec.columns]
+    paths += names_in(reading.options.label_columns or ())
+    with opened(file) as root:
+        own = ObsTable(file, root, paths).columns
+        return [path for path in paths if path in own or layout.table_columns(root, path)]
 
 
 def recognises(file: SourceFile, head: bytes) -> bool:
@@ -91,15 +106,21 @@ class _AnnData:
             self._add_features_or_labels(name, options)
         specs = [spec for spec in self._reading.fields if not self._add_sparse_field(spec)]
         self._readers |= field_readers(table, list(map(self._with_columns, specs)), dtype)
+        for spec in specs:
+            self._name_dense_layer(spec)
         names = FieldSpec(ROW_NAME, "text", (table.index,))
         self._readers[ROW_NAME] = reader_for(names, table.name, table.sample, None)
         cells = table_source(table, self._readers, self._reading.range_bytes)
-        genes = self._genes.get(FEATURES)
+        genes, side_files = self._genes.get(FEATURES), {}
+        if genes is not None:
+            side_files["feature_names"] = genes
+            if ids := layout.gene_ids(self._var):
+                side_files["feature_ids"] = ids
         return replace(
             cells,
             fields={**self._shapes, **cells.fields},
             pieces=[*self._pieces, *cells.pieces],
-            side_files={} if genes is None else {"feature_names": genes},
+            side_files=side_files,
             folder=folder_of(self._file),
             column_names=self._column_names,
             feature_table=self._var,
@@ -123,6 +144,7 @@ class _AnnData:
         is_one_column = columns == paths and len(columns) == 1 and not is_list(type)
         if options.is_labels and is_one_column and (is_text(type) or not is_dense):
             are_names = is_text(type) or pa.types.is_dictionary(type)
+            are_names |= self._reading.labels_are_names
             self._readers[name] = ObsLabels(table.name, columns[0], are_names)
             return
         dense = replace(options, columns={"dense": columns[0]} if len(columns) == 1 else columns)
@@ -149,6 +171,14 @@ class _AnnData:
             return False
         self._add_matrix(spec.name, matrix, spec.read_options(self._reading.options.dtype))
         return True
+
+    def _name_dense_layer(self, spec: FieldSpec) -> None:
+        """It is a vector, whose components are the genes."""
+        reader: Any = self._readers[spec.name]
+        genes, path = self._genes.get(FEATURES), spec.columns[0]
+        if genes and path.startswith("layers/") and getattr(reader.shape, "width", 0) == len(genes):
+            shape = replace(reader.shape, components=tuple(genes))
+            self._readers[spec.name] = replace(reader, shape=shape)
 
     def _add_matrix(self, name: str, matrix: StoredMatrix, options: ReadOptions) -> None:
         n_rows, shape, pieces = matrix.open(self._root, name, options, self._reading.range_bytes)

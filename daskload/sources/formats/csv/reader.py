@@ -31,6 +31,7 @@ from daskload.sources.interface import (
     Values,
 )
 from daskload.sources.labels import LabelReader
+from daskload.sources.recipe import for_table
 from daskload.sources.side_by_side import SideBySide
 from daskload.sources.text.cells import NUMBER, as_integers, kind_of, typed
 from daskload.sources.text.files import SourceFile
@@ -48,6 +49,11 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     tables = [_prepared(table, reading) for table in tables]
     if options.transpose:
         return _open_transposed(tables, reading)
+    if reading.like:
+        is_numbered = not tables[0].layout.has_header
+        columns = {name for table in tables for name in table.layout.names}
+        reading = for_table(reading, tables[0].name, columns, is_numbered=is_numbered)
+        options = reading.options
     if not options.align:
         tables = [table.respelled(tables[0].layout.names) for table in tables]
         if other := next((t for t in tables if t.layout.names != tables[0].layout.names), None):
@@ -63,8 +69,8 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
     for table in tables:
         alike.setdefault(tuple(table.layout.names), []).append(table)
-    columns = {names: _Columns(some, reading) for names, some in alike.items()}
-    return [columns[tuple(table.layout.names)].source(table) for table in tables]
+    uses = {names: _Columns(some, reading) for names, some in alike.items()}
+    return [uses[tuple(table.layout.names)].source(table) for table in tables]
 
 
 def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
@@ -163,6 +169,9 @@ class _Columns:
             label_column=label_column,
             name_pieces=name_pieces,
             column_names=names,
+            layout={"header": True}
+            if table.layout.has_header
+            else {"n_numbered": len(self._names)},
         )
 
     def _sample(self, place: int) -> list[str]:
@@ -209,6 +218,8 @@ class _Columns:
             return Matrix(*matrix)
         cells = {cell for cell in self._sample(places[0]) if cell}
         kinds, known = {kind_of(cell) for cell in cells} - {"missing"}, self._reading.label_names
+        if self._reading.labels_are_names:
+            return _Text(places[0], is_label=True, holds_integers=True)
         if known and (cells - {"NA"} <= set(known) or "text" in kinds):
             return _Text(places[0], is_label=True)
         if known and {cell.removesuffix(".0") for cell in cells - {"NA"}} <= set(known):

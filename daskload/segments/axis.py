@@ -7,30 +7,38 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from daskload.segments.builtin import N_MISSED_COLUMNS
+from daskload.segments.stored.manifest import checksum
 from daskload.support.arrays import Array
+from daskload.table.arrow import text_of
+from daskload.table.string_index import text_hashes
 
 _MAX_LISTED_COLUMNS = 2**26
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Lineage:
+@dataclass(frozen=True, eq=False)
+class Axis:
     n_columns: int
     names: list[str] | None = None  # too few, if the matrix was made wider than its source
     ids: list[str] | None = None
     numbers: Array | None = None  # in the source; None if each column has its own
     is_mixed: bool = False  # by hashing or a function, so that no column is one of the source's
-    hashing: list[str] | None = None  # each hash, and each selection after one; None if unknown
+    # Each hash, and each selection after one; None if that is not known.
+    hashing: list[str] | None = field(default_factory=list)
     is_transformed: bool = False
     mixed_names: int | None = None  # a checksum of the names that mixing has taken away
 
     @classmethod
-    def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Lineage:
+    def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Axis:
         """`kind` is "feature" or "label"."""
         numbers, steps = side_file(f"source_{kind}s"), side_file("steps")
         kinds = {step["kind"] for step in steps or ()}
@@ -62,7 +70,7 @@ class Lineage:
         }
         return {subject: content for subject, content in contents.items() if content is not None}
 
-    def selected(self, columns: Array) -> Lineage:
+    def selected(self, columns: Array) -> Axis:
         if self.is_mixed:
             entry = f"selection {zlib.crc32(columns.astype('<i8').tobytes()):08x}"
             hashing = self.hashing and [*self.hashing, entry]
@@ -71,11 +79,11 @@ class Lineage:
         numbers = columns if self.numbers is None else self.numbers[columns]
         return replace(self, n_columns=len(columns), names=names, ids=ids, numbers=numbers)
 
-    def mixed(self, n_columns: int, hash: str | None = None) -> Lineage:
+    def mixed(self, n_columns: int, hash: str | None = None) -> Axis:
         hashing = None if self.hashing is None else [*self.hashing, *([hash] if hash else [])]
         texts = self.ids or self.names
         names = zlib.crc32(json.dumps(texts).encode()) if texts else self.mixed_names
-        return Lineage(
+        return Axis(
             n_columns, is_mixed=True, hashing=hashing, is_transformed=True, mixed_names=names
         )
 
@@ -90,32 +98,61 @@ class Lineage:
         """`#n` for the source's column n. A step that was fitted without names recorded these."""
         if self.is_mixed or (self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS):
             return None
-        return _at([], np.arange(self.n_columns) if self.numbers is None else self.numbers)
+        return _at([], self.source_numbers())
 
-    def difference(self, other: Lineage, kind: str) -> str | None:
-        """What shows that equally many columns mean different things, if any."""
-        if self.names and other.names and self.names != other.names:
-            return f"{kind}_names"
-        if self.is_mixed or other.is_mixed:
-            hashings = self.hashing, other.hashing
-            differs = [] in hashings if None in hashings else self.hashing != other.hashing
-            return "hashing" if differs else None
-        if self.numbers is None and other.numbers is None:
-            return None
-        ours, theirs = (
-            np.arange(self.n_columns) if each is None else each
-            for each in (self.numbers, other.numbers)
-        )
-        is_settled = (
-            self.names
-            and other.names
-            and (
-                self.numbers is None
-                or other.numbers is None
-                or len(set(self.names)) == len(self.names)
-            )
-        )
-        return None if is_settled or np.array_equal(ours, theirs) else f"source_{kind}s"
+    @property
+    def what_is_known(self) -> tuple[bool, ...]:
+        told = bool(self.names), bool(self.ids), self.numbers is not None, self.is_mixed
+        return *told, self.hashing is not None, self.mixed_names is not None
+
+    def source_numbers(self) -> Array:
+        return np.arange(self.n_columns) if self.numbers is None else self.numbers
+
+    @cached_property
+    def names_checksum(self) -> int | None:
+        return checksum(self.names) if self.names else None
+
+    @property
+    def n_listed(self) -> int:
+        """How many columns `keys` has. That is all, unless they are too many to list."""
+        return len(self.keys[-1])
+
+    @cached_property
+    def keys(self) -> list[pa.Array]:
+        """What columns can be found by: any ids, with nulls for unknown ones, and the names."""
+        names = for_every_column(self.names, self.n_columns) or []
+        lists: list[Any] = [names]
+        if self.ids:
+            lists.insert(0, [id or None for id in self.ids] + [None] * (len(names) - len(self.ids)))
+        return [pa.array(each, pa.large_string()) for each in lists]
+
+    def names_and_ids(self) -> Iterator[tuple[str, str]]:
+        """An id that is not known is empty."""
+        names = for_every_column(self.names, self.n_columns) or []
+        return zip_longest(names, self.ids or (), fillvalue="")
+
+    def missed_columns(self) -> Array:
+        """Gives each label the column that stands for it wherever it is missed."""
+        if not self.names:
+            return self.source_numbers()
+        return (text_hashes(text_of(self.keys[-1])) % np.uint64(N_MISSED_COLUMNS)).astype(np.int64)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        return stored | {"numbers": None if self.numbers is None else self.numbers.tolist()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Axis:
+        known = {each.name: stored[each.name] for each in fields(cls)}
+        numbers = None if stored["numbers"] is None else np.array(stored["numbers"], np.int64)
+        return replace(cls(**known), numbers=numbers)
+
+
+def is_of_axis(subject: str, matrix: str) -> bool:
+    """Whether `Axis.side_files` gives a side file of this subject."""
+    kind = matrix.removesuffix("s")
+    own = ("names", "ids", "mixed_names", "hashing")
+    return subject in (f"source_{kind}s", *(f"{kind}_{each}" for each in own))
 
 
 def for_every_column(texts: list[str] | None, n_columns: int) -> list[str] | None:

@@ -1,0 +1,288 @@
+"""`Encoder`: a dataset's recipe, meaning and fitted steps, which turn raw records into a batch."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.fields import FieldInfo, described
+from daskload.dataset.opening import open_dataset, view_of
+from daskload.dataset.record_reader import RecordReader
+from daskload.dataset.scipy_batch import ScipyBatch
+from daskload.segments.axis import for_every_column
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
+from daskload.segments.comparison import MismatchError, differences
+from daskload.segments.meaning import RECIPE, Meaning
+from daskload.segments.stored.manifest import as_dataset_error
+from daskload.step_kinds.base import Function, Step, Steps
+from daskload.step_kinds.binding import (
+    axes_after,
+    bound,
+    new_fields,
+    refuse_repeating,
+    without_inputs,
+)
+from daskload.step_kinds.columns import DropRows
+from daskload.step_kinds.fitting import apply, require_fitted
+from daskload.step_kinds.storing import as_steps, from_json, refuse_functions, to_json
+from daskload.storage.failures import StorageError
+from daskload.storage.location import Location, Url
+from daskload.support.errors import DatasetError, InputError
+from daskload.table.arrow import column_data
+from daskload.table.field_map import FieldMap
+from daskload.table.rows import Column, Rows
+from daskload.table.schema import Schema
+
+_FORMAT, _VERSION = "daskload encoder", 1
+_NAME = "the encoder"
+_FIELDS_HINT = " An encoder leaves out text, and any field whose columns the records lack."
+
+Options = Mapping[str, Any] | None
+
+
+class Encoder:
+    """Turns raw records into the batch that a loader would give for them, as a server needs to.
+
+    It holds a dataset's recipe, columns, label names, categories and fitted steps, but no rows. It
+    imports neither Dask nor torch, and any number of threads may call it.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows. If
+            `transform` made it, the encoder applies those steps too.
+        steps: What `steps.fit` returned for it. `DropRows` is skipped, so every record has a row.
+
+    Example:
+        >>> encoder = daskload.Encoder(dataset, steps.fit(dataset, [steps.MaxAbsScale()]))
+        >>> batch = encoder([{"a": 1, "b": 1, "site": "y"}])
+        >>> batch.features.toarray().tolist(), batch.fields["site"].tolist()
+        ([[0.5, 0.25]], [1])
+    """
+
+    def __init__(self, dataset: Dataset | Url, steps: Steps | None = None) -> None:
+        dataset = dataset if isinstance(dataset, Dataset) else Dataset(view_of(dataset))
+        meaning, fitted = _meaning_of(dataset), [] if steps is None else as_steps(steps)
+        require_fitted(fitted)
+        refuse_repeating(fitted, meaning)
+        fitted = bound(fitted, meaning)
+        if meaning.steps:
+            meaning, own = _before_steps(dataset, meaning)
+            fitted = [*own, *fitted]
+        kept = [step for step in without_inputs(fitted) if not isinstance(step, DropRows)]
+        self._set_up(meaning, [replace(step, _names_checksum=None) for step in kept])
+
+    def _set_up(self, meaning: Meaning, steps: list[Step]) -> None:
+        """The steps are known to fit the meaning."""
+        self._meaning = replace(meaning, name=_NAME)
+        self._steps = without_inputs(bound(steps, replace(self._meaning, categories={})))
+        self._reader = RecordReader(self._meaning)
+        schema = meaning.schema.only(n for n, type in meaning.schema if type.kind != "text")
+        # Only a row shows what a function gives, and one without entries is sure to be valid.
+        n_rows = int(any(isinstance(step, Function) for step in steps))
+        matrices = {name: type for name, type in schema if type.kind == "matrix"}
+        columns = {name: Column.of_nulls(type, n_rows) for name, type in matrices.items()}
+        sample, self._keeps_columns = apply(self._steps, Rows(np.arange(n_rows), columns))
+        self._schema = Schema.of([*schema, *sample.schema])
+        self._fields = extra_names(self._schema)
+
+    def __call__(self, records: Any) -> ScipyBatch:
+        """Encode records, and return a batch as `daskload.batches` gives them.
+
+        An unseen feature is dropped, an unseen category is -1, and an unseen label is left out.
+        Labels or a field that no record has are left out of the batch.
+
+        Args:
+            records: A list of dicts, a pandas or Arrow table, or an AnnData; or a SciPy or NumPy
+                matrix, if the dataset's source was one.
+
+        Raises:
+            InputError: A record is not a mapping, lacks a column, or holds the wrong type.
+        """
+        rows, _ = apply(self._steps, self._reader.read(records))
+        columns, n_rows = rows.columns, len(rows)
+        labels, missed = (
+            column_data(columns[name]) if name in columns else None
+            for name in (LABELS, MISSED_LABELS)
+        )
+        fields = {name: column_data(columns[name]) for name in self._fields if name in columns}
+        return ScipyBatch(
+            column_data(columns[FEATURES]),
+            labels,
+            rows.ids,
+            np.zeros(n_rows, np.int64),
+            np.ones(n_rows, np.float32),
+            FieldMap(fields, _FIELDS_HINT),
+            _missed_labels=missed,
+        )
+
+    def __repr__(self) -> str:
+        labels = "no" if self.n_labels is None else f"{self.n_labels:,}"
+        fields = f", fields {self._fields}" if self._fields else ""
+        steps = f", steps {[type(step).__name__ for step in self._steps]}" if self._steps else ""
+        return f"<Encoder: {self.n_features:,} features, {labels} labels{fields}{steps}>"
+
+    @property
+    def n_features(self) -> int:
+        """The number of features in a batch, after the steps."""
+        return self._schema.matrix(FEATURES).n_columns
+
+    @property
+    def n_labels(self) -> int | None:
+        """The number of labels in a batch, after the steps; None without labels."""
+        return self._schema.matrix(LABELS).n_columns if LABELS in self._schema else None
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names of those features, or None if they have no names."""
+        return self._names(0, self.n_features)
+
+    @property
+    def label_names(self) -> list[str] | None:
+        """The names of those labels, or None if they have no names."""
+        return self._names(1, self.n_labels or 0)
+
+    @cached_property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """The fields that a batch can have, described as in `Dataset.fields`."""
+        return described(self._schema, self._meaning.categories.__getitem__)
+
+    def save(self, path: Url, *, storage_options: Options = None) -> None:
+        """Write it as one file, which replaces any that is there.
+
+        The file holds the names of features and labels, and every category. It holds no code, no
+        credentials and no address.
+
+        Args:
+            path: A path or any fsspec URL.
+            storage_options: Passed to fsspec.
+        """
+        cure = "Leave it out, and apply it to the batch's features yourself."
+        refuse_functions(self._steps, cure)
+        body = {"format": _FORMAT, "version": _VERSION}
+        body |= {"meaning": self._meaning.to_json(), "steps": to_json(self._steps)}
+        file = Location.parse(path, storage_options)
+        try:
+            file.parent.make_folder()
+            file.write(gzip.compress(json.dumps(body).encode(), compresslevel=1, mtime=0))
+        except StorageError as error:
+            raise as_dataset_error(error) from None
+
+    @classmethod
+    def load(cls, path: Url, *, storage_options: Options = None) -> Encoder:
+        """Read a file that `save` wrote, in this release or an earlier one.
+
+        Args:
+            path: A path or any fsspec URL.
+            storage_options: Passed to fsspec.
+
+        Raises:
+            InputError: The file is missing or damaged, or a newer daskload wrote it.
+        """
+        file, encoder = Location.parse(path, storage_options), cls.__new__(cls)
+        try:
+            body = json.loads(gzip.decompress(file.read()))
+            if body["format"] != _FORMAT:
+                raise ValueError("it holds something else")
+            if body["version"] > _VERSION:
+                raise DatasetError(f"It is in format {body['version']}. Upgrade daskload.")
+            encoder._set_up(Meaning.from_json(body["meaning"]), from_json(body["steps"]))
+        except StorageError as error:
+            raise InputError(f"{error} Name a file that Encoder.save wrote.") from None
+        except DatasetError as error:
+            raise InputError(f"A newer daskload wrote {file}. {error}") from None
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{file} is damaged, or is not an encoder's file: {error}. Restore it from a copy, "
+                "or write it again with Encoder.save."
+            ) from None
+        return encoder
+
+    def _names(self, axis: int, n_columns: int) -> list[str] | None:
+        names = for_every_column(self._axes[axis].names, n_columns)
+        return names and list(names)
+
+    @cached_property
+    def _axes(self) -> tuple[Any, Any]:
+        before = self._meaning.features, self._meaning.labels
+        return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
+
+
+def meaning_of(other: Dataset | Encoder | Url, storage_options: Options = None) -> Meaning:
+    """What `like` is given, with its recipe. For an encoder, it is what its steps take."""
+    if isinstance(other, str | os.PathLike):
+        other = _dataset_or_encoder(other, storage_options)
+    if isinstance(other, Encoder):
+        return other._meaning
+    if not isinstance(other, Dataset):
+        raise TypeError(
+            f"like takes a dataset, a view, an Encoder or an address; not a {type(other).__name__}."
+        )
+    return _meaning_of(other)
+
+
+def unchanged_meaning_of(other: Dataset | Encoder | Url, storage_options: Options) -> Meaning:
+    """For reading a source, which has been through no steps."""
+    meaning = meaning_of(other, storage_options)
+    if meaning.steps:
+        raise MismatchError(
+            f"{meaning.name} has been through the steps {[step.kind for step in meaning.steps]}, "
+            "and like= applies none. Pass the dataset that transform was given, or "
+            "like=daskload.Encoder(dataset); then apply the steps to the result."
+        )
+    return meaning
+
+
+def _dataset_or_encoder(address: Url, storage_options: Options) -> Dataset | Encoder:
+    try:
+        return open_dataset(address, storage_options=storage_options)
+    except DatasetError:
+        file = Location.parse(address, storage_options)
+        if file.is_folder() or not file.exists():
+            raise
+    return Encoder.load(address, storage_options=storage_options)
+
+
+def _meaning_of(dataset: Dataset) -> Meaning:
+    segment = dataset._segment
+    schema = segment.schema.only(
+        n for n in segment.schema.names if n not in (ROW_NAME, MISSED_LABELS)
+    )
+    meaning = segment.meaning(schema.names)
+    return replace(meaning, schema=schema, recipe=segment.side_file(RECIPE) or {})
+
+
+def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:
+    """Gives the meaning that a transformed dataset had at first, and the steps since then."""
+    steps = [*from_json(dataset._segment.side_file("earlier_steps") or ()), *dataset.steps]
+    require_fitted(steps)
+    first, made = steps[0]._input, new_fields(steps)
+    if first is not None and not first.steps:
+        types = {name: type for name, type in meaning.schema if name not in made}
+        types |= {
+            name: first.schema[name]
+            for name in (FEATURES, LABELS)
+            if name in types and name in first.schema
+        }
+        before = replace(
+            meaning,
+            schema=Schema.of(types.items()),
+            features=first.features,
+            labels=first.labels,
+            steps=(),
+        )
+        features, labels = axes_after(steps, first.features, first.labels, keeps_columns=True)
+        after = replace(meaning, features=features, labels=labels)
+        if meaning.features.is_mixed or not differences(meaning, after):
+            return before, steps
+    raise DatasetError(
+        f"{meaning.name} does not record what it was before its steps. Give the Encoder the "
+        "dataset that transform was given, and the steps: daskload.Encoder(source, dataset.steps)."
+    )

@@ -1,0 +1,299 @@
+"""Reads records in memory by a dataset's recipe, with the readers that `convert` uses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.foreign.checking import read_column, tidied
+from daskload.segments.axis import Axis
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
+from daskload.segments.meaning import Meaning
+from daskload.segments.missed import MISSED_TYPE
+from daskload.segments.recoding import Recoding, by_number
+from daskload.sources import records as holding
+from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
+from daskload.sources.fields.columns import FieldReader
+from daskload.sources.fields.spec import FieldSpec
+from daskload.sources.fields.table import field_readers
+from daskload.sources.formats import arrays
+from daskload.sources.formats.anndata.in_memory import Cells, is_anndata
+from daskload.sources.hashing import HashedMatrix
+from daskload.sources.interface import Entries, ReadOptions, Shape
+from daskload.sources.labels import LabelReader, by_id, by_name, yes_or_no
+from daskload.sources.matrix_readers import column_names, matrix_readers
+from daskload.sources.recipe import Recipe, present_labels
+from daskload.sources.records import NAME, Holds, Records
+from daskload.support.errors import InputError
+from daskload.table.categories import codes_of
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import DenseType, FieldType, MatrixType, Schema
+
+_MOST_PLANS = 64
+_OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.
+
+
+class _Plan(NamedTuple):
+    """How to read columns of some names and types."""
+
+    readers: dict[str, FieldReader]
+    schema: Schema  # of what they give
+    recoding: Recoding
+
+
+class _BatchTable:
+    """A batch of records, as the readers see a table."""
+
+    name = NAME
+    metadata = None
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self._batch, self.n_rows, self.columns = batch, len(batch), batch.schema.names
+        self.types = dict(zip(self.columns, batch.schema.types, strict=True))
+
+    def no_rows(self, column: str) -> pa.Array:
+        return self._batch[column][:0]
+
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
+        array = self._batch[column]
+        return array.drop_null()[:1] if array.null_count < len(array) else array[:1]
+
+
+class RecordReader:
+    """Any number of threads may use it. Its only state is a cache of plans, which never change."""
+
+    def __init__(self, meaning: Meaning) -> None:
+        self._meaning, self._recipe = meaning, Recipe(meaning)
+        self._type = meaning.schema.matrix(FEATURES)
+        columns, aliases = self._recipe.columns()
+        label_columns, self._label_aliases = self._recipe.label_columns()
+        self._options = ReadOptions(
+            self._type.dtype,
+            feature_base=self._recipe.get("feature_base") if self._recipe.is_of_table else None,
+            label_base=self._recipe.get("label_base"),
+            columns=columns,
+            label_columns=label_columns,
+            aliases=aliases,
+        )
+        self._specs = [spec for spec in self._recipe.fields() if spec.form != "text"]
+        self._optional = [
+            *names_in(label_columns or ()),
+            *(c for s in self._specs for c in s.columns),
+        ]
+        parts = hashed_parts(columns)
+        is_one_hash = len(parts) == 1 and isinstance(parts[0], Hash)
+        self._hash = HashedMatrix(NAME, self._options, parts[0]) if is_one_hash else None  # type: ignore[arg-type]
+        self._plans: dict[Any, _Plan] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordReader, (self._meaning,)
+
+    def read(self, records: Any) -> Rows:
+        """The rows have the features, and any labels and fields that the records hold."""
+        if is_anndata(records):
+            return self._of_cells(Cells(records))
+        if hasattr(records, "tocsr") or isinstance(records, np.ndarray):
+            return self._of_matrix(records)
+        if not isinstance(records, list | tuple) and not hasattr(records, "columns"):
+            cure = "Put a single record in a list." if isinstance(records, Mapping) else ""
+            raise InputError(
+                "An encoder takes a list of dicts, a pandas or Arrow table, an AnnData or a "
+                f"matrix; not a {type(records).__name__}. {cure}".strip()
+            )
+        table = Records(records)
+        if table.n_rows == 0:
+            schema = self._meaning.schema
+            return Rows.empty(Schema.of(field for field in schema if field.type.kind != "text"))
+        if self._hash is not None and (cells := table.strings(self._hash.columns)) is not None:
+            features = self._hash.read_cells(cells, self._type)
+            return self._of_table(table, None).with_column(FEATURES, features)
+        return self._of_table(table, self._options.columns or self._listed(table))
+
+    def _listed(self, table: Records) -> list[str]:
+        """The columns of a table that are features, where the source listed those, as genes are."""
+        features = self._meaning.features
+        if not features.names:
+            raise InputError(
+                "This encoder's features have no names, and came from no named columns, so it "
+                f"cannot find them in records. Give it a matrix of {features.n_columns:,} columns."
+            )
+        columns = pa.array([c for c in table.columns if isinstance(c, str)], pa.large_string())
+        is_known = np.any([codes_of(columns, keys) >= 0 for keys in features.keys], axis=0)
+        return columns.filter(is_known).to_pylist() or features.names[:1]
+
+    def _of_matrix(self, matrix: Any) -> Rows:
+        columns, features = self._options.columns, self._meaning.features
+        if columns and (features.is_mixed or features.names) and "indices" not in columns:
+            raise InputError(
+                f"This encoder reads the columns {names_in(columns)!r:.200}, and a matrix does not "
+                "show which is which. Give it a list of dicts, or a table."
+            )
+        column = self._matrix(FEATURES, matrix, self._type)
+        if column.type.n_columns != features.n_columns:
+            raise InputError(
+                f"The matrix has {column.type.n_columns:,} columns, and this encoder takes "
+                f"{features.n_columns:,}. Give it that many, in the training data's order."
+            )
+        return Rows(np.arange(len(column.offsets) - 1), {FEATURES: column})
+
+    def _of_cells(self, cells: Cells) -> Rows:
+        is_own = self._recipe.get("format") == "anndata" and self._recipe.get("columns")
+        paths = names_in(self._recipe.get("columns")) if is_own else ["X"]
+        if len(paths) > 1 or paths[0] in cells.obs_columns:
+            return self._of_table(Records(cells.table([*paths, *self._optional])), paths)
+        matrix, axis = cells.features(paths[0])
+        features = self._matrix(FEATURES, matrix, self._type)
+        features = replace(
+            features, type=replace(features.type, names_checksum=axis.names_checksum)
+        )
+        columns: dict[str, Column] = {FEATURES: features}
+        for spec in self._specs:
+            type, path = self._meaning.schema[spec.name], spec.columns[0]
+            if isinstance(type, MatrixType) and (matrix := cells.sparse(path)) is not None:
+                own = self._matrix(spec.name, matrix, type)
+                checksum = None if path.startswith("obsm/") else axis.names_checksum
+                columns[spec.name] = replace(own, type=replace(own.type, names_checksum=checksum))
+        rows = Rows(np.arange(cells.n_rows), columns)
+        source = Meaning("The AnnData", rows.schema, axis, Axis(0))
+        if not (axis.names and self._meaning.features.names):
+            self._require_width(source, FEATURES)
+        rows = Recoding.between(source, self._meaning).apply(rows)
+        others = self._of_table(Records(cells.table(self._optional)), None)
+        return Rows(rows.ids, {**others.columns, **rows.columns})
+
+    def _matrix(self, name: str, matrix: Any, type: MatrixType) -> Csr:
+        options = ReadOptions(type.dtype)
+        [array] = arrays.accept(matrix, options)
+        chunks = arrays.ArrayPiece("The matrix", options, array).read()
+        parts = [found for chunk in chunks if isinstance(found := chunk.fields[FEATURES], Entries)]
+        nothing = np.empty(0, np.int64)
+        entries = Entries.joined(parts) if parts else Entries(nothing, nothing, nothing)
+        own = replace(type, n_columns=array.shape[1], has_values=True)
+        return tidied(entries, own, range(array.shape[0]), f"The {name}", is_indicator=False)
+
+    def _of_table(self, table: Records, columns: Columns | None) -> Rows:
+        """Without `columns`, it reads only the labels and the fields."""
+        ids, present = np.arange(table.n_rows), table.present(self._optional)
+        if columns is None and not present:
+            return Rows(ids, {})
+        label_columns = present_labels(self._options.label_columns or (), present)
+        options = replace(self._options, columns=columns, label_columns=label_columns)
+        specs = [spec for spec in self._specs if not present.isdisjoint(spec.columns)]
+        wanted = self._holds(options, specs)
+        batch = pa.record_batch({name: table.array(name, holds) for name, holds in wanted.items()})
+        are_blank = all(
+            batch[name].null_count == len(batch) for name in names_in(label_columns or ())
+        )
+        if are_blank and not self._meaning.labels.names:  # an id has no null
+            options = replace(options, label_columns=None)
+
+        key = batch.schema, columns is None, options.label_columns is None
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plan(_BatchTable(batch), options, specs)
+            if len(self._plans) < _MOST_PLANS:
+                self._plans[key] = plan
+        found = {
+            field.name: read_column(
+                *(field, plan.readers[field.name], batch, range(len(batch)), NAME),
+                self._meaning.categories,
+                is_indicator=field.name == LABELS,
+            )
+            for field in plan.schema
+        }
+        rows = plan.recoding.apply(Rows(ids, found))
+        labels = plan.readers.get(LABELS)
+        return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
+
+    def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
+        """What each column must hold. If it has several uses, the last here is the strictest."""
+        meaning, columns = self._meaning, options.columns or ()
+        wanted = dict.fromkeys(hashed_names(columns), holding.TOKENS)
+        label_columns = names_in(options.label_columns or ())
+        may_be_names = meaning.labels.names and len(label_columns) == 1
+        wanted |= dict.fromkeys(
+            label_columns, holding.LABEL_NAMES if may_be_names else holding.NUMBERS
+        )
+        for spec in specs:
+            wanted |= dict.fromkeys(spec.columns, _holds_of(spec, meaning.schema[spec.name]))
+        are_plain = meaning.features.names and not isinstance(columns, Mapping)
+        numbers = [name for name in names_in(columns) if name not in hashed_names(columns)]
+        return wanted | dict.fromkeys(numbers, holding.NUMBER if are_plain else holding.NUMBERS)
+
+    def _plan(self, table: _BatchTable, options: ReadOptions, specs: list[FieldSpec]) -> _Plan:
+        target = self._meaning
+        readers = matrix_readers(table, options, labels_are_names=self._recipe.labels_are_names)
+        names = column_names(table, readers)
+        readers |= field_readers(table, specs, options.dtype)  # type: ignore[arg-type]
+        schema = Schema.of(
+            (name, _type_of(reader.shape))
+            for name, reader in readers.items()
+            if not isinstance(reader, LabelReader)
+        )
+        source = Meaning("This request", schema, target.features, target.labels)
+        for matrix, aliases in (FEATURES, options.aliases or {}), (LABELS, self._label_aliases):
+            if matrix not in schema:
+                continue
+            width = schema.matrix(matrix).n_columns
+            if matrix in names and target.axis(matrix).names:
+                own = [aliases.get(name, name) for name in names[matrix]]
+                source = source.with_axis(matrix, Axis(width, own))
+            elif width == _OPEN_WIDTH:
+                source, target = by_number(source.with_axis(matrix, Axis(width)), target, matrix)
+            else:
+                self._require_width(source, matrix)
+        return _Plan(readers, schema, Recoding.between(source, target))
+
+    def _require_width(self, source: Meaning, matrix: str) -> None:
+        found, wanted = (each.schema.matrix(matrix).n_columns for each in (source, self._meaning))
+        if found != wanted:
+            raise InputError(
+                f"Record 0 (counting from 0) has {found:,} {matrix}, and this encoder takes "
+                f"{wanted:,}. Give each column as many numbers as it had in the training data."
+            )
+
+    def _with_labels(self, rows: Rows, reader: LabelReader, batch: pa.RecordBatch) -> Rows:
+        """Adds labels that are one column of ids or names."""
+        axis, values = self._meaning.labels, reader.read(batch, 0)
+        options, width, places, missed_columns = self._options.for_labels(), _OPEN_WIDTH, {}, None
+        if reader.is_text:
+            distinct = values.data.unique().drop_null()
+            entries, width = by_name(distinct, NAME, reader.column, values), len(distinct)
+            places = {LABELS: codes_of(distinct, axis.keys[-1]).astype(np.int32)}
+            missed_columns = Axis(width, distinct.to_pylist()).missed_columns()
+        elif axis.n_columns == 1 and options.feature_base is None:
+            entries = yes_or_no(-1 if (values.data == -1).any() else 0, NAME, reader.column, values)
+        else:
+            entries = by_id(options, NAME, reader.column, values)
+        own = MatrixType(width, "float32", has_values=False)
+        labels = tidied(entries, own, range(len(rows)), f"{NAME}: the labels", is_indicator=True)
+        types = {LABELS: replace(own, n_columns=axis.n_columns), MISSED_LABELS: MISSED_TYPE}
+        recoding = Recoding(NAME, Schema.of(types.items()), places, missed_columns)
+        recoded = recoding.apply(Rows(rows.ids, {LABELS: labels}))
+        return Rows(rows.ids, {**rows.columns, **recoded.columns})
+
+
+def _type_of(shape: Shape | FieldType) -> FieldType:
+    if not isinstance(shape, Shape):
+        return shape
+    width = _OPEN_WIDTH if shape.n_columns is None else shape.n_columns
+    return MatrixType(width, shape.dtype, shape.has_values, shape.names_checksum)
+
+
+def _holds_of(spec: FieldSpec, type: FieldType) -> Holds:
+    if spec.form == "hash":
+        return holding.TOKENS
+    if spec.form == "category" or (spec.form == "time" and spec.format):
+        return holding.CATEGORY
+    if not isinstance(type, DenseType):
+        return holding.NUMBERS
+    own = pa.from_numpy_dtype(np.dtype(type.dtype))
+    if type.is_time:
+        return holding.times(pa.timestamp(own.unit, type.timezone) if type.timezone else own)
+    if len(spec.columns) == (type.width or 1) and (type.width != 1 or type.components):
+        return holding.NUMBER._replace(blank=own)
+    is_one_list = len(spec.columns) == 1
+    return holding.NUMBERS._replace(blank=pa.list_(own, type.width) if is_one_list else own)

@@ -1,0 +1,211 @@
+"""Compares two meanings: they are the same, or a recoding makes them so, or nothing does.
+
+What one of them has not recorded agrees with anything, as columns without names do.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.segments.axis import Axis
+from daskload.segments.builtin import FEATURES, LABELS, extra_names
+from daskload.segments.meaning import AppliedStep, Meaning
+from daskload.support.errors import DatasetError, InputError
+from daskload.table.casting import common_type
+from daskload.table.left_out import LEFT_OUT, hashes_of
+from daskload.table.schema import DenseType, FieldType, MatrixType
+
+_CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
+_SELECTIONS = ("SelectFeatures", "HighlyVariable")
+
+# Each is completed by what `other` is.
+RECODE = "Use dataset.like(other), or daskload.convert(source, dest, like=other)"
+READ_AGAIN = "Read its source again, with daskload.convert(source, dest, like=other)"
+_SAME_STEPS = (
+    "Put both through the same fitted steps, each step once. Start from rows that have been "
+    "through none, as daskload.convert(source, dest, like=other) gives them"
+)
+_ONE_OR_TWO = (
+    "If both say yes or no, label 0 is yes where there is one label, and no where there are two. "
+    "Convert both with the same n_labels=, as daskload.convert(source, dest, like=other) does"
+)
+
+
+class MismatchError(DatasetError, InputError):
+    """Two sets of rows meet, and their numbers mean different things."""
+
+
+class Difference(NamedTuple):
+    text: str
+    cure: str = RECODE
+
+    @property
+    def is_recodable(self) -> bool:
+        return self.cure == RECODE
+
+    def error(self, name: str, model: str) -> MismatchError:
+        return MismatchError(
+            f"{name} does not mean the same as {model}: {self.text}. {self.cure}, where other is "
+            f"{model}."
+        )
+
+
+def differences(model: Meaning, other: Meaning, *, may_grow: bool = False) -> list[Difference]:
+    """Lists each way in which `other` departs from `model`, in the fields that both have.
+
+    Categories may go on after the model's. With `may_grow`, so may labels.
+    """
+    found = [_of_steps(model, other), _of_axes(model.features, other.features, "feature")]
+    if LABELS in model.schema and LABELS in other.schema:
+        found.append(_of_axes(model.labels, other.labels, "label", may_grow=may_grow))
+    shared = [name for name in extra_names(model.schema) if name in other.schema]
+    found += [_of_fields(model, other, name) for name in shared]
+    return [difference for difference in found if difference is not None]
+
+
+def type_difference(name: str, model: FieldType, other: FieldType) -> Difference:
+    """Describes two types of a field that have no type in common."""
+    text = f"its field {name!r} is a {other}, not a {model}"
+    if isinstance(model, DenseType) and isinstance(other, DenseType):
+        if model.components and other.components:
+            pairs = enumerate(zip(other.components, model.components, strict=False))
+            for place, (its, expected) in pairs:
+                if its != expected:
+                    text = f"in its field {name!r}, component {place} is {its!r}, not {expected!r}"
+                    break
+            has_all = set(model.components) <= set(other.components)
+            return Difference(text, RECODE if has_all else READ_AGAIN)
+        if model.timezone and other.timezone:
+            return Difference(text)
+    if isinstance(model, MatrixType) and isinstance(other, MatrixType):
+        text = f"its field {name!r} has another hash, or other columns"
+    return Difference(text, f"Replace the field with daskload.add_fields. Or r{READ_AGAIN[1:]}")
+
+
+def is_layer(meaning: Meaning, name: str) -> bool:
+    """Whether a field is a matrix with the features' columns, as AnnData's layers are."""
+    type = meaning.schema[name]
+    if not isinstance(type, MatrixType) or type.names_checksum is None or name == FEATURES:
+        return False
+    return type.names_checksum == meaning.features.names_checksum
+
+
+def effective_steps(steps: tuple[AppliedStep, ...]) -> list[AppliedStep]:
+    """Those that the columns do not show. They do show any selection before values changed."""
+    kept: list[AppliedStep] = []
+    for step in steps:
+        if step.kind not in _CHANGE_NO_VALUE and (kept or step.kind not in _SELECTIONS):
+            kept.append(step)
+    return kept
+
+
+def _of_steps(model: Meaning, other: Meaning) -> Difference | None:
+    expected, found = effective_steps(model.steps), effective_steps(other.steps)
+    theirs, ours = [step.kind for step in expected], [step.kind for step in found]
+    if ours != theirs:
+        return Difference(f"its steps are {ours}, not {theirs}", _SAME_STEPS)
+    for one, step in zip(expected, found, strict=True):
+        widths = {one.width, step.width} - {None}
+        if step.settings != one.settings:
+            text = f"its step {step.kind} has {step.settings!r:.200}, not {one.settings!r:.200}"
+        elif step.state_checksum != one.state_checksum:
+            text = f"its step {step.kind} was fitted on other data"
+        elif step.kind in _SELECTIONS and len(widths) > 1 and "Normalize" in ours:
+            text = f"its rows were normalised over {step.width:,} features, not {one.width:,}"
+        else:
+            continue
+        return Difference(text, _SAME_STEPS)
+    return None
+
+
+def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> Difference | None:
+    widths = Difference(f"it has {other.n_columns:,} {kind}s, not {model.n_columns:,}", READ_AGAIN)
+    if model.is_mixed or other.is_mixed:
+        return _of_mixed_axes(model, other, widths)
+
+    is_grown = may_grow and other.n_columns > model.n_columns
+    is_as_wide = other.n_columns == model.n_columns or is_grown
+    if model.names and other.names:
+        if text := _other_name(model, other, kind):
+            return Difference(text)
+        if not is_as_wide:
+            return Difference(widths.text)
+        if len(set(model.names)) == len(model.names):  # else they do not tell each column
+            return None
+    if kind == "label" and {model.n_columns, other.n_columns} == {1, 2}:
+        return Difference(widths.text, _ONE_OR_TWO)
+    if model.numbers is None and other.numbers is None:
+        if model.names or other.names:
+            return None if is_as_wide else widths
+        return None  # unnamed columns go by their numbers, whatever the width
+    if not is_as_wide:
+        return Difference(widths.text, _SAME_STEPS)
+    if model.names and other.names and (model.numbers is None or other.numbers is None):
+        return None
+    if np.array_equal(model.source_numbers(), other.source_numbers()):
+        return None
+    return Difference(f"it differs in its source_{kind}s", _SAME_STEPS)
+
+
+def _of_mixed_axes(model: Axis, other: Axis, widths: Difference) -> Difference | None:
+    """A hash or a function has made the columns of one or both."""
+    hashings = model.hashing, other.hashing
+    is_other_hash = [] in hashings if None in hashings else model.hashing != other.hashing
+    cure = _SAME_STEPS if model.is_transformed or other.is_transformed else READ_AGAIN
+    if is_other_hash:
+        theirs, ours = (
+            "unknown hashing" if each is None else " beside ".join(each or ["no hash"])
+            for each in hashings
+        )
+        return Difference(f"in its hashing, it has {ours:.300}, not {theirs:.300}", cure)
+    if len({model.mixed_names, other.mixed_names} - {None}) > 1:
+        return Difference("its features had other names before they were mixed", READ_AGAIN)
+    # What a function makes has no width until it has run.
+    if len({model.n_columns, other.n_columns} - {0}) > 1:
+        return widths._replace(cure=cure)
+    return None
+
+
+def _other_name(model: Axis, other: Axis, kind: str) -> str | None:
+    """Describes the first column that differs. Ids decide, since a gene's symbol may change."""
+    if model.names == other.names and model.ids == other.ids:
+        return None
+    columns = zip(other.names_and_ids(), model.names_and_ids(), strict=False)
+    for number, ((name, id), (expected_name, expected_id)) in enumerate(columns):
+        if id and expected_id:
+            if id != expected_id:
+                return f"in its {kind}_ids, {kind} {number} is {id!r}, not {expected_id!r}"
+        # A file may have its ids in the place of names.
+        elif name not in (expected_name, expected_id or None) and expected_name != (id or None):
+            return f"in its {kind}_names, {kind} {number} is {name!r}, not {expected_name!r}"
+    return None
+
+
+def _of_fields(model: Meaning, other: Meaning, name: str) -> Difference | None:
+    expected, type = model.schema[name], other.schema[name]
+    if common_type(expected, type) is None:
+        difference = type_difference(name, expected, type)
+        are_layers = is_layer(model, name) and is_layer(other, name)
+        return Difference(difference.text) if are_layers else difference
+    if name in model.categories and name in other.categories:
+        return _of_categories(name, model.categories[name], other.categories[name])
+    return None
+
+
+def _of_categories(name: str, model: pa.Array, other: pa.Array) -> Difference | None:
+    """No value may have another code, and no code another value."""
+    expected, found = hashes_of(model), hashes_of(other)
+    n_shared = min(len(expected), len(found))
+    is_other = np.ones(len(found), bool)
+    is_other[:n_shared] = found[:n_shared] != expected[:n_shared]
+    codes = np.flatnonzero(is_other & (found != LEFT_OUT))
+    is_taken = np.append(expected, np.uint64(LEFT_OUT))[codes.clip(max=len(expected))] != LEFT_OUT
+    faulty = codes[is_taken | np.isin(found[codes], expected)]
+    if len(faulty) == 0:
+        return None
+    code = int(faulty[0])
+    places = np.flatnonzero(expected == found[code])
+    instead = f"not {places[0]}" if len(places) else "which is another value's"
+    value = other[code].as_py()
+    return Difference(f"in its field {name!r}, {value!r:.200} has the code {code}, {instead}")

@@ -1,0 +1,194 @@
+"""Turns rows of one meaning into rows of another, by their columns' ids or names."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskload.segments.axis import Axis
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, extra_names, matrix_names
+from daskload.segments.comparison import (
+    MismatchError,
+    differences,
+    is_layer,
+)
+from daskload.segments.matching import match
+from daskload.segments.meaning import Meaning
+from daskload.segments.missed import MISSED_TYPE, with_labels
+from daskload.support.arrays import Array
+from daskload.table.casting import rounded
+from daskload.table.moving import cut, moved
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+
+logger = logging.getLogger("daskload")
+
+
+@dataclass(frozen=True, eq=False)
+class Recoding:
+    """It leaves the codes of categories to whoever reads the rows, and only gives them their type.
+
+    Attributes:
+        schema: The source's fields. Those that the target has too are of its types.
+        places: For a matrix, where each column goes, or -1. One that is not here keeps its numbers.
+            For a vector, where each component comes from.
+        missed_columns: Where each label goes if it is missed; None if that is its own number.
+    """
+
+    name: str
+    schema: Schema
+    places: Mapping[str, Array]
+    missed_columns: Array | None = None
+
+    @classmethod
+    def between(cls, source: Meaning, target: Meaning) -> Recoding:
+        """Raises MismatchError if no recoding can give the source the target's meaning."""
+        for difference in differences(target, replace(source, categories={})):
+            if not difference.is_recodable:
+                raise difference.error(source.name, target.name)
+        places: dict[str, Array] = {}
+        types = dict(source.schema)
+        for name in matrix_names(source.schema):
+            if name in target.schema:
+                types[name] = _matrix_type(types[name], target.schema[name])
+                if (found := _places(source, target, name)) is not None:
+                    places[name] = found
+        for name in extra_names(source.schema):
+            own = types[name]
+            wanted = target.schema.get(name, own)
+            if is_layer(source, name) and FEATURES in places:
+                places[name] = places[FEATURES]
+                width, checksum = target.features.n_columns, target.features.names_checksum
+                wanted = replace(wanted, n_columns=width, names_checksum=checksum)  # type: ignore[call-arg]
+            if (origins := _origins(own, wanted)) is not None:
+                places[name] = origins
+            types[name] = _matrix_type(own, wanted) if isinstance(own, MatrixType) else wanted
+
+        missed_columns = None
+        if LABELS in places and (places[LABELS] < 0).any():
+            missed_columns = source.labels.missed_columns()
+        is_wider = LABELS in target.schema and source.labels.n_columns > target.labels.n_columns
+        if is_wider or missed_columns is not None:
+            types[MISSED_LABELS] = MISSED_TYPE
+        return cls(source.name, Schema.of(types.items()), places, missed_columns)
+
+    def apply(self, rows: Rows) -> Rows:
+        """Recodes whichever fields the rows have. With their labels come any missed ones."""
+        columns = {
+            name: column if name == LABELS else self._column(name, column)
+            for name, column in rows.columns.items()
+        }
+        rows = Rows(rows.ids, columns)
+        if LABELS not in columns:
+            return rows
+        labels = self._column(LABELS, columns[LABELS])
+        if MISSED_LABELS not in self.schema:
+            return rows.with_column(LABELS, labels)
+        assert isinstance(labels, Csr)
+        return with_labels(rows, labels, self.places.get(LABELS), self.missed_columns)
+
+    def log(self, source: Meaning, target: Meaning) -> None:
+        """Tells how many features and labels the two do not share."""
+        for name in matrix_names(source.schema):
+            if name in target.schema:
+                widths = source.axis(name).n_columns, target.axis(name).n_columns
+                places = self.places.get(name)
+                n_shared = min(widths) if places is None else int(np.count_nonzero(places >= 0))
+                log_unshared(source.name, target.name, name, widths, n_shared)
+
+    def _column(self, name: str, column: Column) -> Column:
+        type, places = self.schema[name], self.places.get(name)
+        if column.type == type and places is None:
+            return column
+        try:
+            if isinstance(type, DenseType) and places is not None:
+                values = np.asarray(column.values).take(places, axis=1)
+                column = replace(column, values=values)
+            if isinstance(type, CategoryType):
+                return replace(column, type=type)
+            column = rounded(column, type)
+        except ValueError:
+            raise MismatchError(
+                f"{self.name}: {name!r} holds a value that a {type} cannot hold, and that is its "
+                "type in what these rows are to be like. Correct the value, or convert both with "
+                "a wider type."
+            ) from None
+        if not isinstance(column, Csr):
+            return column
+        assert isinstance(type, MatrixType)
+        return cut(column, type) if places is None else moved(column, places, type)
+
+
+def by_number(source: Meaning, target: Meaning, matrix: str) -> tuple[Meaning, Meaning]:
+    """For a source that gives only its columns' numbers, and has not said how many there are."""
+    width = target.axis(matrix).n_columns
+    own = Axis(max(source.axis(matrix).n_columns, width))
+    return source.with_axis(matrix, own), target.with_axis(matrix, Axis(width))
+
+
+def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int) -> None:
+    """A source with so few of the features is more likely the wrong one, or named otherwise."""
+    n_wanted = target.features.n_columns
+    if 2 * n_shared >= n_wanted:
+        return
+    cure = "Check that it is the right source, and whether it needs transpose=."
+    if source.names and target.features.names:
+        cure = (
+            f"Its first is {source.names[0]!r}, and the other's is {target.features.names[0]!r}. "
+            "Name them alike, as with feature_names=. If it truly lacks the rest, convert it with "
+            "align=other.feature_names first."
+        )
+    raise MismatchError(
+        f"{source_name} has only {n_shared:,} of the {n_wanted:,} features of {target.name}, and "
+        f"it takes half of them to be read like it. {cure}"
+    )
+
+
+def log_unshared(
+    source_name: str, target_name: str, matrix: str, widths: tuple[int, int], n_shared: int
+) -> None:
+    """`widths` are the source's and the target's."""
+    n_unseen, n_lacking = widths[0] - n_shared, widths[1] - n_shared
+    fate = "dropped" if matrix == FEATURES else "left out, and scores count them as missed"
+    if n_unseen:
+        message = "%s has %s %s(s) that %s lacks. They are %s."
+        logger.warning(
+            message, source_name, f"{n_unseen:,}", matrix.removesuffix("s"), target_name, fate
+        )
+    if n_lacking:
+        # New rows seldom have every label, so that is no news.
+        level = logging.WARNING if matrix == FEATURES else logging.INFO
+        message = "%s lacks %s of the %s of %s. They are 0."
+        logger.log(level, message, source_name, f"{n_lacking:,}", matrix, target_name)
+
+
+def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:
+    """None if every column keeps its number."""
+    ours, theirs = source.axis(matrix), target.axis(matrix)
+    if not (ours.names and theirs.names):
+        return None
+    places, _ = match(source.name, ours, theirs)
+    if matrix == FEATURES:
+        require_half(source.name, target, ours, int(np.count_nonzero(places >= 0)))
+    is_in_place = np.array_equal(places, np.arange(len(places))) and len(places) == theirs.n_listed
+    return None if is_in_place else places
+
+
+def _origins(own: FieldType, wanted: FieldType) -> Array | None:
+    """Where each of a vector's wanted components lies now; None if they are in place."""
+    if not (isinstance(own, DenseType) and isinstance(wanted, DenseType)):
+        return None
+    if not (own.components and wanted.components) or own.components == wanted.components:
+        return None
+    numbers = {name: number for number, name in enumerate(own.components)}
+    return np.array([numbers[name] for name in wanted.components], np.int64)
+
+
+def _matrix_type(own: Any, wanted: Any) -> MatrixType:
+    """Whether entries have values is a way to store them, and no part of their meaning."""
+    type: MatrixType = replace(wanted, has_values=own.has_values)
+    return type

@@ -1,0 +1,107 @@
+"""Moves a matrix's entries to other columns, and puts each row in order again."""
+
+import numpy as np
+
+from daskload.kernels.intrinsics import RANK_LANES, store_ranks
+from daskload.kernels.jit import called, inlined, kernel, u64
+from daskload.support.arrays import Array, offsets_of, pooled
+from daskload.table.rows import Csr
+from daskload.table.schema import MatrixType
+
+# Counting smaller keys has no branch to mispredict, but its cost grows as the square of a row.
+_MOST_RANKED = 256
+_DIGIT_BITS = 8
+
+
+def moved(matrix: Csr, places: Array, type: MatrixType) -> Csr:
+    """Sends column i to `places[i]`, or drops it if that is -1. Places are distinct and int32."""
+    n_entries = len(matrix.indices)
+    offsets, indices = np.zeros_like(matrix.offsets), pooled(n_entries, np.int32)
+    # The kernel only copies values, so it takes them as words.
+    words = indices[:0] if matrix.values is None else matrix.values.view(f"i{type.value_bytes}")
+    new_words = pooled(len(words), words.dtype)
+    room = int(np.diff(matrix.offsets).max(initial=0)) + RANK_LANES
+    scratch = pooled(4 * room, np.int32).reshape(4, room)
+    counts = np.empty(2**_DIGIT_BITS, np.int64)
+    old = matrix.offsets, matrix.indices, words
+    _move_rows(*old, places, type.n_columns, offsets, indices, new_words, scratch, counts)
+    kept = slice(offsets[-1])
+    values = None if matrix.values is None else new_words[kept].view(type.dtype)
+    return Csr(type, offsets, indices[kept], values)
+
+
+def only_entries(matrix: Csr, is_kept: Array) -> Csr:
+    values = None if matrix.values is None else matrix.values[is_kept]
+    return Csr(matrix.type, offsets_of(is_kept)[matrix.offsets], matrix.indices[is_kept], values)
+
+
+def cut(matrix: Csr, type: MatrixType) -> Csr:
+    """Keeps the columns that lie within this type's width."""
+    if matrix.type.n_columns > type.n_columns:
+        matrix = only_entries(matrix, matrix.indices < type.n_columns)
+    indices = matrix.indices.astype(type.index_dtype, copy=False)
+    return Csr(type, matrix.offsets, indices, matrix.values)
+
+
+@kernel
+def _move_rows(
+    offsets: Array,
+    indices: Array,
+    words: Array,
+    places: Array,
+    n_columns: int,
+    new_offsets: Array,
+    new_indices: Array,
+    new_words: Array,
+    scratch: Array,
+    counts: Array,
+) -> None:
+    for row in range(len(offsets) - 1):
+        start, first = offsets[row], new_offsets[row]
+        columns = indices[start : offsets[row + 1]]
+        keys, origins = scratch[0], scratch[1]
+        n_kept = 0
+        for i in range(len(columns)):
+            key = places[u64(columns[i])]
+            keys[u64(n_kept)], origins[u64(n_kept)] = key, i
+            n_kept += key >= 0
+
+        ranks = scratch[2]
+        if n_kept <= _MOST_RANKED:
+            store_ranks(keys.ctypes.data, n_kept, ranks.ctypes.data)
+        else:
+            _rank_by_digits(keys[:n_kept], n_columns, ranks, scratch[3], counts)
+        _scatter(keys[:n_kept], ranks, new_indices[first : first + n_kept])
+        if len(words):
+            old, new = words[start : offsets[row + 1]], new_words[first : first + n_kept]
+            for i in range(n_kept):
+                new[u64(ranks[i])] = old[u64(origins[i])]
+        new_offsets[row + 1] = first + n_kept
+
+
+@inlined
+def _scatter(items: Array, ranks: Array, target: Array) -> None:
+    for i in range(len(items)):
+        target[u64(ranks[i])] = items[i]
+
+
+@called
+def _rank_by_digits(keys: Array, limit: int, ranks: Array, spare: Array, counts: Array) -> None:
+    """A radix sort, from the lowest digit. `spare` lists the keys in their order so far."""
+    for i in range(len(keys)):
+        spare[i] = i
+    shift, mask = 0, len(counts) - 1
+    while limit >> shift:
+        counts[:] = 0
+        for key in keys:
+            counts[u64(key >> shift & mask)] += 1
+        total = 0
+        for digit in range(len(counts)):
+            counts[digit], total = total, total + counts[digit]
+        for item in spare[: len(keys)]:
+            place = u64(keys[u64(item)] >> shift & mask)
+            ranks[u64(item)] = counts[place]
+            counts[place] += 1
+        for i in range(len(keys)):
+            spare[u64(ranks[i])] = i
+        shift += _DIGIT_BITS
