@@ -6,7 +6,8 @@ other cases.
 
 import os
 import random
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from crossing import model, recipes
 from crossing.outlets import OUTLETS, TAKE_MIXTURES
 from crossing.recipes import RECIPES
 from crossing.sources import SOURCES
-from crossing.views import MIXTURES, VIEWS, selected
+from crossing.views import MIXTURES, VIEWS, in_other_order, other_order, recoded, selected
 
+import daskload
 from daskload import steps
 
 KINDS = [list(table) for table in (SOURCES, VIEWS, RECIPES, OUTLETS)]
@@ -94,8 +96,50 @@ def test_rows_come_out_as_the_model_has_them(case, made, tmp_path):
     view, expected = VIEWS[case.view](
         *first, lambda: made(case.other_source, 1, case.dtype), tmp_path
     )
-    train, its_model = selected(*first, None, None) if case.view in MIXTURES else (view, expected)
+    train, its_model = view, expected
+    if case.view in MIXTURES:
+        own = recoded(*first, None, tmp_path) if "like" in case.view else first
+        train, its_model = selected(*own, None, None)
     recipe = [step for name in case.recipes for step in RECIPES[name][0]()]
     fitted = steps.fit(train, recipe) if recipe else []
     expected = recipes.modelled(case.recipes, fitted, its_model, expected)
     expected.assert_equals(OUTLETS[case.outlet](view, fitted, tmp_path))
+
+
+def read_with(monkeypatch, like, keeps):
+    """Makes the sources pass `like`, and only those of their own keywords that `keeps` accepts."""
+
+    def read(function, *arguments, **keywords):
+        return function(*arguments, like=like, **{k: v for k, v in keywords.items() if keeps(k)})
+
+    for name in "convert", "open_parquet":
+        monkeypatch.setattr(daskload, name, partial(read, getattr(daskload, name)))
+
+
+@pytest.mark.filterwarnings("ignore:Writing zarr v2", "ignore:.*row groups")
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_is_read_like_a_dataset_in_another_order(source, tmp_path, monkeypatch):
+    other, day = other_order(tmp_path), model.day(1)
+    listed = daskload.convert(
+        other.to_scipy()[0],
+        tmp_path / "listed",
+        labels=other.to_scipy()[1],
+        feature_names=other.feature_names,
+        label_names=other.label_names,
+    )
+    read_with(monkeypatch, listed, lambda keyword: True)
+    dataset = SOURCES[source](day, tmp_path, "float32")
+    expected = replace(in_other_order(day), fields=day.fields)
+    expected.assert_equals(OUTLETS["Loader"](dataset, [], tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:Writing zarr v2", "ignore:.*row groups")
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_is_read_by_its_own_recipe(source, made, tmp_path, monkeypatch):
+    (first, _), day = made(source, 0, "float64"), model.day(1)
+    read_with(monkeypatch, first, lambda keyword: keyword == "labels")
+    dataset = SOURCES[source](day, tmp_path, None)
+    assert (dataset.dtype, dataset.feature_names) == ("float64", first.feature_names)
+    known = day.fields.site.where(day.fields.site.isin(dataset.fields["site"].categories))
+    expected = replace(day, fields=day.fields.assign(site=known))
+    expected.assert_equals(OUTLETS["Loader"](dataset, [], tmp_path))

@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.io
 import scipy.sparse as sp
 import webdataset
+from field_tables import lists_of
 from helpers import as_scipy, from_rows
 from sklearn.datasets import load_svmlight_file
 from torch.utils.data import DataLoader
@@ -78,6 +79,19 @@ def served(dataset, fitted, folder):
     if not any(repr(step).startswith("Function") for step in fitted):  # whose code is not stored
         fitted = steps.loads(steps.dumps(fitted))
     return Model.of(ids, steps.apply(fitted, dataset.take(ids)[0]).toarray())
+
+
+def encoded(dataset, fitted, folder):
+    """The records hold their features in each way that a source here has them."""
+    encoder = daskload.Encoder(dataset, fitted)
+    if not any(repr(step).startswith("Function") for step in fitted):
+        encoder.save(folder / "encoder.bin")
+        encoder = daskload.Encoder.load(folder / "encoder.bin")
+    X, table = dataset.to_scipy()[0], dataset.table().to_pandas()
+    table[dataset.feature_names] = X.toarray()
+    table["i"], table["v"] = (each.to_pylist() for each in lists_of(X))
+    batch = encoder(table.to_dict("records"))
+    return Model.of(table.row_id, batch.features.toarray(), None, decoded(encoder, batch.fields))
 
 
 def as_results(dataset, fitted, folder):
@@ -217,6 +231,7 @@ TAKE_MIXTURES = {
 OUTLETS = TAKE_MIXTURES | {
     "SparseDataset": any_sampler,
     "steps.apply": served,
+    "Encoder": encoded,
     "results": as_results,
     "to_scipy": after_transform(in_memory),
     "to_dask": after_transform(dask_arrays),

@@ -1,10 +1,15 @@
 """Each view, with its model. It gets a dataset and its model, and `other` gives a second pair."""
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 
 import daskload
 from crossing.model import Model
+
+OTHER_FEATURES = ["g8", "g3", "new", "g4", "g7", "g5", "g6", "g1", "g2"]
+OTHER_LABELS = ["fox", "gnu", "cat", "dog"]
+OTHER_SITES = ["é", "d", "b", "c"]
 
 
 def whole(dataset, model, other, folder):
@@ -48,6 +53,37 @@ def mixed(dataset, model, other, folder):
     return daskload.mix([dataset, second]), Model.joined([model, its_model.moved(dataset_id=1)])
 
 
+def other_order(folder):
+    """A dataset whose columns and categories are in another order, with some gone and some new."""
+    table = pd.DataFrame(1, range(2), [*OTHER_FEATURES, *OTHER_LABELS]).assign(site="b")
+    if (folder / "other").exists():
+        return daskload.open_dataset(folder / "other")
+    table.to_parquet(folder / "other.parquet")
+    fields = {"site": {"category": "site", "categories": OTHER_SITES}}
+    keywords = {"columns": OTHER_FEATURES, "label_columns": OTHER_LABELS, "fields": fields}
+    return daskload.convert(folder / "other.parquet", folder / "other", **keywords)
+
+
+def in_other_order(model):
+    X = model.X.reindex(columns=OTHER_FEATURES, fill_value=0)
+    fields = model.fields.assign(site=model.fields.site.where(model.fields.site.isin(OTHER_SITES)))
+    return Model(X, model.Y.reindex(columns=OTHER_LABELS, fill_value=0), fields)
+
+
+def recoded(dataset, model, other, folder):
+    return dataset.like(other_order(folder)), in_other_order(model)
+
+
+def with_recoded(view):
+    """A view of two members, of which the second is recoded too."""
+
+    def make(dataset, model, other, folder):
+        first = recoded(dataset, model, None, folder)
+        return view(*first, lambda: recoded(*other(), None, folder), folder)
+
+    return make
+
+
 def chain(*makers):
     def make(dataset, model, other, folder):
         for maker in makers:
@@ -69,5 +105,8 @@ VIEWS = {
     "saved view": chain(filtered, saved),
     "piece of saved concat": chain(concatenated, saved, piece(stratify=True)),
     "mixture": chain(selected, mixed),
+    "like": chain(selected, recoded),
+    "saved piece of likes": chain(with_recoded(concatenated), piece(stratify=True), saved),
+    "mixture of likes": with_recoded(mixed),
 }
-MIXTURES = {"mixture"}
+MIXTURES = {"mixture", "mixture of likes"}
