@@ -1,6 +1,6 @@
 """One rank's sorted rows, as Parquet files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 
 import pyarrow as pa
@@ -8,7 +8,6 @@ import pyarrow as pa
 from daskload.dataset.view import View
 from daskload.results.sorting import Sorter, ids_of
 from daskload.segments.builtin import ROW_ID, ROW_NAME
-from daskload.sources.fields.table import SOURCE_ROWS_KEY
 from daskload.storage.location import Location
 from daskload.table.arrow import flat_array, strings_of
 from daskload.table.row_set import RowSet
@@ -40,10 +39,11 @@ def with_row_names(
                 block, names = block[n_rows:], names[n_rows:]
 
 
-def write_file(file: Location, rows: pa.RecordBatch, view: View) -> None:
+def write_file(file: Location, rows: pa.RecordBatch, whose: Mapping[bytes, str]) -> None:
+    """`whose` is the metadata that says which dataset the row ids belong to."""
     import pyarrow.parquet as pq
 
-    metadata = {**(rows.schema.metadata or {}), SOURCE_ROWS_KEY: str(view.segment.n_source_rows)}
+    metadata = {**(rows.schema.metadata or {}), **whose}
     pq.write_table(
         pa.Table.from_batches([rows]).replace_schema_metadata(metadata),
         sink := pa.BufferOutputStream(),

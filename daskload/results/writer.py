@@ -13,6 +13,7 @@ from daskload.dataset.opening import view_of
 from daskload.exports.staging import Staging, files_of, staging
 from daskload.results.columns import as_record_batch, described, difference, row_ids_of
 from daskload.results.files import with_row_names, write_file
+from daskload.results.identity import BatchCheck, as_metadata
 from daskload.results.meeting import Follower, Leader, count_attempt
 from daskload.results.sorting import Sorter
 from daskload.results.tally import Tally
@@ -95,6 +96,8 @@ class ResultWriter:
         if self._scratch:
             self._scratch.make_folder()
         self._tally = Tally(self._view)
+        self._batch_check = BatchCheck(self._view.segment)
+        self._whose = as_metadata(self._view.segment)
         self._schema: pa.Schema | None = None
         self._has_rows = False
         self._meeting: Leader | Follower | None = None
@@ -121,12 +124,14 @@ class ResultWriter:
                 `<name>_values`.
 
         Raises:
-            InputError: A length or a type is wrong, or a row is repeated or not in the dataset.
+            InputError: A length or a type is wrong, a row is repeated or not in the dataset, or the
+                batch is another dataset's.
         """
         if self._exits is None:
             raise RuntimeError("Call add within the block `with ResultWriter(...) as out:`.")
         if isinstance(meeting := self._meeting or self._join(), Leader):
             meeting.welcome_newcomers()
+        self._batch_check.refuse_others(rows)
         ids = row_ids_of(rows)
         batch = as_record_batch(ids, arrays, self._schema if self._has_rows else None)
         if self._has_rows and len(ids) and not batch.schema.equals(self._schema, True):
@@ -226,7 +231,7 @@ class ResultWriter:
             files = [f"part-00000-00000-{self._run.id}.parquet"]
             schema = self._schema or pa.schema({ROW_ID: pa.int64()})
             write_file(
-                self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema), self._view
+                self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema), self._whose
             )
         meeting.remove_half_written()
         self._stage.commit(self._run, files, _GUARD)
@@ -247,7 +252,7 @@ class ResultWriter:
         folder.make_folder()
         for number, rows in enumerate(blocks):
             names.append(f"part-{self._ranks.rank:05}-{number:05}-{run}.parquet")
-            write_file(folder / names[-1], rows, self._view)
+            write_file(folder / names[-1], rows, self._whose)
         return names
 
     def _checked(self, report: _Report, types: dict[str, str] | None) -> dict[str, str] | None:

@@ -1,19 +1,24 @@
-"""The datasets that a copy's rows came from, so that it is split as those were."""
+"""The datasets that a copy's rows came from, so that it is split and known as those were."""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from daskload.segments.builtin import FEATURES
 from daskload.segments.concatenation import Concatenation
 from daskload.segments.interface import Segment
+from daskload.segments.stored.segment import StoredSegment
 from daskload.table.categories import codes_of
 from daskload.table.category_order import CategoryOrder, order_of
 from daskload.table.left_out import without_placeholders
 
 PROVENANCE = "provenance"  # a side file's subject
+
+Marks = dict[str, str]  # digests by which an original is known; `row_identity.py` lists the kinds
 
 
 class Original(NamedTuple):
@@ -25,6 +30,12 @@ class Original(NamedTuple):
     category_orders: dict[str, CategoryOrder]
     fixed_fields: Sequence[str] = ()  # whose categories the user listed for the copy
     merged_fields: Sequence[str] = ()  # those of them in which that made some values null
+
+
+class _SourceFile(NamedTuple):
+    name: str
+    n_bytes: int
+    version: str
 
 
 def originals_of(member: Segment) -> list[Original]:
@@ -41,6 +52,22 @@ def originals_of(member: Segment) -> list[Original]:
         )
         for each in member.side_file(PROVENANCE)
     ]
+
+
+def marks_of(member: Segment, *, with_contents: bool) -> list[tuple[int, Marks]]:
+    """Gives the number of source rows and the marks of each of a member's originals."""
+    if PROVENANCE in member.side_digests:
+        return [
+            (each["n_source_rows"], {"id": each["id"], **each.get("marks", {})})
+            for each in member.side_file(PROVENANCE)
+        ]
+    marks = {"id": member.id}
+    files, options = _source_of(member)
+    if files:  # a copy by an earlier release has none
+        marks["source"] = _source_mark(files, options) or member.id
+        if with_contents:
+            marks["contents"] = member.fingerprint[1]
+    return [(member.n_source_rows, marks)]
 
 
 def category_orders(segment: Segment, field: str) -> list[CategoryOrder]:
@@ -65,14 +92,40 @@ def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[di
         merged = {
             field for field in fields if field in fixed and _loses_values(source, member, field)
         }
+        marks = [marks for _, marks in marks_of(member, with_contents=True)]
         for number, original in enumerate(originals):
             copied = original._replace(
                 category_orders={name: _only(orders[name][number], kept[name]) for name in fields},
                 fixed_fields=sorted(fixed.union(original.fixed_fields)),
                 merged_fields=sorted(merged.union(original.merged_fields)),
             )
-            stored.append(copied._asdict())
+            besides_id = {kind: mark for kind, mark in marks[number].items() if kind != "id"}
+            stored.append(copied._asdict() | {"marks": besides_id})
     return stored
+
+
+def _source_of(member: Segment) -> tuple[list[_SourceFile], Mapping[str, Any]]:
+    """Lists the files or arrays that hold an original's features, and the options for them."""
+    if isinstance(member, StoredSegment):
+        origin = member.manifest.origin
+        sources = [each for each in origin["sources"] if each["role"] == FEATURES]
+        files = [_SourceFile(each["name"], each["n_bytes"], each["version"]) for each in sources]
+        return files, origin["options"]
+    table: Any = member  # a `ParquetSegment`, which lies in a layer above
+    owners = {group.owner.first_row: group.owner.file for group, _ in table._slices}
+    files = [_SourceFile(str(f), f.stamp.n_bytes, f.stamp.version) for f in owners.values()]
+    return files, table._table.options
+
+
+def _source_mark(files: list[_SourceFile], options: Mapping[str, Any]) -> str | None:
+    """None for Dask arrays, of which too little is recorded to tell one from another."""
+    facts: list[Any] = [bool(options.get("transpose"))]  # which makes other rows of the same files
+    for name, n_bytes, version in files:
+        is_versioned = bool(version) and not version.startswith("unknown")
+        if not is_versioned and not n_bytes:
+            return None
+        facts.append((name, n_bytes, version if is_versioned else ""))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _fixes(segment: Segment, field: str) -> bool:

@@ -12,6 +12,7 @@ from daskload.dataset.view import View
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import place
 from daskload.segments.builtin import ROW_ID
+from daskload.segments.row_identity import IDENTITY_KEY, RowIdentity, identity_of
 from daskload.sources.fields.table import SOURCE_ROWS_KEY, Table, pandas_metadata
 from daskload.sources.interface import Awaiting, Chunk, Piece, Source, Values
 from daskload.support.errors import InputError
@@ -20,6 +21,10 @@ from daskload.table.schema import DenseType
 
 BY_POSITION = (
     "Without a row_id column, rows match by position, in the order of the dataset's row_ids."
+)
+_OWN_DATASET = (
+    "Add them to the dataset that they were written for. If the row ids do hold here, pass the "
+    "table as pandas.read_parquet gives it."
 )
 
 
@@ -64,12 +69,22 @@ class RowIds:
 
 def refuse_other_results(table: Table, view: View) -> None:
     """Row ids count from 0 in every dataset, so another's would seem to match."""
-    ours = view.segment.n_source_rows
-    if (theirs := int((table.metadata or {}).get(SOURCE_ROWS_KEY, ours))) != ours:
+    metadata, segment = table.metadata or {}, view.segment
+    n_ours = segment.n_source_rows
+    n_theirs = int(metadata.get(SOURCE_ROWS_KEY, n_ours))
+    if n_theirs != n_ours:
         raise InputError(
-            f"{table.name} holds results for a source of {theirs:,} rows, and {view.segment.name} "
-            f"has one of {ours:,}. Add them to the dataset that they were written for. If the row "
-            "ids do hold here, pass the table as pandas.read_parquet gives it."
+            f"{table.name} holds results for a source of {n_theirs:,} rows, and {segment.name} "
+            f"has one of {n_ours:,}. {_OWN_DATASET}"
+        )
+    if IDENTITY_KEY not in metadata:  # an earlier release recorded only the number of rows
+        return
+    ours, theirs = identity_of(segment), RowIdentity.from_json(metadata[IDENTITY_KEY])
+    if not ours.matches(theirs):
+        how = ": it had the same members in another order" if ours.is_reordering_of(theirs) else ""
+        raise InputError(
+            f"{table.name} holds results for another dataset than {segment.name}{how}. "
+            f"{_OWN_DATASET}"
         )
 
 
