@@ -57,18 +57,15 @@ def _collate(
     batches = []
     for start, stop in pairwise(offsets_of(sizes)):
         block = rows[start:stop].take()
-        row_ids, dataset_ids, weights = trace(block.ids)
+        row_ids, dataset_ids, weights, identities = trace(block.ids)
         dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
         weights = np.ones(len(block), np.float32) if weights is None else weights
         arrays = {name: column_data(column) for name, column in block.columns.items()}
         features, labels = arrays.pop(FEATURES), arrays.pop(LABELS, None)
         missed = arrays.pop(MISSED_LABELS, None)
         fixed = None if fixed_rows is None else _fixed(features, fixed_rows)
-        batches.append(
-            ScipyBatch(
-                features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed, missed
-            )
-        )
+        public = features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed
+        batches.append(ScipyBatch(*public, _missed_labels=missed, _identities=identities))
     return batches
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from daskload.segments.builtin import MISSED_LABELS
+from daskload.segments.row_identity import RowIdentity
 from daskload.support.arrays import Array
 
 if TYPE_CHECKING:
@@ -32,6 +34,12 @@ class ScipyBatch:
     fields: Mapping[str, Any] = field(default_factory=dict)
     fixed: Fixed | None = None
     _missed_labels: csr_array[Any] | None = field(default=None, repr=False)
+    _identities: tuple[RowIdentity, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.labels is not None and self._missed_labels is not None:
+            # So the metrics find them also when they are given only the `Y` of `X, Y`.
+            setattr(self.labels, MISSED_LABELS, self._missed_labels)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))

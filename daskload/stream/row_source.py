@@ -21,6 +21,7 @@ from daskload.dataset.mixture import Mixture
 from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import joined_runs
 from daskload.segments.interface import Reader, Segment
+from daskload.segments.row_identity import RowIdentity, identity_for_batches
 from daskload.stream.caches import cache_key, open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import StreamOptions
@@ -51,6 +52,7 @@ class Origins(NamedTuple):
     row_ids: Array
     dataset_ids: Array | None
     weights: Array | None
+    identities: tuple[RowIdentity, ...] = ()  # of each dataset, if a loader made the batch
 
 
 Trace = Callable[[Array], Origins]  # from the ids within the stream
@@ -92,6 +94,7 @@ class RowSource:
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
         self.bytes_read = self.cache_hits = self.cache_misses = 0
+        self._identities = tuple(identity_for_batches(view.segment) for view in self.views)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -164,8 +167,9 @@ class RowSource:
     def origins(self, ids: Array) -> Origins:
         weights = (1 / self._chances.of_rows(ids)).astype(np.float32) if self._chances else None
         if len(self.views) == 1:
-            return Origins(ids, None, weights)
-        return Origins(ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT, weights)
+            return Origins(ids, None, weights, self._identities)
+        row_ids, dataset_ids = ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT
+        return Origins(row_ids, dataset_ids, weights, self._identities)
 
     def _read(
         self, reader_of: Callable[[int], Reader], counting: threading.Lock, index: int

@@ -3,6 +3,9 @@
 A loader's batch on the CPU is packed: its tensors lie in one Arrow buffer, which crosses between
 processes in one piece. A batch that was moved, pinned, cast or changed holds ordinary tensors, each
 with its own memory. Views of one tensor would not do, as `torch.save` refuses those of two dtypes.
+
+True labels that have no column are packed as a last field, which `fields` does not show. Only the
+metrics read them, so like the row ids they stay on the CPU, and are never cast.
 """
 
 from __future__ import annotations
@@ -19,7 +22,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from daskload.segments.builtin import FEATURES, LABELS
+from daskload.dataset.scipy_batch import ScipyBatch
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
+from daskload.segments.row_identity import RowIdentity
 from daskload.stream.row_source import Origins
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import MIB
@@ -27,7 +32,8 @@ from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
 from daskload.table.packing import Layout, allocate_pooled, pack
-from daskload.table.rows import Csr, Rows
+from daskload.table.rows import Rows
+from daskload.torch.from_scipy import rows_of_batch, rows_of_matrices
 from daskload.torch.matrix import Columns, CsrTensors, Padded
 from daskload.torch.sharing import lent
 from daskload.torch.trainer import input_dtype
@@ -66,8 +72,10 @@ class SparseBatch:
         "_cast_to",
         "_dataset_ids",
         "_fields",
+        "_identities",
         "_layout",
         "_memory",
+        "_missed_labels",
         "_tensors",
         "_texts",
         "_types",
@@ -89,6 +97,7 @@ class SparseBatch:
         self.row_ids = torch.from_numpy(origins.row_ids)
         ids = origins.dataset_ids
         self._dataset_ids = None if ids is None else torch.from_numpy(ids)
+        self._identities = origins.identities
         self._memory: Tensor | pa.Buffer | None = memory  # None if the batch is not packed
         self._types, self._layout, self._cast_to = types, layout, cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
@@ -98,27 +107,36 @@ class SparseBatch:
         self._tensors: dict[int, Any] = {}
         for index in range(1 + self._has_labels):
             self._column(index)
+        self._missed_labels: CsrTensors | None = None
+        if types[-1].name == MISSED_LABELS and self._has_labels:
+            self._missed_labels = tensors_over(memory, len(self), types[-1], layout[-1])
 
     @classmethod
     def from_scipy(cls, X: Any, Y: Any = None) -> SparseBatch:
-        """Make a batch on the CPU without a loader, as a server would. Its row ids count from 0.
+        """Make a batch on the CPU without a loader, as a server would. Everything is copied.
 
         Args:
-            X: The features, as a SciPy or NumPy matrix. They are copied.
-            Y: The labels, likewise; or None.
+            X: The features, as a SciPy or NumPy matrix, whose row ids then count from 0. Or a whole
+                batch of `daskload.batches`, which keeps its labels, fields, ids and weights.
+            Y: With a matrix, the labels as another; or None.
 
         Example:
             >>> len(SparseBatch.from_scipy(np.eye(3)))
             3
         """
-        matrices = {FEATURES: Csr.copy_of(X, "X")}
-        matrices |= {} if Y is None else {LABELS: Csr.copy_of(Y, "Y")}
-        n_rows, *others = (len(matrix.offsets) - 1 for matrix in matrices.values())
-        if others not in ([], [n_rows]):
-            raise ValueError(f"X has {n_rows:,} rows and Y has {others[0]:,}. Give both the same.")
-        rows = Selection.of([Rows(np.arange(n_rows), matrices)])
-        [(ids, buffer, layout, _)] = pack(rows, [n_rows], allocate_pooled)
-        return cls(Origins(ids, None, None), buffer, tensor_types(rows.schema), layout)
+        if not isinstance(X, ScipyBatch):
+            rows = rows_of_matrices(X, Y)
+            origins = Origins(rows.ids, None, None)
+        elif Y is None:
+            rows = rows_of_batch(X)
+            origins = Origins(rows.ids, np.array(X.dataset_ids), np.array(X.weights), X._identities)
+        else:
+            raise TypeError(
+                "from_scipy was given a batch, which has its own labels, and Y too. Leave Y out, "
+                "or pass batch.features and Y."
+            )
+        [(_, buffer, layout, texts)] = pack(Selection.of([rows]), [len(rows)], allocate_pooled)
+        return cls(origins, buffer, tensor_types(rows.schema), layout, texts=texts)
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
@@ -133,11 +151,15 @@ class SparseBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.device.type != "cpu":
             described = self._dataset_ids, self._weights, self._cast_to, self._texts
-            return assembled, (columns_of(self), self.row_ids, *described)
+            hidden = self._missed_labels, self._identities
+            return assembled, (columns_of(self), self.row_ids, *described, *hidden)
         if isinstance(self._memory, pa.Buffer):
             memory, types, layout = self._memory, self._types, self._layout
         else:
-            memory, types, layout = packed(columns_of(self), len(self))
+            columns = columns_of(self)
+            if self._missed_labels is not None:
+                columns[MISSED_LABELS] = self._missed_labels
+            memory, types, layout = packed(columns, len(self))
         # Between processes a tensor costs a shared-memory file, which only a large batch repays.
         # Arrow's buffer goes as plain bytes, like the ids and the weights.
         if len(memory) >= _SHARED_FROM_BYTES:
@@ -151,7 +173,7 @@ class SparseBatch:
 
     def _reduced(self, memory: Any, types: Sequence[TensorType], layout: Layout) -> tuple[Any, ...]:
         dataset_ids = None if self._dataset_ids is None else self._dataset_ids.numpy()
-        origins = Origins(self.row_ids.numpy(), dataset_ids, None)
+        origins = Origins(self.row_ids.numpy(), dataset_ids, None, self._identities)
         weights = self._weights
         if weights is not None and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
@@ -229,7 +251,8 @@ class SparseBatch:
 
         Args:
             features: A dense or sparse tensor with as many rows. None keeps the present ones.
-            labels: The same for the labels. The fields always pass on untouched.
+            labels: The same for the labels. The fields always pass on untouched. True labels that
+                had no column still count as missed, unless the number of columns changes.
         """
         pairs = (FEATURES, features), (LABELS, labels)
         matrices = {name: CsrTensors.of(matrix) for name, matrix in pairs if matrix is not None}
@@ -241,7 +264,7 @@ class SparseBatch:
     def fields(self) -> Mapping[str, Any]:
         """The other fields by name, as tensors on the batch's device, or NumPy arrays for text."""
         if self._fields is None:
-            indices = range(1 + self._has_labels, len(self._types))
+            indices = range(1 + self._has_labels, len(self._shown_types))
             with _trainable():
                 self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
         return self._fields
@@ -318,7 +341,7 @@ class SparseBatch:
     @property
     def labels(self) -> Tensor | None:
         """A sparse CSR tensor of shape (rows, n_labels); None if the dataset has no labels."""
-        return self._matrix(1).csr() if self._has_labels else None
+        return self._with_missed(self._matrix(1).csr()) if self._has_labels else None
 
     @property
     def label_offsets(self) -> Tensor | None:
@@ -342,11 +365,12 @@ class SparseBatch:
         """
         labels = self._matrix(1)
         values = labels.values.to(self._cast_to or torch.float32)
-        return labels._replace(values=values).dense(columns)
+        dense = labels._replace(values=values).dense(columns)
+        return self._with_missed(dense) if columns is None else dense
 
     def coo_labels(self) -> Tensor:
         """The labels as a coalesced sparse COO tensor."""
-        return self._matrix(1).coo()
+        return self._with_missed(self._matrix(1).coo())
 
     def padded_labels(self, length: int | None = None) -> Padded:
         """The labels as `(indices, values, mask)`. Its keyword is as in `padded_features`."""
@@ -355,6 +379,17 @@ class SparseBatch:
     @property
     def _has_labels(self) -> bool:
         return len(self._types) > 1 and self._types[1].name == LABELS
+
+    @property
+    def _shown_types(self) -> Sequence[TensorType]:
+        return self._types[:-1] if self._types[-1].name == MISSED_LABELS else self._types
+
+    def _with_missed(self, labels: Tensor) -> Tensor:
+        """Notes the missed labels on a new tensor, for a metric that is given only that."""
+        missed = None if torch.compiler.is_compiling() else self._copy_missed()
+        if missed is not None:
+            setattr(labels, MISSED_LABELS, tuple(missed))  # `torch.load` refuses our own classes
+        return labels
 
     def _arrays(self) -> list[Tensor]:
         columns = columns_of(self).values()
@@ -365,7 +400,13 @@ class SparseBatch:
     ) -> SparseBatch:
         columns = {name: changed(column, convert) for name, column in columns_of(self).items()}
         weights = None if self._weights is None else convert(self._weights)
-        return assembled(columns, self.row_ids, self._dataset_ids, weights, cast_to, self._texts)
+        described = self._dataset_ids, weights, cast_to, self._texts
+        return assembled(columns, self.row_ids, *described, self._copy_missed(), self._identities)
+
+    def _copy_missed(self) -> CsrTensors | None:
+        """Copies them out of the packed memory, which their new holder must not keep in use."""
+        missed = self._missed_labels
+        return None if missed is None else missed.with_arrays(Tensor.clone)
 
     def _matrix(self, index: int) -> CsrTensors:
         if index and not self._has_labels:
@@ -396,11 +437,14 @@ def assembled(
     weights: Tensor | None,
     cast_to: torch.dtype | None,
     texts: Rows | None,
+    missed_labels: CsrTensors | None = None,
+    identities: tuple[RowIdentity, ...] = (),
 ) -> SparseBatch:
     """Makes a batch that is not packed, of columns like those that `columns_of` gives."""
     batch = SparseBatch.__new__(SparseBatch)
     batch.row_ids, batch._dataset_ids, batch._weights = row_ids, dataset_ids, weights
     batch._cast_to, batch._texts, batch._fields = cast_to, texts, None
+    batch._missed_labels, batch._identities = missed_labels, identities
     batch._memory, batch._layout = None, []
     batch._types = [TensorType(name) for name in columns]
     batch._tensors = dict(enumerate(columns.values()))
@@ -442,7 +486,7 @@ def columns_of(batch: SparseBatch) -> dict[str, Tensors | None]:
     with _trainable():
         return {
             type.name: None if type.name in texts else batch._column(index)
-            for index, type in enumerate(batch._types)
+            for index, type in enumerate(batch._shown_types)
         }
 
 
@@ -468,4 +512,8 @@ def with_matrices(batch: SparseBatch, matrices: Mapping[str, CsrTensors]) -> Spa
         for name in names
     }
     described = batch._dataset_ids, batch._weights, batch._cast_to, batch._texts
-    return assembled(copies, batch.row_ids, *described)
+    missed = batch._copy_missed()
+    # Labels of another width are other labels, of which nothing is known to be missed.
+    if missed is not None and LABELS in matrices:
+        missed = missed if matrices[LABELS].n_columns == labels_of(batch).n_columns else None
+    return assembled(copies, batch.row_ids, *described, missed, batch._identities)

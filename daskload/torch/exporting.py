@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from daskload.segments.row_identity import RowIdentity
 from daskload.table.rows import Rows
 from daskload.torch.batch import SparseBatch, assembled, columns_of
 from daskload.torch.matrix import CsrTensors
@@ -19,7 +20,10 @@ class _Form:
     names: tuple[str, ...]
     widths: tuple[int | None, ...]  # None for a column that is no matrix
     cast_to: torch.dtype | None
+    # No model reads these, so they have no say in which batches it takes.
     texts: Rows | None = field(default=None, compare=False, repr=False)
+    missed_labels: CsrTensors | None = field(default=None, compare=False, repr=False)
+    identities: tuple[RowIdentity, ...] = field(default=(), compare=False, repr=False)
 
 
 def allow_exporting_with_batches() -> None:
@@ -49,7 +53,8 @@ def _flatten(batch: SparseBatch) -> tuple[list[Any], _Form]:
     for column in columns.values():
         children.append(column[:3] if isinstance(column, CsrTensors) else column)
         widths.append(column.n_columns if isinstance(column, CsrTensors) else None)
-    return children, _Form(tuple(columns), tuple(widths), batch._cast_to, batch._texts)
+    unread = batch._texts, batch._missed_labels, batch._identities
+    return children, _Form(tuple(columns), tuple(widths), batch._cast_to, *unread)
 
 
 def _unflatten(children: Any, form: _Form) -> SparseBatch:
@@ -57,7 +62,8 @@ def _unflatten(children: Any, form: _Form) -> SparseBatch:
     columns = {}
     for name, width, column in zip(form.names, form.widths, tensors, strict=True):
         columns[name] = column if width is None else CsrTensors._make([*column, width, -1])
-    return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, form.texts)
+    unread = form.texts, form.missed_labels, form.identities
+    return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, *unread)
 
 
 def _dump(form: _Form) -> str:

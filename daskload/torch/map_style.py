@@ -14,6 +14,7 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.delivery import Delivers, Delivery
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import view_of
+from daskload.segments.row_identity import identity_for_batches
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.caches import open_cache
@@ -80,6 +81,7 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         self._rows = RandomAccess(
             view, names, open_cache(cache, cache_bytes, across_processes=True)
         )
+        self._identities = (identity_for_batches(view.segment),)
         self._transform = checked_transform(transform)
         view.segment.all_categories(names)  # these two once, and not in every worker
         self._batch(np.empty(0, np.int64))
@@ -113,7 +115,10 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         is_all = len(self) == self._view.segment.n_source_rows
         rows = self._rows.rows(indices if is_all else self._view.row_set.at(indices))
         rows = self._delivery.prepared(rows)
-        return collate_on_cpu(rows, [len(rows)], lambda ids: Origins(ids, None, None))[0]()
+        return collate_on_cpu(rows, [len(rows)], self._origins)[0]()
+
+    def _origins(self, ids: Array) -> Origins:
+        return Origins(ids, None, None, self._identities)
 
     def _checked(self, index: Any) -> Array:
         indices = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index

@@ -32,9 +32,9 @@ class CudaTransfer:
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             for ids, pinned, layout, texts in pack(rows, sizes, _allocate_pinned):
-                row_ids, dataset_ids, on_host = trace(ids)
+                row_ids, dataset_ids, on_host, identities = trace(ids)
                 weights = None if on_host is None else torch.from_numpy(on_host).pin_memory()
-                origins = Origins(row_ids, dataset_ids, None)
+                origins = Origins(row_ids, dataset_ids, None, identities)
                 staged = SparseBatch(origins, pinned, types, layout, weights, texts=texts)
                 sent.append(staged.to(self._stream.device, non_blocking=True))
         copied = self._stream.record_event()

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse, sparray, spmatrix
 from torch import Tensor
 
+from daskload.segments.builtin import MISSED_LABELS
 from daskload.table.rows import Csr
 from daskload.torch.batch import SparseBatch, labels_of
 from daskload.torch.matrix import CsrTensors, sent
@@ -43,6 +44,24 @@ def label_matrix(labels: Labels) -> CsrTensors:
             )
         return CsrTensors.of(labels)
     matrix: Any = getattr(labels, "labels", labels)  # a batch of `daskload.batches` has them there
+    return _as_tensors(matrix)
+
+
+def missed_labels(labels: Labels, n_rows: int) -> CsrTensors | None:
+    """Finds the true labels that have no column, on the CPU; None if there are none.
+
+    Both kinds of batch hold them in this attribute, and note them in it on the labels they give.
+    """
+    found = getattr(labels, MISSED_LABELS, None)
+    if found is None:
+        return None
+    missed = CsrTensors(*found) if isinstance(found, tuple) else _as_tensors(found)
+    if missed.shape[0] != n_rows:  # the labels were resized in place
+        return None
+    return missed.with_arrays(Tensor.cpu) if len(missed.indices) else None
+
+
+def _as_tensors(matrix: Any) -> CsrTensors:
     csr = Csr.copy_of(matrix, "labels").with_values()
     offsets, indices, values = (
         torch.from_numpy(np.asarray(array)) for array in (csr.offsets, csr.indices, csr.values)

@@ -12,12 +12,20 @@ from daskload.stream.ranks import process_group
 from daskload.support.arguments import whole_number
 from daskload.support.arrays import Array
 from daskload.torch.matrix import CsrTensors, sent
-from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
+from daskload.torch.nn.inputs import (
+    Labels,
+    label_matrix,
+    missed_labels,
+    on_one_device,
+    require,
+    tensor_of,
+)
 from daskload.torch.nn.reducing import over_ranks
 
 # What is summed over the rows, at each k. The last two make the propensity-scored precision.
 _SUMS = "rows", "hits", "recall", "ndcg", "won", "possible"
 _DIGIT = 2**26  # a sum is held in fixed point, as whole units and two digits of this base
+_NOT_FINITE = "Some labels are NaN or infinite. Leave out their rows."
 _TWO_FORMS = (
     "predictions are either float scores of shape (rows, n_labels), or integer label ids of shape "
     "(rows, k), from the best down"
@@ -49,6 +57,9 @@ class RankingMetrics:
     over all their orders. Propensity-scored precision is relative to the best that any ranking
     could reach. Every total is an integer, so the result does not depend on how the rows are shared
     among batches and ranks.
+
+    A batch's true labels that have no column, such as those that `DropRareLabels` took, count as
+    missed. Each is taken to be as rare as the rarest label that has a propensity.
 
     Args:
         ks: The numbers of best labels to score.
@@ -102,8 +113,12 @@ class RankingMetrics:
             raise ValueError(
                 f"There are {len(self._rarities)} propensities, for {matrix.n_columns} labels."
             )
-        require(matrix.values.isfinite(), "Some labels are NaN or infinite. Leave out their rows.")
-        by_row = self._by_row(predictions, matrix)
+        require(matrix.values.isfinite(), _NOT_FINITE)
+        missed = missed_labels(labels, len(predictions))
+        if missed is not None:
+            require(missed.values.isfinite(), _NOT_FINITE)
+            _, missed = on_one_device(predictions, missed)
+        by_row = self._by_row(predictions, matrix, missed)
         self._totals = sent(self._totals, by_row.device) + _in_fixed_point(by_row).sum(1)
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
@@ -128,30 +143,36 @@ class RankingMetrics:
                 results[f"psp@{k}"] = won / possible if possible else 0
         return {name: float(value) for name, value in results.items()}
 
-    def _by_row(self, predictions: Tensor, labels: CsrTensors) -> Tensor:
+    def _by_row(self, predictions: Tensor, labels: CsrTensors, missed: CsrTensors | None) -> Tensor:
         """Computes each row's share of `_SUMS`, in the shape (rows, sums, ks)."""
         depth = min(self._depth, labels.n_columns)
         ranking = _Scores if predictions.is_floating_point() else _Ids
         ranked = ranking(predictions, labels, depth).by_rank
 
-        def ideal(values: Tensor) -> Tensor:
-            return labels._replace(values=values).top(depth, None).values
+        # The best possible ranking would have the missed labels too.
+        truth = labels if missed is None else _side_by_side(labels, missed)
+        ideal_depth = min(self._depth, truth.n_columns)
 
-        gains = labels.values.double().clamp(min=0)
-        is_right = (gains > 0).double()
-        n_right = gains.new_zeros(len(predictions)).index_add_(0, labels.rows(), is_right)
-        discounts = 1 / torch.arange(2, depth + 2, dtype=gains.dtype, device=gains.device).log2()
+        def ideal(values: Tensor) -> Tensor:
+            return truth._replace(values=values).top(ideal_depth, None).values
+
+        gains, true_gains = labels.values.double().clamp(min=0), truth.values.double().clamp(min=0)
+        is_right, is_true = (gains > 0).double(), (true_gains > 0).double()
+        n_true = gains.new_zeros(len(predictions)).index_add_(0, truth.rows(), is_true)
+        ranks = torch.arange(1, ideal_depth + 1, dtype=gains.dtype, device=gains.device)
+        discounts = 1 / (ranks + 1).log2()
         hits = self._up_to_ks(ranked(is_right))
-        recall = hits / n_right.clamp(min=1)[:, None]
-        dcg = self._up_to_ks(ranked(gains) * discounts)
-        best_dcg = self._up_to_ks(ideal(gains) * discounts)
+        recall = hits / n_true.clamp(min=1)[:, None]
+        dcg = self._up_to_ks(ranked(gains) * discounts[:depth])
+        best_dcg = self._up_to_ks(ideal(true_gains) * discounts)
         ndcg = torch.where(best_dcg > 0, dcg / best_dcg, 0)
         won = possible = torch.zeros_like(hits)
-        if self._rarities is not None:
-            self._rarities = sent(self._rarities, gains.device)
-            rarities = self._rarities[labels.indices] * is_right
-            won = self._up_to_ks(ranked(rarities))
-            possible = self._up_to_ks(ideal(rarities))
+        if self._rarities is not None and labels.n_columns:
+            self._rarities = rarities = sent(self._rarities, gains.device)
+            won = self._up_to_ks(ranked(rarities[labels.indices] * is_right))
+            if missed is not None:
+                rarities = torch.cat([rarities, rarities.max().expand(len(missed.indices))])
+            possible = self._up_to_ks(ideal(rarities[truth.indices] * is_true))
         return torch.stack([torch.ones_like(hits), hits, recall, ndcg, won, possible], 1)
 
     def _up_to_ks(self, by_rank: Tensor) -> Tensor:
@@ -207,6 +228,17 @@ class _Scores:
         n_rows, depth = self._groups.shape
         totals = values.new_zeros(n_rows * (depth + 1)).index_add_(0, self._places, values)
         return totals.view(n_rows, depth + 1).gather(1, self._groups) / self._sizes
+
+
+def _side_by_side(labels: CsrTensors, missed: CsrTensors) -> CsrTensors:
+    """Joins each row's labels and missed labels. Every missed entry gets a new column."""
+    n_missed = len(missed.indices)
+    new_columns = labels.n_columns + torch.arange(n_missed, device=missed.indices.device)
+    order = torch.cat([labels.rows(), missed.rows()]).argsort(stable=True)
+    indices = torch.cat([labels.indices.long(), new_columns])[order]
+    values = torch.cat([labels.values.double(), missed.values.double()])[order]
+    offsets = labels.offsets.long() + missed.offsets
+    return CsrTensors(offsets, indices, values, labels.n_columns + n_missed)
 
 
 def _in_fixed_point(numbers: Tensor) -> Tensor:

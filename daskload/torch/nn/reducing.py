@@ -34,6 +34,18 @@ def _reducing_device(own: Tensor) -> torch.device:
     return bound or torch.device(next(iter(backends)))
 
 
+def joined_over_ranks(own: Tensor, caller: str) -> Tensor:
+    """Concatenates the ranks' vectors, which may differ in length, on the CPU."""
+    rank = torch.distributed.get_rank()
+    lengths = own.new_zeros(torch.distributed.get_world_size(), dtype=torch.int64)
+    lengths[rank] = len(own)
+    lengths = over_ranks(lengths, caller)
+    # Each rank fills its own stretch of zeros, so the sum has them all.
+    joined, start = own.new_zeros(int(lengths.sum())), int(lengths[:rank].sum())
+    joined[start : start + len(own)] = own
+    return over_ranks(joined, caller) if len(joined) else joined.cpu()
+
+
 def over_ranks(own: Tensor, caller: str, operation: Any = None) -> Tensor:
     """By default the sum. `caller` is the method that the user has called."""
     total = own.to(_reducing_device(own), copy=True)

@@ -1,5 +1,6 @@
 """F1, precision and recall at thresholds, and the thresholds that are best."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -13,8 +14,15 @@ from daskload.stream.ranks import process_group
 from daskload.support.arguments import flag, whole_number
 from daskload.support.arrays import Array, chunks_of
 from daskload.torch.matrix import sent
-from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
-from daskload.torch.nn.reducing import over_ranks
+from daskload.torch.nn.inputs import (
+    Labels,
+    label_matrix,
+    missed_labels,
+    on_one_device,
+    require,
+    tensor_of,
+)
+from daskload.torch.nn.reducing import joined_over_ranks, over_ranks
 
 # The histogram's range of logits. Above it, float32 can hardly tell probabilities apart.
 _LEAST_LOGIT, _GREATEST_LOGIT = -20, 12
@@ -34,6 +42,9 @@ class ThresholdMetrics:
     A label is predicted where its probability is at least its threshold. A macro score is the mean
     over all labels, in which 0 / 0 counts as 0, as in scikit-learn. Every total is an integer, so
     the result is the same however the rows are shared among batches and ranks.
+
+    A batch's true labels that have no column, such as those that `DropRareLabels` took, count as
+    missed: each is a false negative, and each distinct one is a label whose scores are 0.
 
     Args:
         n_labels: The number of labels.
@@ -71,6 +82,7 @@ class ThresholdMetrics:
         self._histogram = self._predicted.new_zeros(2, self._n_bins, self._n_labels)
         # The batches with a score above 0, and those with one that no probability could be.
         self._signs = self._predicted.new_zeros(2)
+        self._missed = Counter[int]()  # the positive rows of each label that has no column
 
     @torch.inference_mode()
     def update(self, logits: Tensor | ArrayLike, labels: Labels) -> None:
@@ -108,6 +120,9 @@ class ThresholdMetrics:
         )
         cells = bins[rows, columns] * self._n_labels + columns
         self._histogram[1].view(-1).index_add_(0, cells, is_positive.long())
+        missed = missed_labels(labels, len(logits))
+        if missed is not None:
+            self._missed.update(missed.indices[missed.values > 0].tolist())
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
         """A dict with keys like "micro_f1", "macro_precision" and "macro_recall", from 0 to 1.
@@ -119,6 +134,9 @@ class ThresholdMetrics:
         self._refuse_probabilities("compute", across_ranks)
         counts = torch.cat([self._predicted, self._histogram[1].sum(0, keepdim=True)])
         by_label, results = _total(counts, "compute", across_ranks), {}
+        missed = self._missed_positives("compute", across_ranks)
+        never = np.zeros_like(missed)  # neither predicted nor hit
+        by_label = np.hstack([by_label, np.stack([never, never, missed])])
         for mean, (predicted, hits, positives) in (("micro", by_label.sum(1)), ("macro", by_label)):
             results[f"{mean}_f1"] = _f1(predicted, hits, positives).mean()
             results[f"{mean}_precision"] = (hits / np.maximum(predicted, 1)).mean()
@@ -146,7 +164,8 @@ class ThresholdMetrics:
             raise ValueError(f'objective must be "macro_f1" or "micro_f1", not {objective!r}.')
         self._refuse_probabilities("best_thresholds", across_ranks)
         histogram = _total(self._histogram, "best_thresholds", across_ranks)
-        _check_range(histogram)
+        n_missed = int(self._missed_positives("best_thresholds", across_ranks).sum())
+        _check_range(histogram, n_missed)
         positives = histogram[1].sum(0)
         is_rare = positives < least
         if objective == "macro_f1":
@@ -154,9 +173,19 @@ class ThresholdMetrics:
             voters = is_rare if positives[is_rare].any() else ~is_rare
             bins = _best_bins(histogram, is_rare, voters, _f1)
         else:
-            bins = _best_bins_for_micro_f1(histogram, is_rare)
+            bins = _best_bins_for_micro_f1(histogram, is_rare, n_missed)
         logits = _LEAST_LOGIT + bins * (_GREATEST_LOGIT - _LEAST_LOGIT) / self._n_bins
         return torch.from_numpy(logits.astype(np.float32)).sigmoid()
+
+    def _missed_positives(self, method: str, across_ranks: bool) -> Array:
+        """Counts the positive rows of each distinct label that has no column."""
+        pairs = np.array(list(self._missed.items()), np.int64).reshape(-1)
+        if across_ranks and process_group():
+            own = torch.from_numpy(pairs).to(self._histogram.device)
+            pairs = joined_over_ranks(own, f"ThresholdMetrics.{method}").numpy()
+        labels, counts = pairs.reshape(-1, 2).T
+        _, places = np.unique(labels, return_inverse=True)  # several ranks may have seen one
+        return np.bincount(places, counts).astype(np.int64)
 
     def _refuse_probabilities(self, method: str, across_ranks: bool) -> None:
         # Scores that are all 0 are the logits of a model that starts from zeros.
@@ -178,7 +207,7 @@ def _f1(predicted: Array, hits: Array, positives: Array) -> Array:
     return np.asarray(2 * hits / np.maximum(predicted + positives, 1))
 
 
-def _check_range(histogram: Array) -> None:
+def _check_range(histogram: Array, n_missed: int) -> None:
     """Refuses logits whose best threshold lies outside the histogram."""
     pooled = histogram.sum(2, keepdims=True)
     if not pooled[1, 1:].any():
@@ -187,7 +216,7 @@ def _check_range(histogram: Array) -> None:
             "with some first; if the logits are NaN, training has diverged."
         )
     predicted, hits = _from_each_bin(pooled)
-    scores = _f1(predicted, hits, pooled[1].sum())
+    scores = _f1(predicted, hits, pooled[1].sum() + n_missed)
     n_wrong_at_the_top = predicted[-1, 0] - hits[-1, 0]
     if scores[-1, 0] == scores.max() and n_wrong_at_the_top > hits[-1, 0] / 10:
         raise ValueError(
@@ -228,7 +257,7 @@ def _middle_of_the_best(by_bin: Array) -> Array:
     return np.asarray((first + end - 1) // 2)
 
 
-def _best_bins_for_micro_f1(histogram: Array, is_rare: Array) -> Array:
+def _best_bins_for_micro_f1(histogram: Array, is_rare: Array, n_missed: int) -> Array:
     """Maximises micro F1 by Dinkelbach's method, which takes a few rounds.
 
     Thresholds beat a score F exactly if their 2 * hits - F * predicted exceeds F * positives. That
@@ -239,7 +268,7 @@ def _best_bins_for_micro_f1(histogram: Array, is_rare: Array) -> Array:
         bins = _best_bins(histogram, is_rare, is_rare, partial(_surplus, score))
         is_predicted = np.arange(histogram.shape[1])[:, None] >= bins
         predicted, hits = histogram.sum((1, 2), where=is_predicted)
-        reached = float(_f1(predicted, hits, histogram[1].sum()))
+        reached = float(_f1(predicted, hits, histogram[1].sum() + n_missed))
         if reached <= score:
             return bins
         score = reached

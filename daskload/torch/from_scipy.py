@@ -1,0 +1,60 @@
+"""Copies SciPy and NumPy arrays into `Rows`, for `SparseBatch.from_scipy` to pack."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.dataset.scipy_batch import ScipyBatch
+from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
+from daskload.table.arrow import text_of
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import DenseType
+
+
+def rows_of_matrices(X: Any, Y: Any) -> Rows:
+    matrices = {FEATURES: Csr.copy_of(X, "X")}
+    n_rows = _n_rows(matrices[FEATURES])
+    if Y is not None:
+        matrices[LABELS] = Csr.copy_of(Y, "Y")
+        n_labelled = _n_rows(matrices[LABELS])
+        if n_labelled != n_rows:
+            raise ValueError(f"X has {n_rows:,} rows and Y has {n_labelled:,}. Give both the same.")
+        missed = getattr(Y, MISSED_LABELS, None)  # if it is a batch's own `Y`
+        if hasattr(missed, "tocsr") and missed.shape[0] == n_rows:  # type: ignore[union-attr]
+            matrices[MISSED_LABELS] = Csr.copy_of(missed, "Y")
+    return Rows(np.arange(n_rows), matrices)
+
+
+def rows_of_batch(batch: ScipyBatch) -> Rows:
+    """The columns come in a loader's order: features, labels, fields and missed labels."""
+    arrays = {
+        FEATURES: batch.features,
+        LABELS: batch.labels,
+        **batch.fields,
+        MISSED_LABELS: batch._missed_labels,
+    }
+    columns = {name: _column(name, array) for name, array in arrays.items() if array is not None}
+    ids = np.array(batch.row_ids, np.int64)
+    for name, column in columns.items():
+        if _n_rows(column) != len(ids):  # the kernels that pack them would read past their end
+            raise ValueError(
+                f"The batch has {len(ids):,} row ids, but {_n_rows(column):,} rows of {name}. To "
+                "change its rows, pass the matrices themselves, as in from_scipy(X, Y)."
+            )
+    return Rows(ids, columns)
+
+
+def _column(name: str, array: Any) -> Column:
+    """Codes and times are plain integers here, as they are in a batch."""
+    if hasattr(array, "tocsr"):
+        return Csr.copy_of(array, name)
+    values = np.ascontiguousarray(array)
+    if values.dtype.kind in "OUT":
+        return text_of(pa.array(values.astype(object), pa.large_string()).fill_null(""))
+    width = values.shape[1] if values.ndim == 2 else None
+    return Column(DenseType(values.dtype.name, width), None, None, values)
+
+
+def _n_rows(column: Column) -> int:
+    return column.n_items if column.offsets is None else len(column.offsets) - 1
