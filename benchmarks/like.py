@@ -62,8 +62,7 @@ def load(url: str, other: str) -> dict[str, Any]:
 
 
 def convert(source: str, labels: str, dest: str, names: str, other: str) -> dict[str, Any]:
-    keywords = {"labels": labels, "feature_names": names or None, "like": other or None}
-    dataset = daskload.convert(source, dest, **keywords)
+    dataset = daskload.convert(source, dest, labels=labels, feature_names=names, like=other or None)
     return {"total": len(dataset)}
 
 

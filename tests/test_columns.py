@@ -1,5 +1,7 @@
 """What columns and labels mean: through widening, transforms and mixtures."""
 
+from copy import deepcopy
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -14,12 +16,16 @@ from daskload.steps import DropRareLabels, HashFeatures, Log1p, SelectFeatures, 
 REVERSE = SelectFeatures(np.arange(60)[::-1])
 
 
+def padded(X):
+    return sp.hstack([X, 0 * X])
+
+
 @pytest.fixture
 def after(dataset, tmp_path_factory):
     def transformed(steps):
         rows = dataset
         for step in steps:
-            rows = daskload.transform(rows, tmp_path_factory.mktemp("step"), [step])
+            rows = daskload.transform(rows, tmp_path_factory.mktemp("step"), [deepcopy(step)])
         return rows
 
     return transformed
@@ -34,13 +40,16 @@ def after(dataset, tmp_path_factory):
         ([Log1p()], [HashFeatures(60), Tfidf()]),
         ([HashFeatures(60)], [HashFeatures(60, alternate_sign=False)]),
         ([HashFeatures(60)], [HashFeatures(60), REVERSE]),
+        ([], [Tfidf()]),
+        ([HashFeatures(9)], [HashFeatures(9), Tfidf()]),
+        ([], [SelectFeatures(range(30)), padded]),
     ],
-    ids=repr,
+    ids=lambda steps: " ".join(getattr(step, "__name__", None) or repr(step) for step in steps),
 )
 def test_columns_that_mean_other_things_are_not_mixed(after, ours, theirs):
     pair = [after(ours), after(theirs)]
     for datasets in (pair, pair[::-1]):
-        with pytest.raises(ValueError, match="mean different things"):
+        with pytest.raises(ValueError, match="does not mean the same as"):
             daskload.mix(datasets)
 
 
@@ -48,19 +57,19 @@ def test_columns_that_mean_other_things_are_not_mixed(after, ours, theirs):
     ("ours", "theirs"),
     [
         ([], [REVERSE, REVERSE]),
-        ([], [Tfidf()]),
-        ([HashFeatures(9)], [HashFeatures(9), Tfidf()]),
-        ([], [SelectFeatures(range(30)), lambda X: sp.hstack([X, 0 * X])]),
+        ([Tfidf()], [Tfidf()]),
+        ([HashFeatures(9), Tfidf()], [HashFeatures(9), Tfidf()]),
+        ([SelectFeatures(range(30)), padded], [SelectFeatures(range(30)), padded]),
     ],
-    ids=["reversed twice", "scaled", "hashed alike", "padded by a function"],
+    ids=["reversed twice", "scaled alike", "hashed alike", "padded by a function"],
 )
 def test_columns_that_may_mean_the_same_are_mixed(after, ours, theirs):
     assert len(daskload.mix([after(ours), after(theirs)])) == 2000
 
 
 def test_steps_fitted_after_a_transform_know_their_columns(after, tmp_path):
-    with pytest.raises(daskload.InputError, match="in another order"):
-        daskload.transform(after([REVERSE]), tmp_path, after([Log1p(), Tfidf()]).steps)
+    with pytest.raises(daskload.InputError, match="differs in its source_features"):
+        daskload.transform(after([REVERSE, Log1p()]), tmp_path, after([Log1p(), Tfidf()]).steps)
 
 
 def test_widening_gives_the_added_features_names(tmp_path):

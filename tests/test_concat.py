@@ -197,7 +197,9 @@ def test_numbers_take_a_type_that_holds_them_all(tmp_path):
     long = daskload.concat([with_field(tmp_path / "long", [2**53 + 1]), tmp_path / "a2"])
     with pytest.raises(daskload.DatasetError, match=r"int64 in .*long.*would change"):
         long.table()
-    with pytest.raises(daskload.DatasetError, match=r"'x' is a number .*a1 but a category in .*c"):
+    with pytest.raises(
+        daskload.DatasetError, match=r"c does not .* as .*a1: .*'x' is a category, not a number"
+    ):
         daskload.concat([tmp_path / "a1", with_field(tmp_path / "c", ["p"])])
 
 

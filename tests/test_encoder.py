@@ -122,7 +122,7 @@ def without(record, column):
         (without(RECORDS[0], "price"), "Record 1 .*lacks the column 'price'"),
         (["a", 7], r"Record 1 .*\['a', 7\], which is not a mapping. Give each record as a dict"),
         (RECORDS[0] | {"price": "3"}, "Record 1 .*column 'price': found '3'.*Give a number"),
-        (RECORDS[0] | {"clicks": [1]}, r"Record 1 .*column 'clicks': found \[1\].*Give a number"),
+        (RECORDS[0] | {"clicks": [1]}, r"Record 1 .*column 'clicks': found \[1\].*Give an integer"),
         (RECORDS[0] | {"clicks": 1.5}, "Record 1 .*column 'clicks': found 1.5.*Give an integer"),
         (RECORDS[0] | {"clicks": None}, "(Record|row) 1 .*column 'clicks'.*null"),
         (RECORDS[0] | {"site": object()}, "Record 1 .*column 'site'.*Give a string"),
@@ -256,7 +256,7 @@ def test_the_file_is_json_without_an_address_on_any_storage(datasets, tmp_path):
 
 def test_a_damaged_or_newer_file_is_refused(datasets, tmp_path):
     file = tmp_path / "encoder.bin"
-    with pytest.raises(InputError, match="Name a file that Encoder.save wrote"):
+    with pytest.raises(InputError, match=r"Name a file that Encoder.save wrote"):
         Encoder.load(file)
     Encoder(datasets["hash"]).save(file)
     data = file.read_bytes()
@@ -265,12 +265,12 @@ def test_a_damaged_or_newer_file_is_refused(datasets, tmp_path):
     others = [b"", b"{}", data[:-9], gzip.compress(b"[]"), pickle.dumps(body)]
     for damaged in [*flipped, *others]:
         file.write_bytes(damaged)
-        with pytest.raises(InputError, match="encoder.bin is damaged.*Encoder.save"):
+        with pytest.raises(InputError, match=r"encoder.bin is damaged.*Encoder.save"):
             Encoder.load(file)
     step = {"kind": "Future", "settings": {}, "state": None, "names": None}
     for newer in {"version": 2}, {"steps": [step]}:
         file.write_bytes(gzip.compress(json.dumps(body | newer).encode()))
-        with pytest.raises(InputError, match="A newer daskload wrote.*Upgrade"):
+        with pytest.raises(InputError, match=r"A newer daskload wrote.*Upgrade"):
             Encoder.load(file)
 
 

@@ -67,7 +67,9 @@ def test_a_layer_stays_with_its_own_genes(tmp_path):
     )
     scaled = daskload.transform(a, tmp_path / "scaled", [steps.Log1p()])
     aligned = daskload.transform(b, tmp_path / "aligned", [steps.SelectFeatures(a.feature_names)])
-    assert list(daskload.mix([a, scaled]).fields) == ["layers/spliced"]
+    assert list(daskload.mix([a, daskload.save(a, tmp_path / "saved")]).fields) == [
+        "layers/spliced"
+    ]
     with pytest.raises(ValueError, match=r"'layers/spliced' is a matrix .* with names"):
         daskload.mix([a, aligned])
     for dataset, group in (scaled, "layers"), (aligned, "obsm"):

@@ -146,12 +146,10 @@ def test_a_decimal_becomes_the_nearest_float(tmp_path):
     assert dataset.table()["p"].to_pylist() == list(features) == list(map(float, prices))
 
 
-def test_files_of_one_name_in_a_mixture_are_warned_of(source, tmp_path, caplog):
+def test_one_file_that_was_converted_twice_is_one_file_in_a_mixture(source, tmp_path, caplog):
     one, other = (source.convert(tmp_path / name, file_field="sample") for name in "ab")
-    daskload.batches(daskload.mix(one.split([0.5, 0.5])), 10)
+    assert daskload.mix([one, other]).fields["sample"] == one.fields["sample"]
     assert not caplog.text
-    daskload.batches(daskload.mix([one, other]), 10)
-    assert "a file of the same name" in caplog.text
 
 
 def test_long_repeated_strings_are_read_a_few_at_a_time(tmp_path, monkeypatch):

@@ -271,5 +271,7 @@ def test_a_mixture_unites_categories_and_has_the_fields_of_all(tmp_path):
         found = np.array(["b", "c", "a", "d", None])[batch.fields["site"]]
         np.testing.assert_array_equal(found, np.array(sites)[batch.dataset_ids, batch.row_ids])
     other = daskload.add_fields(datasets[1], {"x": ["a", "b", "c"]})
-    with pytest.raises(ValueError, match=r"'x' is a number of int64 in .*0 but a category in .*1"):
+    with pytest.raises(
+        ValueError, match=r"1 does not .* as .*0: .*'x' is a category, not a number of int64"
+    ):
         daskload.mix([datasets[0], other])

@@ -194,13 +194,13 @@ def test_another_hash_is_another_meaning(tmp_path):
         == 8
     )
     for other in (SPEC | {"n_columns": 51}, SPEC | {"hash": "site"}):
-        with pytest.raises(daskload.DatasetError, match=r"it has hash 5\d of .* the same columns="):
+        with pytest.raises(daskload.DatasetError, match=r"it has hash 5\d of .*like=other"):
             daskload.concat([stored, daskload.open_parquet(path, columns=other)])
-        with pytest.raises(daskload.DatasetError, match="The field 'h'"):
+        with pytest.raises(daskload.DatasetError, match=r"its field 'h'.*another hash"):
             daskload.concat(
                 [stored, daskload.open_parquet(path, columns=SPEC, fields={"h": other})]
             )
-    with pytest.raises(ValueError, match="differ in their hashing"):
+    with pytest.raises(ValueError, match="in its hashing"):
         daskload.mix([stored, daskload.open_parquet(path, columns=SPEC | {"hash": "site"})])
     with pytest.raises(daskload.DatasetError, match="columns"):
         daskload.convert(

@@ -129,7 +129,7 @@ def test_a_file_without_a_header_or_labels_is_hashed_under_the_training_files_nu
     keywords |= {"label_columns": "0", "n_labels": 1, "fields": {"counts": ["1", "2"]}}
     train = convert("train.tsv", "1\t5\t6\tred\tcar\n0\t7\t8\tblue\tvan\n", **keywords)
     text = "1\t2\tblue\tcar\n0\t4\tred\tbus\n"
-    with pytest.raises(InputError, match="has 4 columns and no header.*had 5.*columns="):
+    with pytest.raises(InputError, match=r"has 4 columns and no header.*had 5.*columns="):
         convert("test.tsv", text, like=train)
     own = {"columns": {"hash": ["2", "3"], "n_columns": 32}}
     assert list(convert("test.tsv", text, like=train, **own).fields) == []
@@ -215,11 +215,11 @@ def test_a_format_and_a_transposition_hold_only_for_files_of_that_format(convert
 
 def test_a_matrix_without_names_must_fit_named_columns(convert, pets):
     assert features(convert("b", np.eye(2), like=pets)) == [[1, 0], [0, 1]]
-    with pytest.raises(InputError, match="3 features, not 2.*feature_names="):
+    with pytest.raises(InputError, match=r"3 features, not 2.*feature_names="):
         convert("b", np.eye(3), like=pets)
     named = convert("b", np.eye(3), like=pets, feature_names=["b", "c", "a"])
     assert features(named) == [[0, 1], [0, 0], [1, 0]]
-    with pytest.raises(InputError, match="only 2 of the 9 features.*transpose="):
+    with pytest.raises(InputError, match=r"only 2 of the 9 features.*transpose="):
         convert("c", np.ones((9, 2)), like=convert("d", np.ones((2, 9))))
 
 
@@ -235,7 +235,7 @@ def test_a_dataframe_goes_by_its_columns_names(convert):
 
 def test_text_labels_cannot_take_the_ids_of_labels_without_names(convert):
     train = convert("a.csv", "a,y\n1,0\n2,1\n", label_columns="y")
-    with pytest.raises(InputError, match="text, such as 'cat'.*label_names="):
+    with pytest.raises(InputError, match=r"text, such as 'cat'.*label_names="):
         convert("b.csv", "a,y\n1,cat\n2,dog\n", like=train)
 
 
@@ -266,7 +266,7 @@ def test_each_of_several_studies_is_matched_in_its_own_way(convert, tmp_path):
     few = cells(["A", "Z"], [[1, 2]])
     few.write_h5ad(tmp_path / "by-zeal.h5ad")
     for source in tmp_path / "by-*.h5ad", tmp_path / "by-zeal.h5ad":
-        with pytest.raises(InputError, match="by-zeal.h5ad has only 1 of the 3 features"):
+        with pytest.raises(InputError, match=r"by-zeal.h5ad has only 1 of the 3 features"):
             convert("b", source, like=train)
     with pytest.raises(InputError, match="only 1 of the 3 features"):
         Encoder(train)(few)
@@ -331,7 +331,7 @@ def test_every_scheduler_and_block_size_gives_the_same(tmp_path, request, schedu
     rng = np.random.default_rng(0)
     genes, X = [f"g{n}" for n in range(700)], rng.poisson(rng.random((90, 1)), (90, 700))
     order, kinds = rng.permutation(700), rng.choice(list("abcde"), 90)
-    cells(genes[:650], X[:3, :650], type=list("cab"), site=list("ab") + ["a"]).write_h5ad(
+    cells(genes[:650], X[:3, :650], type=list("cab"), site=list("aba")).write_h5ad(
         tmp_path / "a.h5ad"
     )
     cells([genes[n] for n in order], X[:, order], type=kinds, site=kinds).write_h5ad(

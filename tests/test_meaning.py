@@ -153,7 +153,7 @@ def test_stored_steps_hold_no_category_and_a_copy_no_hash_of_one_that_it_lacks(c
     [step] = daskload.open_dataset(tmp_path / "ann").steps
     assert [bool(hash) for hash in step._input.categories["user"].to_pylist()] == [True, False]
     assert through(train, [step]).shape == (2, 2)
-    with pytest.raises(InputError, match="'ann@x.org' has the code 1, not 0"):
+    with pytest.raises(InputError, match=r"'bob@x.org' has the code 0, which is another"):
         through(daskload.concat([train], categories={"user": ["bob@x.org", "ann@x.org"]}), [step])
 
 

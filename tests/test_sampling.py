@@ -6,13 +6,14 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import flat, row_ids
+import scipy.sparse as sp
+from helpers import flat, row_ids, write_mtx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import daskload
-from daskload.segments.axis import Axis
+from daskload.segments import joining
 from daskload.torch import Loader, SparseIterableDataset
 
 
@@ -86,8 +87,8 @@ def test_balanced_weights(tmp_path):
 @pytest.fixture
 def extra(tmp_path):
     """Stored as a pattern, unlike `dataset`."""
-    plain = daskload.convert(np.eye(30, 60), tmp_path / "plain", labels=np.arange(30) % 12)
-    return daskload.transform(plain, tmp_path / "extra", [daskload.steps.Binarize()])
+    file = write_mtx(tmp_path / "extra.mtx", sp.eye_array(30, 60), field="pattern")
+    return daskload.convert(file, tmp_path / "extra", labels=np.arange(30) % 12)
 
 
 def test_a_mixture_gives_each_row_once_or_by_share(dataset, source, extra):
@@ -131,8 +132,8 @@ def test_bad_weights_and_mixtures(dataset, tmp_path):
     for weights in ([1, 2], np.zeros(1000), -np.ones(1000), np.full(1000, np.nan)):
         with pytest.raises(ValueError, match="weights"):
             Loader(dataset, 1, weights=weights)
-    with pytest.raises(ValueError, match="same widths"):
-        daskload.mix([dataset, daskload.convert(np.eye(2), tmp_path)])
+    with pytest.raises(ValueError, match="it has 2 features, not 60"):
+        daskload.mix([dataset, daskload.convert(np.eye(2), tmp_path, feature_names=["a", "b"])])
 
 
 def test_a_long_tail_does_not_crowd_out_the_common_label(tmp_path):
@@ -150,10 +151,10 @@ def test_columns_that_mean_different_things_are_not_mixed_or_scaled_alike(tmp_pa
     first, second = (
         daskload.convert(tmp_path / f"{name}.csv", tmp_path / name) for name in ("a,b", "b,a")
     )
-    with pytest.raises(ValueError, match="differ in their feature_names"):
+    with pytest.raises(ValueError, match="in its feature_names, feature 0 is 'b', not 'a'"):
         daskload.mix([first, second])
     daskload.transform(first, tmp_path / "scaled", [daskload.steps.MaxAbsScale()])
-    with pytest.raises(daskload.InputError, match="other names"):
+    with pytest.raises(daskload.InputError, match="feature 0 is 'b', not 'a'"):
         daskload.transform(
             second, tmp_path / "out", daskload.open_dataset(tmp_path / "scaled").steps
         )
@@ -196,8 +197,8 @@ def test_an_epoch_of_a_weighted_mixture_grows_with_its_members(tmp_path, has_row
 
 
 def test_mixing_compares_each_dataset_with_few_others(tmp_path, monkeypatch):
-    members = [daskload.convert(np.full((1, 2), n), tmp_path / str(n)) for n in range(1, 13)]
-    calls, difference = [], Axis.difference
-    monkeypatch.setattr(Axis, "difference", lambda *a: calls.append(a) or difference(*a))
+    members = [daskload.convert(np.ones((1, n)), tmp_path / str(n)) for n in range(1, 13)]
+    calls, differences = [], joining.differences
+    monkeypatch.setattr(joining, "differences", lambda *a: calls.append(a) or differences(*a))
     daskload.mix(members)
     assert 0 < len(calls) <= len(members)

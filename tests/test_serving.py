@@ -227,10 +227,10 @@ def test_what_cannot_be_applied_is_refused_at_once(named, dataset, tmp_path):
     with pytest.raises(InputError, match=r"dataset\.where"):
         Loader(named, 5, steps=[steps.DropRows()])
     fitted = steps.fit(named, [steps.Tfidf()])
-    with pytest.raises(InputError, match="fitted on 40 columns"):
+    with pytest.raises(InputError, match="it has 60 features, not 40"):
         Loader(dataset, 5, steps=fitted)
     other = daskload.convert(np.ones((1, 40)), tmp_path, feature_names=named.feature_names[::-1])
-    with pytest.raises(InputError, match="other names"):
+    with pytest.raises(InputError, match="feature 0 is 'f39', not 'f0'"):
         Loader(other, 5, steps=fitted)
     with pytest.raises(InputError, match="function every_other_column"):
         steps.dumps([every_other_column])
@@ -376,9 +376,8 @@ def test_label_steps_pass_over_unlabelled_svmlight(named, convert_text):
     assert X.sum() == 2
 
 
-def test_steps_that_a_dataset_has_had_already_are_warned_of(named, tmp_path, caplog):
+def test_steps_that_a_dataset_has_had_already_are_refused(named, tmp_path):
     weighted = daskload.transform(named, tmp_path, [steps.Tfidf()])
     Loader(named, 5, steps=weighted.steps)
-    assert not caplog.text
-    Loader(weighted, 5, steps=weighted.steps)
-    assert "applies them again" in caplog.text
+    with pytest.raises(InputError, match=r"its steps are \['Tfidf'\], not \[\]"):
+        Loader(weighted, 5, steps=weighted.steps)

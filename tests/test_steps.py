@@ -287,7 +287,7 @@ def test_mistakes_that_would_lose_or_confuse_data(source, tmp_path):
         daskload.transform(dataset, tmp_path / str(n), [steps.SelectFeatures([n])]) for n in (1, 2)
     )
     fitted = daskload.transform(first, tmp_path / "fitted", [steps.Tfidf()]).steps
-    with pytest.raises(daskload.InputError, match="other names"):
+    with pytest.raises(daskload.InputError, match="differs in its source_features"):
         daskload.transform(second, tmp_path / "out", fitted)
 
 

@@ -208,7 +208,7 @@ def test_column_names_bind_mixtures_and_fitted_steps(tmp_path):
     steps = [daskload.steps.SelectFeatures(["b"]), daskload.steps.Tfidf()]
     assert daskload.transform(datasets[0], tmp_path / "b", steps).feature_names == ["b"]
     fitted = daskload.transform(datasets[0], tmp_path / "one", steps[1:])
-    with pytest.raises(daskload.InputError, match="other names"):
+    with pytest.raises(daskload.InputError, match="feature 0 is 'x', not 'a'"):
         daskload.transform(datasets[1], tmp_path / "two", fitted.steps)
     with pytest.raises((ValueError, daskload.DaskloadError), match="name"):
         daskload.mix(datasets)

@@ -21,7 +21,7 @@ from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.segments.axis import for_every_column
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
 from daskload.segments.comparison import MismatchError, differences
-from daskload.segments.meaning import RECIPE, Meaning
+from daskload.segments.meaning import Meaning
 from daskload.segments.stored.manifest import as_dataset_error
 from daskload.step_kinds.base import Function, Step, Steps
 from daskload.step_kinds.binding import (
@@ -256,7 +256,7 @@ def _meaning_of(dataset: Dataset) -> Meaning:
         n for n in segment.schema.names if n not in (ROW_NAME, MISSED_LABELS)
     )
     meaning = segment.meaning(schema.names)
-    return replace(meaning, schema=schema, recipe=segment.side_file(RECIPE) or {})
+    return replace(meaning, schema=schema, recipe=segment.recipe)
 
 
 def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:

@@ -23,7 +23,11 @@ class Mixture:
         self._views, self._shares = views, shares
         segments = [view.segment for view in views]
         # A mixture's rows are a concatenation's, but for their ids and their shares.
-        self._joined = one_after_another(segments, {}, "the mixture") if len(views) > 1 else None
+        self._joined = (
+            one_after_another(segments, {}, "the mixture", is_mixture=True)
+            if len(views) > 1
+            else None
+        )
         self._segment = self._joined or segments[0]
         self._schema = self._segment.schema
 

@@ -209,19 +209,24 @@ class RecordReader:
         return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
 
     def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
-        """What each column must hold. If it has several uses, the last here is the strictest."""
+        """What each column must hold. If it has several uses, the strictest counts."""
         meaning, columns = self._meaning, options.columns or ()
-        wanted = dict.fromkeys(hashed_names(columns), holding.TOKENS)
+        hashed = hashed_names(columns)
+        wanted = dict.fromkeys(sorted(hashed), holding.TOKENS)
         label_columns = names_in(options.label_columns or ())
         may_be_names = meaning.labels.names and len(label_columns) == 1
         wanted |= dict.fromkeys(
             label_columns, holding.LABEL_NAMES if may_be_names else holding.NUMBERS
         )
-        for spec in specs:
-            wanted |= dict.fromkeys(spec.columns, _holds_of(spec, meaning.schema[spec.name]))
         are_plain = meaning.features.names and not isinstance(columns, Mapping)
-        numbers = [name for name in names_in(columns) if name not in hashed_names(columns)]
-        return wanted | dict.fromkeys(numbers, holding.NUMBER if are_plain else holding.NUMBERS)
+        numbers = [name for name in names_in(columns) if name not in hashed]
+        wanted |= dict.fromkeys(numbers, holding.NUMBER if are_plain else holding.NUMBERS)
+        for spec in specs:
+            holds = _holds_of(spec, meaning.schema[spec.name])
+            for column in spec.columns:
+                if column not in wanted or _strictness(holds) > _strictness(wanted[column]):
+                    wanted[column] = holds
+        return wanted
 
     def _plan(self, table: _BatchTable, options: ReadOptions, specs: list[FieldSpec]) -> _Plan:
         target = self._meaning
@@ -293,7 +298,12 @@ def _holds_of(spec: FieldSpec, type: FieldType) -> Holds:
     own = pa.from_numpy_dtype(np.dtype(type.dtype))
     if type.is_time:
         return holding.times(pa.timestamp(own.unit, type.timezone) if type.timezone else own)
-    if len(spec.columns) == (type.width or 1) and (type.width != 1 or type.components):
-        return holding.NUMBER._replace(blank=own)
-    is_one_list = len(spec.columns) == 1
-    return holding.NUMBERS._replace(blank=pa.list_(own, type.width) if is_one_list else own)
+    if type.width is None or len(spec.columns) == len(type.components or ()):
+        return holding.values_of(own)
+    if len(spec.columns) == 1 and type.width > 1:
+        return holding.values_of(own, type.width)
+    return holding.NUMBERS._replace(blank=own)
+
+
+def _strictness(holds: Holds) -> tuple[bool, ...]:
+    return holds.cast is not None, not holds.is_textual, holds.fits is not holding.NUMBERS.fits

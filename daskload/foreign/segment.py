@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from daskload.foreign.layout import RowGroup
 from daskload.foreign.reading import SliceReader, sample_checksum
-from daskload.segments.interface import Bounds, Reader, Segment
+from daskload.segments.interface import Bounds, Reader, Segment, SourceStamp
 from daskload.segments.stored.manifest import checksum
 from daskload.storage.location import Location
 from daskload.support.arrays import Array
@@ -36,6 +36,8 @@ class Description:
     folders: list[Location]
     categories: Mapping[str, pa.Array]
     side_files: Mapping[str, Any]
+    recipe: Mapping[str, Any]
+    source_files: list[SourceStamp]  # with any that have no rows
 
 
 class ParquetSegment(Segment):
@@ -79,7 +81,13 @@ class ParquetSegment(Segment):
         return self._table.categories[field]
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> ParquetSegment:
-        table = replace(self._table, categories=self.all_categories(fields), side_files={})
+        table = replace(
+            self._table,
+            categories=self.all_categories(fields),
+            side_files={},
+            recipe={},
+            source_files=[],
+        )
         return ParquetSegment(table, [self._slices[group] for group in groups])
 
     def positions(self, source_rows: Array) -> Array:
@@ -92,6 +100,14 @@ class ParquetSegment(Segment):
     @cached_property
     def side_digests(self) -> Mapping[str, int]:
         return {subject: checksum(content) for subject, content in self._table.side_files.items()}
+
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        return self._table.recipe
+
+    @property
+    def source_files(self) -> list[SourceStamp]:
+        return self._table.source_files
 
     def feature_table(self) -> None:
         return None

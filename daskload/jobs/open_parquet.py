@@ -18,8 +18,7 @@ from daskload.jobs.inputs import unchanging
 from daskload.jobs.sort.interface import Placed, require_width
 from daskload.runtime.runner import Runner, Task, running
 from daskload.segments.builtin import FEATURES, LABELS
-from daskload.segments.interface import Segment
-from daskload.segments.meaning import RECIPE
+from daskload.segments.interface import Segment, SourceStamp
 from daskload.segments.recoded import Recoded
 from daskload.segments.stored.origin import unknown_version
 from daskload.sources.formats.parquet.partitions import PARALLEL_FILES
@@ -72,11 +71,13 @@ def open_parquet(
         folders=asked.features.table_folders,
         categories=categories,
         side_files=stack.side_files,
+        recipe=stack.recipe,
+        source_files=[SourceStamp(str(f), f.stamp.n_bytes, f.stamp.version) for f in files],
     )
     segment = ParquetSegment(description, [(g, n) for g in groups for n in range(g.n_slices)])
     if asked.target is None:
         return segment
-    return Recoded(segment, replace(asked.target, recipe=stack.side_files[RECIPE]), recoding)
+    return Recoded(segment, replace(asked.target, recipe=stack.recipe), recoding)
 
 
 def _require_parquet_alone(asked: Sources) -> None:

@@ -19,7 +19,7 @@ from daskload.table.schema import DenseType, FieldType, MatrixType
 _CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
 _SELECTIONS = ("SelectFeatures", "HighlyVariable")
 
-# Each is completed by what `other` is.
+# In a cure, `other` is the model.
 RECODE = "Use dataset.like(other), or daskload.convert(source, dest, like=other)"
 READ_AGAIN = "Read its source again, with daskload.convert(source, dest, like=other)"
 _SAME_STEPS = (
@@ -27,8 +27,8 @@ _SAME_STEPS = (
     "through none, as daskload.convert(source, dest, like=other) gives them"
 )
 _ONE_OR_TWO = (
-    "If both say yes or no, label 0 is yes where there is one label, and no where there are two. "
-    "Convert both with the same n_labels=, as daskload.convert(source, dest, like=other) does"
+    "If both say yes or no, label 0 is yes where there is one label and no where there are two: "
+    "convert both with n_labels=1. If they are ids, use daskload.convert(source, dest, like=other)"
 )
 
 
@@ -39,16 +39,18 @@ class MismatchError(DatasetError, InputError):
 class Difference(NamedTuple):
     text: str
     cure: str = RECODE
+    keyword: str | None = None  # with which both could be converted, so that neither loses any
 
     @property
     def is_recodable(self) -> bool:
         return self.cure == RECODE
 
-    def error(self, name: str, model: str) -> MismatchError:
-        return MismatchError(
-            f"{name} does not mean the same as {model}: {self.text}. {self.cure}, where other is "
-            f"{model}."
-        )
+    def error(self, name: str, model: str, *, is_joining: bool = False) -> MismatchError:
+        message = f"{name} does not mean the same as {model}: {self.text}. "
+        message += f"{self.cure}, where other is the latter."
+        if is_joining and self.keyword:
+            message += f" To keep what only one has, convert both with the same {self.keyword}."
+        return MismatchError(message)
 
 
 def differences(model: Meaning, other: Meaning, *, may_grow: bool = False) -> list[Difference]:
@@ -56,7 +58,7 @@ def differences(model: Meaning, other: Meaning, *, may_grow: bool = False) -> li
 
     Categories may go on after the model's. With `may_grow`, so may labels.
     """
-    found = [_of_steps(model, other), _of_axes(model.features, other.features, "feature")]
+    found = [steps_difference(model, other), _of_axes(model.features, other.features, "feature")]
     if LABELS in model.schema and LABELS in other.schema:
         found.append(_of_axes(model.labels, other.labels, "label", may_grow=may_grow))
     shared = [name for name in extra_names(model.schema) if name in other.schema]
@@ -79,7 +81,7 @@ def type_difference(name: str, model: FieldType, other: FieldType) -> Difference
         if model.timezone and other.timezone:
             return Difference(text)
     if isinstance(model, MatrixType) and isinstance(other, MatrixType):
-        text = f"its field {name!r} has another hash, or other columns"
+        text += ", so it has another hash or other columns"
     return Difference(text, f"Replace the field with daskload.add_fields. Or r{READ_AGAIN[1:]}")
 
 
@@ -100,7 +102,7 @@ def effective_steps(steps: tuple[AppliedStep, ...]) -> list[AppliedStep]:
     return kept
 
 
-def _of_steps(model: Meaning, other: Meaning) -> Difference | None:
+def steps_difference(model: Meaning, other: Meaning) -> Difference | None:
     expected, found = effective_steps(model.steps), effective_steps(other.steps)
     theirs, ours = [step.kind for step in expected], [step.kind for step in found]
     if ours != theirs:
@@ -127,10 +129,11 @@ def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> 
     is_grown = may_grow and other.n_columns > model.n_columns
     is_as_wide = other.n_columns == model.n_columns or is_grown
     if model.names and other.names:
+        keyword = "label_names=" if kind == "label" else "align= or columns="
         if text := _other_name(model, other, kind):
-            return Difference(text)
+            return Difference(text, keyword=keyword)
         if not is_as_wide:
-            return Difference(widths.text)
+            return Difference(widths.text, keyword=keyword)
         if len(set(model.names)) == len(model.names):  # else they do not tell each column
             return None
     if kind == "label" and {model.n_columns, other.n_columns} == {1, 2}:

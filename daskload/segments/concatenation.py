@@ -161,6 +161,11 @@ class Concatenation(Segment):
     def side_digests(self) -> Mapping[str, int]:
         return {s: crc for each in self._segments[::-1] for s, crc in each.side_digests.items()}
 
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        """That of the first member that has one."""
+        return next((segment.recipe for segment in self._segments if segment.recipe), {})
+
     def feature_table(self) -> pa.Table | None:
         distinct = {s.side_digests.get("feature_table"): s for s in self._segments}.values()
         tables = in_parallel(methodcaller("feature_table"), distinct, PARALLEL_MEMBERS)

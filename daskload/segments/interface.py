@@ -38,6 +38,14 @@ class Bounds(NamedTuple):
     others: tuple[Any, ...]
 
 
+class SourceStamp(NamedTuple):
+    """A file or an array that a segment's features were read from."""
+
+    name: str
+    n_bytes: int
+    version: str
+
+
 class Member(NamedTuple):
     first_row: int  # the id that its source row 0 has in the whole
     segment: Segment
@@ -100,6 +108,11 @@ class Segment(ABC):
     def side_digests(self) -> Mapping[str, int]:
         """A checksum for each subject that it has, known without reading any."""
 
+    @property
+    @abstractmethod
+    def recipe(self) -> Mapping[str, Any]:
+        """The keywords that made it from its source, as docs/format.md lists them; or none."""
+
     @abstractmethod
     def feature_table(self) -> pa.Table | None:
         """What the source said of each feature besides its name."""
@@ -158,6 +171,11 @@ class Segment(ABC):
     def members(self) -> list[Member]:
         """What it is made of, none of which is made of others."""
         return [Member(0, self)]
+
+    @property
+    def source_files(self) -> list[SourceStamp]:
+        """None for a copy or a concatenation, which were not read from a source."""
+        return []
 
     @cached_property
     def n_rows(self) -> int:

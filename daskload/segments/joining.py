@@ -13,10 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.segments.builtin import LABELS, MISSED_LABELS, RESERVED_NAMES, ROW_NAME, matrix_names
-from daskload.segments.comparison import MismatchError, differences, type_difference
+from daskload.segments.comparison import (
+    MismatchError,
+    differences,
+    steps_difference,
+    type_difference,
+)
 from daskload.segments.concatenation import PARALLEL_MEMBERS, Concatenation
 from daskload.segments.interface import Member, Segment
-from daskload.segments.meaning import RECIPE, Meaning
+from daskload.segments.meaning import Meaning
 from daskload.segments.missed import MISSED_TYPE
 from daskload.segments.recoded import Recoded
 from daskload.storage.location import Location
@@ -26,7 +31,7 @@ from daskload.table.casting import common_type
 from daskload.table.categories import Union, codes_of
 from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 
-_NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance", RECIPE)  # side files
+_NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance")  # side files
 
 logger = logging.getLogger("daskload")
 
@@ -47,9 +52,11 @@ def one_after_another(
     categories: Mapping[str, pa.Array],
     name: str | None = None,
     patterns: Sequence[Location] = (),
+    *,
+    is_mixture: bool = False,
 ) -> Concatenation:
     """The concatenation whose parts are just these, once it is sure that they mean the same."""
-    _require_same_meaning(segments)
+    _require_same_meaning(segments, is_mixture=is_mixture)
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
         bare = next(segment for segment in segments if LABELS not in segment.schema)
@@ -181,7 +188,7 @@ def _type_of(segment: Segment, field: str) -> FieldType:
     return replace(type, names_checksum=None) if is_compared else type  # type: ignore[call-arg]
 
 
-def _require_same_meaning(segments: Sequence[Segment]) -> None:
+def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> None:
     """Side files are fetched only where their checksums, which manifests hold, differ."""
     distinct: dict[Any, Segment] = {}
     for segment in segments:
@@ -193,14 +200,25 @@ def _require_same_meaning(segments: Sequence[Segment]) -> None:
     if len(distinct) == 1:
         return
     meanings = list(in_parallel(methodcaller("meaning"), distinct.values(), PARALLEL_MEMBERS))
+    if is_mixture and not all(step.knows_input for each in meanings for step in each.steps):
+        meanings = _without_steps(meanings)
     # One without names agrees with two whose names differ. To compare each with the first of every
     # kind is as good as with all.
     models: dict[tuple[bool, ...], Meaning] = {}
     for meaning in meanings:
         models.setdefault((*meaning.features.what_is_known, *meaning.labels.what_is_known), meaning)
-    for other, model in product(meanings, models.values()):
+    for model, other in product(models.values(), meanings):
         if other is not model and (found := differences(model, other)):
-            raise found[0].error(other.name, model.name)
+            raise found[0].error(other.name, model.name, is_joining=True)
+
+
+def _without_steps(meanings: list[Meaning]) -> list[Meaning]:
+    """Earlier releases mixed what they had put through different steps, and those runs resume."""
+    first, *others = meanings
+    for other in others:
+        if difference := steps_difference(first, other):
+            logger.warning("%s", difference.error(other.name, first.name))
+    return [replace(meaning, steps=()) for meaning in meanings]
 
 
 def _warn_of_lambdas(meaning: Meaning) -> None:

@@ -18,8 +18,6 @@ from daskload.table.arrow import flat_array, large_strings, numpy_view
 from daskload.table.left_out import hashes_of
 from daskload.table.schema import Schema
 
-RECIPE = "recipe"  # a side file's subject
-
 
 class AppliedStep(NamedTuple):
     """A step that rows have been through, as far as it takes to tell it from another."""
@@ -28,13 +26,16 @@ class AppliedStep(NamedTuple):
     settings: dict[str, Any]
     state_checksum: int | None
     width: int | None  # of its input, if that is known
+    knows_input: bool = True  # an earlier release did not record what that meant
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> AppliedStep:
         """From a step's JSON."""
         state = stored["state"]
         checksum = None if state is None else zlib.crc32(np.asarray(state, "<f8").tobytes())
-        return cls(stored["kind"], stored["settings"], checksum, stored.get("width"))
+        return cls(
+            stored["kind"], stored["settings"], checksum, stored.get("width"), "input" in stored
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from daskload.segments.builtin import FEATURES
 from daskload.segments.concatenation import Concatenation
-from daskload.segments.interface import Segment
-from daskload.segments.stored.segment import StoredSegment
+from daskload.segments.interface import Segment, SourceStamp
 from daskload.table.categories import codes_of
 from daskload.table.category_order import CategoryOrder, order_of
 from daskload.table.left_out import without_placeholders
@@ -30,12 +28,6 @@ class Original(NamedTuple):
     category_orders: dict[str, CategoryOrder]
     fixed_fields: Sequence[str] = ()  # whose categories the user listed for the copy
     merged_fields: Sequence[str] = ()  # those of them in which that made some values null
-
-
-class _SourceFile(NamedTuple):
-    name: str
-    n_bytes: int
-    version: str
 
 
 def originals_of(member: Segment) -> list[Original]:
@@ -62,9 +54,9 @@ def marks_of(member: Segment, *, with_contents: bool) -> list[tuple[int, Marks]]
             for each in member.side_file(PROVENANCE)
         ]
     marks = {"id": member.id}
-    files, options = _source_of(member)
+    files = member.source_files
     if files:  # a copy by an earlier release has none
-        marks["source"] = _source_mark(files, options) or member.id
+        marks["source"] = _source_mark(files, member.recipe) or member.id
         if with_contents:
             marks["contents"] = member.fingerprint[1]
     return [(member.n_source_rows, marks)]
@@ -104,22 +96,9 @@ def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[di
     return stored
 
 
-def _source_of(member: Segment) -> tuple[list[_SourceFile], Mapping[str, Any]]:
-    """Lists the files or arrays that hold an original's features, and the options for them."""
-    if isinstance(member, StoredSegment):
-        origin = member.manifest.origin
-        sources = [each for each in origin["sources"] if each["role"] == FEATURES]
-        files = [_SourceFile(each["name"], each["n_bytes"], each["version"]) for each in sources]
-        return files, origin["options"]
-    table: Any = member  # a `ParquetSegment`, which lies in a layer above
-    owners = {group.owner.first_row: group.owner.file for group, _ in table._slices}
-    files = [_SourceFile(str(f), f.stamp.n_bytes, f.stamp.version) for f in owners.values()]
-    return files, table._table.options
-
-
-def _source_mark(files: list[_SourceFile], options: Mapping[str, Any]) -> str | None:
+def _source_mark(files: list[SourceStamp], recipe: Mapping[str, Any]) -> str | None:
     """None for Dask arrays, of which too little is recorded to tell one from another."""
-    facts: list[Any] = [bool(options.get("transpose"))]  # which makes other rows of the same files
+    facts: list[Any] = [bool(recipe.get("transpose"))]  # which makes other rows of the same files
     for name, n_bytes, version in files:
         is_versioned = bool(version) and not version.startswith("unknown")
         if not is_versioned and not n_bytes:

@@ -16,7 +16,7 @@ from daskload.segments.axis import is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, matrix_names
 from daskload.segments.concatenation import Concatenation
 from daskload.segments.interface import Member, Reader, Segment
-from daskload.segments.meaning import RECIPE, Meaning
+from daskload.segments.meaning import Meaning
 from daskload.segments.recoding import Recoding
 from daskload.segments.stored.manifest import checksum
 from daskload.table import feature_table
@@ -63,7 +63,7 @@ class Recoded(_Recodes):
             if source.schema[name] != schema[name] or not strings.equals(source.categories(name)):
                 fixed[name] = strings
         super().__init__([Member(0, source)], schema, fixed, source.name, source.patterns)
-        self._side_files = target.side_files(source.schema) | {RECIPE: dict(target.recipe)}
+        self._side_files = target.side_files(source.schema)
 
     def over(self, source: Segment) -> Recoded:
         """The same recoding of a newer version of the source, which may have more fields."""
@@ -107,6 +107,10 @@ class Recoded(_Recodes):
         kept = {s: crc for s, crc in self.source.side_digests.items() if not self._is_replaced(s)}
         return kept | {subject: checksum(content) for subject, content in self._side_files.items()}
 
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        return self._target.recipe
+
     def feature_table(self) -> pa.Table | None:
         table, places = self.source.feature_table(), self._recoding.places.get(FEATURES)
         if table is None or places is None:
@@ -124,4 +128,4 @@ class Recoded(_Recodes):
 
     def _is_replaced(self, subject: str) -> bool:
         matrices = (name for name in matrix_names(self.schema) if name in self._target.schema)
-        return subject == RECIPE or any(is_of_axis(subject, name) for name in matrices)
+        return any(is_of_axis(subject, name) for name in matrices)

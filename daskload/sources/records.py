@@ -31,6 +31,7 @@ class Holds(NamedTuple):
     fits: Callable[[pa.DataType], bool]
     blank: pa.DataType  # its type if all its cells are None
     is_textual: bool = False  # so that 7 and "7" are the same
+    cast: pa.DataType | None = None  # a type that it must go into without a change
 
 
 def _item_of(type: pa.DataType) -> pa.DataType:
@@ -55,6 +56,18 @@ NUMBERS = Holds("a number or a list of numbers", _is_numbers, pa.list_(pa.float6
 TOKENS = Holds("a string, an integer or a list of them", can_hash, pa.large_string(), True)
 CATEGORY = Holds("a string or an integer", _is_flat, pa.large_string(), True)
 LABEL_NAMES = Holds("a label or a list of labels", _is_labels, pa.large_string(), True)
+
+
+def values_of(type: pa.DataType, width: int | None = None) -> Holds:
+    """A number of this type; or, with a width, a list of so many. Floats are rounded later."""
+    is_whole = pa.types.is_integer(type)
+    if width is None:
+        if is_whole:
+            return NUMBER._replace(what=f"an integer that fits {type}", blank=type, cast=type)
+        return NUMBER._replace(blank=type)
+    items = type if is_whole else pa.float64()
+    what = f"a list of {width:,} {'integers' if is_whole else 'numbers'}"
+    return NUMBERS._replace(what=what, blank=pa.list_(items, width), cast=pa.list_(items, width))
 
 
 def times(type: pa.DataType) -> Holds:
@@ -154,7 +167,7 @@ def _fitted(array: pa.Array, holds: Holds) -> pa.Array:
         return array.cast(pa.large_list(pa.large_string()))
     if not holds.fits(array.type):
         raise ValueError
-    return array
+    return array if holds.cast is None else array.cast(holds.cast)
 
 
 def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
@@ -170,12 +183,13 @@ def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
         return _as_texts(arrays, column)
     first = filled[0][1].type if filled else holds.blank
     # JSON has one kind of number, so an integer, a float and a boolean may share a column.
-    type = pa.float64() if is_number(first) else first
+    type = pa.float64() if is_number(first) and holds.cast is None else first
     for number, array in enumerate(arrays):
         try:
             arrays[number] = pa.nulls(1, type) if array.null_count else array.cast(type)
         except _UNFIT:
-            raise _unfit(number, column, cells[number], f"{first}, as in other records") from None
+            what = "a number" if is_number(first) else "a list" if is_list(first) else str(first)
+            raise _unfit(number, column, cells[number], f"{what}, as in other records,") from None
     return pa.concat_arrays(arrays)
 
 

@@ -108,7 +108,7 @@ def names_checksum(names: list[str] | None) -> int | None:
 
 def _applied(step: Step) -> AppliedStep:
     stored = {"kind": type(step).__name__, "settings": settings_of(step), "state": step.state}
-    return AppliedStep.of(stored | {"width": step._width})
+    return AppliedStep.of(stored | {"width": step._width, "input": step._input})
 
 
 def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
@@ -132,5 +132,5 @@ def _require_same_names(step: Step, meaning: Meaning) -> None:
     if names and step._names_checksum not in checksums:
         raise MismatchError(
             f"{step} was fitted on columns with other names than {meaning.name} has, or in another "
-            f"order. {RECODE}, where other is {_FITTED_ON}."
+            f"order. {RECODE}, where other is the dataset that it was fitted on."
         )

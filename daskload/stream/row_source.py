@@ -65,7 +65,7 @@ class RowSource:
     ) -> None:
         self.views, self.schema = mixture._views, schema
         self._joined = joined = mixture._joined
-        # A dataset in a mixture may have no missed labels.
+        # One of a mixture's datasets may lack a field that the others have.
         self._fields = [
             joined.held(number, schema.names) if joined else schema.names
             for number in range(len(self.views))

@@ -67,8 +67,15 @@ class RowIds:
         return Values(rows, ids.to_numpy())
 
 
-def refuse_other_results(table: Table, view: View) -> None:
+def refuse_other_results(tables: Sequence[Table], view: View) -> None:
     """Row ids count from 0 in every dataset, so another's would seem to match."""
+    keys = SOURCE_ROWS_KEY, IDENTITY_KEY
+    distinct = {tuple(map((table.metadata or {}).get, keys)): table for table in tables}
+    for table in distinct.values():
+        _refuse_other_result(table, view)
+
+
+def _refuse_other_result(table: Table, view: View) -> None:
     metadata, segment = table.metadata or {}, view.segment
     n_ours = segment.n_source_rows
     n_theirs = int(metadata.get(SOURCE_ROWS_KEY, n_ours))

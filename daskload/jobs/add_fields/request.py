@@ -78,7 +78,7 @@ class Request:
             files[spec.name] = find(spec.file, spec.format, spec.read_options())
             if files[spec.name].arrays:
                 raise ValueError("'file' takes an address here. Put a matrix in a dict of arrays.")
-        refuse_other_results(first, view)
+        refuse_other_results(tables, view)
         if not any(map(RowIds.of, tables)):
             refuse_misnamed_ids(first)
         inputs += files.values()

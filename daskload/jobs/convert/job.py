@@ -130,7 +130,7 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         n_rows=stack.n_rows,
         schema=schema,
         order=request.order,
-        origin=request.origin,
+        origin=request.origin | {"recipe": stack.recipe},
         parts=parts,
         side_files={s: write_side_file(run, s, content) for s, content in side_files.items()}
         | write_categories(run, sort.categories),

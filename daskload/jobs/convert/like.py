@@ -17,7 +17,7 @@ from daskload.runtime.runner import Runner, Task
 from daskload.segments.axis import Axis, is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, matrix_names
 from daskload.segments.comparison import Difference, MismatchError
-from daskload.segments.meaning import RECIPE, Meaning
+from daskload.segments.meaning import Meaning
 from daskload.segments.recoding import Recoding, by_number, require_half
 from daskload.sources.interface import Piece, Shape, Source, Values
 from daskload.sources.recipe import TABLE_FORMATS, Recipe
@@ -39,7 +39,7 @@ def recoding_for(
         else Axis(0)
         for matrix, kind in ((FEATURES, "feature"), (LABELS, "label"))
     )
-    source = Meaning(stack.name, schema, features, labels, recipe=side_files[RECIPE])
+    source = Meaning(stack.name, schema, features, labels, recipe=stack.recipe)
     for matrix in matrix_names(schema):
         own, wanted, shape = source.axis(matrix), like.axis(matrix), stack.shapes[matrix]
         assert isinstance(shape, Shape)

@@ -19,7 +19,6 @@ from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes, place, refuse_shared_columns
 from daskload.runtime.runner import Runner
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.segments.meaning import RECIPE
 from daskload.sources.column_choice import Hash, hashed_parts
 from daskload.sources.fields.file_names import with_file_names
 from daskload.sources.interface import Reading, ReadOptions, Shape, Source
@@ -42,6 +41,7 @@ class Stack:
     name: str
     known_categories: dict[str, Any]
     side_files: dict[str, Any]
+    recipe: dict[str, Any]
 
 
 def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
@@ -116,11 +116,11 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
         subject = f"{matrix.removesuffix('s')}_names"
         if aliases and subject in side_files and matrix not in given:
             side_files[subject] = [aliases.get(name, name) for name in side_files[subject]]
-    side_files[RECIPE] = _recipe(asked, matrices, names, has_text_labels=has_text_labels)
+    recipe = _recipe(asked, matrices, names, has_text_labels=has_text_labels)
     if parts := hashed_parts(options.columns):
         hashing = [_described(part, options.aliases or {}) for part in parts]
         side_files |= {"source_features": [], "feature_hashing": hashing}
-    return Stack(n_rows, shapes, placed, title, known, side_files)
+    return Stack(n_rows, shapes, placed, title, known, side_files, recipe)
 
 
 def _described(part: Hash | list[str], aliases: Mapping[str, str]) -> str:

@@ -16,7 +16,6 @@ from daskload.runtime.receipts import surviving_part
 from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, features_of, matrix_names
 from daskload.segments.interface import Segment
-from daskload.segments.meaning import RECIPE
 from daskload.segments.missed import MISSED_TYPE
 from daskload.segments.order import RowOrder
 from daskload.segments.provenance import PROVENANCE, provenance_of_copy
@@ -140,7 +139,6 @@ def manifest_of(
     for subject, some in ("earlier_steps", earlier), ("steps", last):
         if some or (subject == "steps" and (steps is not None or subject in source.side_digests)):
             contents[subject] = to_json(_with_only(categories, some))
-    contents[RECIPE] = source.side_file(RECIPE)
     contents[PROVENANCE] = provenance_of_copy(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
@@ -149,7 +147,7 @@ def manifest_of(
         n_source_rows=source.n_source_rows,
         schema=Schema.of((name, known[name]) for name in written[0].fields),
         order=writer.order,
-        origin=origin,
+        origin=origin | {"recipe": dict(source.recipe)},
         parts=[result.part for result in written],
         side_files=side_files | write_categories(run, categories),
     )

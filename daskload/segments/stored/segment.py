@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.segments.builtin import ROW_NAME
-from daskload.segments.interface import Reader, Segment
-from daskload.segments.meaning import RECIPE
+from daskload.segments.builtin import FEATURES, ROW_NAME
+from daskload.segments.interface import Reader, Segment, SourceStamp
 from daskload.segments.stored.files import Files
 from daskload.segments.stored.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
 from daskload.segments.stored.parts import Parts
@@ -111,8 +110,23 @@ class StoredSegment(Segment):
 
     def side_file(self, subject: str) -> Any:
         side = self.manifest.side_files.get(subject)
-        content = None if side is None else self.files.read_side_file(side)
-        return self._recipe(content) if subject == RECIPE else content
+        return side and self.files.read_side_file(side)
+
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        origin = self.manifest.origin
+        # Earlier releases stored none, but the options of a conversion are most of one.
+        options = origin["options"] if "dtype" in origin["options"] else {}
+        recipe: dict[str, Any] = origin.get("recipe", options)
+        # A field that was replaced later is no longer what the source's column holds.
+        fields = recipe.get("fields", {})
+        replaced = {name: {"form": "file"} for name in fields if self._layer_of.get(name)}
+        return recipe | {"fields": fields | replaced} if replaced else recipe
+
+    @property
+    def source_files(self) -> list[SourceStamp]:
+        sources = [each for each in self.manifest.origin["sources"] if each["role"] == FEATURES]
+        return [SourceStamp(each["name"], each["n_bytes"], each["version"]) for each in sources]
 
     @property
     def side_digests(self) -> Mapping[str, int]:
@@ -161,17 +175,6 @@ class StoredSegment(Segment):
                     )
 
         list(in_parallel(check, self.manifest.all_parts, self.default_threads))
-
-    def _recipe(self, recipe: dict[str, Any] | None) -> dict[str, Any] | None:
-        """Earlier releases stored none, but the origin of a conversion has its keywords."""
-        options = self.manifest.origin.get("options", {})
-        if recipe is None and "dtype" not in options:
-            return None
-        recipe = dict(options if recipe is None else recipe)
-        # A field that was replaced later no longer is what the source's column holds.
-        fields = recipe.get("fields", {})
-        replaced = {name: {"form": "file"} for name in fields if self._layer_of.get(name)}
-        return recipe | {"fields": fields | replaced} if replaced else recipe
 
     def _by_layer(self, fields: Sequence[str]) -> list[tuple[Parts, list[str]]]:
         held: dict[int, list[str]] = {} if fields else {0: []}
