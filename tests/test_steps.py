@@ -229,7 +229,7 @@ def test_reruns_and_refusals(dataset, tmp_path):
         daskload.transform(dataset, tmp_path / "a", [steps.Tfidf("l1")])
     daskload.transform(dataset, tmp_path / "f", [abs])
     refusals = {
-        "fitted on 60 columns": [steps.HashFeatures(9), *result.steps],
+        r"its steps are \[.HashFeatures.\], not \[\]": [steps.HashFeatures(9), *result.steps],
         "function abs, and code is never stored": daskload.open_dataset(tmp_path / "f").steps,
         "as many rows": [lambda block: block[:1]],
         "different widths": [lambda block: block[:, : block.nnz % 7 + 1]],

@@ -92,7 +92,7 @@ def csv(model, folder, dtype):
     pd.concat(model.tables, axis=1).to_csv(folder / "rows.csv", index=False)
     keywords = {"columns": FEATURES, "label_columns": LABELS, "fields": ["user", "site"]}
     bare = daskload.convert(folder / "rows.csv", folder / "out", dtype=dtype, **keywords, **SMALL)
-    return daskload.add_fields(bare, {"price": model.fields.price.to_numpy()})
+    return daskload.add_fields(bare, {"price": model.fields.price.to_numpy()}, overwrite=True)
 
 
 def as_table(model):
