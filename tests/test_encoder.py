@@ -147,7 +147,7 @@ def test_a_faulty_record_is_named_with_its_column_and_the_cure(datasets, name, f
         ("hash", pd.DataFrame({"site": ["a"]}), "The table lacks the column 'ad'"),
         ("hash", [{"site": "a", "ad": 1.5}], "row 0 .*column 'ad': found 1.5"),
         ("numbers", np.ones((1, 2)), "a matrix does not show which is which"),
-        ("vector", [{"vector": [1.0]}], "Record 0 .*has 1 features, and this encoder takes 2"),
+        ("vector", [{"vector": [1.0]}], "Record 0 .*column .vector.*Give a list of 2 numbers"),
         ("vector", sp.csr_array((1, 3)), "has 3 columns, and this encoder takes 2"),
         (
             "hash",
