@@ -25,3 +25,10 @@ def test_a_tiny_run(name, contestants):
 @pytest.mark.parametrize(("is_ceiling", "verdict"), [(True, "**missed**"), (False, "met")])
 def test_a_target_is_judged_before_rounding(is_ceiling, verdict):
     assert str(Target("time", 0.6004, [], 0.6, is_ceiling)).endswith(f"| {verdict} |")
+
+
+@pytest.mark.slow
+def test_a_tiny_run_of_like():
+    flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "W1"]
+    report = python("-m", "benchmarks.like", *flags, cwd=ROOT).stdout
+    assert report.count("passed") == 9

@@ -55,6 +55,11 @@ def trailing_zeros(builder: Any, word: Any) -> Any:
 
 
 @_instruction(types.int64(types.uint64))
+def count_ones(builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@_instruction(types.int64(types.uint64))
 def leading_zeros(builder: Any, word: Any) -> Any:
     return builder.ctlz(word, cgutils.false_bit)
 

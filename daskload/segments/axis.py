@@ -19,7 +19,7 @@ import pyarrow as pa
 from daskload.segments.builtin import N_MISSED_COLUMNS
 from daskload.segments.stored.manifest import checksum
 from daskload.support.arrays import Array
-from daskload.table.arrow import text_of
+from daskload.table.arrow import large_strings, text_of
 from daskload.table.string_index import text_hashes
 
 _MAX_LISTED_COLUMNS = 2**26
@@ -121,10 +121,11 @@ class Axis:
     def keys(self) -> list[pa.Array]:
         """What columns can be found by: any ids, with nulls for unknown ones, and the names."""
         names = for_every_column(self.names, self.n_columns) or []
-        lists: list[Any] = [names]
+        lists = [large_strings(list(map(str.encode, names)))]
         if self.ids:
-            lists.insert(0, [id or None for id in self.ids] + [None] * (len(names) - len(self.ids)))
-        return [pa.array(each, pa.large_string()) for each in lists]
+            ids = [id or None for id in self.ids] + [None] * (len(names) - len(self.ids))
+            lists.insert(0, pa.array(ids, pa.large_string()))
+        return lists
 
     def names_and_ids(self) -> Iterator[tuple[str, str]]:
         """An id that is not known is empty."""

@@ -1,15 +1,24 @@
-"""Moves a matrix's entries to other columns, and puts each row in order again."""
+"""Moves a matrix's entries to other columns, and puts each row in order again.
+
+A row is sorted by finding each entry's rank, in one of three ways that have no branch to mispredict:
+
+| Way                  | Costs                     | Serves               |
+|----------------------|---------------------------|----------------------|
+| Marking bits         | its length, and the width | full rows, as cells' |
+| Counting lesser keys | the square of its length  | short rows           |
+| A radix sort         | a few passes              | the rest             |
+"""
 
 import numpy as np
 
-from daskload.kernels.intrinsics import RANK_LANES, store_ranks
+from daskload.kernels.intrinsics import RANK_LANES, count_ones, store_ranks
 from daskload.kernels.jit import called, inlined, kernel, u64
 from daskload.support.arrays import Array, offsets_of, pooled
 from daskload.table.rows import Csr
 from daskload.table.schema import MatrixType
 
-# Counting smaller keys has no branch to mispredict, but its cost grows as the square of a row.
-_MOST_RANKED = 256
+_MOST_COUNTED = 256  # entries of a row
+_MOST_WORDS_AN_ENTRY = 2
 _DIGIT_BITS = 8
 
 
@@ -20,9 +29,9 @@ def moved(matrix: Csr, places: Array, type: MatrixType) -> Csr:
     # The kernel only copies values, so it takes them as words.
     words = indices[:0] if matrix.values is None else matrix.values.view(f"i{type.value_bytes}")
     new_words = pooled(len(words), words.dtype)
-    room = int(np.diff(matrix.offsets).max(initial=0)) + RANK_LANES
+    room = _MOST_WORDS_AN_ENTRY * int(np.diff(matrix.offsets).max(initial=0)) + RANK_LANES
     scratch = pooled(4 * room, np.int32).reshape(4, room)
-    counts = np.empty(2**_DIGIT_BITS, np.int64)
+    counts = np.empty(max(2**_DIGIT_BITS, room), np.uint64)
     old = matrix.offsets, matrix.indices, words
     _move_rows(*old, places, type.n_columns, offsets, indices, new_words, scratch, counts)
     kept = slice(offsets[-1])
@@ -67,10 +76,13 @@ def _move_rows(
             n_kept += key >= 0
 
         ranks = scratch[2]
-        if n_kept <= _MOST_RANKED:
+        n_words = (n_columns >> 6) + 1
+        if n_words <= _MOST_WORDS_AN_ENTRY * n_kept:
+            _rank_by_bits(keys[:n_kept], ranks, counts[:n_words], scratch[3])
+        elif n_kept <= _MOST_COUNTED:
             store_ranks(keys.ctypes.data, n_kept, ranks.ctypes.data)
         else:
-            _rank_by_digits(keys[:n_kept], n_columns, ranks, scratch[3], counts)
+            _rank_by_digits(keys[:n_kept], n_columns, ranks, scratch[3], counts[: 2**_DIGIT_BITS])
         _scatter(keys[:n_kept], ranks, new_indices[first : first + n_kept])
         if len(words):
             old, new = words[start : offsets[row + 1]], new_words[first : first + n_kept]
@@ -85,6 +97,22 @@ def _scatter(items: Array, ranks: Array, target: Array) -> None:
         target[u64(ranks[i])] = items[i]
 
 
+@inlined
+def _rank_by_bits(keys: Array, ranks: Array, bits: Array, n_before: Array) -> None:
+    """Marks each key's bit. Its rank is then the number of marks before it."""
+    for word in range(len(bits)):
+        bits[word] = 0
+    for key in keys:
+        bits[u64(key >> 6)] |= u64(1) << u64(key & 63)
+    total = 0
+    for word in range(len(bits)):
+        n_before[word] = total
+        total += count_ones(bits[word])
+    for i in range(len(keys)):
+        word, lower = u64(keys[i] >> 6), (u64(1) << u64(keys[i] & 63)) - u64(1)
+        ranks[i] = n_before[word] + count_ones(bits[word] & lower)
+
+
 @called
 def _rank_by_digits(keys: Array, limit: int, ranks: Array, spare: Array, counts: Array) -> None:
     """A radix sort, from the lowest digit. `spare` lists the keys in their order so far."""
@@ -94,14 +122,14 @@ def _rank_by_digits(keys: Array, limit: int, ranks: Array, spare: Array, counts:
     while limit >> shift:
         counts[:] = 0
         for key in keys:
-            counts[u64(key >> shift & mask)] += 1
-        total = 0
+            counts[u64(key >> shift & mask)] += u64(1)
+        total = u64(0)
         for digit in range(len(counts)):
             counts[digit], total = total, total + counts[digit]
         for item in spare[: len(keys)]:
             place = u64(keys[u64(item)] >> shift & mask)
             ranks[u64(item)] = counts[place]
-            counts[place] += 1
+            counts[place] += u64(1)
         for i in range(len(keys)):
             spare[u64(ranks[i])] = i
         shift += _DIGIT_BITS
