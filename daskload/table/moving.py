@@ -1,6 +1,6 @@
 """Moves a matrix's entries to other columns, and puts each row in order again.
 
-A row is sorted by finding each entry's rank, in one of three ways that have no branch to mispredict:
+A row is sorted by ranking its entries, in one of three ways that have no branch to mispredict:
 
 | Way                  | Costs                     | Serves               |
 |----------------------|---------------------------|----------------------|
