@@ -19,7 +19,7 @@ from daskload.segments.meaning import Meaning
 from daskload.sources.formats.arrays import column_names_of
 from daskload.step_kinds import fitting, storing
 from daskload.step_kinds.base import Step, Steps
-from daskload.step_kinds.binding import bound
+from daskload.step_kinds.checking import checked
 from daskload.step_kinds.columns import DropRareLabels, DropRows, SelectFeatures
 from daskload.step_kinds.hashing import HashFeatures
 from daskload.step_kinds.row_sums import RowSums
@@ -122,7 +122,7 @@ def _for_columns(steps: list[Step], names: list[str] | None, matrix: Csr) -> lis
     schema, features = Schema.of([(FEATURES, matrix.type)]), Axis(len(names), names)
     earlier = expected.steps if expected else ()
     try:
-        return bound(steps, Meaning("X", schema, features, Axis(0), earlier))
+        return checked(steps, Meaning("X", schema, features, Axis(0), earlier))
     except MismatchError as error:
         raise InputError(
             f"{error} For a table in memory, daskload.Encoder(other, steps) does the same."

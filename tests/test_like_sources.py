@@ -384,3 +384,85 @@ def test_files_of_one_name_in_other_folders_are_other_files(convert, tmp_path):
             tmp_path / "donor2/counts.csv", tmp_path / "again", like=other, overwrite=True
         )
         assert field(again, "donor") == field(donors[1].like(other), "donor") == [expected] * 2
+
+
+def test_a_dataframe_must_have_every_feature_as_a_table_must(convert, pets):
+    with pytest.raises(InputError, match="lacks the feature 'b'"):
+        convert("t", pd.DataFrame({"a": [1], "B": [2]}), like=pets)
+    train = convert("train", pd.DataFrame({"a": [1], "b": [2], "c": [3]}))
+    with pytest.raises(InputError, match=r"Record 0 .*lacks the column 'c'"):
+        Encoder(train)([{"a": 1, "b": 2, "C": 3}])
+    assert features(convert("t.csv", "c,b,a\n1,2,3\n", like=train)) == [[3, 2, 1]]
+
+
+def test_several_renamed_columns_pair_up_in_order_and_that_is_logged(convert, pets, caplog):
+    with pytest.raises(InputError, match=r"in the order of \['a', 'b'\]"):
+        convert("t.csv", "q,p\n1,2\n", like=pets)
+    assert features(convert("t.csv", "q,p\n1,2\n", like=pets, columns=["p", "q"])) == [[2, 1]]
+    assert "reads 'p' as 'a', 'q' as 'b'" in caplog.text
+
+
+def test_a_file_without_a_header_may_lack_labels_that_came_last(convert):
+    keywords = {"columns": {"hash": ["0", "1"], "n_columns": 99}, "header": False}
+    train = convert("train.csv", "a,b,1\nc,d,0\n", label_columns="2", **keywords)
+    test = convert("test.csv", "a,b\nc,d\n", like=train)
+    assert (features(test), test.n_labels) == (features(train), None)
+    train = convert("train.csv", "1,a,b\n0,c,d\n", label_columns="2", **keywords)
+    assert (
+        Encoder(train)(pd.DataFrame([[1, "a"]])).features.toarray().tolist() == features(train)[:1]
+    )
+    keywords["columns"]["hash"] = ["1", "2"]
+    train = convert("train.csv", "1,a,b,x\n0,c,d,y\n", label_columns="0", **keywords)
+    with pytest.raises(InputError, match="3 numbered columns, and the training file had 4"):
+        Encoder(train)(pd.DataFrame([["a", "b", "x"]]))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("1.0", "2.0"),
+        ("1.0", "1.5"),
+        ("1.0", "v2"),
+        ("1", "2"),
+        (" a", "b "),
+        ("True", "False"),
+        ("\\N", "x"),
+    ],
+)
+def test_a_cell_of_a_csv_file_is_hashed_and_coded_as_it_was_in_training(convert, tmp_path, cells):
+    lines = ["n,x,y\n", *(f"{number},{cell},{number == 0}\n" for number, cell in enumerate(cells))]
+    keywords = {"columns": {"hash": "x", "n_columns": 999}, "fields": {"x": {"category": "x"}}}
+    train = convert("train.csv", "".join(lines), label_columns="y", **keywords)
+    [expected] = daskload.batches(train.select([0]), 1)
+    [found] = daskload.batches(convert("test.csv", "".join(lines[:2]), like=train), 1)
+    table, encoder = pd.read_csv(tmp_path / "test.csv"), Encoder(train)
+    for batch in (
+        found,
+        encoder(table),
+        encoder(table.to_dict("records")),
+        encoder([{"x": cells[0], "y": True}]),
+    ):
+        assert batch.features.indices.tolist() == expected.features.indices.tolist()
+        assert batch.fields["x"] == expected.fields["x"]
+        assert batch.labels.toarray() == [[1]]
+    with pytest.raises(InputError, match="column 'y': found 'True'"):
+        encoder([{"x": "a", "y": "True"}])
+
+
+def test_svmlight_counts_from_what_it_states_or_else_from_what_the_training_file_did(convert):
+    train = convert("a.svm", "# Column indices are zero-based\n0 0:1\n1 2:1\n")
+    assert features(convert("b.svm", "0 1:5\n", like=train)) == [[0, 5, 0]]
+    stated = "# Column indices are one-based\n0 1:5\n"
+    assert features(convert("c.svm", stated, like=train)) == [[5, 0, 0]]
+    assert features(convert("c.svm", stated, like=train, feature_base=0)) == [[0, 5, 0]]
+
+
+@pytest.mark.parametrize(
+    ("known", "unseen", "columns"), [("x", "z", "y"), ([0], [1], {"indices": "y"})]
+)
+def test_a_dataset_with_one_label_takes_unseen_ones_too(convert, known, unseen, columns):
+    train = convert("a.parquet", pd.DataFrame({"a": [1], "y": [known]}), label_columns=columns)
+    table = pd.DataFrame({"a": [1, 2], "y": [known, unseen]})
+    test, batch = convert("b.parquet", table, like=train), Encoder(train)(table)
+    assert (labels(test), n_missed(test)) == ([[1], [0]], [0, 1])
+    assert (batch.labels.toarray().tolist(), batch._missed_labels.nnz) == ([[1], [0]], 1)

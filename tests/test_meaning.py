@@ -60,9 +60,77 @@ def test_fitted_steps_name_what_differs_and_the_cure(convert, tmp_path, recipe, 
     fitted = steps.loads(steps.dumps(steps.fit(train, recipe)))
     with pytest.raises(InputError, match=rf"{message}.*dataset\.like\(other\)"):
         daskload.batches(test, 1, steps=fitted)
-    with pytest.raises(InputError, match=message):
-        daskload.transform(test, tmp_path / "out", fitted)
+    if "code" not in message:  # which a copy can put right
+        with pytest.raises(InputError, match=message):
+            daskload.transform(test, tmp_path / "out", fitted)
     assert through(test.like(train), fitted).shape == through(train, fitted).shape
+
+
+def test_a_transform_gives_categories_the_fitted_codes_and_loses_none(convert, tmp_path):
+    train, day = convert("train"), convert("day", TABLE.assign(user=["al", "bob@x.org"]))
+    fitted = steps.fit(train, [steps.Log1p()])
+    first, second = (
+        daskload.transform(each, tmp_path / name, fitted)
+        for name, each in (("1", train), ("2", day))
+    )
+    assert second.fields["user"].categories == ["(left out) 0", "bob@x.org", "al"]
+    users = daskload.concat([first, second]).table()["user"].to_pylist()
+    assert users == ["ann@x.org", "bob@x.org", "al", "bob@x.org"]
+    ranked = {"user": {"category": "user", "categories": ["bob@x.org", "al"], "ordered": True}}
+    with pytest.raises(InputError, match="has the code 0, not 1"):
+        daskload.transform(convert("ranked", fields=ranked), tmp_path / "3", fitted)
+
+
+def test_steps_on_labels_and_on_features_may_be_taken_apart_and_joined(convert, tmp_path):
+    train = convert("train", pd.concat([TABLE, TABLE[1:]]))
+    drop, scale = steps.fit(train, [steps.DropRareLabels(2), steps.MaxAbsScale()])
+    [own_drop], [own_scale] = (
+        steps.fit(train, [each]) for each in (steps.DropRareLabels(2), steps.MaxAbsScale())
+    )
+    expected = through(train, [drop, scale])
+    for fitted in [scale], [own_scale, own_drop], [own_drop, own_scale]:
+        np.testing.assert_array_equal(through(train, fitted), expected)
+    np.testing.assert_array_equal(
+        through(daskload.transform(train, tmp_path / "t", [drop]), [own_scale]), expected
+    )
+    with pytest.raises(InputError, match="is 'eel', not 'dog'"):
+        through(convert("test", TABLE.assign(kind=["cat", "eel"])), [scale])
+
+
+def test_lists_side_by_side_must_be_in_one_order(convert, tmp_path):
+    table = TABLE.assign(v=[[1.0, 2.0], [3.0, 4.0]])
+    one, other = (
+        convert("one", table, columns=["v", "a"]),
+        convert("other", table, columns=["a", "v"]),
+    )
+    fitted = steps.fit(one, [steps.MaxAbsScale()])
+    for meet in (
+        lambda: through(other, fitted),
+        lambda: daskload.concat([one, other]),
+        lambda: other.like(one),
+    ):
+        with pytest.raises(
+            InputError, match=r"other columns, or in another order\. Read its source"
+        ):
+            meet()
+    again = daskload.convert(
+        tmp_path / "other.parquet", tmp_path / "again", like=one, columns=["a", "v"]
+    )
+    np.testing.assert_array_equal(through(again, fitted), through(one, fitted))
+
+
+def test_a_view_cannot_give_text_labels_the_ids_of_labels_without_names(convert):
+    with pytest.raises(InputError, match="text, such as 'cat'"):
+        convert("text").like(convert("ids", TABLE.assign(kind=[0, 1])))
+
+
+def test_views_that_are_like_one_dataset_share_its_names(tmp_path):
+    names = [f"gene-{number}" for number in range(5000)]
+    train = daskload.convert(np.ones((1, 5000)), tmp_path, feature_names=names)
+    few, many = (
+        len(pickle.dumps(daskload.concat([train.like(train) for _ in range(n)]))) for n in (1, 20)
+    )
+    assert many < 2 * few
 
 
 def test_a_category_that_is_not_delivered_may_differ(convert):

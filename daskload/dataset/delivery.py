@@ -14,9 +14,9 @@ from daskload.dataset.mixture import Mixture
 from daskload.segments.axis import Axis, for_every_column
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, label_type, matrix_names
 from daskload.step_kinds.base import Function, Step, Steps
-from daskload.step_kinds.binding import (
+from daskload.step_kinds.checking import (
     axes_after,
-    bound,
+    checked,
     new_fields,
     refuse_repeating,
     refuse_taken_names,
@@ -55,7 +55,7 @@ class Delivery:
             meaning = segment.meaning(self.stored.names)
             refuse_taken_names(self._steps, meaning)
             refuse_repeating(self._steps, meaning)
-            self._steps = without_inputs(bound(self._steps, replace(meaning, schema=self.stored)))
+            self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
             sample, self._keeps_columns = self._after_steps(self._sample())
             self.schema = sample.schema
 

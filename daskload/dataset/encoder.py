@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,12 +22,13 @@ from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.segments.axis import for_every_column
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
 from daskload.segments.comparison import MismatchError, differences
+from daskload.segments.interface import Segment
 from daskload.segments.meaning import Meaning
 from daskload.segments.stored.manifest import as_dataset_error
 from daskload.step_kinds.base import Function, Step, Steps
-from daskload.step_kinds.binding import (
+from daskload.step_kinds.checking import (
     axes_after,
-    bound,
+    checked,
     new_fields,
     refuse_repeating,
     without_inputs,
@@ -45,6 +47,8 @@ from daskload.table.schema import Schema
 _FORMAT, _VERSION = "daskload encoder", 1
 _NAME = "the encoder"
 _FIELDS_HINT = " An encoder leaves out text, and any field whose columns the records lack."
+
+_meanings: WeakKeyDictionary[Segment, Meaning] = WeakKeyDictionary()
 
 Options = Mapping[str, Any] | None
 
@@ -72,7 +76,7 @@ class Encoder:
         meaning, fitted = _meaning_of(dataset), [] if steps is None else as_steps(steps)
         require_fitted(fitted)
         refuse_repeating(fitted, meaning)
-        fitted = bound(fitted, meaning)
+        fitted = checked(fitted, meaning)
         if meaning.steps:
             meaning, own = _before_steps(dataset, meaning)
             fitted = [*own, *fitted]
@@ -82,7 +86,7 @@ class Encoder:
     def _set_up(self, meaning: Meaning, steps: list[Step]) -> None:
         """The steps are known to fit the meaning."""
         self._meaning = replace(meaning, name=_NAME)
-        self._steps = without_inputs(bound(steps, replace(self._meaning, categories={})))
+        self._steps = without_inputs(checked(steps, replace(self._meaning, categories={})))
         self._reader = RecordReader(self._meaning)
         schema = meaning.schema.only(n for n, type in meaning.schema if type.kind != "text")
         # Only a row shows what a function gives, and one without entries is sure to be valid.
@@ -164,7 +168,7 @@ class Encoder:
             path: A path or any fsspec URL.
             storage_options: Passed to fsspec.
         """
-        cure = "Leave it out, and apply it to the batch's features yourself."
+        cure = "Use built-in steps; or make it the last, leave it out, and apply it yourself."
         refuse_functions(self._steps, cure)
         body = {"format": _FORMAT, "version": _VERSION}
         body |= {"meaning": self._meaning.to_json(), "steps": to_json(self._steps)}
@@ -251,7 +255,14 @@ def _dataset_or_encoder(address: Url, storage_options: Options) -> Dataset | Enc
 
 
 def _meaning_of(dataset: Dataset) -> Meaning:
+    """Views that are like one dataset share its names, however many there are."""
     segment = dataset._segment
+    if segment not in _meanings:
+        _meanings[segment] = _read_meaning(segment)
+    return _meanings[segment]
+
+
+def _read_meaning(segment: Segment) -> Meaning:
     schema = segment.schema.only(
         n for n in segment.schema.names if n not in (ROW_NAME, MISSED_LABELS)
     )

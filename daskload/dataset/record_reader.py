@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
 from daskload.segments.meaning import Meaning
 from daskload.segments.missed import MISSED_TYPE
-from daskload.segments.recoding import Recoding, by_number
+from daskload.segments.recoding import Recoding
 from daskload.sources import records as holding
 from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
 from daskload.sources.fields.columns import FieldReader
@@ -26,8 +26,9 @@ from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Entries, ReadOptions, Shape
 from daskload.sources.labels import LabelReader, by_id, by_name, yes_or_no
 from daskload.sources.matrix_readers import column_names, matrix_readers
-from daskload.sources.recipe import Recipe, present_labels
-from daskload.sources.records import NAME, Holds, Records
+from daskload.sources.recipe import Recipe, known_names, present_labels
+from daskload.sources.records import NAME, Holds, Records, as_cells
+from daskload.sources.tables import is_text
 from daskload.support.errors import InputError
 from daskload.table.categories import codes_of
 from daskload.table.rows import Column, Csr, Rows
@@ -73,7 +74,9 @@ class RecordReader:
         label_columns, self._label_aliases = self._recipe.label_columns()
         self._options = ReadOptions(
             self._type.dtype,
-            feature_base=self._recipe.get("feature_base") if self._recipe.is_of_table else None,
+            feature_base=self._recipe.get("feature_base")
+            if self._recipe.has_fixed_columns
+            else None,
             label_base=self._recipe.get("label_base"),
             columns=columns,
             label_columns=label_columns,
@@ -87,6 +90,10 @@ class RecordReader:
         parts = hashed_parts(columns)
         is_one_hash = len(parts) == 1 and isinstance(parts[0], Hash)
         self._hash = HashedMatrix(NAME, self._options, parts[0]) if is_one_hash else None  # type: ignore[arg-type]
+        # A CSV file's cells were text, which its reader tidied before it hashed or coded them.
+        self._is_of_csv = self._recipe.get("format") == "csv"
+        textual = [*hashed_names(columns), *self._optional]
+        self._are_whole = self._recipe.are_whole(known_names(self._options, self._specs), textual)
         self._plans: dict[Any, _Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,10 +115,24 @@ class RecordReader:
         if table.n_rows == 0:
             schema = self._meaning.schema
             return Rows.empty(Schema.of(field for field in schema if field.type.kind != "text"))
-        if self._hash is not None and (cells := table.strings(self._hash.columns)) is not None:
-            features = self._hash.read_cells(cells, self._type)
-            return self._of_table(table, None).with_column(FEATURES, features)
+        if self._recipe.get("n_numbered"):
+            self._refuse_shifted(table.first_columns)
+        if self._hash is not None:
+            cells = table.strings(self._hash.columns, only_tidy=self._is_of_csv)
+            if cells is not None:
+                features = self._hash.read_cells(cells, self._type)
+                return self._of_table(table, None).with_column(FEATURES, features)
         return self._of_table(table, self._options.columns or self._listed(table))
+
+    def _refuse_shifted(self, columns: Collection[str]) -> None:
+        """A reader numbers the columns of a file without a header from 0, whichever it lacks."""
+        n_columns = len(columns)
+        if self._recipe.is_shifted(n_columns) and set(columns) == set(map(str, range(n_columns))):
+            raise InputError(
+                f"The records have {n_columns:,} numbered columns, and the training file had "
+                f"{self._recipe.get('n_numbered'):,}, so their numbers do not mean the same. Give "
+                "each column the number that it had there."
+            )
 
     def _listed(self, table: Records) -> list[str]:
         """The columns of a table that are features, where the source listed those, as genes are."""
@@ -169,7 +190,7 @@ class RecordReader:
         options = ReadOptions(type.dtype)
         [array] = arrays.accept(matrix, options)
         chunks = arrays.ArrayPiece("The matrix", options, array).read()
-        parts = [found for chunk in chunks if isinstance(found := chunk.fields[FEATURES], Entries)]
+        parts: list[Any] = [chunk.fields[FEATURES] for chunk in chunks]
         nothing = np.empty(0, np.int64)
         entries = Entries.joined(parts) if parts else Entries(nothing, nothing, nothing)
         own = replace(type, n_columns=array.shape[1], has_values=True)
@@ -184,7 +205,9 @@ class RecordReader:
         options = replace(self._options, columns=columns, label_columns=label_columns)
         specs = [spec for spec in self._specs if not present.isdisjoint(spec.columns)]
         wanted = self._holds(options, specs)
-        batch = pa.record_batch({name: table.array(name, holds) for name, holds in wanted.items()})
+        batch = pa.record_batch(
+            {name: self._array(table, name, holds) for name, holds in wanted.items()}
+        )
         are_blank = all(
             batch[name].null_count == len(batch) for name in names_in(label_columns or ())
         )
@@ -208,13 +231,25 @@ class RecordReader:
         labels = plan.readers.get(LABELS)
         return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
 
+    def _array(self, table: Records, column: str, holds: Holds) -> pa.Array:
+        if not (self._is_of_csv and holds.is_textual):
+            return table.array(column, holds)
+        array = table.array(column, holding.CATEGORY if holds is holding.TOKENS else holds)
+        if holds is holding.LABEL_NAMES and not is_text(array.type):
+            return array
+        return as_cells(array, are_whole=self._are_whole.get(column, True))
+
     def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
         """What each column must hold. If it has several uses, the strictest counts."""
         meaning, columns = self._meaning, options.columns or ()
         hashed = hashed_names(columns)
         wanted = dict.fromkeys(sorted(hashed), holding.TOKENS)
         label_columns = names_in(options.label_columns or ())
-        may_be_names = meaning.labels.names and len(label_columns) == 1
+        own_names = [self._label_aliases.get(name, name) for name in label_columns]
+        may_be_names = len(label_columns) == 1 and meaning.labels.names not in (None, own_names)
+        may_be_names &= not (
+            isinstance(options.label_columns, Mapping) and "dense" in options.label_columns
+        )
         wanted |= dict.fromkeys(
             label_columns, holding.LABEL_NAMES if may_be_names else holding.NUMBERS
         )
@@ -238,7 +273,7 @@ class RecordReader:
             for name, reader in readers.items()
             if not isinstance(reader, LabelReader)
         )
-        source = Meaning("This request", schema, target.features, target.labels)
+        source, by_number = Meaning("This request", schema, target.features, target.labels), []
         for matrix, aliases in (FEATURES, options.aliases or {}), (LABELS, self._label_aliases):
             if matrix not in schema:
                 continue
@@ -247,10 +282,11 @@ class RecordReader:
                 own = [aliases.get(name, name) for name in names[matrix]]
                 source = source.with_axis(matrix, Axis(width, own))
             elif width == _OPEN_WIDTH:
-                source, target = by_number(source.with_axis(matrix, Axis(width)), target, matrix)
+                source = source.with_axis(matrix, Axis(width))
+                by_number.append(matrix)
             else:
                 self._require_width(source, matrix)
-        return _Plan(readers, schema, Recoding.between(source, target))
+        return _Plan(readers, schema, Recoding.between(source, target, by_number))
 
     def _require_width(self, source: Meaning, matrix: str) -> None:
         found, wanted = (each.schema.matrix(matrix).n_columns for each in (source, self._meaning))

@@ -43,10 +43,10 @@ def open_parquet(
         sources = [placed.source for placed in stack.sources]
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
         refuse_labels_all_zero(asked, stack, schema)
-        if asked.target is not None:
-            recoding, log = recoding_for(asked.target, stack, schema)
-            log()
-            log_unseen_values(asked.target, stack.name, sources, runner)
+        if asked.like is not None:
+            recoding = recoding_for(asked.like, stack, schema)
+            recoding.log()
+            log_unseen_values(asked.like, stack.name, sources, runner)
         categories = find_categories(sources, stack.known_categories, runner)
         specs = {spec.name: spec for spec in asked.fields}
 
@@ -75,9 +75,9 @@ def open_parquet(
         source_files=[SourceStamp(str(f), f.stamp.n_bytes, f.stamp.version) for f in files],
     )
     segment = ParquetSegment(description, [(g, n) for g in groups for n in range(g.n_slices)])
-    if asked.target is None:
+    if asked.like is None:
         return segment
-    return Recoded(segment, replace(asked.target, recipe=stack.recipe), recoding)
+    return Recoded(segment, replace(asked.like, recipe=stack.recipe), recoding)
 
 
 def _require_parquet_alone(asked: Sources) -> None:

@@ -13,7 +13,7 @@ from daskload.segments.builtin import FEATURES, LABELS, extra_names
 from daskload.segments.meaning import AppliedStep, Meaning
 from daskload.support.errors import DatasetError, InputError
 from daskload.table.casting import common_type
-from daskload.table.left_out import LEFT_OUT, hashes_of
+from daskload.table.left_out import LEFT_OUT, hashes_of, places_of
 from daskload.table.schema import DenseType, FieldType, MatrixType
 
 _CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
@@ -38,16 +38,16 @@ class MismatchError(DatasetError, InputError):
 
 class Difference(NamedTuple):
     text: str
-    cure: str = RECODE
+    cure: str | None = None  # None if a recoding mends it
     keyword: str | None = None  # with which both could be converted, so that neither loses any
 
     @property
     def is_recodable(self) -> bool:
-        return self.cure == RECODE
+        return self.cure is None
 
     def error(self, name: str, model: str, *, is_joining: bool = False) -> MismatchError:
         message = f"{name} does not mean the same as {model}: {self.text}. "
-        message += f"{self.cure}, where other is the latter."
+        message += f"{self.cure or RECODE}. Here other is the latter."
         if is_joining and self.keyword:
             message += f" To keep what only one has, convert both with the same {self.keyword}."
         return MismatchError(message)
@@ -77,12 +77,12 @@ def type_difference(name: str, model: FieldType, other: FieldType) -> Difference
                     text = f"in its field {name!r}, component {place} is {its!r}, not {expected!r}"
                     break
             has_all = set(model.components) <= set(other.components)
-            return Difference(text, RECODE if has_all else READ_AGAIN)
+            return Difference(text, None if has_all else READ_AGAIN)
         if model.timezone and other.timezone:
             return Difference(text)
     if isinstance(model, MatrixType) and isinstance(other, MatrixType):
         text += ", so it has another hash or other columns"
-    return Difference(text, f"Replace the field with daskload.add_fields. Or r{READ_AGAIN[1:]}")
+    return Difference(text, f"{READ_AGAIN}; or replace the field with daskload.add_fields")
 
 
 def is_layer(meaning: Meaning, name: str) -> bool:
@@ -125,6 +125,8 @@ def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> 
     widths = Difference(f"it has {other.n_columns:,} {kind}s, not {model.n_columns:,}", READ_AGAIN)
     if model.is_mixed or other.is_mixed:
         return _of_mixed_axes(model, other, widths)
+    if len({model.mixed_names, other.mixed_names} - {None}) > 1:
+        return Difference(f"its {kind}s come from other columns, or in another order", READ_AGAIN)
 
     is_grown = may_grow and other.n_columns > model.n_columns
     is_as_wide = other.n_columns == model.n_columns or is_grown
@@ -192,19 +194,21 @@ def _of_fields(model: Meaning, other: Meaning, name: str) -> Difference | None:
         are_layers = is_layer(model, name) and is_layer(other, name)
         return Difference(difference.text) if are_layers else difference
     if name in model.categories and name in other.categories:
-        return _of_categories(name, model.categories[name], other.categories[name])
+        return category_difference(name, model.categories[name], other.categories[name])
     return None
 
 
-def _of_categories(name: str, model: pa.Array, other: pa.Array) -> Difference | None:
+def category_difference(name: str, model: pa.Array, other: pa.Array) -> Difference | None:
     """No value may have another code, and no code another value."""
     expected, found = hashes_of(model), hashes_of(other)
     n_shared = min(len(expected), len(found))
     is_other = np.ones(len(found), bool)
     is_other[:n_shared] = found[:n_shared] != expected[:n_shared]
     codes = np.flatnonzero(is_other & (found != LEFT_OUT))
+    if len(codes) == 0:
+        return None
     is_taken = np.append(expected, np.uint64(LEFT_OUT))[codes.clip(max=len(expected))] != LEFT_OUT
-    faulty = codes[is_taken | np.isin(found[codes], expected)]
+    faulty = codes[is_taken] if is_taken.any() else codes[places_of(found[codes], expected) >= 0]
     if len(faulty) == 0:
         return None
     code = int(faulty[0])

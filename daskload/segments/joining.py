@@ -200,25 +200,26 @@ def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> N
     if len(distinct) == 1:
         return
     meanings = list(in_parallel(methodcaller("meaning"), distinct.values(), PARALLEL_MEMBERS))
-    if is_mixture and not all(step.knows_input for each in meanings for step in each.steps):
-        meanings = _without_steps(meanings)
     # One without names agrees with two whose names differ. To compare each with the first of every
     # kind is as good as with all.
     models: dict[tuple[bool, ...], Meaning] = {}
     for meaning in meanings:
-        models.setdefault((*meaning.features.what_is_known, *meaning.labels.what_is_known), meaning)
+        known = *meaning.features.what_is_known, *meaning.labels.what_is_known
+        models.setdefault((*known, _has_old_steps(meaning)), meaning)
     for model, other in product(models.values(), meanings):
-        if other is not model and (found := differences(model, other)):
+        if other is model:
+            continue
+        # Earlier releases mixed what they had put through different steps, and those runs resume.
+        if is_mixture and (_has_old_steps(model) or _has_old_steps(other)):
+            if (difference := steps_difference(model, other)) and model is meanings[0]:
+                logger.warning("%s", difference.error(other.name, model.name))
+            other = replace(other, steps=model.steps)
+        if found := differences(model, other):
             raise found[0].error(other.name, model.name, is_joining=True)
 
 
-def _without_steps(meanings: list[Meaning]) -> list[Meaning]:
-    """Earlier releases mixed what they had put through different steps, and those runs resume."""
-    first, *others = meanings
-    for other in others:
-        if difference := steps_difference(first, other):
-            logger.warning("%s", difference.error(other.name, first.name))
-    return [replace(meaning, steps=()) for meaning in meanings]
+def _has_old_steps(meaning: Meaning) -> bool:
+    return not all(step.knows_input for step in meaning.steps)
 
 
 def _warn_of_lambdas(meaning: Meaning) -> None:

@@ -6,6 +6,7 @@ import copy
 import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -55,7 +56,9 @@ class _Narrowed(_Recodes):
 class Recoded(_Recodes):
     def __init__(self, source: Segment, target: Meaning, recoding: Recoding | None = None) -> None:
         self.source, self._target = source, target
-        self._recoding = recoding or Recoding.between(source.meaning(), target)
+        self._recoding = recoding or Recoding.between(
+            replace(source.meaning(), recipe=source.recipe), target
+        )
         schema, fixed = self._recoding.schema, {}
         for name, strings in target.categories.items():
             if name not in source.schema:
@@ -71,7 +74,7 @@ class Recoded(_Recodes):
 
     def log(self) -> None:
         """Tells how many features, labels and categories the target does not share."""
-        self._recoding.log(self.source.meaning(), self._target)
+        self._recoding.log()
         for name, strings in self.fixed.items():
             own = without_placeholders(self._categories_of_parts(name)[0])
             if n_unseen := np.count_nonzero(codes_of(own, strings) < 0):

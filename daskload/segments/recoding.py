@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,31 @@ from daskload.table.schema import CategoryType, DenseType, FieldType, MatrixType
 logger = logging.getLogger("daskload")
 
 
+class Unshared(NamedTuple):
+    """How many columns of the features, or of the labels, only one side has."""
+
+    source: str
+    target: str
+    matrix: str
+    n_unseen: int
+    n_lacking: int
+
+    def log(self) -> None:
+        is_of_features = self.matrix == FEATURES
+        if self.n_unseen:
+            fate = "dropped" if is_of_features else "left out, and scores count them as missed"
+            logger.warning(
+                "%s has %s %s(s) that %s lacks. They are %s.",
+                *(self.source, f"{self.n_unseen:,}", self.matrix[:-1], self.target, fate),
+            )
+        if self.n_lacking:
+            logger.log(
+                logging.WARNING if is_of_features else logging.INFO,  # few rows have every label
+                "%s lacks %s of the %s of %s. They are 0.",
+                *(self.source, f"{self.n_lacking:,}", self.matrix, self.target),
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class Recoding:
     """It leaves the codes of categories to whoever reads the rows, and only gives them their type.
@@ -43,20 +68,30 @@ class Recoding:
     schema: Schema
     places: Mapping[str, Array]
     missed_columns: Array | None = None
+    unshared: tuple[Unshared, ...] = ()
 
     @classmethod
-    def between(cls, source: Meaning, target: Meaning) -> Recoding:
-        """Raises MismatchError if no recoding can give the source the target's meaning."""
-        for difference in differences(target, replace(source, categories={})):
-            if not difference.is_recodable:
-                raise difference.error(source.name, target.name)
+    def between(cls, source: Meaning, target: Meaning, by_number: Collection[str] = ()) -> Recoding:
+        """Raises MismatchError if no recoding can give the source the target's meaning.
+
+        The matrices in `by_number` give only their columns' numbers, and have no stated width.
+        """
+        _require_recodable(source, target, by_number)
+        unshared = []
         places: dict[str, Array] = {}
         types = dict(source.schema)
         for name in matrix_names(source.schema):
             if name in target.schema:
                 types[name] = _matrix_type(types[name], target.schema[name])
-                if (found := _places(source, target, name)) is not None:
+                found = _places(source, target, name)
+                if found is not None:
                     places[name] = found
+                widths = source.axis(name).n_columns, target.axis(name).n_columns
+                n_shared = min(widths) if found is None else int(np.count_nonzero(found >= 0))
+                n_lacking = 0 if name in by_number else widths[1] - n_shared
+                unshared.append(
+                    Unshared(source.name, target.name, name, widths[0] - n_shared, n_lacking)
+                )
         for name in extra_names(source.schema):
             own = types[name]
             wanted = target.schema.get(name, own)
@@ -74,7 +109,7 @@ class Recoding:
         is_wider = LABELS in target.schema and source.labels.n_columns > target.labels.n_columns
         if is_wider or missed_columns is not None:
             types[MISSED_LABELS] = MISSED_TYPE
-        return cls(source.name, Schema.of(types.items()), places, missed_columns)
+        return cls(source.name, Schema.of(types.items()), places, missed_columns, tuple(unshared))
 
     def apply(self, rows: Rows) -> Rows:
         """Recodes whichever fields the rows have. With their labels come any missed ones."""
@@ -91,14 +126,9 @@ class Recoding:
         assert isinstance(labels, Csr)
         return with_labels(rows, labels, self.places.get(LABELS), self.missed_columns)
 
-    def log(self, source: Meaning, target: Meaning) -> None:
-        """Tells how many features and labels the two do not share."""
-        for name in matrix_names(source.schema):
-            if name in target.schema:
-                widths = source.axis(name).n_columns, target.axis(name).n_columns
-                places = self.places.get(name)
-                n_shared = min(widths) if places is None else int(np.count_nonzero(places >= 0))
-                log_unshared(source.name, target.name, name, widths, n_shared)
+    def log(self) -> None:
+        for each in self.unshared:
+            each.log()
 
     def _column(self, name: str, column: Column) -> Column:
         type, places = self.schema[name], self.places.get(name)
@@ -113,9 +143,9 @@ class Recoding:
             column = rounded(column, type)
         except ValueError:
             raise MismatchError(
-                f"{self.name}: {name!r} holds a value that a {type} cannot hold, and that is its "
-                "type in what these rows are to be like. Correct the value, or convert both with "
-                "a wider type."
+                f"{self.name}: {name!r} holds a value that a {type} cannot hold, and the other "
+                "dataset has that type. Correct the value; or save the column with a wider type, "
+                "such as floats, in the other's source, and convert that again."
             ) from None
         if not isinstance(column, Csr):
             return column
@@ -123,11 +153,20 @@ class Recoding:
         return cut(column, type) if places is None else moved(column, places, type)
 
 
-def by_number(source: Meaning, target: Meaning, matrix: str) -> tuple[Meaning, Meaning]:
-    """For a source that gives only its columns' numbers, and has not said how many there are."""
-    width = target.axis(matrix).n_columns
-    own = Axis(max(source.axis(matrix).n_columns, width))
-    return source.with_axis(matrix, own), target.with_axis(matrix, Axis(width))
+def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
+    labels = source.labels.names
+    are_found = source.recipe.get("text_labels") and not source.recipe.get("label_names")
+    if labels and are_found and LABELS in target.schema and not target.labels.names:
+        raise MismatchError(
+            f"The labels of {source.name} are text, such as {labels[0]!r}, and those of "
+            f"{target.name} have no names. Convert that one with label_names=, and read like it."
+        )
+    for matrix in by_number:
+        if not target.axis(matrix).is_mixed:
+            source = source.with_axis(matrix, target.axis(matrix))
+    for difference in differences(target, replace(source, categories={})):
+        if not difference.is_recodable:
+            raise difference.error(source.name, target.name)
 
 
 def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int) -> None:
@@ -146,24 +185,6 @@ def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int)
         f"{source_name} has only {n_shared:,} of the {n_wanted:,} features of {target.name}, and "
         f"it takes half of them to be read like it. {cure}"
     )
-
-
-def log_unshared(
-    source_name: str, target_name: str, matrix: str, widths: tuple[int, int], n_shared: int
-) -> None:
-    """`widths` are the source's and the target's."""
-    n_unseen, n_lacking = widths[0] - n_shared, widths[1] - n_shared
-    fate = "dropped" if matrix == FEATURES else "left out, and scores count them as missed"
-    if n_unseen:
-        message = "%s has %s %s(s) that %s lacks. They are %s."
-        logger.warning(
-            message, source_name, f"{n_unseen:,}", matrix.removesuffix("s"), target_name, fate
-        )
-    if n_lacking:
-        # New rows seldom have every label, so that is no news.
-        level = logging.WARNING if matrix == FEATURES else logging.INFO
-        message = "%s lacks %s of the %s of %s. They are 0."
-        logger.log(level, message, source_name, f"{n_lacking:,}", matrix, target_name)
 
 
 def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:

@@ -23,6 +23,7 @@ from daskload.table.schema import FieldType
 if TYPE_CHECKING:
     from daskload.sources.fields.columns import FieldReader
     from daskload.sources.fields.spec import FieldSpec
+    from daskload.sources.recipe import Recipe
     from daskload.sources.text.files import SourceFile, TextRange
 
 ALIGN = 'Pass align="union" or align="intersection" to match them by name.'
@@ -194,14 +195,12 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
-class Like:
+class Inherited:
     """What a format must know when it reads by another dataset's recipe."""
 
-    name: str  # of that dataset
-    inherited: frozenset[str]  # the fields whose columns only the recipe names
-    n_numbered: int | None  # the columns of that one's source, if it had no header
+    recipe: Recipe
+    fields: frozenset[str]  # those whose columns only the recipe names
     is_renumbered: bool  # the features' columns are other ones, so other numbers may be too
-    labels_are_names: bool  # even if they look like ids
     names_rows: bool  # by the table's index, as when no columns are given
 
 
@@ -214,11 +213,11 @@ class Reading:
     count: CountingPass
     fields: Sequence[FieldSpec] = ()
     label_names: Sequence[str] | None = None  # as the user gave them
-    like: Like | None = None
+    inherited: Inherited | None = None
 
     @property
     def labels_are_names(self) -> bool:
-        return self.like is not None and self.like.labels_are_names
+        return self.inherited is not None and self.inherited.recipe.labels_are_names
 
 
 @dataclass(frozen=True, slots=True)

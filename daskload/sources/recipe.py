@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,20 +11,28 @@ from daskload.segments.builtin import FEATURES, LABELS, extra_names
 from daskload.segments.meaning import Meaning
 from daskload.sources.column_choice import Columns, hashed_parts, names_in
 from daskload.sources.fields.spec import FieldSpec
-from daskload.sources.interface import Reading
+from daskload.sources.interface import Reading, ReadOptions
 from daskload.support.errors import InputError
 from daskload.table.schema import CategoryType, DenseType, FieldType
 
-TABLE_FORMATS = ("csv", "parquet")
-# Of the options that a manifest records, those that say how to read a source.
+DATAFRAME = "dataframe"  # a recipe's format, if its source was a table in memory
+# Of the options that a manifest records, those that a recipe keeps. The lists of names and of
+# align= are there as checksums, and only show that they were given.
 KEYWORDS = (
-    *("format", "transpose", "feature_base", "header", "delimiter", "decimal", "align"),
+    *("format", "transpose", "feature_base", "header", "delimiter", "decimal"),
     *("label_format", "transpose_labels", "label_base", "n_labels"),
     *("columns", "aliases", "label_columns", "label_aliases", "fields", "file_field"),
-    "feature_names",  # as a checksum
+    *("feature_names", "label_names", "align"),
 )
 
 Aliases = dict[str, str]  # a column's name in the source, and the one that the dataset knows it by
+
+logger = logging.getLogger("daskload")
+
+
+def is_table(recipe: Mapping[str, Any]) -> bool:
+    """Whether its source had a column for each feature, or some that make them."""
+    return recipe.get("format") in ("csv", "parquet", DATAFRAME) and not recipe.get("transpose")
 
 
 @dataclass(frozen=True)
@@ -35,23 +43,50 @@ class Recipe:
         return self.meaning.recipe.get(keyword)
 
     @property
-    def is_of_table(self) -> bool:
-        """Whether the features are a table's columns, and not a list that the source gave."""
-        is_listed = self.get("transpose") or self.get("align")
-        return self.get("format") in TABLE_FORMATS and not is_listed
+    def has_fixed_columns(self) -> bool:
+        """Whether every table must have the features' columns. Listed features may be lacking."""
+        return is_table(self.meaning.recipe) and not (
+            self.get("align") or self.get("lists_features")
+        )
+
+    @property
+    def has_text_labels(self) -> bool:
+        if (is_text := self.get("text_labels")) is not None:
+            return bool(is_text)
+        # Earlier releases did not say, but then the labels have names that nobody gave.
+        columns = names_in(self.get("label_columns") or ())
+        is_unexplained = self.meaning.labels.names != columns and not self.get("label_names")
+        return bool(self.meaning.labels.names) and is_unexplained and len(columns) <= 1
+
+    def is_shifted(self, n_columns: int) -> bool:
+        """Whether so many columns without a header cannot have the numbers that the source's had.
+
+        They can if only the labels are gone, and those were the last.
+        """
+        n_numbered = self.get("n_numbered")
+        if n_numbered in (None, n_columns):
+            return False
+        gone = set(map(str, range(n_columns, n_numbered)))
+        return not gone or gone != set(names_in(self.get("label_columns") or ()))
+
+    def are_whole(self, aliases: Aliases, columns: Iterable[str]) -> dict[str, bool]:
+        """Tells for each column whether 7.0 stands for 7 in its text. Empty if none is known."""
+        if self.get("whole_columns") is None:
+            return {}
+        known = set(self.get("whole_columns"))
+        return {column: aliases.get(column, column) in known for column in columns}
 
     @property
     def labels_are_names(self) -> bool:
         """Whether even a number in the labels' column is a name, and not an id."""
-        names, columns = self.meaning.labels.names or (), self.get("label_columns") or ()
-        was_text = self.get("text_labels")
-        if was_text is None:  # earlier releases did not say
-            was_text = not self.get("label_names") and len(names_in(columns)) <= 1
-        return bool(was_text) and any(name.lstrip("-")[:1].isdecimal() for name in names)
+        names = self.meaning.labels.names or ()
+        return self.has_text_labels and any(
+            name.lstrip("-")[:1].isdecimal() or name == "NA" for name in names
+        )
 
     def columns(self, given: Columns | None = None) -> tuple[Columns | None, Aliases]:
         """Chooses the features' columns in a table. Those that the user gives are renamings."""
-        if not self.is_of_table:
+        if not self.has_fixed_columns:
             return given, {}
         names, own = self.meaning.features.names or [], self.get("columns")
         are_its_own = names and not self.get("feature_names")
@@ -121,13 +156,13 @@ class Recipe:
     ) -> tuple[Columns | None, Aliases]:
         if given is None:
             return own, dict(aliases)
-        if not own or not given or _with_names(own, None) != _with_names(given, None):
+        if not own or not given or _form_of(own) != _form_of(given):
             return given, {}
         olds, news = names_in(own), names_in(given)
         pairs = self._pairs(olds, news)
         renamed = {new: aliases.get(old, old) for old, new in pairs.items()}
         is_by_place = self._are_numbers(olds) and not hashed_parts(own)
-        columns = given if is_by_place else _with_names(own, pairs)
+        columns = given if is_by_place else _with_names(own, pairs.__getitem__)
         return columns, {new: known for new, known in renamed.items() if new != known}
 
     def _pairs(self, olds: Sequence[str], news: Sequence[str]) -> dict[str, str]:
@@ -136,7 +171,11 @@ class Recipe:
             return dict(zip(olds, news, strict=True))
         shared = set(olds) & set(news)
         others = (name for name in news if name not in shared)
-        return {old: old if old in shared else next(others, old) for old in olds}
+        pairs = {old: old if old in shared else next(others, old) for old in olds}
+        if len(olds) - len(shared) > 1:  # only their order tells which is which
+            read_as = ", ".join(f"{new!r} as {old!r}" for old, new in pairs.items() if new != old)
+            logger.warning("To be like %s, this reads %.1000s.", self.meaning.name, read_as)
+        return pairs
 
     def _are_numbers(self, names: Sequence[str]) -> bool:
         """Whether they are the places of columns in a file without a header."""
@@ -151,39 +190,42 @@ def for_table(
 
     With `is_numbered`, the columns have no names but their places.
     """
-    like, options = reading.like, reading.options
-    if like is None:
+    inherited, options = reading.inherited, reading.options
+    if inherited is None:
         return reading
-    is_shifted = is_numbered and (like.is_renumbered or like.n_numbered not in (None, len(columns)))
-    if FEATURES in like.inherited:
+    recipe = inherited.recipe
+    is_shifted = is_numbered and (inherited.is_renumbered or recipe.is_shifted(len(columns)))
+    if FEATURES in inherited.fields:
         if is_shifted:
             raise InputError(
                 f"{table} has {len(columns):,} columns and no header, and the source of "
-                f"{like.name} had {like.n_numbered:,}, so their numbers do not mean the same. Give "
-                "this file's own numbers in columns=, label_columns= and fields=, in the same "
-                "order as for that source."
+                f"{recipe.meaning.name} had {recipe.get('n_numbered'):,}, so their numbers do not "
+                "mean the same. Give this file's own numbers in columns=, label_columns= and "
+                "fields=, in the same order as for that source."
             )
-        if lacking := [name for name in names_in(options.columns or ()) if name not in columns]:
+        names = names_in(options.columns or ())
+        if lacking := [name for name in names if name not in columns]:
             raise InputError(
-                f"{table} lacks the column {lacking[0]!r}, from which {like.name} has features. If "
-                "it was renamed, list this table's own names in columns=. Otherwise add it; or "
-                "convert the table by itself, and use dataset.like(other)."
+                f"{table} lacks the column {lacking[0]!r}, from which {recipe.meaning.name} has "
+                "features. If it was renamed, list this table's own names in columns=, in the "
+                f"order of {names!r:.300}. Otherwise add it; or convert the table by itself, and "
+                "use dataset.like(other)."
             )
     present = () if is_shifted else columns
     fields = [
         spec
         for spec in reading.fields
-        if spec.name not in like.inherited or any(column in present for column in spec.columns)
+        if spec.name not in inherited.fields or any(column in present for column in spec.columns)
     ]
     absent = [spec.name for spec in reading.fields if spec.name not in {s.name for s in fields}]
-    if LABELS in like.inherited and options.label_columns:
+    if LABELS in inherited.fields and options.label_columns:
         label_columns = present_labels(options.label_columns, present)
         absent += [] if label_columns else [LABELS]
         options = replace(options, label_columns=label_columns)
     if absent:
         level = logging.WARNING if is_shifted or absent != [LABELS] else logging.INFO
         message = "%s has no columns for the %s of %s, so they are left out."
-        logging.getLogger("daskload").log(level, message, table, absent, like.name)
+        logger.log(level, message, table, absent, recipe.meaning.name)
     return replace(reading, options=options, fields=fields)
 
 
@@ -197,12 +239,24 @@ def present_labels(columns: Columns, present: Collection[str]) -> Columns | None
     return {"dense": found[0]} if len(found) == 1 else found or None
 
 
-def _with_names(columns: Any, names: Mapping[str, str] | None) -> Any:
-    """The same choice of columns under other names. With None, only its form is left."""
+def known_names(options: ReadOptions, specs: Sequence[FieldSpec]) -> Aliases:
+    """Every renamed column of the features and the fields."""
+    aliases = dict(options.aliases or {})
+    for spec in specs:
+        aliases |= zip(spec.columns, spec.aliases, strict=False)
+    return aliases
+
+
+def _with_names(columns: Any, rename: Callable[[str], str]) -> Any:
+    """The same choice of columns under other names."""
     if isinstance(columns, str):
-        return names[columns] if names else None
+        return rename(columns)
     if isinstance(columns, Mapping):
-        return {key: _with_names(value, names) for key, value in columns.items()}
+        return {key: _with_names(value, rename) for key, value in columns.items()}
     if isinstance(columns, Sequence):
-        return [_with_names(item, names) for item in columns]
+        return [_with_names(item, rename) for item in columns]
     return columns
+
+
+def _form_of(columns: Columns) -> Any:
+    return _with_names(columns, lambda _: "")

@@ -5,7 +5,7 @@ One record shows little of a column's type, so each column is told what it must 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
@@ -17,6 +17,7 @@ import pyarrow as pa
 from daskload.sources.fields.memory import MemoryTable
 from daskload.sources.hashing import can_hash
 from daskload.sources.tables import is_list, is_number, is_spark_vector, is_text
+from daskload.sources.text.cells import as_integers, typed
 from daskload.support.errors import InputError
 from daskload.table.categories import as_strings
 
@@ -100,16 +101,21 @@ class Records:
             return self._table.columns
         return list(dict.fromkeys(chain.from_iterable(self._rows)))
 
+    @property
+    def first_columns(self) -> Collection[str]:
+        return self._table.columns if self._table is not None else self._rows[0].keys()
+
     def present(self, columns: Sequence[str]) -> set[str]:
         """Those of these that any record has."""
         if self._table is not None:
             return set(columns).intersection(self._table.columns)
         return {column for column in columns if any(column in row for row in self._rows)}
 
-    def strings(self, columns: Sequence[str]) -> pa.Array | None:
+    def strings(self, columns: Sequence[str], *, only_tidy: bool) -> pa.Array | None:
         """The cells of these columns, row after row; None unless all are strings or integers.
 
-        One call to Arrow costs a small request far less than a call for each column.
+        One call to Arrow costs a small request far less than a call for each column. With
+        `only_tidy`, it is also None if `as_cells` might change any.
         """
         if self._table is not None:
             return None
@@ -123,6 +129,10 @@ class Records:
             return None
         if int in kinds:
             cells = [str(cell) if type(cell) is int else cell for cell in cells]
+        if only_tidy:
+            text = "\0".join(["", *filter(None, cells), ""])
+            if any(mark in text for mark in ("\0 ", " \0", ".0\0", ",0\0", "\\N")):
+                return None
         with suppress(UnicodeError):
             return pa.array(cells, pa.large_string())
         return None
@@ -155,6 +165,21 @@ class Records:
                 f"Record {number} (counting from 0) lacks the column {column!r}. Give it a value, "
                 f"or None if it has none. It has: {list(self._rows[number])!r:.500}."
             ) from None
+
+
+def as_cells(array: pa.Array, *, are_whole: bool) -> pa.Array:
+    """The text that a CSV file's reader gives for these values, had pandas written them."""
+    import pyarrow.compute as pc  # slow to import
+
+    if pa.types.is_nested(array.type):
+        return array
+    strings = as_strings(array)
+    if pa.types.is_boolean(array.type):
+        return pc.ascii_capitalize(strings)
+    if pa.types.is_floating(array.type) and not are_whole:
+        return pc.replace_substring_regex(strings, r"^(-?\d+)$", r"\1.0")
+    strings = typed(pc.ascii_trim(strings, " "), pa.large_string())
+    return as_integers(strings) if are_whole else strings
 
 
 def _fitted(array: pa.Array, holds: Holds) -> pa.Array:

@@ -11,8 +11,8 @@ import numpy as np
 from daskload.segments.builtin import features_of
 from daskload.segments.meaning import Meaning
 from daskload.step_kinds.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
-from daskload.step_kinds.binding import (
-    bound,
+from daskload.step_kinds.checking import (
+    checked,
     features_after,
     names_checksum,
     refuse_taken_names,
@@ -40,7 +40,7 @@ class Measure(Protocol):
 
 def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
     """Fits those that need it on rows of this meaning, and checks the others against it."""
-    bound(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
+    checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
     refuse_taken_names(steps, meaning)
     features, labels = meaning.features, meaning.labels
     fitted: dict[int, Step] = {}
@@ -67,7 +67,7 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
         known &= step._keeps
         features, labels = features_after(step, features), step._labels_after(labels)
         fitted[index] = step
-    return bound([fitted[index] for index in range(len(steps))], meaning)
+    return checked([fitted[index] for index in range(len(steps))], meaning)
 
 
 def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:

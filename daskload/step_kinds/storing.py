@@ -69,11 +69,15 @@ def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
 
 def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
     steps, last = [], dict[str, Any]()
+    categories: Mapping[str, Any] = {}  # which the steps share, as they may be long
     for stored in listed:
         step = _step_from_json(stored)
         if "input" in stored:
             last |= stored["input"]
-            step = replace(step, _input=Meaning.from_json(last))
+            if "categories" in stored["input"]:
+                categories = Meaning.from_json(last).categories
+            meaning = Meaning.from_json(last | {"categories": {}})
+            step = replace(step, _input=replace(meaning, categories=categories))
         steps.append(step)
     return steps
 

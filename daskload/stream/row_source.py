@@ -20,7 +20,7 @@ import numpy as np
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
-from daskload.segments.concatenation import joined_runs
+from daskload.segments.concatenation import Concatenation, joined_runs
 from daskload.segments.interface import Reader, Segment
 from daskload.segments.row_identity import RowIdentity, identity_for_batches
 from daskload.stream.caches import cache_key, open_cache
@@ -81,10 +81,8 @@ class RowSource:
         segments = [view.segment for view in self.views]
         runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
-        if (
-            len(counts) > 1 or mixture._segment.members[0].segment is not mixture._segment
-        ):  # once, and not on every thread of every worker
-            mixture._segment.all_categories(schema.names)
+        if isinstance(mixture._segment, Concatenation):
+            mixture._segment.all_categories(schema.names)  # once, and not in every worker
         epoch_rows = optional_whole_number("epoch_rows", options.epoch_rows, minimum=1)
         self.n_rows = epoch_rows or len(mixture)
         self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)

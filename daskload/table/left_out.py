@@ -43,6 +43,24 @@ def hashes_of(categories: pa.Array) -> Array:
     return hashes
 
 
+def places_of(hashes: Array, among: Array) -> Array:
+    """Finds each hash among others, or gives -1. NumPy's `isin` is many times slower."""
+    import pyarrow.compute as pc  # slow to import
+
+    wanted, known = (flat_array(np.ascontiguousarray(each)) for each in (hashes, among))
+    return numpy_view(pc.index_in(wanted, known).fill_null(-1), "int32")
+
+
+def after_known(categories: pa.Array, known: Array) -> pa.Array:
+    """Gives each category the code that its hash has in `known`. New ones go on after."""
+    own = without_placeholders(categories)
+    hashes = hashes_of(own)
+    origins = places_of(known, hashes)
+    found = own.take(pa.array(origins, mask=origins < 0))
+    new = own.filter(places_of(hashes, known) < 0)
+    return pa.concat_arrays([blanked(found, origins >= 0), new])
+
+
 def filled_in(categories: pa.Array, others: Sequence[pa.Array]) -> pa.Array:
     """Give placeholders their text back, from any other lists that agree on every known code.
 

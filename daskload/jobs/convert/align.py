@@ -17,7 +17,7 @@ from daskload.segments.axis import Axis, for_every_column
 from daskload.segments.builtin import FEATURES
 from daskload.segments.matching import ABOUT_IDS, match
 from daskload.segments.meaning import Meaning
-from daskload.segments.recoding import log_unshared, require_half
+from daskload.segments.recoding import Unshared, require_half
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.interface import Awaiting, Chunk, Entries, Piece, Shape, Source
 from daskload.support.arrays import Array
@@ -86,7 +86,8 @@ def aligned_to(sources: list[Source], like: Meaning) -> list[Source]:
         places, _ = match(source.name, axis, target)
         n_shared = int(np.count_nonzero(places >= 0))
         require_half(source.name, like, axis, n_shared)
-        log_unshared(source.name, like.name, FEATURES, (axis.n_columns, target.n_columns), n_shared)
+        counts = axis.n_columns - n_shared, target.n_columns - n_shared
+        Unshared(source.name, like.name, FEATURES, *counts).log()
         moved.append(_moved(source, places, side_files))
     return moved
 

@@ -102,7 +102,7 @@ class _NewParts:
 
 
 def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
-    like = request.sources.target
+    like = request.sources.like
     with unchanging(request.sources.inputs):
         stack = open_stack(request.sources, sizes.range_bytes, runner)
         sort = plan_sort(request, stack, sizes)
@@ -118,8 +118,8 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
     schema, side_files = sorting.schema_found(sort, parsed), stack.side_files
     refuse_labels_all_zero(request.sources, stack, schema)
     if like is not None:
-        recoding, log = recoding_for(like, stack, schema)
-        log()
+        recoding = recoding_for(like, stack, schema)
+        recoding.log()
         schema, side_files = recoding.schema, side_files_like(like, recoding, side_files)
         target = _NewParts(stack.n_rows, request.order, request.row_group_bytes, recoding)
         sort = replace(sort, target=target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,22 +16,18 @@ from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.axis import Axis, is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, matrix_names
-from daskload.segments.comparison import Difference, MismatchError
+from daskload.segments.comparison import Difference
 from daskload.segments.meaning import Meaning
-from daskload.segments.recoding import Recoding, by_number, require_half
+from daskload.segments.recoding import Recoding, require_half
 from daskload.sources.interface import Piece, Shape, Source, Values
-from daskload.sources.recipe import TABLE_FORMATS, Recipe
+from daskload.sources.recipe import Recipe, is_table
 from daskload.table import feature_table
 from daskload.table.categories import codes_of
 from daskload.table.schema import Schema
 
-_CHECK_COLUMNS = "Check columns=, or add what it lacks. Then pass like=other again"
 
-
-def recoding_for(
-    like: Meaning, stack: Stack, schema: Schema
-) -> tuple[Recoding, Callable[[], None]]:
-    """Gives the recoding of what the sources hold, and a function that logs what it leaves out."""
+def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
+    """Gives the recoding of what the sources hold. Raises MismatchError if there is none."""
     side_files = stack.side_files
     features, labels = (
         Axis.read(kind, schema.matrix(matrix).n_columns, side_files.get)
@@ -40,19 +36,14 @@ def recoding_for(
         for matrix, kind in ((FEATURES, "feature"), (LABELS, "label"))
     )
     source = Meaning(stack.name, schema, features, labels, recipe=stack.recipe)
-    for matrix in matrix_names(schema):
-        own, wanted, shape = source.axis(matrix), like.axis(matrix), stack.shapes[matrix]
-        assert isinstance(shape, Shape)
-        if matrix not in like.schema or own.is_mixed or wanted.is_mixed:
-            continue
-        if not shape.n_columns:
-            source, like = by_number(source, like, matrix)
-        elif matrix == LABELS:
-            _check_labels(source, like)
-        else:
-            _check_features(source, like)
-    recoding = Recoding.between(source, like)
-    return recoding, partial(recoding.log, source, like)
+    by_number = []
+    for matrix in (name for name in matrix_names(schema) if name in like.schema):
+        shape = stack.shapes[matrix]
+        if isinstance(shape, Shape) and not shape.n_columns:
+            by_number.append(matrix)
+        elif not (source.axis(matrix).is_mixed or like.axis(matrix).is_mixed):
+            _check_width(source, like, matrix)
+    return Recoding.between(source, like, by_number)
 
 
 def side_files_like(
@@ -96,39 +87,28 @@ def _count_unseen(piece: Piece, known: Mapping[str, pa.Array]) -> Counter[str]:
     return counts
 
 
-def _check_features(source: Meaning, like: Meaning) -> None:
-    is_table = source.recipe.get("format") in TABLE_FORMATS and not source.recipe.get("transpose")
-    own, wanted = source.features, like.features
-    columns, _ = Recipe(like).columns()
-    is_a_column_each = isinstance(columns, list) and len(columns) == wanted.n_columns
-    if is_table and is_a_column_each and own.names and wanted.names:
-        known = set(own.names)
-        if lacking := [name for name in wanted.names if name not in known]:
-            difference = Difference(f"it lacks the feature {lacking[0]!r}", _CHECK_COLUMNS)
+def _check_width(source: Meaning, like: Meaning, matrix: str) -> None:
+    """Refuses a source that states its columns, if they cannot be the right ones."""
+    own, wanted = source.axis(matrix), like.axis(matrix)
+    is_in_table = matrix == FEATURES and is_table(source.recipe)
+    if own.names and wanted.names:
+        columns, _ = Recipe(like).columns()
+        lacking = set(wanted.names).difference(own.names)
+        if (
+            is_in_table
+            and lacking
+            and isinstance(columns, list)
+            and len(columns) == wanted.n_columns
+        ):
+            cure = "Check columns=, or add what it lacks. Then pass like=other again"
+            difference = Difference(f"it lacks the feature {min(lacking)!r}", cure)
             raise difference.error(source.name, like.name)
-    if own.names and wanted.names:
-        return
-    # Which of a table's columns is missing or new, there is no telling.
-    if own.n_columns != wanted.n_columns and (is_table or own.names or wanted.names):
-        text = (
-            f"it has {own.n_columns:,} features, not {wanted.n_columns:,}, and no names match them"
-        )
-        cure = "Give both names, with feature_names=, or the same columns. Then pass like=other"
-        raise Difference(text, cure).error(source.name, like.name)
-    require_half(source.name, like, own, own.n_columns)
-
-
-def _check_labels(source: Meaning, like: Meaning) -> None:
-    own, wanted = source.labels, like.labels
-    if source.recipe["text_labels"] and own.names and not wanted.names:
-        raise MismatchError(
-            f"The labels of {source.name} are text, such as {own.names[0]!r}, and those of "
-            f"{like.name} have no names. Convert that one with label_names=, and pass it as like=."
-        )
-    if own.names and wanted.names:
-        return
-    is_yes_or_no = 1 in (own.n_columns, wanted.n_columns)
-    if own.n_columns != wanted.n_columns and (is_yes_or_no or own.names or wanted.names):
-        text = f"it has {own.n_columns:,} labels, not {wanted.n_columns:,}, and no names match them"
-        cure = "Give both names, with label_names=, or the same n_labels=. Then pass like=other"
-        raise Difference(text, cure).error(source.name, like.name)
+    elif own.n_columns != wanted.n_columns:
+        is_yes_or_no = matrix == LABELS and 1 in (own.n_columns, wanted.n_columns)
+        if is_in_table or is_yes_or_no or own.names or wanted.names:
+            text = f"it has {own.n_columns:,} {matrix}, not {wanted.n_columns:,}"
+            text += ", and no names match them"
+            cure = f"Give both names, with {matrix[:-1]}_names=, or one width. Then pass like=other"
+            raise Difference(text, cure).error(source.name, like.name)
+        if matrix == FEATURES:
+            require_half(source.name, like, own, own.n_columns)

@@ -11,7 +11,7 @@ import numpy as np
 
 from daskload.dataset.encoder import unchanged_meaning_of
 from daskload.jobs.convert.align import Alignment, alignment
-from daskload.jobs.convert.inheriting import find_like, with_recipe
+from daskload.jobs.convert.keywords import find_like, with_recipe
 from daskload.jobs.convert.names import Names
 from daskload.jobs.convert.options import SourceOptions
 from daskload.jobs.inputs import Input
@@ -20,7 +20,7 @@ from daskload.segments.meaning import Meaning
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.column_choice import hashed_parts, plain
 from daskload.sources.fields.spec import FieldSpec, checked_name, parse_fields
-from daskload.sources.interface import Like, ReadOptions
+from daskload.sources.interface import Inherited, ReadOptions
 from daskload.sources.recipe import Recipe
 from daskload.storage.location import Location
 from daskload.support.arguments import flag, optional_whole_number
@@ -51,8 +51,8 @@ class Sources:
     names: dict[str, Names]  # of the features and of the labels, where given
     align: Alignment | None
     chosen: dict[str, Any]  # the options, as a manifest records them
-    target: Meaning | None  # which the result is to have
-    like: Like | None
+    like: Meaning | None  # which the result is to have
+    inherited: Inherited | None
 
     @classmethod
     def find(
@@ -64,19 +64,19 @@ class Sources:
     ) -> Sources:
         options = _read_options(asked)
         align, fields = alignment(asked.align, asked.source_options), parse_fields(asked.fields)
-        target, like, found = None, None, dict[str, Input]()
+        like, inherited, found = None, None, dict[str, Input]()
         if asked.like is not None:
-            target = unchanged_meaning_of(asked.like, storage_options)
-            recipe = Recipe(target)
+            like = unchanged_meaning_of(asked.like, storage_options)
+            recipe = Recipe(like)
             if align is not None:
                 raise ValueError("like= chooses the features already. Leave out align=.")
             found = _find_by_recipe(recipe, source, asked, options, dest)
-            asked, fields, like = with_recipe(
+            asked, fields, inherited = with_recipe(
                 recipe, asked, fields, found[FEATURES], found.get(LABELS)
             )
             may_differ = "align" in found[FEATURES].keywords and len(found[FEATURES].files) > 1
             options = replace(_read_options(asked), align=may_differ)
-            target = _with_dtype(target, options.dtype)
+            like = _with_dtype(like, options.dtype)
         file_field = None if asked.file_field is None else checked_name(asked.file_field)
         if file_field in [spec.name for spec in fields]:
             raise ValueError(f"fields and file_field both name {file_field!r}. Rename one.")
@@ -97,10 +97,10 @@ class Sources:
         chosen |= {"transpose_labels": True} if asked.transpose_labels else {}
         chosen |= {each.keyword: checksum(each.texts) for each in names.values()}
         chosen |= {"align": align if isinstance(align, str) else checksum(align)} if align else {}
-        if target is not None:
+        if like is not None:
             chosen.pop("align", None)
-            chosen["like"] = f"{checksum(target.to_json()):08x}"
-        return cls(features, companions, fields, file_field, names, align, chosen, target, like)
+            chosen["like"] = f"{checksum(like.to_json()):08x}"
+        return cls(features, companions, fields, file_field, names, align, chosen, like, inherited)
 
     @property
     def inputs(self) -> list[Input]:

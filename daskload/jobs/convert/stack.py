@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from daskload.jobs.convert.align import aligned, aligned_to
 from daskload.jobs.convert.labels import encode_labels
+from daskload.jobs.convert.recording import recipe_of, side_files_of
 from daskload.jobs.convert.request import Request
 from daskload.jobs.convert.row_order import refuse_other_row_names
 from daskload.jobs.convert.sources import Sources
@@ -19,12 +18,9 @@ from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes, place, refuse_shared_columns
 from daskload.runtime.runner import Runner
 from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.sources.column_choice import Hash, hashed_parts
 from daskload.sources.fields.file_names import with_file_names
 from daskload.sources.interface import Reading, ReadOptions, Shape, Source
-from daskload.sources.recipe import KEYWORDS, TABLE_FORMATS, Recipe
 from daskload.support.errors import InputError
-from daskload.table import feature_table
 from daskload.table.schema import FieldType, Schema
 
 MAX_ROWS = 2**36
@@ -48,19 +44,20 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     options, given = asked.features.options, asked.names
     columns = [spec for spec in asked.fields if spec.form != "file"]
     label_names = given[LABELS].texts if LABELS in given else None
-    reading = Reading(options, range_bytes, counting_pass(runner), columns, label_names, asked.like)
+    reading = Reading(
+        options, range_bytes, counting_pass(runner), columns, label_names, asked.inherited
+    )
     sources = asked.features.open(reading)
-    if asked.align is not None:
-        if FEATURES in given and not all(source.side_files for source in sources):
-            names = {
-                FEATURES: given[FEATURES].fitted(_widths(sources, FEATURES), options.n_features)
-            }
-            sources = [replace(s, side_files={"feature_names": names[FEATURES]}) for s in sources]
-            given = {matrix: each for matrix, each in given.items() if matrix != FEATURES}
-            options = replace(options, n_features=None)
+    if asked.align and FEATURES in given and not all(source.side_files for source in sources):
+        # The names then describe the files, and no longer the result.
+        own_names = given[FEATURES].fitted(_widths(sources, FEATURES), options.n_features)
+        sources = [replace(source, side_files={"feature_names": own_names}) for source in sources]
+        given = {matrix: each for matrix, each in given.items() if matrix != FEATURES}
+        options = replace(options, n_features=None)
+    if asked.align:
         sources = aligned(sources, asked.align)
-    elif asked.target and any(s.side_files != sources[0].side_files for s in sources):
-        sources = aligned_to(sources, asked.target)
+    elif asked.like and any(s.side_files != sources[0].side_files for s in sources):
+        sources = aligned_to(sources, asked.like)
     n_rows = sum(source.n_rows for source in sources)
     if n_rows > MAX_ROWS:
         raise InputError(
@@ -71,7 +68,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     wanted = {FEATURES: options, LABELS: options.for_labels()}
     wanted |= {s.name: s.read_options(options.dtype) for s in asked.fields}
     if asked.file_field:
-        sources, known[asked.file_field] = with_file_names(sources, asked.file_field, asked.target)
+        sources, known[asked.file_field] = with_file_names(sources, asked.file_field, asked.like)
         wanted[asked.file_field] = options
     wanted[ROW_NAME] = options
 
@@ -86,7 +83,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
         refuse_other_row_names(sources, others)
         matrices[name] = others, FEATURES
     holders, field = matrices[LABELS]
-    if not any(field in source.fields for source in holders) and not asked.like:
+    if not any(field in source.fields for source in holders) and not asked.inherited:
         _refuse_idle_label_keywords(asked, sources)
     names = {
         matrix: each.fitted(_widths(*matrices[matrix]), wanted[matrix].n_features)
@@ -95,7 +92,6 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     for matrix in names:
         width = wanted[matrix].n_features or len(names[matrix])
         wanted[matrix] = replace(wanted[matrix], n_features=width)
-    has_text_labels = any(s.label_column and s.label_column.is_text for s in holders)
     holders, found = encode_labels(holders, field, wanted[LABELS], names.get(LABELS), runner)
     matrices[LABELS] = holders, field
     if LABELS in names:  # only now is it known whether -1 and +1 make one label
@@ -111,47 +107,8 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     shapes = common_shapes(placed, {name: wanted[name] for name in wanted if name in used})
     refuse_shared_columns(shapes.items())
     title = sources[0].name + " and the rest" * (len(placed) > 1)
-    side_files = _side_files(matrices, names)
-    for matrix, aliases in (FEATURES, options.aliases), (LABELS, asked.chosen.get("label_aliases")):
-        subject = f"{matrix.removesuffix('s')}_names"
-        if aliases and subject in side_files and matrix not in given:
-            side_files[subject] = [aliases.get(name, name) for name in side_files[subject]]
-    recipe = _recipe(asked, matrices, names, has_text_labels=has_text_labels)
-    if parts := hashed_parts(options.columns):
-        hashing = [_described(part, options.aliases or {}) for part in parts]
-        side_files |= {"source_features": [], "feature_hashing": hashing}
+    side_files, recipe = side_files_of(asked, matrices, names), recipe_of(asked, matrices, names)
     return Stack(n_rows, shapes, placed, title, known, side_files, recipe)
-
-
-def _described(part: Hash | list[str], aliases: Mapping[str, str]) -> str:
-    if isinstance(part, Hash):
-        return str(part.under(aliases))
-    return json.dumps([aliases.get(name, name) for name in part])
-
-
-def _recipe(
-    asked: Sources,
-    matrices: Mapping[str, tuple[list[Source], str]],
-    names: Mapping[str, list[str]],
-    *,
-    has_text_labels: bool,
-) -> dict[str, Any]:
-    """The keywords, and what the sources showed that another might not."""
-    recipe = {name: asked.chosen[name] for name in KEYWORDS if name in asked.chosen}
-    recipe |= {**matrices[FEATURES][0][0].layout, "text_labels": has_text_labels}
-    recipe["names_rows"] = asked.like.names_rows if asked.like else "columns" not in recipe
-    is_table = recipe.get("format") in TABLE_FORMATS and not recipe.get("transpose")
-    for matrix in asked.names if is_table and asked.align is None else ():
-        (first, *_), field = matrices[matrix]
-        listed = first.side_files.get("feature_names") if matrix == FEATURES else None
-        if own := first.column_names.get(field, listed):  # which the user has renamed
-            prefix = "" if matrix == FEATURES else "label_"
-            recipe.setdefault(f"{prefix}columns", own)
-            recipe[f"{prefix}aliases"] = dict(zip(own, names[matrix], strict=False))
-    # If the other's source listed its features, a third need not have every one either.
-    if asked.target and "columns" not in recipe and not Recipe(asked.target).is_of_table:
-        recipe["align"] = True
-    return recipe
 
 
 def _widths(sources: list[Source], field: str) -> list[tuple[str, int | None]]:
@@ -164,30 +121,12 @@ def _refuse_idle_label_keywords(asked: Sources, sources: list[Source]) -> None:
         raise ValueError(f"{keyword} was given, but {_name(sources)} has no labels. Pass labels=.")
 
 
-def _side_files(
-    matrices: Mapping[str, tuple[list[Source], str]], names: Mapping[str, list[str]]
-) -> dict[str, Any]:
-    """The columns' names: `names`, else the first source's own, else its table's columns."""
-    sources = matrices[FEATURES][0]
-    contents: dict[str, Any] = dict(sources[0].side_files)
-    tables = [source.feature_table for source in sources if source.feature_table is not None]
-    if (table := feature_table.agreeing_columns(tables)) is not None:
-        contents["feature_table"] = feature_table.to_text(table)
-    for matrix, kind in ((FEATURES, "feature"), (LABELS, "label")):
-        (first, *_), field = matrices[matrix]
-        if matrix in names:
-            contents[f"{kind}_names"] = names[matrix]
-        elif field in first.column_names:
-            contents[f"{kind}_names"] = first.column_names[field]
-    return contents
-
-
 def refuse_labels_all_zero(asked: Sources, stack: Stack, schema: Schema) -> None:
     """A column of zeros may be the id of the only label, or may say no in every row."""
     is_told = asked.chosen.keys() & {"n_labels", "label_names", "label_base"}
     if (
         is_told
-        or asked.like
+        or asked.inherited
         or not stack.n_rows
         or LABELS not in schema
         or schema.matrix(LABELS).n_columns != 1

@@ -15,6 +15,8 @@ from daskload.jobs.transform.sorting import write_sorted
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import ResumableTask
 from daskload.runtime.runner import Runner, Task, running
+from daskload.segments.concatenation import Concatenation
+from daskload.segments.interface import Member
 from daskload.segments.joining import with_every_field
 from daskload.segments.order import RowOrder
 from daskload.segments.stored.destination import Run, writing
@@ -25,7 +27,7 @@ from daskload.segments.stored.origin import Origin, unknown_version, with_places
 from daskload.segments.stored.segment import StoredSegment
 from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.step_kinds.base import Function, Step
-from daskload.step_kinds.binding import refuse_repeating, without_inputs
+from daskload.step_kinds.checking import fitted_categories, refuse_repeating, without_inputs
 from daskload.step_kinds.storing import identity
 from daskload.storage.location import Location
 from daskload.support.arrays import MIB
@@ -97,7 +99,7 @@ def write(
                 places = [("the destination", run.claim.file), ("scratch", run.scratch / "run-id")]
                 runner.backend.probe([*view.landmarks, *places])
                 if request.steps is not None:
-                    refuse_repeating(request.steps, view.segment.meaning())
+                    view = _ready_for(request.steps, view)
                     fitted = fit_steps(request.steps, view, runner)
                 writer = _writer(request, without_inputs(fitted or []))
                 write_parts = _write_in_order if request.order is None else write_sorted
@@ -105,6 +107,16 @@ def write(
                 manifest = dest.commit(manifest_of(view, fitted, writer, written, origin, run))
                 runner.job.rows_read, runner.job.rows_written = view.n_rows, manifest.n_rows
     return StoredSegment(folder, manifest), fitted
+
+
+def _ready_for(steps: list[Step], view: View) -> View:
+    """A copy can give its categories the codes that the steps were fitted with, and lose none."""
+    segment = view.segment
+    meaning = segment.meaning(segment.schema.names)
+    refuse_repeating(steps, meaning)
+    if categories := fitted_categories(steps, meaning):
+        segment = Concatenation([Member(0, segment)], segment.schema, categories, segment.name)
+    return View(segment, view.row_set)
 
 
 def _sizes(request: Request, thread_memory: int) -> Sizes:

@@ -29,7 +29,7 @@ from daskload.segments.stored.writer import (
     write_side_file,
 )
 from daskload.step_kinds.base import Step
-from daskload.step_kinds.binding import axes_after, new_fields
+from daskload.step_kinds.checking import axes_after, new_fields
 from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply
 from daskload.step_kinds.storing import from_json, to_json
 from daskload.support.arrays import Array
@@ -37,7 +37,7 @@ from daskload.support.errors import InputError
 from daskload.table import feature_table
 from daskload.table.arrow import flat_array
 from daskload.table.gather import Selection
-from daskload.table.left_out import LEFT_OUT, blanked, codes_in, hashes_of
+from daskload.table.left_out import LEFT_OUT, blanked, codes_in, hashes_of, places_of
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import CategoryType, DenseType, MatrixType, Schema
@@ -138,7 +138,7 @@ def manifest_of(
         earlier, last = [*earlier, *last], steps
     for subject, some in ("earlier_steps", earlier), ("steps", last):
         if some or (subject == "steps" and (steps is not None or subject in source.side_digests)):
-            contents[subject] = to_json(_with_only(categories, some))
+            contents[subject] = to_json(_hiding_other_values(categories, some))
     contents[PROVENANCE] = provenance_of_copy(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
@@ -159,22 +159,26 @@ def _of_rows_kept(written: list[Written], field: str, categories: pa.Array) -> p
     return blanked(categories, reduce(RowSet.united, codes).mask())
 
 
-def _with_only(categories: Mapping[str, pa.Array], steps: list[Step]) -> list[Step]:
+def _hiding_other_values(categories: Mapping[str, pa.Array], steps: list[Step]) -> list[Step]:
     """Steps hold a hash of each category. A copy keeps none of a value that it does not have."""
 
-    def known(name: str, recorded: pa.Array) -> pa.Array:
-        hashes = hashes_of(recorded)
-        is_kept = np.isin(hashes, hashes_of(categories[name]))
-        return flat_array(np.where(is_kept, hashes, np.uint64(LEFT_OUT)))
+    lists = {id(s._input.categories): s._input.categories for s in steps if s._input is not None}
+    kept = {
+        key: {name: _known(each[name], categories[name]) for name in each if name in categories}
+        for key, each in lists.items()
+    }
+    return [
+        replace(step, _input=replace(step._input, categories=kept[id(step._input.categories)]))
+        if step._input is not None
+        else step
+        for step in steps
+    ]
 
-    blanked_steps = []
-    for step in steps:
-        if step._input is not None:
-            lists = step._input.categories.items()
-            kept = {name: known(name, each) for name, each in lists if name in categories}
-            step = replace(step, _input=replace(step._input, categories=kept))
-        blanked_steps.append(step)
-    return blanked_steps
+
+def _known(recorded: pa.Array, categories: pa.Array) -> pa.Array:
+    hashes = hashes_of(recorded)
+    is_kept = places_of(hashes, hashes_of(categories)) >= 0
+    return flat_array(np.where(is_kept, hashes, np.uint64(LEFT_OUT)))
 
 
 def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     heads = list(in_parallel(_first_lines, files, _PARALLEL_REQUESTS))
     reading = for_table(reading, str(files[0]), _heads_in(heads))
     options = reading.options
-    may_lack_labels = reading.like is not None and LABELS in reading.like.inherited
+    may_lack_labels = reading.inherited is not None and LABELS in reading.inherited.fields
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=True)
     if not any(each.total["rows"] for each in counted):
         if line := next((line for line in files[0].lines() if b"\r" in line.text), None):
@@ -48,7 +48,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         raise InputError(f"{files[0]} holds no rows. If it was cut short, fetch or write it again.")
     for each, head in zip(counted, heads, strict=True):
         _refuse_weights(each, head, options)
-    bases = _feature_bases(counted, heads, options)
+    bases = _feature_bases(counted, heads, reading)
     has_labels = options.n_labels is not None or options.label_base is not None
     has_labels |= reading.label_names is not None or may_lack_labels
     if any(TARGET in spec.columns for spec in reading.fields) and not has_labels:
@@ -71,7 +71,8 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         readers = field_readers(table, reading.fields, options.dtype)
         source = table_source(table, readers, reading.range_bytes)
         pieces = table.pieces(readers, reading.range_bytes)
-        sources.append(replace(source, fields={**shapes, **source.fields}, pieces=pieces))
+        fields, layout = {**shapes, **source.fields}, {"feature_base": dialect.feature_base}
+        sources.append(replace(source, fields=fields, pieces=pieces, layout=layout))
     return sources
 
 
@@ -89,10 +90,13 @@ def _heads_in(heads: Sequence[list[Line]]) -> list[str]:
 
 
 def _feature_bases(
-    counted: Sequence[Counted], heads: Sequence[list[Line]], options: ReadOptions
+    counted: Sequence[Counted], heads: Sequence[list[Line]], reading: Reading
 ) -> list[int]:
     """Each file's first index: 1, unless it has scikit-learn's comment that says otherwise."""
-    stated = list(map(_stated_base, heads))
+    stated, options = list(map(_stated_base, heads)), reading.options
+    recipe = reading.inherited and reading.inherited.recipe
+    if recipe and recipe.get("format") == "svmlight" and recipe.get("feature_base") is not None:
+        stated = [recipe.get("feature_base") if base is None else base for base in stated]
     silent = [
         c.file for c, base in zip(counted, stated, strict=True) if base is None and c.total["rows"]
     ]

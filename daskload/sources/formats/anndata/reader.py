@@ -27,7 +27,7 @@ from daskload.support.errors import InputError
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    if reading.like:
+    if reading.inherited:
         columns = {column for file in files for column in _columns_in(file, reading)}
         reading = for_table(reading, str(files[0]), columns)
     sources = []

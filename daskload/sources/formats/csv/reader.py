@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,7 @@ from daskload.sources.interface import (
     Values,
 )
 from daskload.sources.labels import LabelReader
-from daskload.sources.recipe import for_table
+from daskload.sources.recipe import for_table, known_names
 from daskload.sources.side_by_side import SideBySide
 from daskload.sources.text.cells import NUMBER, as_integers, kind_of, typed
 from daskload.sources.text.files import SourceFile
@@ -49,7 +50,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     tables = [_prepared(table, reading) for table in tables]
     if options.transpose:
         return _open_transposed(tables, reading)
-    if reading.like:
+    if reading.inherited:
         is_numbered = not tables[0].layout.has_header
         columns = {name for table in tables for name in table.layout.names}
         reading = for_table(reading, tables[0].name, columns, is_numbered=is_numbered)
@@ -65,12 +66,40 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         _places(table, options)
         _places(table, options.for_labels())
     hashed = hashed_names(options.columns)
-    tables = typed_for(tables, reading.fields, reading.range_bytes, reading.count, hashed=hashed)
+    are_whole = None
+    if reading.inherited:
+        recipe = reading.inherited.recipe
+        known = [spec for spec in reading.fields if spec.name in recipe.meaning.schema]
+        textual = _textual(replace(reading, fields=known))
+        are_whole = recipe.are_whole(known_names(options, known), textual)
+    tables = typed_for(
+        tables,
+        reading.fields,
+        reading.range_bytes,
+        reading.count,
+        hashed=hashed,
+        are_whole=are_whole,
+    )
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
     for table in tables:
         alike.setdefault(tuple(table.layout.names), []).append(table)
     uses = {names: _Columns(some, reading) for names, some in alike.items()}
     return [uses[tuple(table.layout.names)].source(table) for table in tables]
+
+
+def _textual(reading: Reading) -> set[str]:
+    """The columns whose cells are hashed, or are categories."""
+    specs = [spec for spec in reading.fields if spec.form in (None, "hash", "category")]
+    return hashed_names(reading.options.columns).union(*(spec.columns for spec in specs))
+
+
+def _layout_of(table: CsvTable, reading: Reading) -> dict[str, Any]:
+    """What a file that is read like this one might not show."""
+    aliases = known_names(reading.options, reading.fields)
+    whole = sorted(aliases.get(c, c) for c in _textual(reading) if c in table.whole_columns)
+    if table.layout.has_header:
+        return {"whole_columns": whole, "header": True}
+    return {"whole_columns": whole, "n_numbered": len(table.columns)}
 
 
 def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
@@ -169,9 +198,7 @@ class _Columns:
             label_column=label_column,
             name_pieces=name_pieces,
             column_names=names,
-            layout={"header": True}
-            if table.layout.has_header
-            else {"n_numbered": len(self._names)},
+            layout=_layout_of(table, reading),
         )
 
     def _sample(self, place: int) -> list[str]:

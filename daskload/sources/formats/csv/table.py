@@ -52,6 +52,7 @@ class CsvTable:
     spans: Sequence[Span] = ()
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
     integer_columns: Collection[str] = ()  # in whose text 7.0 stands for 7
+    whole_columns: Collection[str] = ()  # those too in which it would, had a file written it so
     listed: Sequence[str] = ()  # a whole column, if one was asked for
     metadata = None
 
@@ -165,10 +166,12 @@ def typed_for(
     *,
     hashed: Collection[str] = (),
     listed: int | None = None,
+    are_whole: Mapping[str, bool] | None = None,
 ) -> list[CsvTable]:
     """Counts the rows, and gives each column of these fields one type that suits all its cells.
 
-    `hashed` are further columns that are hashed. `listed` is a column to keep whole.
+    `hashed` are further columns that are hashed. `listed` is a column to keep whole. `are_whole`
+    tells whether 7.0 is 7, for the columns in which an earlier file has settled that.
     """
     tables = [table.respelled(c for spec in specs for c in spec.columns) for table in tables]
     hashed_ids = {c for c in {*hashed, *hashed_columns(specs)} if _may_hold_integers(tables, c)}
@@ -191,10 +194,23 @@ def typed_for(
         for name, kind in zip(names, found.kinds.tolist(), strict=True):
             kinds[name].add(kind)
     integer_columns = {column for column in columns if _are_integers(kinds[column])}
-    integer_columns -= _listed_as_floats(specs)
+    whole_columns = {
+        c for c in columns if any(kinds[c]) and all(Kind(k) in WHOLE for k in kinds[c])
+    }
+    whole_columns |= integer_columns
+    if are_whole:
+        settled = {column for column, is_whole in are_whole.items() if is_whole}
+        integer_columns = integer_columns - are_whole.keys() | settled
+        whole_columns = whole_columns - are_whole.keys() | settled
+    integer_columns = integer_columns - _listed_as_floats(specs)
     types = _types(tables[0].name, specs, kinds, integer_columns)
     return [
-        _with_rows(replace(table, types=types, integer_columns=integer_columns), found)
+        _with_rows(
+            replace(
+                table, types=types, integer_columns=integer_columns, whole_columns=whole_columns
+            ),
+            found,
+        )
         for table, found in zip(tables, surveys, strict=True)
     ]
 

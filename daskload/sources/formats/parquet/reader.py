@@ -29,7 +29,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
             "daskload.open_dataset on its folder."
         )
     reading = for_table(reading, tables[0].name, {c for table in tables for c in table.columns})
-    names_rows = not reading.options.columns or (reading.like and reading.like.names_rows)
+    names_rows = not reading.options.columns or (reading.inherited and reading.inherited.names_rows)
     index = _text_index(tables) if names_rows else None
     if not reading.options.columns:
         options = replace(reading.options, columns=_other_columns(tables, reading))

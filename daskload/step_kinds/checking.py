@@ -6,34 +6,51 @@ Each step keeps the meaning of its own input, since users cut lists of steps apa
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+import pyarrow as pa
+
 from daskload.segments.axis import Axis
 from daskload.segments.builtin import column_names
-from daskload.segments.comparison import RECODE, MismatchError, differences, effective_steps
+from daskload.segments.comparison import (
+    RECODE,
+    MismatchError,
+    category_difference,
+    differences,
+    effective_steps,
+)
 from daskload.segments.meaning import AppliedStep, Meaning
 from daskload.segments.stored.manifest import checksum
 from daskload.step_kinds.base import Function, Step
 from daskload.step_kinds.columns import DropRareLabels, SelectFeatures
 from daskload.step_kinds.row_sums import RowSums
 from daskload.step_kinds.storing import settings_of
+from daskload.support.arrays import Array
 from daskload.support.errors import InputError
+from daskload.table.left_out import after_known, hashes_of
+from daskload.table.schema import CategoryType
 
 _FITTED_ON = "the data that the steps were fitted on"
 
 
-def bound(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
+def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
     """Returns the steps ready for rows of this meaning. One that has met no rows records it.
 
     Raises MismatchError if any was fitted on rows of another meaning.
     """
     refuse_taken_names(steps, meaning)
-    recorded = meaning.without_text() if any(step._input is None for step in steps) else meaning
+    hashes = meaning.without_text().categories
+    compared: list[object] = []  # lists of categories, which the steps of one fit share
     ready: list[Step] = []
     for step in steps:
         if step._input is not None:
-            _require_same(step, step._input, meaning)
+            expected = step._input
+            if any(expected.categories is each for each in compared):
+                expected = replace(expected, categories={})
+            compared.append(step._input.categories)
+            _require_same(step, expected, meaning)
         else:
             _require_same_names(step, meaning)
-            step = replace(step, _input=replace(meaning, name="", categories=recorded.categories))
+            step = replace(step, _input=replace(meaning, name="", categories=hashes))
         step = step._named(meaning.features)._labelled(meaning.labels)
         if not isinstance(step, DropRareLabels):
             is_width_known = not any(isinstance(earlier, Function) for earlier in ready)
@@ -46,6 +63,21 @@ def bound(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
             steps=(*meaning.steps, _applied(step)),
         )
     return ready
+
+
+def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.Array]:
+    """Gives the categories whose codes are not the fitted ones, in an order in which they are.
+
+    An ordered field's codes are ranks, so it is left for `checked` to refuse.
+    """
+    known = next((step._input.categories for step in steps if step._input is not None), {})
+    reordered = {}
+    for name, own in meaning.categories.items():
+        type = meaning.schema[name]
+        is_ordered = isinstance(type, CategoryType) and type.is_ordered
+        if name in known and not is_ordered and category_difference(name, known[name], own):
+            reordered[name] = after_known(own, hashes_of(known[name]))
+    return reordered
 
 
 def without_inputs(steps: Iterable[Step]) -> list[Step]:
@@ -73,17 +105,20 @@ def refuse_repeating(steps: Sequence[Step], meaning: Meaning) -> None:
     """Refuses steps that the rows have been through, where no recorded input would show that."""
     if any(step._input is not None or not step.is_fitted for step in steps):
         return
-    asked = [step[:3] for step in effective_steps(tuple(map(_applied, steps)))]
-    done = [step[:3] for step in effective_steps(meaning.steps)]
-    if not asked or any(settings == {"name": "<lambda>"} for _, settings, _ in asked):
+    # Where a step stood does not make it another.
+    asked, done = (
+        [step._replace(width=None, knows_input=False) for step in effective_steps(some)]
+        for some in (tuple(map(_applied, steps)), meaning.steps)
+    )
+    if not asked or any(step.settings == {"name": "<lambda>"} for step in asked):
         return
-    was_fitted_so = any(step in done for step in asked if step[2] is not None)
+    was_fitted_so = any(step in done for step in asked if step.state_checksum is not None)
     if was_fitted_so or done[-len(asked) :] == asked:
         raise MismatchError(
             f"{meaning.name} was transformed by these steps already, and would go through them "
             "again. Leave them out; or start from the dataset that transform was given, or from "
             "one that was converted like= it. If you do mean them twice, pass "
-            "steps.fit(dataset, recipe)."
+            "steps.fit(dataset, these_steps)."
         )
 
 
@@ -114,8 +149,22 @@ def _applied(step: Step) -> AppliedStep:
 def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
     if isinstance(step, SelectFeatures) and step._is_by_name and meaning.features.names:
         expected = replace(expected, features=meaning.features)  # it finds its columns anywhere
+    # Steps on labels and steps on features may be left out, or joined, apart from each other.
+    if isinstance(step, DropRareLabels):
+        if expected.steps != meaning.steps:
+            expected = replace(expected, features=meaning.features, steps=meaning.steps)
+    elif expected.labels.numbers is not None or meaning.labels.numbers is not None:
+        shared = np.intersect1d(expected.labels.source_numbers(), meaning.labels.source_numbers())
+        expected, meaning = (_with_labels(each, shared) for each in (expected, meaning))
     if found := differences(expected, meaning, may_grow=True):
         raise found[0].error(meaning.name, _FITTED_ON)
+
+
+def _with_labels(meaning: Meaning, source_numbers: Array) -> Meaning:
+    """Only these of its labels."""
+    labels = meaning.labels
+    columns = np.flatnonzero(np.isin(labels.source_numbers(), source_numbers))
+    return replace(meaning, labels=labels.selected(columns))
 
 
 def _require_same_names(step: Step, meaning: Meaning) -> None:

@@ -12,8 +12,8 @@ from daskload.jobs.inputs import Input
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.sources.column_choice import names_in, plain
 from daskload.sources.fields.spec import FieldSpec
-from daskload.sources.interface import Like
-from daskload.sources.recipe import TABLE_FORMATS, Recipe
+from daskload.sources.interface import Inherited
+from daskload.sources.recipe import DATAFRAME, Recipe, is_table
 from daskload.support.errors import InputError
 
 _OF_ONE_FORMAT = ("transpose", "feature_base", "header", "delimiter", "decimal")
@@ -21,7 +21,7 @@ _OF_ONE_FORMAT = ("transpose", "feature_base", "header", "delimiter", "decimal")
 
 def find_like(find: Callable[[str | None], Input], given: str | None, own: str | None) -> Input:
     """Finds files in the format that they show; or, failing that, in the recipe's own."""
-    if given is not None or own is None:
+    if given is not None or own in (None, DATAFRAME):
         return find(given)
     try:
         found = find(None)
@@ -41,12 +41,14 @@ def with_recipe(
     given: list[FieldSpec],
     features: Input,
     labels: Input | None,
-) -> tuple[SourceOptions, list[FieldSpec], Like]:
+) -> tuple[SourceOptions, list[FieldSpec], Inherited]:
     """Fills in the keywords that the user has left out, where they apply to these sources."""
     target, format = recipe.meaning, _format_of(features)
     found: dict[str, Any] = {"dtype": target.schema.matrix(FEATURES).dtype}
     if format == recipe.get("format"):
         found |= {name: recipe.get(name) for name in _OF_ONE_FORMAT}
+    if format == "svmlight":  # whose files may state their own
+        found.pop("feature_base", None)
     if labels is not None and _format_of(labels) == recipe.get("label_format"):
         found["transpose_labels"] = recipe.get("transpose_labels")
     if features.files and recipe.get("file_field") not in [spec.name for spec in given]:
@@ -55,16 +57,24 @@ def with_recipe(
     if ("feature_base" if labels else "label_base") in holder.keywords:
         found["label_base"] = recipe.get("label_base")
     # Other widths are left open, since an id past them is only unseen.
-    if target.labels.n_columns == 1 or recipe.get("n_labels") == 0:
+    is_yes_or_no = target.labels.n_columns == 1 and not recipe.has_text_labels
+    is_yes_or_no &= "indices" not in (recipe.get("label_columns") or ())
+    if is_yes_or_no or recipe.get("n_labels") == 0:
         found["n_labels"] = target.labels.n_columns
     found = {name: value for name, value in found.items() if getattr(asked, name) is None}
     filled = replace(asked, **found)
 
     inherited, own_columns = set[str](), recipe.get("columns")
-    if format in TABLE_FORMATS and not filled.transpose:
+    if is_table({"format": format, "transpose": filled.transpose}):
+        if not target.recipe and asked.columns is None:
+            raise InputError(
+                f"{target.name} is a copy from an earlier release, and does not record which "
+                "columns of a table it was made from. Pass the dataset that it was copied from as "
+                "like=, or give columns= and label_columns= too."
+            )
         columns, aliases = recipe.columns(plain(asked.columns))
         filled = replace(filled, columns=columns, aliases=aliases or None)
-        inherited |= {FEATURES} if asked.columns is None and recipe.is_of_table else set()
+        inherited |= {FEATURES} if asked.columns is None and recipe.has_fixed_columns else set()
     elif asked.columns is None and _shares_matrix_names(recipe, features):
         filled = replace(filled, columns=own_columns)
     has_label_columns = ("columns" if labels else "label_columns") in holder.keywords
@@ -78,17 +88,11 @@ def with_recipe(
     if "fields" not in features.keywords or filled.transpose:
         fields = [spec for spec in fields if spec.name in named]
     fields = [spec for spec in fields if spec.name in named or spec.name != filled.file_field]
-    like = Like(
-        target.name,
-        frozenset(inherited | {spec.name for spec in fields} - named),
-        n_numbered=recipe.get("n_numbered"),
-        is_renumbered=bool(own_columns and asked.columns)
-        and set(names_in(own_columns)) != set(names_in(filled.columns or ())),
-        labels_are_names=recipe.labels_are_names,
-        names_rows=bool(recipe.get("names_rows"))
-        or (own_columns is None and asked.columns is None),
-    )
-    return filled, fields, like
+    is_renumbered = bool(own_columns and asked.columns)
+    is_renumbered &= set(names_in(own_columns or ())) != set(names_in(filled.columns or ()))
+    names_rows = bool(recipe.get("names_rows")) or (own_columns is None and asked.columns is None)
+    inherited |= {spec.name for spec in fields} - named
+    return filled, fields, Inherited(recipe, frozenset(inherited), is_renumbered, names_rows)
 
 
 def _format_of(input: Input) -> str | None:
