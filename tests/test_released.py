@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -183,6 +184,39 @@ class TestRelease2:
         assert found.keys() == saved["after"].keys()
         for key, expected in saved["after"].items():
             np.testing.assert_allclose(found[key], expected, 1e-6, 1e-6)
+
+    @pytest.mark.parametrize(
+        ("name", "file"),
+        [
+            ("fields", "events-1.parquet"),
+            ("day-2", "events-2.parquet"),
+            ("hashed", "events-3.parquet"),
+            ("cells", "cells.h5ad"),
+            ("csv", "visits.csv"),
+        ],
+    )
+    def test_datasets_know_their_recipes(self, data, name, file, tmp_path):
+        old, file = data[name], RELEASE_2 / "sources" / file
+        new = daskload.convert(file, tmp_path, like=old)
+        assert new.table().equals(old.table())
+        read = {".parquet": pd.read_parquet, ".csv": pd.read_csv, ".h5ad": anndata.read_h5ad}
+        batch = daskload.Encoder(old)(read[file.suffix](file))
+        for found in new.to_scipy(), batch:
+            for matrix, expected in zip(found, old.to_scipy(), strict=True):
+                np.testing.assert_array_equal(matrix.toarray(), expected.toarray())
+
+    def test_what_was_not_recorded_is_refused_or_warned_of(self, data, tmp_path, caplog):
+        with pytest.raises(daskload.InputError, match="copy from an earlier release"):
+            daskload.convert(
+                RELEASE_2 / "sources/events-1.parquet", tmp_path, like=data["saved-days"]
+            )
+        with pytest.raises(daskload.DatasetError, match="does not record what it was before"):
+            daskload.Encoder(data["tfidf-days"])
+        assert len(daskload.mix([data["day-1"], data["tfidf-days"]])) > len(data["day-1"])
+        assert "its steps are ['Tfidf'" in caplog.text
+        logged = daskload.transform(data["day-1"], tmp_path, [steps.Log1p()])
+        with pytest.raises(daskload.DatasetError, match=r"its steps are \['Log1p'\], not \[\]"):
+            daskload.mix([data["tfidf-days"], data["day-1"], logged])
 
     def test_results_come_back_as_fields(self, root):
         cells = daskload.add_fields(root / "datasets/cells", root / "results")
