@@ -48,48 +48,37 @@ def datasets(args: argparse.Namespace) -> Iterator[tuple[daskload.Dataset, daskl
             if args.dataset:
                 train = daskload.open_dataset(args.dataset)
             else:
-                train = _convert(
-                    args.train or write_demo(folder), folder / "train", args.feature_base
-                )
+                train = _convert(args.train or write_demo(folder), folder / "train", args)
             if train.steps:
                 raise SystemExit("Error: --dataset takes raw rows. Pass what transform was given.")
             if train.n_labels is None:
                 raise SystemExit("Error: training needs labels. Pass --train FEATURES LABELS.")
             if args.test:
-                test = _convert_test(args.test, folder / "test", args.feature_base, train)
+                test = _convert(args.test, folder / "test-like-train", args, like=train)
+                _require_labels(test, args.test[-1])
             else:
                 train, test = train.split([0.9, 0.1])
-        except daskload.DaskloadError as error:
+        except (daskload.DaskloadError, ValueError) as error:
             raise SystemExit(f"Error: {error}") from None
         yield train, test
 
 
 def _convert(
-    files: list[str],
-    dest: Path,
-    base: int | None,
-    n_features: int | None = None,
-    n_labels: int | None = None,
+    files: list[str], dest: Path, args: argparse.Namespace, like: daskload.Dataset | None = None
 ) -> daskload.Dataset:
     labels = files[1:] or None
     return daskload.convert(
-        files[0], dest, labels=labels, n_features=n_features, n_labels=n_labels, feature_base=base
+        files[0], dest, like=like, labels=labels, feature_base=args.feature_base
     )
 
 
-def _convert_test(
-    files: list[str], dest: Path, base: int | None, train: daskload.Dataset
-) -> daskload.Dataset:
-    unlabelled = (
-        f"Error: scoring needs labels, and {files[-1]} has none. Pass --test FEATURES LABELS."
-    )
-    try:
-        test = _convert(files, dest, base, train.n_features, train.n_labels)
-    except ValueError as error:
-        raise SystemExit(unlabelled if "no labels" in str(error) else f"Error: {error}") from None
-    if not any(labels.nnz for _, labels in daskload.batches(test, 1024, world_size=1)):
-        raise SystemExit(unlabelled)
-    return test
+def _require_labels(test: daskload.Dataset, file: str) -> None:
+    batches = daskload.batches(test, 1024, world_size=1)
+    if test.n_labels is None or not any(labels.nnz for _, labels in batches):
+        raise SystemExit(
+            f"Error: scoring needs labels that the training set has, and {file} has none. "
+            "Pass --test FEATURES LABELS."
+        )
 
 
 def write_demo(folder: Path, n_rows: int = 10_000) -> list[str]:

@@ -1,6 +1,7 @@
 """The daily job: convert each new day, and go on training the last model on the latest days.
 
 A day is a Parquet file with the columns `words` and `tags`, which are lists of ids, and `user`.
+The tags may be names instead. The first run saves an `Encoder`, and every day is read like that.
 A tenth of the users are held out, and they are the same ones every day. With no files, it makes up
 some days. Run it again without a new day, and it finds nothing to do.
 """
@@ -24,7 +25,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("days", nargs="*", type=Path, help="files whose names sort by date")
     parser.add_argument("--data", type=Path, default="data/daily", help="for datasets and models")
     parser.add_argument("--last", type=int, default=7, help="how many days to train on")
-    parser.add_argument("--n-features", type=int, default=2000, help="the same for every day")
+    parser.add_argument("--n-features", type=int, default=2000, help="the first run fixes it")
     parser.add_argument("--n-labels", type=int, default=100, help="likewise")
     parser.add_argument("--demo-days", type=int, default=3, help="how many to make up")
     parser.add_argument("--epochs", type=int, default=3)
@@ -39,22 +40,31 @@ def by_date(path: Path) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path.stem)
 
 
-def convert(day: Path, args: argparse.Namespace) -> daskload.Dataset:
-    """It finds a day done that was converted before."""
-    return daskload.convert(
-        day,
-        args.data / "days" / day.stem,
-        columns={"indices": "words"},
-        label_columns={"indices": "tags"},
-        fields=["user"],
-        n_features=args.n_features,
-        n_labels=args.n_labels,
-    )
+def saved_encoder(first_day: Path, args: argparse.Namespace) -> daskload.Encoder:
+    if not (path := args.data / "encoder").exists():
+        first = daskload.open_parquet(
+            first_day,
+            columns={"indices": "words"},
+            label_columns={"indices": "tags"},
+            n_features=args.n_features,
+            n_labels=args.n_labels,
+        )
+        daskload.Encoder(first).save(path)
+    return daskload.Encoder.load(path)
+
+
+def convert(day: Path, encoder: daskload.Encoder, args: argparse.Namespace) -> daskload.Dataset:
+    """It finds a day done that was converted before.
+
+    `user` is no part of the encoder, which would give all new users' names the same code.
+    """
+    return daskload.convert(day, args.data / "converted" / day.stem, like=encoder, fields=["user"])
 
 
 def main(args: argparse.Namespace) -> None:
     days = sorted(args.days or write_demo(args), key=by_date)[-args.last :]
-    recent = daskload.concat([convert(day, args) for day in days])
+    encoder = saved_encoder(days[0], args)
+    recent = daskload.concat([convert(day, encoder, args) for day in days])
     # A model is named after the last day that it has seen.
     (models := args.data / "models").mkdir(exist_ok=True)
     if (path := models / f"{days[-1].stem}.npz").exists():

@@ -1,67 +1,83 @@
-"""A multi-label model with all that it needs to be served: its steps, labels and thresholds."""
+"""A multi-label model with all that it needs to be served: its encoder, steps and thresholds."""
 
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor, nn
 
+import daskload
 from daskload import steps
 from daskload.torch import SparseBatch, SparseLinear
 
 
 class Tagger(nn.Module):
-    """It learns `known_labels`, among the source's `n_labels`. Its steps must keep the width."""
+    """It scores the labels that the `fitted` steps keep. `source_labels` has their earlier ids."""
 
     thresholds: Tensor
-    known_labels: Tensor
+    source_labels: Tensor
 
     def __init__(
-        self,
-        fitted: Sequence[steps.Step],
-        n_features: int,
-        hidden: int,
-        known_labels: list[int],
-        n_labels: int,
-        label_names: list[str] | None,
-        feature_names: list[str] | None,
+        self, encoder: daskload.Encoder, fitted: Sequence[steps.Step], hidden: int
     ) -> None:
         super().__init__()
-        self.fitted, self.n_features = fitted, n_features
-        self.n_labels, self.label_names = n_labels, label_names
-        self.feature_names = feature_names
-        self.output = nn.Linear(hidden, len(known_labels))
+        assert encoder.n_labels is not None
+        self.encoder, self.fitted = encoder, fitted
+        self.output = nn.Linear(hidden, encoder.n_labels)
         self.hidden = nn.Sequential(
-            SparseLinear(n_features, hidden, sparse=True), nn.ReLU(), nn.Dropout(0.5)
+            SparseLinear(encoder.n_features, hidden, sparse=True), nn.ReLU(), nn.Dropout(0.5)
         )
-        self.register_buffer("known_labels", torch.tensor(known_labels))
-        self.register_buffer("thresholds", torch.full((n_labels,), 0.5))
+        self.register_buffer("source_labels", torch.arange(encoder.n_labels))
+        self.register_buffer("thresholds", torch.full((encoder.n_labels,), 0.5))
 
-    def known_logits(self, batch: SparseBatch) -> Tensor:
+    def forward(self, batch: SparseBatch) -> Tensor:
         logits: Tensor = self.output(self.hidden(batch))
         return logits
 
-    def forward(self, batch: SparseBatch) -> Tensor:
-        """A logit for each of the source's labels. One that was too rare to learn gets -inf."""
-        known = self.known_logits(batch)
-        every = known.new_full((len(batch), self.n_labels), -torch.inf)
-        return every.index_copy(1, self.known_labels, known)
-
     def save(self, path: Path) -> None:
-        """Arrays and JSON in an .npz: unlike torch.save's pickle, loading it can run no code."""
-        sizes = self.n_features, self.output.in_features, self.known_labels.tolist(), self.n_labels
+        """Arrays and bytes in an .npz: unlike torch.save's pickle, loading it can run no code."""
         arrays: dict[str, Any] = {name: t.cpu().numpy() for name, t in self.state_dict().items()}
-        settings = json.dumps([*sizes, self.label_names, self.feature_names])
+        with tempfile.TemporaryDirectory() as folder:
+            self.encoder.save(f"{folder}/encoder")
+            arrays["encoder"] = np.fromfile(f"{folder}/encoder", np.uint8)
         with (temporary := path.with_suffix(".tmp")).open("wb") as file:
-            np.savez(file, steps=steps.dumps(self.fitted).encode(), settings=settings, **arrays)
+            np.savez(file, steps=steps.dumps(self.fitted).encode(), **arrays)
         temporary.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        with np.load(path) as saved:
-            model = cls(steps.loads(saved["steps"].item()), *json.loads(saved["settings"].item()))
-            model.load_state_dict({name: torch.tensor(saved[name]) for name in model.state_dict()})
+        with np.load(path) as file:
+            saved = dict(file)
+        fitted = steps.loads(saved["steps"].item())
+        with tempfile.TemporaryDirectory() as folder:
+            if "encoder" in saved:
+                saved["encoder"].tofile(f"{folder}/encoder")
+                encoder = daskload.Encoder.load(f"{folder}/encoder")
+            else:
+                encoder, fitted = _upgrade(saved, fitted, folder)
+        model = cls(encoder, fitted, hidden=saved["output.weight"].shape[1])
+        model.load_state_dict({name: torch.tensor(saved[name]) for name in model.state_dict()})
         return model.eval()
+
+
+def _upgrade(
+    saved: dict[str, Any], fitted: list[steps.Step], folder: str
+) -> tuple[daskload.Encoder, list[steps.Step]]:
+    """An earlier model has only sizes and names. One row with its labels gives it an encoder."""
+    settings = json.loads(saved["settings"].item())
+    n_features, _, known, n_labels, label_names, feature_names = settings
+    saved |= {"source_labels": saved["known_labels"], "thresholds": saved["thresholds"][known]}
+    row = daskload.convert(
+        scipy.sparse.csr_array((1, n_features)),
+        folder,
+        labels=np.isin(np.arange(n_labels), known)[None],
+        feature_names=feature_names,
+        label_names=label_names,
+    )
+    fitted = steps.fit(row, [*fitted, steps.DropRareLabels(1)])
+    return daskload.Encoder(row, fitted), fitted

@@ -29,7 +29,7 @@ from daskload.torch import (
 
 def arguments() -> argparse.Namespace:
     parser = argument_parser(__doc__)
-    parser.add_argument("--model", type=Path, help="save it here, with its steps and thresholds")
+    parser.add_argument("--model", type=Path, help="save it here, with its encoder and thresholds")
     parser.add_argument("--min-label-count", type=int, default=1, help="to be learnt")
     parser.add_argument("--patience", type=int, default=3, help="epochs without a better score")
     parser.add_argument("--predictions", type=Path, help="text: each test row's best labels")
@@ -58,7 +58,7 @@ def train(model: Tagger, rows: Loader, valid: Loader, args: argparse.Namespace) 
         model.train()
         for batch in rows:
             optimizer.zero_grad()
-            sparse_bce_with_logits(model.known_logits(batch), batch).backward()
+            sparse_bce_with_logits(model(batch), batch).backward()
             optimizer.step()
         evaluate(model, valid, ranking := RankingMetrics([5]))
         score = ranking.compute()["ndcg@5"]
@@ -77,7 +77,8 @@ def write_best_labels(
     with tempfile.TemporaryDirectory() as folder, args.predictions.open("w") as text:
         with daskload.ResultWriter(folder, rows) as out:
             for batch in batches:
-                out.add(batch, top=model(batch).topk(min(args.top_k, model.n_labels)).indices)
+                best = model(batch).topk(min(args.top_k, len(model.source_labels))).indices
+                out.add(batch, top=model.source_labels[best])
         for file in sorted(Path(folder).glob("*.parquet")):
             np.savetxt(text, np.stack(pq.read_table(file)["top"].to_numpy()), "%d", delimiter=",")
 
@@ -91,27 +92,25 @@ def main() -> None:
         batches = Loader(
             train_rows, args.batch_size, steps=fitted, seed=args.seed, device=args.device
         )
-        # These keep all their labels, or a model that lacks some would seem better than it is.
         valid, test = (
-            Loader(each, 1024, steps=fitted[:-1], device=args.device)
-            for each in (valid_rows, test_rows)
+            Loader(each, 1024, steps=fitted, device=args.device) for each in (valid_rows, test_rows)
         )
-        counts, known = daskload.stats(train_rows).label_counts, batches.source_labels
+        counts, kept = daskload.stats(train_rows).label_counts, batches.source_labels
         assert counts is not None
-        assert known is not None
+        assert kept is not None
 
         torch.manual_seed(args.seed)
-        sizes = rows.n_features, args.hidden, known.tolist(), len(counts)
-        model = Tagger(fitted[:-1], *sizes, rows.label_names, rows.feature_names)
-        model.output.bias.data = prior_logits(counts[known], len(train_rows))
+        model = Tagger(daskload.Encoder(train_rows, fitted), fitted, args.hidden)
+        model.source_labels.copy_(torch.tensor(kept))
+        model.output.bias.data = prior_logits(counts[kept], len(train_rows))
         train(model.to(args.device), batches, valid, args)
-        evaluate(model, valid, choosing := ThresholdMetrics(model.n_labels))
+        evaluate(model, valid, choosing := ThresholdMetrics(len(kept)))
         model.thresholds.copy_(choosing.best_thresholds())
         if args.model:
             model.save(args.model)
 
-        ranking = RankingMetrics(propensities=label_propensities(counts, len(train_rows)))
-        evaluate(model, test, ranking, chosen := ThresholdMetrics(model.n_labels, model.thresholds))
+        ranking = RankingMetrics(propensities=label_propensities(counts[kept], len(train_rows)))
+        evaluate(model, test, ranking, chosen := ThresholdMetrics(len(kept), model.thresholds))
         for name, value in (ranking.compute() | chosen.compute()).items():
             print(f"{name:<12} {100 * value:.1f}")
         if args.predictions:

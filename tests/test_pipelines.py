@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from helpers import (
 from sklearn.metrics import f1_score
 
 import daskload
+from daskload import steps
 from daskload.torch import Loader
 
 
@@ -334,3 +336,94 @@ def test_a_table_with_its_columns_in_another_order_gets_the_same_labels(tmp_path
     python(ROOT / "pipelines/train_tfidf.py", "--dataset", rows.url, "--model", model)
     python(ROOT / "pipelines/predict.py", model, tmp_path / "new.parquet", tmp_path / "out")
     assert np.stack(pd.read_parquet(tmp_path / "out")["top"])[:, 0].tolist() == labels.tolist()
+
+
+@pytest.fixture
+def script(monkeypatch, capsys):
+    """Runs a script in this process, and gives what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "pipelines")
+
+    def script(name, *flags):
+        monkeypatch.setattr(sys, "argv", list(map(str, [name, *flags, "--device", "cpu"])))
+        runpy.run_path(f"{ROOT}/pipelines/{name}.py", run_name="__main__")
+        return capsys.readouterr().out
+
+    return script
+
+
+def pets(kinds, columns):
+    """A row has 1 in the column that is named after its kind."""
+    return pd.DataFrame({name: np.equal(kinds, name) * 1.0 for name in columns} | {"kind": kinds})
+
+
+@pytest.mark.slow
+def test_dropped_and_unseen_labels_are_missed_and_the_rest_keep_their_ids(script, tmp_path):
+    train, test, model = (tmp_path / name for name in ("train.parquet", "test.parquet", "m.npz"))
+    pets(["ant"] * 3 + ["cat", "dog", "fox"] * 200, ["cat", "dog", "fox"]).to_parquet(train)
+    pets(["fox", "dog", "ant", "bee"], ["fox", "dog", "cat"]).to_parquet(test)
+    rows = daskload.convert(train, tmp_path / "rows", label_columns="kind")
+    flags = "--dataset", rows.url, "--test", test, "--model", model, "--min-label-count", 10
+    output = script("train_tfidf", *flags, "--predictions", tmp_path / "best")
+    assert "recall@5     50.0" in output
+    assert np.loadtxt(tmp_path / "best", int, delimiter=",")[:2, 0].tolist() == [3, 2]
+
+    script("predict", model, test, tmp_path / "out")
+    found = pd.read_parquet(tmp_path / "out")
+    assert [chosen.tolist() for chosen in found["chosen_indices"][:2]] == [[3], [2]]
+    for row in '{"fox": 1, "dog": 0, "cat": 0}', "2:1":
+        alone = json.loads(script("predict", model, "--row", row))
+        assert (alone["chosen"], alone["chosen_names"]) == ([3], ["fox"])
+        assert alone["top"] == found["top"][0].tolist()
+        assert alone["top_scores"] == pytest.approx(found["top_scores"][0], rel=1e-5)
+    with pytest.raises(SystemExit, match="'cat'"):
+        script("predict", model, "--row", '{"fox": 1, "dog": 0}')
+
+
+@pytest.mark.slow
+def test_a_model_that_was_saved_without_an_encoder_still_predicts(script, tmp_path):
+    table = pets(["cat", "dog", "dog"], ["cat", "dog"])
+    table.to_parquet(tmp_path / "train.parquet")
+    table[["dog", "cat"]].to_parquet(tmp_path / "new.parquet")
+    names = ["ant", "cat", "dog"]
+    rows = daskload.convert(
+        tmp_path / "train.parquet", tmp_path / "rows", label_columns="kind", label_names=names
+    )
+    weights = {f"{layer}.weight": np.eye(2) for layer in ("hidden.0", "output")}
+    weights |= {f"{layer}.bias": np.zeros(2) for layer in ("hidden.0", "output")}
+    np.savez(
+        model := tmp_path / "model.npz",
+        steps=steps.dumps(steps.fit(rows, [steps.Tfidf()])).encode(),
+        settings=json.dumps([2, 2, [1, 2], 3, names, ["cat", "dog"]]),
+        known_labels=[1, 2],
+        thresholds=[0.5, 0.6, 0.6],
+        **weights,
+    )
+    assert json.loads(script("predict", model, "--row", "1:1"))["chosen_names"] == ["dog"]
+    script("predict", model, tmp_path / "new.parquet", tmp_path / "out")
+    assert flat(pd.read_parquet(tmp_path / "out")["chosen_indices"]) == [1, 2, 2]
+
+
+@pytest.mark.slow
+def test_a_new_day_keeps_the_tags_ids_and_its_new_users(script, tmp_path):
+    def run(day, tags):
+        rows = [
+            {"words": [ord(tag)], "tags": [tag], "user": f"{day}-{n}"}
+            for n in range(300)
+            for tag in tags
+        ]
+        pd.DataFrame(rows).to_parquet(file := tmp_path / f"day-{day}.parquet")
+        return script("daily", file, "--data", tmp_path / "data", "--epochs", 20)
+
+    run(1, "bcd")
+    assert precision_at_1(run(2, "acd")) == 66.7  # before it trains; "a" is new
+
+
+@pytest.mark.slow
+def test_single_cell_takes_a_list_of_genes(script, tmp_path):
+    cells = annotated_cells(300)
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    genes = cells.var_names[[7, 2, 30]]
+    output = script("single_cell", tmp_path / "cells.h5ad", "--genes", *genes, "--out", tmp_path)
+    errors = list(map(float, re.findall(r"error ([\d.]+)", output)))
+    assert errors[-1] < errors[0]
+    assert len(pd.read_parquet(tmp_path / "embeddings")) > 0
