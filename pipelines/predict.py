@@ -45,7 +45,7 @@ def label_file(model: Tagger, args: argparse.Namespace, folder: str) -> None:
     ids = model.source_labels
     n_ids = int(ids.max()) + 1
     with daskload.ResultWriter(args.out, rows, overwrite=args.overwrite) as out:
-        for batch in Loader(rows, 1024, steps=model.fitted, device=args.device):
+        for batch in Loader(rows, 1024, steps=model.encoder.steps, device=args.device):
             scores = model(batch).sigmoid()
             best, chosen = scores.topk(args.top_k), scores.new_zeros(len(batch), n_ids)
             chosen[:, ids] = scores * (scores >= model.thresholds)

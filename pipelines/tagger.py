@@ -1,8 +1,7 @@
-"""A multi-label model with all that it needs to be served: its encoder, steps and thresholds."""
+"""A multi-label model with all that it needs to be served: its encoder and thresholds."""
 
 import json
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,17 +16,15 @@ from daskload.torch import SparseBatch, SparseLinear
 
 
 class Tagger(nn.Module):
-    """It scores the labels that the `fitted` steps keep. `source_labels` has their earlier ids."""
+    """It scores the labels that the encoder's steps keep. `source_labels` has their earlier ids."""
 
     thresholds: Tensor
     source_labels: Tensor
 
-    def __init__(
-        self, encoder: daskload.Encoder, fitted: Sequence[steps.Step], hidden: int
-    ) -> None:
+    def __init__(self, encoder: daskload.Encoder, hidden: int) -> None:
         super().__init__()
         assert encoder.n_labels is not None
-        self.encoder, self.fitted = encoder, fitted
+        self.encoder = encoder
         self.output = nn.Linear(hidden, encoder.n_labels)
         self.hidden = nn.Sequential(
             SparseLinear(encoder.n_features, hidden, sparse=True), nn.ReLU(), nn.Dropout(0.5)
@@ -46,28 +43,25 @@ class Tagger(nn.Module):
             self.encoder.save(f"{folder}/encoder")
             arrays["encoder"] = np.fromfile(f"{folder}/encoder", np.uint8)
         with (temporary := path.with_suffix(".tmp")).open("wb") as file:
-            np.savez(file, steps=steps.dumps(self.fitted).encode(), **arrays)
+            np.savez(file, **arrays)
         temporary.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path) as file:
             saved = dict(file)
-        fitted = steps.loads(saved["steps"].item())
         with tempfile.TemporaryDirectory() as folder:
             if "encoder" in saved:
                 saved["encoder"].tofile(f"{folder}/encoder")
                 encoder = daskload.Encoder.load(f"{folder}/encoder")
             else:
-                encoder, fitted = _upgrade(saved, fitted, folder)
-        model = cls(encoder, fitted, hidden=saved["output.weight"].shape[1])
+                encoder = _upgrade(saved, folder)
+        model = cls(encoder, hidden=saved["output.weight"].shape[1])
         model.load_state_dict({name: torch.tensor(saved[name]) for name in model.state_dict()})
         return model.eval()
 
 
-def _upgrade(
-    saved: dict[str, Any], fitted: list[steps.Step], folder: str
-) -> tuple[daskload.Encoder, list[steps.Step]]:
+def _upgrade(saved: dict[str, Any], folder: str) -> daskload.Encoder:
     """An earlier model has only sizes and names. One row with its labels gives it an encoder."""
     settings = json.loads(saved["settings"].item())
     n_features, _, known, n_labels, label_names, feature_names = settings
@@ -79,5 +73,5 @@ def _upgrade(
         feature_names=feature_names,
         label_names=label_names,
     )
-    fitted = steps.fit(row, [*fitted, steps.DropRareLabels(1)])
-    return daskload.Encoder(row, fitted), fitted
+    fitted = steps.fit(row, [*steps.loads(saved["steps"].item()), steps.DropRareLabels(1)])
+    return daskload.Encoder(row, fitted)

@@ -100,7 +100,7 @@ def main() -> None:
         assert kept is not None
 
         torch.manual_seed(args.seed)
-        model = Tagger(daskload.Encoder(train_rows, fitted), fitted, args.hidden)
+        model = Tagger(daskload.Encoder(train_rows, fitted), args.hidden)
         model.source_labels.copy_(torch.tensor(kept))
         model.output.bias.data = prior_logits(counts[kept], len(train_rows))
         train(model.to(args.device), batches, valid, args)

@@ -305,3 +305,15 @@ def test_a_server_imports_neither_dask_nor_torch_and_compiles_only_once(datasets
     for _ in range(2):
         output = python("-c", SERVER, tmp_path / "encoder.bin", requests).stdout
     assert json.loads(output) == [0, True]
+
+
+def test_its_steps_serve_a_loader_on_data_that_is_like_it(datasets, tmp_path):
+    dataset = datasets["numbers"]
+    Encoder(dataset, steps.fit(dataset, [steps.Tfidf()])).save(tmp_path / "encoder.bin")
+    encoder = Encoder.load(tmp_path / "encoder.bin")
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "new.parquet")
+    new = daskload.open_parquet(tmp_path / "new.parquet", like=encoder)
+    [batch] = daskload.batches(new, 3, steps=encoder.steps, shuffle=False)
+    assert_equal(encoder(RECORDS), batch)
+    with pytest.raises(InputError, match="does not mean the same"):
+        daskload.batches(new, 3, steps=Encoder(datasets["hash"], [steps.Log1p()]).steps)

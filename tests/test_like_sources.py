@@ -322,7 +322,7 @@ def test_a_rerun_is_done_only_if_it_is_like_the_same(convert, pets, tmp_path):
     first = daskload.convert(file, dest, like=pets)
     assert daskload.convert(file, dest, like=pets.url)._segment.id == first._segment.id
     other = convert("other.csv", PETS.replace("cat", "eel"), label_columns="kind", fields=["site"])
-    with pytest.raises(DatasetError, match="its like was"):
+    with pytest.raises(DatasetError, match="not made like= a dataset of these"):
         daskload.convert(file, dest, like=other)
 
 
@@ -466,3 +466,14 @@ def test_a_dataset_with_one_label_takes_unseen_ones_too(convert, known, unseen, 
     test, batch = convert("b.parquet", table, like=train), Encoder(train)(table)
     assert (labels(test), n_missed(test)) == ([[1], [0]], [0, 1])
     assert (batch.labels.toarray().tolist(), batch._missed_labels.nnz) == ([[1], [0]], 1)
+
+
+def test_unseen_values_are_kept_by_a_field_of_another_name(convert, pets):
+    test = convert("t.csv", "a,b,site\n1,2,z\n3,4,y\n", like=pets, fields={"any_site": "site"})
+    assert (field(test, "site"), field(test, "any_site")) == ([None, "y"], ["z", "y"])
+
+
+def test_a_matrix_cannot_be_like_hashed_columns(convert):
+    hashed = convert("a.csv", "a,b\nx,y\nx,z\n", columns={"hash": "a", "n_columns": 4})
+    with pytest.raises(InputError, match="is a matrix, which cannot show"):
+        convert("b", np.eye(4), like=hashed)

@@ -40,13 +40,12 @@ from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
 from daskload.support.errors import DatasetError, InputError
 from daskload.table.arrow import column_data
-from daskload.table.field_map import FieldMap
+from daskload.table.field_map import batch_fields
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import Schema
 
 _FORMAT, _VERSION = "daskload encoder", 1
 _NAME = "the encoder"
-_FIELDS_HINT = " An encoder leaves out text, and any field whose columns the records lack."
 
 _meanings: WeakKeyDictionary[Segment, Meaning] = WeakKeyDictionary()
 
@@ -123,7 +122,7 @@ class Encoder:
             rows.ids,
             np.zeros(n_rows, np.int64),
             np.ones(n_rows, np.float32),
-            FieldMap(fields, _FIELDS_HINT),
+            batch_fields(fields),
             _missed_labels=missed,
         )
 
@@ -157,6 +156,11 @@ class Encoder:
     def fields(self) -> Mapping[str, FieldInfo]:
         """The fields that a batch can have, described as in `Dataset.fields`."""
         return described(self._schema, self._meaning.categories.__getitem__)
+
+    @property
+    def steps(self) -> list[Step]:
+        """Its fitted steps, for a loader on data that was converted `like=` this encoder."""
+        return checked(self._steps, replace(self._meaning, recipe={}))
 
     def save(self, path: Url, *, storage_options: Options = None) -> None:
         """Write it as one file, which replaces any that is there.

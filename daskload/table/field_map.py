@@ -28,4 +28,8 @@ class FieldMap(Mapping[str, Value]):
 
 
 def batch_fields(values: Mapping[str, Value]) -> FieldMap[Value]:
-    return FieldMap(values, " A loader's fields= chooses them, and by default leaves out text.")
+    hint = (
+        " A loader's fields= chooses them, and by default leaves out text. An encoder leaves out "
+        "text, and any field whose columns the records lack."
+    )
+    return FieldMap(values, hint)

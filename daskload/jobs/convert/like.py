@@ -16,7 +16,7 @@ from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.axis import Axis, is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, matrix_names
-from daskload.segments.comparison import Difference
+from daskload.segments.comparison import Difference, MismatchError
 from daskload.segments.meaning import Meaning
 from daskload.segments.recoding import Recoding, require_half
 from daskload.sources.interface import Piece, Shape, Source, Values
@@ -36,6 +36,11 @@ def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
         for matrix, kind in ((FEATURES, "feature"), (LABELS, "label"))
     )
     source = Meaning(stack.name, schema, features, labels, recipe=stack.recipe)
+    if like.features.is_mixed and not is_table(stack.recipe):
+        raise MismatchError(
+            f"The features of {like.name} are hashed from a table's columns, and {stack.name} is a "
+            "matrix, which cannot show that it was hashed alike. Convert the table itself."
+        )
     by_number = []
     for matrix in (name for name in matrix_names(schema) if name in like.schema):
         shape = stack.shapes[matrix]
@@ -71,7 +76,8 @@ def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runne
     counts = sum(runner.run("categories", tasks), Counter[str]()) if tasks else {}
     for field, n_rows in counts.items():
         logging.getLogger("daskload").warning(
-            "%s has %s row(s) with a value of %r that %s lacks. They get the code -1.",
+            "%s has %s row(s) with a value of %r that %s lacks. They get the code -1. To keep "
+            "those values, also give the column a field of another name.",
             *(name, f"{n_rows:,}", field, like.name),
         )
 

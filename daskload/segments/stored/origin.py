@@ -24,6 +24,10 @@ def difference(old: Origin, new: Origin) -> str | None:
     had, has = ({source["role"] for source in origin["sources"]} for origin in (old, new))
     if "labels" in had ^ has:
         return f"it was made {'with' if 'labels' in had else 'without'} labels="
+    if old["options"].get("like") != new["options"].get("like"):
+        if "like" not in new["options"]:
+            return "it was made with like="
+        return "it was not made like= a dataset of these columns, labels and categories"
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if old["options"].get(name) != new["options"].get(name):
             was, now = (

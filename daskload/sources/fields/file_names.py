@@ -37,9 +37,9 @@ def with_file_names(
         names, type = strings.to_pylist(), wanted
         if n_unseen := len(set(names) - set(categories.to_pylist())):
             logging.getLogger("daskload").warning(
-                "%s lacks %s of these files in its field %r, so they get the code -1. To keep "
+                "%s file(s) are new to the field %r of %s, so their rows get the code -1. To keep "
                 "their names, give file_field= another name.",
-                *(like.name, f"{n_unseen:,}", field),
+                *(f"{n_unseen:,}", field, like.name),
             )
     named = []
     for source, name in zip(sources, names, strict=True):
