@@ -95,7 +95,7 @@ def test_what_json_makes_of_records_gives_the_same(datasets):
     sent = json.loads(json.dumps(RECORDS, default=str))
     sent[0] |= {"ad": "7", "clicks": 2.0, "words": ("x", "y")}
     sent[1] |= {"price": False}
-    sent[2] |= {"words": "y", "ad": float("nan")}
+    sent[2] |= {"words": ["y"], "ad": float("nan")}
     assert_equal(encoder(sent), encoder(RECORDS))
 
 
@@ -317,3 +317,93 @@ def test_its_steps_serve_a_loader_on_data_that_is_like_it(datasets, tmp_path):
     assert_equal(encoder(RECORDS), batch)
     with pytest.raises(InputError, match="does not mean the same"):
         daskload.batches(new, 3, steps=Encoder(datasets["hash"], [steps.Log1p()]).steps)
+
+
+def of_csv(tmp_path, text, **keywords):
+    (tmp_path / "log.csv").write_text(text)
+    keywords = {"columns": {"hash": ["app"], "n_columns": 2**16}, "shuffle": False} | keywords
+    return daskload.convert(tmp_path / "log.csv", tmp_path / "out", **keywords)
+
+
+@pytest.mark.parametrize("words", [("true", "false"), ("TRUE", "FALSE"), ("True", "False")])
+def test_a_boolean_is_hashed_as_the_training_file_spelled_it(tmp_path, words):
+    dataset = of_csv(tmp_path, "app,y\n{},1\n{},0\n".format(*words))
+    for records in [{"app": True}, {"app": False}], pd.read_csv(tmp_path / "log.csv"):
+        assert (Encoder(dataset)(records).features != dataset.to_scipy()[0]).nnz == 0
+
+
+@pytest.mark.parametrize("column", ["app", "zip"])
+def test_an_id_that_may_have_lost_its_leading_zeros_is_refused(tmp_path, column):
+    dataset = of_csv(tmp_path, "app,zip\n007,00501\n123,90210\n", fields=["zip"])
+    table, encoder = pd.read_csv(tmp_path / "log.csv", dtype=str), Encoder(dataset)
+    [expected], found = daskload.batches(dataset, 2, shuffle=False), encoder(table)
+    assert (found.features != expected.features).nnz == 0
+    assert found.fields["zip"].tolist() == expected.fields["zip"].tolist()
+    table[column] = table[column].astype(int)
+    for records in table, table.to_dict("records"):
+        with pytest.raises(InputError, match=f"Record 0.*'{column}'.*leading zeros"):
+            encoder(records)
+
+
+@pytest.mark.parametrize("beside", [[], ["price"]])
+def test_text_is_refused_where_training_had_lists(tmp_path, beside):
+    table = pd.DataFrame({"words": [["a", "b"], ["c"]], "price": [1.0, 2.0]})
+    table.to_parquet(tmp_path / "train.parquet")
+    columns = [*beside, {"hash": ["words"], "n_columns": 64}]
+    train = daskload.convert(tmp_path / "train.parquet", tmp_path / "train", columns=columns)
+    with pytest.raises(InputError, match=r"Record 0.*'words'.*Give a list of tokens"):
+        Encoder(train)([{"words": "a b", "price": 1}])
+    table.to_csv(tmp_path / "test.csv", index=False)
+    table.assign(words=["a b", "c"]).to_parquet(tmp_path / "test.parquet")
+    for name in "test.csv", "test.parquet":
+        with pytest.raises(InputError, match="'words' holds one value in a cell, not a list"):
+            daskload.convert(tmp_path / name, tmp_path / "test", like=train)
+    table.rename(columns={"words": "w"}).to_parquet(tmp_path / "test.parquet")
+    columns[-1]["hash"] = ["w"]
+    test = daskload.convert(
+        tmp_path / "test.parquet", tmp_path / "test", like=train, columns=columns
+    )
+    assert (
+        Encoder(test)([{"w": ["c"], "price": 2}]).features != Encoder(train)(table[1:]).features
+    ).nnz == 0
+    with pytest.raises(InputError, match="Give a list of tokens"):
+        Encoder(test)([{"w": "a b", "price": 1}])
+
+
+def test_a_null_beside_a_hash_and_a_time_zone_are_named(datasets):
+    encoder = Encoder(datasets["beside numbers"])
+    with pytest.raises(InputError, match=r"'price'.*null"):
+        encoder([RECORDS[0] | {"price": None}])
+    with pytest.raises(InputError, match=r"'at'.*Give a time without a time zone"):
+        encoder([RECORDS[0] | {"at": "2026-01-02T03:04:05Z"}])
+    with pytest.raises(TypeError, match=r"steps=encoder\.steps"):
+        daskload.batches(datasets["beside numbers"], 2, steps=encoder)
+
+
+def cells_named(names):
+    values = sp.csr_matrix(np.arange(1.0, len(names) + 1)[None])
+    return anndata.AnnData(values, var=pd.DataFrame(index=names))
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_repeated_genes_match_the_names_that_anndata_gives_them(tmp_path):
+    repeated = cells_named(["A", "B", "A", "A-1", "A"])
+    unique = repeated.copy()
+    unique.var_names_make_unique()
+    for name, cells in ("repeated", repeated), ("unique", unique):
+        dataset = daskload.convert(cells.X, tmp_path / name, feature_names=list(cells.var_names))
+        for given in repeated, unique, unique[:, ::-1]:
+            assert Encoder(dataset)(given).features.toarray().tolist() == [[1, 2, 3, 4, 5]]
+        with pytest.raises(InputError, match="several features named 'A'"):
+            Encoder(dataset)(repeated[:, ::-1])
+
+
+def test_cells_need_the_genes_that_the_steps_keep(tmp_path, caplog):
+    cells = cells_named(list("ABCDEF"))
+    dataset = daskload.convert(cells.X, tmp_path / "out", feature_names=list("ABCDEF"))
+    encoder = Encoder(dataset, steps.fit(dataset, [steps.SelectFeatures([0, 1])]))
+    assert encoder(cells[:, 1:]).features.toarray().tolist() == [[0, 2]]
+    assert "The AnnData lacks 1 of the features" in caplog.text
+    with pytest.raises(InputError, match="only 0 of the 2 features of the encoder's steps"):
+        encoder(cells[:, 2:])
+    assert encoder(cells[:0]).features.shape == (0, 2)

@@ -396,7 +396,7 @@ def test_a_dataframe_must_have_every_feature_as_a_table_must(convert, pets):
 
 
 def test_several_renamed_columns_pair_up_in_order_and_that_is_logged(convert, pets, caplog):
-    with pytest.raises(InputError, match=r"in the order of \['a', 'b'\]"):
+    with pytest.raises(InputError, match=r"columns=\['a', 'b'\], with .* in their places"):
         convert("t.csv", "q,p\n1,2\n", like=pets)
     assert features(convert("t.csv", "q,p\n1,2\n", like=pets, columns=["p", "q"])) == [[2, 1]]
     assert "reads 'p' as 'a', 'q' as 'b'" in caplog.text
@@ -477,3 +477,25 @@ def test_a_matrix_cannot_be_like_hashed_columns(convert):
     hashed = convert("a.csv", "a,b\nx,y\nx,z\n", columns={"hash": "a", "n_columns": 4})
     with pytest.raises(InputError, match="is a matrix, which cannot show"):
         convert("b", np.eye(4), like=hashed)
+
+
+def test_a_refusal_under_like_gives_a_cure_that_works(tmp_path):
+    (tmp_path / "train.csv").write_text("site,at,y\na,2026-01-02,1\nb,2026-01-03,0\n")
+    hashed = {"hash": ["site"], "n_columns": 64}
+    keywords = {"columns": hashed, "label_columns": "y", "fields": ["at"], "shuffle": False}
+    train = daskload.convert(tmp_path / "train.csv", tmp_path / "train", **keywords)
+    (tmp_path / "new.csv").write_text("host,at,y\na,02/01/2026,\nb,03/01/2026,\n")
+    cures = [
+        (r"give columns=\{'hash'", {"columns": ["host"]}),
+        (r"label_columns=\[\]", {"label_columns": []}),
+        (r"Give columns=\{'hash'", {"columns": hashed | {"hash": ["host"]}}),
+        ("'format'", {"fields": {"at": {"time": "at", "format": "%d/%m/%Y"}}}),
+    ]
+    given = {"shuffle": False}
+    for message, cure in cures:
+        with pytest.raises(daskload.InputError, match=message):
+            daskload.convert(tmp_path / "new.csv", tmp_path / "new", like=train, **given)
+        given |= cure
+    new = daskload.convert(tmp_path / "new.csv", tmp_path / "new", like=train, **given)
+    assert (new.to_scipy()[0] != train.to_scipy()[0]).nnz == 0
+    assert new.table()["at"].equals(train.table()["at"])

@@ -86,7 +86,6 @@ class Encoder:
         """The steps are known to fit the meaning."""
         self._meaning = replace(meaning, name=_NAME)
         self._steps = without_inputs(checked(steps, replace(self._meaning, categories={})))
-        self._reader = RecordReader(self._meaning)
         schema = meaning.schema.only(n for n, type in meaning.schema if type.kind != "text")
         # Only a row shows what a function gives, and one without entries is sure to be valid.
         n_rows = int(any(isinstance(step, Function) for step in steps))
@@ -95,6 +94,7 @@ class Encoder:
         sample, self._keeps_columns = apply(self._steps, Rows(np.arange(n_rows), columns))
         self._schema = Schema.of([*schema, *sample.schema])
         self._fields = extra_names(self._schema)
+        self._reader = RecordReader(self._meaning, self._axes[0])
 
     def __call__(self, records: Any) -> ScipyBatch:
         """Encode records, and return a batch as `daskload.batches` gives them.

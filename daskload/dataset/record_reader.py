@@ -12,9 +12,10 @@ import pyarrow as pa
 from daskload.foreign.checking import read_column, tidied
 from daskload.segments.axis import Axis
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
+from daskload.segments.matching import match
 from daskload.segments.meaning import Meaning
 from daskload.segments.missed import MISSED_TYPE
-from daskload.segments.recoding import Recoding
+from daskload.segments.recoding import Recoding, require_half
 from daskload.sources import records as holding
 from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
 from daskload.sources.fields.columns import FieldReader
@@ -67,8 +68,9 @@ class _BatchTable:
 class RecordReader:
     """Any number of threads may use it. Its only state is a cache of plans, which never change."""
 
-    def __init__(self, meaning: Meaning) -> None:
-        self._meaning, self._recipe = meaning, Recipe(meaning)
+    def __init__(self, meaning: Meaning, kept: Axis) -> None:
+        """`kept` are the features after the steps, which are those that a model sees."""
+        self._meaning, self._kept, self._recipe = meaning, kept, Recipe(meaning)
         self._type = meaning.schema.matrix(FEATURES)
         columns, aliases = self._recipe.columns()
         label_columns, self._label_aliases = self._recipe.label_columns()
@@ -88,21 +90,27 @@ class RecordReader:
             *(c for s in self._specs for c in s.columns),
         ]
         parts = hashed_parts(columns)
-        is_one_hash = len(parts) == 1 and isinstance(parts[0], Hash)
+        is_one_hash = (
+            len(parts) == 1 and isinstance(parts[0], Hash) and not self._recipe.get("list_columns")
+        )
+        known = known_names(self._options, self._specs)
+        self._booleans = self._recipe.shown("booleans", known)
+        self._padded = self._recipe.shown("padded_columns", known)
+        self._lists = self._recipe.shown("list_columns", known)
         self._hash = HashedMatrix(NAME, self._options, parts[0]) if is_one_hash else None  # type: ignore[arg-type]
         # A CSV file's cells were text, which its reader tidied before it hashed or coded them.
         self._is_of_csv = self._recipe.get("format") == "csv"
         textual = [*hashed_names(columns), *self._optional]
-        self._are_whole = self._recipe.are_whole(known_names(self._options, self._specs), textual)
+        self._are_whole = self._recipe.are_whole(known, textual)
         self._plans: dict[Any, _Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RecordReader, (self._meaning,)
+        return RecordReader, (self._meaning, self._kept)
 
     def read(self, records: Any) -> Rows:
         """The rows have the features, and any labels and fields that the records hold."""
         if is_anndata(records):
-            return self._of_cells(Cells(records))
+            return self._of_cells(Cells(records)) if records.n_obs else self._no_rows()
         if hasattr(records, "tocsr") or isinstance(records, np.ndarray):
             return self._of_matrix(records)
         if not isinstance(records, list | tuple) and not hasattr(records, "columns"):
@@ -113,16 +121,19 @@ class RecordReader:
             )
         table = Records(records)
         if table.n_rows == 0:
-            schema = self._meaning.schema
-            return Rows.empty(Schema.of(field for field in schema if field.type.kind != "text"))
+            return self._no_rows()
         if self._recipe.get("n_numbered"):
             self._refuse_shifted(table.first_columns)
         if self._hash is not None:
-            cells = table.strings(self._hash.columns, only_tidy=self._is_of_csv)
+            cells = table.strings(self._hash.columns, self._padded, only_tidy=self._is_of_csv)
             if cells is not None:
                 features = self._hash.read_cells(cells, self._type)
                 return self._of_table(table, None).with_column(FEATURES, features)
         return self._of_table(table, self._options.columns or self._listed(table))
+
+    def _no_rows(self) -> Rows:
+        schema = self._meaning.schema
+        return Rows.empty(Schema.of(field for field in schema if field.type.kind != "text"))
 
     def _refuse_shifted(self, columns: Collection[str]) -> None:
         """A reader numbers the columns of a file without a header from 0, whichever it lacks."""
@@ -182,7 +193,13 @@ class RecordReader:
         source = Meaning("The AnnData", rows.schema, axis, Axis(0))
         if not (axis.names and self._meaning.features.names):
             self._require_width(source, FEATURES)
-        rows = Recoding.between(source, self._meaning).apply(rows)
+        recoding = Recoding.between(source, self._meaning)
+        if axis.names and self._kept.names:
+            places, _ = match(source.name, axis, self._kept)
+            kept = replace(self._meaning, name="the encoder's steps", features=self._kept)
+            require_half(source.name, kept, axis, int(np.count_nonzero(places >= 0)))
+        recoding.log()
+        rows = recoding.apply(rows)
         others = self._of_table(Records(cells.table(self._optional)), None)
         return Rows(rows.ids, {**others.columns, **rows.columns})
 
@@ -232,12 +249,17 @@ class RecordReader:
         return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
 
     def _array(self, table: Records, column: str, holds: Holds) -> pa.Array:
+        if holds is holding.TOKENS and column in self._lists:
+            return table.array(column, holding.TOKEN_LISTS)
         if not (self._is_of_csv and holds.is_textual):
             return table.array(column, holds)
-        array = table.array(column, holding.CATEGORY if holds is holding.TOKENS else holds)
+        if holds in (holding.TOKENS, holding.CATEGORY):
+            holds = holding.PADDED if column in self._padded else holding.CATEGORY
+        array = table.array(column, holds)
         if holds is holding.LABEL_NAMES and not is_text(array.type):
             return array
-        return as_cells(array, are_whole=self._are_whole.get(column, True))
+        are_whole, boolean = self._are_whole.get(column, True), self._booleans.get(column, "True")
+        return as_cells(array, are_whole=are_whole, boolean=boolean)
 
     def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
         """What each column must hold. If it has several uses, the strictest counts."""
@@ -253,8 +275,11 @@ class RecordReader:
         wanted |= dict.fromkeys(
             label_columns, holding.LABEL_NAMES if may_be_names else holding.NUMBERS
         )
-        are_plain = meaning.features.names and not isinstance(columns, Mapping)
         numbers = [name for name in names_in(columns) if name not in hashed]
+        hashes = [part for part in hashed_parts(columns) if isinstance(part, Hash)]
+        n_beside = meaning.features.n_columns - sum(part.n_columns for part in hashes)
+        are_plain = n_beside == len(numbers) if hashes else meaning.features.names
+        are_plain = are_plain and not isinstance(columns, Mapping)
         wanted |= dict.fromkeys(numbers, holding.NUMBER if are_plain else holding.NUMBERS)
         for spec in specs:
             holds = _holds_of(spec, meaning.schema[spec.name])

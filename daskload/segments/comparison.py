@@ -47,7 +47,7 @@ class Difference(NamedTuple):
 
     def error(self, name: str, model: str, *, is_joining: bool = False) -> MismatchError:
         message = f"{name} does not mean the same as {model}: {self.text}. "
-        message += f"{self.cure or RECODE}. Here other is the latter."
+        message += f"{self.cure or RECODE}. Here, other stands for {model}."
         if is_joining and self.keyword:
             message += f" To keep what only one has, convert both with the same {self.keyword}."
         return MismatchError(message)

@@ -13,8 +13,8 @@ ABOUT_IDS = (
     "has twice."
 )
 _MAKE_UNIQUE = (
-    "Make the names unique, as AnnData's var_names_make_unique does, or pass align= a list without "
-    "them."
+    "Make the names unique, as AnnData's var_names_make_unique does; feature_names= takes the new "
+    "ones. Or, without like=, pass align= a list without them."
 )
 
 
@@ -36,10 +36,33 @@ def match(source_name: str, source: Axis, target: Axis) -> tuple[Array, bool]:
     is_by_id = bool(source.ids) and keys is source.keys[0]
     if keys.equals(pairings[best][1]):  # so even repeats are told apart
         return np.arange(len(keys), dtype=np.int32), is_by_id
+    if not is_by_id:
+        theirs = _made_unique(pairings[best][1])
+        if _made_unique(keys).equals(theirs):
+            return np.arange(len(keys), dtype=np.int32), is_by_id
+        if theirs is not pairings[best][1]:
+            places = codes_of(keys, theirs)
     _refuse_repeats(source_name, keys, places, ABOUT_IDS if is_by_id else _MAKE_UNIQUE)
     if has_ids:
         _match_the_rest(places, source, target, by_name=found[-1])
     return places.astype(np.int32), is_by_id
+
+
+def _made_unique(names: pa.Array) -> pa.Array:
+    """Repeats become A-1, A-2 and so on, as AnnData names them. Gives `names` if there are none."""
+    if names.null_count or len(names.unique()) == len(names):
+        return names
+    listed = names.to_pylist()
+    taken, counts = set(listed), dict[str, int]()
+    for place, name in enumerate(listed):
+        if name not in counts:
+            counts[name] = 0
+            continue
+        while listed[place] in taken:
+            counts[name] += 1
+            listed[place] = f"{name}-{counts[name]}"
+        taken.add(listed[place])
+    return pa.array(listed, names.type)
 
 
 def _match_the_rest(places: Array, source: Axis, target: Axis, by_name: Array) -> None:

@@ -179,7 +179,7 @@ def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int)
         cure = (
             f"Its first is {source.names[0]!r}, and the other's is {target.features.names[0]!r}. "
             "Name them alike, as with feature_names=. If it truly lacks the rest, convert it with "
-            "align=other.feature_names first."
+            "align= the training dataset's feature_names, and use dataset.like(other) on that."
         )
     raise MismatchError(
         f"{source_name} has only {n_shared:,} of the {n_wanted:,} features of {target.name}, and "

@@ -34,6 +34,7 @@ class HashedMatrix:
     file_name: str
     options: ReadOptions
     hash: Hash
+    list_columns: tuple[str, ...] = ()  # those with any number of tokens in a cell
 
     @classmethod
     def of(
@@ -45,7 +46,8 @@ class HashedMatrix:
                 "integers and dates, lists of them, and maps from them to numbers. Leave the "
                 "column out of the hash; a number can stand beside it in columns=, or be a field."
             )
-        return cls(file_name, options, hash)
+        lists = tuple(name for name in hash.names if pa.types.is_nested(types[name]))
+        return cls(file_name, options, hash, lists)
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -76,6 +76,13 @@ class Recipe:
         known = set(self.get("whole_columns"))
         return {column: aliases.get(column, column) in known for column in columns}
 
+    def shown(self, keyword: str, aliases: Aliases) -> dict[str, Any]:
+        """What the source showed of some columns, under their names in the last source."""
+        found = self.get(keyword) or {}
+        found = found if isinstance(found, Mapping) else dict.fromkeys(found)
+        names = {known: name for name, known in aliases.items()}
+        return {names.get(known, known): value for known, value in found.items()}
+
     @property
     def labels_are_names(self) -> bool:
         """Whether even a number in the labels' column is a name, and not an id."""
@@ -201,15 +208,17 @@ def for_table(
                 f"{table} has {len(columns):,} columns and no header, and the source of "
                 f"{recipe.meaning.name} had {recipe.get('n_numbered'):,}, so their numbers do not "
                 "mean the same. Give this file's own numbers in columns=, label_columns= and "
-                "fields=, in the same order as for that source."
+                "fields=, in the same form and order as for that source, which had "
+                f"columns={options.columns!r:.500}."
             )
         names = names_in(options.columns or ())
         if lacking := [name for name in names if name not in columns]:
+            apart = "; or convert the table by itself, and use dataset.like(other)"
             raise InputError(
                 f"{table} lacks the column {lacking[0]!r}, from which {recipe.meaning.name} has "
-                "features. If it was renamed, list this table's own names in columns=, in the "
-                f"order of {names!r:.300}. Otherwise add it; or convert the table by itself, and "
-                "use dataset.like(other)."
+                f"features. If it was renamed, give columns={options.columns!r:.500}, with this "
+                "table's own names in their places. Otherwise add it"
+                f"{'' if recipe.meaning.features.is_mixed else apart}."
             )
     present = () if is_shifted else columns
     fields = [

@@ -55,6 +55,19 @@ def _is_flat(type: pa.DataType) -> bool:
 NUMBER = Holds("a number", lambda type: _is_flat(type) and _is_numbers(type), pa.float64())
 NUMBERS = Holds("a number or a list of numbers", _is_numbers, pa.list_(pa.float64()))
 TOKENS = Holds("a string, an integer or a list of them", can_hash, pa.large_string(), True)
+# One string may be a sentence, or a list that was written out, and would be one unseen token.
+TOKEN_LISTS = Holds(
+    "a list of tokens, as the training data had,",
+    lambda type: can_hash(type) and not _is_flat(type),
+    pa.large_list(pa.large_string()),
+    True,
+)
+PADDED = Holds(
+    "text, since the training file had leading zeros (in pandas, read it with dtype=str),",
+    lambda type: _is_flat(type) and is_text(_item_of(type)),
+    pa.large_string(),
+    True,
+)
 CATEGORY = Holds("a string or an integer", _is_flat, pa.large_string(), True)
 LABEL_NAMES = Holds("a label or a list of labels", _is_labels, pa.large_string(), True)
 
@@ -73,7 +86,8 @@ def values_of(type: pa.DataType, width: int | None = None) -> Holds:
 
 def times(type: pa.DataType) -> Holds:
     """Times of this type, which may also be written in ISO 8601."""
-    return Holds("a time", lambda found: pa.types.is_temporal(found), type)
+    zone = "with" if getattr(type, "tz", None) else "without"
+    return Holds(f"a time {zone} a time zone", lambda found: pa.types.is_temporal(found), type)
 
 
 class Records:
@@ -111,11 +125,14 @@ class Records:
             return set(columns).intersection(self._table.columns)
         return {column for column in columns if any(column in row for row in self._rows)}
 
-    def strings(self, columns: Sequence[str], *, only_tidy: bool) -> pa.Array | None:
+    def strings(
+        self, columns: Sequence[str], padded: Collection[str], *, only_tidy: bool
+    ) -> pa.Array | None:
         """The cells of these columns, row after row; None unless all are strings or integers.
 
         One call to Arrow costs a small request far less than a call for each column. With
-        `only_tidy`, it is also None if `as_cells` might change any.
+        `only_tidy`, it is also None if `as_cells` might change any. So it is for an integer in one
+        of the `padded` columns.
         """
         if self._table is not None:
             return None
@@ -128,6 +145,8 @@ class Records:
         if not kinds <= {str, int, type(None)}:
             return None
         if int in kinds:
+            if any(type(row.get(column)) is int for column in padded for row in self._rows):
+                return None
             cells = [str(cell) if type(cell) is int else cell for cell in cells]
         if only_tidy:
             text = "\0".join(["", *filter(None, cells), ""])
@@ -167,15 +186,20 @@ class Records:
             ) from None
 
 
-def as_cells(array: pa.Array, *, are_whole: bool) -> pa.Array:
-    """The text that a CSV file's reader gives for these values, had pandas written them."""
+def as_cells(array: pa.Array, *, are_whole: bool, boolean: str) -> pa.Array:
+    """The text that a CSV file's reader gives for these values, had pandas written them.
+
+    Booleans are written in the case of the word `boolean`.
+    """
     import pyarrow.compute as pc  # slow to import
 
     if pa.types.is_nested(array.type):
         return array
     strings = as_strings(array)
     if pa.types.is_boolean(array.type):
-        return pc.ascii_capitalize(strings)
+        if boolean.islower():
+            return strings
+        return pc.ascii_upper(strings) if boolean.isupper() else pc.ascii_capitalize(strings)
     if pa.types.is_floating(array.type) and not are_whole:
         return pc.replace_substring_regex(strings, r"^(-?\d+)$", r"\1.0")
     strings = typed(pc.ascii_trim(strings, " "), pa.large_string())
@@ -219,7 +243,7 @@ def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
 
 
 def _of_cell(cell: Any, holds: Holds) -> pa.Array:
-    if isinstance(cell, Mapping) and holds is TOKENS:
+    if isinstance(cell, Mapping) and holds in (TOKENS, TOKEN_LISTS):
         weights = [(str(token), weight) for token, weight in cell.items()]
         return pa.array([weights], pa.map_(pa.string(), pa.float64()))
     if isinstance(cell, list | tuple) and holds.is_textual:

@@ -35,6 +35,8 @@ def as_steps(recipe: Any) -> list[Step]:
             raise TypeError(
                 f"A step is like steps.Tfidf(), with its brackets, or a function; not {item!r}."
             )
+        if type(item).__module__ == "daskload.dataset.encoder":  # which imports this module
+            raise TypeError("An Encoder is not a step. Pass its steps: steps=encoder.steps.")
         name = getattr(item, "__name__", type(item).__name__)
         steps.append(item if isinstance(item, Step) else Function(name, item))
     return steps

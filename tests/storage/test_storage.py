@@ -89,6 +89,18 @@ def test_fields_are_converted_added_and_replaced(storage, tmp_path):
     assert not storage.files("scratch")
 
 
+def test_an_encoder_is_saved_there_and_read_like(storage):
+    url = storage.url
+    daskload.convert(storage.put("train.csv", b"a,b\n1,2\n"), f"{url}/train")
+    daskload.Encoder(f"{url}/train").save(f"{url}/model/encoder.bin")
+    encoder = daskload.Encoder.load(f"{url}/model/encoder.bin")
+    assert encoder([{"b": 4, "a": 3}]).features.toarray().tolist() == [[3, 4]]
+    source = storage.put("test.csv", b"b,a\n4,3\n")
+    for number, like in enumerate([f"{url}/train", f"{url}/model/encoder.bin"]):
+        test = daskload.convert(source, f"{url}/test-{number}", like=like)
+        assert test.to_scipy()[0].toarray().tolist() == [[3, 4]]
+
+
 def test_odd_names(storage, source):
     dataset = source.convert(f"{storage.url}/run [1] é", **SIZES)
     source.assert_stored_in(daskload.open_dataset(f"{storage.url}/run [1] é"))

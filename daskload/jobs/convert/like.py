@@ -16,7 +16,7 @@ from daskload.runtime.progress import report
 from daskload.runtime.runner import Runner, Task
 from daskload.segments.axis import Axis, is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, matrix_names
-from daskload.segments.comparison import Difference, MismatchError
+from daskload.segments.comparison import READ_AGAIN, Difference, MismatchError, differences
 from daskload.segments.meaning import Meaning
 from daskload.segments.recoding import Recoding, require_half
 from daskload.sources.interface import Piece, Shape, Source, Values
@@ -41,6 +41,7 @@ def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
             f"The features of {like.name} are hashed from a table's columns, and {stack.name} is a "
             "matrix, which cannot show that it was hashed alike. Convert the table itself."
         )
+    _require_read_alike(source, like)
     by_number = []
     for matrix in (name for name in matrix_names(schema) if name in like.schema):
         shape = stack.shapes[matrix]
@@ -91,6 +92,27 @@ def _count_unseen(piece: Piece, known: Mapping[str, pa.Array]) -> Counter[str]:
                 counts[field] += n_without - values.data.null_count
         report(chunk.done)
     return counts
+
+
+def _require_read_alike(source: Meaning, like: Meaning) -> None:
+    """For what only another reading mends. The usual cure is like=, which the user has given."""
+    for difference in differences(like, source):
+        if not (difference.cure or "").startswith(READ_AGAIN):
+            continue
+        if "its field" in difference.text:
+            cure = (
+                "Save that column as the other's source had it; or give the field its form in "
+                "fields=, as {'time': column, 'format': ...} does for times that are text"
+            )
+            raise difference._replace(cure=cure).error(source.name, like.name)
+        if "its hashing" in difference.text and (columns := like.recipe.get("columns")):
+            cure = f"Give columns={columns!r:.500}, with this table's own names in their places"
+            raise difference._replace(cure=cure).error(source.name, like.name)
+    lists = set(like.recipe.get("list_columns", ()))
+    if single := lists.difference(source.recipe.get("list_columns", ())):
+        text = f"its column {min(single)!r} holds one value in a cell, not a list of tokens"
+        cure = "Split it as for the other's source, and save the lists as Parquet"
+        raise Difference(text, cure).error(source.name, like.name)
 
 
 def _check_width(source: Meaning, like: Meaning, matrix: str) -> None:

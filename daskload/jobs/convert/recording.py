@@ -8,8 +8,10 @@ from daskload.jobs.convert.sources import Sources
 from daskload.segments.builtin import FEATURES, LABELS
 from daskload.segments.stored.manifest import checksum
 from daskload.sources.column_choice import Hash, hashed_parts
+from daskload.sources.hashing import HashedMatrix
 from daskload.sources.interface import Source
 from daskload.sources.recipe import DATAFRAME, KEYWORDS, Recipe, is_table
+from daskload.sources.side_by_side import SideBySide
 from daskload.sources.tables import TableMatrix
 from daskload.table import feature_table
 
@@ -56,6 +58,8 @@ def recipe_of(asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]
     )
     if lists := _lists_side_by_side(first, FEATURES):
         recipe.setdefault("columns", lists)
+    if lists := _hashed_lists(first):
+        recipe["list_columns"] = sorted(recipe.get("aliases", {}).get(name, name) for name in lists)
     if asked.like and "columns" not in recipe and not Recipe(asked.like).has_fixed_columns:
         recipe["lists_features"] = True
     if is_table(recipe) and asked.align is None:
@@ -83,6 +87,12 @@ def _lists_side_by_side(source: Source, field: str) -> list[str] | None:
     return (
         list(reader.columns) if reader and is_several and field not in source.column_names else None
     )
+
+
+def _hashed_lists(source: Source) -> list[str]:
+    reader = source.readers.get(FEATURES)
+    parts = reader.readers if isinstance(reader, SideBySide) else [reader]
+    return [name for part in parts if isinstance(part, HashedMatrix) for name in part.list_columns]
 
 
 def _described(part: Hash | list[str], aliases: Mapping[str, str]) -> str:

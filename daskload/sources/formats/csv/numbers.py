@@ -58,6 +58,11 @@ class Matrix:
             return explain_value_fault(fault, dtype, is_labels=self.options.is_labels)
         if problem := marks.explain(cell.strip()):
             return problem
+        if not cell.strip() and self.options.is_labels:
+            return (
+                "That is an empty field. Fill it in, or remove the line. If the file has no "
+                "labels, pass label_columns=[]."
+            )
         if not cell.strip():
             return "That is an empty field. Fill it in, with 0 or nan, or remove the line."
         return f"{explain_value_fault(fault, dtype, is_labels=False)} {self._other_cure()}"

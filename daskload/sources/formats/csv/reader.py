@@ -97,9 +97,19 @@ def _layout_of(table: CsvTable, reading: Reading) -> dict[str, Any]:
     """What a file that is read like this one might not show."""
     aliases = known_names(reading.options, reading.fields)
     whole = sorted(aliases.get(c, c) for c in _textual(reading) if c in table.whole_columns)
+    booleans, padded = {}, []
+    texts = {name for name, type in table.types.items() if pa.types.is_large_string(type)}
+    texts |= hashed_names(reading.options.columns) | _textual(reading).difference(table.types)
+    for column in sorted(texts.intersection(_textual(reading), table.places)):
+        cells = [cell.strip() for cell in dict.fromkeys(table.layout.column(table.places[column]))]
+        if spelled := next((cell for cell in cells if kind_of(cell) == "boolean"), None):
+            booleans[aliases.get(column, column)] = spelled
+        if any(len(cell) > 1 and cell[0] == "0" and cell.isdecimal() for cell in cells):
+            padded.append(aliases.get(column, column))
+    shown = {"whole_columns": whole, "booleans": booleans, "padded_columns": padded}
     if table.layout.has_header:
-        return {"whole_columns": whole, "header": True}
-    return {"whole_columns": whole, "n_numbered": len(table.columns)}
+        return shown | {"header": True}
+    return shown | {"n_numbered": len(table.columns)}
 
 
 def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
@@ -133,6 +143,7 @@ class _Columns:
 
     def __init__(self, tables: Sequence[CsvTable], reading: Reading) -> None:
         self._tables, self._reading, self._names = tables, reading, tables[0].layout.names
+        self._layout = _layout_of(tables[0], reading)
         options, first = reading.options, tables[0]
         labels = _places(first, options.for_labels())
         features = _places(first, options)
@@ -198,7 +209,7 @@ class _Columns:
             label_column=label_column,
             name_pieces=name_pieces,
             column_names=names,
-            layout=_layout_of(table, reading),
+            layout=self._layout,
         )
 
     def _sample(self, place: int) -> list[str]:
