@@ -69,7 +69,7 @@ def convert(source: str, labels: str, dest: str, names: str, other: str) -> dict
 def _compare(title: str, contestants: dict[str, Any], rounds: int, field: str, style: str) -> None:
     results = harness.in_turn(contestants, rounds)
     totals = [run["total"] for runs in results.values() for run in runs]
-    harness.require_equal(title, np.allclose(totals, totals[0], 1e-9), True)
+    harness.require_equal(title, np.allclose(totals, totals[:1], 1e-9), True)
     harness.print_table(title, results, field, style)
 
 

@@ -25,6 +25,7 @@ class Tagger(nn.Module):
         super().__init__()
         assert encoder.n_labels is not None
         self.encoder = encoder
+        self.fitted = encoder.steps  # for `steps.apply`, on rows that are a matrix already
         self.output = nn.Linear(hidden, encoder.n_labels)
         self.hidden = nn.Sequential(
             SparseLinear(encoder.n_features, hidden, sparse=True), nn.ReLU(), nn.Dropout(0.5)
