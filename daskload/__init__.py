@@ -13,11 +13,12 @@ from daskload.dataset.weights import balanced_weights
 from daskload.results.writer import ResultWriter
 from daskload.scipy_batches import batches
 from daskload.step_kinds.statistics import Stats
-from daskload.support.errors import DaskloadError, DatasetError, InputError
+from daskload.support.errors import CorruptDatasetError, DaskloadError, DatasetError, InputError
 
 __version__ = "0.3.0"
 
 __all__ = [
+    "CorruptDatasetError",
     "DaskloadError",
     "Dataset",
     "DatasetError",

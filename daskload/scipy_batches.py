@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
-from daskload.stream.options import BUFFER_BYTES, StreamOptions
+from daskload.stream.options import StreamOptions
 from daskload.stream.row_source import Trace
 from daskload.stream.stream import Collate, Stream
 from daskload.support.arguments import flag
@@ -75,10 +75,10 @@ def batches(
     *,
     fields: str | Sequence[str] | None = None,
     steps: Steps | None = None,
-    shuffle: bool = True,
+    shuffle: bool | Literal["stored"] = True,
     seed: int = 0,
     drop_last: bool = False,
-    buffer_bytes: int = BUFFER_BYTES,
+    buffer_bytes: int | None = None,
     bucket_by_length: bool = False,
     weights: ArrayLike | None = None,
     epoch_rows: int | None = None,

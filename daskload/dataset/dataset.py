@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from daskload.dataset.conditions import rows_where
 from daskload.dataset.fields import FieldInfo, as_table, chosen, described
 from daskload.dataset.notebook import as_html
+from daskload.dataset.random_access import RandomAccess, read_rows
 from daskload.dataset.splits import Splitter
-from daskload.dataset.taking import take
 from daskload.dataset.view import View
 from daskload.segments.axis import for_every_column
 from daskload.segments.builtin import (
@@ -38,7 +38,7 @@ from daskload.support.arguments import refuse_sorted_series, whole_number
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.progress_bar import progress_bar
 from daskload.table import feature_table
-from daskload.table.gather import Selection
+from daskload.table.gather import Block, Selection
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 
@@ -182,7 +182,8 @@ class Dataset:
         places = np.empty(len(self), np.int64)
         for block, first in zip(blocks, offsets_of(list(map(len, blocks)))[:-1], strict=True):
             places[view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
-        rows = Selection.numbering(blocks or [Rows.empty(self._schema.only(fields))])(places)
+        blocks = blocks or [Rows.empty(self._schema.only(fields))]
+        rows = Selection.numbering(list(map(Block, blocks)))(places)
         return as_table(rows.take(), self._segment.categories)
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
@@ -207,7 +208,11 @@ class Dataset:
             >>> dataset.take([3, 0])[0].toarray().tolist()
             [[0.0, 4.0], [1.0, 0.0]]
         """
-        rows = take(self._view, self._checked(row_ids), matrix_names(self._schema)).take()
+        wanted = self._checked(row_ids)
+        if len(wanted) <= max(self._segment.n_rows // 16, 1024):
+            rows = self._random_access.rows(wanted).take()
+        else:  # which would leave most of the dataset mapped
+            rows = read_rows(self._view, wanted, matrix_names(self._schema)).take()
         labels = labels_of(rows)
         return features_of(rows).to_scipy(), labels.to_scipy() if labels else None
 
@@ -362,6 +367,10 @@ class Dataset:
         if axis.is_mixed or axis.n_columns >= 2**31:
             return None
         return axis.source_numbers()
+
+    @cached_property
+    def _random_access(self) -> RandomAccess:
+        return RandomAccess(self._view, matrix_names(self._schema))
 
     def _checked(self, row_ids: ArrayLike) -> Array:
         asked = np.asarray(row_ids)

@@ -14,7 +14,7 @@ from daskload.segments.interface import Reader, Segment
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, cut_by_size, offsets_of
 from daskload.support.threads import in_parallel
-from daskload.table.gather import take_rows
+from daskload.table.gather import Block, take_rows
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 
@@ -154,8 +154,20 @@ class View:
     def whole(self) -> View:
         return self if self.is_whole else View(self.segment)
 
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
-        read, chosen = self.segment.reader(fields, may_narrow=may_narrow), self._chosen
+    def block_reader(self, fields: Sequence[str]) -> Callable[[int], Block]:
+        """As `reader`, for rows that are only to be gathered."""
+        read, chosen = self.segment.reader(fields, packed=True), self._chosen
+
+        def read_chosen(group: int) -> Block:
+            block = Block(read(group))
+            if chosen is None:
+                return block
+            return block.at(np.flatnonzero(chosen.contains(block.rows.ids)))
+
+        return read_chosen
+
+    def reader(self, fields: Sequence[str]) -> Reader:
+        read, chosen = self.segment.reader(fields), self._chosen
 
         def read_chosen(group: int) -> Rows:
             rows = read(group)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from daskload.segments.builtin import LABELS
 from daskload.segments.interface import Bounds
 from daskload.sources.fields.columns import FieldReader
 from daskload.sources.fields.spec import FieldSpec
@@ -49,6 +50,7 @@ class RowGroup:
     n_items: Mapping[str, int]  # of each field, at most
     stored_bytes: Mapping[str, int]
     bounds: Mapping[str, Bounds | None]
+    label_bounds: Bounds | None  # if one column has the labels
     checksum: int  # of what the footer says, so the same for a copy
     sample: range  # some bytes of the file that follow from the order of its rows
 
@@ -72,6 +74,7 @@ def row_groups_of(
     """Those that have rows. Epochs' orders rest on these sizes, so their sums must not change."""
     groups, first_row, readers = [], 0, owner.readers
     columns, types = columns_of(readers), dict(schema)
+    label_column = _label_column(readers[LABELS]) if LABELS in readers else None
     for number, group in enumerate(table.row_groups(columns)):
         if not (n_rows := group.n_rows):
             continue
@@ -107,12 +110,18 @@ def row_groups_of(
                 bounds={
                     name: _bounds(table, group, spec, types[name]) for name, spec in specs.items()
                 },
+                label_bounds=table.bounds(group, label_column) if label_column else None,
                 checksum=zlib.crc32(repr([n_rows, facts]).encode()),
                 sample=_sample(leaves),
             )
         )
         first_row += n_rows
     return groups
+
+
+def _label_column(reader: FieldReader) -> str | None:
+    indices: str | None = getattr(reader, "indices", None)
+    return indices or (reader.columns[0] if len(reader.columns) == 1 else None)
 
 
 def _most_items(type: FieldType, columns: list[list[Any]], n_rows: int) -> int:

@@ -57,7 +57,7 @@ class ParquetSegment(Segment):
     def read(self, group: int, fields: Sequence[str]) -> Rows:
         return self.reader(fields)(group)
 
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
         return SliceReader(self._slices, self.schema.only(fields), self._table.categories)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
@@ -70,6 +70,12 @@ class ParquetSegment(Segment):
 
     def bounds(self, field: str) -> list[Bounds | None]:
         return [group.bounds.get(field) for group, _ in self._slices]
+
+    def label_ranges(self, groups: Sequence[int]) -> list[tuple[Any, Any]]:
+        found = [self._slices[run[0]][0].label_bounds for run in self.runs_of(groups)]
+        if None in found:
+            return []
+        return [(each.least, each.greatest) for each in found if each and each.least is not None]
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
         return np.zeros_like(self.group_rows)

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 _I8, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 
 RANK_LANES = 16
+WIDEST_IN_A_LANE = 28  # of numbers that are unpacked eight at a time, so that a load holds two
 
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -26,7 +27,9 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[...,
             1: lambda _context, a: (signature, generate),
             2: lambda _context, a, b: (signature, generate),
             3: lambda _context, a, b, c: (signature, generate),
-            5: lambda _context, a, b, c, d, e: (signature, generate),
+            4: lambda _context, a, b, c, d: (signature, generate),
+            6: lambda _context, a, b, c, d, e, f: (signature, generate),
+            7: lambda _context, a, b, c, d, e, f, g: (signature, generate),
         }
         typer = typers[len(signature.args)]
         typer.__name__ = emit.__name__
@@ -94,6 +97,16 @@ def rarely_called(builder: Any) -> None:
     builder.function.attributes.add("noinline")
 
 
+def address_of_symbol(name: str) -> Callable[[], Any]:
+    """A function for a symbol's address. Unlike a constant, that holds in cached code too."""
+
+    def address(builder: Any) -> Any:
+        known = builder.module.globals.get(name)
+        return builder.ptrtoint(known or ir.GlobalVariable(builder.module, _I8, name), _I64)
+
+    return _instruction(types.int64())(address)
+
+
 # The rest take raw addresses and check nothing: their callers answer for the bounds.
 
 
@@ -105,6 +118,11 @@ def load_byte(builder: Any, address: Any) -> Any:
 @_instruction(types.uint32(types.int64))
 def load_uint32(builder: Any, address: Any) -> Any:
     return builder.load(_pointer(builder, address, _I32), align=1)
+
+
+@_instruction(types.int64(types.int64))
+def load_int32(builder: Any, address: Any) -> Any:
+    return builder.sext(builder.load(_pointer(builder, address, _I32), align=1), _I64)
 
 
 @_instruction(types.int64(types.int64))
@@ -147,38 +165,79 @@ def digit_runs(builder: Any, address: Any, starts: Any, masks: Any) -> Any:
     return cgutils.pack_array(builder, [builder.extract_element(words, _I32(i)) for i in range(6)])
 
 
-def _eight_numbers(builder: Any, address: Any, width: Any) -> Any:
-    """Bit-packed, of up to 28 bits, so that a load holds two. It reads under 8 bytes past them."""
+def _eight_numbers(builder: Any, address: Any, bit: Any, width: Any) -> Any:
+    """Bit-packed, from a bit of the first byte on. It reads under 8 bytes past them."""
     lanes = ir.VectorType(_I64, 4)
     pairs = lanes(None)
     for i in range(4):
-        start = builder.add(address, builder.lshr(builder.mul(width, _I64(2 * i)), _I64(3)))
+        first_bit = builder.add(bit, builder.mul(width, _I64(2 * i)))
+        start = builder.add(address, builder.lshr(first_bit, _I64(3)))
         word = builder.load(_pointer(builder, start, _I64), align=1)
         pairs = builder.insert_element(pairs, word, _I32(i))
     widths = _repeated(builder, width, 4)
-    pairs = builder.lshr(pairs, builder.and_(builder.mul(widths, lanes([0, 2, 4, 6])), lanes(7)))
+    first_bits = builder.add(_repeated(builder, bit, 4), builder.mul(widths, lanes([0, 2, 4, 6])))
+    pairs = builder.lshr(pairs, builder.and_(first_bits, lanes(7)))
     masks = builder.sub(builder.shl(lanes(1), widths), lanes(1))
     seconds = builder.shl(pairs, builder.sub(lanes(32), widths))
     seconds = builder.and_(seconds, builder.shl(masks, lanes(32)))
     return builder.bitcast(builder.or_(builder.and_(pairs, masks), seconds), ir.VectorType(_I32, 8))
 
 
-@_instruction(types.none(types.int64, types.int64, types.int64))
-def unpack_eight(builder: Any, address: Any, width: Any, target: Any) -> None:
-    """Store eight bit-packed numbers as uint16."""
-    lanes = ir.VectorType(ir.IntType(16), 8)
-    numbers = builder.trunc(_eight_numbers(builder, address, width), lanes)
-    builder.store(numbers, _pointer(builder, target, lanes), align=1)
+def _for_item_type(builder: Any, item_bytes: Any, is_float: Any, emit: Any) -> None:
+    """Branches to `emit(element, convert)` for floats or integers of 4 or 8 bytes."""
+    for n_bytes, real, whole in (4, ir.FloatType(), _I32), (8, ir.DoubleType(), _I64):
+        with (
+            builder.if_then(builder.icmp_signed("==", item_bytes, _I64(n_bytes))),
+            builder.if_else(is_float) as (if_float, if_integer),
+        ):
+            with if_float:
+                emit(real, builder.sitofp)
+            with if_integer:
+                emit(whole, builder.zext)
 
 
-@_instruction(types.int32(types.int64, types.int64, types.int32, types.int32, types.int64))
-def sum_eight(builder: Any, address: Any, width: Any, least: Any, total: Any, target: Any) -> Any:
+@_instruction(types.none(types.int64, types.int32, types.int64, types.boolean))
+def store_count(builder: Any, target: Any, count: Any, item_bytes: Any, is_float: Any) -> None:
+    def store(element: Any, convert: Any) -> None:
+        builder.store(convert(count, element), _pointer(builder, target, element), align=1)
+
+    _for_item_type(builder, item_bytes, is_float, store)
+
+
+@_instruction(types.none(*[types.int64] * 6, types.boolean))
+def unpack_counts(
+    builder: Any,
+    address: Any,
+    bit: Any,
+    width: Any,
+    n_eights: Any,
+    target: Any,
+    item_bytes: Any,
+    is_float: Any,
+) -> None:
+    """Store bit-packed numbers as floats or integers, eight at a time."""
+
+    def unpack(element: Any, convert: Any) -> None:
+        lanes = ir.VectorType(element, 8)
+        targets = _pointer(builder, target, lanes)
+        with cgutils.for_range(builder, n_eights) as loop:
+            source = builder.add(address, builder.mul(loop.index, width))
+            numbers = convert(_eight_numbers(builder, source, bit, width), lanes)
+            builder.store(numbers, builder.gep(targets, [loop.index]), align=1)
+
+    _for_item_type(builder, item_bytes, is_float, unpack)
+
+
+@_instruction(types.int32(*[types.int64] * 3, types.int32, types.int32, types.int64))
+def sum_eight(
+    builder: Any, address: Any, bit: Any, width: Any, least: Any, total: Any, target: Any
+) -> Any:
     """Add `least` to each of eight bit-packed numbers, and store their running sums as int32.
 
     The sums go on from `total`, and the last is returned.
     """
     lanes = ir.VectorType(_I32, 8)
-    sums = builder.add(_eight_numbers(builder, address, width), _repeated(builder, least, 8))
+    sums = builder.add(_eight_numbers(builder, address, bit, width), _repeated(builder, least, 8))
     for step in 1, 2, 4:  # each lane takes in the one so many before it; lane 8 is a zero
         before = lanes([i - step if i >= step else 8 for i in range(8)])
         sums = builder.add(sums, builder.shuffle_vector(sums, lanes(None), before))
@@ -207,6 +266,11 @@ def store_ranks(builder: Any, keys: Any, n_keys: Any, ranks: Any) -> None:
         builder.store(builder.load(counts), target, align=1)
 
 
+@_instruction(types.none(types.int64, types.uint8))
+def store_byte(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, address))
+
+
 @_instruction(types.none(types.int64, types.int64))
 def store_word(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, _pointer(builder, address, _I64), align=1)
@@ -222,25 +286,22 @@ def copy_bytes(builder: Any, target: Any, source: Any, n_bytes: Any) -> None:
     cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), n_bytes, 1)
 
 
-@_instruction(types.none(types.int64, types.int64, types.int64, types.int64, types.boolean))
-def widen(builder: Any, target: Any, source: Any, n_items: Any, width: Any, is_float: Any) -> None:
-    """Copy uint16 into floats or integers of 4 or 8 bytes. LLVM makes vector code of each loop."""
-
-    def convert_to(element: Any, convert: Any) -> None:
-        narrow, wide = _pointer(builder, source, ir.IntType(16)), _pointer(builder, target, element)
-        with cgutils.for_range(builder, n_items) as loop:
-            item = builder.load(builder.gep(narrow, [loop.index]), align=1)
-            builder.store(convert(item, element), builder.gep(wide, [loop.index]), align=1)
-
-    for n_bytes, real, whole in (4, ir.FloatType(), _I32), (8, ir.DoubleType(), _I64):
-        with (
-            builder.if_then(builder.icmp_signed("==", width, _I64(n_bytes))),
-            builder.if_else(is_float) as (if_float, if_integer),
-        ):
-            with if_float:
-                convert_to(real, builder.uitofp)
-            with if_integer:
-                convert_to(whole, builder.zext)
+@_instruction(types.boolean(types.int64, types.int64, types.int64, types.int64))
+def all_below(builder: Any, address: Any, n_items: Any, item_bytes: Any, limit: Any) -> Any:
+    """Whether integers of 4 or 8 bytes all lie from 0 up to `limit`. LLVM makes vector code."""
+    result = cgutils.alloca_once_value(builder, cgutils.true_bit)
+    for element in _I32, _I64:
+        with builder.if_then(builder.icmp_signed("==", item_bytes, _I64(element.width // 8))):
+            items = _pointer(builder, address, element)
+            largest = cgutils.alloca_once_value(builder, element(0))
+            with cgutils.for_range(builder, n_items) as loop:
+                item = builder.load(builder.gep(items, [loop.index]), align=1)
+                so_far = builder.load(largest)
+                is_larger = builder.icmp_unsigned(">", item, so_far)
+                builder.store(builder.select(is_larger, item, so_far), largest)
+            is_below = builder.icmp_unsigned("<", builder.zext(builder.load(largest), _I64), limit)
+            builder.store(is_below, result)
+    return builder.or_(builder.load(result), builder.icmp_signed("==", n_items, _I64(0)))
 
 
 @_instruction(types.none(types.int64))

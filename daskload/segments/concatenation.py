@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from operator import methodcaller
 from typing import Any
@@ -26,9 +27,11 @@ from daskload.table.casting import cast
 from daskload.table.categories import Union
 from daskload.table.feature_table import agreeing_columns
 from daskload.table.file_names import distinct_files
+from daskload.table.gather import unpacked
+from daskload.table.packed import PackedMatrix
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
-from daskload.table.schema import CategoryType, Schema
+from daskload.table.schema import CategoryType, MatrixType, Schema
 
 PARALLEL_MEMBERS = 32
 
@@ -78,16 +81,27 @@ class Concatenation(Segment):
     def read(self, group: int, fields: Sequence[str]) -> Rows:
         return self.reader(fields)(group)
 
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
         @lru_cache(1)
         def reader_of(number: int) -> Reader:
-            return self._segments[number].reader(self.held(number, fields), may_narrow=may_narrow)
+            return self._segments[number].reader(self.held(number, fields), packed=packed)
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)
             return self._numbered(number, reader_of(number)(inner), fields)
 
         return read
+
+    def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
+        number, inner = self._locate(group)
+        is_held = len(self.held(number, fields)) == len(fields)
+        matrices = self._segments[number].mapped(inner, fields) if is_held else None
+        if matrices is None:
+            return None
+        types = {name: self.schema.matrix(name) for name in fields}
+        if not all(matrices[name].can_pass_as(type) for name, type in types.items()):
+            return None
+        return {name: replace(matrices[name], type=type) for name, type in types.items()}
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         number, inner = self._locate(group)
@@ -230,16 +244,21 @@ class Concatenation(Segment):
     def adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
         """Gives a part's rows these fields, in the common types and codes. Their ids stay."""
         columns = {
-            name: self._adapted_column(number, name, rows.columns[name])
+            name: self._adapted_column(number, name, rows.columns[name], len(rows))
             if name in rows.columns
             else Column.of_nulls(self.schema[name], len(rows))
             for name in fields
         }
         return Rows(rows.ids, columns)
 
-    def _adapted_column(self, number: int, field: str, column: Column) -> Column:
-        if isinstance(type := self.schema[field], CategoryType):
+    def _adapted_column(self, number: int, field: str, column: Column, n_rows: int) -> Column:
+        type = self.schema[field]
+        if isinstance(type, CategoryType):
             return Column(type, None, None, self._union(field).codes[number][column.values])
+        if isinstance(column, PackedMatrix) and isinstance(type, MatrixType):
+            if column.can_pass_as(type):
+                return replace(column, type=type)
+            column = unpacked(column, n_rows)
         try:
             return cast(column, type)
         except ValueError:

@@ -20,6 +20,7 @@ from daskload.segments.meaning import AppliedStep, Meaning
 from daskload.storage.location import Location
 from daskload.support.arrays import Array, offsets_of
 from daskload.support.system import available_cores
+from daskload.table.packed import PackedMatrix
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Rows
 from daskload.table.schema import CategoryType, Schema
@@ -142,11 +143,18 @@ class Segment(ABC):
         """Files that a worker sees if it can reach the segment."""
 
     @abstractmethod
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
         """`read`, for one thread at a time. It keeps its place in a run.
 
-        With `may_narrow`, a matrix's arrays may be `NARROW`.
+        With `packed`, a matrix may be a `PackedMatrix`, which only the gather can read.
         """
+
+    def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
+        """The group's columns, if all can be gathered from a mapped file with nothing read before.
+
+        They take next to no memory, and only the rows that are picked are read and checked.
+        """
+        return None
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         """The rows at these places in the group, which have these ids, if they can be read singly
@@ -166,6 +174,10 @@ class Segment(ABC):
     def bounds(self, field: str) -> list[Bounds | None]:
         """For each group, where they are known without reading it."""
         return [None] * len(self.group_rows)
+
+    def label_ranges(self, groups: Sequence[int]) -> list[tuple[Any, Any]]:
+        """The least and the greatest label in each run of these groups, if footers tell."""
+        return []
 
     @property
     def members(self) -> list[Member]:

@@ -33,8 +33,11 @@ class _Recodes(Concatenation):
 
     _recoding: Recoding
 
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
-        return super().reader(fields, may_narrow=False)
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
+        return super().reader(fields, packed=False)
+
+    def mapped(self, group: int, fields: Sequence[str]) -> None:
+        return None
 
     def held(self, number: int, fields: Sequence[str]) -> list[str]:
         """Missed labels come from the labels."""

@@ -1,4 +1,4 @@
-"""Keep decoded row groups, so that later epochs neither fetch nor decode them.
+"""Keep row groups as the gather reads them, so that later epochs neither fetch nor decode them.
 
 A full cache takes nothing more and evicts nothing. An epoch reads each group once, so evicting
 the least recently used would throw out every group before its next use.
@@ -15,6 +15,7 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,13 +26,18 @@ from isal.isal_zlib import crc32
 from daskload.dataset.view import View
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
+from daskload.storage.mapping import Mapping, Stamps, can_map
 from daskload.storage.private import make_private_folder
 from daskload.support.arrays import Array
+from daskload.support.errors import CorruptDatasetError
 from daskload.support.system import available_memory
-from daskload.table.rows import NARROW, Column, Csr, Rows
-from daskload.table.schema import Schema
+from daskload.table.gather import Block, Selection, confirmed
+from daskload.table.packed import Backing, PackedMatrix, Packing
+from daskload.table.rows import Column, Csr, Rows
+from daskload.table.schema import MatrixType, Schema
 
 _SUFFIX = ".rows"
+_LAYOUT = 2  # of a file. It is part of each key, so those of another are never read.
 _SHARED_MEMORY, _SHARED_PREFIX = "/dev/shm", "daskload-rows-"
 
 logger = logging.getLogger("daskload")
@@ -39,15 +45,16 @@ logger = logging.getLogger("daskload")
 
 class Cache(Protocol):
     is_full: bool
+    max_bytes: int
 
-    def get(self, key: str, schema: Schema) -> Rows | None: ...
+    def get(self, key: str, schema: Schema) -> Block | None: ...
 
-    def put(self, key: str, rows: Rows) -> None: ...
+    def put(self, key: str, block: Block) -> None: ...
 
 
 def cache_key(view: View, fields: list[str]) -> str:
     """With a group's number, it names that group's rows."""
-    contents = repr([fields, view.segment.version_of(fields)]).encode()
+    contents = repr([_LAYOUT, fields, view.segment.version_of(fields)]).encode()
     return f"{view.segment.id}-{view.id}-{hashlib.sha256(contents).hexdigest()[:16]}"
 
 
@@ -69,57 +76,69 @@ class MemoryCache:
     is_full = False  # a smaller group may still fit
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = self._free_bytes = max_bytes
-        self._groups: dict[str, Rows] = {}
+        self.max_bytes = self._free_bytes = max_bytes
+        self._groups: dict[str, Block] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryCache, (self._max_bytes,)
+        return MemoryCache, (self.max_bytes,)
 
-    def get(self, key: str, schema: Schema) -> Rows | None:
+    def get(self, key: str, schema: Schema) -> Block | None:
         return self._groups.get(key)
 
-    def put(self, key: str, rows: Rows) -> None:
+    def put(self, key: str, block: Block) -> None:
+        rows = _own_rows(block)
         n_bytes = sum(array.nbytes for array in _arrays_of(rows))
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if key in self._groups or n_bytes > self._free_bytes:
                 return
             self._free_bytes -= n_bytes
-            self._groups[key] = rows
-        self._groups[key] = _copied(rows)  # a decoder's arrays have room to spare
+            self._groups[key] = block
+        try:  # its arrays may be mapped, or have room to spare
+            self._groups[key] = Block(confirmed(block.backings, lambda: _copied(rows)))
+        except BaseException:
+            del self._groups[key]
+            raise
 
 
 class FolderCache:
     """A file for each group: its arrays, which map into memory as they are, then their CRC-32."""
 
-    def __init__(self, root: Path, max_bytes: int) -> None:
-        self._root, self._max_bytes = root, max_bytes
+    def __init__(self, root: Path, max_bytes: int, *, is_watched: bool = True) -> None:
+        """Files are watched for changes, unless only this loader knows where they are."""
+        self._root, self.max_bytes, self._is_watched = root, max_bytes, is_watched
         self._checked: set[tuple[str, int]] = set()
         self.is_full = False
 
-    def get(self, key: str, schema: Schema) -> Rows | None:
+    def get(self, key: str, schema: Schema) -> Block | None:
         try:
-            with pa.memory_map(str(self._path(key))) as file:
-                identity, data = (key, os.fstat(file.fileno()).st_mtime_ns), file.read_buffer()
-            stream = data[: max(len(data) - 4, 0)]
-            if identity not in self._checked and data[len(stream) :] != _trailer(stream):
-                raise ValueError("checksum")
+            path = self._path(key)
+            found = path.stat()
+            identity = key, found.st_mtime_ns
+            file = _CachedFile(path, found.st_size, is_watched=self._is_watched)
+
+            def read() -> Rows:
+                if identity not in self._checked:
+                    file.verify()
+                return _from_bytes(file.data[:-4], schema)
+
+            rows = confirmed([file], read)
             self._checked.add(identity)
-            return _from_bytes(stream, schema)
+            return Block(rows, backing=file)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError):  # damaged, perhaps by a power cut: read the source again
+        except (OSError, ValueError, CorruptDatasetError):  # as by a power cut: read the source
             with suppress(OSError):
                 self._path(key).unlink()
             self.is_full = False
             return None
 
-    def put(self, key: str, rows: Rows) -> None:
+    def put(self, key: str, block: Block) -> None:
         from filelock import FileLock  # slow to import
 
         if self.is_full:
             return
-        data = _to_bytes(rows)
+        data = confirmed(block.backings, lambda: _to_bytes(_own_rows(block)))
         try:
             make_private_folder(self._root, "cache")  # it may have been deleted
             with FileLock(self._root / "daskload.lock"):
@@ -133,16 +152,16 @@ class FolderCache:
 
     def _reserve(self, n_bytes: int) -> None:
         """A ledger spares listing the folder. It can only be too high, so a high one is redone."""
-        ledger, used = self._root / "daskload.used", self._max_bytes
+        ledger, used = self._root / "daskload.used", self.max_bytes
         with suppress(OSError, ValueError):
             used = int(ledger.read_text())
-        if used + n_bytes > self._max_bytes:
+        if used + n_bytes > self.max_bytes:
             for half_written in self._root.glob(f".*{_SUFFIX}.*.tmp"):  # its writer held our lock
                 half_written.unlink()
             used = _bytes_in(self._root)
-        if used + n_bytes > self._max_bytes:
+        if used + n_bytes > self.max_bytes:
             raise OSError(
-                f"it has reached {self._max_bytes:,} bytes. Raise cache_bytes, or empty it."
+                f"it has reached {self.max_bytes:,} bytes. Raise cache_bytes, or empty it."
             )
         ledger.write_text(str(used + n_bytes))
 
@@ -150,17 +169,64 @@ class FolderCache:
         return self._root / f"{key}{_SUFFIX}"
 
 
+class _CachedFile(Backing):
+    def __init__(self, path: Path, n_bytes: int, *, is_watched: bool) -> None:
+        self._path, self._mapping = path, None
+        if can_map(str(path.parent)):
+            with suppress(OSError):
+                self._mapping = Mapping(str(path), 0, n_bytes, is_watched=is_watched)
+        if self._mapping is not None:
+            self.data = self._mapping.data
+        else:  # reading it would give each worker a copy, and only this user can write to it
+            with pa.memory_map(str(path)) as file:
+                self.data = np.frombuffer(file.read_buffer(), np.uint8)
+
+    @property
+    def version(self) -> int:
+        return 0 if self._mapping is None else self._mapping.version
+
+    def verify(self) -> None:
+        if self.data[-4:].tobytes() != _trailer(self.data[:-4]):
+            raise ValueError("it fails its checksum")
+
+    def confirm(self, stamps: Stamps) -> None:
+        if self._mapping is not None and self._mapping.is_touched(stamps):
+            try:
+                self._mapping.renew(self.verify)
+            except (OSError, ValueError) as error:
+                raise self.damage(str(error)) from None
+
+    def damage(self, cause: str) -> Exception:
+        return CorruptDatasetError(
+            f"The cached file {self._path} was damaged while in use: {cause}. Make a new loader, "
+            "which will read those rows from the dataset."
+        )
+
+
+def _own_rows(block: Block) -> Rows:
+    """Without any that are not among its places."""
+    if block.places is None:
+        return block.rows
+    return Selection.numbering([block])(np.arange(block.n_rows)).take()
+
+
 def _arrays_of(rows: Rows) -> list[Array]:
-    columns = rows.columns.values()
-    return [rows.ids, *(a for column in columns for a in column.arrays if a is not None)]
+    """A matrix starts with its packing, which is empty if it has been decoded."""
+    arrays = [rows.ids]
+    for column in rows.columns.values():
+        if isinstance(column.type, MatrixType):
+            arrays.append(np.array(getattr(column, "packing", ()), np.int64))
+        arrays += (array for array in column.arrays if array is not None)
+    return arrays
 
 
 def _copied(rows: Rows) -> Rows:
-    columns = {
-        name: Column.of(column.type, *(None if a is None else a.copy() for a in column.arrays))
-        for name, column in rows.columns.items()
-    }
-    return Rows(rows.ids.copy(), columns)
+    def copied(column: Column) -> Column:
+        offsets, indices, values = (None if a is None else a.copy() for a in column.arrays)
+        copy = replace(column, offsets=offsets, indices=indices, values=values)
+        return replace(copy, backing=None) if isinstance(copy, PackedMatrix) else copy
+
+    return Rows(rows.ids.copy(), {name: copied(each) for name, each in rows.columns.items()})
 
 
 def _to_bytes(rows: Rows) -> bytes:
@@ -171,35 +237,36 @@ def _to_bytes(rows: Rows) -> bytes:
     return b"".join(pieces)
 
 
-def _from_bytes(data: pa.Buffer, schema: Schema) -> Rows:
+def _from_bytes(rest: Array, schema: Schema) -> Rows:
     """Raises ValueError unless the rows are safe for the gather kernels and for torch."""
-    rest = np.frombuffer(data, np.uint8)
 
-    def take(dtype: str, *shape: int, may_narrow: bool = False) -> Any:
+    def take(dtype: str, *shape: int) -> Any:
         nonlocal rest
         n_bytes = int.from_bytes(rest[:8].tobytes(), "little")
         if 8 + n_bytes > len(rest):
             raise ValueError("it is cut short")
         array, rest = rest[8 : 8 + n_bytes], rest[8 + n_bytes + -n_bytes % 8 :]
-        is_narrow = may_narrow and 0 < n_bytes == NARROW.itemsize * shape[0]
-        return array.view(NARROW if is_narrow else dtype).reshape(shape)
+        return array.view(dtype).reshape(shape or -1)
 
-    ids, columns = take("int64", -1), {}
+    ids, columns = take("int64"), dict[str, Column]()
     for name, type in schema:
+        if isinstance(type, MatrixType) and len(packing := take("int64")):
+            arrays = take("uint8"), take("uint8"), take("uint8") if type.has_values else None
+            columns[name] = PackedMatrix(type, *arrays, Packing(*packing.tolist())).checked(
+                len(ids)
+            )
+            continue
         offsets = take("int64", len(ids) + 1) if type.is_ragged else None
         n_items = len(ids) if offsets is None else offsets[-1]
-        indices = values = None
-        if is_matrix := type.index_bytes > 0:
-            indices = take(f"i{type.index_bytes}", n_items, may_narrow=True)
-        if type.value_bytes:
-            values = take(type.value_dtype, n_items, *type.value_shape, may_narrow=is_matrix)
+        indices = take(f"i{type.index_bytes}", n_items) if type.index_bytes else None
+        values = take(type.value_dtype, n_items, *type.value_shape) if type.value_bytes else None
         column = Column.of(type, offsets, indices, values)
         columns[name] = column.checked() if isinstance(column, Csr) else column
     return Rows(ids, columns)
 
 
-def _trailer(data: Any) -> pa.Buffer:
-    return pa.py_buffer(crc32(data).to_bytes(4, "little"))
+def _trailer(data: Any) -> bytes:
+    return int(crc32(data)).to_bytes(4, "little")
 
 
 def _bytes_in(folder: Path) -> int:
@@ -233,7 +300,9 @@ def _shared_memory_cache(max_bytes: int) -> FolderCache:
         if abandoned is not None:
             _remove(other, abandoned, os.getpid())
     # Batches cross between processes through the same space.
-    cache = FolderCache(folder, min(max_bytes, shutil.disk_usage(folder).free // 2))
+    cache = FolderCache(
+        folder, min(max_bytes, shutil.disk_usage(folder).free // 2), is_watched=False
+    )
     weakref.finalize(cache, _remove, folder, lock, os.getpid())
     return cache
 
@@ -256,3 +325,24 @@ def _remove(folder: Path, lock: int | None, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)
+
+
+@dataclass(frozen=True)
+class CachedGroups:
+    """Gives `RandomAccess` a view's row groups from a cache, which it fills."""
+
+    view: View
+    fields: list[str]
+    cache: Cache
+
+    def __call__(self, run: list[int]) -> list[Block | None]:
+        schema, name = self.view.segment.schema.only(self.fields), cache_key(self.view, self.fields)
+        read, blocks = self.view.block_reader(self.fields), []
+        for group in run:
+            key = f"{name}-{group}"
+            block = self.cache.get(key, schema)
+            if block is None and not self.cache.is_full:
+                self.cache.put(key, read(group))
+                block = self.cache.get(key, schema)
+            blocks.append(block)
+        return blocks

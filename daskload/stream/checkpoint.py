@@ -13,8 +13,9 @@ from typing import Any
 from daskload.stream.plan import Order
 from daskload.stream.stream import Position, Stream
 
-# Version 1 knew a dataset by its id, and held `progress` as a dict.
-_VERSION = 2
+# Version 1 knew a dataset by its id, and held `progress` as a dict. Up to version 2, an epoch
+# without a shuffle was in stored order, and no window was spread.
+_VERSION = 3
 _BEFORE_DIGEST = " stored as "
 
 
@@ -36,6 +37,8 @@ class Checkpoints:
             "n_shares": position.order.n_shares,
             "window_bytes": position.order.window_bytes,
             "bucket_rows": position.order.bucket_rows,
+            "is_spread": position.order.is_spread,
+            "is_source_order": position.order.is_source_order,
             "remaining": [[places.start, places.stop] for places in position.remaining],
         }
         return {**self.header, "epoch": epoch, "progress": progress and json.dumps(progress)}
@@ -49,6 +52,7 @@ class Checkpoints:
             progress = json.loads(progress) if isinstance(progress, str) else progress
             remaining = [range(start, stop) for start, stop in progress["remaining"]]
             layout = [progress[name] for name in ("n_shares", "window_bytes", "bucket_rows")]
+            layout += [progress.get(name, False) for name in ("is_spread", "is_source_order")]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"This state is damaged: its progress is {progress!r}. Load an earlier one."
@@ -59,7 +63,9 @@ class Checkpoints:
                 "This state is damaged: its intervals overlap or run past the data. "
                 "Load an earlier one."
             )
-        return epoch, Position(Order(stream.shuffle, stream.seed, epoch, *layout), remaining)
+        return epoch, Position(
+            Order(stream.shuffle is True, stream.seed, epoch, *layout), remaining
+        )
 
     def check(self, state: Mapping[str, Any], settings: Mapping[str, Any], position: str) -> None:
         """The state must have this header and these settings, an epoch, and the key `position`."""
@@ -67,8 +73,10 @@ class Checkpoints:
             raise TypeError(
                 f"A state is the dict that state_dict gave, not {type(state).__name__}."
             )
-        is_first_version = state.get("version") == 1
-        expected = {**(self._stream.identity if is_first_version else self.header), **settings}
+        version = state.get("version")
+        expected = {**(self._stream.identity if version == 1 else self.header), **settings}
+        if version in (1, 2):
+            expected |= {"version": version, "shuffle": self._stream.shuffle is True}
         for name in (*expected, "epoch", position):
             if name not in state:
                 raise ValueError(f"This is not such a loader's state: it has no {name!r}.")
@@ -120,8 +128,7 @@ def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:
     # A position counts rows through shuffled row groups, so other groups would repeat some rows.
     return (
         "The sizes agree, but the values, their order or the row groups differ. Copy the first "
-        "dataset's folder, or write it again with the same source, seed, part_bytes and "
-        "row_group_bytes"
+        "dataset's folder, or write it again with the same release, source, seed and sizes"
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
@@ -17,10 +18,10 @@ class StreamOptions:
     batch_size: int
     fields: str | Sequence[str] | None
     steps: Steps | None
-    shuffle: bool
+    shuffle: bool | Literal["stored"]
     seed: int
     drop_last: bool
-    buffer_bytes: int
+    buffer_bytes: int | None
     bucket_by_length: bool
     weights: ArrayLike | None
     epoch_rows: int | None

@@ -38,6 +38,13 @@ class Order:
     n_shares: int
     window_bytes: int
     bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
+    is_spread: bool = False  # every window draws on all members, and ranks may share a window
+    is_source_order: bool = False  # and not stored order, if there is no shuffle
+
+    @property
+    def n_planned_shares(self) -> int:
+        """A rank with only its own row groups might lack some members altogether."""
+        return 1 if self.is_spread else self.n_shares
 
     def permutation(self, size: int, *purpose: int | str) -> Array:
         return self.permuting(size, *purpose)(np.arange(size))
@@ -58,7 +65,7 @@ class GroupSlice(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Window:
     places: range  # in the sequence
-    share_start: int
+    shares: tuple[range, ...]  # the ranks' shares that it has a part of
     slices: tuple[GroupSlice, ...]
 
 
@@ -76,6 +83,10 @@ def share(n_rows: int, n_shares: int, index: int) -> range:
     length, n_longer = divmod(n_rows, n_shares)
     start = index * length + min(index, n_longer)
     return range(start, start + length + (index < n_longer))
+
+
+def _shares(n_rows: int, n_shares: int) -> list[range]:
+    return [share(n_rows, n_shares, index) for index in range(n_shares)]
 
 
 def _interleaved(members: Array, order: Order) -> Array:
@@ -106,7 +117,7 @@ def _in_lanes(group_rows: Array, runs: Runs, order: Order) -> Array:
     by_turn = np.argsort(turns, kind="stable")
     groups, lanes = groups[by_turn], turns[by_turn] % runs.n_lanes(order)
     starts = offsets_of(group_rows[groups])
-    for places in (share(int(starts[-1]), order.n_shares, i) for i in range(order.n_shares)):
+    for places in _shares(int(starts[-1]), order.n_planned_shares):
         # A group that spans two shares stays where it is.
         inner = slice(
             np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1
@@ -134,9 +145,8 @@ class EpochPlan:
             self._groups = self._groups[_interleaved(members[self._groups], order)]
         self._starts = offsets_of(group_rows[self._groups])
         self._bytes = group_bytes[self._groups]
-        self._shares = [
-            share(int(self._starts[-1]), order.n_shares, i) for i in range(order.n_shares)
-        ]
+        self._shares = _shares(int(self._starts[-1]), order.n_planned_shares)
+        self._ranks_shares = _shares(int(self._starts[-1]), order.n_shares)
 
     def visits(self, intervals: Iterable[range]) -> Iterator[tuple[Window, range]]:
         """The windows that ascending intervals pass through, and the places within each."""
@@ -178,4 +188,6 @@ class EpochPlan:
                 self._groups[slots.start : slots.stop].tolist(), pairwise(starts), strict=True
             )
         )
-        return Window(places, share.start, tuple(slices))
+        first = bisect_right(self._ranks_shares, places.start, key=lambda each: each.stop)
+        last = bisect_right(self._ranks_shares, places.stop - 1, key=lambda each: each.stop)
+        return Window(places, tuple(self._ranks_shares[first : last + 1]), tuple(slices))

@@ -18,18 +18,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.dataset.mixture import Mixture
+from daskload.dataset.random_access import RandomAccess
 from daskload.dataset.view import View
 from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import Concatenation, joined_runs
-from daskload.segments.interface import Reader, Segment
+from daskload.segments.interface import Segment
 from daskload.segments.row_identity import RowIdentity, identity_for_batches
-from daskload.stream.caches import cache_key, open_cache
+from daskload.stream.caches import CachedGroups, cache_key, open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import StreamOptions
 from daskload.stream.plan import Order, Runs
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
-from daskload.table.gather import take_rows
+from daskload.table.gather import Block
 from daskload.table.rows import Rows
 from daskload.table.schema import Schema
 
@@ -39,11 +40,14 @@ _OVERRUN = 2  # how many times its plan a window or a slot may take
 logger = logging.getLogger("daskload")
 
 
+BlockReader = Callable[[int], Block]  # of a slot, by its number
+
+
 class Slots(NamedTuple):
     rows: Array
     n_bytes: Array
-    reader: Callable[[], Reader]  # each keeps its own place in a run
-    members: Array | None  # whose each is, if there is a concatenation
+    reader: Callable[[], BlockReader]  # each keeps its own place in a run
+    members: Array | None  # whose each is, if each member's are to be spread through the epoch
     runs: Runs | None
 
 
@@ -76,8 +80,8 @@ class RowSource:
         self._group_rows = np.concatenate([view.group_rows for view in self.views])
         self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
         counts = [len(m.segment.group_rows) for view in self.views for m in view.segment.members]
-        is_joined = len(counts) > len(self.views)
-        self._members = np.repeat(np.arange(len(counts)), counts) if is_joined else None
+        self._members = np.repeat(np.arange(len(counts)), counts)
+        self._is_joined = len(counts) > len(self.views)
         segments = [view.segment for view in self.views]
         runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
@@ -89,15 +93,16 @@ class RowSource:
         is_plain = (
             options.weights is None and mixture._shares is None and self.n_rows == len(mixture)
         )
-        self._chances = None if is_plain else Chances.of(mixture, options.weights)
-        if self._chances:  # the drawn rows may be longer or shorter than the rest
-            gaps = (self._chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
-            extra = math.fsum(gaps * self._chances.by_group) * self.n_rows / len(mixture)
+        self.chances = None if is_plain else Chances.of(mixture, options.weights)
+        if self.chances:  # the drawn rows may be longer or shorter than the rest
+            gaps = (self.chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
+            extra = math.fsum(gaps * self.chances.by_group) * self.n_rows / len(mixture)
             self.n_bytes = max(self.n_bytes + int(extra), 0)
         n_added = sum(int(each.sum()) for each in map(View.added_bytes, self.views, self._fields))
         self.added_bytes = n_added * self.n_rows // max(len(mixture), 1)
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
-        self._cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
+        self.cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
+        self._singly: RandomAccess | None = None
         self.bytes_read = self.cache_hits = self.cache_misses = 0
         self._identities = tuple(identity_for_batches(view.segment) for view in self.views)
 
@@ -106,60 +111,117 @@ class RowSource:
         return {
             "dataset": "+".join(view.segment.id for view in self.views),
             "view": "+".join(view.id for view in self.views),
-            "sampling": self._chances and f"{self.n_rows} rows by {self._chances.digest}",
+            "sampling": self.chances and f"{self.n_rows} rows by {self.chances.digest}",
         }
 
+    def whole_groups(self) -> Slots:
+        """A slot for each row group."""
+        members = self._members if self._is_joined else None
+        reader = partial(self._reader, threading.Lock())
+        return Slots(self._group_rows, self._group_bytes, reader, members, self.runs)
+
     def slots(self, order: Order) -> Slots:
-        counting, chances = threading.Lock(), self._chances
-        reader = partial(self.reader, counting)
-        if chances is None:
-            return Slots(self._group_rows, self._group_bytes, reader, self._members, self.runs)
-        draws = _draws(chances.by_group, self.n_rows, order, "groups")
-        # A group drawn many times over is cut up, so that its rows spread through the epoch.
-        n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
-        n_bytes = -(-chances.drawn_bytes * draws // np.maximum(self._group_rows, 1))
-        most_bytes = np.concatenate([_most_slot_bytes(view.segment) for view in self.views])
-        n_slots = np.maximum(n_slots, -(-n_bytes // most_bytes))
+        whole, chances = self.whole_groups(), self.chances
+        n_slots, members = np.ones_like(self._group_rows), whole.members
+        draws, n_bytes = self._group_rows, self._group_bytes
+        if chances is not None:
+            draws = drawn(chances.by_group, self.n_rows, order, "groups")
+            # A group drawn many times over is cut up, so that its rows spread through the epoch.
+            n_slots = -(-draws // np.maximum(self._group_rows, _LEAST_SLOT_ROWS))
+            n_bytes = -(-chances.drawn_bytes * draws // np.maximum(self._group_rows, 1))
+            most_bytes = np.concatenate([_most_slot_bytes(view.segment) for view in self.views])
+            n_slots = np.maximum(n_slots, -(-n_bytes // most_bytes))
+        if order.is_spread and self.runs is None and n_bytes.sum() > order.window_bytes:
+            members, n_slots = self._spread(draws, n_bytes, n_slots, order.window_bytes)
+        if chances is None and (n_slots <= 1).all():
+            return whole._replace(members=members)
         groups = np.repeat(np.arange(len(draws)), n_slots)
         turns = np.arange(len(groups)) - offsets_of(n_slots)[groups]
         rows = -((turns - draws[groups]) // n_slots[groups])
 
-        def read(read_group: Reader, slot: int) -> Rows:
+        def read(read_group: BlockReader, slot: int) -> Block:
             group = int(groups[slot])
             block = read_group(group)
+            if chances is None and n_slots[group] == 1:
+                return block
             # In a fixed order, neighbours would always be drawn together or never.
-            mixed = Bijection(len(block), "draws", order.seed, order.epoch, group).permutation()
-            ends = np.cumsum(
-                _draws(chances.of_rows(block.ids[mixed]), int(draws[group]), order, group)
-            )
+            mixed = Bijection(block.n_rows, "draws", order.seed, order.epoch, group).permutation()
             taken = np.arange(turns[slot], draws[group], n_slots[group])
-            return take_rows(block, mixed[np.searchsorted(ends, taken, side="right")])
+            if chances is not None:
+                counts = drawn(chances.of_rows(block.ids()[mixed]), int(draws[group]), order, group)
+                taken = np.searchsorted(np.cumsum(counts), taken, side="right")
+            return block.at(mixed[taken])
 
-        sizes = -(-chances.drawn_bytes[groups] * rows // self._group_rows[groups])
-        members = None if self._members is None else self._members[groups]
+        group_bytes = self._group_bytes if chances is None else chances.drawn_bytes
+        sizes = -(-group_bytes[groups] * rows // self._group_rows[groups])
+        members = None if members is None else members[groups]
         # Each turn is a pass of its own through a run.
         runs = self.runs and self.runs._replace(
             numbers=self.runs.numbers[groups] + turns * len(draws)
         )
-        return Slots(rows, sizes, lambda: partial(read, reader()), members, runs)
+        return Slots(rows, sizes, lambda: partial(read, whole.reader()), members, runs)
 
-    def reader(self, counting: threading.Lock) -> Reader:
+    def random_access(self) -> RandomAccess | None:
+        """For the first view, if all its rows can be had singly, from its parts or the cache."""
+        if self._singly is not None:
+            return self._singly
+        view, fields = self.views[0], self._fields[0]
+        if self.cache is None:
+            if all(view.segment.mapped(group, fields) for group in view.groups):
+                self._singly = RandomAccess(view, fields)
+        elif self._group_bytes.sum() + self.added_bytes < self.cache.max_bytes:
+            cached = CachedGroups(view, fields, self.cache)
+            self._singly = RandomAccess(view, fields, cached, maps_parts=False)
+        return self._singly
+
+    def count_single_rows(self, n_rows: int) -> None:
+        """Adds their share of the first view's files to the bytes read."""
+        if self.cache is None:
+            segment = self.views[0].segment
+            self.bytes_read += segment.n_file_bytes * n_rows // segment.n_rows
+
+    def _spread(
+        self, rows: Array, n_bytes: Array, n_slots: Array, window_bytes: int
+    ) -> tuple[Array, Array]:
+        """Each group's member and number of slots, such that every member reaches every window.
+
+        Neighbouring groups of a dataset that was not shuffled count as a member of their own.
+        """
+        n_slots = np.minimum(n_slots, rows)
+        largest = int(np.max(-(-n_bytes // np.maximum(n_slots, 1))))
+        n_windows = -(-int(n_bytes.sum()) // max(window_bytes - largest, largest))
+        is_shuffled = np.array(
+            [m.segment.is_shuffled for v in self.views for m in v.segment.members]
+        )
+        slots_before = offsets_of(n_slots)[:-1]
+        slots_before -= slots_before[np.searchsorted(self._members, self._members)]
+        stretches = np.where(is_shuffled[self._members], 0, slots_before // n_windows)
+        members = np.unique(self._members * len(rows) * n_windows + stretches, return_inverse=True)[
+            1
+        ]
+        # A small member's groups are read again for each window, so not if there are very many.
+        counts = np.maximum(np.bincount(self._members, n_slots).astype(np.int64), 1)
+        is_small = counts < n_windows
+        if (np.bincount(self._members, self._group_bytes) / counts)[is_small].sum() <= window_bytes:
+            n_slots = np.minimum(n_slots * (-(-n_windows // counts))[self._members], rows)
+        return members, n_slots
+
+    def _reader(self, counting: threading.Lock) -> BlockReader:
         """Of the views' groups, numbered one after another, by way of the cache."""
         reader_of = lru_cache(1)(
-            lambda number: self.views[number].reader(self._fields[number], may_narrow=True)
+            lambda number: self.views[number].block_reader(self._fields[number])
         )
         return partial(self._read, reader_of, counting)
 
-    def check_window(self, blocks: list[Rows], planned_bytes: int) -> None:
+    def check_window(self, blocks: list[Block], planned_bytes: int) -> None:
         """Where rows' sizes are not recorded, a window is planned by their mean."""
         if not self._may_overrun:
             return
         held = zip(self.views, self._fields, strict=True)
         added = {name for view, names in held for name in names if view.segment.version_of([name])}
         planned = [name for name in self.schema.names if name not in added]
-        if (
-            n_bytes := sum(block.only(planned).n_bytes for block in blocks)
-        ) > _OVERRUN * planned_bytes:
+        n_bytes = sum(b.rows.only(planned).n_bytes * b.n_rows // len(b.rows) for b in blocks)
+        if n_bytes > _OVERRUN * planned_bytes:
             self._may_overrun = False
             logger.warning(
                 "The shuffle buffer holds %s bytes where %s were planned: the chosen rows are "
@@ -170,30 +232,30 @@ class RowSource:
             )
 
     def origins(self, ids: Array) -> Origins:
-        weights = (1 / self._chances.of_rows(ids)).astype(np.float32) if self._chances else None
+        weights = (1 / self.chances.of_rows(ids)).astype(np.float32) if self.chances else None
         if len(self.views) == 1:
             return Origins(ids, None, weights, self._identities)
         row_ids, dataset_ids = ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT
         return Origins(row_ids, dataset_ids, weights, self._identities)
 
     def _read(
-        self, reader_of: Callable[[int], Reader], counting: threading.Lock, index: int
-    ) -> Rows:
+        self, reader_of: Callable[[int], BlockReader], counting: threading.Lock, index: int
+    ) -> Block:
         number, group = self._groups[index]
         view = self.views[number]
         key, fields = f"{self._cache_keys[number]}-{group}", self._fields[number]
-        cached = self._cache.get(key, view.segment.schema.only(fields)) if self._cache else None
-        rows = reader_of(number)(group) if cached is None else cached
-        if self._cache and cached is None:
-            self._cache.put(key, rows)
+        cached = self.cache.get(key, view.segment.schema.only(fields)) if self.cache else None
+        block = reader_of(number)(group) if cached is None else cached
+        if self.cache and cached is None:
+            self.cache.put(key, block)
         with counting:
             self.cache_hits += cached is not None
-            self.cache_misses += cached is None and self._cache is not None
+            self.cache_misses += cached is None and self.cache is not None
             self.bytes_read += view.segment.stored_bytes(group, fields) if cached is None else 0
         if self._joined is None:
-            return rows
-        rows = self._joined.adapted(number, rows, self.schema.names)
-        return Rows(rows.ids | number << DATASET_SHIFT, rows.columns)
+            return block
+        rows = self._joined.adapted(number, block.rows, self.schema.names)
+        return block._replace(rows=Rows(rows.ids | number << DATASET_SHIFT, rows.columns))
 
 
 def _most_slot_bytes(segment: Segment) -> Array:
@@ -203,7 +265,7 @@ def _most_slot_bytes(segment: Segment) -> Array:
     return np.asarray(np.maximum(_OVERRUN * segment.group_bytes, MIB))
 
 
-def _draws(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:
+def drawn(weights: Array, n_draws: int, order: Order, purpose: int | str) -> Array:
     """How often each item is drawn. The counts sum to `n_draws`, and a weight of 0 gets none."""
     first = Bijection(2**20, "offset", order.seed, order.epoch, purpose).forward(np.zeros(1))[0]
     ends = np.cumsum(weights)

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.delivery import Delivery
+from daskload.dataset.mixing import bytes_to_mix, largest_window_bytes, refuse_sorted_tables
 from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
 from daskload.storage.location import Url
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
-from daskload.stream.plan import EpochPlan, Order, Window
+from daskload.stream.plan import Order
 from daskload.stream.ranks import Ranks, find_ranks
-from daskload.stream.reading import SlotReads
+from daskload.stream.reading import StoredOrder
 from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.schedule import RankSchedule
+from daskload.stream.source_order import (
+    SourceOrder,
+    largest_shuffled_bytes,
+    refuse_fetching_repeatedly,
+)
 from daskload.stream.windows import Bundle, Visit, cut, shuffled_visits
 from daskload.support.arguments import flag, optional_whole_number, whole_number
 from daskload.support.arrays import MIB
@@ -36,6 +41,7 @@ Collate = Callable[[Selection, list[int], Trace], list[Batch]]
 
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
 _BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 64, 4
+_WINDOWS_PER_SHARE, _LEAST_WORKER_WINDOW_BYTES = 16, 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,14 @@ class Position:
 
     order: Order
     remaining: Sequence[range]
+
+
+class WindowPlan(NamedTuple):
+    """How an epoch's windows are made. A state records it, so it resumes on any machine."""
+
+    n_bytes: int
+    is_spread: bool = False
+    is_source_order: bool = False
 
 
 class Stream:
@@ -55,10 +69,10 @@ class Stream:
         across_processes: bool = False,
     ) -> None:
         self.batch_size = whole_number("batch_size", options.batch_size, minimum=1)
-        self.shuffle = flag("shuffle", options.shuffle)
+        self.shuffle = _checked_shuffle(options.shuffle)
         self.drop_last = flag("drop_last", options.drop_last)
         self.seed = whole_number("seed", options.seed, minimum=0)
-        self.buffer_bytes = whole_number("buffer_bytes", options.buffer_bytes, minimum=1)
+        self.buffer_bytes = optional_whole_number("buffer_bytes", options.buffer_bytes, minimum=1)
         self._bucket_rows = self.batch_size if options.bucket_by_length else None
         self._rank = optional_whole_number("rank", options.rank, minimum=0)
         self._world_size = optional_whole_number("world_size", options.world_size, minimum=1)
@@ -71,22 +85,33 @@ class Stream:
         )
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
-        added_bytes = (
-            row_source.added_bytes * self.buffer_bytes // max(self.n_bytes, self.buffer_bytes)
-        )
-        if added_bytes > 2 * max(self.buffer_bytes, BUFFER_BYTES):
+        self._window = self._choose_window(across_processes)
+        window_bytes = self._window.n_bytes
+        added_bytes = row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
+        if added_bytes > 2 * max(window_bytes, BUFFER_BYTES):
             logging.getLogger("daskload").warning(
                 "Added fields will take %s bytes in the shuffle buffer, beyond buffer_bytes. Lower "
                 "that, leave them out with fields=, or make them part of the dataset's row groups "
                 "with daskload.transform(dataset, dest, []).",
                 f"{added_bytes:,}",
             )
-        if not self.shuffle and any(v.is_whole and v.segment.is_shuffled for v in row_source.views):
-            warnings.warn(
-                "shuffle=False gives the stored order, and this dataset was shuffled when it was "
-                "written. Match results to source rows by batch.row_ids.",
-                stacklevel=3,
-            )
+
+    def _choose_window(self, across_processes: bool) -> WindowPlan:
+        views, given = self.row_source.views, self.buffer_bytes
+        # Every worker process has windows of its own.
+        most = max(largest_window_bytes() // (2 if across_processes else 1), BUFFER_BYTES)
+        if self.shuffle is True and given is None:
+            needed = bytes_to_mix(views)
+            n_bytes = min(max(needed, BUFFER_BYTES), most)
+            refuse_sorted_tables(views, n_bytes)
+            return WindowPlan(n_bytes, is_spread=needed > 0)
+        needed = largest_shuffled_bytes(views) if self.shuffle is False else 0
+        if self.shuffle is not False or not (needed or self.row_source.chances):
+            return WindowPlan(given or BUFFER_BYTES)
+        n_bytes = given or min(max(needed, BUFFER_BYTES), most)
+        if self.row_source.cache is None:
+            refuse_fetching_repeatedly(views, n_bytes)
+        return WindowPlan(n_bytes, is_source_order=True)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -99,7 +124,6 @@ class Stream:
         return {
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
-            "buffer_bytes": self.buffer_bytes,
             "bucket_by_length": self._bucket_rows is not None,
         }
 
@@ -112,9 +136,24 @@ class Stream:
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
         return find_ranks(self._rank, self._world_size, inherited)
 
-    def start_of(self, epoch: int, world_size: int, window_bytes: int | None = None) -> Position:
-        window_bytes = window_bytes or self.buffer_bytes
-        order = Order(self.shuffle, self.seed, epoch, world_size, window_bytes, self._bucket_rows)
+    def worker_window(self, world_size: int, earlier_buffer: int | None = None) -> WindowPlan:
+        """Workers take consecutive runs of a share, and both read a window that two runs meet in.
+
+        Small windows keep that cheap. Their size ignores the workers, so that the batches do too.
+        `earlier_buffer` is the `buffer_bytes` of a state from before windows were recorded.
+        """
+        window = self._window if earlier_buffer is None else WindowPlan(earlier_buffer)
+        if self.row_source.runs or window.is_source_order:  # only windows mix runs
+            return window
+        small = max(self.n_bytes // (world_size * _WINDOWS_PER_SHARE), _LEAST_WORKER_WINDOW_BYTES)
+        needed = bytes_to_mix(self.row_source.views) if window.is_spread else 0
+        return window._replace(n_bytes=min(window.n_bytes, max(small, needed)))
+
+    def start_of(self, epoch: int, world_size: int, window: WindowPlan | None = None) -> Position:
+        n_bytes, *kinds = window or self._window
+        order = Order(
+            self.shuffle is True, self.seed, epoch, world_size, n_bytes, self._bucket_rows, *kinds
+        )
         position = Position(order, [range(self.n_rows)])
         if self.schedule(position, world_size).has_empty_batch:
             raise ValueError(
@@ -143,20 +182,15 @@ class Stream:
         threads: int,
     ) -> Generator[Batch, None, None]:
         """`threads` read and decode, one shuffles, and a few collate. Closing ends them all."""
-        slots, schedule = (
-            self.row_source.slots(position.order),
+        order, schedule, owner = (
+            position.order,
             self.schedule(position, ranks.world_size),
+            Threads(),
         )
-        plan = EpochPlan(slots.rows, slots.n_bytes, position.order, slots.members, slots.runs)
-        owner = Threads()
-        reads = SlotReads(slots, position.order, owner.pool(threads, "read"))
-        planned = plan.visits(schedule.intervals(ranks.rank, steps))
-
-        def check(window: Window, blocks: list[Rows]) -> None:
-            n_bytes = int(slots.n_bytes[[part.group for part in window.slices]].sum())
-            self.row_source.check_window(blocks, max(n_bytes, position.order.window_bytes))
-
-        visits = shuffled_visits(planned, position.order, reads.start, check)
+        kind = SourceOrder if order.is_source_order else StoredOrder
+        reading = kind(self.row_source, order, owner.pool(threads, "read"))
+        planned = reading.plan.visits(schedule.intervals(ranks.rank, steps))
+        visits = shuffled_visits(planned, order, reading.start)
         batch_bytes = (
             self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
         )
@@ -185,3 +219,11 @@ class Stream:
                 for batch in result_of(collated):
                     yield batch
                     owner.refuse_after_fork()
+
+
+def _checked_shuffle(shuffle: Any) -> bool | Literal["stored"]:
+    if not isinstance(shuffle, str):
+        return flag("shuffle", shuffle)
+    if shuffle != "stored":
+        raise TypeError(f'shuffle must be True, False or "stored", not {shuffle!r}.')
+    return "stored"

@@ -3,34 +3,31 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from daskload.stream.plan import GroupSlice, Order, Window
+from daskload.stream.plan import Order, Window
 from daskload.support.arrays import Array, chunks_of
-from daskload.table.gather import Selection, take_rows
+from daskload.table.gather import Selection
 from daskload.table.rows import Rows
+
+Numbered = Callable[[Array], Selection]  # a window's rows, by their numbers before any shuffle
 
 
 class ShuffledWindow:
     """Its order is worked out as rows are asked for: a table of it would outweigh short rows."""
 
-    def __init__(self, window: Window, blocks: list[Rows], order: Order) -> None:
-        pairs = zip(window.slices, blocks, strict=True)
-        self._numbered = Selection.numbering(
-            [_rows_of(part, block, order) for part, block in pairs]
-        )
+    def __init__(self, window: Window, numbered: Numbered, order: Order) -> None:
+        self._numbered = numbered
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
         if order.bucket_rows:
             lengths = np.empty(len(window.places), np.int32)
             for chunk in chunks_of(len(lengths), 2**16):
-                located = self.rows(range(chunk.start, chunk.stop)).locate()
-                lengths[chunk] = np.diff(located.offsets[0])
+                lengths[chunk] = self.rows(range(chunk.start, chunk.stop)).lengths()
             self._by_length = _bucketed(lengths, window, order.bucket_rows, order).take
 
     def rows(self, places: range) -> Selection:
@@ -46,21 +43,22 @@ class Visit(NamedTuple):
 def shuffled_visits(
     visits: Iterable[tuple[Window, range]],
     order: Order,
-    start_reading: Callable[[int], Future[Rows]],
-    check: Callable[[Window, list[Rows]], None],
+    start_reading: Callable[[Window], Callable[[], Numbered]],
 ) -> Iterator[Visit]:
-    """Two windows are held: this one, and the next being read."""
+    """Two windows are held: this one, and the next being read.
+
+    `start_reading` returns a function that waits for the window.
+    """
     stops = ((w, [places for _, places in run]) for w, run in groupby(visits, lambda v: v[0]))
-    loading: deque[tuple[Window, list[range], list[Future[Rows]]]] = deque()
+    loading: deque[tuple[Window, list[range], Callable[[], Numbered]]] = deque()
 
     def visits_of_oldest() -> Iterator[Visit]:
-        window, runs, futures = loading.popleft()
-        check(window, blocks := [future.result() for future in futures])
-        shuffled = ShuffledWindow(window, blocks, order)
+        window, runs, finish = loading.popleft()
+        shuffled = ShuffledWindow(window, finish(), order)
         return (Visit(shuffled, run) for run in runs)
 
     for window, runs in stops:
-        loading.append((window, runs, [start_reading(part.group) for part in window.slices]))
+        loading.append((window, runs, start_reading(window)))
         if len(loading) == 2:
             yield from visits_of_oldest()
     if loading:
@@ -99,23 +97,18 @@ def cut(
         yield Bundle(partial(Selection.of, parts), [pending.pop(0)])
 
 
-def _rows_of(part: GroupSlice, block: Rows, order: Order) -> Rows:
-    """Ranks that divide a group do so at random, or each would keep its rows epoch after epoch."""
-    if len(part.rows) == len(block):
-        return block
-    shuffle = order.permuting(len(block), "group", part.group)
-    return take_rows(block, shuffle(np.arange(part.rows.start, part.rows.stop)))
-
-
 def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> Array:
     """Sort by length the rows of the batches that lie wholly in the window, then shuffle those.
 
     Rows of the batches at either end stay random: sorted, the longest would meet the shortest.
     """
-    head = min((window.share_start - window.places.start) % batch_size, len(lengths))
-    n_batches = (len(lengths) - head) // batch_size
-    middle = slice(head, head + n_batches * batch_size)
     places = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))
-    batches = places[middle][np.argsort(lengths[middle], kind="stable")].reshape(-1, batch_size)
-    places[middle] = batches[order.permutation(n_batches, "buckets", window.places.start)].ravel()
+    for share in window.shares:
+        start, stop = max(share.start, window.places.start), min(share.stop, window.places.stop)
+        head = min((share.start - start) % batch_size, stop - start)
+        n_batches = (stop - start - head) // batch_size
+        first = start + head - window.places.start
+        middle = slice(first, first + n_batches * batch_size)
+        batches = places[middle][np.argsort(lengths[middle], kind="stable")].reshape(-1, batch_size)
+        places[middle] = batches[order.permutation(n_batches, "buckets", start)].ravel()
     return places

@@ -11,3 +11,7 @@ class InputError(DaskloadError, ValueError):
 
 class DatasetError(DaskloadError):
     """A stored dataset is missing, damaged or in the way."""
+
+
+class CorruptDatasetError(DatasetError):
+    """A dataset's file is damaged, cut short, or no longer the one that was opened."""

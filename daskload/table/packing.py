@@ -9,7 +9,7 @@ Python's share of the work is then little but allocation.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ import pyarrow as pa
 from daskload.kernels.intrinsics import store_int32, store_word
 from daskload.kernels.jit import inlined, kernel
 from daskload.support.arrays import Array, offsets_of
-from daskload.table.gather import Selection
+from daskload.table.gather import Located, Selection
 from daskload.table.rows import Rows
 from daskload.table.schema import MatrixType, Schema, TextType
 
@@ -68,7 +68,16 @@ def pack(
     rows: Selection, sizes: Sequence[int], allocate: Callable[[int], tuple[Buffer, int]]
 ) -> list[Packed[Buffer]]:
     """Cut `rows` into batches. `allocate` returns a buffer of so many bytes, and its address."""
-    schema, located, cuts = rows.schema, rows.locate(), offsets_of(sizes)
+    return rows.gathered(partial(_pack, rows, sizes, allocate))
+
+
+def _pack(
+    rows: Selection,
+    sizes: Sequence[int],
+    allocate: Callable[[int], tuple[Buffer, int]],
+    located: Located,
+) -> list[Packed[Buffer]]:
+    schema, cuts = rows.schema, offsets_of(sizes)
     widths, ones, text_names = _plan(schema)
     shapes = np.empty((len(sizes), len(widths), 2), np.int64)
     _measure(located.offsets, cuts, widths, shapes)
@@ -78,7 +87,7 @@ def pack(
     rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
     _fill_in(located.offsets, cuts, targets, widths, ones)
     spans = [range(*cut) for cut in pairwise(cuts.tolist())]
-    texts = rows.only(text_names).take() if text_names else None
+    texts = rows.copy_columns(located, text_names) if text_names else None
     return [
         Packed(
             located.ids[span.start : span.stop].copy(),

@@ -15,10 +15,6 @@ from daskload.table.schema import FieldType, MatrixType, Schema
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-# Rows that only wait to be gathered may hold a matrix's indices or values as this, if all fit.
-# Gathering widens them to the matrix's own types.
-NARROW = np.dtype(np.uint16)
-
 
 @dataclass(frozen=True)
 class Column:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
@@ -14,21 +15,17 @@ from daskload.dataset.mixture import Mixture
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.checkpoint import Checkpoints
-from daskload.stream.options import BUFFER_BYTES, StreamOptions
+from daskload.stream.options import StreamOptions
 from daskload.stream.plan import share
 from daskload.stream.ranks import Ranks, process_group
-from daskload.stream.stream import Stream
+from daskload.stream.stream import Stream, WindowPlan
 from daskload.support.arguments import whole_number
-from daskload.support.arrays import MIB
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import Unfinished, collate_on_cpu
 from daskload.torch.epoch_counter import EpochCounter, Loop
 from daskload.torch.trainer import is_overfitting, reloads_every_epoch, training_epoch_on
 from daskload.torch.transforms import checked_transform
 
-# Workers take consecutive runs of a share, and both decode a window that two runs meet in.
-# Small windows keep that cheap; their size ignores the workers, so that the batches do too.
-_WINDOWS_PER_SHARE, _MIN_WINDOW_BYTES = 16, 16 * MIB
 _OF_SHARE = " of share "  # in a state, whose keys are fixed
 
 
@@ -51,10 +48,10 @@ class SparseIterableDataset(Delivers, IterableDataset[SparseBatch]):
         *,
         fields: str | Sequence[str] | None = None,
         steps: Steps | None = None,
-        shuffle: bool = True,
+        shuffle: bool | Literal["stored"] = True,
         seed: int = 0,
         drop_last: bool = False,
-        buffer_bytes: int = BUFFER_BYTES,
+        buffer_bytes: int | None = None,
         bucket_by_length: bool = False,
         weights: ArrayLike | None = None,
         epoch_rows: int | None = None,
@@ -130,6 +127,7 @@ class _WorkerBatches:
         self._share, self._n_workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
         self._least_epoch, self._epoch, self._n_done = loop.least_epoch, loop.epoch, 0
+        self._window = self._stream.worker_window(self._ranks.world_size)
         self._batches: Generator[Unfinished, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
@@ -143,6 +141,7 @@ class _WorkerBatches:
 
     def state_dict(self) -> dict[str, Any]:
         position = {"epoch": self._epoch, "batches_done": f"{self._n_done}{_OF_SHARE}{self._share}"}
+        position["buffer_bytes"] = json.dumps(self._window._asdict())
         return {**self._dataset._checkpoints.header, **self._settings(), **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -152,6 +151,7 @@ class _WorkerBatches:
         self._share, self._batches = int(saved_share or self._share), None
         if state["epoch"] >= self._least_epoch:
             self._epoch, self._n_done = state["epoch"], int(n_done)
+            self._window = self._saved_window(state["buffer_bytes"])
         else:
             # torchdata first asks the worker after the one that ended the saved epoch. With the
             # first share given to that one, batches come in the order of an unbroken run.
@@ -159,6 +159,11 @@ class _WorkerBatches:
             self._share = (self._share - n_steps) % self._n_workers
             self._epoch, self._n_done = self._least_epoch, 0
         self._dataset._epochs.resume(self._epoch)
+
+    def _saved_window(self, saved: str | int) -> WindowPlan:
+        if isinstance(saved, str):
+            return WindowPlan(**json.loads(saved))
+        return self._stream.worker_window(self._ranks.world_size, earlier_buffer=saved)
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"world_size": self._ranks.world_size, "num_workers": self._n_workers}
@@ -168,10 +173,8 @@ class _WorkerBatches:
         return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._share)
 
     def _start(self) -> Generator[Unfinished, None, None]:
-        stream, world_size = self._stream, self._ranks.world_size
-        small = max(stream.n_bytes // (world_size * _WINDOWS_PER_SHARE), _MIN_WINDOW_BYTES)
-        small = stream.buffer_bytes if stream.row_source.runs else small  # only windows mix those
-        start = stream.start_of(self._epoch, world_size, min(stream.buffer_bytes, small))
+        stream = self._stream
+        start = stream.start_of(self._epoch, self._ranks.world_size, self._window)
         threads = -(-stream.default_threads // self._n_workers)
         return stream.batches(
             start, self._ranks, self._steps()[self._n_done :], collate_on_cpu, threads

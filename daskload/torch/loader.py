@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from daskload.dataset.opening import open_dataset
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
 from daskload.stream.epochs import Epochs
-from daskload.stream.options import BUFFER_BYTES, StreamOptions
+from daskload.stream.options import StreamOptions
 from daskload.stream.plan import share
 from daskload.stream.stream import Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch
@@ -43,16 +43,17 @@ class Loader(Epochs[SparseBatch]):
         fields: The fields for `batch.fields`; by default all but text. Others are not fetched.
         steps: Fitted steps, which are applied while reading. The loader's `n_features`, `n_labels`,
             `label_names` and `source_labels` describe the data after them.
-        shuffle: Give each epoch a new order. Otherwise rows come in stored order.
+        shuffle: Give each epoch a new order. With False, rows come in source order. With "stored",
+            they come as they lie in the dataset, which is the quickest fixed order.
         seed: With the epoch, decides the order.
         drop_last: Give only full batches, and leave out the few rows that are over.
-        buffer_bytes: The size of the shuffle buffer; by default 128 MiB. A larger one mixes the
-            rows better. The loader takes about twice this much memory.
+        buffer_bytes: The size of the shuffle buffer. By default it is 128 MiB, and grows up to
+            1 GiB for rows that were never shuffled together. A loader holds up to twice as much.
         bucket_by_length: Batch together rows of similar length, to cut padding.
         weights: Draw rows in proportion to these, one for each row in source order, instead of
             once each. `batch.weights` has the factors that would undo this in a loss.
         epoch_rows: The rows drawn in an epoch. By default, as many as the dataset has.
-        cache: Keep decoded rows after their first read: "memory", or a folder on a local disk.
+        cache: Keep rows after their first read: "memory", or a folder on a local disk.
         cache_bytes: The cache's limit. By default a quarter of memory, or half of the free disk.
         rank: This process's number. By default from the process group, else from `RANK`.
         world_size: The number of processes, found likewise. 1 gives this process every row.
@@ -80,10 +81,10 @@ class Loader(Epochs[SparseBatch]):
         *,
         fields: str | Sequence[str] | None = None,
         steps: Steps | None = None,
-        shuffle: bool = True,
+        shuffle: bool | Literal["stored"] = True,
         seed: int = 0,
         drop_last: bool = False,
-        buffer_bytes: int = BUFFER_BYTES,
+        buffer_bytes: int | None = None,
         bucket_by_length: bool = False,
         weights: ArrayLike | None = None,
         epoch_rows: int | None = None,

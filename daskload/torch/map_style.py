@@ -14,11 +14,11 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.delivery import Delivers, Delivery
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import view_of
+from daskload.dataset.random_access import RandomAccess
 from daskload.segments.row_identity import identity_for_batches
 from daskload.step_kinds.base import Steps
 from daskload.storage.location import Url
-from daskload.stream.caches import open_cache
-from daskload.stream.random_access import RandomAccess
+from daskload.stream.caches import CachedGroups, open_cache
 from daskload.stream.row_source import Origins
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import Array
@@ -51,8 +51,9 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         dataset: A `Dataset`, a view of one, or a URL.
         fields: The extra fields to deliver; by default all but text.
         steps: Fitted steps, applied to each batch.
-        cache: Where decoded row groups are kept, once for all workers: "memory", a folder on a
-            local disk, or None. Rows that it has no room for are read when they are asked for.
+        cache: Where row groups are kept, once for all workers: "memory", a folder on a local disk,
+            or None. Rows that it has no room for are read when they are asked for. "memory" leaves
+            out row groups that can be gathered straight from a local file.
         cache_bytes: Its size; by default, a quarter of free memory or half of the free disk.
         transform: Called on each batch, in the workers.
 
@@ -78,9 +79,10 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         self._delivery = Delivery(Mixture([view], None), fields, steps)
         names = self._delivery.stored.names
         cache_bytes = optional_whole_number("cache_bytes", cache_bytes, minimum=0)
-        self._rows = RandomAccess(
-            view, names, open_cache(cache, cache_bytes, across_processes=True)
-        )
+        opened = open_cache(cache, cache_bytes, across_processes=True)
+        cached = None if opened is None else CachedGroups(view, names, opened)
+        # What can be mapped from its part is in memory already. A folder may be a faster disk.
+        self._rows = RandomAccess(view, names, cached, maps_parts=cache in (None, "memory"))
         self._identities = (identity_for_batches(view.segment),)
         self._transform = checked_transform(transform)
         view.segment.all_categories(names)  # these two once, and not in every worker

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from daskload.jobs.sort.interface import Sort
+from daskload.jobs.sort.interface import Sort, Units
 from daskload.runtime.receipts import surviving_part
 from daskload.segments.builtin import ROW_ID
 from daskload.segments.order import RowOrder
@@ -64,7 +64,9 @@ class ExistingGroups:
     def count_rows(self, positions: range) -> int:
         return int(self._cuts(positions)[-1])
 
-    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Part:
         cuts = self._cuts(positions)
         rows = rows.only(name for name in rows.columns if name != ROW_ID)
         blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]

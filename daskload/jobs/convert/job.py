@@ -12,7 +12,7 @@ from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zer
 from daskload.jobs.destinations import refuse_new_dataset
 from daskload.jobs.inputs import unchanging, work_version
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Sort
+from daskload.jobs.sort.interface import Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.runtime.probe import build
 from daskload.runtime.receipts import surviving_part
@@ -68,7 +68,9 @@ def convert(
 def choose_sizes(request: Request, runner: Runner) -> Sizes:
     n_bytes = sum(input.n_bytes for input in request.sources.inputs)
     memory = runner.backend.thread_memory()
-    return Sizes.choose(n_bytes, memory, request.range_bytes, request.part_bytes)
+    return Sizes.choose(
+        n_bytes, memory, request.range_bytes, request.part_bytes, request.row_group_bytes
+    )
 
 
 def plan_sort(request: Request, stack: Stack, sizes: Sizes) -> Sort:
@@ -93,10 +95,14 @@ class _NewParts:
         everywhere = np.arange(positions.start, positions.stop)
         return self.order.source_rows(everywhere, self.n_positions), None
 
-    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Part:
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Part:
         if self.recoding is not None:
             rows = self.recoding.apply(rows).only(self.recoding.schema.names)
-        return write_part(run, number, rows, sort.categories, self.row_group_bytes)
+        return write_part(
+            run, number, map(rows.slice, units()), sort.categories, self.row_group_bytes
+        )
 
     from_json = staticmethod(surviving_part)
 

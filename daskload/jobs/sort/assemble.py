@@ -1,13 +1,15 @@
 """The task that turns a run of buckets into one part."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.kernels import gather_rows
-from daskload.jobs.sort.plan import Buckets
+from daskload.jobs.sort.plan import ROW_BYTES, Buckets, cut_into_units
 from daskload.jobs.sort.records import text_from
 from daskload.jobs.sort.spill import read_spills
 from daskload.segments.stored.destination import Run
@@ -31,18 +33,32 @@ class Assemble:
     def __call__(self) -> Any:
         target, positions = self.sort.target, self.buckets.positions
         ids, places = target.rows_at(positions)
-        columns = {name: self._column(name, type, ids, places) for name, type in self.schema}
-        return target.write(self.sort, self.run, self.number, positions, Rows(ids, columns))
+        n_bytes = np.full(len(positions), ROW_BYTES)  # of each position's records, as in the plan
+        columns = {
+            name: self._column(name, type, ids, places, n_bytes) for name, type in self.schema
+        }
+        units = partial(self._units, n_bytes)
+        return target.write(self.sort, self.run, self.number, positions, Rows(ids, columns), units)
 
-    def _column(self, name: str, type: FieldType, ids: Array, places: Array | None) -> Column:
+    def _units(self, n_bytes: Array) -> list[range]:
+        positions, sort = self.buckets.positions, self.sort
+        edges = np.arange(positions.start, positions.stop + 1)
+        cuts = cut_into_units(edges, n_bytes, sort.target.n_positions, sort.sizes.unit_bytes)
+        return [range(*cut) for cut in pairwise(cuts)]
+
+    def _column(
+        self, name: str, type: FieldType, ids: Array, places: Array | None, n_bytes: Array
+    ) -> Column:
         if isinstance(type, MatrixType):
-            matrix = self._matrix(name, type)
+            matrix = self._matrix(name, type, n_bytes)
             if places is None:
                 return matrix
             return replace(matrix, offsets=np.append(matrix.offsets[places], matrix.n_items))
         slices, positions = self.buckets.slices[name], self.buckets.positions
         records = read_spills(self.run, slices)
         rows = slices.type.rows(records, positions.start)
+        n_records = np.bincount(rows, minlength=len(positions)) if type.is_ragged else 1
+        n_bytes += n_records * slices.type.budget_bytes
         rows = rows if places is None else np.searchsorted(places, rows)
         if type.is_ragged:
             return text_from(records, rows, len(ids))
@@ -66,7 +82,7 @@ class Assemble:
         values.reshape(len(ids), -1).view(np.uint8)[rows] = records["value"][:, : type.value_bytes]
         return Column(type, None, None, values)
 
-    def _matrix(self, name: str, type: MatrixType) -> Csr:
+    def _matrix(self, name: str, type: MatrixType, n_bytes: Array) -> Csr:
         """Sort a bucket at a time, which keeps the scattered writes in the processor's cache."""
         shape = self.sort.shapes[name]
         assert isinstance(shape, Shape)
@@ -78,6 +94,7 @@ class Assemble:
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
         keys, words, spare_keys, spare_words = (pooled(largest_bucket, np.int64) for _ in range(4))
         offsets = np.zeros(rows[-1] + 1, np.int64)
+        record_ends, n_sorted = np.empty(rows[-1], np.int64), 0
         indices = pooled(len(records), type.index_dtype)
         values = pooled(len(records) * type.has_values, type.dtype)
         rule = value_rule(type.dtype, is_whole=shape.is_whole)
@@ -87,6 +104,8 @@ class Assemble:
             gather_rows(
                 records, cuts[bucket], cuts[bucket + 1], first, bits, key_mask, ends, keys, words
             )
+            record_ends[rows[bucket] : rows[bucket + 1]] = ends + n_sorted
+            n_sorted += ends[-1]
             fault, key = tidy_rows(
                 ends,
                 keys,
@@ -107,6 +126,7 @@ class Assemble:
                 with np.errstate(all="ignore"):  # a value may round to zero
                     values[entries] = as_values(words[:n_kept], type.dtype)
             ends += start
+        n_bytes += np.diff(record_ends, prepend=0) * slices.type.budget_bytes
         kept = slice(offsets[-1])
         return Csr(type, offsets, indices[kept], values[kept] if type.has_values else None)
 

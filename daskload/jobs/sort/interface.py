@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +17,8 @@ from daskload.support.arrays import Array
 from daskload.support.errors import InputError
 from daskload.table.rows import Rows
 from daskload.table.schema import FieldType
+
+Units = Callable[[], list[range]]  # gives a part's units, counted from its first position
 
 
 class Placed(NamedTuple):
@@ -40,7 +42,9 @@ class Target(Protocol):
     def rows_at(self, positions: range) -> tuple[Array, Array | None]:
         """The source rows there; and their places among those positions, if some hold no row."""
 
-    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Any:
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Any:
         """Writes a part, and describes it in what JSON can hold."""
 
     def from_json(self, run: Run, fields: Any) -> Any:

@@ -94,7 +94,7 @@ def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner
             share.n_bytes > sizes.part_bytes and len(share.positions) > 1 << sort.target.unit_bits
         )
 
-    shares = Buckets.of(sort.grid(), spills, types).cut(sizes.part_bytes)
+    shares = Buckets.of(sort.grid(), spills, types).cut(sizes, sort.target.n_positions)
     while large := list(filter(is_too_large, shares)):
         assert all(len(share.edges) == 2 for share in large)  # keys mean nothing outside a bucket
         grids = [sort.grid(share.positions) for share in large]
@@ -112,5 +112,5 @@ def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner
             finer[work.grid].append(spill)
         shares = [share for share in shares if not is_too_large(share)]
         for grid in grids:
-            shares += Buckets.of(grid, finer[grid], types).cut(sizes.part_bytes)
+            shares += Buckets.of(grid, finer[grid], types).cut(sizes, sort.target.n_positions)
     return sorted(shares, key=lambda share: share.positions.start)

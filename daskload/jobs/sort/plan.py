@@ -8,6 +8,10 @@ Stored positions are cut into buckets, and every spill file holds its records bu
                  `------- part 0 -------' `--- too large: split again
 
 So a part, which is a run of buckets, is one slice of each spill.
+
+Where parts begin depends on the machine's memory, and where row groups begin must not. So positions
+are first halved again and again, until each **unit** is small. A part is whole units, and each unit
+is cut into row groups by itself.
 """
 
 from __future__ import annotations
@@ -20,11 +24,13 @@ from typing import NamedTuple
 import numpy as np
 
 from daskload.jobs.sort.records import RecordType
-from daskload.support.arrays import GIB, MIB, Array, cut_by_size
+from daskload.support.arrays import GIB, MIB, Array, cut_by_size, offsets_of
 
 MAX_FAN_OUT = 512  # more buckets would make slices too small to be worth a request
 ROW_BYTES = 40  # what assembling costs for a row, even an empty one
 TASK_MEMORY_FACTOR = 3  # a task's peak, in units of part_bytes
+_USUAL_PART_BYTES = 48 * MIB
+_GROUPS_IN_A_UNIT = 8  # by their bytes, though records take more room than rows
 
 
 def affordable_part_bytes(thread_memory: int) -> int:
@@ -37,6 +43,7 @@ class Sizes:
     range_bytes: int  # of text in a parse task
     part_bytes: int  # of records in an assemble task
     fan_out: int
+    unit_bytes: int = 0  # of records. With 0, a part may begin anywhere.
 
     @property
     def spill_bytes(self) -> int:
@@ -45,12 +52,46 @@ class Sizes:
 
     @classmethod
     def choose(
-        cls, n_input_bytes: int, thread_memory: int, range_bytes: int | None, part_bytes: int | None
+        cls,
+        n_input_bytes: int,
+        thread_memory: int,
+        range_bytes: int | None,
+        part_bytes: int | None,
+        row_group_bytes: int = 0,
     ) -> Sizes:
         """Grow tasks until one round of buckets will do, as far as a thread's memory allows."""
-        wanted = min(max(n_input_bytes // 200, 48 * MIB), GIB)
-        part_bytes = part_bytes or min(wanted, affordable_part_bytes(thread_memory))
-        return cls(range_bytes or max(part_bytes * 2 // 3, MIB), part_bytes, MAX_FAN_OUT)
+        unit_bytes = min(_GROUPS_IN_A_UNIT * row_group_bytes, part_bytes or _USUAL_PART_BYTES)
+        wanted = min(max(n_input_bytes // 200, _USUAL_PART_BYTES), GIB)
+        part_bytes = part_bytes or max(
+            min(wanted, affordable_part_bytes(thread_memory)), unit_bytes
+        )
+        range_bytes = range_bytes or max(part_bytes * 2 // 3, MIB)
+        return cls(range_bytes, part_bytes, MAX_FAN_OUT, unit_bytes)
+
+
+def cut_into_units(edges: Array, n_bytes: Array, n_positions: int, unit_bytes: int) -> list[int]:
+    """Which of the edges between some buckets, or single positions, lie between units.
+
+    The first and the last do. So an interval that reaches beyond them has been halved.
+
+    >>> cut_into_units(np.arange(9), np.array([1, 1, 1, 1, 5, 1, 1, 1]), 8, unit_bytes=4)
+    [0, 4, 5, 6, 8]
+    """
+    totals, cuts = offsets_of(n_bytes), [0]
+    intervals = [(0, 1 << (n_positions - 1).bit_length())]
+    while intervals:
+        start, stop = intervals.pop()
+        end = min(stop, n_positions)
+        if end <= edges[0] or start >= edges[-1]:
+            continue
+        first, last = np.searchsorted(edges, [start, end]).tolist()
+        is_inside = edges[0] <= start and end <= edges[-1]
+        if is_inside and (last - first == 1 or totals[last] - totals[first] <= unit_bytes):
+            cuts.append(last)
+        else:
+            middle = (start + stop) // 2
+            intervals += (middle, stop), (start, middle)
+    return cuts
 
 
 class Grid(NamedTuple):
@@ -144,14 +185,17 @@ class Buckets:
     def n_bytes(self) -> int:
         return int(self._bucket_bytes().sum())
 
-    def cut(self, part_bytes: int) -> list[Buckets]:
-        """Runs that fit `part_bytes`; a bucket that is too large comes alone."""
+    def cut(self, sizes: Sizes, n_positions: int) -> list[Buckets]:
+        """Runs of units that fit `part_bytes`; a bucket that is too large comes alone."""
+        n_bytes = self._bucket_bytes()
+        cuts = cut_into_units(self.edges, n_bytes, n_positions, sizes.unit_bytes)
+        runs = cut_by_size(np.diff(offsets_of(n_bytes)[cuts]), sizes.part_bytes)
         return [
             Buckets(
                 self.edges[span.start : span.stop + 1],
                 {field: slices.narrowed(span) for field, slices in self.slices.items()},
             )
-            for span in cut_by_size(self._bucket_bytes(), part_bytes)
+            for span in (range(cuts[run.start], cuts[run.stop]) for run in runs)
         ]
 
     def _bucket_bytes(self) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 from daskload.dataset.view import Portion, View
 from daskload.jobs.destinations import refuse_joining_the_source, refuse_losses, refuse_new_dataset
-from daskload.jobs.sort.plan import Sizes, affordable_part_bytes
+from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stats import fit_steps
 from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
 from daskload.jobs.transform.sorting import write_sorted
@@ -120,10 +120,14 @@ def _ready_for(steps: list[Step], view: View) -> View:
 
 
 def _sizes(request: Request, thread_memory: int) -> Sizes:
-    most = min(_PART_BYTES, affordable_part_bytes(thread_memory))
-    part_bytes = most if request.order is None else request.part_bytes
+    # Without the sort each part is one unit, so its size must not depend on the machine.
+    part_bytes = _PART_BYTES if request.order is None else request.part_bytes
     n_bytes = 2 * int(request.view.group_bytes.sum())  # the sort widens entries
-    return Sizes.choose(n_bytes, thread_memory, None, part_bytes)
+    return Sizes.choose(n_bytes, thread_memory, None, part_bytes, _row_group_bytes(request))
+
+
+def _row_group_bytes(request: Request) -> int:
+    return min(request.row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES)
 
 
 def _writer(request: Request, steps: list[Step]) -> PartWriter:
@@ -131,8 +135,7 @@ def _writer(request: Request, steps: list[Step]) -> PartWriter:
     if order is None:
         assert isinstance(segment, StoredSegment)
         order = segment.order
-    row_group_bytes = min(request.row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES)
-    return PartWriter(steps, order, segment.n_source_rows, row_group_bytes)
+    return PartWriter(steps, order, segment.n_source_rows, _row_group_bytes(request))
 
 
 def _write_in_order(
@@ -149,4 +152,4 @@ def _write_in_order(
 def _write_portion(writer: PartWriter, run: Run, number: int, portion: Portion) -> Written | None:
     fields = portion.segment.schema.names
     categories = portion.segment.all_categories(fields)
-    return writer.write(run, number, portion.blocks(fields), portion.n_rows, categories)
+    return writer.write(run, number, [portion.blocks(fields)], portion.n_rows, categories)

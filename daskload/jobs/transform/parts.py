@@ -69,34 +69,47 @@ class PartWriter:
     row_group_bytes: int
 
     def write(
-        self, run: Run, number: int, blocks: Iterable[Rows], n_rows: int, categories: Categories
+        self,
+        run: Run,
+        number: int,
+        units: Iterable[Iterable[Rows]],
+        n_rows: int,
+        categories: Categories,
     ) -> Written | None:
-        """The rows come by ascending position. None if the steps leave none."""
-        results, n_done, keeps_columns = [], 0, True
-        for before in blocks:
-            after, keeps_them = apply(self.steps, before)
-            keeps_columns &= keeps_them
-            if len(after):
-                results.append(after)
-            report((n_done := n_done + len(before)) / n_rows)
-        if not results:
+        """Each unit is some blocks of rows, by ascending position. None if the steps leave none."""
+        joined, n_done, keeps_columns = list[Rows](), 0, True
+        for blocks in units:
+            results = []
+            for before in blocks:
+                after, keeps_them = apply(self.steps, before)
+                keeps_columns &= keeps_them
+                if len(after):
+                    results.append(after)
+                n_done += len(before)
+                report(n_done / n_rows)
+            if len({features_of(block).type for block in joined[:1] + results}) > 1:
+                raise InputError(UNEVEN_BLOCKS)
+            if results:
+                is_ready = len(results) == 1 and not self.steps
+                joined.append(results[0] if is_ready else Selection.of(results).take())
+                results.clear()
+        if not joined:
             return None
-        if len({features_of(block).type for block in results}) > 1:
-            raise InputError(UNEVEN_BLOCKS)
-        rows = Selection.of(results).take() if self.steps or len(results) > 1 else results[0]
-        results.clear()
-        part = write_part(run, number, rows, categories, self.row_group_bytes)
-        positions = self.order.positions(rows.ids, self.n_source_rows)
+        part = write_part(run, number, joined, categories, self.row_group_bytes)
+        ids, schema = np.concatenate([rows.ids for rows in joined]), joined[0].schema
+        positions = self.order.positions(ids, self.n_source_rows)
         first, stop = int(positions[0]), int(positions[-1]) + 1
         kept = RowSet.of_rows(positions - first, stop - first).to_text()
-        types = [rows.matrix(name).type for name in matrix_names(rows.schema)]
-        new_dtypes = [rows.schema[name].value_dtype for name in new_fields(self.steps)]
+        types = [schema.matrix(name) for name in matrix_names(schema)]
+        new_dtypes = [schema[name].value_dtype for name in new_fields(self.steps)]
         codes = {
-            name: RowSet.of_rows(codes_in(rows.columns[name]), len(strings)).to_text()
+            name: RowSet.of_chunks(
+                (codes_in(r.columns[name]) for r in joined), len(strings)
+            ).to_text()
             for name, strings in categories.items()
         }
         return Written(
-            part, types, [first, stop], kept, keeps_columns, new_dtypes, rows.schema.names, codes
+            part, types, [first, stop], kept, keeps_columns, new_dtypes, schema.names, codes
         )
 
     def rows_in(self, written: Written) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from daskload.dataset.view import Portion, View
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Placed, Sort
+from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.transform.parts import PartWriter, Written
 from daskload.runtime.runner import Runner
@@ -92,9 +92,15 @@ class _NewOrder:
         found = ranks if self.taken is None else self.taken.at(ranks)
         return self.writer.order.source_rows(found, self.writer.n_source_rows), None
 
-    def write(self, sort: Sort, run: Run, number: int, positions: range, rows: Rows) -> Any:
-        spans = cut_by_size(rows.row_bytes(), ROW_GROUP_BYTES) if self.writer.steps else None
-        blocks = map(rows.slice, spans) if spans else [rows]
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Any:
+        blocks = map(self._blocks_of, map(rows.slice, units()))
         return self.writer.write(run, number, blocks, len(rows), self.categories)
+
+    def _blocks_of(self, unit: Rows) -> list[Rows]:
+        if not self.writer.steps:
+            return [unit]
+        return list(map(unit.slice, cut_by_size(unit.row_bytes(), ROW_GROUP_BYTES)))
 
     from_json = staticmethod(Written.from_json)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from isal.isal_zlib import crc32
 from daskload.segments.stored.manifest import RESTORE, Extent, Manifest, SideFile, as_dataset_error
 from daskload.storage.failures import MissingFileError, StorageError
 from daskload.storage.location import Location
-from daskload.support.errors import DatasetError
+from daskload.support.errors import CorruptDatasetError, DatasetError
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +53,16 @@ class Files:
         try:
             yield
         except MissingFileError as error:
-            raise DatasetError(f"{error} {self._cure(name)}") from None
+            raise CorruptDatasetError(f"{error} {self._cure(name)}") from None
         except StorageError as error:
             raise as_dataset_error(error) from None
         except NotImplementedError as error:
             raise DatasetError(f"{self.folder / name} {error}. Upgrade daskload.") from None
-        except (ValueError, OSError, LookupError, StopIteration) as error:
-            raise DatasetError(f"{self.folder / name} is damaged: {error}. {RESTORE}") from None
+        except (ValueError, OSError, LookupError, StopIteration, struct.error) as error:
+            raise self.damage(name, str(error)) from None
+
+    def damage(self, name: str, cause: str) -> CorruptDatasetError:
+        return CorruptDatasetError(f"{self.folder / name} is damaged: {cause}. {RESTORE}")
 
     def _cure(self, name: str) -> str:
         try:

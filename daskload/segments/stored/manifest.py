@@ -14,7 +14,7 @@ from daskload.segments.stored.format_1 import as_format_2
 from daskload.storage.commit import read_published
 from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
 from daskload.storage.location import Location
-from daskload.support.errors import DatasetError
+from daskload.support.errors import CorruptDatasetError, DatasetError
 from daskload.table.schema import (
     CategoryType,
     DenseType,
@@ -26,7 +26,7 @@ from daskload.table.schema import (
 )
 
 MANIFEST_NAME = "_manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CATEGORIES = "categories"  # a side file's subject
 RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
 
@@ -45,7 +45,7 @@ class NoDatasetError(DatasetError):
     """The folder has no manifest."""
 
 
-class DamagedManifestError(DatasetError):
+class DamagedManifestError(CorruptDatasetError):
     pass
 
 
@@ -167,7 +167,7 @@ class Manifest:
     @property
     def has_unknown_keys(self) -> bool:
         """A later release's, which writing it again would lose."""
-        return self.version > 1 and self.crc32 not in (None, checksum(self._body()))
+        return self.version > 1 and self.crc32 not in (None, checksum(self._body(self.version)))
 
     def with_addition(self, addition: Addition) -> Manifest:
         """An earlier one goes once all its fields have been replaced."""
@@ -177,11 +177,11 @@ class Manifest:
         return replace(self, additions=kept, version=FORMAT_VERSION, crc32=None)
 
     def encode(self) -> bytes:
-        body = self._body()
+        body = self._body(FORMAT_VERSION)
         return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
 
-    def _body(self) -> dict[str, Any]:
-        body = {"format": "daskload", **_plain(self), "version": FORMAT_VERSION}
+    def _body(self, version: int) -> dict[str, Any]:
+        body = {"format": "daskload", **_plain(self), "version": version}
         del body["crc32"]
         return body | {"additions": list(map(_plain, self.additions))}
 

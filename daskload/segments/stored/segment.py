@@ -23,6 +23,7 @@ from daskload.support.threads import in_parallel
 from daskload.table import feature_table
 from daskload.table.arrow import large_strings
 from daskload.table.gather import take_rows
+from daskload.table.packed import PackedMatrix
 from daskload.table.row_set import RowSet
 from daskload.table.rows import Column, Rows
 from daskload.table.schema import MatrixType, Schema
@@ -35,7 +36,10 @@ class StoredSegment(Segment):
         self.order, self.n_source_rows = manifest.order, manifest.n_source_rows
         self.is_shuffled = self.order.seed is not None
         # One for each write. Where several hold a field, the last one's counts.
-        self.layers = [Parts(self.files, write.schema, write.parts) for write in manifest.writes]
+        self.layers = [
+            Parts(self.files, write.schema, write.parts, manifest.version)
+            for write in manifest.writes
+        ]
         self._layer_of = {
             name: n for n, layer in enumerate(self.layers) for name in layer.schema.names
         }
@@ -52,15 +56,23 @@ class StoredSegment(Segment):
     def open(cls, folder: Location) -> StoredSegment:
         return cls(folder, Manifest.read(folder))
 
-    def read(self, group: int, fields: Sequence[str], *, may_narrow: bool = False) -> Rows:
+    def read(self, group: int, fields: Sequence[str], *, packed: bool = False) -> Rows:
         columns: dict[str, Column] = {}
         for layer, names in self._by_layer(fields):
-            rows = layer.read(group, names, may_narrow=may_narrow)
+            rows = layer.read(group, names, packed=packed)
             columns |= rows.columns
         return Rows(rows.ids, {name: columns[name] for name in fields})
 
-    def reader(self, fields: Sequence[str], *, may_narrow: bool = False) -> Reader:
-        return lambda group: self.read(group, fields, may_narrow=may_narrow)
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
+        return lambda group: self.read(group, fields, packed=packed)
+
+    def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
+        if not all(isinstance(self.schema[name], MatrixType) for name in fields):
+            return None
+        found: dict[str, PackedMatrix] = {}
+        for layer, names in self._by_layer(fields):
+            found |= layer.mapped(group, names)
+        return {name: found[name] for name in fields} if len(found) == len(fields) else None
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         if not self.folder.is_local:  # a request would cost more than the bytes that it saves
@@ -69,7 +81,7 @@ class StoredSegment(Segment):
         for layer, names in self._by_layer(fields):
             found |= layer.pick(group, places, names)
         if found and (rest := [name for name in fields if name not in found]):
-            found |= take_rows(self.read(group, rest), places).columns
+            found |= take_rows(self.read(group, rest, packed=True), places).columns
         return Rows(ids, {name: found[name] for name in fields}) if found else None
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:

@@ -61,7 +61,7 @@ def _verify_part(
             table = pq.ParquetFile(
                 excerpt, metadata=footer, pre_buffer=False, page_checksum_verification=True
             ).read_row_group(index, use_threads=False)
-            rows, sizes = layer.decode_whole(data, group.n_rows)
+            rows, sizes = layer.decode_whole(data, first_group + index)
             if sizes is not None and not np.array_equal(sizes, rows.row_bytes()):
                 raise ValueError("its rows have other sizes than it states")
             is_placed = segment.groups_of(rows.ids) == first_group + index
@@ -76,6 +76,8 @@ def _verify_part(
                 and all(_agrees(table, n, c, categories.get(n)) for n, c in rows.columns.items())
             ):
                 raise ValueError("Arrow reads other rows from it than daskload does")
+            if not layer.is_indexed_rightly(data, first_group + index, rows):
+                raise ValueError("its index of rows gives other rows than its columns hold")
     return sum(group.n_rows for group in part.row_groups)
 
 

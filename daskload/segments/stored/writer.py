@@ -1,7 +1,7 @@
 """Writes a dataset's files, and describes them for the manifest."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from isal.isal_zlib import crc32
 
 from daskload.segments.builtin import ROW_ID
 from daskload.segments.stored.destination import Run
+from daskload.segments.stored.group_bytes import chunk_checksums
 from daskload.segments.stored.manifest import (
     CATEGORIES,
     Extent,
@@ -19,26 +20,34 @@ from daskload.segments.stored.manifest import (
     part_name,
     side_file_name,
 )
-from daskload.segments.stored.parquet.fields import encode_field, encode_integers
+from daskload.segments.stored.parquet.fields import encode_field
 from daskload.segments.stored.parquet.footer import MAGIC, EncodedGroup, encode_footer
+from daskload.segments.stored.parquet.integers import encode_integers
 from daskload.segments.stored.parquet.leaves import leaf_of
-from daskload.segments.stored.parquet.pages import ColumnChunk, Page
-from daskload.segments.stored.row_index import encode_index, is_seekable
-from daskload.support.arrays import GIB, MIB, Array, cut_by_size
+from daskload.segments.stored.parquet.matrices import encode_matrix
+from daskload.segments.stored.parquet.pages import ColumnChunk, Page, index_page
+from daskload.support.arrays import GIB, KIB, MIB, Array, cut_by_size
 from daskload.support.errors import InputError
-from daskload.table.rows import Rows
+from daskload.table.rows import Csr, Rows
 
 ROW_GROUP_BYTES = 4 * MIB
 MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
+_INDEX_SHARE = 0.2  # of a row group. Rows that would need more are so short that they decode fast.
 
 Categories = Mapping[str, pa.Array]
+_Pieces = Sequence[Page | ColumnChunk]  # of an extent
 
 
 def write_part(
-    run: Run, number: int, rows: Rows, categories: Categories, row_group_bytes: int
+    run: Run, number: int, units: Iterable[Rows], categories: Categories, row_group_bytes: int
 ) -> Part:
-    spans = _even_groups(rows.row_bytes(), rows.ids, row_group_bytes)
-    return write_groups(run, part_name(run.id, number), list(map(rows.slice, spans)), categories)
+    """Each unit is cut into row groups by itself, so they do not depend on where parts begin."""
+    blocks = [
+        unit.slice(span)
+        for unit in units
+        for span in _even_groups(unit.row_bytes(), unit.ids, row_group_bytes)
+    ]
+    return write_groups(run, part_name(run.id, number), blocks, categories)
 
 
 def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Categories) -> Part:
@@ -46,17 +55,8 @@ def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Catego
     file, encoded, groups = _File(), [], []
     for block in blocks:
         n_rows, sizes, edges = len(block), block.row_bytes(), [file.n_bytes]
-        ids = ColumnChunk(
-            ROW_ID, leaf_of("int64").element, False, [encode_integers(block.ids, n_rows)]
-        )
-        extents: list[Sequence[Page | ColumnChunk]] = [[encode_integers(sizes, n_rows)], [ids]]
-        extents += [encode_field(f, c, n_rows, categories.get(f)) for f, c in block.columns.items()]
-        fields = list(map(_pages_of, extents[2:]))
-        largest = max(fields, key=lambda pages: sum(page.n_bytes for page in pages))
-        if is_seekable(largest):  # or reading rows singly would save little
-            extents.append(list(map(encode_index, block.columns.values(), fields)))
         file.chunks, checksums = [], []
-        for extent in extents:
+        for extent in _extents(block, sizes, categories):
             checksums.append(file.append(extent))
             edges.append(file.n_bytes)
         n_items = [column.n_items for column in block.columns.values()]
@@ -81,13 +81,41 @@ def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:
     return {CATEGORIES: write_side_file(run, CATEGORIES, lists)} if lists else {}
 
 
+def _extents(block: Rows, sizes: Array, categories: Categories) -> list[_Pieces]:
+    n_rows = len(block)
+    sizes_page, ids_page = (encode_integers(each, n_rows)[0] for each in (sizes, block.ids))
+    ids = ColumnChunk(ROW_ID, leaf_of("int64").element, False, [ids_page])
+    matrices = {
+        name: encode_matrix(name, column)
+        for name, column in block.columns.items()
+        if isinstance(column, Csr)
+    }
+    extents: dict[str, _Pieces] = {
+        name: matrices[name].chunks
+        if name in matrices
+        else encode_field(name, column, n_rows, categories.get(name))
+        for name, column in block.columns.items()
+    }
+    first: list[_Pieces] = [[sizes_page], [ids]]
+    n_bytes = sum(p.n_bytes for extent in (*first, *extents.values()) for p in _pages_of(extent))
+    if sum(each.row_index.n_bytes for each in matrices.values()) > _INDEX_SHARE * n_bytes + KIB:
+        return [*first, *extents.values()]
+    extents |= {name: [each.row_index, *each.chunks] for name, each in matrices.items()}
+    indexed = [*first, *extents.values()]
+    if any(each.is_in_place for each in matrices.values()):
+        pages = (page for extent in indexed for page in _pages_of(extent))
+        checksums = chunk_checksums(piece for page in pages for piece in (page.header, page.body))
+        indexed.append([index_page(checksums)])
+    return indexed
+
+
 class _File:
     def __init__(self) -> None:
         self.pieces: list[Any] = [MAGIC]
         self.n_bytes = len(MAGIC)
         self.chunks: list[tuple[int, ColumnChunk]] = []
 
-    def append(self, extent: Sequence[Page | ColumnChunk]) -> int:
+    def append(self, extent: _Pieces) -> int:
         """Returns its checksum. A page outside a chunk is for daskload alone."""
         checksum = 0
         for item in extent:
@@ -100,7 +128,7 @@ class _File:
         return int(checksum)
 
 
-def _pages_of(extent: Sequence[Page | ColumnChunk]) -> list[Page]:
+def _pages_of(extent: _Pieces) -> list[Page]:
     return [p for item in extent for p in (item.pages if isinstance(item, ColumnChunk) else [item])]
 
 

@@ -7,7 +7,6 @@ Other readers look each code up. Since a code is its own value, daskload skips t
 
 import numpy as np
 
-from daskload.kernels.intrinsics import unpack_eight
 from daskload.kernels.jit import i64, kernel, u64
 from daskload.segments.stored.parquet import thrift
 from daskload.segments.stored.parquet.pages import (
@@ -18,34 +17,39 @@ from daskload.segments.stored.parquet.pages import (
     dictionary_page,
 )
 from daskload.support.arrays import Array, pooled
-from daskload.table.rows import NARROW
 
 _LEEWAY = 2  # LZ4 is slow to read on such bits, so it has to halve them
 
 
-def encode_counts(values: Array, n_slots: int, levels: Array) -> list[Page] | None:
-    """None for other values, and where the dictionary would take over a byte for each."""
+def encode_counts(
+    values: Array, n_slots: int, levels: Array, spare_bytes: int = 0
+) -> tuple[list[Page], int]:
+    """The pages, and the bits of a count.
+
+    There are none for other values, nor where the dictionary would take over a byte for each.
+    """
     limit = min(len(values) // values.itemsize, 2**16)
     largest = _largest_count(values, values.view(f"i{values.itemsize}"), limit)
     if largest < 0:
-        return None
+        return [], 0
     width, n_eights = max(largest.bit_length(), 1), -(-len(values) // 8)
     head = levels.tobytes() + bytes([width]) + thrift.varint(n_eights << 1 | 1)
     raw = pooled(len(head) + n_eights * width, np.uint8)
     raw[: len(head)], raw[-width:] = np.frombuffer(head, np.uint8), 0
     _pack(values, width, raw[len(head) :])
     dictionary = np.arange(largest + 1, dtype=values.dtype).view(np.uint8)
-    return [
-        dictionary_page(largest + 1, dictionary),
-        data_page(RLE_DICTIONARY, n_slots, raw, len(head), _LEEWAY),
-    ]
+    codes = data_page(RLE_DICTIONARY, n_slots, raw, len(head), spare_bytes, _LEEWAY)
+    return [dictionary_page(largest + 1, dictionary), codes], width
 
 
-def decode_counts(page: StoredPage, n_level_bytes: int, n_values: int) -> Array:
+def packed_counts(page: StoredPage, n_level_bytes: int) -> tuple[Array, int]:
+    """The counts as they are packed, and the bits of one."""
     raw = page.inflated(RLE_DICTIONARY)
     _, start = thrift.read_varint(raw.data, n_level_bytes + 1)
-    unpack_counts(raw[start:], int(raw[n_level_bytes]), counts := pooled(n_values, NARROW))
-    return counts
+    width = int(raw[n_level_bytes])
+    if width == 0:
+        raise ValueError("its counts are not as daskload writes them")
+    return raw[start:], width
 
 
 @kernel
@@ -73,18 +77,3 @@ def _pack(values: Array, width: int, packed: Array) -> None:
             word, n_bits, position = word >> 32, n_bits - 32, position + 4
     for i in range((n_bits + 7) // 8):
         packed[position + i] = word >> 8 * i & 255
-
-
-@kernel
-def unpack_counts(packed: Array, width: int, counts: Array) -> None:
-    if not 0 < width <= 16 or len(counts) * width > 8 * len(packed):
-        raise ValueError("its counts are not as daskload writes them")
-    n_eights = min(len(counts) // 8, max(len(packed) - 8, 0) // width)
-    for i in range(n_eights):
-        unpack_eight(i64(packed.ctypes.data) + i * width, width, i64(counts.ctypes.data) + 16 * i)
-    for i in range(8 * n_eights, len(counts)):
-        count = 0
-        for bit in range(width):
-            place = i * width + bit
-            count |= (i64(packed[place >> 3]) >> (place & 7) & 1) << bit
-        counts[i] = count

@@ -4,9 +4,14 @@ After a header with the first value come blocks of differences. A block has its 
 a bit width for each of its miniblocks, and then each difference less that least, bit-packed.
 """
 
-import numpy as np
-
-from daskload.kernels.intrinsics import leading_zeros, load_word, store_word, sum_eight
+from daskload.kernels.intrinsics import (
+    WIDEST_IN_A_LANE,
+    all_below,
+    leading_zeros,
+    load_word,
+    store_word,
+    sum_eight,
+)
 from daskload.kernels.jit import called, i32, i64, inlined, kernel, u64
 from daskload.segments.stored.parquet.varints import (
     read_signed,
@@ -15,12 +20,10 @@ from daskload.segments.stored.parquet.varints import (
     write_varint,
 )
 from daskload.support.arrays import Array
+from daskload.table.packed import BLOCK, MINIBLOCK, MINIBLOCKS
 
-_MINIBLOCK, _MINIBLOCKS = 64, 4
-BLOCK = _MINIBLOCK * _MINIBLOCKS
 _WIDEST_IN_A_WORD = 57  # it fits one load of 64 bits, from the byte where it starts
-_WIDEST_IN_A_LANE = 28  # for `sum_eight`
-_BLOCKS_AT_A_TIME = 8  # they stay in the fastest cache until they have been checked
+_AT_A_TIME = 8 * BLOCK  # they stay in the fastest cache until they have been checked
 
 
 def most_delta_bytes(values: Array) -> int:
@@ -55,7 +58,7 @@ def _pack(values: Array, least: int, page: Array, position: int) -> int:
 @kernel
 def write_deltas(values: Array, page: Array, position: int) -> int:
     """Returns where the encoding ends."""
-    for number in (BLOCK, _MINIBLOCKS, len(values)):
+    for number in (BLOCK, MINIBLOCKS, len(values)):
         position = write_varint(page, position, number)
     position = write_signed(page, position, i64(values[0]) if len(values) else 0)
     for start in range(0, len(values) - 1, BLOCK):
@@ -63,9 +66,9 @@ def write_deltas(values: Array, page: Array, position: int) -> int:
         for i in range(len(block) - 1):
             least = min(least, i64(block[i + 1]) - i64(block[i]))
         widths = write_signed(page, position, least)
-        position = widths + _MINIBLOCKS
-        for number in range(_MINIBLOCKS):
-            miniblock = block[number * _MINIBLOCK : (number + 1) * _MINIBLOCK + 1]
+        position = widths + MINIBLOCKS
+        for number in range(MINIBLOCKS):
+            miniblock = block[number * MINIBLOCK : (number + 1) * MINIBLOCK + 1]
             page[widths + number] = width = _pack(miniblock, least, page, position)
             position += 8 * width
     return position
@@ -90,22 +93,21 @@ def _read_header(page: Array, position: int, expected: int) -> tuple[int, int]:
     position, n_miniblocks = read_varint(page, position)
     position, n_values = read_varint(page, position)
     position, value = read_signed(page, position)
-    if block_size != BLOCK or n_miniblocks != _MINIBLOCKS or n_values != expected:
+    if block_size != BLOCK or n_miniblocks != MINIBLOCKS or n_values != expected:
         raise ValueError("its integers are not as daskload writes them")
     return position, value
 
 
 @kernel
-def find_blocks(page: Array, position: int, n_values: int, starts: Array) -> None:
-    """Where each block starts; the rest of `starts` gets the end. Block n follows value 256 n."""
-    position, _ = _read_header(page, position, n_values)
-    for block in range(len(starts)):
-        starts[block] = position
-        if block * BLOCK + 1 < n_values:
-            widths, _ = read_signed(page, position)
-            position = widths + _MINIBLOCKS
-            for number in range(_MINIBLOCKS):
-                position += 8 * i64(page[widths + number])
+def describe_blocks(page: Array, n_values: int, entries: Array) -> None:
+    """For each block: where its differences start, with their widths above that; and its least."""
+    position, _ = _read_header(page, 0, n_values)
+    for block in range(len(entries)):
+        widths, entries[block, 1] = read_signed(page, position)
+        entries[block, 0] = position = widths + MINIBLOCKS
+        for number in range(MINIBLOCKS):
+            entries[block, 0] |= i64(page[widths + number]) << 32 + 8 * number
+            position += 8 * i64(page[widths + number])
 
 
 @kernel
@@ -115,26 +117,21 @@ def read_deltas(page: Array, position: int, values: Array) -> None:
 
 
 def read_indices(page: Array, position: int, indices: Array, n_columns: int) -> None:
-    """As `read_deltas`, but it refuses any outside the columns. `indices` may be narrow."""
-    scratch = np.empty(_BLOCKS_AT_A_TIME * BLOCK + 1, f"i{max(indices.itemsize, 4)}")
-    if not _read_below(page, position, indices, n_columns - 1, scratch):
+    """As `read_deltas`, but it refuses any outside the columns."""
+    if not _read_below(page, position, indices, n_columns):
         raise ValueError(f"an index lies outside 0..{n_columns - 1}")
 
 
 @kernel
-def _read_below(page: Array, position: int, values: Array, last: int, scratch: Array) -> bool:
+def _read_below(page: Array, position: int, values: Array, limit: int) -> bool:
     position, value = _read_header(page, position, len(values))
-    own = scratch.dtype.type  # a wider one would take twice the instructions
-    signs = own(0)
-    for start in range(0, len(values), len(scratch) - 1):
-        target = values[start : start + len(scratch)]
-        found = scratch[: len(target)]
-        position = read_blocks(page, position, value, found)
-        for i in range(min(len(found), len(target))):
-            signs = own(signs | found[i] | own(last - found[i]))
-            target[i] = found[i]
-        value = found[-1]
-    return bool(signs >= 0)
+    for start in range(0, len(values), _AT_A_TIME):
+        some = values[start : start + _AT_A_TIME + 1]
+        position = read_blocks(page, position, value, some)
+        if not all_below(some.ctypes.data, len(some), some.itemsize, limit):
+            return False
+        value = some[-1]
+    return True
 
 
 @kernel
@@ -143,19 +140,17 @@ def read_blocks(page: Array, position: int, value: int, values: Array) -> int:
     values[:1] = value
     for start in range(1, len(values), BLOCK):
         widths, least = read_signed(page, position)
-        position = widths + _MINIBLOCKS
-        for number in range(_MINIBLOCKS):
-            miniblock = values[start + number * _MINIBLOCK : start + (number + 1) * _MINIBLOCK]
+        position = widths + MINIBLOCKS
+        for number in range(MINIBLOCKS):
+            miniblock = values[start + number * MINIBLOCK : start + (number + 1) * MINIBLOCK]
             width = i64(page[widths + number])
             address = i64(page.ctypes.data) + position
             if width > _WIDEST_IN_A_WORD or position + 8 * width + 8 > len(page):
                 value = _unpack_carefully(page[position:], width, least, value, miniblock)
-            elif (
-                width <= _WIDEST_IN_A_LANE and len(miniblock) == _MINIBLOCK and values.itemsize == 4
-            ):
-                for i in range(_MINIBLOCK // 8):
+            elif width <= WIDEST_IN_A_LANE and len(miniblock) == MINIBLOCK and values.itemsize == 4:
+                for i in range(MINIBLOCK // 8):
                     target = i64(miniblock.ctypes.data) + 32 * i
-                    value = sum_eight(address + i * width, width, i32(least), i32(value), target)
+                    value = sum_eight(address + i * width, 0, width, i32(least), i32(value), target)
             else:
                 mask = (1 << width) - 1
                 for i in range(len(miniblock)):

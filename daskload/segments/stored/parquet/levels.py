@@ -8,14 +8,21 @@ run, which is a bitmap, after its length in four bytes and the run's header:
     definition     1 1 1  0   1 1      0 is an empty row
 """
 
+import numpy as np
+
 from daskload.kernels.intrinsics import load_word, trailing_zeros
 from daskload.kernels.jit import called, i64, kernel, u64
 from daskload.segments.stored.parquet.varints import read_varint, write_varint
-from daskload.support.arrays import Array
+from daskload.support.arrays import Array, pooled
+
+NO_LEVELS = np.empty(0, np.uint8)
 
 
-def most_level_bytes(n_rows: int, n_entries: int) -> int:
-    return 2 * (16 + (n_rows + n_entries) // 8)
+def encode_levels(offsets: Array) -> tuple[Array, int]:
+    """Also returns the number of slots."""
+    levels = pooled(2 * (16 + (len(offsets) - 1 + int(offsets[-1])) // 8), np.uint8)
+    n_slots, n_bytes = _write_levels(offsets, levels)
+    return levels[:n_bytes], n_slots
 
 
 @called
@@ -29,7 +36,7 @@ def _start_bitmap(page: Array, position: int, n_bytes: int) -> int:
 
 
 @kernel
-def write_levels(offsets: Array, page: Array) -> tuple[int, int]:
+def _write_levels(offsets: Array, page: Array) -> tuple[int, int]:
     """Returns the number of slots, and of bytes written."""
     n_slots = 0
     for row in range(len(offsets) - 1):

@@ -15,9 +15,12 @@ _IN_TOKEN = 15  # a greater length goes on in further bytes
 def with_literals(block: Array, more: Array) -> Array:
     token, literals = _last_sequence(block)
     n_literals = len(block) - literals + len(more)
-    n_full, rest = divmod(n_literals - _IN_TOKEN, 255)
-    length = np.full(n_full + 2, 255, np.uint8)
-    length[0], length[-1] = _IN_TOKEN << 4, rest
+    if n_literals < _IN_TOKEN:
+        length = np.full(1, n_literals << 4, np.uint8)
+    else:
+        n_full, rest = divmod(n_literals - _IN_TOKEN, 255)
+        length = np.full(n_full + 2, 255, np.uint8)
+        length[0], length[-1] = _IN_TOKEN << 4, rest
     return np.concatenate([block[:token], length, block[literals:], more])
 
 

@@ -12,15 +12,15 @@ from isal.isal_zlib import crc32
 from daskload.segments.stored.parquet import thrift
 from daskload.segments.stored.parquet.literals import with_literals
 from daskload.segments.stored.parquet.thrift import Struct
-from daskload.support.arrays import KIB, Array
+from daskload.support.arrays import Array, pooled
 
 # Parquet's numbers for encodings, and for the fields of a page header.
 PLAIN, RLE, DELTA_BINARY_PACKED, RLE_DICTIONARY = 0, 3, 5, 8
 _TYPE, _SIZE, _COMPRESSED_SIZE, _CRC, _DATA_PAGE = range(1, 6)
-_DICTIONARY_PAGE = 7
+_INDEX_PAGE, _DICTIONARY_PAGE = 6, 7
 _N_SLOTS, _ENCODING = 1, 2
 _CODEC = "lz4_raw"
-_LEAST_PLAIN_BYTES = 16 * KIB
+MOST_HEADER_BYTES = 64
 
 
 class Page(NamedTuple):
@@ -29,7 +29,7 @@ class Page(NamedTuple):
     n_raw_bytes: int
     encoding: int
     n_slots: int
-    n_plain_bytes: int = 0  # at the body's end, which are not compressed
+    is_in_place: bool = False  # what follows its levels ends the body, and is not compressed
 
     @property
     def n_bytes(self) -> int:
@@ -48,6 +48,7 @@ class ColumnChunk(NamedTuple):
 class StoredPage(NamedTuple):
     header: Struct
     body: memoryview
+    end: int  # in the bytes that it was found in
 
     @property
     def n_slots(self) -> int:
@@ -57,6 +58,10 @@ class StoredPage(NamedTuple):
     def is_dictionary(self) -> bool:
         return _DICTIONARY_PAGE in self.header
 
+    @property
+    def is_index(self) -> bool:
+        return _INDEX_PAGE in self.header
+
     def inflated(self, encoding: int) -> Array:
         if self.header.get(_DATA_PAGE, {}).get(_ENCODING) != encoding:
             raise NotImplementedError("has a page in an encoding that this daskload lacks")
@@ -64,34 +69,47 @@ class StoredPage(NamedTuple):
 
 
 def data_page(
-    encoding: int, n_slots: int, raw: Array, plain_from: int | None = None, leeway: float = 1.03
-) -> Page:
-    """Of version 1. Bytes from `plain_from` on stay as they are, unless that would take `leeway`
-    times the room."""
-    described = {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE}
-    return _page({_TYPE: 0, _DATA_PAGE: described}, encoding, n_slots, raw, plain_from, leeway)
-
-
-def dictionary_page(n_entries: int, raw: Array) -> Page:
-    described = {_N_SLOTS: n_entries, _ENCODING: PLAIN}
-    return _page({_TYPE: 2, _DICTIONARY_PAGE: described}, PLAIN, n_entries, raw)
-
-
-def _page(
-    header: Struct,
     encoding: int,
     n_slots: int,
     raw: Array,
-    plain_from: int | None = None,
-    leeway: float = 1,
+    n_level_bytes: int = 0,
+    spare_bytes: int | None = None,
+    leeway: float = 1.03,
 ) -> Page:
-    body, n_plain = pa.compress(raw, _CODEC), 0
-    if plain_from is not None and _LEAST_PLAIN_BYTES <= len(raw) - plain_from < leeway * len(body):
-        head = np.frombuffer(pa.compress(raw[:plain_from], _CODEC), np.uint8)
-        body, n_plain = with_literals(head, raw[plain_from:]), len(raw) - plain_from
+    """A page of version 1.
+
+    Given `spare_bytes`, what follows the levels is left uncompressed, unless it would then take
+    `leeway` times the room, and so many bytes more.
+    """
+    body, is_in_place = pa.compress(raw, _CODEC), False
+    if spare_bytes is not None and len(raw) - n_level_bytes < leeway * len(body) + spare_bytes:
+        head = np.frombuffer(pa.compress(raw[:n_level_bytes], _CODEC), np.uint8)
+        body, is_in_place = with_literals(head, raw[n_level_bytes:]), True
+    described = {_N_SLOTS: n_slots, _ENCODING: encoding, 3: RLE, 4: RLE}
+    header = _header({_TYPE: 0, _DATA_PAGE: described}, body, len(raw))
+    return Page(header, body, len(raw), encoding, n_slots, is_in_place)
+
+
+def plain_page(values: Array, n_slots: int, levels: Array, spare_bytes: int | None = None) -> Page:
+    raw = pooled(len(levels) + values.nbytes, np.uint8)
+    np.concatenate([levels, values.view(np.uint8)], out=raw)
+    return data_page(PLAIN, n_slots, raw, len(levels), spare_bytes)
+
+
+def dictionary_page(n_entries: int, raw: Array) -> Page:
+    body, described = pa.compress(raw, _CODEC), {_N_SLOTS: n_entries, _ENCODING: PLAIN}
+    header = _header({_TYPE: 2, _DICTIONARY_PAGE: described}, body, len(raw))
+    return Page(header, body, len(raw), PLAIN, n_entries)
+
+
+def index_page(body: bytes) -> Page:
+    """For daskload alone, and never compressed."""
+    return Page(_header({_TYPE: 1, _INDEX_PAGE: {}}, body, len(body)), body, len(body), PLAIN, 0)
+
+
+def _header(fields: Struct, body: Any, n_raw_bytes: int) -> bytes:
     checksum = (crc32(body) ^ 2**31) - 2**31  # as a signed number
-    header = header | {_SIZE: len(raw), _COMPRESSED_SIZE: len(body), _CRC: checksum}
-    return Page(thrift.encode(header), body, len(raw), encoding, n_slots, n_plain)
+    return thrift.encode(fields | {_SIZE: n_raw_bytes, _COMPRESSED_SIZE: len(body), _CRC: checksum})
 
 
 def pages_in(data: Any) -> Iterator[StoredPage]:
@@ -99,4 +117,4 @@ def pages_in(data: Any) -> Iterator[StoredPage]:
     while position < len(view):
         header, start = thrift.decode(view, position)
         position = start + header[_COMPRESSED_SIZE]
-        yield StoredPage(header, view[start:position])
+        yield StoredPage(header, view[start:position], position)

@@ -1,0 +1,145 @@
+"""Maps a range of a local file into memory, and notices when the file changes under it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+
+from daskload.kernels import bus_errors
+from daskload.support.arrays import Array
+
+# On a network, each page would be a request, and another machine's write could go unnoticed.
+_LOCAL_FILESYSTEMS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs"}
+_LOCAL_FILESYSTEMS |= {"xfs", "zfs"}
+_MADV_POPULATE_READ = 22
+_AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
+_INODE_AND_SIZE, _TIMES_OF_CHANGE = slice(32, 48), slice(96, 128)  # in `struct statx`
+
+Stamps = dict[bytes, bytes]  # by path, so that mappings of one file need one look at it
+
+
+@lru_cache(1024)
+def can_map(folder: str) -> bool:
+    if not (bus_errors.IS_AVAILABLE and hasattr(_libc(), "statx")):
+        return False
+    path = PurePath(os.path.realpath(folder))
+    kinds = {PurePath(m.mountpoint): m.fstype for m in psutil.disk_partitions(all=True)}
+    nearest = next((kinds[each] for each in (path, *path.parents) if each in kinds), None)
+    return nearest in _LOCAL_FILESYSTEMS
+
+
+class Mapping:
+    """Bytes `start` up to `stop` of a file. Making one raises OSError if they cannot be mapped.
+
+    The bytes may change at any moment, so whatever is read from them is good only if the file is
+    untouched afterwards, and `version` is still as it was before the read.
+
+    Attributes:
+        data: The bytes. The mapping lasts for as long as any array over them.
+    """
+
+    def __init__(self, path: str, start: int, stop: int, *, is_watched: bool = True) -> None:
+        """Unless the file is watched, only a fault counts as a change."""
+        self._path, self._is_watched = os.fsencode(path), is_watched
+        self._first = start - start % mmap.PAGESIZE
+        self._n_bytes = stop - self._first
+        self._stamp: bytes | None = _stamp(self._path)
+        self.version = 0
+        self._address = self._map(None)
+        slot = bus_errors.watch(self._address, self._n_bytes)
+        owner = _Owner()
+        weakref.finalize(owner, _unmap, self._address, self._n_bytes, slot).atexit = False
+        if slot is None:
+            raise OSError(errno.ENOMEM, "too many files are mapped")
+        self._slot = slot
+        bus_errors.install_handler()
+        pages = pa.foreign_buffer(self._address, self._n_bytes, owner)
+        self.data: Array = np.frombuffer(pages, np.uint8)[start - self._first :]
+
+    def load(self, start: int, stop: int) -> None:
+        """Reads some of `data` in long runs, which its pages' faults would do a few at a time."""
+        address = self.data.ctypes.data + start
+        skipped = address % mmap.PAGESIZE
+        # These are hints. A page that cannot be read will fault, and then fail its checksum.
+        for advice in mmap.MADV_WILLNEED, _MADV_POPULATE_READ:
+            _libc().madvise(address - skipped, stop - start + skipped, advice)
+
+    def is_touched(self, stamps: Stamps) -> bool:
+        """Whether the file may have changed since it was mapped."""
+        if not self._is_watched:
+            return self._stamp is None or bus_errors.has_faulted(self._slot)
+        if self._path not in stamps:
+            stamps[self._path] = _stamp(self._path)
+        return stamps[self._path] != self._stamp or bus_errors.has_faulted(self._slot)
+
+    def renew(self, verify: Callable[[], None]) -> None:
+        """Maps the file afresh at the same address. It stays touched unless `verify` returns."""
+        stamp, has_faulted = _stamp(self._path), bus_errors.has_faulted(self._slot)
+        self._stamp = None
+        if stamp or has_faulted:  # a deleted file's pages stay as they were
+            bus_errors.clear_fault(self._slot)
+            self._map(self._address)
+        verify()
+        self.version += 1
+        self._stamp = stamp
+
+    def _map(self, address: int | None) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            if (n_bytes := os.fstat(descriptor).st_size) < self._first + self._n_bytes:
+                raise OSError(f"it was cut short, and ends at byte {n_bytes:,}")
+            flags = mmap.MAP_SHARED | (0 if address is None else bus_errors.MAP_FIXED)
+            found: int = _libc().mmap(
+                address, self._n_bytes, mmap.PROT_READ, flags, descriptor, self._first
+            )
+        finally:
+            os.close(descriptor)
+        if found == -1:
+            raise OSError(ctypes.get_errno(), "it cannot be mapped")
+        return found
+
+
+class _Owner:
+    """Arrays over a mapping keep this alive, and its end unmaps them."""
+
+
+def _unmap(address: int, n_bytes: int, slot: int | None) -> None:
+    if slot is not None:
+        bus_errors.forget(slot)
+    _libc().munmap(address, n_bytes)
+
+
+def _stamp(path: bytes) -> bytes:
+    """It changes before a write takes effect. Empty if the file is gone."""
+    found = ctypes.create_string_buffer(256)
+    if _statx()(_AT_FDCWD, path, 0, _STATX_BASIC_STATS, found):
+        return b""
+    return found.raw[_INODE_AND_SIZE] + found.raw[_TIMES_OF_CHANGE]
+
+
+@cache
+def _statx() -> Any:
+    """Unlike `os.stat` it keeps the GIL, which a busy training loop would be slow to give back."""
+    return ctypes.PyDLL(None).statx
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    """Python's own `mmap` holds a descriptor for each mapping, and cannot choose its address."""
+    libc, word, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
+    libc.mmap.argtypes = word, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+    libc.mmap.restype = ctypes.c_int64
+    libc.munmap.argtypes = word, size
+    libc.madvise.argtypes = word, size, ctypes.c_int
+    return libc
