@@ -13,7 +13,7 @@ from daskload.dataset.view import View
 from daskload.support.arrays import Array
 from daskload.support.errors import CorruptDatasetError
 from daskload.support.threads import in_parallel
-from daskload.table.gather import Block, Selection, table_line, take_rows, without_ids
+from daskload.table.gather import Block, Selection, take_rows, without_ids
 from daskload.table.gather_kernels import ROW_BITS
 from daskload.table.packed import Backing
 from daskload.table.rows import Rows
@@ -44,8 +44,8 @@ class RandomAccess:
         n_groups = len(view.segment.group_rows)
         empty = Block(Rows.empty(view.segment.schema.only(fields)))
         self._blocks = [empty] * max(n_groups, 1)
-        self._table = np.array([table_line(empty)], np.int64).repeat(len(self._blocks), axis=0)
-        self._backings: dict[int, set[Backing]] = {}
+        self._table = empty.line[None].repeat(len(self._blocks), axis=0)
+        self._backings: dict[int, list[Backing]] = {}
         self._states = np.full(n_groups, _UNTRIED, np.uint8)
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
 
@@ -110,7 +110,7 @@ class RandomAccess:
 
     def _keep(self, group: int, block: Block, state: int) -> None:
         """The state comes last, since other threads go by it without the lock."""
-        self._blocks[group], self._table[group] = block, table_line(block)
+        self._blocks[group], self._table[group] = block, block.line
         self._backings[group] = block.backings
         self._states[group] = state
 

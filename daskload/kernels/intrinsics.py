@@ -28,7 +28,6 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[...,
             2: lambda _context, a, b: (signature, generate),
             3: lambda _context, a, b, c: (signature, generate),
             4: lambda _context, a, b, c, d: (signature, generate),
-            6: lambda _context, a, b, c, d, e, f: (signature, generate),
             7: lambda _context, a, b, c, d, e, f, g: (signature, generate),
         }
         typer = typers[len(signature.args)]
@@ -228,22 +227,31 @@ def unpack_counts(
     _for_item_type(builder, item_bytes, is_float, unpack)
 
 
-@_instruction(types.int32(*[types.int64] * 3, types.int32, types.int32, types.int64))
-def sum_eight(
-    builder: Any, address: Any, bit: Any, width: Any, least: Any, total: Any, target: Any
-) -> Any:
-    """Add `least` to each of eight bit-packed numbers, and store their running sums as int32.
-
-    The sums go on from `total`, and the last is returned.
-    """
+@_instruction(types.none(*[types.int64] * 4, types.int32, types.int32, types.int64))
+def sum_eights(
+    builder: Any,
+    address: Any,
+    bit: Any,
+    width: Any,
+    n_eights: Any,
+    least: Any,
+    total: Any,
+    target: Any,
+) -> None:
+    """Add `least` to bit-packed numbers, and store their running sums from `total` as int32."""
     lanes = ir.VectorType(_I32, 8)
-    sums = builder.add(_eight_numbers(builder, address, bit, width), _repeated(builder, least, 8))
-    for step in 1, 2, 4:  # each lane takes in the one so many before it; lane 8 is a zero
-        before = lanes([i - step if i >= step else 8 for i in range(8)])
-        sums = builder.add(sums, builder.shuffle_vector(sums, lanes(None), before))
-    result = builder.add(sums, _repeated(builder, total, 8))
-    builder.store(result, _pointer(builder, target, lanes), align=1)
-    return builder.add(total, builder.extract_element(sums, _I32(7)))
+    targets, leasts = _pointer(builder, target, lanes), _repeated(builder, least, 8)
+    totals = cgutils.alloca_once_value(builder, _repeated(builder, total, 8))
+    with cgutils.for_range(builder, n_eights) as loop:
+        source = builder.add(address, builder.mul(loop.index, width))
+        sums = builder.add(_eight_numbers(builder, source, bit, width), leasts)
+        # Each lane takes in an earlier one, or lane 8, a zero. Only the last step crosses from one
+        # half to the other, which is slow.
+        for earlier in [8, 0, 1, 2, 8, 4, 5, 6], [8, 8, 0, 1, 8, 8, 4, 5], [8, 8, 8, 8, 3, 3, 3, 3]:
+            sums = builder.add(sums, builder.shuffle_vector(sums, lanes(None), lanes(earlier)))
+        before = builder.load(totals)
+        builder.store(builder.add(sums, before), builder.gep(targets, [loop.index]), align=1)
+        builder.store(builder.add(before, builder.shuffle_vector(sums, sums, lanes(7))), totals)
 
 
 @_instruction(types.none(types.int64, types.int64, types.int64))

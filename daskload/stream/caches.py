@@ -101,6 +101,32 @@ class MemoryCache:
             raise
 
 
+class MappedGroups:
+    """Keeps a small dataset's row groups mapped, which spares mapping and checking them again.
+
+    It is no cache: the bytes are still those of the parts, which are watched for changes.
+    """
+
+    def __init__(self, most_private_bytes: int) -> None:
+        self._most_bytes = self._free_bytes = most_private_bytes
+        self._blocks: dict[int, Block] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedGroups, (self._most_bytes,)
+
+    def get(self, group: int) -> Block | None:
+        return self._blocks.get(group)
+
+    def keep(self, group: int, block: Block) -> None:
+        if self._free_bytes <= 0 or group in self._blocks:
+            return
+        columns = block.rows.columns.values()
+        arrays = (column.indices for column in columns if isinstance(column, PackedMatrix))
+        if any(backing.maps(array) for array in arrays for backing in block.backings):
+            self._free_bytes -= block.private_bytes
+            self._blocks[group] = block
+
+
 class FolderCache:
     """A file for each group: its arrays, which map into memory as they are, then their CRC-32."""
 
@@ -184,6 +210,9 @@ class _CachedFile(Backing):
     @property
     def version(self) -> int:
         return 0 if self._mapping is None else self._mapping.version
+
+    def maps(self, array: Array) -> bool:
+        return np.may_share_memory(array, self.data)
 
     def verify(self) -> None:
         if self.data[-4:].tobytes() != _trailer(self.data[:-4]):

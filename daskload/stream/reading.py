@@ -9,7 +9,7 @@ import numpy as np
 
 from daskload.stream.plan import EpochPlan, GroupSlice, Order, Window
 from daskload.stream.row_source import BlockReader, RowSource, Slots
-from daskload.stream.windows import Numbered
+from daskload.stream.windows import WindowRows
 from daskload.table.gather import Block, Selection
 
 
@@ -48,15 +48,16 @@ class StoredOrder:
         self._reads = SlotReads(slots, order, pool)
         self.plan = EpochPlan(slots.rows, slots.n_bytes, order, slots.members, slots.runs)
 
-    def start(self, window: Window) -> Callable[[], Numbered]:
+    def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""
         futures = [self._reads.start(p.group, partial(self._rows_of, p)) for p in window.slices]
 
-        def finish() -> Numbered:
+        def finish() -> WindowRows:
             blocks = [future.result() for future in futures]
             n_bytes = int(self._slots.n_bytes[[part.group for part in window.slices]].sum())
             self._row_source.check_window(blocks, max(n_bytes, self._order.window_bytes))
-            return Selection.numbering(blocks)
+            is_mapped = 4 * sum(block.private_bytes for block in blocks) < n_bytes
+            return WindowRows(Selection.numbering(blocks), is_mapped)
 
         return finish
 

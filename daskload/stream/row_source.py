@@ -12,11 +12,13 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskload.dataset.mixing import largest_window_bytes
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.random_access import RandomAccess
 from daskload.dataset.view import View
@@ -24,9 +26,9 @@ from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import Concatenation, joined_runs
 from daskload.segments.interface import Segment
 from daskload.segments.row_identity import RowIdentity, identity_for_batches
-from daskload.stream.caches import CachedGroups, cache_key, open_cache
+from daskload.stream.caches import CachedGroups, MappedGroups, cache_key, open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
-from daskload.stream.options import StreamOptions
+from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import Order, Runs
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
@@ -103,6 +105,10 @@ class RowSource:
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self.cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
         self._singly: RandomAccess | None = None
+        n_file_bytes = sum(view.segment.n_file_bytes for view in self.views)
+        is_default = self.cache is None and options.buffer_bytes is None
+        stays_mapped = is_default and n_file_bytes <= largest_window_bytes()
+        self._mapped = MappedGroups(BUFFER_BYTES if stays_mapped else 0)
         self.bytes_read = self.cache_hits = self.cache_misses = 0
         self._identities = tuple(identity_for_batches(view.segment) for view in self.views)
 
@@ -245,7 +251,8 @@ class RowSource:
         view = self.views[number]
         key, fields = f"{self._cache_keys[number]}-{group}", self._fields[number]
         cached = self.cache.get(key, view.segment.schema.only(fields)) if self.cache else None
-        block = reader_of(number)(group) if cached is None else cached
+        block = cached or self._mapped.get(index) or reader_of(number)(group)
+        self._mapped.keep(index, block)
         if self.cache and cached is None:
             self.cache.put(key, block)
         with counting:
@@ -255,7 +262,7 @@ class RowSource:
         if self._joined is None:
             return block
         rows = self._joined.adapted(number, block.rows, self.schema.names)
-        return block._replace(rows=Rows(rows.ids | number << DATASET_SHIFT, rows.columns))
+        return replace(block, rows=Rows(rows.ids | number << DATASET_SHIFT, rows.columns))
 
 
 def _most_slot_bytes(segment: Segment) -> Array:

@@ -20,7 +20,7 @@ from daskload.stream.chances import DATASET_SHIFT
 from daskload.stream.plan import EpochPlan, Order, Window, share
 from daskload.stream.reading import SlotReads
 from daskload.stream.row_source import RowSource, drawn
-from daskload.stream.windows import Numbered
+from daskload.stream.windows import WindowRows
 from daskload.support.arrays import Array, offsets_of, readable_bytes
 from daskload.support.errors import InputError
 from daskload.support.system import available_memory
@@ -73,7 +73,7 @@ class SourceOrder:
         self.plan = EpochPlan(self._rows, np.full_like(self._rows, order.window_bytes), order)
         self._singly = self._random_access()
 
-    def start(self, window: Window) -> Callable[[], Numbered]:
+    def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""
         [(slot, wanted)] = window.slices
         number, ranks = self._stretches[slot]
@@ -84,7 +84,8 @@ class SourceOrder:
             repeated = np.repeat(np.arange(ranks.start, ranks.stop), counts)
             ranks_at = partial(np.take, repeated[wanted.start : wanted.stop])
         if self._singly is not None:
-            return lambda: lambda numbers: self._gather(view.row_set.at(ranks_at(numbers)))
+            rows = WindowRows(lambda numbers: self._gather(view.row_set.at(ranks_at(numbers))))
+            return lambda: rows
         return self._read_groups(number, view.row_set.at(ranks_at(np.arange(len(wanted)))))
 
     def _gather(self, source_rows: Array) -> Selection:
@@ -92,7 +93,7 @@ class SourceOrder:
         self._row_source.count_single_rows(len(source_rows))
         return self._singly.rows(source_rows)
 
-    def _read_groups(self, number: int, source_rows: Array) -> Callable[[], Numbered]:
+    def _read_groups(self, number: int, source_rows: Array) -> Callable[[], WindowRows]:
         groups, places = self._row_source.views[number].locate(source_rows)
         by_group = np.argsort(groups, kind="stable")
         futures = [
@@ -105,9 +106,9 @@ class SourceOrder:
         numbers_of = np.empty_like(by_group)
         numbers_of[by_group] = np.arange(len(by_group))
 
-        def finish() -> Numbered:
+        def finish() -> WindowRows:
             numbered = Selection.numbering([future.result() for future in futures])
-            return lambda numbers: numbered(numbers_of[numbers])
+            return WindowRows(lambda numbers: numbered(numbers_of[numbers]))
 
         return finish
 

@@ -27,7 +27,7 @@ from daskload.stream.source_order import (
     largest_shuffled_bytes,
     refuse_fetching_repeatedly,
 )
-from daskload.stream.windows import Bundle, Visit, cut, shuffled_visits
+from daskload.stream.windows import Bundle, cut, shuffled_visits
 from daskload.support.arguments import flag, optional_whole_number, whole_number
 from daskload.support.arrays import MIB
 from daskload.support.system import available_cores
@@ -199,10 +199,6 @@ class Stream:
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
         unfinished: set[Future[list[Batch]]] = set()
 
-        def next_visit() -> Visit:
-            wait(unfinished.copy())  # they hold the old window, and a third is about to be read
-            return next(visits)
-
         def make_batches(bundle: Bundle) -> list[Batch]:
             rows = self.delivery.prepared(bundle.rows())
             return collate(rows, bundle.sizes, self.row_source.origins)
@@ -213,7 +209,8 @@ class Stream:
             return future
 
         sizes = schedule.batch_sizes(ranks.rank, steps)
-        bundles = cut(next_visit, sizes, stride, Rows.empty(self.row_source.schema))
+        no_rows = Rows.empty(self.row_source.schema)
+        bundles = cut(visits, lambda: wait(unfinished.copy()), sizes, stride, no_rows)
         with owner:
             for collated in ahead(map(submit, bundles), owner, depth=_BUNDLES_AHEAD):
                 for batch in result_of(collated):

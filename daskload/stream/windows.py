@@ -14,14 +14,17 @@ from daskload.support.arrays import Array, chunks_of
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 
-Numbered = Callable[[Array], Selection]  # a window's rows, by their numbers before any shuffle
+
+class WindowRows(NamedTuple):
+    numbered: Callable[[Array], Selection]  # by their numbers before any shuffle
+    is_mapped: bool = False  # they take little memory, so a third window may be held for a while
 
 
 class ShuffledWindow:
     """Its order is worked out as rows are asked for: a table of it would outweigh short rows."""
 
-    def __init__(self, window: Window, numbered: Numbered, order: Order) -> None:
-        self._numbered = numbered
+    def __init__(self, window: Window, rows: WindowRows, order: Order) -> None:
+        self._numbered, self.is_mapped = rows
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
         if order.bucket_rows:
@@ -43,14 +46,14 @@ class Visit(NamedTuple):
 def shuffled_visits(
     visits: Iterable[tuple[Window, range]],
     order: Order,
-    start_reading: Callable[[Window], Callable[[], Numbered]],
+    start_reading: Callable[[Window], Callable[[], WindowRows]],
 ) -> Iterator[Visit]:
     """Two windows are held: this one, and the next being read.
 
     `start_reading` returns a function that waits for the window.
     """
     stops = ((w, [places for _, places in run]) for w, run in groupby(visits, lambda v: v[0]))
-    loading: deque[tuple[Window, list[range], Callable[[], Numbered]]] = deque()
+    loading: deque[tuple[Window, list[range], Callable[[], WindowRows]]] = deque()
 
     def visits_of_oldest() -> Iterator[Visit]:
         window, runs, finish = loading.popleft()
@@ -73,28 +76,45 @@ class Bundle(NamedTuple):
 
 
 def cut(
-    next_visit: Callable[[], Visit], sizes: Iterator[int], most: int, no_rows: Rows
+    visits: Iterator[Visit],
+    drain: Callable[[], object],
+    sizes: Iterator[int],
+    most: int,
+    no_rows: Rows,
 ) -> Iterator[Bundle]:
-    """Cut the visits' rows into batches of these sizes, at `most` so many to a bundle."""
+    """Cut the visits' rows into batches of these sizes, at `most` so many to a bundle.
+
+    `drain` waits for the bundles that have been given, which hold their windows.
+    """
     window, places, pending = None, range(0), list[int]()
+
+    def move_on() -> tuple[ShuffledWindow, range]:
+        """Asking for a visit starts the read of a third window, so the first must be gone."""
+        nonlocal window
+        if window and not window.is_mapped:
+            window = None
+            drain()
+        return next(visits)
+
     while pending := [*pending, *islice(sizes, most - len(pending))]:
         if pending[0] and not places:
-            window = None  # lets the old one go before another is asked for
-            window, places = next_visit()
+            window, places = move_on()
         ends = list(accumulate(pending))
-        if window and (n_fitting := bisect_right(ends, len(places))):
+        n_fitting = bisect_right(ends, len(places))
+        if window and n_fitting:
             yield Bundle(partial(window.rows, places[: ends[n_fitting - 1]]), pending[:n_fitting])
             places, pending = places[ends[n_fitting - 1] :], pending[n_fitting:]
             continue
         # This batch spans windows. Its parts are copied out, so that it keeps none of them alive.
-        parts, n_missing = [no_rows], pending[0]
+        parts, n_missing = [Selection.of([no_rows])], pending[0]
         while n_missing:
             if not (window and places):
-                window = None
-                window, places = next_visit()
-            parts.append(window.rows(places[:n_missing]).take())
+                window, places = move_on()
+            parts.append(window.rows(places[:n_missing]))
+            if not window.is_mapped or len(parts) > 3:
+                parts[-1] = Selection.of([parts[-1].take()])
             places, n_missing = places[n_missing:], n_missing - len(parts[-1])
-        yield Bundle(partial(Selection.of, parts), [pending.pop(0)])
+        yield Bundle(partial(Selection.joined, parts), [pending.pop(0)])
 
 
 def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> Array:

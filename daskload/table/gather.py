@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -27,7 +27,8 @@ Result = TypeVar("Result")
 _LEAST_KEPT_SHARE = 0.75
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """Rows that wait to be gathered, or those of them at some places."""
 
     rows: Rows
@@ -38,10 +39,25 @@ class Block(NamedTuple):
     def n_rows(self) -> int:
         return len(self.rows if self.places is None else self.places)
 
-    @property
-    def backings(self) -> set[Backing]:
+    @cached_property
+    def backings(self) -> list[Backing]:
         packed = (c for c in self.rows.columns.values() if isinstance(c, PackedMatrix))
-        return {each for each in (self.backing, *(c.backing for c in packed)) if each}
+        return list({each for each in (self.backing, *(c.backing for c in packed)) if each})
+
+    @cached_property
+    def private_bytes(self) -> int:
+        """What it holds besides mapped files."""
+        columns = self.rows.columns.values()
+        arrays = [self.rows.ids, self.places, *(a for column in columns for a in column.arrays)]
+        return sum(
+            array.nbytes
+            for array in arrays
+            if array is not None and not any(backing.maps(array) for backing in self.backings)
+        )
+
+    @cached_property
+    def line(self) -> Array:
+        return np.array(_table_line(self), np.int64)
 
     def ids(self) -> Array:
         return self.rows.ids if self.places is None else self.rows.ids[self.places]
@@ -51,7 +67,7 @@ class Block(NamedTuple):
         if len(which) < _LEAST_KEPT_SHARE * len(self.rows):
             return Block(Selection.numbering([self])(which).take())
         places = which.astype(np.int64) if self.places is None else self.places[which]
-        return self._replace(places=places)
+        return replace(self, places=places)
 
 
 class Located(NamedTuple):
@@ -83,7 +99,7 @@ class Selection:
 
     @classmethod
     def none_of(cls, blocks: Sequence[Block]) -> Selection:
-        table = np.array([table_line(block) for block in blocks], np.int64)
+        table = np.array([block.line for block in blocks])
         backings = [backing for block in blocks for backing in block.backings]
         return cls(blocks, table, np.empty(0, np.int64), backings)
 
@@ -101,6 +117,20 @@ class Selection:
             return none._picking(picks)
 
         return numbered
+
+    @classmethod
+    def joined(cls, parts: Sequence[Selection]) -> Selection:
+        """Their rows, one after another. The blocks must have their own ids."""
+        first_blocks = offsets_of([len(part.blocks) for part in parts])[:-1]
+        picks = (
+            p.picks + (first << ROW_BITS) for p, first in zip(parts, first_blocks, strict=True)
+        )
+        return cls(
+            [block for part in parts for block in part.blocks],
+            np.concatenate([part.table for part in parts]),
+            np.concatenate(list(picks)),
+            [backing for part in parts for backing in part.backings],
+        )
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -179,7 +209,7 @@ class Selection:
         raise ValueError(cause) if backing is None else backing.damage(cause)
 
 
-def confirmed(backings: Sequence[Backing] | set[Backing], read: Callable[[], Result]) -> Result:
+def confirmed(backings: Sequence[Backing], read: Callable[[], Result]) -> Result:
     """What `read` makes of some backings' bytes, at a time when none of their files changed."""
     while backings:
         if bus_errors.is_in_use():
@@ -196,7 +226,7 @@ def confirmed(backings: Sequence[Backing] | set[Backing], read: Callable[[], Res
     return read()
 
 
-def _are_unchanged(backings: Sequence[Backing] | set[Backing], versions: list[int]) -> bool:
+def _are_unchanged(backings: Sequence[Backing], versions: list[int]) -> bool:
     stamps: dict[bytes, bytes] = {}
     for backing in backings:
         backing.confirm(stamps)
@@ -219,7 +249,7 @@ def without_ids(n_rows: int, columns: dict[str, Column]) -> Rows:
     return Rows(np.broadcast_to(np.int64(0), n_rows), columns)
 
 
-def table_line(block: Block) -> list[int]:
+def _table_line(block: Block) -> list[int]:
     """As `gather_kernels.py` lays it out."""
     line = [len(block.rows), _address(block.rows.ids), _address(block.places)]
     for column in block.rows.columns.values():

@@ -22,11 +22,13 @@ from daskload.kernels.intrinsics import (
 from daskload.kernels.jit import called, inlined, kernel, u64
 from daskload.support.arrays import Array
 from daskload.table.packed import (
+    BLOCK,
+    BLOCK_ENTRY_BYTES,
     CHECKED,
     CHUNK_BYTES,
     WANTED,
+    find_delta,
     load_bits,
-    miniblock_of,
     row_start,
     sum_deltas,
     widen_counts,
@@ -143,9 +145,11 @@ def want_chunks(
             is_wanting = False
             if stop - start > 1:
                 blocks = _cell(lines, pick, _BLOCKS)
-                first_place = miniblock_of(blocks, start)[0]
-                last_place, width, _ = miniblock_of(blocks, stop - 2)
-                is_wanting |= _want(lines, pick, _INDICES, first_place, last_place + 8 * width)
+                first_bit = find_delta(blocks, start)[0]
+                last_bit, width, _, _ = find_delta(blocks, stop - 2)
+                is_wanting |= _want(
+                    lines, pick, _INDICES, first_bit >> 3, last_bit + width + 7 >> 3
+                )
             bits = _cell(lines, pick, _COUNT_BITS) or 8 * item_types[column, 1, 0]
             is_wanting |= _want(lines, pick, _VALUES, start * bits >> 3, stop * bits + 7 >> 3)
             has_wants[pick >> ROW_BITS] |= is_wanting
@@ -243,14 +247,16 @@ def _copy_indices(
     end = target + (offsets[-1] - offsets[0]) * item_bytes
     first_unchecked, unchecked, limit = 0, target, 0
     for i in range(len(picks)):
+        ahead = _ahead(picks, i, 2 * distance)  # a row's place is known only from its block's entry
+        prefetch(_cell(lines, picks[ahead], _BLOCKS) + starts[ahead] // BLOCK * BLOCK_ENTRY_BYTES)
         ahead = _ahead(picks, i, distance)
         coming, start, n_items = picks[ahead], starts[ahead], offsets[1:][ahead] - offsets[ahead]
         blocks, source = _cell(lines, coming, _BLOCKS), _cell(lines, coming, _INDICES)
         if not blocks:
             _prefetch_row(source, 8 * start * item_bytes, 8 * n_items * item_bytes, n_lines)
         elif n_items > 1:
-            place, width, _ = miniblock_of(blocks, start)
-            _prefetch_row(source + place, (start & 63) * width, n_items * width + 64, n_lines)
+            bit, width, _, _ = find_delta(blocks, start)
+            _prefetch_row(source, bit, n_items * width + 64, n_lines)
 
         pick, start, n_items = picks[i], starts[i], offsets[u64(i + 1)] - offsets[i]
         blocks, source = _cell(lines, pick, _BLOCKS), _cell(lines, pick, _INDICES)

@@ -27,7 +27,7 @@ from daskload.kernels.intrinsics import (
     store_count,
     store_int32,
     store_word,
-    sum_eight,
+    sum_eights,
     unpack_counts,
 )
 from daskload.kernels.jit import called, i32, i64, inlined, kernel, u64
@@ -57,6 +57,10 @@ class Backing(ABC):
     def version(self) -> int:
         """It goes up when `confirm` has found the file touched, though still sound."""
         return 0
+
+    def maps(self, array: Array) -> bool:
+        """Whether the array lies in a mapped file, and so takes none of the process's memory."""
+        return False
 
     def confirm(self, stamps: dict[bytes, bytes]) -> None:  # noqa: B027
         """Raises unless the bytes are still those that were checked."""
@@ -189,13 +193,19 @@ def row_start(row: int, slope: int, base: int, distance: int) -> int:
 
 
 @inlined
-def miniblock_of(blocks: int, number: int) -> tuple[Any, Any, Any]:
-    """For difference `number`: the place of its miniblock, its width, and its block's least."""
+def find_delta(blocks: int, number: int) -> tuple[Any, Any, Any, Any]:
+    """For difference `number`: its place in bits, its width, and its block's least.
+
+    Last comes how many differences from there on are sure to have the same two.
+    """
     entry = blocks + BLOCK_ENTRY_BYTES * (number >> 8)
     word, shift = load_word(entry), 8 * (number >> 6 & 3)
     widths = word >> 32 & 0xFFFFFFFF
     bits_before = (widths & (1 << shift) - 1) * 0x01010101 >> 24 & 255  # the sum of those bytes
-    return (word & 0xFFFFFFFF) + 8 * bits_before, widths >> shift & 255, load_word(entry + 8)
+    width = widths >> shift & 255
+    bit = 8 * (word & 0xFFFFFFFF) + MINIBLOCK * bits_before + (number & MINIBLOCK - 1) * width
+    run = BLOCK if widths == width * 0x01010101 else MINIBLOCK
+    return bit, width, load_word(entry + 8), run - (number & run - 1)
 
 
 @inlined
@@ -217,23 +227,21 @@ def sum_deltas(
     store_index(target, item_bytes, index)
     target += item_bytes
     while number < last:
-        place, width, least = miniblock_of(blocks, number)
-        bit, n = (number & 63) * width, min(last - number, MINIBLOCK - (number & 63))
+        bit, width, least, n_alike = find_delta(blocks, number)
+        n = min(last - number, n_alike)
+        n_needed = bit + n * width + 7 >> 3
         if (
             item_bytes == 4
             and width <= WIDEST_IN_A_LANE
-            and place + 8 * width + _OVERREAD <= n_bytes
+            and n_needed + _OVERREAD <= n_bytes
             and target + 4 * n + 32 <= end
         ):
-            source, total = deltas + place + (bit >> 3), i32(index)
-            for i in range(n + 7 >> 3):
-                total = sum_eight(
-                    source + i * width, bit & 7, width, i32(least), total, target + 32 * i
-                )
+            source = deltas + (bit >> 3)
+            sum_eights(source, bit & 7, width, n + 7 >> 3, i32(least), i32(index), target)
             index = load_int32(target + 4 * n - 4)
-        elif width <= 64 and place + 8 * width <= n_bytes:
+        elif width <= 64 and n_needed <= n_bytes:
             for i in range(n):
-                index += load_bits(deltas, n_bytes, 8 * place + bit + i * width, width) + least
+                index += load_bits(deltas, n_bytes, bit + i * width, width) + least
                 store_index(target + i * item_bytes, item_bytes, index)
         else:
             return False

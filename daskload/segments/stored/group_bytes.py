@@ -110,6 +110,9 @@ class MappedGroup(LocalGroup):
     def version(self) -> int:
         return self._mapping.version
 
+    def maps(self, array: Array) -> bool:
+        return np.may_share_memory(array, self.data)
+
     def confirm(self, stamps: Stamps) -> None:
         if self._mapping.is_touched(stamps):
             with self._files.blaming(self._name):
@@ -137,7 +140,8 @@ class UnmappedGroup(LocalGroup):
 def chunk_checksums(pieces: Iterable[Any]) -> bytes:
     """The CRC-32 of each chunk of some bytes, which come in pieces."""
     checksums, n_bytes = list[int](), 0
-    for piece in (memoryview(each) for each in pieces):
+    # Not `memoryview`: that of a buffer from `pa.compress` has the length before it was shrunk.
+    for piece in (np.frombuffer(each, np.uint8) for each in pieces):
         rest = -n_bytes % CHUNK_BYTES  # of the chunk that earlier pieces began
         if rest:
             checksums[-1] = crc32(piece[:rest], checksums[-1])

@@ -10,7 +10,7 @@ from daskload.kernels.intrinsics import (
     leading_zeros,
     load_word,
     store_word,
-    sum_eight,
+    sum_eights,
 )
 from daskload.kernels.jit import called, i32, i64, inlined, kernel, u64
 from daskload.segments.stored.parquet.varints import (
@@ -148,9 +148,9 @@ def read_blocks(page: Array, position: int, value: int, values: Array) -> int:
             if width > _WIDEST_IN_A_WORD or position + 8 * width + 8 > len(page):
                 value = _unpack_carefully(page[position:], width, least, value, miniblock)
             elif width <= WIDEST_IN_A_LANE and len(miniblock) == MINIBLOCK and values.itemsize == 4:
-                for i in range(MINIBLOCK // 8):
-                    target = i64(miniblock.ctypes.data) + 32 * i
-                    value = sum_eight(address + i * width, 0, width, i32(least), i32(value), target)
+                target = i64(miniblock.ctypes.data)
+                sum_eights(address, 0, width, MINIBLOCK // 8, i32(least), i32(value), target)
+                value = miniblock[-1]
             else:
                 mask = (1 << width) - 1
                 for i in range(len(miniblock)):
