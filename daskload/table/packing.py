@@ -8,7 +8,7 @@ Python's share of the work is then little but allocation.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
@@ -18,14 +18,16 @@ import pyarrow as pa
 
 from daskload.kernels.intrinsics import store_int32, store_word
 from daskload.kernels.jit import inlined, kernel
-from daskload.support.arrays import Array, offsets_of
+from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.table.gather import Located, Selection
 from daskload.table.rows import Rows
 from daskload.table.schema import MatrixType, Schema, TextType
 
 Buffer = TypeVar("Buffer")
+Allocate = Callable[[Array], Iterable[tuple[Buffer, int]]]  # buffers of these sizes, and addresses
 
 _ALIGNMENT = 16  # what GPU libraries expect of an array's address
+_SHARED_BYTES = MIB  # so a batch that is kept holds no more than this of others' memory
 
 
 # A batch's layout has a line for each column: its items; its longest row, so that padding need
@@ -64,17 +66,26 @@ def allocate_pooled(n_bytes: int) -> tuple[pa.Buffer, int]:
     return buffer, buffer.address
 
 
-def pack(
-    rows: Selection, sizes: Sequence[int], allocate: Callable[[int], tuple[Buffer, int]]
-) -> list[Packed[Buffer]]:
-    """Cut `rows` into batches. `allocate` returns a buffer of so many bytes, and its address."""
+def allocate_together(sizes: Array) -> list[tuple[pa.Buffer, int]]:
+    """Small buffers are cut from one allocation, as each would let go of the GIL."""
+    buffers: list[tuple[pa.Buffer, int]] = []
+    for span in cut_by_size(sizes, _SHARED_BYTES):
+        starts = offsets_of(sizes[span.start : span.stop]).tolist()
+        memory, address = allocate_pooled(starts[-1])
+        view = memoryview(memory)
+        buffers += ((pa.py_buffer(view[a:b]), address + a) for a, b in pairwise(starts))
+    return buffers
+
+
+def pack(rows: Selection, sizes: Sequence[int], allocate: Allocate[Buffer]) -> list[Packed[Buffer]]:
+    """Cut `rows` into batches."""
     return rows.gathered(partial(_pack, rows, sizes, allocate))
 
 
 def _pack(
     rows: Selection,
     sizes: Sequence[int],
-    allocate: Callable[[int], tuple[Buffer, int]],
+    allocate: Allocate[Buffer],
     located: Located,
 ) -> list[Packed[Buffer]]:
     schema, cuts = rows.schema, offsets_of(sizes)
@@ -82,20 +93,21 @@ def _pack(
     shapes = np.empty((len(sizes), len(widths), 2), np.int64)
     _measure(located.offsets, cuts, widths, shapes)
     layouts = lay_out(widths, np.diff(cuts), shapes)
-    buffers, addresses = zip(*map(allocate, layouts[:, -1, _END].tolist()), strict=True)
+    buffers, addresses = zip(*allocate(layouts[:, -1, _END]), strict=True)
     targets = layouts + np.array(addresses)[:, None, None]
     rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
     _fill_in(located.offsets, cuts, targets, widths, ones)
-    spans = [range(*cut) for cut in pairwise(cuts.tolist())]
     texts = rows.copy_columns(located, text_names) if text_names else None
     return [
         Packed(
-            located.ids[span.start : span.stop].copy(),
+            located.ids[start:stop],
             buffer,
             layout,
-            None if texts is None else texts.slice(span),
+            None if texts is None else texts.slice(range(start, stop)),
         )
-        for span, buffer, layout in zip(spans, buffers, layouts.tolist(), strict=True)
+        for (start, stop), buffer, layout in zip(
+            pairwise(cuts.tolist()), buffers, layouts.tolist(), strict=True
+        )
     ]
 
 

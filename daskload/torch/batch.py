@@ -31,7 +31,7 @@ from daskload.support.arrays import MIB
 from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
-from daskload.table.packing import Layout, allocate_pooled, pack
+from daskload.table.packing import Layout, allocate_together, pack
 from daskload.table.rows import Rows
 from daskload.torch.from_scipy import rows_of_batch, rows_of_matrices
 from daskload.torch.matrix import Columns, CsrTensors, Padded
@@ -104,12 +104,13 @@ class SparseBatch:
         self._texts = texts
         self._fields: Mapping[str, Any] | None = None
         # Made once, because autograd follows a tensor and not its memory.
-        self._tensors: dict[int, Any] = {}
-        for index in range(1 + self._has_labels):
-            self._column(index)
+        n_rows = len(origins.row_ids)
+        self._tensors: dict[int, Any] = {0: tensors_over(memory, n_rows, types[0], layout[0])}
         self._missed_labels: CsrTensors | None = None
-        if types[-1].name == MISSED_LABELS and self._has_labels:
-            self._missed_labels = tensors_over(memory, len(self), types[-1], layout[-1])
+        if self._has_labels:
+            self._tensors[1] = tensors_over(memory, n_rows, types[1], layout[1])
+            if types[-1].name == MISSED_LABELS:
+                self._missed_labels = tensors_over(memory, n_rows, types[-1], layout[-1])
 
     @classmethod
     def from_scipy(cls, X: Any, Y: Any = None) -> SparseBatch:
@@ -135,7 +136,7 @@ class SparseBatch:
                 "from_scipy was given a batch, which has its own labels, and Y too. Leave Y out, "
                 "or pass batch.features and Y."
             )
-        [(_, buffer, layout, texts)] = pack(Selection.of([rows]), [len(rows)], allocate_pooled)
+        [(_, buffer, layout, texts)] = pack(Selection.of([rows]), [len(rows)], allocate_together)
         return cls(origins, buffer, tensor_types(rows.schema), layout, texts=texts)
 
     def __len__(self) -> int:
@@ -386,9 +387,10 @@ class SparseBatch:
 
     def _with_missed(self, labels: Tensor) -> Tensor:
         """Notes the missed labels on a new tensor, for a metric that is given only that."""
-        missed = None if torch.compiler.is_compiling() else self._copy_missed()
-        if missed is not None:
-            setattr(labels, MISSED_LABELS, tuple(missed))  # `torch.load` refuses our own classes
+        if self._missed_labels is None or torch.compiler.is_compiling():
+            return labels
+        missed = self._missed_labels.with_arrays(Tensor.clone)
+        setattr(labels, MISSED_LABELS, tuple(missed))  # `torch.load` refuses our own classes
         return labels
 
     def _arrays(self) -> list[Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from daskload.stream.row_source import Trace
 from daskload.table.gather import Selection
-from daskload.table.packing import allocate_pooled, pack
+from daskload.table.packing import allocate_together, pack
 from daskload.torch.batch import SparseBatch
 from daskload.torch.sharing import allocate_shared, may_share
 from daskload.torch.unpacking import tensor_types
@@ -18,7 +18,7 @@ Unfinished = Callable[[], SparseBatch]
 
 def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfinished]:
     types = tensor_types(rows.schema)
-    allocate = allocate_shared if may_share() else allocate_pooled
+    allocate = allocate_shared if may_share() else allocate_together
     return [
         partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
         for ids, buffer, layout, texts in pack(rows, sizes, allocate)

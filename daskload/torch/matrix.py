@@ -56,8 +56,10 @@ class CsrTensors(NamedTuple):
 
     def csr(self) -> Tensor:
         # Rows were sorted when written and bounds-checked when read.
+        offsets, indices, values, n_columns, _ = self
+        shape = offsets.shape[0] - 1, n_columns
         return torch.sparse_csr_tensor(
-            *self[:3], self.shape, device=self.values.device, check_invariants=False
+            offsets, indices, values, shape, device=values.device, check_invariants=False
         )
 
     def coo(self) -> Tensor:

@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
-from daskload.support.arrays import MIB
+from daskload.support.arrays import MIB, Array
 from daskload.support.errors import DaskloadError
 from daskload.table.packing import allocate_pooled
 
@@ -88,7 +88,11 @@ def _fits_in_a_file(n_bytes: int) -> bool:
     return limit == resource.RLIM_INFINITY or n_bytes <= limit
 
 
-def allocate_shared(n_bytes: int) -> tuple[pa.Buffer, int]:
+def allocate_shared(sizes: Array) -> list[tuple[pa.Buffer, int]]:
+    return list(map(_allocate, sizes.tolist()))
+
+
+def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
     if not _fits_in_a_file(_arena_bytes(n_bytes)):
         return allocate_pooled(n_bytes)
     buffer = _pool.allocate(n_bytes)

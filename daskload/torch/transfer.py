@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from daskload.stream.row_source import Origins, Trace
+from daskload.support.arrays import Array
 from daskload.table.gather import Selection
 from daskload.table.packing import pack
 from daskload.torch.batch import SparseBatch
@@ -54,7 +55,9 @@ def _side_stream(device_index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(torch.device("cuda", device_index))
 
 
-def _allocate_pinned(n_bytes: int) -> tuple[Tensor, int]:
+def _allocate_pinned(sizes: Array) -> list[tuple[Tensor, int]]:
     # torch reuses a pinned block only once the copy out of it has finished.
-    buffer = torch.empty(n_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-    return buffer, buffer.data_ptr()
+    buffers = (
+        torch.empty(n, dtype=torch.uint8, device="cpu", pin_memory=True) for n in sizes.tolist()
+    )
+    return [(buffer, buffer.data_ptr()) for buffer in buffers]
