@@ -123,7 +123,8 @@ def convert(
         range_bytes: How many bytes of text one task parses. By default it follows `part_bytes`.
         part_bytes: How much one task sorts into a Parquet file, at 16 bytes an entry. The task
             needs up to three times this much memory. By default it follows from the size of the
-            source and the memory of the workers.
+            source and the memory of the workers. Only a value under eight row groups changes
+            where those begin.
         row_group_bytes: The size in memory of a row group, which is what a loader reads at once.
             By default it is 4 MiB.
         storage_options: Passed to fsspec for `dest` and `scratch`, and for an address in `like`.

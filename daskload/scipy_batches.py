@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -21,7 +20,6 @@ from daskload.stream.options import StreamOptions
 from daskload.stream.row_source import Trace
 from daskload.stream.stream import Collate, Stream
 from daskload.support.arguments import flag
-from daskload.support.arrays import offsets_of
 from daskload.table.arrow import column_data
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
@@ -55,8 +53,7 @@ def _collate(
     fixed_rows: int | None, rows: Selection, sizes: list[int], trace: Trace
 ) -> list[ScipyBatch]:
     batches = []
-    for start, stop in pairwise(offsets_of(sizes)):
-        block = rows[start:stop].take()
+    for block in rows.take_runs(sizes):
         row_ids, dataset_ids, weights, identities = trace(block.ids)
         dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
         weights = np.ones(len(block), np.float32) if weights is None else weights

@@ -1,8 +1,8 @@
 """Mutates small text files, and compares daskload with plain readers written in Python.
 
 A file must be read as the plain reader reads it, or be refused with an InputError where that
-refuses too. `make fuzz` runs this and `fuzz_layouts.py` for two minutes; the tests run a few
-hundred cases.
+refuses too. `make fuzz` runs this, `fuzz_layouts.py` and `fuzz_gather.py` for two minutes; the
+tests run a few hundred cases.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
+from fuzz_gather import check_gather
 from fuzz_layouts import check_lists, check_table
 
 import daskload
@@ -168,7 +169,7 @@ def main():
             lambda _: time.monotonic() < deadline, itertools.count(args.first_seed)
         ):
             faulthandler.dump_traceback_later(60, exit=True)  # a hang
-            for each in (check, check_table, check_lists):
+            for each in (check, check_table, check_lists, check_gather):
                 try:
                     outcomes[each(seed, Path(folder))] += 1
                 except Exception as error:

@@ -39,7 +39,7 @@ def test_a_second_epoch_reads_nothing_from_the_source(source, tmp_path, kind, in
 
 def test_shared_memory_is_given_back(dataset):
     stream = SparseIterableDataset(dataset, 50, cache="memory")
-    folder = stream._stream.row_source._cache._root
+    folder = stream._stream.row_source.cache._root
     list(DataLoader(stream, None, num_workers=1))
     assert cached_bytes(folder)
     del stream
@@ -50,11 +50,11 @@ def test_shared_memory_is_given_back(dataset):
 @pytest.mark.parametrize("kind", ["memory", "folder"])
 def test_a_full_cache_keeps_what_it_has(dataset, tmp_path, kind):
     loader = Loader(
-        dataset, 50, cache="memory" if kind == "memory" else tmp_path, cache_bytes=20_000
+        dataset, 50, cache="memory" if kind == "memory" else tmp_path, cache_bytes=12_000
     )
     hits = [(list(loader), loader.stats.cache_hits)[1] for _ in range(3)]
     assert 0 == hits[0] < hits[1] == hits[2] / 2 < 15
-    assert cached_bytes(tmp_path) <= 20_000
+    assert cached_bytes(tmp_path) <= 12_000
 
 
 def test_damaged_entries_are_read_again_and_datasets_kept_apart(dataset, source, tmp_path):
@@ -112,6 +112,8 @@ def test_a_cache_folder_that_another_user_has_prepared_is_refused(dataset, tmp_p
 
 @pytest.mark.parametrize("kind", [SparseDataset, partial(SparseIterableDataset, batch_size=500)])
 def test_a_shared_cache_lives_as_long_as_its_owner(dataset, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("daskload.segments.stored.parts.can_map", lambda folder: False)
+
     def own_a_cache():
         with monkeypatch.context() as container:
             container.setattr(os, "getpid", lambda: 2**22 + 1)  # which no process here has

@@ -1,4 +1,6 @@
-"""Counts are stored in few bits and held in two bytes, and come back exactly."""
+"""Counts are stored in few bits and gathered from them, and come back exactly."""
+
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -10,9 +12,11 @@ from helpers import assert_same
 
 import daskload
 from daskload.dataset.opening import view_of
-from daskload.segments.stored.parquet.counts import unpack_counts
 from daskload.segments.stored.parquet.delta import most_delta_bytes, read_indices, write_deltas
 from daskload.segments.stored.parts import Parts
+from daskload.table.gather import unpacked
+from daskload.table.packed import PackedMatrix, Packing
+from daskload.table.schema import MatrixType
 from daskload.torch import Loader, SparseDataset
 
 
@@ -40,15 +44,17 @@ def assert_loads(dataset, matrix, **keywords):
 
 
 @pytest.mark.parametrize("width", range(1, 17))
-def test_every_width_and_length_unpacks(width):
-    for length in 1, 7, 8, 9, 100, 1001:
-        expected = np.random.default_rng(length).integers(2**width, size=length)
-        bits = (expected[:, None] >> np.arange(width) & 1).astype(bool)
-        found = np.empty(length, np.uint16)
-        unpack_counts(np.packbits(bits, bitorder="little"), width, found)
-        assert found.tolist() == expected.tolist()
-    with pytest.raises(ValueError, match="counts"):
-        unpack_counts(np.zeros(width, np.uint8), width, np.empty(9, np.uint16))
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_every_width_and_length_unpacks(width, dtype):
+    offsets = np.cumsum([0, 1, 7, 8, 9, 0, 100, 1001, 3])
+    expected = np.random.default_rng(width).integers(2**width, size=offsets[-1])
+    bits = np.packbits((expected[:, None] >> np.arange(width) & 1).astype(bool), bitorder="little")
+    arrays = offsets.view(np.uint8), np.zeros(4 * len(expected), np.uint8), bits
+    packing = Packing(len(expected), count_bits=width)
+    matrix = PackedMatrix(MatrixType(1, dtype, True), *arrays, packing).checked(8)
+    assert unpacked(matrix, 8).values.tolist() == expected.tolist()
+    with pytest.raises(ValueError, match="does not fit"):
+        replace(matrix, values=bits[:-1]).checked(8)
 
 
 @pytest.mark.parametrize(
@@ -76,28 +82,27 @@ def test_one_value_that_is_no_count_keeps_the_page_plain(odd):
     from daskload.segments.stored.parquet.counts import encode_counts
 
     values, no_levels = np.ones(300_000, np.float32), np.empty(0, np.uint8)
-    assert encode_counts(values, len(values), no_levels)
+    assert encode_counts(values, len(values), no_levels)[0]
     values[-1] = odd
-    assert encode_counts(values, len(values), no_levels) is None
+    assert encode_counts(values, len(values), no_levels) == ([], 0)
 
 
 @pytest.mark.parametrize("cache", [None, "memory", "folder"])
 @pytest.mark.parametrize("n_columns", [2**16, 2**16 + 1])
-def test_narrow_and_wide_groups_meet_in_a_batch(tmp_path, cache, n_columns):
+def test_packed_and_plain_groups_meet_in_a_batch(tmp_path, cache, n_columns):
     matrix = counts(n_columns=n_columns)
     matrix.data[::20_000], matrix.indices[-1] = 0.5, n_columns - 1
     dataset = daskload.convert(matrix, tmp_path / "data", row_group_bytes=40_000)
-    read = (view := view_of(dataset)).reader(["features"], may_narrow=True)
-    blocks = [read(group).matrix("features") for group in view.groups]
-    assert {block.values.dtype.name for block in blocks} == {"uint16", "float32"}
-    assert {block.indices.itemsize for block in blocks} == {2 if n_columns == 2**16 else 4}
+    read = (view := view_of(dataset)).block_reader(["features"])
+    blocks = [read(group).rows.columns["features"] for group in view.groups]
+    assert {block.packing.count_bits for block in blocks} == {0, 5}
     cache = tmp_path / "cache" if cache == "folder" else cache
     assert_loads(dataset, matrix, cache=cache)
     batch = SparseDataset(dataset, cache=cache)[[299, 0, 7]]
     np.testing.assert_array_equal(batch.dense_features(), matrix[[299, 0, 7]].toarray())
 
 
-def test_a_cache_holds_narrow_rows_in_half_the_room(tmp_path):
+def test_a_cache_holds_counts_in_half_the_room(tmp_path):
     dataset = daskload.convert(matrix := counts(), tmp_path, row_group_bytes=40_000)
     loader = Loader(dataset, 64, cache="memory", cache_bytes=4 * matrix.nnz + 20 * 300)
     assert len([*loader, *loader]) == 10
@@ -123,7 +128,7 @@ def test_single_rows_of_counts_are_read_without_their_row_group(tmp_path, monkey
         assert_same(dataset.take(rows)[0], matrix[rows])
 
 
-@pytest.mark.parametrize("dtype", ["uint16", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
 @pytest.mark.parametrize("place", [0, 1, 2048, 2049, 4999])
 def test_an_index_past_the_columns_is_refused_wherever_it_lies(dtype, place):
     indices, found = np.arange(5000) % 90, np.empty(5000, dtype)

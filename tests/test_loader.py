@@ -123,10 +123,8 @@ def test_a_loop_notices_that_its_loader_was_moved(dataset):
         list(zip(loader, loader, strict=False))
 
 
-def test_stored_order_warns_when_it_is_not_source_order(dataset, source, tmp_path):
-    with pytest.warns(UserWarning, match="row_ids") as caught:
-        loader = Loader(dataset, 64, shuffle=False, buffer_bytes=9000)
-    assert [warning.filename for warning in caught] == [__file__]
+def test_stored_order(dataset, source, tmp_path):
+    loader = Loader(dataset, 64, shuffle="stored", buffer_bytes=9000)
     assert flat(row_ids(loader)) == flat(row_ids(loader)) == stored_order(dataset)
     in_order = source.convert(tmp_path, shuffle=False)
     assert flat(row_ids(Loader(in_order, 64, shuffle=False))) == list(range(1000))

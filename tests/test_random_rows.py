@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 from field_tables import FieldTable
-from helpers import assert_same, flat, parts_of, random_matrix, row_ids
+from helpers import ROOT, assert_same, flat, from_rows, parts_of, random_matrix, row_ids
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import (
@@ -31,7 +31,7 @@ from daskload.table.row_set import RowSet
 from daskload.torch import Loader, SparseDataset
 
 
-@given(st.binary(max_size=300), st.integers(1, 400), st.integers(15, 800))
+@given(st.binary(max_size=300), st.integers(1, 400), st.integers(0, 800))
 def test_a_block_with_more_literals_is_still_lz4(piece, n_times, n_more):
     head, more = b"x" + piece * n_times, np.random.default_rng(0).bytes(n_more)
     block = with_literals(
@@ -57,10 +57,13 @@ def incompressible(lengths, width, dtype, seed=0):
     )
 
 
-@pytest.fixture
-def singly(monkeypatch):
+@pytest.fixture(params=["mapped", "unmapped"])
+def singly(monkeypatch, request):
     """However many rows are asked for, and never by way of a whole row group."""
     monkeypatch.setattr(parts, "_ROW_COST_BYTES", 0)
+    monkeypatch.setattr(parts, "_MAPPED_ROW_BYTES", 0)
+    if request.param == "unmapped":
+        monkeypatch.setattr(parts, "can_map", lambda folder: False)
     monkeypatch.setattr(StoredSegment, "read", None)
 
 
@@ -79,9 +82,25 @@ def test_every_row_can_be_read_singly(tmp_path, singly, width, dtype, last):
     assert np.array_equal(np.concatenate(pd.read_parquet(tmp_path).feature_values), features.data)
 
 
+def test_rows_of_format_2_are_read_singly_too(singly):
+    """The fixture never changes. Its labels are counts."""
+    dataset = daskload.open_dataset(ROOT / "tests/fixtures/format-2-indexed")
+    table = pd.read_parquet(dataset.url)
+    rows = np.random.default_rng(0).permutation(len(dataset))
+    features, labels = dataset.take(rows)
+    assert_same(features, from_rows(table.feature_indices, table.feature_values, 10**6)[rows])
+    assert_same(labels, from_rows(table.label_indices, table.label_values, 10**6)[rows])
+
+
+def test_mapped_rows_need_no_cache(dataset, source):
+    rows = SparseDataset(dataset)
+    source.assert_holds(rows[::-1])
+    assert not list(rows._rows._cached.cache._root.glob("*.rows"))
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Features that can be read singly, and labels and fields that cannot."""
+    """Features that can be read singly, and a field that cannot."""
     features, labels = (
         incompressible([60] * 6000, 10**6, "float32"),
         random_matrix(6000, 9, per_row=1, seed=0).sign(),
@@ -109,7 +128,7 @@ def test_a_few_rows_of_views_and_concatenations(large, tmp_path, monkeypatch):
     batch = SparseDataset(joined, cache=None)[np.searchsorted(joined.row_ids, rows)]
     assert batch.fields["n"].tolist() == (rows % 6000).tolist()
     assert torch.equal(batch.fields["m"].values(), batch.features.values())
-    assert fields_read == {"labels", "n"}
+    assert fields_read == {"n"}
 
 
 def test_damage_is_found_in_a_row_that_is_read_singly(large, tmp_path):
@@ -145,7 +164,8 @@ def test_an_index_is_a_place_in_row_ids(any_dataset, source, data, cache_bytes, 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_share_one_cache(source, tmp_path, start):
-    rows = SparseDataset(dataset := source.convert(tmp_path))
+    dataset = daskload.add_fields(source.convert(tmp_path), {"n": np.arange(1000)})
+    rows = SparseDataset(dataset)  # whose field cannot be gathered from the parts
     workers = {"num_workers": 2, "multiprocessing_context": start}
     batches = list(DataLoader(rows, 64, shuffle=True, collate_fn=rows.collate, **workers))
     assert sorted(flat(row_ids(batches))) == list(range(1000)) != flat(row_ids(batches))

@@ -253,9 +253,27 @@ class TestRelease2:
     @pytest.mark.parametrize("shell", [Loader, daskload.batches])
     @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))
     def test_checkpoints_resume_with_the_same_batches(self, data, name, shell):
-        case = release_2.epochs(data)[name]
+        """With the buffer that was the default then, the following epoch is the same too."""
+        dataset, keywords = release_2.epochs(data)[name]
+        keywords = {"buffer_bytes": 2**27} | keywords
         for when, saved in recorded("checkpoints", RELEASE_2)[name].items():
-            assert behaviour.after(saved["state"], shell, *case) == saved["after"], when
+            assert behaviour.after(saved["state"], shell, dataset, keywords) == saved["after"], when
+
+    @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))
+    def test_an_unchanged_program_ends_its_epoch_as_it_would_have(self, data, name):
+        dataset, keywords = release_2.epochs(data)[name]
+        then = {"buffer_bytes": 2**27} | keywords
+        now = keywords | {"shuffle": keywords.get("shuffle", True) is True}
+        state = recorded("checkpoints", RELEASE_2)[name]["within"]["state"]
+        for rank in range(3):
+            loaders = [
+                Loader(dataset, 16, rank=rank, world_size=3, **each) for each in (then, now, now)
+            ]
+            loaders[0].load_state_dict(state)
+            loaders[1].load_state_dict(state)
+            loaders[2].load_state_dict(loaders[1].state_dict())  # as today's code saves it
+            expected, *found = map(behaviour.seen, loaders)
+            assert found == [expected, expected]
 
     @pytest.mark.parametrize("name", recorded("workers", RELEASE_2))
     def test_checkpoints_of_workers_resume(self, data, name):

@@ -32,9 +32,9 @@ def skewed(tmp_path_factory):
 def window_bytes(monkeypatch):
     sizes, make = [], windows.ShuffledWindow
 
-    def measured(window, blocks, order):
-        sizes.append(sum(block.n_bytes for block in blocks))
-        return make(window, blocks, order)
+    def measured(window, rows, order):
+        sizes.append(rows.numbered(np.arange(len(window.places))).take().n_bytes)
+        return make(window, rows, order)
 
     monkeypatch.setattr(windows, "ShuffledWindow", measured)
     return sizes

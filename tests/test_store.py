@@ -4,18 +4,22 @@ import hashlib
 import json
 import shutil
 
+import awkward_matrices as awkward
+import duckdb
 import numpy as np
 import pandas as pd
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
-from helpers import ROOT, assert_same, parts_of, row_ids, stored_order
+from helpers import ROOT, assert_same, parts_of, random_matrix, row_ids, stored_order
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskload
 from daskload.kernels.bijection import Bijection
+from daskload.segments.stored.parquet import matrices
 from daskload.segments.stored.parquet.delta import most_delta_bytes, read_deltas, write_deltas
 
 
@@ -74,6 +78,44 @@ def test_other_readers_see_the_rows(dataset, source):
     np.testing.assert_array_equal(
         np.concatenate(table.feature_values.tolist()), source.features.data
     )
+
+
+@pytest.mark.parametrize("dtype", awkward.DTYPES)
+@pytest.mark.parametrize("n_columns", awkward.WIDTHS)
+@pytest.mark.parametrize("values", awkward.VALUES)
+def test_every_reader_agrees_on_awkward_matrices(tmp_path, dtype, n_columns, values):
+    dataset, matrix = awkward.convert_awkward(tmp_path, dtype, n_columns, values)
+    for table in (
+        pq.read_table(tmp_path, page_checksum_verification=True),
+        pa.Table.from_pandas(pd.read_parquet(tmp_path)),
+        polars.read_parquet(tmp_path / "*.parquet").to_arrow(),
+        duckdb.read_parquet(str(tmp_path / "*.parquet")).to_arrow_table(),
+    ):
+        awkward.assert_table_holds(table, matrix)
+    dataset.verify()
+    for rows in [7, 0, 4], np.arange(len(dataset)):
+        assert_same(dataset.take(rows)[0], matrix[rows])
+    for batch in daskload.batches(dataset, 50):
+        assert_same(batch.features, matrix[batch.row_ids])
+
+
+def test_rows_too_short_for_an_index_go_without(tmp_path):
+    matrix = sp.csr_array(random_matrix(20_000, 2**20, per_row=1, seed=0).astype(bool))
+    dataset = daskload.convert(matrix, tmp_path, shuffle=False)
+    assert dataset._segment.mapped(0, ["features"]) is None
+    assert_same(dataset.take([5, 0, 19_999])[0], matrix[[5, 0, 19_999]])
+    for batch in daskload.batches(dataset, 5000):
+        assert_same(batch.features, matrix[batch.row_ids])
+
+
+def test_verify_finds_an_index_that_disagrees_with_its_columns(tmp_path, monkeypatch):
+    pack = matrices.pack_records
+    monkeypatch.setattr(
+        matrices, "pack_records", lambda offsets, indices: pack(offsets, indices // 2)
+    )
+    dataset = daskload.convert(np.eye(50), tmp_path, scheduler="synchronous")
+    with pytest.raises(daskload.CorruptDatasetError, match="index of rows gives other rows"):
+        dataset.verify()
 
 
 def test_encodings_are_as_documented(dataset):
@@ -190,9 +232,10 @@ def test_what_is_not_a_dataset(copy, tmp_path):
         daskload.open_dataset(path.parent)
 
 
-def test_format_2_still_opens():
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_formats_still_open(version):
     """The fixture never changes. Its fields are arithmetic too, and `later` ones were added."""
-    dataset, rows = daskload.open_dataset(ROOT / "tests/fixtures/format-2"), range(50)
+    dataset, rows = daskload.open_dataset(ROOT / f"tests/fixtures/format-{version}"), range(50)
     dataset.verify()
     assert_same(dataset.to_scipy()[0], np.c_[rows, np.ones(50)])
     table = dataset.table(dataset.fields)
@@ -212,5 +255,8 @@ def test_format_2_still_opens():
     assert table["time"].cast("int64").to_pylist() == [row * 10**9 for row in rows]
     keywords = {"weights": np.arange(50) % 4, "buffer_bytes": 2000}
     loader = daskload.batches(dataset.select(range(0, 50, 2)), 5, buffer_bytes=2500)
-    assert row_ids(loader)[1] == [38, 10, 44, 48, 6]
-    assert row_ids(daskload.batches(dataset, 5, **keywords))[4] == [10, 43, 15, 3, 43]
+    assert row_ids(loader)[1] == {2: [38, 10, 44, 48, 6], 3: [6, 30, 28, 10, 20]}[version]
+    assert (
+        row_ids(daskload.batches(dataset, 5, **keywords))[4]
+        == {2: [10, 43, 15, 3, 43], 3: [15, 15, 10, 6, 3]}[version]
+    )

@@ -185,7 +185,7 @@ def one_buffer_for_all(monkeypatch):
         return buffer[used[-2] : used[-1]], buffer[used[-2] :].data_ptr()
 
     used = [0]
-    monkeypatch.setattr(transfer, "_allocate_pinned", allocate)
+    monkeypatch.setattr(transfer, "_allocate_pinned", lambda sizes: map(allocate, sizes.tolist()))
     monkeypatch.setattr(transfer.CudaTransfer, "send", send_and_reuse)
 
 

@@ -209,7 +209,7 @@ class Dataset:
             [[0.0, 4.0], [1.0, 0.0]]
         """
         wanted = self._checked(row_ids)
-        if len(wanted) <= max(self._segment.n_rows // 16, 1024):
+        if len(wanted) <= self._segment.n_rows // 16:
             rows = self._random_access.rows(wanted).take()
         else:  # which would leave most of the dataset mapped
             rows = read_rows(self._view, wanted, matrix_names(self._schema)).take()

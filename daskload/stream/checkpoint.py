@@ -128,7 +128,8 @@ def _cure(name: str, state: Mapping[str, Any], value: Any) -> str:
     # A position counts rows through shuffled row groups, so other groups would repeat some rows.
     return (
         "The sizes agree, but the values, their order or the row groups differ. Copy the first "
-        "dataset's folder, or write it again with the same release, source, seed and sizes"
+        "dataset's folder, or write it again with the same source, seed, row_group_bytes and "
+        "release"
     )
 
 

@@ -40,7 +40,7 @@ Batch = TypeVar("Batch")
 Collate = Callable[[Selection, list[int], Trace], list[Batch]]
 
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
-_BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 256, 4
+_BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 128, 4
 _WINDOWS_PER_SHARE, _LEAST_WORKER_WINDOW_BYTES = 16, 16 * MIB
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -153,19 +154,27 @@ class Selection:
 
     def take(self) -> Rows:
         """Copies the rows into arrays of their own."""
-        return self.gathered(lambda located: self.copy_columns(located, self.schema.names))
+        return self.take_runs([len(self)])[0]
 
-    def copy_columns(self, located: Located, names: Sequence[str]) -> Rows:
-        schema, wanted, columns = self.schema, set(names), {}
-        targets = np.zeros((1, len(schema.fields), 2), np.int64)
-        for number, (name, type) in enumerate(schema):
-            if name in wanted:
-                offsets = located.offsets[number]
-                offsets = offsets.copy() if type.is_ragged else offsets
-                columns[name] = column = Column.allocate(type, len(self), offsets)
-                targets[0, number] = _address(column.indices), _address(column.values)
-        self.copy_items(located, np.array([0, len(self)]), targets, schema)
-        return Rows(located.ids, columns)
+    def take_runs(self, sizes: Sequence[int]) -> list[Rows]:
+        """The same, for each of some consecutive runs."""
+        return self.gathered(partial(self.copy_runs, offsets_of(sizes), self.schema.names))
+
+    def copy_runs(self, cuts: Array, names: Sequence[str], located: Located) -> list[Rows]:
+        """Some columns of each run of rows between `cuts`."""
+        schema, wanted, runs = self.schema, set(names), []
+        targets = np.zeros((len(cuts) - 1, len(schema.fields), 2), np.int64)
+        for run, (start, stop) in enumerate(pairwise(cuts.tolist())):
+            columns = {}
+            for number, (name, type) in enumerate(schema):
+                if name in wanted:
+                    offsets = located.offsets[number, start : stop + 1]
+                    offsets = offsets - offsets[0] if type.is_ragged else offsets
+                    columns[name] = column = Column.allocate(type, stop - start, offsets)
+                    targets[run, number] = _address(column.indices), _address(column.values)
+            runs.append(Rows(located.ids[start:stop], columns))
+        self.copy_items(located, cuts, targets, schema)
+        return runs
 
     def copy_items(self, located: Located, cuts: Array, targets: Array, schema: Schema) -> None:
         """Copies each run of rows between `cuts` to addresses with room for it.

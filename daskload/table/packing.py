@@ -97,18 +97,9 @@ def _pack(
     targets = layouts + np.array(addresses)[:, None, None]
     rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
     _fill_in(located.offsets, cuts, targets, widths, ones)
-    texts = rows.copy_columns(located, text_names) if text_names else None
-    return [
-        Packed(
-            located.ids[start:stop],
-            buffer,
-            layout,
-            None if texts is None else texts.slice(range(start, stop)),
-        )
-        for (start, stop), buffer, layout in zip(
-            pairwise(cuts.tolist()), buffers, layouts.tolist(), strict=True
-        )
-    ]
+    texts = rows.copy_runs(cuts, text_names, located) if text_names else [None] * len(sizes)
+    ids = (located.ids[start:stop] for start, stop in pairwise(cuts.tolist()))
+    return list(map(Packed, ids, buffers, layouts.tolist(), texts))
 
 
 @lru_cache

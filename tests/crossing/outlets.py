@@ -4,6 +4,7 @@ import struct
 import warnings
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import anndata
 import numpy as np
@@ -47,6 +48,21 @@ def loader(dataset, fitted, folder):
 def cached(dataset, fitted, folder):
     batches = Loader(dataset, 16, steps=fitted, cache=folder / "cache", bucket_by_length=True)
     list(batches)
+    return of_batches(dataset, batches)
+
+
+def mapped(dataset, fitted, folder):
+    """Row groups this small are otherwise copied. The second epoch finds them still mapped."""
+    with patch("daskload.segments.stored.parts._LEAST_MAPPED_BYTES", 0):
+        batches = Loader(dataset, 16, steps=fitted)
+        list(batches)
+        return of_batches(dataset, batches)
+
+
+def in_source_order(dataset, fitted, folder):
+    batches = list(Loader(dataset, 16, steps=fitted, shuffle=False, **SMALL))
+    ids = np.concatenate([batch.dataset_ids << 32 | batch.row_ids for batch in batches])
+    assert (np.diff(ids) > 0).all()
     return of_batches(dataset, batches)
 
 
@@ -222,6 +238,8 @@ def tfrecord(dataset, folder):
 
 
 TAKE_MIXTURES = {
+    "mapped": mapped,
+    "source order": in_source_order,
     "Loader": loader,
     "cache": cached,
     "resumed on two ranks": resumed_on_two_ranks,

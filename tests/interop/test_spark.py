@@ -2,6 +2,7 @@ import os
 import sys
 from datetime import datetime, timedelta
 
+import awkward_matrices as awkward
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -49,6 +50,14 @@ def test_spark_reads_counts(spark, tmp_path, dtype):
     assert pq.read_metadata(part).row_group(0).column(2).has_dictionary_page
     _, indices, values = zip(*spark.read.parquet(dataset.url).sort("row_id").collect(), strict=True)
     np.testing.assert_array_equal(from_rows(indices, values, 200).toarray(), counts)
+
+
+@pytest.mark.parametrize("dtype", awkward.DTYPES)
+@pytest.mark.parametrize("n_columns", awkward.WIDTHS)
+@pytest.mark.parametrize("values", awkward.VALUES)
+def test_spark_reads_awkward_matrices(spark, tmp_path, dtype, n_columns, values):
+    dataset, matrix = awkward.convert_awkward(tmp_path, dtype, n_columns, values)
+    awkward.assert_table_holds(spark.read.parquet(dataset.url).toArrow(), matrix)
 
 
 def test_spark_reads_fields(spark, tmp_path):

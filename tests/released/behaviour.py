@@ -124,6 +124,10 @@ def splits(data):
     return found
 
 
+# What gave stored order in the release that is recording, or in today's code.
+STORED = False if daskload.__version__ < "0.3" else "stored"
+
+
 def epochs(data):
     """Each kind of epoch, as a dataset and a loader's keywords."""
     plain, small = data["float32"], {"buffer_bytes": 5000}
@@ -131,7 +135,7 @@ def epochs(data):
     return {
         "plain": (plain, small),
         "one window": (plain, {"seed": 5}),
-        "stored order": (plain, {"shuffle": False, "drop_last": True}),
+        "stored order": (plain, {"shuffle": STORED, "drop_last": True}),
         "bucketed": (plain, {"bucket_by_length": True, "buffer_bytes": 12_000}),
         "view": (halves[0], small),
         "dropped rows": (data["fitted"], small),

@@ -168,7 +168,7 @@ def epochs(data):
     return {
         "fields": (data["fields"], {"buffer_bytes": 20_000}),
         "chosen fields": (data["added"], {"fields": ["note"], **small}),
-        "stored order": (data["saved-days"], {"shuffle": False}),
+        "stored order": (data["saved-days"], {"shuffle": behaviour.STORED}),
         "bucketed": (data["days"], {"bucket_by_length": True, "buffer_bytes": 20_000}),
         "concatenation": (data["days"], small),
         "fixed categories": (data["fixed days"], {"seed": 3}),
