@@ -9,22 +9,27 @@ from benchmarks import (
     harness,
     latency,
     loading,
+    random_rows,
     scale,
     stacked,
     targets,
     training,
 )
 
-_BENCHMARKS = loading, conversion, training, latency, cores, bzip2, stacked, scale
+_BENCHMARKS = loading, random_rows, conversion, training, latency, cores, bzip2, stacked, scale
 
 with harness.arguments(__doc__) as args:
-    if args.only or not {"W1", "cells"} <= set(args.workloads) or not args.rounds:
+    if not {"W1", "cells"} <= set(args.workloads) or not args.rounds:
         raise SystemExit("For a part of the run, name one benchmark, such as benchmarks.loading.")
     (saved := harness.ROOT / "build/performance.json").parent.mkdir(exist_ok=True)
     figures = {}
     for benchmark in _BENCHMARKS:
-        figures[benchmark.__name__.removeprefix("benchmarks.")] = benchmark.measure(args)
-        saved.write_text(json.dumps(figures))
+        name = benchmark.__name__.removeprefix("benchmarks.")
+        if not args.parts or name in args.parts:
+            figures[name] = benchmark.measure(args)
+            saved.write_text(json.dumps(figures))
     targets.print_table(figures)
+    if not {"loading", "conversion"} <= set(figures):
+        raise SystemExit
     harness.run("chart", "draw", saved, python=harness.python_of("peers", args))
     print(f"\nThe charts are in {saved.parent}")

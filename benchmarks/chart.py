@@ -38,7 +38,7 @@ def draw(figures_path: str) -> None:
     titles = {"W1": "50 values a row", "cells": "Single cells"}
     for axes, (workload, title) in zip(sides, titles.items(), strict=True):
         found = figures["loading"][workload]
-        results = {shown: found[name] for name, shown in _HEADLINE.items()}
+        results = {shown: found[name] for name, shown in _HEADLINE.items() if name in found}
         _bars(axes, results, "rows_per_second", 1e3, title)
         axes.set_xlabel("thousand shuffled rows a second")
     figure.savefig(Path(figures_path).with_name("headline.svg"), metadata=_NO_METADATA)

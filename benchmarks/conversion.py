@@ -51,8 +51,10 @@ def measure(args: Namespace) -> dict[str, Results]:
         files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
         for by_column in (False, True) if workload == "W1" else (False,):
             title, paths = workload + " by column" * by_column, files.mtx(column_major=by_column)
-            names = args.only or [n for n in _FUNCTIONS if title == "W1" or n not in _ONLY_ON_W1]
-            contestants = {name: partial(contest, name, files, paths, args) for name in names}
+            names = [n for n in _FUNCTIONS if title == "W1" or n not in _ONLY_ON_W1]
+            contestants = {
+                n: partial(contest, n, files, paths, args) for n in harness.chosen(names, args)
+            }
             tables[title] = harness.in_turn(contestants, harness.rounds_on(workload, args))
             size = f"{sum(path.stat().st_size for path in paths) / 1e9:.2f} GB"
             harness.print_table(f"Converting {title}, {size}", tables[title], "seconds", ".2f")

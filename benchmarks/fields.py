@@ -1,13 +1,10 @@
-"""What fields cost: loading W1 with three of them, and adding one to 74 million rows.
+"""What it costs to add a field to 74 million rows; and W1 with three, for `loading`.
 
 It needs Linux, 5 GB of disk, and 6 GB of memory.
 """
 
 import sys
-import time
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +13,9 @@ import pyarrow.parquet as pq
 import daskload
 from benchmarks import harness, memory
 from benchmarks.contestant import enter
-from benchmarks.workloads import WORKLOADS, Files
+from benchmarks.workloads import Files
 
-_MANY_ROWS, _EPOCHS = 74_000_000, 4
+_MANY_ROWS = 74_000_000
 
 
 def with_fields(files: Files) -> Path:
@@ -32,45 +29,12 @@ def with_fields(files: Files) -> Path:
     return dest
 
 
-def load(url: str) -> dict[str, Any]:
-    from daskload.torch import Loader
-
-    loader, total = Loader(url, 1024), 0
-    for batch in loader:  # it warms up, and checks the fields
-        if batch.fields:
-            total += int((batch.fields["time"] == batch.row_ids * 7919).sum())
-    started, n_rows = time.perf_counter(), 0
-    for _ in range(_EPOCHS):
-        for batch in loader:
-            n_rows += len(batch)
-            _ = batch.features, batch.labels, batch.fields
-    return {"rows_per_second": n_rows / (time.perf_counter() - started), "n_right": total}
-
-
 def add(url: str, table: str) -> None:
     daskload.add_fields(url, table, overwrite=True)
 
 
-def _loading(url: Path, n_right: int, _: bool) -> harness.Run:
-    run = harness.run("fields", "load", url)
-    harness.require_equal("the loader", run["n_right"], n_right)
-    return run
-
-
 def main() -> None:
     with harness.arguments(__doc__) as args:
-        files = Files(WORKLOADS["W1"].scaled(args.scale), args.folder)
-        contestants = {
-            "two numbers and a category": partial(
-                _loading, with_fields(files), files.workload.n_rows
-            ),
-            "no fields": partial(_loading, files.dataset(), 0),
-        }
-        results = harness.in_turn(contestants, args.rounds)
-        harness.print_table("Loading W1", results, "rows_per_second", ",.0f")
-
-        if args.only == ["loading"]:
-            return
         n_rows = round(_MANY_ROWS * args.scale)
         url, table = args.folder / f"one-label-{n_rows}", args.folder / "scores.parquet"
         if not url.exists():
@@ -92,4 +56,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    enter(globals()) if sys.argv[1:2] in (["load"], ["add"]) else main()
+    enter(globals()) if sys.argv[1:2] == ["add"] else main()

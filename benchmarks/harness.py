@@ -30,6 +30,7 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", help="contestants, by name")
+    parser.add_argument("--parts", nargs="+", help="of `python -m benchmarks`, by module")
     parser.add_argument("--folder", type=Path, help="keep generated data here, for the next run")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--python", type=Path, help="for every peer, instead of its environment")
@@ -70,6 +71,10 @@ def run(
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     return {"seconds": seconds, **json.loads(done.stdout.splitlines()[-1])}
+
+
+def chosen(contestants: Sequence[str], args: argparse.Namespace) -> list[str]:
+    return [name for name in contestants if not args.only or name in args.only]
 
 
 def rounds_on(workload: str, args: argparse.Namespace) -> int:

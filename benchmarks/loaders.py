@@ -25,6 +25,21 @@ def loader(url: str, batch_size: str, cache: str = "", threads: str = "") -> Epo
     return lambda: _built(batches)
 
 
+def loader_mapping_anew(url: str, batch_size: str) -> Epoch:
+    """A given buffer keeps nothing mapped, so each epoch is like one of a large dataset."""
+    from daskload.torch import Loader
+
+    batches = Loader(url, int(batch_size), buffer_bytes=2**27)
+    return lambda: _built(batches)
+
+
+def loader_of_fields(url: str, batch_size: str) -> Epoch:
+    from daskload.torch import Loader
+
+    batches = Loader(url, int(batch_size))
+    return lambda: _built(batch for batch in batches if len(batch.fields) == 3)
+
+
 def _tensor_for_each_array(batch: Any) -> Any:
     parts = (batch.feature_offsets, batch.feature_indices, batch.feature_values)
     parts += (batch.label_offsets, batch.label_indices)  # type: ignore[assignment]

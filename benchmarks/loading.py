@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import harness
+from benchmarks.fields import with_fields
 from benchmarks.harness import Results, Run
 from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
@@ -15,6 +16,8 @@ from daskload.stream.options import BUFFER_BYTES
 
 OURS = {
     "Loader": ("loader", "1024"),
+    "Loader, mapping anew": ("loader_mapping_anew", "1024"),
+    "Loader, three fields": ("loader_of_fields", "1024"),
     "Loader, batch 256": ("loader", "256"),
     "Loader, warm cache": ("loader", "1024", "memory"),
     "2 workers": ("workers", "1024", "packed"),
@@ -24,6 +27,7 @@ OURS = {
 }
 _ON_EVERY_WORKLOAD = [
     "Loader",
+    "Loader, mapping anew",
     "2 workers",
     "SciPy indexing in RAM",
     "copying the arrays",
@@ -36,8 +40,9 @@ _ON_EVERY_WORKLOAD = [
 
 def contest(name: str, files: Files, check: bool) -> Run:
     function, *arguments = OURS[name]
-    harness.warm(list(files.dataset().iterdir()))
-    result = harness.run("loaders", "epochs", check, function, files.dataset(), *arguments)
+    dataset = with_fields(files) if function == "loader_of_fields" else files.dataset()
+    harness.warm(list(dataset.iterdir()))
+    result = harness.run("loaders", "epochs", check, function, dataset, *arguments)
     expected = files.workload.n_rows, files.answer["checksums"]
     harness.require_epochs(name, result, *expected, shuffles="in order" not in arguments)
     return result
@@ -54,7 +59,7 @@ def measure(args: Namespace) -> dict[str, Results]:
     tables = {}
     for workload in args.workloads:
         files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
-        names = args.only or ([*OURS, *PEERS] if workload == "W1" else _ON_EVERY_WORKLOAD)
+        names = harness.chosen([*OURS, *PEERS] if workload == "W1" else _ON_EVERY_WORKLOAD, args)
         try:
             contestants = {name: _contestant(name, files, args) for name in names}
             tables[workload] = harness.in_turn(contestants, harness.rounds_on(workload, args))

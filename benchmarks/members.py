@@ -41,7 +41,7 @@ def _opening(urls: list[str], n_rows: int, _: bool) -> harness.Run:
     return run
 
 
-def unmixed_share(dataset: daskload.Dataset, n_kinds: int, buffer_bytes: int) -> float:
+def unmixed_share(dataset: daskload.Dataset, n_kinds: int, buffer_bytes: int | None) -> float:
     """How far a batch's rows are from an even mix, were each run of members to have one label.
 
     It is the mean share of a batch that would have to be exchanged to make it even.
@@ -86,9 +86,9 @@ def main() -> None:
             "\n| Share of a batch that is out of place | 2 labels | 10 | 100 |\n|---|---|---|---|"
         )
         for name, dataset, buffer_bytes in [
-            ("members", whole, BUFFER_BYTES),
-            ("members, with all in the buffer", whole, 2**40),
-            ("saved", saved, BUFFER_BYTES),
+            ("members", whole, None),
+            ("members, with a buffer of 128 MiB", whole, BUFFER_BYTES),
+            ("saved", saved, None),
         ]:
             shares = (f"{unmixed_share(dataset, n, buffer_bytes):.1%}" for n in (2, 10, 100))
             print(f"| {name} | {' | '.join(shares)} |")

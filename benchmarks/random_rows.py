@@ -1,8 +1,9 @@
-"""256 random rows at a time, with a warm cache and with none, against Lance's `take`."""
+"""256 random rows at a time, against Lance's `take`."""
 
 import statistics
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,11 +21,11 @@ _N_ROWS, _N_TAKES = 256, 30
 Take = Callable[[list[int]], Any]  # gives the rows' feature indices, end to end
 
 
-def _cached(path: str) -> Take:
+def _map_style(path: str) -> Take:
     from daskload.torch import SparseDataset
 
     rows = SparseDataset(path)
-    rows[::100]  # fills the cache
+    rows[::100]  # meets every row group
     return lambda places: rows.collate(rows.__getitems__(places)).features.col_indices()
 
 
@@ -56,7 +57,12 @@ def takes(name: str, path: str, n_rows: str) -> dict[str, Any]:
         indices = take(places)
         seconds.append(time.perf_counter() - started)
         answer += int(np.asarray(indices) @ np.arange(len(indices)))
-    return {"milliseconds": 1000 * statistics.median(seconds), "answer": answer}
+    # The first call loads code. Later ones find more and more of their bytes checked already.
+    return {
+        "milliseconds": 1000 * statistics.median(seconds),
+        "second_call_milliseconds": 1000 * seconds[1],
+        "answer": answer,
+    }
 
 
 def _as_lance(files: Files, python: Path) -> Path:
@@ -74,23 +80,28 @@ def _timed(name: str, path: Path, n_rows: int, python: Path | None, _: bool) -> 
     return harness.run("random_rows", "takes", name, path, n_rows, python=python)
 
 
-def main() -> None:
-    with harness.arguments(__doc__) as args:
-        python = harness.python_of("peers", args)
-        for workload in args.workloads:
-            files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
-            n_rows = files.workload.n_rows
-            contestants = {
-                "Lance": partial(_timed, "_lance", _as_lance(files, python), n_rows, python),
-                "SparseDataset, warm": partial(_timed, "_cached", files.dataset(), n_rows, None),
-                "take": partial(_timed, "_uncached", files.dataset(), n_rows, None),
-            }
-            results = harness.in_turn(contestants, harness.rounds_on(workload, args))
-            for name, runs in results.items():
-                for run, peers in zip(runs, results["Lance"], strict=True):
-                    harness.require_equal(name, run["answer"], peers["answer"])
-            harness.print_table(workload, results, "milliseconds", ".2f")
+def measure(args: Namespace) -> dict[str, harness.Results]:
+    python, tables = harness.python_of("peers", args), {}
+    for workload in args.workloads:
+        files = Files(WORKLOADS[workload].scaled(args.scale), args.folder)
+        n_rows = files.workload.n_rows
+        contestants = {
+            "Lance": partial(_timed, "_lance", _as_lance(files, python), n_rows, python),
+            "SparseDataset": partial(_timed, "_map_style", files.dataset(), n_rows, None),
+            "take": partial(_timed, "_uncached", files.dataset(), n_rows, None),
+        }
+        tables[workload] = results = harness.in_turn(contestants, harness.rounds_on(workload, args))
+        for name, runs in results.items():
+            for run, peers in zip(runs, results["Lance"], strict=True):
+                harness.require_equal(name, run["answer"], peers["answer"])
+        harness.print_table(f"Random rows of {workload}", results, "milliseconds", ".2f")
+        harness.print_table("The second call alone", results, "second_call_milliseconds", ".2f")
+    return tables
 
 
 if __name__ == "__main__":
-    enter(globals()) if sys.argv[1:2] in (["takes"], ["write_lance"]) else main()
+    if sys.argv[1:2] in (["takes"], ["write_lance"]):
+        enter(globals())
+    else:
+        with harness.arguments(__doc__) as arguments:
+            measure(arguments)

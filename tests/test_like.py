@@ -175,3 +175,20 @@ def test_every_other_way_to_bring_two_together_is_right_or_refused(tmp_path_fact
             found["n_missed"] = found["n_missed"] + found["Y"][:, len(train.labels) :].sum(axis=1)
             found["Y"] = found["Y"][:, : len(train.labels)]
         assert_same(found, {name: right[name] for name in found})
+
+
+def test_hashed_features_may_have_ids_that_the_training_data_lacked(tmp_path):
+    import anndata
+    import pandas as pd
+
+    names, counts = ["a", "b", "c"], np.arange(1.0, 7).reshape(2, 3)
+    train = daskload.convert(counts, tmp_path / "train", feature_names=names)
+    cells = anndata.AnnData(counts, var=pd.DataFrame({"gene_ids": ["1", "2", "3"]}, names))
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    test = daskload.convert(tmp_path / "cells.h5ad", tmp_path / "test")
+    fitted = steps.fit(train, [steps.HashFeatures(2), steps.MaxAbsScale()])
+    [found], [expected] = (
+        daskload.batches(d, 2, steps=fitted, shuffle=False) for d in (test, train)
+    )
+    assert test.feature_ids
+    assert (found.features != expected.features).nnz == 0

@@ -119,6 +119,21 @@ def test_a_part_that_is_still_sound_is_read_on(original, copy, reader, change):
     assert_right(read, original[1])
 
 
+@pytest.mark.parametrize("reader", ["Loader", "take"])
+@pytest.mark.parametrize("is_open_first", [True, False])
+def test_a_write_that_changes_no_time_is_noticed(original, copy, reader, is_open_first):
+    """So is the end of a long write, which changed the times when it began."""
+    read, [part] = READERS[reader](copy), parts_of(copy)
+    if not is_open_first:
+        read()
+    pages = np.memmap(part, np.uint8, "r+")
+    pages[::101] ^= 0
+    assert_right(read, original[1])
+    pages[::101] ^= 4
+    with pytest.raises(daskload.CorruptDatasetError, match="checksum"):
+        read()
+
+
 @pytest.mark.parametrize("damage", [cut_short, overwritten])
 def test_damage_to_a_mapped_cache_is_named(original, tmp_path, damage):
     dataset, matrix = original

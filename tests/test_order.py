@@ -16,6 +16,7 @@ import daskload
 from daskload import steps
 from daskload.jobs.sort import plan
 from daskload.runtime import local
+from daskload.stream import windows
 from daskload.torch import Loader, SparseIterableDataset
 
 N_CLASSES, CLASS_ROWS = 100, 400
@@ -34,6 +35,7 @@ def scaled_down(monkeypatch):
             )
         monkeypatch.setattr("daskload.stream.stream._LEAST_WORKER_WINDOW_BYTES", 400 * ROW_BYTES)
         most = most_groups * 100 * ROW_BYTES
+        monkeypatch.setattr("daskload.stream.stream.LARGEST_WINDOW_BYTES", most)
         monkeypatch.setattr("daskload.stream.stream.largest_window_bytes", lambda: most)
 
     scale()
@@ -135,6 +137,28 @@ def test_a_sorted_table_that_does_not_fit_is_refused_with_cures_that_work(tmp_pa
     assert flat(row_ids(Loader(table, 1024, shuffle=False))) == list(range(len(table)))
 
 
+def test_a_table_whose_row_groups_are_each_sorted(tmp_path, scaled_down):
+    """Its footers look like those of a shuffled one."""
+    table = sorted_table(tmp_path, 10_000, np.tile(CLASSES[::4], 4))
+    with pytest.raises(daskload.InputError, match="sorted by its labels"):
+        Loader(table, 1024)
+    scaled_down(most_groups=512)
+    assert_mixed(table, 2)
+
+
+def test_a_large_table_with_a_row_group_for_each_class_is_mixed(tmp_path, scaled_down):
+    table = sorted_table(tmp_path, 4000, CLASSES // 10)
+    assert min(map(classes_in, Loader(table, 1024))) == 10
+
+
+@pytest.mark.parametrize("group_rows", [5000, 40_000])
+def test_a_shuffled_table_keeps_the_small_buffer(tmp_path, scaled_down, group_rows):
+    table = sorted_table(tmp_path, group_rows, np.random.default_rng(0).permutation(CLASSES))
+    assert row_ids(Loader(table, 1024)) == row_ids(
+        Loader(table, 1024, buffer_bytes=3200 * ROW_BYTES)
+    )
+
+
 @pytest.mark.parametrize("share", [0.5, 0.0001])
 def test_a_table_that_is_not_sorted_is_not_refused(tmp_path, scaled_down, share):
     classes = (np.random.default_rng(0).random(40_000) < share).astype(int)
@@ -186,7 +210,47 @@ def test_ranks_that_share_a_window_still_get_whole_buckets(tmp_path):
         assert max(spreads[:-2]) < 10
 
 
+def test_ranks_on_unlike_machines_still_give_each_row_once(unmixed, scaled_down, monkeypatch):
+    seen = []
+    for rank, most in enumerate([2**30, 4000 * ROW_BYTES]):
+        monkeypatch.setattr("daskload.stream.stream.largest_window_bytes", lambda most=most: most)
+        seen += flat(row_ids(Loader(unmixed["unshuffled"], 1024, rank=rank, world_size=2)))
+    assert sorted(seen) == list(range(len(CLASSES)))
+
+
+def test_ranks_with_enough_of_each_member_read_only_their_own(tmp_path):
+    days = daskload.concat([convert(np.full(5000, n), tmp_path / str(n)) for n in range(3)])
+    whole, share = (Loader(days, 100, rank=0, world_size=size) for size in (1, 4))
+    assert min(map(classes_in, [*whole, *share])) == 3
+    assert share.stats.bytes_read < whole.stats.bytes_read / 3
+
+
 # Source order
+
+
+def test_buckets_in_source_order_lose_no_row(tmp_path):
+    dataset = daskload.convert(random_matrix(70_000, 50, per_row=3, seed=0), tmp_path)
+    keywords = {"shuffle": False, "bucket_by_length": True, "buffer_bytes": 2**19}
+    assert sorted(flat(row_ids(daskload.batches(dataset, 500, **keywords)))) == list(range(70_000))
+
+
+def test_source_order_goes_by_each_members_size(tmp_path, monkeypatch):
+    short, long = (
+        random_matrix(9000, 900, per_row=1, seed=0),
+        random_matrix(90, 900, per_row=500, seed=0),
+    )
+    joined = daskload.concat(
+        [daskload.convert(short, tmp_path / "a"), daskload.convert(long, tmp_path / "b")]
+    )
+    sizes, make = [], windows.ShuffledWindow
+
+    def measured(window, rows, order):
+        sizes.append(rows.numbered(np.arange(len(window.places))).take().n_bytes)
+        return make(window, rows, order)
+
+    monkeypatch.setattr(windows, "ShuffledWindow", measured)
+    list(daskload.batches(joined, 50, shuffle=False, buffer_bytes=50_000))
+    assert max(sizes) < 70_000
 
 
 @pytest.mark.parametrize("buffer_bytes", [None, 9000])
@@ -207,6 +271,21 @@ def test_no_shuffle_is_source_order(
         for batch in batches:
             source.assert_holds(batch)
             assert not has_field or batch.fields["n"].tolist() == batch.row_ids.tolist()
+
+
+@pytest.mark.parametrize("buffer_bytes", [None, 9000])
+def test_workers_keep_source_order_and_resume_in_it(any_dataset, source, buffer_bytes):
+    def make():
+        rows = SparseIterableDataset(any_dataset, 33, shuffle=False, buffer_bytes=buffer_bytes)
+        return StatefulDataLoader(rows, None, num_workers=2)
+
+    loader, resumed = make(), make()
+    batches = list(islice(loader, 7))
+    resumed.load_state_dict(loader.state_dict())
+    batches += resumed
+    assert flat(row_ids(batches)) == flat(row_ids(resumed)) == list(range(1000))
+    for batch in batches:
+        source.assert_holds(batch)
 
 
 def test_source_order_of_members_of_every_kind(source, dataset, tmp_path):
@@ -238,6 +317,8 @@ def test_source_order_that_would_fetch_again_and_again_is_refused(web, dataset, 
     assert flat(row_ids(Loader(remote, 64, shuffle=False))) == list(range(1000))
     with pytest.raises(daskload.InputError, match=r'fetched \d+ times.*shuffle="stored".*cache='):
         Loader(remote, 64, shuffle=False, buffer_bytes=9000)
+    with pytest.raises(daskload.InputError, match="with room for them"):
+        Loader(remote, 64, shuffle=False, buffer_bytes=9000, cache="memory", cache_bytes=9000)
     stored = Loader(remote, 64, shuffle="stored", buffer_bytes=9000)
     assert flat(row_ids(stored)) == stored_order(dataset)
     cached = Loader(remote, 64, shuffle=False, buffer_bytes=9000, cache=tmp_path / "cache")

@@ -1,24 +1,38 @@
 """Works out how large a loader's window must be to mix rows that were never shuffled together."""
 
-import os
 from collections.abc import Sequence
+from enum import Enum, auto
 from itertools import pairwise
-from typing import Any
+
+import numpy as np
 
 from daskload.dataset.view import View
-from daskload.segments.builtin import label_type
+from daskload.kernels.bijection import Bijection
+from daskload.segments.builtin import LABELS
 from daskload.support.arrays import GIB, readable_bytes
 from daskload.support.errors import InputError
 from daskload.support.system import available_memory
 
+LARGEST_WINDOW_BYTES = GIB
 _MEMORY_SHARE = 8  # a window takes up to one part in so many, and a loader holds two or three
-_PLACES_PER_LABEL, _ENOUGH_PLACES = 8, 128  # in a sorted table, that a window must draw on
+# A window mixes a sorted table if it draws on so many places, or has this share of the labels.
+_ENOUGH_PLACES, _ENOUGH_LABELS = 100, 0.9
+_MOST_SAMPLED_SLICES = 1024
+
+
+class _Sorting(Enum):
+    """What is known of the order of a member's labels. A run is a row group of a table."""
+
+    RANDOM = auto()
+    UNKNOWN = auto()
+    ACROSS_RUNS = auto()
+    WITHIN_RUNS = auto()
 
 
 def largest_window_bytes() -> int:
-    """A power of two, so that machines of one kind agree although their memory differs a little."""
-    share = available_memory() // (_MEMORY_SHARE * int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    return min(1 << share.bit_length() - 1, GIB)
+    """On this machine. A power of two, so that the order seldom differs from one to the next."""
+    share = available_memory() // _MEMORY_SHARE
+    return min(1 << share.bit_length() - 1, LARGEST_WINDOW_BYTES)
 
 
 def members_of(views: Sequence[View]) -> list[View]:
@@ -26,43 +40,75 @@ def members_of(views: Sequence[View]) -> list[View]:
     return [member for view in views for _, member in view.members if member.n_rows]
 
 
-def bytes_to_mix(views: Sequence[View]) -> int:
-    """Two row groups of each member that is mixed, and all of any other. 0 if any will do."""
-    members = members_of(views)
-    if len(members) == 1 and _is_mixed(members[0]):
-        return 0
-    sizes = ((member.group_bytes, _is_mixed(member)) for member in members)
-    return sum(2 * int(each.max()) if is_mixed else int(each.sum()) for each, is_mixed in sizes)
+class Mixing:
+    """What it takes to mix some views. For a large Parquet table, it reads a sample of labels."""
 
+    def __init__(self, views: Sequence[View], usual_bytes: int) -> None:
+        """`usual_bytes` is the window that would be used anyway."""
+        self._members = [(member, _sorting_of(member, usual_bytes)) for member in members_of(views)]
 
-def refuse_sorted_tables(views: Sequence[View], window_bytes: int) -> None:
-    """Those whose footers show an order by labels that such a window cannot undo."""
-    for member in members_of(views):
-        segment, n_bytes = member.segment, int(member.group_bytes.sum())
-        labels, ranges = label_type(segment.schema), segment.label_ranges(member.groups)
-        if labels is None or n_bytes <= window_bytes or not _are_sorted(ranges):
-            continue
-        unit_bytes = max(segment.reader_bytes, int(member.group_bytes.max()))
-        n_places = min(len(ranges), window_bytes // unit_bytes)
-        if n_places < min(_PLACES_PER_LABEL * labels.n_columns, _ENOUGH_PLACES):
-            raise InputError(
-                f"{segment.name} is sorted by its labels, and its {readable_bytes(n_bytes)} of "
-                f"rows do not fit a shuffle buffer of {readable_bytes(window_bytes)}, so each "
-                "batch would have only a few of them. Shuffle it once with daskload.save(dataset, "
-                f"dest), or pass buffer_bytes={n_bytes:_} if memory allows."
+    @property
+    def n_bytes(self) -> int:
+        """Two row groups of each member in a random order, and all of any other. 0 if any do."""
+        if [sorting for _, sorting in self._members] == [_Sorting.RANDOM]:
+            return 0
+        return sum(
+            int(
+                2 * view.group_bytes.max() if sorting is _Sorting.RANDOM else view.group_bytes.sum()
             )
+            for view, sorting in self._members
+        )
+
+    def refuse_sorted_tables(self, window_bytes: int) -> None:
+        """Those that are known to be in an order by label, which such a window cannot undo."""
+        for member, sorting in self._members:
+            segment, n_bytes = member.segment, int(member.group_bytes.sum())
+            if sorting not in (_Sorting.ACROSS_RUNS, _Sorting.WITHIN_RUNS):
+                continue
+            n_labels, n_places = segment.schema.matrix(LABELS).n_columns, 0
+            if sorting is _Sorting.ACROSS_RUNS:
+                lane_bytes = max(segment.reader_bytes, int(member.group_bytes.max()))
+                n_places = min(len(segment.runs_of(member.groups)), window_bytes // lane_bytes)
+            share_of_labels = n_places / n_labels + window_bytes / n_bytes
+            if n_places < _ENOUGH_PLACES and share_of_labels < _ENOUGH_LABELS:
+                raise InputError(
+                    f"{segment.name} is sorted by its labels. Its rows take up to "
+                    f"{readable_bytes(n_bytes)} and the shuffle buffer "
+                    f"{readable_bytes(window_bytes)}, so each batch would lack many labels. "
+                    "Shuffle it once with daskload.save(dataset, dest), or pass "
+                    f"buffer_bytes={n_bytes:_} if memory allows."
+                )
 
 
-def _is_mixed(member: View) -> bool:
-    """It was shuffled, or all of a table's row groups have some range of labels in common."""
-    ranges = member.segment.label_ranges(member.groups)
-    if len(ranges) < 2:
-        return member.segment.is_shuffled
-    return bool(max(least for least, _ in ranges) < min(greatest for _, greatest in ranges))
-
-
-def _are_sorted(ranges: list[tuple[Any, Any]]) -> bool:
-    """Nearly all of them follow one another, and they do not all start alike."""
-    ranges = sorted(ranges)
+def _sorting_of(member: View, usual_bytes: int) -> _Sorting:
+    segment = member.segment
+    if segment.is_shuffled:
+        return _Sorting.RANDOM
+    if segment.group_runs is None or LABELS not in segment.schema:
+        return _Sorting.UNKNOWN
+    if member.group_bytes.sum() <= usual_bytes:  # so it is mixed whatever its order
+        return _Sorting.UNKNOWN
+    ranges = sorted(segment.label_ranges(member.groups))
     n_overlaps = sum(before[1] > after[0] for before, after in pairwise(ranges))
-    return len(ranges) > 1 and ranges[0][0] < ranges[-1][0] and 10 * n_overlaps < len(ranges)
+    if ranges and ranges[0][0] < ranges[-1][0] and 10 * n_overlaps < len(ranges):
+        return _Sorting.ACROSS_RUNS
+    runs = segment.runs_of(member.groups)
+    if _is_sorted_within(member, max(runs, key=len)[:_MOST_SAMPLED_SLICES]):
+        return _Sorting.WITHIN_RUNS
+    have_labels_in_common = ranges and ranges[-1][0] < min(greatest for _, greatest in ranges)
+    is_all_sampled = len(runs) == 1 and len(runs[0]) <= _MOST_SAMPLED_SLICES
+    is_random = is_all_sampled or (len(runs) > 1 and have_labels_in_common)
+    return _Sorting.RANDOM if is_random else _Sorting.UNKNOWN
+
+
+def _is_sorted_within(member: View, run: list[int]) -> bool:
+    """Whether its first or last slice lacks labels that as many entries from all over it have."""
+    read = member.reader([LABELS])
+    slices = [read(group).matrix(LABELS).indices for group in run]
+    labels = np.concatenate(slices)
+    if len(slices) < 2 or len(labels) < 2 * len(slices):
+        return False
+    mixed = labels[Bijection(len(labels), "sample").forward(np.arange(len(labels) // len(run) * 2))]
+    sample, other = np.array_split(mixed, 2)
+    by_chance = np.isin(sample, other).mean()
+    return any(np.isin(sample, end).mean() < by_chance - 0.25 for end in (slices[0], slices[-1]))

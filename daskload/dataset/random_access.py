@@ -21,7 +21,7 @@ from daskload.table.rows import Rows
 # Gives a cache's copy of the view's rows in each group of a run; None where it has no room.
 Cached = Callable[[list[int]], list[Block | None]]
 
-_MOST_HELD = 2**13  # each is mapped, and a process can map only so many areas
+_MOST_HELD = 2**14  # each is mapped, and a process can map only so many areas
 _UNTRIED, _MAPPED, _CACHED, _NOT_HELD = range(4)
 
 

@@ -56,9 +56,14 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
             is_width_known = not any(isinstance(earlier, Function) for earlier in ready)
             step = replace(step, _width=meaning.features.n_columns if is_width_known else None)
         ready.append(step)
+        features = features_after(step, meaning.features)
+        if features.is_mixed and not meaning.features.is_mixed and step._input is not None:
+            # The columns have just been found the same, though one side may know more of them.
+            known = step._input.features.mixed(0).mixed_names
+            features = replace(features, mixed_names=known or features.mixed_names)
         meaning = replace(
             meaning,
-            features=features_after(step, meaning.features),
+            features=features,
             labels=step._labels_after(meaning.labels),
             steps=(*meaning.steps, _applied(step)),
         )

@@ -6,11 +6,11 @@ import ctypes
 import errno
 import mmap
 import os
+import signal
 import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 import psutil
@@ -23,15 +23,21 @@ from daskload.support.arrays import Array
 _LOCAL_FILESYSTEMS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs"}
 _LOCAL_FILESYSTEMS |= {"xfs", "zfs"}
 _MADV_POPULATE_READ = 22
+_F_SETSIG, _F_SETLEASE, _F_RDLCK, _F_UNLCK = 10, 1024, 0, 2
 _AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
 _INODE_AND_SIZE, _TIMES_OF_CHANGE = slice(32, 48), slice(96, 128)  # in `struct statx`
 
 Stamps = dict[bytes, bytes]  # by path, so that mappings of one file need one look at it
 
 
+def is_guarded() -> bool:
+    """Whether this system can make a `Mapping`."""
+    return bus_errors.IS_AVAILABLE and hasattr(_libc(), "statx")
+
+
 @lru_cache(1024)
 def can_map(folder: str) -> bool:
-    if not (bus_errors.IS_AVAILABLE and hasattr(_libc(), "statx")):
+    if not is_guarded():
         return False
     path = PurePath(os.path.realpath(folder))
     kinds = {PurePath(m.mountpoint): m.fstype for m in psutil.disk_partitions(all=True)}
@@ -43,7 +49,8 @@ class Mapping:
     """Bytes `start` up to `stop` of a file. Making one raises OSError if they cannot be mapped.
 
     The bytes may change at any moment, so whatever is read from them is good only if the file is
-    untouched afterwards, and `version` is still as it was before the read.
+    untouched afterwards, and `version` is still as it was before the read. A file's times change
+    when a write begins and not when it ends, so one that is open for writing counts as touched.
 
     Attributes:
         data: The bytes. The mapping lasts for as long as any array over them.
@@ -56,7 +63,8 @@ class Mapping:
         self._n_bytes = stop - self._first
         self._stamp: bytes | None = _stamp(self._path)
         self.version = 0
-        self._address = self._map(None)
+        self._address, has_writer = self._map(None)
+        self._is_settled = not has_writer
         slot = bus_errors.watch(self._address, self._n_bytes)
         owner = _Owner()
         weakref.finalize(owner, _unmap, self._address, self._n_bytes, slot).atexit = False
@@ -77,24 +85,35 @@ class Mapping:
 
     def is_touched(self, stamps: Stamps) -> bool:
         """Whether the file may have changed since it was mapped."""
+        if not self._is_settled or bus_errors.has_faulted(self._slot):
+            return True
         if not self._is_watched:
-            return self._stamp is None or bus_errors.has_faulted(self._slot)
+            return False
         if self._path not in stamps:
             stamps[self._path] = _stamp(self._path)
-        return stamps[self._path] != self._stamp or bus_errors.has_faulted(self._slot)
+        return stamps[self._path] != self._stamp
 
     def renew(self, verify: Callable[[], None]) -> None:
         """Maps the file afresh at the same address. It stays touched unless `verify` returns."""
         stamp, has_faulted = _stamp(self._path), bus_errors.has_faulted(self._slot)
-        self._stamp = None
+        is_changed = has_faulted or stamp != self._stamp
+        self._is_settled = False
+        has_writer: bool | None = False
+        if is_changed:  # before and after, since other threads read and confirm meanwhile
+            self._stamp, self.version = None, self.version + 1
         if stamp or has_faulted:  # a deleted file's pages stay as they were
             bus_errors.clear_fault(self._slot)
-            self._map(self._address)
-        verify()
-        self.version += 1
-        self._stamp = stamp
+            _, has_writer = self._map(self._address)
+        try:
+            verify()
+        except BaseException:
+            self._stamp = None
+            raise
+        self.version += is_changed
+        self._stamp, self._is_settled = stamp, has_writer is False
 
-    def _map(self, address: int | None) -> int:
+    def _map(self, address: int | None) -> tuple[int, bool | None]:
+        """Returns its address, and whether the file is open for writing."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             if (n_bytes := os.fstat(descriptor).st_size) < self._first + self._n_bytes:
@@ -103,11 +122,12 @@ class Mapping:
             found: int = _libc().mmap(
                 address, self._n_bytes, mmap.PROT_READ, flags, descriptor, self._first
             )
+            has_writer = _has_writer(descriptor)
         finally:
             os.close(descriptor)
         if found == -1:
             raise OSError(ctypes.get_errno(), "it cannot be mapped")
-        return found
+        return found, has_writer
 
 
 class _Owner:
@@ -120,18 +140,28 @@ def _unmap(address: int, n_bytes: int, slot: int | None) -> None:
     _libc().munmap(address, n_bytes)
 
 
+def _has_writer(descriptor: int) -> bool | None:
+    """Linux refuses a lease on a file that any process can write to. None if it will not say."""
+    fcntl = _quick_libc().fcntl
+    fcntl(descriptor, _F_SETSIG, signal.SIGURG)  # for a writer who comes now; it is ignored
+    if fcntl(descriptor, _F_SETLEASE, _F_RDLCK):
+        return True if ctypes.get_errno() == errno.EAGAIN else None  # as for another user's file
+    fcntl(descriptor, _F_SETLEASE, _F_UNLCK)
+    return False
+
+
 def _stamp(path: bytes) -> bytes:
     """It changes before a write takes effect. Empty if the file is gone."""
     found = ctypes.create_string_buffer(256)
-    if _statx()(_AT_FDCWD, path, 0, _STATX_BASIC_STATS, found):
+    if _quick_libc().statx(_AT_FDCWD, path, 0, _STATX_BASIC_STATS, found):
         return b""
     return found.raw[_INODE_AND_SIZE] + found.raw[_TIMES_OF_CHANGE]
 
 
 @cache
-def _statx() -> Any:
-    """Unlike `os.stat` it keeps the GIL, which a busy training loop would be slow to give back."""
-    return ctypes.PyDLL(None).statx
+def _quick_libc() -> ctypes.PyDLL:
+    """Its calls keep the GIL, which a busy training loop would be slow to give back."""
+    return ctypes.PyDLL(None, use_errno=True)
 
 
 @cache

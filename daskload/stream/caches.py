@@ -15,7 +15,7 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,8 +26,9 @@ from isal.isal_zlib import crc32
 from daskload.dataset.view import View
 from daskload.storage.failures import StorageError
 from daskload.storage.location import Location, Url
-from daskload.storage.mapping import Mapping, Stamps, can_map
+from daskload.storage.mapping import Mapping, Stamps, is_guarded
 from daskload.storage.private import make_private_folder
+from daskload.stream.stats import ReadCounts
 from daskload.support.arrays import Array
 from daskload.support.errors import CorruptDatasetError
 from daskload.support.system import available_memory
@@ -78,6 +79,7 @@ class MemoryCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = self._free_bytes = max_bytes
         self._groups: dict[str, Block] = {}
+        self._keys: set[str] = set()  # also of those that are being copied
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,18 +92,18 @@ class MemoryCache:
         rows = _own_rows(block)
         n_bytes = sum(array.nbytes for array in _arrays_of(rows))
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if key in self._groups or n_bytes > self._free_bytes:
+            if key in self._keys or n_bytes > self._free_bytes:
                 return
             self._free_bytes -= n_bytes
-            self._groups[key] = block
+            self._keys.add(key)
         try:  # its arrays may be mapped, or have room to spare
             self._groups[key] = Block(confirmed(block.backings, lambda: _copied(rows)))
         except BaseException:
-            del self._groups[key]
+            self._keys.remove(key)
             raise
 
 
-class MappedGroups:
+class KeptBlocks:
     """Keeps a small dataset's row groups mapped, which spares mapping and checking them again.
 
     It is no cache: the bytes are still those of the parts, which are watched for changes.
@@ -112,7 +114,7 @@ class MappedGroups:
         self._blocks: dict[int, Block] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedGroups, (self._most_bytes,)
+        return KeptBlocks, (self._most_bytes,)
 
     def get(self, group: int) -> Block | None:
         return self._blocks.get(group)
@@ -198,12 +200,12 @@ class FolderCache:
 class _CachedFile(Backing):
     def __init__(self, path: Path, n_bytes: int, *, is_watched: bool) -> None:
         self._path, self._mapping = path, None
-        if can_map(str(path.parent)):
+        if is_guarded():
             with suppress(OSError):
                 self._mapping = Mapping(str(path), 0, n_bytes, is_watched=is_watched)
         if self._mapping is not None:
             self.data = self._mapping.data
-        else:  # reading it would give each worker a copy, and only this user can write to it
+        else:  # off Linux. Reading it would give each worker a copy of its own.
             with pa.memory_map(str(path)) as file:
                 self.data = np.frombuffer(file.read_buffer(), np.uint8)
 
@@ -363,6 +365,7 @@ class CachedGroups:
     view: View
     fields: list[str]
     cache: Cache
+    counts: ReadCounts = field(default_factory=ReadCounts)
 
     def __call__(self, run: list[int]) -> list[Block | None]:
         schema, name = self.view.segment.schema.only(self.fields), cache_key(self.view, self.fields)
@@ -370,7 +373,10 @@ class CachedGroups:
         for group in run:
             key = f"{name}-{group}"
             block = self.cache.get(key, schema)
-            if block is None and not self.cache.is_full:
+            if block is not None:
+                self.counts.add(cache_hits=1)
+            elif not self.cache.is_full:
+                self.counts.add(self.view.segment.stored_bytes(group, self.fields), cache_misses=1)
                 self.cache.put(key, read(group))
                 block = self.cache.get(key, schema)
             blocks.append(block)

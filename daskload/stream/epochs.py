@@ -147,8 +147,8 @@ class Epochs(Delivers, ABC, Generic[Batch]):
         `cache_misses`, `rows_per_second` and `wait_share`. The last is the share of the time for
         which your loop waited for a batch.
         """
-        row_source = self._stream.row_source
-        counts = row_source.bytes_read, row_source.cache_hits, row_source.cache_misses
+        read = self._stream.row_source.counts
+        counts = read.bytes_read, read.cache_hits, read.cache_misses
         return LoaderStats(
             self._n_rows, self._n_batches, self._seconds, self._seconds_waited, *counts
         )

@@ -38,13 +38,8 @@ class Order:
     n_shares: int
     window_bytes: int
     bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
-    is_spread: bool = False  # every window draws on all members, and ranks may share a window
+    is_spread: bool = False  # every window draws on all members
     is_source_order: bool = False  # and not stored order, if there is no shuffle
-
-    @property
-    def n_planned_shares(self) -> int:
-        """A rank with only its own row groups might lack some members altogether."""
-        return 1 if self.is_spread else self.n_shares
 
     def permutation(self, size: int, *purpose: int | str) -> Array:
         return self.permuting(size, *purpose)(np.arange(size))
@@ -109,7 +104,7 @@ def _phases(n_members: int, order: Order) -> Array:
     return phases
 
 
-def _in_lanes(group_rows: Array, runs: Runs, order: Order) -> Array:
+def _in_lanes(group_rows: Array, runs: Runs, order: Order, n_shares: int) -> Array:
     """The groups that have rows. Neighbouring runs tend to be alike, so they come far apart."""
     groups = np.flatnonzero(group_rows)
     distinct, numbers = np.unique(runs.numbers[groups], return_inverse=True)
@@ -117,7 +112,7 @@ def _in_lanes(group_rows: Array, runs: Runs, order: Order) -> Array:
     by_turn = np.argsort(turns, kind="stable")
     groups, lanes = groups[by_turn], turns[by_turn] % runs.n_lanes(order)
     starts = offsets_of(group_rows[groups])
-    for places in _shares(int(starts[-1]), order.n_planned_shares):
+    for places in _shares(int(starts[-1]), n_shares):
         # A group that spans two shares stays where it is.
         inner = slice(
             np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1
@@ -134,18 +129,22 @@ class EpochPlan:
         order: Order,
         members: Array | None = None,
         runs: Runs | None = None,
+        n_shares: int | None = None,
     ) -> None:
-        """`members` has each group's member, if they are those of a concatenation."""
-        self.order = order
+        """`members` has each group's member, if they are those of a concatenation.
+
+        With `n_shares=1`, windows are cut without regard to the ranks, which then share some.
+        """
+        self.order, n_shares = order, n_shares or order.n_shares
         groups = order.permutation(len(group_rows), "groups")
         self._groups = groups[group_rows[groups] > 0]
         if runs is not None and order.shuffle:
-            self._groups = _in_lanes(group_rows, runs, order)
+            self._groups = _in_lanes(group_rows, runs, order, n_shares)
         elif members is not None and order.shuffle:
             self._groups = self._groups[_interleaved(members[self._groups], order)]
         self._starts = offsets_of(group_rows[self._groups])
         self._bytes = group_bytes[self._groups]
-        self._shares = _shares(int(self._starts[-1]), order.n_planned_shares)
+        self._shares = _shares(int(self._starts[-1]), n_shares)
         self._ranks_shares = _shares(int(self._starts[-1]), order.n_shares)
 
     def visits(self, intervals: Iterable[range]) -> Iterator[tuple[Window, range]]:

@@ -39,14 +39,15 @@ class SlotReads:
         return future
 
 
-class StoredOrder:
+class SlotWindows:
     """Reads windows that are made of slots, as all are but those in source order."""
 
     def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
         self._row_source, self._order = row_source, order
         self._slots = slots = row_source.slots(order)
         self._reads = SlotReads(slots, order, pool)
-        self.plan = EpochPlan(slots.rows, slots.n_bytes, order, slots.members, slots.runs)
+        n_shares = row_source.n_planned_shares(order)
+        self.plan = EpochPlan(slots.rows, slots.n_bytes, order, slots.members, slots.runs, n_shares)
 
     def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""

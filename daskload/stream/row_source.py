@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.dataset.mixing import largest_window_bytes
+from daskload.dataset.mixing import Mixing, largest_window_bytes
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.random_access import RandomAccess
 from daskload.dataset.view import View
@@ -26,10 +25,12 @@ from daskload.kernels.bijection import Bijection
 from daskload.segments.concatenation import Concatenation, joined_runs
 from daskload.segments.interface import Segment
 from daskload.segments.row_identity import RowIdentity, identity_for_batches
-from daskload.stream.caches import CachedGroups, MappedGroups, cache_key, open_cache
+from daskload.stream.caches import CachedGroups, KeptBlocks, cache_key, open_cache
 from daskload.stream.chances import DATASET_SHIFT, Chances
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import Order, Runs
+from daskload.stream.spreading import Groups, spread
+from daskload.stream.stats import ReadCounts
 from daskload.support.arguments import optional_whole_number
 from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import Block
@@ -83,6 +84,8 @@ class RowSource:
         self._group_bytes = np.concatenate([view.group_bytes for view in self.views])
         counts = [len(m.segment.group_rows) for view in self.views for m in view.segment.members]
         self._members = np.repeat(np.arange(len(counts)), counts)
+        is_shuffled = [m.segment.is_shuffled for view in self.views for m in view.segment.members]
+        self._is_shuffled = np.repeat(is_shuffled, counts)
         self._is_joined = len(counts) > len(self.views)
         segments = [view.segment for view in self.views]
         runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
@@ -108,8 +111,8 @@ class RowSource:
         n_file_bytes = sum(view.segment.n_file_bytes for view in self.views)
         is_default = self.cache is None and options.buffer_bytes is None
         stays_mapped = is_default and n_file_bytes <= largest_window_bytes()
-        self._mapped = MappedGroups(BUFFER_BYTES if stays_mapped else 0)
-        self.bytes_read = self.cache_hits = self.cache_misses = 0
+        self._mapped = KeptBlocks(BUFFER_BYTES if stays_mapped else 0)
+        self.counts = ReadCounts()
         self._identities = tuple(identity_for_batches(view.segment) for view in self.views)
 
     @property
@@ -120,11 +123,26 @@ class RowSource:
             "sampling": self.chances and f"{self.n_rows} rows by {self.chances.digest}",
         }
 
+    @cached_property
+    def mixing(self) -> Mixing:
+        return Mixing(self.views, BUFFER_BYTES)
+
+    def n_planned_shares(self, order: Order) -> int:
+        """1 if the ranks must share their windows, as each has too few row groups to mix alone."""
+        if not order.is_spread:
+            return order.n_shares
+        is_enough = self.n_bytes // order.n_shares >= min(self.mixing.n_bytes, order.window_bytes)
+        return order.n_shares if is_enough else 1
+
+    def is_all_cached(self) -> bool:
+        """Whether a cache has room for all the rows."""
+        n_bytes = int(self._group_bytes.sum()) + self.added_bytes
+        return self.cache is not None and n_bytes <= self.cache.max_bytes
+
     def whole_groups(self) -> Slots:
         """A slot for each row group."""
         members = self._members if self._is_joined else None
-        reader = partial(self._reader, threading.Lock())
-        return Slots(self._group_rows, self._group_bytes, reader, members, self.runs)
+        return Slots(self._group_rows, self._group_bytes, self._reader, members, self.runs)
 
     def slots(self, order: Order) -> Slots:
         whole, chances = self.whole_groups(), self.chances
@@ -137,8 +155,10 @@ class RowSource:
             n_bytes = -(-chances.drawn_bytes * draws // np.maximum(self._group_rows, 1))
             most_bytes = np.concatenate([_most_slot_bytes(view.segment) for view in self.views])
             n_slots = np.maximum(n_slots, -(-n_bytes // most_bytes))
-        if order.is_spread and self.runs is None and n_bytes.sum() > order.window_bytes:
-            members, n_slots = self._spread(draws, n_bytes, n_slots, order.window_bytes)
+        if order.is_spread and self.runs is None:
+            known = Groups(self._members, self._is_shuffled, draws, n_bytes, n_slots)
+            found = spread(known, self.n_planned_shares(order), order.window_bytes)
+            members, n_slots = found or (members, n_slots)
         if chances is None and (n_slots <= 1).all():
             return whole._replace(members=members)
         groups = np.repeat(np.arange(len(draws)), n_slots)
@@ -175,8 +195,8 @@ class RowSource:
         if self.cache is None:
             if all(view.segment.mapped(group, fields) for group in view.groups):
                 self._singly = RandomAccess(view, fields)
-        elif self._group_bytes.sum() + self.added_bytes < self.cache.max_bytes:
-            cached = CachedGroups(view, fields, self.cache)
+        elif self.is_all_cached():
+            cached = CachedGroups(view, fields, self.cache, self.counts)
             self._singly = RandomAccess(view, fields, cached, maps_parts=False)
         return self._singly
 
@@ -184,40 +204,14 @@ class RowSource:
         """Adds their share of the first view's files to the bytes read."""
         if self.cache is None:
             segment = self.views[0].segment
-            self.bytes_read += segment.n_file_bytes * n_rows // segment.n_rows
+            self.counts.add(segment.n_file_bytes * n_rows // segment.n_rows)
 
-    def _spread(
-        self, rows: Array, n_bytes: Array, n_slots: Array, window_bytes: int
-    ) -> tuple[Array, Array]:
-        """Each group's member and number of slots, such that every member reaches every window.
-
-        Neighbouring groups of a dataset that was not shuffled count as a member of their own.
-        """
-        n_slots = np.minimum(n_slots, rows)
-        largest = int(np.max(-(-n_bytes // np.maximum(n_slots, 1))))
-        n_windows = -(-int(n_bytes.sum()) // max(window_bytes - largest, largest))
-        is_shuffled = np.array(
-            [m.segment.is_shuffled for v in self.views for m in v.segment.members]
-        )
-        slots_before = offsets_of(n_slots)[:-1]
-        slots_before -= slots_before[np.searchsorted(self._members, self._members)]
-        stretches = np.where(is_shuffled[self._members], 0, slots_before // n_windows)
-        members = np.unique(self._members * len(rows) * n_windows + stretches, return_inverse=True)[
-            1
-        ]
-        # A small member's groups are read again for each window, so not if there are very many.
-        counts = np.maximum(np.bincount(self._members, n_slots).astype(np.int64), 1)
-        is_small = counts < n_windows
-        if (np.bincount(self._members, self._group_bytes) / counts)[is_small].sum() <= window_bytes:
-            n_slots = np.minimum(n_slots * (-(-n_windows // counts))[self._members], rows)
-        return members, n_slots
-
-    def _reader(self, counting: threading.Lock) -> BlockReader:
+    def _reader(self) -> BlockReader:
         """Of the views' groups, numbered one after another, by way of the cache."""
         reader_of = lru_cache(1)(
             lambda number: self.views[number].block_reader(self._fields[number])
         )
-        return partial(self._read, reader_of, counting)
+        return partial(self._read, reader_of)
 
     def check_window(self, blocks: list[Block], planned_bytes: int) -> None:
         """Where rows' sizes are not recorded, a window is planned by their mean."""
@@ -244,9 +238,7 @@ class RowSource:
         row_ids, dataset_ids = ids & (1 << DATASET_SHIFT) - 1, ids >> DATASET_SHIFT
         return Origins(row_ids, dataset_ids, weights, self._identities)
 
-    def _read(
-        self, reader_of: Callable[[int], BlockReader], counting: threading.Lock, index: int
-    ) -> Block:
+    def _read(self, reader_of: Callable[[int], BlockReader], index: int) -> Block:
         number, group = self._groups[index]
         view = self.views[number]
         key, fields = f"{self._cache_keys[number]}-{group}", self._fields[number]
@@ -255,10 +247,11 @@ class RowSource:
         self._mapped.keep(index, block)
         if self.cache and cached is None:
             self.cache.put(key, block)
-        with counting:
-            self.cache_hits += cached is not None
-            self.cache_misses += cached is None and self.cache is not None
-            self.bytes_read += view.segment.stored_bytes(group, fields) if cached is None else 0
+        if cached is None:
+            n_bytes = view.segment.stored_bytes(group, fields)
+            self.counts.add(n_bytes, cache_misses=int(self.cache is not None))
+        else:
+            self.counts.add(cache_hits=1)
         if self._joined is None:
             return block
         rows = self._joined.adapted(number, block.rows, self.schema.names)

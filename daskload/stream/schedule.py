@@ -31,7 +31,7 @@ class RankSchedule:
         return not self._drop_last and self.n_rows // self._world_size < self.n_steps
 
     def batch_sizes(self, rank: int, steps: range) -> Iterator[int]:
-        full = range(steps.start, min(steps.stop, self.n_steps - 2))
+        full = range(steps.start, min(steps.stop, self.n_steps - 2), steps.step)
         last = steps[len(full) :]
         return chain(
             repeat(self._batch_size, len(full)),
@@ -39,6 +39,8 @@ class RankSchedule:
         )
 
     def intervals(self, rank: int, steps: range) -> list[range]:
+        if steps.step > 1:
+            return [each for step in steps for each in self.intervals(rank, range(step, step + 1))]
         first = share(self.n_rows, self._world_size, rank).start
         start, stop = (first + self._rows_before(rank, step) for step in (steps.start, steps.stop))
         return self._places(start, stop)

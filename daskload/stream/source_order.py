@@ -21,7 +21,7 @@ from daskload.stream.plan import EpochPlan, Order, Window, share
 from daskload.stream.reading import SlotReads
 from daskload.stream.row_source import RowSource, drawn
 from daskload.stream.windows import WindowRows
-from daskload.support.arrays import Array, offsets_of, readable_bytes
+from daskload.support.arrays import Array, cut_by_size, offsets_of, readable_bytes
 from daskload.support.errors import InputError
 from daskload.support.system import available_memory
 from daskload.table.gather import Block, Selection
@@ -48,25 +48,36 @@ def refuse_fetching_repeatedly(views: list[View], window_bytes: int) -> None:
                 f"shuffle=False gives source order, and {member.segment.name} is stored shuffled, "
                 f"so its {readable_bytes(n_bytes)} of rows would be fetched "
                 f'{-(-n_bytes // window_bytes):,} times in each epoch. Pass shuffle="stored" and '
-                "match results by batch.row_ids, or pass cache= a folder on a local disk."
+                "match results by batch.row_ids, or pass cache= a local folder with room for them."
             )
 
 
-class SourceOrder:
+def _stretches(view: View, most_bytes: int) -> list[range]:
+    """Runs of places among its rows in source order. Members' rows may differ much in size."""
+    lengths, sizes = [], []
+    for member in members_of([view]):
+        n_bytes = int(member.group_bytes.sum())
+        n_pieces = min(-(-n_bytes // most_bytes), member.n_rows)
+        lengths += [len(share(member.n_rows, n_pieces, index)) for index in range(n_pieces)]
+        sizes += [n_bytes // n_pieces] * n_pieces
+    starts = offsets_of(lengths).tolist()
+    return [range(starts[run.start], starts[run.stop]) for run in cut_by_size(sizes, most_bytes)]
+
+
+class SourceWindows:
     """Reads windows in source order. The plan's slots are stretches, and each fills a window."""
 
     def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
         self._row_source, self._order = row_source, order
         self._reads = SlotReads(row_source.whole_groups(), order, pool)
         self._first_groups = offsets_of([len(view.group_rows) for view in row_source.views])
-        self._stretches: list[tuple[int, range]] = []  # a view's number, and ranks among its rows
-        scale = max(row_source.n_rows / sum(view.n_rows for view in row_source.views), 1)
-        for number, view in enumerate(row_source.views):
-            n_bytes = int(view.group_bytes.sum() * scale)
-            n_stretches = min(-(-n_bytes // order.window_bytes), view.n_rows)
-            ranks = (share(view.n_rows, n_stretches, index) for index in range(n_stretches))
-            self._stretches += ((number, each) for each in ranks)
-        self._rows = np.array([len(ranks) for _, ranks in self._stretches], np.int64)
+        n_draws = max(row_source.n_rows // max(sum(view.n_rows for view in row_source.views), 1), 1)
+        self._stretches = [
+            (number, stretch)
+            for number, view in enumerate(row_source.views)
+            for stretch in _stretches(view, max(order.window_bytes // n_draws, 1))
+        ]
+        self._rows = np.array([len(stretch) for _, stretch in self._stretches], np.int64)
         if row_source.chances:
             sums = np.array([self._chances(slot).sum() for slot in range(len(self._rows))])
             self._rows = drawn(sums, row_source.n_rows, order, "stretches")
@@ -76,17 +87,17 @@ class SourceOrder:
     def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""
         [(slot, wanted)] = window.slices
-        number, ranks = self._stretches[slot]
+        number, stretch = self._stretches[slot]
         view = self._row_source.views[number]
-        ranks_at = partial(np.add, ranks.start + wanted.start)
+        places_at = partial(np.add, stretch.start + wanted.start)
         if self._row_source.chances:
             counts = drawn(self._chances(slot), int(self._rows[slot]), self._order, slot)
-            repeated = np.repeat(np.arange(ranks.start, ranks.stop), counts)
-            ranks_at = partial(np.take, repeated[wanted.start : wanted.stop])
+            repeated = np.repeat(np.arange(stretch.start, stretch.stop), counts)
+            places_at = partial(np.take, repeated[wanted.start : wanted.stop])
         if self._singly is not None:
-            rows = WindowRows(lambda numbers: self._gather(view.row_set.at(ranks_at(numbers))))
+            rows = WindowRows(lambda numbers: self._gather(view.row_set.at(places_at(numbers))))
             return lambda: rows
-        return self._read_groups(number, view.row_set.at(ranks_at(np.arange(len(wanted)))))
+        return self._read_groups(number, view.row_set.at(places_at(np.arange(len(wanted)))))
 
     def _gather(self, source_rows: Array) -> Selection:
         assert self._singly is not None
@@ -114,8 +125,8 @@ class SourceOrder:
 
     def _chances(self, slot: int) -> Array:
         assert self._row_source.chances
-        number, ranks = self._stretches[slot]
-        rows = self._row_source.views[number].row_set.at(np.arange(ranks.start, ranks.stop))
+        number, stretch = self._stretches[slot]
+        rows = self._row_source.views[number].row_set.at(np.arange(stretch.start, stretch.stop))
         return self._row_source.chances.of_rows(rows | number << DATASET_SHIFT)
 
     def _random_access(self) -> RandomAccess | None:

@@ -1,6 +1,26 @@
 """What a loader has done so far."""
 
+import os
+import threading
 from dataclasses import dataclass
+from typing import Any
+
+
+class ReadCounts:
+    """What a loader's threads have read."""
+
+    def __init__(self) -> None:
+        self.bytes_read = self.cache_hits = self.cache_misses = 0
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_locks": {}}
+
+    def add(self, bytes_read: int = 0, *, cache_hits: int = 0, cache_misses: int = 0) -> None:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            self.bytes_read += bytes_read
+            self.cache_hits += cache_hits
+            self.cache_misses += cache_misses
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,18 +12,18 @@ import numpy as np
 
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.delivery import Delivery
-from daskload.dataset.mixing import bytes_to_mix, largest_window_bytes, refuse_sorted_tables
+from daskload.dataset.mixing import LARGEST_WINDOW_BYTES, largest_window_bytes
 from daskload.dataset.mixture import Mixture, mix
 from daskload.kernels.bijection import Bijection
 from daskload.storage.location import Url
 from daskload.stream.options import BUFFER_BYTES, StreamOptions
 from daskload.stream.plan import Order
 from daskload.stream.ranks import Ranks, find_ranks
-from daskload.stream.reading import StoredOrder
+from daskload.stream.reading import SlotWindows
 from daskload.stream.row_source import RowSource, Trace
 from daskload.stream.schedule import RankSchedule
 from daskload.stream.source_order import (
-    SourceOrder,
+    SourceWindows,
     largest_shuffled_bytes,
     refuse_fetching_repeatedly,
 )
@@ -85,8 +85,8 @@ class Stream:
         )
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
-        self._window = self._choose_window(across_processes)
-        window_bytes = self._window.n_bytes
+        self._is_in_workers = across_processes  # each of which has windows of its own
+        window_bytes = self._window(self._world_size or 1).n_bytes
         added_bytes = row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
         if added_bytes > 2 * max(window_bytes, BUFFER_BYTES):
             logging.getLogger("daskload").warning(
@@ -96,20 +96,22 @@ class Stream:
                 f"{added_bytes:,}",
             )
 
-    def _choose_window(self, across_processes: bool) -> WindowPlan:
+    def _window(self, world_size: int) -> WindowPlan:
+        """Raises InputError if no window would give the order that was asked for."""
         views, given = self.row_source.views, self.buffer_bytes
-        # Every worker process has windows of its own.
-        most = max(largest_window_bytes() // (2 if across_processes else 1), BUFFER_BYTES)
+        # Ranks must all plan alike, so only one that is alone may go by its machine's memory.
+        most = largest_window_bytes() if world_size == 1 else LARGEST_WINDOW_BYTES
+        most = max(most // 2 if self._is_in_workers else most, BUFFER_BYTES)
         if self.shuffle is True and given is None:
-            needed = bytes_to_mix(views)
+            needed = self.row_source.mixing.n_bytes
             n_bytes = min(max(needed, BUFFER_BYTES), most)
-            refuse_sorted_tables(views, n_bytes)
+            self.row_source.mixing.refuse_sorted_tables(n_bytes)
             return WindowPlan(n_bytes, is_spread=needed > 0)
         needed = largest_shuffled_bytes(views) if self.shuffle is False else 0
         if self.shuffle is not False or not (needed or self.row_source.chances):
             return WindowPlan(given or BUFFER_BYTES)
         n_bytes = given or min(max(needed, BUFFER_BYTES), most)
-        if self.row_source.cache is None:
+        if not self.row_source.is_all_cached():
             refuse_fetching_repeatedly(views, n_bytes)
         return WindowPlan(n_bytes, is_source_order=True)
 
@@ -142,17 +144,24 @@ class Stream:
         Small windows keep that cheap. Their size ignores the workers, so that the batches do too.
         `earlier_buffer` is the `buffer_bytes` of a state from before windows were recorded.
         """
-        window = self._window if earlier_buffer is None else WindowPlan(earlier_buffer)
+        window = self._window(world_size) if earlier_buffer is None else WindowPlan(earlier_buffer)
         if self.row_source.runs or window.is_source_order:  # only windows mix runs
             return window
         small = max(self.n_bytes // (world_size * _WINDOWS_PER_SHARE), _LEAST_WORKER_WINDOW_BYTES)
-        needed = bytes_to_mix(self.row_source.views) if window.is_spread else 0
+        needed = self.row_source.mixing.n_bytes if window.is_spread else 0
         return window._replace(n_bytes=min(window.n_bytes, max(small, needed)))
 
     def start_of(self, epoch: int, world_size: int, window: WindowPlan | None = None) -> Position:
-        n_bytes, *kinds = window or self._window
+        window = window or self._window(world_size)
         order = Order(
-            self.shuffle is True, self.seed, epoch, world_size, n_bytes, self._bucket_rows, *kinds
+            shuffle=self.shuffle is True,
+            seed=self.seed,
+            epoch=epoch,
+            n_shares=world_size,
+            window_bytes=window.n_bytes,
+            bucket_rows=self._bucket_rows,
+            is_spread=window.is_spread,
+            is_source_order=window.is_source_order,
         )
         position = Position(order, [range(self.n_rows)])
         if self.schedule(position, world_size).has_empty_batch:
@@ -187,7 +196,7 @@ class Stream:
             self.schedule(position, ranks.world_size),
             Threads(),
         )
-        kind = SourceOrder if order.is_source_order else StoredOrder
+        kind = SourceWindows if order.is_source_order else SlotWindows
         reading = kind(self.row_source, order, owner.pool(threads, "read"))
         planned = reading.plan.visits(schedule.intervals(ranks.rank, steps))
         visits = shuffled_visits(planned, order, reading.start)

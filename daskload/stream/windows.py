@@ -14,6 +14,8 @@ from daskload.support.arrays import Array, chunks_of
 from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 
+_MOST_WINDOWS_OF_A_BATCH = 2  # that it may keep mapped
+
 
 class WindowRows(NamedTuple):
     numbered: Callable[[Array], Selection]  # by their numbers before any shuffle
@@ -35,7 +37,7 @@ class ShuffledWindow:
 
     def rows(self, places: range) -> Selection:
         numbers = self._by_length(np.arange(places.start, places.stop))
-        return self._numbered(self._shuffle(numbers))
+        return self._numbered(self._shuffle(numbers.astype(np.int64, copy=False)))
 
 
 class Visit(NamedTuple):
@@ -105,13 +107,13 @@ def cut(
             yield Bundle(partial(window.rows, places[: ends[n_fitting - 1]]), pending[:n_fitting])
             places, pending = places[ends[n_fitting - 1] :], pending[n_fitting:]
             continue
-        # This batch spans windows. Its parts are copied out, so that it keeps none of them alive.
+        # This batch spans windows. Its parts are copied out, so that it keeps no memory alive.
         parts, n_missing = [Selection.of([no_rows])], pending[0]
         while n_missing:
             if not (window and places):
                 window, places = move_on()
             parts.append(window.rows(places[:n_missing]))
-            if not window.is_mapped or len(parts) > 3:
+            if not window.is_mapped or len(parts) > 1 + _MOST_WINDOWS_OF_A_BATCH:
                 parts[-1] = Selection.of([parts[-1].take()])
             places, n_missing = places[n_missing:], n_missing - len(parts[-1])
         yield Bundle(partial(Selection.joined, parts), [pending.pop(0)])

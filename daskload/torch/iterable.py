@@ -128,6 +128,8 @@ class _WorkerBatches:
         self._dataset, self._stream, self._ranks = dataset, dataset._stream, dataset._ranks()
         self._least_epoch, self._epoch, self._n_done = loop.least_epoch, loop.epoch, 0
         self._window = self._stream.worker_window(self._ranks.world_size)
+        # A DataLoader asks its workers in turn, so only that keeps batches in source order.
+        self._takes_turns = self._stream.shuffle is False
         self._batches: Generator[Unfinished, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
@@ -141,7 +143,8 @@ class _WorkerBatches:
 
     def state_dict(self) -> dict[str, Any]:
         position = {"epoch": self._epoch, "batches_done": f"{self._n_done}{_OF_SHARE}{self._share}"}
-        position["buffer_bytes"] = json.dumps(self._window._asdict())
+        # A state's keys are fixed, so this one, which was a number once, has the whole plan.
+        position["buffer_bytes"] = json.dumps([self._window._asdict(), self._takes_turns])
         return {**self._dataset._checkpoints.header, **self._settings(), **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -151,7 +154,7 @@ class _WorkerBatches:
         self._share, self._batches = int(saved_share or self._share), None
         if state["epoch"] >= self._least_epoch:
             self._epoch, self._n_done = state["epoch"], int(n_done)
-            self._window = self._saved_window(state["buffer_bytes"])
+            self._window, self._takes_turns = self._saved_plan(state["buffer_bytes"])
         else:
             # torchdata first asks the worker after the one that ended the saved epoch. With the
             # first share given to that one, batches come in the order of an unbroken run.
@@ -160,17 +163,21 @@ class _WorkerBatches:
             self._epoch, self._n_done = self._least_epoch, 0
         self._dataset._epochs.resume(self._epoch)
 
-    def _saved_window(self, saved: str | int) -> WindowPlan:
+    def _saved_plan(self, saved: str | int) -> tuple[WindowPlan, bool]:
         if isinstance(saved, str):
-            return WindowPlan(**json.loads(saved))
-        return self._stream.worker_window(self._ranks.world_size, earlier_buffer=saved)
+            window, takes_turns = json.loads(saved)
+            return WindowPlan(**window), takes_turns
+        return self._stream.worker_window(self._ranks.world_size, earlier_buffer=saved), False
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"world_size": self._ranks.world_size, "num_workers": self._n_workers}
         return {**self._stream.layout, **sizes}
 
     def _steps(self) -> range:
-        return share(self._stream.n_steps(self._ranks.world_size), self._n_workers, self._share)
+        n_steps = self._stream.n_steps(self._ranks.world_size)
+        if self._takes_turns:
+            return range(self._share, n_steps, self._n_workers)
+        return share(n_steps, self._n_workers, self._share)
 
     def _start(self) -> Generator[Unfinished, None, None]:
         stream = self._stream
