@@ -259,6 +259,11 @@ class Location:
         if self.is_local:
             self._request("flush", lambda fs: fs.flush(self._full_path))
 
+    def start_flushing(self) -> None:
+        """Returns at once, and leaves less for a later `flush` to wait for."""
+        if self.is_local:
+            _LOCAL.start_flushing(self._full_path)
+
     def move_to(self, target: Location) -> None:
         """It is no error if that has been done: an answer can be lost, and a writer killed."""
         # A try that was given up may still be running, and must not undo what a later one did.

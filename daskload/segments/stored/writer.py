@@ -66,6 +66,7 @@ def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Catego
         )
     footer = encode_footer(encoded)
     run.write(run.aside(name), *file.pieces, footer)
+    run.aside(name).start_flushing()
     n_bytes = file.n_bytes + len(footer)
     return Part(name, n_bytes, Extent(file.n_bytes, n_bytes, crc32(footer)), groups)
 

@@ -41,5 +41,11 @@ class Local(Filesystem):
         finally:
             os.close(descriptor)
 
+    def start_flushing(self, path: str) -> None:
+        """Linux begins to write the pages that this advice would otherwise let it drop."""
+        if sys.platform == "linux":
+            with suppress(OSError), io.FileIO(path) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def move(self, path: str, target: str) -> None:
         os.replace(path, target)  # fsspec's `mv` copies where a rename fails

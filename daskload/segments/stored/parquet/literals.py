@@ -7,7 +7,7 @@ So more bytes can be appended to a finished block, by stating a greater length i
 import numpy as np
 
 from daskload.kernels.jit import called, i64, kernel
-from daskload.support.arrays import Array
+from daskload.support.arrays import Array, pooled
 
 _IN_TOKEN = 15  # a greater length goes on in further bytes
 
@@ -21,7 +21,8 @@ def with_literals(block: Array, more: Array) -> Array:
         n_full, rest = divmod(n_literals - _IN_TOKEN, 255)
         length = np.full(n_full + 2, 255, np.uint8)
         length[0], length[-1] = _IN_TOKEN << 4, rest
-    return np.concatenate([block[:token], length, block[literals:], more])
+    pieces = block[:token], length, block[literals:], more
+    return np.concatenate(pieces, out=pooled(sum(map(len, pieces)), np.uint8))
 
 
 @called
