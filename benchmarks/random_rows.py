@@ -51,7 +51,7 @@ def write_lance(table: str, dest: str) -> None:
 
 def takes(name: str, path: str, n_rows: str) -> dict[str, Any]:
     take, rng, seconds, answer = globals()[name](path), np.random.default_rng(0), [], 0
-    for _ in range(_N_TAKES):
+    for _ in range(10 * _N_TAKES):
         places = rng.choice(int(n_rows), _N_ROWS, replace=False).tolist()
         started = time.perf_counter()
         indices = take(places)
@@ -59,8 +59,9 @@ def takes(name: str, path: str, n_rows: str) -> dict[str, Any]:
         answer += int(np.asarray(indices) @ np.arange(len(indices)))
     # The first call loads code. Later ones find more and more of their bytes checked already.
     return {
-        "milliseconds": 1000 * statistics.median(seconds),
+        "milliseconds": 1000 * statistics.median(seconds[:_N_TAKES]),
         "second_call_milliseconds": 1000 * seconds[1],
+        "later_milliseconds": 1000 * statistics.median(seconds[-_N_TAKES:]),
         "answer": answer,
     }
 
@@ -96,6 +97,7 @@ def measure(args: Namespace) -> dict[str, harness.Results]:
                 harness.require_equal(name, run["answer"], peers["answer"])
         harness.print_table(f"Random rows of {workload}", results, "milliseconds", ".2f")
         harness.print_table("The second call alone", results, "second_call_milliseconds", ".2f")
+        harness.print_table("The last calls", results, "later_milliseconds", ".2f")
     return tables
 
 

@@ -65,6 +65,8 @@ def _of_random_rows(figures: dict[str, Any]) -> Iterator[Target]:
     if "random_rows" in figures:
         ratio = _ratio(figures["random_rows"]["W1"], "milliseconds", "Lance", "take")
         yield Target("256 random rows of W1: times as fast as Lance", *ratio, 10, False)
+        ratio = _ratio(figures["random_rows"]["W1"], "later_milliseconds", "Lance", "take")
+        yield Target("The same after 270 calls", *ratio, 10, False)
 
 
 def _of_conversion(figures: dict[str, Any]) -> Iterator[Target]:

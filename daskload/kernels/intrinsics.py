@@ -274,11 +274,6 @@ def store_ranks(builder: Any, keys: Any, n_keys: Any, ranks: Any) -> None:
         builder.store(builder.load(counts), target, align=1)
 
 
-@_instruction(types.none(types.int64, types.uint8))
-def store_byte(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, _pointer(builder, address))
-
-
 @_instruction(types.none(types.int64, types.int64))
 def store_word(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, _pointer(builder, address, _I64), align=1)

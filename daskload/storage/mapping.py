@@ -26,6 +26,7 @@ _MADV_POPULATE_READ = 22
 _F_SETSIG, _F_SETLEASE, _F_RDLCK, _F_UNLCK = 10, 1024, 0, 2
 _AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
 _INODE_AND_SIZE, _TIMES_OF_CHANGE = slice(32, 48), slice(96, 128)  # in `struct statx`
+_Statx = ctypes.c_char * 256
 
 Stamps = dict[bytes, bytes]  # by path, so that mappings of one file need one look at it
 
@@ -152,10 +153,11 @@ def _has_writer(descriptor: int) -> bool | None:
 
 def _stamp(path: bytes) -> bytes:
     """It changes before a write takes effect. Empty if the file is gone."""
-    found = ctypes.create_string_buffer(256)
+    found = _Statx()
     if _quick_libc().statx(_AT_FDCWD, path, 0, _STATX_BASIC_STATS, found):
         return b""
-    return found.raw[_INODE_AND_SIZE] + found.raw[_TIMES_OF_CHANGE]
+    raw = found.raw
+    return raw[_INODE_AND_SIZE] + raw[_TIMES_OF_CHANGE]
 
 
 @cache

@@ -203,7 +203,7 @@ class Stream:
         batch_bytes = (
             self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
         )
-        bundle_bytes = min(_BUNDLE_BYTES, max(position.order.window_bytes // 8, 4 * MIB))
+        bundle_bytes = min(_BUNDLE_BYTES, max((self.buffer_bytes or BUFFER_BYTES) // 8, 4 * MIB))
         stride = min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
         unfinished: set[Future[list[Batch]]] = set()

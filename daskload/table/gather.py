@@ -26,6 +26,7 @@ from daskload.table.schema import Schema
 Result = TypeVar("Result")
 
 _LEAST_KEPT_SHARE = 0.75
+_CHUNKS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,15 @@ class Block:
         return len(self.rows if self.places is None else self.places)
 
     @cached_property
+    def column_backings(self) -> dict[int, Backing]:
+        """By the column's number, for those that have one."""
+        columns = enumerate(self.rows.columns.values())
+        found = {n: getattr(column, "backing", None) or self.backing for n, column in columns}
+        return {number: backing for number, backing in found.items() if backing}
+
+    @cached_property
     def backings(self) -> list[Backing]:
-        packed = (c for c in self.rows.columns.values() if isinstance(c, PackedMatrix))
-        return list({each for each in (self.backing, *(c.backing for c in packed)) if each})
+        return list(set(self.column_backings.values()))
 
     @cached_property
     def private_bytes(self) -> int:
@@ -196,25 +203,24 @@ class Selection:
         unknown_ids = ids if self.ids is None else ids[:0]
         fault = kernels.locate(self.table, self.picks, unknown_ids, starts, firsts, offsets)
         self._raise_for(*fault, "a row lies outside its column")
-        if any(backing.chunk_states is not None for backing in self.backings):
+        if any(backing.is_checked is not None for backing in self.backings):
             self._check_chunks(starts, offsets)
         return Located(ids, starts, firsts, offsets)
 
     def _check_chunks(self, starts: Array, offsets: Array) -> None:
-        has_wants = np.zeros(len(self.blocks), bool)
-        item_types = _item_types(self.schema)
-        kernels.want_chunks(self.table, self.picks, starts, offsets, item_types, has_wants)
-        for number in np.flatnonzero(has_wants).tolist():
-            for backing in self.blocks[number].backings:
-                backing.check_wanted()
+        found, item_types = np.empty((_CHUNKS_AT_A_TIME, 3), np.int64), _item_types(self.schema)
+        n_found = len(found)
+        while n_found == len(found):
+            n_found = kernels.list_chunks(
+                self.table, self.picks, starts, offsets, item_types, found
+            )
+            for block, column, chunk in found[:n_found].tolist():
+                self.blocks[block].column_backings[column].check_chunk(chunk)
 
     def _raise_for(self, column: int, pick: int, cause: str) -> None:
         if pick == NO_FAULT:
             return
-        block = self.blocks[self.picks[pick] >> ROW_BITS]
-        faulty = list(block.rows.columns.values())[column]
-        backing = faulty.backing if isinstance(faulty, PackedMatrix) else None
-        backing = backing or block.backing
+        backing = self.blocks[self.picks[pick] >> ROW_BITS].column_backings.get(column)
         raise ValueError(cause) if backing is None else backing.damage(cause)
 
 
@@ -272,7 +278,7 @@ def _table_line(block: Block) -> list[int]:
                 addresses[0] += BLOCK_ENTRY_BYTES * packing.n_blocks
                 sizes[0] -= BLOCK_ENTRY_BYTES * packing.n_blocks
             if backing:
-                states, origin = _address(backing.chunk_states), backing.address
+                states, origin = _address(backing.is_checked), backing.address
         else:
             packing = Packing(column.n_items)
         line += *addresses, *sizes, *packing, n_columns, blocks, states, origin

@@ -17,16 +17,13 @@ from daskload.kernels.intrinsics import (
     load_byte,
     load_word,
     prefetch,
-    store_byte,
 )
 from daskload.kernels.jit import called, inlined, kernel, u64
 from daskload.support.arrays import Array
 from daskload.table.packed import (
     BLOCK,
     BLOCK_ENTRY_BYTES,
-    CHECKED,
     CHUNK_BYTES,
-    WANTED,
     find_delta,
     load_bits,
     row_start,
@@ -36,10 +33,10 @@ from daskload.table.packed import (
 
 N_ROWS, _IDS, _PLACES, COLUMNS = range(4)
 # A column's part of a line: its arrays' addresses, or 0; their sizes; its `Packing`; its width; the
-# address of its blocks' entries; and those of its backing's chunk states and bytes.
+# address of its blocks' entries; and those of its backing's flags and bytes.
 _RECORDS, _INDICES, _VALUES, _RECORD_BYTES, _INDEX_BYTES, _VALUE_BYTES = range(6)
 _N_ITEMS, _RECORD_BITS, _OFFSET_BITS, _SLOPE, _BASE, _, _COUNT_BITS = range(6, 13)
-_N_COLUMNS, _BLOCKS, _CHUNK_STATES, _ORIGIN, PER_COLUMN = range(13, 18)
+_N_COLUMNS, _BLOCKS, _IS_CHECKED, _ORIGIN, PER_COLUMN = range(13, 18)
 
 ROW_BITS = 32
 _ROW_MASK = 2**ROW_BITS - 1
@@ -130,43 +127,52 @@ def _read_records(lines: Any, picks: Array, starts: Array, firsts: Array, ends: 
 
 
 @kernel
-def want_chunks(
-    table: Array, picks: Array, starts: Array, offsets: Array, item_types: Array, has_wants: Array
-) -> None:
-    """Marks the unchecked chunks that the picked rows lie in, and their blocks."""
+def list_chunks(
+    table: Array, picks: Array, starts: Array, offsets: Array, item_types: Array, found: Array
+) -> int:
+    """Lists the unchecked chunks that the picked rows lie in, each after its block and column.
+
+    Returns how many there are. If `found` is full, there may be more.
+    """
+    n_found = 0
     for column in range(len(starts)):
         lines = _first_line(table, column)
         for i in range(len(picks)):
             pick = picks[i]
-            if not _cell(lines, pick, _CHUNK_STATES):
+            if not _cell(lines, pick, _IS_CHECKED):
                 continue
             start = starts[column, i]
             stop = start + offsets[column, i + 1] - offsets[column, i]
-            is_wanting = False
             if stop - start > 1:
                 blocks = _cell(lines, pick, _BLOCKS)
                 first_bit = find_delta(blocks, start)[0]
                 last_bit, width, _, _ = find_delta(blocks, stop - 2)
-                is_wanting |= _want(
-                    lines, pick, _INDICES, first_bit >> 3, last_bit + width + 7 >> 3
-                )
-            bits = _cell(lines, pick, _COUNT_BITS) or 8 * item_types[column, 1, 0]
-            is_wanting |= _want(lines, pick, _VALUES, start * bits >> 3, stop * bits + 7 >> 3)
-            has_wants[pick >> ROW_BITS] |= is_wanting
+                bits = first_bit, last_bit + width
+                n_found = _list_chunks_of(lines, pick, column, _INDICES, bits, found, n_found)
+            width = _cell(lines, pick, _COUNT_BITS) or 8 * item_types[column, 1, 0]
+            bits = start * width, stop * width
+            n_found = _list_chunks_of(lines, pick, column, _VALUES, bits, found, n_found)
+    return n_found
 
 
 @called
-def _want(lines: Any, pick: int, array: int, start: int, stop: int) -> bool:
-    stop = min(stop, _cell(lines, pick, array + _RECORD_BYTES))
+def _list_chunks_of(
+    lines: Any, pick: int, column: int, array: int, bits: Any, found: Array, n_found: int
+) -> int:
+    start, stop = bits[0] >> 3, min(bits[1] + 7 >> 3, _cell(lines, pick, array + _RECORD_BYTES))
     if start >= stop:
-        return False
+        return n_found
     place = _cell(lines, pick, array) - _cell(lines, pick, _ORIGIN)
-    states, is_wanting = _cell(lines, pick, _CHUNK_STATES), False
+    flags = _cell(lines, pick, _IS_CHECKED)
     for chunk in range((place + start) // CHUNK_BYTES, (place + stop - 1) // CHUNK_BYTES + 1):
-        if load_byte(states + chunk) != CHECKED:
-            store_byte(states + chunk, WANTED)
-            is_wanting = True
-    return is_wanting
+        if n_found < len(found) and not load_byte(flags + chunk):
+            found[n_found, 0], found[n_found, 1], found[n_found, 2] = (
+                pick >> ROW_BITS,
+                column,
+                chunk,
+            )
+            n_found += 1
+    return n_found
 
 
 @kernel

@@ -39,7 +39,6 @@ MINIBLOCK, MINIBLOCKS = 64, 4
 BLOCK = MINIBLOCK * MINIBLOCKS
 BLOCK_ENTRY_BYTES = 16  # its place in 4 bytes, each miniblock's width in 1, and its least in 8
 CHUNK_BYTES = 16 * KIB  # what has a checksum of its own, so that a few rows can be checked alone
-UNCHECKED, WANTED, CHECKED = range(3)  # a chunk's states
 
 _WIDEST_IN_A_WORD = 56  # it fits one load, from the byte where it starts
 _SLOPE_BITS = 16
@@ -49,9 +48,9 @@ _OVERREAD = 40  # eight at a time, the bytes that may be read past the last numb
 class Backing(ABC):
     """The bytes of a file that some columns lie in."""
 
-    # Where the bytes are checked only as they are needed: their address, and each chunk's state.
+    # Where the bytes are checked only as they are needed: their address, and a flag for each chunk.
     address = 0
-    chunk_states: Array | None = None
+    is_checked: Array | None = None
 
     @property
     def version(self) -> int:
@@ -65,8 +64,8 @@ class Backing(ABC):
     def confirm(self, stamps: dict[bytes, bytes]) -> None:  # noqa: B027
         """Raises unless the bytes are still those that were checked."""
 
-    def check_wanted(self) -> None:  # noqa: B027
-        """Checks the chunks that are `WANTED`."""
+    def check_chunk(self, chunk: int) -> None:  # noqa: B027
+        """Raises unless it is sound, and sets its flag."""
 
     @abstractmethod
     def damage(self, cause: str) -> Exception:

@@ -14,7 +14,7 @@ from daskload.segments.stored.manifest import RowGroup
 from daskload.segments.stored.parquet.pages import pages_in
 from daskload.storage.mapping import Mapping, Stamps
 from daskload.support.arrays import Array
-from daskload.table.packed import CHECKED, CHUNK_BYTES, UNCHECKED, WANTED, Backing
+from daskload.table.packed import CHUNK_BYTES, Backing
 
 
 class GroupBytes(Backing):
@@ -28,7 +28,7 @@ class GroupBytes(Backing):
 
 
 class LocalGroup(GroupBytes):
-    """A row group on a disk. Its methods raise ValueError or OSError on damage.
+    """A row group on a disk. Call its methods within `Files.blaming`, except those of a `Backing`.
 
     Attributes:
         data: All its bytes. Only those that have been loaded may be used.
@@ -58,10 +58,10 @@ class LocalGroup(GroupBytes):
         if not page.is_index:
             return False
         self._checksums = np.frombuffer(page.body, "<u4").tolist()
-        self._n_checked_bytes = self._group.edges[last] - self._group.edges[0]
-        if len(self._checksums) != -(-self._n_checked_bytes // CHUNK_BYTES):
+        self._chunks = self.data.data[: self._group.edges[last] - self._group.edges[0]]
+        if len(self._checksums) != -(-len(self._chunks) // CHUNK_BYTES):
             raise ValueError("it lacks some checksums")
-        self.chunk_states = np.full(len(self._checksums), UNCHECKED, np.uint8)
+        self.is_checked = np.zeros(len(self._checksums), bool)
         self.address = self.data.ctypes.data
         return True
 
@@ -70,31 +70,25 @@ class LocalGroup(GroupBytes):
         edges = self._group.edges
         start = edges[number] - edges[0]
         stop = min(start + n_bytes, edges[number + 1] - edges[0])
-        self._load_chunks(range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES)))
+        for chunk in range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES)):
+            self.check_chunk(chunk)
 
-    def check_wanted(self) -> None:
-        if self.chunk_states is not None:
-            with self._files.blaming(self._name):
-                self._load_chunks(np.flatnonzero(self.chunk_states == WANTED).tolist())
-
-    def _load_chunks(self, chunks: Sequence[int]) -> None:
-        assert self.chunk_states is not None
-        view = self.data.data[: self._n_checked_bytes]
-        for chunk in chunks:
-            start = chunk * CHUNK_BYTES
-            stop = min(start + CHUNK_BYTES, len(view))
-            self._load(start, stop)
-            _require(crc32(view[start:stop]), self._checksums[chunk], self._place(start, stop))
-            self.chunk_states[chunk] = CHECKED
+    def check_chunk(self, chunk: int) -> None:
+        assert self.is_checked is not None
+        if self.is_checked[chunk]:
+            return
+        start = chunk * CHUNK_BYTES
+        data = self._chunks[start : start + CHUNK_BYTES]
+        if crc32(data) != self._checksums[chunk]:
+            first = self._group.edges[0] + start
+            raise self.damage(_failure(first, first + len(data)))
+        self.is_checked[chunk] = True
 
     def _check(self, numbers: Sequence[int]) -> None:
         edges = self._group.edges
         for number in numbers:
-            found = crc32(self.extent(number))
-            _require(found, self._group.crc32s[number], range(edges[number], edges[number + 1]))
-
-    def _place(self, start: int, stop: int) -> range:
-        return range(self._group.edges[0] + start, self._group.edges[0] + stop)
+            if crc32(self.extent(number)) != self._group.crc32s[number]:
+                raise ValueError(_failure(edges[number], edges[number + 1]))
 
     def _load(self, start: int, stop: int) -> None:
         raise NotImplementedError
@@ -132,6 +126,12 @@ class UnmappedGroup(LocalGroup):
         self._file = file
         self.data = np.empty(group.edges[-1] - group.edges[0], np.uint8)
 
+    def check_chunk(self, chunk: int) -> None:
+        assert self.is_checked is not None
+        if not self.is_checked[chunk]:
+            self._load(chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES)
+        super().check_chunk(chunk)
+
     def _load(self, start: int, stop: int) -> None:
         self._file.seek(self._group.edges[0] + start)
         self._file.readinto(self.data.data[start:stop])
@@ -151,6 +151,5 @@ def chunk_checksums(pieces: Iterable[Any]) -> bytes:
     return np.array(checksums, "<u4").tobytes()
 
 
-def _require(found: int, expected: int, place: range) -> None:
-    if found != expected:
-        raise ValueError(f"bytes {place.start:,} to {place.stop:,} fail their checksum")
+def _failure(start: int, stop: int) -> str:
+    return f"bytes {start:,} to {stop:,} fail their checksum"

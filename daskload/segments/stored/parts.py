@@ -125,7 +125,7 @@ class Parts:
         ):
             local = UnmappedGroup(self.files, name, row_group, file)
             matrices = self._open_lazily(local, group, fields)
-            if local.chunk_states is not None:
+            if local.is_checked is not None:
                 return {f: unpacked(each, row_group.n_rows, places) for f, each in matrices.items()}
             *extents, _ = row_group.extents[_FIRST_FIELD:]
             indexes = pages_in(local.extent(_FIRST_FIELD + len(extents)))
