@@ -49,7 +49,10 @@ class Mixing:
 
     @property
     def n_bytes(self) -> int:
-        """Two row groups of each member in a random order, and all of any other. 0 if any do."""
+        """Two row groups of each member in a random order, and all of any other.
+
+        It is 0 for a single one in a random order, which any window mixes.
+        """
         if [sorting for _, sorting in self._members] == [_Sorting.RANDOM]:
             return 0
         return sum(

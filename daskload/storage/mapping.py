@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import math
 import mmap
 import os
 import signal
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -22,6 +24,7 @@ from daskload.support.arrays import Array
 # On a network, each page would be a request, and another machine's write could go unnoticed.
 _LOCAL_FILESYSTEMS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs"}
 _LOCAL_FILESYSTEMS |= {"xfs", "zfs"}
+_LONGEST_WRITE_SECONDS = 60  # assumed, where Linux will not say whether a file has a writer
 _MADV_POPULATE_READ = 22
 _F_SETSIG, _F_SETLEASE, _F_RDLCK, _F_UNLCK = 10, 1024, 0, 2
 _AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
@@ -63,7 +66,7 @@ class Mapping:
         self._first = start - start % mmap.PAGESIZE
         self._n_bytes = stop - self._first
         self._stamp: bytes | None = _stamp(self._path)
-        self.version = 0
+        self.version, self._changed_at = 0, -math.inf
         self._address, has_writer = self._map(None)
         self._is_settled = not has_writer
         slot = bus_errors.watch(self._address, self._n_bytes)
@@ -102,6 +105,7 @@ class Mapping:
         has_writer: bool | None = False
         if is_changed:  # before and after, since other threads read and confirm meanwhile
             self._stamp, self.version = None, self.version + 1
+            self._changed_at = time.monotonic()
         if stamp or has_faulted:  # a deleted file's pages stay as they were
             bus_errors.clear_fault(self._slot)
             _, has_writer = self._map(self._address)
@@ -111,7 +115,9 @@ class Mapping:
             self._stamp = None
             raise
         self.version += is_changed
-        self._stamp, self._is_settled = stamp, has_writer is False
+        if has_writer is None:
+            has_writer = time.monotonic() < self._changed_at + _LONGEST_WRITE_SECONDS
+        self._stamp, self._is_settled = stamp, not has_writer
 
     def _map(self, address: int | None) -> tuple[int, bool | None]:
         """Returns its address, and whether the file is open for writing."""
