@@ -44,12 +44,6 @@ PEERS = {
         has_labels=False,
         storing_counts=_each(chunk_entries=[2**18], compressed=[True, False], narrow=[True]),
     ),
-    "Vortex, plain scan": Peer(
-        "with_vortex",
-        [{}],
-        _each(is_mapped=[False, True], rows=[None, 2**13, 2**16]),
-        shuffles=False,
-    ),
     "Lance, plain scan": Peer(
         "with_lance", _each(version=["2.0", "2.2"]), _each(rows=[2**13, 2**16]), shuffles=False
     ),

@@ -47,9 +47,9 @@ def bench(
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
     if len(opened) == 0:
         raise click.ClickException(f"{opened.url} has no rows to time.")
-    results: list[dict[str, int]] = []
+    results: list[dict[str, Any]] = []
 
-    def measure(threads: int, buffer_bytes: int, seconds: float) -> dict[str, int]:
+    def measure(threads: int, buffer_bytes: int | None, seconds: float) -> dict[str, Any]:
         settings = {"threads": threads, "buffer_bytes": buffer_bytes}
         # A seed of its own, so that a trial does not find the last one's rows in the page cache.
         loader = Loader(
@@ -63,7 +63,7 @@ def bench(
         )
         return settings | {"rows_per_second": _rate(loader, seconds)}
 
-    def best_after(trials: Iterable[tuple[int, int]]) -> dict[str, int]:
+    def best_after(trials: Iterable[tuple[int, int | None]]) -> dict[str, Any]:
         for trial in trials:
             results.append(measure(*trial, seconds))
             if not as_json:
@@ -71,9 +71,11 @@ def bench(
         return max(results, key=lambda result: result["rows_per_second"])
 
     usual = view_of(opened).segment.default_threads
-    measure(usual, BUFFER_BYTES, 0)  # loads the kernels
-    best = best_after((n, BUFFER_BYTES) for n in sorted({1, max(usual // 2, 1), usual, 2 * usual}))
-    best = best_after((best["threads"], size) for size in (BUFFER_BYTES // 4, BUFFER_BYTES * 4))
+    measure(usual, None, 0)  # loads the kernels
+    best = best_after((n, None) for n in sorted({1, max(usual // 2, 1), usual, 2 * usual}))
+    if view_of(opened).segment.is_shuffled and len(view_of(opened).members) == 1:
+        sizes = BUFFER_BYTES // 4, BUFFER_BYTES * 4  # with other rows, these might mix worse
+        best = best_after((best["threads"], size) for size in sizes)
     click.echo(
         json.dumps({"best": best, "trials": results}) if as_json else f"Best:\n{_line(best)}"
     )
@@ -91,6 +93,8 @@ def _rate(loader: Iterable[Any], seconds: float) -> int:
                 return round(n_rows / (now - started))
 
 
-def _line(result: dict[str, int]) -> str:
-    settings = f"threads={result['threads']}, buffer_bytes={result['buffer_bytes'] // MIB} * 2**20"
+def _line(result: dict[str, Any]) -> str:
+    settings = f"threads={result['threads']}"
+    if result["buffer_bytes"] is not None:
+        settings += f", buffer_bytes={result['buffer_bytes'] // MIB} * 2**20"
     return f"{result['rows_per_second']:>12,} rows/s with {settings}"
