@@ -47,10 +47,11 @@ def bench(
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
     if len(opened) == 0:
         raise click.ClickException(f"{opened.url} has no rows to time.")
+    default_bytes = Loader(opened, batch_size, world_size=1)._stream.window(1).n_bytes
     results: list[dict[str, Any]] = []
 
     def measure(threads: int, buffer_bytes: int | None, seconds: float) -> dict[str, Any]:
-        settings = {"threads": threads, "buffer_bytes": buffer_bytes}
+        settings = {"threads": threads, "buffer_bytes": buffer_bytes or default_bytes}
         # A seed of its own, so that a trial does not find the last one's rows in the page cache.
         loader = Loader(
             opened,
@@ -67,7 +68,7 @@ def bench(
         for trial in trials:
             results.append(measure(*trial, seconds))
             if not as_json:
-                click.echo(_line(results[-1]))
+                click.echo(_line(results[-1], default_bytes))
         return max(results, key=lambda result: result["rows_per_second"])
 
     usual = view_of(opened).segment.default_threads
@@ -77,7 +78,9 @@ def bench(
         sizes = BUFFER_BYTES // 4, BUFFER_BYTES * 4  # with other rows, these might mix worse
         best = best_after((best["threads"], size) for size in sizes)
     click.echo(
-        json.dumps({"best": best, "trials": results}) if as_json else f"Best:\n{_line(best)}"
+        json.dumps({"best": best, "trials": results})
+        if as_json
+        else f"Best:\n{_line(best, default_bytes)}"
     )
 
 
@@ -93,8 +96,8 @@ def _rate(loader: Iterable[Any], seconds: float) -> int:
                 return round(n_rows / (now - started))
 
 
-def _line(result: dict[str, Any]) -> str:
+def _line(result: dict[str, Any], default_bytes: int) -> str:
     settings = f"threads={result['threads']}"
-    if result["buffer_bytes"] is not None:
+    if result["buffer_bytes"] != default_bytes:  # which is better left unsaid
         settings += f", buffer_bytes={result['buffer_bytes'] // MIB} * 2**20"
     return f"{result['rows_per_second']:>12,} rows/s with {settings}"

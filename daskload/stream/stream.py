@@ -86,7 +86,7 @@ class Stream:
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
         self._is_in_workers = across_processes  # each of which has windows of its own
-        window_bytes = self._window(self._world_size or 1).n_bytes
+        window_bytes = self.window(self._world_size or 1).n_bytes
         added_bytes = row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
         if added_bytes > 2 * max(window_bytes, BUFFER_BYTES):
             logging.getLogger("daskload").warning(
@@ -96,7 +96,7 @@ class Stream:
                 f"{added_bytes:,}",
             )
 
-    def _window(self, world_size: int) -> WindowPlan:
+    def window(self, world_size: int) -> WindowPlan:
         """Raises InputError if no window would give the order that was asked for."""
         views, given = self.row_source.views, self.buffer_bytes
         # Ranks must all plan alike, so only one that is alone may go by its machine's memory.
@@ -144,7 +144,7 @@ class Stream:
         Small windows keep that cheap. Their size ignores the workers, so that the batches do too.
         `earlier_buffer` is the `buffer_bytes` of a state from before windows were recorded.
         """
-        window = self._window(world_size) if earlier_buffer is None else WindowPlan(earlier_buffer)
+        window = self.window(world_size) if earlier_buffer is None else WindowPlan(earlier_buffer)
         if self.row_source.runs or window.is_source_order:  # only windows mix runs
             return window
         small = max(self.n_bytes // (world_size * _WINDOWS_PER_SHARE), _LEAST_WORKER_WINDOW_BYTES)
@@ -152,7 +152,7 @@ class Stream:
         return window._replace(n_bytes=min(window.n_bytes, max(small, needed)))
 
     def start_of(self, epoch: int, world_size: int, window: WindowPlan | None = None) -> Position:
-        window = window or self._window(world_size)
+        window = window or self.window(world_size)
         order = Order(
             shuffle=self.shuffle is True,
             seed=self.seed,
