@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -38,8 +38,8 @@ class ScipyBatches(Epochs[ScipyBatch]):
         super().__init__(stream, threads, restart)
         self._fixed_rows = stream.batch_size if flag("fixed_shapes", fixed_shapes) else None
 
-    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], ScipyBatch]]:
-        return partial(_collate, self._fixed_rows), lambda batch: batch
+    def _collator(self) -> Collate[ScipyBatch]:
+        return partial(_collate, self._fixed_rows)
 
 
 def _fixed(features: csr_array[Any], n_rows: int) -> Fixed:

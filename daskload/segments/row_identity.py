@@ -35,6 +35,9 @@ class RowIdentity(NamedTuple):
     marks: dict[str, str]  # of the kinds that every original has
     unordered: int  # a hash of the originals' ids, which is the same in any order
 
+    def __hash__(self) -> int:
+        return self.unordered
+
     @classmethod
     def from_json(cls, text: bytes) -> RowIdentity:
         recorded = json.loads(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
@@ -39,8 +39,12 @@ class Epochs(Delivers, ABC, Generic[Batch]):
         self._move_to(0, None)
 
     @abstractmethod
-    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], Batch]]:
-        """For one epoch: what collates on a background thread, and what finishes on the user's."""
+    def _collator(self) -> Collate[Batch]:
+        """What makes an epoch's batches, on background threads."""
+
+    def _finished(self, batch: Batch) -> Any:
+        """What the loop gets for a batch. It runs on the loop's thread."""
+        return batch
 
     def _to_read(self, start: Position) -> Position:
         """Where the rows come from, for a loop that begins at `start`."""
@@ -67,7 +71,7 @@ class Epochs(Delivers, ABC, Generic[Batch]):
             self._finish_epoch()
             return
         self._start, self._schedule = start, schedule
-        collate, finish = self._handlers()
+        collate = self._collator()
         threads = self._threads or stream.default_threads
         steps = range(schedule.n_steps)
         batches = stream.batches(self._to_read(start), ranks, steps, collate, threads)
@@ -75,7 +79,7 @@ class Epochs(Delivers, ABC, Generic[Batch]):
             for n_rows, collated in zip(
                 schedule.batch_sizes(ranks.rank, steps), batches, strict=False
             ):
-                batch = finish(collated)
+                batch = self._finished(collated)
                 self._n_steps_done += 1
                 self._n_rows, self._n_batches = self._n_rows + n_rows, self._n_batches + 1
                 if is_last := self._n_steps_done == schedule.n_steps:

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,17 @@ class Origins(NamedTuple):
     dataset_ids: Array | None
     weights: Array | None
     identities: tuple[RowIdentity, ...] = ()  # of each dataset, if a loader made the batch
+
+    def split(self, cuts: Sequence[int]) -> Iterator[Origins]:
+        """Those of each run of rows between `cuts`."""
+        row_ids, dataset_ids, weights, identities = self
+        for start, stop in pairwise(cuts):
+            yield Origins(
+                row_ids[start:stop],
+                None if dataset_ids is None else dataset_ids[start:stop],
+                None if weights is None else weights[start:stop],
+                identities,
+            )
 
 
 Trace = Callable[[Array], Origins]  # from the ids within the stream

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -36,8 +36,8 @@ from daskload.table.gather import Selection
 from daskload.table.rows import Rows
 
 Batch = TypeVar("Batch")
-# Makes batches of the given sizes out of consecutive rows.
-Collate = Callable[[Selection, list[int], Trace], list[Batch]]
+# Makes batches of the given sizes out of consecutive rows. The loop's thread iterates the result.
+Collate = Callable[[Selection, list[int], Trace], Iterable[Batch]]
 
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
 _BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 128, 4
@@ -206,13 +206,13 @@ class Stream:
         bundle_bytes = min(_BUNDLE_BYTES, max((self.buffer_bytes or BUFFER_BYTES) // 8, 4 * MIB))
         stride = min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
-        unfinished: set[Future[list[Batch]]] = set()
+        unfinished: set[Future[Iterable[Batch]]] = set()
 
-        def make_batches(bundle: Bundle) -> list[Batch]:
+        def make_batches(bundle: Bundle) -> Iterable[Batch]:
             rows = self.delivery.prepared(bundle.rows())
             return collate(rows, bundle.sizes, self.row_source.origins)
 
-        def submit(bundle: Bundle) -> Future[list[Batch]]:
+        def submit(bundle: Bundle) -> Future[Iterable[Batch]]:
             unfinished.add(future := collators.submit(make_batches, bundle))
             future.add_done_callback(unfinished.discard)
             return future

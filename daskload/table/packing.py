@@ -8,7 +8,8 @@ Python's share of the work is then little but allocation.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
@@ -18,13 +19,14 @@ import pyarrow as pa
 
 from daskload.kernels.intrinsics import store_int32, store_word
 from daskload.kernels.jit import inlined, kernel
-from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.support.arrays import MIB, Array, offsets_of
 from daskload.table.gather import Located, Selection
 from daskload.table.rows import Rows
 from daskload.table.schema import MatrixType, Schema, TextType
 
 Buffer = TypeVar("Buffer")
-Allocate = Callable[[Array], Iterable[tuple[Buffer, int]]]  # buffers of these sizes, and addresses
+# Makes buffers of these sizes. Returns them, and their addresses.
+Allocate = Callable[[Array], tuple[list[Buffer], list[int]]]
 
 _ALIGNMENT = 16  # what GPU libraries expect of an array's address
 _SHARED_BYTES = MIB  # so a batch that is kept holds no more than this of others' memory
@@ -38,10 +40,13 @@ _N_ITEMS, _LONGEST_ROW, _OFFSETS_AT, _INDICES_AT, _VALUES_AT, _END = range(6)
 
 
 class Packed(NamedTuple, Generic[Buffer]):
+    """Some consecutive batches. All but `ids` and `cuts` have an item for each."""
+
     ids: Array
-    buffer: Buffer
-    layout: Layout
-    texts: Rows | None
+    cuts: list[int]  # where each batch starts among the ids, and where the last ends
+    buffers: Sequence[Buffer]
+    layouts: Array
+    texts: Sequence[Rows | None]
 
 
 def lay_out(widths: Array, n_rows: Array, shapes: Array) -> Array:
@@ -61,23 +66,22 @@ def total_bytes(layout: Layout) -> int:
     return layout[-1][_END]
 
 
-def allocate_pooled(n_bytes: int) -> tuple[pa.Buffer, int]:
-    buffer = pa.allocate_buffer(n_bytes)  # Arrow's pool reuses pages; torch's faults in new ones
-    return buffer, buffer.address
-
-
-def allocate_together(sizes: Array) -> list[tuple[pa.Buffer, int]]:
+def allocate_together(sizes: Array) -> tuple[list[pa.Buffer], list[int]]:
     """Small buffers are cut from one allocation, as each would let go of the GIL."""
-    buffers: list[tuple[pa.Buffer, int]] = []
-    for span in cut_by_size(sizes, _SHARED_BYTES):
-        starts = offsets_of(sizes[span.start : span.stop]).tolist()
-        memory, address = allocate_pooled(starts[-1])
-        view = memoryview(memory)
-        buffers += ((pa.py_buffer(view[a:b]), address + a) for a, b in pairwise(starts))
-    return buffers
+    starts, buffers, addresses = offsets_of(sizes).tolist(), list[pa.Buffer](), list[int]()
+    first = 0
+    while first < len(sizes):
+        last = max(bisect_right(starts, starts[first] + _SHARED_BYTES) - 1, first + 1)
+        edges = [start - starts[first] for start in starts[first : last + 1]]
+        memory = pa.allocate_buffer(edges[-1])  # Arrow's pool reuses pages; torch's does not
+        view, address = memoryview(memory), memory.address
+        buffers += [pa.py_buffer(view[start:stop]) for start, stop in pairwise(edges)]
+        addresses += [address + start for start in edges[:-1]]
+        first = last
+    return buffers, addresses
 
 
-def pack(rows: Selection, sizes: Sequence[int], allocate: Allocate[Buffer]) -> list[Packed[Buffer]]:
+def pack(rows: Selection, sizes: Sequence[int], allocate: Allocate[Buffer]) -> Packed[Buffer]:
     """Cut `rows` into batches."""
     return rows.gathered(partial(_pack, rows, sizes, allocate))
 
@@ -87,19 +91,18 @@ def _pack(
     sizes: Sequence[int],
     allocate: Allocate[Buffer],
     located: Located,
-) -> list[Packed[Buffer]]:
+) -> Packed[Buffer]:
     schema, cuts = rows.schema, offsets_of(sizes)
     widths, ones, text_names = _plan(schema)
     shapes = np.empty((len(sizes), len(widths), 2), np.int64)
     _measure(located.offsets, cuts, widths, shapes)
     layouts = lay_out(widths, np.diff(cuts), shapes)
-    buffers, addresses = zip(*allocate(layouts[:, -1, _END]), strict=True)
+    buffers, addresses = allocate(layouts[:, -1, _END])
     targets = layouts + np.array(addresses)[:, None, None]
     rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
     _fill_in(located.offsets, cuts, targets, widths, ones)
     texts = rows.copy_runs(cuts, text_names, located) if text_names else [None] * len(sizes)
-    ids = (located.ids[start:stop] for start, stop in pairwise(cuts.tolist()))
-    return list(map(Packed, ids, buffers, layouts.tolist(), texts))
+    return Packed(located.ids, cuts.tolist(), buffers, layouts, texts)
 
 
 @lru_cache

@@ -10,9 +10,10 @@ metrics read them, so like the row ids they stay on the CPU, and are never cast.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -31,11 +32,12 @@ from daskload.support.arrays import MIB
 from daskload.table.arrow import as_objects
 from daskload.table.field_map import batch_fields
 from daskload.table.gather import Selection
-from daskload.table.packing import Layout, allocate_together, pack
+from daskload.table.packing import Layout, Packed, allocate_together, pack
 from daskload.table.rows import Rows
+from daskload.table.schema import Schema
 from daskload.torch.from_scipy import rows_of_batch, rows_of_matrices
 from daskload.torch.matrix import Columns, CsrTensors, Padded
-from daskload.torch.sharing import lent
+from daskload.torch.sharing import Loan, borrow, is_too_large_for_a_file, lend
 from daskload.torch.trainer import input_dtype
 from daskload.torch.unpacking import (
     Tensors,
@@ -72,6 +74,7 @@ class SparseBatch:
         "_cast_to",
         "_dataset_ids",
         "_fields",
+        "_has_labels",
         "_identities",
         "_layout",
         "_memory",
@@ -107,6 +110,7 @@ class SparseBatch:
         n_rows = len(origins.row_ids)
         self._tensors: dict[int, Any] = {0: tensors_over(memory, n_rows, types[0], layout[0])}
         self._missed_labels: CsrTensors | None = None
+        self._has_labels = len(types) > 1 and types[1].name == LABELS
         if self._has_labels:
             self._tensors[1] = tensors_over(memory, n_rows, types[1], layout[1])
             if types[-1].name == MISSED_LABELS:
@@ -136,8 +140,8 @@ class SparseBatch:
                 "from_scipy was given a batch, which has its own labels, and Y too. Leave Y out, "
                 "or pass batch.features and Y."
             )
-        [(_, buffer, layout, texts)] = pack(Selection.of([rows]), [len(rows)], allocate_together)
-        return cls(origins, buffer, tensor_types(rows.schema), layout, texts=texts)
+        gathered = pack(Selection.of([rows]), [len(rows)], allocate_together)
+        return next(batches_of(gathered, rows.schema, origins))
 
     def __len__(self) -> int:
         return self.row_ids.shape[0]
@@ -168,9 +172,17 @@ class SparseBatch:
         return self._reduced(memory, types, layout)
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
-        if loan := lent(self._memory):
-            return self._reduced(loan, self._types, self._layout)
-        return self.__reduce__()
+        """A worker's batch goes as numbers and bytes: pickle looks up every class, every time."""
+        loan = lend(self._memory)
+        if loan is None:
+            if is_too_large_for_a_file(self._memory):
+                return self._reduced(self._memory, self._types, self._layout)
+            return self.__reduce__()
+        constants = _pickled_once((self._types, self._identities))
+        ids, weights = (self.row_ids, self._dataset_ids), self._weights
+        id_bytes = [None if each is None else each.numpy().tobytes() for each in ids]
+        weight_bytes = None if weights is None else weights.numpy().tobytes()
+        return _received, (loan, constants, self._layout, *id_bytes, weight_bytes, self._texts)
 
     def _reduced(self, memory: Any, types: Sequence[TensorType], layout: Layout) -> tuple[Any, ...]:
         dataset_ids = None if self._dataset_ids is None else self._dataset_ids.numpy()
@@ -378,10 +390,6 @@ class SparseBatch:
         return self._matrix(1).padded(length)
 
     @property
-    def _has_labels(self) -> bool:
-        return len(self._types) > 1 and self._types[1].name == LABELS
-
-    @property
     def _shown_types(self) -> Sequence[TensorType]:
         return self._types[:-1] if self._types[-1].name == MISSED_LABELS else self._types
 
@@ -413,7 +421,7 @@ class SparseBatch:
     def _matrix(self, index: int) -> CsrTensors:
         if index and not self._has_labels:
             raise ValueError("This dataset has no labels. Convert it with labels=.")
-        return self._column(index)  # type: ignore[return-value]
+        return self._tensors[index]  # type: ignore[no-any-return]
 
     def _field(self, index: int) -> Any:
         name = self._types[index].name
@@ -430,6 +438,14 @@ class SparseBatch:
 
 
 ForkingPickler.register(SparseBatch, SparseBatch._reduce_for_process)
+
+
+def batches_of(packed: Packed[Any], schema: Schema, origins: Origins) -> Iterator[SparseBatch]:
+    """`origins` are those of all their rows."""
+    types = tensor_types(schema)
+    parts = origins.split(packed.cuts), packed.buffers, packed.layouts, packed.texts
+    for own, buffer, layout, texts in zip(*parts, strict=True):
+        yield SparseBatch(own, buffer, types, layout.tolist(), None, None, texts)
 
 
 def assembled(
@@ -449,8 +465,31 @@ def assembled(
     batch._missed_labels, batch._identities = missed_labels, identities
     batch._memory, batch._layout = None, []
     batch._types = [TensorType(name) for name in columns]
+    batch._has_labels = list(columns)[1:2] == [LABELS]
     batch._tensors = dict(enumerate(columns.values()))
     return batch
+
+
+_pickled_once, _unpickled_once = lru_cache(pickle.dumps), lru_cache(pickle.loads)
+
+
+def _received(
+    loan: Loan,
+    constants: bytes,
+    layout: Layout,
+    row_ids: bytes,
+    dataset_ids: bytes | None,
+    weights: bytes | None,
+    texts: Rows | None,
+) -> SparseBatch:
+    types, identities = _unpickled_once(constants)
+    origins = Origins(
+        np.frombuffer(bytearray(row_ids), np.int64),
+        None if dataset_ids is None else np.frombuffer(bytearray(dataset_ids), np.int64),
+        None if weights is None else np.frombuffer(bytearray(weights), np.float32),
+        identities,
+    )
+    return SparseBatch(origins, borrow(*loan), types, layout, None, None, texts)
 
 
 def _unpickled(origins: Origins, memory: Tensor | pa.Buffer, *described: Any) -> SparseBatch:

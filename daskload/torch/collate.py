@@ -1,28 +1,20 @@
 """Makes batches on the CPU, and stops a `DataLoader` from collating them again."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from daskload.stream.row_source import Trace
 from daskload.table.gather import Selection
 from daskload.table.packing import allocate_together, pack
-from daskload.torch.batch import SparseBatch
+from daskload.torch.batch import SparseBatch, batches_of
 from daskload.torch.sharing import allocate_shared, may_share
-from daskload.torch.unpacking import tensor_types
-
-# A batch that lacks only its tensors, which are quickest made by the thread that will drop them.
-Unfinished = Callable[[], SparseBatch]
 
 
-def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> list[Unfinished]:
-    types = tensor_types(rows.schema)
-    allocate = allocate_shared if may_share() else allocate_together
-    return [
-        partial(SparseBatch, trace(ids), buffer, types, layout, texts=texts)
-        for ids, buffer, layout, texts in pack(rows, sizes, allocate)
-    ]
+def collate_on_cpu(rows: Selection, sizes: list[int], trace: Trace) -> Iterator[SparseBatch]:
+    """Gathers the rows now. Tensors are made later, and quickest, by the thread that uses them."""
+    packed = pack(rows, sizes, allocate_shared if may_share() else allocate_together)
+    return batches_of(packed, rows.schema, trace(packed.ids))
 
 
 def _refuse_collating(batches: Any, **_: Any) -> None:

@@ -21,7 +21,7 @@ from daskload.stream.ranks import Ranks, process_group
 from daskload.stream.stream import Stream, WindowPlan
 from daskload.support.arguments import whole_number
 from daskload.torch.batch import SparseBatch
-from daskload.torch.collate import Unfinished, collate_on_cpu
+from daskload.torch.collate import collate_on_cpu
 from daskload.torch.epoch_counter import EpochCounter, Loop
 from daskload.torch.trainer import is_overfitting, reloads_every_epoch, training_epoch_on
 from daskload.torch.transforms import checked_transform
@@ -130,14 +130,14 @@ class _WorkerBatches:
         self._window = self._stream.worker_window(self._ranks.world_size)
         # A DataLoader asks its workers in turn, so only that keeps batches in source order.
         self._takes_turns = self._stream.shuffle is False
-        self._batches: Generator[Unfinished, None, None] | None = None
+        self._batches: Generator[SparseBatch, None, None] | None = None
 
     def __iter__(self) -> _WorkerBatches:
         return self
 
     def __next__(self) -> Any:
         self._batches = self._batches or self._start()
-        batch = next(self._batches)()
+        batch = next(self._batches)
         self._n_done += 1
         return self._dataset._transform(batch)
 
@@ -179,7 +179,7 @@ class _WorkerBatches:
             return range(self._share, n_steps, self._n_workers)
         return share(n_steps, self._n_workers, self._share)
 
-    def _start(self) -> Generator[Unfinished, None, None]:
+    def _start(self) -> Generator[SparseBatch, None, None]:
         stream = self._stream
         start = stream.start_of(self._epoch, self._ranks.world_size, self._window)
         threads = -(-stream.default_threads // self._n_workers)

@@ -116,6 +116,7 @@ class Loader(Epochs[SparseBatch]):
         self._dataset = open_dataset(dataset) if isinstance(dataset, str | os.PathLike) else dataset
         super().__init__(Stream(self._dataset, options), threads, restart)
         self._device = torch.device("cpu" if device is None else device)
+        self._moves_batches = self._device.type not in ("cpu", "cuda")
         self._transform = checked_transform(transform)
         self._epoch_numbers = _EpochNumbers()
         self._relayed: list[SparseBatch] = []
@@ -191,14 +192,13 @@ class Loader(Epochs[SparseBatch]):
     def _to_read(self, start: Position) -> Position:
         return replace(start, order=replace(start.order, epoch=0)) if is_overfitting() else start
 
-    def _handlers(self) -> tuple[Collate[Any], Callable[[Any], SparseBatch]]:
-        device, transform = self._device, self._transform
-        if device.type == "cpu":
-            return collate_on_cpu, lambda packed: transform(packed())
-        if device.type != "cuda":
-            return collate_on_cpu, lambda packed: transform(packed().to(device))
-        transfer = CudaTransfer(device)
-        return transfer.send, lambda in_flight: transform(transfer.receive(in_flight))
+    def _collator(self) -> Collate[SparseBatch]:
+        if self._device.type == "cuda":
+            return CudaTransfer(self._device).send
+        return collate_on_cpu
+
+    def _finished(self, batch: SparseBatch) -> Any:
+        return self._transform(batch.to(self._device) if self._moves_batches else batch)
 
 
 @dataclass

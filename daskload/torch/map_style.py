@@ -117,7 +117,7 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         is_all = len(self) == self._view.segment.n_source_rows
         rows = self._rows.rows(indices if is_all else self._view.row_set.at(indices))
         rows = self._delivery.prepared(rows)
-        return collate_on_cpu(rows, [len(rows)], self._origins)[0]()
+        return next(collate_on_cpu(rows, [len(rows)], self._origins))
 
     def _origins(self, ids: Array) -> Origins:
         return Origins(ids, None, None, self._identities)

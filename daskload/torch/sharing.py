@@ -27,7 +27,7 @@ from torch.utils.data import get_worker_info
 
 from daskload.support.arrays import MIB, Array
 from daskload.support.errors import DaskloadError
-from daskload.table.packing import allocate_pooled
+from daskload.table.packing import allocate_together
 
 IS_AVAILABLE = hasattr(os, "memfd_create")  # on Linux. Such a file needs no room in /dev/shm.
 
@@ -35,6 +35,8 @@ _HEADER_BYTES = 2**14
 _IS_MAPPED, _STATES = 0, 1
 _AT_HOME, _ON_ITS_WAY, _RECEIVED = range(3)
 _LEAST_BYTES, _LEAST_SLOTS = 256 * MIB, 16  # only the pages in use take memory
+
+Loan = tuple[str, Any, int, int, int]  # the arguments of `borrow`
 
 _received: dict[str, mmap.mmap] = {}  # by key, for as long as the worker has the arena
 _n_forks = 0
@@ -47,13 +49,16 @@ class _Pool:
         self.arenas: list[_Arena] = []
         self._lock = threading.Lock()
 
-    def allocate(self, n_bytes: int) -> pa.Buffer:
+    def allocate(self, sizes: list[int]) -> list[pa.Buffer]:
         with self._lock:
             arenas = self.arenas
-            while not arenas or (buffer := arenas[-1].allocate(n_bytes)) is None:
-                arenas = [*arenas, _Arena(_arena_bytes(n_bytes))]
+            buffers = arenas[-1].allocate(sizes) if arenas else []
+            while len(buffers) < len(sizes):
+                rest = sizes[len(buffers) :]
+                arenas = [*arenas, _Arena(_arena_bytes(rest[0]))]
+                buffers += arenas[-1].allocate(rest)
             self.arenas = [*(arena for arena in arenas[:-1] if arena.is_needed), arenas[-1]]
-        return buffer
+        return buffers
 
 
 _pool = _Pool()
@@ -88,24 +93,25 @@ def _fits_in_a_file(n_bytes: int) -> bool:
     return limit == resource.RLIM_INFINITY or n_bytes <= limit
 
 
-def allocate_shared(sizes: Array) -> list[tuple[pa.Buffer, int]]:
-    return list(map(_allocate, sizes.tolist()))
+def allocate_shared(sizes: Array) -> tuple[list[pa.Buffer], list[int]]:
+    if not _fits_in_a_file(_arena_bytes(int(sizes.max()))):
+        return allocate_together(sizes)
+    buffers = _pool.allocate(sizes.tolist())
+    return buffers, [buffer.address for buffer in buffers]
 
 
-def _allocate(n_bytes: int) -> tuple[pa.Buffer, int]:
-    if not _fits_in_a_file(_arena_bytes(n_bytes)):
-        return allocate_pooled(n_bytes)
-    buffer = _pool.allocate(n_bytes)
-    return buffer, buffer.address
+def lend(memory: Any) -> Loan | None:
+    """What `borrow` needs in another process. None if the memory lies in no arena."""
+    if isinstance(memory, pa.Buffer):
+        for arena in _pool.arenas:
+            if loan := arena.lend(memory):
+                return loan
+    return None
 
 
-def lent(memory: Any) -> _Loan | pa.Buffer | None:
-    """What stands for a batch's memory on its way to another process. None leaves that to torch."""
-    if not isinstance(memory, pa.Buffer):
-        return None
-    if not _fits_in_a_file(memory.size + mmap.PAGESIZE):  # torch's file has a header
-        return memory  # which crosses as bytes. torch would fail while sending, and lose the batch.
-    return next(filter(None, (arena.lend(memory) for arena in _pool.arenas)), None)
+def is_too_large_for_a_file(memory: Any) -> bool:
+    """torch would then fail while sending it, and lose the batch. Its file has a header."""
+    return isinstance(memory, pa.Buffer) and not _fits_in_a_file(memory.size + mmap.PAGESIZE)
 
 
 class _Arena:
@@ -117,60 +123,55 @@ class _Arena:
         os.ftruncate(self._file, n_bytes)
         self._memory = mmap.mmap(self._file, n_bytes)
         self._states = np.frombuffer(self._memory, np.uint8, _HEADER_BYTES)[_STATES:]
-        self._edges = np.full(len(self._states) + 1, _HEADER_BYTES)
+        self._edges = [_HEADER_BYTES]
         self._is_held = np.zeros(len(self._states), bool)  # by this process
-        self._n_slots = 0
         self._unsent: dict[int, int] = {}  # slots, by their addresses
 
     @property
     def is_needed(self) -> bool:
         return bool(self._is_held.any() or (self._states == _ON_ITS_WAY).any())
 
-    def allocate(self, n_bytes: int) -> pa.Buffer | None:
-        if (slot := self._free_slot(n_bytes)) is None:
-            return None
-        array = np.frombuffer(self._memory, np.uint8, n_bytes, self._edges[slot])
-        buffer = pa.py_buffer(array)
-        self._is_held[slot], self._unsent[buffer.address] = True, slot
-        weakref.finalize(array, self._release, slot, buffer.address)
-        return buffer
+    def allocate(self, sizes: list[int]) -> list[pa.Buffer]:
+        """Buffers for as many of the first sizes as it has room for."""
+        n_slots, edges, buffers = len(self._edges) - 1, self._edges, []
+        is_free = ~self._is_held[:n_slots]  # first, since a slot is sent while it is held
+        is_free &= self._states[:n_slots] == _AT_HOME
+        free = np.flatnonzero(is_free).tolist()
+        for n_bytes in sizes:
+            fitting = (i for i, slot in enumerate(free) if edges[slot + 1] - edges[slot] >= n_bytes)
+            place = next(fitting, None)
+            slot = self._new_slot(n_bytes) if place is None else free.pop(place)
+            if slot is None:
+                break
+            array = np.frombuffer(self._memory, np.uint8, n_bytes, edges[slot])
+            buffer = pa.py_buffer(array)
+            self._is_held[slot], self._unsent[buffer.address] = True, slot
+            weakref.finalize(array, self._release, slot, buffer.address)
+            buffers.append(buffer)
+        return buffers
 
-    def lend(self, buffer: pa.Buffer) -> _Loan | None:
+    def lend(self, buffer: pa.Buffer) -> Loan | None:
         """None if it lies elsewhere, or has been lent: a slot's state counts only to one."""
         if (slot := self._unsent.pop(buffer.address, None)) is None:
             return None
         self._states[slot] = _ON_ITS_WAY
         files = None if self._memory[_IS_MAPPED] else (DupFd(self._file), DupFd(self._ending))
-        return _Loan(self._key, files, slot, int(self._edges[slot]), buffer.size)
+        return self._key, files, slot, self._edges[slot], buffer.size
 
-    def _free_slot(self, n_bytes: int) -> int | None:
-        n, edges = self._n_slots, self._edges
-        is_free = ~self._is_held[:n]  # first, since a slot is sent while it is held
-        is_free &= (self._states[:n] == _AT_HOME) & (edges[1 : n + 1] - edges[:n] >= n_bytes)
-        if n and is_free[first := int(is_free.argmax())]:
-            return first
-        end = int(edges[n]) + (n_bytes + n_bytes // 8) // 64 * 64 + 64  # room for a larger batch
-        if n == len(self._states) or end > len(self._memory):
+    def _new_slot(self, n_bytes: int) -> int | None:
+        slot = len(self._edges) - 1
+        end = self._edges[slot] + (n_bytes + n_bytes // 8) // 64 * 64 + 64  # room for a larger one
+        if slot == len(self._states) or end > len(self._memory):
             return None
-        edges[n + 1], self._n_slots = end, n + 1
-        return n
+        self._edges.append(end)
+        return slot
 
     def _release(self, slot: int, address: int) -> None:
         self._unsent.pop(address, None)
         self._is_held[slot] = False
 
 
-class _Loan:
-    """It unpickles as the buffer."""
-
-    def __init__(self, *place: Any) -> None:
-        self._place = place
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _borrow, self._place
-
-
-def _borrow(key: str, files: Any, slot: int, start: int, n_bytes: int) -> pa.Buffer:
+def borrow(key: str, files: Any, slot: int, start: int, n_bytes: int) -> pa.Buffer:
     memory = _map(key, *(file.detach() for file in files)) if files else _received.get(key)
     if memory is None:
         raise DaskloadError(

@@ -6,19 +6,18 @@ training thread:    make its stream wait for that event ─► use the batch
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from daskload.stream.row_source import Origins, Trace
+from daskload.stream.row_source import Trace
 from daskload.support.arrays import Array
 from daskload.table.gather import Selection
 from daskload.table.packing import pack
 from daskload.torch.batch import SparseBatch
 from daskload.torch.unpacking import tensor_types
-
-InFlight = tuple[SparseBatch, "torch.cuda.Event"]
 
 
 class CudaTransfer:
@@ -27,22 +26,23 @@ class CudaTransfer:
         index = torch.cuda.current_device() if device.index is None else device.index
         self._stream = _side_stream(index)
 
-    def send(self, rows: Selection, sizes: list[int], trace: Trace) -> list[InFlight]:
+    def send(self, rows: Selection, sizes: list[int], trace: Trace) -> Iterator[SparseBatch]:
+        """Starts the copies now. The training thread takes the batches from the result."""
         types, sent = tensor_types(rows.schema), []
         # A new thread starts on GPU 0, and would open a context there from every rank.
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
-            for ids, pinned, layout, texts in pack(rows, sizes, _allocate_pinned):
-                row_ids, dataset_ids, on_host, identities = trace(ids)
+            ids, cuts, buffers, layouts, all_texts = pack(rows, sizes, _allocate_pinned)
+            parts = trace(ids).split(cuts), buffers, layouts.tolist(), all_texts
+            for origins, pinned, layout, texts in zip(*parts, strict=True):
+                on_host, origins = origins.weights, origins._replace(weights=None)
                 weights = None if on_host is None else torch.from_numpy(on_host).pin_memory()
-                origins = Origins(row_ids, dataset_ids, None, identities)
                 staged = SparseBatch(origins, pinned, types, layout, weights, texts=texts)
                 sent.append(staged.to(self._stream.device, non_blocking=True))
         copied = self._stream.record_event()
-        return [(batch, copied) for batch in sent]
+        return (self._receive(batch, copied) for batch in sent)
 
-    def receive(self, in_flight: InFlight) -> SparseBatch:
-        batch, copied = in_flight
+    def _receive(self, batch: SparseBatch, copied: torch.cuda.Event) -> SparseBatch:
         stream = torch.cuda.current_stream(self._stream.device)
         stream.wait_event(copied)
         batch.record_stream(stream)  # or its memory could be reused while the step still reads it
@@ -55,9 +55,9 @@ def _side_stream(device_index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(torch.device("cuda", device_index))
 
 
-def _allocate_pinned(sizes: Array) -> list[tuple[Tensor, int]]:
+def _allocate_pinned(sizes: Array) -> tuple[list[Tensor], list[int]]:
     # torch reuses a pinned block only once the copy out of it has finished.
-    buffers = (
+    buffers = [
         torch.empty(n, dtype=torch.uint8, device="cpu", pin_memory=True) for n in sizes.tolist()
-    )
-    return [(buffer, buffer.data_ptr()) for buffer in buffers]
+    ]
+    return buffers, [buffer.data_ptr() for buffer in buffers]

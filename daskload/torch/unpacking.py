@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from daskload.table.packing import Layout, allocate_pooled, lay_out, total_bytes
+from daskload.table.packing import Layout, lay_out, total_bytes
 from daskload.table.schema import FieldType, MatrixType, Schema
 from daskload.torch.matrix import CsrTensors
 
@@ -83,7 +83,7 @@ def packed(
     ]
     widths = np.array([_widths_of(type) for type in types])
     layout = lay_out(widths, np.array([n_rows]), np.array([shapes]))[0].tolist()
-    buffer, _ = allocate_pooled(total_bytes(layout))
+    buffer = pa.allocate_buffer(total_bytes(layout))
     for column, type, line in zip(columns.values(), types, layout, strict=True):
         if column is not None:
             targets = arrays_of(tensors_over(buffer, n_rows, type, line))
