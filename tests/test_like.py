@@ -4,12 +4,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pytest
+import scipy.sparse as sp
+from helpers import random_matrix
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.preprocessing import MaxAbsScaler
 
 import daskload
 from daskload import DaskloadError, Encoder, steps
+from daskload.storage.mapping import can_map
 
 GENES = [f"g{number}" for number in range(8)]
 LABELS = ["cat", "dog", "eel", "fox", "gnu"]
@@ -192,3 +196,31 @@ def test_hashed_features_may_have_ids_that_the_training_data_lacked(tmp_path):
     )
     assert test.feature_ids
     assert (found.features != expected.features).nnz == 0
+
+
+@pytest.mark.parametrize("change", ["none", "wider", "narrower", "reversed", "fewer labels"])
+def test_a_view_of_mapped_rows_gives_the_same_by_every_way_of_reading(tmp_path, change):
+    X, Y = random_matrix(3000, 500, per_row=40, seed=1), random_matrix(3000, 9, per_row=2, seed=2)
+    Y = sp.csr_array(Y != 0, dtype="float32")
+    names = [f"f{number}" for number in range(500)]
+    n_features = {"wider": 600, "narrower": 400}.get(change, 500)
+    columns = np.arange(500)[::-1] if change == "reversed" else np.arange(min(n_features, 500))
+    n_labels = 6 if change == "fewer labels" else 9
+    train = daskload.convert(
+        np.eye(2, n_features),
+        tmp_path / "train",
+        labels=np.eye(2, n_labels),
+        feature_names=[names[c] for c in columns] if change == "reversed" else None,
+    )
+    own_names = names if change == "reversed" else None
+    view = daskload.convert(X, tmp_path / "new", labels=Y, feature_names=own_names).like(train)
+    expected = np.zeros((3000, n_features), "float32")
+    expected[:, : len(columns)] = X.toarray()[:, columns]
+
+    is_mapped = view._segment.mapped(0, ["features", "labels"]) is not None
+    assert is_mapped == (change in ("none", "wider") and can_map(str(tmp_path)))
+    taken = [(ids, *view.take(ids)) for ids in ([7, 2999, 7], np.arange(2000))]
+    loaded = [(batch.row_ids, *batch) for batch in daskload.batches(view, 1000)]
+    for ids, features, labels in taken + loaded:
+        np.testing.assert_array_equal(features.toarray(), expected[ids])
+        np.testing.assert_array_equal(labels.toarray(), Y.toarray()[ids, :n_labels])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 
 import awkward_matrices as awkward
 import duckdb
@@ -21,6 +22,9 @@ import daskload
 from daskload.kernels.bijection import Bijection
 from daskload.segments.stored.parquet import matrices
 from daskload.segments.stored.parquet.delta import most_delta_bytes, read_deltas, write_deltas
+from daskload.segments.stored.parquet.pages import pages_in
+from daskload.table.gather import unpacked
+from daskload.table.rows import Csr
 
 
 def documented_position(row, n_rows, seed):
@@ -106,6 +110,32 @@ def test_rows_too_short_for_an_index_go_without(tmp_path):
     assert_same(dataset.take([5, 0, 19_999])[0], matrix[[5, 0, 19_999]])
     for batch in daskload.batches(dataset, 5000):
         assert_same(batch.features, matrix[batch.row_ids])
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    lengths=st.lists(st.sampled_from([0, 0, 1, 40, 255, 256, 257, 2048, 2049, 5000]), max_size=8),
+    is_counts=st.booleans(),
+)
+def test_long_rows_without_an_index_stay_packed_and_gather_rightly(lengths, is_counts):
+    rng = np.random.default_rng(len(lengths))
+    rows = [np.sort(rng.choice(9000, length, replace=False)) for length in [*lengths, 3000, 0]]
+    offsets, indices = np.cumsum([0, *map(len, rows)]), np.concatenate(rows)
+    values = rng.integers(1, 9, len(indices)) if is_counts else rng.random(len(indices))
+    matrix = sp.csr_array((values.astype("float32"), indices, offsets), (len(rows), 9000))
+    csr = Csr.from_scipy(matrix)
+    pages = [
+        page for chunk in matrices.encode_matrix("features", csr).chunks for page in chunk.pages
+    ]
+    data = b"".join(page.header + np.frombuffer(page.body, np.uint8).tobytes() for page in pages)
+
+    opened = matrices.open_unindexed(csr.type, pages_in(data), len(rows))
+    assert opened.indices.nbytes < 2 * len(indices)
+    places = rng.permutation(len(rows))
+    assert_same(unpacked(opened, len(rows), places).to_scipy(), matrix[places])
+    narrower = replace(csr.type, n_columns=int(indices.max()))
+    with pytest.raises(ValueError, match="lies outside"):
+        matrices.open_unindexed(narrower, pages_in(data), len(rows))
 
 
 def test_verify_finds_an_index_that_disagrees_with_its_columns(tmp_path, monkeypatch):

@@ -180,12 +180,15 @@ def one_buffer_for_all(monkeypatch):
         buffer.zero_()
         return sent
 
-    def allocate(n_bytes):
-        used.append(used[-1] + n_bytes)
-        return buffer[used[-2] : used[-1]], buffer[used[-2] :].data_ptr()
+    def allocate(sizes):
+        buffers = []
+        for n_bytes in sizes.tolist():
+            used.append(used[-1] + n_bytes)
+            buffers.append(buffer[used[-2] : used[-1]])
+        return buffers, [each.data_ptr() for each in buffers]
 
     used = [0]
-    monkeypatch.setattr(transfer, "_allocate_pinned", lambda sizes: map(allocate, sizes.tolist()))
+    monkeypatch.setattr(transfer, "_allocate_pinned", allocate)
     monkeypatch.setattr(transfer.CudaTransfer, "send", send_and_reuse)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -47,7 +48,7 @@ class Mixing:
         """`usual_bytes` is the window that would be used anyway."""
         self._members = [(member, _sorting_of(member, usual_bytes)) for member in members_of(views)]
 
-    @property
+    @cached_property
     def n_bytes(self) -> int:
         """Two row groups of each member in a random order, and all of any other.
 

@@ -56,9 +56,7 @@ class RandomAccess:
         """The rows are all in the view. They may repeat."""
         groups, places = self._view.whole.locate(source_rows)
         used = np.unique(groups)
-        if (self._states[used] == _UNTRIED).any():
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                self._hold(used[self._states[used] == _UNTRIED])
+        self._try_to_hold(used)
         states = self._states[groups]
         if self._cached and not self._view.is_whole:
             places = np.where(states == _CACHED, self._view.locate(source_rows)[1], places)
@@ -74,6 +72,19 @@ class RandomAccess:
             return rest
         order = np.argsort(np.argsort(~is_held, kind="stable"))
         return Selection.numbering([Block(held[is_held].take()), Block(rest.take())])(order)
+
+    def holds_every_group(self) -> bool:
+        """Tries them in turn, and stops at the first that it cannot hold."""
+        for group in self._view.groups:
+            self._try_to_hold(np.array([group]))
+            if self._states[group] == _NOT_HELD:
+                return False
+        return True
+
+    def _try_to_hold(self, groups: Array) -> None:
+        if (self._states[groups] == _UNTRIED).any():
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                self._hold(groups[self._states[groups] == _UNTRIED])
 
     def _hold(self, groups: Array) -> None:
         segment, rest = self._view.segment, []

@@ -16,16 +16,18 @@ import pyarrow as pa
 from daskload.segments.axis import is_of_axis
 from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, matrix_names
 from daskload.segments.concatenation import Concatenation
-from daskload.segments.interface import Member, Reader, Segment
+from daskload.segments.interface import Member, Segment
 from daskload.segments.meaning import Meaning
 from daskload.segments.recoding import Recoding
 from daskload.segments.stored.manifest import checksum
 from daskload.table import feature_table
 from daskload.table.categories import codes_of
 from daskload.table.file_names import as_known
+from daskload.table.gather import unpacked
 from daskload.table.left_out import without_placeholders
+from daskload.table.packed import PackedMatrix
 from daskload.table.rows import Rows
-from daskload.table.schema import CategoryType
+from daskload.table.schema import CategoryType, MatrixType
 
 
 class _Recodes(Concatenation):
@@ -33,11 +35,10 @@ class _Recodes(Concatenation):
 
     _recoding: Recoding
 
-    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
-        return super().reader(fields, packed=False)
-
-    def mapped(self, group: int, fields: Sequence[str]) -> None:
-        return None
+    def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
+        if any(self._has_moving_entries(name) for name in fields):
+            return None
+        return super().mapped(group, fields)
 
     def held(self, number: int, fields: Sequence[str]) -> list[str]:
         """Missed labels come from the labels."""
@@ -45,7 +46,24 @@ class _Recodes(Concatenation):
         return super().held(number, needed)
 
     def adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        for name, column in rows.columns.items():
+            if isinstance(column, PackedMatrix):
+                type = self._recoding.schema.matrix(name)
+                if column.can_pass_as(type) and not self._has_moving_entries(name):
+                    rows = rows.with_column(name, replace(column, type=type))
+                else:
+                    rows = rows.with_column(name, unpacked(column, len(rows)))
         return super().adapted(number, self._recoding.apply(rows), fields)
+
+    def _has_moving_entries(self, field: str) -> bool:
+        """Whether some go to other columns or are dropped, which the gather cannot do."""
+        wanted = self._recoding.schema
+        if field in self._recoding.places:
+            return True
+        if field in (LABELS, MISSED_LABELS) and MISSED_LABELS in wanted:
+            return True
+        own = self.parts[0].segment.schema[field]
+        return isinstance(own, MatrixType) and own.n_columns > wanted.matrix(field).n_columns
 
 
 class _Narrowed(_Recodes):

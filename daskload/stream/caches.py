@@ -79,7 +79,6 @@ class MemoryCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = self._free_bytes = max_bytes
         self._groups: dict[str, Block] = {}
-        self._keys: set[str] = set()  # also of those that are being copied
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held one
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,18 +88,17 @@ class MemoryCache:
         return self._groups.get(key)
 
     def put(self, key: str, block: Block) -> None:
-        rows = _own_rows(block)
-        n_bytes = sum(array.nbytes for array in _arrays_of(rows))
+        share = block.n_rows / max(len(block.rows), 1)
+        if key in self._groups or share * _n_bytes(block.rows) > self._free_bytes:
+            return
+        if block.places is None:  # its arrays may be mapped, or have room to spare
+            rows = confirmed(block.backings, lambda: _copied(block.rows))
+        else:
+            rows = _own_rows(block)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if key in self._keys or n_bytes > self._free_bytes:
-                return
-            self._free_bytes -= n_bytes
-            self._keys.add(key)
-        try:  # its arrays may be mapped, or have room to spare
-            self._groups[key] = Block(confirmed(block.backings, lambda: _copied(rows)))
-        except BaseException:
-            self._keys.remove(key)
-            raise
+            if key not in self._groups and _n_bytes(rows) <= self._free_bytes:
+                self._free_bytes -= _n_bytes(rows)
+                self._groups[key] = Block(rows)
 
 
 class KeptBlocks:
@@ -249,6 +247,10 @@ def _arrays_of(rows: Rows) -> list[Array]:
             arrays.append(np.array(getattr(column, "packing", ()), np.int64))
         arrays += (array for array in column.arrays if array is not None)
     return arrays
+
+
+def _n_bytes(rows: Rows) -> int:
+    return sum(array.nbytes for array in _arrays_of(rows))
 
 
 def _copied(rows: Rows) -> Rows:

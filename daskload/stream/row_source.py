@@ -119,7 +119,6 @@ class RowSource:
         self.added_bytes = n_added * self.n_rows // max(len(mixture), 1)
         cache_bytes = optional_whole_number("cache_bytes", options.cache_bytes, minimum=0)
         self.cache = open_cache(options.cache, cache_bytes, across_processes=across_processes)
-        self._singly: RandomAccess | None = None
         n_file_bytes = sum(view.segment.n_file_bytes for view in self.views)
         is_default = self.cache is None and options.buffer_bytes is None
         stays_mapped = is_default and n_file_bytes <= largest_window_bytes()
@@ -199,18 +198,17 @@ class RowSource:
         )
         return Slots(rows, sizes, lambda: partial(read, whole.reader()), members, runs)
 
+    @cached_property
     def random_access(self) -> RandomAccess | None:
         """For the first view, if all its rows can be had singly, from its parts or the cache."""
-        if self._singly is not None:
-            return self._singly
         view, fields = self.views[0], self._fields[0]
         if self.cache is None:
-            if all(view.segment.mapped(group, fields) for group in view.groups):
-                self._singly = RandomAccess(view, fields)
-        elif self.is_all_cached():
-            cached = CachedGroups(view, fields, self.cache, self.counts)
-            self._singly = RandomAccess(view, fields, cached, maps_parts=False)
-        return self._singly
+            mapped = RandomAccess(view, fields)
+            return mapped if mapped.holds_every_group() else None
+        if not self.is_all_cached():
+            return None
+        cached = CachedGroups(view, fields, self.cache, self.counts)
+        return RandomAccess(view, fields, cached, maps_parts=False)
 
     def count_single_rows(self, n_rows: int) -> None:
         """Adds their share of the first view's files to the bytes read."""

@@ -136,4 +136,4 @@ class SourceWindows:
             return None
         if view.segment.n_file_bytes > available_memory() // 2:
             return None
-        return self._row_source.random_access()
+        return self._row_source.random_access

@@ -29,7 +29,7 @@ Buffer = TypeVar("Buffer")
 Allocate = Callable[[Array], tuple[list[Buffer], list[int]]]
 
 _ALIGNMENT = 16  # what GPU libraries expect of an array's address
-_SHARED_BYTES = MIB  # so a batch that is kept holds no more than this of others' memory
+_SHARED_BYTES = 4 * MIB  # so a batch that is kept holds no more than this of others' memory
 
 
 # A batch's layout has a line for each column: its items; its longest row, so that padding need

@@ -31,7 +31,7 @@ from daskload.segments.stored.group_bytes import (
 from daskload.segments.stored.manifest import Part
 from daskload.segments.stored.parquet.fields import decode_field, n_pages
 from daskload.segments.stored.parquet.integers import decode_integers
-from daskload.segments.stored.parquet.matrices import is_in_place, open_matrix
+from daskload.segments.stored.parquet.matrices import is_in_place, open_matrix, open_unindexed
 from daskload.segments.stored.parquet.pages import MOST_HEADER_BYTES, StoredPage, pages_in
 from daskload.storage.mapping import can_map
 from daskload.support.arrays import KIB, Array
@@ -51,7 +51,7 @@ class Parts:
 
     def __init__(self, files: Files, schema: Schema, parts: list[Part], version: int) -> None:
         """`version` is the manifest's. Parts may be older, if fields were added to them."""
-        self._may_have_chunks = version >= 3
+        self._may_map = version >= 3  # earlier pages must all be decompressed
         self.files, self.schema, self.parts = files, schema, parts
         self.groups = [group for part in parts for group in part.row_groups]
         self._parts = [part for part in parts for _ in part.row_groups]
@@ -83,7 +83,7 @@ class Parts:
         name, requests = self._parts[group].name, self._requests(fields)
         with self.files.blaming(name):
             if not packed or self.is_format_1:
-                return self._decode(self._pages(group, requests), group, fields)
+                return self._decode(self._pages(group, requests), group, fields, packed=packed)
             is_large = self.stored_bytes(group, fields) >= _LEAST_MAPPED_BYTES
             mapped = self._map(group) if is_large else None
             if mapped is None:
@@ -100,9 +100,7 @@ class Parts:
 
     def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix]:
         """Those of the fields that can be gathered where they lie. Rows are checked when picked."""
-        mapped = (
-            self._map(group) if self._may_have_chunks and self._has_last_extent(group) else None
-        )
+        mapped = self._map(group) if self._has_last_extent(group) else None
         if mapped is None:
             return {}
         with self.files.blaming(self._parts[group].name):
@@ -178,16 +176,25 @@ class Parts:
     def _map(self, group: int) -> MappedGroup | None:
         """After any fault, reading the bytes will name it."""
         folder = self.files.folder
-        if folder.is_local and can_map(folder.path):
+        if self._may_map and folder.is_local and can_map(folder.path):
             with suppress(OSError):
                 return MappedGroup(self.files, self._parts[group].name, self.groups[group])
         return None
 
-    def _decode(self, pages: Iterator[StoredPage], group: int, fields: Sequence[str]) -> Rows:
+    def _decode(
+        self,
+        pages: Iterator[StoredPage],
+        group: int,
+        fields: Sequence[str],
+        *,
+        packed: bool = False,
+    ) -> Rows:
         n_rows, wanted, columns = self.groups[group].n_rows, set(fields), {}
         ids = decode_integers(next(pages), n_rows)
         for name, type in self.schema:
-            if name in wanted:
+            if name in wanted and packed and isinstance(type, MatrixType):
+                columns[name] = open_unindexed(type, pages, n_rows)
+            elif name in wanted:
                 columns[name] = decode_field(type, pages, n_rows)
             elif self.is_format_1:
                 for _ in range(n_pages(type)):

@@ -181,7 +181,10 @@ def _columns(name: str, form: str, spec: Mapping[str, Any]) -> tuple[str, ...]:
         list(spec[form]) if is_several else [spec[key] for key in (form, "values") if key in spec]
     )
     if not columns or not all(isinstance(column, str) for column in columns):
-        raise TypeError(f"The field {name!r} must name its columns, as text; not {columns!r:.200}.")
+        raise TypeError(
+            f"The field {name!r} must name its columns, as text; not {columns!r:.200}. To store "
+            "values that you hold in memory, convert first, and pass them to daskload.add_fields."
+        )
     return tuple(map(str, columns))
 
 

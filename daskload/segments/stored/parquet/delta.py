@@ -4,6 +4,8 @@ After a header with the first value come blocks of differences. A block has its 
 a bit width for each of its miniblocks, and then each difference less that least, bit-packed.
 """
 
+import numpy as np
+
 from daskload.kernels.intrinsics import (
     WIDEST_IN_A_LANE,
     all_below,
@@ -131,6 +133,39 @@ def _read_below(page: Array, position: int, values: Array, limit: int) -> bool:
         if not all_below(some.ctypes.data, len(some), some.itemsize, limit):
             return False
         value = some[-1]
+    return True
+
+
+def index_rows(page: Array, offsets: Array, n_blocks: int, n_columns: int) -> Array:
+    """Makes the index of a `PackedMatrix` of int32 indices, and refuses any outside the columns.
+
+    Each record is an offset and a first index, in 32 bits each.
+    """
+    words = np.zeros(2 * n_blocks + len(offsets), np.int64)
+    blocks, records = words[: 2 * n_blocks].reshape(-1, 2), words[2 * n_blocks :]
+    scratch = np.empty(_AT_A_TIME + 1, np.int32)
+    if not _index_rows(page, offsets, n_columns, blocks, records, scratch):
+        raise ValueError(f"an index lies outside 0..{n_columns - 1}")
+    return words.view(np.uint8)
+
+
+@kernel
+def _index_rows(
+    page: Array, offsets: Array, limit: int, blocks: Array, records: Array, scratch: Array
+) -> bool:
+    n_values, row = offsets[-1], 0
+    describe_blocks(page, n_values, blocks)
+    position, value = _read_header(page, 0, n_values)
+    for start in range(0, n_values, _AT_A_TIME):
+        some = scratch[: n_values - start]
+        position = read_blocks(page, position, value, some)
+        if not all_below(some.ctypes.data, len(some), some.itemsize, limit):
+            return False
+        while offsets[row] < start + len(some):
+            records[row] = i64(some[offsets[row] - start]) << 32 | offsets[row]
+            row += 1
+        value = some[-1]
+    records[row:] = n_values
     return True
 
 

@@ -4,7 +4,7 @@
      `- a page that the footer omits
 
 With the index, any row can be gathered from the pages as they lie: see `table/packed.py`. Without
-it, as in formats 1 and 2, the levels and the indices are decoded first.
+it, as in formats 1 and 2, the levels and the indices are decoded first, and long rows get an index.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 
 from daskload.segments.builtin import column_names
 from daskload.segments.stored.parquet.counts import encode_counts, packed_counts
-from daskload.segments.stored.parquet.delta import describe_blocks, read_indices
+from daskload.segments.stored.parquet.delta import describe_blocks, index_rows, read_indices
 from daskload.segments.stored.parquet.integers import encode_integers
 from daskload.segments.stored.parquet.leaves import leaf_of
 from daskload.segments.stored.parquet.levels import encode_levels, read_levels
@@ -40,6 +40,7 @@ from daskload.table.schema import Field, MatrixType
 
 _HEADER = struct.Struct("<11q")
 _COMPRESSED = -1
+_LONG_ROW = 16  # entries. Shorter rows are quicker to gather once they are decoded.
 
 
 class _Places(NamedTuple):
@@ -80,7 +81,7 @@ def encode_matrix(name: str, matrix: Csr) -> EncodedMatrix:
         end - n_value_bytes if last.is_in_place else _COMPRESSED,
         n_value_bytes,
     )
-    blocks = np.zeros((max(matrix.n_items + BLOCK - 2, 0) // BLOCK, 2), np.int64)
+    blocks = np.zeros((_n_blocks(matrix.n_items), 2), np.int64)
     describe_blocks(deltas, matrix.n_items, blocks)
     packing, records = pack_records(matrix.offsets, matrix.indices)
     packing = packing._replace(n_blocks=len(blocks), count_bits=count_bits)
@@ -88,11 +89,15 @@ def encode_matrix(name: str, matrix: Csr) -> EncodedMatrix:
     return EncodedMatrix(index_page(index), chunks, _COMPRESSED not in places)
 
 
+def _n_blocks(n_entries: int) -> int:
+    return max(n_entries + BLOCK - 2, 0) // BLOCK
+
+
 def open_matrix(type: MatrixType, extent: Array, n_rows: int, backing: Backing | None) -> Column:
     """For the gather, with as little decoded as may be. It may lie in `extent`."""
     first = next(pages_in(extent))
     if not first.is_index:
-        return _decode(type, pages_in(extent), n_rows)
+        return open_unindexed(type, pages_in(extent), n_rows)
     numbers = _HEADER.unpack_from(first.body)
     packing, places = Packing(*numbers[:-4]), _Places(*numbers[-4:])
     rest = extent[first.end :]
@@ -112,6 +117,11 @@ def open_matrix(type: MatrixType, extent: Array, n_rows: int, backing: Backing |
     return PackedMatrix(type, index, deltas, values, packing, backing).checked(n_rows)
 
 
+def open_unindexed(type: MatrixType, pages: Iterator[StoredPage], n_rows: int) -> Column:
+    """As `open_matrix`, for pages that come without an index."""
+    return _decode(type, pages, n_rows, keeps_deltas=True)
+
+
 def is_in_place(index: StoredPage) -> bool:
     """Whether `open_matrix` will read no page but this one."""
     return _COMPRESSED not in _HEADER.unpack_from(index.body)[-4:]
@@ -125,25 +135,36 @@ def decode_matrix(type: MatrixType, pages: Iterator[StoredPage], n_rows: int) ->
     return matrix
 
 
-def _decode(type: MatrixType, pages: Iterator[StoredPage], n_rows: int) -> Column:
-    """Counts stay packed."""
+def _decode(
+    type: MatrixType, pages: Iterator[StoredPage], n_rows: int, *, keeps_deltas: bool = False
+) -> Column:
+    """Counts stay packed. So do indices, with `keeps_deltas`, if that halves their memory."""
     page, offsets = next(pages), pooled(n_rows + 1, np.int64)
     raw = page.inflated(DELTA_BINARY_PACKED)
     n_level_bytes = read_levels(raw, page.n_slots, offsets)
-    indices = pooled(int(offsets[-1]), type.index_dtype)
+    n_entries, values, count_bits = int(offsets[-1]), None, 0
+    if type.has_values:
+        page = next(pages)  # whose levels are the same, and so equally long
+        if page.is_dictionary:
+            values, count_bits = packed_counts(next(pages), n_level_bytes)
+        else:
+            values = page.inflated(PLAIN)[n_level_bytes:]
+            if len(values) != n_entries * type.value_bytes:
+                raise ValueError("its lists differ in length")
+
+    is_worth_keeping = n_entries >= _LONG_ROW * n_rows and len(raw) <= 2 * n_entries
+    if keeps_deltas and is_worth_keeping and type.index_bytes == 4:
+        deltas, n_blocks = raw[n_level_bytes:], _n_blocks(n_entries)
+        index = index_rows(deltas, offsets, n_blocks, type.n_columns)
+        packing = Packing(n_entries, 64, 32, n_blocks=n_blocks, count_bits=count_bits)
+        return PackedMatrix(type, index, deltas, values, packing).checked(n_rows)
+
+    indices = pooled(n_entries, type.index_dtype)
     read_indices(raw, n_level_bytes, indices, type.n_columns)
-    if not type.has_values:
-        return Csr(type, offsets, indices, None)
-    page = next(pages)  # whose levels are the same, and so equally long
-    if page.is_dictionary:
-        counts, width = packed_counts(next(pages), n_level_bytes)
-        arrays = offsets.view(np.uint8), indices.view(np.uint8), counts
-        packing = Packing(len(indices), count_bits=width)
-        return PackedMatrix(type, *arrays, packing).checked(n_rows)
-    values = page.inflated(PLAIN)[n_level_bytes:].view(type.dtype)
-    if len(values) != len(indices):
-        raise ValueError("its lists differ in length")
-    return Csr(type, offsets, indices, values)
+    if not count_bits:
+        return Csr(type, offsets, indices, None if values is None else values.view(type.dtype))
+    arrays = offsets.view(np.uint8), indices.view(np.uint8), values
+    return PackedMatrix(type, *arrays, Packing(n_entries, count_bits=count_bits)).checked(n_rows)
 
 
 def _tail(raw: Array, n_bytes: int) -> Array:
