@@ -41,7 +41,7 @@ fuzz: .venv/installed
 
 # Against every address in DASKLOAD_TEST_STORAGE.
 storage: .venv/installed
-	$(BIN)/pytest tests/storage/test_storage.py
+	$(BIN)/pytest tests/real_storage/test_storage.py
 
 oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile

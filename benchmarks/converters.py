@@ -190,9 +190,9 @@ def parse_only(reader: str, path: str) -> dict[str, Any]:
     import numpy as np
     import scipy.io  # noqa: F401
 
-    from daskload.sources.formats.mtx.reader import open_files
-    from daskload.sources.interface import Reading, ReadOptions
-    from daskload.sources.text.files import SourceFile
+    from daskload.formats.mtx.reader import open_files
+    from daskload.formats.source import Reading, ReadOptions
+    from daskload.formats.text.files import SourceFile
     from daskload.storage.location import Location
 
     def ours() -> Any:

@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import harness
 from benchmarks.harness import Results, Run
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.support.system import available_cores
+from daskload.core.system import available_cores
 
 
 def _load(files: Files, threads: int, check: bool) -> Run:

@@ -13,7 +13,7 @@ import daskload
 from benchmarks import harness
 from benchmarks.workloads import WORKLOADS, Files
 from daskload.dashboard.record import JobRecord
-from daskload.runtime.runner import Task, running
+from daskload.jobs.runner.runner import Task, running
 
 _N_JOBS = 10_000
 _WATCH = "import sys, urllib.request\nwhile True: urllib.request.urlopen(sys.argv[1]).read()"

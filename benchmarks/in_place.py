@@ -86,10 +86,10 @@ def hashing(name: str, path: str) -> dict[str, Any]:
     """From strings in memory, in the form that suits each, to a sorted matrix. On one core."""
     table = pq.read_table(path).combine_chunks()
     if name == "daskload":
-        from daskload.sources.column_choice import Hash
-        from daskload.sources.hashing import HashedMatrix
-        from daskload.sources.interface import ReadOptions
-        from daskload.table.schema import MatrixType
+        from daskload.core.schema import MatrixType
+        from daskload.formats.source import ReadOptions
+        from daskload.formats.tables.column_choice import Hash
+        from daskload.formats.tables.hashing import HashedMatrix
 
         reader = HashedMatrix(path, ReadOptions(), Hash(tuple(table.column_names), _WIDTH))
         type, [batch] = MatrixType(_WIDTH, "float32", has_values=True), table.to_batches()

@@ -10,9 +10,9 @@ from benchmarks.fields import with_fields
 from benchmarks.harness import Results, Run
 from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.segments.stored.segment import StoredSegment
+from daskload.loading.options import BUFFER_BYTES
 from daskload.storage.location import Location
-from daskload.stream.options import BUFFER_BYTES
+from daskload.storage.stored_segment import StoredSegment
 
 OURS = {
     "Loader": ("loader", "1024"),

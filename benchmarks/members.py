@@ -13,7 +13,7 @@ import daskload
 from benchmarks import harness, latency
 from benchmarks.contestant import enter
 from benchmarks.workloads import WORKLOADS, Files
-from daskload.stream.options import BUFFER_BYTES
+from daskload.loading.options import BUFFER_BYTES
 
 _MEMBERS, _BATCH_ROWS = 100, 1024
 

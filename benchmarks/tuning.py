@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.harness import Run
 from benchmarks.peers.shuffled import Shuffled
 from benchmarks.workloads import Files
-from daskload.support.system import available_cores
+from daskload.core.system import available_cores
 
 Settings = dict[str, Any]
 

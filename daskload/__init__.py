@@ -4,18 +4,26 @@
 """
 
 from daskload import steps
-from daskload.api import add_fields, convert, export, open_parquet, save, stats, to_dask, transform
+from daskload.core.errors import CorruptDatasetError, DaskloadError, DatasetError, InputError
+from daskload.core.version import __version__ as __version__
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.encoder import Encoder
 from daskload.dataset.mixture import mix
 from daskload.dataset.opening import concat, open_dataset
 from daskload.dataset.weights import balanced_weights
-from daskload.results.writer import ResultWriter
-from daskload.scipy_batches import batches
-from daskload.step_kinds.statistics import Stats
-from daskload.support.errors import CorruptDatasetError, DaskloadError, DatasetError, InputError
-
-__version__ = "0.3.0"
+from daskload.jobs.api import (
+    add_fields,
+    convert,
+    export,
+    open_parquet,
+    save,
+    stats,
+    to_dask,
+    transform,
+)
+from daskload.jobs.results.writer import ResultWriter
+from daskload.loading.scipy_loader import batches
+from daskload.steps.statistics import Stats
 
 __all__ = [
     "CorruptDatasetError",

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,
     OMP_NUM_THREADS="1",
+    # So that the processes which tests start can import the helpers.
+    PYTHONPATH=os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent)])),
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
 
@@ -112,8 +115,8 @@ def convert_text(tmp_path):
 @pytest.fixture
 def impatient(monkeypatch):
     """Passing faults are given up on after a second, and silence after half of one."""
-    monkeypatch.setattr("daskload.storage.retrying.PATIENCE_SECONDS", 1)
-    monkeypatch.setattr("daskload.storage.retrying.SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("daskload.storage.retries.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("daskload.storage.retries.SILENCE_SECONDS", 0.5)
 
 
 @pytest.fixture
@@ -176,3 +179,17 @@ def exportable(request, tmp_path_factory):
     labels = random_matrix(600, 5, per_row=1, seed=4).sign()
     whole = daskload.convert(features, folder, labels=labels, dtype="float64", row_group_bytes=2000)
     return whole.split([0.8, 0.2])[0]
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    from cuda_stand_in import Gpus
+
+    from daskload.torch import transfer
+
+    # No stream may pass between a stand-in and a real GPU, or another stand-in.
+    for name, value in vars(transfer).items():
+        if hasattr(value, "cache_clear"):
+            monkeypatch.setattr(transfer, name, cache(value.__wrapped__))
+    with Gpus().installed(monkeypatch) as gpus:
+        yield gpus

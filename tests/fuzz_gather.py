@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from daskload.segments.stored.parquet.matrices import encode_matrix, open_matrix
-from daskload.table.gather import Block, Selection, without_ids
-from daskload.table.packed import PackedMatrix
-from daskload.table.rows import Csr
-from daskload.table.schema import MatrixType
+from daskload.core.gather import Block, Selection, without_ids
+from daskload.core.packed_matrix import PackedMatrix
+from daskload.core.rows import Csr
+from daskload.core.schema import MatrixType
+from daskload.storage.parquet.matrices import encode_matrix, open_matrix
 
 REFUSALS = ValueError, LookupError, OSError, StopIteration, NotImplementedError, struct.error
 mprotect = ctypes.CDLL(None).mprotect

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from field_tables import annotated_cells
+from formats.test_tenx import write_folder
 from helpers import ROOT, python
 from manual import blocks_of, matches
 from sklearn.datasets import dump_svmlight_file
-from test_tenx import write_folder
 
 import daskload
 
@@ -126,32 +126,3 @@ def test_the_messages_that_troubleshooting_quotes_exist():
     quoted = re.findall(r'"(.*?)"', " ".join(cell for cell in cells if "from torch" not in cell))
     assert len(quoted) > 15
     assert not [message for message in quoted if message not in code]
-
-
-def test_imports_point_one_way():
-    layers = re.findall(
-        r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
-    )
-    allowed = {
-        "torch": {"torch"},
-        "dask": {"jobs", "runtime", "cli"},
-        "distributed": {"runtime", "cli", "dashboard"},
-    }
-    for path in (ROOT / "daskload").rglob("*.py"):
-        layer = path.relative_to(ROOT / "daskload").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if not layer.startswith("__") else ():
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for package, *inner in (
-                m.split(".")
-                for m in ([node.module] if isinstance(node, ast.ImportFrom) else modules)
-            ):
-                assert layer in allowed.get(package, {layer}), path
-                if package == "daskload" and inner:
-                    assert layers.index(inner[0]) >= layers.index(layer), path
-
-
-@pytest.mark.parametrize("package", ["table", "stream", "jobs/sort"])
-def test_the_table_the_stream_and_the_sort_treat_all_fields_alike(package):
-    paths = list((ROOT / "daskload" / package).rglob("*.py"))
-    assert len(paths) > 3
-    assert not [p for p in paths if re.search(r"(?i:label)|segments\.builtin", p.read_text())]

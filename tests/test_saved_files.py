@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
+from formats.test_stores import CELLS, write_as_0_6, write_zipped
+from formats.test_tenx import COUNTS, GENE_LINES, write_files, write_h5
 from helpers import dense, label_lists
 from servers import Files, serving
-from test_stores import CELLS, write_as_0_6, write_zipped
-from test_tenx import COUNTS, GENE_LINES, write_files, write_h5
 
 import daskload
 

@@ -11,8 +11,8 @@ from urllib.request import urlopen
 
 from helpers import free_port, wait_until
 
-from daskload.runtime.progress import Job, report
-from daskload.runtime.runner import Task, running
+from daskload.jobs.runner.progress import Job, report
+from daskload.jobs.runner.runner import Task, running
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -9,9 +9,9 @@ import click
 
 import daskload
 from daskload.cli import options
+from daskload.core.arrays import MIB
 from daskload.dataset.opening import view_of
-from daskload.stream.options import BUFFER_BYTES
-from daskload.support.arrays import MIB
+from daskload.loading.options import BUFFER_BYTES
 
 
 @click.command()

@@ -12,8 +12,8 @@ from urllib.parse import urljoin
 import click
 
 from daskload.cli import options
-from daskload.cli.pages import Page
-from daskload.support.system import available_cores
+from daskload.cli.pages import ReportFile
+from daskload.core.system import available_cores
 
 _LOOPBACK = "127.0.0.1"
 _REPORT_MARK = b"<title>Dask Performance Report</title>"
@@ -64,9 +64,9 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
             "--workers, --memory-limit and --dashboard-address start a local cluster, so they do "
             "not go with --scheduler; --dashboard and --report go with its address only."
         )
-    if page := report and Page(report, _REPORT_MARK, "--report"):
+    if page := report and ReportFile(report, _REPORT_MARK, "--report"):
         page.check()
-    from daskload.runtime.connection import connect, disconnect
+    from daskload.jobs.runner.connection import connect, disconnect
 
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(
@@ -106,7 +106,7 @@ def _links(client: Any) -> str:
 
 
 @contextmanager
-def _performance_report(page: Page) -> Iterator[None]:
+def _performance_report(page: ReportFile) -> Iterator[None]:
     from distributed import performance_report
 
     with TemporaryDirectory() as folder:

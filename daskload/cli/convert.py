@@ -9,10 +9,9 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
-from daskload.cli.destinations import refuse_other_files
 from daskload.cli.inspect import print_result
-from daskload.cli.options import byte_size, column_names
-from daskload.support.arrays import readable_bytes
+from daskload.cli.options import byte_size, column_names, refuse_other_files
+from daskload.core.arrays import readable_bytes
 
 _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 
@@ -113,15 +112,15 @@ def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
 
 
 def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None:
-    from daskload.jobs.convert.estimate import estimate
+    from daskload.jobs.convert.job import estimate
     from daskload.jobs.convert.options import ConvertOptions
-    from daskload.jobs.convert.request import Request
-    from daskload.runtime.refusals import showing_refusal
+    from daskload.jobs.convert.request import ConvertRequest
+    from daskload.jobs.runner.refusals import showing_refusal
 
     names = [field.name for field in fields(ConvertOptions)]
     asked = ConvertOptions(**{name: keywords[name] for name in names if name in keywords})
     with showing_refusal(scheduler, "plan the conversion of", keywords["source"]):
-        request = Request.of(keywords["source"], keywords["dest"], asked)
+        request = ConvertRequest.of(keywords["source"], keywords["dest"], asked)
         plan = estimate(request, scheduler, keywords["progress"])
     if as_json:
         click.echo(json.dumps(plan._asdict()))

@@ -1,22 +1,25 @@
 """`daskload info` and `daskload verify`."""
 
 import json
+import os
+from pathlib import Path
 from typing import Any
 
 import click
 
 import daskload
-from daskload.cli import options
-from daskload.segments.builtin import FEATURES, LABELS
-from daskload.segments.stored.segment import StoredSegment
-from daskload.step_kinds.findings import warnings_of
-from daskload.support.arrays import readable_bytes
+from daskload.cli import cluster, options
+from daskload.cli.pages import ReportFile
+from daskload.cli.report.page import MARK, render
+from daskload.core.arrays import readable_bytes
+from daskload.core.builtin_fields import FEATURES, LABELS
+from daskload.steps.statistics import warnings_of
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
     segment = dataset._segment
-    members = [member for _, member in segment.members if isinstance(member, StoredSegment)]
-    manifests = [member.manifest for member in members]
+    members = [member for _, member in segment.members]
+    manifests = [member.manifest for member in members if member.manifest]
     groups = range(len(segment.group_rows))
     seeds = {manifest.order.seed for manifest in manifests}
     return {
@@ -30,7 +33,7 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_feature_entries": segment.n_items(FEATURES, groups),
         "n_label_entries": segment.n_items(LABELS, groups) if LABELS in segment.schema else 0,
         "shuffle_seed": seeds.pop() if len(seeds) == 1 else None,
-        "members": [] if isinstance(segment, StoredSegment) else [m.name for m in members],
+        "members": [] if segment.manifest else [m.name for m in members],
         "n_parts": sum(len(manifest.parts) for manifest in manifests),
         "n_row_groups": len(segment.group_rows),
         "stored_bytes": segment.n_file_bytes,
@@ -131,3 +134,25 @@ def verify(
     click.echo(
         json.dumps({"ok": True}) if as_json else f"{opened.url} is whole: {len(opened):,} rows."
     )
+
+
+# `daskload report`.
+
+
+@click.command()
+@click.argument("dataset")
+@click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
+@cluster.flags
+@options.storage_options
+def report(
+    dataset: str, out: Path, storage_options: dict[str, Any] | None, **keywords: Any
+) -> None:
+    """Write an HTML page about DATASET to OUT, with plots and warnings."""
+    opened = daskload.open_dataset(dataset, storage_options=storage_options)
+    if not os.path.isdir(out.parent):
+        raise click.BadParameter(f"there is no folder {out.parent}.", param_hint="OUT")
+    (page := ReportFile(str(out), MARK, "OUT")).check()
+    with cluster.scheduler_from(keywords) as scheduler:
+        stats = daskload.stats(opened, scheduler=scheduler, **keywords)
+    page.save(render(opened, stats).encode())
+    click.echo(f"Wrote {out}")

@@ -8,14 +8,10 @@ from typing import Any
 import click
 
 import daskload
-from daskload.cli.add_fields import add_fields
 from daskload.cli.bench import bench
 from daskload.cli.convert import convert
-from daskload.cli.export import export
-from daskload.cli.inspect import info, verify
-from daskload.cli.report import report
-from daskload.cli.save import save
-from daskload.cli.transform import transform
+from daskload.cli.inspect import info, report, verify
+from daskload.cli.jobs import add_fields, export, save, transform
 
 _KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
 

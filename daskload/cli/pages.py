@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from daskload.segments.stored.manifest import MANIFEST_NAME
 from daskload.storage.commit import publish
 from daskload.storage.location import Location
+from daskload.storage.manifest import MANIFEST_NAME
 
 _HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Page:
+class ReportFile:
     address: str
     mark: bytes  # which stands near the start of every page of this kind
     parameter: str  # that gave the address

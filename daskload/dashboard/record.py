@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-from daskload.runtime.progress import TOPIC, job_id_in
+from daskload.jobs.runner.progress import TOPIC, job_id_in
 
 GONE_SECONDS = 10  # for which a client may be cut off
 STALLED_SECONDS = 10

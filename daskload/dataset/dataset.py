@@ -10,14 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from daskload.dataset.conditions import rows_where
-from daskload.dataset.fields import FieldInfo, as_table, chosen, described
-from daskload.dataset.notebook import as_html
-from daskload.dataset.random_access import RandomAccess, read_rows
-from daskload.dataset.splits import Splitter
-from daskload.dataset.view import View
-from daskload.segments.axis import for_every_column
-from daskload.segments.builtin import (
+from daskload.core import feature_table
+from daskload.core.arguments import refuse_sorted_series, whole_number
+from daskload.core.arrays import Array, offsets_of, readable_bytes
+from daskload.core.builtin_fields import (
     FEATURES,
     LABELS,
     ROW_ID,
@@ -28,24 +24,57 @@ from daskload.segments.builtin import (
     labels_of,
     matrix_names,
 )
-from daskload.segments.recoded import Recoded
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.verify import verify
-from daskload.step_kinds.base import Step
-from daskload.step_kinds.storing import from_json
+from daskload.core.display import card, progress_bar
+from daskload.core.gather import Block, Selection
+from daskload.core.meaning import for_every_column
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Rows
+from daskload.dataset.fields import FieldInfo, as_table, chosen, described
+from daskload.dataset.filters import rows_where
+from daskload.dataset.random_access import RandomAccess, read_rows
+from daskload.dataset.recoding import Recoded
+from daskload.dataset.splits import Splitter
+from daskload.dataset.view import View
+from daskload.steps.base import Step
+from daskload.steps.serialization import from_json
 from daskload.storage.location import Url
-from daskload.support.arguments import refuse_sorted_series, whole_number
-from daskload.support.arrays import Array, offsets_of
-from daskload.support.progress_bar import progress_bar
-from daskload.table import feature_table
-from daskload.table.gather import Block, Selection
-from daskload.table.row_set import RowSet
-from daskload.table.rows import Rows
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
     from daskload.dataset.encoder import Encoder
+
+
+# A dataset at a glance. No row is read.
+
+
+def as_html(view: View, fields: Mapping[str, FieldInfo], steps: Sequence[Step]) -> str:
+    segment = view.segment
+    features, labels = segment.schema.matrix(FEATURES), label_type(segment.schema)
+    facts = {
+        "address": segment.name,
+        "rows": f"{view.n_rows:,}" + ("" if view.is_whole else f" of {segment.n_rows:,}"),
+        "features": f"{features.n_columns:,}, {features.dtype}",
+        "labels": f"{labels.n_columns:,}" if labels else "none",
+        "size": f"{readable_bytes(segment.n_file_bytes)} stored"
+        + ("" if view.is_whole else ", for all its rows"),
+    }
+    sections = {
+        "Fields": {name: str(field) for name, field in fields.items()},
+        "Steps": {str(number): repr(step) for number, step in enumerate(steps, 1)},
+        "Members": members_of(view),
+    }
+    return card("daskload.Dataset" + ("" if view.is_whole else " (a view)"), facts, sections)
+
+
+def members_of(view: View) -> dict[str, str]:
+    """A concatenation's, by their number."""
+    if view.segment.members[0].segment is view.segment:
+        return {}
+    return {
+        str(number): f"{member.segment.name}: {member.n_rows:,} rows"
+        for number, (_, member) in enumerate(view.members)
+    }
 
 
 class Dataset:
@@ -345,16 +374,9 @@ class Dataset:
         Args:
             progress: Show a progress bar. By default it is shown on a terminal.
         """
-        members = [member for _, member in self._segment.members]
-        n_rows = sum(
-            m.n_rows * (len(m.layers) if isinstance(m, StoredSegment) else 1) for m in members
-        )
-        with progress_bar("verify", n_rows, "row", progress=progress) as bar:
-            for member in members:
-                if isinstance(member, StoredSegment):
-                    verify(member, on_progress=bar.update)
-                else:  # reading it checks all that can be checked
-                    list(map(bar.update, View(member).scan(member.schema.names, len)))
+        with progress_bar("verify", self._segment.n_rows, "row", progress=progress) as bar:
+            for _, member in self._segment.members:
+                member.verify(bar.update)
 
     def _of(self, row_set: RowSet) -> Dataset:
         return Dataset(View(self._segment, row_set), self._steps)

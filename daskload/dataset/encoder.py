@@ -14,35 +14,27 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
+from daskload.core.compatibility import MismatchError, differences
+from daskload.core.display import batch_fields
+from daskload.core.errors import DatasetError, InputError
+from daskload.core.meaning import Meaning, for_every_column
+from daskload.core.rows import Column, Rows, column_data
+from daskload.core.schema import Schema
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.fields import FieldInfo, described
 from daskload.dataset.opening import open_dataset, view_of
 from daskload.dataset.record_reader import RecordReader
 from daskload.dataset.scipy_batch import ScipyBatch
-from daskload.segments.axis import for_every_column
-from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
-from daskload.segments.comparison import MismatchError, differences
-from daskload.segments.interface import Segment
-from daskload.segments.meaning import Meaning
-from daskload.segments.stored.manifest import as_dataset_error
-from daskload.step_kinds.base import Function, Step, Steps
-from daskload.step_kinds.checking import (
-    axes_after,
-    checked,
-    new_fields,
-    refuse_repeating,
-    without_inputs,
-)
-from daskload.step_kinds.columns import DropRows
-from daskload.step_kinds.fitting import apply, require_fitted
-from daskload.step_kinds.storing import as_steps, from_json, refuse_functions, to_json
-from daskload.storage.failures import StorageError
+from daskload.steps.base import Function, Step, Steps
+from daskload.steps.checks import axes_after, checked, new_fields, refuse_repeating, without_inputs
+from daskload.steps.columns import DropRows
+from daskload.steps.fitting import apply, require_fitted
+from daskload.steps.serialization import as_steps, from_json, refuse_functions, to_json
+from daskload.storage.errors import StorageError
 from daskload.storage.location import Location, Url
-from daskload.support.errors import DatasetError, InputError
-from daskload.table.arrow import column_data
-from daskload.table.field_map import batch_fields
-from daskload.table.rows import Column, Rows
-from daskload.table.schema import Schema
+from daskload.storage.manifest import as_dataset_error
+from daskload.storage.segment import Segment
 
 _FORMAT, _VERSION = "daskload encoder", 1
 _NAME = "the encoder"

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import FEATURES, label_type
+from daskload.dataset.common_schema import one_after_another
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.fields import FieldInfo, described
 from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
-from daskload.segments.builtin import FEATURES, label_type
-from daskload.segments.joining import one_after_another
 from daskload.storage.location import Url
-from daskload.support.arrays import Array
 
 
 class Mixture:

@@ -6,18 +6,18 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from daskload.core.categories import given_categories
+from daskload.core.row_set import RowSet
+from daskload.core.threads import in_parallel
+from daskload.dataset.common_schema import concatenated
+from daskload.dataset.concatenation import PARALLEL_MEMBERS
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.view import View
-from daskload.segments.concatenation import PARALLEL_MEMBERS
-from daskload.segments.joining import concatenated
-from daskload.segments.stored.manifest import NoDatasetError, as_dataset_error
-from daskload.segments.stored.segment import StoredSegment
 from daskload.storage import patterns
-from daskload.storage.failures import StorageError
+from daskload.storage.errors import StorageError
 from daskload.storage.location import Location, Url, is_hidden
-from daskload.support.threads import in_parallel
-from daskload.table.categories import given_categories
-from daskload.table.row_set import RowSet
+from daskload.storage.manifest import NoDatasetError, as_dataset_error
+from daskload.storage.stored_segment import StoredSegment
 
 Options = Mapping[str, Any] | None
 

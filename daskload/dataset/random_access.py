@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from daskload.core.arrays import Array
+from daskload.core.errors import CorruptDatasetError
+from daskload.core.gather import Block, Selection, take_rows, without_ids
+from daskload.core.gather_kernels import ROW_BITS
+from daskload.core.packed_matrix import Backing
+from daskload.core.rows import Rows
+from daskload.core.threads import in_parallel
 from daskload.dataset.view import View
-from daskload.support.arrays import Array
-from daskload.support.errors import CorruptDatasetError
-from daskload.support.threads import in_parallel
-from daskload.table.gather import Block, Selection, take_rows, without_ids
-from daskload.table.gather_kernels import ROW_BITS
-from daskload.table.packed import Backing
-from daskload.table.rows import Rows
 
 # Gives a cache's copy of the view's rows in each group of a run; None where it has no room.
 Cached = Callable[[list[int]], list[Block | None]]

@@ -9,31 +9,36 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from daskload.foreign.checking import read_column, tidied
-from daskload.segments.axis import Axis
-from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
-from daskload.segments.matching import match
-from daskload.segments.meaning import Meaning
-from daskload.segments.missed import MISSED_TYPE
-from daskload.segments.recoding import Recoding, require_half
-from daskload.sources import records as holding
-from daskload.sources.column_choice import Columns, Hash, hashed_names, hashed_parts, names_in
-from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.spec import FieldSpec
-from daskload.sources.fields.table import field_readers
-from daskload.sources.formats import arrays
-from daskload.sources.formats.anndata.in_memory import Cells, is_anndata
-from daskload.sources.hashing import HashedMatrix
-from daskload.sources.interface import Entries, ReadOptions, Shape
-from daskload.sources.labels import LabelReader, by_id, by_name, yes_or_no
-from daskload.sources.matrix_readers import column_names, matrix_readers
-from daskload.sources.recipe import Recipe, known_names, present_labels
-from daskload.sources.records import NAME, Holds, Records, as_cells
-from daskload.sources.tables import is_text
-from daskload.support.errors import InputError
-from daskload.table.categories import codes_of
-from daskload.table.rows import Column, Csr, Rows
-from daskload.table.schema import DenseType, FieldType, MatrixType, Schema
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
+from daskload.core.categories import codes_of
+from daskload.core.column_moves import MISSED_TYPE
+from daskload.core.compatibility import match
+from daskload.core.errors import InputError
+from daskload.core.meaning import Axis, Meaning
+from daskload.core.rows import Column, Csr, Rows
+from daskload.core.schema import DenseType, FieldType, MatrixType, Schema
+from daskload.dataset.recoding import Recoding, require_half
+from daskload.formats import arrays
+from daskload.formats.anndata.layout import InMemoryAnnData, is_anndata
+from daskload.formats.recipe import Recipe, known_names, present_labels
+from daskload.formats.source import Entries, ReadOptions, Shape
+from daskload.formats.tables import records as holding
+from daskload.formats.tables.checks import read_column, tidied
+from daskload.formats.tables.column_choice import (
+    Columns,
+    Hash,
+    hashed_names,
+    hashed_parts,
+    names_in,
+)
+from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.tables.field_specs import FieldSpec
+from daskload.formats.tables.hashing import HashedMatrix
+from daskload.formats.tables.labels import LabelReader, by_id, by_name, yes_or_no
+from daskload.formats.tables.matrices import is_text
+from daskload.formats.tables.matrix_readers import column_names, matrix_readers
+from daskload.formats.tables.records import NAME, Holds, Records, as_cells
+from daskload.formats.tables.table import field_readers
 
 _MOST_PLANS = 64
 _OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.
@@ -110,7 +115,7 @@ class RecordReader:
     def read(self, records: Any) -> Rows:
         """The rows have the features, and any labels and fields that the records hold."""
         if is_anndata(records):
-            return self._of_cells(Cells(records)) if records.n_obs else self._no_rows()
+            return self._of_cells(InMemoryAnnData(records)) if records.n_obs else self._no_rows()
         if hasattr(records, "tocsr") or isinstance(records, np.ndarray):
             return self._of_matrix(records)
         if not isinstance(records, list | tuple) and not hasattr(records, "columns"):
@@ -172,7 +177,7 @@ class RecordReader:
             )
         return Rows(np.arange(len(column.offsets) - 1), {FEATURES: column})
 
-    def _of_cells(self, cells: Cells) -> Rows:
+    def _of_cells(self, cells: InMemoryAnnData) -> Rows:
         is_own = self._recipe.get("format") == "anndata" and self._recipe.get("columns")
         paths = names_in(self._recipe.get("columns")) if is_own else ["X"]
         if len(paths) > 1 or paths[0] in cells.obs_columns:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from daskload.segments.builtin import MISSED_LABELS
-from daskload.segments.row_identity import RowIdentity
-from daskload.support.arrays import Array
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import MISSED_LABELS
+from daskload.dataset.provenance import RowIdentity
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from daskload.segments.interface import Reader, Segment
+from daskload.core.arrays import Array, cut_by_size, offsets_of
+from daskload.core.gather import Block, take_rows
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Rows
+from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
-from daskload.support.arrays import Array, cut_by_size, offsets_of
-from daskload.support.threads import in_parallel
-from daskload.table.gather import Block, take_rows
-from daskload.table.row_set import RowSet
-from daskload.table.rows import Rows
+from daskload.storage.segment import Reader, Segment
 
 Result = TypeVar("Result")
 
@@ -188,9 +188,9 @@ class View:
         runs = segment.runs_of(self.groups if groups is None else groups)
         return chain.from_iterable(in_parallel(scan_run, runs, segment.default_threads))
 
-    def portions(
+    def pieces(
         self, fields: Sequence[str], n_bytes: int, row_bytes: int = 0, *, cuts_runs: bool = False
-    ) -> list[Portion]:
+    ) -> list[ViewPiece]:
         """Consecutive groups, of about `n_bytes` in all: decoded, plus `row_bytes` a row.
 
         A larger run stays whole unless `cuts_runs`, since each task would decode it from its start.
@@ -210,12 +210,12 @@ class View:
             groups = list(chain.from_iterable(runs[span.start : span.stop]))
             keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
             sizes = (int(each[groups].sum()) for each in (self.group_rows, group_bytes))
-            portions.append(Portion(segment.narrowed(groups, fields), keep, *sizes))
+            portions.append(ViewPiece(segment.narrowed(groups, fields), keep, *sizes))
         return portions
 
 
 @dataclass(frozen=True, slots=True)
-class Portion:
+class ViewPiece:
     """One task's share of a view. It carries nothing about the rest."""
 
     segment: Segment

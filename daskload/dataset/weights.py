@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from daskload.core.arrays import Array, chunks_of, summed
+from daskload.core.builtin_fields import LABELS
+from daskload.core.jit import i64, kernel
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.labels import read_labels
 from daskload.dataset.opening import view_of
-from daskload.kernels.jit import i64, kernel
-from daskload.segments.builtin import LABELS
+from daskload.dataset.stratify import read_labels
 from daskload.storage.location import Url
-from daskload.support.arrays import Array, chunks_of, summed
 
 
 def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | None = None) -> Array:

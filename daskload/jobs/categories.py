@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from daskload.runtime.progress import report
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.builtin import FEATURES, LABELS
-from daskload.sources.interface import Piece, Source, Values
-from daskload.support.errors import InputError
-from daskload.table.categories import MAX_CATEGORIES
-from daskload.table.schema import CategoryType
+from daskload.core.builtin_fields import FEATURES, LABELS
+from daskload.core.categories import MAX_CATEGORIES
+from daskload.core.errors import InputError
+from daskload.core.schema import CategoryType
+from daskload.formats.source import Piece, Source, Values
+from daskload.jobs.runner.progress import report
+from daskload.jobs.runner.runner import Runner, Task
 
 
 class _Found(NamedTuple):

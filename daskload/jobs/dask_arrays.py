@@ -10,14 +10,13 @@ import sparse
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
-from daskload.dataset.view import Portion, View
-from daskload.segments.builtin import FEATURES, LABELS, extra_names, matrix_names
+from daskload.core.arrays import MIB
+from daskload.core.builtin_fields import FEATURES, LABELS, extra_names, matrix_names
+from daskload.core.display import FieldMap
+from daskload.core.gather import Selection
+from daskload.core.rows import Csr, Rows, column_data
+from daskload.dataset.view import View, ViewPiece
 from daskload.storage.credentials import WithSecrets
-from daskload.support.arrays import MIB
-from daskload.table.arrow import column_data
-from daskload.table.field_map import FieldMap
-from daskload.table.gather import Selection
-from daskload.table.rows import Csr, Rows
 
 _CHUNK_BYTES = 32 * MIB
 
@@ -37,7 +36,7 @@ class DaskArrays:
 
 def to_dask(view: View) -> DaskArrays:
     segment = view.segment
-    portions = view.portions(segment.schema.names, _CHUNK_BYTES, cuts_runs=True)
+    portions = view.pieces(segment.schema.names, _CHUNK_BYTES, cuts_runs=True)
     heights = tuple(portion.n_rows for portion in portions) or (0,)
 
     def array(name: str | None, read_with: list[str]) -> da.Array:
@@ -65,7 +64,7 @@ def to_dask(view: View) -> DaskArrays:
 
 @dataclass(frozen=True, slots=True)
 class _Read:
-    portion: Portion
+    portion: ViewPiece
     fields: list[str]
 
     def __call__(self) -> Rows:

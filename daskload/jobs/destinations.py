@@ -6,19 +6,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from daskload.core.errors import DatasetError
 from daskload.dataset.view import View
-from daskload.segments.stored.destination import is_written_by_jobs
-from daskload.segments.stored.manifest import (
+from daskload.storage.commit import is_same_folder
+from daskload.storage.destination import is_written_by_jobs
+from daskload.storage.location import Location
+from daskload.storage.manifest import (
     MANIFEST_NAME,
     DamagedManifestError,
     NoDatasetError,
     is_dataset,
 )
-from daskload.segments.stored.segment import StoredSegment
-from daskload.storage.commit import is_same_folder
-from daskload.storage.location import Location
 from daskload.storage.patterns import would_match
-from daskload.support.errors import DatasetError
+from daskload.storage.segment import Segment
+from daskload.storage.stored_segment import StoredSegment
 
 # A Parquet file, a partition, a part as Hive or Trino names it, or a writer's record.
 _OF_A_TABLE = re.compile(
@@ -69,7 +70,7 @@ def refuse_losses(view: View, folder: Location, *, overwrite: bool) -> None:
     segment = view.segment
     if not (is_dataset(folder) and any(is_same_folder(folder, f) for f in segment.folders)):
         return
-    if not isinstance(segment, StoredSegment):
+    if segment.manifest is None:
         raise DatasetError(
             f"{folder} is a member of the concatenation, and would be lost. Write it elsewhere, "
             "under a name that no glob of the members matches."
@@ -85,9 +86,9 @@ def refuse_losses(view: View, folder: Location, *, overwrite: bool) -> None:
         )
 
 
-def _has_unseen_fields(segment: StoredSegment) -> bool:
+def _has_unseen_fields(segment: Segment) -> bool:
     with suppress(NoDatasetError, DamagedManifestError):
-        latest = StoredSegment.open(segment.folder)
+        latest = StoredSegment.open(segment.folders[0])
         then, now = (each.version_of(each.schema.names) for each in (segment, latest))
         return latest.id == segment.id and now != then
     return False

@@ -13,28 +13,28 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from daskload import exports
-from daskload.dataset.view import Portion, View
-from daskload.exports.interface import Block, Description, Export, Output, Totals
-from daskload.exports.staging import make_folders, staging
+from daskload import formats as exports
+from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
+from daskload.core.bijection import RowOrder
+from daskload.core.builtin_fields import FEATURES, extra_names, matrix_names
+from daskload.core.categories import codes_in
+from daskload.core.meaning import for_every_column
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Rows
+from daskload.dataset.view import View, ViewPiece
+from daskload.formats.export import Export, ExportedRows, ExportInfo, Output, Totals
 from daskload.jobs.destinations import refuse_writing_inside
+from daskload.jobs.runner.progress import report
+from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.transform import job as copying
-from daskload.runtime.progress import report
-from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.axis import for_every_column
-from daskload.segments.builtin import FEATURES, extra_names, matrix_names
-from daskload.segments.order import RowOrder
-from daskload.segments.stored.destination import Run
-from daskload.segments.stored.writer import Categories
-from daskload.storage.failures import BrokenStreamError
+from daskload.storage.destination import Run
+from daskload.storage.errors import BrokenStreamError
 from daskload.storage.location import Location
-from daskload.storage.retrying import cleaning_up, with_retries
-from daskload.support.arrays import MIB, Array, cut_by_size, offsets_of
-from daskload.table.left_out import codes_in
-from daskload.table.row_set import RowSet
-from daskload.table.rows import Rows
+from daskload.storage.retries import cleaning_up, with_retries
+from daskload.storage.staging import make_folders, staging
+from daskload.storage.writer import Categories
 
-_PORTION_BYTES = 128 * MIB  # about a shard
+_PIECE_BYTES = 128 * MIB  # about a shard
 _BLOCK_BYTES = 2 * MIB  # encoded at once; text takes many times that on the way
 _COPY_BYTES = 8 * MIB
 
@@ -76,7 +76,7 @@ def export(
         if writer.group_field in fields:
             view = _in_source_order(view, run, scheduler, progress)
         is_part = view.n_rows < segment.n_source_rows
-        portions = view.portions(fields, _PORTION_BYTES, writer.row_bytes)
+        portions = view.pieces(fields, _PIECE_BYTES, writer.row_bytes)
         counts = runner.run(
             "count", [Task(partial(_count, p, fields), p.n_bytes, p.n_rows) for p in portions]
         )
@@ -85,7 +85,7 @@ def export(
         categories = segment.all_categories(fields)
         kept = _kept_codes(categories, counts) if is_part else {}
         axis = segment.axis(FEATURES)
-        description = Description(
+        description = ExportInfo(
             segment.schema.only(fields),
             segment.n_source_rows,
             whole,
@@ -141,7 +141,7 @@ def _in_source_order(view: View, run: Run, scheduler: Any, progress: bool | None
     """The same rows, by way of a copy in scratch if they are stored in another order."""
     if not view.n_rows or not any(member.is_shuffled for _, member in view.segment.members):
         return view
-    request = copying.Request(
+    request = copying.CopyRequest(
         view, run.scratch / "sorted", None, RowOrder("identity"), is_for_keeping=False
     )
     return View(copying.write(request, overwrite=True, scheduler=scheduler, progress=progress)[0])
@@ -161,7 +161,7 @@ class _Encoding(NamedTuple):
     row_set: RowSet | None
 
 
-def _count(portion: Portion, fields: list[str]) -> _Count:
+def _count(portion: ViewPiece, fields: list[str]) -> _Count:
     categories, totals = portion.segment.all_categories(fields), Totals()
     codes = {name: RowSet.of_chunks([], len(strings)) for name, strings in categories.items()}
     for rows in portion.blocks(fields):
@@ -196,7 +196,7 @@ def _recoded(rows: Rows, kept_codes: Mapping[str, RowSet]) -> Rows:
 
 
 def _encode(
-    run: Run, encoding: _Encoding, number: int, portion: Portion, before: Totals
+    run: Run, encoding: _Encoding, number: int, portion: ViewPiece, before: Totals
 ) -> dict[str, int]:
     """Returns the bytes written to each stream."""
     writer, whole, kept_codes, row_set = encoding
@@ -209,7 +209,7 @@ def _encode(
             run.claim.check()
             rows = _recoded(stored, kept_codes)
             for span in cut_by_size(rows.row_bytes() + writer.row_bytes, _BLOCK_BYTES):
-                block = Block(rows.slice(span), before, whole, categories, row_set)
+                block = ExportedRows(rows.slice(span), before, whole, categories, row_set)
                 for stream, data in writer.encode(block).items():
                     if stream not in files:
                         files[stream] = stack.enter_context(
@@ -237,7 +237,7 @@ def _write_outputs(
         len(output.head) + sum(stop - start for _, start, stop in slices)
         for output, slices in plans
     ]
-    shares = (slice(span.start, span.stop) for span in cut_by_size(weights, _PORTION_BYTES))
+    shares = (slice(span.start, span.stop) for span in cut_by_size(weights, _PIECE_BYTES))
     runner.run("write", [Task(partial(_write, run, plans[s]), sum(weights[s])) for s in shares])
 
 

@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.builtin import FEATURES
-from daskload.segments.stored.origin import Origin, unknown_version, with_places
-from daskload.sources.discovery.finding import Search
-from daskload.sources.discovery.registry import format_named
-from daskload.sources.formats import arrays
-from daskload.sources.interface import Counted, CountingPass, Format, Reading, ReadOptions, Source
-from daskload.sources.text.files import SourceFile, TextRange, reading_source
-from daskload.sources.widening import widened
-from daskload.storage.failures import StorageError
+from daskload.core.builtin_fields import FEATURES
+from daskload.core.errors import InputError
+from daskload.formats import arrays
+from daskload.formats.discovery import Search
+from daskload.formats.registry import format_named
+from daskload.formats.source import Counted, CountingPass, Format, Reading, ReadOptions, Source
+from daskload.formats.tables.widening import widened
+from daskload.formats.text.files import SourceFile, TextRange, reading_source
+from daskload.jobs.runner.runner import Runner, Task
+from daskload.storage.errors import StorageError
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
-from daskload.support.errors import InputError
+from daskload.storage.manifest import Origin, unknown_version, with_places
 
 _TYPICAL_INFLATION = 4
 

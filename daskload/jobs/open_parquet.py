@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from daskload.foreign.layout import RowGroup, TableFile, row_groups_of
-from daskload.foreign.segment import Description, ParquetSegment
+from daskload.core.arrays import MIB
+from daskload.core.builtin_fields import FEATURES, LABELS
+from daskload.core.digests import digest
+from daskload.core.errors import InputError
+from daskload.core.schema import FieldType, MatrixType, Schema
+from daskload.core.threads import in_parallel
+from daskload.dataset.recoding import Recoded
+from daskload.formats.parquet.in_place import (
+    ForeignRowGroup,
+    ParquetSegment,
+    TableFile,
+    TableInfo,
+    row_groups_of,
+)
+from daskload.formats.parquet.table import PARALLEL_FILES
+from daskload.formats.source import Entries, Piece, Shape, Source
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.like import log_unseen_values, recoding_for
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
+from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.interface import Placed, require_width
-from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.builtin import FEATURES, LABELS
-from daskload.segments.interface import Segment, SourceStamp
-from daskload.segments.recoded import Recoded
-from daskload.segments.stored.origin import unknown_version
-from daskload.sources.formats.parquet.partitions import PARALLEL_FILES
-from daskload.sources.interface import Entries, Piece, Shape, Source
-from daskload.support.arrays import MIB
-from daskload.support.errors import InputError
-from daskload.support.threads import in_parallel
-from daskload.table.schema import FieldType, MatrixType, Schema
+from daskload.storage.manifest import unknown_version
+from daskload.storage.segment import Segment, SourceStamp
 
 _TASK_BYTES = 64 * MIB
 
@@ -50,7 +55,7 @@ def open_parquet(
         categories = find_categories(sources, stack.known_categories, runner)
         specs = {spec.name: spec for spec in asked.fields}
 
-        def row_groups(placed: Placed) -> list[RowGroup]:
+        def row_groups(placed: Placed) -> list[ForeignRowGroup]:
             table = placed.source.table
             owner = TableFile(table.file, placed.first_row, placed.source.readers, table.constants)
             return row_groups_of(table, owner, schema, specs, slice_bytes)
@@ -61,9 +66,9 @@ def open_parquet(
     files = asked.features.files
     versions = [(f.location.place, f.stamp, f.stamp.version or unknown_version()) for f in files]
     facts = [versions, sorted(asked.chosen.items()), slice_bytes, [g.checksum for g in groups]]
-    description = Description(
+    description = TableInfo(
         name=name,
-        id=hashlib.sha256(repr(facts).encode()).hexdigest()[:16],
+        id=digest(repr(facts)),
         options=asked.chosen,
         schema=schema,
         n_rows=stack.n_rows,

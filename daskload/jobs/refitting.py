@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
+from daskload.core.errors import InputError
 from daskload.dataset.view import View
-from daskload.step_kinds.base import Step
-from daskload.support.errors import InputError
+from daskload.steps.base import Step
 
 # For each unfitted step that is still in use: the rows that it has served to fit, and their name.
 _FITTED_ON: WeakKeyDictionary[Step, dict[tuple[str, str], str]] = WeakKeyDictionary()

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from daskload.core.arrays import offsets_of
+from daskload.core.builtin_fields import ROW_ID, column_names
+from daskload.core.errors import InputError
+from daskload.core.schema import CategoryType, Field, FieldType, MatrixType
+from daskload.formats.source import ReadOptions, Shape, Source
 from daskload.jobs.sort.interface import Placed
-from daskload.segments.builtin import ROW_ID, column_names
-from daskload.sources.interface import ReadOptions, Shape, Source
-from daskload.support.arrays import offsets_of
-from daskload.support.errors import InputError
-from daskload.table.schema import CategoryType, Field, FieldType, MatrixType
 
 
 def place(sources: Sequence[Source], names: Mapping[str, str]) -> list[Placed]:

@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.dataset.classes import Classes
-from daskload.dataset.view import Portion, View
-from daskload.runtime.progress import report
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.builtin import FEATURES, features_of, label_type, labels_of, matrix_names
-from daskload.step_kinds.base import Step
-from daskload.step_kinds.expression import Expression, ExpressionTotals
-from daskload.step_kinds.fitting import UNEVEN_BLOCKS, apply, fit
-from daskload.step_kinds.hashing import HashFeatures
-from daskload.step_kinds.statistics import Stats, merged, no_stats, with_rows
-from daskload.support.arrays import GIB, MIB, Array, chunks_of, offsets_of
-from daskload.support.errors import InputError
-from daskload.table.gather import take_rows
-from daskload.table.row_set import RowSet
-from daskload.table.rows import Rows
+from daskload.core.arrays import GIB, MIB, Array, chunks_of, offsets_of
+from daskload.core.builtin_fields import FEATURES, features_of, label_type, labels_of, matrix_names
+from daskload.core.errors import InputError
+from daskload.core.gather import take_rows
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Rows
+from daskload.dataset.fields import Classes
+from daskload.dataset.view import View, ViewPiece
+from daskload.jobs.runner.progress import report
+from daskload.jobs.runner.runner import Runner, Task
+from daskload.steps.base import Step
+from daskload.steps.columns import HashFeatures
+from daskload.steps.fitting import UNEVEN_BLOCKS, apply, fit
+from daskload.steps.statistics import Stats, merged, no_stats, with_rows
+from daskload.steps.variable_genes import Expression, ExpressionTotals
 
 Totals = TypeVar("Totals")
 
@@ -103,7 +103,7 @@ def _measure_expression(
 
 
 def _add_expression(
-    portion: Portion, fields: list[str], classes: Classes | None, steps: Sequence[Step]
+    portion: ViewPiece, fields: list[str], classes: Classes | None, steps: Sequence[Step]
 ) -> dict[int, Expression]:
     totals = None
     for rows in _blocks_after(steps, portion, fields):
@@ -165,13 +165,13 @@ def _width_after(view: View, steps: Sequence[Step]) -> int:
     return hashed[-1] if hashed else view.segment.schema.matrix(FEATURES).n_columns
 
 
-def _portions(view: View, fields: list[str], width: int) -> list[Portion]:
+def _portions(view: View, fields: list[str], width: int) -> list[ViewPiece]:
     """A task streams its share, so a wide dataset gets fewer and longer ones, and results fit."""
     most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * max(width, 1)), 4)
-    return view.portions(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
+    return view.pieces(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
 
 
-def _measure_by(portion: Portion, fields: list[str], classes: Classes) -> dict[int, Stats]:
+def _measure_by(portion: ViewPiece, fields: list[str], classes: Classes) -> dict[int, Stats]:
     found = dict[int, Stats]()
     for rows in _blocks_after([], portion, fields):
         numbers = classes.numbers(rows)
@@ -189,14 +189,14 @@ def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
     return with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
 
 
-def _measure(portion: Portion, steps: Sequence[Step]) -> Stats | None:
+def _measure(portion: ViewPiece, steps: Sequence[Step]) -> Stats | None:
     stats = None
     for rows in _blocks_after(steps, portion, matrix_names(portion.segment.schema)):
         stats = _with_rows(stats, rows)
     return stats
 
 
-def _blocks_after(steps: Sequence[Step], portion: Portion, fields: list[str]) -> Iterator[Rows]:
+def _blocks_after(steps: Sequence[Step], portion: ViewPiece, fields: list[str]) -> Iterator[Rows]:
     """Applies the steps to each block, and yields those that have rows left. All have one type."""
     n_done, types = 0, set()
     for block in portion.blocks(fields):

@@ -16,18 +16,23 @@ next looks. On a local disk a real lock comes first, and a second writer waits i
 
 from __future__ import annotations
 
+import logging
+import os
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
-from daskload.storage.failures import MissingFileError, StorageError, UnavailableError
+from daskload.core.errors import DatasetError
+from daskload.core.threads import in_parallel
+from daskload.storage.errors import MissingFileError, StorageError, UnavailableError
 from daskload.storage.filesystems.base import temporary_name
 from daskload.storage.location import Location
-from daskload.storage.retrying import cleaning_up
-from daskload.support.errors import DatasetError
-from daskload.support.threads import in_parallel
+from daskload.storage.retries import cleaning_up
 
 CLAIM_NAME = "_daskload_claim"
 _PARALLEL_FLUSHES = 8
@@ -187,3 +192,94 @@ def _restore(record: Location, content: bytes | None) -> None:
 
 def _flush(locations: Sequence[Location]) -> None:
     list(in_parallel(Location.flush, [x for x in locations if x.is_local], _PARALLEL_FLUSHES))
+
+
+# Having a destination's folder to oneself, where the filesystem can promise that.
+
+logger = logging.getLogger("daskload")
+
+
+@contextmanager
+def exclusive_folder(folder: Location) -> Iterator[bool]:
+    """Create and lock the folder; yields whether it is locked. A failure removes a new one."""
+    if folder.is_local and os.path.isfile(folder.path):
+        raise DatasetError(f"The destination {folder} is a file. Name a folder, after the sources.")
+    while True:
+        is_new = not folder.is_folder()
+        folder.make_folder()
+        with _locked(folder) as is_locked:
+            if is_locked is None:
+                continue
+            try:
+                yield is_locked
+            except BaseException:
+                if is_new:
+                    with cleaning_up():
+                        folder.remove_if_empty()
+                raise
+            return
+
+
+@contextmanager
+def _locked(folder: Location) -> Iterator[bool | None]:
+    """Yields None if the writer that was waited for has removed the folder, and so its lock."""
+    if sys.platform == "win32" or not folder.is_local:
+        yield False
+        return
+    import fcntl
+
+    try:
+        descriptor, is_locked = os.open(folder.path, os.O_RDONLY), False
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            raise DatasetError(f"Cannot open {folder}: {error.strerror}.") from None
+        yield None
+        return
+    try:
+        with suppress(OSError):  # some network filesystems have no locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.warning("Waiting for another daskload run that is writing to %s.", folder)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            is_locked = True
+        yield is_locked if _is_at(descriptor, folder.path) else None
+    finally:
+        if is_locked:  # closing would not do: a forked child shares the lock
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    return False
+
+
+# Creates folders that only this user can enter, for rows kept on a disk that others share.
+
+_OWNER_ONLY = 0o700
+
+
+def make_private_folder(path: str | Path, keyword: str) -> None:
+    """Create the folder with mode 0700, or give that mode to an existing one of this user's.
+
+    It is for a folder that daskload names, never the user's own. A link or another user's folder
+    is refused, since its owner could read or replace the files. `keyword` is the argument with
+    which the user can choose another place.
+    """
+    cure = f"Choose another folder with {keyword}=."
+    try:
+        if not os.path.lexists(path):
+            Path(path).mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        found = os.lstat(path)
+        if not stat.S_ISDIR(found.st_mode):
+            raise StorageError(f"{path} is a link or a file, not a folder. {cure}")
+        if sys.platform == "win32":  # which has neither user ids nor modes
+            return
+        if found.st_uid != os.geteuid():
+            raise StorageError(f"{path} belongs to another user, who could read its rows. {cure}")
+        if found.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            os.chmod(path, _OWNER_ONLY)
+    except OSError as error:
+        raise StorageError(f"Cannot create {path}: {error.strerror}. {cure}") from None

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
+from daskload.core.threads import in_parallel
 from daskload.storage import addresses, clients
 from daskload.storage.credentials import Credentials, Secret, withhold
-from daskload.storage.failures import (
+from daskload.storage.errors import (
     BrokenStreamError,
     EndOfFileError,
-    Kind,
+    FailureKind,
     MissingFileError,
     StorageError,
     kind_of,
@@ -28,11 +29,9 @@ from daskload.storage.failures import (
     storage_error,
 )
 from daskload.storage.filesystems import filesystem_for
-from daskload.storage.filesystems.base import Filesystem, Info, Stamp, as_bytes
-from daskload.storage.filesystems.local import Local
+from daskload.storage.filesystems.base import Filesystem, Info, Local, Stamp, as_bytes
 from daskload.storage.filesystems.objects import ObjectStore
-from daskload.storage.retrying import cleaning_up, in_time, with_retries
-from daskload.support.threads import in_parallel
+from daskload.storage.retries import cleaning_up, in_time, with_retries
 
 Url = str | os.PathLike[str]
 Result = TypeVar("Result")
@@ -410,7 +409,7 @@ class Location:
         self, verb: str, error: Exception, passing: type[StorageError] | None = None
     ) -> StorageError:
         kind = kind_of(error, is_remote=not self.is_local)
-        if passing and kind is Kind.PASSING:
+        if passing and kind is FailureKind.PASSING:
             return passing(f"Cannot {verb} {self}: {self.scrubbed(error)}.")
         return storage_error(kind, f"Cannot {verb} {self}", error, self.scrubbed(error))
 

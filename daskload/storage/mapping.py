@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from daskload.kernels import bus_errors
-from daskload.support.arrays import Array
+from daskload.core import bus_errors
+from daskload.core.arrays import Array
 
 # On a network, each page would be a request, and another machine's write could go unnoticed.
 _LOCAL_FILESYSTEMS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs"}

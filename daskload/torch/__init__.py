@@ -7,11 +7,7 @@ from daskload.torch.iterable import SparseIterableDataset
 from daskload.torch.loader import Loader
 from daskload.torch.map_style import SparseDataset
 from daskload.torch.nn.clipping import allow_clipping_sparse_gradients
-from daskload.torch.nn.layers import (
-    SampledOutput,
-    SparseLinear,
-    prior_logits,
-)
+from daskload.torch.nn.layers import SampledOutput, SparseLinear, prior_logits
 from daskload.torch.nn.lazy_adam import LazyAdam
 from daskload.torch.nn.losses import sparse_bce_with_logits
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities

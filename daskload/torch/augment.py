@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from daskload.segments.builtin import FEATURES, LABELS
+from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.torch.batch import SparseBatch, features_of, labels_of, with_matrices
 from daskload.torch.matrix import CsrTensors
 

@@ -23,23 +23,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from daskload.core.arguments import whole_number
+from daskload.core.arrays import MIB
+from daskload.core.batch_buffers import Layout, Packed, allocate_together, pack
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
+from daskload.core.display import batch_fields
+from daskload.core.gather import Selection
+from daskload.core.rows import Rows, as_objects
+from daskload.core.schema import Schema
+from daskload.dataset.provenance import RowIdentity
 from daskload.dataset.scipy_batch import ScipyBatch
-from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
-from daskload.segments.row_identity import RowIdentity
-from daskload.stream.row_source import Origins
-from daskload.support.arguments import whole_number
-from daskload.support.arrays import MIB
-from daskload.table.arrow import as_objects
-from daskload.table.field_map import batch_fields
-from daskload.table.gather import Selection
-from daskload.table.packing import Layout, Packed, allocate_together, pack
-from daskload.table.rows import Rows
-from daskload.table.schema import Schema
+from daskload.loading.row_source import Origins
 from daskload.torch.from_scipy import rows_of_batch, rows_of_matrices
-from daskload.torch.matrix import Columns, CsrTensors, Padded
-from daskload.torch.sharing import Loan, borrow, is_too_large_for_a_file, lend
-from daskload.torch.trainer import input_dtype
-from daskload.torch.unpacking import (
+from daskload.torch.matrix import (
+    Columns,
+    CsrTensors,
+    Padded,
     Tensors,
     TensorType,
     arrays_of,
@@ -48,6 +47,8 @@ from daskload.torch.unpacking import (
     tensor_types,
     tensors_over,
 )
+from daskload.torch.sharing import Loan, borrow, is_too_large_for_a_file, lend
+from daskload.torch.trainer import input_dtype
 
 Device = torch.device | str | int
 _SHARED_FROM_BYTES = MIB

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from daskload.stream.row_source import Trace
-from daskload.table.gather import Selection
-from daskload.table.packing import allocate_together, pack
+from daskload.core.batch_buffers import allocate_together, pack
+from daskload.core.gather import Selection
+from daskload.loading.row_source import Trace
 from daskload.torch.batch import SparseBatch, batches_of
 from daskload.torch.sharing import allocate_shared, may_share
 

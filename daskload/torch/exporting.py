@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from daskload.segments.row_identity import RowIdentity
-from daskload.table.rows import Rows
+from daskload.core.rows import Rows
+from daskload.dataset.provenance import RowIdentity
 from daskload.torch.batch import SparseBatch, assembled, columns_of
 from daskload.torch.matrix import CsrTensors
 

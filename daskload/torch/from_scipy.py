@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
+from daskload.core.rows import Column, Csr, Rows, text_of
+from daskload.core.schema import DenseType
 from daskload.dataset.scipy_batch import ScipyBatch
-from daskload.segments.builtin import FEATURES, LABELS, MISSED_LABELS
-from daskload.table.arrow import text_of
-from daskload.table.rows import Column, Csr, Rows
-from daskload.table.schema import DenseType
 
 
 def rows_of_matrices(X: Any, Y: Any) -> Rows:

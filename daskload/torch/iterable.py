@@ -9,17 +9,16 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
+from daskload.core.arguments import whole_number
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.delivery import Delivers
 from daskload.dataset.mixture import Mixture
-from daskload.step_kinds.base import Steps
+from daskload.loading.batch_schema import Delivers
+from daskload.loading.checkpoint import Checkpoints
+from daskload.loading.options import Ranks, StreamOptions, process_group
+from daskload.loading.plan import share
+from daskload.loading.stream import Stream, WindowPlan
+from daskload.steps.base import Steps
 from daskload.storage.location import Url
-from daskload.stream.checkpoint import Checkpoints
-from daskload.stream.options import StreamOptions
-from daskload.stream.plan import share
-from daskload.stream.ranks import Ranks, process_group
-from daskload.stream.stream import Stream, WindowPlan
-from daskload.support.arguments import whole_number
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import collate_on_cpu
 from daskload.torch.epoch_counter import EpochCounter, Loop

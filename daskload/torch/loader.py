@@ -14,12 +14,12 @@ from torch.utils.data import SequentialSampler
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import open_dataset
-from daskload.step_kinds.base import Steps
+from daskload.loading.epochs import Epochs
+from daskload.loading.options import StreamOptions
+from daskload.loading.plan import share
+from daskload.loading.stream import Collate, Position, Stream
+from daskload.steps.base import Steps
 from daskload.storage.location import Url
-from daskload.stream.epochs import Epochs
-from daskload.stream.options import StreamOptions
-from daskload.stream.plan import share
-from daskload.stream.stream import Collate, Position, Stream
 from daskload.torch.batch import Device, SparseBatch
 from daskload.torch.collate import collate_on_cpu
 from daskload.torch.trainer import (

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from daskload.core.arguments import optional_whole_number
+from daskload.core.arrays import Array
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.delivery import Delivers, Delivery
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import view_of
+from daskload.dataset.provenance import identity_for_batches
 from daskload.dataset.random_access import RandomAccess
-from daskload.segments.row_identity import identity_for_batches
-from daskload.step_kinds.base import Steps
+from daskload.loading.batch_schema import Delivers, Delivery
+from daskload.loading.caches import CachedGroups, open_cache
+from daskload.loading.row_source import Origins
+from daskload.steps.base import Steps
 from daskload.storage.location import Url
-from daskload.stream.caches import CachedGroups, open_cache
-from daskload.stream.row_source import Origins
-from daskload.support.arguments import optional_whole_number
-from daskload.support.arrays import Array
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import collate_on_cpu
 from daskload.torch.transforms import checked_transform

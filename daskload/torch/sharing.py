@@ -25,9 +25,10 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
-from daskload.support.arrays import MIB, Array
-from daskload.support.errors import DaskloadError
-from daskload.table.packing import allocate_together
+from daskload.core.arrays import MIB, Array
+from daskload.core.batch_buffers import allocate_together
+from daskload.core.errors import DaskloadError
+from daskload.core.threads import in_background
 
 IS_AVAILABLE = hasattr(os, "memfd_create")  # on Linux. Such a file needs no room in /dev/shm.
 
@@ -42,7 +43,7 @@ _received: dict[str, mmap.mmap] = {}  # by key, for as long as the worker has th
 _n_forks = 0
 
 
-class _Pool:
+class _Arenas:
     """This process's arenas. Any thread may allocate."""
 
     def __init__(self) -> None:
@@ -61,7 +62,7 @@ class _Pool:
         return buffers
 
 
-_pool = _Pool()
+_pool = _Arenas()
 
 
 def may_share() -> bool:
@@ -193,7 +194,7 @@ def _map(key: str, file: int, ending: int) -> mmap.mmap:
     memory = _received.setdefault(key, mmap.mmap(file, 0))
     _close(file)
     memory[_IS_MAPPED] = 1
-    threading.Thread(target=forget, name="daskload-shared-memory", daemon=True).start()
+    in_background(forget, "shared-memory")
     return memory
 
 
@@ -214,7 +215,7 @@ def _count_fork() -> None:
 
 def _start_afresh() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _Arenas()
     _received.clear()
 
 

@@ -12,12 +12,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from daskload.stream.row_source import Trace
-from daskload.support.arrays import Array
-from daskload.table.gather import Selection
-from daskload.table.packing import pack
+from daskload.core.arrays import Array
+from daskload.core.batch_buffers import pack
+from daskload.core.gather import Selection
+from daskload.loading.row_source import Trace
 from daskload.torch.batch import SparseBatch
-from daskload.torch.unpacking import tensor_types
+from daskload.torch.matrix import tensor_types
 
 
 class CudaTransfer:

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from cli.test_report import reported
 from jupyter_client.manager import run_kernel
 from playwright.sync_api import expect
-from test_report import reported
 from watched import MARKUP
 
 import daskload

@@ -25,7 +25,7 @@ from watched import (
 
 import daskload
 from daskload import steps
-from daskload.runtime.progress import Stage
+from daskload.jobs.runner.progress import Stage
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ job.ResumableTask = lambda *_: hang"""
 
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
 def test_no_worker_a_stall_and_a_lost_scheduler(tab, tmp_path, monkeypatch, fate):
-    monkeypatch.setattr("daskload.runtime.connection.SILENCE_SECONDS", 10)
+    monkeypatch.setattr("daskload.jobs.runner.connection.SILENCE_SECONDS", 10)
     with OwnScheduler() as own, slow_job(own.address, "job", tmp_path, is_moving=False) as job:
         tab.goto(own.page)
         expect(tab.locator(".trouble")).to_have_text("Waiting for workers")

@@ -8,7 +8,7 @@ from distributed import Client
 from playwright.sync_api import expect
 from watched import OwnScheduler, job_named, page_of, run_empty, slow_job, tell_of_job
 
-from daskload.runtime.runner import Task, running
+from daskload.jobs.runner.runner import Task, running
 
 # Where the first match of a pattern begins and ends in the window, within an element's text.
 _ENDS = """(element, pattern) => {

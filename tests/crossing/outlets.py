@@ -53,7 +53,7 @@ def cached(dataset, fitted, folder):
 
 def mapped(dataset, fitted, folder):
     """Row groups this small are otherwise copied. The second epoch finds them still mapped."""
-    with patch("daskload.segments.stored.parts._LEAST_MAPPED_BYTES", 0):
+    with patch("daskload.storage.parts._LEAST_MAPPED_BYTES", 0):
         batches = Loader(dataset, 16, steps=fitted)
         list(batches)
         return of_batches(dataset, batches)

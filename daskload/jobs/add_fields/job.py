@@ -4,46 +4,122 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from daskload.core.arrays import Array, offsets_of
+from daskload.core.bijection import RowOrder
+from daskload.core.builtin_fields import FEATURES, ROW_ID
+from daskload.core.digests import digest
+from daskload.core.errors import DatasetError, InputError
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Rows
+from daskload.core.schema import CategoryType, FieldType
+from daskload.core.threads import in_parallel
+from daskload.core.version import build
+from daskload.dataset.common_schema import with_members
+from daskload.dataset.concatenation import PARALLEL_MEMBERS
+from daskload.formats.source import Shape
+from daskload.formats.tables.field_readers import fill_for, no_null
+from daskload.formats.tables.field_specs import FieldSpec
 from daskload.jobs.add_fields.members import SharedTable, used_categories
-from daskload.jobs.add_fields.request import Request, digest_of
-from daskload.jobs.add_fields.target import ExistingGroups, require_room
+from daskload.jobs.add_fields.request import AddFieldsRequest
 from daskload.jobs.categories import find_categories
 from daskload.jobs.inputs import counting_pass, unchanging, work_version
+from daskload.jobs.runner.receipts import surviving_part
+from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Placed, Sort
+from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
-from daskload.runtime.probe import build
-from daskload.runtime.runner import Runner, running
-from daskload.segments.builtin import FEATURES, ROW_ID
-from daskload.segments.concatenation import PARALLEL_MEMBERS
-from daskload.segments.interface import Segment
-from daskload.segments.joining import with_members
-from daskload.segments.stored.destination import Run, writing
-from daskload.segments.stored.manifest import Addition, Manifest
-from daskload.segments.stored.origin import difference
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import write_categories
-from daskload.sources.fields.columns import fill_for, no_null
-from daskload.sources.fields.spec import FieldSpec
-from daskload.sources.interface import Shape
+from daskload.storage.destination import Run, writing
 from daskload.storage.location import Location
-from daskload.support.arrays import offsets_of
-from daskload.support.errors import DatasetError
-from daskload.support.threads import in_parallel
-from daskload.table.schema import CategoryType, FieldType
+from daskload.storage.manifest import Addition, Manifest, Part, addition_name, difference
+from daskload.storage.segment import Segment
+from daskload.storage.stored_segment import StoredSegment
+from daskload.storage.writer import MAX_ROW_GROUP_BYTES, write_categories, write_groups
+
+# Sorts added fields into the row groups that a dataset already has.
+#
+# A row's position is its group's number, and then its place in the group in `unit_bits` bits. So
+# buckets, whose sizes are powers of two, never divide a group. Some positions hold no row.
+
+
+@dataclass(frozen=True, slots=True)
+class ExistingGroups:
+    order: RowOrder
+    n_source_rows: int
+    stored: RowSet  # where the order puts the rows that were not dropped
+    group_starts: Array
+    n_positions: int
+    unit_bits: int
+
+    @classmethod
+    def of(cls, segment: StoredSegment) -> ExistingGroups:
+        stored, n_rows = segment.row_set, segment.group_rows
+        stored = (
+            stored if segment.n_rows == segment.n_source_rows else stored.mapped(segment.positions)
+        )
+        bits = (int(n_rows.max(initial=1)) - 1).bit_length()
+        return cls(
+            segment.order,
+            segment.n_source_rows,
+            stored,
+            offsets_of(n_rows),
+            len(n_rows) << bits,
+            bits,
+        )
+
+    def positions(self, source_rows: Array) -> Array:
+        ranks = self.stored.ranks(self.order.positions(source_rows, self.n_source_rows))
+        groups = np.searchsorted(self.group_starts, ranks, "right") - 1
+        return np.asarray(groups << self.unit_bits | ranks - self.group_starts[groups])
+
+    def rows_at(self, positions: range) -> tuple[Array, Array]:
+        groups, ranks = np.divmod(np.arange(positions.start, positions.stop), 1 << self.unit_bits)
+        ranks += self.group_starts[groups]
+        places = np.flatnonzero(ranks < self.group_starts[groups + 1])
+        return self.order.source_rows(self.stored.at(ranks[places]), self.n_source_rows), places
+
+    def count_rows(self, positions: range) -> int:
+        return int(self._cuts(positions)[-1])
+
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Part:
+        cuts = self._cuts(positions)
+        rows = rows.only(name for name in rows.columns if name != ROW_ID)
+        blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]
+        require_room(sort.source_name, max(block.n_bytes for block in blocks))
+        return write_groups(run, addition_name(run.id, number), blocks, sort.categories)
+
+    from_json = staticmethod(surviving_part)
+
+    def _cuts(self, positions: range) -> Array:
+        """Where each group starts among the rows at these positions, and where the last ends."""
+        first, stop = positions.start >> self.unit_bits, positions.stop >> self.unit_bits
+        return np.asarray(self.group_starts[first : stop + 1] - self.group_starts[first])
+
+
+def require_room(source_name: str, group_bytes: int) -> None:
+    if group_bytes > MAX_ROW_GROUP_BYTES:
+        raise InputError(
+            f"The fields of {source_name} would take {group_bytes:,} bytes in one of the dataset's "
+            "row groups, and the limit is 1 GiB. Add fewer at a time, or convert the dataset with "
+            "these fields or with a smaller row_group_bytes."
+        )
+
 
 logger = logging.getLogger("daskload")
 
 
 def add_fields(
-    request: Request,
+    request: AddFieldsRequest,
     scratch: Location | None,
     *,
     overwrite: bool,
@@ -52,7 +128,7 @@ def add_fields(
 ) -> Segment:
     """Commits member by member, so a rerun has only the rest to do."""
     whole = request.view.segment
-    members = [member for _, member in whole.members if isinstance(member, StoredSegment)]
+    members = [StoredSegment(m.folders[0], m.manifest) for _, m in whole.members if m.manifest]
     if len(members) > 1:
         _require_all_addable(request, members, overwrite=overwrite)
     source = request.tables[0].name
@@ -79,13 +155,15 @@ class _Job:
     """The table is opened once, by the first member that is not done."""
 
     def __init__(
-        self, request: Request, scratch: Location | None, overwrite: bool, runner: Runner
+        self, request: AddFieldsRequest, scratch: Location | None, overwrite: bool, runner: Runner
     ) -> None:
         self._request, self._scratch, self._runner = request, scratch, runner
         self._overwrite, self._hidden = overwrite, set[str]()
         memory = runner.backend.thread_memory()
         self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
-        self._version = digest_of(work_version(request.origin, request.inputs, overwrite=overwrite))
+        self._version = digest(
+            repr(work_version(request.origin, request.inputs, overwrite=overwrite))
+        )
         members = request.view.segment.members
         self._edges = offsets_of([member.n_source_rows for _, member in members])
         self.has_worked = False
@@ -195,7 +273,7 @@ class _Job:
 
 
 def _require_all_addable(
-    request: Request, members: list[StoredSegment], *, overwrite: bool
+    request: AddFieldsRequest, members: list[StoredSegment], *, overwrite: bool
 ) -> None:
     """Before any is changed."""
     places = Counter(member.folder.place for member in members)
@@ -210,7 +288,7 @@ def _require_all_addable(
             _require_addable(request, member, manifest, overwrite=overwrite)
 
 
-def _is_done(request: Request, manifest: Manifest) -> bool:
+def _is_done(request: AddFieldsRequest, manifest: Manifest) -> bool:
     holders = {name: write for write in manifest.writes for name in write.schema.names}
     if not all(isinstance(holders.get(name), Addition) for name in request.names):
         return False
@@ -223,7 +301,7 @@ def _is_done(request: Request, manifest: Manifest) -> bool:
 
 
 def _require_addable(
-    request: Request, segment: StoredSegment, manifest: Manifest, *, overwrite: bool
+    request: AddFieldsRequest, segment: StoredSegment, manifest: Manifest, *, overwrite: bool
 ) -> None:
     folder = segment.folder
     if manifest.id != segment.id:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from daskload.core.arrays import MIB, Array, chunks_of, cut_by_size
+from daskload.core.builtin_fields import ROW_ID
+from daskload.core.categories import codes_of
+from daskload.formats.source import Awaiting, Chunk, Entries, Piece, Source, Tally, Values
+from daskload.jobs.runner.progress import report
+from daskload.jobs.runner.runner import Runner, Task
 from daskload.jobs.sort.interface import Placed
-from daskload.runtime.progress import report
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.builtin import ROW_ID
-from daskload.sources.interface import Awaiting, Chunk, Entries, Piece, Source, Tally, Values
-from daskload.support.arrays import MIB, Array, chunks_of, cut_by_size
-from daskload.table.categories import codes_of
 
 _HELD_BYTES = 256 * MIB
 

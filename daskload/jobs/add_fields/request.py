@@ -2,54 +2,47 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from daskload.core.builtin_fields import FEATURES, ROW_ID, ROW_NAME
+from daskload.core.digests import digest
+from daskload.core.errors import DatasetError, InputError
+from daskload.core.schema import FieldType
 from daskload.dataset.view import View
+from daskload.formats.csv import table as csv
+from daskload.formats.csv.reader import UNNAMED
+from daskload.formats.parquet import table as parquet
+from daskload.formats.source import CountingPass, Reading, ReadOptions, Shape, Source
+from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.tables.field_specs import Fields, FieldSpec, parse_fields
+from daskload.formats.tables.in_memory import MemoryTable
+from daskload.formats.tables.table import WIDTH_KEY, Table, field_readers, table_source
+from daskload.formats.tables.widening import widened
+from daskload.formats.text.files import SourceFile
 from daskload.jobs.add_fields.matching import (
     RowIds,
     matched,
-    refuse_misnamed_ids,
-    refuse_other_results,
-)
-from daskload.jobs.add_fields.order import (
     pandas_index,
     refuse_matrix_in_other_order,
+    refuse_misnamed_ids,
     refuse_other_order,
+    refuse_other_results,
 )
 from daskload.jobs.inputs import Input
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes
-from daskload.segments.builtin import FEATURES, ROW_ID, ROW_NAME
-from daskload.segments.stored.origin import Origin, unknown_version, with_places
-from daskload.segments.stored.segment import StoredSegment
-from daskload.sources.fields.columns import FieldReader
-from daskload.sources.fields.memory import MemoryTable
-from daskload.sources.fields.spec import (
-    Fields,
-    FieldSpec,
-    parse_fields,
-)
-from daskload.sources.fields.table import WIDTH_KEY, Table, field_readers, table_source
-from daskload.sources.formats.csv import table as csv
-from daskload.sources.formats.csv.reader import UNNAMED
-from daskload.sources.formats.parquet import table as parquet
-from daskload.sources.interface import CountingPass, Reading, ReadOptions, Shape, Source
-from daskload.sources.text.files import SourceFile
-from daskload.sources.widening import widened
-from daskload.support.errors import DatasetError, InputError
-from daskload.table.schema import FieldType
+from daskload.storage.manifest import Origin, unknown_version, with_places
 
 _NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__", *UNNAMED)
 _A_TABLE = ReadOptions(columns=ROW_ID)  # with columns named, a folder is searched for a table first
 
 
 @dataclass(frozen=True)
-class Request:
+class AddFieldsRequest:
     view: View
     tables: Sequence[Table]
     specs: list[FieldSpec]
@@ -61,9 +54,9 @@ class Request:
     @classmethod
     def of(
         cls, view: View, table: Any, fields: Fields | None, source_options: Mapping[str, Any] | None
-    ) -> Request:
+    ) -> AddFieldsRequest:
         for _, member in view.segment.members:
-            if not isinstance(member, StoredSegment):
+            if member.manifest is None:
                 raise DatasetError(
                     f"{member.name} is another program's table, which daskload never changes. Add "
                     "the fields to the copy that daskload.save(dataset, dest) makes."
@@ -104,7 +97,7 @@ class Request:
         if len(self.view.members) == 1 or len(sources) == 1:
             return self.origin
         is_known = not any(source["version"].startswith("unknown") for source in sources)
-        version = digest_of(sources) if is_known else unknown_version()
+        version = digest(repr(sources)) if is_known else unknown_version()
         name = self.origin["sources"][0]["name"]
         return self.origin | {"sources": [{"role": "table", "name": name, "version": version}]}
 
@@ -150,10 +143,6 @@ class Request:
             dtypes = {shape.dtype for shape in found if isinstance(shape, Shape)}  # one at most
             options[spec.name] = spec.read_options(*dtypes)
         return common_shapes(placed, options)
-
-
-def digest_of(description: object) -> str:
-    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
 
 
 def _source(table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:

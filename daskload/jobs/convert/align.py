@@ -4,25 +4,108 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskload.jobs.convert.names import Names
-from daskload.segments.axis import Axis, for_every_column
-from daskload.segments.builtin import FEATURES
-from daskload.segments.matching import ABOUT_IDS, match
-from daskload.segments.meaning import Meaning
-from daskload.segments.recoding import Unshared, require_half
-from daskload.segments.stored.manifest import checksum
-from daskload.sources.interface import Awaiting, Chunk, Entries, Piece, Shape, Source
-from daskload.support.arrays import Array
-from daskload.support.errors import InputError
-from daskload.table import feature_table
+from daskload.core import feature_table
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import FEATURES
+from daskload.core.compatibility import ABOUT_IDS, match
+from daskload.core.digests import checksum
+from daskload.core.errors import InputError
+from daskload.core.meaning import Axis, Meaning, for_every_column
+from daskload.dataset.recoding import Unshared, require_half
+from daskload.formats.registry import source_file
+from daskload.formats.source import Awaiting, Chunk, Entries, Piece, Shape, Source
+from daskload.formats.text.name_lists import looks_like_header, read_rows
+from daskload.storage.errors import StorageError
+from daskload.storage.location import Location
+
+# `feature_names=` and `label_names=`: a list, or a file with a name on each line.
+
+
+class Names(NamedTuple):
+    keyword: str
+    texts: list[str]
+    file: str | None = None
+
+    @classmethod
+    def of(cls, keyword: str, given: Any, source_options: Mapping[str, Any] | None) -> Names:
+        if isinstance(given, str | os.PathLike):
+            names = cls(keyword, *_read(given, source_options))
+        elif isinstance(given, Mapping | Set) or not hasattr(given, "__len__"):
+            raise TypeError(
+                f"{keyword} is a list in the columns' order, or a file; not a "
+                f"{type(given).__name__}."
+            )
+        else:
+            items = given.to_pylist() if hasattr(given, "to_pylist") else given
+            names = cls(keyword, [_text(keyword, item) for item in items])
+        repeated = [name for name, count in Counter(names.texts).items() if count > 1]
+        if not names.texts or (repeated and keyword != "feature_names"):
+            problem = f"holds {repeated[0]!r} twice" if repeated else "is empty"
+            raise InputError(f"{names} {problem}. Give it one name for each column.")
+        return names
+
+    def __str__(self) -> str:
+        return f"{self.keyword} ({self.file})" if self.file else self.keyword
+
+    def fitted(self, widths: Sequence[tuple[str, int | None]], asked: int | None) -> list[str]:
+        """The names for sources of these widths. `asked` is the width that the user gave."""
+        texts, known = self.texts, [(file, n) for file, n in widths if n is not None]
+        has_header = bool(self.file) and looks_like_header(texts[:1])
+        fits = {max((n for _, n in known), default=None), asked} - {None}
+        if has_header and len(texts) not in fits:
+            if len(texts) - 1 in fits:
+                return texts[1:]
+            if not fits:
+                raise InputError(
+                    f"{self} starts with {texts[0]!r}, which could be a header or a name. Pass "
+                    f"n_{self.keyword.removesuffix('_names')}s= to tell how many names there are."
+                )
+        if (known and len(texts) not in fits) or (asked is not None and len(texts) > asked):
+            file, width = max(known, key=lambda each: each[1]) if known else ("the dataset", asked)
+            raise InputError(
+                f"{self} has {len(texts):,} names, and {file} has {width:,} columns. Give one name "
+                "for each, in their order."
+            )
+        return texts
+
+
+def _text(keyword: str, item: Any) -> str:
+    if isinstance(item, bytes):
+        try:
+            return item.decode()
+        except UnicodeDecodeError:
+            raise InputError(
+                f"{keyword} holds {item!r:.80}, which is not UTF-8. Decode it."
+            ) from None
+    if not isinstance(item, str | Integral):
+        raise TypeError(f"{keyword} must hold a string for each column, not {item!r:.80}.")
+    return str(item)
+
+
+def _read(address: Any, source_options: Mapping[str, Any] | None) -> tuple[list[str], str]:
+    try:
+        location = Location.parse(address, source_options)
+        file = source_file(location, location.stamp(), "infer")
+        rows = read_rows(file, is_strict=True)
+    except StorageError as error:
+        raise InputError(f"{error} Names are a list, or a file with one on each line.") from None
+    if wide := next((row for row in rows if len(row) > 1), None):
+        raise InputError(
+            f"{file} has several columns, as in {wide!r:.200}, and any could hold the names. Read "
+            "the right one, and pass it as a list."
+        )
+    return [row[0] for row in rows], str(file)
+
 
 Alignment = str | list[str]
 _NAMES, _IDS = "feature_names", "feature_ids"

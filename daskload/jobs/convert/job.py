@@ -1,34 +1,37 @@
 """The conversion job: open the sources, sort their rows into parts, commit."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskload.core.arrays import Array
+from daskload.core.bijection import RowOrder
+from daskload.core.builtin_fields import FEATURES
+from daskload.core.rows import Rows
+from daskload.core.schema import MatrixType
+from daskload.core.version import build
+from daskload.dataset.recoding import Recoding
+from daskload.formats.source import Shape
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.like import log_unseen_values, recoding_for, side_files_like
-from daskload.jobs.convert.request import Request
+from daskload.jobs.convert.request import ConvertRequest
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
 from daskload.jobs.destinations import refuse_new_dataset
 from daskload.jobs.inputs import unchanging, work_version
+from daskload.jobs.runner.receipts import surviving_part
+from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort, Units
-from daskload.jobs.sort.plan import Sizes
-from daskload.runtime.probe import build
-from daskload.runtime.receipts import surviving_part
-from daskload.runtime.runner import Runner, running
-from daskload.segments.order import RowOrder
-from daskload.segments.recoding import Recoding
-from daskload.segments.stored.destination import Run, writing
-from daskload.segments.stored.manifest import Manifest, Part
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import write_categories, write_part, write_side_file
-from daskload.support.arrays import Array
-from daskload.table.rows import Rows
+from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
+from daskload.storage.destination import Run, scratch_root, writing
+from daskload.storage.manifest import Manifest, Part
+from daskload.storage.stored_segment import StoredSegment
+from daskload.storage.writer import write_categories, write_part, write_side_file
 
 
 def convert(
-    request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None
+    request: ConvertRequest, *, overwrite: bool, scheduler: Any, progress: bool | None
 ) -> StoredSegment:
     folder = request.folder
     first, *others = (each["name"] for each in request.origin["sources"])
@@ -65,7 +68,7 @@ def convert(
     return StoredSegment(folder, manifest)
 
 
-def choose_sizes(request: Request, runner: Runner) -> Sizes:
+def choose_sizes(request: ConvertRequest, runner: Runner) -> Sizes:
     n_bytes = sum(input.n_bytes for input in request.sources.inputs)
     memory = runner.backend.thread_memory()
     return Sizes.choose(
@@ -73,7 +76,7 @@ def choose_sizes(request: Request, runner: Runner) -> Sizes:
     )
 
 
-def plan_sort(request: Request, stack: Stack, sizes: Sizes) -> Sort:
+def plan_sort(request: ConvertRequest, stack: Stack, sizes: Sizes) -> Sort:
     target = _NewParts(stack.n_rows, request.order, request.row_group_bytes)
     return Sort(stack.name, stack.shapes, target, sizes)
 
@@ -107,7 +110,7 @@ class _NewParts:
     from_json = staticmethod(surviving_part)
 
 
-def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
+def _sort_into_parts(request: ConvertRequest, sizes: Sizes, run: Run, runner: Runner) -> Manifest:
     like = request.sources.like
     with unchanging(request.sources.inputs):
         stack = open_stack(request.sources, sizes.range_bytes, runner)
@@ -141,3 +144,74 @@ def _sort_into_parts(request: Request, sizes: Sizes, run: Run, runner: Runner) -
         side_files={s: write_side_file(run, s, content) for s, content in side_files.items()}
         | write_categories(run, sort.categories),
     )
+
+
+# What a conversion would take, from the sources' headers. It writes nothing.
+
+_TEXT_BYTES_PER_ENTRY = 12  # for formats that do not declare their entries
+
+
+class Estimate(NamedTuple):
+    n_rows: int
+    n_entries: int
+    parse_tasks: int
+    partition_tasks: int
+    assemble_tasks: int
+    scratch: str
+    scratch_bytes: int
+    output_bytes: int
+    task_memory_bytes: int
+
+
+def estimate(request: ConvertRequest, scheduler: Any, progress: bool | None) -> Estimate:
+    source = request.origin["sources"][0]["name"]
+    with running(
+        scheduler, f"plan the conversion of {source}", progress=progress, source=source
+    ) as runner:
+        sizes = choose_sizes(request, runner)
+        stack = open_stack(request.sources, sizes.range_bytes, runner)
+    types = plan_sort(request, stack, sizes).record_types
+    n_entries = spill_bytes = file_bytes = output_bytes = 0
+    for source, _, names in stack.sources:
+        name, n_declared = names[FEATURES], source.n_entries
+        shape = stack.shapes[name]
+        assert isinstance(shape, Shape)
+        n_guessed = sum(piece.n_bytes for piece in source.pieces) // _TEXT_BYTES_PER_ENTRY
+        n_entries += (n := n_guessed if n_declared is None else n_declared)
+        spill_bytes += n * types[name].budget_bytes
+        file_bytes += n * types[name].dtype.itemsize
+        output_bytes += MatrixType(shape.n_columns or 0, shape.dtype, shape.has_values).n_bytes(
+            0, n
+        )
+    for type in types.values():
+        if type.payload_bytes:  # a text is taken to be short
+            spill_bytes += stack.n_rows * type.budget_bytes
+            file_bytes += stack.n_rows * type.dtype.itemsize
+            output_bytes += stack.n_rows * type.payload_bytes
+    n_passes, n_parts = passes_and_parts(stack.n_rows, spill_bytes, sizes)
+    return Estimate(
+        n_rows=stack.n_rows,
+        n_entries=n_entries,
+        parse_tasks=sum(len(placed.source.pieces) for placed in stack.sources),
+        partition_tasks=n_passes * -(-spill_bytes // sizes.spill_bytes),
+        assemble_tasks=n_parts,
+        scratch=str(scratch_root(request.folder, request.scratch, runner.backend.is_cluster)),
+        scratch_bytes=(1 + n_passes) * file_bytes,
+        output_bytes=output_bytes + 8 * stack.n_rows,
+        task_memory_bytes=TASK_MEMORY_FACTOR * sizes.part_bytes,
+    )
+
+
+def passes_and_parts(n_rows: int, spill_bytes: int, sizes: Sizes) -> tuple[int, int]:
+    """The partition passes and the parts, were all rows equally long."""
+    if n_rows == 0:
+        return 0, 0
+    row_bytes, n_passes = spill_bytes / n_rows + ROW_BYTES, 0
+    bucket_rows = 1 << Grid.over(range(n_rows), sizes.fan_out).shift
+    while bucket_rows > 1 and bucket_rows * row_bytes > sizes.part_bytes:
+        bucket_rows, n_passes = (
+            1 << Grid.over(range(bucket_rows), sizes.fan_out).shift,
+            n_passes + 1,
+        )
+    part_rows = max(int(sizes.part_bytes / row_bytes) // bucket_rows, 1) * bucket_rows
+    return n_passes, -(-n_rows // part_rows)

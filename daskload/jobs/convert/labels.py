@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.jobs.categories import distinct_strings
-from daskload.runtime.runner import Runner, Task
-from daskload.sources.interface import (
+from daskload.core.errors import InputError
+from daskload.formats.source import (
     Awaiting,
     Chunk,
     Entries,
@@ -25,8 +24,9 @@ from daskload.sources.interface import (
     Source,
     Values,
 )
-from daskload.sources.labels import by_id, by_name, yes_or_no
-from daskload.support.errors import InputError
+from daskload.formats.tables.labels import by_id, by_name, yes_or_no
+from daskload.jobs.categories import distinct_strings
+from daskload.jobs.runner.runner import Runner, Task
 
 # Takes a source's name and a column's, with some values of that column.
 Encoding = Callable[[str, str | None, Values], Entries]

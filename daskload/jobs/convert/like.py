@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from daskload.core import feature_table
+from daskload.core.builtin_fields import FEATURES, LABELS, matrix_names
+from daskload.core.categories import codes_of
+from daskload.core.compatibility import READ_AGAIN, Difference, MismatchError, differences
+from daskload.core.meaning import Axis, Meaning, is_of_axis
+from daskload.core.schema import Schema
+from daskload.dataset.recoding import Recoding, require_half
+from daskload.formats.recipe import Recipe, is_table
+from daskload.formats.source import Piece, Shape, Source, Values
 from daskload.jobs.convert.stack import Stack
-from daskload.runtime.progress import report
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.axis import Axis, is_of_axis
-from daskload.segments.builtin import FEATURES, LABELS, matrix_names
-from daskload.segments.comparison import READ_AGAIN, Difference, MismatchError, differences
-from daskload.segments.meaning import Meaning
-from daskload.segments.recoding import Recoding, require_half
-from daskload.sources.interface import Piece, Shape, Source, Values
-from daskload.sources.recipe import Recipe, is_table
-from daskload.table import feature_table
-from daskload.table.categories import codes_of
-from daskload.table.schema import Schema
+from daskload.jobs.runner.progress import report
+from daskload.jobs.runner.runner import Runner, Task
 
 
 def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from daskload.sources.column_choice import Columns
-from daskload.sources.fields.spec import Fields
+from daskload.formats.tables.column_choice import Columns
+from daskload.formats.tables.field_specs import Fields
 from daskload.storage.location import Url
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from daskload.core.arguments import flag, optional_whole_number, whole_number
+from daskload.core.bijection import RowOrder
 from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.convert.sources import Sources
-from daskload.segments.order import RowOrder
-from daskload.segments.stored.origin import Origin
-from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 from daskload.storage.location import Location, Url
-from daskload.support.arguments import flag, optional_whole_number, whole_number
+from daskload.storage.manifest import Origin
+from daskload.storage.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 
 
 @dataclass(frozen=True)
-class Request:
+class ConvertRequest:
     sources: Sources
     order: RowOrder
     folder: Location
@@ -26,7 +26,7 @@ class Request:
     origin: Origin
 
     @classmethod
-    def of(cls, source: Any, dest: Url, asked: ConvertOptions) -> Request:
+    def of(cls, source: Any, dest: Url, asked: ConvertOptions) -> ConvertRequest:
         shuffle, seed = flag("shuffle", asked.shuffle), whole_number("seed", asked.seed, minimum=0)
         range_bytes, part_bytes, row_group_bytes = (
             optional_whole_number(name, getattr(asked, name), minimum=1)

@@ -2,26 +2,168 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
+
+from daskload.core import feature_table
+from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
+from daskload.core.digests import checksum
+from daskload.core.errors import InputError
+from daskload.core.schema import FieldType, Schema
+from daskload.formats.recipe import DATAFRAME, KEYWORDS, Recipe, is_table
+from daskload.formats.source import Reading, ReadOptions, Shape, Source, Values
+from daskload.formats.tables.column_choice import Hash, hashed_parts
+from daskload.formats.tables.file_names import with_file_names
+from daskload.formats.tables.hashing import HashedMatrix
+from daskload.formats.tables.matrices import SideBySide, TableMatrix
 from daskload.jobs.convert.align import aligned, aligned_to
 from daskload.jobs.convert.labels import encode_labels
-from daskload.jobs.convert.recording import recipe_of, side_files_of
-from daskload.jobs.convert.request import Request
-from daskload.jobs.convert.row_order import refuse_other_row_names
+from daskload.jobs.convert.request import ConvertRequest
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.inputs import counting_pass
+from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes, place, refuse_shared_columns
-from daskload.runtime.runner import Runner
-from daskload.segments.builtin import FEATURES, LABELS, ROW_NAME
-from daskload.sources.fields.file_names import with_file_names
-from daskload.sources.interface import Reading, ReadOptions, Shape, Source
-from daskload.support.errors import InputError
-from daskload.table.schema import FieldType, Schema
+
+# Records how a conversion made its numbers: what the columns are, and the recipe.
+
+# The features' and the labels' sources, and what those call the matrix.
+Matrices = Mapping[str, tuple[list[Source], str]]
+
+
+def side_files_of(
+    asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]
+) -> dict[str, Any]:
+    """The columns' names: `names`, else the first source's own, else its table's columns."""
+    sources = matrices[FEATURES][0]
+    contents: dict[str, Any] = dict(sources[0].side_files)
+    tables = [source.feature_table for source in sources if source.feature_table is not None]
+    if (table := feature_table.agreeing_columns(tables)) is not None:
+        contents["feature_table"] = feature_table.to_text(table)
+    for matrix, kind in (FEATURES, "feature"), (LABELS, "label"):
+        (first, *_), field = matrices[matrix]
+        aliases = asked.chosen.get(_keyword(matrix, "aliases"), {})
+        if matrix in names:
+            contents[f"{kind}_names"] = names[matrix]
+        elif own := _own_names(matrices, matrix):
+            contents[f"{kind}_names"] = [aliases.get(name, name) for name in own]
+        elif lists := _lists_side_by_side(first, field):
+            # They give no name to each column, but another order of them must still show.
+            contents[f"{kind}_mixed_names"] = checksum([aliases.get(name, name) for name in lists])
+    if parts := hashed_parts(asked.features.options.columns):
+        hashing = [_described(part, asked.chosen.get("aliases", {})) for part in parts]
+        contents |= {"source_features": [], "feature_hashing": hashing}
+    return contents
+
+
+def recipe_of(asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]) -> dict[str, Any]:
+    """The keywords, and what the sources showed that another might not. See docs/format.md."""
+    first = matrices[FEATURES][0][0]
+    recipe = {name: asked.chosen[name] for name in KEYWORDS if name in asked.chosen}
+    recipe |= first.layout
+    if asked.features.names:
+        recipe["format"] = DATAFRAME
+    label_columns = [source.label_column for source in matrices[LABELS][0]]
+    recipe["text_labels"] = any(column and column.is_text for column in label_columns)
+    recipe["names_rows"] = (
+        asked.inherited.names_rows if asked.inherited else "columns" not in recipe
+    )
+    if lists := _lists_side_by_side(first, FEATURES):
+        recipe.setdefault("columns", lists)
+    if lists := _hashed_lists(first):
+        recipe["list_columns"] = sorted(recipe.get("aliases", {}).get(name, name) for name in lists)
+    if asked.like and "columns" not in recipe and not Recipe(asked.like).has_fixed_columns:
+        recipe["lists_features"] = True
+    if is_table(recipe) and asked.align is None:
+        for matrix in asked.names:
+            if own := _own_names(matrices, matrix):  # which the user has replaced
+                recipe.setdefault(_keyword(matrix, "columns"), own)
+                recipe[_keyword(matrix, "aliases")] = dict(zip(own, names[matrix], strict=False))
+    return recipe
+
+
+def _keyword(matrix: str, name: str) -> str:
+    return name if matrix == FEATURES else f"label_{name}"
+
+
+def _own_names(matrices: Matrices, matrix: str) -> list[str] | None:
+    (first, *_), field = matrices[matrix]
+    listed = first.side_files.get("feature_names") if matrix == FEATURES else None
+    return first.column_names.get(field, listed)
+
+
+def _lists_side_by_side(source: Source, field: str) -> list[str] | None:
+    """The columns of a matrix that several make, unless each is one named number."""
+    reader = source.readers.get(field)
+    is_several = isinstance(reader, TableMatrix) and len(reader.dense) > 1
+    return (
+        list(reader.columns) if reader and is_several and field not in source.column_names else None
+    )
+
+
+def _hashed_lists(source: Source) -> list[str]:
+    reader = source.readers.get(FEATURES)
+    parts = reader.readers if isinstance(reader, SideBySide) else [reader]
+    return [name for part in parts if isinstance(part, HashedMatrix) for name in part.list_columns]
+
+
+def _described(part: Hash | list[str], aliases: Mapping[str, str]) -> str:
+    if isinstance(part, Hash):
+        return str(part.under(aliases))
+    return json.dumps([aliases.get(name, name) for name in part])
+
+
+# Refuses labels, or a field's file, whose row names show another order than the features' do.
+
+_N_COMPARED = 10_000  # of the first rows
+
+
+def refuse_other_row_names(features: Sequence[Source], others: Sequence[Source]) -> None:
+    """Rows match by position. Names that the features do not have say nothing about the order."""
+    import pyarrow.compute as pc  # slow to import
+
+    n_paired = len(features) if len(features) == len(others) else 1
+    for source, other in zip(features[:n_paired], others, strict=False):
+        theirs = _first_names(other)
+        ours = _first_names(source) if len(theirs) else theirs
+        n_rows = min(len(ours), len(theirs))
+        ours, theirs = ours[:n_rows], theirs[:n_rows]
+        misplaced = ours.filter(pc.not_equal(ours, theirs))
+        if not len(misplaced):
+            continue
+        n_found = sum(pc.is_in(names, misplaced).true_count for names in _names(other))
+        if 2 * n_found > len(misplaced):
+            row = pc.not_equal(ours, theirs).index(True).as_py()
+            raise InputError(
+                f"{other.name} has the row names of {source.name} in another order: row {row} "
+                f"(counting from 0) is {theirs[row].as_py()!r:.80}, and not "
+                f"{ours[row].as_py()!r:.80}. Rows match by position, so save it in their order."
+            )
+
+
+def _first_names(source: Source) -> pa.Array:
+    found, n_found = [pa.nulls(0, pa.large_string())], 0
+    for names in _names(source):
+        found.append(names)
+        n_found += len(names)
+        if n_found >= _N_COMPARED:
+            break
+    return pa.concat_arrays(found)[:_N_COMPARED]
+
+
+def _names(source: Source) -> Iterator[pa.Array]:
+    for piece in source.name_pieces:
+        for chunk in piece.read():
+            names = chunk.fields[ROW_NAME]
+            assert isinstance(names, Values)
+            yield names.data
+
 
 MAX_ROWS = 2**36
 _CURE_FOR_ROWS = "Every row is stored, empty ones too: renumber the rows, or correct the header."
@@ -141,7 +283,7 @@ def refuse_labels_all_zero(asked: Sources, stack: Stack, schema: Schema) -> None
         )
 
 
-def require_room(request: Request, stack: Stack) -> None:
+def require_room(request: ConvertRequest, stack: Stack) -> None:
     """A header can claim any number of rows. Shuffled, their ids alone cannot be compressed."""
     name, n_rows = stack.sources[0].source.name, stack.n_rows
     least = 0 if request.order.seed is None else n_rows * (n_rows.bit_length() - 1) // 8

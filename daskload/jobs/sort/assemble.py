@@ -7,19 +7,56 @@ from typing import Any
 
 import numpy as np
 
+from daskload.core.arrays import Array, offsets_of, pooled
+from daskload.core.errors import InputError
+from daskload.core.jit import i64, kernel, u64
+from daskload.core.rows import Column, Csr, Rows
+from daskload.core.schema import FieldType, MatrixType, Schema
+from daskload.formats.entries import tidy_rows
+from daskload.formats.source import Shape
+from daskload.formats.text.numbers import as_values, explain_value_fault, value_rule
 from daskload.jobs.sort.interface import Sort
-from daskload.jobs.sort.kernels import gather_rows
-from daskload.jobs.sort.plan import ROW_BYTES, Buckets, cut_into_units
-from daskload.jobs.sort.records import text_from
+from daskload.jobs.sort.plan import ROW_BYTES, Buckets, cut_into_units, text_from
 from daskload.jobs.sort.spill import read_spills
-from daskload.segments.stored.destination import Run
-from daskload.sources.interface import Shape
-from daskload.sources.text.numbers import as_values, explain_value_fault, value_rule
-from daskload.sources.tidying import tidy_rows
-from daskload.support.arrays import Array, offsets_of, pooled
-from daskload.support.errors import InputError
-from daskload.table.rows import Column, Csr, Rows
-from daskload.table.schema import FieldType, MatrixType, Schema
+from daskload.storage.destination import Run
+
+# The kernel that gathers one bucket's records into rows.
+
+
+@kernel
+def gather_rows(
+    records: Array,
+    starts: Array,
+    stops: Array,
+    first_position: int,
+    column_bits: int,
+    key_mask: int,
+    ends: Array,
+    keys: Array,
+    words: Array,
+) -> None:
+    """Counting-sort records `starts[i]` up to `stops[i]` by row, keeping source order in each.
+
+    `keys` count from the bucket's first, and `words` are the values' bits. `ends`, all zeros,
+    receives where each row's entries end.
+    """
+    first_key = first_position << column_bits
+    for span in range(len(starts)):
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            ends[u64(((i64(some[i].key) - first_key) & key_mask) >> column_bits)] += 1
+    total = 0
+    for row in range(len(ends)):
+        ends[row], total = total, total + ends[row]
+    for span in range(len(starts)):
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            key = (i64(some[i].key) - first_key) & key_mask
+            row = u64(key >> column_bits)
+            place = u64(ends[row])
+            ends[row], keys[place] = place + u64(1), key
+            for word in range(len(some[i].value)):
+                words[place] = some[i].value[word]
 
 
 @dataclass(frozen=True, slots=True)

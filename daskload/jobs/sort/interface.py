@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from daskload.jobs.sort.plan import Grid, Sizes
-from daskload.jobs.sort.records import RecordType
-from daskload.segments.stored.destination import Run
-from daskload.sources.interface import Shape, Source
-from daskload.support.arrays import Array
-from daskload.support.errors import InputError
-from daskload.table.rows import Rows
-from daskload.table.schema import FieldType
+from daskload.core.arrays import Array
+from daskload.core.errors import InputError
+from daskload.core.rows import Rows
+from daskload.core.schema import FieldType
+from daskload.formats.source import Shape, Source
+from daskload.jobs.sort.plan import Grid, RecordType, Sizes
+from daskload.storage.destination import Run
 
 Units = Callable[[], list[range]]  # gives a part's units, counted from its first position
 

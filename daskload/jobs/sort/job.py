@@ -6,15 +6,15 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
+from daskload.core.schema import FieldType, MatrixType, Schema
+from daskload.formats.source import Awaiting, Piece, Shape
+from daskload.jobs.runner.receipts import ResumableTask
+from daskload.jobs.runner.runner import Runner, Task
 from daskload.jobs.sort.assemble import Assemble
 from daskload.jobs.sort.interface import Placed, Sort
 from daskload.jobs.sort.parse import Parse, Parsed, Partition
 from daskload.jobs.sort.plan import Buckets, Grid, SpillIndex
-from daskload.runtime.receipts import ResumableTask
-from daskload.runtime.runner import Runner, Task
-from daskload.segments.stored.destination import Run
-from daskload.sources.interface import Awaiting, Piece, Shape
-from daskload.table.schema import FieldType, MatrixType, Schema
+from daskload.storage.destination import Run
 
 
 def parse(

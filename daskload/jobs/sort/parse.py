@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from daskload.core.arrays import Array, pooled
+from daskload.core.categories import codes_of
+from daskload.core.rows import text_of
+from daskload.core.schema import TextType
+from daskload.formats.source import Awaiting, Entries, Piece, Shape, Values
+from daskload.jobs.runner.progress import report
 from daskload.jobs.sort.interface import Sort, require_width
-from daskload.jobs.sort.plan import Grid, Slices, SpillIndex
-from daskload.jobs.sort.records import dense_records, text_records
+from daskload.jobs.sort.plan import Grid, Slices, SpillIndex, dense_records, text_records
 from daskload.jobs.sort.spill import BUCKET_DTYPE, pack, read_spills, write_spill
-from daskload.runtime.progress import report
-from daskload.segments.stored.destination import Run
-from daskload.sources.interface import Awaiting, Entries, Piece, Shape, Values
-from daskload.support.arrays import Array, pooled
-from daskload.table.arrow import text_of
-from daskload.table.categories import codes_of
-from daskload.table.schema import TextType
+from daskload.storage.destination import Run
 
 
 class Parsed(NamedTuple):

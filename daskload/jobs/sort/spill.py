@@ -5,12 +5,13 @@ A file is its records and nothing else; its index goes into the receipt of the t
 
 import numpy as np
 
+from daskload.core.arrays import Array, offsets_of, pooled
+from daskload.core.counting_sort import counting_sort
+from daskload.core.jit import kernel
+from daskload.core.threads import in_parallel
 from daskload.jobs.sort.plan import Grid, Slices, SpillIndex
-from daskload.kernels.jit import kernel, u64
-from daskload.segments.stored.destination import Run, ScratchError
-from daskload.storage.failures import MissingFileError
-from daskload.support.arrays import Array, offsets_of, pooled
-from daskload.support.threads import in_parallel
+from daskload.storage.destination import Run, ScratchError
+from daskload.storage.errors import MissingFileError
 
 BUCKET_DTYPE = np.uint16
 _PARALLEL_REQUESTS = 8
@@ -21,12 +22,12 @@ def write_spill(
 ) -> SpillIndex:
     """Group `records` by their `buckets`, keeping their order within each, and store them."""
     grouped = pooled(len(records), records.dtype)
-    offsets, cursors = np.zeros((2, len(grid.edges)), np.int64)
+    n_buckets = len(grid.edges) - 1
     if records["value"].dtype == np.uint8:  # a kernel would be compiled anew for each width
         np.take(records, np.argsort(buckets, kind="stable"), out=grouped, mode="clip")
-        offsets = offsets_of(np.bincount(buckets, minlength=len(offsets) - 1))
+        offsets = offsets_of(np.bincount(buckets, minlength=n_buckets))
     else:
-        _group(records, buckets, grouped, offsets, cursors)
+        offsets = counting_sort(records, buckets, n_buckets, grouped)
     sums = np.zeros(len(offsets), np.uint32)
     _running_sums(grouped.view(np.uint32), offsets * (grouped.itemsize // 4), sums)
     run.write(run.scratch / name, grouped.view(np.uint8))
@@ -81,20 +82,6 @@ def pack(
         for word in range(len(records[i].value)):
             records[i].value[word] = values[i]
         buckets[i] = positions[i] >> bucket_bits
-
-
-@kernel
-def _group(records: Array, buckets: Array, grouped: Array, offsets: Array, cursors: Array) -> None:
-    """A counting sort. `offsets` starts as zeros, and ends as where each bucket starts."""
-    for bucket in buckets:
-        cursors[bucket] += 1
-    for bucket in range(len(offsets) - 1):
-        offsets[bucket + 1] = offsets[bucket] + cursors[bucket]
-        cursors[bucket] = offsets[bucket]
-    for i in range(len(records)):
-        place = cursors[buckets[i]]
-        cursors[buckets[i]] = place + 1
-        grouped[u64(place)] = records[i]
 
 
 @kernel

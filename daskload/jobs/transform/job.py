@@ -6,37 +6,34 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from daskload.dataset.view import Portion, View
+from daskload.core.arrays import MIB
+from daskload.core.bijection import RowOrder
+from daskload.core.digests import checksum
+from daskload.core.version import build
+from daskload.dataset.common_schema import with_every_field
+from daskload.dataset.concatenation import Concatenation
+from daskload.dataset.view import View, ViewPiece
 from daskload.jobs.destinations import refuse_joining_the_source, refuse_losses, refuse_new_dataset
+from daskload.jobs.runner.receipts import ResumableTask
+from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stats import fit_steps
-from daskload.jobs.transform.parts import PartWriter, Written, manifest_of
-from daskload.jobs.transform.sorting import write_sorted
-from daskload.runtime.probe import build
-from daskload.runtime.receipts import ResumableTask
-from daskload.runtime.runner import Runner, Task, running
-from daskload.segments.concatenation import Concatenation
-from daskload.segments.interface import Member
-from daskload.segments.joining import with_every_field
-from daskload.segments.order import RowOrder
-from daskload.segments.stored.destination import Run, writing
-from daskload.segments.stored.manifest import (
-    checksum,
-)
-from daskload.segments.stored.origin import Origin, unknown_version, with_places
-from daskload.segments.stored.segment import StoredSegment
-from daskload.segments.stored.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
-from daskload.step_kinds.base import Function, Step
-from daskload.step_kinds.checking import fitted_categories, refuse_repeating, without_inputs
-from daskload.step_kinds.storing import identity
+from daskload.jobs.transform.parts import PartWriter, Written, manifest_of, write_sorted
+from daskload.steps.base import Function, Step
+from daskload.steps.checks import fitted_categories, refuse_repeating, without_inputs
+from daskload.steps.serialization import identity
+from daskload.storage.destination import Run, writing
 from daskload.storage.location import Location
-from daskload.support.arrays import MIB
+from daskload.storage.manifest import Origin, unknown_version, with_places
+from daskload.storage.segment import Member
+from daskload.storage.stored_segment import StoredSegment
+from daskload.storage.writer import MAX_ROW_GROUP_BYTES, ROW_GROUP_BYTES
 
 _PART_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class CopyRequest:
     view: View
     folder: Location
     steps: list[Step] | None  # None for `save`, which keeps the record of the view's own
@@ -64,7 +61,7 @@ class Request:
             }
             for _, member in self.view.members
         ]
-        if not isinstance(whole, StoredSegment):  # its id also tells any categories that were fixed
+        if whole.manifest is None:  # its id also tells any categories that were fixed
             sources[-1]["version"] += f" in {whole.id}"
         if any(isinstance(step, Function) for step in self.steps or ()):
             sources[0]["version"] = unknown_version()
@@ -72,7 +69,7 @@ class Request:
 
 
 def write(
-    request: Request, *, overwrite: bool, scheduler: Any, progress: bool | None
+    request: CopyRequest, *, overwrite: bool, scheduler: Any, progress: bool | None
 ) -> tuple[StoredSegment, list[Step] | None]:
     """Also returns the fitted steps, if there are any and the work was not found done."""
     view, folder, origin, fitted = request.view, request.folder, request.origin(), None
@@ -119,22 +116,22 @@ def _ready_for(steps: list[Step], view: View) -> View:
     return View(segment, view.row_set)
 
 
-def _sizes(request: Request, thread_memory: int) -> Sizes:
+def _sizes(request: CopyRequest, thread_memory: int) -> Sizes:
     # Without the sort each part is one unit, so its size must not depend on the machine.
     part_bytes = _PART_BYTES if request.order is None else request.part_bytes
     n_bytes = 2 * int(request.view.group_bytes.sum())  # the sort widens entries
     return Sizes.choose(n_bytes, thread_memory, None, part_bytes, _row_group_bytes(request))
 
 
-def _row_group_bytes(request: Request) -> int:
+def _row_group_bytes(request: CopyRequest) -> int:
     return min(request.row_group_bytes or ROW_GROUP_BYTES, MAX_ROW_GROUP_BYTES)
 
 
-def _writer(request: Request, steps: list[Step]) -> PartWriter:
+def _writer(request: CopyRequest, steps: list[Step]) -> PartWriter:
     segment, order = request.view.segment, request.order
     if order is None:
-        assert isinstance(segment, StoredSegment)
-        order = segment.order
+        assert segment.manifest
+        order = segment.manifest.order
     return PartWriter(steps, order, segment.n_source_rows, _row_group_bytes(request))
 
 
@@ -142,14 +139,14 @@ def _write_in_order(
     view: View, writer: PartWriter, sizes: Sizes, run: Run, runner: Runner
 ) -> list[Written | None]:
     tasks = []
-    for number, portion in enumerate(view.portions(view.segment.schema.names, sizes.part_bytes)):
+    for number, portion in enumerate(view.pieces(view.segment.schema.names, sizes.part_bytes)):
         work = partial(_write_portion, writer, run, number, portion)
         resumable = ResumableTask(run, f"transform-{number}", work, partial(Written.from_json, run))
         tasks.append(Task(resumable, portion.n_bytes, portion.n_rows))
     return runner.run("transform", tasks)
 
 
-def _write_portion(writer: PartWriter, run: Run, number: int, portion: Portion) -> Written | None:
+def _write_portion(writer: PartWriter, run: Run, number: int, portion: ViewPiece) -> Written | None:
     fields = portion.segment.schema.names
     categories = portion.segment.all_categories(fields)
     return writer.write(run, number, [portion.blocks(fields)], portion.n_rows, categories)

@@ -12,12 +12,9 @@ from typing import Any
 
 import fsspec
 
-from daskload.storage.filesystems.base import Archive, Filesystem
-from daskload.storage.filesystems.hdfs import Libhdfs, NativeHdfs
-from daskload.storage.filesystems.hub import Hub
-from daskload.storage.filesystems.local import Local
-from daskload.storage.filesystems.objects import S3, Azure, Memory, ObjectStore, Web
-from daskload.storage.filesystems.webhdfs import WebHdfs
+from daskload.storage.filesystems.base import Archive, Filesystem, Local
+from daskload.storage.filesystems.hdfs import Libhdfs, NativeHdfs, WebHdfs
+from daskload.storage.filesystems.objects import S3, Azure, Hub, Memory, ObjectStore, Web
 
 _BY_CLASS_NAME: dict[str, type[Filesystem]] = {
     "LocalFileSystem": Local,

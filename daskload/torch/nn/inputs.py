@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse, sparray, spmatrix
 from torch import Tensor
 
-from daskload.segments.builtin import MISSED_LABELS
-from daskload.table.rows import Csr
+from daskload.core.builtin_fields import MISSED_LABELS
+from daskload.core.rows import Csr
 from daskload.torch.batch import SparseBatch, labels_of
 from daskload.torch.matrix import CsrTensors, sent
 

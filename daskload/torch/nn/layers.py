@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from daskload.stream.ranks import process_group
-from daskload.support.arguments import whole_number
+from daskload.core.arguments import whole_number
+from daskload.loading.options import process_group
 from daskload.torch.batch import SparseBatch, features_of
 from daskload.torch.matrix import CsrTensors
 from daskload.torch.nn.eager import is_being_compiled, runs_eagerly, suits_kernels
 from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device
 from daskload.torch.nn.lazy_adam import keep_lazy
-from daskload.torch.nn.losses import Entries, cell_losses, label_factors, reduced, widened
+from daskload.torch.nn.losses import LabelCells, cell_losses, label_factors, reduced, widened
 from daskload.torch.nn.reducing import group_backends
 from daskload.torch.nn.touched_rows import summed_gradient
 
@@ -298,7 +298,7 @@ class SampledOutput(_SparseGradients):
         logits = widened(self._logits(hidden, torch.cat([present, sampled])))
         if pos_weight is None:
             pos_weight = self.pos_weight
-        entries = Entries.of(matrix, pos_weight, logits.dtype)._replace(columns=places)
+        entries = LabelCells.of(matrix, pos_weight, logits.dtype)._replace(columns=places)
         is_absent = ~torch.isin(sampled, present)
         stands_for = is_absent.to(logits.dtype) * (n_labels / self.n_negatives)
         factors = torch.cat([stands_for.new_ones(len(present)), stands_for])

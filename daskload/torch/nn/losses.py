@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from daskload.kernels.jit import summing_kernel
-from daskload.support.arrays import Array
+from daskload.core.arrays import Array
+from daskload.core.jit import summing_kernel
 from daskload.torch.matrix import CsrTensors, sent
-from daskload.torch.nn.eager import on_threads, runs_eagerly, suits_kernels
+from daskload.torch.nn.eager import on_threads, recycled, runs_eagerly, suits_kernels
 from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
-from daskload.torch.nn.recycling import recycled
 
 _NOT_TARGETS = (
     "Binary cross-entropy takes labels from 0 to 1, and some here are not. If every positive value "
@@ -55,7 +54,7 @@ def sparse_bce_with_logits(
     logits, matrix = on_one_device(widened(logits), label_matrix(labels))
     if tuple(logits.shape) != matrix.shape:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, and the labels {matrix.shape}.")
-    entries = Entries.of(matrix, pos_weight, logits.dtype)
+    entries = LabelCells.of(matrix, pos_weight, logits.dtype)
     has_fixed_targets = not entries.positive.requires_grad
     if reduction != "none" and has_fixed_targets and runs_eagerly(logits, entries.positive):
         losses, _ = _RowLosses.apply(logits, entries)  # type: ignore[no-untyped-call]
@@ -69,7 +68,7 @@ def widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-class Entries(NamedTuple):
+class LabelCells(NamedTuple):
     """The cells that the labels store, with the factors of the two terms of each one's loss."""
 
     rows: Tensor
@@ -80,7 +79,7 @@ class Entries(NamedTuple):
     @classmethod
     def of(
         cls, labels: CsrTensors, pos_weight: Tensor | ArrayLike | None, dtype: torch.dtype
-    ) -> "Entries":
+    ) -> "LabelCells":
         targets = labels.values.to(dtype)
         require((targets >= 0) & (targets <= 1), _NOT_TARGETS)
         columns = labels.indices.long()
@@ -109,7 +108,7 @@ def _times(factors: Tensor, losses: Tensor) -> Tensor:
     return factors * losses.masked_fill((factors == 0) & losses.isinf(), 0)
 
 
-def cell_losses(logits: Tensor, entries: Entries) -> Tensor:
+def cell_losses(logits: Tensor, entries: LabelCells) -> Tensor:
     """Computes the loss of every cell, in operations that a compiler can follow."""
     losses = _softplus(logits)
     losses[entries.cells] = entries.losses(logits[entries.cells])
@@ -123,7 +122,7 @@ class _RowLosses(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, entries: Entries) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, logits: Tensor, entries: LabelCells) -> tuple[Tensor, Tensor]:
         sums, slopes = _unlabelled_sums_and_slopes(logits, entries)
         own = logits[entries.cells]
         sums.index_add_(0, entries.rows, entries.losses(own))
@@ -151,7 +150,7 @@ class _RowLosses(torch.autograd.Function):
         return gradient, None
 
 
-def _unlabelled_sums_and_slopes(logits: Tensor, entries: Entries) -> tuple[Tensor, Tensor]:
+def _unlabelled_sums_and_slopes(logits: Tensor, entries: LabelCells) -> tuple[Tensor, Tensor]:
     """Computes each row's loss without its entries, and the slope of every other cell."""
     if logits.dtype == torch.float32 and suits_kernels(logits):
         slopes = torch.sigmoid(logits, out=recycled(logits.shape, logits.dtype))
@@ -166,7 +165,7 @@ def _unlabelled_sums_and_slopes(logits: Tensor, entries: Entries) -> tuple[Tenso
     return sums, torch.sigmoid(logits, out=losses)
 
 
-def _curvatures(slopes: Tensor, entries: Entries) -> Tensor:
+def _curvatures(slopes: Tensor, entries: LabelCells) -> Tensor:
     """Computes the second derivatives from the first, which spares keeping the logits."""
     curvatures = slopes * (1 - slopes)
     own = slopes[entries.cells]

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from daskload.stream.ranks import process_group
-from daskload.support.arguments import whole_number
-from daskload.support.arrays import Array
+from daskload.core.arguments import whole_number
+from daskload.core.arrays import Array
+from daskload.loading.options import process_group
 from daskload.torch.matrix import CsrTensors, sent
 from daskload.torch.nn.inputs import (
     Labels,

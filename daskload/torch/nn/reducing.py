@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from daskload.core.threads import in_background
+
 _PATIENCE_SECONDS = 20.0
 _STILL_WAITING = (
     "%s() is still waiting for the other ranks to call it. If this rank evaluates alone, as with "
@@ -49,14 +51,18 @@ def joined_over_ranks(own: Tensor, caller: str) -> Tensor:
 def over_ranks(own: Tensor, caller: str, operation: Any = None) -> Tensor:
     """By default the sum. `caller` is the method that the user has called."""
     total = own.to(_reducing_device(own), copy=True)
-    # A rank cannot tell whether the others will come, so it can only say what it waits for.
-    message = [_STILL_WAITING, caller, caller.rpartition(".")[2]]
-    reminder = threading.Timer(_PATIENCE_SECONDS, logging.getLogger("daskload").warning, message)
-    reminder.start()
+    is_done = threading.Event()
+
+    def remind() -> None:
+        """A rank cannot tell whether the others will come, so it only says what it waits for."""
+        if not is_done.wait(_PATIENCE_SECONDS):
+            logging.getLogger("daskload").warning(_STILL_WAITING, caller, caller.rpartition(".")[2])
+
+    in_background(remind, "reminder")
     try:
         torch.distributed.all_reduce(
             total, torch.distributed.ReduceOp.SUM if operation is None else operation
         )
         return total.cpu()
     finally:
-        reminder.cancel()
+        is_done.set()

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from daskload.stream.ranks import process_group
-from daskload.support.arguments import flag, whole_number
-from daskload.support.arrays import Array, chunks_of
+from daskload.core.arguments import flag, whole_number
+from daskload.core.arrays import Array, chunks_of
+from daskload.loading.options import process_group
 from daskload.torch.matrix import sent
 from daskload.torch.nn.inputs import (
     Labels,

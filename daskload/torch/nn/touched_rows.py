@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from daskload.kernels.intrinsics import prefetch
-from daskload.kernels.jit import i64, inlined, kernel
-from daskload.support.arrays import Array
-from daskload.torch.nn.eager import on_threads
-from daskload.torch.nn.recycling import recycled
+from daskload.core.arrays import Array
+from daskload.core.intrinsics import prefetch
+from daskload.core.jit import i64, inlined, kernel
+from daskload.torch.nn.eager import on_threads, recycled
 
 _ROWS_AHEAD, _LINE_BYTES = 2, 64
 

@@ -1,0 +1,1 @@
+"""What every other package builds on: rows, schemas, the gather, kernels, errors and threads."""

@@ -1,0 +1,237 @@
+"""Checks that segments can be concatenated, and merges their schemas."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from operator import methodcaller
+from typing import Any, TypeGuard
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.arrays import offsets_of
+from daskload.core.builtin_fields import (
+    LABELS,
+    MISSED_LABELS,
+    RESERVED_NAMES,
+    ROW_NAME,
+    matrix_names,
+)
+from daskload.core.casting import common_type
+from daskload.core.categories import Union, codes_of
+from daskload.core.column_moves import MISSED_TYPE
+from daskload.core.compatibility import (
+    MismatchError,
+    differences,
+    steps_difference,
+    type_difference,
+)
+from daskload.core.meaning import Meaning
+from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+from daskload.core.threads import in_parallel
+from daskload.dataset.concatenation import PARALLEL_MEMBERS, Concatenation
+from daskload.dataset.recoding import Recoded
+from daskload.storage.location import Location
+from daskload.storage.segment import Member, Segment
+
+_NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance")  # side files
+
+logger = logging.getLogger("daskload")
+
+
+def concatenated(
+    segments: Sequence[Segment],
+    categories: Mapping[str, pa.Array],
+    name: str | None = None,
+    patterns: Sequence[Location] = (),
+) -> Concatenation:
+    patterns = [*patterns, *(pattern for segment in segments for pattern in segment.patterns)]
+    segments = [part for segment in segments for part in _flattened(segment, categories)]
+    return one_after_another(segments, categories, name, patterns)
+
+
+def one_after_another(
+    segments: Sequence[Segment],
+    categories: Mapping[str, pa.Array],
+    name: str | None = None,
+    patterns: Sequence[Location] = (),
+    *,
+    is_mixture: bool = False,
+) -> Concatenation:
+    """The concatenation whose parts are just these, once it is sure that they mean the same."""
+    _require_same_meaning(segments, is_mixture=is_mixture)
+    names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
+    if LABELS not in names and any(LABELS in segment.schema for segment in segments):
+        bare = next(segment for segment in segments if LABELS not in segment.schema)
+        logger.warning("%s has no labels, so the concatenation has none.", bare.name)
+    types = [(name, _common_type(segments, name, name in categories)) for name in names]
+    if LABELS in names and any(MISSED_LABELS in segment.schema for segment in segments):
+        types.append((MISSED_LABELS, MISSED_TYPE))
+    schema = Schema.of(types)
+
+    known = [name for name, type in schema if isinstance(type, CategoryType)]
+    if unknown := [name for name in categories if name not in known]:
+        raise ValueError(
+            f"categories names {unknown[0]!r}, which is not a category field of every dataset. "
+            f"Choose from {known}."
+        )
+    first_rows = offsets_of([segment.n_source_rows for segment in segments]).tolist()
+    name = name or segments[0].name + f" and {len(segments) - 1:,} more" * (len(segments) > 1)
+    return Concatenation(
+        list(map(Member, first_rows, segments)), schema, categories, name, patterns
+    )
+
+
+def _is_joined(segment: Segment) -> TypeGuard[Concatenation]:
+    return isinstance(segment, Concatenation) and not isinstance(segment, Recoded)
+
+
+def _flattened(segment: Segment, fixed: Mapping[str, pa.Array]) -> list[Segment]:
+    """The parts that stand for `segment` in a concatenation with these fixed categories.
+
+    Otherwise one that grows by a day at a time would nest ever deeper.
+    """
+    if not _is_joined(segment) or not segment.fixed.keys() <= fixed.keys():
+        return [segment]
+    parts = [inner for part in segment.parts for inner in _flattened(part.segment, fixed)]
+    # A value that the inner list has made -1 must stay so, where the outer list has it.
+    narrower = {
+        field: strings
+        for field, strings in segment.fixed.items()
+        if (codes_of(fixed[field], strings) < 0).any()
+    }
+    return [_limited(part, narrower) for part in parts] if narrower else parts
+
+
+def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
+    """The segment without the categories that are not in these lists."""
+    if not _is_joined(segment):
+        return Concatenation([Member(0, segment)], segment.schema, fixed, segment.name)
+    both = {**fixed}
+    for field, strings in segment.fixed.items():
+        both[field] = strings.filter(codes_of(strings, fixed.get(field, strings)) >= 0)
+    return Concatenation(segment.parts, segment.schema, both, segment.name)
+
+
+def with_every_field(segment: Segment) -> Segment:
+    """The same rows, also with the fields that only some members have. Those are null elsewhere.
+
+    A copy is made of this, so that it loses nothing.
+    """
+    if isinstance(segment, Recoded):
+        return segment.over(with_every_field(segment.source))
+    if not isinstance(segment, Concatenation):
+        return segment
+    parts = [Member(first_row, with_every_field(part)) for first_row, part in segment.parts]
+    types = dict(segment.schema)
+    for field in dict.fromkeys(name for _, part in parts for name in part.schema.names):
+        if field not in types:
+            types[field] = _common_type([part for _, part in parts if field in part.schema], field)
+            _require_a_null(segment, field, types[field])
+    schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
+    return Concatenation(parts, schema, segment.fixed, segment.name, segment.patterns)
+
+
+def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
+    holder = next(member for _, member in whole.members if field in member.schema)
+    bare = next(member for _, member in whole.members if field not in member.schema)
+    if field == LABELS:
+        raise MismatchError(
+            f"{bare.name} has no labels, so a copy would lose those of {holder.name}. Convert it "
+            "with its labels, or write the members that have none apart."
+        )
+    if isinstance(type, DenseType) and np.dtype(type.value_dtype).kind != "f":
+        raise MismatchError(
+            f"{bare.name} lacks the field {field!r}, and a {type} has no null, so a copy would "
+            f"lose that field of {holder.name}. Give it to every member with daskload.add_fields."
+        )
+
+
+def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
+    """The same rows, from newer versions of its members."""
+    if isinstance(segment, Recoded):
+        return segment.over(with_members(segment.source, members))
+    if not isinstance(segment, Concatenation):
+        return next(members)
+    parts = [with_members(part.segment, members) for part in segment.parts]
+    fixed = {
+        field: strings
+        for field, strings in segment.fixed.items()
+        if all(isinstance(part.schema[field], CategoryType) for part in parts)
+    }
+    return concatenated(parts, fixed, segment.name, segment.patterns)
+
+
+def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False) -> FieldType:
+    """Categories stay ordered if the user has listed them, or if the members agree."""
+    common, holder = _type_of(segments[0], field), segments[0]
+    for segment in segments[1:]:
+        if (found := common_type(common, _type_of(segment, field))) is None:
+            difference = type_difference(field, holder.schema[field], segment.schema[field])
+            raise difference.error(segment.name, holder.name)
+        common, holder = found, holder if found == common else segment
+    is_ordered = isinstance(common, CategoryType) and common.is_ordered
+    if is_ordered and not is_fixed and not _agree_on_order(segments, field):
+        return replace(common, is_ordered=False)  # type: ignore[call-arg]
+    return common
+
+
+def _agree_on_order(segments: Sequence[Segment], field: str) -> bool:
+    """Whether their united list is one of their own, and none of them contradicts it."""
+    lists = list(in_parallel(methodcaller("categories", field), segments, PARALLEL_MEMBERS))
+    categories, codes = Union.of(lists)
+    ascend = all((np.diff(each[:-1]) > 0).all() for each in codes)
+    return ascend and max(map(len, lists)) == len(categories)
+
+
+def _type_of(segment: Segment, field: str) -> FieldType:
+    """The names of features and labels are compared in full, so their checksum has no say."""
+    type = segment.schema[field]
+    is_compared = isinstance(type, MatrixType) and field in RESERVED_NAMES
+    return replace(type, names_checksum=None) if is_compared else type  # type: ignore[call-arg]
+
+
+def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> None:
+    """Side files are fetched only where their checksums, which manifests hold, differ."""
+    distinct: dict[Any, Segment] = {}
+    for segment in segments:
+        sides = sorted(s for s in segment.side_digests.items() if s[0] not in _NOT_OF_COLUMNS)
+        widths = [segment.schema.matrix(name).n_columns for name in matrix_names(segment.schema)]
+        distinct.setdefault((*sides, *widths), segment)
+    if len(segments) > 1 and "steps" in segments[0].side_digests:
+        _warn_of_lambdas(segments[0].meaning())
+    if len(distinct) == 1:
+        return
+    meanings = list(in_parallel(methodcaller("meaning"), distinct.values(), PARALLEL_MEMBERS))
+    # One without names agrees with two whose names differ. To compare each with the first of every
+    # kind is as good as with all.
+    models: dict[tuple[bool, ...], Meaning] = {}
+    for meaning in meanings:
+        known = *meaning.features.what_is_known, *meaning.labels.what_is_known
+        models.setdefault((*known, _has_old_steps(meaning)), meaning)
+    for model, other in product(models.values(), meanings):
+        if other is model:
+            continue
+        # Earlier releases mixed what they had put through different steps, and those runs resume.
+        if is_mixture and (_has_old_steps(model) or _has_old_steps(other)):
+            if (difference := steps_difference(model, other)) and model is meanings[0]:
+                logger.warning("%s", difference.error(other.name, model.name))
+            other = replace(other, steps=model.steps)
+        if found := differences(model, other):
+            raise found[0].error(other.name, model.name, is_joining=True)
+
+
+def _has_old_steps(meaning: Meaning) -> bool:
+    return not all(step.knows_input for step in meaning.steps)
+
+
+def _warn_of_lambdas(meaning: Meaning) -> None:
+    if any(step.settings == {"name": "<lambda>"} for step in meaning.steps):
+        logger.warning(
+            "%s was transformed by a lambda, so nothing shows whether the other datasets were "
+            "treated alike. A named function is compared by its name.",
+            meaning.name,
+        )

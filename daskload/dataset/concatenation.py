@@ -1,0 +1,290 @@
+"""Segments one after another, as one. Their row ids and their row groups run on.
+
+A member's rows are adapted as they are read: its matrices get the common width, its numbers the
+common dtype, and its categories the common codes. A field that it lacks is null. `joining.py`
+says whether members fit.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.arrays import Array, offsets_of
+from daskload.core.casting import cast
+from daskload.core.categories import Union, distinct_files
+from daskload.core.digests import digest
+from daskload.core.errors import DatasetError
+from daskload.core.feature_table import agreeing_columns
+from daskload.core.gather import unpacked
+from daskload.core.packed_matrix import PackedMatrix
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Column, Rows
+from daskload.core.schema import CategoryType, MatrixType, Schema
+from daskload.core.threads import in_parallel
+from daskload.storage.location import Location
+from daskload.storage.segment import Bounds, Member, Reader, Segment
+
+PARALLEL_MEMBERS = 32
+
+
+class Concatenation(Segment):
+    def __init__(
+        self,
+        parts: Sequence[Member],
+        schema: Schema,
+        categories: Mapping[str, pa.Array],
+        name: str,
+        patterns: Sequence[Location] = (),
+    ) -> None:
+        """`parts` may be concatenations themselves. `categories` are those that the user fixed."""
+        self.parts, self.schema, self.fixed, self.name = parts, schema, categories, name
+        self._segments = segments = [part.segment for part in parts]
+        self.patterns = patterns
+        self._first_rows = np.array([part.first_row for part in parts], np.int64)
+        self.n_source_rows = parts[-1].first_row + segments[-1].n_source_rows
+        self.group_rows = np.concatenate([segment.group_rows for segment in segments])
+        self.group_bytes = np.concatenate([segment.group_bytes for segment in segments])
+        self._first_groups = offsets_of([len(segment.group_rows) for segment in segments]).tolist()
+        longest = [s.longest_rows for s in segments if s.longest_rows is not None]
+        self.longest_rows = np.concatenate(longest) if len(longest) == len(parts) else None
+        self.is_shuffled = all(segment.is_shuffled for segment in segments)
+        self.group_runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
+        self.reader_bytes = max(segment.reader_bytes for segment in segments)
+        self._unions: dict[str, Union] = {}
+
+    @cached_property
+    def id(self) -> str:  # type: ignore[override]
+        fixed = sorted((name, strings.to_pylist()) for name, strings in self.fixed.items())
+        return digest(repr([[segment.id for segment in self._segments], fixed]))
+
+    @property
+    def members(self) -> list[Member]:
+        return [
+            Member(first_row + member.first_row, member.segment)
+            for first_row, segment in self.parts
+            for member in segment.members
+        ]
+
+    @property
+    def folders(self) -> list[Location]:
+        return [folder for segment in self._segments for folder in segment.folders]
+
+    def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
+        @lru_cache(1)
+        def reader_of(number: int) -> Reader:
+            return self._segments[number].reader(self.held(number, fields), packed=packed)
+
+        def read(group: int) -> Rows:
+            number, inner = self._locate(group)
+            return self._numbered(number, reader_of(number)(inner), fields)
+
+        return read
+
+    def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
+        number, inner = self._locate(group)
+        is_held = len(self.held(number, fields)) == len(fields)
+        matrices = self._segments[number].mapped(inner, fields) if is_held else None
+        if matrices is None:
+            return None
+        types = {name: self.schema.matrix(name) for name in fields}
+        if not all(matrices[name].can_pass_as(type) for name, type in types.items()):
+            return None
+        return {name: replace(matrices[name], type=type) for name, type in types.items()}
+
+    def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
+        number, inner = self._locate(group)
+        first_row, segment = self.parts[number]
+        rows = segment.pick(inner, places, ids - first_row, self.held(number, fields))
+        return None if rows is None else self._numbered(number, rows, fields)
+
+    def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
+        number, inner = self._locate(group)
+        return self._segments[number].stored_bytes(inner, self.held(number, fields))
+
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        number, inner = self._locate(group)
+        ids, sizes = self._segments[number].row_bytes(inner)
+        return ids + self._first_rows[number], sizes
+
+    def n_items(self, field: str, groups: Sequence[int]) -> int:
+        return sum(
+            self._segments[number].n_items(field, some)
+            for number, some in self._inner(groups).items()
+            if field in self._segments[number].schema
+        )
+
+    def bounds(self, field: str) -> list[Bounds | None]:
+        """A member's own do not hold if its values are changed on their way."""
+        return [
+            bounds
+            if segment.schema[field] == self.schema[field] and field not in self.fixed
+            else None
+            for segment in self._segments
+            for bounds in segment.bounds(field)
+        ]
+
+    def added_bytes(self, fields: Sequence[str]) -> Array:
+        numbered = enumerate(self._segments)
+        return np.concatenate([each.added_bytes(self.held(n, fields)) for n, each in numbered])
+
+    def version_of(self, fields: Sequence[str]) -> str:
+        versions = [each.version_of(self.held(n, fields)) for n, each in enumerate(self._segments)]
+        return f"+{digest(repr(versions))}" if any(versions) else ""
+
+    def categories(self, field: str) -> pa.Array:
+        return self._union(field).categories
+
+    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
+        inner = self._inner(groups)
+        parts = [
+            Member(
+                self.parts[number].first_row,
+                self._segments[number].narrowed(some, self.held(number, fields)),
+            )
+            for number, some in inner.items()
+        ]
+        narrowed = Concatenation(parts, self.schema.only(fields), {}, self.name)
+        for field, type in narrowed.schema:
+            if isinstance(type, CategoryType):
+                categories, codes = self._union(field)
+                narrowed._unions[field] = Union(categories, [codes[number] for number in inner])
+        return narrowed
+
+    def side_file(self, subject: str) -> Any:
+        """Members agree in these, except that some may lack names."""
+        kind = "label" if "label" in subject else "feature"
+        telling = max(
+            self._segments,
+            key=lambda s: [f"{kind}_{what}" in s.side_digests for what in ("names", "ids")],
+        )
+        return telling.side_file(subject)
+
+    @cached_property
+    def side_digests(self) -> Mapping[str, int]:
+        return {s: crc for each in self._segments[::-1] for s, crc in each.side_digests.items()}
+
+    @property
+    def recipe(self) -> Mapping[str, Any]:
+        """That of the first member that has one."""
+        return next((segment.recipe for segment in self._segments if segment.recipe), {})
+
+    def feature_table(self) -> pa.Table | None:
+        distinct = {s.side_digests.get("feature_table"): s for s in self._segments}.values()
+        tables = in_parallel(methodcaller("feature_table"), distinct, PARALLEL_MEMBERS)
+        return agreeing_columns([table for table in tables if table is not None])
+
+    def positions(self, source_rows: Array) -> Array:
+        positions = np.empty(len(source_rows), np.int64)
+        for (first_row, segment), places in self._by_part(source_rows):
+            positions[places] = first_row + segment.positions(source_rows[places] - first_row)
+        return positions
+
+    @cached_property
+    def row_set(self) -> RowSet:
+        if self.n_rows == self.n_source_rows:
+            return RowSet.everything(self.n_source_rows)
+        return RowSet.joined([segment.row_set for segment in self._segments])
+
+    @property
+    def fingerprint(self) -> tuple[str, str]:
+        digests = ",".join(member.segment.fingerprint[1] for member in self.members)
+        return f"{self.n_rows} rows in {len(self.members)} member(s)", digests
+
+    @property
+    def n_file_bytes(self) -> int:
+        return sum(segment.n_file_bytes for segment in self._segments)
+
+    @property
+    def landmarks(self) -> list[Location]:
+        return [file for segment in self._segments for file in segment.landmarks]
+
+    def fixes(self, field: str) -> bool:
+        return field in self.fixed or any(segment.fixes(field) for segment in self._segments)
+
+    def _locate(self, group: int) -> tuple[int, int]:
+        number = bisect_right(self._first_groups, group) - 1
+        return number, int(group - self._first_groups[number])
+
+    def _inner(self, groups: Iterable[int]) -> dict[int, list[int]]:
+        inner: dict[int, list[int]] = {}
+        for number, group in map(self._locate, groups):
+            inner.setdefault(number, []).append(group)
+        return inner
+
+    def _by_part(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:
+        numbers = np.searchsorted(self._first_rows, source_rows, "right") - 1
+        order, cuts = np.argsort(numbers, kind="stable"), offsets_of(np.bincount(numbers))
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            yield self.parts[number], order[cuts[number] : cuts[number + 1]]
+
+    def held(self, number: int, fields: Sequence[str]) -> list[str]:
+        """Those of the fields that a part has."""
+        schema = self._segments[number].schema
+        return [field for field in fields if field in schema]
+
+    def _numbered(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        return Rows(
+            rows.ids + self.parts[number].first_row, self.adapted(number, rows, fields).columns
+        )
+
+    def adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        """Gives a part's rows these fields, in the common types and codes. Their ids stay."""
+        columns = {
+            name: self._adapted_column(number, name, rows.columns[name], len(rows))
+            if name in rows.columns
+            else Column.of_nulls(self.schema[name], len(rows))
+            for name in fields
+        }
+        return Rows(rows.ids, columns)
+
+    def _adapted_column(self, number: int, field: str, column: Column, n_rows: int) -> Column:
+        type = self.schema[field]
+        if isinstance(type, CategoryType):
+            return Column(type, None, None, self._union(field).codes[number][column.values])
+        if isinstance(column, PackedMatrix) and isinstance(type, MatrixType):
+            if column.can_pass_as(type):
+                return replace(column, type=type)
+            column = unpacked(column, n_rows)
+        try:
+            return cast(column, type)
+        except ValueError:
+            raise DatasetError(
+                f"The field {field!r} is a {column.type} in {self._segments[number].name}, and has "
+                f"a value that would change in the members' common type, a {type}. Store it with "
+                "one type in all of them."
+            ) from None
+
+    def _union(self, field: str) -> Union:
+        if field not in self._unions:
+            lists = self._categories_of_parts(field)
+            self._unions[field] = Union.of(lists, self.fixed.get(field))
+        return self._unions[field]
+
+    def _categories_of_parts(self, field: str) -> list[pa.Array]:
+        def read(segment: Segment) -> pa.Array:
+            is_held = field in segment.schema
+            return segment.categories(field) if is_held else pa.nulls(0, pa.large_string())
+
+        lists = list(in_parallel(read, self._segments, PARALLEL_MEMBERS))
+        type = self.schema[field]
+        if not (isinstance(type, CategoryType) and type.names_files):
+            return lists
+        types = [segment.schema.get(field, type) for segment in self._segments]
+        return distinct_files(field, lists, types, [segment.id for segment in self._segments])
+
+
+def joined_runs(parts: Sequence[tuple[int, Array | None]]) -> Array | None:
+    """The `group_runs` of segments one after another, each given with its number of groups."""
+    if all(runs is None for _, runs in parts):
+        return None
+    firsts = offsets_of([n_groups for n_groups, _ in parts])
+    numbers = [np.arange(n_groups) if runs is None else runs for n_groups, runs in parts]
+    return np.concatenate([first + runs for first, runs in zip(firsts, numbers, strict=False)])

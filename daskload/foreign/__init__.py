@@ -1,1 +1,0 @@
-"""Another program's Parquet, read where it lies."""

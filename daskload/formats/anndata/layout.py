@@ -1,0 +1,183 @@
+"""Where things lie in AnnData, as each version since 0.5 has written it.
+
+|        | A table             | Its categories          | A sparse matrix's marks |
+| to 0.6 | an array of records | uns/<column>_categories | h5sparse_format         |
+| 0.7    | a group of columns  | named by an attribute   | encoding-type           |
+| 0.8 on | the same            | a group with the codes  | the same                |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from daskload.core.categories import as_strings
+from daskload.core.errors import InputError
+from daskload.core.meaning import Axis
+from daskload.formats.containers.arrays import StoredColumn, StoredMatrix
+from daskload.formats.tables.in_memory import MemoryTable
+from daskload.formats.tables.matrices import is_text
+from daskload.formats.text.files import SourceFile
+
+ID_COLUMNS = ("gene_ids", "gene_id", "feature_id")  # of `var`
+
+
+def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
+    node = _node(root, path := _spelled(root, path))
+    if node is None:
+        return None
+    if hasattr(node, "dtype"):
+        return None if node.dtype.names else StoredMatrix(file, path, "dense", tuple(node.shape))
+    layout = _text(node.attrs.get("encoding-type", node.attrs.get("h5sparse_format", "")))[:3]
+    if layout not in ("csr", "csc"):
+        return None
+    shape = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
+    return StoredMatrix(file, path, layout, tuple(map(int, shape)))
+
+
+def table_columns(root: Any, path: str) -> tuple[str, list[str]] | None:
+    """The name of a table's index, and those of its columns; None if no table lies there."""
+    node = _node(root, _spelled(root, path))
+    if names := getattr(getattr(node, "dtype", None), "names", None):
+        return names[0], list(names[1:])
+    if node is None or "_index" not in node.attrs:
+        return None
+    return _text(node.attrs["_index"]), [_text(name) for name in node.attrs["column-order"]]
+
+
+def find_column(root: Any, path: str) -> StoredColumn | None:
+    """A table's column or a dense array, such as `obs/age` or `obsm/X_pca`."""
+    steps = path.split("/", 2 if path.startswith("raw/") else 1)
+    table, name = _spelled(root, "/".join(steps[:-1])), steps[-1]
+    records = _node(root, table) if table else None
+    if hasattr(records, "dtype"):
+        return _member(root, records, name, "raw.cat" if table == "raw.var" else "uns")
+    node = _node(root, path := _spelled(root, path))
+    if node is None:
+        return None
+    if hasattr(node, "dtype"):
+        if (link := node.attrs.get("categories")) is None:
+            return StoredColumn(node)
+        # HDF5 has references, and Zarr a path from the table.
+        is_path = isinstance(link, str)
+        names = root[f"{path.rpartition('/')[0]}/{link}"] if is_path else node.file[link]
+        is_ordered = bool(names.attrs.get("ordered", False))
+        return StoredColumn(node, categories=StoredColumn(names), is_ordered=is_ordered)
+    if "codes" in node and "categories" in node and "_index" not in node.attrs:
+        categories = find_column(root, f"{path}/categories")
+        is_ordered = bool(node.attrs.get("ordered", False))
+        return StoredColumn(node["codes"], categories=categories, is_ordered=is_ordered)
+    if "values" in node and "mask" in node and "_index" not in node.attrs:
+        return StoredColumn(node["values"], mask=node["mask"])
+    return None
+
+
+def read_table(root: Any, path: str) -> pa.Table | None:
+    """Without its index, and without columns that Arrow cannot hold. None if that leaves none."""
+    columns = {}
+    for name in (table_columns(root, path) or ("", []))[1]:
+        if (column := find_column(root, f"{path}/{name}")) and len(column.shape) == 1:
+            with suppress(pa.ArrowException):
+                columns[name] = column.read()
+    return pa.table(columns) if columns else None
+
+
+def gene_ids(var: pa.Table | None) -> list[str] | None:
+    """From the column of `var` in which scanpy, or else another tool, keeps them."""
+    for name in ID_COLUMNS:
+        if var is not None and name in var.column_names and is_text(var[name].type):
+            ids = as_strings(var[name].combine_chunks()).fill_null("").to_pylist()
+            known = list(filter(None, ids))
+            if known and len(set(known)) == len(known):  # or they would not tell genes apart
+                return list(ids)
+    return None
+
+
+def names_in_group(root: Any, group: str) -> list[str]:
+    """The paths of what `obsm` or `layers` holds."""
+    node = _node(root, group)
+    if node is None:
+        return []
+    names = (node.dtype.names or ()) if hasattr(node, "dtype") else node
+    return [f"{group}/{name}" for name in sorted(names)]
+
+
+def _member(root: Any, records: Any, name: str, holder: str) -> StoredColumn | None:
+    if name not in (records.dtype.names or ()):
+        return None
+    column, texts = StoredColumn(records, name), _node(root, f"{holder}/{name}_categories")
+    if texts is None or column.dtype.kind != "i" or len(column.shape) != 1:
+        return column
+    # obs and var share these lists, so one may be meant for the other's column of that name.
+    categories = StoredColumn(texts)
+    are_codes = records[:][name].max(initial=-1) < len(categories.read())
+    return column._replace(categories=categories) if are_codes else column
+
+
+def _spelled(root: Any, path: str) -> str:
+    is_old = path.startswith("raw/") and "raw" not in root
+    return path.replace("/", ".", 1) if is_old else path
+
+
+def _node(root: Any, path: str) -> Any:
+    node = root
+    for step in path.split("/"):
+        if step in ("", ".", "..") or hasattr(node, "dtype") or (node := node.get(step)) is None:
+            return None
+    return node
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+# An AnnData in memory, with its parts under the paths that they have in a file.
+
+
+def is_anndata(value: Any) -> bool:
+    return type(value) is not list and hasattr(value, "obs_names") and hasattr(value, "var_names")
+
+
+class InMemoryAnnData:
+    def __init__(self, anndata: Any) -> None:
+        self._data = anndata.to_memory() if anndata.isbacked else anndata
+        self.n_rows, self.obs_columns = anndata.n_obs, list(anndata.obs.columns)
+
+    def features(self, path: str) -> tuple[Any, Axis]:
+        """The matrix at this path, and what its columns are."""
+        matrix = self._at(path)
+        if matrix is None:
+            raise InputError(
+                f"The AnnData has no {path!r}, from which the training data's features came. Put "
+                "the same kind of values there."
+            )
+        if path.startswith("obsm/"):
+            return matrix, Axis(matrix.shape[1])
+        var = self._data.raw.var if path == "raw/X" else self._data.var
+        table = MemoryTable({name: var[name].to_numpy() for name in ID_COLUMNS if name in var})
+        ids = gene_ids(pa.table({name: table.arrow(name) for name in table.columns}))
+        return matrix, Axis(len(var), list(map(str, var.index)), ids)
+
+    def sparse(self, path: str) -> Any:
+        """None unless a sparse matrix lies there."""
+        found = self._at(path)
+        return found if hasattr(found, "tocsr") else None
+
+    def table(self, paths: Sequence[str]) -> MemoryTable:
+        """Those of these columns and dense arrays that it has."""
+        found = {path: self._at(path) for path in paths if self.sparse(path) is None}
+        # Its own index would be compared with the others', and is the same in all.
+        table = MemoryTable({p: getattr(a, "values", a) for p, a in found.items() if a is not None})
+        table.n_rows = self.n_rows
+        return table
+
+    def _at(self, path: str) -> Any:
+        data, (group, _, name) = self._data, path.partition("/")
+        if path in self.obs_columns or (group == "obs" and name in self.obs_columns):
+            return data.obs[path if path in self.obs_columns else name]
+        if path == "X" or (path == "raw/X" and data.raw is not None):
+            return data.X if path == "X" else data.raw.X
+        return getattr(data, group).get(name) if group in ("layers", "obsm") else None

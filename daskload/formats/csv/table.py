@@ -1,0 +1,358 @@
+"""A CSV file as a table: its rows counted, its columns typed, and the pieces that read them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.arrays import Array
+from daskload.core.errors import InputError
+from daskload.core.schema import DenseType
+from daskload.core.threads import in_parallel
+from daskload.formats.csv.layout import Layout, find_layout
+from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
+from daskload.formats.csv.quotes import row_chunks
+from daskload.formats.csv.splitting import Cells, Dialect, count_rows
+from daskload.formats.csv.survey import Question, Span, Survey, survey
+from daskload.formats.source import Chunk, CountingPass, Entries, Piece, Values
+from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.tables.field_specs import (
+    FieldSpec,
+    hashed_columns,
+    number_columns,
+    text_columns,
+    typed_columns,
+)
+from daskload.formats.tables.hashing import HashedMatrix
+from daskload.formats.text.cells import WHOLE, CellKind, as_integers, kind_of, type_of, typed
+from daskload.formats.text.files import SourceFile
+
+_PARALLEL_REQUESTS = 8
+_WHOLE_NUMBER = re.compile(r"-?\d+([.,]0)?")
+
+
+class CellReader(Protocol):
+    def read(self, cells: Cells, first_row: int) -> Entries | Values: ...
+
+
+@dataclass(frozen=True)
+class CsvTable:
+    file: SourceFile
+    layout: Layout
+    # `typed_for` fills these in.
+    n_rows: int = 0
+    spans: Sequence[Span] = ()
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    integer_columns: Collection[str] = ()  # in whose text 7.0 stands for 7
+    whole_columns: Collection[str] = ()  # those too in which it would, had a file written it so
+    listed: Sequence[str] = ()  # a whole column, if one was asked for
+    metadata = None
+
+    @property
+    def name(self) -> str:
+        return str(self.file)
+
+    @property
+    def columns(self) -> list[str]:
+        return self.layout.names
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.layout.names)}
+
+    def respelled(self, wanted: Iterable[str]) -> CsvTable:
+        """Renames each column that is the only one to match a wanted name, in any case."""
+        asked = dict.fromkeys(wanted)
+        alike = defaultdict(list)
+        for place, name in enumerate(self.layout.names):
+            alike[_folded(name)].append(place)
+        names = list(self.layout.names)
+        for name in asked:
+            found = alike[_folded(name)]
+            if len(found) == 1 and names[found[0]] not in asked:
+                names[found[0]] = name
+        return replace(self, layout=self.layout._replace(names=names))
+
+    def with_dialect(self, dialect: Dialect) -> CsvTable:
+        return replace(self, layout=self.layout._replace(dialect=dialect))
+
+    def no_column(self, name: str) -> InputError:
+        listed = ", ".join(self.layout.names)[:1000]
+        problem = f"{self.name} has no column {name!r}. Its columns are: {listed}."
+        if name.isdecimal() and self.layout.has_header:
+            problem += " If that line is a row, pass header=False."
+        elif len(self.layout.names) == 1:
+            problem += " If that is several, pass delimiter=."
+        return InputError(problem)
+
+    def sample(self, column: str) -> pa.Array:
+        return pa.nulls(0, self.types.get(column, pa.large_string()))
+
+    def typed(self, reader: FieldReader) -> CellReader:
+        """A hash takes the cells as text, whatever the type of their column."""
+        groups = defaultdict(list)
+        for column in dict.fromkeys(reader.columns):
+            if column not in self.places:
+                raise self.no_column(column)
+            type = pa.large_string() if isinstance(reader, HashedMatrix) else self.types[column]
+            groups[type, column in self.integer_columns].append(column)
+        alike = [
+            _Columns(names, [self.places[name] for name in names], type, holds_integers)
+            for (type, holds_integers), names in groups.items()
+        ]
+        return _Typed(reader, alike)
+
+    def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
+        return self.cell_pieces({name: self.typed(reader) for name, reader in readers.items()})
+
+    def cell_pieces(
+        self, readers: Mapping[str, CellReader], edges: Sequence[int] = ()
+    ) -> list[Piece]:
+        """`edges` are columns that must be empty."""
+        return [_Rows(span, self.layout.dialect, readers, edges) for span in self.spans]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def tables_of(
+    files: Sequence[SourceFile],
+    header: bool | None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+) -> list[CsvTable]:
+    """Without the empty parts that Spark writes."""
+
+    def table_of(file: SourceFile) -> CsvTable | None:
+        file = file.with_any_line_ends()
+        layout = find_layout(file, header, delimiter, decimal)
+        return CsvTable(file, layout) if layout else None
+
+    found = list(in_parallel(table_of, files, _PARALLEL_REQUESTS))
+    tables = [table for table in found if table]
+    for file, table in zip(files, found, strict=True):
+        if not (table or (tables and (file.membership or file.location.name.startswith("part")))):
+            raise InputError(f"{file} is empty. It should have a line for each row.")
+    return [
+        table.with_dialect(table.layout.dialect._replace(marks=marks))
+        for table, marks in zip(tables, _marks_of(tables, decimal), strict=True)
+    ]
+
+
+def _marks_of(tables: Sequence[CsvTable], decimal: str | None) -> list[Marks]:
+    """A file that does not show its marks has those of the others, if they agree."""
+    if decimal is not None:
+        return [Marks(decimal, has_groups=True)] * len(tables)
+    shown = [shown_marks(t.layout.sample, t.layout.dialect.delimiter) for t in tables]
+    known = {marks for marks in shown if marks}
+    usual = max(known) if len({marks.decimal for marks in known}) == 1 else Marks()
+    return [marks or usual for marks in shown]
+
+
+def typed_for(
+    tables: Sequence[CsvTable],
+    specs: Sequence[FieldSpec],
+    range_bytes: int,
+    count: CountingPass,
+    *,
+    hashed: Collection[str] = (),
+    listed: int | None = None,
+    are_whole: Mapping[str, bool] | None = None,
+) -> list[CsvTable]:
+    """Counts the rows, and gives each column of these fields one type that suits all its cells.
+
+    `hashed` are further columns that are hashed. `listed` is a column to keep whole. `are_whole`
+    tells whether 7.0 is 7, for the columns in which an earlier file has settled that.
+    """
+    tables = [table.respelled(c for spec in specs for c in spec.columns) for table in tables]
+    hashed_ids = {c for c in {*hashed, *hashed_columns(specs)} if _may_hold_integers(tables, c)}
+    columns = sorted(typed_columns(specs) | hashed_ids)
+    asked = [[column for column in columns if column in table.places] for table in tables]
+    verbatim = (text_columns(specs) | hashed_ids) - number_columns(specs)
+    questions = [
+        Question(
+            table.file,
+            table.layout,
+            [table.places[name] for name in names],
+            listed,
+            [table.places[name] for name in names if name in verbatim],
+        )
+        for table, names in zip(tables, asked, strict=True)
+    ]
+    surveys = survey(questions, range_bytes, count)
+    kinds: dict[str, set[int]] = {column: set() for column in columns}  # as each file has them
+    for names, found in zip(asked, surveys, strict=True):
+        for name, kind in zip(names, found.kinds.tolist(), strict=True):
+            kinds[name].add(kind)
+    integer_columns = {column for column in columns if _are_integers(kinds[column])}
+    whole_columns = {
+        c for c in columns if any(kinds[c]) and all(CellKind(k) in WHOLE for k in kinds[c])
+    }
+    whole_columns |= integer_columns
+    if are_whole:
+        settled = {column for column, is_whole in are_whole.items() if is_whole}
+        integer_columns = integer_columns - are_whole.keys() | settled
+        whole_columns = whole_columns - are_whole.keys() | settled
+    integer_columns = integer_columns - _listed_as_floats(specs)
+    types = _types(tables[0].name, specs, kinds, integer_columns)
+    return [
+        _with_rows(
+            replace(
+                table, types=types, integer_columns=integer_columns, whole_columns=whole_columns
+            ),
+            found,
+        )
+        for table, found in zip(tables, surveys, strict=True)
+    ]
+
+
+def _may_hold_integers(tables: Sequence[CsvTable], column: str) -> bool:
+    """If no file's first rows allow it, the column need not be surveyed."""
+    samples = (t.layout.column(t.places[column]) for t in tables if column in t.places)
+    return any(
+        all(_WHOLE_NUMBER.fullmatch(cell) or kind_of(cell) == "missing" for cell in cells[:-1])
+        for cells in samples  # whose last may be the title of totals
+    )
+
+
+def _are_integers(kinds: set[int]) -> bool:
+    """Some file writes 7 as 7.0, and no file has a 7.0 beside other text, as a version would be."""
+    with_floats = [CellKind(kind) for kind in kinds if kind & CellKind.WHOLE_FLOAT]
+    return bool(with_floats) and all(kind in WHOLE for kind in with_floats)
+
+
+def _listed_as_floats(specs: Sequence[FieldSpec]) -> set[str]:
+    """The columns whose given categories are spelled like 7.0."""
+    return {
+        spec.columns[0]
+        for spec in specs
+        if spec.categories is not None and not as_integers(spec.categories).equals(spec.categories)
+    }
+
+
+def _types(
+    file: str, specs: Sequence[FieldSpec], kinds: Mapping[str, set[int]], integers: Collection[str]
+) -> dict[str, pa.DataType]:
+    verbatim, numbers = text_columns(specs), number_columns(specs)
+    types = {}
+    for column in sorted(typed_columns(specs)):
+        kind = CellKind(0)
+        for each in kinds[column]:
+            kind |= each
+        if column in verbatim and column in integers:
+            kind = (kind & ~CellKind.WHOLE_FLOAT) | CellKind.INTEGER
+        types[column] = type_of(kind, is_verbatim=column in verbatim, is_number=column in numbers)
+        if types[column] is None:
+            problem = "integers too long for int64. Write them as floats"
+            if CellKind.WITH_COMMA in kind:
+                problem = (
+                    f"numbers whose commas or points are in doubt. {CHOOSE_DECIMAL} Or write them "
+                    "as plain numbers"
+                )
+            raise InputError(
+                f"{file}: the column {column!r} holds {problem}, or read it as "
+                f"{{'text': {column!r}}} or {{'category': {column!r}}}."
+            )
+    return types
+
+
+def _with_rows(table: CsvTable, found: Survey) -> CsvTable:
+    """A line of totals leaves the sample too."""
+    layout = table.layout._replace(sample=table.layout.sample[: found.n_rows])
+    return replace(
+        table, layout=layout, n_rows=found.n_rows, spans=found.spans, listed=found.listed
+    )
+
+
+class _Columns(NamedTuple):
+    """Columns that are converted alike, and so at once."""
+
+    names: list[str]
+    places: list[int]
+    type: pa.DataType
+    holds_integers: bool
+
+    def read(self, cells: Cells) -> pa.Array:
+        """One column's values after another's."""
+        texts = cells.columns(self.places)
+        if not pa.types.is_large_string(self.type):
+            texts = cells.dialect.marks.plain(texts)
+        elif self.holds_integers:
+            texts = as_integers(texts)
+        return typed(texts, self.type)
+
+
+@dataclass(frozen=True, slots=True)
+class _Typed:
+    reader: FieldReader
+    groups: Sequence[_Columns]
+
+    def read(self, cells: Cells, first_row: int) -> Entries | Values:
+        arrays, n_rows = [group.read(cells) for group in self.groups], cells.n_rows
+        if (vectors := self._plain_vectors(arrays, n_rows)) is not None:
+            return Values(first_row + np.arange(n_rows), vectors)
+        columns = {
+            name: array.slice(number * n_rows, n_rows)
+            for group, array in zip(self.groups, arrays, strict=True)
+            for number, name in enumerate(group.names)
+        }
+        return self.reader.read(pa.record_batch(columns), first_row)
+
+    def _plain_vectors(self, arrays: list[pa.Array], n_rows: int) -> Array | None:
+        """The quick way for a vector, if nothing in it needs a fill or could be rounded."""
+        shape = self.reader.shape
+        if not isinstance(shape, DenseType) or shape.width is None:
+            return None
+        if any(array.null_count for array in arrays):
+            return None
+        by_column = np.concatenate([np.asarray(array, shape.dtype) for array in arrays])
+        if shape.dtype == "float64" and not (np.abs(by_column) < 2**53).all():
+            return None
+        names = [name for group in self.groups for name in group.names]
+        numbers = {name: number for number, name in enumerate(names)}
+        order = [numbers[name] for name in self.reader.columns]
+        return np.ascontiguousarray(by_column.reshape(-1, n_rows)[order].T)
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    span: Span
+    dialect: Dialect
+    readers: Mapping[str, CellReader]
+    edges: Sequence[int]
+
+    @property
+    def n_bytes(self) -> int:
+        return self.span.range.n_bytes
+
+    def read(self) -> Iterator[Chunk]:
+        text, row, n_left = self.span
+        for chunk in row_chunks(text, self.dialect):
+            n_rows = min(count_rows(chunk, self.dialect)[0], n_left)
+            cells = Cells.split(text.file, chunk, self.dialect, n_rows)
+            if n_rows:
+                self._require_empty_edges(cells)
+                fields = {name: reader.read(cells, row) for name, reader in self.readers.items()}
+                yield Chunk(fields, chunk.text.done)
+            row, n_left = row + n_rows, n_left - n_rows
+
+    def _require_empty_edges(self, cells: Cells) -> None:
+        import pyarrow.compute as pc  # slow to import
+
+        for place in self.edges:
+            is_filled = pc.not_equal(cells.columns([place], is_lenient=True), "")
+            if (row := is_filled.index(True).as_py()) >= 0:
+                raise cells.error(
+                    row,
+                    f"Column {place} (counting from 0) has no name and is empty in the first rows, "
+                    "but not here. Empty it, or choose columns= without it.",
+                )

@@ -1,0 +1,183 @@
+"""What a format gives the exporter.
+
+A format turns each block of rows into bytes for one or more named streams. Then either every
+task's part of its one stream is a shard, or its files are cut from the whole streams.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from daskload.core.arrays import Array, offsets_of
+from daskload.core.builtin_fields import ROW_ID, column_names
+from daskload.core.jit import kernel, u32
+from daskload.core.row_set import RowSet
+from daskload.core.rows import Csr, Rows, flat_array, text_of
+from daskload.core.schema import Field, Schema
+
+# A name that means nothing but itself in a path or an archive.
+PLAIN_NAME = re.compile(r"[^\W_][\w .+-]*")
+
+
+class Totals(NamedTuple):
+    n_rows: int = 0
+    n_items: Mapping[str, int] = {}  # of each field
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Totals":
+        return cls(len(rows), {name: column.n_items for name, column in rows.columns.items()})
+
+    def plus(self, other: "Totals") -> "Totals":
+        n_items = {name: self.n_items.get(name, 0) + n for name, n in other.n_items.items()}
+        return Totals(self.n_rows + other.n_rows, n_items)
+
+
+class ExportedRows(NamedTuple):
+    rows: Rows
+    before: Totals
+    whole: Totals
+    categories: Mapping[str, Any]  # as Arrow's large strings
+    row_set: RowSet | None = None  # of the view, if it lacks some rows and the format asks for it
+
+
+class ExportInfo(NamedTuple):
+    schema: Schema  # of the fields that are exported
+    n_source_rows: int
+    totals: Totals
+    feature_names: list[str] | None
+    categories: Mapping[str, Any]
+
+
+class Output(NamedTuple):
+    """A file: `head`, then bytes `span` of a stream (by default all), passed through `finish`."""
+
+    name: str
+    head: bytes = b""
+    stream: str | None = None
+    span: range | None = None
+    finish: Callable[[bytes], Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    name: str
+    encode: Callable[[ExportedRows], Mapping[str, Any]]
+    outputs: Callable[[ExportInfo], Iterable[Output]] | None = None  # None: streams are shards
+    # The fields that it takes, besides the features and the labels.
+    holds: Callable[[Schema], list[str]] = lambda schema: []
+    shard_trailer: bytes = b""
+    row_bytes: int = 0  # what even an empty row takes
+    record_folder: str = ""  # where the list of exported files can lie unnoticed
+    rivals: tuple[str, ...] = ()  # files that it would hide from their readers
+    numbers_rows: bool = False  # by their places in source order, for which it needs `row_set`
+    group_field: str | None = None  # readers take a run of its values for a group of rows
+
+
+# A string of bytes for each row, built a column at a time, so that no Python runs for a row.
+
+Strings = Any  # an Arrow array of large_binary
+
+
+def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
+    """Offsets and items under each Parquet column's name.
+
+    Even a pattern has its values. Text and categories are bytes of UTF-8, as NumPy's "S1".
+    """
+    rows = block.rows
+    named = {ROW_ID: (np.arange(len(rows) + 1), rows.ids)}
+    for name, column in rows.columns.items():
+        if isinstance(column, Csr):
+            indices_name, values_name = column_names(Field(name, column.type))
+            named[indices_name] = column.offsets, column.indices
+            named[values_name] = column.offsets, np.asarray(column.with_values().values)
+            continue
+        values = np.asarray(column.values)
+        if name in block.categories:
+            column = text_of(
+                block.categories[name].take(pa.array(values, mask=values < 0)).fill_null("")
+            )
+        if column.offsets is None:
+            named[name] = np.arange(len(rows) + 1) * values[:1].size, values.ravel()
+        else:
+            named[name] = column.offsets, np.asarray(column.values).view("S1")
+    return named
+
+
+def lists(offsets: Array, items: Array) -> Strings:
+    """Each row's items, as they lie in memory."""
+    buffers = [
+        None,
+        pa.py_buffer(offsets * items.itemsize),
+        pa.py_buffer(np.ascontiguousarray(items)),
+    ]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def fixed(numbers: Array, dtype: str) -> Strings:
+    return lists(np.arange(len(numbers) + 1), numbers.astype(dtype))
+
+
+def zeros(lengths: Array) -> Strings:
+    return lists(offsets_of(lengths), np.zeros(lengths.sum(), np.uint8))
+
+
+def text(numbers: Array) -> Strings:
+    """Floats are widened first, so that a reader of float64 gets the very same number."""
+    wide = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
+    return flat_array(wide).cast(pa.large_string()).cast(pa.large_binary())
+
+
+def join(*columns: Strings | bytes) -> Strings:
+    arrays = (
+        pa.scalar(c, pa.large_binary()) if isinstance(c, bytes) else c for c in (*columns, b"")
+    )
+    return pc.binary_join_element_wise(*arrays)
+
+
+def regrouped(strings: Strings, offsets: Array, separator: bytes = b"") -> Strings:
+    """Join runs of strings, such as a row's entries, into one each."""
+    nested = pa.LargeListArray.from_arrays(flat_array(offsets), strings)
+    return pc.binary_join(nested, pa.scalar(separator, pa.large_binary()))
+
+
+def lengths(strings: Strings) -> Array:
+    return np.diff(_offsets(strings))
+
+
+def payload(strings: Strings) -> Array:
+    """All the strings, end to end."""
+    return np.frombuffer(strings.buffers()[2] or b"", np.uint8, _offsets(strings)[-1])
+
+
+def checksums(strings: Strings, polynomial: int) -> Array:
+    """A reflected CRC-32 of each."""
+    sums = np.empty(len(strings), np.uint32)
+    _crc32(_offsets(strings), payload(strings), _crc_table(polynomial), sums)
+    return sums
+
+
+def _offsets(strings: Strings) -> Array:
+    return np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1)
+
+
+@cache
+def _crc_table(polynomial: int) -> Array:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = table >> 1 ^ (table & 1) * np.uint32(polynomial)
+    return table
+
+
+@kernel
+def _crc32(offsets: Array, data: Array, table: Array, sums: Array) -> None:
+    for row in range(len(sums)):
+        state = u32(0xFFFFFFFF)
+        for byte in data[offsets[row] : offsets[row + 1]]:
+            state = u32(table[(state ^ byte) & u32(255)] ^ state >> u32(8))
+        sums[row] = ~state

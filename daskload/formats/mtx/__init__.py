@@ -1,0 +1,6 @@
+"""MatrixMarket."""
+
+from daskload.formats.mtx.reader import FORMAT
+from daskload.formats.mtx.writer import EXPORTS
+
+__all__ = ["EXPORTS", "FORMAT"]

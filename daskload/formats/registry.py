@@ -1,0 +1,113 @@
+"""Finds the formats, and the one that a file or folder is in."""
+
+import importlib
+import pkgutil
+import re
+from dataclasses import replace
+from functools import cache
+
+from fsspec.utils import infer_compression
+
+from daskload import formats
+from daskload.core.errors import InputError
+from daskload.formats.mtx.reader import BANNER, NO_BANNER
+from daskload.formats.source import Format, ReadOptions
+from daskload.formats.text.files import BOM, SourceFile
+from daskload.storage.filesystems.base import Stamp
+from daskload.storage.location import Location
+
+
+@cache
+def readable_formats() -> dict[str, Format]:
+    names = (module.name for module in pkgutil.iter_modules(formats.__path__))
+    modules = (importlib.import_module(f"{formats.__name__}.{name}") for name in names)
+    return {module.FORMAT.name: module.FORMAT for module in modules if hasattr(module, "FORMAT")}
+
+
+def format_named(name: str, keyword: str) -> Format:
+    known = readable_formats()
+    if name not in known:
+        raise ValueError(f"{keyword} must be one of {', '.join(sorted(known))}; not {name!r}.")
+    return known[name]
+
+
+def source_file(location: Location, stamp: Stamp, compression: str | None) -> SourceFile:
+    file, name = SourceFile(location, stamp), location.name.lower()
+    if compression != "infer":
+        return replace(file, compression=compression)
+    # Zarr is read inside its zip file, and Parquet's writers name the codec of its pages.
+    if name.endswith(".zarr.zip") or (".parquet." in name and file.head().startswith(b"PAR1")):
+        return file
+    return replace(file, compression=infer_compression(name))
+
+
+def recognised(file: SourceFile, *, among_parts: bool = False) -> Format | None:
+    """By its suffix, or else by how it starts."""
+    if format := _by_suffix(file):
+        return format
+    candidates = [f for f in readable_formats().values() if f.has_parts or not among_parts]
+    try:
+        head = file.head().removeprefix(BOM)
+    except InputError:
+        if among_parts:  # whatever else a folder holds need not be sound
+            return None
+        raise
+    return next((f for f in candidates if f.recognises and f.recognises(file, head)), None)
+
+
+def _by_suffix(file: SourceFile) -> Format | None:
+    name, known = file.location.name.lower(), readable_formats().values()
+    names = (name, name.rpartition(".")[0]) if file.compression else (name,)
+    return next((f for f in known if any(n.endswith(f.suffixes) for n in names)), None)
+
+
+def format_of(file: SourceFile, options: ReadOptions) -> Format:
+    """The file's format; or a refusal that says what it looks like."""
+    known, format = readable_formats(), recognised(file)
+    if not options.is_labels:
+        return format or _unnamed_format(file, options)
+    if format and format.name == "svmlight" and not _by_suffix(file):
+        format = None  # its features would be taken for the labels
+    if format and format.name == "csv" and options.columns is None:
+        raise InputError(
+            f'{file} could list the label ids of each row (pass label_format="ids"), or be a table '
+            'with a column of labels or a column for each label (pass label_format="csv").'
+        )
+    return format or known["mtx" if BANNER.match(file.head().removeprefix(BOM)) else "ids"]
+
+
+def _unnamed_format(file: SourceFile, options: ReadOptions) -> Format:
+    """MatrixMarket needs no suffix, since it has a banner."""
+    head, keyword = file.head().removeprefix(BOM), options.keyword("format")
+    if BANNER.match(head) or not head.strip():
+        return readable_formats()["mtx"]
+    line = head.lstrip().partition(b"\n")[0].rstrip(b"\r")
+    problem = NO_BANNER.format(keyword=keyword)
+    if look := _look_of(head.lstrip(), keyword):
+        problem = f"Its name does not tell its format. It looks like {look}."
+    raise file.error(head.index(line), line, problem)
+
+
+def _look_of(head: bytes, keyword: str) -> str | None:
+    """What a file that starts so seems to be, and how to read it."""
+    if b"\0" in head or head.startswith(b"%"):
+        return None
+    if re.match(rb'(\[\s*)?\{\s*"', head):
+        return (
+            f"JSON Lines or JSON, which no {keyword}= reads. Save it as Parquet, as "
+            "pandas.read_json(path, lines=True).to_parquet(...) does for JSON Lines"
+        )
+    if re.match(rb"([-+\d.,:e]+ )*('?[\w-]+)?\|[\w:.]* +[^\s|]+( [^\s|]|:|\s*\n)", head):
+        return (
+            f"Vowpal Wabbit's text, which no {keyword}= reads. Save it as svmlight; or as Parquet "
+            f'with lists of strings, which a hash reads. If it is a table, pass {keyword}="csv"'
+        )
+    if re.match(rb"\d+ \d+( \d+)?\s*\n[\d, ]*\d+:", head):
+        return f'the Extreme Classification Repository\'s text. If so, pass {keyword}="xc"'
+    for mark, name in ((b"\t", "tabs"), (b";", "semicolons"), (b",", "commas"), (b"|", "bars")):
+        if mark in head.partition(b"\n")[0]:
+            return (
+                f'a table with {name} between its cells. If so, pass {keyword}="csv", or give it '
+                "the suffix .csv or .tsv"
+            )
+    return None

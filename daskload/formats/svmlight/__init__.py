@@ -1,0 +1,6 @@
+"""svmlight, or LIBSVM."""
+
+from daskload.formats.svmlight.reader import FORMAT
+from daskload.formats.svmlight.writer import EXPORTS
+
+__all__ = ["EXPORTS", "FORMAT"]

@@ -1,0 +1,195 @@
+"""The `fields=` argument, checked."""
+
+from __future__ import annotations
+
+import json
+from ast import literal_eval
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from daskload.core.arguments import flag, optional_whole_number
+from daskload.core.builtin_fields import RESERVED_NAMES
+from daskload.core.categories import given_categories
+from daskload.core.digests import digest
+from daskload.formats.source import ReadOptions
+from daskload.formats.tables.column_choice import Hash
+
+Fields = str | Sequence[str] | Mapping[str, Any]
+
+# Each form's first key, and the keys that may go with it.
+_FORMS = {
+    "number": {"fill"},
+    "time": {"format", "fill"},
+    "category": {"categories", "ordered"},
+    "text": set[str](),
+    "dense": {"fill"},
+    "indices": {"values", "n_columns"},
+    "hash": {"n_columns"},
+    "file": {"format", "transpose", "n_columns"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FieldSpec:
+    name: str
+    form: str | None  # a key of `_FORMS`; None leaves the kind to the column's type
+    columns: tuple[str, ...] = ()
+    fill: float | None = None
+    categories: Any = field(default=None, repr=False)  # Arrow's large strings
+    is_ordered: bool = False  # by those categories
+    n_columns: int | None = None
+    file: Any = field(default=None, repr=False)  # its address may hold credentials
+    format: str | None = None  # of the file; or of a time, in strptime's codes
+    transpose: bool = False
+    aliases: tuple[str, ...] = ()  # what the dataset calls the columns, if they were renamed
+
+    @classmethod
+    def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
+        """From what `described` gave, without the categories."""
+        fill = stored.get("fill")
+        if fill is not None:
+            fill = float(fill) if fill.lstrip("-") in ("nan", "inf") else literal_eval(fill)
+        return cls(
+            name,
+            stored.get("form"),
+            tuple(stored["columns"]),
+            fill,
+            n_columns=stored.get("n_columns"),
+            format=stored.get("format"),
+            aliases=tuple(stored.get("aliases", ())),
+        )
+
+    def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
+        """For a matrix, which a format reads as it would the features."""
+        return ReadOptions(
+            dtype,
+            n_features=self.n_columns,
+            transpose=self.transpose,
+            check_counts=check_counts,
+            aliases=dict(zip(self.columns, self.aliases, strict=False)) or None,
+            skips_labels=True,
+            field=self.name,
+        )
+
+    def described(self) -> dict[str, Any]:
+        """As a manifest records it, so that a rerun can tell whether the same is asked for."""
+        names = ("form", "fill", "n_columns", "format")
+        plain = {name: value for name in names if (value := getattr(self, name)) is not None}
+        plain |= {"fill": repr(self.fill)} if "fill" in plain else {}  # NaN would equal nothing
+        plain |= {"columns": list(self.columns)} if self.columns else {}
+        plain |= {"aliases": list(self.aliases)} if self.aliases else {}
+        plain |= {"transpose": True} if self.transpose else {}
+        plain |= {"ordered": True} if self.is_ordered else {}
+        if self.categories is not None:
+            text = json.dumps(self.categories.to_pylist())
+            plain["categories"] = digest(text)
+        return plain
+
+
+def parse_fields(fields: Fields | None) -> list[FieldSpec]:
+    if fields is None or isinstance(fields, Mapping):
+        return [_parse(name, spec) for name, spec in (fields or {}).items()]
+    names = [fields] if isinstance(fields, str) else list(fields)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"fields is a list of columns, or a dict from names to specifications; not {fields!r}."
+        )
+    return [_parse(name, name) for name in dict.fromkeys(names)]
+
+
+def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Columns that are asked for as text, so that none may be read as numbers first."""
+    return {
+        spec.columns[0]
+        for spec in specs
+        if spec.form in ("category", "text") or (spec.form == "time" and spec.format)
+    }
+
+
+def number_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Columns that are asked for as numbers, so that 01 is 1."""
+    forms = ("number", "dense", "indices")
+    return {column for spec in specs if spec.form in forms for column in spec.columns}
+
+
+def hashed_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    return {column for spec in specs if spec.form == "hash" for column in spec.columns}
+
+
+def typed_columns(specs: Sequence[FieldSpec]) -> set[str]:
+    """Those that need a type, in a file of text."""
+    return {column for spec in specs if spec.form != "hash" for column in spec.columns}
+
+
+def checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A field's name is some text, not {name!r}.")
+    if name in RESERVED_NAMES:
+        raise ValueError(
+            f"A field cannot be called {name!r}, which daskload uses itself. Give it another name, "
+            f"as in fields={{'source_{name}': {name!r}}}."
+        )
+    return str(name)
+
+
+def _parse(name: str, spec: Any) -> FieldSpec:
+    name = checked_name(name)
+    if isinstance(spec, str):
+        return FieldSpec(name, None, (spec,))
+    spec = spec if isinstance(spec, Mapping) else {"dense": spec}
+    form = next((form for form in _FORMS if form in spec), None)
+    if form is None or set(spec) - {form} - _FORMS[form]:
+        forms = "; ".join(
+            " with ".join([repr(f), *map(repr, sorted(more))]) for f, more in _FORMS.items()
+        )
+        raise ValueError(
+            f"The field {name!r} has the keys {list(spec)}. A field is a column's name, a list of "
+            f"them, or a dict with one of these and its optional keys: {forms}."
+        )
+    if form == "hash":
+        columns, n_columns = Hash.of(spec)
+        return FieldSpec(name, form, columns, n_columns=n_columns)
+    if form == "time" and (format := spec.get("format")) is not None and "%" not in str(format):
+        raise ValueError(
+            f"The format of the field {name!r} is written in strptime's codes, as in "
+            f"'%d/%m/%Y %H:%M'; not {format!r}."
+        )
+    categories = spec.get("categories")
+    is_ordered = flag("ordered", spec.get("ordered", False))
+    if is_ordered and categories is None:
+        raise ValueError(f"The field {name!r} is ordered. List its 'categories', from the least.")
+    return FieldSpec(
+        name,
+        form,
+        () if form == "file" else _columns(name, form, spec),
+        fill=_fill(name, spec.get("fill")),
+        categories=None if categories is None else given_categories(name, categories),
+        is_ordered=is_ordered,
+        n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
+        file=spec.get("file"),
+        format=spec.get("format"),
+        transpose=flag("transpose", spec.get("transpose", False)),
+    )
+
+
+def _columns(name: str, form: str, spec: Mapping[str, Any]) -> tuple[str, ...]:
+    is_several = form == "dense" and np.ndim(spec[form]) == 1
+    columns = (
+        list(spec[form]) if is_several else [spec[key] for key in (form, "values") if key in spec]
+    )
+    if not columns or not all(isinstance(column, str) for column in columns):
+        raise TypeError(
+            f"The field {name!r} must name its columns, as text; not {columns!r:.200}. To store "
+            "values that you hold in memory, convert first, and pass them to daskload.add_fields."
+        )
+    return tuple(map(str, columns))
+
+
+def _fill(name: str, fill: Any) -> float | None:
+    fill = fill.item() if isinstance(fill, np.generic) else fill
+    if not isinstance(fill, int | float | None):
+        raise TypeError(f"The fill of the field {name!r} must be a number, not {fill!r}.")
+    return fill

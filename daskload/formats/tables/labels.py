@@ -1,0 +1,115 @@
+"""A column with each row's label, or with a list of its labels' names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.categories import as_strings, codes_of
+from daskload.core.errors import InputError
+from daskload.formats.entries import checked_indices
+from daskload.formats.source import Entries, ReadOptions, Shape, Values
+from daskload.formats.tables.column_choice import Columns, names_in
+from daskload.formats.tables.matrices import as_floats, is_list, is_number, is_text, list_lengths
+
+
+@dataclass(frozen=True, slots=True)
+class LabelReader:
+    file: str
+    column: str
+    is_text: bool
+    shape = Shape(None, has_values=False)
+
+    @classmethod
+    def of(
+        cls, file: str, columns: Columns, type: pa.DataType, *, are_names: bool = False
+    ) -> LabelReader | None:
+        """None if the columns are a matrix as they stand. `type` is that of the first.
+
+        With `are_names`, even numbers are the labels' names.
+        """
+        names, form = names_in(columns), list(columns) if isinstance(columns, dict) else []
+        if len(names) != 1 or form == ["dense"]:
+            return None
+        item = type.value_type if is_list(type) else type
+        is_blank = pa.types.is_null(item) and not form  # no row has a label, to show its type
+        if are_names or is_blank or is_text(item):
+            return cls(file, names[0], is_text=True)
+        are_ids = is_number(type) and not pa.types.is_boolean(type) and not form
+        return cls(file, names[0], is_text=False) if are_ids else None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
+        array, rows = batch[self.column], np.arange(first_row, first_row + len(batch))
+        if self.is_text:
+            return self._names(array, rows)
+        if array.null_count:
+            raise InputError(
+                f"{self.file}, row {rows[array.is_null().index(True).as_py()]} (counting from 0), "
+                f"column {self.column!r}: found a null. Give the row its label's id, or drop it."
+            )
+        numbers = as_floats(array) if pa.types.is_decimal(array.type) else array
+        return Values(rows, numbers.to_numpy(zero_copy_only=False))
+
+    def _names(self, array: pa.Array, rows: np.ndarray) -> Values:
+        if is_list(array.type):
+            rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
+        try:
+            is_declared = pa.types.is_dictionary(array.type)
+            return Values(
+                rows, as_strings(array), as_strings(array.dictionary) if is_declared else None
+            )
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{self.file}: the labels in the column {self.column!r} cannot be read as text: "
+                f"{error}. Save them in UTF-8."
+            ) from None
+
+
+def _place(file: str, column: str | None, row: int, _: int | None = None) -> str:
+    return f"{file}, row {row} (counting from 0)" + (f", column {column!r}" if column else "")
+
+
+def by_id(options: ReadOptions, file: str, column: str | None, values: Values) -> Entries:
+    place, numbers = partial(_place, file, column), values.data
+    if numbers.dtype.kind == "f" and (is_fraction := np.abs(numbers - np.trunc(numbers)) > 0).any():
+        first = is_fraction.argmax()
+        cure = (
+            f"Keep a target as a field: pass fields=[{column!r}] and no label_columns; or as a "
+            f"label with values, by label_columns={{'dense': {column!r}}}."
+            if column
+            else "Give targets as a matrix of one column, as y[:, None] is."
+        )
+        raise InputError(
+            f"{place(values.rows[first])}: found {numbers[first]}, which is fractional, like a "
+            f"regression target, and one number for each row is a label's id. {cure}"
+        )
+    return Entries(values.rows, checked_indices(values.rows, numbers, options, place), None)
+
+
+def yes_or_no(no: int, file: str, column: str | None, values: Values) -> Entries:
+    if (is_other := (values.data != 1) & (values.data != no)).any():
+        raise InputError(
+            f"{_place(file, column, values.rows[is_other.argmax()])}: found "
+            f"{values.data[is_other][0]}, where 1 means yes and {no} means no. Correct the row; or "
+            f"keep the column as it is, with fields=[{column!r}] and no label_columns."
+        )
+    rows = values.rows[values.data == 1]
+    return Entries(rows, np.zeros(len(rows), np.int64), None)
+
+
+def by_name(names: pa.Array, file: str, column: str | None, values: Values) -> Entries:
+    ids = codes_of(values.data, names)
+    if np.count_nonzero(ids < 0) > values.data.null_count:
+        first = ((ids < 0) & values.data.is_valid().to_numpy(zero_copy_only=False)).argmax()
+        raise InputError(
+            f"{_place(file, column, values.rows[first])}: found {values.data[first].as_py()!r:.200}"
+            ", which is not among label_names. Add it to them, or correct the row."
+        )
+    return Entries(values.rows, ids, None).where(ids >= 0)

@@ -1,0 +1,103 @@
+"""A table, in a file or in memory, as a source of fields."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from daskload.core.builtin_fields import ROW_NAME
+from daskload.core.errors import InputError
+from daskload.core.schema import CategoryType
+from daskload.formats.source import LabelColumn, Piece, Source
+from daskload.formats.tables.field_readers import FieldReader, reader_for
+from daskload.formats.tables.field_specs import FieldSpec
+from daskload.formats.tables.labels import LabelReader
+
+# In the metadata of what `ResultWriter` writes.
+WIDTH_KEY = "daskload.n_columns."  # before the name of a matrix that lies in two list columns
+SOURCE_ROWS_KEY = b"daskload.n_source_rows"  # of the dataset that its row ids belong to
+
+
+class Table(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def n_rows(self) -> int: ...
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def metadata(self) -> Mapping[bytes, bytes] | None:
+        """Of its Arrow schema."""
+
+    def sample(self, column: str) -> pa.Array:
+        """The first row that is not null, or no row. Only a list's needs to be the real one."""
+
+    def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]: ...
+
+
+def field_readers(
+    table: Table, specs: Sequence[FieldSpec], dtype: str | None
+) -> dict[str, FieldReader]:
+    counts = Counter(table.columns)
+    for spec in specs:
+        for column in spec.columns:
+            if (count := counts[column]) != 1:
+                raise InputError(
+                    f"{table.name} has {count or 'no'} column{'s' * (count > 1)} {column!r} for "
+                    f"the field {spec.name!r}. Choose from: {', '.join(table.columns)[:1000]}."
+                )
+    # A matrix's rows differ in length, so one of them would show nothing.
+    no_rows = getattr(table, "no_rows", table.sample)
+    return {
+        spec.name: reader_for(
+            spec, table.name, no_rows if spec.form in ("indices", "hash") else table.sample, dtype
+        )
+        for spec in specs
+    }
+
+
+def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
+    categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
+    names = {name: reader for name, reader in readers.items() if name == ROW_NAME}
+    labels = [
+        LabelColumn(r.column, r.is_text, table.pieces({name: r}, range_bytes))
+        for name, r in readers.items()
+        if isinstance(r, LabelReader)
+    ]
+    return Source(
+        table.name,
+        table.n_rows,
+        {name: reader.shape for name, reader in readers.items()},
+        table.pieces(readers, range_bytes) if readers else [],
+        category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
+        name_pieces=table.pieces(names, range_bytes) if names else [],
+        label_column=labels[0] if labels else None,
+        table=table,
+        readers=readers,
+    )
+
+
+def pandas_metadata(table: Table, key: str) -> list[Any]:
+    with suppress(KeyError, TypeError, ValueError):
+        return list(json.loads((table.metadata or {})[b"pandas"])[key])
+    return []
+
+
+def row_bytes(sample: pa.RecordBatch | pa.Table) -> int:
+    """About what a row takes once read. For repeated strings, that is far more than is stored."""
+    n_bytes = 0.0
+    for column in sample.columns:
+        for array in getattr(column, "chunks", [column])[:1]:
+            array = array.dictionary if pa.types.is_dictionary(array.type) else array
+            n_bytes += max(array.nbytes / max(len(array), 1), 8)
+    return int(n_bytes) + 1
+
+
+def columns_of(readers: Mapping[str, FieldReader]) -> list[str]:
+    return list(dict.fromkeys(column for reader in readers.values() for column in reader.columns))

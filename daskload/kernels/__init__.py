@@ -1,1 +1,0 @@
-"""How kernels are compiled and cached, their intrinsics, and the bijection."""

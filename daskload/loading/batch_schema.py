@@ -1,0 +1,153 @@
+"""Selects the fields that a loader reads, and applies its steps to each block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, label_type, matrix_names
+from daskload.core.errors import InputError
+from daskload.core.gather import Selection
+from daskload.core.meaning import Axis, for_every_column
+from daskload.core.rows import Rows
+from daskload.core.schema import DenseType, Schema
+from daskload.dataset.fields import FieldInfo, chosen, described
+from daskload.dataset.mixture import Mixture
+from daskload.steps.base import Function, Step, Steps
+from daskload.steps.checks import (
+    axes_after,
+    checked,
+    new_fields,
+    refuse_repeating,
+    refuse_taken_names,
+    without_inputs,
+)
+from daskload.steps.columns import DropRows
+from daskload.steps.fitting import UNEVEN_BLOCKS, apply, require_fitted
+from daskload.steps.serialization import as_steps
+
+
+class Delivery:
+    """Steps apply to batches, after the shuffle. So they change no order, buffer or cache.
+
+    Attributes:
+        stored: The fields that are read.
+        schema: Those that a batch has.
+    """
+
+    def __init__(
+        self, mixture: Mixture, fields: str | Iterable[str] | None, steps: Steps | None
+    ) -> None:
+        self._mixture, segment = mixture, mixture._segment
+        self._steps = [] if steps is None else _for_loading(as_steps(steps))
+        whole = segment.schema
+        made = [(name, DenseType("float64")) for name in new_fields(self._steps)]
+        extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=segment.name)
+        self._names = matrix_names(whole) + extra
+        self.stored = whole.only(n for n in [*self._names, MISSED_LABELS] if n in whole)
+        self.schema, self._keeps_columns = self.stored, True
+        if self._steps:
+            meaning = segment.meaning(self.stored.names)
+            refuse_taken_names(self._steps, meaning)
+            refuse_repeating(self._steps, meaning)
+            self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
+            sample, self._keeps_columns = self._after_steps(self._sample())
+            self.schema = sample.schema
+
+    def prepared(self, rows: Selection) -> Selection:
+        if not self._steps:
+            return rows
+        if len(rows) == 0:
+            return Selection.of([Rows.empty(self.schema)])
+        after, _ = self._after_steps(rows.take())
+        if after.matrix(FEATURES).type != self.schema[FEATURES]:
+            raise InputError(UNEVEN_BLOCKS)
+        return Selection.of([after])
+
+    @cached_property
+    def axes(self) -> tuple[Axis, Axis]:
+        """The features and the labels, after the steps."""
+        segment = self._mixture._segment
+        before = segment.axis(FEATURES), segment.axis(LABELS)
+        return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
+
+    @cached_property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        return described(self.schema, self._mixture._segment.categories)
+
+    def _after_steps(self, rows: Rows) -> tuple[Rows, bool]:
+        after, keeps_columns = apply(self._steps, rows)
+        missed = [MISSED_LABELS] if MISSED_LABELS in after.columns else []
+        return after.only(self._names + missed), keeps_columns
+
+    def _sample(self) -> Rows:
+        """Reads rows to try any function on, since only that shows the type of its result."""
+        views, joined = self._mixture._views, self._mixture._joined
+        if any(isinstance(step, Function) for step in self._steps):
+            wholes = [view.whole for view in views]  # in case no row has been chosen
+            for number, view in chain(enumerate(views), enumerate(wholes)):
+                if view.n_rows:
+                    names = joined.held(number, self.stored.names) if joined else self.stored.names
+                    rows = view.reader(names)(view.groups[0])
+                    return joined.adapted(number, rows, self.stored.names) if joined else rows
+        return Rows.empty(self.stored)
+
+
+class Delivers:
+    """What every loader says of its batches: as they are after its steps."""
+
+    _delivery: Delivery
+
+    @property
+    def n_features(self) -> int:
+        """The number of features in a batch, after any steps."""
+        return self._delivery.schema.matrix(FEATURES).n_columns
+
+    @property
+    def n_labels(self) -> int | None:
+        """The number of labels in a batch, after any steps; None without labels."""
+        return labels.n_columns if (labels := label_type(self._delivery.schema)) else None
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names of the features in a batch, or None if they have no names."""
+        return for_every_column(self._delivery.axes[0].names, self.n_features)
+
+    @property
+    def fields(self) -> Mapping[str, FieldInfo]:
+        """The fields that a batch has, described as in `Dataset.fields`."""
+        return self._delivery.fields
+
+    @property
+    def label_names(self) -> list[str] | None:
+        """The names of the labels in a batch, or None if they have no names."""
+        if self.n_labels is None:
+            return None
+        return for_every_column(self._delivery.axes[1].names, self.n_labels)
+
+    @property
+    def source_labels(self) -> Array | None:
+        """Each label's number in the original source.
+
+        None without labels, and for 2^31 labels or more, which are too many to list.
+        """
+        if self.n_labels is None or self.n_labels >= 2**31:
+            return None
+        numbers = self._delivery.axes[1].numbers
+        return np.arange(self.n_labels) if numbers is None else numbers.copy()
+
+
+def _for_loading(steps: list[Step]) -> list[Step]:
+    if any(isinstance(step, DropRows) for step in steps):
+        raise InputError(
+            "A loader cannot apply DropRows, as it counts an epoch's rows beforehand. Leave that "
+            "step out, and choose the rows with dataset.where or dataset.select; or write them "
+            "with daskload.transform."
+        )
+    require_fitted(steps)
+    return steps

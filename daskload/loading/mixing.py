@@ -1,0 +1,168 @@
+"""Works out how large a loader's window must be to mix rows that were never shuffled together."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from daskload.core.arrays import GIB, Array, offsets_of, readable_bytes
+from daskload.core.bijection import Bijection
+from daskload.core.builtin_fields import LABELS
+from daskload.core.errors import InputError
+from daskload.core.system import available_memory
+from daskload.dataset.view import View
+
+LARGEST_WINDOW_BYTES = GIB
+_MEMORY_SHARE = 8  # a window takes up to one part in so many, and a loader holds two or three
+# A window mixes a sorted table if it draws on so many places, or has this share of the labels.
+_ENOUGH_PLACES, _ENOUGH_LABELS = 100, 0.9
+_MOST_SAMPLED_SLICES = 1024
+
+
+class _Sorting(Enum):
+    """What is known of the order of a member's labels. A run is a row group of a table."""
+
+    RANDOM = auto()
+    UNKNOWN = auto()
+    ACROSS_RUNS = auto()
+    WITHIN_RUNS = auto()
+
+
+def largest_window_bytes() -> int:
+    """On this machine. A power of two, so that the order seldom differs from one to the next."""
+    share = available_memory() // _MEMORY_SHARE
+    return min(1 << share.bit_length() - 1, LARGEST_WINDOW_BYTES)
+
+
+def members_of(views: Sequence[View]) -> list[View]:
+    """Those that have rows."""
+    return [member for view in views for _, member in view.members if member.n_rows]
+
+
+class Mixing:
+    """What it takes to mix some views. For a large Parquet table, it reads a sample of labels."""
+
+    def __init__(self, views: Sequence[View], usual_bytes: int) -> None:
+        """`usual_bytes` is the window that would be used anyway."""
+        self._members = [(member, _sorting_of(member, usual_bytes)) for member in members_of(views)]
+
+    @cached_property
+    def n_bytes(self) -> int:
+        """Two row groups of each member in a random order, and all of any other.
+
+        It is 0 for a single one in a random order, which any window mixes.
+        """
+        if [sorting for _, sorting in self._members] == [_Sorting.RANDOM]:
+            return 0
+        return sum(
+            int(
+                2 * view.group_bytes.max() if sorting is _Sorting.RANDOM else view.group_bytes.sum()
+            )
+            for view, sorting in self._members
+        )
+
+    def refuse_sorted_tables(self, window_bytes: int) -> None:
+        """Those that are known to be in an order by label, which such a window cannot undo."""
+        for member, sorting in self._members:
+            segment, n_bytes = member.segment, int(member.group_bytes.sum())
+            if sorting not in (_Sorting.ACROSS_RUNS, _Sorting.WITHIN_RUNS):
+                continue
+            n_labels, n_places = segment.schema.matrix(LABELS).n_columns, 0
+            if sorting is _Sorting.ACROSS_RUNS:
+                lane_bytes = max(segment.reader_bytes, int(member.group_bytes.max()))
+                n_places = min(len(segment.runs_of(member.groups)), window_bytes // lane_bytes)
+            share_of_labels = n_places / n_labels + window_bytes / n_bytes
+            if n_places < _ENOUGH_PLACES and share_of_labels < _ENOUGH_LABELS:
+                raise InputError(
+                    f"{segment.name} is sorted by its labels. Its rows take up to "
+                    f"{readable_bytes(n_bytes)} and the shuffle buffer "
+                    f"{readable_bytes(window_bytes)}, so each batch would lack many labels. "
+                    "Shuffle it once with daskload.save(dataset, dest), or pass "
+                    f"buffer_bytes={n_bytes:_} if memory allows."
+                )
+
+
+def _sorting_of(member: View, usual_bytes: int) -> _Sorting:
+    segment = member.segment
+    if segment.is_shuffled:
+        return _Sorting.RANDOM
+    if segment.group_runs is None or LABELS not in segment.schema:
+        return _Sorting.UNKNOWN
+    if member.group_bytes.sum() <= usual_bytes:  # so it is mixed whatever its order
+        return _Sorting.UNKNOWN
+    ranges = sorted(segment.label_ranges(member.groups))
+    n_overlaps = sum(before[1] > after[0] for before, after in pairwise(ranges))
+    if ranges and ranges[0][0] < ranges[-1][0] and 10 * n_overlaps < len(ranges):
+        return _Sorting.ACROSS_RUNS
+    runs = segment.runs_of(member.groups)
+    if _is_sorted_within(member, max(runs, key=len)[:_MOST_SAMPLED_SLICES]):
+        return _Sorting.WITHIN_RUNS
+    have_labels_in_common = ranges and ranges[-1][0] < min(greatest for _, greatest in ranges)
+    is_all_sampled = len(runs) == 1 and len(runs[0]) <= _MOST_SAMPLED_SLICES
+    is_random = is_all_sampled or (len(runs) > 1 and have_labels_in_common)
+    return _Sorting.RANDOM if is_random else _Sorting.UNKNOWN
+
+
+def _is_sorted_within(member: View, run: list[int]) -> bool:
+    """Whether its first or last slice lacks labels that as many entries from all over it have."""
+    read = member.reader([LABELS])
+    slices = [read(group).matrix(LABELS).indices for group in run]
+    labels = np.concatenate(slices)
+    if len(slices) < 2 or len(labels) < 2 * len(slices):
+        return False
+    mixed = labels[Bijection(len(labels), "sample").forward(np.arange(len(labels) // len(run) * 2))]
+    sample, other = np.array_split(mixed, 2)
+    by_chance = np.isin(sample, other).mean()
+    return any(np.isin(sample, end).mean() < by_chance - 0.25 for end in (slices[0], slices[-1]))
+
+
+# Arranges row groups so that every member of a concatenation gives rows to every window.
+#
+# The plan spaces each member's slots evenly through the epoch, so a member needs as many slots as
+# there are windows. A small one gets them by having its groups divided. A dataset that was not
+# shuffled differs from place to place, so each stretch of it counts as a member.
+
+
+class Groups(NamedTuple):
+    """Each array has a number for each row group."""
+
+    members: Array  # ascending
+    is_shuffled: Array
+    n_rows: Array  # that it gives to the epoch
+    n_bytes: Array  # of those rows
+    n_slots: Array  # that they are divided among
+
+
+def spread(groups: Groups, n_shares: int, window_bytes: int) -> tuple[Array, Array] | None:
+    """Each group's new member, and its new number of slots. None if there is only one window."""
+    n_slots = np.minimum(groups.n_slots, groups.n_rows)
+    n_windows = n_shares * _windows_in_a_share(groups, n_slots, n_shares, window_bytes)
+    if n_windows == 1:
+        return None
+
+    slots_before = offsets_of(n_slots)[:-1]
+    first_of_member = np.searchsorted(groups.members, groups.members)
+    slots_before -= slots_before[first_of_member]
+    stretches = np.where(groups.is_shuffled, 0, slots_before // n_windows)
+    is_new = (np.diff(groups.members, prepend=0) != 0) | (np.diff(stretches, prepend=0) != 0)
+    members = np.cumsum(is_new)
+
+    slots_of_member = np.maximum(np.bincount(groups.members, n_slots).astype(np.int64), 1)
+    slot_bytes = np.bincount(groups.members, groups.n_bytes) / slots_of_member
+    # A divided group is read for each of its slots, which must not outweigh the window itself.
+    if slot_bytes[slots_of_member < n_windows].sum() <= window_bytes:
+        n_pieces = -(-n_windows // slots_of_member)
+        n_slots = np.minimum(n_slots * n_pieces[groups.members], groups.n_rows)
+    return members, n_slots
+
+
+def _windows_in_a_share(groups: Groups, n_slots: Array, n_shares: int, window_bytes: int) -> int:
+    """As `EpochPlan.windows` will cut it."""
+    share_bytes = int(groups.n_bytes.sum()) // n_shares
+    if share_bytes <= window_bytes:
+        return 1
+    largest = int(np.max(-(-groups.n_bytes // np.maximum(n_slots, 1))))
+    return -(-share_bytes // max(window_bytes - largest, largest))

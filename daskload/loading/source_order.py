@@ -1,0 +1,138 @@
+"""An epoch in source order, of rows that are stored in another.
+
+Each window is a stretch of consecutive source rows, which lie all over their dataset. Where rows
+can be had singly from memory, each bundle gathers its own. Otherwise every row group that has some
+is read for each window, so windows are large.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+
+from daskload.core.arrays import Array, cut_by_size, offsets_of, readable_bytes
+from daskload.core.errors import InputError
+from daskload.core.gather import Block, Selection
+from daskload.core.system import available_memory
+from daskload.dataset.random_access import RandomAccess, spans_of
+from daskload.dataset.view import View
+from daskload.loading.mixing import members_of
+from daskload.loading.plan import EpochPlan, Order, Window, share
+from daskload.loading.row_source import RowSource, drawn
+from daskload.loading.sampling import DATASET_SHIFT
+from daskload.loading.windows import SlotReads, WindowRows
+
+_MOST_REMOTE_PASSES = 2
+
+
+def largest_shuffled_bytes(views: list[View]) -> int:
+    """A window of this size needs each row group only once or twice."""
+    shuffled = (member for member in members_of(views) if member.segment.is_shuffled)
+    return max((int(member.group_bytes.sum()) for member in shuffled), default=0)
+
+
+def refuse_fetching_repeatedly(views: list[View], window_bytes: int) -> None:
+    for member in members_of(views):
+        n_bytes = int(member.group_bytes.sum())
+        is_remote = not all(file.is_local for file in member.segment.landmarks)
+        if (
+            is_remote
+            and member.segment.is_shuffled
+            and n_bytes > _MOST_REMOTE_PASSES * window_bytes
+        ):
+            raise InputError(
+                f"shuffle=False gives source order, and {member.segment.name} is stored shuffled, "
+                f"so its {readable_bytes(n_bytes)} of rows would be fetched "
+                f'{-(-n_bytes // window_bytes):,} times in each epoch. Pass shuffle="stored" and '
+                "match results by batch.row_ids, or pass cache= a local folder with room for them."
+            )
+
+
+def _stretches(view: View, most_bytes: int) -> list[range]:
+    """Runs of places among its rows in source order. Members' rows may differ much in size."""
+    lengths, sizes = [], []
+    for member in members_of([view]):
+        n_bytes = int(member.group_bytes.sum())
+        n_pieces = min(-(-n_bytes // most_bytes), member.n_rows)
+        lengths += [len(share(member.n_rows, n_pieces, index)) for index in range(n_pieces)]
+        sizes += [n_bytes // n_pieces] * n_pieces
+    starts = offsets_of(lengths).tolist()
+    return [range(starts[run.start], starts[run.stop]) for run in cut_by_size(sizes, most_bytes)]
+
+
+class SourceWindows:
+    """Reads windows in source order. The plan's slots are stretches, and each fills a window."""
+
+    def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
+        self._row_source, self._order = row_source, order
+        self._reads = SlotReads(row_source.whole_groups(), order, pool)
+        self._first_groups = offsets_of([len(view.group_rows) for view in row_source.views])
+        n_draws = max(row_source.n_rows // max(sum(view.n_rows for view in row_source.views), 1), 1)
+        self._stretches = [
+            (number, stretch)
+            for number, view in enumerate(row_source.views)
+            for stretch in _stretches(view, max(order.window_bytes // n_draws, 1))
+        ]
+        self._rows = np.array([len(stretch) for _, stretch in self._stretches], np.int64)
+        if row_source.chances:
+            sums = np.array([self._chances(slot).sum() for slot in range(len(self._rows))])
+            self._rows = drawn(sums, row_source.n_rows, order, "stretches")
+        self.plan = EpochPlan(self._rows, np.full_like(self._rows, order.window_bytes), order)
+        self._singly = self._random_access()
+
+    def start(self, window: Window) -> Callable[[], WindowRows]:
+        """Begins to read a window. Calling the result waits for it."""
+        [(slot, wanted)] = window.slices
+        number, stretch = self._stretches[slot]
+        view = self._row_source.views[number]
+        places_at = partial(np.add, stretch.start + wanted.start)
+        if self._row_source.chances:
+            counts = drawn(self._chances(slot), int(self._rows[slot]), self._order, slot)
+            repeated = np.repeat(np.arange(stretch.start, stretch.stop), counts)
+            places_at = partial(np.take, repeated[wanted.start : wanted.stop])
+        if self._singly is not None:
+            rows = WindowRows(lambda numbers: self._gather(view.row_set.at(places_at(numbers))))
+            return lambda: rows
+        return self._read_groups(number, view.row_set.at(places_at(np.arange(len(wanted)))))
+
+    def _gather(self, source_rows: Array) -> Selection:
+        assert self._singly is not None
+        self._row_source.count_single_rows(len(source_rows))
+        return self._singly.rows(source_rows)
+
+    def _read_groups(self, number: int, source_rows: Array) -> Callable[[], WindowRows]:
+        groups, places = self._row_source.views[number].locate(source_rows)
+        by_group = np.argsort(groups, kind="stable")
+        futures = [
+            self._reads.start(
+                int(self._first_groups[number]) + group,
+                partial(Block.at, which=places[by_group[span]]),
+            )
+            for group, span in spans_of(groups[by_group]).items()
+        ]
+        numbers_of = np.empty_like(by_group)
+        numbers_of[by_group] = np.arange(len(by_group))
+
+        def finish() -> WindowRows:
+            numbered = Selection.numbering([future.result() for future in futures])
+            return WindowRows(lambda numbers: numbered(numbers_of[numbers]))
+
+        return finish
+
+    def _chances(self, slot: int) -> Array:
+        assert self._row_source.chances
+        number, stretch = self._stretches[slot]
+        rows = self._row_source.views[number].row_set.at(np.arange(stretch.start, stretch.stop))
+        return self._row_source.chances.of_rows(rows | number << DATASET_SHIFT)
+
+    def _random_access(self) -> RandomAccess | None:
+        """It saves passes over a dataset that is larger than a window, if that stays in memory."""
+        view, *others = self._row_source.views
+        if others or largest_shuffled_bytes([view]) <= self._order.window_bytes:
+            return None
+        if view.segment.n_file_bytes > available_memory() // 2:
+            return None
+        return self._row_source.random_access

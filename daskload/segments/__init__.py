@@ -1,1 +1,0 @@
-"""Where a dataset's rows come from. `interface.py` has what every kind offers."""

@@ -1,1 +1,0 @@
-"""daskload's own format: a manifest, and Parquet parts."""

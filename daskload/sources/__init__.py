@@ -1,1 +1,0 @@
-"""What `convert` reads. `interface.py` has what every format offers."""

@@ -1,1 +1,0 @@
-"""From addresses to files, and from files to their format."""

@@ -1,5 +1,0 @@
-"""AnnData, as `.h5ad` or `.zarr`."""
-
-from daskload.sources.formats.anndata.reader import FORMAT
-
-__all__ = ["FORMAT"]

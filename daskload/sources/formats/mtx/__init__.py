@@ -1,5 +1,0 @@
-"""MatrixMarket."""
-
-from daskload.sources.formats.mtx.reader import FORMAT
-
-__all__ = ["FORMAT"]

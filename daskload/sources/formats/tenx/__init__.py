@@ -1,5 +1,0 @@
-"""Counts as Cell Ranger and pipelines like it save them: a matrix with two lists, or HDF5."""
-
-from daskload.sources.formats.tenx.reader import FORMAT
-
-__all__ = ["FORMAT"]

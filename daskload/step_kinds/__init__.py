@@ -1,1 +1,0 @@
-"""The steps of `transform`, the statistics that fit them, and their stored form."""

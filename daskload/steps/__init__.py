@@ -1,0 +1,160 @@
+"""Preprocessing steps, for `daskload.transform`, a loader's `steps=`, or a matrix in memory.
+
+A function from a CSR block to another is a step too.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskload.core.builtin_fields import FEATURES, features_of
+from daskload.core.compatibility import MismatchError
+from daskload.core.errors import InputError
+from daskload.core.meaning import Axis, Meaning
+from daskload.core.rows import Csr, Rows
+from daskload.core.schema import Schema
+from daskload.dataset.dataset import Dataset
+from daskload.dataset.opening import view_of
+from daskload.formats.arrays import column_names_of
+from daskload.jobs.runner.refusals import showing_refusal
+from daskload.steps import fitting
+from daskload.steps import serialization as storing
+from daskload.steps.base import Step, Steps
+from daskload.steps.checks import checked
+from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, SelectFeatures
+from daskload.steps.values import (
+    Binarize,
+    Log1p,
+    MaxAbsScale,
+    Normalize,
+    RowSums,
+    Tfidf,
+    VarianceScale,
+)
+from daskload.steps.variable_genes import HighlyVariable
+from daskload.storage.location import Url
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+__all__ = [
+    "Binarize",
+    "DropRareLabels",
+    "DropRows",
+    "HashFeatures",
+    "HighlyVariable",
+    "Log1p",
+    "MaxAbsScale",
+    "Normalize",
+    "RowSums",
+    "SelectFeatures",
+    "Step",
+    "Tfidf",
+    "VarianceScale",
+    "apply",
+    "dumps",
+    "fit",
+    "loads",
+]
+
+
+def fit(
+    dataset: Dataset | Url, recipe: Steps, *, scheduler: Any = None, progress: bool | None = None
+) -> list[Step]:
+    """Fit steps on a dataset, and return them as a new list. Nothing is written.
+
+    `scheduler` and `progress` are as in `daskload.convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows.
+        recipe: A list of steps. Each is fitted on what the ones before it give.
+
+    Example:
+        >>> fitted = steps.fit(dataset, [steps.Log1p(), steps.Tfidf()])
+        >>> loader = Loader(dataset, 2, steps=fitted)
+        >>> [step.is_fitted for step in fitted]
+        [True, True]
+    """
+    from daskload.jobs.refitting import note_fitting
+    from daskload.jobs.runner.runner import running
+    from daskload.jobs.stats import fit_steps
+
+    with showing_refusal(scheduler, "fit steps on", dataset):
+        view, steps = view_of(dataset), storing.as_steps(recipe)
+        title = f"fit {', '.join(map(repr, steps)):.300} on {view.name}"
+        with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
+            runner.backend.probe(view.landmarks)
+            fitted = fit_steps(steps, view, runner)
+    note_fitting(steps, view)
+    return fitted
+
+
+def apply(fitted: Steps, X: Any) -> csr_array[Any]:
+    """Apply fitted steps to a matrix in memory, and return a new CSR array.
+
+    It imports neither Dask nor torch. Steps on rows, labels and fields are skipped, so the result
+    has as many rows as `X`.
+
+    Args:
+        fitted: What `fit` or `loads` returned.
+        X: A SciPy or NumPy matrix, or a DataFrame, with the columns of the dataset that the steps
+            were fitted on. For raw records, use a `daskload.Encoder`.
+
+    Raises:
+        InputError: A step is not fitted, or `X` has another width or other column names.
+
+    Example:
+        >>> fitted = steps.fit(dataset, [steps.MaxAbsScale()])
+        >>> steps.apply(fitted, np.array([[1.0, 1.0]])).toarray().tolist()
+        [[0.5, 0.25]]
+    """
+    steps = storing.as_steps(fitted)
+    fitting.require_fitted(steps)
+    matrix = Csr.copy_of(X, "X")
+    steps = _for_columns(steps, column_names_of(X), matrix)
+    steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
+    rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})
+    return features_of(fitting.apply(steps, rows)[0]).to_scipy()
+
+
+def _for_columns(steps: list[Step], names: list[str] | None, matrix: Csr) -> list[Step]:
+    """Checks what a matrix can show, which is its width, and the names if it was a DataFrame."""
+    expected = steps[0]._input if steps else None
+    if names is None or (expected is not None and not expected.features.names):
+        fitting.require_width(steps, matrix.type.n_columns)
+        return steps
+    schema, features = Schema.of([(FEATURES, matrix.type)]), Axis(len(names), names)
+    earlier = expected.steps if expected else ()
+    try:
+        return checked(steps, Meaning("X", schema, features, Axis(0), earlier))
+    except MismatchError as error:
+        raise InputError(
+            f"{error} For a table in memory, daskload.Encoder(other, steps) does the same."
+        ) from None
+
+
+def dumps(fitted: Steps) -> str:
+    """Turn fitted steps into JSON text, to keep beside a model.
+
+    Args:
+        fitted: What `fit` returned. A function among the steps is refused, as code is not stored.
+
+    Example:
+        >>> text = steps.dumps(steps.fit(dataset, [steps.Tfidf()]))
+        >>> steps.loads(text)
+        [Tfidf(norm='l2', smooth_idf=True, sublinear_tf=False)]
+    """
+    steps = storing.as_steps(fitted)
+    fitting.require_fitted(steps)
+    return storing.to_text(steps)
+
+
+def loads(text: str | bytes) -> list[Step]:
+    """Turn JSON back into a list of fitted steps.
+
+    Args:
+        text: What `dumps` returned, in this release or an earlier one.
+    """
+    return storing.from_text(text)

@@ -1,0 +1,136 @@
+"""What a step is, and what the job that fits and applies steps may ask of one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import FEATURES, features_of
+from daskload.core.errors import DaskloadError, InputError
+from daskload.core.meaning import Axis, Meaning
+from daskload.core.rows import Csr, Rows
+from daskload.steps.statistics import Stats
+
+# The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
+COUNTS, VALUES, LABEL_COUNTS = "counts", "values", "labels"
+OWN_PASS = "own"  # what no other step measures
+
+
+@dataclass(frozen=True, eq=False)
+class Step(ABC):
+    """The base of the built-in steps. Write your own as a function.
+
+    Attributes:
+        state: What fitting found, with an item for each input column; None before that.
+    """
+
+    state: Array | None = field(default=None, kw_only=True, repr=False)
+    _names_checksum: int | None = field(default=None, kw_only=True, repr=False)  # when fitted
+    _width: int | None = field(default=None, kw_only=True, repr=False)  # of its input then
+    # What that input meant. Earlier releases kept only the two above.
+    _input: Meaning | None = field(default=None, kw_only=True, repr=False)
+
+    _needs: ClassVar[str | None] = None
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it can be applied. A step that learns nothing from the data always can."""
+        return self._needs is None or self.state is not None
+
+    @property
+    def _keeps(self) -> set[str]:
+        """The statistics that `_carried` gives rightly."""
+        return {LABEL_COUNTS}
+
+    def _fitted(self, stats: Stats) -> Self:
+        return self
+
+    def _named(self, features: Axis) -> Self:
+        """This step, for these input features."""
+        return self
+
+    def _labelled(self, labels: Axis) -> Self:
+        """This step, for these input labels."""
+        return self
+
+    def _carried(self, stats: Stats) -> Stats:
+        return stats
+
+    def _features_after(self, features: Axis) -> Axis:
+        return features
+
+    def _labels_after(self, labels: Axis) -> Axis:
+        return labels
+
+    @abstractmethod
+    def _apply(self, rows: Rows) -> Rows: ...
+
+    def _state_for(self, n_columns: int | None) -> Array:
+        assert self.state is not None
+        if n_columns is not None and len(self.state) != n_columns:
+            raise self._other_width(len(self.state), n_columns)
+        return self.state
+
+    def _other_width(self, fitted_on: int, n_columns: int) -> InputError:
+        return InputError(
+            f"{self!r:.200} was fitted on {fitted_on:,} columns, and this data has {n_columns:,}. "
+            "Use dataset.like(other) or daskload.convert(source, dest, like=other), where other "
+            "is the dataset that it was fitted on; or make a matrix that wide."
+        )
+
+
+Steps = Sequence[Step | Callable[[Any], Any]]  # as users give them
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Step):
+    """A user's function. Only its name can be stored."""
+
+    name: str
+    function: Callable[[Any], Any] | None = field(default=None, repr=False)
+
+    def _named(self, features: Axis) -> Self:
+        self.require_code()
+        return self
+
+    def require_code(self) -> None:
+        if self.function is None:
+            raise DaskloadError(
+                f"One of these steps was the function {self.name}, and code is never stored. Put "
+                "that function in its place in the list."
+            )
+
+    def _apply(self, rows: Rows) -> Rows:
+        from scipy.sparse import csr_array, issparse
+
+        assert self.function is not None
+        returned = self.function(features_of(rows).to_scipy().copy())  # its own to edit
+        result: Any = returned if issparse(returned) else np.asarray(returned)
+        if result.ndim != 2 or result.shape[0] != len(rows) or result.dtype.kind not in "biuf":
+            raise InputError(
+                f"{self.name} was given {len(rows):,} rows and returned "
+                f"{getattr(returned, 'shape', type(returned))}. It must "
+                "return a real matrix of as many rows; steps.DropRows drops rows."
+            )
+        dtype = "int64" if result.dtype.kind in "iu" else np.result_type(result.dtype, "float32")
+        matrix = csr_array(result, dtype=dtype)
+        matrix.check_format(full_check=True)
+        return rows.with_column(FEATURES, Csr.from_scipy(matrix))
+
+
+def with_values(rows: Rows, values: Array) -> Rows:
+    features = features_of(rows)
+    type = replace(features.type, dtype=values.dtype.name, has_values=True)
+    return rows.with_column(FEATURES, replace(features, type=type, values=values))
+
+
+def float_values(rows: Rows) -> Array:
+    """Integers become float64, which holds them best."""
+    values = features_of(rows).with_values().values
+    assert values is not None
+    return values if values.dtype.kind == "f" else values.astype(np.float64)

@@ -1,0 +1,189 @@
+"""Checks fitted steps against the rows that they are about to meet, and works out what they give.
+
+Each step keeps the meaning of its own input, since users cut lists of steps apart and join them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import column_names
+from daskload.core.categories import after_known, hashes_of
+from daskload.core.compatibility import (
+    RECODE,
+    MismatchError,
+    category_difference,
+    differences,
+    effective_steps,
+)
+from daskload.core.digests import checksum
+from daskload.core.errors import InputError
+from daskload.core.meaning import AppliedStep, Axis, Meaning
+from daskload.core.schema import CategoryType
+from daskload.steps.base import Function, Step
+from daskload.steps.columns import DropRareLabels, SelectFeatures
+from daskload.steps.serialization import settings_of
+from daskload.steps.values import RowSums
+
+_FITTED_ON = "the data that the steps were fitted on"
+
+
+def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
+    """Returns the steps ready for rows of this meaning. One that has met no rows records it.
+
+    Raises MismatchError if any was fitted on rows of another meaning.
+    """
+    refuse_taken_names(steps, meaning)
+    hashes = meaning.without_text().categories
+    compared: list[object] = []  # lists of categories, which the steps of one fit share
+    ready: list[Step] = []
+    for step in steps:
+        if step._input is not None:
+            expected = step._input
+            if any(expected.categories is each for each in compared):
+                expected = replace(expected, categories={})
+            compared.append(step._input.categories)
+            _require_same(step, expected, meaning)
+        else:
+            _require_same_names(step, meaning)
+            step = replace(step, _input=replace(meaning, name="", categories=hashes))
+        step = step._named(meaning.features)._labelled(meaning.labels)
+        if not isinstance(step, DropRareLabels):
+            is_width_known = not any(isinstance(earlier, Function) for earlier in ready)
+            step = replace(step, _width=meaning.features.n_columns if is_width_known else None)
+        ready.append(step)
+        features = features_after(step, meaning.features)
+        if features.is_mixed and not meaning.features.is_mixed and step._input is not None:
+            # The columns have just been found the same, though one side may know more of them.
+            known = step._input.features.mixed(0).mixed_names
+            features = replace(features, mixed_names=known or features.mixed_names)
+        meaning = replace(
+            meaning,
+            features=features,
+            labels=step._labels_after(meaning.labels),
+            steps=(*meaning.steps, _applied(step)),
+        )
+    return ready
+
+
+def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.Array]:
+    """Gives the categories whose codes are not the fitted ones, in an order in which they are.
+
+    An ordered field's codes are ranks, so it is left for `checked` to refuse.
+    """
+    known = next((step._input.categories for step in steps if step._input is not None), {})
+    reordered = {}
+    for name, own in meaning.categories.items():
+        type = meaning.schema[name]
+        is_ordered = isinstance(type, CategoryType) and type.is_ordered
+        if name in known and not is_ordered and category_difference(name, known[name], own):
+            reordered[name] = after_known(own, hashes_of(known[name]))
+    return reordered
+
+
+def without_inputs(steps: Iterable[Step]) -> list[Step]:
+    """For tasks and workers, which only apply them, and need no lists of names."""
+    return [replace(step, _input=None) for step in steps]
+
+
+def features_after(step: Step, features: Axis) -> Axis:
+    """Until a function has run, there is no telling which columns it gives, or how many."""
+    return features.mixed(0) if isinstance(step, Function) else step._features_after(features)
+
+
+def axes_after(
+    steps: Sequence[Step], features: Axis, labels: Axis, *, keeps_columns: bool
+) -> tuple[Axis, Axis]:
+    """`keeps_columns` tells whether every function among the steps has kept the width."""
+    for step in steps:
+        if isinstance(step, Function) and not keeps_columns:
+            features = features.mixed(features.n_columns)
+        features, labels = step._features_after(features), step._labels_after(labels)
+    return features, labels
+
+
+def refuse_repeating(steps: Sequence[Step], meaning: Meaning) -> None:
+    """Refuses steps that the rows have been through, where no recorded input would show that."""
+    if any(step._input is not None or not step.is_fitted for step in steps):
+        return
+    # Where a step stood does not make it another.
+    asked, done = (
+        [step._replace(width=None, knows_input=False) for step in effective_steps(some)]
+        for some in (tuple(map(_applied, steps)), meaning.steps)
+    )
+    if not asked or any(step.settings == {"name": "<lambda>"} for step in asked):
+        return
+    was_fitted_so = any(step in done for step in asked if step.state_checksum is not None)
+    if was_fitted_so or done[-len(asked) :] == asked:
+        raise MismatchError(
+            f"{meaning.name} was transformed by these steps already, and would go through them "
+            "again. Leave them out; or start from the dataset that transform was given, or from "
+            "one that was converted like= it. If you do mean them twice, pass "
+            "steps.fit(dataset, these_steps)."
+        )
+
+
+def new_fields(steps: Sequence[Step]) -> list[str]:
+    return [step.name for step in steps if isinstance(step, RowSums)]
+
+
+def refuse_taken_names(steps: Sequence[Step], meaning: Meaning) -> None:
+    taken = {name for field in meaning.schema for name in (field.name, *column_names(field))}
+    for name in new_fields(steps):
+        if name in taken:
+            raise InputError(
+                f"RowSums would add the field {name!r}, which {meaning.name} or an earlier step "
+                "has already. Give it another name, or leave the step out."
+            )
+        taken.add(name)
+
+
+def names_checksum(names: list[str] | None) -> int | None:
+    return checksum(names) if names else None
+
+
+def _applied(step: Step) -> AppliedStep:
+    stored = {"kind": type(step).__name__, "settings": settings_of(step), "state": step.state}
+    return AppliedStep.of(stored | {"width": step._width, "input": step._input})
+
+
+def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
+    if isinstance(step, SelectFeatures) and step._is_by_name and meaning.features.names:
+        expected = replace(expected, features=meaning.features)  # it finds its columns anywhere
+    # Steps on labels and steps on features may be left out, or joined, apart from each other.
+    if isinstance(step, DropRareLabels):
+        if expected.steps != meaning.steps:
+            expected = replace(expected, features=meaning.features, steps=meaning.steps)
+    elif expected.labels.numbers is not None or meaning.labels.numbers is not None:
+        shared = np.intersect1d(expected.labels.source_numbers(), meaning.labels.source_numbers())
+        expected, meaning = (_with_labels(each, shared) for each in (expected, meaning))
+    if found := differences(expected, meaning, may_grow=True):
+        raise found[0].error(meaning.name, _FITTED_ON)
+
+
+def _with_labels(meaning: Meaning, source_numbers: Array) -> Meaning:
+    """Only these of its labels."""
+    labels = meaning.labels
+    columns = np.flatnonzero(np.isin(labels.source_numbers(), source_numbers))
+    return replace(meaning, labels=labels.selected(columns))
+
+
+def _require_same_names(step: Step, meaning: Meaning) -> None:
+    """For a step of an earlier release, which recorded no more than a checksum of the names."""
+    if step._names_checksum is None:
+        return
+    columns = meaning.labels if isinstance(step, DropRareLabels) else meaning.features
+    names = columns.fitting_names()
+    checksums = [names_checksum(names)]
+    if names and isinstance(step, DropRareLabels):  # others may go on after the fitted ones
+        checksums.append(names_checksum(names[: len(step._state_for(None))]))
+    if columns.is_transformed:  # release 0.2 knew a transformed table's columns by their numbers
+        checksums.append(names_checksum(columns.numbers_as_names()))
+    if names and step._names_checksum not in checksums:
+        raise MismatchError(
+            f"{step} was fitted on columns with other names than {meaning.name} has, or in another "
+            f"order. {RECODE}, where other is the dataset that it was fitted on."
+        )

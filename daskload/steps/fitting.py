@@ -1,0 +1,109 @@
+"""Fits a list of steps in as few passes as their statistics allow, and applies them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from operator import attrgetter
+from typing import Protocol
+
+import numpy as np
+
+from daskload.core.builtin_fields import features_of
+from daskload.core.errors import InputError
+from daskload.core.meaning import Meaning
+from daskload.core.rows import Rows
+from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
+from daskload.steps.checks import (
+    checked,
+    features_after,
+    names_checksum,
+    refuse_taken_names,
+    without_inputs,
+)
+from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures
+from daskload.steps.statistics import Stats
+from daskload.steps.variable_genes import Expression, HighlyVariable
+
+UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
+
+
+class Measure(Protocol):
+    """Reads the data, and measures what some fitted steps make of it."""
+
+    def stats(self, before: list[Step]) -> Stats: ...
+
+    def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
+        """One for each value of the field `by`, or else one for all rows."""
+
+
+def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
+    """Fits those that need it on rows of this meaning, and checks the others against it."""
+    checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
+    refuse_taken_names(steps, meaning)
+    features, labels = meaning.features, meaning.labels
+    fitted: dict[int, Step] = {}
+    stats, known = None, set[str]()
+    for index in _fitting_order(steps):
+        step = steps[index]._named(features)
+        if not step.is_fitted:
+            before = without_inputs(fitted.values())
+            if isinstance(step, HighlyVariable):
+                step = step._fitted_on(measure.expression(before, step.by), features.names)
+            else:
+                if stats is None or step._needs not in known:
+                    stats, known = measure.stats(before), {COUNTS, VALUES, LABEL_COUNTS}
+                step = step._fitted(stats)
+            columns = labels if isinstance(step, DropRareLabels) else features
+            step = replace(step, _names_checksum=names_checksum(columns.fitting_names()))
+            if not np.any(np.asarray(step.state)):
+                raise InputError(f"{step} would keep no columns. Loosen it.")
+        # Statistics that still hold after a step, or follow from it, need no new pass.
+        if stats is not None and known & (
+            {LABEL_COUNTS} if isinstance(step, DropRareLabels) else {COUNTS}
+        ):
+            stats = step._carried(stats)
+        known &= step._keeps
+        features, labels = features_after(step, features), step._labels_after(labels)
+        fitted[index] = step
+    return checked([fitted[index] for index in range(len(steps))], meaning)
+
+
+def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
+    """Also says whether each feature is still one of the input's. A function that keeps the
+    width is taken to keep the columns, and none is ever given an empty block."""
+    keeps_columns = True
+    for step in steps:
+        if len(rows) == 0 and isinstance(step, Function):
+            break
+        width, rows = features_of(rows).type.n_columns, step._apply(rows)
+        is_resized = isinstance(step, Function) and features_of(rows).type.n_columns != width
+        keeps_columns &= not (is_resized or isinstance(step, HashFeatures))
+    return rows, keeps_columns
+
+
+def require_fitted(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if not step.is_fitted:
+            raise InputError(
+                f"{step} is not fitted. Pass what steps.fit(dataset, recipe) returns, or the "
+                ".steps of a transformed dataset."
+            )
+        if isinstance(step, Function):
+            step.require_code()
+
+
+def require_width(steps: Sequence[Step], n_columns: int) -> None:
+    """That of the features which they were fitted on, even if they would take any."""
+    first = next((step for step in steps if not isinstance(step, DropRareLabels)), None)
+    if first and first._width is not None and first._width != n_columns:
+        raise first._other_width(first._width, n_columns)
+
+
+def _fitting_order(steps: Sequence[Step]) -> list[int]:
+    """Label steps wait for the feature steps around them, to share their pass."""
+    order, waiting = list[int](), list[int]()
+    for index, step in enumerate(steps):
+        if isinstance(step, DropRows):  # it depends on both, and both depend on it
+            order, waiting = order + waiting, []
+        (waiting if isinstance(step, DropRareLabels) else order).append(index)
+    return order + waiting

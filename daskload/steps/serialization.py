@@ -1,0 +1,146 @@
+"""Steps as plain data, and back."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from daskload.core.errors import DatasetError, InputError
+from daskload.core.meaning import Meaning
+from daskload.steps import columns, values, variable_genes
+from daskload.steps import columns as hashing
+from daskload.steps import values as row_sums
+from daskload.steps.base import Function, Step
+from daskload.steps.columns import ListsColumns
+
+_TEXT_VERSION = 1
+
+KINDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(columns.SelectFeatures, columns.DropRareLabels, columns.DropRows, hashing.HashFeatures),
+        *(values.Normalize, values.Log1p, values.Binarize, values.MaxAbsScale),
+        *(values.VarianceScale, values.Tfidf, row_sums.RowSums, variable_genes.HighlyVariable),
+    )
+}
+
+
+def as_steps(recipe: Any) -> list[Step]:
+    """What a user passes as `steps`: steps and functions, or a single one."""
+    if isinstance(recipe, str):
+        raise TypeError("steps is a list of steps, not text. steps.loads reads what dumps wrote.")
+    steps = []
+    for item in recipe if isinstance(recipe, Iterable) else [recipe]:
+        if isinstance(item, type) or not (isinstance(item, Step) or callable(item)):
+            raise TypeError(
+                f"A step is like steps.Tfidf(), with its brackets, or a function; not {item!r}."
+            )
+        if type(item).__module__ == "daskload.dataset.encoder":  # which imports this module
+            raise TypeError("An Encoder is not a step. Pass its steps: steps=encoder.steps.")
+        name = getattr(item, "__name__", type(item).__name__)
+        steps.append(item if isinstance(item, Step) else Function(name, item))
+    return steps
+
+
+def settings_of(step: Step) -> dict[str, Any]:
+    return {f.name: np.asarray(getattr(step, f.name)).tolist() for f in fields(step) if f.repr}
+
+
+def identity(step: Step) -> dict[str, Any]:
+    """What tells a rerun of `transform` whether the same is asked for."""
+    state = None if step.state is None else step.state.tolist()
+    return {
+        "kind": type(step).__name__,
+        "settings": settings_of(step),
+        "state": state,
+        "names": step._names_checksum,
+    }
+
+
+def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    """A step's input has only those keys in which it differs from the last one's."""
+    listed, last = [], dict[str, Any]()
+    for step in steps:
+        listed.append(_step_as_json(step))
+        if step._input is not None:
+            whole = step._input.to_json()
+            listed[-1]["input"] = {k: value for k, value in whole.items() if last.get(k) != value}
+            last = whole
+    return listed
+
+
+def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
+    steps, last = [], dict[str, Any]()
+    categories: Mapping[str, Any] = {}  # which the steps share, as they may be long
+    for stored in listed:
+        step = _step_from_json(stored)
+        if "input" in stored:
+            last |= stored["input"]
+            if "categories" in stored["input"]:
+                categories = Meaning.from_json(last).categories
+            meaning = Meaning.from_json(last | {"categories": {}})
+            step = replace(step, _input=replace(meaning, categories=categories))
+        steps.append(step)
+    return steps
+
+
+def _step_as_json(step: Step) -> dict[str, Any]:
+    stored = identity(step) | ({} if step._width is None else {"width": step._width})
+    if isinstance(step, ListsColumns) and step._numbers is not None:
+        stored["numbers"] = step._numbers.tolist()
+    return stored
+
+
+def _step_from_json(stored: Mapping[str, Any]) -> Step:
+    kind = Function if stored["kind"] == "Function" else KINDS.get(stored["kind"])
+    if kind is None:
+        raise DatasetError(f"This daskload has no step {stored['kind']!r}. Upgrade daskload.")
+    if unknown := stored["settings"].keys() - {field.name for field in fields(kind) if field.repr}:
+        raise DatasetError(
+            f"This daskload's {stored['kind']} has no setting {min(unknown)!r}. Upgrade daskload."
+        )
+    found: dict[str, Any] = {
+        "state": None if stored["state"] is None else np.array(stored["state"])
+    }
+    if "numbers" in stored or stored["settings"].get("columns") == []:
+        found["_numbers"] = np.array(stored.get("numbers", []), np.int64)
+    return kind(
+        **stored["settings"], **found, _names_checksum=stored["names"], _width=stored.get("width")
+    )
+
+
+def refuse_functions(steps: Sequence[Step], cure: str) -> None:
+    for step in steps:
+        if isinstance(step, Function):
+            raise InputError(
+                f"One of these steps is the function {step.name}, and code is never stored. {cure}"
+            )
+
+
+def to_text(steps: Sequence[Step]) -> str:
+    refuse_functions(
+        steps, "Leave it out, and put it back in its place in the list that steps.loads returns."
+    )
+    return json.dumps({"version": _TEXT_VERSION, "steps": to_json(steps)})
+
+
+def from_text(text: str | bytes) -> list[Step]:
+    try:
+        stored = json.loads(text)
+        if (version := stored["version"]) > _TEXT_VERSION:
+            raise DatasetError(
+                f"These steps are in format {version}, from a newer daskload. Upgrade daskload."
+            )
+        steps = from_json(stored["steps"])
+        for state in (step.state for step in steps if step.state is not None):
+            if state.ndim != 1 or state.dtype.kind not in "bif":
+                raise ValueError("a state is not a list of numbers")
+    except DatasetError as error:
+        raise InputError(str(error)) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{text!r:.60} is not what steps.dumps wrote ({error!r:.200}). Pass that text, whole."
+        ) from None
+    return steps

@@ -1,0 +1,241 @@
+"""What one pass over a dataset learns about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import features_of, labels_of
+from daskload.core.display import card
+from daskload.core.errors import DaskloadError
+from daskload.core.jit import kernel, u64
+from daskload.core.rows import Rows
+
+# Statistics in words: for `info`, the report and a notebook.
+
+_IMBALANCE = 50  # the commonest label's rows, over the rarest's
+
+
+def facts_of(stats: Stats) -> dict[str, str]:
+    least, median, greatest = stats.row_length_quantiles([0, 0.5, 1])
+    facts = {
+        "rows": f"{stats.n_rows:,}",
+        "features": f"{len(stats.feature_counts):,}",
+        "nonzero values": f"{stats.feature_counts.sum():,}",
+        "features a row": f"median {median:,} ({least:,} to {greatest:,})",
+        "labels": "none" if stats.label_counts is None else f"{len(stats.label_counts):,}",
+    }
+    if (counts := stats.label_counts) is not None and len(counts):
+        median_count = f"{np.median(counts):,.1f}".removesuffix(".0")
+        facts["labels a row"] = f"mean {counts.sum() / max(stats.n_rows, 1):,.2f}"
+        facts["rows a label"] = f"median {median_count} ({counts.min():,} to {counts.max():,})"
+    return facts
+
+
+def warnings_of(stats: Stats) -> list[str]:
+    labels = np.empty(0, int) if stats.label_counts is None else stats.label_counts
+    counts = {
+        "Values that are NaN or infinite, which will make the loss NaN": stats.n_non_finite,
+        "Labels never seen, which cannot be learned": (labels == 0).sum(),
+        "Labels seen once, which cannot be both trained on and tested": (labels == 1).sum(),
+        "Rows without labels": stats.n_unlabelled_rows * (stats.label_counts is not None),
+        "Rows without features": stats.n_empty_rows,
+        "Features never used": (stats.feature_counts == 0).sum(),
+    }
+    warnings = [f"{what}: {count:,}" for what, count in counts.items() if count]
+    if len(seen := labels[labels > 0]) and seen.max() >= _IMBALANCE * seen.min():
+        warnings.append(
+            f"Labels are imbalanced, with {seen.min():,} to {seen.max():,} rows each. Split with "
+            "stratify=True; train with prior_logits, and pos_weight or balanced_weights; and "
+            "choose thresholds with ThresholdMetrics"
+        )
+    return warnings
+
+
+MAX_COLUMNS = 2**26
+# A feature's totals fill one cache line. The mean and the squared deviations are those of its
+# finite nonzero values, kept by Welford's method: squares less the squared sum would cancel.
+_FINITE, _NON_FINITE, _SUM, _SQUARES, _MIN, _MAX, _MEAN, _DEVIATIONS = range(8)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stats:
+    """Totals over a dataset's rows. Sums and extremes leave out NaN and infinite values.
+
+    Attributes:
+        n_rows: The rows counted.
+        label_counts: For each label, the rows in which it is positive; None without labels.
+        row_length_counts: Item `n` is the number of rows that have `n` nonzero features.
+        n_unlabelled_rows: The rows without a positive label.
+    """
+
+    n_rows: int
+    label_counts: Array | None
+    row_length_counts: Array
+    n_unlabelled_rows: int
+    _totals: Array
+
+    def __repr__(self) -> str:
+        return f"<Stats of {self.n_rows:,} rows and {len(self._totals):,} features>"
+
+    def _repr_html_(self) -> str:
+        warnings = {str(number): text for number, text in enumerate(warnings_of(self), 1)}
+        return card("daskload.Stats", facts_of(self), {"Warnings": warnings})
+
+    @property
+    def feature_counts(self) -> Array:
+        """For each feature, the rows in which it is not zero."""
+        return self._totals[:, _FINITE].astype(np.int64) + self.feature_non_finite
+
+    @property
+    def feature_non_finite(self) -> Array:
+        """For each feature, how many of its values are NaN or infinite."""
+        return self._totals[:, _NON_FINITE].astype(np.int64)
+
+    @property
+    def feature_sums(self) -> Array:
+        """For each feature, the sum of its values."""
+        return self._totals[:, _SUM].copy()
+
+    @property
+    def feature_squares(self) -> Array:
+        """For each feature, the sum of its squared values."""
+        return self._totals[:, _SQUARES].copy()
+
+    @property
+    def feature_min(self) -> Array:
+        """For each feature, its least value. A row that lacks the feature counts as 0."""
+        return self._extreme(_MIN, np.minimum)
+
+    @property
+    def feature_max(self) -> Array:
+        """For each feature, its greatest value. A row that lacks the feature counts as 0."""
+        return self._extreme(_MAX, np.maximum)
+
+    @property
+    def feature_variances(self) -> Array:
+        """For each feature, its variance. A row that lacks the feature counts as 0."""
+        n_nonzero, mean, deviations = self._totals[:, [_FINITE, _MEAN, _DEVIATIONS]].T
+        n = np.maximum(self.n_rows - self.feature_non_finite, 1)
+        return np.asarray((deviations + mean**2 * n_nonzero * (n - n_nonzero) / n) / n)
+
+    @property
+    def n_empty_rows(self) -> int:
+        """The number of rows without a nonzero feature."""
+        return int(self.row_length_counts[0])
+
+    @property
+    def n_non_finite(self) -> int:
+        """The number of values that are NaN or infinite."""
+        return int(self.feature_non_finite.sum())
+
+    def row_length_quantiles(self, quantiles: ArrayLike = (0, 0.25, 0.5, 0.75, 1)) -> Array:
+        """Quantiles of the number of nonzero features in a row.
+
+        Args:
+            quantiles: Shares from 0 to 1. Each gives the least length that at least that share of
+                the rows do not exceed.
+        """
+        shares = np.asarray(quantiles)
+        if shares.dtype.kind not in "iuf" or not np.all(np.abs(shares - 0.5) <= 0.5):
+            raise ValueError(f"Quantiles lie from 0 to 1, unlike {quantiles!r}.")
+        wanted = np.maximum(shares * self.n_rows, min(self.n_rows, 1))
+        return np.asarray(np.searchsorted(np.cumsum(self.row_length_counts), wanted))
+
+    def _extreme(self, field: int, better: Any) -> Array:
+        seen, has_zeros = self._totals[:, field], self.feature_counts < self.n_rows
+        return np.where(has_zeros | np.isinf(seen), better(seen, 0), seen)
+
+
+def require_measurable(n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise DaskloadError(
+            f"Statistics are kept for up to {MAX_COLUMNS:,} columns, and this data has "
+            f"{n_columns:,}. Narrow it first, with steps.HashFeatures."
+        )
+
+
+def no_stats(n_features: int, n_labels: int | None) -> Stats:
+    require_measurable(max(n_features, n_labels or 0))
+    totals = np.zeros((n_features, 8))
+    totals[:, _MIN], totals[:, _MAX] = np.inf, -np.inf
+    labels = None if n_labels is None else np.zeros(n_labels, np.int64)
+    return Stats(0, labels, np.zeros(1, np.int64), 0, totals)
+
+
+def with_rows(stats: Stats, rows: Rows) -> Stats:
+    """`stats` is used up: its arrays become the result's."""
+    features, lengths = features_of(rows).with_values(), np.empty(len(rows), np.int64)
+    assert features.values is not None
+    values = np.require(features.values, requirements="A")
+    _add_features(features.offsets, features.indices, values, stats._totals, lengths)
+    n_labelled = 0
+    if (labels := labels_of(rows)) and stats.label_counts is not None:
+        positive = labels.to_scipy() > 0
+        np.add.at(stats.label_counts, positive.indices, 1)
+        n_labelled = int(np.count_nonzero(np.diff(positive.indptr)))
+    return replace(
+        stats,
+        n_rows=stats.n_rows + len(rows),
+        row_length_counts=_padded_sum(stats.row_length_counts, np.bincount(lengths)),
+        n_unlabelled_rows=stats.n_unlabelled_rows + len(rows) - n_labelled,
+    )
+
+
+def merged(left: Stats, right: Stats) -> Stats:
+    a, b = left._totals.T, right._totals.T
+    totals, gap = a + b, b[_MEAN] - a[_MEAN]
+    share = b[_FINITE] / np.maximum(totals[_FINITE], 1)
+    totals[_MIN], totals[_MAX] = np.minimum(a[_MIN], b[_MIN]), np.maximum(a[_MAX], b[_MAX])
+    totals[_MEAN] = a[_MEAN] + gap * share
+    totals[_DEVIATIONS] += gap**2 * a[_FINITE] * share
+    return Stats(
+        left.n_rows + right.n_rows,
+        None if left.label_counts is None else left.label_counts + right.label_counts,
+        _padded_sum(left.row_length_counts, right.row_length_counts),
+        left.n_unlabelled_rows + right.n_unlabelled_rows,
+        totals.T,
+    )
+
+
+def of_features(stats: Stats, columns: Array) -> Stats:
+    """The per-feature totals, were only these features kept."""
+    return replace(stats, _totals=stats._totals[columns])
+
+
+def of_scaled(stats: Stats, factors: Array) -> Stats:
+    """The per-feature totals, were each feature multiplied by its positive factor."""
+    return replace(
+        stats, _totals=stats._totals * factors[:, None] ** np.array([0, 0, 1, 2, 1, 1, 1, 2])
+    )
+
+
+def _padded_sum(left: Array, right: Array) -> Array:
+    length = max(len(left), len(right))
+    return np.asarray(sum(np.pad(each, (0, length - len(each))) for each in (left, right)))
+
+
+@kernel
+def _add_features(
+    offsets: Array, indices: Array, values: Array, totals: Array, lengths: Array
+) -> None:
+    for row in range(len(lengths)):
+        length = 0
+        for i in range(offsets[row], offsets[row + 1]):
+            value, line = np.float64(values[u64(i)]), totals[u64(indices[u64(i)])]
+            length += value != 0
+            if not np.isfinite(value):
+                line[_NON_FINITE] += 1
+            elif value != 0:
+                line[_FINITE] += 1
+                line[_SUM] += value
+                line[_SQUARES] += value * value
+                line[_MIN], line[_MAX] = min(line[_MIN], value), max(line[_MAX], value)
+                gap = value - line[_MEAN]
+                line[_MEAN] += gap / line[_FINITE]
+                line[_DEVIATIONS] += gap * (value - line[_MEAN])
+        lengths[row] = length

@@ -1,0 +1,297 @@
+"""Steps that change the features' values. Each matches scikit-learn's of the like name."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from daskload.core.arguments import flag
+from daskload.core.arrays import Array, offsets_of, pooled
+from daskload.core.builtin_fields import FEATURES, RESERVED_NAMES, features_of
+from daskload.core.errors import InputError
+from daskload.core.jit import kernel, u64
+from daskload.core.rows import Column, Csr, Rows
+from daskload.core.schema import DenseType
+from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
+from daskload.steps.columns import Columns, ListsColumns, columns_of
+from daskload.steps.statistics import Stats, of_scaled
+
+_EPSILON = np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(Step):
+    """Scale each row so that its norm is 1, or a given total. Empty rows stay empty.
+
+    Args:
+        norm: "l1" is the sum of the magnitudes, and "l2" the Euclidean length. By default it is
+            "l2", or "l1" if a total is given.
+        total: The norm that each row should have, such as 1e4 for counts of genes.
+
+    Example:
+        >>> steps.apply([steps.Normalize(total=8)], np.array([[1.0, 3.0]])).toarray().tolist()
+        [[2.0, 6.0]]
+    """
+
+    norm: str | None = None
+    total: float | None = None
+
+    def __post_init__(self) -> None:
+        if _is_number(self.norm):
+            raise TypeError(f'norm is "l1" or "l2". Write Normalize(total={self.norm}).')
+        _check_norm(self.norm)
+        if self.total is None:
+            return
+        if not _is_number(self.total):
+            raise TypeError(
+                f"total must be a number, such as 1e4; not {self.total!r:.80}. For the median of "
+                'the rows\' totals, transform with steps.RowSums("total"), and pass the median of '
+                "that field."
+            )
+        if not 0 < self.total < np.inf:
+            raise ValueError(f"total must be above 0 and finite, not {self.total}.")
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, LABEL_COUNTS}
+
+    def _apply(self, rows: Rows) -> Rows:
+        is_l2 = self.norm == "l2" or (self.norm is None and self.total is None)
+        values = _own_values(rows)
+        _normalize(features_of(rows).offsets, values, is_l2, float(self.total or 1))
+        return with_values(rows, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Log1p(Step):
+    """Replace each value x by log(1 + x)."""
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, LABEL_COUNTS}
+
+    def _apply(self, rows: Rows) -> Rows:
+        return with_values(rows, np.log1p(_above(-1, self, rows)))
+
+
+@dataclass(frozen=True, eq=False)
+class Binarize(Step):
+    """Replace the values above a threshold by 1, and drop the rest.
+
+    Args:
+        threshold: It must be 0 or more.
+    """
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not _is_number(self.threshold):
+            raise TypeError(f"threshold must be a number, such as 0.5; not {self.threshold!r:.80}.")
+        if not self.threshold >= 0:
+            raise ValueError(
+                f"threshold must be 0 or more, or every zero would become 1; not {self.threshold}."
+            )
+
+    def _apply(self, rows: Rows) -> Rows:
+        features = features_of(rows)
+        # As a plain float, which it is once stored. NumPy compares its own scalars differently.
+        keep = float_values(rows) > float(self.threshold)
+        type, offsets = replace(features.type, has_values=False), offsets_of(keep)[features.offsets]
+        return rows.with_column(FEATURES, Csr(type, offsets, features.indices[keep], None))
+
+
+@dataclass(frozen=True, eq=False)
+class _ColumnScale(Step):
+    """Multiplies each feature by its factor in `state`."""
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, VALUES, LABEL_COUNTS}
+
+    def _carried(self, stats: Stats) -> Stats:
+        assert self.state is not None
+        return of_scaled(stats, self.state)
+
+    def _apply(self, rows: Rows) -> Rows:
+        features, values = features_of(rows), _own_values(rows)
+        _scale(features.indices, values, self._state_for(features.type.n_columns))
+        return with_values(rows, values)
+
+
+@dataclass(frozen=True, eq=False)
+class MaxAbsScale(_ColumnScale):
+    """Divide each feature by its greatest magnitude. One that is 0 but for rounding stays."""
+
+    _needs = VALUES
+
+    def _fitted(self, stats: Stats) -> Self:
+        greatest = np.maximum(-stats.feature_min, stats.feature_max)
+        return replace(self, state=1 / np.where(greatest < 10 * _EPSILON, 1, greatest))
+
+
+@dataclass(frozen=True, eq=False)
+class VarianceScale(_ColumnScale):
+    """Divide each feature by its standard deviation. Centring would make the rows dense.
+
+    A feature that is constant but for rounding stays as it is.
+    """
+
+    _needs = VALUES
+
+    def _fitted(self, stats: Stats) -> Self:
+        variances = stats.feature_variances
+        n_values = stats.n_rows - stats.feature_non_finite
+        # The most that rounding makes of a constant's variance (Chan, Golub and LeVeque, 1983).
+        rounding = n_values * _EPSILON * variances + (stats.feature_sums * _EPSILON) ** 2
+        return replace(self, state=np.where(variances > rounding, variances, 1) ** -0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Tfidf(_ColumnScale):
+    """Give less weight to features that many rows have, as scikit-learn's `TfidfTransformer` does.
+
+    Each count is multiplied by its feature's inverse document frequency, which fitting finds.
+
+    Args:
+        norm: Then scale each row to an "l2" or "l1" norm of 1. None leaves it unscaled.
+        smooth_idf: Count as if one more row had every feature, so that none is divided by zero.
+        sublinear_tf: First replace each count x by 1 + log(x).
+    """
+
+    norm: str | None = "l2"
+    smooth_idf: bool = True
+    sublinear_tf: bool = False
+
+    _needs = COUNTS
+
+    def __post_init__(self) -> None:
+        _check_norm(self.norm)
+        flag("smooth_idf", self.smooth_idf)
+        flag("sublinear_tf", self.sublinear_tf)
+
+    @property
+    def _keeps(self) -> set[str]:
+        if self.sublinear_tf:  # 1 + log(x) can be zero
+            return {LABEL_COUNTS}
+        return {COUNTS, LABEL_COUNTS} if self.norm else super()._keeps
+
+    def _fitted(self, stats: Stats) -> Self:
+        counts = np.maximum(stats.feature_counts + self.smooth_idf, 1)
+        return replace(self, state=np.log((stats.n_rows + self.smooth_idf) / counts) + 1)
+
+    def _apply(self, rows: Rows) -> Rows:
+        if self.sublinear_tf:
+            values = _above(0, self, rows)
+            rows = with_values(
+                rows, np.log(values, out=np.full_like(values, -1), where=values != 0) + 1
+            )
+        rows = super()._apply(rows)
+        if self.norm:  # in place, as scaling has made a copy
+            _normalize(features_of(rows).offsets, float_values(rows), self.norm == "l2", 1.0)
+        return rows
+
+
+def _own_values(rows: Rows) -> Array:
+    values = float_values(rows)
+    (copy := pooled(len(values), values.dtype))[:] = values
+    return copy
+
+
+def _above(least: float, step: Step, rows: Rows) -> Array:
+    """The values, once it is sure that their logarithms will not be NaN or infinite."""
+    values = float_values(rows)
+    if (is_faulty := (values <= least) & (values != 0)).any():
+        row = rows.ids[np.searchsorted(features_of(rows).offsets, is_faulty.argmax(), "right") - 1]
+        raise InputError(
+            f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
+            "Apply it before any step that makes values negative."
+        )
+    return values
+
+
+def _is_number(value: object) -> bool:
+    """Whether it is one real number: Python's, NumPy's or torch's."""
+    if isinstance(value, bool | list | tuple):
+        return False
+    array = np.asarray(value)
+    return array.ndim == 0 and array.dtype.kind in "iuf"
+
+
+def _check_norm(norm: object) -> None:
+    if not isinstance(norm, str | None) or norm not in ("l1", "l2", None):
+        raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
+
+
+@kernel
+def _scale(indices: Array, values: Array, factors: Array) -> None:
+    for i in range(len(values)):
+        values[i] *= factors[u64(indices[i])]
+
+
+@kernel
+def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None:
+    for row in range(len(offsets) - 1):
+        entries, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
+        for value in entries:
+            norm += np.float64(value) ** 2 if is_l2 else abs(value)
+        factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
+        for i in range(len(entries)):
+            entries[i] *= factor
+
+
+# The step that makes a field.
+
+
+@dataclass(frozen=True, eq=False)
+class RowSums(ListsColumns):
+    """Add a number field with each row's sum, in the features' dtype. The features stay.
+
+    Args:
+        name: The name of the new field.
+        columns: Sum only these column numbers or feature names. There must be at least one.
+        share: Divide the sum of `columns` by that of the whole row. An empty row gives 0.
+    """
+
+    name: str
+    columns: Columns | None = None
+    share: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name) or self.name in RESERVED_NAMES:
+            raise ValueError(
+                f'RowSums cannot call its field {self.name!r:.80}. Give a name such as "total".'
+            )
+        if flag("share", self.share) and self.columns is None:
+            raise ValueError("share=True needs the columns whose share it is. List them.")
+        self._check_columns()
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, VALUES, LABEL_COUNTS}
+
+    def _apply(self, rows: Rows) -> Rows:
+        features = chosen = features_of(rows)
+        if self.columns is not None:
+            chosen = columns_of(features, np.unique(self._column_numbers(features.type.n_columns)))
+        sums, dtype = _sums(chosen), features.type.dtype
+        if self.share:
+            whole, dtype = _sums(features), "float64" if dtype == "int64" else dtype
+            sums = np.divide(sums, whole, out=np.zeros(len(rows)), where=whole != 0)
+        return rows.with_column(self.name, Column(DenseType(dtype), None, None, sums.astype(dtype)))
+
+
+def _sums(matrix: Csr) -> Array:
+    if matrix.values is None:
+        return np.diff(matrix.offsets)
+    sums = np.zeros(len(matrix.offsets) - 1, "int64" if matrix.type.dtype == "int64" else "float64")
+    _add_rows(matrix.offsets, np.require(matrix.values, requirements="A"), sums)
+    return sums
+
+
+@kernel
+def _add_rows(offsets: Array, values: Array, sums: Array) -> None:
+    for row in range(len(sums)):
+        total = sums[row]
+        for i in range(offsets[row], offsets[row + 1]):
+            total += values[u64(i)]
+        sums[row] = total

@@ -1,0 +1,212 @@
+"""Highly variable genes by Seurat's method (Satija and others, 2015), as scanpy has it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Self
+
+import numpy as np
+
+from daskload.core.arguments import whole_number
+from daskload.core.arrays import Array
+from daskload.core.builtin_fields import features_of
+from daskload.core.errors import InputError
+from daskload.core.jit import kernel, u64
+from daskload.core.rows import Rows
+from daskload.steps.base import OWN_PASS, float_values
+from daskload.steps.columns import KeepsFeatures
+from daskload.steps.statistics import require_measurable
+
+# Measures what `HighlyVariable` ranks genes by: their mean and variance within each sample.
+#
+# An atlas has hundreds of samples, so a gene takes three numbers here, and not the eight of
+# `Stats`.
+
+TAKE_LOGARITHMS = "Put steps.Normalize(total=1e4) and steps.Log1p() before it."
+
+_GREATEST_LOGARITHM = 64  # of a count, even to the base 2
+# Of a gene's nonzero values, with the logarithm undone. Welford's method keeps the last two.
+_COUNT, _MEAN, _DEVIATIONS = range(3)
+# Of a sample's rows, and of its values as they came.
+_N_ROWS, _N_FRACTIONS, _N_ABOVE_ONE = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class Expression:
+    """The totals of one sample, or of some of its rows."""
+
+    tallies: Array
+    genes: Array  # (genes, 3)
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.tallies[_N_ROWS])
+
+    @property
+    def holds_counts(self) -> bool:
+        """Whether every value is a whole number. Ones alone rank the same in either form."""
+        return bool(self.tallies[_N_ABOVE_ONE] and not self.tallies[_N_FRACTIONS])
+
+    @property
+    def expressed(self) -> Array:
+        """The genes that are nonzero in any row."""
+        return np.flatnonzero(self.genes[:, _COUNT])
+
+    def means_and_variances(self) -> tuple[Array, Array]:
+        """Of each gene, with its zeros. The variance is the unbiased one."""
+        n_nonzero, mean, deviations = self.genes.T
+        n_zeros = self.n_rows - n_nonzero
+        all_deviations = deviations + mean**2 * n_nonzero * n_zeros / self.n_rows
+        return mean * n_nonzero / self.n_rows, all_deviations / max(self.n_rows - 1, 1)
+
+    def merged(self, other: Expression) -> Expression:
+        ours, theirs = self.genes.T, other.genes.T
+        genes = ours + theirs
+        gap = theirs[_MEAN] - ours[_MEAN]
+        share = theirs[_COUNT] / np.maximum(genes[_COUNT], 1)
+        genes[_MEAN] = ours[_MEAN] + gap * share
+        genes[_DEVIATIONS] += gap**2 * ours[_COUNT] * share
+        return Expression(self.tallies + other.tallies, genes.T)
+
+
+class ExpressionTotals:
+    """Adds up rows of logarithms, for several samples at once."""
+
+    def __init__(self, n_samples: int, n_genes: int) -> None:
+        require_measurable(n_genes)
+        self._tallies = np.zeros((n_samples, 3), np.int64)
+        self._genes = np.zeros((n_samples, n_genes, 3))
+
+    def add(self, rows: Rows, samples: Array) -> None:
+        """`samples` has each row's, from 0."""
+        features = features_of(rows)
+        logarithms = np.require(float_values(rows), requirements="A")
+        faulty = logarithms[~(logarithms < _GREATEST_LOGARITHM)]
+        if len(faulty):
+            raise InputError(
+                f"HighlyVariable takes logarithms, and the data holds {faulty[0]}. "
+                + TAKE_LOGARITHMS
+            )
+        values = np.expm1(logarithms, dtype=np.float64)
+        _add_rows(
+            features.offsets,
+            features.indices,
+            logarithms,
+            values,
+            samples,
+            self._tallies,
+            self._genes,
+        )
+
+    def by_sample(self) -> dict[int, Expression]:
+        """For those that have any row."""
+        samples = np.flatnonzero(self._tallies[:, _N_ROWS]).tolist()
+        return {n: Expression(self._tallies[n], self._genes[n]) for n in samples}
+
+
+@kernel
+def _add_rows(
+    offsets: Array,
+    indices: Array,
+    logarithms: Array,
+    values: Array,
+    samples: Array,
+    tallies: Array,
+    genes: Array,
+) -> None:
+    for row in range(len(samples)):
+        tally, of_sample = tallies[samples[row]], genes[samples[row]]
+        tally[_N_ROWS] += 1
+        for i in range(offsets[row], offsets[row + 1]):
+            logarithm, value = logarithms[u64(i)], values[u64(i)]
+            tally[_N_FRACTIONS] += logarithm != np.floor(logarithm)
+            tally[_N_ABOVE_ONE] += logarithm > 1
+            if value != 0:
+                gene = of_sample[u64(indices[u64(i)])]
+                gene[_COUNT] += 1
+                gap = value - gene[_MEAN]
+                gene[_MEAN] += gap / gene[_COUNT]
+                gene[_DEVIATIONS] += gap * (value - gene[_MEAN])
+
+
+_N_BINS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class HighlyVariable(KeepsFeatures):
+    """Keep the `n` features that are most dispersed for their mean, in their own order.
+
+    Put it after `Normalize` and `Log1p`: it refuses counts. It picks what scanpy's
+    `highly_variable_genes` does with `flavor="seurat"`. So without `by`, features that tie for the
+    last place all stay.
+
+    Args:
+        n: How many to keep.
+        by: A field of categories, such as the sample. Each of its values picks `n`, and those
+            picked most often stay. It is scanpy's `batch_key`.
+    """
+
+    n: int
+    by: str | None = None
+
+    _needs = OWN_PASS
+
+    def __post_init__(self) -> None:
+        whole_number("n", self.n, minimum=1)
+        if not isinstance(self.by, str | None):
+            raise TypeError(f"by is a field's name, not {self.by!r:.80}.")
+
+    def _fitted_on(self, samples: Iterable[Expression], names: Sequence[str] | None) -> Self:
+        """`samples` has one for each value of `by`, or one in all. There may be thousands."""
+        others = map(self._checked, samples)
+        first = next(others)
+        if self.by is None:
+            return replace(self, state=_highest(_dispersions(first, slice(None)), self.n))
+        width = len(first.genes)
+        votes, score_sums, n_scores = np.zeros((3, width))
+        for sample in chain([first], others):
+            scores, genes = np.zeros(width), sample.expressed
+            if len(genes):
+                scores[genes] = _dispersions(sample, genes)
+                votes[genes] += _highest(scores[genes], self.n)
+            score_sums += np.nan_to_num(scores)
+            n_scores += ~np.isnan(scores)
+        with np.errstate(invalid="ignore"):
+            mean = score_sums / n_scores
+        names = names if names and len(names) == width else list(map(str, range(width)))
+        keep = np.zeros(width, bool)
+        keep[np.lexsort((np.array(names), -mean, -votes))[: self.n]] = True
+        return replace(self, state=keep)
+
+    def _checked(self, sample: Expression) -> Expression:
+        if sample.holds_counts:
+            where = "" if self.by is None else f" in the rows of one {self.by!r}"
+            raise InputError(
+                f"{self} takes logarithms, and every value{where} is a whole number, as counts "
+                f"are. {TAKE_LOGARITHMS}"
+            )
+        return sample
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _dispersions(sample: Expression, features: Array | slice) -> Array:
+    """Each one's log dispersion, as a z-score among those of a like mean; NaN if it is constant."""
+    means, variances = (each[features] for each in sample.means_and_variances())
+    dispersions, levels = np.log(variances / means), np.log1p(means)
+    edges = np.linspace(levels.min(), levels.max(), _N_BINS + 1)[1:-1]
+    bins, scores = np.searchsorted(edges, levels), np.full(len(means), np.nan)
+    for number in range(_N_BINS):
+        is_inside = (bins == number) & np.isfinite(dispersions)
+        alike = dispersions[is_inside]
+        if len(alike) == 1:
+            scores[is_inside] = 1
+        elif len(alike) and np.ptp(alike):
+            scores[is_inside] = (alike - alike.mean()) / alike.std(ddof=1)
+    return scores
+
+
+def _highest(scores: Array, n: int) -> Array:
+    best = np.sort(scores[~np.isnan(scores)])[-n:]
+    return np.asarray(scores >= best.min(initial=np.inf))

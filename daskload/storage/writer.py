@@ -1,0 +1,143 @@
+"""Writes a dataset's files, and describes them for the manifest."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from isal.isal_zlib import crc32
+
+from daskload.core.arrays import GIB, KIB, MIB, Array, cut_by_size
+from daskload.core.builtin_fields import ROW_ID
+from daskload.core.errors import InputError
+from daskload.core.rows import Csr, Rows
+from daskload.storage.destination import Run
+from daskload.storage.manifest import (
+    CATEGORIES,
+    Extent,
+    Part,
+    RowGroup,
+    SideFile,
+    part_name,
+    side_file_name,
+)
+from daskload.storage.parquet.encodings import encode_integers
+from daskload.storage.parquet.fields import encode_field
+from daskload.storage.parquet.footer import MAGIC, EncodedGroup, encode_footer, leaf_of
+from daskload.storage.parquet.matrices import encode_matrix
+from daskload.storage.parquet.pages import ColumnChunk, Page, index_page
+from daskload.storage.parts import chunk_checksums
+
+ROW_GROUP_BYTES = 4 * MIB
+MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
+_INDEX_SHARE = 0.2  # of a row group. Rows that would need more are so short that they decode fast.
+
+Categories = Mapping[str, pa.Array]
+_Pieces = Sequence[Page | ColumnChunk]  # of an extent
+
+
+def write_part(
+    run: Run, number: int, units: Iterable[Rows], categories: Categories, row_group_bytes: int
+) -> Part:
+    """Each unit is cut into row groups by itself, so they do not depend on where parts begin."""
+    blocks = [
+        unit.slice(span)
+        for unit in units
+        for span in _even_groups(unit.row_bytes(), unit.ids, row_group_bytes)
+    ]
+    return write_groups(run, part_name(run.id, number), blocks, categories)
+
+
+def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Categories) -> Part:
+    """A file with a row group for each block, laid out as `parts.py` shows."""
+    file, encoded, groups = _PartFile(), [], []
+    for block in blocks:
+        n_rows, sizes, edges = len(block), block.row_bytes(), [file.n_bytes]
+        file.chunks, checksums = [], []
+        for extent in _extents(block, sizes, categories):
+            checksums.append(file.append(extent))
+            edges.append(file.n_bytes)
+        n_items = [column.n_items for column in block.columns.values()]
+        groups.append(RowGroup(n_rows, list(n_items), int(np.max(sizes)), edges, checksums))
+        encoded.append(
+            EncodedGroup(n_rows, (int(block.ids.min()), int(block.ids.max())), file.chunks)
+        )
+    footer = encode_footer(encoded)
+    run.write(run.aside(name), *file.pieces, footer)
+    run.aside(name).start_flushing()
+    n_bytes = file.n_bytes + len(footer)
+    return Part(name, n_bytes, Extent(file.n_bytes, n_bytes, crc32(footer)), groups)
+
+
+def write_side_file(run: Run, subject: str, content: Any) -> SideFile:
+    name, data = side_file_name(run.id, subject), json.dumps(content).encode()
+    run.write(run.aside(name), data)
+    return SideFile(name, crc32(data))
+
+
+def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:
+    lists = {name: strings.to_pylist() for name, strings in categories.items()}
+    return {CATEGORIES: write_side_file(run, CATEGORIES, lists)} if lists else {}
+
+
+def _extents(block: Rows, sizes: Array, categories: Categories) -> list[_Pieces]:
+    n_rows = len(block)
+    sizes_page, ids_page = (encode_integers(each, n_rows)[0] for each in (sizes, block.ids))
+    ids = ColumnChunk(ROW_ID, leaf_of("int64").element, False, [ids_page])
+    matrices = {
+        name: encode_matrix(name, column)
+        for name, column in block.columns.items()
+        if isinstance(column, Csr)
+    }
+    extents: dict[str, _Pieces] = {
+        name: matrices[name].chunks
+        if name in matrices
+        else encode_field(name, column, n_rows, categories.get(name))
+        for name, column in block.columns.items()
+    }
+    first: list[_Pieces] = [[sizes_page], [ids]]
+    n_bytes = sum(p.n_bytes for extent in (*first, *extents.values()) for p in _pages_of(extent))
+    if sum(each.row_index.n_bytes for each in matrices.values()) > _INDEX_SHARE * n_bytes + KIB:
+        return [*first, *extents.values()]
+    extents |= {name: [each.row_index, *each.chunks] for name, each in matrices.items()}
+    indexed = [*first, *extents.values()]
+    if any(each.is_in_place for each in matrices.values()):
+        pages = (page for extent in indexed for page in _pages_of(extent))
+        checksums = chunk_checksums(piece for page in pages for piece in (page.header, page.body))
+        indexed.append([index_page(checksums)])
+    return indexed
+
+
+class _PartFile:
+    def __init__(self) -> None:
+        self.pieces: list[Any] = [MAGIC]
+        self.n_bytes = len(MAGIC)
+        self.chunks: list[tuple[int, ColumnChunk]] = []
+
+    def append(self, extent: _Pieces) -> int:
+        """Returns its checksum. A page outside a chunk is for daskload alone."""
+        checksum = 0
+        for item in extent:
+            if isinstance(item, ColumnChunk):
+                self.chunks.append((self.n_bytes, item))
+            for page in _pages_of([item]):
+                self.pieces += page.header, page.body
+                self.n_bytes += page.n_bytes
+                checksum = crc32(page.body, crc32(page.header, checksum))
+        return int(checksum)
+
+
+def _pages_of(extent: _Pieces) -> list[Page]:
+    return [p for item in extent for p in (item.pages if isinstance(item, ColumnChunk) else [item])]
+
+
+def _even_groups(row_bytes: Array, ids: Array, limit: int) -> list[range]:
+    """Even groups: a part that ended in a sliver would cost a request for a few rows."""
+    n_bytes, largest = int(row_bytes.sum()), int(row_bytes.max())
+    if largest > MAX_ROW_GROUP_BYTES:
+        raise InputError(
+            f"Row {ids[row_bytes.argmax()]} (counting from 0) takes {largest:,} bytes, and a row "
+            "may take 1 GiB. Check whether the matrix should be transposed."
+        )
+    return cut_by_size(row_bytes, min(n_bytes // -(-n_bytes // limit) + largest, limit))

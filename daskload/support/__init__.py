@@ -1,1 +1,0 @@
-"""What any program needs: errors, argument checks, arrays, threads and the machine."""

@@ -1,1 +1,0 @@
-"""Rows in memory: their schema, sets of them, gathering and packing."""

@@ -1,0 +1,67 @@
+"""A fault in the cache of compiled kernels costs only the time to compile."""
+
+import os
+
+import pytest
+from helpers import python
+
+KERNEL = """
+import sys, numpy as np
+{preamble}
+from daskload.core.jit import kernel
+
+@kernel
+def first(values):
+    return values[0]
+
+print([first(np.array([7], dtype)) for dtype in sys.argv[1:]], sum(first.stats.cache_hits.values()))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(preamble=None, dtypes=("int32", "float64")):
+        (tmp_path / "preamble.py").write_text(preamble or "")
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return python("-B", tmp_path / "script.py", *dtypes, env=environment)
+
+    (tmp_path / "script.py").write_text(KERNEL.format(preamble="import preamble"))
+    return run
+
+
+def swap(one, other):
+    """As when two processes that compile different signatures both take the first file."""
+    one.write_bytes(other.read_bytes())
+
+
+def flip(path, _):
+    data = path.read_bytes()
+    place = data.index(b"\x7fELF")
+    path.write_bytes(data[:place] + bytes(64) + data[place + 64 :])
+
+
+@pytest.mark.parametrize("damage", ["empty index", "swapped code", "damaged code"])
+def test_a_damaged_cache_is_a_miss_and_mends_itself(run, tmp_path, damage):
+    assert run().stdout == "[7, 7.0] 0\n"
+    (index,), code = tmp_path.rglob("*.nbi"), sorted(tmp_path.rglob("*.nbc"))
+    if damage == "empty index":
+        index.write_bytes(b"")
+    else:
+        (swap if damage == "swapped code" else flip)(*code)
+    assert run().stdout == f"[7, 7.0] {int(damage != 'empty index')}\n"
+    assert run().stdout == "[7, 7.0] 2\n"
+
+
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))",
+        "import numba.core.ccallback, numba.core.caching as c; del c.FunctionCache",
+        "import numba.core.caching as c; c.FunctionCache.__init__ = lambda *_: None",
+    ],
+    ids=["a full disk", "a renamed class", "renamed attributes"],
+)
+def test_kernels_run_where_they_cannot_be_cached(run, preamble):
+    done = run(preamble)
+    assert done.stdout == "[7, 7.0] 0\n"
+    assert done.stderr.count("cannot be cached") == ("del" not in preamble)
