@@ -1,4 +1,4 @@
-"""The documentation's examples run, and the code is laid out as it says."""
+"""The examples of this manual and of the last release's run, and quoted messages exist."""
 
 import ast
 import gzip
@@ -65,14 +65,19 @@ def test_examples_run(page, source, tmp_path):
     follow(page, source, tmp_path)
 
 
+def released_pages():
+    """Lists the last release's pages, or none without git and the repository's history."""
+    if not shutil.which("git"):
+        return []
+    command = ["git", "ls-tree", "-r", "--name-only", LAST_RELEASE, "README.md", "docs"]
+    names = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.split()
+    return [name for name in names if name.endswith(".md")]
+
+
 @pytest.fixture(scope="module")
 def released_manual(tmp_path_factory):
     command = ["git", "archive", LAST_RELEASE, "README.md", "docs"]
-    if not shutil.which("git"):
-        pytest.skip("needs git")
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
     folder = tmp_path_factory.mktemp("manual")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     tutorial = folder / "docs/tutorial.md"  # which shows a new dataset's format and size
@@ -82,10 +87,10 @@ def released_manual(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [str(page.relative_to(ROOT)) for page in PAGES])
+@pytest.mark.parametrize("name", released_pages())
 def test_the_last_releases_examples_run(released_manual, name, source, tmp_path):
-    if not (released_manual / name).exists():
-        pytest.skip("is a new page")
+    if not any(block.runs for block in blocks_of(released_manual / name)):
+        pytest.skip("has no examples")
     follow(released_manual / name, source, tmp_path)
 
 
