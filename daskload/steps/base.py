@@ -1,4 +1,4 @@
-"""What a step is, and what the job that fits and applies steps may ask of one."""
+"""Defines `Step`, with the hooks that fitting and applying call, and wraps users' functions."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Step(ABC):
     # What that input meant. Earlier releases kept only the two above.
     _input: Meaning | None = field(default=None, kw_only=True, repr=False)
 
-    _needs: ClassVar[str | None] = None
+    _needs: ClassVar[str | None] = None  # the kind of statistics that it is fitted on
 
     @property
     def is_fitted(self) -> bool:
@@ -44,21 +44,23 @@ class Step(ABC):
 
     @property
     def _keeps(self) -> set[str]:
-        """The statistics that `_carried` gives rightly."""
+        """The kinds of statistics that `_carried` gets right, so that they need no new pass."""
         return {LABEL_COUNTS}
 
     def _fitted(self, stats: Stats) -> Self:
+        """Returns a copy with the `state` that it learns from these statistics."""
         return self
 
     def _named(self, features: Axis) -> Self:
-        """This step, for these input features."""
+        """Returns the step ready for these input features, with any names looked up."""
         return self
 
     def _labelled(self, labels: Axis) -> Self:
-        """This step, for these input labels."""
+        """Returns the step ready for these input labels."""
         return self
 
     def _carried(self, stats: Stats) -> Stats:
+        """Works out the statistics of its output from those of its input."""
         return stats
 
     def _features_after(self, features: Axis) -> Axis:
@@ -68,9 +70,11 @@ class Step(ABC):
         return labels
 
     @abstractmethod
-    def _apply(self, rows: Rows) -> Rows: ...
+    def _apply(self, rows: Rows) -> Rows:
+        """Returns new rows, and leaves the given ones as they are."""
 
     def _state_for(self, n_columns: int | None) -> Array:
+        """Returns the fitted state, after checking it against the width, if that is given."""
         assert self.state is not None
         if n_columns is not None and len(self.state) != n_columns:
             raise self._other_width(len(self.state), n_columns)
@@ -85,6 +89,10 @@ class Step(ABC):
 
 
 Steps = Sequence[Step | Callable[[Any], Any]]  # as users give them
+
+
+class HoldsSteps:
+    """Marks an `Encoder`, which can be called like a function but must not pass for a step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,13 +132,14 @@ class Function(Step):
 
 
 def with_values(rows: Rows, values: Array) -> Rows:
+    """Returns the rows with other values for the same entries of their features."""
     features = features_of(rows)
     type = replace(features.type, dtype=values.dtype.name, has_values=True)
     return rows.with_column(FEATURES, replace(features, type=type, values=values))
 
 
 def float_values(rows: Rows) -> Array:
-    """Integers become float64, which holds them best."""
+    """Returns the features' values as floats. Integers become float64, which holds them best."""
     values = features_of(rows).with_values().values
     assert values is not None
     return values if values.dtype.kind == "f" else values.astype(np.float64)

@@ -85,19 +85,22 @@ def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.A
 
 
 def without_inputs(steps: Iterable[Step]) -> list[Step]:
-    """For tasks and workers, which only apply them, and need no lists of names."""
+    """Drops the recorded inputs, whose lists of names tasks and workers do not need."""
     return [replace(step, _input=None) for step in steps]
 
 
 def features_after(step: Step, features: Axis) -> Axis:
-    """Until a function has run, there is no telling which columns it gives, or how many."""
+    """Works out a step's output columns. Those of a function are unknown until it has run."""
     return features.mixed(0) if isinstance(step, Function) else step._features_after(features)
 
 
 def axes_after(
     steps: Sequence[Step], features: Axis, labels: Axis, *, keeps_columns: bool
 ) -> tuple[Axis, Axis]:
-    """`keeps_columns` tells whether every function among the steps has kept the width."""
+    """Works out the features and labels that the steps give.
+
+    `keeps_columns` tells whether every function among the steps has kept the width.
+    """
     for step in steps:
         if isinstance(step, Function) and not keeps_columns:
             features = features.mixed(features.n_columns)
@@ -151,6 +154,7 @@ def _applied(step: Step) -> AppliedStep:
 
 
 def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
+    """Raises MismatchError unless the rows mean what the step was fitted on."""
     if isinstance(step, SelectFeatures) and step._is_by_name and meaning.features.names:
         expected = replace(expected, features=meaning.features)  # it finds its columns anywhere
     # Steps on labels and steps on features may be left out, or joined, apart from each other.
@@ -165,14 +169,14 @@ def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
 
 
 def _with_labels(meaning: Meaning, source_numbers: Array) -> Meaning:
-    """Only these of its labels."""
+    """Narrows a meaning to the labels that have these numbers in the source."""
     labels = meaning.labels
     columns = np.flatnonzero(np.isin(labels.source_numbers(), source_numbers))
     return replace(meaning, labels=labels.selected(columns))
 
 
 def _require_same_names(step: Step, meaning: Meaning) -> None:
-    """For a step of an earlier release, which recorded no more than a checksum of the names."""
+    """Checks a step of an earlier release, which recorded only a checksum of the names."""
     if step._names_checksum is None:
         return
     columns = meaning.labels if isinstance(step, DropRareLabels) else meaning.features

@@ -1,4 +1,4 @@
-"""Steps that keep some features, labels or rows."""
+"""Defines the steps that select or hash features, and those that drop labels or rows."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,9 +18,8 @@ from daskload.core.jit import kernel, u32, u64
 from daskload.core.meaning import Axis
 from daskload.core.rows import Csr, Rows
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step
+from daskload.steps.serialization import storable
 from daskload.steps.statistics import Stats, of_features
-
-# Columns that a user lists by number or name, and cutting a matrix down to some columns.
 
 Columns = Sequence[int] | Sequence[str] | Array
 
@@ -61,14 +60,15 @@ class ListsColumns(Step):
         return [] if self.columns is None else list(self.columns)
 
     def _named(self, features: Axis) -> Self:
-        """Names are looked up anew in each dataset, whose features may be in another order."""
+        """Looks names up anew in each dataset, whose features may be in another order."""
         if self.columns is None:
             return self
         names = (features.names or features.fitting_names()) if self._is_by_name else None
         is_as_fitted = self._numbers is not None and self._width == features.n_columns
         if self._is_by_name and names is None and is_as_fitted and not features.is_mixed:
             return self
-        counts, places = Counter(names), {name: place for place, name in enumerate(names or ())}
+        counts = Counter(names)
+        places = {name: place for place, name in enumerate(names or ())}
         for name in self._listed:
             if isinstance(name, str) and counts[name] != 1:
                 raise InputError(
@@ -86,67 +86,13 @@ class ListsColumns(Step):
                 "up first: steps.fit(dataset, recipe), on a dataset that has those names."
             )
         numbers = np.array(self._listed, np.int64) if self._numbers is None else self._numbers
-        if len(outside := numbers[(numbers < 0) | (numbers >= n_columns)]):
+        outside = numbers[(numbers < 0) | (numbers >= n_columns)]
+        if len(outside):
             raise InputError(
                 f"{type(self).__name__} wants column {outside[0]}, and the data has {n_columns:,}. "
                 "Check the list, or convert the data with a larger n_features."
             )
         return numbers
-
-
-def _as_list(columns: Columns | str) -> list[Any]:
-    given = np.asarray([columns] if isinstance(columns, str) else columns, dtype=object)
-    if given.ndim != 1:
-        raise ValueError(
-            f"columns must be a list of column numbers or of feature names, not {columns!r:.80}."
-        )
-    listed = [item.item() if isinstance(item, np.generic) else item for item in given.tolist()]
-    for item in listed:
-        is_number = type(item) is int and abs(item) < 2**63
-        if not (is_number or isinstance(item, str)):
-            raise ValueError(
-                f"columns must be a list of column numbers or of feature names, and it holds "
-                f"{item!r:.80}. numpy.flatnonzero turns a mask into numbers."
-            )
-    if len({isinstance(item, str) for item in listed}) > 1:
-        raise ValueError("columns holds both numbers and names. Give all in one way.")
-    return listed
-
-
-def columns_of(matrix: Csr, columns: Array) -> Csr:
-    """These columns, in this order. They lie within the matrix, and may repeat."""
-    is_ascending = (columns[1:] > columns[:-1]).all()
-    distinct, order = (columns, None) if is_ascending else np.unique(columns, return_inverse=True)
-    type = replace(matrix.type, n_columns=len(distinct), names_checksum=None)
-    # Making the table does not pay for a few rows.
-    if matrix.type.n_columns > min(_MAX_INDEXED_COLUMNS, 256 * len(matrix.indices)):
-        places = np.searchsorted(distinct, matrix.indices)
-        keep = np.append(distinct, -1)[places] == matrix.indices
-        offsets, entries = offsets_of(keep)[matrix.offsets], np.flatnonzero(keep)
-        indices = places[entries].astype(type.index_dtype)
-    else:
-        table = np.full(matrix.type.n_columns, -1, np.int32)
-        table[distinct] = np.arange(len(distinct))
-        offsets, entries = np.zeros_like(matrix.offsets), np.empty(len(matrix.indices), np.int64)
-        _find_kept(matrix.offsets, matrix.indices, table, offsets, entries)
-        entries = entries[: offsets[-1]]
-        indices = table[matrix.indices[entries]]
-    kept = Csr(type, offsets, indices, None if matrix.values is None else matrix.values[entries])
-    if order is None:
-        return kept
-    return Csr.from_scipy(kept.to_scipy()[:, order], has_values=type.has_values)
-
-
-@kernel
-def _find_kept(
-    offsets: Array, indices: Array, table: Array, new_offsets: Array, entries: Array
-) -> None:
-    n_kept = 0
-    for row in range(len(offsets) - 1):
-        for i in range(offsets[row], offsets[row + 1]):
-            entries[u64(n_kept)] = i  # with no branch, which the processor could not foresee
-            n_kept += table[u64(indices[u64(i)])] >= 0
-        new_offsets[row + 1] = n_kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +118,7 @@ class KeepsFeatures(Step):
         return np.flatnonzero(self._state_for(n_columns))
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class SelectFeatures(KeepsFeatures, ListsColumns):
     """Keep the listed features, or the common ones.
@@ -216,6 +163,7 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
         return self._column_numbers(2**63 - 1 if n_columns is None else n_columns)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class DropRareLabels(Step):
     """Keep only the common labels, and number them anew. Rows stay, even if they have none left.
@@ -244,12 +192,10 @@ class DropRareLabels(Step):
         return replace(self, state=stats.label_counts >= self.min_count)
 
     def _carried(self, stats: Stats) -> Stats:
-        counts = stats.label_counts
-        return (
-            stats
-            if counts is None
-            else replace(stats, label_counts=counts[np.flatnonzero(self._state_for(None))])
-        )
+        if stats.label_counts is None:
+            return stats
+        kept = np.flatnonzero(self._state_for(None))
+        return replace(stats, label_counts=stats.label_counts[kept])
 
     def _labelled(self, labels: Axis) -> Self:
         is_numbered = not labels.names and labels.numbers is None
@@ -262,18 +208,20 @@ class DropRareLabels(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         # A test set may have none, which in svmlight makes a matrix without columns.
-        if (labels := labels_of(rows)) is None or not labels.type.n_columns:
+        labels = labels_of(rows)
+        if labels is None or not labels.type.n_columns:
             return rows
         is_kept = self._state_of_labels(labels.type.n_columns)
         kept = columns_of(labels, np.flatnonzero(is_kept))
         return with_labels(rows, kept, np.where(is_kept, 0, -1), self._missed_columns)
 
     def _state_of_labels(self, n_labels: int) -> Array:
-        """Labels may go on after the fitted ones, and those are all missed."""
+        """Returns which labels are kept. Data may have more than were fitted; those are missed."""
         state = self._state_for(None)
         return state if n_labels > len(state) else self._state_for(n_labels)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class DropRows(Step):
     """Drop rows with too few or too many nonzero features, or too few labels. Not for loaders.
@@ -303,21 +251,14 @@ class DropRows(Step):
         if self.max_features is not None:
             keep &= lengths <= self.max_features
         if self.min_labels:
-            if (labels := labels_of(rows)) is None:
+            labels = labels_of(rows)
+            if labels is None:
                 raise InputError(f"{self} needs labels. Convert the dataset with labels=.")
             keep &= _count_in_rows(labels, np.greater) >= self.min_labels
         return take_rows(rows, keep)
 
 
-def _count_in_rows(matrix: Csr, compare: np.ufunc) -> Array:
-    if matrix.values is None:
-        return np.diff(matrix.offsets)
-    return np.diff(offsets_of(compare(matrix.values, 0))[matrix.offsets])
-
-
-# The hashing trick, over column numbers.
-
-
+@storable
 @dataclass(frozen=True, eq=False)
 class HashFeatures(Step):
     """Fold any number of features into `n_features`, summing those that collide.
@@ -354,6 +295,70 @@ class HashFeatures(Step):
             (values, columns, features.offsets.copy()), shape=(len(rows), self.n_features)
         )
         return rows.with_column(FEATURES, Csr.from_scipy(matrix))
+
+
+def columns_of(matrix: Csr, columns: Array) -> Csr:
+    """Selects these columns, in this order. They lie within the matrix, and may repeat."""
+    is_ascending = (columns[1:] > columns[:-1]).all()
+    distinct, order = (columns, None) if is_ascending else np.unique(columns, return_inverse=True)
+    type = replace(matrix.type, n_columns=len(distinct), names_checksum=None)
+    # Making the table does not pay for a few rows.
+    if matrix.type.n_columns > min(_MAX_INDEXED_COLUMNS, 256 * len(matrix.indices)):
+        places = np.searchsorted(distinct, matrix.indices)
+        keep = np.append(distinct, -1)[places] == matrix.indices
+        offsets = offsets_of(keep)[matrix.offsets]
+        entries = np.flatnonzero(keep)
+        indices = places[entries].astype(type.index_dtype)
+    else:
+        table = np.full(matrix.type.n_columns, -1, np.int32)
+        table[distinct] = np.arange(len(distinct))
+        offsets = np.zeros_like(matrix.offsets)
+        entries = np.empty(len(matrix.indices), np.int64)
+        _find_kept(matrix.offsets, matrix.indices, table, offsets, entries)
+        entries = entries[: offsets[-1]]
+        indices = table[matrix.indices[entries]]
+    kept = Csr(type, offsets, indices, None if matrix.values is None else matrix.values[entries])
+    if order is None:
+        return kept
+    return Csr.from_scipy(kept.to_scipy()[:, order], has_values=type.has_values)
+
+
+def _as_list(columns: Columns | str) -> list[Any]:
+    given = np.asarray([columns] if isinstance(columns, str) else columns, dtype=object)
+    if given.ndim != 1:
+        raise ValueError(
+            f"columns must be a list of column numbers or of feature names, not {columns!r:.80}."
+        )
+    listed = [item.item() if isinstance(item, np.generic) else item for item in given.tolist()]
+    for item in listed:
+        is_number = type(item) is int and abs(item) < 2**63
+        if not (is_number or isinstance(item, str)):
+            raise ValueError(
+                f"columns must be a list of column numbers or of feature names, and it holds "
+                f"{item!r:.80}. numpy.flatnonzero turns a mask into numbers."
+            )
+    if len({isinstance(item, str) for item in listed}) > 1:
+        raise ValueError("columns holds both numbers and names. Give all in one way.")
+    return listed
+
+
+def _count_in_rows(matrix: Csr, compare: np.ufunc) -> Array:
+    """Counts each row's entries for which `compare(value, 0)` holds."""
+    if matrix.values is None:
+        return np.diff(matrix.offsets)
+    return np.diff(offsets_of(compare(matrix.values, 0))[matrix.offsets])
+
+
+@kernel
+def _find_kept(
+    offsets: Array, indices: Array, table: Array, new_offsets: Array, entries: Array
+) -> None:
+    n_kept = 0
+    for row in range(len(offsets) - 1):
+        for i in range(offsets[row], offsets[row + 1]):
+            entries[u64(n_kept)] = i  # with no branch, which the processor could not foresee
+            n_kept += table[u64(indices[u64(i)])] >= 0
+        new_offsets[row + 1] = n_kept
 
 
 @kernel

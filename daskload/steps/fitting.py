@@ -33,16 +33,17 @@ class Measure(Protocol):
     def stats(self, before: list[Step]) -> Stats: ...
 
     def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
-        """One for each value of the field `by`, or else one for all rows."""
+        """Yields the totals for each value of the field `by`, or else one for all rows."""
 
 
 def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
-    """Fits those that need it on rows of this meaning, and checks the others against it."""
+    """Fits the steps that need it on rows of this meaning, and checks the others against it."""
     checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
     refuse_taken_names(steps, meaning)
     features, labels = meaning.features, meaning.labels
     fitted: dict[int, Step] = {}
-    stats, known = None, set[str]()
+    stats: Stats | None = None
+    known: set[str] = set()  # the kinds of statistics that `stats` still has right
     for index in _fitting_order(steps):
         step = steps[index]._named(features)
         if not step.is_fitted:
@@ -51,16 +52,16 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
                 step = step._fitted_on(measure.expression(before, step.by), features.names)
             else:
                 if stats is None or step._needs not in known:
-                    stats, known = measure.stats(before), {COUNTS, VALUES, LABEL_COUNTS}
+                    stats = measure.stats(before)
+                    known = {COUNTS, VALUES, LABEL_COUNTS}
                 step = step._fitted(stats)
             columns = labels if isinstance(step, DropRareLabels) else features
             step = replace(step, _names_checksum=names_checksum(columns.fitting_names()))
             if not np.any(np.asarray(step.state)):
                 raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
-        if stats is not None and known & (
-            {LABEL_COUNTS} if isinstance(step, DropRareLabels) else {COUNTS}
-        ):
+        changed = LABEL_COUNTS if isinstance(step, DropRareLabels) else COUNTS
+        if stats is not None and changed in known:
             stats = step._carried(stats)
         known &= step._keeps
         features, labels = features_after(step, features), step._labels_after(labels)
@@ -69,15 +70,19 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
 
 
 def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
-    """Also says whether each feature is still one of the input's. A function that keeps the
-    width is taken to keep the columns, and none is ever given an empty block."""
+    """Applies the steps, and tells whether each feature is still one of the input's.
+
+    A function that keeps the width is taken to keep the columns. None is given an empty block.
+    """
     keeps_columns = True
     for step in steps:
         if len(rows) == 0 and isinstance(step, Function):
             break
-        width, rows = features_of(rows).type.n_columns, step._apply(rows)
+        width = features_of(rows).type.n_columns
+        rows = step._apply(rows)
         is_resized = isinstance(step, Function) and features_of(rows).type.n_columns != width
-        keeps_columns &= not (is_resized or isinstance(step, HashFeatures))
+        if is_resized or isinstance(step, HashFeatures):
+            keeps_columns = False
     return rows, keeps_columns
 
 
@@ -93,17 +98,22 @@ def require_fitted(steps: Sequence[Step]) -> None:
 
 
 def require_width(steps: Sequence[Step], n_columns: int) -> None:
-    """That of the features which they were fitted on, even if they would take any."""
+    """Checks a matrix's width against the fitted one, even if the steps would take any."""
     first = next((step for step in steps if not isinstance(step, DropRareLabels)), None)
     if first and first._width is not None and first._width != n_columns:
         raise first._other_width(first._width, n_columns)
 
 
 def _fitting_order(steps: Sequence[Step]) -> list[int]:
-    """Label steps wait for the feature steps around them, to share their pass."""
-    order, waiting = list[int](), list[int]()
+    """Puts steps on labels after the steps on features around them, so that they share a pass."""
+    order: list[int] = []
+    waiting: list[int] = []
     for index, step in enumerate(steps):
         if isinstance(step, DropRows):  # it depends on both, and both depend on it
-            order, waiting = order + waiting, []
-        (waiting if isinstance(step, DropRareLabels) else order).append(index)
+            order += waiting
+            waiting = []
+        if isinstance(step, DropRareLabels):
+            waiting.append(index)
+        else:
+            order.append(index)
     return order + waiting

@@ -1,34 +1,31 @@
-"""Steps as plain data, and back."""
+"""Turns steps into JSON and back, and keeps the register of their kinds."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import Meaning
-from daskload.steps import columns, values, variable_genes
-from daskload.steps import columns as hashing
-from daskload.steps import values as row_sums
-from daskload.steps.base import Function, Step
-from daskload.steps.columns import ListsColumns
+from daskload.steps.base import Function, HoldsSteps, Step
 
 _TEXT_VERSION = 1
 
-KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(columns.SelectFeatures, columns.DropRareLabels, columns.DropRows, hashing.HashFeatures),
-        *(values.Normalize, values.Log1p, values.Binarize, values.MaxAbsScale),
-        *(values.VarianceScale, values.Tfidf, row_sums.RowSums, variable_genes.HighlyVariable),
-    )
-}
+Kind = TypeVar("Kind", bound=type[Step])
+
+KINDS: dict[str, Any] = {}  # the built-in steps by name, as `storable` has met them
+
+
+def storable(kind: Kind) -> Kind:
+    """Registers a class of step, so that JSON and the command line can name it."""
+    KINDS[kind.__name__] = kind
+    return kind
 
 
 def as_steps(recipe: Any) -> list[Step]:
-    """What a user passes as `steps`: steps and functions, or a single one."""
+    """Checks what a user passed as `steps`, and wraps each function as a step."""
     if isinstance(recipe, str):
         raise TypeError("steps is a list of steps, not text. steps.loads reads what dumps wrote.")
     steps = []
@@ -37,7 +34,7 @@ def as_steps(recipe: Any) -> list[Step]:
             raise TypeError(
                 f"A step is like steps.Tfidf(), with its brackets, or a function; not {item!r}."
             )
-        if type(item).__module__ == "daskload.dataset.encoder":  # which imports this module
+        if isinstance(item, HoldsSteps):
             raise TypeError("An Encoder is not a step. Pass its steps: steps=encoder.steps.")
         name = getattr(item, "__name__", type(item).__name__)
         steps.append(item if isinstance(item, Step) else Function(name, item))
@@ -49,7 +46,7 @@ def settings_of(step: Step) -> dict[str, Any]:
 
 
 def identity(step: Step) -> dict[str, Any]:
-    """What tells a rerun of `transform` whether the same is asked for."""
+    """Describes a step, so that a rerun of `transform` can tell whether it is the same."""
     state = None if step.state is None else step.state.tolist()
     return {
         "kind": type(step).__name__,
@@ -60,8 +57,9 @@ def identity(step: Step) -> dict[str, Any]:
 
 
 def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
-    """A step's input has only those keys in which it differs from the last one's."""
-    listed, last = [], dict[str, Any]()
+    """Lists the steps. Each one's input has only the keys that differ from the one before."""
+    listed = []
+    last: dict[str, Any] = {}
     for step in steps:
         listed.append(_step_as_json(step))
         if step._input is not None:
@@ -72,7 +70,8 @@ def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
 
 
 def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
-    steps, last = [], dict[str, Any]()
+    steps = []
+    last: dict[str, Any] = {}
     categories: Mapping[str, Any] = {}  # which the steps share, as they may be long
     for stored in listed:
         step = _step_from_json(stored)
@@ -87,9 +86,12 @@ def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
 
 
 def _step_as_json(step: Step) -> dict[str, Any]:
-    stored = identity(step) | ({} if step._width is None else {"width": step._width})
-    if isinstance(step, ListsColumns) and step._numbers is not None:
-        stored["numbers"] = step._numbers.tolist()
+    stored = identity(step)
+    if step._width is not None:
+        stored["width"] = step._width
+    numbers = getattr(step, "_numbers", None)  # of the columns that it lists, if it lists any
+    if numbers is not None:
+        stored["numbers"] = numbers.tolist()
     return stored
 
 
@@ -129,7 +131,8 @@ def to_text(steps: Sequence[Step]) -> str:
 def from_text(text: str | bytes) -> list[Step]:
     try:
         stored = json.loads(text)
-        if (version := stored["version"]) > _TEXT_VERSION:
+        version = stored["version"]
+        if version > _TEXT_VERSION:
             raise DatasetError(
                 f"These steps are in format {version}, from a newer daskload. Upgrade daskload."
             )

@@ -1,4 +1,4 @@
-"""What one pass over a dataset learns about it."""
+"""Adds up statistics of rows in one pass, and puts them in words."""
 
 from __future__ import annotations
 
@@ -15,46 +15,7 @@ from daskload.core.errors import DaskloadError
 from daskload.core.jit import kernel, u64
 from daskload.core.rows import Rows
 
-# Statistics in words: for `info`, the report and a notebook.
-
 _IMBALANCE = 50  # the commonest label's rows, over the rarest's
-
-
-def facts_of(stats: Stats) -> dict[str, str]:
-    least, median, greatest = stats.row_length_quantiles([0, 0.5, 1])
-    facts = {
-        "rows": f"{stats.n_rows:,}",
-        "features": f"{len(stats.feature_counts):,}",
-        "nonzero values": f"{stats.feature_counts.sum():,}",
-        "features a row": f"median {median:,} ({least:,} to {greatest:,})",
-        "labels": "none" if stats.label_counts is None else f"{len(stats.label_counts):,}",
-    }
-    if (counts := stats.label_counts) is not None and len(counts):
-        median_count = f"{np.median(counts):,.1f}".removesuffix(".0")
-        facts["labels a row"] = f"mean {counts.sum() / max(stats.n_rows, 1):,.2f}"
-        facts["rows a label"] = f"median {median_count} ({counts.min():,} to {counts.max():,})"
-    return facts
-
-
-def warnings_of(stats: Stats) -> list[str]:
-    labels = np.empty(0, int) if stats.label_counts is None else stats.label_counts
-    counts = {
-        "Values that are NaN or infinite, which will make the loss NaN": stats.n_non_finite,
-        "Labels never seen, which cannot be learned": (labels == 0).sum(),
-        "Labels seen once, which cannot be both trained on and tested": (labels == 1).sum(),
-        "Rows without labels": stats.n_unlabelled_rows * (stats.label_counts is not None),
-        "Rows without features": stats.n_empty_rows,
-        "Features never used": (stats.feature_counts == 0).sum(),
-    }
-    warnings = [f"{what}: {count:,}" for what, count in counts.items() if count]
-    if len(seen := labels[labels > 0]) and seen.max() >= _IMBALANCE * seen.min():
-        warnings.append(
-            f"Labels are imbalanced, with {seen.min():,} to {seen.max():,} rows each. Split with "
-            "stratify=True; train with prior_logits, and pos_weight or balanced_weights; and "
-            "choose thresholds with ThresholdMetrics"
-        )
-    return warnings
-
 
 MAX_COLUMNS = 2**26
 # A feature's totals fill one cache line. The mean and the squared deviations are those of its
@@ -147,7 +108,8 @@ class Stats:
         return np.asarray(np.searchsorted(np.cumsum(self.row_length_counts), wanted))
 
     def _extreme(self, field: int, better: Any) -> Array:
-        seen, has_zeros = self._totals[:, field], self.feature_counts < self.n_rows
+        seen = self._totals[:, field]
+        has_zeros = self.feature_counts < self.n_rows
         return np.where(has_zeros | np.isinf(seen), better(seen, 0), seen)
 
 
@@ -160,6 +122,7 @@ def require_measurable(n_columns: int) -> None:
 
 
 def no_stats(n_features: int, n_labels: int | None) -> Stats:
+    """Makes the statistics of no rows, to which `with_rows` adds."""
     require_measurable(max(n_features, n_labels or 0))
     totals = np.zeros((n_features, 8))
     totals[:, _MIN], totals[:, _MAX] = np.inf, -np.inf
@@ -168,13 +131,15 @@ def no_stats(n_features: int, n_labels: int | None) -> Stats:
 
 
 def with_rows(stats: Stats, rows: Rows) -> Stats:
-    """`stats` is used up: its arrays become the result's."""
-    features, lengths = features_of(rows).with_values(), np.empty(len(rows), np.int64)
+    """Adds some rows. `stats` is used up: its arrays become the result's."""
+    features = features_of(rows).with_values()
+    lengths = np.empty(len(rows), np.int64)
     assert features.values is not None
     values = np.require(features.values, requirements="A")
     _add_features(features.offsets, features.indices, values, stats._totals, lengths)
     n_labelled = 0
-    if (labels := labels_of(rows)) and stats.label_counts is not None:
+    labels = labels_of(rows)
+    if labels and stats.label_counts is not None:
         positive = labels.to_scipy() > 0
         np.add.at(stats.label_counts, positive.indices, 1)
         n_labelled = int(np.count_nonzero(np.diff(positive.indptr)))
@@ -187,8 +152,10 @@ def with_rows(stats: Stats, rows: Rows) -> Stats:
 
 
 def merged(left: Stats, right: Stats) -> Stats:
+    """Combines the statistics of two sets of rows."""
     a, b = left._totals.T, right._totals.T
-    totals, gap = a + b, b[_MEAN] - a[_MEAN]
+    totals = a + b
+    gap = b[_MEAN] - a[_MEAN]
     share = b[_FINITE] / np.maximum(totals[_FINITE], 1)
     totals[_MIN], totals[_MAX] = np.minimum(a[_MIN], b[_MIN]), np.maximum(a[_MAX], b[_MAX])
     totals[_MEAN] = a[_MEAN] + gap * share
@@ -203,15 +170,54 @@ def merged(left: Stats, right: Stats) -> Stats:
 
 
 def of_features(stats: Stats, columns: Array) -> Stats:
-    """The per-feature totals, were only these features kept."""
+    """Works out the per-feature totals after keeping only these features."""
     return replace(stats, _totals=stats._totals[columns])
 
 
 def of_scaled(stats: Stats, factors: Array) -> Stats:
-    """The per-feature totals, were each feature multiplied by its positive factor."""
-    return replace(
-        stats, _totals=stats._totals * factors[:, None] ** np.array([0, 0, 1, 2, 1, 1, 1, 2])
-    )
+    """Works out the per-feature totals after multiplying each feature by its positive factor."""
+    powers = np.array([0, 0, 1, 2, 1, 1, 1, 2])  # of the factor, for each of a feature's totals
+    return replace(stats, _totals=stats._totals * factors[:, None] ** powers)
+
+
+def facts_of(stats: Stats) -> dict[str, str]:
+    """Sums the statistics up in words, for the report and a notebook."""
+    least, median, greatest = stats.row_length_quantiles([0, 0.5, 1])
+    facts = {
+        "rows": f"{stats.n_rows:,}",
+        "features": f"{len(stats.feature_counts):,}",
+        "nonzero values": f"{stats.feature_counts.sum():,}",
+        "features a row": f"median {median:,} ({least:,} to {greatest:,})",
+        "labels": "none" if stats.label_counts is None else f"{len(stats.label_counts):,}",
+    }
+    counts = stats.label_counts
+    if counts is not None and len(counts):
+        median_count = f"{np.median(counts):,.1f}".removesuffix(".0")
+        facts["labels a row"] = f"mean {counts.sum() / max(stats.n_rows, 1):,.2f}"
+        facts["rows a label"] = f"median {median_count} ({counts.min():,} to {counts.max():,})"
+    return facts
+
+
+def warnings_of(stats: Stats) -> list[str]:
+    """Lists what in the data is likely to harm training."""
+    labels = np.empty(0, int) if stats.label_counts is None else stats.label_counts
+    counts = {
+        "Values that are NaN or infinite, which will make the loss NaN": stats.n_non_finite,
+        "Labels never seen, which cannot be learned": (labels == 0).sum(),
+        "Labels seen once, which cannot be both trained on and tested": (labels == 1).sum(),
+        "Rows without labels": 0 if stats.label_counts is None else stats.n_unlabelled_rows,
+        "Rows without features": stats.n_empty_rows,
+        "Features never used": (stats.feature_counts == 0).sum(),
+    }
+    warnings = [f"{what}: {count:,}" for what, count in counts.items() if count]
+    seen = labels[labels > 0]
+    if len(seen) and seen.max() >= _IMBALANCE * seen.min():
+        warnings.append(
+            f"Labels are imbalanced, with {seen.min():,} to {seen.max():,} rows each. Split with "
+            "stratify=True; train with prior_logits, and pos_weight or balanced_weights; and "
+            "choose thresholds with ThresholdMetrics"
+        )
+    return warnings
 
 
 def _padded_sum(left: Array, right: Array) -> Array:

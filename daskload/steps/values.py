@@ -1,7 +1,10 @@
-"""Steps that change the features' values. Each matches scikit-learn's of the like name."""
+"""Defines the steps that change or sum the features' values.
+
+Each that has a namesake in scikit-learn gives what that gives.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -14,11 +17,13 @@ from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import DenseType
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
 from daskload.steps.columns import Columns, ListsColumns, columns_of
+from daskload.steps.serialization import storable
 from daskload.steps.statistics import Stats, of_scaled
 
 _EPSILON = np.finfo(np.float64).eps
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Normalize(Step):
     """Scale each row so that its norm is 1, or a given total. Empty rows stay empty.
@@ -33,7 +38,7 @@ class Normalize(Step):
         [[2.0, 6.0]]
     """
 
-    norm: str | None = None
+    norm: Literal["l1", "l2"] | None = None
     total: float | None = None
 
     def __post_init__(self) -> None:
@@ -57,11 +62,12 @@ class Normalize(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         is_l2 = self.norm == "l2" or (self.norm is None and self.total is None)
-        values = _own_values(rows)
+        values = _copied_values(rows)
         _normalize(features_of(rows).offsets, values, is_l2, float(self.total or 1))
         return with_values(rows, values)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Log1p(Step):
     """Replace each value x by log(1 + x)."""
@@ -71,9 +77,10 @@ class Log1p(Step):
         return {COUNTS, LABEL_COUNTS}
 
     def _apply(self, rows: Rows) -> Rows:
-        return with_values(rows, np.log1p(_above(-1, self, rows)))
+        return with_values(rows, np.log1p(_values_above(-1, self, rows)))
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Binarize(Step):
     """Replace the values above a threshold by 1, and drop the rest.
@@ -96,7 +103,8 @@ class Binarize(Step):
         features = features_of(rows)
         # As a plain float, which it is once stored. NumPy compares its own scalars differently.
         keep = float_values(rows) > float(self.threshold)
-        type, offsets = replace(features.type, has_values=False), offsets_of(keep)[features.offsets]
+        type = replace(features.type, has_values=False)
+        offsets = offsets_of(keep)[features.offsets]
         return rows.with_column(FEATURES, Csr(type, offsets, features.indices[keep], None))
 
 
@@ -113,11 +121,13 @@ class _ColumnScale(Step):
         return of_scaled(stats, self.state)
 
     def _apply(self, rows: Rows) -> Rows:
-        features, values = features_of(rows), _own_values(rows)
+        features = features_of(rows)
+        values = _copied_values(rows)
         _scale(features.indices, values, self._state_for(features.type.n_columns))
         return with_values(rows, values)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class MaxAbsScale(_ColumnScale):
     """Divide each feature by its greatest magnitude. One that is 0 but for rounding stays."""
@@ -129,6 +139,7 @@ class MaxAbsScale(_ColumnScale):
         return replace(self, state=1 / np.where(greatest < 10 * _EPSILON, 1, greatest))
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class VarianceScale(_ColumnScale):
     """Divide each feature by its standard deviation. Centring would make the rows dense.
@@ -146,6 +157,7 @@ class VarianceScale(_ColumnScale):
         return replace(self, state=np.where(variances > rounding, variances, 1) ** -0.5)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Tfidf(_ColumnScale):
     """Give less weight to features that many rows have, as scikit-learn's `TfidfTransformer` does.
@@ -158,7 +170,7 @@ class Tfidf(_ColumnScale):
         sublinear_tf: First replace each count x by 1 + log(x).
     """
 
-    norm: str | None = "l2"
+    norm: Literal["l1", "l2"] | None = "l2"
     smooth_idf: bool = True
     sublinear_tf: bool = False
 
@@ -176,12 +188,13 @@ class Tfidf(_ColumnScale):
         return {COUNTS, LABEL_COUNTS} if self.norm else super()._keeps
 
     def _fitted(self, stats: Stats) -> Self:
-        counts = np.maximum(stats.feature_counts + self.smooth_idf, 1)
-        return replace(self, state=np.log((stats.n_rows + self.smooth_idf) / counts) + 1)
+        n_extra = 1 if self.smooth_idf else 0
+        counts = np.maximum(stats.feature_counts + n_extra, 1)
+        return replace(self, state=np.log((stats.n_rows + n_extra) / counts) + 1)
 
     def _apply(self, rows: Rows) -> Rows:
         if self.sublinear_tf:
-            values = _above(0, self, rows)
+            values = _values_above(0, self, rows)
             rows = with_values(
                 rows, np.log(values, out=np.full_like(values, -1), where=values != 0) + 1
             )
@@ -191,57 +204,7 @@ class Tfidf(_ColumnScale):
         return rows
 
 
-def _own_values(rows: Rows) -> Array:
-    values = float_values(rows)
-    (copy := pooled(len(values), values.dtype))[:] = values
-    return copy
-
-
-def _above(least: float, step: Step, rows: Rows) -> Array:
-    """The values, once it is sure that their logarithms will not be NaN or infinite."""
-    values = float_values(rows)
-    if (is_faulty := (values <= least) & (values != 0)).any():
-        row = rows.ids[np.searchsorted(features_of(rows).offsets, is_faulty.argmax(), "right") - 1]
-        raise InputError(
-            f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
-            "Apply it before any step that makes values negative."
-        )
-    return values
-
-
-def _is_number(value: object) -> bool:
-    """Whether it is one real number: Python's, NumPy's or torch's."""
-    if isinstance(value, bool | list | tuple):
-        return False
-    array = np.asarray(value)
-    return array.ndim == 0 and array.dtype.kind in "iuf"
-
-
-def _check_norm(norm: object) -> None:
-    if not isinstance(norm, str | None) or norm not in ("l1", "l2", None):
-        raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
-
-
-@kernel
-def _scale(indices: Array, values: Array, factors: Array) -> None:
-    for i in range(len(values)):
-        values[i] *= factors[u64(indices[i])]
-
-
-@kernel
-def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None:
-    for row in range(len(offsets) - 1):
-        entries, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
-        for value in entries:
-            norm += np.float64(value) ** 2 if is_l2 else abs(value)
-        factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
-        for i in range(len(entries)):
-            entries[i] *= factor
-
-
-# The step that makes a field.
-
-
+@storable
 @dataclass(frozen=True, eq=False)
 class RowSums(ListsColumns):
     """Add a number field with each row's sum, in the features' dtype. The features stay.
@@ -273,11 +236,46 @@ class RowSums(ListsColumns):
         features = chosen = features_of(rows)
         if self.columns is not None:
             chosen = columns_of(features, np.unique(self._column_numbers(features.type.n_columns)))
-        sums, dtype = _sums(chosen), features.type.dtype
+        sums = _sums(chosen)
+        dtype = features.type.dtype
         if self.share:
-            whole, dtype = _sums(features), "float64" if dtype == "int64" else dtype
+            whole = _sums(features)
+            dtype = "float64" if dtype == "int64" else dtype
             sums = np.divide(sums, whole, out=np.zeros(len(rows)), where=whole != 0)
         return rows.with_column(self.name, Column(DenseType(dtype), None, None, sums.astype(dtype)))
+
+
+def _copied_values(rows: Rows) -> Array:
+    values = float_values(rows)
+    copy = pooled(len(values), values.dtype)
+    copy[:] = values
+    return copy
+
+
+def _values_above(least: float, step: Step, rows: Rows) -> Array:
+    """Returns the values, after checking that their logarithms will be finite."""
+    values = float_values(rows)
+    is_faulty = (values <= least) & (values != 0)
+    if is_faulty.any():
+        row = rows.ids[np.searchsorted(features_of(rows).offsets, is_faulty.argmax(), "right") - 1]
+        raise InputError(
+            f"Row {row} holds {values[is_faulty][0]}, and {step} needs values above {least}. "
+            "Apply it before any step that makes values negative."
+        )
+    return values
+
+
+def _is_number(value: object) -> bool:
+    """Whether it is one real number: Python's, NumPy's or torch's."""
+    if isinstance(value, bool | list | tuple):
+        return False
+    array = np.asarray(value)
+    return array.ndim == 0 and array.dtype.kind in "iuf"
+
+
+def _check_norm(norm: object) -> None:
+    if not isinstance(norm, str | None) or norm not in ("l1", "l2", None):
+        raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
 
 
 def _sums(matrix: Csr) -> Array:
@@ -286,6 +284,23 @@ def _sums(matrix: Csr) -> Array:
     sums = np.zeros(len(matrix.offsets) - 1, "int64" if matrix.type.dtype == "int64" else "float64")
     _add_rows(matrix.offsets, np.require(matrix.values, requirements="A"), sums)
     return sums
+
+
+@kernel
+def _scale(indices: Array, values: Array, factors: Array) -> None:
+    for i in range(len(values)):
+        values[i] *= factors[u64(indices[i])]
+
+
+@kernel
+def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None:
+    for row in range(len(offsets) - 1):
+        entries, norm = values[offsets[row] : offsets[row + 1]], np.float64(0)
+        for value in entries:
+            norm += np.float64(value) ** 2 if is_l2 else abs(value)
+        factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
+        for i in range(len(entries)):
+            entries[i] *= factor
 
 
 @kernel

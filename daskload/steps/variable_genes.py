@@ -1,4 +1,8 @@
-"""Highly variable genes by Seurat's method (Satija and others, 2015), as scanpy has it."""
+"""Picks highly variable genes by Seurat's method (Satija and others, 2015), as scanpy does.
+
+Genes are ranked by their mean and variance within each sample. An atlas has hundreds of samples,
+so a gene's totals take three numbers here, and not the eight of `Stats`.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,8 @@ from daskload.core.jit import kernel, u64
 from daskload.core.rows import Rows
 from daskload.steps.base import OWN_PASS, float_values
 from daskload.steps.columns import KeepsFeatures
+from daskload.steps.serialization import storable
 from daskload.steps.statistics import require_measurable
-
-# Measures what `HighlyVariable` ranks genes by: their mean and variance within each sample.
-#
-# An atlas has hundreds of samples, so a gene takes three numbers here, and not the eight of
-# `Stats`.
 
 TAKE_LOGARITHMS = "Put steps.Normalize(total=1e4) and steps.Log1p() before it."
 
@@ -31,6 +31,91 @@ _GREATEST_LOGARITHM = 64  # of a count, even to the base 2
 _COUNT, _MEAN, _DEVIATIONS = range(3)
 # Of a sample's rows, and of its values as they came.
 _N_ROWS, _N_FRACTIONS, _N_ABOVE_ONE = range(3)
+
+_N_BINS = 20
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class HighlyVariable(KeepsFeatures):
+    """Keep the `n` features that are most dispersed for their mean, in their own order.
+
+    Put it after `Normalize` and `Log1p`: it refuses counts. It picks what scanpy's
+    `highly_variable_genes` does with `flavor="seurat"`. So without `by`, features that tie for the
+    last place all stay.
+
+    Args:
+        n: How many to keep.
+        by: A field of categories, such as the sample. Each of its values picks `n`, and those
+            picked most often stay. It is scanpy's `batch_key`.
+    """
+
+    n: int
+    by: str | None = None
+
+    _needs = OWN_PASS
+
+    def __post_init__(self) -> None:
+        whole_number("n", self.n, minimum=1)
+        if not isinstance(self.by, str | None):
+            raise TypeError(f"by is a field's name, not {self.by!r:.80}.")
+
+    def _fitted_on(self, samples: Iterable[Expression], names: Sequence[str] | None) -> Self:
+        """Fits on the totals of each value of `by`, or of all rows. There may be thousands."""
+        others = map(self._checked, samples)
+        first = next(others)
+        if self.by is None:
+            return replace(self, state=_highest(_dispersions(first, slice(None)), self.n))
+        width = len(first.genes)
+        votes, score_sums, n_scores = np.zeros((3, width))
+        for sample in chain([first], others):
+            scores = np.zeros(width)
+            genes = sample.expressed
+            if len(genes):
+                scores[genes] = _dispersions(sample, genes)
+                votes[genes] += _highest(scores[genes], self.n)
+            score_sums += np.nan_to_num(scores)
+            n_scores += ~np.isnan(scores)
+        with np.errstate(invalid="ignore"):
+            mean = score_sums / n_scores
+        names = names if names and len(names) == width else list(map(str, range(width)))
+        keep = np.zeros(width, bool)
+        keep[np.lexsort((np.array(names), -mean, -votes))[: self.n]] = True
+        return replace(self, state=keep)
+
+    def _checked(self, sample: Expression) -> Expression:
+        if sample.holds_counts:
+            where = "" if self.by is None else f" in the rows of one {self.by!r}"
+            raise InputError(
+                f"{self} takes logarithms, and every value{where} is a whole number, as counts "
+                f"are. {TAKE_LOGARITHMS}"
+            )
+        return sample
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _dispersions(sample: Expression, features: Array | slice) -> Array:
+    """Scores each gene's log dispersion against genes of a like mean; NaN if it is constant."""
+    means, variances = (each[features] for each in sample.means_and_variances())
+    dispersions = np.log(variances / means)
+    levels = np.log1p(means)
+    edges = np.linspace(levels.min(), levels.max(), _N_BINS + 1)[1:-1]
+    bins = np.searchsorted(edges, levels)
+    scores = np.full(len(means), np.nan)
+    for number in range(_N_BINS):
+        is_inside = (bins == number) & np.isfinite(dispersions)
+        alike = dispersions[is_inside]
+        if len(alike) == 1:
+            scores[is_inside] = 1
+        elif len(alike) and np.ptp(alike):
+            scores[is_inside] = (alike - alike.mean()) / alike.std(ddof=1)
+    return scores
+
+
+def _highest(scores: Array, n: int) -> Array:
+    """Marks the `n` highest scores, and any that tie with the last."""
+    best = np.sort(scores[~np.isnan(scores)])[-n:]
+    return np.asarray(scores >= best.min(initial=np.inf))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +140,7 @@ class Expression:
         return np.flatnonzero(self.genes[:, _COUNT])
 
     def means_and_variances(self) -> tuple[Array, Array]:
-        """Of each gene, with its zeros. The variance is the unbiased one."""
+        """Computes each gene's mean and unbiased variance, counting its zeros."""
         n_nonzero, mean, deviations = self.genes.T
         n_zeros = self.n_rows - n_nonzero
         all_deviations = deviations + mean**2 * n_nonzero * n_zeros / self.n_rows
@@ -80,7 +165,7 @@ class ExpressionTotals:
         self._genes = np.zeros((n_samples, n_genes, 3))
 
     def add(self, rows: Rows, samples: Array) -> None:
-        """`samples` has each row's, from 0."""
+        """Adds some rows. `samples` has the number of each row's sample, from 0."""
         features = features_of(rows)
         logarithms = np.require(float_values(rows), requirements="A")
         faulty = logarithms[~(logarithms < _GREATEST_LOGARITHM)]
@@ -101,7 +186,7 @@ class ExpressionTotals:
         )
 
     def by_sample(self) -> dict[int, Expression]:
-        """For those that have any row."""
+        """Returns the totals of each sample that has any row."""
         samples = np.flatnonzero(self._tallies[:, _N_ROWS]).tolist()
         return {n: Expression(self._tallies[n], self._genes[n]) for n in samples}
 
@@ -129,84 +214,3 @@ def _add_rows(
                 gap = value - gene[_MEAN]
                 gene[_MEAN] += gap / gene[_COUNT]
                 gene[_DEVIATIONS] += gap * (value - gene[_MEAN])
-
-
-_N_BINS = 20
-
-
-@dataclass(frozen=True, eq=False)
-class HighlyVariable(KeepsFeatures):
-    """Keep the `n` features that are most dispersed for their mean, in their own order.
-
-    Put it after `Normalize` and `Log1p`: it refuses counts. It picks what scanpy's
-    `highly_variable_genes` does with `flavor="seurat"`. So without `by`, features that tie for the
-    last place all stay.
-
-    Args:
-        n: How many to keep.
-        by: A field of categories, such as the sample. Each of its values picks `n`, and those
-            picked most often stay. It is scanpy's `batch_key`.
-    """
-
-    n: int
-    by: str | None = None
-
-    _needs = OWN_PASS
-
-    def __post_init__(self) -> None:
-        whole_number("n", self.n, minimum=1)
-        if not isinstance(self.by, str | None):
-            raise TypeError(f"by is a field's name, not {self.by!r:.80}.")
-
-    def _fitted_on(self, samples: Iterable[Expression], names: Sequence[str] | None) -> Self:
-        """`samples` has one for each value of `by`, or one in all. There may be thousands."""
-        others = map(self._checked, samples)
-        first = next(others)
-        if self.by is None:
-            return replace(self, state=_highest(_dispersions(first, slice(None)), self.n))
-        width = len(first.genes)
-        votes, score_sums, n_scores = np.zeros((3, width))
-        for sample in chain([first], others):
-            scores, genes = np.zeros(width), sample.expressed
-            if len(genes):
-                scores[genes] = _dispersions(sample, genes)
-                votes[genes] += _highest(scores[genes], self.n)
-            score_sums += np.nan_to_num(scores)
-            n_scores += ~np.isnan(scores)
-        with np.errstate(invalid="ignore"):
-            mean = score_sums / n_scores
-        names = names if names and len(names) == width else list(map(str, range(width)))
-        keep = np.zeros(width, bool)
-        keep[np.lexsort((np.array(names), -mean, -votes))[: self.n]] = True
-        return replace(self, state=keep)
-
-    def _checked(self, sample: Expression) -> Expression:
-        if sample.holds_counts:
-            where = "" if self.by is None else f" in the rows of one {self.by!r}"
-            raise InputError(
-                f"{self} takes logarithms, and every value{where} is a whole number, as counts "
-                f"are. {TAKE_LOGARITHMS}"
-            )
-        return sample
-
-
-@np.errstate(divide="ignore", invalid="ignore")
-def _dispersions(sample: Expression, features: Array | slice) -> Array:
-    """Each one's log dispersion, as a z-score among those of a like mean; NaN if it is constant."""
-    means, variances = (each[features] for each in sample.means_and_variances())
-    dispersions, levels = np.log(variances / means), np.log1p(means)
-    edges = np.linspace(levels.min(), levels.max(), _N_BINS + 1)[1:-1]
-    bins, scores = np.searchsorted(edges, levels), np.full(len(means), np.nan)
-    for number in range(_N_BINS):
-        is_inside = (bins == number) & np.isfinite(dispersions)
-        alike = dispersions[is_inside]
-        if len(alike) == 1:
-            scores[is_inside] = 1
-        elif len(alike) and np.ptp(alike):
-            scores[is_inside] = (alike - alike.mean()) / alike.std(ddof=1)
-    return scores
-
-
-def _highest(scores: Array, n: int) -> Array:
-    best = np.sort(scores[~np.isnan(scores)])[-n:]
-    return np.asarray(scores >= best.min(initial=np.inf))
