@@ -1,7 +1,10 @@
-"""Takes an Arrow expression apart into a tree, and builds one from a tree.
+"""Rewrites the comparisons in a condition, so that Arrow answers them as pandas would.
 
-An expression shows its parts only in its serialised form. That is an Arrow file with one row: its
-columns hold the constants, and its schema's metadata lists the tree in prefix order.
+A constant takes the type of its field, and an inequality on categories becomes a list of them.
+
+For that, an Arrow expression is taken apart into a tree, and built again from one. It shows its
+structure only in its serialised form. That is an Arrow file with one row: its columns hold the
+constants, and its schema's metadata lists the tree in prefix order.
 
     call: less, field_ref: age, literal: 0, end: less
 
@@ -15,15 +18,34 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.categories import NUMBER, as_numbers, as_strings, codes_of, without_placeholders
-from daskload.core.schema import CategoryType, DenseType, FieldType, TextType
+from daskload.core.schema import CategoryType, DenseType, FieldType, Schema, TextType
 from daskload.dataset.provenance import category_orders
 from daskload.storage.segment import Segment
+
+_EQUALITIES = ("equal", "not_equal")
+# Each inequality, and the one that says the same with its sides changed.
+_MIRRORED = {
+    "less": "greater",
+    "less_equal": "greater_equal",
+    "greater": "less",
+    "greater_equal": "less_equal",
+}
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negate", "abs")
+_FLOAT32 = DenseType("float32")
+
+_YEAR_FIRST = r"^\d{4}[-/.]\d\d[-/.]\d\d([T ]\d\d:|$)"  # which sorts rightly as text
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_TIME = (
+    r"(?i)^(\d{1,2}[-/.]\d{1,2}[-/.](\d\d){1,2}\b|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}\b"
+    rf"|\d{{1,2}}[-. ]+{_MONTH}[-., ]+\d|{_MONTH}[. ]+\d{{1,2}},? \d|\d:\d\d|\d\d:[\d:]+ ?[ap]m)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,7 @@ class Name:
     """A reference to a field."""
 
     field: str
+    type: FieldType | None = None  # if the schema was given, and has the field
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,39 +66,36 @@ class Call:
     function: str
     arguments: tuple[Node, ...]
     options: pa.Array | None = None  # one struct
-    some_fields: tuple[str, ...] = field(init=False)  # up to two: enough to tell one from several
+    # Of the fields beneath it, up to two each: enough to tell one from several without a walk.
+    some_fields: tuple[str, ...] = field(init=False)
+    some_types: tuple[FieldType | None, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         names = dict.fromkeys(name for node in self.arguments for name in some_fields_in(node))
         object.__setattr__(self, "some_fields", tuple(names)[:2])
+        types = dict.fromkeys(type for node in self.arguments for type in _some_types_in(node))
+        object.__setattr__(self, "some_types", tuple(types)[:2])
 
 
 Node = Name | Constant | Call
 
 
-def some_fields_in(node: Node) -> tuple[str, ...]:
-    if isinstance(node, Call):
-        return node.some_fields
-    return (node.field,) if isinstance(node, Name) else ()
+def rewritten_tree(expression: Any, segment: Segment) -> Node:
+    """Takes a condition apart, and rewrites its comparisons for this segment's fields."""
+    return as_tree(expression, partial(_rewritten, segment), segment.schema)
 
 
-def fields_in(tree: Node) -> set[str]:
-    found, waiting = set(), [tree]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, Name):
-            found.add(node.field)
-        elif isinstance(node, Call):
-            waiting.extend(node.arguments)
-    return found
-
-
-def as_tree(expression: Any, rewrite: Callable[[Call], Node] = lambda call: call) -> Node:
+def as_tree(
+    expression: Any,
+    rewrite: Callable[[Call], Node] = lambda call: call,
+    schema: Schema | None = None,
+) -> Node:
     """Take an expression apart. `rewrite` may replace each call, after its arguments."""
     try:
         _, [serialised] = expression.__reduce__()
     except pa.ArrowNotImplementedError:
         raise ValueError(f"The condition {expression} must call each field by its name.") from None
+    types = dict(schema or ())
     constants = pa.ipc.open_file(serialised).get_batch(0)
     arguments: list[list[Node]] = [[]]  # of each call that has not ended
     options = None
@@ -83,7 +103,7 @@ def as_tree(expression: Any, rewrite: Callable[[Call], Node] = lambda call: call
         if key == "call":
             arguments.append([])
         elif key == "field_ref":
-            arguments[-1].append(Name(value))
+            arguments[-1].append(Name(value, types.get(value)))
         elif key == "literal":
             arguments[-1].append(Constant(constants.column(int(value))))
         elif key == "options":
@@ -98,6 +118,7 @@ def as_tree(expression: Any, rewrite: Callable[[Call], Node] = lambda call: call
 
 
 def as_expression(tree: Node) -> Any:
+    """Builds an Arrow expression from a tree."""
     import pyarrow.compute as pc  # slow to import
 
     entries: list[tuple[str, str]] = []
@@ -129,18 +150,52 @@ def as_expression(tree: Node) -> Any:
     return deserialise(sink.getvalue())
 
 
-def with_value_set(call: Call, values: pa.Array) -> Call:
-    """The same call of `is_in`, with other values to look for."""
+def fields_in(tree: Node) -> set[str]:
+    return {node.field for node in _nodes_in(tree) if isinstance(node, Name)}
+
+
+def some_fields_in(node: Node) -> tuple[str, ...]:
+    if isinstance(node, Call):
+        return node.some_fields
+    return (node.field,) if isinstance(node, Name) else ()
+
+
+def constants_in(tree: Node) -> Iterator[pa.Array]:
+    """Yields each constant, and each list of values that a call such as `is_in` looks for."""
+    for node in _nodes_in(tree):
+        if isinstance(node, Constant):
+            yield node.value
+        elif isinstance(node, Call) and node.function in ("is_in", "index_in"):
+            yield _values_sought(node)
+
+
+def _some_types_in(node: Node) -> tuple[FieldType | None, ...]:
+    if isinstance(node, Call):
+        return node.some_types
+    return (node.type,) if isinstance(node, Name) else ()
+
+
+def _nodes_in(tree: Node) -> Iterator[Node]:
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if isinstance(node, Call):
+            waiting.extend(node.arguments)
+
+
+def _values_sought(call: Call) -> pa.Array:
+    """Gives the values that a call of `is_in` looks for."""
+    assert call.options is not None
+    return call.options.field("value_set").flatten()
+
+
+def _with_values_sought(call: Call, values: pa.Array) -> Call:
+    """Gives a call of `is_in` other values to look for."""
     assert call.options is not None
     options = {each.name: call.options.field(each.name) for each in call.options.type}
     options["value_set"] = pa.ListArray.from_arrays([0, len(values)], values)
     return replace(call, options=pa.StructArray.from_arrays(options.values(), list(options)))
-
-
-def value_set(call: Call) -> pa.Array:
-    """The values that a call of `is_in` looks for."""
-    assert call.options is not None
-    return call.options.field("value_set").flatten()
 
 
 def _metadata(schema: pa.Schema) -> Iterator[tuple[str, str]]:
@@ -167,32 +222,10 @@ def _metadata(schema: pa.Schema) -> Iterator[tuple[str, str]]:
         yield text(member(entry, 0)), text(member(entry, 1))
 
 
-# Rewrites the comparisons in a condition, so that Arrow answers them as pandas would.
-#
-# A constant takes the type of its field, and an inequality on categories becomes a list of them.
-
-_EQUALITIES = ("equal", "not_equal")
-# Each inequality, and the one that says the same with its sides changed.
-_MIRRORED = {
-    "less": "greater",
-    "less_equal": "greater_equal",
-    "greater": "less",
-    "greater_equal": "less_equal",
-}
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negate", "abs")
-
-_YEAR_FIRST = r"^\d{4}[-/.]\d\d[-/.]\d\d([T ]\d\d:|$)"  # which sorts rightly as text
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_TIME = (
-    r"(?i)^(\d{1,2}[-/.]\d{1,2}[-/.](\d\d){1,2}\b|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}\b"
-    rf"|\d{{1,2}}[-. ]+{_MONTH}[-., ]+\d|{_MONTH}[. ]+\d{{1,2}},? \d|\d:\d\d|\d\d:[\d:]+ ?[ap]m)"
-)
-
-
-def rewritten(segment: Segment, call: Call) -> Node:
+def _rewritten(segment: Segment, call: Call) -> Node:
     if call.function == "is_in":
-        values = _as_field(segment, call.arguments[0], value_set(call))
-        return with_value_set(call, values)
+        values = _as_field(segment, call.arguments[0], _values_sought(call))
+        return _with_values_sought(call, values)
     is_comparison = call.function in _EQUALITIES or call.function in _MIRRORED
     if len(call.arguments) != 2 or not (is_comparison or _is_arithmetic(call)):
         return call
@@ -202,7 +235,7 @@ def rewritten(segment: Segment, call: Call) -> Node:
         call = Call(_MIRRORED.get(call.function, call.function), (left, right))
     if call.function in _MIRRORED:
         for side, other in ((left, right), (right, left)):
-            if isinstance(side, Name) and isinstance(_type(segment, side), CategoryType | TextType):
+            if isinstance(side, Name) and isinstance(side.type, CategoryType | TextType):
                 call = _inequality(segment, call, side.field, other)
         if call.function not in _MIRRORED:
             return call
@@ -213,15 +246,12 @@ def rewritten(segment: Segment, call: Call) -> Node:
     return replace(call, arguments=(left, right))
 
 
-def _type(segment: Segment, node: Node) -> FieldType | None:
-    """The type of a field, or of arithmetic on fields of one type of float."""
-    if not all(field in segment.schema for field in fields_in(node)):
-        return None
+def _type(node: Node) -> FieldType | None:
+    """Gives the type of a field, or of arithmetic on float32 fields alone; otherwise None."""
     if isinstance(node, Name):
-        return segment.schema[node.field]
-    if isinstance(node, Call) and _is_arithmetic(node):
-        types = {segment.schema[field] for field in fields_in(node)}
-        return DenseType("float32") if types == {DenseType("float32")} else None
+        return node.type
+    if isinstance(node, Call) and _is_arithmetic(node) and node.some_types == (_FLOAT32,):
+        return _FLOAT32
     return None
 
 
@@ -239,7 +269,7 @@ def _is_text(values: pa.Array) -> bool:
 
 def _as_field(segment: Segment, node: Node, values: pa.Array) -> pa.Array:
     """Give constants the type of what they meet. Any that do not suit it are left for Arrow."""
-    type = _type(segment, node)
+    type = _type(node)
     if isinstance(type, CategoryType) and isinstance(node, Name) and _is_number(values):
         return _as_categories(values, segment.categories(node.field))
     if not isinstance(type, DenseType):
@@ -254,7 +284,7 @@ def _as_field(segment: Segment, node: Node, values: pa.Array) -> pa.Array:
 
 
 def _as_categories(numbers: pa.Array, categories: pa.Array) -> pa.Array:
-    """The number 7 is the category "7", or "7.0" where only that is known."""
+    """Spells numbers as categories: 7 becomes "7", or "7.0" where only that is known."""
     import pyarrow.compute as pc  # slow to import
 
     if len(categories) and not pc.match_substring_regex(categories, NUMBER).true_count:
@@ -303,9 +333,11 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
             "only with a constant. Compare dataset.table()'s columns, and pass the rows to select."
         )
     if type.is_ordered:
-        keys, limit = pa.array(np.arange(len(categories))), _rank(field, categories, bound)
+        keys = pa.array(np.arange(len(categories)))
+        limit = _rank(field, categories, bound)
     else:
-        keys, limit = numbers, _number(field, bound)
+        keys = numbers
+        limit = _number(field, bound)
     chosen = categories.filter(pc.call_function(call.function, [keys, limit]))
     column = pc.field(field)
     is_chosen = column.isin(chosen.cast(pa.string()))
@@ -315,6 +347,7 @@ def _inequality(segment: Segment, call: Call, field: str, other: Node) -> Call:
 
 
 def _rank(field: str, categories: pa.Array, bound: pa.Array) -> Any:
+    """Finds a constant's place among ordered categories."""
     [rank] = codes_of(as_strings(bound), categories)
     if rank < 0:
         raise ValueError(
@@ -335,6 +368,7 @@ def _number(field: str, bound: pa.Array) -> Any:
 
 
 def _refuse_times(field: str, strings: pa.Array) -> None:
+    """Refuse text that looks like times, unless it sorts as those times do."""
     import pyarrow.compute as pc  # slow to import
 
     others = strings.filter(pc.invert(pc.match_substring_regex(strings, _YEAR_FIRST)))

@@ -1,10 +1,12 @@
-"""The rows whose fields meet a condition. Arrow evaluates it, a row group at a time."""
+"""Finds the rows whose fields meet a condition. Arrow evaluates it, a row group at a time.
+
+Row groups whose bounds rule the condition out are not read (filter pushdown).
+"""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import product
 from operator import and_
 from typing import Any, NamedTuple
@@ -22,74 +24,16 @@ from daskload.dataset.expressions import (
     Node,
     as_expression,
     as_tree,
+    constants_in,
     fields_in,
-    rewritten,
+    rewritten_tree,
     some_fields_in,
 )
 from daskload.dataset.fields import as_table, members_without
 from daskload.dataset.view import View
 from daskload.storage.segment import Bounds, Segment
 
-# The row groups that a condition need not read, because their fields' bounds rule it out.
-
 _MOST_CASES = 64  # for one group. Each float field doubles them, as it may hold NaN.
-
-
-def groups_that_may_match(view: View, expression: Any, used: pa.Schema) -> list[int]:
-    """`used` has the fields in the expression, with the types that it will meet."""
-    by_field = [view.segment.bounds(name) for name in used.names]
-    # Arrow's reasoning takes NaN for a large number.
-    if not any(map(any, by_field)) or re.search(r"\bnan\b", str(expression)):
-        return view.groups
-    alike: dict[tuple[Bounds | None, ...], list[int]] = {}
-    for group in view.groups:
-        alike.setdefault(tuple(bounds[group] for bounds in by_field), []).append(group)
-    cases = [(key, case) for key in alike for case in _cases(key, used)]
-    possible = {cases[n][0] for n in _possible([case for _, case in cases], expression, used)}
-    return sorted(group for key in possible for group in alike[key])
-
-
-def _cases(bounds: Sequence[Bounds | None], used: pa.Schema) -> list[Any]:
-    """Expressions, of which each row meets at least one."""
-    import pyarrow.compute as pc  # slow to import
-
-    choices = [[pc.scalar(True)]]
-    for field, known in zip(used, bounds, strict=True):
-        if known is None or math.prod(map(len, choices)) > _MOST_CASES // 2:
-            continue
-        column, (least, greatest, others) = pc.field(field.name), known
-        choice = [
-            column.is_null() if v is None else column == _scalar(v, field.type) for v in others
-        ]
-        if least is not None:
-            low, high = _scalar(least, field.type), _scalar(greatest, field.type)
-            # Both 0.0 and -0.0 lie within bounds of zero, and `isin` tells them apart.
-            is_one = least == greatest and not (isinstance(least, float) and least == 0)
-            choice.append(column == low if is_one else (column >= low) & (column <= high))
-        choices.append(choice)
-    return [reduce(and_, case) for case in product(*choices)]
-
-
-def _scalar(value: Any, type: pa.DataType) -> pa.Scalar:
-    if pa.types.is_temporal(type):
-        return pa.array([value], f"int{type.bit_width}").view(type)[0]
-    return pa.scalar(value, type)
-
-
-def _possible(cases: list[Any], expression: Any, schema: pa.Schema) -> list[int]:
-    """Arrow offers this reasoning only for a dataset's files, so each case poses as one."""
-    import pyarrow.dataset as ds
-    from pyarrow.fs import LocalFileSystem
-
-    names = list(map(str, range(len(cases))))
-    files = ds.FileSystemDataset.from_paths(
-        names, schema, ds.ParquetFileFormat(), LocalFileSystem(), cases
-    )
-    try:
-        return [int(file.path) for file in files.get_fragments(expression)]
-    except pa.ArrowException:  # a bound may fail a cast that no row in use would
-        return list(range(len(cases)))
-
 
 _EXAMPLES = """pyarrow.compute.field("age") > 30, or [("age", ">", 30)]"""
 
@@ -102,8 +46,9 @@ class _Lookup(NamedTuple):
 
 
 def rows_where(view: View, condition: Any) -> RowSet:
-    asked, segment = _expression(condition), view.segment
-    tree = as_tree(asked, partial(rewritten, segment))
+    segment = view.segment
+    asked = _expression(condition)
+    tree = rewritten_tree(asked, segment)
     fields = _checked_fields(segment, tree)
     strings = {
         name: _Lookup(name, pa.concat_arrays([categories, pa.nulls(1, categories.type)]))
@@ -112,7 +57,7 @@ def rows_where(view: View, condition: Any) -> RowSet:
     no_rows = _columns(Rows.empty(segment.schema.only(fields)), strings)
     expression = as_expression(tree)
     _check(expression, asked, no_rows)
-    groups = groups_that_may_match(view, expression, no_rows.select(fields).schema)
+    groups = _groups_that_may_match(view, tree, no_rows.select(fields).schema)
     quick, lookups = _with_lookups(expression, strings)
 
     def kept(rows: Rows) -> Array:
@@ -125,6 +70,7 @@ def rows_where(view: View, condition: Any) -> RowSet:
 
 
 def _expression(condition: Any) -> Any:
+    """Turns what a user passed to `where` into an Arrow expression."""
     import pyarrow.compute as pc  # slow to import
     from pyarrow.parquet import filters_to_expression
 
@@ -136,9 +82,10 @@ def _expression(condition: Any) -> Any:
             "evaluated, and a mask goes to select."
         )
     is_one = len(condition) == 3 and isinstance(condition[0], str)
-    _refuse_traps([condition] if is_one else condition)
+    filters = [condition] if is_one else condition
+    _refuse_traps(filters)
     try:
-        return filters_to_expression([condition] if is_one else condition)
+        return filters_to_expression(filters)
     except (ValueError, TypeError, LookupError, pa.ArrowException) as error:
         raise ValueError(
             f"{condition!r:.200} is not a list of filters: {error}. Write it like {_EXAMPLES}."
@@ -146,7 +93,7 @@ def _expression(condition: Any) -> Any:
 
 
 def _refuse_traps(filters: Sequence[Any]) -> None:
-    """Arrow takes these, and gives other rows than were meant."""
+    """Refuses filters that Arrow would take, but answer with other rows than were meant."""
     for item in (item for item in filters if isinstance(item, list | tuple)):
         if len(item) != 3 or not isinstance(item[0], str):
             _refuse_traps(item)
@@ -160,7 +107,7 @@ def _refuse_traps(filters: Sequence[Any]) -> None:
 
 
 def _checked_fields(segment: Segment, tree: Node) -> list[str]:
-    """The fields that a condition reads."""
+    """Lists the fields that a condition reads, and refuses any that it cannot use."""
     usable = [name for name, type in segment.schema if type.kind != "matrix"]
     used = fields_in(tree)
     if unknown := sorted(used - {ROW_ID, *usable}):
@@ -171,8 +118,22 @@ def _checked_fields(segment: Segment, tree: Node) -> list[str]:
     return [name for name in usable if name in used]
 
 
+def _check(expression: Any, asked: Any, no_rows: pa.Table) -> None:
+    """Tries the condition on no rows, to refuse one that does not suit its fields' types."""
+    try:
+        _filtered(no_rows, expression)
+    except (pa.ArrowException, TypeError) as error:
+        names = fields_in(as_tree(asked))
+        used = [f"{field.name} is {field.type}" for field in no_rows.schema if field.name in names]
+        raise ValueError(
+            f"The condition {asked} does not suit its fields ({', '.join(used)}): "
+            f"{str(error).splitlines()[0]}. Compare each with a value of its own kind; a category "
+            "compares as its strings, and a time with a datetime or its ISO text."
+        ) from None
+
+
 def _columns(rows: Rows, lookups: Mapping[str, _Lookup]) -> pa.Table:
-    """The rows as a table, with the lookups in place of the category fields."""
+    """Makes a table of the rows, with the lookups in place of the category fields."""
     plain = rows.only(name for name, type in rows.schema if type.kind != "category")
     table = as_table(plain, lambda field: lookups[field].by_code)
     columns = {
@@ -228,7 +189,7 @@ def _evaluated(expression: Any, field: str, strings: pa.Array) -> pa.Array:
 
 
 def _filtered(table: pa.Table, expression: Any) -> pa.Table:
-    """Unlike `Table.filter`, it leaves nothing to Arrow's threads, which can outlive Python."""
+    """Filters on this thread. `Table.filter` uses Arrow's threads, which can outlive Python."""
     from pyarrow import acero  # slow to import
 
     steps = [
@@ -238,14 +199,72 @@ def _filtered(table: pa.Table, expression: Any) -> pa.Table:
     return acero.Declaration.from_sequence(steps).to_table(use_threads=False)
 
 
-def _check(expression: Any, asked: Any, no_rows: pa.Table) -> None:
+def _groups_that_may_match(view: View, tree: Node, used: pa.Schema) -> list[int]:
+    """Lists the row groups whose bounds allow the condition. `used` has its fields' types."""
+    by_field = [view.segment.bounds(name) for name in used.names]
+    if not any(any(bounds) for bounds in by_field):
+        return view.groups
+    if any(_has_nan(values) for values in constants_in(tree)):
+        return view.groups  # Arrow's reasoning takes NaN for a large number
+    alike: dict[tuple[Bounds | None, ...], list[int]] = {}
+    for group in view.groups:
+        alike.setdefault(tuple(bounds[group] for bounds in by_field), []).append(group)
+    cases = [(key, case) for key in alike for case in _cases(key, used)]
+    numbers = _possible([case for _, case in cases], as_expression(tree), used)
+    possible = {cases[number][0] for number in numbers}
+    return sorted(group for key in possible for group in alike[key])
+
+
+def _has_nan(values: pa.Array) -> bool:
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary
+    if pa.types.is_floating(values.type):
+        return bool(np.isnan(values.drop_null().to_numpy()).any())
+    is_text = values.type in (pa.string(), pa.large_string())
+    return is_text and "nan" in values.to_pylist()  # which the condition may cast
+
+
+def _cases(bounds: Sequence[Bounds | None], used: pa.Schema) -> list[Any]:
+    """Turns a group's bounds into expressions, of which each of its rows meets at least one."""
+    import pyarrow.compute as pc  # slow to import
+
+    choices = [[pc.scalar(True)]]
+    for field, known in zip(used, bounds, strict=True):
+        if known is None or math.prod(map(len, choices)) > _MOST_CASES // 2:
+            continue
+        column = pc.field(field.name)
+        least, greatest, others = known
+        choice = [
+            column.is_null() if v is None else column == _scalar(v, field.type) for v in others
+        ]
+        if least is not None:
+            low, high = _scalar(least, field.type), _scalar(greatest, field.type)
+            # Both 0.0 and -0.0 lie within bounds of zero, and `isin` tells them apart.
+            is_one = least == greatest and not (isinstance(least, float) and least == 0)
+            choice.append(column == low if is_one else (column >= low) & (column <= high))
+        choices.append(choice)
+    return [reduce(and_, case) for case in product(*choices)]
+
+
+def _scalar(value: Any, type: pa.DataType) -> pa.Scalar:
+    if pa.types.is_temporal(type):
+        return pa.array([value], f"int{type.bit_width}").view(type)[0]
+    return pa.scalar(value, type)
+
+
+def _possible(cases: list[Any], expression: Any, schema: pa.Schema) -> list[int]:
+    """Lists the numbers of the cases in which the expression can be true.
+
+    Arrow offers this reasoning only for a dataset's files, so each case poses as one.
+    """
+    import pyarrow.dataset as ds
+    from pyarrow.fs import LocalFileSystem
+
+    names = list(map(str, range(len(cases))))
+    files = ds.FileSystemDataset.from_paths(
+        names, schema, ds.ParquetFileFormat(), LocalFileSystem(), cases
+    )
     try:
-        _filtered(no_rows, expression)
-    except (pa.ArrowException, TypeError) as error:
-        names = fields_in(as_tree(asked))
-        used = [f"{field.name} is {field.type}" for field in no_rows.schema if field.name in names]
-        raise ValueError(
-            f"The condition {asked} does not suit its fields ({', '.join(used)}): "
-            f"{str(error).splitlines()[0]}. Compare each with a value of its own kind; a category "
-            "compares as its strings, and a time with a datetime or its ISO text."
-        ) from None
+        return [int(file.path) for file in files.get_fragments(expression)]
+    except pa.ArrowException:  # a bound may fail a cast that no row in use would
+        return list(range(len(cases)))
