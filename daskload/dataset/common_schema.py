@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from operator import methodcaller
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,6 @@ from daskload.core.meaning import Meaning
 from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 from daskload.core.threads import in_parallel
 from daskload.dataset.concatenation import PARALLEL_MEMBERS, Concatenation
-from daskload.dataset.recoding import Recoded
 from daskload.storage.location import Location
 from daskload.storage.segment import Member, Segment
 
@@ -48,8 +47,9 @@ def concatenated(
     name: str | None = None,
     patterns: Sequence[Location] = (),
 ) -> Concatenation:
+    """Concatenates segments, and takes apart those that are concatenations themselves."""
     patterns = [*patterns, *(pattern for segment in segments for pattern in segment.patterns)]
-    segments = [part for segment in segments for part in _flattened(segment, categories)]
+    segments = [flat for segment in segments for flat in _flattened(segment, categories)]
     return one_after_another(segments, categories, name, patterns)
 
 
@@ -61,7 +61,7 @@ def one_after_another(
     *,
     is_mixture: bool = False,
 ) -> Concatenation:
-    """The concatenation whose parts are just these, once it is sure that they mean the same."""
+    """Makes the concatenation whose children are just these, if they mean the same."""
     _require_same_meaning(segments, is_mixture=is_mixture)
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
@@ -79,63 +79,84 @@ def one_after_another(
             f"Choose from {known}."
         )
     first_rows = offsets_of([segment.n_source_rows for segment in segments]).tolist()
-    name = name or segments[0].name + f" and {len(segments) - 1:,} more" * (len(segments) > 1)
-    return Concatenation(
-        list(map(Member, first_rows, segments)), schema, categories, name, patterns
-    )
-
-
-def _is_joined(segment: Segment) -> TypeGuard[Concatenation]:
-    return isinstance(segment, Concatenation) and not isinstance(segment, Recoded)
-
-
-def _flattened(segment: Segment, fixed: Mapping[str, pa.Array]) -> list[Segment]:
-    """The parts that stand for `segment` in a concatenation with these fixed categories.
-
-    Otherwise one that grows by a day at a time would nest ever deeper.
-    """
-    if not _is_joined(segment) or not segment.fixed.keys() <= fixed.keys():
-        return [segment]
-    parts = [inner for part in segment.parts for inner in _flattened(part.segment, fixed)]
-    # A value that the inner list has made -1 must stay so, where the outer list has it.
-    narrower = {
-        field: strings
-        for field, strings in segment.fixed.items()
-        if (codes_of(fixed[field], strings) < 0).any()
-    }
-    return [_limited(part, narrower) for part in parts] if narrower else parts
-
-
-def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
-    """The segment without the categories that are not in these lists."""
-    if not _is_joined(segment):
-        return Concatenation([Member(0, segment)], segment.schema, fixed, segment.name)
-    both = {**fixed}
-    for field, strings in segment.fixed.items():
-        both[field] = strings.filter(codes_of(strings, fixed.get(field, strings)) >= 0)
-    return Concatenation(segment.parts, segment.schema, both, segment.name)
+    if not name:
+        name = segments[0].name
+        if len(segments) > 1:
+            name += f" and {len(segments) - 1:,} more"
+    children = list(map(Member, first_rows, segments))
+    return Concatenation(children, schema, categories, name, patterns)
 
 
 def with_every_field(segment: Segment) -> Segment:
-    """The same rows, also with the fields that only some members have. Those are null elsewhere.
+    """Adds the fields that only some members have, as null elsewhere, so a copy loses nothing."""
 
-    A copy is made of this, so that it loses nothing.
+    def widened(whole: Segment) -> Segment:
+        if not whole.children:
+            return whole
+        children = [Member(first, with_every_field(child)) for first, child in whole.children]
+        types = dict(whole.schema)
+        for field in dict.fromkeys(name for _, child in children for name in child.schema.names):
+            if field not in types:
+                holders = [child for _, child in children if field in child.schema]
+                types[field] = _common_type(holders, field)
+                _require_a_null(whole, field, types[field])
+        schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
+        return Concatenation(children, schema, whole.fixed_categories, whole.name, whole.patterns)
+
+    return segment.under_recoding(widened)
+
+
+def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
+    """Builds the same segment again from newer versions of its members, which come in order."""
+
+    def rebuilt(whole: Segment) -> Segment:
+        if not whole.children:
+            return next(members)
+        children = [with_members(child, members) for _, child in whole.children]
+        fixed = {
+            field: strings
+            for field, strings in whole.fixed_categories.items()
+            if all(isinstance(child.schema[field], CategoryType) for child in children)
+        }
+        return concatenated(children, fixed, whole.name, whole.patterns)
+
+    return segment.under_recoding(rebuilt)
+
+
+def _only_joins(segment: Segment) -> bool:
+    """Tells whether its children can stand for it, which they cannot if it recodes them."""
+    return bool(segment.children) and segment.unrecoded is segment
+
+
+def _flattened(segment: Segment, fixed: Mapping[str, pa.Array]) -> list[Segment]:
+    """Lists the segments that stand for this one in a concatenation with these fixed categories.
+
+    Otherwise one that grows by a day at a time would nest ever deeper.
     """
-    if isinstance(segment, Recoded):
-        return segment.over(with_every_field(segment.source))
-    if not isinstance(segment, Concatenation):
-        return segment
-    parts = [Member(first_row, with_every_field(part)) for first_row, part in segment.parts]
-    types = dict(segment.schema)
-    for field in dict.fromkeys(name for _, part in parts for name in part.schema.names):
-        if field not in types:
-            types[field] = _common_type([part for _, part in parts if field in part.schema], field)
-            _require_a_null(segment, field, types[field])
-    schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
-    return Concatenation(parts, schema, segment.fixed, segment.name, segment.patterns)
+    if not _only_joins(segment) or not segment.fixed_categories.keys() <= fixed.keys():
+        return [segment]
+    flat = [inner for _, child in segment.children for inner in _flattened(child, fixed)]
+    # A value that the inner list has made -1 must stay so, where the outer list has it.
+    narrower = {
+        field: strings
+        for field, strings in segment.fixed_categories.items()
+        if (codes_of(fixed[field], strings) < 0).any()
+    }
+    return [_limited(each, narrower) for each in flat] if narrower else flat
+
+
+def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
+    """Takes from a segment the categories that are not in these lists."""
+    if not _only_joins(segment):
+        return Concatenation([Member(0, segment)], segment.schema, fixed, segment.name)
+    both = {**fixed}
+    for field, strings in segment.fixed_categories.items():
+        both[field] = strings.filter(codes_of(strings, fixed.get(field, strings)) >= 0)
+    return Concatenation(segment.children, segment.schema, both, segment.name)
 
 
 def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
+    """Refuses a field that some members lack, unless it can be null there."""
     holder = next(member for _, member in whole.members if field in member.schema)
     bare = next(member for _, member in whole.members if field not in member.schema)
     if field == LABELS:
@@ -150,29 +171,21 @@ def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
         )
 
 
-def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
-    """The same rows, from newer versions of its members."""
-    if isinstance(segment, Recoded):
-        return segment.over(with_members(segment.source, members))
-    if not isinstance(segment, Concatenation):
-        return next(members)
-    parts = [with_members(part.segment, members) for part in segment.parts]
-    fixed = {
-        field: strings
-        for field, strings in segment.fixed.items()
-        if all(isinstance(part.schema[field], CategoryType) for part in parts)
-    }
-    return concatenated(parts, fixed, segment.name, segment.patterns)
-
-
 def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False) -> FieldType:
-    """Categories stay ordered if the user has listed them, or if the members agree."""
-    common, holder = _type_of(segments[0], field), segments[0]
+    """Finds the type that holds a field of all the segments.
+
+    Categories stay ordered if the user has listed them, or if the members agree.
+    """
+    holder = segments[0]  # the one that a refusal names as having the common type so far
+    common = _type_of(holder, field)
     for segment in segments[1:]:
-        if (found := common_type(common, _type_of(segment, field))) is None:
+        found = common_type(common, _type_of(segment, field))
+        if found is None:
             difference = type_difference(field, holder.schema[field], segment.schema[field])
             raise difference.error(segment.name, holder.name)
-        common, holder = found, holder if found == common else segment
+        if found != common:
+            holder = segment
+        common = found
     is_ordered = isinstance(common, CategoryType) and common.is_ordered
     if is_ordered and not is_fixed and not _agree_on_order(segments, field):
         return replace(common, is_ordered=False)  # type: ignore[call-arg]
@@ -180,7 +193,7 @@ def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False
 
 
 def _agree_on_order(segments: Sequence[Segment], field: str) -> bool:
-    """Whether their united list is one of their own, and none of them contradicts it."""
+    """Tells whether one segment lists all the categories, and none contradicts its order."""
     lists = list(in_parallel(methodcaller("categories", field), segments, PARALLEL_MEMBERS))
     categories, codes = Union.of(lists)
     ascend = all((np.diff(each[:-1]) > 0).all() for each in codes)
@@ -188,14 +201,17 @@ def _agree_on_order(segments: Sequence[Segment], field: str) -> bool:
 
 
 def _type_of(segment: Segment, field: str) -> FieldType:
-    """The names of features and labels are compared in full, so their checksum has no say."""
+    """Gives a field's type. Features and labels lose their checksum: their names are compared."""
     type = segment.schema[field]
     is_compared = isinstance(type, MatrixType) and field in RESERVED_NAMES
     return replace(type, names_checksum=None) if is_compared else type  # type: ignore[call-arg]
 
 
 def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> None:
-    """Side files are fetched only where their checksums, which manifests hold, differ."""
+    """Raises MismatchError unless the segments' columns and steps are compatible.
+
+    Side files are fetched only where their checksums, which manifests hold, differ.
+    """
     distinct: dict[Any, Segment] = {}
     for segment in segments:
         sides = sorted(s for s in segment.side_digests.items() if s[0] not in _NOT_OF_COLUMNS)
@@ -217,7 +233,8 @@ def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> N
             continue
         # Earlier releases mixed what they had put through different steps, and those runs resume.
         if is_mixture and (_has_old_steps(model) or _has_old_steps(other)):
-            if (difference := steps_difference(model, other)) and model is meanings[0]:
+            difference = steps_difference(model, other)
+            if difference and model is meanings[0]:
                 logger.warning("%s", difference.error(other.name, model.name))
             other = replace(other, steps=model.steps)
         if found := differences(model, other):

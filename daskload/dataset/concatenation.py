@@ -1,8 +1,8 @@
-"""Segments one after another, as one. Their row ids and their row groups run on.
+"""Joins segments one after another, as one. Their row ids and their row groups run on.
 
 A member's rows are adapted as they are read: its matrices get the common width, its numbers the
-common dtype, and its categories the common codes. A field that it lacks is null. `joining.py`
-says whether members fit.
+common dtype, and its categories the common codes. A field that it lacks is null.
+`common_schema.py` checks that members fit, and works out those common types.
 """
 
 from __future__ import annotations
@@ -36,25 +36,30 @@ PARALLEL_MEMBERS = 32
 
 
 class Concatenation(Segment):
+    """A segment made of others. A `number` in its methods is a child's place, from 0."""
+
     def __init__(
         self,
-        parts: Sequence[Member],
+        children: Sequence[Member],
         schema: Schema,
         categories: Mapping[str, pa.Array],
         name: str,
         patterns: Sequence[Location] = (),
     ) -> None:
-        """`parts` may be concatenations themselves. `categories` are those that the user fixed."""
-        self.parts, self.schema, self.fixed, self.name = parts, schema, categories, name
-        self._segments = segments = [part.segment for part in parts]
+        """`children` may be concatenations themselves. `categories` are those the user fixed."""
+        self.children = children
+        self.schema = schema
+        self.fixed_categories = categories
+        self.name = name
         self.patterns = patterns
-        self._first_rows = np.array([part.first_row for part in parts], np.int64)
-        self.n_source_rows = parts[-1].first_row + segments[-1].n_source_rows
+        self._segments = segments = [child.segment for child in children]
+        self._first_rows = np.array([child.first_row for child in children], np.int64)
+        self.n_source_rows = children[-1].first_row + segments[-1].n_source_rows
         self.group_rows = np.concatenate([segment.group_rows for segment in segments])
         self.group_bytes = np.concatenate([segment.group_bytes for segment in segments])
         self._first_groups = offsets_of([len(segment.group_rows) for segment in segments]).tolist()
         longest = [s.longest_rows for s in segments if s.longest_rows is not None]
-        self.longest_rows = np.concatenate(longest) if len(longest) == len(parts) else None
+        self.longest_rows = np.concatenate(longest) if len(longest) == len(children) else None
         self.is_shuffled = all(segment.is_shuffled for segment in segments)
         self.group_runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.reader_bytes = max(segment.reader_bytes for segment in segments)
@@ -62,16 +67,8 @@ class Concatenation(Segment):
 
     @cached_property
     def id(self) -> str:  # type: ignore[override]
-        fixed = sorted((name, strings.to_pylist()) for name, strings in self.fixed.items())
+        fixed = sorted((name, each.to_pylist()) for name, each in self.fixed_categories.items())
         return digest(repr([[segment.id for segment in self._segments], fixed]))
-
-    @property
-    def members(self) -> list[Member]:
-        return [
-            Member(first_row + member.first_row, member.segment)
-            for first_row, segment in self.parts
-            for member in segment.members
-        ]
 
     @property
     def folders(self) -> list[Location]:
@@ -84,7 +81,7 @@ class Concatenation(Segment):
 
         def read(group: int) -> Rows:
             number, inner = self._locate(group)
-            return self._numbered(number, reader_of(number)(inner), fields)
+            return self._as_own(number, reader_of(number)(inner), fields)
 
         return read
 
@@ -101,9 +98,9 @@ class Concatenation(Segment):
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
         number, inner = self._locate(group)
-        first_row, segment = self.parts[number]
+        first_row, segment = self.children[number]
         rows = segment.pick(inner, places, ids - first_row, self.held(number, fields))
-        return None if rows is None else self._numbered(number, rows, fields)
+        return None if rows is None else self._as_own(number, rows, fields)
 
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
         number, inner = self._locate(group)
@@ -117,15 +114,15 @@ class Concatenation(Segment):
     def n_items(self, field: str, groups: Sequence[int]) -> int:
         return sum(
             self._segments[number].n_items(field, some)
-            for number, some in self._inner(groups).items()
+            for number, some in self._groups_by_child(groups).items()
             if field in self._segments[number].schema
         )
 
     def bounds(self, field: str) -> list[Bounds | None]:
-        """A member's own do not hold if its values are changed on their way."""
+        """Passes on each member's bounds, unless its values are changed on their way."""
         return [
             bounds
-            if segment.schema[field] == self.schema[field] and field not in self.fixed
+            if segment.schema[field] == self.schema[field] and field not in self.fixed_categories
             else None
             for segment in self._segments
             for bounds in segment.bounds(field)
@@ -143,15 +140,15 @@ class Concatenation(Segment):
         return self._union(field).categories
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
-        inner = self._inner(groups)
-        parts = [
+        inner = self._groups_by_child(groups)
+        children = [
             Member(
-                self.parts[number].first_row,
+                self.children[number].first_row,
                 self._segments[number].narrowed(some, self.held(number, fields)),
             )
             for number, some in inner.items()
         ]
-        narrowed = Concatenation(parts, self.schema.only(fields), {}, self.name)
+        narrowed = Concatenation(children, self.schema.only(fields), {}, self.name)
         for field, type in narrowed.schema:
             if isinstance(type, CategoryType):
                 categories, codes = self._union(field)
@@ -159,7 +156,7 @@ class Concatenation(Segment):
         return narrowed
 
     def side_file(self, subject: str) -> Any:
-        """Members agree in these, except that some may lack names."""
+        """Reads it from the child that knows most. They agree, except that some may lack names."""
         kind = "label" if "label" in subject else "feature"
         telling = max(
             self._segments,
@@ -183,7 +180,7 @@ class Concatenation(Segment):
 
     def positions(self, source_rows: Array) -> Array:
         positions = np.empty(len(source_rows), np.int64)
-        for (first_row, segment), places in self._by_part(source_rows):
+        for (first_row, segment), places in self._by_child(source_rows):
             positions[places] = first_row + segment.positions(source_rows[places] - first_row)
         return positions
 
@@ -206,37 +203,38 @@ class Concatenation(Segment):
     def landmarks(self) -> list[Location]:
         return [file for segment in self._segments for file in segment.landmarks]
 
-    def fixes(self, field: str) -> bool:
-        return field in self.fixed or any(segment.fixes(field) for segment in self._segments)
-
     def _locate(self, group: int) -> tuple[int, int]:
+        """Finds a group's child, and the group's number within that child."""
         number = bisect_right(self._first_groups, group) - 1
         return number, int(group - self._first_groups[number])
 
-    def _inner(self, groups: Iterable[int]) -> dict[int, list[int]]:
+    def _groups_by_child(self, groups: Iterable[int]) -> dict[int, list[int]]:
         inner: dict[int, list[int]] = {}
         for number, group in map(self._locate, groups):
             inner.setdefault(number, []).append(group)
         return inner
 
-    def _by_part(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:
+    def _by_child(self, source_rows: Array) -> Iterator[tuple[Member, Array]]:
+        """Yields each child that holds any of these rows, with their places in the array."""
         numbers = np.searchsorted(self._first_rows, source_rows, "right") - 1
-        order, cuts = np.argsort(numbers, kind="stable"), offsets_of(np.bincount(numbers))
+        order = np.argsort(numbers, kind="stable")
+        cuts = offsets_of(np.bincount(numbers))
         for number in np.flatnonzero(np.diff(cuts)).tolist():
-            yield self.parts[number], order[cuts[number] : cuts[number + 1]]
+            yield self.children[number], order[cuts[number] : cuts[number + 1]]
 
     def held(self, number: int, fields: Sequence[str]) -> list[str]:
-        """Those of the fields that a part has."""
+        """Lists those of the fields that a child has."""
         schema = self._segments[number].schema
         return [field for field in fields if field in schema]
 
-    def _numbered(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+    def _as_own(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
+        """Gives a child's rows their ids, types and codes in the concatenation."""
         return Rows(
-            rows.ids + self.parts[number].first_row, self.adapted(number, rows, fields).columns
+            rows.ids + self.children[number].first_row, self.adapted(number, rows, fields).columns
         )
 
     def adapted(self, number: int, rows: Rows, fields: Sequence[str]) -> Rows:
-        """Gives a part's rows these fields, in the common types and codes. Their ids stay."""
+        """Gives a child's rows these fields, in the common types and codes. Their ids stay."""
         columns = {
             name: self._adapted_column(number, name, rows.columns[name], len(rows))
             if name in rows.columns
@@ -263,12 +261,13 @@ class Concatenation(Segment):
             ) from None
 
     def _union(self, field: str) -> Union:
+        """Unites the children's categories of a field, and maps each one's codes to the result."""
         if field not in self._unions:
-            lists = self._categories_of_parts(field)
-            self._unions[field] = Union.of(lists, self.fixed.get(field))
+            lists = self._categories_of_children(field)
+            self._unions[field] = Union.of(lists, self.fixed_categories.get(field))
         return self._unions[field]
 
-    def _categories_of_parts(self, field: str) -> list[pa.Array]:
+    def _categories_of_children(self, field: str) -> list[pa.Array]:
         def read(segment: Segment) -> pa.Array:
             is_held = field in segment.schema
             return segment.categories(field) if is_held else pa.nulls(0, pa.large_string())
@@ -281,10 +280,10 @@ class Concatenation(Segment):
         return distinct_files(field, lists, types, [segment.id for segment in self._segments])
 
 
-def joined_runs(parts: Sequence[tuple[int, Array | None]]) -> Array | None:
-    """The `group_runs` of segments one after another, each given with its number of groups."""
-    if all(runs is None for _, runs in parts):
+def joined_runs(segments: Sequence[tuple[int, Array | None]]) -> Array | None:
+    """Joins the `group_runs` of several segments, each given with its number of groups."""
+    if all(runs is None for _, runs in segments):
         return None
-    firsts = offsets_of([n_groups for n_groups, _ in parts])
-    numbers = [np.arange(n_groups) if runs is None else runs for n_groups, runs in parts]
+    firsts = offsets_of([n_groups for n_groups, _ in segments])
+    numbers = [np.arange(n_groups) if runs is None else runs for n_groups, runs in segments]
     return np.concatenate([first + runs for first, runs in zip(firsts, numbers, strict=False)])

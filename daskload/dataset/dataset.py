@@ -1,4 +1,4 @@
-"""`Dataset`: what users hold."""
+"""Defines `Dataset`, through which users inspect, read, filter and split their rows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from daskload.core import feature_table
 from daskload.core.arguments import refuse_sorted_series, whole_number
-from daskload.core.arrays import Array, offsets_of, readable_bytes
+from daskload.core.arrays import Array, readable_bytes
 from daskload.core.builtin_fields import (
     FEATURES,
     LABELS,
@@ -26,11 +26,12 @@ from daskload.core.builtin_fields import (
 )
 from daskload.core.display import card, progress_bar
 from daskload.core.gather import Block, Selection
-from daskload.core.meaning import for_every_column
+from daskload.core.meaning import Meaning, for_every_column
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.dataset.fields import FieldInfo, as_table, chosen, described
+from daskload.dataset.fields import FieldInfo, as_table, chosen, described, n_labels_in
 from daskload.dataset.filters import rows_where
+from daskload.dataset.like import HasMeaning, meaning_of, meaning_of_segment
 from daskload.dataset.random_access import RandomAccess, read_rows
 from daskload.dataset.recoding import Recoded
 from daskload.dataset.splits import Splitter
@@ -42,42 +43,8 @@ from daskload.storage.location import Url
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    from daskload.dataset.encoder import Encoder
 
-
-# A dataset at a glance. No row is read.
-
-
-def as_html(view: View, fields: Mapping[str, FieldInfo], steps: Sequence[Step]) -> str:
-    segment = view.segment
-    features, labels = segment.schema.matrix(FEATURES), label_type(segment.schema)
-    facts = {
-        "address": segment.name,
-        "rows": f"{view.n_rows:,}" + ("" if view.is_whole else f" of {segment.n_rows:,}"),
-        "features": f"{features.n_columns:,}, {features.dtype}",
-        "labels": f"{labels.n_columns:,}" if labels else "none",
-        "size": f"{readable_bytes(segment.n_file_bytes)} stored"
-        + ("" if view.is_whole else ", for all its rows"),
-    }
-    sections = {
-        "Fields": {name: str(field) for name, field in fields.items()},
-        "Steps": {str(number): repr(step) for number, step in enumerate(steps, 1)},
-        "Members": members_of(view),
-    }
-    return card("daskload.Dataset" + ("" if view.is_whole else " (a view)"), facts, sections)
-
-
-def members_of(view: View) -> dict[str, str]:
-    """A concatenation's, by their number."""
-    if view.segment.members[0].segment is view.segment:
-        return {}
-    return {
-        str(number): f"{member.segment.name}: {member.n_rows:,} rows"
-        for number, (_, member) in enumerate(view.members)
-    }
-
-
-class Dataset:
+class Dataset(HasMeaning):
     """A stored dataset, a Parquet table, a concatenation of those, or a view of some of its rows.
 
     You get one from `convert`, `open_dataset`, `open_parquet` or `concat`, and `len()` gives its
@@ -87,8 +54,10 @@ class Dataset:
 
     def __init__(self, view: View, steps: list[Step] | None = None) -> None:
         self._steps = steps  # as just applied, so with any functions among them
-        self._view, self._segment = view, view.segment
-        self._n_source_rows, self._schema = view.segment.n_source_rows, view.segment.schema
+        self._view = view
+        self._segment = view.segment
+        self._n_source_rows = view.segment.n_source_rows
+        self._schema = view.segment.schema
 
     def __len__(self) -> int:
         return self._view.n_rows
@@ -96,14 +65,15 @@ class Dataset:
     def __repr__(self) -> str:
         of = "" if self._view.is_whole else f" of {self._segment.n_rows:,}"
         labels = "no" if self.n_labels is None else f"{self.n_labels:,}"
-        fields = f", fields {names}" if (names := extra_names(self._schema)) else ""
+        names = extra_names(self._schema)
+        fields = f", fields {names}" if names else ""
         return (
             f"<Dataset {self.url}: {len(self):,}{of} rows, {self.n_features:,} features, "
             f"{labels} labels{fields}>"
         )
 
     def _repr_html_(self) -> str:
-        return as_html(self._view, self.fields, self.steps)
+        return _as_html(self._view, self.fields, self.steps)
 
     @property
     def url(self) -> str:
@@ -118,7 +88,7 @@ class Dataset:
     @property
     def n_labels(self) -> int | None:
         """The number of possible labels; None if the dataset has no labels."""
-        return labels.n_columns if (labels := label_type(self._schema)) else None
+        return n_labels_in(self._schema)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -148,7 +118,8 @@ class Dataset:
         """
         texts = {"name": self.feature_names, "id": self.feature_ids}
         columns = {name: pa.array(each, pa.string()) for name, each in texts.items() if each}
-        if (table := self._segment.feature_table()) is not None:
+        table = self._segment.feature_table()
+        if table is not None:
             table = feature_table.at(table, np.arange(self.n_features))
             names = [f"source_{name}" if name in columns else name for name in table.column_names]
             columns |= zip(names, table.columns, strict=True)
@@ -206,13 +177,15 @@ class Dataset:
         """
         if names is not None:
             names = [n for n in ([names] if isinstance(names, str) else names) if n != ROW_ID]
-        fields, view = chosen(self._schema, names, but="matrix", owner=self.url), self._view
-        blocks = list(view.scan(fields, lambda rows: rows))
-        places = np.empty(len(self), np.int64)
-        for block, first in zip(blocks, offsets_of(list(map(len, blocks)))[:-1], strict=True):
-            places[view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
+        fields = chosen(self._schema, names, but="matrix", owner=self.url)
+        blocks = list(self._view.scan(fields, lambda rows: rows))
+        places = np.empty(len(self), np.int64)  # of each row among the blocks, in source order
+        first = 0
+        for block in blocks:
+            places[self._view.row_set.ranks(block.ids)] = np.arange(first, first + len(block))
+            first += len(block)
         blocks = blocks or [Rows.empty(self._schema.only(fields))]
-        rows = Selection.numbering(list(map(Block, blocks)))(places)
+        rows = Selection.numbering([Block(block) for block in blocks])(places)
         return as_table(rows.take(), self._segment.categories)
 
     def to_scipy(self) -> tuple[csr_array[Any], csr_array[Any] | None]:
@@ -237,7 +210,7 @@ class Dataset:
             >>> dataset.take([3, 0])[0].toarray().tolist()
             [[0.0, 4.0], [1.0, 0.0]]
         """
-        wanted = self._checked(row_ids)
+        wanted = self._checked_ids(row_ids)
         if len(wanted) <= self._segment.n_rows // 16:
             rows = self._random_access.rows(wanted).take()
         else:  # which would leave most of the dataset mapped
@@ -259,15 +232,10 @@ class Dataset:
         asked = np.asarray(rows)
         if asked.dtype == bool:
             refuse_sorted_series("the mask", rows, lambda: self.row_names)
-        if asked.dtype == bool and asked.shape == (len(self),):
-            asked = self.row_ids[asked]
-        elif asked.dtype == bool and asked.shape == (self._n_source_rows,):
-            asked = np.flatnonzero(asked & self._view.row_set.mask())
-        elif asked.dtype == bool:
-            raise ValueError(f"The mask has shape {asked.shape}, for {len(self):,} rows.")
+            asked = self._masked_ids(asked)
         elif asked.shape == (len(self),) and len(self) > 2 and np.isin(asked, (0, 1)).all():
             raise ValueError("That looks like a mask of 0 and 1. Pass mask.astype(bool).")
-        return self._of(RowSet.of_rows(self._checked(asked), self._n_source_rows))
+        return self._with_rows(RowSet.of_rows(self._checked_ids(asked), self._n_source_rows))
 
     def where(self, condition: Any) -> Dataset:
         """A view of the rows whose fields meet a condition. Only those fields are read.
@@ -283,9 +251,9 @@ class Dataset:
             >>> dataset.where([("site", "==", "y")]).row_ids.tolist()
             [2, 3]
         """
-        return self._of(rows_where(self._view, condition))
+        return self._with_rows(rows_where(self._view, condition))
 
-    def like(self, other: Dataset | Encoder | Url) -> Dataset:
+    def like(self, other: HasMeaning | Url) -> Dataset:
         """A view with another dataset's columns, label ids and category codes. It copies nothing.
 
         Columns are matched by id or name. A feature that the other lacks is dropped, and one that
@@ -303,8 +271,6 @@ class Dataset:
             >>> swapped.like(dataset).to_scipy()[0].toarray().tolist()
             [[1.0, 0.0], [0.0, 3.0], [2.0, 2.0], [0.0, 4.0]]
         """
-        from daskload.dataset.encoder import meaning_of  # which opens datasets
-
         segment = Recoded(self._segment, meaning_of(other))
         segment.log()
         return Dataset(View(segment, self._view.row_set), self._steps)
@@ -345,7 +311,7 @@ class Dataset:
         splitter = Splitter.of(
             self._view, seed, stratify, groups, stable=stable, contiguous=contiguous
         )
-        return list(map(self._of, splitter.pieces(shares)))
+        return list(map(self._with_rows, splitter.pieces(shares)))
 
     def folds(
         self, k: int, *, seed: int = 0, groups: str | None = None, stratify: bool | str = False
@@ -361,12 +327,13 @@ class Dataset:
             >>> sorted(valid.row_ids.tolist() for _, valid in dataset.folds(2, groups="site"))
             [[0, 1], [2, 3]]
         """
-        k, rows = whole_number("k", k, minimum=2), self._view.row_set
+        k = whole_number("k", k, minimum=2)
+        rows = self._view.row_set
         if k > len(self):
             raise ValueError(f"{k:,} folds of {len(self):,} rows would leave some empty. Lower k.")
         splitter = Splitter.of(self._view, seed, stratify, groups)
         pieces = splitter.pieces([1 / k] * k)
-        return [(self._of(rows.without(piece)), self._of(piece)) for piece in pieces]
+        return [(self._with_rows(rows.without(piece)), self._with_rows(piece)) for piece in pieces]
 
     def verify(self, *, progress: bool | None = None) -> None:
         """Read every stored byte, also when this is a view. Raises `DatasetError` on damage.
@@ -378,7 +345,10 @@ class Dataset:
             for _, member in self._segment.members:
                 member.verify(bar.update)
 
-    def _of(self, row_set: RowSet) -> Dataset:
+    def _meaning_to_match(self) -> Meaning:
+        return meaning_of_segment(self._segment)
+
+    def _with_rows(self, row_set: RowSet) -> Dataset:
         return Dataset(View(self._segment, row_set), self._steps)
 
     def _column_texts(self, subject: str, n_columns: int) -> list[str] | None:
@@ -394,7 +364,14 @@ class Dataset:
     def _random_access(self) -> RandomAccess:
         return RandomAccess(self._view, matrix_names(self._schema))
 
-    def _checked(self, row_ids: ArrayLike) -> Array:
+    def _masked_ids(self, mask: Array) -> Array:
+        if mask.shape == (len(self),):
+            return np.asarray(self.row_ids[mask])
+        if mask.shape == (self._n_source_rows,):
+            return np.flatnonzero(mask & self._view.row_set.mask())
+        raise ValueError(f"The mask has shape {mask.shape}, for {len(self):,} rows.")
+
+    def _checked_ids(self, row_ids: ArrayLike) -> Array:
         asked = np.asarray(row_ids)
         if asked.ndim != 1 or (asked.size and asked.dtype.kind not in "iu"):
             raise TypeError(
@@ -412,3 +389,34 @@ class Dataset:
                 f"Row {asked[is_held.argmin()]} is not in {self}, whose rows are {holds}."
             )
         return rows
+
+
+def _as_html(view: View, fields: Mapping[str, FieldInfo], steps: Sequence[Step]) -> str:
+    """Shows a dataset at a glance, for a notebook. No row is read."""
+    segment = view.segment
+    features = segment.schema.matrix(FEATURES)
+    labels = label_type(segment.schema)
+    facts = {
+        "address": segment.name,
+        "rows": f"{view.n_rows:,}" + ("" if view.is_whole else f" of {segment.n_rows:,}"),
+        "features": f"{features.n_columns:,}, {features.dtype}",
+        "labels": f"{labels.n_columns:,}" if labels else "none",
+        "size": f"{readable_bytes(segment.n_file_bytes)} stored"
+        + ("" if view.is_whole else ", for all its rows"),
+    }
+    sections = {
+        "Fields": {name: str(field) for name, field in fields.items()},
+        "Steps": {str(number): repr(step) for number, step in enumerate(steps, 1)},
+        "Members": members_of(view),
+    }
+    return card("daskload.Dataset" + ("" if view.is_whole else " (a view)"), facts, sections)
+
+
+def members_of(view: View) -> dict[str, str]:
+    """Describes each member of a concatenation, by its number."""
+    if not view.segment.children:
+        return {}
+    return {
+        str(number): f"{member.segment.name}: {member.n_rows:,} rows"
+        for number, (_, member) in enumerate(view.members)
+    }

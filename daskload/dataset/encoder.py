@@ -1,50 +1,44 @@
-"""`Encoder`: a dataset's recipe, meaning and fitted steps, which turn raw records into a batch."""
+"""Defines `Encoder`, which turns raw records into a batch by a dataset's recipe and steps."""
 
 from __future__ import annotations
 
-import gzip
-import json
-import os
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, ROW_NAME, extra_names
+from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, extra_names
 from daskload.core.compatibility import MismatchError, differences
 from daskload.core.display import batch_fields
-from daskload.core.errors import DatasetError, InputError
-from daskload.core.meaning import Meaning, for_every_column
+from daskload.core.errors import DatasetError
+from daskload.core.meaning import Axis, Meaning, for_every_column
 from daskload.core.rows import Column, Rows, column_data
 from daskload.core.schema import Schema
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.fields import FieldInfo, described
-from daskload.dataset.opening import open_dataset, view_of
+from daskload.dataset.fields import FieldInfo, described, n_labels_in
+from daskload.dataset.like import (
+    ENCODER_NAME,
+    HasMeaning,
+    explaining_encoder_errors,
+    meaning_of,
+    read_encoder,
+    write_encoder,
+)
+from daskload.dataset.lookup import Options
+from daskload.dataset.opening import view_of
 from daskload.dataset.record_reader import RecordReader
 from daskload.dataset.scipy_batch import ScipyBatch
-from daskload.steps.base import Function, Step, Steps
+from daskload.steps.base import Function, HoldsSteps, Step, Steps
 from daskload.steps.checks import axes_after, checked, new_fields, refuse_repeating, without_inputs
 from daskload.steps.columns import DropRows
 from daskload.steps.fitting import apply, require_fitted
-from daskload.steps.serialization import as_steps, from_json, refuse_functions, to_json
-from daskload.storage.errors import StorageError
+from daskload.steps.serialization import as_steps, from_json, refuse_functions
 from daskload.storage.location import Location, Url
-from daskload.storage.manifest import as_dataset_error
-from daskload.storage.segment import Segment
-
-_FORMAT, _VERSION = "daskload encoder", 1
-_NAME = "the encoder"
-
-_meanings: WeakKeyDictionary[Segment, Meaning] = WeakKeyDictionary()
-
-Options = Mapping[str, Any] | None
 
 
-class Encoder:
+class Encoder(HasMeaning, HoldsSteps):
     """Turns raw records into the batch that a loader would give for them, as a server needs to.
 
     It holds a dataset's recipe, columns, label names, categories and fitted steps, but no rows. It
@@ -64,7 +58,8 @@ class Encoder:
 
     def __init__(self, dataset: Dataset | Url, steps: Steps | None = None) -> None:
         dataset = dataset if isinstance(dataset, Dataset) else Dataset(view_of(dataset))
-        meaning, fitted = _meaning_of(dataset), [] if steps is None else as_steps(steps)
+        meaning = dataset._meaning_to_match()
+        fitted = [] if steps is None else as_steps(steps)
         require_fitted(fitted)
         refuse_repeating(fitted, meaning)
         fitted = checked(fitted, meaning)
@@ -75,12 +70,12 @@ class Encoder:
         self._set_up(meaning, [replace(step, _names_checksum=None) for step in kept])
 
     def _set_up(self, meaning: Meaning, steps: list[Step]) -> None:
-        """The steps are known to fit the meaning."""
-        self._meaning = replace(meaning, name=_NAME)
+        """Prepares to read records, given steps that are known to fit the meaning."""
+        self._meaning = replace(meaning, name=ENCODER_NAME)
         self._steps = without_inputs(checked(steps, replace(self._meaning, categories={})))
         schema = meaning.schema.only(n for n, type in meaning.schema if type.kind != "text")
         # Only a row shows what a function gives, and one without entries is sure to be valid.
-        n_rows = int(any(isinstance(step, Function) for step in steps))
+        n_rows = 1 if any(isinstance(step, Function) for step in steps) else 0
         matrices = {name: type for name, type in schema if type.kind == "matrix"}
         columns = {name: Column.of_nulls(type, n_rows) for name, type in matrices.items()}
         sample, self._keeps_columns = apply(self._steps, Rows(np.arange(n_rows), columns))
@@ -102,7 +97,8 @@ class Encoder:
             InputError: A record is not a mapping, lacks a column, or holds the wrong type.
         """
         rows, _ = apply(self._steps, self._reader.read(records))
-        columns, n_rows = rows.columns, len(rows)
+        columns = rows.columns
+        n_rows = len(rows)
         labels, missed = (
             column_data(columns[name]) if name in columns else None
             for name in (LABELS, MISSED_LABELS)
@@ -132,17 +128,19 @@ class Encoder:
     @property
     def n_labels(self) -> int | None:
         """The number of labels in a batch, after the steps; None without labels."""
-        return self._schema.matrix(LABELS).n_columns if LABELS in self._schema else None
+        return n_labels_in(self._schema)
 
     @property
     def feature_names(self) -> list[str] | None:
         """The names of those features, or None if they have no names."""
-        return self._names(0, self.n_features)
+        features, _ = self._axes
+        return _names(features, self.n_features)
 
     @property
     def label_names(self) -> list[str] | None:
         """The names of those labels, or None if they have no names."""
-        return self._names(1, self.n_labels or 0)
+        _, labels = self._axes
+        return _names(labels, self.n_labels or 0)
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
@@ -166,14 +164,7 @@ class Encoder:
         """
         cure = "Use built-in steps; or make it the last, leave it out, and apply it yourself."
         refuse_functions(self._steps, cure)
-        body = {"format": _FORMAT, "version": _VERSION}
-        body |= {"meaning": self._meaning.to_json(), "steps": to_json(self._steps)}
-        file = Location.parse(path, storage_options)
-        try:
-            file.parent.make_folder()
-            file.write(gzip.compress(json.dumps(body).encode(), compresslevel=1, mtime=0))
-        except StorageError as error:
-            raise as_dataset_error(error) from None
+        write_encoder(Location.parse(path, storage_options), self._meaning, self._steps)
 
     @classmethod
     def load(cls, path: Url, *, storage_options: Options = None) -> Encoder:
@@ -186,50 +177,29 @@ class Encoder:
         Raises:
             InputError: The file is missing or damaged, or a newer daskload wrote it.
         """
-        file, encoder = Location.parse(path, storage_options), cls.__new__(cls)
-        try:
-            body = json.loads(gzip.decompress(file.read()))
-            if body["format"] != _FORMAT:
-                raise ValueError("it holds something else")
-            if body["version"] > _VERSION:
-                raise DatasetError(f"It is in format {body['version']}. Upgrade daskload.")
-            encoder._set_up(Meaning.from_json(body["meaning"]), from_json(body["steps"]))
-        except StorageError as error:
-            raise InputError(f"{error} Name a file that Encoder.save wrote.") from None
-        except DatasetError as error:
-            raise InputError(f"A newer daskload wrote {file}. {error}") from None
-        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
-            raise InputError(
-                f"{file} is damaged, or is not an encoder's file: {error}. Restore it from a copy, "
-                "or write it again with Encoder.save."
-            ) from None
+        file = Location.parse(path, storage_options)
+        encoder = cls.__new__(cls)
+        with explaining_encoder_errors(file):
+            encoder._set_up(*read_encoder(file))
         return encoder
 
-    def _names(self, axis: int, n_columns: int) -> list[str] | None:
-        names = for_every_column(self._axes[axis].names, n_columns)
-        return names and list(names)
+    def _meaning_to_match(self) -> Meaning:
+        return self._meaning
 
     @cached_property
-    def _axes(self) -> tuple[Any, Any]:
+    def _axes(self) -> tuple[Axis, Axis]:
+        """The features and the labels after the steps."""
         before = self._meaning.features, self._meaning.labels
         return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
 
 
-def meaning_of(other: Dataset | Encoder | Url, storage_options: Options = None) -> Meaning:
-    """What `like` is given, with its recipe. For an encoder, it is what its steps take."""
-    if isinstance(other, str | os.PathLike):
-        other = _dataset_or_encoder(other, storage_options)
-    if isinstance(other, Encoder):
-        return other._meaning
-    if not isinstance(other, Dataset):
-        raise TypeError(
-            f"like takes a dataset, a view, an Encoder or an address; not a {type(other).__name__}."
-        )
-    return _meaning_of(other)
+def _names(axis: Axis, n_columns: int) -> list[str] | None:
+    names = for_every_column(axis.names, n_columns)
+    return None if names is None else list(names)
 
 
-def unchanged_meaning_of(other: Dataset | Encoder | Url, storage_options: Options) -> Meaning:
-    """For reading a source, which has been through no steps."""
+def unchanged_meaning_of(other: HasMeaning | Url, storage_options: Options) -> Meaning:
+    """Finds the meaning to read a source like, and refuses one that has been through steps."""
     meaning = meaning_of(other, storage_options)
     if meaning.steps:
         raise MismatchError(
@@ -240,37 +210,12 @@ def unchanged_meaning_of(other: Dataset | Encoder | Url, storage_options: Option
     return meaning
 
 
-def _dataset_or_encoder(address: Url, storage_options: Options) -> Dataset | Encoder:
-    try:
-        return open_dataset(address, storage_options=storage_options)
-    except DatasetError:
-        file = Location.parse(address, storage_options)
-        if file.is_folder() or not file.exists():
-            raise
-    return Encoder.load(address, storage_options=storage_options)
-
-
-def _meaning_of(dataset: Dataset) -> Meaning:
-    """Views that are like one dataset share its names, however many there are."""
-    segment = dataset._segment
-    if segment not in _meanings:
-        _meanings[segment] = _read_meaning(segment)
-    return _meanings[segment]
-
-
-def _read_meaning(segment: Segment) -> Meaning:
-    schema = segment.schema.only(
-        n for n in segment.schema.names if n not in (ROW_NAME, MISSED_LABELS)
-    )
-    meaning = segment.meaning(schema.names)
-    return replace(meaning, schema=schema, recipe=segment.recipe)
-
-
 def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:
     """Gives the meaning that a transformed dataset had at first, and the steps since then."""
     steps = [*from_json(dataset._segment.side_file("earlier_steps") or ()), *dataset.steps]
     require_fitted(steps)
-    first, made = steps[0]._input, new_fields(steps)
+    first = steps[0]._input
+    made = new_fields(steps)
     if first is not None and not first.steps:
         types = {name: type for name, type in meaning.schema if name not in made}
         types |= {

@@ -1,4 +1,4 @@
-"""A dataset's extra fields as users see them: described, chosen by name, and as an Arrow table."""
+"""Presents a dataset's extra fields to users: described, chosen by name, as a table or classes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import ROW_ID, ROW_NAME, column_names, extra_names
+from daskload.core.builtin_fields import ROW_ID, ROW_NAME, column_names, extra_names, label_type
 from daskload.core.categories import MAX_CATEGORIES
 from daskload.core.display import FieldMap
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
@@ -61,13 +61,20 @@ def described(schema: Schema, categories_of: CategoriesOf) -> FieldMap[FieldInfo
     return FieldMap({name: info(name, type) for name, type in schema.only(extra_names(schema))})
 
 
+def n_labels_in(schema: Schema) -> int | None:
+    labels = label_type(schema)
+    return labels.n_columns if labels else None
+
+
 def chosen(
     schema: Schema, names: str | Iterable[str] | None, *, but: str, owner: object
 ) -> list[str]:
-    """By default, every extra field but those of one kind."""
+    """Checks the field names that a user gave. None means all but those of the kind `but`."""
     if names is None:
         return [name for name in extra_names(schema) if schema[name].kind != but]
-    known = extra_names(schema) + [ROW_NAME] * (ROW_NAME in schema)
+    known = extra_names(schema)
+    if ROW_NAME in schema:
+        known = [*known, ROW_NAME]
     names = list(dict.fromkeys([names] if isinstance(names, str) else names))
     for name in names:
         if name not in known:
@@ -79,7 +86,7 @@ def chosen(
 
 
 def members_without(segment: Segment, field: str) -> str:
-    """More for a message, if it is a concatenation in which only some members have the field."""
+    """Makes a sentence for an error, if only some members of a concatenation have the field."""
     lacking = [member.name for _, member in segment.members if field not in member.schema]
     if not 0 < len(lacking) < len(segment.members):
         return ""
@@ -87,7 +94,7 @@ def members_without(segment: Segment, field: str) -> str:
 
 
 def field_type(segment: Segment, name: object) -> FieldType:
-    """Of the field that a user has named."""
+    """Looks up the type of a field that a user has named."""
     if not isinstance(name, str):
         raise TypeError(
             f"This takes a field's name, not a {type(name).__name__}. daskload.add_fields makes a "
@@ -101,10 +108,9 @@ def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
     columns = {ROW_ID: flat_array(rows.ids)}
     for name, column in rows.columns.items():
         if isinstance(column, Csr):
-            offsets, arrays = flat_array(column.offsets), column.with_values().arrays[1:]
-            for column_name, items in zip(
-                column_names(Field(name, column.type)), arrays, strict=True
-            ):
+            offsets = flat_array(column.offsets)
+            names = column_names(Field(name, column.type))
+            for column_name, items in zip(names, column.with_values().arrays[1:], strict=True):
                 columns[column_name] = pa.LargeListArray.from_arrays(
                     offsets, flat_array(np.asarray(items))
                 )
@@ -120,7 +126,9 @@ def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
 
 
 def _plain(column: Column) -> pa.Array:
-    if not isinstance(type := column.type, DenseType):
+    """Converts a column of text, numbers, times or vectors to Arrow."""
+    type = column.type
+    if not isinstance(type, DenseType):
         return _narrowed(strings_of(column))
     values = np.asarray(column.values).ravel()
     if type.is_time:
@@ -132,15 +140,14 @@ def _plain(column: Column) -> pa.Array:
 
 
 def _narrowed(strings: pa.Array) -> pa.Array:
-    """To Arrow's usual strings, if they fit."""
+    """Casts large strings to Arrow's usual strings, if they fit."""
     return strings.cast(pa.string()) if strings.nbytes < 2**31 else strings
-
-
-# A field whose values are classes: a category, an integer or a boolean.
 
 
 @dataclass(frozen=True, slots=True)
 class Classes:
+    """Numbers the values of a field of categories, integers or booleans, from 0."""
+
     field: str
     values: Array  # those that occur, ascending; of a category, its codes
 
@@ -173,11 +180,11 @@ class Classes:
         return len(self.values)
 
     def numbers(self, rows: Rows) -> Array:
-        """Each row's class, from 0."""
+        """Gives each row's class."""
         return np.searchsorted(self.values, _values(rows, self.field))
 
     def keys(self, segment: Segment) -> list[Any]:
-        """As users know them. None stands for the rows without a category."""
+        """Lists the classes as users know them. None stands for the rows without a category."""
         if not isinstance(segment.schema[self.field], CategoryType):
             return list(self.values.tolist())
         names = segment.categories(self.field).take(self.values[self.values >= 0]).to_pylist()

@@ -1,4 +1,4 @@
-"""Several datasets, to be loaded as one."""
+"""Mixes several datasets, to be loaded as one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,20 +7,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import FEATURES, label_type
+from daskload.core.builtin_fields import FEATURES
 from daskload.dataset.common_schema import one_after_another
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.fields import FieldInfo, described
+from daskload.dataset.fields import FieldInfo, described, n_labels_in
 from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
 from daskload.storage.location import Url
 
 
 class Mixture:
-    """What `mix` returns. Any loader takes it in place of a dataset."""
+    """Several datasets that are loaded together, each with its share of an epoch.
+
+    You get one from `mix`, and give it to `Loader`, `SparseIterableDataset` or `batches` in place
+    of a dataset. `len()` gives the number of rows in all its datasets. Each row keeps the id that
+    it has in its own dataset, and `batch.dataset_ids` says which dataset that is.
+    """
 
     def __init__(self, views: list[View], shares: Array | None) -> None:
-        self._views, self._shares = views, shares
+        self._views = views
+        self._shares = shares
         segments = [view.segment for view in views]
         # A mixture's rows are a concatenation's, but for their ids and their shares.
         self._joined = (
@@ -36,15 +42,20 @@ class Mixture:
 
     @property
     def n_features(self) -> int:
+        """The number of columns of the features in a batch, before any steps."""
         return self._schema.matrix(FEATURES).n_columns
 
     @property
     def n_labels(self) -> int | None:
-        return labels.n_columns if (labels := label_type(self._schema)) else None
+        """The number of possible labels; None unless every dataset has labels."""
+        return n_labels_in(self._schema)
 
     @property
     def fields(self) -> Mapping[str, FieldInfo]:
-        """Those that every dataset has. Categories are the first one's, and then each new one."""
+        """The fields that every dataset has, described as in `Dataset.fields`.
+
+        A category field has the first dataset's categories, and then each new one.
+        """
         return described(self._schema, self._segment.categories)
 
 
@@ -65,13 +76,15 @@ def mix(datasets: Sequence[Dataset | Url], weights: ArrayLike | None = None) -> 
     """
     if isinstance(datasets, str | Dataset) or not datasets:
         raise ValueError("mix takes a list of one or more datasets.")
-    shares = None if weights is None else checked_weights(weights, len(datasets), "dataset")
-    shares = None if shares is None else near_one(shares, shares.max())
+    shares = None
+    if weights is not None:
+        checked = checked_weights(weights, len(datasets), "dataset")
+        shares = near_one(checked, checked.max())
     return Mixture([view_of(dataset) for dataset in datasets], shares)
 
 
 def checked_weights(numbers: ArrayLike, length: int, of_each: str) -> Array:
-    """Not copied, if they are an array of numbers."""
+    """Checks a user's weights. An array of numbers is not copied."""
     weights = np.asarray(numbers)
     weights = weights if weights.dtype.kind in "biuf" else weights.astype(np.float64)
     if weights.shape != (length,):
@@ -84,5 +97,5 @@ def checked_weights(numbers: ArrayLike, length: int, of_each: str) -> Array:
 
 
 def near_one(weights: Array, greatest: float) -> Array:
-    """As float64 whose sums cannot overflow. Scaling by a power of two changes no ratio's bits."""
+    """Scales weights to float64 whose sums cannot overflow, by a power of two, which is exact."""
     return np.asarray(np.ldexp(weights.astype(np.float64), -math.frexp(greatest)[1]))

@@ -1,4 +1,4 @@
-"""From addresses to datasets, and from several datasets to one."""
+"""Makes a `Dataset` from addresses, or from several others."""
 
 from __future__ import annotations
 
@@ -12,14 +12,9 @@ from daskload.core.threads import in_parallel
 from daskload.dataset.common_schema import concatenated
 from daskload.dataset.concatenation import PARALLEL_MEMBERS
 from daskload.dataset.dataset import Dataset
+from daskload.dataset.lookup import Options, open_view
 from daskload.dataset.view import View
-from daskload.storage import patterns
-from daskload.storage.errors import StorageError
-from daskload.storage.location import Location, Url, is_hidden
-from daskload.storage.manifest import NoDatasetError, as_dataset_error
-from daskload.storage.stored_segment import StoredSegment
-
-Options = Mapping[str, Any] | None
+from daskload.storage.location import Url
 
 
 def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -> Dataset:
@@ -36,7 +31,7 @@ def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -
         4
     """
     if isinstance(url, str | os.PathLike):
-        return _open(url, storage_options)
+        return Dataset(open_view(url, storage_options))
     return _joined(_opened(url, storage_options, "open_dataset"), {})
 
 
@@ -68,7 +63,7 @@ def concat(
 
 
 def view_of(dataset: Dataset | Url) -> View:
-    """What the layers above work on."""
+    """Takes the view from a dataset, or opens an address. Loaders and jobs work on views."""
     if not isinstance(dataset, Dataset | str | os.PathLike):
         raise TypeError(
             f"This takes one dataset or its address, not a {type(dataset).__name__}. "
@@ -78,15 +73,16 @@ def view_of(dataset: Dataset | Url) -> View:
 
 
 def _opened(items: Any, options: Options, caller: str) -> list[Dataset]:
-    """Open any addresses among the items. A folder that several of those name is taken once."""
+    """Opens any addresses among the items. A folder that several of those name is taken once."""
 
     def opened(item: Any) -> Dataset:
         if isinstance(item, str | os.PathLike):
-            return _open(item, options)
+            return Dataset(open_view(item, options))
         return Dataset(view_of(item), item._steps)
 
     is_list = isinstance(items, Iterable) and not isinstance(items, str | Mapping | set | frozenset)
-    if not is_list or not (items := list(items)):
+    items = list(items) if is_list else []
+    if not items:
         raise ValueError(f"{caller} takes a list of one or more datasets.")
     datasets: list[Dataset] = []
     places: set[str] = set()
@@ -104,52 +100,9 @@ def _opened(items: Any, options: Options, caller: str) -> list[Dataset]:
     return datasets
 
 
-def _open(url: Url, options: Options) -> Dataset:
-    try:
-        folder = Location.parse(url, options)
-        try:
-            return _stored(folder)
-        except NoDatasetError:
-            if folder.is_web and "*" in folder.path:
-                raise NoDatasetError(
-                    f"{folder} is a glob, and a web server cannot be searched. Give a list."
-                ) from None
-            if not patterns.is_pattern(folder):
-                raise
-        # As in a shell, a glob does not match what is hidden unless it says so.
-        found = [
-            m for m in patterns.matches(folder) if is_hidden(folder.name) or not is_hidden(m.name)
-        ]
-    except StorageError as error:
-        raise error if isinstance(error, NoDatasetError) else as_dataset_error(error) from None
-    if not found:
-        raise NoDatasetError(f"No dataset matches {folder}. Check the pattern.")
-    members = in_parallel(_stored, _each_once(found), PARALLEL_MEMBERS)
-    return _joined(list(members), {}, folder)
-
-
-def _each_once(found: list[Location]) -> list[Location]:
-    """In natural order. A link such as `latest` gives way to its target, whose place is steady."""
-    by_place: dict[str, Location] = {}
-    for folder in sorted(patterns.natural_order(found), key=_is_link):
-        by_place.setdefault(folder.place, folder)
-    return patterns.natural_order(by_place.values())
-
-
-def _is_link(folder: Location) -> bool:
-    return folder.is_local and os.path.islink(folder.path)
-
-
-def _stored(folder: Location) -> Dataset:
-    return Dataset(View(StoredSegment.open(folder)))
-
-
-def _joined(
-    datasets: list[Dataset], categories: Mapping[str, Any], pattern: Location | None = None
-) -> Dataset:
+def _joined(datasets: list[Dataset], categories: Mapping[str, Any]) -> Dataset:
     views = [dataset._view for dataset in datasets]
-    name, globs = (None, []) if pattern is None else (str(pattern), [pattern])
-    segment = concatenated([view.segment for view in views], categories, name, globs)
+    segment = concatenated([view.segment for view in views], categories)
     is_whole = all(view.is_whole for view in views)
     rows = None if is_whole else RowSet.joined([view.row_set for view in views])
     return Dataset(View(segment, rows), datasets[0]._steps)

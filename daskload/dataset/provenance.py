@@ -1,4 +1,18 @@
-"""The datasets that a copy's rows came from, so that it is split and known as those were."""
+"""Tracks which datasets some rows came from, so that a copy is split and known as those were.
+
+A dataset's source rows are those of its originals, in turn. Row ids count from 0 in every dataset,
+so a `RowIdentity` tells whether two datasets' ids stand for the same rows. It knows an original by
+three marks, each of which outlasts something that the others do not:
+
+| Mark     | Stays the same when                                              |
+|----------|------------------------------------------------------------------|
+| id       | its folder is copied, or fields are added                        |
+| source   | the same files are converted or opened again, with any keywords  |
+| contents | those files have moved, and are read with the same keywords      |
+
+Each kind of mark is hashed over all originals. So an identity is small however many there are, and
+shows no address.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +32,11 @@ from daskload.storage.segment import Segment, SourceStamp
 
 PROVENANCE = "provenance"  # a side file's subject
 
-Marks = dict[str, str]  # digests by which an original is known; `row_identity.py` lists the kinds
+Marks = dict[str, str]  # digests by which an original is known, by their kind
+
+IDENTITY_KEY = b"daskload.rows"  # in the metadata of what `ResultWriter` writes
+
+_of_batches: WeakKeyDictionary[Segment, RowIdentity] = WeakKeyDictionary()
 
 
 class Original(NamedTuple):
@@ -32,120 +50,9 @@ class Original(NamedTuple):
     merged_fields: Sequence[str] = ()  # those of them in which that made some values null
 
 
-def originals_of(member: Segment) -> list[Original]:
-    if PROVENANCE not in member.side_digests:
-        return [Original(member.id, member.n_source_rows, {})]
-    added = {name for name in member.schema.names if member.version_of([name])}
-    return [
-        Original(
-            each["id"],
-            each["n_source_rows"],
-            {name: order for name, order in each["category_orders"].items() if name not in added},
-            [name for name in each["fixed_fields"] if name not in added],
-            [name for name in each["merged_fields"] if name not in added],
-        )
-        for each in member.side_file(PROVENANCE)
-    ]
-
-
-def marks_of(member: Segment, *, with_contents: bool) -> list[tuple[int, Marks]]:
-    """Gives the number of source rows and the marks of each of a member's originals."""
-    if PROVENANCE in member.side_digests:
-        return [
-            (each["n_source_rows"], {"id": each["id"], **each.get("marks", {})})
-            for each in member.side_file(PROVENANCE)
-        ]
-    marks = {"id": member.id}
-    files = member.source_files
-    if files:  # a copy by an earlier release has none
-        marks["source"] = _source_mark(files, member.recipe) or member.id
-        if with_contents:
-            marks["contents"] = member.fingerprint[1]
-    return [(member.n_source_rows, marks)]
-
-
-def category_orders(segment: Segment, field: str) -> list[CategoryOrder]:
-    """The order that a field's categories had in each original, and any that the user listed."""
-    orders = [order_of(segment.categories(field))] if segment.fixes(field) else []
-    for _, member in segment.members:
-        originals = originals_of(member)
-        orders += _orders(member, originals, field)
-        if any(field in original.fixed_fields for original in originals):
-            orders.append(order_of(member.categories(field)))
-    return orders
-
-
-def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[dict[str, Any]]:
-    """The side file for a copy of `source`. It names no categories but those in `kept`."""
-    stored = []
-    fixed = {field for field in kept if source.fixes(field)}
-    for _, member in source.members:
-        originals = originals_of(member)
-        fields = [name for name in kept if name in member.schema]
-        orders = {field: _orders(member, originals, field) for field in fields}
-        merged = {
-            field for field in fields if field in fixed and _loses_values(source, member, field)
-        }
-        marks = [marks for _, marks in marks_of(member, with_contents=True)]
-        for number, original in enumerate(originals):
-            copied = original._replace(
-                category_orders={name: _only(orders[name][number], kept[name]) for name in fields},
-                fixed_fields=sorted(fixed.union(original.fixed_fields)),
-                merged_fields=sorted(merged.union(original.merged_fields)),
-            )
-            besides_id = {kind: mark for kind, mark in marks[number].items() if kind != "id"}
-            stored.append(copied._asdict() | {"marks": besides_id})
-    return stored
-
-
-def _source_mark(files: list[SourceStamp], recipe: Mapping[str, Any]) -> str | None:
-    """None for Dask arrays, of which too little is recorded to tell one from another."""
-    facts: list[Any] = [bool(recipe.get("transpose"))]  # which makes other rows of the same files
-    for name, n_bytes, version in files:
-        is_versioned = bool(version) and not version.startswith("unknown")
-        if not is_versioned and not n_bytes:
-            return None
-        facts.append((name, n_bytes, version if is_versioned else ""))
-    return digest(repr(facts))
-
-
-def _loses_values(source: Segment, member: Segment, field: str) -> bool:
-    own = without_placeholders(member.categories(field))
-    return bool((codes_of(own, source.categories(field)) < 0).any())
-
-
-def _orders(member: Segment, originals: list[Original], field: str) -> list[CategoryOrder]:
-    recorded = [original.category_orders.get(field) for original in originals]
-    own = order_of(member.categories(field)) if None in recorded else []
-    return [own if order is None else order for order in recorded]
-
-
-def _only(order: CategoryOrder, kept: pa.Array) -> CategoryOrder:
-    if not isinstance(order, list):
-        return order
-    strings = pa.array(order, pa.large_string())
-    return list(strings.filter(codes_of(strings, kept) >= 0).to_pylist())
-
-
-# Tells whether two datasets' row ids stand for the same rows. Ids count from 0 in every dataset.
-#
-# A dataset's source rows are those of its originals, in turn (see `provenance.py`). An original is
-# known in three ways, each of which outlasts something that the others do not:
-#
-# | Mark     | Stays the same when                                              |
-# |----------|------------------------------------------------------------------|
-# | id       | its folder is copied, or fields are added                        |
-# | source   | the same files are converted or opened again, with any keywords  |
-# | contents | those files have moved, and are read with the same keywords      |
-#
-# Each kind of mark is hashed over all originals. So an identity is small however many there are,
-# and
-# shows no address.
-
-IDENTITY_KEY = b"daskload.rows"  # in the metadata of what `ResultWriter` writes
-
-
 class RowIdentity(NamedTuple):
+    """Says whose rows some row ids stand for."""
+
     n_source_rows: int
     marks: dict[str, str]  # of the kinds that every original has
     unordered: int  # a hash of the originals' ids, which is the same in any order
@@ -175,7 +82,55 @@ class RowIdentity(NamedTuple):
         return self.unordered == other.unordered and self.marks["id"] != other.marks["id"]
 
 
-_of_batches: WeakKeyDictionary[Segment, RowIdentity] = WeakKeyDictionary()
+def originals_of(member: Segment) -> list[Original]:
+    """Lists the originals of a copy. Any other dataset is its own one original."""
+    if PROVENANCE not in member.side_digests:
+        return [Original(member.id, member.n_source_rows, {})]
+    added = {name for name in member.schema.names if member.version_of([name])}
+    return [
+        Original(
+            each["id"],
+            each["n_source_rows"],
+            {name: order for name, order in each["category_orders"].items() if name not in added},
+            [name for name in each["fixed_fields"] if name not in added],
+            [name for name in each["merged_fields"] if name not in added],
+        )
+        for each in member.side_file(PROVENANCE)
+    ]
+
+
+def category_orders(segment: Segment, field: str) -> list[CategoryOrder]:
+    """Lists the order of a field's categories in each original, and any that the user gave."""
+    orders = [order_of(segment.categories(field))] if segment.fixes(field) else []
+    for _, member in segment.members:
+        originals = originals_of(member)
+        orders += _orders(member, originals, field)
+        if any(field in original.fixed_fields for original in originals):
+            orders.append(order_of(member.categories(field)))
+    return orders
+
+
+def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[dict[str, Any]]:
+    """Makes the side file for a copy of `source`. It names no categories but those in `kept`."""
+    stored = []
+    fixed = {field for field in kept if source.fixes(field)}
+    for _, member in source.members:
+        originals = originals_of(member)
+        fields = [name for name in kept if name in member.schema]
+        orders = {field: _orders(member, originals, field) for field in fields}
+        merged = {
+            field for field in fields if field in fixed and _loses_values(source, member, field)
+        }
+        marks = [marks for _, marks in marks_of(member, with_contents=True)]
+        for number, original in enumerate(originals):
+            copied = original._replace(
+                category_orders={name: _only(orders[name][number], kept[name]) for name in fields},
+                fixed_fields=sorted(fixed.union(original.fixed_fields)),
+                merged_fields=sorted(merged.union(original.merged_fields)),
+            )
+            besides_id = {kind: mark for kind, mark in marks[number].items() if kind != "id"}
+            stored.append(copied._asdict() | {"marks": besides_id})
+    return stored
 
 
 def identity_of(segment: Segment) -> RowIdentity:
@@ -184,7 +139,7 @@ def identity_of(segment: Segment) -> RowIdentity:
 
 
 def identity_for_batches(segment: Segment) -> RowIdentity:
-    """Leaves out the contents, for which a loader would have to read from every file of a table."""
+    """Computes it without the contents, for which a loader would read every file of a table."""
     if segment not in _of_batches:
         _of_batches[segment] = growing_identities(segment, with_contents=False)[-1]
     return _of_batches[segment]
@@ -201,6 +156,52 @@ def growing_identities(segment: Segment, *, with_contents: bool) -> list[RowIden
         unordered = (unordered + int(digest(own["id"]), 16)) % 2**48
         identities.append(RowIdentity(n_rows, marks, unordered))
     return identities
+
+
+def marks_of(member: Segment, *, with_contents: bool) -> list[tuple[int, Marks]]:
+    """Gives the number of source rows and the marks of each of a member's originals."""
+    if PROVENANCE in member.side_digests:
+        return [
+            (each["n_source_rows"], {"id": each["id"], **each.get("marks", {})})
+            for each in member.side_file(PROVENANCE)
+        ]
+    marks = {"id": member.id}
+    files = member.source_files
+    if files:  # a copy by an earlier release has none
+        marks["source"] = _source_mark(files, member.recipe) or member.id
+        if with_contents:
+            marks["contents"] = member.fingerprint[1]
+    return [(member.n_source_rows, marks)]
+
+
+def _source_mark(files: list[SourceStamp], recipe: Mapping[str, Any]) -> str | None:
+    """Hashes the source's files. None for Dask arrays, which cannot be told from one another."""
+    facts: list[Any] = [bool(recipe.get("transpose"))]  # which makes other rows of the same files
+    for name, n_bytes, version in files:
+        is_versioned = bool(version) and not version.startswith("unknown")
+        if not is_versioned and not n_bytes:
+            return None
+        facts.append((name, n_bytes, version if is_versioned else ""))
+    return digest(repr(facts))
+
+
+def _loses_values(source: Segment, member: Segment, field: str) -> bool:
+    own = without_placeholders(member.categories(field))
+    return bool((codes_of(own, source.categories(field)) < 0).any())
+
+
+def _orders(member: Segment, originals: list[Original], field: str) -> list[CategoryOrder]:
+    recorded = [original.category_orders.get(field) for original in originals]
+    own = order_of(member.categories(field)) if None in recorded else []
+    return [own if order is None else order for order in recorded]
+
+
+def _only(order: CategoryOrder, kept: pa.Array) -> CategoryOrder:
+    """Cuts an order of categories down to those that are kept."""
+    if not isinstance(order, list):
+        return order
+    strings = pa.array(order, pa.large_string())
+    return list(strings.filter(codes_of(strings, kept) >= 0).to_pylist())
 
 
 def _originals(segment: Segment, with_contents: bool) -> Iterator[tuple[int, Marks]]:

@@ -1,4 +1,4 @@
-"""Any rows of a view, in any order, reading as little as its segment allows."""
+"""Reads any rows of a view, in any order, fetching as little as its segment allows."""
 
 from __future__ import annotations
 
@@ -39,8 +39,10 @@ class RandomAccess:
         *,
         maps_parts: bool = True,
     ) -> None:
-        self._view, self._fields = view, fields
-        self._cached, self._maps_parts = cached, maps_parts
+        self._view = view
+        self._fields = fields
+        self._cached = cached
+        self._maps_parts = maps_parts
         n_groups = len(view.segment.group_rows)
         empty = Block(Rows.empty(view.segment.schema.only(fields)))
         self._blocks = [empty] * max(n_groups, 1)
@@ -53,7 +55,7 @@ class RandomAccess:
         return _made_again, (self._view, self._fields, self._cached, self._maps_parts)
 
     def rows(self, source_rows: Array) -> Selection:
-        """The rows are all in the view. They may repeat."""
+        """Selects these rows, which are all in the view and may repeat."""
         groups, places = self._view.whole.locate(source_rows)
         used = np.unique(groups)
         self._try_to_hold(used)
@@ -74,7 +76,7 @@ class RandomAccess:
         return Selection.numbering([Block(held[is_held].take()), Block(rest.take())])(order)
 
     def holds_every_group(self) -> bool:
-        """Tries them in turn, and stops at the first that it cannot hold."""
+        """Tries to hold each of the view's groups, and stops at the first that it cannot."""
         for group in self._view.groups:
             self._try_to_hold(np.array([group]))
             if self._states[group] == _NOT_HELD:
@@ -87,7 +89,8 @@ class RandomAccess:
                 self._hold(groups[self._states[groups] == _UNTRIED])
 
     def _hold(self, groups: Array) -> None:
-        segment, rest = self._view.segment, []
+        segment = self._view.segment
+        rest = []
         for group in groups.tolist():
             may_map = self._maps_parts and len(self._backings) < _MOST_HELD
             matrices = segment.mapped(group, self._fields) if may_map else None
@@ -110,9 +113,8 @@ class RandomAccess:
         runs = segment.runs_of(groups)
         # Workers start at once. In different orders, each finds what the others have loaded.
         runs = [runs[n] for n in np.random.default_rng(os.getpid()).permutation(len(runs))]
-        for run, blocks in zip(
-            runs, in_parallel(cached, runs, segment.default_threads), strict=True
-        ):
+        loaded = in_parallel(cached, runs, segment.default_threads)
+        for run, blocks in zip(runs, loaded, strict=True):
             for group, block in zip(run, blocks, strict=True):
                 if block is not None and len(self._backings) < _MOST_HELD:
                     self._keep(group, block, _CACHED)
@@ -120,8 +122,9 @@ class RandomAccess:
                     self._states[group] = _NOT_HELD
 
     def _keep(self, group: int, block: Block, state: int) -> None:
-        """The state comes last, since other threads go by it without the lock."""
-        self._blocks[group], self._table[group] = block, block.line
+        """Holds a group. Its state is set last, since other threads read that without the lock."""
+        self._blocks[group] = block
+        self._table[group] = block.line
         self._backings[group] = block.backings
         self._states[group] = state
 
@@ -131,7 +134,7 @@ def _made_again(view: View, fields: list[str], cached: Cached | None, maps: bool
 
 
 def read_rows(view: View, source_rows: Array, fields: Sequence[str]) -> Selection:
-    """Copies them out a row group at a time, and holds on to none."""
+    """Copies some rows out, a row group at a time, and holds on to no group."""
     segment = view.segment
     if len(source_rows) == 0:
         return Selection.of([Rows.empty(segment.schema.only(fields))])
@@ -161,6 +164,6 @@ def read_rows(view: View, source_rows: Array, fields: Sequence[str]) -> Selectio
 
 
 def spans_of(groups: Array) -> dict[int, slice]:
-    """Where each of some ascending numbers lies."""
+    """Finds the span that each distinct number takes in an ascending array."""
     used, starts = np.unique(groups, return_index=True)
     return dict(zip(used.tolist(), map(slice, starts, [*starts[1:], None]), strict=True))

@@ -1,10 +1,13 @@
-"""Turns rows of one meaning into rows of another, by their columns' ids or names."""
+"""Turns rows of one meaning into rows of another, by their columns' ids or names.
+
+A `Recoding` does that to rows in memory, and a `Recoded` segment as its rows are read.
+"""
 
 from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -58,7 +61,9 @@ class Unshared(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recoding:
-    """It leaves the codes of categories to whoever reads the rows, and only gives them their type.
+    """Moves rows' columns to their places in another meaning, and casts them to its types.
+
+    Categories only get their type here. Whoever reads the rows changes their codes.
 
     Attributes:
         schema: The source's fields. Those that the target has too are of its types.
@@ -75,9 +80,10 @@ class Recoding:
 
     @classmethod
     def between(cls, source: Meaning, target: Meaning, by_number: Collection[str] = ()) -> Recoding:
-        """Raises MismatchError if no recoding can give the source the target's meaning.
+        """Works out the recoding that gives the source the target's meaning.
 
-        The matrices in `by_number` give only their columns' numbers, and have no stated width.
+        Raises MismatchError if there is none. The matrices in `by_number` give only their columns'
+        numbers, and have no stated width.
         """
         _require_recodable(source, target, by_number)
         unshared = []
@@ -89,12 +95,7 @@ class Recoding:
                 found = _places(source, target, name)
                 if found is not None:
                     places[name] = found
-                widths = source.axis(name).n_columns, target.axis(name).n_columns
-                n_shared = min(widths) if found is None else int(np.count_nonzero(found >= 0))
-                n_lacking = 0 if name in by_number else widths[1] - n_shared
-                unshared.append(
-                    Unshared(source.name, target.name, name, widths[0] - n_shared, n_lacking)
-                )
+                unshared.append(_unshared(source, target, name, found, by_number))
         for name in extra_names(source.schema):
             own = types[name]
             wanted = target.schema.get(name, own)
@@ -102,7 +103,8 @@ class Recoding:
                 places[name] = places[FEATURES]
                 width, checksum = target.features.n_columns, target.features.names_checksum
                 wanted = replace(wanted, n_columns=width, names_checksum=checksum)  # type: ignore[call-arg]
-            if (origins := _origins(own, wanted)) is not None:
+            origins = _origins(own, wanted)
+            if origins is not None:
                 places[name] = origins
             types[name] = _matrix_type(own, wanted) if isinstance(own, MatrixType) else wanted
 
@@ -134,7 +136,8 @@ class Recoding:
             each.log()
 
     def _column(self, name: str, column: Column) -> Column:
-        type, places = self.schema[name], self.places.get(name)
+        type = self.schema[name]
+        places = self.places.get(name)
         if column.type == type and places is None:
             return column
         try:
@@ -156,73 +159,8 @@ class Recoding:
         return cut(column, type) if places is None else moved(column, places, type)
 
 
-def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
-    labels = source.labels.names
-    are_found = source.recipe.get("text_labels") and not source.recipe.get("label_names")
-    if labels and are_found and LABELS in target.schema and not target.labels.names:
-        raise MismatchError(
-            f"The labels of {source.name} are text, such as {labels[0]!r}, and those of "
-            f"{target.name} have no names. Convert that one with label_names=, and read like it."
-        )
-    for matrix in by_number:
-        if not target.axis(matrix).is_mixed:
-            source = source.with_axis(matrix, target.axis(matrix))
-    for difference in differences(target, replace(source, categories={})):
-        if not difference.is_recodable:
-            raise difference.error(source.name, target.name)
-
-
-def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int) -> None:
-    """A source with so few of the features is more likely the wrong one, or named otherwise."""
-    n_wanted = target.features.n_columns
-    if 2 * n_shared >= n_wanted:
-        return
-    cure = "Check that it is the right source, and whether it needs transpose=."
-    if source.names and target.features.names:
-        cure = (
-            f"Its first is {source.names[0]!r}, and the other's is {target.features.names[0]!r}. "
-            "Name them alike, as with feature_names=. If it truly lacks the rest, convert it with "
-            "align= the training dataset's feature_names, and use dataset.like(other) on that."
-        )
-    raise MismatchError(
-        f"{source_name} has only {n_shared:,} of the {n_wanted:,} features of {target.name}, and "
-        f"it takes half of them to be read like it. {cure}"
-    )
-
-
-def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:
-    """None if every column keeps its number."""
-    ours, theirs = source.axis(matrix), target.axis(matrix)
-    if not (ours.names and theirs.names):
-        return None
-    places, _ = match(source.name, ours, theirs)
-    if matrix == FEATURES:
-        require_half(source.name, target, ours, int(np.count_nonzero(places >= 0)))
-    is_in_place = np.array_equal(places, np.arange(len(places))) and len(places) == theirs.n_listed
-    return None if is_in_place else places
-
-
-def _origins(own: FieldType, wanted: FieldType) -> Array | None:
-    """Where each of a vector's wanted components lies now; None if they are in place."""
-    if not (isinstance(own, DenseType) and isinstance(wanted, DenseType)):
-        return None
-    if not (own.components and wanted.components) or own.components == wanted.components:
-        return None
-    numbers = {name: number for number, name in enumerate(own.components)}
-    return np.array([numbers[name] for name in wanted.components], np.int64)
-
-
-def _matrix_type(own: Any, wanted: Any) -> MatrixType:
-    """Whether entries have values is a way to store them, and no part of their meaning."""
-    type: MatrixType = replace(wanted, has_values=own.has_values)
-    return type
-
-
-# A segment whose rows are recoded as they are read: what `Dataset.like` gives.
-
-
 class _Recodes(Concatenation):
-    """A concatenation of one part, whose columns move as its categories do."""
+    """A concatenation of one child, whose columns are moved as its categories are recoded."""
 
     _recoding: Recoding
 
@@ -232,7 +170,7 @@ class _Recodes(Concatenation):
         return super().mapped(group, fields)
 
     def held(self, number: int, fields: Sequence[str]) -> list[str]:
-        """Missed labels come from the labels."""
+        """Adds the labels where missed labels are wanted, since those come from them."""
         needed = [*fields, LABELS] if MISSED_LABELS in fields and LABELS not in fields else fields
         return super().held(number, needed)
 
@@ -247,31 +185,27 @@ class _Recodes(Concatenation):
         return super().adapted(number, self._recoding.apply(rows), fields)
 
     def _has_moving_entries(self, field: str) -> bool:
-        """Whether some go to other columns or are dropped, which the gather cannot do."""
+        """Tells whether entries change their column or are dropped, which the gather cannot do."""
         wanted = self._recoding.schema
         if field in self._recoding.places:
             return True
         if field in (LABELS, MISSED_LABELS) and MISSED_LABELS in wanted:
             return True
-        own = self.parts[0].segment.schema[field]
+        own = self.children[0].segment.schema[field]
         return isinstance(own, MatrixType) and own.n_columns > wanted.matrix(field).n_columns
 
 
-class _Narrowed(_Recodes):
-    """What a task needs of a recoded segment, which is none of the names."""
-
-    def __init__(self, plain: Concatenation, recoding: Recoding) -> None:
-        super().__init__(plain.parts, plain.schema, {}, plain.name)
-        self._unions, self._recoding = plain._unions, recoding
-
-
 class Recoded(_Recodes):
+    """A segment whose rows are recoded as they are read: what `Dataset.like` gives."""
+
     def __init__(self, source: Segment, target: Meaning, recoding: Recoding | None = None) -> None:
-        self.source, self._target = source, target
+        self.source = source
+        self._target = target
         self._recoding = recoding or Recoding.between(
             replace(source.meaning(), recipe=source.recipe), target
         )
-        schema, fixed = self._recoding.schema, {}
+        schema = self._recoding.schema
+        fixed = {}
         for name, strings in target.categories.items():
             if name not in source.schema:
                 continue
@@ -280,17 +214,21 @@ class Recoded(_Recodes):
         super().__init__([Member(0, source)], schema, fixed, source.name, source.patterns)
         self._side_files = target.side_files(source.schema)
 
-    def over(self, source: Segment) -> Recoded:
-        """The same recoding of a newer version of the source, which may have more fields."""
+    @property
+    def unrecoded(self) -> Segment:
+        return self.source.unrecoded
+
+    def under_recoding(self, change: Callable[[Segment], Segment]) -> Segment:
+        source = self.source.under_recoding(change)
         return self if source is self.source else Recoded(source, self._target)
 
     def log(self) -> None:
         """Tells how many features, labels and categories the target does not share."""
         self._recoding.log()
-        for name, strings in self.fixed.items():
-            own = without_placeholders(self._categories_of_parts(name)[0])
+        for name, strings in self.fixed_categories.items():
+            own = without_placeholders(self._categories_of_children(name)[0])
             if n_unseen := np.count_nonzero(codes_of(own, strings) < 0):
-                logging.getLogger("daskload").warning(
+                logger.warning(
                     "%s has %s value(s) of %r that %s lacks. They get the code -1.",
                     *(self.name, f"{n_unseen:,}", name, self._target.name),
                 )
@@ -298,7 +236,8 @@ class Recoded(_Recodes):
     @cached_property
     def id(self) -> str:  # type: ignore[override]
         facts = [self.source.id, self.schema, sorted(self.side_digests.items())]
-        facts += [(name, strings.to_pylist()) for name, strings in sorted(self.fixed.items())]
+        fixed = sorted(self.fixed_categories.items())
+        facts += [(name, strings.to_pylist()) for name, strings in fixed]
         return digest(repr(facts))
 
     @property
@@ -327,20 +266,103 @@ class Recoded(_Recodes):
         return self._target.recipe
 
     def feature_table(self) -> pa.Table | None:
-        table, places = self.source.feature_table(), self._recoding.places.get(FEATURES)
+        table = self.source.feature_table()
+        places = self._recoding.places.get(FEATURES)
         if table is None or places is None:
             return table
         return feature_table.moved(table, places, self.schema.matrix(FEATURES).n_columns)
 
-    def _categories_of_parts(self, field: str) -> list[pa.Array]:
-        own, type = self.source.categories(field), self.source.schema[field]
+    def _categories_of_children(self, field: str) -> list[pa.Array]:
+        own = self.source.categories(field)
+        type = self.source.schema[field]
         wanted = self.schema[field]
         assert isinstance(type, CategoryType)
         assert isinstance(wanted, CategoryType)
-        if field not in self.fixed:
+        if field not in self.fixed_categories:
             return [own]
-        return [as_known(own, type.folder, wanted, self.fixed[field])]
+        return [as_known(own, type.folder, wanted, self.fixed_categories[field])]
 
     def _is_replaced(self, subject: str) -> bool:
+        """Tells whether this side file comes from the target, and not from the source."""
         matrices = (name for name in matrix_names(self.schema) if name in self._target.schema)
         return any(is_of_axis(subject, name) for name in matrices)
+
+
+class _Narrowed(_Recodes):
+    """A recoded segment as a task gets it, without the long lists of names."""
+
+    def __init__(self, plain: Concatenation, recoding: Recoding) -> None:
+        super().__init__(plain.children, plain.schema, {}, plain.name)
+        self._unions = plain._unions
+        self._recoding = recoding
+
+
+def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int) -> None:
+    """Refuses a source with under half of the features: it is likely wrong, or named otherwise."""
+    n_wanted = target.features.n_columns
+    if 2 * n_shared >= n_wanted:
+        return
+    cure = "Check that it is the right source, and whether it needs transpose=."
+    if source.names and target.features.names:
+        cure = (
+            f"Its first is {source.names[0]!r}, and the other's is {target.features.names[0]!r}. "
+            "Name them alike, as with feature_names=. If it truly lacks the rest, convert it with "
+            "align= the training dataset's feature_names, and use dataset.like(other) on that."
+        )
+    raise MismatchError(
+        f"{source_name} has only {n_shared:,} of the {n_wanted:,} features of {target.name}, and "
+        f"it takes half of them to be read like it. {cure}"
+    )
+
+
+def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
+    labels = source.labels.names
+    are_found = source.recipe.get("text_labels") and not source.recipe.get("label_names")
+    if labels and are_found and LABELS in target.schema and not target.labels.names:
+        raise MismatchError(
+            f"The labels of {source.name} are text, such as {labels[0]!r}, and those of "
+            f"{target.name} have no names. Convert that one with label_names=, and read like it."
+        )
+    for matrix in by_number:
+        if not target.axis(matrix).is_mixed:
+            source = source.with_axis(matrix, target.axis(matrix))
+    for difference in differences(target, replace(source, categories={})):
+        if not difference.is_recodable:
+            raise difference.error(source.name, target.name)
+
+
+def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:
+    """Finds where each column of a matrix goes, or -1. None if every one keeps its number."""
+    ours, theirs = source.axis(matrix), target.axis(matrix)
+    if not (ours.names and theirs.names):
+        return None
+    places, _ = match(source.name, ours, theirs)
+    if matrix == FEATURES:
+        require_half(source.name, target, ours, int(np.count_nonzero(places >= 0)))
+    is_in_place = np.array_equal(places, np.arange(len(places))) and len(places) == theirs.n_listed
+    return None if is_in_place else places
+
+
+def _unshared(
+    source: Meaning, target: Meaning, matrix: str, places: Array | None, by_number: Collection[str]
+) -> Unshared:
+    n_own, n_wanted = source.axis(matrix).n_columns, target.axis(matrix).n_columns
+    n_shared = min(n_own, n_wanted) if places is None else int(np.count_nonzero(places >= 0))
+    n_lacking = 0 if matrix in by_number else n_wanted - n_shared
+    return Unshared(source.name, target.name, matrix, n_own - n_shared, n_lacking)
+
+
+def _origins(own: FieldType, wanted: FieldType) -> Array | None:
+    """Finds where each of a vector's wanted components lies now; None if they are in place."""
+    if not (isinstance(own, DenseType) and isinstance(wanted, DenseType)):
+        return None
+    if not (own.components and wanted.components) or own.components == wanted.components:
+        return None
+    numbers = {name: number for number, name in enumerate(own.components)}
+    return np.array([numbers[name] for name in wanted.components], np.int64)
+
+
+def _matrix_type(own: Any, wanted: Any) -> MatrixType:
+    """Takes the wanted type, except for `has_values`, which is a matter of storage only."""
+    type: MatrixType = replace(wanted, has_values=own.has_values)
+    return type

@@ -22,7 +22,7 @@ from daskload.formats import arrays
 from daskload.formats.anndata.layout import InMemoryAnnData, is_anndata
 from daskload.formats.recipe import Recipe, known_names, present_labels
 from daskload.formats.source import Entries, ReadOptions, Shape
-from daskload.formats.tables import records as holding
+from daskload.formats.tables import records
 from daskload.formats.tables.checks import read_column, tidied
 from daskload.formats.tables.column_choice import (
     Columns,
@@ -44,7 +44,7 @@ _MOST_PLANS = 64
 _OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.
 
 
-class _Plan(NamedTuple):
+class _RecordPlan(NamedTuple):
     """How to read columns of some names and types."""
 
     readers: dict[str, FieldReader]
@@ -52,38 +52,21 @@ class _Plan(NamedTuple):
     recoding: Recoding
 
 
-class _BatchTable:
-    """A batch of records, as the readers see a table."""
-
-    name = NAME
-    metadata = None
-
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self._batch, self.n_rows, self.columns = batch, len(batch), batch.schema.names
-        self.types = dict(zip(self.columns, batch.schema.types, strict=True))
-
-    def no_rows(self, column: str) -> pa.Array:
-        return self._batch[column][:0]
-
-    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
-        array = self._batch[column]
-        return array.drop_null()[:1] if array.null_count < len(array) else array[:1]
-
-
 class RecordReader:
-    """Any number of threads may use it. Its only state is a cache of plans, which never change."""
+    """Turns records into rows. Any thread may use it: its only state is a cache of fixed plans."""
 
     def __init__(self, meaning: Meaning, kept: Axis) -> None:
         """`kept` are the features after the steps, which are those that a model sees."""
-        self._meaning, self._kept, self._recipe = meaning, kept, Recipe(meaning)
+        self._meaning = meaning
+        self._kept = kept
+        self._recipe = Recipe(meaning)
         self._type = meaning.schema.matrix(FEATURES)
         columns, aliases = self._recipe.columns()
         label_columns, self._label_aliases = self._recipe.label_columns()
+        feature_base = self._recipe.get("feature_base") if self._recipe.has_fixed_columns else None
         self._options = ReadOptions(
             self._type.dtype,
-            feature_base=self._recipe.get("feature_base")
-            if self._recipe.has_fixed_columns
-            else None,
+            feature_base=feature_base,
             label_base=self._recipe.get("label_base"),
             columns=columns,
             label_columns=label_columns,
@@ -107,24 +90,24 @@ class RecordReader:
         self._is_of_csv = self._recipe.get("format") == "csv"
         textual = [*hashed_names(columns), *self._optional]
         self._are_whole = self._recipe.are_whole(known, textual)
-        self._plans: dict[Any, _Plan] = {}
+        self._plans: dict[Any, _RecordPlan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecordReader, (self._meaning, self._kept)
 
-    def read(self, records: Any) -> Rows:
-        """The rows have the features, and any labels and fields that the records hold."""
-        if is_anndata(records):
-            return self._of_cells(InMemoryAnnData(records)) if records.n_obs else self._no_rows()
-        if hasattr(records, "tocsr") or isinstance(records, np.ndarray):
-            return self._of_matrix(records)
-        if not isinstance(records, list | tuple) and not hasattr(records, "columns"):
-            cure = "Put a single record in a list." if isinstance(records, Mapping) else ""
+    def read(self, given: Any) -> Rows:
+        """Reads the features, and any labels and fields that the records hold."""
+        if is_anndata(given):
+            return self._of_cells(InMemoryAnnData(given)) if given.n_obs else self._no_rows()
+        if hasattr(given, "tocsr") or isinstance(given, np.ndarray):
+            return self._of_matrix(given)
+        if not isinstance(given, list | tuple) and not hasattr(given, "columns"):
+            cure = "Put a single record in a list." if isinstance(given, Mapping) else ""
             raise InputError(
                 "An encoder takes a list of dicts, a pandas or Arrow table, an AnnData or a "
-                f"matrix; not a {type(records).__name__}. {cure}".strip()
+                f"matrix; not a {type(given).__name__}. {cure}".strip()
             )
-        table = Records(records)
+        table = Records(given)
         if table.n_rows == 0:
             return self._no_rows()
         if self._recipe.get("n_numbered"):
@@ -141,7 +124,7 @@ class RecordReader:
         return Rows.empty(Schema.of(field for field in schema if field.type.kind != "text"))
 
     def _refuse_shifted(self, columns: Collection[str]) -> None:
-        """A reader numbers the columns of a file without a header from 0, whichever it lacks."""
+        """Refuses numbered columns, as of a file without a header, if some are missing or extra."""
         n_columns = len(columns)
         if self._recipe.is_shifted(n_columns) and set(columns) == set(map(str, range(n_columns))):
             raise InputError(
@@ -151,7 +134,7 @@ class RecordReader:
             )
 
     def _listed(self, table: Records) -> list[str]:
-        """The columns of a table that are features, where the source listed those, as genes are."""
+        """Picks the table's columns that are among the features' names or ids, as genes are."""
         features = self._meaning.features
         if not features.names:
             raise InputError(
@@ -163,7 +146,8 @@ class RecordReader:
         return columns.filter(is_known).to_pylist() or features.names[:1]
 
     def _of_matrix(self, matrix: Any) -> Rows:
-        columns, features = self._options.columns, self._meaning.features
+        columns = self._options.columns
+        features = self._meaning.features
         if columns and (features.is_mixed or features.names) and "indices" not in columns:
             raise InputError(
                 f"This encoder reads the columns {names_in(columns)!r:.200}, and a matrix does not "
@@ -189,12 +173,21 @@ class RecordReader:
         )
         columns: dict[str, Column] = {FEATURES: features}
         for spec in self._specs:
-            type, path = self._meaning.schema[spec.name], spec.columns[0]
-            if isinstance(type, MatrixType) and (matrix := cells.sparse(path)) is not None:
+            type = self._meaning.schema[spec.name]
+            path = spec.columns[0]
+            if not isinstance(type, MatrixType):
+                continue
+            matrix = cells.sparse(path)
+            if matrix is not None:
                 own = self._matrix(spec.name, matrix, type)
                 checksum = None if path.startswith("obsm/") else axis.names_checksum
                 columns[spec.name] = replace(own, type=replace(own.type, names_checksum=checksum))
-        rows = Rows(np.arange(cells.n_rows), columns)
+        rows = self._recoded_cells(Rows(np.arange(cells.n_rows), columns), axis)
+        others = self._of_table(Records(cells.table(self._optional)), None)
+        return Rows(rows.ids, {**others.columns, **rows.columns})
+
+    def _recoded_cells(self, rows: Rows, axis: Axis) -> Rows:
+        """Moves an AnnData's genes, which `axis` describes, to the encoder's columns."""
         source = Meaning("The AnnData", rows.schema, axis, Axis(0))
         if not (axis.names and self._meaning.features.names):
             self._require_width(source, FEATURES)
@@ -204,23 +197,22 @@ class RecordReader:
             kept = replace(self._meaning, name="the encoder's steps", features=self._kept)
             require_half(source.name, kept, axis, int(np.count_nonzero(places >= 0)))
         recoding.log()
-        rows = recoding.apply(rows)
-        others = self._of_table(Records(cells.table(self._optional)), None)
-        return Rows(rows.ids, {**others.columns, **rows.columns})
+        return recoding.apply(rows)
 
     def _matrix(self, name: str, matrix: Any, type: MatrixType) -> Csr:
         options = ReadOptions(type.dtype)
         [array] = arrays.accept(matrix, options)
         chunks = arrays.ArrayPiece("The matrix", options, array).read()
-        parts: list[Any] = [chunk.fields[FEATURES] for chunk in chunks]
+        found: list[Any] = [chunk.fields[FEATURES] for chunk in chunks]
         nothing = np.empty(0, np.int64)
-        entries = Entries.joined(parts) if parts else Entries(nothing, nothing, nothing)
+        entries = Entries.joined(found) if found else Entries(nothing, nothing, nothing)
         own = replace(type, n_columns=array.shape[1], has_values=True)
         return tidied(entries, own, range(array.shape[0]), f"The {name}", is_indicator=False)
 
     def _of_table(self, table: Records, columns: Columns | None) -> Rows:
-        """Without `columns`, it reads only the labels and the fields."""
-        ids, present = np.arange(table.n_rows), table.present(self._optional)
+        """Reads a table. Without `columns`, it reads only the labels and the fields."""
+        ids = np.arange(table.n_rows)
+        present = table.present(self._optional)
         if columns is None and not present:
             return Rows(ids, {})
         label_columns = present_labels(self._options.label_columns or (), present)
@@ -237,7 +229,8 @@ class RecordReader:
             options = replace(options, label_columns=None)
 
         key = batch.schema, columns is None, options.label_columns is None
-        if (plan := self._plans.get(key)) is None:
+        plan = self._plans.get(key)
+        if plan is None:
             plan = self._plan(_BatchTable(batch), options, specs)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[key] = plan
@@ -254,38 +247,40 @@ class RecordReader:
         return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
 
     def _array(self, table: Records, column: str, holds: Holds) -> pa.Array:
-        if holds is holding.TOKENS and column in self._lists:
-            return table.array(column, holding.TOKEN_LISTS)
+        """Converts a column to Arrow, spelt as the training source had it."""
+        if holds is records.TOKENS and column in self._lists:
+            return table.array(column, records.TOKEN_LISTS)
         if not (self._is_of_csv and holds.is_textual):
             return table.array(column, holds)
-        if holds in (holding.TOKENS, holding.CATEGORY):
-            holds = holding.PADDED if column in self._padded else holding.CATEGORY
+        if holds in (records.TOKENS, records.CATEGORY):
+            holds = records.PADDED if column in self._padded else records.CATEGORY
         array = table.array(column, holds)
-        if holds is holding.LABEL_NAMES and not is_text(array.type):
+        if holds is records.LABEL_NAMES and not is_text(array.type):
             return array
-        are_whole, boolean = self._are_whole.get(column, True), self._booleans.get(column, "True")
+        are_whole = self._are_whole.get(column, True)
+        boolean = self._booleans.get(column, "True")
         return as_cells(array, are_whole=are_whole, boolean=boolean)
 
     def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
-        """What each column must hold. If it has several uses, the strictest counts."""
-        meaning, columns = self._meaning, options.columns or ()
+        """Says what each column must hold. If it has several uses, the strictest counts."""
+        meaning = self._meaning
+        columns = options.columns or ()
         hashed = hashed_names(columns)
-        wanted = dict.fromkeys(sorted(hashed), holding.TOKENS)
+        wanted = dict.fromkeys(sorted(hashed), records.TOKENS)
         label_columns = names_in(options.label_columns or ())
         own_names = [self._label_aliases.get(name, name) for name in label_columns]
-        may_be_names = len(label_columns) == 1 and meaning.labels.names not in (None, own_names)
-        may_be_names &= not (
-            isinstance(options.label_columns, Mapping) and "dense" in options.label_columns
-        )
+        are_dense = isinstance(options.label_columns, Mapping) and "dense" in options.label_columns
+        have_other_names = meaning.labels.names not in (None, own_names)
+        may_be_names = len(label_columns) == 1 and have_other_names and not are_dense
         wanted |= dict.fromkeys(
-            label_columns, holding.LABEL_NAMES if may_be_names else holding.NUMBERS
+            label_columns, records.LABEL_NAMES if may_be_names else records.NUMBERS
         )
         numbers = [name for name in names_in(columns) if name not in hashed]
         hashes = [part for part in hashed_parts(columns) if isinstance(part, Hash)]
         n_beside = meaning.features.n_columns - sum(part.n_columns for part in hashes)
-        are_plain = n_beside == len(numbers) if hashes else meaning.features.names
+        are_plain = n_beside == len(numbers) if hashes else bool(meaning.features.names)
         are_plain = are_plain and not isinstance(columns, Mapping)
-        wanted |= dict.fromkeys(numbers, holding.NUMBER if are_plain else holding.NUMBERS)
+        wanted |= dict.fromkeys(numbers, records.NUMBER if are_plain else records.NUMBERS)
         for spec in specs:
             holds = _holds_of(spec, meaning.schema[spec.name])
             for column in spec.columns:
@@ -293,7 +288,9 @@ class RecordReader:
                     wanted[column] = holds
         return wanted
 
-    def _plan(self, table: _BatchTable, options: ReadOptions, specs: list[FieldSpec]) -> _Plan:
+    def _plan(
+        self, table: _BatchTable, options: ReadOptions, specs: list[FieldSpec]
+    ) -> _RecordPlan:
         target = self._meaning
         readers = matrix_readers(table, options, labels_are_names=self._recipe.labels_are_names)
         names = column_names(table, readers)
@@ -303,7 +300,8 @@ class RecordReader:
             for name, reader in readers.items()
             if not isinstance(reader, LabelReader)
         )
-        source, by_number = Meaning("This request", schema, target.features, target.labels), []
+        source = Meaning("This request", schema, target.features, target.labels)
+        by_number = []
         for matrix, aliases in (FEATURES, options.aliases or {}), (LABELS, self._label_aliases):
             if matrix not in schema:
                 continue
@@ -316,7 +314,7 @@ class RecordReader:
                 by_number.append(matrix)
             else:
                 self._require_width(source, matrix)
-        return _Plan(readers, schema, Recoding.between(source, target, by_number))
+        return _RecordPlan(readers, schema, Recoding.between(source, target, by_number))
 
     def _require_width(self, source: Meaning, matrix: str) -> None:
         found, wanted = (each.schema.matrix(matrix).n_columns for each in (source, self._meaning))
@@ -328,11 +326,16 @@ class RecordReader:
 
     def _with_labels(self, rows: Rows, reader: LabelReader, batch: pa.RecordBatch) -> Rows:
         """Adds labels that are one column of ids or names."""
-        axis, values = self._meaning.labels, reader.read(batch, 0)
-        options, width, places, missed_columns = self._options.for_labels(), _OPEN_WIDTH, {}, None
+        axis = self._meaning.labels
+        values = reader.read(batch, 0)
+        options = self._options.for_labels()
+        width = _OPEN_WIDTH
+        places = {}
+        missed_columns = None
         if reader.is_text:
             distinct = values.data.unique().drop_null()
-            entries, width = by_name(distinct, NAME, reader.column, values), len(distinct)
+            entries = by_name(distinct, NAME, reader.column, values)
+            width = len(distinct)
             places = {LABELS: codes_of(distinct, axis.keys[-1]).astype(np.int32)}
             missed_columns = Axis(width, distinct.to_pylist()).missed_columns()
         elif axis.n_columns == 1 and options.feature_base is None:
@@ -347,6 +350,26 @@ class RecordReader:
         return Rows(rows.ids, {**rows.columns, **recoded.columns})
 
 
+class _BatchTable:
+    """A batch of records, as the readers see a table."""
+
+    name = NAME
+    metadata = None
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self._batch = batch
+        self.n_rows = len(batch)
+        self.columns = batch.schema.names
+        self.types = dict(zip(self.columns, batch.schema.types, strict=True))
+
+    def no_rows(self, column: str) -> pa.Array:
+        return self._batch[column][:0]
+
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
+        array = self._batch[column]
+        return array.drop_null()[:1] if array.null_count < len(array) else array[:1]
+
+
 def _type_of(shape: Shape | FieldType) -> FieldType:
     if not isinstance(shape, Shape):
         return shape
@@ -356,20 +379,20 @@ def _type_of(shape: Shape | FieldType) -> FieldType:
 
 def _holds_of(spec: FieldSpec, type: FieldType) -> Holds:
     if spec.form == "hash":
-        return holding.TOKENS
+        return records.TOKENS
     if spec.form == "category" or (spec.form == "time" and spec.format):
-        return holding.CATEGORY
+        return records.CATEGORY
     if not isinstance(type, DenseType):
-        return holding.NUMBERS
+        return records.NUMBERS
     own = pa.from_numpy_dtype(np.dtype(type.dtype))
     if type.is_time:
-        return holding.times(pa.timestamp(own.unit, type.timezone) if type.timezone else own)
+        return records.times(pa.timestamp(own.unit, type.timezone) if type.timezone else own)
     if type.width is None or len(spec.columns) == len(type.components or ()):
-        return holding.values_of(own)
+        return records.values_of(own)
     if len(spec.columns) == 1 and type.width > 1:
-        return holding.values_of(own, type.width)
-    return holding.NUMBERS._replace(blank=own)
+        return records.values_of(own, type.width)
+    return records.NUMBERS._replace(blank=own)
 
 
 def _strictness(holds: Holds) -> tuple[bool, ...]:
-    return holds.cast is not None, not holds.is_textual, holds.fits is not holding.NUMBERS.fits
+    return holds.cast is not None, not holds.is_textual, holds.fits is not records.NUMBERS.fits

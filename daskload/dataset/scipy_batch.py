@@ -1,4 +1,4 @@
-"""A batch as SciPy and NumPy arrays, which `daskload.batches` and an `Encoder` give."""
+"""Defines the batch of SciPy and NumPy arrays that `daskload.batches` and an `Encoder` give."""
 
 from __future__ import annotations
 

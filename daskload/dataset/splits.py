@@ -1,4 +1,12 @@
-"""Chooses how a split is made, and makes that of a concatenation or its copy member by member."""
+"""Splits a view's rows into pieces: at random, stratified, contiguously or by groups.
+
+A concatenation, or a copy of one, is split original by original (see `provenance.py`), so that new
+data moves no row.
+
+A split by groups keeps the rows that share a field's value in one piece. Each value has a seeded
+64-bit hash, and a piece takes a range of hashes. Saved splits depend on every bit of that hash,
+which docs/format.md specifies.
+"""
 
 from __future__ import annotations
 
@@ -19,28 +27,239 @@ from daskload.core.categories import CategoryOrder, as_strings, codes_of, text_h
 from daskload.core.row_set import RowSet, split_sizes
 from daskload.core.rows import Column, Rows, text_of
 from daskload.core.schema import CategoryType, DenseType, TextType
-from daskload.dataset.concatenation import Concatenation
 from daskload.dataset.fields import field_type
 from daskload.dataset.provenance import Original, originals_of
-from daskload.dataset.recoding import Recoded
 from daskload.dataset.stratify import Stratifier
 from daskload.dataset.view import View
 
-# Splits that keep the rows of each group, which share a field's value, in one piece.
-#
-# Each value has a seeded 64-bit hash, and a piece takes a run of hashes. Saved splits depend on
-# every
-# bit of that hash: docs/format.md specifies it.
+Hashing = Callable[[Rows], Array]  # gives the hash of each row's group
+_BUCKET_BITS = 16  # the leading bits of a hash, by which gaps among hashes are found
 
-Hashing = Callable[[Rows], Array]
-_BUCKET_BITS = 16
+# Deals some of an original's rows, which start at a row of the member, into pieces of some sizes.
+Dealer = Callable[[RowSet, int, Original, list[int]], list[RowSet]]
+
+logger = logging.getLogger("daskload")
 
 
-def stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[RowSet]:
-    """The runs are shares of all possible hashes, so no row has a say in another's piece."""
+@dataclass(frozen=True, slots=True)
+class Splitter:
+    """The checked keywords of `Dataset.split`, and the split that they ask for."""
+
+    view: View
+    seed: int
+    stratify: str | None
+    groups: str | None
+    is_stable: bool
+    is_contiguous: bool
+
+    @classmethod
+    def of(
+        cls,
+        view: View,
+        seed: int,
+        stratify: bool | str,
+        groups: str | None,
+        *,
+        stable: bool = False,
+        contiguous: bool = False,
+    ) -> Splitter:
+        unrecoded = view.segment.unrecoded
+        if unrecoded is not view.segment:  # so it falls into the pieces that its source does
+            view = View(unrecoded, view.row_set)
+        names = extra_names(view.segment.schema)
+        is_name = isinstance(stratify, str) and stratify in (LABELS, *names)
+        if not (is_name or isinstance(stratify, bool | np.bool_)):
+            raise ValueError(
+                f'stratify must be True, "labels" or False, or one of the fields {names}; not '
+                f"{stratify!r:.60}. daskload.add_fields makes a field of an array."
+            )
+        by = None
+        if stratify:
+            by = stratify if isinstance(stratify, str) else LABELS
+        stable, contiguous = flag("stable", stable), flag("contiguous", contiguous)
+        ways = {"stratify": by is not None, "groups": groups is not None, "contiguous": contiguous}
+        asked = [way for way, is_asked in ways.items() if is_asked]
+        if len(asked) > 1:
+            raise ValueError(f"A split cannot go by both {asked[0]} and {asked[1]}. Choose one.")
+        if stable and groups is None:
+            raise ValueError("stable=True applies only to a split by groups. Pass groups= as well.")
+        return cls(view, whole_number("seed", seed, minimum=0), by, groups, stable, contiguous)
+
+    def pieces(self, shares: Sequence[float]) -> list[RowSet]:
+        view = self.view
+        sizes = split_sizes(shares, view.n_rows)
+        is_joined = bool(view.segment.children)
+        numbers = np.asarray(shares, float)
+        are_counts = abs(numbers.sum() - 1) > 1e-6
+        if are_counts and (self.is_stable or (is_joined and self.groups is None)):
+            kind = "A stable split" if self.is_stable else "A concatenation"
+            raise ValueError(
+                f"{kind} takes fractions, not counts of rows, so that new data moves no row. For "
+                "exact counts, split what daskload.save gives, without stable=True."
+            )
+        if self.groups is not None and self.is_stable:
+            pieces = _stable_groups(view, self.groups, numbers, self.seed)
+        elif self.groups is not None:
+            exact = numbers * view.n_rows / (numbers.sum() or 1)
+            pieces = _nearest_groups(view, self.groups, exact.tolist(), self.seed)
+        elif is_joined:
+            pieces = self._by_original(numbers.tolist())
+        elif are_counts or self.is_contiguous:
+            pieces = self._at_once(sizes)
+        else:
+            pieces = self._by_original(numbers.tolist())
+            if _short(pieces, sizes):  # a copy of members that were too small to be split
+                pieces = self._at_once(sizes)
+        self._check_empty(pieces, numbers)
+        self._warn_of_short(pieces, sizes)
+        return pieces
+
+    def _at_once(self, sizes: list[int]) -> list[RowSet]:
+        """Splits all rows together, into exactly these sizes."""
+        original = _as_one_original(self.view)
+        return self._dealer(self.view)(self.view.row_set, 0, original, sizes)
+
+    def _by_original(self, fractions: list[float]) -> list[RowSet]:
+        """Split each original's rows by themselves, so that no other's have a say in their pieces.
+
+        A row that comes again, as when a dataset is joined to a view of it, goes where it went.
+        """
+        dealt: dict[str, list[RowSet]] = {}  # by the original's id
+        found = []
+        for _, member in self.view.members:
+            deal = self._dealer(member)
+            first_row = 0
+            for original in self._originals(member):
+                rows = member.row_set.within(first_row, original.n_source_rows)
+                earlier = dealt.get(original.id, [])
+                new = reduce(RowSet.without, earlier, rows)
+                pieces = deal(new, first_row, original, split_sizes(fractions, len(new)))
+                if earlier:
+                    pieces = list(map(RowSet.united, earlier, pieces))
+                dealt[original.id] = pieces
+                found.append([piece.shared(rows) for piece in pieces] if earlier else pieces)
+                first_row += original.n_source_rows
+        if len(found) == 1:
+            return found[0]
+        return list(map(RowSet.joined, zip(*found, strict=True)))
+
+    def _originals(self, member: View) -> list[Original]:
+        """Lists what is split by itself. A contiguous split takes a copy as one dataset."""
+        originals = originals_of(member.segment)
+        if self.is_contiguous and len(originals) > 1:
+            return [_as_one_original(member)]
+        return originals
+
+    def _dealer(self, member: View) -> Dealer:
+        field = self.stratify
+        if field is not None:
+            stratifier = Stratifier(member, field, self.seed)
+            return lambda rows, first_row, original, sizes: stratifier.pieces(
+                rows, first_row, sizes, _order_for_split(member, original, field)
+            )
+        if self.is_contiguous:
+            return lambda rows, _, __, sizes: _contiguous_pieces(
+                View(member.segment, rows), sizes, self.seed
+            )
+        return lambda rows, _, __, sizes: rows.split(sizes, self.seed)
+
+    def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
+        short = _short(pieces, sizes)
+        if not short:
+            return
+        cause = "its shares are rounded in each member. Split what daskload.save gives"
+        if self.groups is not None:
+            cause = (
+                f"the groups of {self.groups!r} are few or uneven. Try another seed, or choose the "
+                "groups yourself with dataset.where"
+            )
+        logger.warning(
+            "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
+            "because %s.",
+            *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", cause),
+        )
+
+    def _check_empty(self, pieces: list[RowSet], shares: Array) -> None:
+        empty = _empty(pieces, shares)
+        if not empty:
+            return
+        cure = "Give it a larger share, or ask for fewer pieces."
+        if not self.view.n_rows:
+            cure = "There are no rows to split: check the condition that chose them."
+        elif self.is_stable:
+            cure = f"No value of {self.groups!r} falls in it. Try another seed, or stable=False."
+        elif len(self.view.members) > 1:
+            cure += " Shares are rounded in each member; daskload.save makes one of them."
+        raise ValueError(
+            f"Piece {empty[0]} (counting from 0) of this split of {self.view.n_rows:,} rows is "
+            f"empty, though its share is {shares[empty[0]]:.3g}. {cure}"
+        )
+
+
+def _order_for_split(member: View, original: Original, field: str) -> CategoryOrder | None:
+    """Finds the order that a field's categories had in an original, if it was recorded."""
+    if field in original.merged_fields:
+        raise ValueError(
+            f"{member.segment.name} was copied with fixed categories of {field!r}, so it lacks "
+            "values by which its members were split. Split those, and save each piece; or give "
+            "counts of rows, for a new split."
+        )
+    return original.category_orders.get(field)
+
+
+def _as_one_original(member: View) -> Original:
+    """Take a copy for a dataset of its own. That is refused if it has a row twice."""
+    seen: dict[str, RowSet] = {}
+    first_row = 0
+    for original in originals_of(member.segment):
+        rows = member.row_set.within(first_row, original.n_source_rows)
+        earlier = seen.get(original.id)
+        if earlier is not None and len(rows.shared(earlier)):
+            raise ValueError(
+                f"{member.segment.name} has some rows twice, which this split would put in "
+                "different pieces. Give larger shares, as fractions, without contiguous=True."
+            )
+        seen[original.id] = rows if earlier is None else rows.united(earlier)
+        first_row += original.n_source_rows
+    return Original(member.segment.id, member.segment.n_source_rows, {})
+
+
+def _short(pieces: list[RowSet], sizes: list[int]) -> list[int]:
+    """Lists the numbers of the pieces that have under half of their size."""
+    return [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]
+
+
+def _empty(pieces: list[RowSet], shares: Array) -> list[int]:
+    """Lists the numbers of the pieces that should have rows, and have none."""
+    return [n for n, piece in enumerate(pieces) if shares[n] and not len(piece)]
+
+
+def _contiguous_pieces(view: View, sizes: list[int], seed: int) -> list[RowSet]:
+    """Cuts the view's rows into runs of the stored order. The seed rotates that order."""
+    segment = view.segment
+    ends = np.cumsum(sizes)
+    if not segment.is_shuffled:
+        raise ValueError(
+            f"{segment.name} was not shuffled, so a run of its rows is no random sample. Split "
+            "what daskload.save(dataset, dest) gives, or leave out contiguous=True."
+        )
+    stored = view.row_set.mapped(segment.positions)
+    turn = Bijection(2**62, "contiguous", seed).forward(np.zeros(1))[0] if seed else 0
+
+    def piece_of(rows: Array) -> Array:
+        places = (stored.ranks(segment.positions(rows)) + turn) % max(view.n_rows, 1)
+        return np.asarray(np.searchsorted(ends, places, "right"))
+
+    found = ((rows, piece_of(rows)) for rows in view.row_set.chunks())
+    return RowSet.of_pieces(found, len(sizes), segment.n_source_rows)
+
+
+def _stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[RowSet]:
+    """Gives each piece its share of all possible hashes, so no row has a say in another's piece."""
     ends = np.cumsum(fractions / fractions.sum())[:-1]
     firsts = [int(end * 2**64) for end in ends.tolist() if end < 1]
-    hashing, is_hit = _hashing(view, field, seed), np.zeros(2**_BUCKET_BITS, bool)
+    hashing = _hashing(view, field, seed)
+    is_hit = np.zeros(2**_BUCKET_BITS, bool)
 
     def noting(rows: Rows) -> Array:
         hashes = hashing(rows)
@@ -56,15 +275,11 @@ def stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[R
     return pieces
 
 
-def _has_a_gap(buckets: Array) -> bool:
-    """One that chance would leave less than once in 10^12 times."""
-    widest = (np.diff(buckets, prepend=-1, append=2**_BUCKET_BITS).max() - 1) / 2**_BUCKET_BITS
-    return bool((len(buckets) + 1) * (1 - widest) ** len(buckets) < 1e-12)
-
-
-def nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -> list[RowSet]:
-    """The runs are cut where the pieces come nearest to these sizes."""
-    hashing, hashes, n_read = _hashing(view, field, seed), np.empty(view.n_rows, np.uint64), 0
+def _nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -> list[RowSet]:
+    """Cuts the sorted hashes where the pieces come nearest to these sizes."""
+    hashing = _hashing(view, field, seed)
+    hashes = np.empty(view.n_rows, np.uint64)
+    n_read = 0
     for found in view.scan([field], hashing):
         hashes[n_read : n_read + len(found)] = found
         n_read += len(found)
@@ -84,8 +299,14 @@ def nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) ->
     return _matched(_dealt(view, field, hashing, firsts, len(sizes)), sizes)
 
 
+def _has_a_gap(buckets: Array) -> bool:
+    """Tells whether the hashes have a gap that chance would leave less than once in 10^12 times."""
+    widest = (np.diff(buckets, prepend=-1, append=2**_BUCKET_BITS).max() - 1) / 2**_BUCKET_BITS
+    return bool((len(buckets) + 1) * (1 - widest) ** len(buckets) < 1e-12)
+
+
 def _matched(runs: list[RowSet], sizes: Sequence[float]) -> list[RowSet]:
-    """One large group can fall to a small piece. The pieces then trade runs, by size."""
+    """Lets the pieces trade their ranges by size, where a large group fell to a small piece."""
     lengths = np.array([len(run) for run in runs])
     by_size = np.empty(len(runs), int)
     by_size[np.argsort(sizes, kind="stable")] = np.argsort(lengths, kind="stable")
@@ -94,29 +315,41 @@ def _matched(runs: list[RowSet], sizes: Sequence[float]) -> list[RowSet]:
 
 
 def _nearest_edges(edges: Array, sizes: Sequence[float]) -> list[int]:
-    """Where each piece but the first starts. One that should have rows gets a group at least."""
-    numbers, n_after = [0], int(np.count_nonzero(sizes))
+    """Chooses the edge between groups at which each piece but the first starts.
+
+    A piece that should have rows gets at least one group.
+    """
+    last_edge = len(edges) - 1
+    starts = [0]
+    n_after = int(np.count_nonzero(sizes))  # later pieces that should have rows
     for size, end in zip(sizes[:-1], np.cumsum(sizes), strict=False):
-        after = int(np.clip(np.searchsorted(edges, int(end), "right"), 1, len(edges) - 1))
-        nearest = after - int(end - edges[after - 1] <= edges[after] - end)
-        n_after -= size > 0
-        least, most = numbers[-1] + (size > 0), len(edges) - 1 - n_after
-        numbers.append(min(max(nearest, least), most) if size else numbers[-1])
-        numbers[-1] = numbers[-1] if n_after else most
-    return numbers[1:]
+        if size > 0:
+            n_after -= 1
+        if not n_after:
+            starts.append(last_edge)
+        elif not size:
+            starts.append(starts[-1])
+        else:
+            after = int(np.clip(np.searchsorted(edges, int(end), "right"), 1, last_edge))
+            nearest = after - 1 if end - edges[after - 1] <= edges[after] - end else after
+            starts.append(min(max(nearest, starts[-1] + 1), last_edge - n_after))
+    return starts[1:]
 
 
 def _dealt(
     view: View, field: str, hashing: Hashing, firsts: list[int], n_pieces: int
 ) -> list[RowSet]:
-    """`firsts` has the least hash of each piece but the first."""
+    """Deals rows into pieces by hash. `firsts` has the least hash of each piece but the first."""
     starts = np.array(firsts, np.uint64)
     found = view.scan([field], lambda r: (r.ids, np.searchsorted(starts, hashing(r), "right")))
     return RowSet.of_pieces(found, n_pieces, view.segment.n_source_rows)
 
 
 def _hashing(view: View, field: str, seed: int) -> Hashing:
-    """A value hashes as its text, so neither its type nor its code matters. A null is ""."""
+    """Makes the function that hashes each row's value.
+
+    A value hashes as its text, so neither its type nor its code matters. A null is "".
+    """
     type = field_type(view.segment, field)
     if view.segment.fixes(field):
         raise ValueError(
@@ -138,10 +371,16 @@ def _hashing(view: View, field: str, seed: int) -> Hashing:
 
 
 def _refuse_two_spellings(view: View, field: str) -> None:
-    """Release 0.2 kept `7.0` in a CSV file as that text, where `7` is stored for it today."""
+    """Refuses members that spell one number in two ways.
+
+    Release 0.2 kept `7.0` in a CSV file as that text, where `7` is stored for it today.
+    """
     import pyarrow.compute as pc  # slow to import
 
-    for _, member in view.segment.members if len(view.segment.members) > 1 else ():
+    members = view.segment.members
+    if len(members) == 1:
+        return
+    for _, member in members:
         own = member.categories(field)
         if not pc.all(pc.match_substring_regex(own, r"^-?\d+\.0$")).as_py():
             continue
@@ -171,206 +410,3 @@ def _as_text(column: Column, type: DenseType, field: str) -> Column:
 def _hashes(text: Column, seed: int) -> Array:
     key = np.frombuffer(hashlib.sha256(f"groups/{seed}".encode()).digest(), "<u8")[0]
     return text_hashes(text, int(key))
-
-
-# Deals some of an original's rows, which start at a row of the member, into pieces of some sizes.
-Dealer = Callable[[RowSet, int, Original, list[int]], list[RowSet]]
-
-
-@dataclass(frozen=True, slots=True)
-class Splitter:
-    view: View
-    seed: int
-    stratify: str | None
-    groups: str | None
-    is_stable: bool
-    is_contiguous: bool
-
-    @classmethod
-    def of(
-        cls,
-        view: View,
-        seed: int,
-        stratify: bool | str,
-        groups: str | None,
-        *,
-        stable: bool = False,
-        contiguous: bool = False,
-    ) -> Splitter:
-        while isinstance(view.segment, Recoded):  # so it falls into the pieces that its source does
-            view = View(view.segment.source, view.row_set)
-        names = extra_names(view.segment.schema)
-        is_name = isinstance(stratify, str) and stratify in (LABELS, *names)
-        if not (is_name or isinstance(stratify, bool | np.bool_)):
-            raise ValueError(
-                f'stratify must be True, "labels" or False, or one of the fields {names}; not '
-                f"{stratify!r:.60}. daskload.add_fields makes a field of an array."
-            )
-        by = stratify if isinstance(stratify, str) else LABELS if stratify else None
-        stable, contiguous = flag("stable", stable), flag("contiguous", contiguous)
-        ways = {"stratify": by is not None, "groups": groups is not None, "contiguous": contiguous}
-        if len(asked := [way for way, is_asked in ways.items() if is_asked]) > 1:
-            raise ValueError(f"A split cannot go by both {asked[0]} and {asked[1]}. Choose one.")
-        if stable and groups is None:
-            raise ValueError("stable=True applies only to a split by groups. Pass groups= as well.")
-        return cls(view, whole_number("seed", seed, minimum=0), by, groups, stable, contiguous)
-
-    def pieces(self, shares: Sequence[float]) -> list[RowSet]:
-        view, sizes = self.view, split_sizes(shares, self.view.n_rows)
-        is_joined, numbers = isinstance(view.segment, Concatenation), np.asarray(shares, float)
-        are_counts = abs(numbers.sum() - 1) > 1e-6
-        if are_counts and (self.is_stable or (is_joined and self.groups is None)):
-            kind = "A stable split" if self.is_stable else "A concatenation"
-            raise ValueError(
-                f"{kind} takes fractions, not counts of rows, so that new data moves no row. For "
-                "exact counts, split what daskload.save gives, without stable=True."
-            )
-        if self.groups is not None and self.is_stable:
-            pieces = stable_groups(view, self.groups, numbers, self.seed)
-        elif self.groups is not None:
-            exact = numbers * view.n_rows / (numbers.sum() or 1)
-            pieces = nearest_groups(view, self.groups, exact.tolist(), self.seed)
-        elif is_joined:
-            pieces = self._by_original(numbers.tolist())
-        elif are_counts or self.is_contiguous:
-            pieces = self._at_once(sizes)
-        else:
-            pieces = self._by_original(numbers.tolist())
-            if _short(pieces, sizes):  # a copy of members that were too small to be split
-                pieces = self._at_once(sizes)
-        self._check_empty(pieces, numbers)
-        self._warn_of_short(pieces, sizes)
-        return pieces
-
-    def _at_once(self, sizes: list[int]) -> list[RowSet]:
-        original = _as_one_original(self.view)
-        return self._dealer(self.view)(self.view.row_set, 0, original, sizes)
-
-    def _by_original(self, fractions: list[float]) -> list[RowSet]:
-        """Split each original's rows by themselves, so that no other's have a say in their pieces.
-
-        A row that comes again, as when a dataset is joined to a view of it, goes where it went.
-        """
-        dealt: dict[str, list[RowSet]] = {}  # by the original's id
-        found = []
-        for _, member in self.view.members:
-            deal, first_row = self._dealer(member), 0
-            for original in self._originals(member):
-                rows = member.row_set.within(first_row, original.n_source_rows)
-                earlier = dealt.get(original.id, [])
-                new = reduce(RowSet.without, earlier, rows)
-                pieces = deal(new, first_row, original, split_sizes(fractions, len(new)))
-                if earlier:
-                    pieces = list(map(RowSet.united, earlier, pieces))
-                dealt[original.id] = pieces
-                found.append([piece.shared(rows) for piece in pieces] if earlier else pieces)
-                first_row += original.n_source_rows
-        if len(found) == 1:
-            return found[0]
-        return list(map(RowSet.joined, zip(*found, strict=True)))
-
-    def _originals(self, member: View) -> list[Original]:
-        """A contiguous piece is a run of a member's stored rows, whatever they were copied from."""
-        originals = originals_of(member.segment)
-        if self.is_contiguous and len(originals) > 1:
-            return [_as_one_original(member)]
-        return originals
-
-    def _dealer(self, member: View) -> Dealer:
-        field = self.stratify
-        if field is not None:
-            stratifier = Stratifier(member, field, self.seed)
-            return lambda rows, first_row, original, sizes: stratifier.pieces(
-                rows, first_row, sizes, _order_for_split(member, original, field)
-            )
-        if self.is_contiguous:
-            return lambda rows, _, __, sizes: _runs(View(member.segment, rows), sizes, self.seed)
-        return lambda rows, _, __, sizes: rows.split(sizes, self.seed)
-
-    def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
-        short = _short(pieces, sizes)
-        if not short:
-            return
-        cause = "its shares are rounded in each member. Split what daskload.save gives"
-        if self.groups is not None:
-            cause = (
-                f"the groups of {self.groups!r} are few or uneven. Try another seed, or choose the "
-                "groups yourself with dataset.where"
-            )
-        logging.getLogger("daskload").warning(
-            "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
-            "because %s.",
-            *(short[0], f"{len(pieces[short[0]]):,}", f"{sizes[short[0]]:,}", cause),
-        )
-
-    def _check_empty(self, pieces: list[RowSet], shares: Array) -> None:
-        empty = _empty(pieces, shares)
-        if not empty:
-            return
-        cure = "Give it a larger share, or ask for fewer pieces."
-        if not self.view.n_rows:
-            cure = "There are no rows to split: check the condition that chose them."
-        elif self.is_stable:
-            cure = f"No value of {self.groups!r} falls in it. Try another seed, or stable=False."
-        elif len(self.view.members) > 1:
-            cure += " Shares are rounded in each member; daskload.save makes one of them."
-        raise ValueError(
-            f"Piece {empty[0]} (counting from 0) of this split of {self.view.n_rows:,} rows is "
-            f"empty, though its share is {shares[empty[0]]:.3g}. {cure}"
-        )
-
-
-def _order_for_split(member: View, original: Original, field: str) -> CategoryOrder | None:
-    if field in original.merged_fields:
-        raise ValueError(
-            f"{member.segment.name} was copied with fixed categories of {field!r}, so it lacks "
-            "values by which its members were split. Split those, and save each piece; or give "
-            "counts of rows, for a new split."
-        )
-    return original.category_orders.get(field)
-
-
-def _as_one_original(member: View) -> Original:
-    """Take a copy for a dataset of its own. That is refused if it has a row twice."""
-    seen: dict[str, RowSet] = {}
-    first_row = 0
-    for original in originals_of(member.segment):
-        rows = member.row_set.within(first_row, original.n_source_rows)
-        earlier = seen.get(original.id)
-        if earlier is not None and len(rows.shared(earlier)):
-            raise ValueError(
-                f"{member.segment.name} has some rows twice, which this split would put in "
-                "different pieces. Give larger shares, as fractions, without contiguous=True."
-            )
-        seen[original.id] = rows if earlier is None else rows.united(earlier)
-        first_row += original.n_source_rows
-    return Original(member.segment.id, member.segment.n_source_rows, {})
-
-
-def _short(pieces: list[RowSet], sizes: list[int]) -> list[int]:
-    """The numbers of the pieces that have under half of their size."""
-    return [n for n, piece in enumerate(pieces) if 2 * len(piece) < sizes[n]]
-
-
-def _empty(pieces: list[RowSet], shares: Array) -> list[int]:
-    """The numbers of the pieces that should have rows, and have none."""
-    return [n for n, piece in enumerate(pieces) if shares[n] and not len(piece)]
-
-
-def _runs(view: View, sizes: list[int], seed: int) -> list[RowSet]:
-    """Of the view's rows in stored order. A seed turns that order, like a wheel."""
-    segment, ends = view.segment, np.cumsum(sizes)
-    if not segment.is_shuffled:
-        raise ValueError(
-            f"{segment.name} was not shuffled, so a run of its rows is no random sample. Split "
-            "what daskload.save(dataset, dest) gives, or leave out contiguous=True."
-        )
-    stored = view.row_set.mapped(segment.positions)
-    turn = Bijection(2**62, "contiguous", seed).forward(np.zeros(1))[0] if seed else 0
-
-    def piece_of(rows: Array) -> Array:
-        places = (stored.ranks(segment.positions(rows)) + turn) % max(view.n_rows, 1)
-        return np.asarray(np.searchsorted(ends, places, "right"))
-
-    found = ((rows, piece_of(rows)) for rows in view.row_set.chunks())
-    return RowSet.of_pieces(found, len(sizes), segment.n_source_rows)

@@ -1,4 +1,4 @@
-"""Splits that give every piece its share of every label.
+"""Splits rows so that every piece gets its share of every label.
 
 Labels are taken rarest first, since those have the fewest chances. Each row of a label that is
 not yet placed goes to the piece furthest short of its share of that label. This is the iterative
@@ -6,6 +6,8 @@ stratification of Sechidis, Tsoumakas and Vlahavas, with pieces of exact sizes.
 
 A field gives each row one class, so its rows are simply dealt in turn, class after class.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -24,67 +26,6 @@ from daskload.core.schema import MatrixType
 from daskload.dataset.fields import Classes
 from daskload.dataset.view import View
 
-# A view's labels, or a field's classes, in memory: a few bytes for each row and label.
-
-
-class HeldLabels(NamedTuple):
-    """Row i has `labels[starts[i]:][:lengths[i]]`. Labels keep their order, not their numbers."""
-
-    starts: Array
-    lengths: Array  # its dtype also holds any label, and one more
-    labels: Array
-    counts: Array  # of each label
-    classes: Classes | None  # which the labels number, if they were a field's
-
-
-def read_labels(
-    view: View, field: str, keyword: str, place_of: Callable[[Array], Array] = lambda ranks: ranks
-) -> HeldLabels:
-    """The positive labels, or a field's classes, which the argument `keyword` has named.
-
-    `place_of` numbers the rows, given their ranks in source order.
-    """
-    segment = view.segment
-    if field not in segment.schema and field == LABELS:
-        raise ValueError(f"{segment.name} has no labels. Convert it with labels=.")
-    classes = None if field == LABELS else Classes.of(view, field, keyword)
-
-    def read(rows: Rows) -> tuple[Array, Array, Array]:
-        places = place_of(view.row_set.ranks(rows.ids))
-        if classes is not None:
-            return places, np.arange(len(rows) + 1), classes.numbers(rows)
-        matrix = rows.matrix(LABELS)
-        offsets, labels, values = matrix.offsets, matrix.indices, matrix.values
-        if values is not None:
-            offsets, labels = offsets_of(values > 0)[offsets], labels[values > 0]
-        return places, offsets, labels
-
-    if classes is None:
-        type, most = segment.schema.matrix(LABELS), segment.n_items(LABELS, view.groups)
-    else:
-        type, most = MatrixType(len(classes), "float32", has_values=False), view.n_rows
-    starts = np.empty(view.n_rows, index_dtype(most))
-    lengths = np.empty(view.n_rows, np.uint16 if type.n_columns < 2**16 else np.uint32)
-    held = np.empty(most, np.uint16 if type.n_columns < 2**16 else type.index_dtype)
-    n_held = 0
-    for places, offsets, labels in view.scan([field], read):
-        starts[places], lengths[places] = offsets[:-1] + n_held, np.diff(offsets)
-        held[n_held : n_held + len(labels)] = labels
-        n_held += len(labels)
-    held, n_labels = held[:n_held], type.n_columns
-    if n_labels > max(n_held, 2**16):  # most never occur
-        distinct = np.unique(held)
-        for chunk in chunks_of(n_held):
-            held[chunk] = np.searchsorted(distinct, held[chunk])
-        n_labels = len(distinct)
-    np.add.at(counts := np.zeros(n_labels, np.int64), held, 1)
-    return HeldLabels(starts, lengths, held, counts, classes)
-
-
-def index_dtype(greatest: int) -> str:
-    return "uint32" if greatest < 2**32 else "int64"
-
-
 # How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
 # long tail of rare labels would fill a small piece before the common ones were reached.
 _MOST_LEAD = 0.25
@@ -94,22 +35,27 @@ class Stratifier:
     """Splits sets of a view's rows, one original's at a time."""
 
     def __init__(self, view: View, field: str, seed: int) -> None:
-        self._view, self._field, self._seed = view, field, seed
+        self._view = view
+        self._field = field
+        self._seed = seed
 
     def pieces(
         self, rows: RowSet, first_row: int, sizes: Sequence[int], order: CategoryOrder | None
     ) -> list[RowSet]:
-        """`rows` are counted from the view's `first_row`. `order` is that of their original's
-        categories, if it had other codes."""
+        """Splits some rows, which are counted from the view's `first_row`.
+
+        `order` is that of their original's categories, if it had other codes.
+        """
         n_rows = len(rows)
         # Shuffled from source order, so that the write shuffle has no say.
         place_of = Bijection(n_rows, "stratify", self._seed, rows.digest).inverse
         starts, lengths, labels, counts, classes = self._labels(rows, first_row, place_of)
         label_offsets = offsets_of(counts)
-        label_rows = np.empty(label_offsets[-1], index_dtype(n_rows))
+        label_rows = np.empty(label_offsets[-1], _index_dtype(n_rows))
         _list_by_label(starts, lengths, labels, label_offsets.copy(), label_rows)
         pieces = np.full(n_rows, -1, np.int8 if len(sizes) < 128 else np.int64)
-        room, by_label = np.array(sizes), (label_offsets, label_rows)
+        room = np.array(sizes)
+        by_label = label_offsets, label_rows
         if classes is None:
             have = np.zeros((len(counts), len(sizes)), np.int64)
             turns = counts.argsort(kind="stable")
@@ -130,7 +76,8 @@ class Stratifier:
         held = self._all_labels
         starts, lengths = (np.empty(len(rows), each.dtype) for each in (held.starts, held.lengths))
         for chunk in rows.chunks():
-            places, ranks = place_of(rows.ranks(chunk)), view.row_set.ranks(first_row + chunk)
+            places = place_of(rows.ranks(chunk))
+            ranks = view.row_set.ranks(first_row + chunk)
             starts[places], lengths[places] = held.starts[ranks], held.lengths[ranks]
         counts = np.zeros_like(held.counts)
         _count_labels(starts, lengths, held.labels, counts)
@@ -148,6 +95,72 @@ class Stratifier:
         codes = classes.values[numbers]
         strings = self._view.segment.categories(self._field).take(codes[codes >= 0])
         return np.concatenate([numbers[codes < 0], numbers[codes >= 0][sorting(strings, order)]])
+
+
+class HeldLabels(NamedTuple):
+    """A view's labels, or a field's classes, in a few bytes for each row and label.
+
+    Row i has `labels[starts[i]:][:lengths[i]]`. Labels keep their order, not their numbers.
+    """
+
+    starts: Array
+    lengths: Array  # its dtype also holds any label, and one more
+    labels: Array
+    counts: Array  # of each label
+    classes: Classes | None  # which the labels number, if they were a field's
+
+
+def read_labels(
+    view: View, field: str, keyword: str, place_of: Callable[[Array], Array] = lambda ranks: ranks
+) -> HeldLabels:
+    """Reads the positive labels, or the classes of a field that the argument `keyword` named.
+
+    `place_of` numbers the rows, given their ranks in source order.
+    """
+    segment = view.segment
+    if field not in segment.schema and field == LABELS:
+        raise ValueError(f"{segment.name} has no labels. Convert it with labels=.")
+    classes = None if field == LABELS else Classes.of(view, field, keyword)
+
+    def read(rows: Rows) -> tuple[Array, Array, Array]:
+        places = place_of(view.row_set.ranks(rows.ids))
+        if classes is not None:
+            return places, np.arange(len(rows) + 1), classes.numbers(rows)
+        matrix = rows.matrix(LABELS)
+        offsets, labels, values = matrix.offsets, matrix.indices, matrix.values
+        if values is not None:
+            offsets, labels = offsets_of(values > 0)[offsets], labels[values > 0]
+        return places, offsets, labels
+
+    if classes is None:
+        type = segment.schema.matrix(LABELS)
+        most = segment.n_items(LABELS, view.groups)
+    else:
+        type = MatrixType(len(classes), "float32", has_values=False)
+        most = view.n_rows
+    starts = np.empty(view.n_rows, _index_dtype(most))
+    lengths = np.empty(view.n_rows, np.uint16 if type.n_columns < 2**16 else np.uint32)
+    held = np.empty(most, np.uint16 if type.n_columns < 2**16 else type.index_dtype)
+    n_held = 0
+    for places, offsets, labels in view.scan([field], read):
+        starts[places] = offsets[:-1] + n_held
+        lengths[places] = np.diff(offsets)
+        held[n_held : n_held + len(labels)] = labels
+        n_held += len(labels)
+    held = held[:n_held]
+    n_labels = type.n_columns
+    if n_labels > max(n_held, 2**16):  # most never occur
+        distinct = np.unique(held)
+        for chunk in chunks_of(n_held):
+            held[chunk] = np.searchsorted(distinct, held[chunk])
+        n_labels = len(distinct)
+    counts = np.zeros(n_labels, np.int64)
+    np.add.at(counts, held, 1)
+    return HeldLabels(starts, lengths, held, counts, classes)
+
+
+def _index_dtype(greatest: int) -> str:
+    return "uint32" if greatest < 2**32 else "int64"
 
 
 @kernel

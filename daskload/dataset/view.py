@@ -1,4 +1,4 @@
-"""Some or all of a segment's rows, as the loader and the jobs see them: by row group."""
+"""Presents some or all of a segment's rows to loaders and jobs, row group by row group."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _LEEWAY = 1.5
 
 
 class View:
+    """A segment, and the set of its rows that are in use."""
+
     def __init__(self, segment: Segment, row_set: RowSet | None = None) -> None:
         self.segment = segment
         self.n_rows = segment.n_rows if row_set is None else len(row_set)
@@ -52,22 +54,20 @@ class View:
     @cached_property
     def members(self) -> list[tuple[int, View]]:
         """Its rows in each of the segment's members, after the id of that member's first row."""
-        chosen = self._chosen
-        return [
-            (
-                first,
-                View(
-                    member, None if chosen is None else chosen.within(first, member.n_source_rows)
-                ),
-            )
-            for first, member in self.segment.members
-        ]
+        members = []
+        for first_row, member in self.segment.members:
+            rows = None
+            if self._chosen is not None:
+                rows = self._chosen.within(first_row, member.n_source_rows)
+            members.append((first_row, View(member, rows)))
+        return members
 
     @property
     def landmarks(self) -> list[tuple[str, Location]]:
         """What a job's workers must be able to see: a file for each folder of members in use."""
         files = (file for _, view in self.members if view.n_rows for file in view.segment.landmarks)
-        return [("the dataset", f) for f in {f.parent.parent.place: f for f in files}.values()]
+        by_folder = {file.parent.parent.place: file for file in files}
+        return [("the dataset", file) for file in by_folder.values()]
 
     @cached_property
     def group_rows(self) -> Array:
@@ -76,7 +76,7 @@ class View:
 
     @property
     def groups(self) -> list[int]:
-        """Those that hold any of its rows."""
+        """The numbers of the row groups that hold any of its rows."""
         return list(np.flatnonzero(self.group_rows).tolist())
 
     def group_sums(self, weights_of: Callable[[Array], Array] | None) -> Array:
@@ -89,23 +89,22 @@ class View:
 
     @cached_property
     def group_bytes(self) -> Array:
-        """Their decoded size."""
+        """The decoded size of the view's rows in each row group."""
         segment = self.segment
-        sizes = np.ceil(segment.group_bytes * (self.group_rows / segment.group_rows)).astype(
-            np.int64
-        )
+        share = self.group_rows / segment.group_rows
+        sizes = np.ceil(segment.group_bytes * share).astype(np.int64)
         if segment.longest_rows is None:
             return sizes
         most = np.minimum(segment.group_bytes, self.group_rows * segment.longest_rows)
         return self._measured(sizes, most, np.ones_like)
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
-        """What added fields take besides, if these rows are like the others."""
+        """Estimates what added fields take in each group, taking these rows to be typical."""
         share = self.group_rows / self.segment.group_rows
         return np.ceil(self.segment.added_bytes(fields) * share).astype(np.int64)
 
     def drawn_bytes(self, weights_of: Callable[[Array], Array]) -> Array:
-        """The size to expect of as many rows again, drawn by weight."""
+        """Estimates each group's size when as many rows again are drawn from it by weight."""
         if self.segment.longest_rows is None:
             return self.group_bytes
         return self._measured(
@@ -113,6 +112,8 @@ class View:
         )
 
     def _measured(self, guesses: Array, most: Array, weights_of: Callable[[Array], Array]) -> Array:
+        """Reads the rows' sizes in the groups where the most possible is far above the guess."""
+
         def measure(group: int) -> int:
             ids, sizes = self.segment.row_bytes(group)
             is_held = self.row_set.contains(ids)
@@ -122,7 +123,8 @@ class View:
             n_bytes = int(shares @ sizes[is_held]) * len(shares)
             return -(-n_bytes // int(shares.sum())) if shares.any() else int(guesses[group])
 
-        doubtful, found = np.flatnonzero(most > _LEEWAY * guesses), guesses.copy()
+        doubtful = np.flatnonzero(most > _LEEWAY * guesses)
+        found = guesses.copy()
         found[doubtful] = list(
             in_parallel(measure, doubtful.tolist(), self.segment.default_threads)
         )
@@ -135,7 +137,7 @@ class View:
         return is_inside
 
     def locate(self, source_rows: Array) -> tuple[Array, Array]:
-        """Each one's group, and its place among the view's rows there."""
+        """Finds each row's group, and its place among the view's rows there."""
         numbers = self.segment.positions(source_rows)
         numbers = numbers if self._positions is None else self._positions.ranks(numbers)
         groups = np.searchsorted(self._group_starts, numbers, "right") - 1
@@ -155,8 +157,9 @@ class View:
         return self if self.is_whole else View(self.segment)
 
     def block_reader(self, fields: Sequence[str]) -> Callable[[int], Block]:
-        """As `reader`, for rows that are only to be gathered."""
-        read, chosen = self.segment.reader(fields, packed=True), self._chosen
+        """Makes a reader of row groups whose rows are only to be gathered, and so stay packed."""
+        read = self.segment.reader(fields, packed=True)
+        chosen = self._chosen
 
         def read_chosen(group: int) -> Block:
             block = Block(read(group))
@@ -167,7 +170,9 @@ class View:
         return read_chosen
 
     def reader(self, fields: Sequence[str]) -> Reader:
-        read, chosen = self.segment.reader(fields), self._chosen
+        """Makes a function that reads the view's rows in a row group."""
+        read = self.segment.reader(fields)
+        chosen = self._chosen
 
         def read_chosen(group: int) -> Rows:
             rows = read(group)
@@ -178,12 +183,13 @@ class View:
     def scan(
         self, fields: Sequence[str], work: Callable[[Rows], Result], groups: list[int] | None = None
     ) -> Iterator[Result]:
-        """What `work` makes of each row group's rows, on this machine's threads."""
+        """Yields what `work` makes of each row group's rows, on this machine's threads."""
         segment = self.segment
         segment.all_categories(fields)  # once, and not on every thread
 
         def scan_run(run: list[int]) -> list[Result]:
-            return list(map(work, map(self.reader(fields), run)))
+            read = self.reader(fields)
+            return [work(read(group)) for group in run]
 
         runs = segment.runs_of(self.groups if groups is None else groups)
         return chain.from_iterable(in_parallel(scan_run, runs, segment.default_threads))
@@ -191,32 +197,37 @@ class View:
     def pieces(
         self, fields: Sequence[str], n_bytes: int, row_bytes: int = 0, *, cuts_runs: bool = False
     ) -> list[ViewPiece]:
-        """Consecutive groups, of about `n_bytes` in all: decoded, plus `row_bytes` a row.
+        """Cuts the view into pieces of about `n_bytes`: decoded, plus `row_bytes` for each row.
 
         A larger run stays whole unless `cuts_runs`, since each task would decode it from its start.
         """
-        segment, is_kept = self.segment, None
-        if self._chosen is not None:
-            stored = segment.row_set.mapped(segment.positions).mask()
-            cuts = offsets_of(segment.group_rows)[1:-1]
-            is_kept = np.split(self._chosen.mapped(segment.positions).mask()[stored], cuts)
-        runs, portions = (
-            [[g] for g in self.groups] if cuts_runs else segment.runs_of(self.groups),
-            [],
-        )
+        segment = self.segment
+        is_kept = self._masks_by_group()
+        runs = [[group] for group in self.groups] if cuts_runs else segment.runs_of(self.groups)
         group_bytes = self.group_bytes + self.added_bytes(segment.schema.names)
         costs = group_bytes + row_bytes * self.group_rows
+        pieces = []
         for span in cut_by_size([costs[run].sum() for run in runs], n_bytes):
             groups = list(chain.from_iterable(runs[span.start : span.stop]))
-            keep = is_kept and [np.packbits(is_kept[group]) for group in groups]
-            sizes = (int(each[groups].sum()) for each in (self.group_rows, group_bytes))
-            portions.append(ViewPiece(segment.narrowed(groups, fields), keep, *sizes))
-        return portions
+            keep = None if is_kept is None else [np.packbits(is_kept[group]) for group in groups]
+            n_rows = int(self.group_rows[groups].sum())
+            size = int(group_bytes[groups].sum())
+            pieces.append(ViewPiece(segment.narrowed(groups, fields), keep, n_rows, size))
+        return pieces
+
+    def _masks_by_group(self) -> list[Array] | None:
+        """Marks which of each group's stored rows are in the view; None if all are."""
+        if self._chosen is None:
+            return None
+        segment = self.segment
+        stored = segment.row_set.mapped(segment.positions).mask()
+        cuts = offsets_of(segment.group_rows)[1:-1]
+        return np.split(self._chosen.mapped(segment.positions).mask()[stored], cuts)
 
 
 @dataclass(frozen=True, slots=True)
 class ViewPiece:
-    """One task's share of a view. It carries nothing about the rest."""
+    """The row groups of a view that one task reads. It carries nothing about the rest."""
 
     segment: Segment
     keep: list[Array] | None  # a bit for each row of each group
@@ -224,7 +235,7 @@ class ViewPiece:
     n_bytes: int
 
     def blocks(self, fields: Sequence[str]) -> Iterator[Rows]:
-        """Each row group's rows."""
+        """Yields the view's rows in each row group."""
         read = self.segment.reader(fields)
         for group in range(len(self.segment.group_rows)):
             rows = read(group)

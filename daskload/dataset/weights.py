@@ -1,4 +1,4 @@
-"""Row weights that even out labels."""
+"""Computes row weights that even out labels."""
 
 import numpy as np
 

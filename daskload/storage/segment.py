@@ -1,6 +1,8 @@
-"""A segment: rows in numbered groups, of which any fields can be read a group at a time.
+"""Defines `Segment`: rows in numbered row groups, whose fields are read a group at a time.
 
-Views, loaders and jobs know no more than this about where their rows lie.
+Views, loaders and jobs know no more than this about where their rows lie. There are four kinds:
+`StoredSegment` (our own format), `ParquetSegment` (another program's table, read in place),
+`Concatenation` and `Recoded`. Callers never test which one they have; they ask it.
 """
 
 from __future__ import annotations
@@ -49,25 +51,28 @@ class SourceStamp(NamedTuple):
 
 
 class Member(NamedTuple):
+    """A segment within another."""
+
     first_row: int  # the id that its source row 0 has in the whole
     segment: Segment
 
 
 class Segment(ABC):
+    """Some rows, wherever they lie.
+
+    A new kind sets the attributes and implements the abstract members of section 1. It overrides
+    those of sections 2 to 4 only where it differs from a plain table, and leaves section 5 alone.
+    """
+
+    # 1. Required: what it holds, how to read it, what it means, and where it lies.
+
     id: str  # another id means other rows
     name: str  # its address, for messages
     schema: Schema
     is_shuffled: bool
     n_source_rows: int  # its rows' ids lie below this
-    group_rows: Array
+    group_rows: Array  # the number of rows in each group
     group_bytes: Array  # decoded. An epoch's order rests on these, so they never change.
-    longest_rows: Array | None = None  # of each group, in decoded bytes, if `row_bytes` works
-    # Each group's run: neighbours that can be reached only in order, as they are slices of one
-    # large unit. None if every group stands alone. A reader within a run holds `reader_bytes`.
-    group_runs: Array | None = None
-    reader_bytes = 0
-    manifest: Manifest | None = None  # if it is one stored dataset, just as it lies in its folder
-    patterns: Sequence[Location] = ()  # the globs that found its members
 
     @abstractmethod
     def reader(self, fields: Sequence[str], *, packed: bool = False) -> Reader:
@@ -78,30 +83,32 @@ class Segment(ABC):
         """
 
     @abstractmethod
+    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Segment:
+        """Makes a segment of only these groups and fields, small enough to send to a task.
+
+        The groups ascend, and are numbered from 0 in the result.
+        """
+
+    @abstractmethod
     def stored_bytes(self, group: int, fields: Sequence[str]) -> int:
-        """What `read` fetches."""
+        """Counts the bytes that reading these fields of a group fetches."""
 
     @abstractmethod
     def n_items(self, field: str, groups: Sequence[int]) -> int:
-        """The most items that the field has in these groups."""
+        """Gives an upper bound on the field's items in these groups, such as a matrix's entries."""
 
     @abstractmethod
     def categories(self, field: str) -> pa.Array:
-        """As large strings, in the order of their codes."""
-
-    @abstractmethod
-    def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Segment:
-        """One that can read these fields of these groups, which ascend and are then numbered from
-        0. It is small enough to send to a task."""
+        """Lists a field's categories as large strings, in the order of their codes."""
 
     @abstractmethod
     def side_file(self, subject: str) -> Any:
-        """What is known of its columns or steps, as docs/format.md lists it; or None."""
+        """Reads what is known of its columns or steps, as docs/format.md lists it; or None."""
 
     @property
     @abstractmethod
     def side_digests(self) -> Mapping[str, int]:
-        """A checksum for each subject that it has, known without reading any."""
+        """A checksum for each subject of `side_file` that it has, known without reading any."""
 
     @property
     @abstractmethod
@@ -110,30 +117,34 @@ class Segment(ABC):
 
     @property
     @abstractmethod
-    def folders(self) -> list[Location]:
-        """Those that are its own, so that nothing else may be written there."""
-
-    @property
-    @abstractmethod
     def fingerprint(self) -> tuple[str, str]:
         """Its size in words, and a digest: the same wherever the same row groups lie."""
 
     @property
     @abstractmethod
-    def n_file_bytes(self) -> int: ...
+    def folders(self) -> list[Location]:
+        """The folders that are its own, so that nothing else may be written there."""
 
     @property
     @abstractmethod
     def landmarks(self) -> list[Location]:
         """Files that a worker sees if it can reach the segment."""
 
-    # The rest suit a plain table: all of a source's rows, in order, with no field added later.
+    @property
+    @abstractmethod
+    def n_file_bytes(self) -> int:
+        """The size of all its files."""
 
-    def read(self, group: int, fields: Sequence[str]) -> Rows:
-        return self.reader(fields)(group)
+    # 2. Defaults for a plain table: all of a source's rows, in order, with no field added later.
+
+    manifest: Manifest | None = None  # if it is one stored dataset, just as it lies in its folder
+    # Each group's run: neighbours that can be reached only in order, as they are slices of one
+    # large row group. None if every group stands alone. A reader in a run holds `reader_bytes`.
+    group_runs: Array | None = None
+    reader_bytes = 0
 
     def positions(self, source_rows: Array) -> Array:
-        """Rows lie in its groups by ascending position, which is below `n_source_rows`."""
+        """Maps row ids to positions below `n_source_rows`. Rows are stored in their order."""
         return source_rows
 
     @cached_property
@@ -142,70 +153,105 @@ class Segment(ABC):
         return RowSet.everything(self.n_source_rows)
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
-        """What those of them that came later take in each group, beyond `group_bytes`."""
+        """Counts each group's bytes beyond `group_bytes`, for fields that were added later."""
         return np.zeros_like(self.group_rows)
 
     def version_of(self, fields: Sequence[str]) -> str:
-        """It changes when one of them is replaced. Empty for fields as old as the rows."""
+        """Gives a tag that changes when one of these fields is replaced; "" if none was added."""
         return ""
 
     def feature_table(self) -> pa.Table | None:
-        """What the source said of each feature besides its name."""
+        """Reads what the source said of each feature besides its name."""
         return None
 
-    def fixes(self, field: str) -> bool:
-        """Whether categories were given for it after it was stored, so other values are lost."""
-        return False
+    @property
+    def source_files(self) -> list[SourceStamp]:
+        """What it was read from. A copy or a concatenation has none."""
+        return []
 
     def verify(self, on_progress: Callable[[float], object]) -> None:
         """Checks all that can be checked. `on_progress` gets numbers that add up to `n_rows`."""
 
         def count_rows(run: list[int]) -> int:
-            return sum(map(len, map(self.reader(self.schema.names), run)))
+            read = self.reader(self.schema.names)
+            return sum(len(read(group)) for group in run)
 
         runs = self.runs_of(range(len(self.group_rows)))
         for n_rows in in_parallel(count_rows, runs, self.default_threads):
             on_progress(n_rows)
 
+    # 3. Shortcuts that save reading whole groups. By default there are none.
+
+    longest_rows: Array | None = None  # of each group, in decoded bytes; set with `row_bytes`
+
+    def row_bytes(self, group: int) -> tuple[Array, Array]:
+        """Gives its rows' ids, and what each adds to `group_bytes`, without reading any field."""
+        raise NotImplementedError
+
     def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
-        """The group's columns, if all can be gathered from a mapped file with nothing read before.
+        """Maps the group's columns, if all can be gathered from a file with nothing read before.
 
         They take next to no memory, and only the rows that are picked are read and checked.
         """
         return None
 
     def pick(self, group: int, places: Array, ids: Array, fields: Sequence[str]) -> Rows | None:
-        """The rows at these places in the group, which have these ids, if they can be read singly
-        and that is quicker than reading the group."""
+        """Reads single rows, given their places in the group and their ids.
+
+        Returns None where that cannot be done, or is slower than reading the group.
+        """
         return None
 
-    def runs_of(self, groups: Sequence[int]) -> list[list[int]]:
-        """Ascending groups, cut so that each run is together."""
-        if (runs := self.group_runs) is None:
-            return [[group] for group in groups]
-        return [list(run) for _, run in groupby(groups, runs.__getitem__)]
-
-    def row_bytes(self, group: int) -> tuple[Array, Array]:
-        """Its rows' ids, and what each adds to `group_bytes`, without reading any field."""
-        raise NotImplementedError
-
     def bounds(self, field: str) -> list[Bounds | None]:
-        """For each group, where they are known without reading it."""
+        """Gives a field's bounds in each group, where they are known without reading it."""
         return [None] * len(self.group_rows)
 
     def label_ranges(self, groups: Sequence[int]) -> list[tuple[Any, Any]]:
-        """The least and the greatest label in each run of these groups, if footers tell."""
+        """Gives the least and the greatest label in each run of these groups, if footers tell."""
         return []
+
+    # 4. For a segment that is made of others. By default it stands alone.
+
+    children: Sequence[Member] = ()  # what it is made of directly, which may have children too
+    fixed_categories: Mapping[str, pa.Array] = {}  # by field: a list that replaces its children's
+    patterns: Sequence[Location] = ()  # the globs that found its members
+
+    @property
+    def unrecoded(self) -> Segment:
+        """The same rows as they are before any recoding."""
+        return self
+
+    def under_recoding(self, change: Callable[[Segment], Segment]) -> Segment:
+        """Applies `change` to `unrecoded`, and recodes the result as this segment is recoded."""
+        return change(self)
+
+    # 5. Worked out from the above.
+
+    def read(self, group: int, fields: Sequence[str]) -> Rows:
+        return self.reader(fields)(group)
 
     @property
     def members(self) -> list[Member]:
-        """What it is made of, none of which is made of others."""
-        return [Member(0, self)]
+        """The segments without children that it comes down to; itself, if it has none."""
+        if not self.children:
+            return [Member(0, self)]
+        return [
+            Member(first_row + member.first_row, member.segment)
+            for first_row, child in self.children
+            for member in child.members
+        ]
 
-    @property
-    def source_files(self) -> list[SourceStamp]:
-        """None for a copy or a concatenation, which were not read from a source."""
-        return []
+    def fixes(self, field: str) -> bool:
+        """Tells whether a field's categories were fixed after storing, so other values are lost."""
+        if field in self.fixed_categories:
+            return True
+        return any(child.fixes(field) for _, child in self.children)
+
+    def runs_of(self, groups: Sequence[int]) -> list[list[int]]:
+        """Cuts ascending groups into lists, one for each run."""
+        if self.group_runs is None:
+            return [[group] for group in groups]
+        return [list(run) for _, run in groupby(groups, self.group_runs.__getitem__)]
 
     @cached_property
     def n_rows(self) -> int:
@@ -213,20 +259,20 @@ class Segment(ABC):
 
     @cached_property
     def default_threads(self) -> int:
-        """Local reads are bound by decoding, and remote ones by the requests in flight."""
+        """How many threads read it. Decoding bounds local reads, and latency remote ones."""
         return min(available_cores(), 8) if all(f.is_local for f in self.landmarks) else 16
 
     def all_categories(self, fields: Sequence[str]) -> dict[str, pa.Array]:
-        """Of those of `fields` that have any."""
+        """Lists the categories of each category field among these."""
         names = (name for name in fields if isinstance(self.schema[name], CategoryType))
         return {name: self.categories(name) for name in names}
 
     def axis(self, field: str) -> Axis:
-        """What the columns of the features or of the labels are."""
+        """Describes the columns of the features or of the labels."""
         return self._axis(field, self.side_file)
 
     def meaning(self, fields: Sequence[str] = ()) -> Meaning:
-        """It has the categories of these fields only, since lists of them can be long."""
+        """Reads what its numbers stand for, with only these fields' categories, which are long."""
         side_file = cache(self.side_file)
         steps = [*(side_file("earlier_steps") or ()), *(side_file("steps") or ())]
         return Meaning(
@@ -244,6 +290,7 @@ class Segment(ABC):
         return Axis.read(field.removesuffix("s"), self.schema.matrix(field).n_columns, side_file)
 
     def groups_of(self, source_rows: Array) -> Array:
+        """Finds the group that holds each of these rows."""
         return np.searchsorted(self._first_positions, self.positions(source_rows), side="right") - 1
 
     @cached_property
