@@ -74,7 +74,9 @@ def cases(seed):
             later = [name for name in RECIPES if name not in (recipe, "no step", "HighlyVariable")]
             names += rng.sample(later, rng.randint(0, 2))
         dtype = rng.choice(["float32", "float32", "float64", "int64"])
-        yield Case(source, view, names, outlet, rng.choice(KINDS[0]), dtype)
+        case = Case(source, view, names, outlet, rng.choice(KINDS[0]), dtype)
+        marks = [pytest.mark.integration] if outlet == "workers" else []
+        yield pytest.param(case, id=str(case), marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +90,7 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:Writing zarr v2", "ignore:.*row groups")
-@pytest.mark.parametrize(
-    "case", list(cases(os.environ.get("DASKLOAD_CROSSING_SEED", "0"))), ids=str
-)
+@pytest.mark.parametrize("case", list(cases(os.environ.get("DASKLOAD_CROSSING_SEED", "0"))))
 def test_rows_come_out_as_the_model_has_them(case, made, tmp_path):
     first = made(case.source, 0, case.dtype)
     view, expected = VIEWS[case.view](

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from functools import cache
 
 import anndata
 import numpy as np
@@ -24,6 +25,7 @@ RELEASE_2 = RELEASE.with_name("release-2")
 MISREAD = sorted(RELEASE.parent.glob("release-1-misread/datasets/*"))
 
 
+@cache
 def recorded(name, release=RELEASE):
     return json.loads((release / f"{name}.json").read_text())
 
@@ -37,6 +39,16 @@ def assert_kept(found, name):
 @pytest.fixture(scope="module")
 def data():
     return {path.name: daskload.open_dataset(path) for path in RELEASE.glob("datasets/*")}
+
+
+@pytest.fixture(scope="module")
+def epochs(data):
+    return behaviour.epochs(data)
+
+
+@pytest.fixture(scope="module")
+def todays_checkpoints(epochs):
+    return cache(lambda name: behaviour.checkpoints(*epochs[name]))
 
 
 @pytest.fixture
@@ -60,6 +72,7 @@ def test_json_fields(tmp_path):
     assert_kept(surface.json_fields(RELEASE / "sources/X.mtx", tmp_path), "json")
 
 
+@pytest.mark.integration
 def test_routes(client, tmp_path):
     assert_kept(surface.routes(client, RELEASE / "sources/X.mtx", tmp_path), "routes")
 
@@ -131,23 +144,24 @@ def test_splits_weights_and_epochs_over_millions_of_rows():
 
 @pytest.mark.parametrize("shell", [Loader, daskload.batches])
 @pytest.mark.parametrize("name", recorded("checkpoints"))
-def test_checkpoints_resume_with_the_same_batches(data, name, shell):
-    case = behaviour.epochs(data)[name]
-    ours = behaviour.checkpoints(*case)
+def test_checkpoints_resume_with_the_same_batches(epochs, todays_checkpoints, name, shell):
+    case, ours = epochs[name], todays_checkpoints(name)
     for when, saved in recorded("checkpoints")[name].items():
         assert behaviour.after(saved["state"], shell, *case) == saved["after"], when
         assert behaviour.after(ours[when], shell, *case) == saved["after"], when
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", recorded("workers"))
-def test_checkpoints_of_workers_resume(data, name):
+def test_checkpoints_of_workers_resume(epochs, name):
     kind, _, n_workers = name.rpartition(" ")
-    saved, case = recorded("workers")[name], behaviour.epochs(data)[kind]
+    saved, case = recorded("workers")[name], epochs[kind]
     loader = behaviour.worker_loader(*case, int(n_workers), StatefulDataLoader)
     loader.load_state_dict(saved["state"])
     assert behaviour.seen(loader) == saved["after"]
 
 
+@pytest.mark.integration
 def test_a_pipelines_checkpoint_resumes(root):
     output = behaviour.train_distributed(root, epochs=2)
     assert "epoch 2:" in output
@@ -159,6 +173,11 @@ class TestRelease2:
     @staticmethod
     def data():
         return release_2.opened(RELEASE_2)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def epochs(data):
+        return release_2.epochs(data)
 
     @pytest.fixture
     def root(self, tmp_path):
@@ -240,28 +259,22 @@ class TestRelease2:
         for part, state in zip((model, optimizer), release_2.decoded(saved["saved"]), strict=True):
             part.load_state_dict(state)
         found = release_2.take_a_step(model, optimizer)
-        assert found.pop("output.pos_weight") == [
-            1,
-            2,
-            3,
-            4,
-            5,
-            6,
-        ]  # which that release did not save
+        # That release did not save this one.
+        assert found.pop("output.pos_weight") == [1, 2, 3, 4, 5, 6]
         torch.testing.assert_close(found, saved["after"], rtol=1e-6, atol=1e-6)
 
     @pytest.mark.parametrize("shell", [Loader, daskload.batches])
     @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))
-    def test_checkpoints_resume_with_the_same_batches(self, data, name, shell):
+    def test_checkpoints_resume_with_the_same_batches(self, epochs, name, shell):
         """With the buffer that was the default then, the following epoch is the same too."""
-        dataset, keywords = release_2.epochs(data)[name]
+        dataset, keywords = epochs[name]
         keywords = {"buffer_bytes": 2**27} | keywords
         for when, saved in recorded("checkpoints", RELEASE_2)[name].items():
             assert behaviour.after(saved["state"], shell, dataset, keywords) == saved["after"], when
 
     @pytest.mark.parametrize("name", recorded("checkpoints", RELEASE_2))
-    def test_an_unchanged_program_ends_its_epoch_as_it_would_have(self, data, name):
-        dataset, keywords = release_2.epochs(data)[name]
+    def test_an_unchanged_program_ends_its_epoch_as_it_would_have(self, epochs, name):
+        dataset, keywords = epochs[name]
         then = {"buffer_bytes": 2**27} | keywords
         now = keywords | {"shuffle": keywords.get("shuffle", True) is True}
         state = recorded("checkpoints", RELEASE_2)[name]["within"]["state"]
@@ -275,10 +288,11 @@ class TestRelease2:
             expected, *found = map(behaviour.seen, loaders)
             assert found == [expected, expected]
 
+    @pytest.mark.integration
     @pytest.mark.parametrize("name", recorded("workers", RELEASE_2))
-    def test_checkpoints_of_workers_resume(self, data, name):
+    def test_checkpoints_of_workers_resume(self, epochs, name):
         kind, _, n_workers = name.rpartition(" ")
-        saved, case = recorded("workers", RELEASE_2)[name], release_2.epochs(data)[kind]
+        saved, case = recorded("workers", RELEASE_2)[name], epochs[kind]
         loader = behaviour.worker_loader(*case, int(n_workers), StatefulDataLoader)
         loader.load_state_dict(saved["state"])
         assert behaviour.seen(loader) == saved["after"]

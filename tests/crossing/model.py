@@ -1,6 +1,7 @@
 """Rows as plain NumPy and pandas: what every way through daskload must agree with."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,7 @@ class Model:
             np.testing.assert_allclose(theirs.to_numpy(float), ours.to_numpy(float), 1e-4, 1e-5)
 
 
+@cache
 def day(number):
     """Counts with some empty rows, labels of which one is rare, and fields with nulls."""
     rng, n_rows = np.random.default_rng(number), 60 + 13 * number

@@ -3,6 +3,7 @@
 import struct
 import warnings
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -32,11 +33,18 @@ def decoded(dataset, fields):
 
 
 def of_batches(dataset, batches):
-    def one(batch):
-        X, Y = (as_scipy(matrix).toarray() for matrix in (batch.features, batch.labels))
-        return Model.of(batch.row_ids, X, Y, decoded(dataset, batch.fields), batch.dataset_ids)
+    batches = list(batches)
 
-    return Model.joined(list(map(one, batches)))
+    def joined(array_of):
+        return np.concatenate([np.asarray(array_of(batch)) for batch in batches])
+
+    X = joined(lambda batch: as_scipy(batch.features).toarray())
+    Y = joined(lambda batch: as_scipy(batch.labels).toarray())
+    names = list(batches[0].fields)
+    assert all(list(batch.fields) == names for batch in batches)
+    fields = {name: joined(lambda batch, name=name: batch.fields[name]) for name in names}
+    ids, dataset_ids = joined(attrgetter("row_ids")), joined(attrgetter("dataset_ids"))
+    return Model.of(ids, X, Y, decoded(dataset, fields), dataset_ids)
 
 
 def loader(dataset, fitted, folder):

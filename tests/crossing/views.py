@@ -1,5 +1,7 @@
 """Each view, with its model. It gets a dataset and its model, and `other` gives a second pair."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
@@ -53,11 +55,15 @@ def mixed(dataset, model, other, folder):
     return daskload.mix([dataset, second]), Model.joined([model, its_model.moved(dataset_id=1)])
 
 
-def other_order(folder):
+def other_order(tmp_path):
     """A dataset whose columns and categories are in another order, with some gone and some new."""
+    return _converted_once(tmp_path.parent / "other-order")
+
+
+@cache
+def _converted_once(folder):
+    folder.mkdir()
     table = pd.DataFrame(1, range(2), [*OTHER_FEATURES, *OTHER_LABELS]).assign(site="b")
-    if (folder / "other").exists():
-        return daskload.open_dataset(folder / "other")
     table.to_parquet(folder / "other.parquet")
     fields = {"site": {"category": "site", "categories": OTHER_SITES}}
     keywords = {"columns": OTHER_FEATURES, "label_columns": OTHER_LABELS, "fields": fields}

@@ -103,6 +103,7 @@ def test_the_promises_of_an_epoch(days, n_before, n_after, n_steps, buffer_bytes
         assert sites[batch.fields["site"].numpy()].tolist() == frame.site[ids].fillna("").tolist()
 
 
+@pytest.mark.integration
 def test_workers_weights_caches_and_mixtures(days, tmp_path):
     whole = daskload.concat([day.dataset for day in days])
     workers = DataLoader(SparseIterableDataset(whole, 50), batch_size=None, num_workers=2)
@@ -150,6 +151,7 @@ def test_globs_and_lists(tmp_path):
             daskload.concat(bad)
 
 
+@pytest.mark.integration
 def test_members_on_any_storage_and_in_either_format(client, tmp_path):
     old = daskload.open_dataset(ROOT / "tests/fixtures/release-1/datasets/tenx")
     new = daskload.transform(old, tmp_path / "www/new", [])

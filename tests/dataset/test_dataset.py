@@ -1,3 +1,5 @@
+"""Taking, selecting and splitting the rows of one dataset."""
+
 import pickle
 
 import anndata

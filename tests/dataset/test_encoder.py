@@ -298,6 +298,7 @@ print(json.dumps([len(compiled.buffer), {"dask", "distributed", "torch"}.isdisjo
 """
 
 
+@pytest.mark.integration
 def test_a_server_imports_neither_dask_nor_torch_and_compiles_only_once(datasets, tmp_path):
     dataset = datasets["hash"]
     Encoder(dataset, steps.fit(dataset, [steps.Tfidf()])).save(tmp_path / "encoder.bin")

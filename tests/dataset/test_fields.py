@@ -46,6 +46,7 @@ def rows(table, tmp_path_factory):
     return daskload.convert(source, folder / "out", fields=table.specs, **table.keywords | SIZES)
 
 
+@pytest.mark.integration
 @settings(max_examples=25)
 @given(
     names=st.lists(st.sampled_from(NAMES), min_size=1, max_size=6, unique=True),
@@ -152,6 +153,7 @@ def test_by_default_all_but_text_is_delivered(rows, table, loader):
         LOADERS[loader](rows, 128, fields=["donor"])
 
 
+@pytest.mark.integration
 def test_a_field_is_fetched_and_checked_alone(table, tmp_path):
     source, specs = (
         table.write(tmp_path / "in"),

@@ -162,6 +162,7 @@ def test_an_index_is_a_place_in_row_ids(any_dataset, source, data, cache_bytes, 
     assert rows[torch.tensor(3)].row_ids.tolist() == rows[3:4].row_ids.tolist() == [view.row_ids[3]]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_share_one_cache(source, tmp_path, start):
     dataset = daskload.add_fields(source.convert(tmp_path), {"n": np.arange(1000)})

@@ -108,6 +108,16 @@ def test_each_step_is_the_same_in_a_job_a_loader_and_memory(named, tmp_path, ste
     assert_all_agree(named, [step], tmp_path)
 
 
+def test_every_exported_step_can_be_stored():
+    exported = {name for name in steps.__all__ if isinstance(getattr(steps, name), type)}
+    assert set(KINDS) == exported - {"Step"}
+
+
+def test_an_encoder_is_not_taken_for_a_function(named):
+    with pytest.raises(TypeError, match=r"not a step.*encoder\.steps"):
+        steps.fit(named, [daskload.Encoder(named)])
+
+
 def test_that_covers_every_kind():
     assert {type(step).__name__ for step in ANYWHERE + LAST} >= set(KINDS) - {"DropRows"}
 
@@ -122,6 +132,7 @@ def test_any_chain_is_too(datasets, tmp_path, chain, last, dtype):
     assert_all_agree(datasets[dtype], [*chain, last], tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_apply_steps(named, context):
     fitted = steps.fit(named, [steps.SelectFeatures(top_k=9), steps.Tfidf()])
@@ -289,6 +300,7 @@ def test_steps_that_release_2_fitted_on_a_transformed_table_apply(convert_text, 
         daskload.batches(other, 1, steps=steps.loads(text))
 
 
+@pytest.mark.integration
 def test_a_server_imports_neither_dask_nor_torch(named):
     text = steps.dumps(steps.fit(named, [*ANYWHERE[:4], steps.SelectFeatures(["f1"])]))
     python(
@@ -301,6 +313,7 @@ assert not {{"dask", "distributed", "torch"}} & set(sys.modules)""",
     )
 
 
+@pytest.mark.integration
 def test_fit_runs_on_a_cluster(named, client):
     recipe = [steps.DropRows(), steps.Log1p(), steps.HighlyVariable(5, by="site"), steps.Tfidf()]
     there, here = steps.fit(named, recipe, scheduler=client), steps.fit(named, recipe)

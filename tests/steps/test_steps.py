@@ -165,6 +165,7 @@ def test_steps_share_passes_and_give_what_they_would_one_by_one(
     assert len(passes) == n_passes
 
 
+@pytest.mark.integration
 def test_selection_maps_back_and_dropped_rows_keep_their_ids(dataset, source, client, tmp_path):
     chain = [
         steps.SelectFeatures(top_k=9),
@@ -212,6 +213,7 @@ def test_names_survive(tmp_path):
         assert (mixed.feature_names, mixed.source_features) == (None, None)
 
 
+@pytest.mark.integration
 def test_fitted_steps_apply_in_another_process(dataset, source, tmp_path):
     train = daskload.transform(
         dataset.select(range(500)), tmp_path / "train", [steps.Tfidf(), steps.Binarize(0.3)]
