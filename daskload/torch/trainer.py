@@ -1,43 +1,41 @@
-"""What Lightning's `Trainer` is doing, if it is the caller.
+"""Asks the running Lightning `Trainer` what it is doing.
 
-Lightning casts only tensors, unshuffles only a `DataLoader`, and tells a dataset nothing. So the
-trainer is found on the call stack, and its attributes are read. Without one, or without
-an attribute, each answer is the one that holds outside Lightning.
+Lightning casts only tensors, unshuffles only a `DataLoader`, and tells a dataset nothing. So a
+callback notes the trainer (see `_daskload_lightning.py`), and its attributes are read here. Without
+a trainer, or without an attribute, each answer is the one that holds outside Lightning.
 """
 
-import inspect
-import sys
 from contextlib import suppress
-from typing import Any
 
 import torch
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+from _daskload_lightning import running_trainer
+
 _DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
 def input_dtype() -> torch.dtype | None:
-    """What the trainer casts floating-point inputs to, if it does."""
-    return _DTYPES.get(getattr(_trainer(), "precision", ""))
+    """Returns the dtype that the trainer casts floating-point inputs to, if it does."""
+    return _DTYPES.get(getattr(running_trainer(), "precision", ""))
 
 
 def is_overfitting() -> bool:
-    return bool(getattr(_trainer(), "overfit_batches", 0))
+    return bool(getattr(running_trainer(), "overfit_batches", 0))
 
 
 def reloads_every_epoch() -> bool:
-    """If so, it begins two loops in each epoch, and drops the first."""
-    return getattr(_trainer(), "reload_dataloaders_every_n_epochs", 0) == 1
+    """A trainer that does so begins two loops in each epoch, and drops the first."""
+    return getattr(running_trainer(), "reload_dataloaders_every_n_epochs", 0) == 1
 
 
 def is_resuming_training() -> bool:
-    trainer = _trainer()
+    trainer = running_trainer()
     return all(getattr(trainer, name, None) for name in ("training", "ckpt_path", "global_step"))
 
 
 def training_epoch_on(dataset: object) -> int | None:
-    """The epoch that the trainer's next step belongs to, if it trains on this dataset."""
-    trainer = _trainer()
+    """Returns the epoch of the trainer's next step, if it trains on this dataset."""
+    trainer = running_trainer()
     if not getattr(trainer, "training", False):
         return None
     loaders = getattr(trainer, "train_dataloader", None)
@@ -54,33 +52,23 @@ def training_epoch_on(dataset: object) -> int | None:
 
 
 def steps_an_epoch() -> float | None:
-    """The training steps that the trainer takes of each epoch, if `max_steps` bounds its run."""
-    trainer = _trainer()
+    """Returns the training steps of each epoch, if `max_steps` bounds the trainer's run."""
+    trainer = running_trainer()
     if getattr(trainer, "max_steps", -1) == -1:
         return None
     return getattr(trainer, "num_training_batches", None)
 
 
 def recount_steps(n_steps: int, n_done: int | None) -> None:
-    """Restate how far the trainer is into its epoch, now that an epoch may have other steps.
+    """Corrects the trainer's count of this epoch's steps, after a resume with other sizes.
 
     It ends an epoch, and validates, by its own count. `n_done` is None if the epoch is over.
     """
-    trainer = _trainer()
+    trainer = running_trainer()
+    # Lightning has no public way to do this. Without the write, this test of ours fails:
+    # test_a_resume_with_other_steps_loses_no_row_and_no_validation.
     with suppress(AttributeError):
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if trainer.num_training_batches == n_steps and progress.is_last_batch == (n_done is None):
             counts = progress.current
             counts.increment_by((n_steps if n_done is None else n_done) - counts.ready)
-
-
-def _trainer() -> Any:
-    """Looked for among loaded modules, since Lightning is not a dependency."""
-    for package in _PACKAGES:
-        trainer_class = getattr(sys.modules.get(package), "Trainer", None)
-        frame = inspect.currentframe()
-        while trainer_class and frame and (frame := frame.f_back):
-            is_in_its_module = frame.f_globals.get("__name__") == trainer_class.__module__
-            if is_in_its_module and isinstance(frame.f_locals.get("self"), trainer_class):
-                return frame.f_locals["self"]
-    return None

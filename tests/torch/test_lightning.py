@@ -1,9 +1,13 @@
 """The ordinary use of Lightning, in one process."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+
 import lightning
 import pytest
 import torch
-from helpers import flat, row_ids
+from helpers import flat, python, row_ids
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -45,6 +49,11 @@ class Model(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class InDoubles(Model):
+    def on_train_end(self):
+        assert self.dtypes == {torch.float64}
 
 
 def trainer(*callbacks, **keywords):
@@ -122,6 +131,69 @@ def test_batches_come_in_the_trainers_precision(dataset, precision, dtype, in_da
     assert model.dtypes == {dtype}
     assert (model.linear.bias < before).all()  # most labels are absent
     assert next(iter(make())).to("cpu").feature_values.dtype == torch.float32
+
+
+def moved_dtype(dataset):
+    return next(iter(Loader(dataset, 500))).to("cpu").feature_values.dtype
+
+
+def predicting(package, step):
+    class Predictor(import_module(package).LightningModule):
+        def predict_step(self, batch):
+            return step(batch)
+
+    return Predictor()
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_either_packages_trainer_is_followed_also_after_pickling(dataset, package):
+    """ddp_spawn pickles it."""
+    run = import_module(package).Trainer(accelerator="cpu", precision="64-true", barebones=True)
+    model = predicting(package, lambda batch: batch.feature_values)
+    (values,) = pickle.loads(pickle.dumps(run)).predict(model, Loader(dataset, 1000))
+    assert values.dtype == torch.float64
+
+
+def test_only_the_innermost_running_trainer_of_a_thread_counts(dataset):
+    seen = []
+
+    def inner_step(batch):
+        seen.append(batch.feature_values.dtype)
+        raise KeyError
+
+    def outer_step(batch):
+        inner = trainer(precision="bf16-true")
+        with pytest.raises(KeyError):
+            inner.predict(predicting("lightning", inner_step), Loader(dataset, 1000))
+        seen.append(moved_dtype(dataset))
+        with ThreadPoolExecutor(1) as other_thread:
+            seen.append(other_thread.submit(moved_dtype, dataset).result())
+        return 0
+
+    outer = trainer(precision="64-true")
+    outer.predict(predicting("lightning", outer_step), Loader(dataset, 1000))
+    assert seen == [torch.bfloat16, torch.float64, torch.float32]
+    assert moved_dtype(dataset) == torch.float32
+
+
+def test_the_callback_leaves_nothing_in_a_checkpoint(dataset, tmp_path):
+    run = trainer(max_steps=1)
+    run.fit(Model(), Loader(dataset, 500))
+    run.save_checkpoint(tmp_path / "last.ckpt")
+    assert torch.load(tmp_path / "last.ckpt")["callbacks"] == {}
+
+
+@pytest.mark.integration
+def test_the_entry_point_imports_neither_daskload_nor_torch():
+    script = "import sys, _daskload_lightning; print({'daskload', 'torch'} & set(sys.modules))"
+    assert python("-c", script).stdout.strip() == "set()"
+
+
+@pytest.mark.slow
+def test_spawned_ranks_follow_their_trainer(dataset):
+    run = trainer(max_epochs=1, precision="64-true", devices=2, strategy="ddp_spawn")
+    run.fit(InDoubles(), Loader(dataset, 250))
+    assert run.state.finished
 
 
 @pytest.mark.parametrize("n_batches", [1, 2])
