@@ -101,6 +101,17 @@ def one_rank(tmp_path):
     dist.destroy_process_group()
 
 
+def test_a_distributed_checkpoint_knows_the_parameters_by_their_released_names(one_rank):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model = nn.parallel.DistributedDataParallel(Network())
+    optimizer = LazyAdam(model.parameters())
+    weights, averages = get_state_dict(model, optimizer)
+    names = ["first.weight", "first.bias", "last.weight", "last.bias"]
+    assert list(weights) == list(averages["state"]) == names
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=averages)
+
+
 def reduce_as_nccl_does(state, bucket):
     if bucket.buffer().is_sparse:
         raise RuntimeError("NCCL does not support all_reduce with sparse tensors")

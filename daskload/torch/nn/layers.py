@@ -1,8 +1,8 @@
-"""Layers for very many features and labels."""
+"""Defines layers for very many features and labels."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -31,6 +31,10 @@ class _SparseGradients(nn.Module):
     process group the layer lists one before itself, under its own name and with its own
     parameters. That is no submodule, so names, order and `state_dict` are the same.
 
+    A real submodule would rename the parameters, and no hook can undo that for
+    torch.distributed.checkpoint, which finds weights and optimizer states by name. See
+    test_a_distributed_checkpoint_knows_the_parameters_by_their_released_names.
+
     Only gloo adds up sparse gradients. Under another backend, such as NCCL, the layer gives dense
     ones, and tells `LazyAdam` to go on updating only the rows that were touched.
     """
@@ -45,7 +49,12 @@ class _SparseGradients(nn.Module):
         is_new = remove_duplicate and self not in (memo or ())
         if self.sparse and is_new and process_group() and not self._must_be_dense():
             embedding = nn.Embedding(0, 0, sparse=True, device="meta").train(self.training)
-            embedding._parameters = {n: self._parameters.get(n) for n in self._sparse_parameters}
+            own = dict(self.named_parameters(recurse=False))
+            for name in self._sparse_parameters:
+                # Under a parametrization or `functional_call`, it is no parameter of the layer.
+                parameter = own.get(name)
+                is_parameter = isinstance(parameter, nn.Parameter)
+                embedding.register_parameter(name, parameter if is_parameter else None)
             yield prefix, embedding
         yield from super().named_modules(memo, prefix, remove_duplicate)
 
@@ -272,7 +281,7 @@ class SampledOutput(_SparseGradients):
         *,
         row_weights: Tensor | ArrayLike | None = None,
         pos_weight: Tensor | ArrayLike | None = None,
-        reduction: str = "batchmean",
+        reduction: Literal["batchmean", "mean", "sum"] = "batchmean",
     ) -> Tensor:
         """Give the sampled loss or, without labels, the logits of all the labels.
 
@@ -291,7 +300,7 @@ class SampledOutput(_SparseGradients):
                 return self._logits(hidden, torch.arange(n_labels, device=hidden.device))
             return functional.linear(hidden, self.weight, self.bias[:, 0])
         hidden, matrix = on_one_device(hidden, label_matrix(labels))
-        if matrix.shape != (len(hidden), n_labels) or reduction == "none":
+        if matrix.shape != (len(hidden), n_labels) or reduction == "none":  # type: ignore[comparison-overlap]
             raise ValueError(f"The labels must have shape {len(hidden), n_labels}, and be reduced.")
         present, places = matrix.indices.long().unique(return_inverse=True)
         sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
