@@ -1,1 +1,1 @@
-"""The one stream of batches behind `Loader`, `SparseIterableDataset` and `batches`."""
+"""Plans an epoch and streams its batches, for `Loader`, `SparseIterableDataset` and `batches`."""

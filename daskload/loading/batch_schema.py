@@ -32,40 +32,44 @@ from daskload.steps.fitting import UNEVEN_BLOCKS, apply, require_fitted
 from daskload.steps.serialization import as_steps
 
 
-class Delivery:
-    """Steps apply to batches, after the shuffle. So they change no order, buffer or cache.
+class BatchSchema:
+    """The fields of a loader's rows before and after its steps.
+
+    Steps apply to batches, after the shuffle. So they change no order, buffer or cache.
 
     Attributes:
         stored: The fields that are read.
-        schema: Those that a batch has.
+        delivered: Those that a batch has.
     """
 
     def __init__(
         self, mixture: Mixture, fields: str | Iterable[str] | None, steps: Steps | None
     ) -> None:
-        self._mixture, segment = mixture, mixture._segment
+        self._mixture = mixture
+        segment = mixture._segment
         self._steps = [] if steps is None else _for_loading(as_steps(steps))
         whole = segment.schema
         made = [(name, DenseType("float64")) for name in new_fields(self._steps)]
         extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=segment.name)
         self._names = matrix_names(whole) + extra
         self.stored = whole.only(n for n in [*self._names, MISSED_LABELS] if n in whole)
-        self.schema, self._keeps_columns = self.stored, True
+        self.delivered = self.stored
+        self._keeps_columns = True
         if self._steps:
             meaning = segment.meaning(self.stored.names)
             refuse_taken_names(self._steps, meaning)
             refuse_repeating(self._steps, meaning)
             self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
             sample, self._keeps_columns = self._after_steps(self._sample())
-            self.schema = sample.schema
+            self.delivered = sample.schema
 
-    def prepared(self, rows: Selection) -> Selection:
+    def apply_steps(self, rows: Selection) -> Selection:
         if not self._steps:
             return rows
         if len(rows) == 0:
-            return Selection.of([Rows.empty(self.schema)])
+            return Selection.of([Rows.empty(self.delivered)])
         after, _ = self._after_steps(rows.take())
-        if after.matrix(FEATURES).type != self.schema[FEATURES]:
+        if after.matrix(FEATURES).type != self.delivered[FEATURES]:
             raise InputError(UNEVEN_BLOCKS)
         return Selection.of([after])
 
@@ -78,7 +82,7 @@ class Delivery:
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
-        return described(self.schema, self._mixture._segment.categories)
+        return described(self.delivered, self._mixture._segment.categories)
 
     def _after_steps(self, rows: Rows) -> tuple[Rows, bool]:
         after, keeps_columns = apply(self._steps, rows)
@@ -98,37 +102,38 @@ class Delivery:
         return Rows.empty(self.stored)
 
 
-class Delivers:
-    """What every loader says of its batches: as they are after its steps."""
+class DescribesBatches:
+    """Gives every loader the properties that describe its batches, after its steps."""
 
-    _delivery: Delivery
+    _batch_schema: BatchSchema
 
     @property
     def n_features(self) -> int:
         """The number of features in a batch, after any steps."""
-        return self._delivery.schema.matrix(FEATURES).n_columns
+        return self._batch_schema.delivered.matrix(FEATURES).n_columns
 
     @property
     def n_labels(self) -> int | None:
         """The number of labels in a batch, after any steps; None without labels."""
-        return labels.n_columns if (labels := label_type(self._delivery.schema)) else None
+        labels = label_type(self._batch_schema.delivered)
+        return labels.n_columns if labels else None
 
     @property
     def feature_names(self) -> list[str] | None:
         """The names of the features in a batch, or None if they have no names."""
-        return for_every_column(self._delivery.axes[0].names, self.n_features)
+        return for_every_column(self._batch_schema.axes[0].names, self.n_features)
 
     @property
     def fields(self) -> Mapping[str, FieldInfo]:
         """The fields that a batch has, described as in `Dataset.fields`."""
-        return self._delivery.fields
+        return self._batch_schema.fields
 
     @property
     def label_names(self) -> list[str] | None:
         """The names of the labels in a batch, or None if they have no names."""
         if self.n_labels is None:
             return None
-        return for_every_column(self._delivery.axes[1].names, self.n_labels)
+        return for_every_column(self._batch_schema.axes[1].names, self.n_labels)
 
     @property
     def source_labels(self) -> Array | None:
@@ -138,7 +143,7 @@ class Delivers:
         """
         if self.n_labels is None or self.n_labels >= 2**31:
             return None
-        numbers = self._delivery.axes[1].numbers
+        numbers = self._batch_schema.axes[1].numbers
         return np.arange(self.n_labels) if numbers is None else numbers.copy()
 
 

@@ -1,4 +1,4 @@
-"""Keep row groups as the gather reads them, so that later epochs neither fetch nor decode them.
+"""Keeps row groups as the gather reads them, so that later epochs neither fetch nor decode them.
 
 A full cache takes nothing more and evicts nothing. An epoch reads each group once, so evicting
 the least recently used would throw out every group before its next use.
@@ -6,6 +6,7 @@ the least recently used would throw out every group before its next use.
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import shutil
@@ -14,7 +15,7 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -39,7 +40,8 @@ from daskload.storage.mapping import Mapping, Stamps, is_guarded
 
 _SUFFIX = ".rows"
 _LAYOUT = 2  # of a file. It is part of each key, so those of another are never read.
-_SHARED_MEMORY, _SHARED_PREFIX = "/dev/shm", "daskload-rows-"
+_SHARED_MEMORY = "/dev/shm"
+_SHARED_PREFIX = "daskload-rows-"
 
 logger = logging.getLogger("daskload")
 
@@ -53,10 +55,43 @@ class Cache(Protocol):
     def put(self, key: str, block: Block) -> None: ...
 
 
-def cache_key(view: View, fields: list[str]) -> str:
-    """With a group's number, it names that group's rows."""
-    contents = repr([_LAYOUT, fields, view.segment.version_of(fields)]).encode()
-    return f"{view.segment.id}-{view.id}-{digest(contents)}"
+class CachedGroups:
+    """Keeps one view's row groups in a cache, and counts the hits and misses."""
+
+    def __init__(self, view: View, fields: list[str], cache: Cache, counts: ReadCounts) -> None:
+        self._view = view
+        self._fields = fields
+        self._cache = cache
+        self._counts = counts
+        self._schema = view.segment.schema.only(fields)
+        contents = json.dumps([_LAYOUT, fields, view.segment.version_of(fields)]).encode()
+        self._prefix = f"{view.segment.id}-{view.id}-{digest(contents)}"
+
+    def get(self, group: int) -> Block | None:
+        block = self._cache.get(self._key(group), self._schema)
+        if block is not None:
+            self._counts.add(cache_hits=1)
+        return block
+
+    def put(self, group: int, block: Block) -> None:
+        """Offers the cache a group that it lacked, and that was read from the dataset."""
+        self._cache.put(self._key(group), block)
+        self._counts.add(self._view.segment.stored_bytes(group, self._fields), cache_misses=1)
+
+    def __call__(self, groups: list[int]) -> list[Block | None]:
+        """Fills the cache for `RandomAccess`. A group that it has no room for gives None."""
+        read = self._view.block_reader(self._fields)
+        blocks = []
+        for group in groups:
+            block = self.get(group)
+            if block is None and not self._cache.is_full:
+                self.put(group, read(group))
+                block = self._cache.get(self._key(group), self._schema)
+            blocks.append(block)
+        return blocks
+
+    def _key(self, group: int) -> str:
+        return f"{self._prefix}-{group}"
 
 
 def open_cache(cache: Url | None, max_bytes: int | None, *, across_processes: bool) -> Cache | None:
@@ -128,7 +163,7 @@ class KeptBlocks:
 
 
 class FolderCache:
-    """A file for each group: its arrays, which map into memory as they are, then their CRC-32."""
+    """Keeps a file for each group: its arrays, ready to be mapped, and then their CRC-32."""
 
     def __init__(self, root: Path, max_bytes: int, *, is_watched: bool = True) -> None:
         """Files are watched for changes, unless only this loader knows where they are."""
@@ -177,8 +212,12 @@ class FolderCache:
             self.is_full = True
 
     def _reserve(self, n_bytes: int) -> None:
-        """A ledger spares listing the folder. It can only be too high, so a high one is redone."""
-        ledger, used = self._root / "daskload.used", self.max_bytes
+        """Books room for a file, or raises OSError.
+
+        A ledger spares listing the folder. It can only be too high, so a high one is counted anew.
+        """
+        ledger = self._root / "daskload.used"
+        used = self.max_bytes
         with suppress(OSError, ValueError):
             used = int(ledger.read_text())
         if used + n_bytes > self.max_bytes:
@@ -233,14 +272,14 @@ class _CachedFile(Backing):
 
 
 def _own_rows(block: Block) -> Rows:
-    """Without any that are not among its places."""
+    """Returns only the rows that the block selects."""
     if block.places is None:
         return block.rows
     return Selection.numbering([block])(np.arange(block.n_rows)).take()
 
 
 def _arrays_of(rows: Rows) -> list[Array]:
-    """A matrix starts with its packing, which is empty if it has been decoded."""
+    """Lists the arrays to store. A matrix starts with its packing, empty if it is decoded."""
     arrays = [rows.ids]
     for column in rows.columns.values():
         if isinstance(column.type, MatrixType):
@@ -263,15 +302,15 @@ def _copied(rows: Rows) -> Rows:
 
 
 def _to_bytes(rows: Rows) -> bytes:
-    """Each array after its size, and padded to a whole word."""
-    pieces: list[Any] = []
+    """Writes each array after its size, padded to a whole word."""
+    buffers: list[Any] = []
     for array in _arrays_of(rows):
-        pieces += [array.nbytes.to_bytes(8, "little"), array, bytes(-array.nbytes % 8)]
-    return b"".join(pieces)
+        buffers += [array.nbytes.to_bytes(8, "little"), array, bytes(-array.nbytes % 8)]
+    return b"".join(buffers)
 
 
 def _from_bytes(rest: Array, schema: Schema) -> Rows:
-    """Raises ValueError unless the rows are safe for the gather kernels and for torch."""
+    """Reads rows back. Raises ValueError unless they are safe for the kernels and for torch."""
 
     def take(dtype: str, *shape: int) -> Any:
         nonlocal rest
@@ -281,13 +320,13 @@ def _from_bytes(rest: Array, schema: Schema) -> Rows:
         array, rest = rest[8 : 8 + n_bytes], rest[8 + n_bytes + -n_bytes % 8 :]
         return array.view(dtype).reshape(shape or -1)
 
-    ids, columns = take("int64"), dict[str, Column]()
+    ids = take("int64")
+    columns: dict[str, Column] = {}
     for name, type in schema:
-        if isinstance(type, MatrixType) and len(packing := take("int64")):
+        packing = take("int64").tolist() if isinstance(type, MatrixType) else []
+        if isinstance(type, MatrixType) and packing:
             arrays = take("uint8"), take("uint8"), take("uint8") if type.has_values else None
-            columns[name] = PackedMatrix(type, *arrays, Packing(*packing.tolist())).checked(
-                len(ids)
-            )
+            columns[name] = PackedMatrix(type, *arrays, Packing(*packing)).checked(len(ids))
             continue
         offsets = take("int64", len(ids) + 1) if type.is_ragged else None
         n_items = len(ids) if offsets is None else offsets[-1]
@@ -307,7 +346,7 @@ def _bytes_in(folder: Path) -> int:
 
 
 def _private_folder(given: Path) -> Path:
-    """The given folder, if it is new or private. One that others use gets a private one inside."""
+    """Returns the given folder if it is new or private, and else makes a private one inside it."""
     folder = given
     if given.is_dir() and hasattr(os, "geteuid"):  # which Windows lacks
         found = given.stat()
@@ -318,7 +357,7 @@ def _private_folder(given: Path) -> Path:
 
 
 def _shared_memory_cache(max_bytes: int) -> FolderCache:
-    """DataLoader workers end with each epoch and swap groups, so theirs must be one cache.
+    """Makes one cache for all DataLoader workers, which end with each epoch and swap groups.
 
     Its owner holds a lock on the folder, which a kill releases. A process id would not show that
     the owner lives, as containers may share this memory without seeing each other's processes.
@@ -358,28 +397,3 @@ def _remove(folder: Path, lock: int | None, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)
-
-
-@dataclass(frozen=True)
-class CachedGroups:
-    """Gives `RandomAccess` a view's row groups from a cache, which it fills."""
-
-    view: View
-    fields: list[str]
-    cache: Cache
-    counts: ReadCounts = field(default_factory=ReadCounts)
-
-    def __call__(self, run: list[int]) -> list[Block | None]:
-        schema, name = self.view.segment.schema.only(self.fields), cache_key(self.view, self.fields)
-        read, blocks = self.view.block_reader(self.fields), []
-        for group in run:
-            key = f"{name}-{group}"
-            block = self.cache.get(key, schema)
-            if block is not None:
-                self.counts.add(cache_hits=1)
-            elif not self.cache.is_full:
-                self.counts.add(self.view.segment.stored_bytes(group, self.fields), cache_misses=1)
-                self.cache.put(key, read(group))
-                block = self.cache.get(key, schema)
-            blocks.append(block)
-        return blocks

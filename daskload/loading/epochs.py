@@ -1,4 +1,4 @@
-"""A stream that remembers where it is: the common body of `Loader` and `batches`."""
+"""Loops over a stream's epochs and keeps the position, for both `Loader` and `batches`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from daskload.core.arguments import flag, optional_whole_number, whole_number
-from daskload.loading.batch_schema import Delivers
+from daskload.loading.batch_schema import DescribesBatches
 from daskload.loading.checkpoint import Checkpoints
 from daskload.loading.plan import RankSchedule
 from daskload.loading.stats import LoaderStats
@@ -21,15 +21,16 @@ Batch = TypeVar("Batch")
 logger = logging.getLogger("daskload")
 
 
-class Epochs(Delivers, ABC, Generic[Batch]):
+class Epochs(DescribesBatches, ABC, Generic[Batch]):
     _epoch: int
     _start: Position | None  # where the running loop began; None is the start of the epoch
     _schedule: RankSchedule | None  # the running loop's
     _n_steps_done: int  # of that schedule
 
     def __init__(self, stream: Stream, threads: int | None, restart: bool | None) -> None:
-        self._stream, self._checkpoints = stream, Checkpoints(stream)
-        self._delivery = stream.delivery
+        self._stream = stream
+        self._checkpoints = Checkpoints(stream)
+        self._batch_schema = stream.batch_schema
         self._repeats_epoch = restart is not None and flag("restart", restart)
         self._continues_left_loops = restart is not None and not restart
         self._threads = optional_whole_number("threads", threads, minimum=1)
@@ -40,14 +41,14 @@ class Epochs(Delivers, ABC, Generic[Batch]):
 
     @abstractmethod
     def _collator(self) -> Collate[Batch]:
-        """What makes an epoch's batches, on background threads."""
+        """Returns the function that makes an epoch's batches, on background threads."""
 
     def _finished(self, batch: Batch) -> Any:
-        """What the loop gets for a batch. It runs on the loop's thread."""
+        """Turns a batch into what the loop gets, on the loop's thread."""
         return batch
 
     def _to_read(self, start: Position) -> Position:
-        """Where the rows come from, for a loop that begins at `start`."""
+        """Returns the position to read from, for a loop that begins at `start`."""
         return start
 
     def __len__(self) -> int:
@@ -57,7 +58,8 @@ class Epochs(Delivers, ABC, Generic[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         """Nothing happens until the first batch is asked for."""
         asked = time.perf_counter()
-        stream, ranks = self._stream, self._stream.ranks()
+        stream = self._stream
+        ranks = stream.ranks()
         self._move_to_loop_start()
         start = self._start or stream.start_of(self._epoch, ranks.world_size)
         schedule = stream.schedule(start, ranks.world_size)
@@ -66,7 +68,10 @@ class Epochs(Delivers, ABC, Generic[Batch]):
                 logger.warning(
                     "Epoch %d is empty: %d rows do not fill a batch of %d on each of %d ranks. "
                     "Lower batch_size, or pass drop_last=False.",
-                    *(self._epoch, schedule.n_rows, stream.batch_size, ranks.world_size),
+                    self._epoch,
+                    schedule.n_rows,
+                    stream.batch_size,
+                    ranks.world_size,
                 )
             self._finish_epoch()
             return
@@ -81,8 +86,10 @@ class Epochs(Delivers, ABC, Generic[Batch]):
             ):
                 batch = self._finished(collated)
                 self._n_steps_done += 1
-                self._n_rows, self._n_batches = self._n_rows + n_rows, self._n_batches + 1
-                if is_last := self._n_steps_done == schedule.n_steps:
+                self._n_rows += n_rows
+                self._n_batches += 1
+                is_last = self._n_steps_done == schedule.n_steps
+                if is_last:
                     batches.close()  # the caller may never come back
                     self._finish_epoch()
                 delivered = time.perf_counter()
@@ -158,7 +165,7 @@ class Epochs(Delivers, ABC, Generic[Batch]):
         )
 
     def _move_to_loop_start(self) -> None:
-        """A loop that was left early keeps its place until now, so that it can be saved."""
+        """Moves on from a loop that was left early, which kept its place so it could be saved."""
         was_left_early = self._n_steps_done > 0
         if was_left_early and not self._continues_left_loops:
             self._finish_epoch()
@@ -168,7 +175,7 @@ class Epochs(Delivers, ABC, Generic[Batch]):
             self._loaded = None  # it was for this loop alone
 
     def _position(self) -> Position | None:
-        """None at the start of an epoch, which is then laid out for whatever ranks there are."""
+        """Returns None at the start of an epoch, which can then be laid out for any ranks."""
         if self._start is None or self._schedule is None:
             return self._start
         remaining = self._schedule.after(self._n_steps_done)
@@ -176,7 +183,9 @@ class Epochs(Delivers, ABC, Generic[Batch]):
         return None if is_untouched else Position(self._start.order, remaining)
 
     def _move_to(self, epoch: int, start: Position | None) -> None:
-        self._epoch, self._start, self._schedule = epoch, start, None
+        self._epoch = epoch
+        self._start = start
+        self._schedule = None
         self._n_steps_done = 0
 
     def _finish_epoch(self) -> None:

@@ -1,4 +1,8 @@
-"""Works out how large a loader's window must be to mix rows that were never shuffled together."""
+"""Mixes rows that were never shuffled together, such as the members of a concatenation.
+
+`Mixing` works out how large a window that takes, and `spread` arranges the row groups so that every
+member gives rows to every window.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -16,7 +20,7 @@ from daskload.core.system import available_memory
 from daskload.dataset.view import View
 
 LARGEST_WINDOW_BYTES = GIB
-_MEMORY_SHARE = 8  # a window takes up to one part in so many, and a loader holds two or three
+_WINDOWS_IN_MEMORY = 8  # so many of the largest would fill it; a loader holds two or three
 # A window mixes a sorted table if it draws on so many places, or has this share of the labels.
 _ENOUGH_PLACES, _ENOUGH_LABELS = 100, 0.9
 _MOST_SAMPLED_SLICES = 1024
@@ -32,18 +36,18 @@ class _Sorting(Enum):
 
 
 def largest_window_bytes() -> int:
-    """On this machine. A power of two, so that the order seldom differs from one to the next."""
-    share = available_memory() // _MEMORY_SHARE
-    return min(1 << share.bit_length() - 1, LARGEST_WINDOW_BYTES)
+    """Sizes a window by memory, to a power of two, so that machines seldom differ in order."""
+    affordable = available_memory() // _WINDOWS_IN_MEMORY
+    return min(1 << (affordable.bit_length() - 1), LARGEST_WINDOW_BYTES)
 
 
 def members_of(views: Sequence[View]) -> list[View]:
-    """Those that have rows."""
+    """Lists the views' members that have rows."""
     return [member for view in views for _, member in view.members if member.n_rows]
 
 
 class Mixing:
-    """What it takes to mix some views. For a large Parquet table, it reads a sample of labels."""
+    """Finds the window that mixes some views. For a large Parquet table, it samples the labels."""
 
     def __init__(self, views: Sequence[View], usual_bytes: int) -> None:
         """`usual_bytes` is the window that would be used anyway."""
@@ -51,7 +55,7 @@ class Mixing:
 
     @cached_property
     def n_bytes(self) -> int:
-        """Two row groups of each member in a random order, and all of any other.
+        """The window's size: two row groups of each member in a random order, and all of others.
 
         It is 0 for a single one in a random order, which any window mixes.
         """
@@ -65,12 +69,14 @@ class Mixing:
         )
 
     def refuse_sorted_tables(self, window_bytes: int) -> None:
-        """Those that are known to be in an order by label, which such a window cannot undo."""
+        """Refuses a table that is sorted by its labels, if such a window cannot undo that."""
         for member, sorting in self._members:
-            segment, n_bytes = member.segment, int(member.group_bytes.sum())
+            segment = member.segment
+            n_bytes = int(member.group_bytes.sum())
             if sorting not in (_Sorting.ACROSS_RUNS, _Sorting.WITHIN_RUNS):
                 continue
-            n_labels, n_places = segment.schema.matrix(LABELS).n_columns, 0
+            n_labels = segment.schema.matrix(LABELS).n_columns
+            n_places = 0
             if sorting is _Sorting.ACROSS_RUNS:
                 lane_bytes = max(segment.reader_bytes, int(member.group_bytes.max()))
                 n_places = min(len(segment.runs_of(member.groups)), window_bytes // lane_bytes)
@@ -100,7 +106,7 @@ def _sorting_of(member: View, usual_bytes: int) -> _Sorting:
     runs = segment.runs_of(member.groups)
     if _is_sorted_within(member, max(runs, key=len)[:_MOST_SAMPLED_SLICES]):
         return _Sorting.WITHIN_RUNS
-    have_labels_in_common = ranges and ranges[-1][0] < min(greatest for _, greatest in ranges)
+    have_labels_in_common = bool(ranges) and ranges[-1][0] < min(top for _, top in ranges)
     is_all_sampled = len(runs) == 1 and len(runs[0]) <= _MOST_SAMPLED_SLICES
     is_random = is_all_sampled or (len(runs) > 1 and have_labels_in_common)
     return _Sorting.RANDOM if is_random else _Sorting.UNKNOWN
@@ -119,50 +125,50 @@ def _is_sorted_within(member: View, run: list[int]) -> bool:
     return any(np.isin(sample, end).mean() < by_chance - 0.25 for end in (slices[0], slices[-1]))
 
 
-# Arranges row groups so that every member of a concatenation gives rows to every window.
-#
-# The plan spaces each member's slots evenly through the epoch, so a member needs as many slots as
-# there are windows. A small one gets them by having its groups divided. A dataset that was not
-# shuffled differs from place to place, so each stretch of it counts as a member.
-
-
-class Groups(NamedTuple):
-    """Each array has a number for each row group."""
+class DrawnGroups(NamedTuple):
+    """What an epoch takes from the row groups. Each array has a number for each group."""
 
     members: Array  # ascending
     is_shuffled: Array
     n_rows: Array  # that it gives to the epoch
     n_bytes: Array  # of those rows
-    n_slots: Array  # that they are divided among
+    n_pieces: Array  # that they are divided among
 
 
-def spread(groups: Groups, n_shares: int, window_bytes: int) -> tuple[Array, Array] | None:
-    """Each group's new member, and its new number of slots. None if there is only one window."""
-    n_slots = np.minimum(groups.n_slots, groups.n_rows)
-    n_windows = n_shares * _windows_in_a_share(groups, n_slots, n_shares, window_bytes)
+def spread(groups: DrawnGroups, n_shards: int, window_bytes: int) -> tuple[Array, Array] | None:
+    """Returns each group's new member and new number of pieces; None if there is only one window.
+
+    The plan spaces each member's pieces evenly through the epoch, so a member needs as many pieces
+    as there are windows. A small one gets them by having its groups divided. A dataset that was not
+    shuffled differs from place to place, so each stretch of it counts as a member.
+    """
+    n_pieces = np.minimum(groups.n_pieces, groups.n_rows)
+    n_windows = n_shards * _windows_in_a_shard(groups, n_pieces, n_shards, window_bytes)
     if n_windows == 1:
         return None
 
-    slots_before = offsets_of(n_slots)[:-1]
+    pieces_before = offsets_of(n_pieces)[:-1]
     first_of_member = np.searchsorted(groups.members, groups.members)
-    slots_before -= slots_before[first_of_member]
-    stretches = np.where(groups.is_shuffled, 0, slots_before // n_windows)
+    pieces_before -= pieces_before[first_of_member]
+    stretches = np.where(groups.is_shuffled, 0, pieces_before // n_windows)
     is_new = (np.diff(groups.members, prepend=0) != 0) | (np.diff(stretches, prepend=0) != 0)
     members = np.cumsum(is_new)
 
-    slots_of_member = np.maximum(np.bincount(groups.members, n_slots).astype(np.int64), 1)
-    slot_bytes = np.bincount(groups.members, groups.n_bytes) / slots_of_member
-    # A divided group is read for each of its slots, which must not outweigh the window itself.
-    if slot_bytes[slots_of_member < n_windows].sum() <= window_bytes:
-        n_pieces = -(-n_windows // slots_of_member)
-        n_slots = np.minimum(n_slots * n_pieces[groups.members], groups.n_rows)
-    return members, n_slots
+    pieces_of_member = np.maximum(np.bincount(groups.members, n_pieces).astype(np.int64), 1)
+    piece_bytes = np.bincount(groups.members, groups.n_bytes) / pieces_of_member
+    # A divided group is read for each of its pieces, which must not outweigh the window itself.
+    if piece_bytes[pieces_of_member < n_windows].sum() <= window_bytes:
+        n_cuts = -(-n_windows // pieces_of_member)
+        n_pieces = np.minimum(n_pieces * n_cuts[groups.members], groups.n_rows)
+    return members, n_pieces
 
 
-def _windows_in_a_share(groups: Groups, n_slots: Array, n_shares: int, window_bytes: int) -> int:
-    """As `EpochPlan.windows` will cut it."""
-    share_bytes = int(groups.n_bytes.sum()) // n_shares
-    if share_bytes <= window_bytes:
+def _windows_in_a_shard(
+    groups: DrawnGroups, n_pieces: Array, n_shards: int, window_bytes: int
+) -> int:
+    """Estimates how many windows `EpochPlan.windows` will cut a shard into."""
+    shard_bytes = int(groups.n_bytes.sum()) // n_shards
+    if shard_bytes <= window_bytes:
         return 1
-    largest = int(np.max(-(-groups.n_bytes // np.maximum(n_slots, 1))))
-    return -(-share_bytes // max(window_bytes - largest, largest))
+    largest = int(np.max(-(-groups.n_bytes // np.maximum(n_pieces, 1))))
+    return -(-shard_bytes // max(window_bytes - largest, largest))

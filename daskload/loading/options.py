@@ -1,15 +1,16 @@
-"""The keywords that all loaders have. `Loader`'s docstring explains them."""
+"""Checks the keywords that all loaders have, and finds the rank where it is not given."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import ArrayLike
 
+from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import MIB
 from daskload.steps.base import Steps
 from daskload.storage.location import Url
@@ -17,8 +18,10 @@ from daskload.storage.location import Url
 BUFFER_BYTES = 128 * MIB
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StreamOptions:
+@dataclass(slots=True, kw_only=True)
+class LoaderOptions:
+    """`Loader`'s docstring explains them. Those that depend on the data are checked against it."""
+
     batch_size: int
     fields: str | Sequence[str] | None
     steps: Steps | None
@@ -34,17 +37,37 @@ class StreamOptions:
     rank: int | None
     world_size: int | None
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> LoaderOptions:
+        """Picks the options from a loader's arguments, given as its `locals()`."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
-# Which of a job's processes this is. Looked up at use, as a process group may start late.
+    def __post_init__(self) -> None:
+        self.batch_size = whole_number("batch_size", self.batch_size, minimum=1)
+        if not isinstance(self.shuffle, str):
+            self.shuffle = flag("shuffle", self.shuffle)
+        elif self.shuffle != "stored":
+            raise TypeError(f'shuffle must be True, False or "stored", not {self.shuffle!r}.')
+        self.drop_last = flag("drop_last", self.drop_last)
+        self.seed = whole_number("seed", self.seed, minimum=0)
+        self.buffer_bytes = optional_whole_number("buffer_bytes", self.buffer_bytes, minimum=1)
+        self.rank = optional_whole_number("rank", self.rank, minimum=0)
+        self.world_size = optional_whole_number("world_size", self.world_size, minimum=1)
+        if self.rank is not None and self.world_size is not None:
+            find_ranks(self.rank, self.world_size)  # refuses a rank that is too high
+        self.epoch_rows = optional_whole_number("epoch_rows", self.epoch_rows, minimum=1)
+        self.cache_bytes = optional_whole_number("cache_bytes", self.cache_bytes, minimum=0)
 
 
 class Ranks(NamedTuple):
+    """Which of a job's processes this is. It is looked up at use, as a group may start late."""
+
     rank: int
     world_size: int
 
 
 def process_group() -> Ranks | None:
-    """Looked for among loaded modules: without torch there can be no group."""
+    """Asks torch's process group, if there is one. It does not import torch."""
     group = sys.modules.get("torch.distributed")
     if group and group.is_available() and group.is_initialized():
         return Ranks(group.get_rank(), group.get_world_size())
@@ -52,7 +75,7 @@ def process_group() -> Ranks | None:
 
 
 def find_ranks(rank: int | None, world_size: int | None, inherited: Ranks | None = None) -> Ranks:
-    """The arguments, else the process group (ours or our parent's), else the environment."""
+    """Goes by the arguments, else the process group (or its parent's), else the environment."""
     found = process_group() or inherited
     if world_size is None:
         world_size = found.world_size if found else int(os.environ.get("WORLD_SIZE") or 1)

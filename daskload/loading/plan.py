@@ -1,16 +1,18 @@
-"""An epoch as a sequence of all rows, fixed by arithmetic before any is read.
+"""Lays an epoch out as a sequence of all rows, by arithmetic, before any is read.
 
     row groups, permuted   |  7  |  2 |  5   | 0 |  3  |  6  | 1 |  4  |
-    a share for each rank  |------- rank 0 -------|------- rank 1 ------|
+    a shard for each rank  |------- rank 0 -------|------- rank 1 ------|
     windows                |----------|-----------|---------|-----------|
 
 A window is what the shuffle buffer holds at once, and its rows are permuted. A place in the
 sequence is a plain integer, so progress is a list of intervals whatever the ranks and batches.
+`EpochPlan` cuts the sequence into windows, and `RankSchedule` deals its places to ranks and steps.
 
-Where groups are slices of runs, which can be read only in order, the runs are permuted instead. A
-share's runs are then dealt to lanes, which take turns, so that a window has slices of many runs:
+A run is a series of groups that can be read only in order, such as the slices of a large row group
+in another program's Parquet file. Where there are runs, they are permuted instead of the groups. A
+shard's runs are then dealt to lanes, which take turns, so that a window has slices of many runs:
 
-    a share                a1 a2 a3 b1 b2 c1 d1 d2
+    a shard                a1 a2 a3 b1 b2 c1 d1 d2
     in two lanes           a1 b1 a2 b2 a3 d1 c1 d2
 """
 
@@ -28,18 +30,24 @@ from daskload.core.arrays import Array, offsets_of
 from daskload.core.bijection import Bijection
 
 
+class WindowPlan(NamedTuple):
+    """How an epoch's windows are made. A state records it, so it resumes on any machine."""
+
+    n_bytes: int
+    is_spread: bool = False  # every window draws on all members
+    is_source_order: bool = False  # and not stored order, if there is no shuffle
+
+
 @dataclass(frozen=True, slots=True)
 class Order:
-    """With the data, all that decides the sequence."""
+    """Everything besides the data that decides an epoch's sequence."""
 
     shuffle: bool
     seed: int
     epoch: int
-    n_shares: int
-    window_bytes: int
+    n_shards: int
+    window: WindowPlan
     bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
-    is_spread: bool = False  # every window draws on all members
-    is_source_order: bool = False  # and not stored order, if there is no shuffle
 
     def permutation(self, size: int, *purpose: int | str) -> Array:
         return self.permuting(size, *purpose)(np.arange(size))
@@ -51,7 +59,7 @@ class Order:
 
 
 class GroupSlice(NamedTuple):
-    """Some rows of a group. Only a group that spans two shares is divided."""
+    """Some rows of a group. Only a group that spans two shards is divided."""
 
     group: int
     rows: range
@@ -60,7 +68,7 @@ class GroupSlice(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Window:
     places: range  # in the sequence
-    shares: tuple[range, ...]  # the ranks' shares that it has a part of
+    shards: tuple[range, ...]  # the ranks' shards that it overlaps
     slices: tuple[GroupSlice, ...]
 
 
@@ -69,19 +77,21 @@ class Runs(NamedTuple):
     reader_bytes: int
 
     def n_lanes(self, order: Order) -> int:
-        """Their readers may take as much memory as a window."""
-        return max(order.window_bytes // self.reader_bytes, 1) if order.shuffle else 1
+        """Counts the runs to read side by side. Their readers may take a window's memory."""
+        return max(order.window.n_bytes // self.reader_bytes, 1) if order.shuffle else 1
 
 
-def share(n_rows: int, n_shares: int, index: int) -> range:
-    """One of `n_shares` runs whose lengths differ by at most one, the longer ones first."""
-    length, n_longer = divmod(n_rows, n_shares)
+def shard_range(n_rows: int, n_shards: int, index: int) -> range:
+    """Returns one of `n_shards` ranges whose lengths differ by at most one, the longer first."""
+    length, n_longer = divmod(n_rows, n_shards)
     start = index * length + min(index, n_longer)
-    return range(start, start + length + (index < n_longer))
+    if index < n_longer:
+        length += 1
+    return range(start, start + length)
 
 
-def _shares(n_rows: int, n_shares: int) -> list[range]:
-    return [share(n_rows, n_shares, index) for index in range(n_shares)]
+def _shards(n_rows: int, n_shards: int) -> list[range]:
+    return [shard_range(n_rows, n_shards, index) for index in range(n_shards)]
 
 
 def _interleaved(members: Array, order: Order) -> Array:
@@ -95,8 +105,11 @@ def _interleaved(members: Array, order: Order) -> Array:
 
 
 def _phases(n_members: int, order: Order) -> Array:
-    """Random numbers below 1. Neighbouring members, which tend to be alike, get distant ones:
-    each pair has one in either half, each four one in every quarter, and so on."""
+    """Draws a number below 1 for each member.
+
+    Neighbours, which tend to be alike, get distant ones: each pair has one in either half, each
+    four one in every quarter, and so on.
+    """
     numbers, phases = np.arange(n_members), np.zeros(n_members)
     for bit in range(n_members.bit_length() + 8):
         coins = order.permuting(2**32, "members", bit)(numbers >> bit + 1)
@@ -104,16 +117,16 @@ def _phases(n_members: int, order: Order) -> Array:
     return phases
 
 
-def _in_lanes(group_rows: Array, runs: Runs, order: Order, n_shares: int) -> Array:
-    """The groups that have rows. Neighbouring runs tend to be alike, so they come far apart."""
+def _in_lanes(group_rows: Array, runs: Runs, order: Order, n_shards: int) -> Array:
+    """Deals the groups that have rows to lanes. Neighbouring runs, often alike, come far apart."""
     groups = np.flatnonzero(group_rows)
     distinct, numbers = np.unique(runs.numbers[groups], return_inverse=True)
     turns = np.argsort(np.argsort(_phases(len(distinct), order), kind="stable"))[numbers]
     by_turn = np.argsort(turns, kind="stable")
     groups, lanes = groups[by_turn], turns[by_turn] % runs.n_lanes(order)
     starts = offsets_of(group_rows[groups])
-    for places in _shares(int(starts[-1]), n_shares):
-        # A group that spans two shares stays where it is.
+    for places in _shards(int(starts[-1]), n_shards):
+        # A group that spans two shards stays where it is.
         inner = slice(
             np.searchsorted(starts, places.start), np.searchsorted(starts, places.stop, "right") - 1
         )
@@ -122,6 +135,8 @@ def _in_lanes(group_rows: Array, runs: Runs, order: Order, n_shares: int) -> Arr
 
 
 class EpochPlan:
+    """Permutes an epoch's groups, and cuts each shard into windows."""
+
     def __init__(
         self,
         group_rows: Array,
@@ -129,74 +144,75 @@ class EpochPlan:
         order: Order,
         members: Array | None = None,
         runs: Runs | None = None,
-        n_shares: int | None = None,
+        n_shards: int | None = None,
     ) -> None:
         """`members` has each group's member, if they are those of a concatenation.
 
-        With `n_shares=1`, windows are cut without regard to the ranks, which then share some.
+        With `n_shards=1`, windows are cut without regard to the ranks, so ranks overlap in some.
         """
-        self.order, n_shares = order, n_shares or order.n_shares
+        self.order = order
+        n_shards = n_shards or order.n_shards
         groups = order.permutation(len(group_rows), "groups")
         self._groups = groups[group_rows[groups] > 0]
         if runs is not None and order.shuffle:
-            self._groups = _in_lanes(group_rows, runs, order, n_shares)
+            self._groups = _in_lanes(group_rows, runs, order, n_shards)
         elif members is not None and order.shuffle:
             self._groups = self._groups[_interleaved(members[self._groups], order)]
         self._starts = offsets_of(group_rows[self._groups])
         self._bytes = group_bytes[self._groups]
-        self._shares = _shares(int(self._starts[-1]), n_shares)
-        self._ranks_shares = _shares(int(self._starts[-1]), order.n_shares)
+        self._shards = _shards(int(self._starts[-1]), n_shards)
+        self._ranks_shards = _shards(int(self._starts[-1]), order.n_shards)
 
-    def visits(self, intervals: Iterable[range]) -> Iterator[tuple[Window, range]]:
-        """The windows that ascending intervals pass through, and the places within each."""
+    def spans(self, intervals: Iterable[range]) -> Iterator[tuple[Window, range]]:
+        """Yields the windows that ascending intervals pass through, and the places within each."""
         windows: list[Window] = []
         for interval in intervals:
             place = interval.start
             while place < interval.stop:
                 if not windows or place >= windows[-1].places.stop:
-                    index = bisect_right(self._shares, place, key=lambda share: share.stop)
+                    index = bisect_right(self._shards, place, key=lambda shard: shard.stop)
                     windows = self.windows(index)
                 window = windows[bisect_right(windows, place, key=lambda w: w.places.stop)]
-                first, stop = window.places.start, min(interval.stop, window.places.stop)
+                first = window.places.start
+                stop = min(interval.stop, window.places.stop)
                 yield window, range(place - first, stop - first)
                 place = stop
 
-    def windows(self, share_index: int) -> list[Window]:
-        """Cut a share between groups, into even windows: a small last one would mix poorly."""
-        places = self._shares[share_index]
+    def windows(self, shard_index: int) -> list[Window]:
+        """Cut a shard between groups, into even windows: a small last one would mix poorly."""
+        places = self._shards[shard_index]
         if not places:
             return []
         first = int(np.searchsorted(self._starts, places.start, side="right")) - 1
         last = int(np.searchsorted(self._starts, places.stop))
         sizes = self._bytes[first:last]
-        offsets, n_bytes = offsets_of(sizes), int(sizes.sum())
-        room = (
-            n_bytes if n_bytes <= self.order.window_bytes else self.order.window_bytes - sizes.max()
-        )
+        offsets = offsets_of(sizes)
+        n_bytes = int(sizes.sum())
+        most_bytes = self.order.window.n_bytes
+        room = n_bytes if n_bytes <= most_bytes else most_bytes - sizes.max()
         n_windows = -(-n_bytes // max(int(room), 1))
         numbers = offsets[:-1] // -(-n_bytes // n_windows)
         cuts = [first, *(first + 1 + np.flatnonzero(np.diff(numbers))).tolist(), last]
         return [self._window(range(*cut), places) for cut in pairwise(cuts)]
 
-    def _window(self, slots: range, share: range) -> Window:
-        starts = self._starts[slots.start : slots.stop + 1].tolist()
-        places = range(max(starts[0], share.start), min(starts[-1], share.stop))
+    def _window(self, turns: range, shard: range) -> Window:
+        starts = self._starts[turns.start : turns.stop + 1].tolist()
+        places = range(max(starts[0], shard.start), min(starts[-1], shard.stop))
         slices = (
             GroupSlice(group, range(max(places.start - start, 0), min(places.stop, stop) - start))
             for group, (start, stop) in zip(
-                self._groups[slots.start : slots.stop].tolist(), pairwise(starts), strict=True
+                self._groups[turns.start : turns.stop].tolist(), pairwise(starts), strict=True
             )
         )
-        first = bisect_right(self._ranks_shares, places.start, key=lambda each: each.stop)
-        last = bisect_right(self._ranks_shares, places.stop - 1, key=lambda each: each.stop)
-        return Window(places, tuple(self._ranks_shares[first : last + 1]), tuple(slices))
-
-
-# Dealing what is left of an epoch to ranks and steps, so that all ranks take equally many.
+        first = bisect_right(self._ranks_shards, places.start, key=lambda each: each.stop)
+        last = bisect_right(self._ranks_shards, places.stop - 1, key=lambda each: each.stop)
+        return Window(places, tuple(self._ranks_shards[first : last + 1]), tuple(slices))
 
 
 class RankSchedule:
-    """Each rank gets an equal run of the remaining places, and cuts it into batches.
+    """Deals what is left of an epoch to ranks and steps, so that all ranks take equally many.
+
+    Each rank gets an equal shard of the remaining places, and cuts it into batches.
 
     Dealing `after(n)` again, to the same ranks and batch size, continues exactly as this schedule
     would have. That is why a checkpoint needs the intervals and nothing else.
@@ -205,12 +221,14 @@ class RankSchedule:
     def __init__(
         self, remaining: Sequence[range], world_size: int, batch_size: int, *, drop_last: bool
     ) -> None:
-        self._remaining, self._world_size, self._batch_size = remaining, world_size, batch_size
+        self._remaining = remaining
+        self._world_size = world_size
+        self._batch_size = batch_size
         self._drop_last = drop_last
         self._offsets = [0, *accumulate(map(len, remaining))]
         self.n_rows = self._offsets[-1]
         full_steps, rest = divmod(self.n_rows, world_size * batch_size)
-        self.n_steps = full_steps + (rest > 0 and not drop_last)
+        self.n_steps = full_steps + 1 if rest and not drop_last else full_steps
 
     @property
     def has_empty_batch(self) -> bool:
@@ -227,35 +245,33 @@ class RankSchedule:
     def intervals(self, rank: int, steps: range) -> list[range]:
         if steps.step > 1:
             return [each for step in steps for each in self.intervals(rank, range(step, step + 1))]
-        first = share(self.n_rows, self._world_size, rank).start
+        first = shard_range(self.n_rows, self._world_size, rank).start
         start, stop = (first + self._rows_before(rank, step) for step in (steps.start, steps.stop))
         return self._places(start, stop)
 
     def after(self, n_steps: int) -> list[range]:
-        """What remains once every rank has taken `n_steps`."""
+        """Returns the places that remain once every rank has taken `n_steps`."""
         remaining: list[range] = []
         for rank in range(self._world_size):
-            run = share(self.n_rows, self._world_size, rank)
-            for places in self._places(run.start + self._rows_before(rank, n_steps), run.stop):
-                start = (
-                    remaining.pop().start
-                    if remaining and remaining[-1].stop == places.start
-                    else places.start
-                )
-                remaining.append(range(start, places.stop))
+            shard = shard_range(self.n_rows, self._world_size, rank)
+            for places in self._places(shard.start + self._rows_before(rank, n_steps), shard.stop):
+                if remaining and remaining[-1].stop == places.start:
+                    remaining[-1] = range(remaining[-1].start, places.stop)
+                else:
+                    remaining.append(places)
         return remaining
 
     def _rows_before(self, rank: int, step: int) -> int:
         if self._drop_last or step < max(self.n_steps - 1, 1):
             return step * self._batch_size
-        n_rows = len(share(self.n_rows, self._world_size, rank))
+        n_rows = len(shard_range(self.n_rows, self._world_size, rank))
         if step == self.n_steps:
             return n_rows
         # The last two batches share the remainder, so no rank is left with a sliver or nothing.
         return n_rows - (n_rows - (step - 1) * self._batch_size) // 2
 
     def _places(self, start: int, stop: int) -> list[range]:
-        """The places of the remaining rows number `start` up to `stop`."""
+        """Finds the places of the remaining rows number `start` up to `stop`."""
         places = []
         while start < stop:
             index = bisect_right(self._offsets, start) - 1

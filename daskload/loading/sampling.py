@@ -1,4 +1,4 @@
-"""How many times likelier each row is to be drawn than under uniform draws.
+"""Works out how many times likelier each row is to be drawn than under uniform draws.
 
 Checkpoints hold a digest of these numbers, so every rounding here is fixed. They are worked out a
 chunk at a time, and kept only for rows that differ: 4 bytes a row with weights, and none without.
@@ -28,6 +28,8 @@ Weights = Callable[[slice], Array]  # of some rows, by their ranks in source ord
 
 @dataclass(frozen=True, slots=True)
 class Chances:
+    """The chances of a mixture's rows, with a mean of 1, and their sums by row group."""
+
     by_row: _RowChances
     by_group: Array
     drawn_bytes: Array  # in each group, by as many draws as it has rows
@@ -35,15 +37,16 @@ class Chances:
 
     @classmethod
     def of(cls, mixture: Mixture, weights: Any) -> Chances:
-        views, digest = mixture._views, hashlib.sha256()
-        parts = _weights_by_dataset(mixture, weights)
-        mean = sum(map(summed, parts, (view.n_rows for view in views))) / len(mixture)
+        views = mixture._views
+        digest = hashlib.sha256()
+        by_dataset = _weights_by_dataset(mixture, weights)
+        mean = sum(map(summed, by_dataset, (view.n_rows for view in views))) / len(mixture)
         by_row = _RowChances.empty(views, is_by_dataset=weights is None)
         sums, sizes = [], []
-        for number, (view, part) in enumerate(zip(views, parts, strict=True)):
+        for number, (view, own) in enumerate(zip(views, by_dataset, strict=True)):
             chances = by_row.of_dataset(number)[: view.n_rows]
             for ranks in chunks_of(len(chances)):
-                chances[ranks] = part(ranks) / mean
+                chances[ranks] = own(ranks) / mean
             of_rows = partial(by_row.at, number)
             for spread in view.row_set.spread(of_rows, np.float32):
                 digest.update(spread.data)
@@ -86,20 +89,22 @@ class _RowChances:
 
 
 def _weights_by_dataset(mixture: Mixture, weights: Any) -> list[Weights]:
-    """Each dataset's, scaled to sum to its share if it has one."""
-    if weights is None:
-        flat = np.broadcast_to(1.0, len(mixture))
+    """Splits the weights by dataset, and scales each one's to sum to its share if it has one."""
     refuse_sorted_series("weights", weights, lambda: Dataset(mixture._views[0]).row_names)
-    flat = checked_weights(flat if weights is None else weights, len(mixture), "row")
-    parts = np.split(flat, offsets_of([view.n_rows for view in mixture._views])[1:-1])
+    if weights is None:
+        weights = np.broadcast_to(1.0, len(mixture))
+    flat = checked_weights(weights, len(mixture), "row")
+    by_dataset = np.split(flat, offsets_of([view.n_rows for view in mixture._views])[1:-1])
     if mixture._shares is None:
-        return [partial(_scaled, part, greatest, 1) for greatest in [flat.max()] for part in parts]
+        greatest = flat.max()
+        return [partial(_scaled, own, greatest, 1) for own in by_dataset]
     scaled: list[Weights] = []
-    for part, share in zip(parts, mixture._shares, strict=True):
-        if share and not part.any():
+    for own, share in zip(by_dataset, mixture._shares, strict=True):
+        if share and not own.any():
             raise ValueError("A dataset has a share of the mixture, but no row with any weight.")
-        unshared = partial(_scaled, part, part.max(initial=0))
-        scaled.append(partial(unshared, share and share / summed(partial(unshared, 1), len(part))))
+        unshared = partial(_scaled, own, own.max(initial=0))
+        factor = share / summed(partial(unshared, 1), len(own)) if share else share
+        scaled.append(partial(unshared, factor))
     return scaled
 
 

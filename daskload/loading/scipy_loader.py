@@ -1,4 +1,4 @@
-"""`daskload.batches`: the stream as SciPy arrays, for any framework."""
+"""Delivers batches as SciPy arrays, for any framework: `daskload.batches`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.scipy_batch import Fixed, ScipyBatch
 from daskload.loading.epochs import Epochs
-from daskload.loading.options import StreamOptions
+from daskload.loading.options import LoaderOptions
 from daskload.loading.row_source import Trace
 from daskload.loading.stream import Collate, Stream
 from daskload.steps.base import Steps
@@ -43,7 +43,7 @@ class ScipyBatches(Epochs[ScipyBatch]):
 
 
 def _fixed(features: csr_array[Any], n_rows: int) -> Fixed:
-    """A power of two wastes under half, and an epoch's batches then have only a few lengths."""
+    """Pads to a power of two, which wastes under half and leaves an epoch only a few lengths."""
     n_extra = max(1 << (features.nnz - 1).bit_length(), _LEAST_FIXED_ENTRIES) - features.nnz
     indices, values = (np.pad(each, (0, n_extra)) for each in (features.indices, features.data))
     return Fixed(indices, values, np.pad(features.indptr, (0, n_rows - features.shape[0]), "edge"))
@@ -104,20 +104,5 @@ def batches(
         >>> [(X.shape, Y.shape) for X, Y in daskload.batches(dataset, 2)]
         [((2, 2), (2, 2)), ((2, 2), (2, 2))]
     """
-    options = StreamOptions(
-        batch_size=batch_size,
-        fields=fields,
-        steps=steps,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        buffer_bytes=buffer_bytes,
-        bucket_by_length=bucket_by_length,
-        weights=weights,
-        epoch_rows=epoch_rows,
-        cache=cache,
-        cache_bytes=cache_bytes,
-        rank=rank,
-        world_size=world_size,
-    )
+    options = LoaderOptions.from_arguments(locals())
     return ScipyBatches(Stream(dataset, options), threads, restart, fixed_shapes=fixed_shapes)

@@ -1,4 +1,4 @@
-"""An epoch in source order, of rows that are stored in another.
+"""Reads an epoch in source order, from rows that are stored in another order.
 
 Each window is a stretch of consecutive source rows, which lie all over their dataset. Where rows
 can be had singly from memory, each bundle gathers its own. Otherwise every row group that has some
@@ -20,16 +20,16 @@ from daskload.core.system import available_memory
 from daskload.dataset.random_access import RandomAccess, spans_of
 from daskload.dataset.view import View
 from daskload.loading.mixing import members_of
-from daskload.loading.plan import EpochPlan, Order, Window, share
+from daskload.loading.plan import EpochPlan, Order, Window, shard_range
 from daskload.loading.row_source import RowSource, drawn
 from daskload.loading.sampling import DATASET_SHIFT
-from daskload.loading.windows import SlotReads, WindowRows
+from daskload.loading.windows import PieceReads, WindowRows
 
 _MOST_REMOTE_PASSES = 2
 
 
 def largest_shuffled_bytes(views: list[View]) -> int:
-    """A window of this size needs each row group only once or twice."""
+    """Sizes a window that needs each row group only once or twice in an epoch."""
     shuffled = (member for member in members_of(views) if member.segment.is_shuffled)
     return max((int(member.group_bytes.sum()) for member in shuffled), default=0)
 
@@ -52,45 +52,45 @@ def refuse_fetching_repeatedly(views: list[View], window_bytes: int) -> None:
 
 
 def _stretches(view: View, most_bytes: int) -> list[range]:
-    """Runs of places among its rows in source order. Members' rows may differ much in size."""
+    """Cuts a view's rows in source order into windows. Members' rows may differ much in size."""
     lengths, sizes = [], []
     for member in members_of([view]):
         n_bytes = int(member.group_bytes.sum())
-        n_pieces = min(-(-n_bytes // most_bytes), member.n_rows)
-        lengths += [len(share(member.n_rows, n_pieces, index)) for index in range(n_pieces)]
-        sizes += [n_bytes // n_pieces] * n_pieces
+        n_cuts = min(-(-n_bytes // most_bytes), member.n_rows)
+        lengths += [len(shard_range(member.n_rows, n_cuts, index)) for index in range(n_cuts)]
+        sizes += [n_bytes // n_cuts] * n_cuts
     starts = offsets_of(lengths).tolist()
     return [range(starts[run.start], starts[run.stop]) for run in cut_by_size(sizes, most_bytes)]
 
 
 class SourceWindows:
-    """Reads windows in source order. The plan's slots are stretches, and each fills a window."""
+    """Reads windows in source order. The plan's pieces are stretches, and each fills a window."""
 
     def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
         self._row_source, self._order = row_source, order
-        self._reads = SlotReads(row_source.whole_groups(), order, pool)
+        self._reads = PieceReads(row_source.whole_groups(), order, pool)
         self._first_groups = offsets_of([len(view.group_rows) for view in row_source.views])
         n_draws = max(row_source.n_rows // max(sum(view.n_rows for view in row_source.views), 1), 1)
         self._stretches = [
             (number, stretch)
             for number, view in enumerate(row_source.views)
-            for stretch in _stretches(view, max(order.window_bytes // n_draws, 1))
+            for stretch in _stretches(view, max(order.window.n_bytes // n_draws, 1))
         ]
         self._rows = np.array([len(stretch) for _, stretch in self._stretches], np.int64)
         if row_source.chances:
-            sums = np.array([self._chances(slot).sum() for slot in range(len(self._rows))])
+            sums = np.array([self._chances(piece).sum() for piece in range(len(self._rows))])
             self._rows = drawn(sums, row_source.n_rows, order, "stretches")
-        self.plan = EpochPlan(self._rows, np.full_like(self._rows, order.window_bytes), order)
+        self.plan = EpochPlan(self._rows, np.full_like(self._rows, order.window.n_bytes), order)
         self._singly = self._random_access()
 
     def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""
-        [(slot, wanted)] = window.slices
-        number, stretch = self._stretches[slot]
+        [(piece, wanted)] = window.slices
+        number, stretch = self._stretches[piece]
         view = self._row_source.views[number]
         places_at = partial(np.add, stretch.start + wanted.start)
         if self._row_source.chances:
-            counts = drawn(self._chances(slot), int(self._rows[slot]), self._order, slot)
+            counts = drawn(self._chances(piece), int(self._rows[piece]), self._order, piece)
             repeated = np.repeat(np.arange(stretch.start, stretch.stop), counts)
             places_at = partial(np.take, repeated[wanted.start : wanted.stop])
         if self._singly is not None:
@@ -122,16 +122,16 @@ class SourceWindows:
 
         return finish
 
-    def _chances(self, slot: int) -> Array:
+    def _chances(self, piece: int) -> Array:
         assert self._row_source.chances
-        number, stretch = self._stretches[slot]
+        number, stretch = self._stretches[piece]
         rows = self._row_source.views[number].row_set.at(np.arange(stretch.start, stretch.stop))
         return self._row_source.chances.of_rows(rows | number << DATASET_SHIFT)
 
     def _random_access(self) -> RandomAccess | None:
-        """It saves passes over a dataset that is larger than a window, if that stays in memory."""
+        """Reads rows singly, if the dataset is larger than a window but fits in memory."""
         view, *others = self._row_source.views
-        if others or largest_shuffled_bytes([view]) <= self._order.window_bytes:
+        if others or largest_shuffled_bytes([view]) <= self._order.window.n_bytes:
             return None
         if view.segment.n_file_bytes > available_memory() // 2:
             return None

@@ -1,4 +1,4 @@
-"""What a loader has done so far."""
+"""Counts what a loader has read and delivered, and how long its loop has waited."""
 
 import os
 import threading

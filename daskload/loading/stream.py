@@ -1,4 +1,4 @@
-"""The batch stream: settings in, batches out. It keeps no position; its shells do."""
+"""Streams batches from any position in an epoch. The loaders around it keep the position."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import MIB
 from daskload.core.bijection import Bijection
 from daskload.core.gather import Selection
@@ -19,17 +18,17 @@ from daskload.core.system import available_cores
 from daskload.core.threads import Threads, ahead, result_of
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture, mix
-from daskload.loading.batch_schema import Delivery
+from daskload.loading.batch_schema import BatchSchema
 from daskload.loading.mixing import LARGEST_WINDOW_BYTES, largest_window_bytes
-from daskload.loading.options import BUFFER_BYTES, Ranks, StreamOptions, find_ranks
-from daskload.loading.plan import Order, RankSchedule
+from daskload.loading.options import BUFFER_BYTES, LoaderOptions, Ranks, find_ranks
+from daskload.loading.plan import Order, RankSchedule, WindowPlan
 from daskload.loading.row_source import RowSource, Trace
 from daskload.loading.source_order import (
     SourceWindows,
     largest_shuffled_bytes,
     refuse_fetching_repeatedly,
 )
-from daskload.loading.windows import Bundle, SlotWindows, cut, shuffled_visits
+from daskload.loading.windows import Bundle, PieceWindows, cut_into_bundles, shuffled_spans
 from daskload.storage.location import Url
 
 Batch = TypeVar("Batch")
@@ -37,8 +36,12 @@ Batch = TypeVar("Batch")
 Collate = Callable[[Selection, list[int], Trace], Iterable[Batch]]
 
 # Batches are collated and handed over in bundles: waking a thread costs as much as a small batch.
-_BUNDLE_BYTES, _MAX_BUNDLE_BATCHES, _BUNDLES_AHEAD = 16 * MIB, 128, 4
-_WINDOWS_PER_SHARE, _LEAST_WORKER_WINDOW_BYTES = 16, 16 * MIB
+_BUNDLE_BYTES = 16 * MIB
+_MAX_BUNDLE_BATCHES = 128
+_BUNDLES_AHEAD = 4
+
+_WINDOWS_PER_SHARD = 16  # in DataLoader workers
+_LEAST_WORKER_WINDOW_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,42 +52,36 @@ class Position:
     remaining: Sequence[range]
 
 
-class WindowPlan(NamedTuple):
-    """How an epoch's windows are made. A state records it, so it resumes on any machine."""
-
-    n_bytes: int
-    is_spread: bool = False
-    is_source_order: bool = False
-
-
 class Stream:
+    """Plans epochs, and reads, shuffles and collates their rows on threads."""
+
     def __init__(
         self,
         dataset: Dataset | Mixture | Url,
-        options: StreamOptions,
+        options: LoaderOptions,
         *,
         across_processes: bool = False,
     ) -> None:
-        self.batch_size = whole_number("batch_size", options.batch_size, minimum=1)
-        self.shuffle = _checked_shuffle(options.shuffle)
-        self.drop_last = flag("drop_last", options.drop_last)
-        self.seed = whole_number("seed", options.seed, minimum=0)
-        self.buffer_bytes = optional_whole_number("buffer_bytes", options.buffer_bytes, minimum=1)
+        self.batch_size = options.batch_size
+        self.shuffle = options.shuffle
+        self.drop_last = options.drop_last
+        self.seed = options.seed
+        self.buffer_bytes = options.buffer_bytes
         self._bucket_rows = self.batch_size if options.bucket_by_length else None
-        self._rank = optional_whole_number("rank", options.rank, minimum=0)
-        self._world_size = optional_whole_number("world_size", options.world_size, minimum=1)
-        if self._rank is not None and self._world_size is not None:
-            self.ranks()
+        self._rank = options.rank
+        self._world_size = options.world_size
         mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
-        self.delivery = Delivery(mixture, options.fields, options.steps)
+        self.batch_schema = BatchSchema(mixture, options.fields, options.steps)
         self.row_source = row_source = RowSource(
-            mixture, self.delivery.stored, options, across_processes=across_processes
+            mixture, self.batch_schema.stored, options, across_processes=across_processes
         )
         self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
         self._is_in_workers = across_processes  # each of which has windows of its own
-        window_bytes = self.window(self._world_size or 1).n_bytes
-        added_bytes = row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
+        self._warn_of_added_fields(self.window(self._world_size or 1).n_bytes)
+
+    def _warn_of_added_fields(self, window_bytes: int) -> None:
+        added_bytes = self.row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
         if added_bytes > 2 * max(window_bytes, BUFFER_BYTES):
             logging.getLogger("daskload").warning(
                 "Added fields will take %s bytes in the shuffle buffer, beyond buffer_bytes. Lower "
@@ -94,8 +91,9 @@ class Stream:
             )
 
     def window(self, world_size: int) -> WindowPlan:
-        """Raises InputError if no window would give the order that was asked for."""
-        views, given = self.row_source.views, self.buffer_bytes
+        """Sizes the windows. Raises InputError if none would give the order that was asked for."""
+        views = self.row_source.views
+        given = self.buffer_bytes
         # Ranks must all plan alike, so only one that is alone may go by its machine's memory.
         most = largest_window_bytes() if world_size == 1 else LARGEST_WINDOW_BYTES
         most = max(most // 2 if self._is_in_workers else most, BUFFER_BYTES)
@@ -114,12 +112,12 @@ class Stream:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a saved position must have been saved from."""
+        """The rows and settings that a loaded state must have in common with this stream."""
         return {**self.row_source.identity, "shuffle": self.shuffle, "seed": self.seed}
 
     @property
     def layout(self) -> dict[str, Any]:
-        """The settings that decide, besides, which rows share a batch."""
+        """The further settings that decide which rows are in a batch together."""
         return {
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
@@ -127,24 +125,24 @@ class Stream:
         }
 
     def load_kernels(self, collate: Collate[Any]) -> None:
+        """Runs each kernel once on no rows, so that forked workers find it loaded."""
         Bijection(1).permutation()
-        no_rows = Selection.of([Rows.empty(self.delivery.schema)])
+        no_rows = Selection.of([Rows.empty(self.batch_schema.delivered)])
         Selection.numbering(no_rows.blocks)(np.empty(0, np.int64))
         collate(no_rows, [0], self.row_source.origins)
 
     def ranks(self, inherited: Ranks | None = None) -> Ranks:
         return find_ranks(self._rank, self._world_size, inherited)
 
-    def worker_window(self, world_size: int, earlier_buffer: int | None = None) -> WindowPlan:
-        """Workers take consecutive runs of a share, and both read a window that two runs meet in.
+    def worker_window(self, world_size: int, window: WindowPlan | None = None) -> WindowPlan:
+        """Shrinks the windows for DataLoader workers, since two read the one their shards meet in.
 
-        Small windows keep that cheap. Their size ignores the workers, so that the batches do too.
-        `earlier_buffer` is the `buffer_bytes` of a state from before windows were recorded.
+        The size does not depend on the number of workers, so the batches do not either.
         """
-        window = self.window(world_size) if earlier_buffer is None else WindowPlan(earlier_buffer)
+        window = window or self.window(world_size)
         if self.row_source.runs or window.is_source_order:  # only windows mix runs
             return window
-        small = max(self.n_bytes // (world_size * _WINDOWS_PER_SHARE), _LEAST_WORKER_WINDOW_BYTES)
+        small = max(self.n_bytes // (world_size * _WINDOWS_PER_SHARD), _LEAST_WORKER_WINDOW_BYTES)
         needed = self.row_source.mixing.n_bytes if window.is_spread else 0
         return window._replace(n_bytes=min(window.n_bytes, max(small, needed)))
 
@@ -154,11 +152,9 @@ class Stream:
             shuffle=self.shuffle is True,
             seed=self.seed,
             epoch=epoch,
-            n_shares=world_size,
-            window_bytes=window.n_bytes,
+            n_shards=world_size,
+            window=window,
             bucket_rows=self._bucket_rows,
-            is_spread=window.is_spread,
-            is_source_order=window.is_source_order,
         )
         position = Position(order, [range(self.n_rows)])
         if self.schedule(position, world_size).has_empty_batch:
@@ -187,46 +183,43 @@ class Stream:
         collate: Collate[Batch],
         threads: int,
     ) -> Generator[Batch, None, None]:
-        """`threads` read and decode, one shuffles, and a few collate. Closing ends them all."""
-        order, schedule, owner = (
-            position.order,
-            self.schedule(position, ranks.world_size),
-            Threads(),
-        )
-        kind = SourceWindows if order.is_source_order else SlotWindows
+        """Yields a rank's batches for these steps.
+
+        `threads` threads read and decode, one shuffles, and a few collate. Closing ends them all.
+        """
+        order = position.order
+        schedule = self.schedule(position, ranks.world_size)
+        owner = Threads()
+        kind = SourceWindows if order.window.is_source_order else PieceWindows
         reading = kind(self.row_source, order, owner.pool(threads, "read"))
-        planned = reading.plan.visits(schedule.intervals(ranks.rank, steps))
-        visits = shuffled_visits(planned, order, reading.start)
-        batch_bytes = (
-            self.batch_size * (self.n_bytes + self.row_source.added_bytes) // max(self.n_rows, 1)
-        )
-        bundle_bytes = min(_BUNDLE_BYTES, max((self.buffer_bytes or BUFFER_BYTES) // 8, 4 * MIB))
-        stride = min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)
+        planned = reading.plan.spans(schedule.intervals(ranks.rank, steps))
+        spans = shuffled_spans(planned, order, reading.start)
         collators = owner.pool(min(threads, available_cores(), _BUNDLES_AHEAD), "collate")
         unfinished: set[Future[Iterable[Batch]]] = set()
 
         def make_batches(bundle: Bundle) -> Iterable[Batch]:
-            rows = self.delivery.prepared(bundle.rows())
+            rows = self.batch_schema.apply_steps(bundle.rows())
             return collate(rows, bundle.sizes, self.row_source.origins)
 
         def submit(bundle: Bundle) -> Future[Iterable[Batch]]:
-            unfinished.add(future := collators.submit(make_batches, bundle))
+            future = collators.submit(make_batches, bundle)
+            unfinished.add(future)
             future.add_done_callback(unfinished.discard)
             return future
 
         sizes = schedule.batch_sizes(ranks.rank, steps)
         no_rows = Rows.empty(self.row_source.schema)
-        bundles = cut(visits, lambda: wait(unfinished.copy()), sizes, stride, no_rows)
+        bundles = cut_into_bundles(
+            spans, lambda: wait(unfinished.copy()), sizes, self._batches_a_bundle(), no_rows
+        )
         with owner:
             for collated in ahead(map(submit, bundles), owner, depth=_BUNDLES_AHEAD):
                 for batch in result_of(collated):
                     yield batch
                     owner.refuse_after_fork()
 
-
-def _checked_shuffle(shuffle: Any) -> bool | Literal["stored"]:
-    if not isinstance(shuffle, str):
-        return flag("shuffle", shuffle)
-    if shuffle != "stored":
-        raise TypeError(f'shuffle must be True, False or "stored", not {shuffle!r}.')
-    return "stored"
+    def _batches_a_bundle(self) -> int:
+        epoch_bytes = self.n_bytes + self.row_source.added_bytes
+        batch_bytes = self.batch_size * epoch_bytes // max(self.n_rows, 1)
+        bundle_bytes = min(_BUNDLE_BYTES, max((self.buffer_bytes or BUFFER_BYTES) // 8, 4 * MIB))
+        return min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)

@@ -15,18 +15,20 @@ from daskload.core.arrays import Array, chunks_of
 from daskload.core.gather import Block, Selection
 from daskload.core.rows import Rows
 from daskload.loading.plan import EpochPlan, GroupSlice, Order, Window
-from daskload.loading.row_source import BlockReader, RowSource, Slots
+from daskload.loading.row_source import BlockReader, EpochPieces, RowSource
 
 _MOST_WINDOWS_OF_A_BATCH = 2  # that it may keep mapped
 
 
 class WindowRows(NamedTuple):
+    """The rows of a window that has been read."""
+
     numbered: Callable[[Array], Selection]  # by their numbers before any shuffle
     is_mapped: bool = False  # they take little memory, so a third window may be held for a while
 
 
 class ShuffledWindow:
-    """Its order is worked out as rows are asked for: a table of it would outweigh short rows."""
+    """Permutes a window's rows as they are asked for: a table of the order would outweigh them."""
 
     def __init__(self, window: Window, rows: WindowRows, order: Order) -> None:
         self._numbered, self.is_mapped = rows
@@ -43,34 +45,36 @@ class ShuffledWindow:
         return self._numbered(self._shuffle(numbers.astype(np.int64, copy=False)))
 
 
-class Visit(NamedTuple):
+class WindowSpan(NamedTuple):
+    """Consecutive places of a window, which a rank is to deliver."""
+
     window: ShuffledWindow
     places: range
 
 
-def shuffled_visits(
-    visits: Iterable[tuple[Window, range]],
+def shuffled_spans(
+    spans: Iterable[tuple[Window, range]],
     order: Order,
     start_reading: Callable[[Window], Callable[[], WindowRows]],
-) -> Iterator[Visit]:
-    """Two windows are held: this one, and the next being read.
+) -> Iterator[WindowSpan]:
+    """Reads and shuffles the spans' windows. It holds two: the current one, and the next.
 
     `start_reading` returns a function that waits for the window.
     """
-    stops = ((w, [places for _, places in run]) for w, run in groupby(visits, lambda v: v[0]))
     loading: deque[tuple[Window, list[range], Callable[[], WindowRows]]] = deque()
 
-    def visits_of_oldest() -> Iterator[Visit]:
-        window, runs, finish = loading.popleft()
+    def spans_of_oldest() -> Iterator[WindowSpan]:
+        window, ranges, finish = loading.popleft()
         shuffled = ShuffledWindow(window, finish(), order)
-        return (Visit(shuffled, run) for run in runs)
+        return (WindowSpan(shuffled, places) for places in ranges)
 
-    for window, runs in stops:
-        loading.append((window, runs, start_reading(window)))
+    for window, own_spans in groupby(spans, lambda span: span[0]):
+        ranges = [places for _, places in own_spans]
+        loading.append((window, ranges, start_reading(window)))
         if len(loading) == 2:
-            yield from visits_of_oldest()
+            yield from spans_of_oldest()
     if loading:
-        yield from visits_of_oldest()
+        yield from spans_of_oldest()
 
 
 class Bundle(NamedTuple):
@@ -80,46 +84,55 @@ class Bundle(NamedTuple):
     sizes: list[int]
 
 
-def cut(
-    visits: Iterator[Visit],
+def cut_into_bundles(
+    spans: Iterator[WindowSpan],
     drain: Callable[[], object],
     sizes: Iterator[int],
     most: int,
     no_rows: Rows,
 ) -> Iterator[Bundle]:
-    """Cut the visits' rows into batches of these sizes, at `most` so many to a bundle.
+    """Cut the spans' rows into batches of these sizes, at `most` so many to a bundle.
 
     `drain` waits for the bundles that have been given, which hold their windows.
     """
-    window, places, pending = None, range(0), list[int]()
+    window: ShuffledWindow | None = None
+    places = range(0)  # of that window, which are still to be given
+    pending: list[int] = []  # the sizes of the next batches
 
     def move_on() -> tuple[ShuffledWindow, range]:
-        """Asking for a visit starts the read of a third window, so the first must be gone."""
+        """Takes the next span. That starts reading a third window, so the first must be gone."""
         nonlocal window
         if window and not window.is_mapped:
             window = None
             drain()
-        return next(visits)
+        return next(spans)
 
-    while pending := [*pending, *islice(sizes, most - len(pending))]:
+    while True:
+        pending += islice(sizes, most - len(pending))
+        if not pending:
+            return
         if pending[0] and not places:
             window, places = move_on()
         ends = list(accumulate(pending))
         n_fitting = bisect_right(ends, len(places))
         if window and n_fitting:
-            yield Bundle(partial(window.rows, places[: ends[n_fitting - 1]]), pending[:n_fitting])
-            places, pending = places[ends[n_fitting - 1] :], pending[n_fitting:]
+            n_rows = ends[n_fitting - 1]
+            yield Bundle(partial(window.rows, places[:n_rows]), pending[:n_fitting])
+            places = places[n_rows:]
+            pending = pending[n_fitting:]
             continue
-        # This batch spans windows. Its parts are copied out, so that it keeps no memory alive.
-        parts, n_missing = [Selection.of([no_rows])], pending[0]
+        # This batch spans windows. Its rows are copied out, so that it keeps no memory alive.
+        selections = [Selection.of([no_rows])]
+        n_missing = pending[0]
         while n_missing:
             if not (window and places):
                 window, places = move_on()
-            parts.append(window.rows(places[:n_missing]))
-            if not window.is_mapped or len(parts) > 1 + _MOST_WINDOWS_OF_A_BATCH:
-                parts[-1] = Selection.of([parts[-1].take()])
-            places, n_missing = places[n_missing:], n_missing - len(parts[-1])
-        yield Bundle(partial(Selection.joined, parts), [pending.pop(0)])
+            selections.append(window.rows(places[:n_missing]))
+            if not window.is_mapped or len(selections) > 1 + _MOST_WINDOWS_OF_A_BATCH:
+                selections[-1] = Selection.of([selections[-1].take()])
+            places = places[n_missing:]
+            n_missing -= len(selections[-1])
+        yield Bundle(partial(Selection.joined, selections), [pending.pop(0)])
 
 
 def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> Array:
@@ -128,9 +141,9 @@ def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> 
     Rows of the batches at either end stay random: sorted, the longest would meet the shortest.
     """
     places = np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths)))
-    for share in window.shares:
-        start, stop = max(share.start, window.places.start), min(share.stop, window.places.stop)
-        head = min((share.start - start) % batch_size, stop - start)
+    for shard in window.shards:
+        start, stop = max(shard.start, window.places.start), min(shard.stop, window.places.stop)
+        head = min((shard.start - start) % batch_size, stop - start)
         n_batches = (stop - start - head) // batch_size
         first = start + head - window.places.start
         middle = slice(first, first + n_batches * batch_size)
@@ -139,44 +152,46 @@ def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> 
     return places
 
 
-# Reads an epoch's slots. Those of one run share a reader, and take turns on it.
+class PieceReads:
+    """Reads an epoch's pieces on a pool. Those of one run take turns on the same reader."""
 
-
-class SlotReads:
-    def __init__(self, slots: Slots, order: Order, pool: Executor) -> None:
-        self._slots, self._pool = slots, pool
-        self._read = slots.reader()  # without runs it keeps no place, so all threads share it
+    def __init__(self, pieces: EpochPieces, order: Order, pool: Executor) -> None:
+        self._pieces, self._pool = pieces, pool
+        self._read = pieces.reader()  # without runs it keeps no place, so all threads share it
         # For each run that is under way: its reader, and when that is free. The oldest is first.
         self._open: dict[int, tuple[BlockReader, threading.Event]] = {}
-        if slots.runs is not None:
-            used, numbers = np.flatnonzero(slots.rows), slots.runs.numbers
-            self._last_slots = dict(zip(numbers[used].tolist(), used.tolist(), strict=True))
-            self._most_open = slots.runs.n_lanes(order) + 2  # a share's ends may lie in others
+        if pieces.runs is not None:
+            used, numbers = np.flatnonzero(pieces.rows), pieces.runs.numbers
+            self._last_pieces = dict(zip(numbers[used].tolist(), used.tolist(), strict=True))
+            self._most_open = pieces.runs.n_lanes(order) + 2  # a shard's ends may lie in others
 
-    def start(self, slot: int, then: Callable[[Block], Block]) -> Future[Block]:
-        """`then` chooses among the rows, on the reading thread."""
-        if self._slots.runs is None:
-            return self._pool.submit(_read_when, None, self._read, slot, then)
-        run, is_done = int(self._slots.runs.numbers[slot]), threading.Event()
-        read, is_free = self._open.pop(run, None) or (self._slots.reader(), None)
-        future = self._pool.submit(_read_when, is_free, read, slot, then)
+    def start(self, piece: int, then: Callable[[Block], Block]) -> Future[Block]:
+        """Begins to read a piece. `then` chooses among its rows, on the reading thread."""
+        if self._pieces.runs is None:
+            return self._pool.submit(_read_when, None, self._read, piece, then)
+        run = int(self._pieces.runs.numbers[piece])
+        is_done = threading.Event()
+        read, is_free = self._open.pop(run, None) or (self._pieces.reader(), None)
+        future = self._pool.submit(_read_when, is_free, read, piece, then)
         future.add_done_callback(lambda _: is_done.set())
-        if slot != self._last_slots[run]:
+        if piece != self._last_pieces[run]:
             self._open[run] = read, is_done
         if len(self._open) > self._most_open:  # a resumed epoch leaves some runs unfinished
             del self._open[next(iter(self._open))]
         return future
 
 
-class SlotWindows:
-    """Reads windows that are made of slots, as all are but those in source order."""
+class PieceWindows:
+    """Reads windows that are made of pieces, as all are but those in source order."""
 
     def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
         self._row_source, self._order = row_source, order
-        self._slots = slots = row_source.slots(order)
-        self._reads = SlotReads(slots, order, pool)
-        n_shares = row_source.n_planned_shares(order)
-        self.plan = EpochPlan(slots.rows, slots.n_bytes, order, slots.members, slots.runs, n_shares)
+        self._pieces = pieces = row_source.pieces(order)
+        self._reads = PieceReads(pieces, order, pool)
+        n_shards = row_source.n_planned_shards(order)
+        self.plan = EpochPlan(
+            pieces.rows, pieces.n_bytes, order, pieces.members, pieces.runs, n_shards
+        )
 
     def start(self, window: Window) -> Callable[[], WindowRows]:
         """Begins to read a window. Calling the result waits for it."""
@@ -184,25 +199,25 @@ class SlotWindows:
 
         def finish() -> WindowRows:
             blocks = [future.result() for future in futures]
-            n_bytes = int(self._slots.n_bytes[[part.group for part in window.slices]].sum())
-            self._row_source.check_window(blocks, max(n_bytes, self._order.window_bytes))
+            n_bytes = int(self._pieces.n_bytes[[wanted.group for wanted in window.slices]].sum())
+            self._row_source.check_window(blocks, max(n_bytes, self._order.window.n_bytes))
             is_mapped = 4 * sum(block.private_bytes for block in blocks) < n_bytes
             return WindowRows(Selection.numbering(blocks), is_mapped)
 
         return finish
 
-    def _rows_of(self, part: GroupSlice, block: Block) -> Block:
+    def _rows_of(self, wanted: GroupSlice, block: Block) -> Block:
         """Ranks divide a group at random, or each would keep its rows epoch after epoch."""
-        if len(part.rows) == block.n_rows:
+        if len(wanted.rows) == block.n_rows:
             return block
-        shuffle = self._order.permuting(block.n_rows, "group", part.group)
-        return block.at(shuffle(np.arange(part.rows.start, part.rows.stop)))
+        shuffle = self._order.permuting(block.n_rows, "group", wanted.group)
+        return block.at(shuffle(np.arange(wanted.rows.start, wanted.rows.stop)))
 
 
 def _read_when(
-    is_free: threading.Event | None, read: BlockReader, slot: int, then: Callable[[Block], Block]
+    is_free: threading.Event | None, read: BlockReader, piece: int, then: Callable[[Block], Block]
 ) -> Block:
-    """The pool starts work in order, so the read that this waits for is running already."""
+    """Reads once the reader is free. The pool starts work in order, so that cannot deadlock."""
     if is_free:
         is_free.wait()
-    return then(read(slot))
+    return then(read(piece))

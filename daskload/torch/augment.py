@@ -1,4 +1,4 @@
-"""Transforms for `Loader(transform=...)`. Like dropout, they draw on torch's global generator."""
+"""Augments batches, for `transform=`. Like dropout, these draw on torch's global generator."""
 
 from dataclasses import dataclass
 
@@ -64,7 +64,7 @@ def _as_floats(values: Tensor) -> Tensor:
 
 
 def _mixed(matrix: CsrTensors, takers: Tensor, lent: Tensor) -> CsrTensors:
-    """Row i gives to row `takers[i]`, which makes the share `lent[takers[i]]` of that row."""
+    """Blends row i into row `takers[i]`, of which it becomes the share `lent[takers[i]]`."""
     rows, values = matrix.rows(), _as_floats(matrix.values)
     cells = torch.stack([torch.cat([rows, takers[rows]]), matrix.indices.long().repeat(2)])
     lent = lent.to(values.dtype)

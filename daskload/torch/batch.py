@@ -1,4 +1,4 @@
-"""`SparseBatch`: some rows, as tensors.
+"""Holds some rows as tensors, and moves them between devices and processes: `SparseBatch`.
 
 A loader's batch on the CPU is packed: its tensors lie in one Arrow buffer, which crosses between
 processes in one piece. A batch that was moved, pinned, cast or changed holds ordinary tensors, each
@@ -53,6 +53,10 @@ from daskload.torch.trainer import input_dtype
 Device = torch.device | str | int
 _SHARED_FROM_BYTES = MIB
 
+# For what is the same in all of a loader's batches.
+_pickled_once = lru_cache(pickle.dumps)
+_unpickled_once = lru_cache(pickle.loads)
+
 
 class SparseBatch:
     """A batch of sparse rows, as a loader gives it. `len()` is its number of rows.
@@ -103,7 +107,9 @@ class SparseBatch:
         self._dataset_ids = None if ids is None else torch.from_numpy(ids)
         self._identities = origins.identities
         self._memory: Tensor | pa.Buffer | None = memory  # None if the batch is not packed
-        self._types, self._layout, self._cast_to = types, layout, cast_to
+        self._types = types
+        self._layout = layout
+        self._cast_to = cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
         self._texts = texts
         self._fields: Mapping[str, Any] | None = None
@@ -173,14 +179,15 @@ class SparseBatch:
         return self._reduced(memory, types, layout)
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
-        """A worker's batch goes as numbers and bytes: pickle looks up every class, every time."""
+        """Sends a worker's batch as numbers and bytes, since pickle is slow to look up classes."""
         loan = lend(self._memory)
         if loan is None:
             if is_too_large_for_a_file(self._memory):
                 return self._reduced(self._memory, self._types, self._layout)
             return self.__reduce__()
         constants = _pickled_once((self._types, self._identities))
-        ids, weights = (self.row_ids, self._dataset_ids), self._weights
+        ids = self.row_ids, self._dataset_ids
+        weights = self._weights
         id_bytes = [None if each is None else each.numpy().tobytes() for each in ids]
         weight_bytes = None if weights is None else weights.numpy().tobytes()
         return _received, (loan, constants, self._layout, *id_bytes, weight_bytes, self._texts)
@@ -278,7 +285,7 @@ class SparseBatch:
     def fields(self) -> Mapping[str, Any]:
         """The other fields by name, as tensors on the batch's device, or NumPy arrays for text."""
         if self._fields is None:
-            indices = range(1 + self._has_labels, len(self._shown_types))
+            indices = range(2 if self._has_labels else 1, len(self._shown_types))
             with _trainable():
                 self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
         return self._fields
@@ -442,10 +449,10 @@ ForkingPickler.register(SparseBatch, SparseBatch._reduce_for_process)
 
 
 def batches_of(packed: Packed[Any], schema: Schema, origins: Origins) -> Iterator[SparseBatch]:
-    """`origins` are those of all their rows."""
+    """Makes a batch of each packed buffer. `origins` covers the rows of all of them."""
     types = tensor_types(schema)
-    parts = origins.split(packed.cuts), packed.buffers, packed.layouts, packed.texts
-    for own, buffer, layout, texts in zip(*parts, strict=True):
+    by_batch = origins.split(packed.cuts), packed.buffers, packed.layouts, packed.texts
+    for own, buffer, layout, texts in zip(*by_batch, strict=True):
         yield SparseBatch(own, buffer, types, layout.tolist(), None, None, texts)
 
 
@@ -461,17 +468,20 @@ def assembled(
 ) -> SparseBatch:
     """Makes a batch that is not packed, of columns like those that `columns_of` gives."""
     batch = SparseBatch.__new__(SparseBatch)
-    batch.row_ids, batch._dataset_ids, batch._weights = row_ids, dataset_ids, weights
-    batch._cast_to, batch._texts, batch._fields = cast_to, texts, None
-    batch._missed_labels, batch._identities = missed_labels, identities
-    batch._memory, batch._layout = None, []
+    batch.row_ids = row_ids
+    batch._dataset_ids = dataset_ids
+    batch._weights = weights
+    batch._cast_to = cast_to
+    batch._texts = texts
+    batch._fields = None
+    batch._missed_labels = missed_labels
+    batch._identities = identities
+    batch._memory = None
+    batch._layout = []
     batch._types = [TensorType(name) for name in columns]
     batch._has_labels = list(columns)[1:2] == [LABELS]
     batch._tensors = dict(enumerate(columns.values()))
     return batch
-
-
-_pickled_once, _unpickled_once = lru_cache(pickle.dumps), lru_cache(pickle.loads)
 
 
 def _received(

@@ -42,7 +42,7 @@ class Loop(NamedTuple):
 
 
 @dataclass
-class _Count:
+class _SharedCount:
     next_epoch: int = 0
     trainers_epoch: int = 0
     repeats_once: bool = False
@@ -61,7 +61,7 @@ class _Count:
 
 class EpochCounter:
     def __init__(self) -> None:
-        self._last_seen = _Count()
+        self._last_seen = _SharedCount()
         self._chosen_here: int | None = None  # in this copy, or before it was made
         self._worker_loop: Loop | None = None
         self._n_worker_loops = 0
@@ -149,7 +149,7 @@ class EpochCounter:
         weakref.finalize(self, os.close, file).atexit = False
 
     @contextmanager
-    def _shared(self) -> Iterator[_Count]:
+    def _shared(self) -> Iterator[_SharedCount]:
         """Locks and reads the count, and then writes it back.
 
         Ranks that were forked or spawned from one program share the file too. Each has a count of
@@ -164,7 +164,7 @@ class EpochCounter:
                 line = os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")[0]
                 counts = json.loads(line or "{}")
                 if owner in counts:
-                    count = _Count(**counts[owner])
+                    count = _SharedCount(**counts[owner])
                 else:
                     count = replace(self._last_seen, loops={})
                 yield count

@@ -67,10 +67,11 @@ def _unflatten(children: Any, form: _Form) -> SparseBatch:
 
 
 def _dump(form: _Form) -> str:
-    cast_to = form.cast_to and str(form.cast_to).removeprefix("torch.")
+    cast_to = None if form.cast_to is None else str(form.cast_to).removeprefix("torch.")
     return json.dumps([form.names, form.widths, cast_to])
 
 
 def _load(text: str) -> _Form:
     names, widths, cast_to = json.loads(text)
-    return _Form(tuple(names), tuple(widths), cast_to and getattr(torch, cast_to))
+    dtype = None if cast_to is None else getattr(torch, cast_to)
+    return _Form(tuple(names), tuple(widths), dtype)

@@ -1,4 +1,4 @@
-"""`Loader`: the stream on threads, delivered to a device."""
+"""Streams batches on threads, and delivers them to a device: `Loader`."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import open_dataset
 from daskload.loading.epochs import Epochs
-from daskload.loading.options import StreamOptions
-from daskload.loading.plan import share
+from daskload.loading.options import LoaderOptions
+from daskload.loading.plan import shard_range
 from daskload.loading.stream import Collate, Position, Stream
 from daskload.steps.base import Steps
 from daskload.storage.location import Url
 from daskload.torch.batch import Device, SparseBatch
-from daskload.torch.collate import collate_on_cpu
+from daskload.torch.collate import checked_transform, collate_on_cpu
 from daskload.torch.trainer import (
     is_overfitting,
     is_resuming_training,
@@ -29,7 +29,6 @@ from daskload.torch.trainer import (
     steps_an_epoch,
 )
 from daskload.torch.transfer import CudaTransfer
-from daskload.torch.transforms import checked_transform
 
 
 class Loader(Epochs[SparseBatch]):
@@ -97,22 +96,7 @@ class Loader(Epochs[SparseBatch]):
         device: Device | None = None,
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
-        options = StreamOptions(
-            batch_size=batch_size,
-            fields=fields,
-            steps=steps,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            buffer_bytes=buffer_bytes,
-            bucket_by_length=bucket_by_length,
-            weights=weights,
-            epoch_rows=epoch_rows,
-            cache=cache,
-            cache_bytes=cache_bytes,
-            rank=rank,
-            world_size=world_size,
-        )
+        options = LoaderOptions.from_arguments(locals())
         self._dataset = open_dataset(dataset) if isinstance(dataset, str | os.PathLike) else dataset
         super().__init__(Stream(self._dataset, options), threads, restart)
         self._device = torch.device("cpu" if device is None else device)
@@ -166,10 +150,11 @@ class Loader(Epochs[SparseBatch]):
         self._epoch_numbers = _EpochNumbers(n_doubtful=2)
 
     def _follow_trainer(self, epoch: int) -> None:
-        """`set_epoch`, except where Lightning miscounts the first epochs after a resume."""
+        """Calls `set_epoch`, correcting Lightning's count of the first epochs after a resume."""
         if self._repeats_epoch or not is_resuming_training():
             return self.set_epoch(epoch)
-        numbers, n_steps = self._epoch_numbers, steps_an_epoch()
+        numbers = self._epoch_numbers
+        n_steps = steps_an_epoch()
         numbers.n_doubtful -= 1
         gap = epoch - numbers.ahead - self.epoch if numbers.n_doubtful >= 0 else 0
         if numbers.n_doubtful == 1 and gap <= 0:  # the first epoch after the resume
@@ -186,7 +171,8 @@ class Loader(Epochs[SparseBatch]):
         return self.set_epoch(epoch - numbers.ahead)
 
     def _n_steps_into_epoch(self) -> int:
-        position, world_size = self._position(), self._stream.ranks().world_size
+        position = self._position()
+        world_size = self._stream.ranks().world_size
         return len(self) - self._stream.schedule(position, world_size).n_steps if position else 0
 
     def _to_read(self, start: Position) -> Position:
@@ -210,18 +196,22 @@ class _EpochNumbers:
 
 
 class _Sampler(SequentialSampler):
-    """With any other kind, Lightning's `overfit_batches` would try to rebuild a `DataLoader`."""
+    """Passes a framework's `set_epoch` on to the loader.
+
+    With any other base class, Lightning's `overfit_batches` would try to rebuild a `DataLoader`.
+    """
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        self._loader, self.set_epoch = loader, loader._follow_trainer
+        self._loader = loader
+        self.set_epoch = loader._follow_trainer
 
     def __len__(self) -> int:
         stream = self._loader._stream
         if stream.drop_last:
             return len(self._loader) * stream.batch_size
         rank, world_size = stream.ranks()
-        return len(share(stream.n_rows, world_size, rank))
+        return len(shard_range(stream.n_rows, world_size, rank))
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

@@ -1,4 +1,4 @@
-"""`SparseDataset`: rows by their number, for any `Sampler`."""
+"""Gathers rows by their number, for any `Sampler`: `SparseDataset`."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from daskload.dataset.mixture import Mixture
 from daskload.dataset.opening import view_of
 from daskload.dataset.provenance import identity_for_batches
 from daskload.dataset.random_access import RandomAccess
-from daskload.loading.batch_schema import Delivers, Delivery
+from daskload.loading.batch_schema import BatchSchema, DescribesBatches
 from daskload.loading.caches import CachedGroups, open_cache
 from daskload.loading.row_source import Origins
+from daskload.loading.stats import ReadCounts
 from daskload.steps.base import Steps
 from daskload.storage.location import Url
 from daskload.torch.batch import SparseBatch
-from daskload.torch.collate import collate_on_cpu
-from daskload.torch.transforms import checked_transform
+from daskload.torch.collate import checked_transform, collate_on_cpu
 
 
 @dataclass(frozen=True)
 class _WholeBatch:
-    """Not a list: any other `collate_fn` would take the batch for a single row."""
+    """Wraps a batch for `collate`. In a list, any other `collate_fn` would take it for one row."""
 
     batch: Any
 
@@ -42,7 +42,7 @@ class _WholeBatch:
     __getitem__ = __iter__ = __len__ = _refuse
 
 
-class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
+class SparseDataset(DescribesBatches, torch.utils.data.Dataset[SparseBatch]):
     """A map-style dataset: `DataLoader(rows, 256, shuffle=True, collate_fn=rows.collate)`.
 
     An index is a place in `dataset.row_ids`. One index or a list of them gives a `SparseBatch`.
@@ -76,11 +76,11 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
         transform: Callable[[SparseBatch], Any] | None = None,
     ) -> None:
         self._view = view = view_of(dataset)
-        self._delivery = Delivery(Mixture([view], None), fields, steps)
-        names = self._delivery.stored.names
+        self._batch_schema = BatchSchema(Mixture([view], None), fields, steps)
+        names = self._batch_schema.stored.names
         cache_bytes = optional_whole_number("cache_bytes", cache_bytes, minimum=0)
         opened = open_cache(cache, cache_bytes, across_processes=True)
-        cached = None if opened is None else CachedGroups(view, names, opened)
+        cached = None if opened is None else CachedGroups(view, names, opened, ReadCounts())
         # What can be mapped from its part is in memory already. A folder may be a faster disk.
         self._rows = RandomAccess(view, names, cached, maps_parts=cache in (None, "memory"))
         self._identities = (identity_for_batches(view.segment),)
@@ -116,7 +116,7 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
     def _batch(self, indices: Array) -> SparseBatch:
         is_all = len(self) == self._view.segment.n_source_rows
         rows = self._rows.rows(indices if is_all else self._view.row_set.at(indices))
-        rows = self._delivery.prepared(rows)
+        rows = self._batch_schema.apply_steps(rows)
         return next(collate_on_cpu(rows, [len(rows)], self._origins))
 
     def _origins(self, ids: Array) -> Origins:
@@ -130,7 +130,8 @@ class SparseDataset(Delivers, torch.utils.data.Dataset[SparseBatch]):
                 f"An index is an integer or a list of them, not {indices.dtype} of shape "
                 f"{indices.shape}."
             )
-        if (is_outside := (indices < -len(self)) | (indices >= len(self))).any():
+        is_outside = (indices < -len(self)) | (indices >= len(self))
+        if is_outside.any():
             raise IndexError(
                 f"Index {indices[is_outside][0]} lies outside these {len(self):,} rows. An index "
                 "is a place in row_ids, not an id."

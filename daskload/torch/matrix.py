@@ -1,4 +1,4 @@
-"""One matrix of a batch, and the shapes that it can take. None of them waits for a GPU."""
+"""Lays tensors over a batch's memory, and reshapes its matrices without waiting for a GPU."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class CsrTensors(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> CsrTensors:
-        """From a matrix of any layout."""
+        """Converts a matrix of any layout."""
         csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
         # `torch.compile` fails on a view of a sparse tensor. Detaching or cloning ends the view.
         values = csr.values().clone() if csr.requires_grad else csr.values().detach()
@@ -54,7 +54,7 @@ class CsrTensors(NamedTuple):
         return self._replace(offsets=offsets, indices=indices, values=values)
 
     def rows(self) -> Tensor:
-        """Each entry's row, as int64."""
+        """Returns each entry's row, as int64."""
         return torch.repeat_interleave(
             self.offsets.diff().long(), output_size=self.indices.shape[0]
         )
@@ -107,7 +107,7 @@ class CsrTensors(NamedTuple):
         return Padded(indices[places].long(), values[places], mask)
 
     def top(self, k: int, scale: Tensor | ArrayLike | None) -> Padded:
-        """Equal values go by their columns."""
+        """Finds each row's k largest entries. Equal values go by their columns."""
         matrix = self
         if scale is not None:
             matrix = self._replace(values=self.values / self._divisors(scale)[self.indices])
@@ -145,7 +145,7 @@ class CsrTensors(NamedTuple):
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """To a GPU by way of new pinned memory: the host need not wait, and may reuse `tensor`."""
+    """Moves a tensor; to a GPU by way of new pinned memory, so that the host need not wait."""
     if not tensor.is_cpu or device.type != "cuda" or torch.compiler.is_compiling():
         return tensor.to(device)
     with torch.cuda.device(device):
@@ -154,7 +154,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _spend_beta_warning() -> None:
-    """torch says once in a process that CSR is in beta, which our users can do nothing about."""
+    """Uses up torch's one warning that CSR is in beta, which our users can do nothing about."""
     with warnings.catch_warnings(), torch.device("cpu"):
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
@@ -162,9 +162,6 @@ def _spend_beta_warning() -> None:
 
 
 _spend_beta_warning()
-
-
-# A packed batch's fields as torch sees them: their types, and tensors over their memory.
 
 Tensors = CsrTensors | Tensor  # of one field
 
@@ -191,7 +188,7 @@ def _tensor_type(name: str, type: FieldType) -> TensorType:
 
 
 def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line: list[int]) -> Any:
-    """`line` is the field's, in the batch's layout."""
+    """Makes a field's tensors without a copy. `line` is its line in the batch's layout."""
     n_items, longest_row, offsets_at, indices_at, values_at, _ = line
     # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
     over: Any = torch.frombuffer if n_items and isinstance(memory, pa.Buffer) else _view

@@ -1,13 +1,13 @@
-"""Shared memory that a DataLoader worker gathers batches into, and reuses once they are dropped.
+"""Passes a DataLoader worker's batches in shared memory, which it reuses once they are dropped.
 
 torch makes a new file for each tensor that crosses between processes, and passes it over a socket.
 Here the file crosses once, and a batch is only a place in it:
 
-    | has it been mapped? | a state for each slot | a slot | a slot | ... |
+    | has it been mapped? | a state for each region | a region | a region | ... |
 
-A slot is free once both the worker and the receiver have dropped its buffer. Tensors keep that
-buffer alive, so a batch that is kept stays as it is. A worker whose slots are all kept starts
-another arena. An arena is a file, so under a lower `ulimit -f` batches cross without one.
+Such a file is an arena. A region is free once both the worker and the receiver have dropped its
+buffer. Tensors keep that buffer alive, so a batch that is kept stays as it is. A worker whose
+regions are all kept starts another arena. Under too low a `ulimit -f`, batches cross without one.
 """
 
 from __future__ import annotations
@@ -35,7 +35,8 @@ IS_AVAILABLE = hasattr(os, "memfd_create")  # on Linux. Such a file needs no roo
 _HEADER_BYTES = 2**14
 _IS_MAPPED, _STATES = 0, 1
 _AT_HOME, _ON_ITS_WAY, _RECEIVED = range(3)
-_LEAST_BYTES, _LEAST_SLOTS = 256 * MIB, 16  # only the pages in use take memory
+_LEAST_BYTES = 256 * MIB  # only the pages in use take memory
+_LEAST_REGIONS = 16
 
 Loan = tuple[str, Any, int, int, int]  # the arguments of `borrow`
 
@@ -77,16 +78,17 @@ def may_share() -> bool:
 
 @cache
 def _can_pass_files() -> bool:
-    """That takes a socket in the temporary folder. Failing while sending would lose a batch."""
+    """Tries it once, as it needs a socket in the temporary folder. Failing later loses a batch."""
     try:
-        _close(file := os.memfd_create("daskload-trial"), DupFd(file).detach())
+        file = os.memfd_create("daskload-trial")
+        _close(file, DupFd(file).detach())
     except OSError:
         return False
     return True
 
 
 def _arena_bytes(batch_bytes: int) -> int:
-    return max(_LEAST_BYTES, _LEAST_SLOTS * batch_bytes)
+    return max(_LEAST_BYTES, _LEAST_REGIONS * batch_bytes)
 
 
 def _fits_in_a_file(n_bytes: int) -> bool:
@@ -102,7 +104,7 @@ def allocate_shared(sizes: Array) -> tuple[list[pa.Buffer], list[int]]:
 
 
 def lend(memory: Any) -> Loan | None:
-    """What `borrow` needs in another process. None if the memory lies in no arena."""
+    """Returns what `borrow` needs in another process; None if the memory lies in no arena."""
     if isinstance(memory, pa.Buffer):
         for arena in _pool.arenas:
             if loan := arena.lend(memory):
@@ -111,77 +113,87 @@ def lend(memory: Any) -> Loan | None:
 
 
 def is_too_large_for_a_file(memory: Any) -> bool:
-    """torch would then fail while sending it, and lose the batch. Its file has a header."""
+    """Whether torch's file for it, with a header, exceeds `ulimit -f`. That loses the batch."""
     return isinstance(memory, pa.Buffer) and not _fits_in_a_file(memory.size + mmap.PAGESIZE)
 
 
 class _Arena:
+    """One file of shared memory, which is cut into regions as batches need them."""
+
     def __init__(self, n_bytes: int) -> None:
         self._key = os.urandom(8).hex()
         # Nothing is written to the pipe. Its end says that the arena, or the worker, is gone.
-        self._file, (self._ending, writer) = os.memfd_create("daskload-batches"), os.pipe()
+        self._ending, writer = os.pipe()
+        self._file = os.memfd_create("daskload-batches")
         weakref.finalize(self, _close, self._file, self._ending, writer)
         os.ftruncate(self._file, n_bytes)
         self._memory = mmap.mmap(self._file, n_bytes)
         self._states = np.frombuffer(self._memory, np.uint8, _HEADER_BYTES)[_STATES:]
         self._edges = [_HEADER_BYTES]
         self._is_held = np.zeros(len(self._states), bool)  # by this process
-        self._unsent: dict[int, int] = {}  # slots, by their addresses
+        self._unsent: dict[int, int] = {}  # regions, by their addresses
 
     @property
     def is_needed(self) -> bool:
         return bool(self._is_held.any() or (self._states == _ON_ITS_WAY).any())
 
     def allocate(self, sizes: list[int]) -> list[pa.Buffer]:
-        """Buffers for as many of the first sizes as it has room for."""
-        n_slots, edges, buffers = len(self._edges) - 1, self._edges, []
-        is_free = ~self._is_held[:n_slots]  # first, since a slot is sent while it is held
-        is_free &= self._states[:n_slots] == _AT_HOME
+        """Returns buffers for as many of the first sizes as it has room for."""
+        edges = self._edges
+        n_regions = len(edges) - 1
+        buffers = []
+        is_free = ~self._is_held[:n_regions]  # first, since a region is sent while it is held
+        is_free &= self._states[:n_regions] == _AT_HOME
         free = np.flatnonzero(is_free).tolist()
         for n_bytes in sizes:
-            fitting = (i for i, slot in enumerate(free) if edges[slot + 1] - edges[slot] >= n_bytes)
+            fitting = (
+                i for i, region in enumerate(free) if edges[region + 1] - edges[region] >= n_bytes
+            )
             place = next(fitting, None)
-            slot = self._new_slot(n_bytes) if place is None else free.pop(place)
-            if slot is None:
+            region = self._new_region(n_bytes) if place is None else free.pop(place)
+            if region is None:
                 break
-            array = np.frombuffer(self._memory, np.uint8, n_bytes, edges[slot])
+            array = np.frombuffer(self._memory, np.uint8, n_bytes, edges[region])
             buffer = pa.py_buffer(array)
-            self._is_held[slot], self._unsent[buffer.address] = True, slot
-            weakref.finalize(array, self._release, slot, buffer.address)
+            self._is_held[region] = True
+            self._unsent[buffer.address] = region
+            weakref.finalize(array, self._release, region, buffer.address)
             buffers.append(buffer)
         return buffers
 
     def lend(self, buffer: pa.Buffer) -> Loan | None:
-        """None if it lies elsewhere, or has been lent: a slot's state counts only to one."""
-        if (slot := self._unsent.pop(buffer.address, None)) is None:
+        """Returns None if it lies elsewhere, or has been lent: a region has only one borrower."""
+        region = self._unsent.pop(buffer.address, None)
+        if region is None:
             return None
-        self._states[slot] = _ON_ITS_WAY
+        self._states[region] = _ON_ITS_WAY
         files = None if self._memory[_IS_MAPPED] else (DupFd(self._file), DupFd(self._ending))
-        return self._key, files, slot, self._edges[slot], buffer.size
+        return self._key, files, region, self._edges[region], buffer.size
 
-    def _new_slot(self, n_bytes: int) -> int | None:
-        slot = len(self._edges) - 1
-        end = self._edges[slot] + (n_bytes + n_bytes // 8) // 64 * 64 + 64  # room for a larger one
-        if slot == len(self._states) or end > len(self._memory):
+    def _new_region(self, n_bytes: int) -> int | None:
+        region = len(self._edges) - 1
+        room = (n_bytes + n_bytes // 8) // 64 * 64 + 64  # a later batch may be larger
+        end = self._edges[region] + room
+        if region == len(self._states) or end > len(self._memory):
             return None
         self._edges.append(end)
-        return slot
+        return region
 
-    def _release(self, slot: int, address: int) -> None:
+    def _release(self, region: int, address: int) -> None:
         self._unsent.pop(address, None)
-        self._is_held[slot] = False
+        self._is_held[region] = False
 
 
-def borrow(key: str, files: Any, slot: int, start: int, n_bytes: int) -> pa.Buffer:
+def borrow(key: str, files: Any, region: int, start: int, n_bytes: int) -> pa.Buffer:
     memory = _map(key, *(file.detach() for file in files)) if files else _received.get(key)
     if memory is None:
         raise DaskloadError(
             "This batch lies in a DataLoader worker's shared memory, and that worker has ended or "
             'serves another process. Send a copy instead: batch.to("cpu", copy=True).'
         )
-    memory[_STATES + slot] = _RECEIVED
+    memory[_STATES + region] = _RECEIVED
     array = np.frombuffer(memory, np.uint8, n_bytes, start)
-    weakref.finalize(array, _give_back, memory, slot, _n_forks).atexit = False
+    weakref.finalize(array, _give_back, memory, region, _n_forks).atexit = False
     return pa.py_buffer(array)
 
 
@@ -198,9 +210,9 @@ def _map(key: str, file: int, ending: int) -> mmap.mmap:
     return memory
 
 
-def _give_back(memory: mmap.mmap, slot: int, n_forks: int) -> None:
+def _give_back(memory: mmap.mmap, region: int, n_forks: int) -> None:
     if n_forks == _n_forks:  # otherwise another process has the batch too, for all we know
-        memory[_STATES + slot] = _AT_HOME
+        memory[_STATES + region] = _AT_HOME
 
 
 def _close(*files: int) -> None:

@@ -28,14 +28,16 @@ class CudaTransfer:
 
     def send(self, rows: Selection, sizes: list[int], trace: Trace) -> Iterator[SparseBatch]:
         """Starts the copies now. The training thread takes the batches from the result."""
-        types, sent = tensor_types(rows.schema), []
+        types = tensor_types(rows.schema)
+        sent = []
         # A new thread starts on GPU 0, and would open a context there from every rank.
         torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             ids, cuts, buffers, layouts, all_texts = pack(rows, sizes, _allocate_pinned)
-            parts = trace(ids).split(cuts), buffers, layouts.tolist(), all_texts
-            for origins, pinned, layout, texts in zip(*parts, strict=True):
-                on_host, origins = origins.weights, origins._replace(weights=None)
+            by_batch = trace(ids).split(cuts), buffers, layouts.tolist(), all_texts
+            for origins, pinned, layout, texts in zip(*by_batch, strict=True):
+                on_host = origins.weights
+                origins = origins._replace(weights=None)
                 weights = None if on_host is None else torch.from_numpy(on_host).pin_memory()
                 staged = SparseBatch(origins, pinned, types, layout, weights, texts=texts)
                 sent.append(staged.to(self._stream.device, non_blocking=True))
@@ -51,7 +53,7 @@ class CudaTransfer:
 
 @cache
 def _side_stream(device_index: int) -> torch.cuda.Stream:
-    """One for each GPU: torch pools freed memory by stream, so each new one would hold more."""
+    """Keeps one for each GPU: torch pools freed memory by stream, so each new one holds more."""
     return torch.cuda.Stream(torch.device("cuda", device_index))
 
 

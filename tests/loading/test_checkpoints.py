@@ -82,7 +82,12 @@ def test_a_state_that_has_only_an_id_is_refused_by_another_dataset(released):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"progress": "{"}, "damaged"), ({"progress": {}}, "damaged"), ({"version": 9}, "Upgrade")],
+    [
+        ({"progress": "{"}, "damaged"),
+        ({"progress": {}}, "damaged"),
+        ({"dataset": "["}, "damaged"),
+        ({"version": 9}, "Upgrade"),
+    ],
 )
 def test_a_damaged_or_newer_state_is_refused(dataset, change, message):
     loader = Loader(dataset, 100)
@@ -120,6 +125,7 @@ def test_torchs_checkpoint_of_a_released_state_loads(released, tmp_path):
     assert after == recorded["start"]["after"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("workers", [0, 2])
 def test_torchs_checkpoint_holds_a_stateful_dataloader(dataset, tmp_path, workers):
     def make():

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from daskload.loading.plan import EpochPlan, Order, RankSchedule, Runs
+from daskload.loading.plan import EpochPlan, Order, RankSchedule, Runs, WindowPlan
 
 ROWS = st.integers(0, 300) | st.integers(0, 74_000_000)
 WORLDS = st.integers(1, 5) | st.integers(1, 512)
@@ -82,7 +82,9 @@ def test_windows_hold_each_groups_rows_once_within_the_buffer(
     rng = np.random.default_rng(seed)
     group_rows = rng.integers(0, rng.choice([3, 74_000]) if seed else 74_000, n_groups)
     group_bytes = group_rows * 100
-    plan = EpochPlan(group_rows, group_bytes, Order(shuffle, seed, 0, world_size, buffer))
+    plan = EpochPlan(
+        group_rows, group_bytes, Order(shuffle, seed, 0, world_size, WindowPlan(buffer))
+    )
     windows = [window for rank in range(world_size) for window in plan.windows(rank)]
     assert_tile([window.places for window in windows], group_rows.sum())
     pieces = [[] for _ in range(n_groups)]
@@ -93,10 +95,10 @@ def test_windows_hold_each_groups_rows_once_within_the_buffer(
             pieces[group].append(rows)
     for own, n_rows in zip(pieces, group_rows, strict=True):
         assert_tile(own, n_rows)
-    assert sum(map(len, pieces)) < n_groups + world_size  # only a share's edge reads a group twice
+    assert sum(map(len, pieces)) < n_groups + world_size  # only a shard's edge reads a group twice
     visited = [
         range(w.places.start + p.start, w.places.start + p.stop)
-        for w, p in plan.visits([range(group_rows.sum())])
+        for w, p in plan.spans([range(group_rows.sum())])
     ]
     assert visited == [window.places for window in windows]
     assert all(a.stop == b.start for a, b in pairwise(visited))
@@ -108,16 +110,16 @@ def test_windows_hold_each_groups_rows_once_within_the_buffer(
     st.integers(1, 4),
     st.integers(0, 9),
 )
-def test_a_share_reads_runs_forwards_and_few_at_a_time(runs, n_shares, n_lanes, epoch):
+def test_a_shard_reads_runs_forwards_and_few_at_a_time(runs, n_shards, n_lanes, epoch):
     rows = np.array([n for run in runs for n in run], int)
     numbers = np.repeat(np.arange(len(runs)), list(map(len, runs)) or 0)
-    order = Order(True, 0, epoch, n_shares, 100 * n_lanes)
+    order = Order(True, 0, epoch, n_shards, WindowPlan(100 * n_lanes))
     plan, firsts, seen = (
         EpochPlan(rows, 20 * rows, order, None, Runs(numbers, 100)),
         np.cumsum(rows) - rows,
         [],
     )
-    for number in range(n_shares):
+    for number in range(n_shards):
         parts = [part for window in plan.windows(number) for part in window.slices]
         seen += [firsts[part.group] + row for part in parts for row in part.rows]
         groups = np.array([part.group for part in parts], int)

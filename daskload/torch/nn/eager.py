@@ -1,4 +1,4 @@
-"""When a kernel of ours may stand in for torch's operations, and on how many threads."""
+"""Decides when our kernels may stand in for torch's, and gives them threads and memory."""
 
 import math
 import weakref
@@ -16,6 +16,9 @@ from daskload.core.arrays import MIB, Array
 from daskload.core.threads import Threads, result_of
 
 _LEAST_NUMBERS_A_THREAD = 2**19
+_LEAST_BYTES, _MOST_BYTES = MIB, 128 * MIB  # of a tensor that is recycled
+
+_spare: deque[Array] = deque(maxlen=4)  # its methods are atomic, so a finalizer may call them
 
 
 def suits_kernels(tensor: Tensor) -> bool:
@@ -25,7 +28,7 @@ def suits_kernels(tensor: Tensor) -> bool:
 
 
 def runs_eagerly(*tensors: Tensor) -> bool:
-    """Compilers, tracers and transforms follow only torch's own operations."""
+    """Whether no compiler, tracer or transform is at work. They follow only torch's operations."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     try:
@@ -46,7 +49,8 @@ def is_being_compiled() -> bool:
 def on_threads(work: Callable[[slice], None], n_rows: int, width: int) -> None:
     """Calls `work` with spans of the rows, on as many threads as torch uses."""
     n = min(torch.get_num_threads(), n_rows * width // _LEAST_NUMBERS_A_THREAD + 1)
-    own, *spans = starmap(slice, pairwise(n_rows * part // n for part in range(n + 1)))
+    edges = [n_rows * number // n for number in range(n + 1)]
+    own, *spans = starmap(slice, pairwise(edges))
     with Threads() as threads:
         pool = threads.pool(n - 1, "kernel")
         others = [pool.submit(work, span) for span in spans]
@@ -55,17 +59,12 @@ def on_threads(work: Callable[[slice], None], n_rows: int, width: int) -> None:
             result_of(other)
 
 
-# Large tensors whose memory is used again in the next training step.
-#
-# Allocators give such memory back to the system between steps, and having it cleared anew takes
-# longer than the arithmetic that is done in it.
-
-_LEAST_BYTES, _MOST_BYTES = MIB, 128 * MIB
-_spare: deque[Array] = deque(maxlen=4)  # its methods are atomic, so a finalizer may call them
-
-
 def recycled(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Like `torch.empty` on the CPU. Its memory is reused only once nothing refers to it."""
+    """Makes an empty tensor on the CPU, whose memory is reused once nothing refers to it.
+
+    Allocators give large blocks back to the system between training steps, and having them cleared
+    anew takes longer than the arithmetic that is done in them.
+    """
     n_bytes = math.prod(shape) * dtype.itemsize
     if not _LEAST_BYTES <= n_bytes <= _MOST_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -78,7 +77,8 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _spare_memory(n_bytes: int) -> Array:
     with suppress(IndexError):  # another thread took the last
         for _ in range(len(_spare)):
-            if n_bytes <= len(memory := _spare.popleft()) <= 2 * n_bytes:
+            memory = _spare.popleft()
+            if n_bytes <= len(memory) <= 2 * n_bytes:
                 return memory
             _spare.append(memory)
     return np.empty(n_bytes + n_bytes // 8, np.uint8)  # the next batch may need a little more

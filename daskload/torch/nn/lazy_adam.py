@@ -1,4 +1,4 @@
-"""`LazyAdam`: one optimizer for a model with sparse gradients and dense ones."""
+"""Optimizes a model that has both sparse gradients and dense ones: `LazyAdam`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -110,7 +110,7 @@ def keep_lazy(parameter: Tensor) -> None:
 
 
 def _counter(step: float) -> Tensor:
-    """Not of the default dtype, since bfloat16 cannot count past 256."""
+    """Makes a step count in float32: the default dtype may be bfloat16, which stops at 256."""
     return torch.tensor(step, dtype=torch.float32, device="cpu")
 
 
@@ -154,7 +154,8 @@ def _sparse_step(
             "A parameter with a sparse gradient must be a dense tensor of real numbers."
         )
     state["step"] += 1
-    (beta1, beta2), step = group["betas"], float(state["step"])
+    beta1, beta2 = group["betas"]
+    step = float(state["step"])
     step_size = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
     tensors = [parameter, *(state[name] for name in _AVERAGES)]
     if gradient.sparse_dim() == 1 and all(map(suits_kernels, tensors)):

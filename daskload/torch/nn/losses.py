@@ -1,10 +1,10 @@
-"""Binary cross-entropy against sparse labels.
+"""Computes binary cross-entropy against sparse labels.
 
 A cell's loss is (1 - target) * softplus(logit) + pos_weight * target * softplus(-logit). Both terms
 are positive, so nothing cancels. Where the labels store no entry, only softplus(logit) is left.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from daskload.torch.matrix import CsrTensors, sent
 from daskload.torch.nn.eager import on_threads, recycled, runs_eagerly, suits_kernels
 from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device, require, tensor_of
 
+_SERIES = tuple(np.float32(2 / power) for power in range(13, 0, -2))  # see `_sum_negatives`
 _NOT_TARGETS = (
     "Binary cross-entropy takes labels from 0 to 1, and some here are not. If every positive value "
     "means yes, call batch.label_values.gt_(0) first, or pass `labels > 0`. To predict the values "
@@ -31,7 +32,7 @@ def sparse_bce_with_logits(
     *,
     row_weights: Tensor | ArrayLike | None = None,
     pos_weight: Tensor | ArrayLike | None = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "batchmean", "sum", "none"] = "mean",
 ) -> Tensor:
     """Compute torch's `binary_cross_entropy_with_logits` without making the labels dense.
 
@@ -173,9 +174,6 @@ def _curvatures(slopes: Tensor, entries: LabelCells) -> Tensor:
     product = (own + entries.positive) * (entries.negative - own)
     curvatures[entries.cells] = product / torch.where(total == 0, 1, total)
     return curvatures
-
-
-_SERIES = tuple(np.float32(2 / power) for power in range(13, 0, -2))
 
 
 @summing_kernel

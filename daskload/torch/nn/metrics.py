@@ -1,4 +1,4 @@
-"""Ranking metrics for multi-label data, gathered a batch at a time."""
+"""Computes ranking metrics for multi-label data, a batch at a time."""
 
 from collections.abc import Sequence
 
@@ -144,7 +144,7 @@ class RankingMetrics:
         return {name: float(value) for name, value in results.items()}
 
     def _by_row(self, predictions: Tensor, labels: CsrTensors, missed: CsrTensors | None) -> Tensor:
-        """Computes each row's share of `_SUMS`, in the shape (rows, sums, ks)."""
+        """Computes each row's terms of `_SUMS`, in the shape (rows, sums, ks)."""
         depth = min(self._depth, labels.n_columns)
         ranking = _Scores if predictions.is_floating_point() else _Ids
         ranked = ranking(predictions, labels, depth).by_rank

@@ -1,4 +1,4 @@
-"""Totals over the ranks of a process group, and what its backends can add up."""
+"""Sums and joins tensors over the ranks of a process group."""
 
 import logging
 import threading
@@ -26,7 +26,7 @@ def group_backends() -> dict[str, str]:
 
 
 def _reducing_device(own: Tensor) -> torch.device:
-    """The CPU if the group serves it; else this rank's GPU, which may not be the current one."""
+    """Picks the CPU if the group serves it; else this rank's GPU, which may not be current."""
     backends = group_backends()
     if "cpu" in backends:
         return torch.device("cpu")
@@ -43,13 +43,14 @@ def joined_over_ranks(own: Tensor, caller: str) -> Tensor:
     lengths[rank] = len(own)
     lengths = over_ranks(lengths, caller)
     # Each rank fills its own stretch of zeros, so the sum has them all.
-    joined, start = own.new_zeros(int(lengths.sum())), int(lengths[:rank].sum())
+    joined = own.new_zeros(int(lengths.sum()))
+    start = int(lengths[:rank].sum())
     joined[start : start + len(own)] = own
     return over_ranks(joined, caller) if len(joined) else joined.cpu()
 
 
 def over_ranks(own: Tensor, caller: str, operation: Any = None) -> Tensor:
-    """By default the sum. `caller` is the method that the user has called."""
+    """Reduces over the ranks, by default to a sum. `caller` is the method that the user called."""
     total = own.to(_reducing_device(own), copy=True)
     is_done = threading.Event()
 

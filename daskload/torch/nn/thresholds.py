@@ -1,4 +1,4 @@
-"""F1, precision and recall at thresholds, and the thresholds that are best."""
+"""Computes F1, precision and recall at thresholds, and finds the thresholds that are best."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -133,10 +133,11 @@ class ThresholdMetrics:
         """
         self._refuse_probabilities("compute", across_ranks)
         counts = torch.cat([self._predicted, self._histogram[1].sum(0, keepdim=True)])
-        by_label, results = _total(counts, "compute", across_ranks), {}
+        by_label = _total(counts, "compute", across_ranks)
         missed = self._missed_positives("compute", across_ranks)
         never = np.zeros_like(missed)  # neither predicted nor hit
         by_label = np.hstack([by_label, np.stack([never, never, missed])])
+        results = {}
         for mean, (predicted, hits, positives) in (("micro", by_label.sum(1)), ("macro", by_label)):
             results[f"{mean}_f1"] = _f1(predicted, hits, positives).mean()
             results[f"{mean}_precision"] = (hits / np.maximum(predicted, 1)).mean()
@@ -199,8 +200,9 @@ class ThresholdMetrics:
 
 
 def _total(own: Tensor, method: str, across_ranks: bool) -> Array:
-    is_shared = across_ranks and process_group()
-    return (over_ranks(own, f"ThresholdMetrics.{method}") if is_shared else own.cpu()).numpy()
+    if across_ranks and process_group():
+        return over_ranks(own, f"ThresholdMetrics.{method}").numpy()
+    return own.cpu().numpy()
 
 
 def _f1(predicted: Array, hits: Array, positives: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The few rows of a large parameter that a batch touches: their gradient, and their update.
+"""Sums the gradient of the few rows of a large parameter that a batch touches, and updates them.
 
 torch's own sparse gradient has a row for every entry, and each step of its update is a pass of
 its own through new memory. On the CPU these kernels visit each row once instead.
@@ -30,11 +30,11 @@ class Touched(NamedTuple):
     @classmethod
     def of(cls, indices: Array) -> Touched:
         if (indices[1:] > indices[:-1]).all():  # as in a gradient that is summed already
-            return cls(indices.astype(np.int64), places := np.arange(len(indices) + 1), places[:-1])
+            places = np.arange(len(indices) + 1)
+            return cls(indices.astype(np.int64), places, places[:-1])
         bits = len(indices).bit_length()
-        keys = np.sort(
-            indices.astype(np.int64) << bits | np.arange(len(indices))
-        )  # argsort is slow
+        # argsort is slow, so each key carries its entry's number in its low bits.
+        keys = np.sort(indices.astype(np.int64) << bits | np.arange(len(indices)))
         rows = keys >> bits
         starts = np.flatnonzero(np.diff(rows, prepend=-1))
         return cls(rows[starts], np.append(starts, len(keys)), keys & (1 << bits) - 1)
@@ -46,30 +46,32 @@ class Touched(NamedTuple):
 def summed_gradient(
     offsets: Tensor, indices: Tensor, values: Tensor, of_output: Tensor, n_rows: int
 ) -> Tensor:
-    """That of `weight` in `matrix @ weight`, with one row for each column of the matrix in use."""
+    """Computes the gradient of `weight` in `matrix @ weight`: a row for each column in use."""
     if len(indices) == 0:  # torch resizes an empty gradient to add the next, so it must own it
         rows = indices.new_empty(1, 0, dtype=torch.int64)
         shape = n_rows, of_output.shape[1]
         return torch.sparse_coo_tensor(
             rows, of_output.new_empty(0, shape[1]), shape, device="cpu", check_invariants=False
         )
-    touched, outputs = Touched.of(indices.numpy()), of_output.contiguous().numpy()
+    touched = Touched.of(indices.numpy())
+    outputs = of_output.contiguous().numpy()
     sources = np.repeat(np.arange(len(outputs)), np.diff(offsets.numpy()))[touched.entries]
-    factors, width = values.numpy()[touched.entries], outputs.shape[1]
+    factors = values.numpy()[touched.entries]
+    width = outputs.shape[1]
     sums = recycled((len(touched.rows), width), of_output.dtype)
 
     def add_up(own: slice) -> None:
         _sum(touched.starts_of(own), sources, factors, outputs, sums.numpy()[own])
 
     on_threads(add_up, len(sums), width)
-    parts = torch.from_numpy(touched.rows)[None], sums
+    rows = torch.from_numpy(touched.rows)[None]
     return torch.sparse_coo_tensor(
-        *parts, (n_rows, width), device="cpu", check_invariants=False, is_coalesced=True
+        rows, sums, (n_rows, width), device="cpu", check_invariants=False, is_coalesced=True
     )
 
 
 def adam_update(gradient: Tensor, tensors: list[Tensor], settings: list[float]) -> None:
-    """`tensors` are the parameter and its two averages. `settings` are as `_update` reads them."""
+    """Updates `tensors`, a parameter and its two averages. `_update` names the `settings`."""
     touched = Touched.of(gradient._indices()[0].numpy())
     gradients, *arrays = (
         tensor.detach().contiguous().numpy().reshape(len(tensor), tensors[0][:1].numel())
@@ -78,7 +80,8 @@ def adam_update(gradient: Tensor, tensors: list[Tensor], settings: list[float]) 
     numbers = np.array([*settings, np.finfo(gradients.dtype).tiny], gradients.dtype)
 
     def update(own: slice) -> None:
-        starts, total = touched.starts_of(own), np.empty(gradients.shape[1], gradients.dtype)
+        starts = touched.starts_of(own)
+        total = np.empty(gradients.shape[1], gradients.dtype)
         _update(touched.rows[own], starts, touched.entries, gradients, total, numbers, *arrays)
 
     on_threads(update, len(touched.rows), gradients.shape[1])
