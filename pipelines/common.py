@@ -157,7 +157,8 @@ def save(path: Path, stateful: dict[str, Any], step: int) -> None:
     arrays: dict[str, Any] = {}
 
     def set_aside(tensor: torch.Tensor) -> dict[str, str]:
-        arrays[name := str(len(arrays))] = tensor.cpu().numpy()
+        name = str(len(arrays))
+        arrays[name] = tensor.cpu().numpy()
         return {"tensor": name}
 
     states = {"step": step} | {name: part.state_dict() for name, part in stateful.items()}

@@ -41,7 +41,8 @@ def by_date(path: Path) -> str:
 
 
 def saved_encoder(first_day: Path, args: argparse.Namespace) -> daskload.Encoder:
-    if not (path := args.data / "encoder").exists():
+    path = args.data / "encoder"
+    if not path.exists():
         first = daskload.open_parquet(
             first_day,
             columns={"indices": "words"},
@@ -66,8 +67,10 @@ def main(args: argparse.Namespace) -> None:
     encoder = saved_encoder(days[0], args)
     recent = daskload.concat([convert(day, encoder, args) for day in days])
     # A model is named after the last day that it has seen.
-    (models := args.data / "models").mkdir(exist_ok=True)
-    if (path := models / f"{days[-1].stem}.npz").exists():
+    models = args.data / "models"
+    models.mkdir(exist_ok=True)
+    path = models / f"{days[-1].stem}.npz"
+    if path.exists():
         print(f"Nothing to do: {path} has seen {days[-1].name}.")
         return
     train, valid = recent.split([0.9, 0.1], groups="user", stable=True)
@@ -75,9 +78,12 @@ def main(args: argparse.Namespace) -> None:
 
     model = make_model(train, args.hidden).to(args.device)
     optimizer = LazyAdam(model.parameters(), LEARNING_RATE)
-    stateful, step = {"model": model, "optimizer": optimizer}, 0
-    if earlier := [each for each in models.glob("*.npz") if by_date(each) < by_date(path)]:
-        step = restore(last := max(earlier, key=by_date), stateful)
+    stateful = {"model": model, "optimizer": optimizer}
+    step = 0
+    earlier = [each for each in models.glob("*.npz") if by_date(each) < by_date(path)]
+    if earlier:
+        last = max(earlier, key=by_date)
+        step = restore(last, stateful)
         print(f"going on from {last.name}: {precision(model, valid, args.device)}")
     loader = Loader(train, args.batch_size, seed=step, device=args.device)
     for _ in range(args.epochs):
@@ -91,7 +97,8 @@ def main(args: argparse.Namespace) -> None:
 
 def write_demo(args: argparse.Namespace, n_rows: int = 4000) -> list[Path]:
     """Each tag favours some words, and each day brings some new users."""
-    (folder := args.data / "demo").mkdir(parents=True, exist_ok=True)
+    folder = args.data / "demo"
+    folder.mkdir(parents=True, exist_ok=True)
     vocabulary = np.random.default_rng(0).integers(args.n_features, size=(args.n_labels, 20))
     paths = [folder / f"day-{day:03d}.parquet" for day in range(1, args.demo_days + 1)]
     for day, path in enumerate(paths, 1):

@@ -66,7 +66,8 @@ def encode_row(encoder: daskload.Encoder, text: str) -> SparseBatch:
     try:
         return SparseBatch.from_scipy(encoder(row))
     except daskload.InputError:  # it was trained on a table, so it takes only records
-        if not (names := encoder.feature_names):
+        names = encoder.feature_names
+        if not names:
             raise ValueError("This model reads a table. Give --row a JSON record.") from None
         return SparseBatch.from_scipy(encoder([dict(zip(names, row[0].tolist(), strict=True))]))
 

@@ -43,7 +43,8 @@ class Tagger(nn.Module):
         with tempfile.TemporaryDirectory() as folder:
             self.encoder.save(f"{folder}/encoder")
             arrays["encoder"] = np.fromfile(f"{folder}/encoder", np.uint8)
-        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
+        temporary = path.with_suffix(".tmp")
+        with temporary.open("wb") as file:
             np.savez(file, **arrays)
         temporary.replace(path)
 

@@ -60,7 +60,8 @@ def train(model: Tagger, rows: Loader, valid: Loader, args: argparse.Namespace) 
             optimizer.zero_grad()
             sparse_bce_with_logits(model(batch), batch).backward()
             optimizer.step()
-        evaluate(model, valid, ranking := RankingMetrics([5]))
+        ranking = RankingMetrics([5])
+        evaluate(model, valid, ranking)
         score = ranking.compute()["ndcg@5"]
         print(f"epoch {epoch + 1:>2}  validation nDCG@5 {100 * score:.1f}")
         if score > best_score:
@@ -104,13 +105,15 @@ def main() -> None:
         model.source_labels.copy_(torch.tensor(kept))
         model.output.bias.data = prior_logits(counts[kept], len(train_rows))
         train(model.to(args.device), batches, valid, args)
-        evaluate(model, valid, choosing := ThresholdMetrics(len(kept)))
+        choosing = ThresholdMetrics(len(kept))
+        evaluate(model, valid, choosing)
         model.thresholds.copy_(choosing.best_thresholds())
         if args.model:
             model.save(args.model)
 
         ranking = RankingMetrics(propensities=label_propensities(counts[kept], len(train_rows)))
-        evaluate(model, test, ranking, chosen := ThresholdMetrics(len(kept), model.thresholds))
+        chosen = ThresholdMetrics(len(kept), model.thresholds)
+        evaluate(model, test, ranking, chosen)
         for name, value in (ranking.compute() | chosen.compute()).items():
             print(f"{name:<12} {100 * value:.1f}")
         if args.predictions:

@@ -135,20 +135,23 @@ class Gpus:
         return torch.device("cuda", self._thread.device if index is None else index)
 
     def _open(self, device):
-        self.contexts.add((device := self._resolved(device)).index)
+        device = self._resolved(device)
+        self.contexts.add(device.index)
         return device
 
     def _key(self, tensor):
         if tensor.layout != torch.strided:
             tensor = tensor._values() if tensor.is_sparse else tensor.values()
-        self._kept.append(storage := tensor.untyped_storage())  # so no key comes twice
+        storage = tensor.untyped_storage()
+        self._kept.append(storage)  # so no key comes twice
         return storage._cdata
 
     def _block(self, tensor):
         return self._blocks.get(self._key(tensor))
 
     def _device(self, tensor):
-        return block.stream.device if (block := self._block(tensor)) else torch.device("cpu")
+        block = self._block(tensor)
+        return block.stream.device if block else torch.device("cpu")
 
     def call(self, function, arguments, keywords):
         if function is torch.device:
@@ -228,7 +231,7 @@ class Gpus:
 
     def _compute(self, name, function, arguments, keywords):
         inputs = [leaf for leaf in tree_leaves([arguments, keywords]) if isinstance(leaf, Tensor)]
-        blocks = [block for tensor in inputs if (block := self._block(tensor))]
+        blocks = [block for block in map(self._block, inputs) if block]
         device = blocks[0].stream.device if blocks else None
         if keywords.get("device") is not None:
             is_cuda = torch.device(keywords["device"]).type == "cuda"
