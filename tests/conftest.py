@@ -51,10 +51,9 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A case that starts fresh interpreters is slow, and its twin on threads or forks is not."""
-    slow_files = {"test_iterable", "test_kernel_cache", "test_remote", "test_two_ranks"}
     for item in items:
         settings = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
-        if {"spawn", "processes"} & set(settings) or item.path.stem in slow_files:
+        if {"spawn", "processes"} & set(settings):
             item.add_marker("slow")
 
 

@@ -1,3 +1,5 @@
+"""Caches of row groups: in memory, in shared memory and in a folder."""
+
 import gc
 import os
 import shutil
@@ -37,6 +39,7 @@ def test_a_second_epoch_reads_nothing_from_the_source(source, tmp_path, kind, in
     assert in_workers or loader.stats.cache_hits == loader.stats.cache_misses > 0
 
 
+@pytest.mark.integration
 def test_shared_memory_is_given_back(dataset):
     stream = SparseIterableDataset(dataset, 50, cache="memory")
     folder = stream._stream.row_source.cache._root
@@ -110,6 +113,7 @@ def test_a_cache_folder_that_another_user_has_prepared_is_refused(dataset, tmp_p
         daskload.batches(dataset, 500, cache=tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", [SparseDataset, partial(SparseIterableDataset, batch_size=500)])
 def test_a_shared_cache_lives_as_long_as_its_owner(dataset, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("daskload.storage.parts.can_map", lambda folder: False)

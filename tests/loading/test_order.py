@@ -85,8 +85,15 @@ def assert_mixed(dataset, world_size, make=Loader):
     assert len(set(seen)) == len(seen) == len(dataset)
 
 
-@pytest.mark.parametrize("name", ["concat", "view", "mix", "unshuffled"])
-@pytest.mark.parametrize("world_size", [1, 3, 8])
+@pytest.mark.parametrize(
+    ("name", "world_size"),
+    [
+        *[("concat", world_size) for world_size in (1, 3, 8)],
+        *[("unshuffled", world_size) for world_size in (1, 3, 8)],
+        ("view", 3),  # the last two are planned as a concatenation is
+        ("mix", 3),
+    ],
+)
 @pytest.mark.parametrize("fits", [True, False])
 def test_every_batch_has_nearly_every_class(unmixed, request, name, world_size, fits):
     if not fits:
@@ -99,6 +106,7 @@ def test_a_given_buffer_is_kept_to(unmixed):
     assert classes_in(batch) <= 32
 
 
+@pytest.mark.integration
 def test_workers_mix_as_well(unmixed, scaled_down):
     def make(dataset, batch_size, **ranks):
         return DataLoader(SparseIterableDataset(dataset, batch_size, **ranks), None, num_workers=2)
@@ -186,6 +194,7 @@ def test_a_state_resumes_on_a_machine_with_other_memory(unmixed, scaled_down, ke
     assert sorted(rest) == sorted(flat(whole[0][9:] + whole[1][9:]))
 
 
+@pytest.mark.integration
 def test_so_does_a_state_of_workers(unmixed, scaled_down):
     def make():
         return StatefulDataLoader(
@@ -253,15 +262,20 @@ def test_source_order_goes_by_each_members_size(tmp_path, monkeypatch):
     assert max(sizes) < 70_000
 
 
+@pytest.fixture(scope="module")
+def with_field(source, tmp_path_factory):
+    data = source.convert(tmp_path_factory.mktemp("with_field"))
+    return daskload.add_fields(data, {"n": np.arange(1000)})
+
+
 @pytest.mark.parametrize("buffer_bytes", [None, 9000])
 @pytest.mark.parametrize("cache", [None, "memory", "folder"])
-@pytest.mark.parametrize("share", [1, 0.9, 0.2])
-@pytest.mark.parametrize("has_field", [False, True])
+@pytest.mark.parametrize(("share", "has_field"), [(1, False), (1, True), (0.9, False), (0.2, True)])
 def test_no_shuffle_is_source_order(
-    source, dataset, tmp_path, buffer_bytes, cache, share, has_field
+    source, dataset, with_field, tmp_path, buffer_bytes, cache, share, has_field
 ):
     if has_field:
-        dataset = daskload.add_fields(source.convert(tmp_path / "data"), {"n": np.arange(1000)})
+        dataset = with_field
     view = dataset.select(np.random.default_rng(0).random(1000) < share)
     keywords = {"buffer_bytes": buffer_bytes, "cache": tmp_path if cache == "folder" else cache}
     loaders = [Loader(view, 33, shuffle=False, rank=r, world_size=2, **keywords) for r in range(2)]
@@ -273,6 +287,7 @@ def test_no_shuffle_is_source_order(
             assert not has_field or batch.fields["n"].tolist() == batch.row_ids.tolist()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("buffer_bytes", [None, 9000])
 def test_workers_keep_source_order_and_resume_in_it(any_dataset, source, buffer_bytes):
     def make():

@@ -203,6 +203,7 @@ def test_a_batch_keeps_its_device_whatever_the_default(dataset):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.integration
 def test_the_import_needs_neither_torchs_collating_table_nor_a_default_of_cpu(dataset):
     script = f"""
 import torch.utils.data._utils.collate as collate, torch

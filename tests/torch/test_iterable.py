@@ -18,7 +18,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import daskload
 from daskload.torch import Loader, SparseIterableDataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 @settings(max_examples=12)
@@ -95,6 +98,7 @@ def test_each_loop_is_the_next_epoch_until_set_epoch(dataset, kind, workers, per
     end_workers(loader._iterator)
 
 
+@pytest.mark.slow
 def test_spawned_workers_count_epochs_too(dataset):
     loader = DataLoader(make_rows(dataset), None, num_workers=2, multiprocessing_context="spawn")
     for expected in epochs_of(dataset, 2):
@@ -102,6 +106,7 @@ def test_spawned_workers_count_epochs_too(dataset):
         assert sorted(row_ids(loader)) == expected
 
 
+@pytest.mark.slow
 def test_a_worker_that_begins_after_the_next_loop_keeps_to_its_own(dataset):
     rows, may_begin = make_rows(dataset), multiprocessing.Event()
     torch.manual_seed(0)
@@ -115,6 +120,7 @@ def test_a_worker_that_begins_after_the_next_loop_keeps_to_its_own(dataset):
     assert [sorted(first + row_ids(late)), sorted(second)] == epochs_of(dataset, 2)
 
 
+@pytest.mark.slow
 def test_copies_and_forked_ranks_count_for_themselves(dataset):
     rows, expected = make_rows(dataset), epochs_of(dataset, 3)
     list(rows)
@@ -176,8 +182,12 @@ def test_stateful_dataloader_resumes_exactly(dataset, workers, n_done):
     assert row_ids(resumed) == row_ids(batches)
     resumed.dataset.set_epoch(4)
     assert sorted(flat(row_ids(resumed))) == list(range(1000))
+    before = set(multiprocessing.active_children())
     with pytest.raises(ValueError, match="batch_size"):
         list(other)
+    for worker in set(multiprocessing.active_children()) - before:  # as `end_workers` would
+        worker.terminate()
+        worker.join()
 
 
 def end_workers(iterator):
@@ -245,6 +255,7 @@ print([batch.row_ids.tolist() for batch in loader])
     assert python("-c", script).stdout.strip() == str(expected)
 
 
+@pytest.mark.slow
 def test_workers_agree_on_an_epoch_that_is_set_as_they_start(dataset):
     rows = SparseIterableDataset(dataset, 50, buffer_bytes=9000)
     batches = iter(
@@ -260,6 +271,7 @@ def test_forgetting_batch_size_none_is_pointed_out(dataset):
         list(DataLoader(SparseIterableDataset(dataset, 50)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "is_shared"), [(50, False), (400, True)])
 def test_without_arenas_only_large_batches_are_shared(tmp_path, monkeypatch, batch_size, is_shared):
     monkeypatch.setattr("daskload.torch.sharing.IS_AVAILABLE", False)

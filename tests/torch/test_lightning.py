@@ -292,6 +292,7 @@ def chosen_epochs(dataset, n_epochs):
     return batches
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("kind", "keywords", "way"),
     [

@@ -35,6 +35,7 @@ def arenas_in_use():
         return maps.read().count("daskload-batches")
 
 
+@pytest.mark.integration
 def test_dropped_batches_are_reused_and_a_kept_tensor_is_not(dataset, source):
     loader, kept, places = on_a_worker(dataset, persistent_workers=True), [], set()
     for step, batch in enumerate(batch for _ in range(3) for batch in loader):
@@ -47,6 +48,7 @@ def test_dropped_batches_are_reused_and_a_kept_tensor_is_not(dataset, source):
         np.testing.assert_array_equal(features.to_dense(), source.features[ids.numpy()].toarray())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["iterable", "map-style"])
 def test_all_batches_can_be_kept_and_their_memory_goes_with_them(
     dataset, source, monkeypatch, kind
@@ -67,6 +69,7 @@ def test_all_batches_can_be_kept_and_their_memory_goes_with_them(
         time.sleep(0.01)
 
 
+@pytest.mark.integration
 def test_a_worker_may_keep_copy_and_send_a_batch_again(dataset, source):
     seen = []
 
@@ -78,6 +81,7 @@ def test_a_worker_may_keep_copy_and_send_a_batch_again(dataset, source):
         assert_right(batches, source)
 
 
+@pytest.mark.integration
 def test_a_forked_process_keeps_a_batch_that_its_parent_drops(dataset, source):
     batches, (waiting, go) = iter(on_a_worker(dataset)), os.pipe()
     batch = next(batches)
@@ -91,6 +95,7 @@ def test_a_forked_process_keeps_a_batch_that_its_parent_drops(dataset, source):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.integration
 def test_a_dataset_that_replays_batches_does_not_see_the_receivers_edits(dataset, source):
     class Replay(IterableDataset):
         def __iter__(self):
@@ -101,6 +106,7 @@ def test_a_dataset_that_replays_batches_does_not_see_the_receivers_edits(dataset
         batch.feature_values.zero_()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("batch_size", "limit"), [(50, 2**26), (50, 2**12), (400, 2**20)])
 def test_batches_cross_under_a_limit_on_the_size_of_files(tmp_path, batch_size, limit):
     def set_limit(_):

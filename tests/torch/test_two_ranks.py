@@ -33,7 +33,7 @@ from daskload.torch import (
     SparseLinear,
 )
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(120)]
 
 EVERY_ROW = list(range(1000))
 
@@ -133,6 +133,7 @@ def evaluate_as_the_manual_says(rank, dataset, folder):
     return results
 
 
+@pytest.mark.slow
 def test_one_rank_evaluates_alone(on_ranks):
     (metrics, precision), _ = on_ranks(evaluate_as_the_manual_says)
     assert metrics["precision@1"] == pytest.approx(precision)
@@ -198,7 +199,7 @@ def peek_and_loop(rank, dataset, folder):
     return epochs, (len(loader.dataset), len(loader.sampler), len(rest), len(list(rest)))
 
 
-def test_ranks_share_whole_and_new_epochs_after_a_peek(on_ranks):
+def test_ranks_divide_whole_and_new_epochs_after_a_peek(on_ranks):
     (first, sizes), (second, _) = on_ranks(peek_and_loop)
     assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [EVERY_ROW] * 4
     assert set(first[0]) != set(first[1])
@@ -264,6 +265,7 @@ def resume_the_pipeline(rank, dataset, folder, files):
     return unbroken, [train(step) for step in (1, 4)], train(4, "--learning-rate", 0.5)
 
 
+@pytest.mark.slow
 def test_the_distributed_pipeline_resumes_to_the_same_weights(on_ranks, source):
     (unbroken, resumed, faster), _ = on_ranks(resume_the_pipeline, source[2:])
     assert [arrays == unbroken for arrays in resumed] == [True, True]
@@ -288,6 +290,7 @@ def predict_under_lightning(rank, dataset, folder):
     return pd.read_parquet(folder / "out").sort_values("row_id")["total"].to_numpy()
 
 
+@pytest.mark.slow
 def test_every_rank_finds_the_whole_result_after_its_block(on_ranks, source):
     for totals in on_ranks(predict_under_lightning):
         np.testing.assert_allclose(totals, source.features.sum(1), rtol=1e-6)
