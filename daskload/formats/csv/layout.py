@@ -1,103 +1,36 @@
-"""How a file is laid out: its delimiter, what comes before the table, and its columns' names."""
+"""Finds a CSV file's layout: its delimiter, what comes before the table, and its columns' names."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from daskload.core.arrays import KIB, MIB
-from daskload.formats.csv.header import Row, holds_text, is_header, is_prose
+from daskload.formats.csv.header import holds_text, is_header, is_prose, starts_like_a_number
 from daskload.formats.csv.splitting import (
-    BLANKS,
     OPEN_QUOTE,
     Dialect,
     is_comment,
     unescaped,
     wrong_width,
 )
-from daskload.formats.text.cells import kind_of
+from daskload.formats.text.cells import counts_rows, kind_of
+from daskload.formats.text.delimited import (
+    BLANKS,
+    Row,
+    below_header,
+    commonest,
+    find_table_delimiter,
+    split_line,
+)
 from daskload.formats.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile
-from daskload.formats.text.name_lists import counts_rows
 
-# Finds the delimiter of a file's first lines, and splits those.
-
-_DELIMITERS = ("\t", ";", ",", "|", BLANKS)  # of equals, the first that gives numbers
-
-
-def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
-    """The one that gives most lines the same number of cells."""
-    if decimal == "," and _is_one_column(lines):
-        return ";"
-    bare = [re.sub(r'"[^"]*"', str(number), line) for number, line in enumerate(lines)]
-    below = slice(len(bare) > 1, None)  # the first may be a header
-    in_body, in_all = {}, {}
-    for delimiter in _DELIMITERS:
-        widths = [len(line.split(None if delimiter == BLANKS else delimiter)) for line in bare]
-        width = commonest(widths[below])
-        in_body[delimiter] = (width > 1) * widths[below].count(width)
-        in_all[delimiter] = (width > 1) * (widths.count(width) + (widths[0] == width - 1) / 2)
-    # Blanks also split what a tab does, and what a comma does that has padding after it.
-    rivals = ["\t", *(d for d in ";,|" if any(f"{d} " in line for line in bare[below]))]
-    if max(in_body[d] for d in rivals) >= in_body[BLANKS] or _are_phrases(bare[0], bare[below]):
-        del in_all[BLANKS]
-    if most := max(in_all.values()):
-        best = [delimiter for delimiter, score in in_all.items() if score == most]
-        return next((d for d in best if _gives_numbers(bare[below], d)), best[0])
-    return next((d for d in _DELIMITERS[:-1] if d in bare[0]), ",")
-
-
-def _is_one_column(lines: Sequence[str]) -> bool:
-    """Of numbers with decimal commas, perhaps under a name."""
-    body = lines if re.search(r"[\t,;|]", lines[0]) else lines[1:]
-    return all(re.fullmatch(r"[+-]?[\d.]+(,\d+)?([eE][+-]?\d+)?", line.strip()) for line in body)
-
-
-def _gives_numbers(lines: Sequence[str], delimiter: str) -> bool:
-    """If not, it may be only a mark within names."""
-    cells = (cell for line in lines for cell in split_line(line, delimiter).cells)
-    return any(kind_of(cell) not in ("text", "missing") for cell in cells)
-
-
-def _are_phrases(first: str, lines: Sequence[str]) -> bool:
-    """Such as "T cell" or "cluster 2", which are one cell each."""
-    rows = [words for line in lines if (words := line.split())]
-    if len(lines) == 1 and first == lines[0]:
-        return False
-    if 2 * sum(any(kind_of(word) != "text" for word in row) for row in rows) <= len(rows):
-        return True
-    starts = {row[0] for row in rows}
-    are_pairs = all(len(row) == 2 and kind_of(row[0]) == "text" for row in rows)
-    return are_pairs and len(starts) < len(rows) and (len(starts) == 1 or " " not in first)
-
-
-def commonest(widths: Sequence[int]) -> int:
-    """Of equals the widest, since titles are short."""
-    counts = Counter(widths)
-    return max(counts, key=lambda width: (counts[width], width))
-
-
-def split_line(line: str, delimiter: str) -> Row:
-    if '"' not in line:
-        cells = [cell.strip() for cell in line.split(None if delimiter == BLANKS else delimiter)]
-        return Row(cells or [""], [False] * max(len(cells), 1))
-    found = _cell_pattern(delimiter).findall(delimiter + line)
-    cells = [(inner.replace('""', '"') or plain).strip() for _, _, inner, plain in found]
-    return Row(cells, [bool(quote) for _, quote, _, _ in found])
-
-
-@cache
-def _cell_pattern(delimiter: str) -> re.Pattern[str]:
-    d = re.escape(delimiter)
-    if delimiter == BLANKS:
-        return re.compile(r'()(?:(")((?:[^"]|"")*)"(?![^ \t])|([^ \t]+))')
-    return re.compile(rf'({d})(?: *(")((?:[^"]|"")*)" *(?={d}|$)|([^{d}]*))')
-
-
-_SAMPLE_LINES, _SAMPLE_BYTES, _LEAST_LINES = 1000, 256 * KIB, 4
+_SAMPLE_LINES = 1000
+_SAMPLE_BYTES = 256 * KIB
+_LEAST_LINES = 4  # however long they are
 _MOST_COMMENTS = 10**5
 _MOST_CELL_BYTES = 4 * MIB
 _QUOTED = re.compile(rb'(?<![^\s,;|])"(?:[^"]|"")*+"')  # a closed cell
@@ -105,6 +38,8 @@ _SEP = re.compile(rb'"?sep=(.)"?[,;]*', re.IGNORECASE)  # tells Excel the delimi
 
 
 class Layout(NamedTuple):
+    """What a file's first lines show."""
+
     dialect: Dialect
     names: list[str]  # without a header, the columns' numbers from 0
     has_header: bool
@@ -113,6 +48,7 @@ class Layout(NamedTuple):
     empty_edges: list[int]  # columns without a name or a value, which spreadsheets leave
 
     def column(self, place: int) -> list[str]:
+        """Takes one column of the sample."""
         return [row[place] for row in self.sample]
 
 
@@ -128,35 +64,32 @@ class _Head(NamedTuple):
 def find_layout(
     file: SourceFile, header: bool | None, delimiter: str | None, decimal: str | None
 ) -> Layout | None:
-    """None if the file has no line that could be a row."""
-    delimiter, comments, lines, rows = _head(file, delimiter, decimal)
-    if not lines:  # NumPy may save no rows under a header
-        names = _names_in_comment(comments[-1], delimiter, None) if comments else None
-        is_table = names and len(names.cells) > 1 and header is not False
-        return _layout(delimiter, names, comments[-1].stop, []) if is_table else None
+    """Finds a file's layout; None if it has no line that could be a row."""
+    delimiter, comments, lines, rows = _read_head(file, delimiter, decimal)
+    if not lines:
+        if not comments or header is False:
+            return None
+        return _layout_without_rows(comments[-1], delimiter)
     width = _width(rows)
-    n_titles = _count_titles(rows, width) if header is not False else 0
+    n_titles = 0 if header is False else _count_titles(rows, width)
     lines, rows = lines[n_titles:], rows[n_titles:]
     if _is_open(lines[0].text):
         raise file.error(lines[0].start, lines[0].text, OPEN_QUOTE)
 
-    body = _like_rows(rows[1:], width)
-    if (first := _as_wide(rows[0], body)) is None:  # the others will be refused, each at its line
-        width, body, first = len(rows[0].cells), [], rows[0]
+    body = _full_rows(rows[1:], width)
+    first = _fitted_to_body(rows[0], body)
+    if first is None:  # the other lines will be refused, each at its place
+        first = rows[0]
+        width = len(first.cells)
+        body = []
     evidence = is_header(first, body)
     has_header = evidence if header is None else header
     if len(rows[0].cells) < width and not has_header:
         raise file.error(lines[1].start, lines[1].text, wrong_width(width, len(rows[0].cells)))
-    may_be_named_above = comments and header is not False and not evidence and not n_titles
-    names = _names_in_comment(comments[-1], delimiter, width) if may_be_named_above else None
-    if names and is_prose(names.cells, _text(comments[-1])):
-        if header is None:
-            problem = (
-                "That could name the columns, or be a comment. Pass header=True or header=False."
-            )
-            raise file.error(comments[-1].start, comments[-1].text, problem)
-        if evidence is None:  # the next line is the likelier header
-            names = None
+
+    names = None
+    if comments and header is not False and not evidence and not n_titles:
+        names = _header_in_comment(file, comments[-1], delimiter, width, header, evidence)
     if names or has_header is False:
         return _layout(delimiter, names, lines[0].start or file.text_start(), [first, *body])
     if has_header is None:
@@ -168,78 +101,93 @@ def find_layout(
 def _layout(delimiter: str, header: Row | None, start: int, body: list[Row]) -> Layout:
     width = len((header or body[0]).cells)
     names = header.cells if header else [str(number) for number in range(width)]
-    sample, edges = [row.cells for row in body], set[int]()
-    for places in (range(width), range(width - 1, -1, -1)) if sample else ():
-        for place in places:
-            if (header and names[place]) or any(row[place] for row in sample):
-                break
-            edges.add(place)
-    dialect = Dialect(delimiter, width, _quotes_text(header, body), _starts_with_text(body))
-    return Layout(dialect, names, header is not None, start, sample, sorted(edges))
+    sample = [row.cells for row in body]
+    starts_with_text = holds_text([cells[0] for cells in sample])
+    dialect = Dialect(delimiter, width, _quotes_text(header, body), starts_with_text)
+    return Layout(dialect, names, header is not None, start, sample, _empty_edges(header, sample))
+
+
+def _layout_without_rows(comment: Line, delimiter: str) -> Layout | None:
+    """Takes a last comment for the header of an empty table, as NumPy saves one."""
+    names = _names_in_comment(comment, delimiter)
+    if names is None or len(names.cells) <= 1:
+        return None
+    return _layout(delimiter, names, comment.stop, [])
+
+
+def _empty_edges(header: Row | None, sample: list[list[str]]) -> list[int]:
+    """Finds the columns at either side that have neither a name nor a value."""
+    if not sample:
+        return []
+    rows = [header.cells, *sample] if header else sample
+
+    def is_empty(place: int) -> bool:
+        return not any(row[place] for row in rows)
+
+    places = range(len(sample[0]))
+    return sorted({*takewhile(is_empty, places), *takewhile(is_empty, reversed(places))})
 
 
 def _quotes_text(header: Row | None, body: Sequence[Row]) -> bool:
-    """As R does: all of it, and nothing else."""
+    """Checks whether all text is in quotes, as R writes it."""
     if header:
-        return all(quoted or not cell for cell, quoted in zip(*header, strict=True))
-    cells = (cell for row in body[:20] for cell in zip(*row, strict=True))
+        pairs = zip(header.cells, header.quoted, strict=True)
+        return all(quoted or not cell for cell, quoted in pairs)
+    cells = (pair for row in body[:20] for pair in zip(row.cells, row.quoted, strict=True))
     return {quoted for cell, quoted in cells if kind_of(cell) == "text"} == {True}
 
 
-def _starts_with_text(rows: Sequence[Row]) -> bool:
-    return holds_text([row.cells[0] for row in rows])
-
-
-def _width(rows: Sequence[Row]) -> int:
-    filled = [row for row in rows[len(rows) > 1 :] if any(row.cells)] or rows
-    return commonest([len(row.cells) for row in filled])
-
-
-def _like_rows(rows: Sequence[Row], width: int) -> list[Row]:
-    return [row for row in rows if len(row.cells) == width and any(row.cells)]
-
-
-def _head(file: SourceFile, delimiter: str | None, decimal: str | None) -> _Head:
-    """The table's shape tells comments from rows whose first cell starts with #."""
+def _read_head(file: SourceFile, delimiter: str | None, decimal: str | None) -> _Head:
+    """Reads and splits the first lines. The table's shape tells comments from rows with a #."""
     top, below, stated = _first_lines(file)
     plain = [line for line in below if not line.text.startswith(b"#")]
+    has_plain_rows = len(plain) > 1
     # With at most a header to go by, the lines with # are the table, if there is one.
-    shown = plain if len(plain) > 1 else below or top[-100:]
+    shown = plain if has_plain_rows else below or top[-100:]
     if not shown:
         return _Head(",", [], [], [])
-    delimiter = delimiter or stated or find_delimiter(list(map(_text, shown[:100])), decimal)
-    rows = {line.start: split_line(_text(line), delimiter) for line in (*shown, *below)}
-    width = _width([rows[line.start] for line in shown])
-    body = [
-        row for line in shown[len(shown) > 1 :] if len((row := rows[line.start]).cells) == width
-    ]
-    bare = [Row([row.cells[0].lstrip("# ") or "#"], []) for row in body]
-    dialect = Dialect(delimiter, width, False, _starts_with_text(bare))
+    delimiter = delimiter or stated
+    if not delimiter:
+        delimiter = find_table_delimiter([_text(line) for line in shown[:100]], decimal)
+    row_at = {line.start: split_line(_text(line), delimiter) for line in (*shown, *below)}
+    rows = [row_at[line.start] for line in shown]
+    width = _width(rows)
+    body = [row for row in below_header(rows) if len(row.cells) == width]
+    starts_with_text = holds_text([row.cells[0].lstrip("# ") or "#" for row in body])
+    dialect = Dialect(delimiter, width, quotes_text=False, starts_with_text=starts_with_text)
+
     lines = deque(line for line in below if not is_comment(line.text, dialect))
-    first = rows[shown[0].start]
-    is_named = shown is plain and len(first.cells) == width and is_header(first, body)
-    while top and not is_named and not is_comment(top[-1].text, dialect):
-        cells = rows.setdefault(top[-1].start, split_line(_text(top[-1]), delimiter)).cells
-        has_numbers = any(kind_of(cell) != "text" and cell for cell in cells[1:] or cells)
-        if len(cells) != width or not has_numbers:
+    has_header = has_plain_rows and len(rows[0].cells) == width and is_header(rows[0], body)
+    # Unless a header follows them, the last lines with # at the top may be rows.
+    while top and not has_header and not is_comment(top[-1].text, dialect):
+        row = split_line(_text(top[-1]), delimiter)
+        has_numbers = any(cell and kind_of(cell) != "text" for cell in row.cells[1:] or row.cells)
+        if len(row.cells) != width or not has_numbers:
             break
+        row_at[top[-1].start] = row
         lines.appendleft(top.pop())
     kept = list(islice(lines, _SAMPLE_LINES))
-    return _Head(delimiter, top, kept, [rows[line.start] for line in kept])
+    return _Head(delimiter, top, kept, [row_at[line.start] for line in kept])
 
 
 def _first_lines(file: SourceFile) -> tuple[list[Line], list[Line], str | None]:
-    """The lines with # at the top, the first others that are not blank, and a stated delimiter."""
-    top, lines, stated = list[Line](), list[Line](), None
+    """Reads the lines with # at the top, the first others that are not blank, and any `sep=`."""
+    top: list[Line] = []
+    lines: list[Line] = []
+    stated = None
     for line in _joined_in_quotes(file.lines()):
         if b"\r" in line.text and b"\r" in _QUOTED.sub(b"", line.text):
             raise file.error(line.start, line.text, BARE_CARRIAGE_RETURNS)
         if not line.text.strip():
             continue
-        if not lines and (sep := _SEP.fullmatch(line.text)):
-            stated = sep[1].decode() if sep[1].isascii() else None
+        if lines:
+            lines.append(line)
+        elif match := _SEP.fullmatch(line.text):
+            stated = match[1].decode() if match[1].isascii() else None
+        elif line.text.startswith(b"#"):
+            top.append(line)
         else:
-            (lines if lines or not line.text.startswith(b"#") else top).append(line)
+            lines.append(line)
         is_enough = len(lines) >= _LEAST_LINES and line.stop - lines[0].start > _SAMPLE_BYTES
         if is_enough or len(lines) == _SAMPLE_LINES or len(top) == _MOST_COMMENTS:
             break
@@ -252,20 +200,21 @@ def _joined_in_quotes(lines: Iterator[Line]) -> Iterator[Line]:
         if line.text.startswith((b"# ", b"##")) or not _is_open(line.text):
             yield line
             continue
-        parts, is_open = [line], True
+        joined = [line]
+        is_open = True
         for following in lines:
-            parts.append(following)
+            joined.append(following)
             is_open = _is_open(b'"' + following.text)
             if not is_open or following.stop - line.start > _MOST_CELL_BYTES:
                 break
         if is_open:  # it will be refused at its line
-            yield from parts
+            yield from joined
         else:
-            yield Line(line.start, parts[-1].stop, b"\n".join(part.text for part in parts))
+            yield Line(line.start, joined[-1].stop, b"\n".join(each.text for each in joined))
 
 
 def _is_open(text: bytes) -> bool:
-    """Whether it ends within a quoted cell, with any of the usual delimiters."""
+    """Checks whether a line ends within a quoted cell, under any of the usual delimiters."""
     if b'"' not in text:
         return False
     bare = _QUOTED.sub(b"", unescaped(text))
@@ -277,29 +226,70 @@ def _text(line: Line) -> str:
     return unescaped(line.text).decode(errors="backslashreplace")
 
 
+def _header_in_comment(
+    file: SourceFile,
+    comment: Line,
+    delimiter: str,
+    width: int,
+    header: bool | None,
+    evidence: bool | None,
+) -> Row | None:
+    """Takes the comment above a table for its header, if it can be one.
+
+    `header` is what the user said, and `evidence` what `is_header` says of the next line.
+    """
+    names = _names_in_comment(comment, delimiter)
+    if names is None or len(names.cells) != width:
+        return None
+    if not is_prose(names.cells, _text(comment)):
+        return names
+    if header is None:
+        problem = "That could name the columns, or be a comment. Pass header=True or header=False."
+        raise file.error(comment.start, comment.text, problem)
+    return None if evidence is None else names  # in doubt, the next line is the likelier header
+
+
+def _width(rows: Sequence[Row]) -> int:
+    """Finds the commonest number of cells among the rows that are not empty."""
+    filled = [row for row in below_header(rows) if any(row.cells)] or rows
+    return commonest([len(row.cells) for row in filled])
+
+
+def _full_rows(rows: Sequence[Row], width: int) -> list[Row]:
+    """Keeps the rows that are `width` cells wide and not empty."""
+    return [row for row in rows if len(row.cells) == width and any(row.cells)]
+
+
 def _count_titles(rows: Sequence[Row], width: int) -> int:
-    """Lines above a header that is plainly one, each with less in it, and none like a row."""
+    """Counts the title lines above a plain header. Each holds less than it, and none is a row."""
     for number, row in enumerate(rows[:100]):
         filled = [cell for cell in row.cells if cell]
-        if filled and all(kind_of(cell) != "text" for cell in filled[len(filled) > 2 :]):
+        values = filled[1:] if len(filled) > 2 else filled  # the first may be a row's name
+        if filled and all(kind_of(cell) != "text" for cell in values):
             break
-        body = _like_rows(rows[number + 1 :][:20], width)
-        is_widest = all(_is_slighter(above, len(filled), width) for above in rows[:number])
-        is_last = not body or any(kind_of(c) not in ("text", "missing") for c in body[0].cells)
-        if is_widest and is_last and (wide := _as_wide(row, body)) and is_header(wide, body):
+        if not all(_may_be_title(above, len(filled), width) for above in rows[:number]):
+            continue
+        body = _full_rows(rows[number + 1 :][:20], width)
+        if body and all(kind_of(cell) in ("text", "missing") for cell in body[0].cells):
+            continue  # the next line may be the header
+        header = _fitted_to_body(row, body)
+        if header and is_header(header, body):
             return number
     return 0
 
 
-def _is_slighter(title: Row, n_names: int, width: int) -> bool:
-    """A full line that names most columns is rather the header, above a line of units."""
+def _may_be_title(title: Row, n_names: int, width: int) -> bool:
+    """Checks whether a line may be a title above a header that has `n_names` names.
+
+    A full line that names most columns is rather the header itself, above a line of units.
+    """
     n_filled = sum(map(bool, title.cells))
     is_a_setting = len(title.cells) < width or title.cells[0].endswith(":")
     return n_filled < n_names and (is_a_setting or 2 * n_filled <= n_names)
 
 
-def _as_wide(row: Row, body: Sequence[Row]) -> Row | None:
-    """With an empty name for each column that a header leaves out; None if it cannot be that."""
+def _fitted_to_body(row: Row, body: Sequence[Row]) -> Row | None:
+    """Pads or trims a header to the width of the rows below it; None if it cannot be fitted."""
     width = len(body[0].cells) if body else len(row.cells)
     if len(row.cells) >= width:
         return None if any(row.cells[width:]) else Row(row.cells[:width], row.quoted[:width])
@@ -309,16 +299,15 @@ def _as_wide(row: Row, body: Sequence[Row]) -> Row | None:
     # R has no name for its column of row names. Other numbers there could be anything.
     firsts = [below.cells[0] for below in body]
     is_numbered = counts_rows(firsts) and len(body) > 1 and width > 2
-    is_faulty_number = len(body) == 1 and firsts[0].lstrip("+-.")[:1].isdigit()
+    is_faulty_number = len(body) == 1 and starts_like_a_number(firsts[0])
     are_texts = holds_text(firsts) and not is_faulty_number
     are_names = are_texts or all(below.quoted[0] for below in body) or is_numbered
     return Row(["", *row.cells], [False, *row.quoted]) if n_more == 1 and are_names else None
 
 
-def _names_in_comment(line: Line, delimiter: str, width: int | None) -> Row | None:
-    """NumPy writes its header as a comment."""
+def _names_in_comment(line: Line, delimiter: str) -> Row | None:
+    """Splits a comment into names, since NumPy writes its header as one. None without a word."""
     text = _text(line)
-    is_a_name = delimiter != BLANKS and (text[1:2] == delimiter or text.startswith("# of "))
-    names = split_line(text if is_a_name else text.lstrip("#").lstrip(" "), delimiter)
-    has_words = any(kind_of(name) == "text" for name in names.cells)
-    return names if has_words and width in (None, len(names.cells)) else None
+    is_hash_in_name = delimiter != BLANKS and (text[1:2] == delimiter or text.startswith("# of "))
+    names = split_line(text if is_hash_in_name else text.lstrip("#").lstrip(" "), delimiter)
+    return names if any(kind_of(name) == "text" for name in names.cells) else None

@@ -1,4 +1,4 @@
-"""Decimal commas and thousands separators: finds those of a file, and rewrites its numbers."""
+"""Finds a file's decimal mark and thousands separators, and rewrites its numbers without them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ import pyarrow as pa
 _OTHER = {".": ",", ",": "."}
 _SWAP = bytes.maketrans(b".,", b",.")
 
+CHOOSE_DECIMAL = 'Pass decimal="," if it has decimal commas, or decimal="." if it has points.'
+
 
 class Marks(NamedTuple):
+    """How a file punctuates its numbers."""
+
     decimal: str = "."
     has_groups: bool = False  # of thousands, as in 1,234.5 or 1 234,5
 
     def plain(self, cells: pa.Array) -> pa.Array:
-        """Rewrites numbers with a point and no groups. One with other marks stays no number."""
+        """Rewrites numbers with a decimal point and no groups. Wrongly marked ones stay invalid."""
         import pyarrow.compute as pc  # slow to import
 
         if self == Marks() or not len(cells):
@@ -46,17 +50,14 @@ class Marks(NamedTuple):
         )
 
 
-CHOOSE_DECIMAL = 'Pass decimal="," if it has decimal commas, or decimal="." if it has points.'
-
-
 def shown_marks(sample: Sequence[Sequence[str]], delimiter: str) -> Marks | None:
-    """The marks that a file's first rows prove; None if they have no number that does.
+    """Finds the marks that a file's first rows prove; None if no number there does.
 
     Decimal commas are expected only beside semicolons. Elsewhere 3,17 is as likely a list of ids.
     """
     distinct = set[str]().union(*sample)
     text = "\n".join(cell for cell in distinct if "," in cell or "." in cell).encode()
-    shown = [marks for mark in ".," if (marks := _shown(text, mark))]
+    shown = [marks for marks in (_shown(text, "."), _shown(text, ",")) if marks]
     if not shown:
         return None
     is_certain = len(shown) == 1 and (shown[0].decimal == "." or delimiter == ";")
@@ -64,7 +65,7 @@ def shown_marks(sample: Sequence[Sequence[str]], delimiter: str) -> Marks | None
 
 
 def _shown(text: bytes, decimal: str) -> Marks | None:
-    """1,234 proves nothing, since its comma could be either mark."""
+    """Looks for a number that proves this decimal mark. 1,234 does not: its comma may be either."""
     if re.search(rf"(?m)^(?=.*[{decimal}]){_grouped(decimal)}$".encode(), text):
         return Marks(decimal, has_groups=True)
     fraction = rf"[+-]?\d+[{decimal}]\d+([eE][+-]?\d+)?"
@@ -73,9 +74,10 @@ def _shown(text: bytes, decimal: str) -> Marks | None:
 
 
 def _separator(decimal: str) -> str:
-    """A pattern of bytes. The last two are no-break spaces, in UTF-8."""
+    """Builds a pattern of bytes for a thousands separator. The last two are no-break spaces."""
     return rf"(?:[{_OTHER[decimal]} ']|\xc2\xa0|\xe2\x80\xaf)"
 
 
 def _grouped(decimal: str) -> str:
+    """Builds a pattern for a number that has thousands separators."""
     return rf"[+-]?[1-9]\d{{0,2}}(?:{_separator(decimal)}\d{{3}})+(?:[{decimal}]\d+)?"

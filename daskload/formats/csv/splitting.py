@@ -1,13 +1,18 @@
-"""Cuts lines into cells.
+"""Cuts a range of a CSV file into rows, and the rows into cells.
 
-Arrow does that far faster for one column than for thousands, so it is shown one: each delimiter
-becomes a line end, and each row is closed by a mark, whose places prove that rows are equally wide.
+Rows. A quoted cell may hold line breaks. They are hidden as other bytes, so that all later steps
+can take a line for a row. A range that starts at a row and ends within a cell raises
+`CutCellError`. If no range of a file does, then each started at a row; otherwise `ranges_of_rows`
+cuts the file anew.
+
+Cells. Arrow splits one column far faster than thousands, so it is shown one: each delimiter becomes
+a line end, and each row is closed by a mark, whose places prove that rows are equally wide.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +21,18 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array, pooled
 from daskload.core.errors import InputError
+from daskload.core.intrinsics import bytes_outside, trailing_zeros
 from daskload.core.jit import called, kernel
 from daskload.core.rows import flat_array, large_strings
 from daskload.formats.csv.marks import Marks
-from daskload.formats.text.files import BARE_CARRIAGE_RETURNS, SourceFile, TextChunk
+from daskload.formats.text.delimited import BLANKS
+from daskload.formats.text.files import (
+    BARE_CARRIAGE_RETURNS,
+    MAX_LINE_BYTES,
+    SourceFile,
+    TextChunk,
+    TextRange,
+)
 from daskload.formats.text.scanning import (
     HASH,
     NEWLINE,
@@ -29,9 +42,10 @@ from daskload.formats.text.scanning import (
     byte_at,
     is_blank,
     next_line,
+    skip_padding,
+    window_at,
 )
 
-BLANKS = " "  # as a delimiter: any run of spaces and tabs
 OPEN_QUOTE = (
     "A quote opens a cell here, and none closes that cell. Close it; or, if the quote is part of "
     "the text, double it and put the cell in quotes."
@@ -44,15 +58,18 @@ _ESCAPING_LINE = re.compile(rb'^.*\\"[^"\t,;|\r\n].*', re.MULTILINE)
 
 
 class Dialect(NamedTuple):
+    """What a task must know of a file to split its lines."""
+
     delimiter: str
     width: int
-    quotes_text: bool  # so that an NA without quotes is R's missing value
-    starts_with_text: bool  # so that a row may start with "# "
+    quotes_text: bool  # if so, an NA without quotes is R's missing value
+    starts_with_text: bool  # if so, a line that starts with "# " may be a row
     marks: Marks = Marks()
-    skips_empty_rows: bool = False  # those of delimiters alone
+    skips_empty_rows: bool = False  # lines of delimiters alone
 
     @property
     def rules(self) -> tuple[int, int, int, int]:
+        """The dialect as kernels take it."""
         flags = int(self.starts_with_text), int(self.skips_empty_rows)
         return ord(self.delimiter), self.width, *flags
 
@@ -62,36 +79,63 @@ class RowChunk(NamedTuple):
 
     text: TextChunk  # as the file has them, for messages; it may go on after them
     data: Array
-    has_breaks: bool  # which `data` hides
+    has_breaks: bool  # whether `data` hides line breaks within quotes
 
 
-def wrong_width(n_found: int, width: int) -> str:
-    return (
-        f"The line has {n_found} fields, and the first has {width}. Give each line the same "
-        "fields, start a note with '# ', and give row names a header. If the line is split "
-        'wrongly, pass delimiter=, or decimal="," for decimal commas.'
-    )
+class CutCellError(InputError):
+    """A quote is still open where a range ends."""
 
 
-def unescaped(text: bytes) -> bytes:
-    if b'\\"' not in text:
-        return text
-    return _ESCAPING_LINE.sub(lambda line: line[0].replace(b'\\"', b'""'), text)
+def row_chunks(text: TextRange, dialect: Dialect, stop: int | None = None) -> Iterator[RowChunk]:
+    """Reads a range as chunks of whole rows. It ends before the row at byte `stop`, if given."""
+    rest, start = b"", text.start  # a row that the last chunk left open, and where it starts
+    for chunk in text.chunks():
+        if not rest:
+            start = chunk.start
+        if stop is not None and start >= stop:
+            return
+        if not rest and stop is None and QUOTE not in chunk.data:
+            yield RowChunk(chunk, chunk.data, has_breaks=False)
+            continue
+        data = rest + chunk.data.tobytes()
+        if stop is not None:
+            data = data[: stop - start]
+        rows = _whole_rows(text.file, data, start, chunk.done, dialect)
+        rest, start = data[len(rows.data) :], start + len(rows.data)
+        if len(rest) > MAX_LINE_BYTES:
+            break
+        if len(rows.data):
+            yield rows
+    if rest:
+        first_line = rest.partition(b"\n")[0]
+        raise CutCellError(str(text.file.error(start, first_line, OPEN_QUOTE)))
 
 
-def is_comment(line: bytes, dialect: Dialect) -> bool:
-    text = np.frombuffer(bytearray(line + b"\n"), np.uint8)
-    return line.startswith(b"#") and not _find_row(text, dialect.rules, -1)[0]
+def ranges_of_rows(dialect: Dialect, range_bytes: int, whole: TextRange) -> list[TextRange]:
+    """Reads all of a file's rows, to cut them into ranges of about that size."""
+    assert whole.stop is not None
+    starts = [whole.start]
+    for chunk in row_chunks(whole, dialect):
+        if chunk.text.start - starts[-1] >= range_bytes:
+            starts.append(chunk.text.start)
+    stops = [*starts[1:], whole.stop]
+    return [TextRange(whole.file, a, b, b - a) for a, b in zip(starts, stops, strict=True)]
 
 
-def count_rows(chunk: RowChunk, dialect: Dialect) -> tuple[int, int]:
-    """All rows, and those up to the last that holds anything."""
-    return _find_row(chunk.data, dialect.rules, -1)[:2]
-
-
-def row_start(chunk: RowChunk, dialect: Dialect, row: int) -> int:
-    """Its position in the chunk."""
-    return _find_row(chunk.data, dialect.rules, row)[2]
+def _whole_rows(
+    file: SourceFile, data: bytes, start: int, done: float, dialect: Dialect
+) -> RowChunk:
+    """Hides the line breaks within quotes, and leaves out a last row whose quote is still open."""
+    text = TextChunk(np.frombuffer(data, np.uint8), start, done)
+    rows = np.frombuffer(bytearray(unescaped(data)), np.uint8)
+    end, has_breaks, fault = _hide_breaks(rows, dialect.rules)
+    if fault >= 0:
+        raise file.error_in(text, fault, OPEN_QUOTE)
+    if has_breaks:
+        place = max(data.find(HIDDEN_NEWLINE), data.find(HIDDEN_RETURN))
+        if place >= 0:
+            raise file.error_in(text, place, "It holds a control character. Remove that.")
+    return RowChunk(text, rows[:end], has_breaks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +150,7 @@ class Cells:
 
     @classmethod
     def split(cls, file: SourceFile, chunk: RowChunk, dialect: Dialect, n_rows: int) -> Cells:
-        """Of the chunk's first `n_rows` rows."""
+        """Splits the chunk's first `n_rows` rows, and refuses one of another width."""
         from pyarrow import csv  # slow to import
 
         text = chunk.data
@@ -139,7 +183,7 @@ class Cells:
         return cells
 
     def as_numbers(self) -> tuple[Array, Array]:
-        """The cells' bytes, with the marks of numbers made plain; and where each cell starts."""
+        """Gives the cells' bytes, with decimal points and no thousands marks, and their offsets."""
         import pyarrow.compute as pc  # slow to import
 
         if self.dialect.marks == Marks():
@@ -152,9 +196,9 @@ class Cells:
         return b"NA" if found is None else found.replace(b"\n", self.dialect.delimiter.encode())
 
     def columns(self, places: Sequence[int] | Array, *, is_lenient: bool = False) -> pa.Array:
-        """The cells of one column after those of another, as text without its padding.
+        """Takes some columns' cells as trimmed text, one column after another.
 
-        `is_lenient` escapes bytes that are not UTF-8.
+        `is_lenient` escapes bytes that are not UTF-8, instead of refusing them.
         """
         import pyarrow.compute as pc  # slow to import
 
@@ -188,8 +232,38 @@ class Cells:
             )
 
 
+def wrong_width(n_found: int, width: int) -> str:
+    return (
+        f"The line has {n_found} fields, and the first has {width}. Give each line the same "
+        "fields, start a note with '# ', and give row names a header. If the line is split "
+        'wrongly, pass delimiter=, or decimal="," for decimal commas.'
+    )
+
+
+def unescaped(text: bytes) -> bytes:
+    """Rewrites quotes that R and Spark escape with a backslash as doubled quotes."""
+    if b'\\"' not in text:
+        return text
+    return _ESCAPING_LINE.sub(lambda line: line[0].replace(b'\\"', b'""'), text)
+
+
+def is_comment(line: bytes, dialect: Dialect) -> bool:
+    text = np.frombuffer(bytearray(line + b"\n"), np.uint8)
+    return line.startswith(b"#") and not _find_row(text, dialect.rules, -1)[0]
+
+
+def count_rows(chunk: RowChunk, dialect: Dialect) -> tuple[int, int]:
+    """Counts all rows, and the rows up to the last that is not empty."""
+    return _find_row(chunk.data, dialect.rules, -1)[:2]
+
+
+def row_start(chunk: RowChunk, dialect: Dialect, row: int) -> int:
+    """Finds the position in the chunk at which a row starts."""
+    return _find_row(chunk.data, dialect.rules, row)[2]
+
+
 def _buffers(cells: pa.Array) -> tuple[Array, Array]:
-    """The cells' bytes, and where each starts."""
+    """Gives the cells' bytes and their offsets."""
     _, offsets, text = cells.buffers()
     return np.frombuffer(text, np.uint8), np.frombuffer(offsets, np.int32, len(cells) + 1)
 
@@ -211,7 +285,7 @@ def _count_cells(text: Array, position: int, delimiter: int) -> int:
 
 @called
 def _kind_of_line(text: Array, start: int, rules: Any) -> int:
-    """A line that starts with # is a comment, unless its shape says that this starts a cell."""
+    """Tells rows from comments and blank lines. One with # may be a row, if it has that shape."""
     delimiter, width, starts_with_text, skips_empty_rows = rules
     position, byte = start, byte_at(text, start)
     if byte == HASH:
@@ -231,13 +305,13 @@ def _kind_of_line(text: Array, start: int, rules: Any) -> int:
 
 
 @called
-def is_skipped(text: Array, start: int, rules: Any) -> bool:
+def _is_skipped(text: Array, start: int, rules: Any) -> bool:
     return _kind_of_line(text, start, rules) == _SKIPPED
 
 
 @kernel
 def _find_row(text: Array, rules: Any, wanted: int) -> tuple[int, int, int]:
-    """Count rows up to number `wanted`: all, and up to the last filled one. Also says where."""
+    """Counts rows before number `wanted`. Returns (all, those to the last filled one, the end)."""
     position = n_rows = n_kept = 0
     while position < len(text):
         kind = _kind_of_line(text, position, rules)
@@ -252,7 +326,10 @@ def _find_row(text: Array, rules: Any, wanted: int) -> tuple[int, int, int]:
 
 @kernel
 def _one_column(text: Array, rules: Any, n_rows: int, flat: Array) -> tuple[int, int]:
-    """Returns the bytes written, and the position of a byte that no row may hold, or -1."""
+    """Copies rows into `flat`, with a cell on each line and a mark after each row.
+
+    Returns the bytes written, and the position of a byte that no row may hold, or -1.
+    """
     delimiter = np.uint8(rules[0])
     other = np.uint8(TAB if rules[0] == SPACE else rules[0])
     flat[0], flat[1] = _ROW_END, NEWLINE
@@ -282,7 +359,10 @@ def _one_column(text: Array, rules: Any, n_rows: int, flat: Array) -> tuple[int,
 
 @kernel
 def _first_of_other_width(text: Array, offsets: Array, width: int, n_rows: int) -> tuple[int, int]:
-    """Returns that row, or `n_rows`; and its cells, or -1 if a quote has swallowed its end."""
+    """Finds the first row that does not have `width` cells, or else gives `n_rows`.
+
+    Also returns its number of cells, or -1 if a quote has swallowed its end.
+    """
     row, n_cells = 0, len(offsets) - 1
     if n_cells == n_rows * (width + 1) + 1:
         while row < n_rows:
@@ -304,3 +384,88 @@ def _first_of_other_width(text: Array, offsets: Array, width: int, n_rows: int) 
                 return row, cell - first - 1
             row, first = row + 1, cell
     return min(row, n_rows - 1), -1
+
+
+@called
+def _next_quote(text: Array, position: int) -> int:
+    """Finds the next quote, or else the end of the text."""
+    while window_at(text, position):
+        n_before = trailing_zeros(~bytes_outside(window_at(text, position), QUOTE, 1))
+        position += n_before
+        if n_before < 32:
+            return int(position)
+    while position < len(text) and text[position] != QUOTE:
+        position += 1
+    return position
+
+
+@called
+def _closing_quote(text: Array, opening: int) -> Any:
+    position = _next_quote(text, opening + 1)
+    while byte_at(text, position + 1) == QUOTE:  # a doubled one is part of the cell
+        position = _next_quote(text, position + 2)
+    return position
+
+
+@called
+def _parts_cells(byte: int, delimiter: int) -> bool:
+    return byte == NEWLINE or byte == delimiter or (delimiter == SPACE and byte == TAB)
+
+
+@called
+def _ends_cell(text: Array, position: int, delimiter: int) -> bool:
+    while delimiter != SPACE and byte_at(text, position) == SPACE:
+        position += 1
+    is_last = byte_at(text, skip_padding(text, position)) == NEWLINE
+    return is_last or _parts_cells(byte_at(text, position), delimiter)
+
+
+@kernel
+def _hide_breaks(text: Array, rules: Any) -> tuple[int, bool, int]:
+    """Hides line breaks within quotes, in place.
+
+    It also moves a quote in front of the spaces before it, as in `1, "a"`, where Arrow expects it.
+    Returns the end of the whole rows, whether they had breaks, and a stray quote's place or -1.
+    """
+    delimiter, width = rules[0], rules[1]
+    has_breaks, opening = False, _next_quote(text, 0)
+    while opening < len(text):
+        first = opening
+        while delimiter != SPACE and byte_at(text, first - 1) == SPACE:
+            first -= 1
+        if not _parts_cells(byte_at(text, first - 1), delimiter):  # as in 5" disk
+            opening = _next_quote(text, opening + 1)
+            continue
+        closing = _closing_quote(text, opening)
+        n_breaks = n_tabs = 0
+        for byte in text[opening:closing]:
+            n_breaks += byte == NEWLINE or byte == RETURN
+            n_tabs += byte == TAB
+        is_one_line = closing < len(text) and n_breaks == 0
+        if first < opening:
+            if is_one_line and _ends_cell(text, closing + 1, delimiter):
+                text[first], text[opening] = QUOTE, SPACE
+            else:
+                closing = opening
+        elif not is_one_line:
+            row = opening
+            while byte_at(text, row - 1) != NEWLINE:
+                row -= 1
+            if _is_skipped(text, row, rules):  # a comment
+                closing = opening
+            elif closing == len(text):
+                return row, has_breaks, -1
+            # Many writers of tabs quote nothing, so two stray quotes can enclose whole rows.
+            elif not _ends_cell(text, closing + 1, delimiter) or (
+                delimiter == TAB and n_tabs >= width - 1 > 0
+            ):
+                return 0, has_breaks, opening
+            else:
+                has_breaks = True
+                for place in range(opening, closing):
+                    if text[place] == NEWLINE:
+                        text[place] = HIDDEN_NEWLINE
+                    elif text[place] == RETURN:
+                        text[place] = HIDDEN_RETURN
+        opening = _next_quote(text, closing + 1)
+    return len(text), has_breaks, -1

@@ -1,4 +1,8 @@
-"""The pass over CSV files that counts their rows, and finds the kinds of cell in some columns."""
+"""Surveys CSV files in one pass: counts their rows, and finds the kinds of cell in some columns.
+
+Spreadsheets and reports often put a line of totals below a table. A file that may have one is
+surveyed a second time, to sum its columns. The line is then left out, refused, or kept as a row.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +18,21 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.errors import InputError
-from daskload.formats.csv.layout import Layout, split_line
+from daskload.formats.csv.layout import Layout
 from daskload.formats.csv.marks import Marks
-from daskload.formats.csv.quotes import CutCellError, ranges_of_rows, row_chunks
-from daskload.formats.csv.splitting import Cells, Dialect, RowChunk, count_rows, row_start
+from daskload.formats.csv.splitting import (
+    Cells,
+    CutCellError,
+    Dialect,
+    RowChunk,
+    count_rows,
+    ranges_of_rows,
+    row_chunks,
+    row_start,
+)
 from daskload.formats.source import CountingPass
 from daskload.formats.text.cells import each_kind, kind_of, present, typed
+from daskload.formats.text.delimited import split_line
 from daskload.formats.text.files import (
     MAX_LINE_BYTES,
     Line,
@@ -27,8 +40,6 @@ from daskload.formats.text.files import (
     TextRange,
     UnreadableSourceError,
 )
-
-# Tells a line of totals, which spreadsheets and reports put below a table, from a row.
 
 _TITLE = re.compile(
     r"((grand|overall|col(umn)?)\W?)?(tota(l[esit]?|al)|sums?|summ[ae]|som(me|a)|suma|all"
@@ -45,132 +56,6 @@ _LEAST_TERMS = 3  # a row may well equal the sum of fewer by chance
 _MOST_CELLS = 2000  # of the first rows, which every file's last line is compared with
 _FLOAT_ERROR = 1e-9
 
-
-class PossibleTotals(NamedTuple):
-    """A line that may hold its table's totals."""
-
-    is_titled: bool  # "Total", or a word like it
-    places: list[int]  # of its numbers
-    numbers: Array
-    units: Array  # of each number's last digit, to which it may have been rounded
-
-    @classmethod
-    def of(cls, cells: Sequence[str], layout: Layout) -> PossibleTotals | None:
-        """None if the first rows are enough to show that it is a row, as they nearly always are."""
-        plain = _plain(cells, layout.dialect.marks)
-        places = [place for place, cell in enumerate(plain) if _DIGITS.fullmatch(cell)]
-        is_titled = has_total_title(cells)
-        numbers = np.array([float(plain[place]) for place in places])
-        if not numbers.any() or not (is_titled or _exceeds_first_rows(places, numbers, layout)):
-            return None
-        digits = [Decimal(plain[place]).as_tuple().exponent for place in places]
-        return cls(is_titled, places, numbers, 10.0 ** np.minimum(digits, 0))
-
-    def matches(self, sums: Array) -> bool:
-        """Whether every number agrees. `sums` is what `sums_of` gives for the other rows.
-
-        Under a title, some may be means. Without one, they must agree by more than chance.
-        """
-        totals, n_terms, n_numbers = sums
-        if not self.is_titled:
-            is_exact = np.abs(totals - self.numbers) <= _FLOAT_ERROR * np.abs(totals)
-            return bool(is_exact.all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
-        is_sum = self._equals(totals, n_terms)
-        is_mean = self._equals(totals / np.maximum(n_numbers, 1), 0 * n_terms)
-        return bool((is_sum | is_mean).all() and self.numbers[is_sum].any())
-
-    def matches_in_part(self, sums: Array) -> bool:
-        """Whether a titled line has the sums of half of the columns that have several terms."""
-        totals, n_terms, _ = sums
-        is_telling = (n_terms > 1) & (totals != 0)
-        n_agreeing = np.count_nonzero(self._equals(totals, n_terms) & is_telling)
-        return bool(self.is_titled and 2 * n_agreeing >= np.count_nonzero(is_telling) > 0)
-
-    def matches_half(self, sums: Array) -> bool:
-        """Whether the rows that were summed count each value twice, as they do with a total."""
-        totals, n_terms, n_numbers = sums
-        halved = np.stack([totals / 2, n_terms, n_numbers])
-        return self.is_titled and n_terms.max() >= _LEAST_TERMS and self.matches(halved)
-
-    def _equals(self, expected: Array, n_terms: Array) -> Array:
-        """Allows for the rounding of each term, and of the result."""
-        rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
-        allowed = _FLOAT_ERROR * np.abs(expected) + np.minimum(rounding, np.abs(expected) / 20)
-        return np.asarray(np.abs(expected - self.numbers) <= allowed)
-
-
-def is_class(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
-    """Whether other rows have this one's title too, as those of the diagnosis ALL do."""
-    title = _title(cells)
-    place = cells.index(title)
-    return any(row[place] == title for row in others)
-
-
-def has_total_title(cells: Sequence[str]) -> bool:
-    return bool(_TITLE.fullmatch(_title(cells)))
-
-
-def is_summary(cells: Sequence[str]) -> bool:
-    """Whether a line is titled as a total, or as another statistic that may stand beside one."""
-    return has_total_title(cells) or bool(_STATISTIC.fullmatch(_title(cells)))
-
-
-def _title(cells: Sequence[str]) -> str:
-    return next((cell for cell in cells if kind_of(cell) == "text"), "")
-
-
-def sums_of(cells: Cells, places: Sequence[int]) -> Array:
-    """Each column's sum, its count of terms that are not zero, and its count of all numbers."""
-    return _sums(cells.dialect.marks.plain(cells.columns(places, is_lenient=True)), len(places))
-
-
-def sums_of_lines(rows: Sequence[Sequence[str]], places: Sequence[int], marks: Marks) -> Array:
-    texts = pa.array([row[place] for place in places for row in rows], pa.large_string())
-    return _sums(marks.plain(texts), len(places))
-
-
-def _sums(texts: pa.Array, n_columns: int) -> Array:
-    numbers = _floats(texts).reshape(n_columns, -1)
-    is_there = np.asarray(present(texts).is_valid()).reshape(n_columns, -1)
-    return np.stack([numbers.sum(axis=1), np.count_nonzero(numbers, axis=1), is_there.sum(axis=1)])
-
-
-def has_total_column(layout: Layout, places: Sequence[int]) -> bool:
-    """Whether the last of these columns is titled as a total, and is one in the first rows."""
-    if len(places) < 2 or not layout.sample or not _TITLE.fullmatch(layout.names[places[-1]]):
-        return False
-    numbers = _sample_numbers(layout, places, layout.sample)
-    return bool(np.allclose(numbers[:, :-1].sum(axis=1), numbers[:, -1], rtol=1e-3, atol=0))
-
-
-def _exceeds_first_rows(places: list[int], numbers: Array, layout: Layout) -> bool:
-    """A total is at least the sum of its first terms, in a column that has no negative ones."""
-    rows = layout.sample[:-1]  # the last may be the line itself
-    if len(rows) < _LEAST_TERMS or len(places) < 2:
-        return False
-    first = _sample_numbers(layout, places, rows[: max(_MOST_CELLS // len(places), _LEAST_TERMS)])
-    sums = first.sum(axis=0)
-    is_telling = (first >= 0).all(axis=0) & (sums > 0)
-    if not is_telling.any():  # then only a file that is all in the sample can be judged cheaply
-        return bool(np.allclose(sums, numbers))
-    return bool((numbers >= sums * (1 - _FLOAT_ERROR))[is_telling].all())
-
-
-def _sample_numbers(layout: Layout, places: Sequence[int], rows: list[list[str]]) -> Array:
-    texts = pa.array([row[place] for row in rows for place in places], pa.large_string())
-    return _floats(layout.dialect.marks.plain(texts)).reshape(len(rows), -1)
-
-
-def _floats(texts: pa.Array) -> Array:
-    """Sums skip what is missing, so that is 0."""
-    numbers = typed(texts, pa.float64()).fill_null(0).to_numpy()
-    return np.asarray(np.nan_to_num(numbers, posinf=0, neginf=0))
-
-
-def _plain(cells: Sequence[str], marks: Marks) -> list[str]:
-    return list(marks.plain(pa.array(cells, pa.large_string())).to_pylist())
-
-
 _TAIL_LINES = 6  # a total, and a few statistics below it
 
 
@@ -185,20 +70,24 @@ class Question(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A range of a file, and the rows that it holds."""
+
     range: TextRange
     first_row: int
     n_rows: int
 
 
 class Survey(NamedTuple):
+    """What was found out about a file."""
+
     n_rows: int
     spans: list[Span]
-    kinds: Array  # a `Kind` for each of the places
+    kinds: Array  # a `CellKind` for each of the places
     listed: list[str]
 
 
-class _Plan(NamedTuple):
-    """The part of a question that a task needs."""
+class _RangeQuestion(NamedTuple):
+    """As much of a `Question` as a task needs."""
 
     dialect: Dialect
     places: Sequence[int]
@@ -208,8 +97,8 @@ class _Plan(NamedTuple):
     summed: Sequence[int] = ()
 
 
-class _Found(NamedTuple):
-    """In one range."""
+class _RangeSurvey(NamedTuple):
+    """What was found in one range."""
 
     n_rows: int
     n_kept: int  # up to the last that holds anything
@@ -219,37 +108,100 @@ class _Found(NamedTuple):
     tail: list[Line]  # the last rows, if they are near the end of the file
 
 
-class _Doubt(NamedTuple):
-    claim: PossibleTotals
-    line: Line | None  # where the rows end if the claim is true; None if it is the first row
-    between: Sequence[list[str]] = ()  # lines like "Max" from there to the totals, perhaps rows
-
-
 def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass) -> list[Survey]:
+    """Surveys each file. `count` runs a function on each range, in parallel."""
     plans = {
-        str(q.file): _Plan(q.layout.dialect, q.places, q.listed, q.verbatim) for q in questions
+        str(q.file): _RangeQuestion(q.layout.dialect, q.places, q.listed, q.verbatim)
+        for q in questions
     }
     ranges = [q.file.ranges(q.layout.body_start, range_bytes) for q in questions]
-    found = _run(plans, ranges, count)
+    found = _survey_ranges(plans, ranges, count)
 
+    # A range that ended within quotes was cut badly, so its file is cut again, between rows.
     cut = [n for n, each in enumerate(found) if len(each) > 1 and _has_cut_cell(each)]
     if cut:
         wholes = [_joined(ranges[n]) for n in cut]
         anew = count(partial(_cut_into_rows, plans, range_bytes), wholes)
-        for n, texts, each in zip(cut, anew, _run(plans, anew, count), strict=True):
+        for n, texts, each in zip(cut, anew, _survey_ranges(plans, anew, count), strict=True):
             ranges[n], found[n] = texts, each
     _raise_first_refusal(found)
 
     found = _without_totals(questions, plans, ranges, found, count)
-    return list(map(_gathered, questions, ranges, found))
+    return [_combined(*each) for each in zip(questions, ranges, found, strict=True)]
 
 
-def _run(
-    plans: Mapping[str, _Plan], ranges: Sequence[list[TextRange]], count: CountingPass
+def _survey_ranges(
+    plans: Mapping[str, _RangeQuestion], ranges: Sequence[list[TextRange]], count: CountingPass
 ) -> list[list[Any]]:
-    """For each range of each file, what was found or why it is refused."""
-    results = iter(count(partial(_try, plans), [text for texts in ranges for text in texts]))
+    """Surveys each range of each file, giving what was found or why it is refused."""
+    results = iter(
+        count(partial(_survey_or_refusal, plans), [text for texts in ranges for text in texts])
+    )
     return [list(islice(results, len(texts))) for texts in ranges]
+
+
+def _survey_or_refusal(
+    plans: Mapping[str, _RangeQuestion], text: TextRange
+) -> _RangeSurvey | InputError:
+    """Returns any refusal, since a range that starts within quotes finds false faults."""
+    try:
+        return _survey_range(plans[str(text.file)], text)
+    except UnreadableSourceError:
+        raise
+    except InputError as error:
+        return error
+
+
+def _survey_range(plan: _RangeQuestion, text: TextRange) -> _RangeSurvey:
+    dialect = plan.dialect
+    n_rows = n_kept = 0
+    names: list[str] = []
+    tail: list[Line] = []
+    kinds = np.zeros(len(plan.places), np.uint16)
+    sums = np.zeros((3, len(plan.summed)))
+    is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
+    for chunk in row_chunks(text, dialect, plan.stop):
+        n_more, n_filled = count_rows(chunk, dialect)
+        if n_filled and (plan.places or plan.summed or plan.listed is not None):
+            cells = Cells.split(text.file, chunk, dialect, n_filled)
+            if plan.places:
+                kinds |= _kinds_in(cells, plan)
+            if plan.summed:
+                sums += _sums_of_cells(cells, plan.summed)
+            if plan.listed is not None:
+                names += cells.columns([plan.listed], is_lenient=True).fill_null("NA").to_pylist()
+        if is_near_end and n_filled:
+            tail = [*tail, *_last_lines(chunk, dialect, n_filled)][-_TAIL_LINES:]
+        if n_filled:
+            n_kept = n_rows + n_filled
+        n_rows += n_more
+    return _RangeSurvey(n_rows, n_kept, kinds, names, sums, tail)
+
+
+def _kinds_in(cells: Cells, plan: _RangeQuestion) -> Array:
+    """Finds the columns' kinds. Verbatim text such as 101 205 is not read as thousands."""
+    places = np.array(plan.places)
+    marks = plan.dialect.marks
+    is_verbatim = np.isin(places, plan.verbatim)
+    kinds = np.zeros(len(places), np.uint16)
+    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+        if chosen.any():
+            each = each_kind(own.plain(cells.columns(places[chosen].tolist())))
+            kinds[chosen] = np.bitwise_or.reduce(each.reshape(-1, cells.n_rows), axis=1)
+    return kinds
+
+
+def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line]:
+    """Yields the last few of the chunk's first `n_rows` rows, without the empty ones."""
+    first = max(n_rows - _TAIL_LINES, 0)
+    offset = row_start(chunk, dialect, first)
+    end = chunk._replace(data=chunk.data[offset:])
+    for row in range(n_rows - first):
+        position = row_start(end, dialect, row)
+        text = end.data[position:].tobytes().partition(b"\n")[0]
+        start = chunk.text.start + offset + position
+        if text.strip(b" \t\r" + dialect.delimiter.encode()):
+            yield Line(start, start + len(text) + 1, text.rstrip(b"\r"))
 
 
 def _raise_first_refusal(found: list[list[Any]]) -> None:
@@ -258,8 +210,8 @@ def _raise_first_refusal(found: list[list[Any]]) -> None:
             raise result
 
 
-def _has_cut_cell(results: list[_Found | InputError]) -> bool:
-    """Only the first refusal counts, since the ranges after a cut cell start within it."""
+def _has_cut_cell(results: list[_RangeSurvey | InputError]) -> bool:
+    """Checks whether the first refusal is of a cut cell. Later ranges then start within it."""
     first = next((result for result in results if isinstance(result, InputError)), None)
     return isinstance(first, CutCellError)
 
@@ -270,64 +222,143 @@ def _joined(ranges: list[TextRange]) -> TextRange:
 
 
 def _cut_into_rows(
-    plans: Mapping[str, _Plan], range_bytes: int, whole: TextRange
+    plans: Mapping[str, _RangeQuestion], range_bytes: int, whole: TextRange
 ) -> list[TextRange]:
     return ranges_of_rows(plans[str(whole.file)].dialect, range_bytes, whole)
 
 
+def _combined(question: Question, ranges: list[TextRange], found: list[_RangeSurvey]) -> Survey:
+    """Combines the surveys of a file's ranges."""
+    firsts = list(accumulate((each.n_rows for each in found), initial=0))
+    ends = (first + each.n_kept for first, each in zip(firsts, found, strict=False) if each.n_kept)
+    n_rows = max(ends, default=0)  # spreadsheets leave rows of empty cells below a table
+    spans = [
+        Span(text, first, max(min(each.n_rows, n_rows - first), 0))
+        for text, first, each in zip(ranges, firsts, found, strict=False)
+    ]
+    kinds = np.zeros(len(question.places), np.uint16)
+    for each in found:
+        kinds |= each.kinds
+    return Survey(n_rows, spans, kinds, [name for each in found for name in each.listed])
+
+
+class _PossibleTotals(NamedTuple):
+    """A line that may hold its table's totals."""
+
+    is_titled: bool  # "Total", or a word like it
+    places: list[int]  # of its numbers
+    numbers: Array
+    units: Array  # of each number's last digit, to which it may have been rounded
+
+    @classmethod
+    def of(cls, cells: Sequence[str], layout: Layout) -> _PossibleTotals | None:
+        """Reads a line's numbers; None if the first rows show that it is a row, as is usual."""
+        plain = _plain(cells, layout.dialect.marks)
+        places = [place for place, cell in enumerate(plain) if _DIGITS.fullmatch(cell)]
+        is_titled = _has_total_title(cells)
+        numbers = np.array([float(plain[place]) for place in places])
+        if not numbers.any() or not (is_titled or _exceeds_first_rows(places, numbers, layout)):
+            return None
+        digits = [Decimal(plain[place]).as_tuple().exponent for place in places]
+        return cls(is_titled, places, numbers, 10.0 ** np.minimum(digits, 0))
+
+    def matches(self, sums: Array) -> bool:
+        """Checks that every number agrees with `sums`, which `_sums` gives for the other rows.
+
+        Under a title, some may be means. Without one, they must agree by more than chance.
+        """
+        totals, n_terms, n_numbers = sums
+        if not self.is_titled:
+            is_exact = np.abs(totals - self.numbers) <= _FLOAT_ERROR * np.abs(totals)
+            return bool(is_exact.all() and np.count_nonzero(n_terms >= _LEAST_TERMS) > 1)
+        is_sum = self._equals(totals, n_terms)
+        is_mean = self._equals(totals / np.maximum(n_numbers, 1), np.zeros_like(n_terms))
+        return bool((is_sum | is_mean).all() and self.numbers[is_sum].any())
+
+    def matches_in_part(self, sums: Array) -> bool:
+        """Checks that a titled line has the sums of half of the columns with several terms."""
+        totals, n_terms, _ = sums
+        is_telling = (n_terms > 1) & (totals != 0)
+        n_agreeing = np.count_nonzero(self._equals(totals, n_terms) & is_telling)
+        return bool(self.is_titled and 2 * n_agreeing >= np.count_nonzero(is_telling) > 0)
+
+    def matches_half(self, sums: Array) -> bool:
+        """Checks that the rows add up to twice this line, as they do if they include totals."""
+        totals, n_terms, n_numbers = sums
+        halved = np.stack([totals / 2, n_terms, n_numbers])
+        return self.is_titled and n_terms.max() >= _LEAST_TERMS and self.matches(halved)
+
+    def _equals(self, expected: Array, n_terms: Array) -> Array:
+        """Compares the numbers, allowing for the rounding of each term and of the result."""
+        rounding = np.where(self.units < 1, n_terms + 1, 1) * self.units / 2
+        allowed = _FLOAT_ERROR * np.abs(expected) + np.minimum(rounding, np.abs(expected) / 20)
+        return np.asarray(np.abs(expected - self.numbers) <= allowed)
+
+
+class _Suspect(NamedTuple):
+    """A line that may hold totals, and where it stands."""
+
+    claim: _PossibleTotals
+    line: Line | None  # where the rows end if the claim is true; None if it is the first row
+    between: Sequence[list[str]] = ()  # lines like "Max" from there to the totals, perhaps rows
+
+
 def _without_totals(
     questions: Sequence[Question],
-    plans: Mapping[str, _Plan],
+    plans: Mapping[str, _RangeQuestion],
     ranges: list[list[TextRange]],
-    found: list[list[_Found]],
+    found: list[list[_RangeSurvey]],
     count: CountingPass,
-) -> list[list[_Found]]:
-    """Files that could hold totals are surveyed again without their last lines, and summed."""
-    doubts, summing = {}, {}
-    for n, (file, layout, *_) in enumerate(questions):
+) -> list[list[_RangeSurvey]]:
+    """Surveys again each file that may hold totals, summing its other rows, and drops true ones."""
+    suspects, summing = {}, {}
+    for n, question in enumerate(questions):
         tail = [line for result in found[n] for line in result.tail][-_TAIL_LINES:]
-        if doubt := _doubt(tail, layout):
-            doubts[n] = doubt
-            stop = doubt.line.start if doubt.line else None
-            summing[str(file)] = plans[str(file)]._replace(stop=stop, summed=doubt.claim.places)
-    if not doubts:
+        if suspect := _find_suspect(tail, question.layout):
+            suspects[n] = suspect
+            stop = suspect.line.start if suspect.line else None
+            name = str(question.file)
+            summing[name] = plans[name]._replace(stop=stop, summed=suspect.claim.places)
+    if not suspects:
         return found
     found = list(found)
-    again = _run(summing, [ranges[n] for n in doubts], count)
+    again = _survey_ranges(summing, [ranges[n] for n in suspects], count)
     _raise_first_refusal(again)
-    for n, results in zip(doubts, again, strict=True):
+    for n, results in zip(suspects, again, strict=True):
         sums = np.sum([result.sums for result in results], axis=0)
-        if _ends_the_rows(doubts[n], sums, questions[n]):
+        if _should_drop(suspects[n], sums, questions[n]):
             found[n] = results
     return found
 
 
-def _doubt(tail: list[Line], layout: Layout) -> _Doubt | None:
+def _find_suspect(tail: list[Line], layout: Layout) -> _Suspect | None:
     """Looks for totals among the summaries that end a file, in its first row, and in its last."""
-    rows = [(line, _cells_of(line, layout.dialect)) for line in tail]
-    if not rows or any(len(cells) != layout.dialect.width for _, cells in rows):
+    rows = [_cells_of(line, layout.dialect) for line in tail]
+    if not rows or any(len(cells) != layout.dialect.width for cells in rows):
         return None
-    summaries = list(takewhile(lambda row: is_summary(row[1]), reversed(rows)))[::-1]
-    totals = [cells for _, cells in summaries if has_total_title(cells)]
+    start = len(rows)  # of the summaries that end the file
+    while start and _is_summary(rows[start - 1]):
+        start -= 1
+    totals = [n for n in range(start, len(rows)) if _has_total_title(rows[n])]
     if totals:
-        before = [cells for _, cells in rows[: -len(summaries)]]
-        first = layout.sample[: max(len(layout.sample) - _TAIL_LINES, 0)]
-        claim = PossibleTotals.of(totals[-1], layout)
-        if claim and not is_class(totals[-1], [*first, *before, *totals[:-1]]):
-            between = takewhile(lambda cells: cells is not totals[-1], (c for _, c in summaries))
-            return _Doubt(claim, summaries[0][0], list(between))
-    elif claim := PossibleTotals.of(rows[-1][1], layout):
-        return _Doubt(claim, rows[-1][0])
+        last = totals[-1]
+        first_rows = layout.sample[: max(len(layout.sample) - _TAIL_LINES, 0)]
+        others = [*first_rows, *rows[:start], *(rows[n] for n in totals[:-1])]
+        claim = _PossibleTotals.of(rows[last], layout)
+        if claim and not _is_class(rows[last], others):
+            return _Suspect(claim, tail[start], rows[start:last])
+    elif claim := _PossibleTotals.of(rows[-1], layout):
+        return _Suspect(claim, tail[-1])
     top = layout.sample[0] if layout.sample else None
-    if top and has_total_title(top) and not is_class(top, layout.sample[1:]):
-        claim = PossibleTotals.of(top, layout)
-        return _Doubt(claim, None) if claim else None
+    if top and _has_total_title(top) and not _is_class(top, layout.sample[1:]):
+        claim = _PossibleTotals.of(top, layout)
+        return _Suspect(claim, None) if claim else None
     return None
 
 
-def _ends_the_rows(doubt: _Doubt, sums: Array, question: Question) -> bool:
-    """Whether the lines in doubt are left out. Totals that cannot simply be are refused."""
-    claim, line, between = doubt
+def _should_drop(suspect: _Suspect, sums: Array, question: Question) -> bool:
+    """Decides whether the suspect lines are left out. Refuses totals that are in doubt."""
+    claim, line, between = suspect
     file, layout = question.file, question.layout
     if line is None:
         if claim.matches_half(sums):
@@ -340,7 +371,7 @@ def _ends_the_rows(doubt: _Doubt, sums: Array, question: Question) -> bool:
         return True
     with_between = sums
     if between:
-        with_between = sums + sums_of_lines(between, claim.places, layout.dialect.marks)
+        with_between = sums + _sums_of_lines(between, claim.places, layout.dialect.marks)
     # pandas calls both margins of a table "All", and they may be means of rows that it lacks.
     is_margin = layout.names[-1] == "All" and _cells_of(line, layout.dialect)[0] == "All"
     if claim.matches(sums):
@@ -366,74 +397,73 @@ def _cells_of(line: Line, dialect: Dialect) -> list[str]:
     return split_line(line.text.decode(errors="backslashreplace"), dialect.delimiter).cells
 
 
-def _gathered(question: Question, ranges: list[TextRange], found: list[_Found]) -> Survey:
-    """Spreadsheets leave rows of empty cells below a table."""
-    firsts = list(accumulate((each.n_rows for each in found), initial=0))
-    ends = (first + each.n_kept for first, each in zip(firsts, found, strict=False) if each.n_kept)
-    n_rows = max(ends, default=0)
-    spans = [
-        Span(text, first, max(min(each.n_rows, n_rows - first), 0))
-        for text, first, each in zip(ranges, firsts, found, strict=False)
-    ]
-    kinds = np.zeros(len(question.places), np.uint16)
-    for each in found:
-        kinds |= each.kinds
-    return Survey(n_rows, spans, kinds, [name for each in found for name in each.listed])
+def has_total_column(layout: Layout, places: Sequence[int]) -> bool:
+    """Checks that the last of these columns is titled as a total, and is one in the sample."""
+    if len(places) < 2 or not layout.sample or not _TITLE.fullmatch(layout.names[places[-1]]):
+        return False
+    numbers = _sample_numbers(layout, places, layout.sample)
+    return bool(np.allclose(numbers[:, :-1].sum(axis=1), numbers[:, -1], rtol=1e-3, atol=0))
 
 
-def _try(plans: Mapping[str, _Plan], text: TextRange) -> _Found | InputError:
-    """A range that starts within a quoted cell finds faults that are none, so it cannot raise."""
-    try:
-        return _read(plans[str(text.file)], text)
-    except UnreadableSourceError:
-        raise
-    except InputError as error:
-        return error
+def _is_class(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Checks whether other rows have this one's title too, as those of the diagnosis ALL do."""
+    title = _title(cells)
+    place = cells.index(title)
+    return any(row[place] == title for row in others)
 
 
-def _read(plan: _Plan, text: TextRange) -> _Found:
-    dialect = plan.dialect
-    n_rows, n_kept, names, tail = 0, 0, list[str](), list[Line]()
-    kinds, sums = np.zeros(len(plan.places), np.uint16), np.zeros((3, len(plan.summed)))
-    is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
-    for chunk in row_chunks(text, dialect, plan.stop):
-        n_more, n_filled = count_rows(chunk, dialect)
-        if n_filled and (plan.places or plan.summed or plan.listed is not None):
-            cells = Cells.split(text.file, chunk, dialect, n_filled)
-            if plan.places:
-                kinds |= _kinds_in(cells, plan)
-            if plan.summed:
-                sums += sums_of(cells, plan.summed)
-            if plan.listed is not None:
-                names += cells.columns([plan.listed], is_lenient=True).fill_null("NA").to_pylist()
-        if is_near_end and n_filled:
-            tail = [*tail, *_last_lines(chunk, dialect, n_filled)][-_TAIL_LINES:]
-        if n_filled:
-            n_kept = n_rows + n_filled
-        n_rows += n_more
-    return _Found(n_rows, n_kept, kinds, names, sums, tail)
+def _has_total_title(cells: Sequence[str]) -> bool:
+    return bool(_TITLE.fullmatch(_title(cells)))
 
 
-def _kinds_in(cells: Cells, plan: _Plan) -> Array:
-    """Text such as 101 205 has no thousands, whatever the file's numbers have."""
-    places, marks = np.array(plan.places), plan.dialect.marks
-    is_verbatim = np.isin(places, plan.verbatim)
-    kinds = np.zeros(len(places), np.uint16)
-    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
-        if chosen.any():
-            each = each_kind(own.plain(cells.columns(places[chosen].tolist())))
-            kinds[chosen] = np.bitwise_or.reduce(each.reshape(-1, cells.n_rows), axis=1)
-    return kinds
+def _is_summary(cells: Sequence[str]) -> bool:
+    """Checks whether a line is titled as a total, or as a statistic that may stand beside one."""
+    return _has_total_title(cells) or bool(_STATISTIC.fullmatch(_title(cells)))
 
 
-def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line]:
-    """Of the chunk's first `n_rows` rows, without those that hold nothing."""
-    first = max(n_rows - _TAIL_LINES, 0)
-    offset = row_start(chunk, dialect, first)
-    end = chunk._replace(data=chunk.data[offset:])
-    for row in range(n_rows - first):
-        position = row_start(end, dialect, row)
-        text = end.data[position:].tobytes().partition(b"\n")[0]
-        start = chunk.text.start + offset + position
-        if text.strip(b" \t\r" + dialect.delimiter.encode()):
-            yield Line(start, start + len(text) + 1, text.rstrip(b"\r"))
+def _title(cells: Sequence[str]) -> str:
+    return next((cell for cell in cells if kind_of(cell) == "text"), "")
+
+
+def _sums_of_cells(cells: Cells, places: Sequence[int]) -> Array:
+    return _sums(cells.dialect.marks.plain(cells.columns(places, is_lenient=True)), len(places))
+
+
+def _sums_of_lines(rows: Sequence[Sequence[str]], places: Sequence[int], marks: Marks) -> Array:
+    texts = pa.array([row[place] for place in places for row in rows], pa.large_string())
+    return _sums(marks.plain(texts), len(places))
+
+
+def _sums(texts: pa.Array, n_columns: int) -> Array:
+    """Computes each column's sum, its count of nonzero terms, and its count of numbers."""
+    numbers = _floats(texts).reshape(n_columns, -1)
+    is_there = np.asarray(present(texts).is_valid()).reshape(n_columns, -1)
+    return np.stack([numbers.sum(axis=1), np.count_nonzero(numbers, axis=1), is_there.sum(axis=1)])
+
+
+def _exceeds_first_rows(places: list[int], numbers: Array, layout: Layout) -> bool:
+    """Checks that numbers reach the first rows' sums, as totals of positive terms must."""
+    rows = layout.sample[:-1]  # the last may be the line itself
+    if len(rows) < _LEAST_TERMS or len(places) < 2:
+        return False
+    first = _sample_numbers(layout, places, rows[: max(_MOST_CELLS // len(places), _LEAST_TERMS)])
+    sums = first.sum(axis=0)
+    is_telling = (first >= 0).all(axis=0) & (sums > 0)
+    if not is_telling.any():  # then only a file that is all in the sample can be judged cheaply
+        return bool(np.allclose(sums, numbers))
+    return bool((numbers >= sums * (1 - _FLOAT_ERROR))[is_telling].all())
+
+
+def _sample_numbers(layout: Layout, places: Sequence[int], rows: list[list[str]]) -> Array:
+    texts = pa.array([row[place] for row in rows for place in places], pa.large_string())
+    return _floats(layout.dialect.marks.plain(texts)).reshape(len(rows), -1)
+
+
+def _floats(texts: pa.Array) -> Array:
+    """Converts cells to floats. Missing and infinite ones are 0, so that sums skip them."""
+    numbers = typed(texts, pa.float64()).fill_null(0).to_numpy()
+    return np.asarray(np.nan_to_num(numbers, posinf=0, neginf=0))
+
+
+def _plain(cells: Sequence[str], marks: Marks) -> list[str]:
+    return list(marks.plain(pa.array(cells, pa.large_string())).to_pylist())

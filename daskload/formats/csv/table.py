@@ -1,4 +1,4 @@
-"""A CSV file as a table: its rows counted, its columns typed, and the pieces that read them."""
+"""Presents a CSV file as a table: types its columns, and makes the pieces that read its rows."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from daskload.core.schema import DenseType
 from daskload.core.threads import in_parallel
 from daskload.formats.csv.layout import Layout, find_layout
 from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
-from daskload.formats.csv.quotes import row_chunks
-from daskload.formats.csv.splitting import Cells, Dialect, count_rows
-from daskload.formats.csv.survey import Question, Span, Survey, survey
+from daskload.formats.csv.splitting import Cells, Dialect, count_rows, row_chunks
+from daskload.formats.csv.survey import Question, Span, survey
 from daskload.formats.source import Chunk, CountingPass, Entries, Piece, Values
 from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.field_specs import (
@@ -40,6 +39,8 @@ _WHOLE_NUMBER = re.compile(r"-?\d+([.,]0)?")
 
 
 class CellReader(Protocol):
+    """Reads one field from a chunk's cells."""
+
     def read(self, cells: Cells, first_row: int) -> Entries | Values: ...
 
 
@@ -51,8 +52,8 @@ class CsvTable:
     n_rows: int = 0
     spans: Sequence[Span] = ()
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    integer_columns: Collection[str] = ()  # in whose text 7.0 stands for 7
-    whole_columns: Collection[str] = ()  # those too in which it would, had a file written it so
+    integer_columns: Collection[str] = ()  # where the text 7.0 is read as 7
+    whole_columns: Collection[str] = ()  # those, and others that hold only whole numbers
     listed: Sequence[str] = ()  # a whole column, if one was asked for
     metadata = None
 
@@ -97,7 +98,7 @@ class CsvTable:
         return pa.nulls(0, self.types.get(column, pa.large_string()))
 
     def typed(self, reader: FieldReader) -> CellReader:
-        """A hash takes the cells as text, whatever the type of their column."""
+        """Adapts a reader of Arrow columns to cells. A hash always takes them as text."""
         groups = defaultdict(list)
         for column in dict.fromkeys(reader.columns):
             if column not in self.places:
@@ -105,10 +106,10 @@ class CsvTable:
             type = pa.large_string() if isinstance(reader, HashedMatrix) else self.types[column]
             groups[type, column in self.integer_columns].append(column)
         alike = [
-            _Columns(names, [self.places[name] for name in names], type, holds_integers)
+            _ColumnGroup(names, [self.places[name] for name in names], type, holds_integers)
             for (type, holds_integers), names in groups.items()
         ]
-        return _Typed(reader, alike)
+        return _TypedReader(reader, alike)
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         return self.cell_pieces({name: self.typed(reader) for name, reader in readers.items()})
@@ -116,8 +117,8 @@ class CsvTable:
     def cell_pieces(
         self, readers: Mapping[str, CellReader], edges: Sequence[int] = ()
     ) -> list[Piece]:
-        """`edges` are columns that must be empty."""
-        return [_Rows(span, self.layout.dialect, readers, edges) for span in self.spans]
+        """Makes a piece for each range. `edges` are columns that must be empty."""
+        return [_CsvPiece(span, self.layout.dialect, readers, edges) for span in self.spans]
 
 
 def _folded(name: str) -> str:
@@ -130,7 +131,7 @@ def tables_of(
     delimiter: str | None = None,
     decimal: str | None = None,
 ) -> list[CsvTable]:
-    """Without the empty parts that Spark writes."""
+    """Finds each file's layout, and leaves out the empty files that Spark writes beside others."""
 
     def table_of(file: SourceFile) -> CsvTable | None:
         file = file.with_any_line_ends()
@@ -140,7 +141,8 @@ def tables_of(
     found = list(in_parallel(table_of, files, _PARALLEL_REQUESTS))
     tables = [table for table in found if table]
     for file, table in zip(files, found, strict=True):
-        if not (table or (tables and (file.membership or file.location.name.startswith("part")))):
+        is_one_of_many = tables and (file.membership or file.location.name.startswith("part"))
+        if not table and not is_one_of_many:
             raise InputError(f"{file} is empty. It should have a line for each row.")
     return [
         table.with_dialect(table.layout.dialect._replace(marks=marks))
@@ -149,7 +151,7 @@ def tables_of(
 
 
 def _marks_of(tables: Sequence[CsvTable], decimal: str | None) -> list[Marks]:
-    """A file that does not show its marks has those of the others, if they agree."""
+    """Finds each file's marks. One that shows none takes those of the others, if they agree."""
     if decimal is not None:
         return [Marks(decimal, has_groups=True)] * len(tables)
     shown = [shown_marks(t.layout.sample, t.layout.dialect.delimiter) for t in tables]
@@ -193,30 +195,42 @@ def typed_for(
     for names, found in zip(asked, surveys, strict=True):
         for name, kind in zip(names, found.kinds.tolist(), strict=True):
             kinds[name].add(kind)
-    integer_columns = {column for column in columns if _are_integers(kinds[column])}
-    whole_columns = {
-        c for c in columns if any(kinds[c]) and all(CellKind(k) in WHOLE for k in kinds[c])
-    }
-    whole_columns |= integer_columns
-    if are_whole:
-        settled = {column for column, is_whole in are_whole.items() if is_whole}
-        integer_columns = integer_columns - are_whole.keys() | settled
-        whole_columns = whole_columns - are_whole.keys() | settled
-    integer_columns = integer_columns - _listed_as_floats(specs)
+    integer_columns, whole_columns = _integer_and_whole_columns(kinds, are_whole or {})
+    integer_columns -= _listed_as_floats(specs)
     types = _types(tables[0].name, specs, kinds, integer_columns)
     return [
-        _with_rows(
-            replace(
-                table, types=types, integer_columns=integer_columns, whole_columns=whole_columns
-            ),
-            found,
+        replace(
+            table,
+            # A line of totals leaves the sample too.
+            layout=table.layout._replace(sample=table.layout.sample[: found.n_rows]),
+            n_rows=found.n_rows,
+            spans=found.spans,
+            types=types,
+            integer_columns=integer_columns,
+            whole_columns=whole_columns,
+            listed=found.listed,
         )
         for table, found in zip(tables, surveys, strict=True)
     ]
 
 
+def _integer_and_whole_columns(
+    kinds: Mapping[str, set[int]], are_whole: Mapping[str, bool]
+) -> tuple[set[str], set[str]]:
+    """Finds those two sets of `CsvTable`. What an earlier file has settled holds for both."""
+    integer_columns = {column for column, is_whole in are_whole.items() if is_whole}
+    whole_columns = set(integer_columns)
+    for column in kinds.keys() - are_whole.keys():
+        if _are_integers(kinds[column]):
+            integer_columns.add(column)
+            whole_columns.add(column)
+        elif any(kinds[column]) and all(CellKind(kind) in WHOLE for kind in kinds[column]):
+            whole_columns.add(column)
+    return integer_columns, whole_columns
+
+
 def _may_hold_integers(tables: Sequence[CsvTable], column: str) -> bool:
-    """If no file's first rows allow it, the column need not be surveyed."""
+    """Checks whether any file's first rows are whole numbers. If not, no survey is needed."""
     samples = (t.layout.column(t.places[column]) for t in tables if column in t.places)
     return any(
         all(_WHOLE_NUMBER.fullmatch(cell) or kind_of(cell) == "missing" for cell in cells[:-1])
@@ -225,13 +239,13 @@ def _may_hold_integers(tables: Sequence[CsvTable], column: str) -> bool:
 
 
 def _are_integers(kinds: set[int]) -> bool:
-    """Some file writes 7 as 7.0, and no file has a 7.0 beside other text, as a version would be."""
+    """Checks that some file writes 7 as 7.0, and none has 7.0 beside other text, like a version."""
     with_floats = [CellKind(kind) for kind in kinds if kind & CellKind.WHOLE_FLOAT]
     return bool(with_floats) and all(kind in WHOLE for kind in with_floats)
 
 
 def _listed_as_floats(specs: Sequence[FieldSpec]) -> set[str]:
-    """The columns whose given categories are spelled like 7.0."""
+    """Finds the columns whose given categories are spelled like 7.0."""
     return {
         spec.columns[0]
         for spec in specs
@@ -242,6 +256,7 @@ def _listed_as_floats(specs: Sequence[FieldSpec]) -> set[str]:
 def _types(
     file: str, specs: Sequence[FieldSpec], kinds: Mapping[str, set[int]], integers: Collection[str]
 ) -> dict[str, pa.DataType]:
+    """Chooses each column's type from the kinds of cell that all files have in it."""
     verbatim, numbers = text_columns(specs), number_columns(specs)
     types = {}
     for column in sorted(typed_columns(specs)):
@@ -265,15 +280,7 @@ def _types(
     return types
 
 
-def _with_rows(table: CsvTable, found: Survey) -> CsvTable:
-    """A line of totals leaves the sample too."""
-    layout = table.layout._replace(sample=table.layout.sample[: found.n_rows])
-    return replace(
-        table, layout=layout, n_rows=found.n_rows, spans=found.spans, listed=found.listed
-    )
-
-
-class _Columns(NamedTuple):
+class _ColumnGroup(NamedTuple):
     """Columns that are converted alike, and so at once."""
 
     names: list[str]
@@ -282,7 +289,7 @@ class _Columns(NamedTuple):
     holds_integers: bool
 
     def read(self, cells: Cells) -> pa.Array:
-        """One column's values after another's."""
+        """Converts the columns, and gives one's values after another's."""
         texts = cells.columns(self.places)
         if not pa.types.is_large_string(self.type):
             texts = cells.dialect.marks.plain(texts)
@@ -292,13 +299,17 @@ class _Columns(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Typed:
+class _TypedReader:
+    """Converts cells to Arrow columns, and hands those to a field's reader."""
+
     reader: FieldReader
-    groups: Sequence[_Columns]
+    groups: Sequence[_ColumnGroup]
 
     def read(self, cells: Cells, first_row: int) -> Entries | Values:
-        arrays, n_rows = [group.read(cells) for group in self.groups], cells.n_rows
-        if (vectors := self._plain_vectors(arrays, n_rows)) is not None:
+        n_rows = cells.n_rows
+        arrays = [group.read(cells) for group in self.groups]
+        vectors = self._plain_vectors(arrays, n_rows)
+        if vectors is not None:
             return Values(first_row + np.arange(n_rows), vectors)
         columns = {
             name: array.slice(number * n_rows, n_rows)
@@ -308,7 +319,7 @@ class _Typed:
         return self.reader.read(pa.record_batch(columns), first_row)
 
     def _plain_vectors(self, arrays: list[pa.Array], n_rows: int) -> Array | None:
-        """The quick way for a vector, if nothing in it needs a fill or could be rounded."""
+        """Builds a vector field directly; None if a value needs a fill or could be rounded."""
         shape = self.reader.shape
         if not isinstance(shape, DenseType) or shape.width is None:
             return None
@@ -324,7 +335,9 @@ class _Typed:
 
 
 @dataclass(frozen=True, slots=True)
-class _Rows:
+class _CsvPiece:
+    """A range of a file, which a task reads."""
+
     span: Span
     dialect: Dialect
     readers: Mapping[str, CellReader]
@@ -343,14 +356,16 @@ class _Rows:
                 self._require_empty_edges(cells)
                 fields = {name: reader.read(cells, row) for name, reader in self.readers.items()}
                 yield Chunk(fields, chunk.text.done)
-            row, n_left = row + n_rows, n_left - n_rows
+            row += n_rows
+            n_left -= n_rows
 
     def _require_empty_edges(self, cells: Cells) -> None:
         import pyarrow.compute as pc  # slow to import
 
         for place in self.edges:
             is_filled = pc.not_equal(cells.columns([place], is_lenient=True), "")
-            if (row := is_filled.index(True).as_py()) >= 0:
+            row = is_filled.index(True).as_py()
+            if row >= 0:
                 raise cells.error(
                     row,
                     f"Column {place} (counting from 0) has no name and is empty in the first rows, "

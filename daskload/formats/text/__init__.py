@@ -1,1 +1,1 @@
-"""Reading text in ranges, and the numbers in it."""
+"""Reads text files in ranges, and parses the lines, cells and numbers in them."""

@@ -1,6 +1,7 @@
-"""Text that stands for typed values, in a CSV column or in a partition's name."""
+"""Infers the types of cells of text, in a CSV column or a partition's name, and converts them."""
 
 import re
+from collections.abc import Sequence
 from enum import IntFlag, auto
 
 import numpy as np
@@ -67,6 +68,11 @@ def kind_of(cell: str) -> str:
     return "missing" if cell.lower() in MISSING else "text"
 
 
+def counts_rows(cells: Sequence[str], firsts: Sequence[int] = (0, 1)) -> bool:
+    """Checks for row numbers, as pandas and R write them, counting up from one of `firsts`."""
+    return any(all(c == str(n) for n, c in enumerate(cells, first)) for first in firsts)
+
+
 def kinds_of(cells: pa.Array) -> CellKind:
     """Finds the kinds that occur in a column."""
     return CellKind(int(np.bitwise_or.reduce(each_kind(cells))))
@@ -87,7 +93,8 @@ def each_kind(cells: pa.Array) -> Array:
         is_found = np.asarray(fits)
         if is_found.any():
             kinds[places[is_found]] = _refined(kind, rest.filter(fits))
-            places, rest = places[~is_found], rest.filter(pc.invert(fits))
+            places = places[~is_found]
+            rest = rest.filter(pc.invert(fits))
     kinds[places] = CellKind.TEXT
     return kinds
 
@@ -155,7 +162,8 @@ def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
         return pc.equal(pc.ascii_lower(cells), "true")
     if pa.types.is_temporal(type):
         return cells.cast(type)
-    text, dtype = text_of(cells.fill_null("0")), "int64" if type == pa.int64() else "float64"
+    text = text_of(cells.fill_null("0"))
+    dtype = "int64" if type == pa.int64() else "float64"
     words = np.empty(len(cells), np.int64)
     assert text.values is not None
     assert text.offsets is not None

@@ -1,4 +1,4 @@
-"""Source files, cut into byte ranges and read as chunks of whole lines.
+"""Cuts source files into byte ranges, and reads those as chunks of whole lines.
 
 A line belongs to the range that holds its first byte:
 
@@ -32,19 +32,25 @@ from daskload.storage.location import Location
 
 BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB
-_LOCAL_BLOCK_BYTES = MIB  # a block and its entries stay in the processor's cache
+_LOCAL_BLOCK_BYTES = MIB  # a chunk and its entries stay in the processor's cache
 _REMOTE_BLOCK_BYTES = 8 * MIB  # worth a request's latency
 _BZIP2_BLOCK = b"1AY&SY"  # how one starts
 _PEEK_BYTES = 16 * KIB
 _COUNT_LINES_WITHIN = 256 * MIB  # past this, a byte offset alone must do: errors come quickly
 
+BARE_CARRIAGE_RETURNS = (
+    "A line ends in a bare carriage return. Save the file with LF or CRLF line ends "
+    "(tr '\\r' '\\n' does that)."
+)
+
 
 class UnreadableSourceError(InputError, StorageError):
-    """Nothing is wrong with what the source holds, so the work done on it is worth keeping."""
+    """A source could not be read. What it holds is not at fault, so work done on it is kept."""
 
 
 @contextmanager
 def reading_source() -> Iterator[None]:
+    """Turns a lasting fault of storage into an `UnreadableSourceError`."""
     try:
         yield
     except UnavailableError:
@@ -64,7 +70,7 @@ class TextChunk(NamedTuple):
 
     data: Array
     start: int  # in the file, once inflated
-    done: float  # the share of the range that has been read
+    done: float  # the fraction of the range that has been read
 
 
 class Membership(NamedTuple):
@@ -77,6 +83,8 @@ class Membership(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
+    """An input file of any format, with the size and version that it had when it was found."""
+
     location: Location
     stamp: Stamp
     compression: str | None = None
@@ -87,7 +95,7 @@ class SourceFile:
         return str(self.location)
 
     @property
-    def block_bytes(self) -> int:
+    def chunk_bytes(self) -> int:
         return _LOCAL_BLOCK_BYTES if self.location.is_local else _REMOTE_BLOCK_BYTES
 
     @property
@@ -95,7 +103,7 @@ class SourceFile:
         return bool(self.compression) or self.location.kind.is_sequential
 
     def ranges(self, start: int, range_bytes: int) -> list[TextRange]:
-        """Cut all from `start`, the first byte of a line, into ranges."""
+        """Cuts all from `start`, the first byte of a line, into ranges."""
         n_bytes = self.stamp.n_bytes
         if self.is_sequential:
             return [TextRange(self, start, None, n_bytes)]
@@ -104,7 +112,7 @@ class SourceFile:
         return [TextRange(self, a, b, b - a) for a, b in zip(starts, stops, strict=False)]
 
     def lines(self) -> Iterator[Line]:
-        """The file's lines, one by one. Slow: for headers and short lists."""
+        """Yields the file's lines one by one. That is slow: it is for headers and short lists."""
         for chunk in self._from_start(_PEEK_BYTES):
             start = chunk.start
             for raw in io.BytesIO(chunk.data.tobytes()):
@@ -113,27 +121,29 @@ class SourceFile:
                 start += len(raw)
 
     def with_any_line_ends(self) -> SourceFile:
-        """The file, readable also if its lines end in a bare CR, as Excel for Mac saves them."""
+        """Detects lines that end in a bare CR, as Excel for Mac saves them, so as to read those."""
         with self.open(_PEEK_BYTES) as stream:
             for _ in range(MAX_LINE_BYTES // _PEEK_BYTES):
-                block = stream.read(_PEEK_BYTES)
-                n_returns, n_feeds = len(re.findall(rb"\r[^\r\n]", block)), block.count(b"\n")
-                if n_returns or n_feeds or not block:
+                content = stream.read(_PEEK_BYTES)
+                n_returns = len(re.findall(rb"\r[^\r\n]", content))
+                n_feeds = content.count(b"\n")
+                if n_returns or n_feeds or not content:
                     break
         return replace(self, ends_lines_in_cr=n_returns > n_feeds)
 
     def head(self) -> bytes:
-        """The first few hundred bytes."""
+        """Reads the first few hundred bytes."""
         with self.open(_PEEK_BYTES) as stream:
             return stream.read(512)
 
     def text_start(self) -> int:
+        """Finds where the text starts, after any byte order mark."""
         return len(BOM) if self.head().startswith(BOM) else 0
 
     @contextmanager
     def open(self, buffer_bytes: int = 0) -> Iterator[IO[bytes]]:
-        """The file as a stream, inflated."""
-        with self._streams(buffer_bytes or self.block_bytes) as (_, stream):
+        """Opens the file as a stream, inflated."""
+        with self._streams(buffer_bytes or self.chunk_bytes) as (_, stream):
             yield stream
 
     def read_into(self, buffer: Any, start: int) -> None:
@@ -144,14 +154,14 @@ class SourceFile:
             data[data == ord("\r")] = ord("\n")
 
     def error(self, start: int, text: bytes, problem: str) -> InputError:
-        """An error about the line `text`, which begins at byte `start`."""
+        """Makes an error about the line `text`, which begins at byte `start`."""
         place = f"byte {start:,}"
         if start <= _COUNT_LINES_WITHIN:
             place = f"line {self._line_number(start)} ({place})"
         return InputError(f"{self}, {place}: found {quoted(text)}. {problem}")
 
     def error_in(self, chunk: TextChunk, position: int, problem: str) -> InputError:
-        """An error about the line that holds byte `position` of `chunk`."""
+        """Makes an error about the line that holds byte `position` of `chunk`."""
         data = chunk.data.tobytes()
         start = data.rfind(b"\n", 0, position) + 1
         line = data[start:].partition(b"\n")[0].rstrip(b"\r")
@@ -167,16 +177,16 @@ class SourceFile:
             line_end = b"\r" if self.ends_lines_in_cr else b"\n"
             return 1 + sum(stream.read(size).count(line_end) for size in sizes)
 
-    def _from_start(self, block_bytes: int) -> Iterator[TextChunk]:
+    def _from_start(self, chunk_bytes: int) -> Iterator[TextChunk]:
         if self.is_sequential:
-            return _inflated_chunks(self, 0, block_bytes)
-        return _plain_chunks(self, 0, self.stamp.n_bytes, block_bytes)
+            return _inflated_chunks(self, 0, chunk_bytes)
+        return _plain_chunks(self, 0, self.stamp.n_bytes, chunk_bytes)
 
     @contextmanager
     def _streams(
         self, buffer_bytes: int, *, is_read_whole: bool = False
     ) -> Iterator[tuple[Callable[[], int], IO[bytes]]]:
-        """What tells how many of the stored bytes have been read, and the inflated stream."""
+        """Opens the inflated stream, after a function that counts the stored bytes read so far."""
         with (
             self.location.reading() as read_into,
             io.BufferedReader(_RawFile(read_into, self.stamp.n_bytes), buffer_bytes) as raw,
@@ -204,6 +214,8 @@ class SourceFile:
 
 @dataclass(frozen=True, slots=True)
 class TextRange:
+    """The lines of a file that start within a range of bytes."""
+
     file: SourceFile
     start: int
     stop: int | None  # exclusive; None in a sequential file
@@ -217,40 +229,39 @@ class TextRange:
                 yield from ahead(_inflated_chunks(file, self.start, 2 * MIB), threads, depth=3)
         else:
             start = _next_line_start(file, self.start, self.stop)
-            yield from _plain_chunks(file, start, self.stop, file.block_bytes)
-
-
-BARE_CARRIAGE_RETURNS = (
-    "A line ends in a bare carriage return. Save the file with LF or CRLF line ends "
-    "(tr '\\r' '\\n' does that)."
-)
+            yield from _plain_chunks(file, start, self.stop, file.chunk_bytes)
 
 
 def quoted(text: bytes) -> str:
-    """Input as messages show it: short, and with control characters escaped."""
-    return repr(text[:80].decode(errors="replace") + "..." * (len(text) > 80))
+    """Quotes input for a message: cut short, and with control characters escaped."""
+    shown = text[:80].decode(errors="replace")
+    return repr(f"{shown}..." if len(text) > 80 else shown)
 
 
 def _next_line_start(file: SourceFile, start: int, stop: int) -> int:
-    """The first byte from `start` on that begins a line, or `stop` if none before it does."""
+    """Finds the first line that starts from `start` on. Gives `stop` if none does before that."""
     if start == 0:
         return 0
     if start == len(BOM) and file.text_start():
         return start
-    position, n_bytes = start - 1, _PEEK_BYTES
+    position = start - 1
+    n_bytes = _PEEK_BYTES
     while position < stop:
-        block = bytearray(min(n_bytes, stop - position))
-        file.read_into(block, position)
-        if (newline := block.find(b"\n")) >= 0:
+        content = bytearray(min(n_bytes, stop - position))
+        file.read_into(content, position)
+        newline = content.find(b"\n")
+        if newline >= 0:
             return position + newline + 1
-        position, n_bytes = position + len(block), file.block_bytes
+        position += len(content)
+        n_bytes = file.chunk_bytes
     return stop
 
 
-def _plain_chunks(file: SourceFile, start: int, stop: int, block_bytes: int) -> Iterator[TextChunk]:
-    """A line that a block cuts short is simply read again with the next block."""
-    position, file_bytes = start, file.stamp.n_bytes
-    buffer = bytearray(min(block_bytes, max(stop - start, 0) + _PEEK_BYTES))
+def _plain_chunks(file: SourceFile, start: int, stop: int, chunk_bytes: int) -> Iterator[TextChunk]:
+    """Reads a range of an uncompressed file. A line that a chunk cuts is read again in the next."""
+    position = start
+    file_bytes = file.stamp.n_bytes
+    buffer = bytearray(min(chunk_bytes, max(stop - start, 0) + _PEEK_BYTES))
     while position < stop:
         n_read = min(len(buffer), file_bytes - position)
         file.read_into(memoryview(buffer)[:n_read], position)
@@ -269,27 +280,31 @@ def _plain_chunks(file: SourceFile, start: int, stop: int, block_bytes: int) -> 
 
 @contextmanager
 def _parallel_bzip2(path: str) -> Iterator[Any]:
-    """indexed_bzip2 has the same class, but passes over a block whose header is damaged."""
+    """Inflates with rapidgzip's threads. indexed_bzip2's like class skips some damaged blocks."""
     from rapidgzip import IndexedBzip2File
 
     with open(path, "rb") as file:  # by its number, since its name need not be UTF-8
         with IndexedBzip2File(file.fileno(), parallelization=min(available_cores(), 8)) as stream:
             yield stream
             end = file.seek(0, io.SEEK_END) if stream.read(1) else stream.tell_compressed() // 8
-        # It takes a later stream for padding if that is cut or damaged in its first bytes.
+        # rapidgzip takes a later stream for padding if that is cut or damaged in its first bytes.
         file.seek(end)
-        if _BZIP2_BLOCK in (rest := file.read(MIB)):
+        rest = file.read(MIB)
+        if _BZIP2_BLOCK in rest:
             raise OSError(f"the stream after byte {end:,} is damaged")
         bz2.decompress(bz2.compress(b"") + rest)  # raises unless it is padding, or empty streams
 
 
-def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator[TextChunk]:
-    buffer_bytes, is_read_whole = max(block_bytes, file.block_bytes), block_bytes > _PEEK_BYTES
+def _inflated_chunks(file: SourceFile, start: int, chunk_bytes: int) -> Iterator[TextChunk]:
+    """Reads a compressed or sequential file from `start` to its end."""
+    buffer_bytes = max(chunk_bytes, file.chunk_bytes)
+    is_read_whole = chunk_bytes > _PEEK_BYTES
     with file._streams(buffer_bytes, is_read_whole=is_read_whole) as (n_read, stream):
         stream.seek(start)
-        position, rest = start, bytearray()
-        while block := stream.read(max(block_bytes, len(rest))):
-            data = rest + (block.replace(b"\r", b"\n") if file.ends_lines_in_cr else block)
+        position = start
+        rest = bytearray()  # of a line that the last read cut short
+        while content := stream.read(max(chunk_bytes, len(rest))):
+            data = rest + (content.replace(b"\r", b"\n") if file.ends_lines_in_cr else content)
             end = data.rfind(b"\n") + 1
             rest = data[end:]
             _refuse_endless_line(file, position + end, rest)
@@ -302,18 +317,19 @@ def _inflated_chunks(file: SourceFile, start: int, block_bytes: int) -> Iterator
 
 
 def _refuse_endless_line(file: SourceFile, start: int, line: bytearray) -> None:
-    if len(line) >= MAX_LINE_BYTES:
-        problem = (
-            f"No line may be longer than {MAX_LINE_BYTES // MIB} MiB. Check that this is text."
-        )
-        raise file.error(start, bytes(line[:99]), BARE_CARRIAGE_RETURNS if 13 in line else problem)
+    if len(line) < MAX_LINE_BYTES:
+        return
+    problem = f"No line may be longer than {MAX_LINE_BYTES // MIB} MiB. Check that this is text."
+    raise file.error(start, bytes(line[:99]), BARE_CARRIAGE_RETURNS if b"\r" in line else problem)
 
 
 class _RawFile(io.RawIOBase):
     """A stream whose every read is a ranged one, so it is checked and retried like the rest."""
 
     def __init__(self, read_into: Callable[[Any, int], object], n_bytes: int) -> None:
-        self._read_into, self._n_bytes, self._position = read_into, n_bytes, 0
+        self._read_into = read_into
+        self._n_bytes = n_bytes
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -322,7 +338,8 @@ class _RawFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._n_bytes)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._n_bytes}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:

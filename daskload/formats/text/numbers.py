@@ -1,7 +1,15 @@
-"""Numbers in text: read exactly, or refused with a reason.
+"""Parses numbers in text exactly, or says why it cannot.
 
 Readers return (end, fault, value). The fault is 0 when all is well. A value is an int64 that
 holds either an integer or the bits of a float64, so one compiled kernel serves every dtype.
+
+A float is the float64 nearest to the decimal number, exactly as Python's `float` gives it. There
+are three routes to it, each taken only when the one before cannot be sure:
+
+1. A mantissa and a power of ten that are both exact floats need one multiplication or division.
+2. A 64-bit product with a truncated power of ten is a little too small. It settles the matter
+   unless the value lies that close to halfway between two floats (Eisel and Lemire's idea).
+3. The halfway point is written out in decimal and compared with the text, digit by digit.
 """
 
 from typing import Any
@@ -34,15 +42,21 @@ from daskload.formats.text.scanning import (
     window_at,
 )
 
-# The float64 nearest to a decimal number, exactly as Python's `float` gives it.
-#
-# Three routes, each taken only when the one before cannot be sure:
-#
-# 1. A mantissa and a power of ten that are both exact floats need one multiplication or division.
-# 2. A 64-bit product with a truncated power of ten is a little too small. It settles the matter
-#    unless the value lies that close to halfway between two floats (Eisel and Lemire's idea).
-# 3. The halfway point is written out in decimal and compared with the text, digit by digit.
+NOT_A_NUMBER, FRACTION, TOO_LARGE, INEXACT = range(1, 5)
+FIRST_FREE_FAULT = 5  # formats number their own faults from here
 
+RULE_INT64, RULE_FLOAT32, RULE_WHOLE = 1, 2, 4  # the bits of a rule
+_MAX_DIGITS = 19  # what a uint64 always holds
+_LOWER_CASE = 0x20
+_D, _E = b"de"
+_INFINITY, _NAN = tuple(b"infinity"), tuple(b"nan")
+FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to inf
+DECIMAL_COMMA = (
+    "The value has a comma, which may be a decimal comma or a thousands separator. Write numbers "
+    "with a decimal point and no separators, as in 1234.5."
+)
+
+# For rounding to a float64.
 _MIN_EXPONENT, _MAX_EXPONENT = -343, 308  # beyond these, any 19 digits give 0 or inf
 _MAX_HALFWAY_DIGITS = 800  # the longest, 2**54 * 5**1075, has 768
 _INFINITY_BITS = 0x7FF << 52
@@ -53,7 +67,7 @@ _DIVISORS = _FACTORS[::-1].copy()
 
 
 def _power_of_ten(exponent: int) -> tuple[int, int]:
-    """The top 64 bits of 10**exponent, rounded down, and the power of two that scales them."""
+    """Computes the top 64 bits of 10**exponent, rounded down, and the power of two to scale by."""
     scaled = (10 ** max(exponent, 0) << 1280) // 10 ** max(-exponent, 0)
     excess = scaled.bit_length() - 64
     return scaled >> excess, excess - 1280
@@ -64,9 +78,71 @@ _POWER_BITS = np.array([bits for bits, _ in _POWERS], np.uint64)
 _POWER_SCALES = np.array([scale for _, scale in _POWERS], np.int64)
 
 
+def value_rule(dtype: str, *, is_whole: bool = False) -> int:
+    """Tells kernels the dtype, and whether whole numbers must stay exact in it."""
+    rule = {"int64": RULE_INT64, "float32": RULE_FLOAT32, "float64": 0}[dtype]
+    return rule | RULE_WHOLE if is_whole else rule
+
+
+def as_values(words: Array, dtype: str) -> Array:
+    """Views the readers' int64 words as the numbers that they hold."""
+    return words if dtype == "int64" else words.view(np.float64)
+
+
+def explain_value_fault(fault: int, dtype: str, is_labels: bool) -> str:
+    if is_labels and fault in (TOO_LARGE, INEXACT):
+        cure = "Rescale them" if fault == TOO_LARGE else "Store them as reals to have them rounded"
+        return (
+            f"The labels' values are always float32, which cannot hold this one. {cure}; or, to "
+            "keep them exact, convert them as the features of a second dataset, with a wider dtype."
+        )
+    wider = (
+        'Pass dtype="float64".' if dtype != "float64" else "No dtype holds it; rescale the data."
+    )
+    exact = 'dtype="float64" (exact to 2^53) or ' if dtype == "float32" else ""
+    return {
+        NOT_A_NUMBER: "The value is not a number. Write numbers like 3, -0.5 or 2.5e-3.",
+        FRACTION: 'The value is not a whole number, as dtype="int64" needs. Pass dtype="float64".',
+        TOO_LARGE: f'The value is too large for dtype="{dtype}". {wider}',
+        INEXACT: f'This whole number would not stay exact in dtype="{dtype}". Pass {exact}'
+        'dtype="int64" (exact below 2^63), or store the values as reals to have them rounded.',
+    }[fault]
+
+
+@inlined
+def read_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
+    address = window_at(text, position)
+    if address:
+        is_negative = i64(load_byte(address) == MINUS)
+        length, mantissa, exponent = _scan_usual_decimal(address + is_negative)
+        start = position + is_negative
+        if length and not rule & RULE_INT64:
+            value = nearest_float(text, start, mantissa, exponent, False)
+            if value < _plain_limit(rule):
+                return start + length, 0, float_to_bits(value) | is_negative << 63
+        elif length and exponent == 0 and i64(mantissa) >= 0:
+            return start + length, 0, -i64(mantissa) if is_negative else i64(mantissa)
+    return _read_any_value(text, position, rule)
+
+
+@inlined
+def read_integer(text: Array, position: int) -> tuple[int, int, Any]:
+    """Reads an index. R and MATLAB write some as 1e+05 or 7.0, so any whole number will do."""
+    address = window_at(text, position)
+    if address:
+        length = trailing_zeros(non_digits(address))
+        after = load_byte(address + length)
+        if 0 < length < _MAX_DIGITS and after != POINT and after < _D - _LOWER_CASE:
+            return position + length, 0, i64(long_number(address, length))
+    return _read_any_integer(text, position)
+
+
 @called
 def _compare_exactly(text: Array, start: int, magnitude: int, odd: int, scale: int) -> Any:
-    """The sign of: the number at `start`, which is below 10**magnitude, less odd * 2**scale."""
+    """Takes the third route: compares the number at `start` with odd * 2**scale.
+
+    That number is below 10**magnitude. The result has the sign of their difference.
+    """
     rarely_called()
     digits = stack_bytes(_MAX_HALFWAY_DIGITS)  # least significant first
     n_digits, carry, remaining = 0, odd, abs(scale)
@@ -101,6 +177,7 @@ def _compare_exactly(text: Array, start: int, magnitude: int, odd: int, scale: i
 
 @called
 def _round_product(text: Array, start: int, mantissa: Any, exponent: int, is_cut: bool) -> Any:
+    """Takes the second route, and the third where that cannot be sure."""
     if mantissa == 0 or exponent < _MIN_EXPONENT:
         return 0.0
     if exponent > _MAX_EXPONENT:
@@ -129,68 +206,20 @@ def _round_product(text: Array, start: int, mantissa: Any, exponent: int, is_cut
 
 @inlined
 def scale_exactly(mantissa: int, exponent: int) -> Any:
-    """The first route. The factor or the divisor is 1, which spares a branch."""
+    """Takes the first route. The factor or the divisor is 1, which spares a branch."""
     place = u64(exponent + MAX_EXACT_EXPONENT)
     return float(mantissa) * _FACTORS[place] / _DIVISORS[place]
 
 
 @inlined
 def nearest_float(text: Array, start: int, mantissa: Any, exponent: int, is_cut: bool) -> Any:
-    """Round mantissa * 10**exponent, whose digits begin at `start`.
+    """Rounds mantissa * 10**exponent, whose digits begin at `start`.
 
     `is_cut` says that the text has further digits, not all zero, after the mantissa's 19.
     """
     if mantissa <= u64(2**53) and -MAX_EXACT_EXPONENT <= exponent <= MAX_EXACT_EXPONENT:
         return scale_exactly(i64(mantissa), exponent)
     return _round_product(text, start, mantissa, exponent, is_cut)
-
-
-NOT_A_NUMBER, FRACTION, TOO_LARGE, INEXACT = range(1, 5)
-FIRST_FREE_FAULT = 5  # formats number their own faults from here
-
-RULE_INT64, RULE_FLOAT32, RULE_WHOLE = 1, 2, 4  # the bits of a rule
-_MAX_DIGITS = 19  # what a uint64 always holds
-_LOWER_CASE = 0x20
-_D, _E = b"de"
-_INFINITY, _NAN = tuple(b"infinity"), tuple(b"nan")
-FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to inf
-
-
-def value_rule(dtype: str, *, is_whole: bool = False) -> int:
-    """Tell kernels the dtype, and whether whole numbers must stay exact in it."""
-    return {"int64": RULE_INT64, "float32": RULE_FLOAT32, "float64": 0}[
-        dtype
-    ] | RULE_WHOLE * is_whole
-
-
-def as_values(words: Array, dtype: str) -> Array:
-    return words if dtype == "int64" else words.view(np.float64)
-
-
-def explain_value_fault(fault: int, dtype: str, is_labels: bool) -> str:
-    if is_labels and fault in (TOO_LARGE, INEXACT):
-        cure = "Rescale them" if fault == TOO_LARGE else "Store them as reals to have them rounded"
-        return (
-            f"The labels' values are always float32, which cannot hold this one. {cure}; or, to "
-            "keep them exact, convert them as the features of a second dataset, with a wider dtype."
-        )
-    wider = (
-        'Pass dtype="float64".' if dtype != "float64" else "No dtype holds it; rescale the data."
-    )
-    exact = 'dtype="float64" (exact to 2^53) or ' if dtype == "float32" else ""
-    return {
-        NOT_A_NUMBER: "The value is not a number. Write numbers like 3, -0.5 or 2.5e-3.",
-        FRACTION: 'The value is not a whole number, as dtype="int64" needs. Pass dtype="float64".',
-        TOO_LARGE: f'The value is too large for dtype="{dtype}". {wider}',
-        INEXACT: f'This whole number would not stay exact in dtype="{dtype}". Pass {exact}'
-        'dtype="int64" (exact below 2^63), or store the values as reals to have them rounded.',
-    }[fault]
-
-
-DECIMAL_COMMA = (
-    "The value has a comma, which may be a decimal comma or a thousands separator. Write numbers "
-    "with a decimal point and no separators, as in 1234.5."
-)
 
 
 @inlined
@@ -206,7 +235,7 @@ def is_exponent_letter(byte: int) -> Any:
 
 @called
 def _read_decimal(text: Array, start: int) -> tuple[int, Any, int, bool]:
-    """Read an unsigned number as (end, mantissa, exponent, is_cut); end is `start` if none.
+    """Reads an unsigned number as (end, mantissa, exponent, is_cut); end is `start` if none.
 
     The mantissa has the first 19 significant digits; `is_cut`, whether a later one is not zero.
     """
@@ -266,7 +295,7 @@ def _matching_letters(text: Array, start: int, word: tuple[int, ...]) -> int:
 
 @called
 def _read_word(text: Array, start: int, is_negative: bool, rule: int) -> tuple[int, int, Any]:
-    """Read nan, inf or infinity."""
+    """Reads nan, inf or infinity."""
     n_letters, value = _matching_letters(text, start, _INFINITY), np.inf
     if n_letters != 3 and n_letters != 8:
         n_letters, value = _matching_letters(text, start, _NAN), np.nan
@@ -278,6 +307,7 @@ def _read_word(text: Array, start: int, is_negative: bool, rule: int) -> tuple[i
 
 @called
 def _fault_of_large(value: float, mantissa: Any, exponent: int, is_cut: bool, rule: int) -> int:
+    """Checks that a large value fits its dtype, and stays exact there if it must."""
     if value >= (FLOAT32_OVERFLOW if rule & RULE_FLOAT32 else np.inf):
         return TOO_LARGE
     if rule & RULE_WHOLE:
@@ -306,13 +336,13 @@ def _read_any_value(text: Array, position: int, rule: int) -> tuple[int, int, An
 
 @inlined
 def _plain_limit(rule: int) -> float:
-    """Below this, a value suits every dtype."""
+    """Gives the size below which a value suits every dtype."""
     return 2.0**24 if rule & RULE_WHOLE else FLOAT32_OVERFLOW
 
 
 @inlined
 def _scan_usual_decimal(address: int) -> tuple[int, Any, int]:
-    """Read digits[.digits][e[sign]digits] as (length, mantissa, exponent); length 0 if unusual.
+    """Reads digits[.digits][e[sign]digits] as (length, mantissa, exponent); length 0 if unusual.
 
     One vector comparison finds every boundary, so the runs of digits are converted side by side.
     It reads less than 48 bytes.
@@ -343,29 +373,13 @@ def _scan_usual_decimal(address: int) -> tuple[int, Any, int]:
 
 @inlined
 def exact_value(mantissa: int, exponent: int, is_negative: bool, rule: int) -> tuple[Any, Any]:
-    """For a mantissa below 2**53, as (whether the plainest arithmetic settles it, the value)."""
+    """Converts a mantissa below 2**53 by the first route. Returns (whether it could, the value)."""
     if rule & RULE_INT64:
         return exponent == 0, -mantissa if is_negative else mantissa
     if not -MAX_EXACT_EXPONENT <= exponent <= MAX_EXACT_EXPONENT:
         return False, 0
     value = scale_exactly(mantissa, exponent)
     return value < _plain_limit(rule), float_to_bits(value) | i64(is_negative) << 63
-
-
-@inlined
-def read_value(text: Array, position: int, rule: int) -> tuple[int, int, Any]:
-    address = window_at(text, position)
-    if address:
-        is_negative = i64(load_byte(address) == MINUS)
-        length, mantissa, exponent = _scan_usual_decimal(address + is_negative)
-        start = position + is_negative
-        if length and not rule & RULE_INT64:
-            value = nearest_float(text, start, mantissa, exponent, False)
-            if value < _plain_limit(rule):
-                return start + length, 0, float_to_bits(value) | is_negative << 63
-        elif length and exponent == 0 and i64(mantissa) >= 0:
-            return start + length, 0, -i64(mantissa) if is_negative else i64(mantissa)
-    return _read_any_value(text, position, rule)
 
 
 @called
@@ -377,15 +391,3 @@ def _read_any_integer(text: Array, position: int) -> tuple[int, int, Any]:
         return position, NOT_A_NUMBER, 0
     fault, integer = _to_integer(mantissa, exponent, is_cut, is_negative)
     return end, fault, integer
-
-
-@inlined
-def read_integer(text: Array, position: int) -> tuple[int, int, Any]:
-    """Read an index. R and MATLAB write some as 1e+05 or 7.0, so any whole number will do."""
-    address = window_at(text, position)
-    if address:
-        length = trailing_zeros(non_digits(address))
-        after = load_byte(address + length)
-        if 0 < length < _MAX_DIGITS and after != POINT and after < _D - _LOWER_CASE:
-            return position + length, 0, i64(long_number(address, length))
-    return _read_any_integer(text, position)

@@ -1,4 +1,4 @@
-"""The smallest steps of the text kernels.
+"""Scans bytes, blanks, lines and runs of digits, for the kernels that parse text.
 
 `byte_at` checks its bounds, and shows newlines past the end, so every loop stops there whether or
 not the file ends in one. Hot paths check once, with `window_at`, that `WINDOW` bytes lie ahead,
@@ -29,7 +29,7 @@ def byte_at(text: Array, position: int) -> Any:
 
 @inlined
 def window_at(text: Array, position: int) -> Any:
-    """The address of `position` if a whole window follows it, else 0."""
+    """Gives the address of `position` if `WINDOW` bytes follow it, else 0."""
     return i64(text.ctypes.data) + position if 0 <= position <= len(text) - WINDOW else 0
 
 
@@ -52,7 +52,7 @@ def skip_blanks(text: Array, position: int) -> int:
 
 @inlined
 def skip_padding(text: Array, position: int) -> int:
-    """Skip blanks, and the carriage returns of a line end."""
+    """Skips blanks, and the carriage returns of a line end."""
     position = after = skip_blanks(text, position)
     while byte_at(text, after) == RETURN or is_blank(byte_at(text, after)):
         after += 1
@@ -73,13 +73,13 @@ def next_line(text: Array, position: int) -> Any:
 
 @inlined
 def non_digits(address: int) -> Any:
-    """A bit for each of 32 bytes that is not a digit; and the bits above those."""
+    """Sets a bit for each of 32 bytes that is not a digit, and all the bits above those."""
     return bytes_outside(address, ZERO, 10) | u64(0xFFFFFFFF << 32)
 
 
 @inlined
 def short_number(address: int, n_digits: int) -> Any:
-    """The value of one to eight digits, without a branch."""
+    """Converts one to eight digits, without a branch."""
     word = (u64(load_word(address)) << u64(64 - 8 * n_digits)) & u64(0x0F0F0F0F0F0F0F0F)
     # Join neighbouring digits into pairs, the pairs into fours, and the fours into one.
     word = (word * u64(10 << 8 | 1) >> u64(8)) & u64(0x00FF00FF00FF00FF)
@@ -89,7 +89,7 @@ def short_number(address: int, n_digits: int) -> Any:
 
 @inlined
 def long_number(address: int, n_digits: int) -> Any:
-    """The value of 1 to 19 digits, as a uint64."""
+    """Converts 1 to 19 digits to a uint64."""
     if n_digits <= 8:
         return short_number(address, n_digits)
     last = short_number(address + n_digits - 8, 8)
@@ -101,5 +101,5 @@ def long_number(address: int, n_digits: int) -> Any:
 
 @inlined
 def likely_digit(address: int, n_digits: int) -> Any:
-    """`long_number`, where one digit is the usual case: before a point, or in an exponent."""
+    """Does as `long_number`, but quicker for one digit: before a point, or in an exponent."""
     return u64(load_byte(address) & 15) if n_digits == 1 else long_number(address, n_digits)
