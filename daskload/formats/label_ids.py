@@ -1,4 +1,4 @@
-"""Label ids in text: a line for each row, with its ids separated by commas or blanks."""
+"""Reads label ids from text: a line for each row, with its ids separated by commas or blanks."""
 
 from collections.abc import Sequence
 

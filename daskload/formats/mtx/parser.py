@@ -1,4 +1,15 @@
-"""The compiled parser of a MatrixMarket body."""
+"""Parses the entries of a MatrixMarket file, in kernels.
+
+A line goes to the quickest of three readers that can take it: by its layout, as a tidy line, or as
+any line. The lines of a file differ in their digits, and in little else:
+
+    line     5117 30 -9.25E-1
+    layout   #### ## -#.##E-#     a # is any digit, and every other byte must be the same
+
+So the layout of a line that has been accepted is kept in a small hash table. For a later line, one
+vector comparison then checks the whole grammar, and its runs of digits are converted side by side.
+Any other line is left to the other two readers, and every fault to the last.
+"""
 
 from typing import Any
 
@@ -44,16 +55,8 @@ from daskload.formats.text.scanning import (
     window_at,
 )
 
-# Reads a MatrixMarket line by its likeness to an earlier one.
-#
-# The lines of a file differ in their digits, and in little else:
-#
-#     line     5117 30 -9.25E-1
-#     layout   #### ## -#.##E-#     a # is any digit, and every other byte must be the same
-#
-# So the layout of a line that the general parser has accepted is kept in a small hash table. For a
-# later line, one vector comparison then checks the whole grammar, and its runs of digits are
-# converted side by side. Any other line is left to the general parser, as is every fault.
+BAD_INDEX, OUTSIDE, TOO_FEW_FIELDS, TOO_MANY_FIELDS = range(FIRST_FREE_FAULT, FIRST_FREE_FAULT + 4)
+_NO_ENTRY = -1
 
 _LINE_BYTES, _RUN_DIGITS, _VALUE_DIGITS = 32, 8, 15  # the most that a layout holds
 _ROW, _COLUMN, _WHOLE, _FRACTION_HEAD, _FRACTION_TAIL, _EXPONENT, _N_RUNS = range(7)
@@ -77,15 +80,70 @@ _LAYOUT = np.dtype(
 )
 
 
+@kernel
+def parse_entries(
+    text: Array,
+    shape: tuple[int, int],
+    base: int,
+    has_indices: bool,
+    has_values: bool,
+    rule: int,
+    layouts: Array,
+    rows: Array,
+    columns: Array,
+    values: Array,
+) -> tuple[int, int, int]:
+    """Parses whole lines into the arrays. Returns (entries, fault, the fault's position)."""
+    position = n_entries = 0
+    base *= has_indices
+    while position < len(text):
+        length, slot = _find_slot(text, position)
+        while length:
+            following = _find_slot(text, position + length)  # early, to overlap with the rest
+            is_read, row, column, value = _read_by_layout(text, position, layouts[slot], rule)
+            if not (is_read and _is_inside(row - base, column - base, shape)):
+                break
+            i = u64(n_entries)
+            rows[i], columns[i], values[i] = row - base, column - base, value
+            position, n_entries = position + length, n_entries + 1
+            length, slot = following
+        end, row, column, value = _read_tidy_line(text, position, has_values, rule)
+        row, column = row - base, column - base
+        if not (end and has_indices and _is_inside(row, column, shape)):
+            end, fault, row, column, value = _read_any_line(
+                text, position, shape, base, has_indices, has_values, rule
+            )
+            if fault == _NO_ENTRY:
+                position = end
+                continue
+            if fault:
+                return n_entries, fault, end
+        if length and not layouts[slot].is_taken:
+            _learn_layout(text[position:end], layouts[slot], has_indices, has_values)
+        rows[u64(n_entries)], columns[u64(n_entries)], values[u64(n_entries)] = row, column, value
+        position, n_entries = end, n_entries + 1
+    return n_entries, 0, 0
+
+
+@kernel
+def count_entries(text: Array) -> int:
+    position = n_entries = 0
+    while position < len(text):
+        n_entries += not _ends_entry(text, position)
+        position = next_line(text, position)
+    return n_entries
+
+
 def no_layouts() -> Array:
+    """Makes an empty hash table of layouts."""
     table = pooled(2**_SLOT_BITS * _LAYOUT.itemsize, np.uint8)
     table[:] = 0
     return table.view(_LAYOUT)
 
 
 @inlined
-def find_slot(text: Array, position: int) -> tuple[int, Any]:
-    """The line's length with its newline, or 0 if it can have no layout; and its slot."""
+def _find_slot(text: Array, position: int) -> tuple[int, Any]:
+    """Hashes a line's layout. Returns (its length with the newline or 0, its slot in the table)."""
     address = window_at(text, position)
     if not address or position < _RUN_DIGITS:
         return 0, u64(0)
@@ -99,8 +157,10 @@ def find_slot(text: Array, position: int) -> tuple[int, Any]:
 
 
 @inlined
-def read_by_layout(text: Array, position: int, layout: Any, rule: int) -> tuple[Any, int, int, int]:
-    """For a line that has a slot. Returns (whether it was read, row, column, value)."""
+def _read_by_layout(
+    text: Array, position: int, layout: Any, rule: int
+) -> tuple[Any, int, int, int]:
+    """Reads a line if it fits the layout. Returns (whether it was read, row, column, value)."""
     address = i64(text.ctypes.data) + position
     if not fits_ranges(address, i64(layout.lowest.ctypes.data), i64(layout.leeway.ctypes.data)):
         return False, 0, 0, 0
@@ -122,7 +182,7 @@ def _digits_end(text: Array, position: int) -> int:
 
 @called
 def _note_run(layout: Any, run: int, start: int, stop: int) -> Any:
-    """Returns whether it is short enough."""
+    """Records a run of digits in the layout. Returns whether it is short enough."""
     layout.starts[run] = stop - _RUN_DIGITS
     for i in range(start, stop):
         layout.lowest[i], layout.leeway[i] = ZERO, 9
@@ -132,6 +192,7 @@ def _note_run(layout: Any, run: int, start: int, stop: int) -> Any:
 
 @called
 def _note_value(line: Array, position: int, layout: Any) -> Any:
+    """Records the runs of digits of a value. Returns whether all are short enough."""
     start, layout.is_negative = read_sign(line, position)
     point = _digits_end(line, start)
     fraction = point + (byte_at(line, point) == POINT)
@@ -151,8 +212,8 @@ def _note_value(line: Array, position: int, layout: Any) -> Any:
 
 
 @called
-def learn_layout(line: Array, layout: Any, has_indices: bool, has_values: bool) -> None:
-    """Fill a free slot from a valid entry. One that is unsuitable takes the slot all the same."""
+def _learn_layout(line: Array, layout: Any, has_indices: bool, has_values: bool) -> None:
+    """Fills a free slot from a valid entry. One that is unsuitable takes the slot all the same."""
     rarely_called()
     layout.is_taken = fits = True
     for i in range(_LINE_BYTES):
@@ -168,10 +229,6 @@ def learn_layout(line: Array, layout: Any, has_indices: bool, has_values: bool) 
         layout.lowest[:] = layout.leeway[:] = 0
 
 
-BAD_INDEX, OUTSIDE, TOO_FEW_FIELDS, TOO_MANY_FIELDS = range(FIRST_FREE_FAULT, FIRST_FREE_FAULT + 4)
-_NO_ENTRY = -1
-
-
 @inlined
 def _ends_entry(text: Array, position: int) -> Any:
     byte = byte_at(text, skip_padding(text, position))
@@ -180,7 +237,7 @@ def _ends_entry(text: Array, position: int) -> Any:
 
 @called
 def _read_index(text: Array, position: int, base: int, size: int) -> tuple[int, int, int]:
-    """Read an index and the blanks after it, as (end, fault, index from 0)."""
+    """Reads an index and the blanks after it, as (end, fault, index from 0)."""
     end, fault, index = read_integer(text, position)
     if fault:
         if _ends_entry(text, position):
@@ -203,7 +260,10 @@ def _read_any_line(
     has_values: bool,
     rule: int,
 ) -> tuple[int, int, int, int, int]:
-    """Returns (the next line or the fault's position, fault or _NO_ENTRY, row, column, value)."""
+    """Reads a line of any form.
+
+    Returns (the next line or the fault's position, fault or _NO_ENTRY, row, column, value).
+    """
     rarely_called()
     row = column = value = 0
     if _ends_entry(text, position):  # a blank line or a comment
@@ -230,7 +290,7 @@ def _read_any_line(
 def _read_tidy_line(
     text: Array, position: int, has_values: bool, rule: int
 ) -> tuple[int, Any, Any, int]:
-    """Read a line as programs write them. Returns (the next line or 0, row, column, value)."""
+    """Reads a line as programs write them. Returns (the next line or 0, row, column, value)."""
     address = window_at(text, position)
     if not address:
         return 0, 0, 0, 0
@@ -259,60 +319,3 @@ def _read_tidy_line(
 @inlined
 def _is_inside(row: int, column: int, shape: tuple[int, int]) -> Any:
     return u64(row) < u64(shape[0]) and u64(column) < u64(shape[1])
-
-
-@kernel
-def parse_entries(
-    text: Array,
-    shape: tuple[int, int],
-    base: int,
-    has_indices: bool,
-    has_values: bool,
-    rule: int,
-    layouts: Array,
-    rows: Array,
-    columns: Array,
-    values: Array,
-) -> tuple[int, int, int]:
-    """Parse whole lines into the arrays. Returns (entries, fault, the fault's position).
-
-    A line goes to the quickest of three readers that can take it. Only the last reports faults.
-    """
-    position = n_entries = 0
-    base *= has_indices
-    while position < len(text):
-        length, slot = find_slot(text, position)
-        while length:
-            following = find_slot(text, position + length)  # early, to overlap with the rest
-            is_read, row, column, value = read_by_layout(text, position, layouts[slot], rule)
-            if not (is_read and _is_inside(row - base, column - base, shape)):
-                break
-            i = u64(n_entries)
-            rows[i], columns[i], values[i] = row - base, column - base, value
-            position, n_entries = position + length, n_entries + 1
-            length, slot = following
-        end, row, column, value = _read_tidy_line(text, position, has_values, rule)
-        row, column = row - base, column - base
-        if not (end and has_indices and _is_inside(row, column, shape)):
-            end, fault, row, column, value = _read_any_line(
-                text, position, shape, base, has_indices, has_values, rule
-            )
-            if fault == _NO_ENTRY:
-                position = end
-                continue
-            if fault:
-                return n_entries, fault, end
-        if length and not layouts[slot].is_taken:
-            learn_layout(text[position:end], layouts[slot], has_indices, has_values)
-        rows[u64(n_entries)], columns[u64(n_entries)], values[u64(n_entries)] = row, column, value
-        position, n_entries = end, n_entries + 1
-    return n_entries, 0, 0
-
-
-@kernel
-def count_entries(text: Array) -> int:
-    position = n_entries = 0
-    while position < len(text):
-        n_entries += not _ends_entry(text, position)
-        position = next_line(text, position)
-    return n_entries

@@ -1,4 +1,4 @@
-"""MatrixMarket: coordinate and array files, general or with any real symmetry."""
+"""Reads MatrixMarket files: coordinate and array, general or with any real symmetry."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from daskload.core.arrays import Array, offsets_of, pooled
 from daskload.core.builtin_fields import FEATURES
 from daskload.core.errors import InputError
 from daskload.formats.entries import COMPLEX
-from daskload.formats.mtx import parser as kernels
-from daskload.formats.mtx.parser import no_layouts
+from daskload.formats.mtx import parser
 from daskload.formats.source import (
     Chunk,
     Entries,
@@ -43,8 +42,6 @@ from daskload.formats.text.numbers import (
     value_rule,
 )
 
-# The banner and the size line of a MatrixMarket file.
-
 _MAX_LINES = 10**6
 _EXAMPLE = "'%%MatrixMarket matrix coordinate real general'"
 NO_BANNER = (
@@ -65,6 +62,8 @@ _WORDS = {
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """What a file's banner and size line say."""
+
     is_array: bool
     has_values: bool
     is_whole: bool
@@ -73,6 +72,40 @@ class Header:
     n_columns: int
     n_entries: int  # as stored in the file
     body_start: int
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    options = reading.options
+    headers = [read_header(file, options.keyword("format")) for file in files]
+    ranges = [
+        f.ranges(h.body_start, reading.range_bytes) for f, h in zip(files, headers, strict=True)
+    ]
+    # An array's values get their row and column from their place in the file.
+    to_count = [r for h, texts in zip(headers, ranges, strict=True) if h.is_array for r in texts]
+    tallies = iter(reading.count(_count_entries, to_count))
+    sources = []
+    for file, header, texts in zip(files, headers, ranges, strict=True):
+        firsts = offsets_of([next(tallies)["entries"] if header.is_array else 0 for _ in texts])
+        if header.is_array:
+            _check_count(file, header, int(firsts[-1]))
+        pieces = [
+            _MtxPiece(r, header, options, int(n)) for r, n in zip(texts, firsts, strict=False)
+        ]
+        n_rows, n_columns = header.n_rows, header.n_columns
+        if options.transpose:
+            n_rows, n_columns = n_columns, n_rows
+        shape = Shape(n_columns, header.has_values, header.is_whole)
+        check = partial(_check_totals, file, header, options)
+        n_entries = header.n_entries * (2 if header.mirror else 1)
+        sources.append(
+            Source(str(file), n_rows, {FEATURES: shape}, pieces, check, n_entries=n_entries)
+        )
+    return sources
+
+
+FORMAT = Format(
+    "mtx", (".mtx", ".mm"), open_files, frozenset({"transpose", "check_counts", "feature_base"})
+)
 
 
 def read_header(file: SourceFile, format_keyword: str) -> Header:
@@ -106,6 +139,8 @@ def read_header(file: SourceFile, format_keyword: str) -> Header:
 
 
 def _read_banner(file: SourceFile, line: Line, format_keyword: str) -> list[str]:
+    """Checks the banner, and returns its format, field and symmetry."""
+
     def refuse(problem: str) -> InputError:
         return file.error(line.start, line.text, problem)
 
@@ -143,7 +178,7 @@ def _read_size(file: SourceFile, line: Line, *, is_array: bool) -> list[int]:
 
 
 def _whole_number(field: bytes) -> int:
-    """Takes R's 1e+05 too; -1 for anything that is not a whole number."""
+    """Parses a size, which R may write as 1e+05. Gives -1 for anything but a whole number."""
     match = _SIZE.fullmatch(field)
     if not match:
         return -1
@@ -152,36 +187,10 @@ def _whole_number(field: bytes) -> int:
     return -1 if rest else int(size)
 
 
-def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    options = reading.options
-    headers = [read_header(file, options.keyword("format")) for file in files]
-    ranges = [
-        f.ranges(h.body_start, reading.range_bytes) for f, h in zip(files, headers, strict=True)
-    ]
-    # An array's values get their row and column from their place in the file.
-    to_count = [r for h, texts in zip(headers, ranges, strict=True) if h.is_array for r in texts]
-    tallies = iter(reading.count(_count_entries, to_count))
-    sources = []
-    for file, header, texts in zip(files, headers, ranges, strict=True):
-        firsts = offsets_of([next(tallies)["entries"] if header.is_array else 0 for _ in texts])
-        if header.is_array:
-            _check_count(file, header, int(firsts[-1]))
-        pieces = [_Piece(r, header, options, int(n)) for r, n in zip(texts, firsts, strict=False)]
-        n_rows, n_columns = (header.n_rows, header.n_columns)[:: -1 if options.transpose else 1]
-        shape = Shape(n_columns, header.has_values, header.is_whole)
-        check = partial(_check_totals, file, header, options)
-        n_entries = header.n_entries * (2 if header.mirror else 1)
-        sources.append(Source(str(file), n_rows, {FEATURES: shape}, pieces, check, {}, n_entries))
-    return sources
-
-
-FORMAT = Format(
-    "mtx", (".mtx", ".mm"), open_files, frozenset({"transpose", "check_counts", "feature_base"})
-)
-
-
 @dataclass(frozen=True, slots=True)
-class _Piece:
+class _MtxPiece:
+    """A range of a file's entries, which a task reads."""
+
     range: TextRange
     header: Header
     options: ReadOptions
@@ -213,17 +222,18 @@ class _Piece:
             yield Chunk({FEATURES: entries}, chunk.done, tally)
 
     def _parse(self, chunk: TextChunk) -> Entries:
-        header, dtype = self.header, self.options.dtype
+        header = self.header
+        dtype = self.options.dtype
         most = len(chunk.data) // (2 if header.is_array else 4) + 2
         rows, columns, values = (pooled(most, np.int64) for _ in range(3))
-        n_entries, fault, position = kernels.parse_entries(
+        n_entries, fault, position = parser.parse_entries(
             chunk.data,
             (header.n_rows, header.n_columns),
             self._base,
             not header.is_array,
             header.has_values,
             value_rule(dtype, is_whole=header.is_whole),
-            no_layouts(),
+            parser.no_layouts(),
             rows,
             columns,
             values,
@@ -237,22 +247,25 @@ class _Piece:
         header = self.header
         data = chunk.data.tobytes()
         line = data[data.rfind(b"\n", 0, position) + 1 :].partition(b"\n")[0]
-        fields = "row column " * (not header.is_array) + "value" * header.has_values
-        layout = f"Under this banner an entry is '{fields.strip()}', separated by spaces"
-        if fault == kernels.OUTSIDE:
+        fields = [] if header.is_array else ["row", "column"]
+        if header.has_values:
+            fields.append("value")
+        layout = f"Under this banner an entry is '{' '.join(fields)}', separated by spaces"
+        if fault == parser.OUTSIDE:
             return self._explain_outside(line.split()[:2])
-        if fault == kernels.BAD_INDEX:
+        if fault == parser.BAD_INDEX:
             return f"An index is not a whole number. {layout}; correct the line."
-        if fault == kernels.TOO_FEW_FIELDS:
+        if fault == parser.TOO_FEW_FIELDS:
             return f"The line is too short. {layout}; was the file cut, or is it a pattern?"
-        if fault == kernels.TOO_MANY_FIELDS:
+        if fault == parser.TOO_MANY_FIELDS:
             return f"The line has too many fields. {layout}; correct the line or the banner."
         if fault == NOT_A_NUMBER and b"," in line:
             return DECIMAL_COMMA
         return explain_value_fault(fault, self.options.dtype, is_labels=self.options.is_labels)
 
     def _explain_outside(self, fields: list[bytes]) -> str:
-        n_rows, n_columns, base = self.header.n_rows, self.header.n_columns, self._base
+        n_rows, n_columns = self.header.n_rows, self.header.n_columns
+        base = self._base
         outside = (
             f"An index lies outside the matrix: rows run from {base} to {n_rows - 1 + base} and "
             f"columns from {base} to {n_columns - 1 + base}."
@@ -270,6 +283,7 @@ class _Piece:
         return f"{outside} Correct the entry or the size line."
 
     def _mirrored(self, entries: Entries) -> Entries:
+        """Adds the entries across the diagonal, which a symmetric file leaves out."""
         is_diagonal = entries.rows == entries.columns
         rows, columns, values = entries.where(~is_diagonal).transposed()
         if entries.values is not None and values is not None:
@@ -294,17 +308,20 @@ class _Piece:
 
 
 def _count_entries(text: TextRange) -> Tally:
-    return Counter(entries=sum(kernels.count_entries(chunk.data) for chunk in text.chunks()))
+    return Counter(entries=sum(parser.count_entries(chunk.data) for chunk in text.chunks()))
 
 
 def _place_values(values: Array, first_entry: int, header: Header) -> Entries:
-    """An array lists its columns in turn: whole, or from the diagonal down if it is mirrored."""
+    """Places an array's values. It lists each column whole, or from the diagonal down."""
     places = np.flatnonzero(values)
-    values, places = values[places], places + first_entry
+    values = values[places]
+    places = places + first_entry
     if not header.mirror:
         columns, rows = np.divmod(places, max(header.n_rows, 1))
         return Entries(rows, columns, values)
-    first_rows = np.arange(header.n_rows) + (header.mirror < 0)
+    first_rows = np.arange(header.n_rows)
+    if header.mirror < 0:  # a skew-symmetric array leaves out its diagonal
+        first_rows += 1
     column_starts = offsets_of(header.n_rows - first_rows)
     columns = np.searchsorted(column_starts, places, side="right") - 1
     return Entries(first_rows[columns] + places - column_starts[columns], columns, values)

@@ -1,4 +1,4 @@
-"""MatrixMarket: a file for each matrix, in source order. A view also gets a file of row ids."""
+"""Writes MatrixMarket: a file for each matrix, in source order. A view also gets one of row ids."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,9 @@ from daskload.formats.export import (
 
 
 def encode(block: ExportedRows) -> dict[str, Any]:
-    streams, numbers = {}, block.rows.ids
+    """Formats a block's entries, as a stream of text for each file."""
+    streams = {}
+    numbers = block.rows.ids
     if block.row_set is not None:
         numbers = block.row_set.ranks(numbers)
         # Blocks come in stored order, so each writes as many of the sorted ids as it has rows.
@@ -37,9 +39,13 @@ def encode(block: ExportedRows) -> dict[str, Any]:
 
 
 def outputs(data: ExportInfo) -> Iterator[Output]:
+    """Names the files, each with its banner and size line."""
     for name in data.schema.names:
-        type, n_entries = data.schema.matrix(name), data.totals.n_items.get(name, 0)
-        field = "pattern" if not type.has_values else "integer" if type.dtype == "int64" else "real"
+        type = data.schema.matrix(name)
+        n_entries = data.totals.n_items.get(name, 0)
+        field = "pattern"
+        if type.has_values:
+            field = "integer" if type.dtype == "int64" else "real"
         banner = f"%%MatrixMarket matrix coordinate {field} general\n"
         yield Output(
             f"{name}.mtx",
@@ -51,6 +57,7 @@ def outputs(data: ExportInfo) -> Iterator[Output]:
 
 
 def holds(schema: Schema) -> list[str]:
+    """Lists the other fields that get a file: the matrices with plain names."""
     return [
         n for n in extra_names(schema) if schema[n].kind == "matrix" and PLAIN_NAME.fullmatch(n)
     ]

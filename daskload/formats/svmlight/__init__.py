@@ -1,4 +1,4 @@
-"""svmlight, or LIBSVM."""
+"""Reads and writes svmlight files, also known as LIBSVM."""
 
 from daskload.formats.svmlight.reader import FORMAT
 from daskload.formats.svmlight.writer import EXPORTS

@@ -1,4 +1,4 @@
-"""Text with a line for each row, in svmlight's grammar: what svmlight, xc and ids share."""
+"""Counts and reads lines in svmlight's grammar, for the formats svmlight, xc and ids."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from daskload.core.arrays import offsets_of, pooled
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.errors import InputError
 from daskload.formats.source import Chunk, Entries, Reading, ReadOptions, Shape, Tally, Values
-from daskload.formats.svmlight import parser as kernels
+from daskload.formats.svmlight import parser
 from daskload.formats.svmlight.parser import SvmlightDialect
 from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.table import columns_of
@@ -47,7 +47,7 @@ class Counted:
         return sum(self.tallies, Counter[str]())
 
     def blanks_are_rows(self, n_rows: int, authority: str, *, is_strict: bool = True) -> bool:
-        """A blank line is an empty row, or it is noise. Only a known row count can say which."""
+        """Decides by a known number of rows whether blank lines are empty rows, or only noise."""
         filled, blanks = self.total["rows"], self.total["blanks"]
         if is_strict and n_rows not in (filled, filled + blanks):
             also = f" and {blanks:,} blank lines" if blanks else ""
@@ -58,8 +58,10 @@ class Counted:
         return n_rows != filled
 
     def pieces(self, dialect: SvmlightDialect, options: ReadOptions) -> tuple[int, list[Lines]]:
-        """The number of rows, and the pieces that hold them."""
-        lengths = [t["rows"] + t["blanks"] * dialect.blanks_are_rows for t in self.tallies]
+        """Gives the number of rows, and the pieces that read them."""
+        lengths = [
+            t["rows"] + (t["blanks"] if dialect.blanks_are_rows else 0) for t in self.tallies
+        ]
         *firsts, n_rows = offsets_of(lengths).tolist()
         return n_rows, [
             Lines(r, dialect, options, n) for r, n in zip(self.ranges, firsts, strict=True)
@@ -69,6 +71,7 @@ class Counted:
 def count_files(
     files: Sequence[SourceFile], starts: Sequence[int], reading: Reading, *, has_features: bool
 ) -> list[Counted]:
+    """Counts the rows and the kinds of label in each file, from its byte in `starts`."""
     ranges = [f.ranges(start, reading.range_bytes) for f, start in zip(files, starts, strict=True)]
     count = partial(_count, int(has_features))
     tallies = iter(reading.count(count, [text for texts in ranges for text in texts]))
@@ -93,19 +96,18 @@ def dialect_of(options: ReadOptions, *, feature_base: int) -> SvmlightDialect:
 
 
 def label_shape(counted: list[Counted], n_labels: int | None, base: int | None) -> Shape:
-    """One column if the labels say yes or no: as -1 and +1, or as 0 and 1 where there is one label.
+    """Decides whether labels are ids, or say yes and no in a single column.
 
-    Plain ones alone are label 1, unless there is one label. Zeros are that label's id if `base`
-    says so, or if it is by having no label that other rows say no.
+    They say yes and no if they are -1 and +1; or 0 and 1, where `n_labels` is 1. Ones without a
+    sign are otherwise the id 1. Zeros stay the id 0 if `base` is given, or if there are no ones and
+    other rows say no by having no label.
     """
     total = sum((each.total for each in counted), Counter[str]())
     ids = Shape(None, has_values=False)
     if not total["others"] and (total["minus_ones"] or total["plus_ones"] or n_labels == 1):
         return ids._replace(n_columns=1)
-    has_ones, lacks_some = (
-        total["labels"] > total["zeros"],
-        total["rows"] + total["blanks"] > total["labels"],
-    )
+    has_ones = total["labels"] > total["zeros"]
+    lacks_some = total["rows"] + total["blanks"] > total["labels"]
     is_zero_one = total["others"] == total["zeros"] and not total["minus_ones"]
     if is_zero_one and n_labels == 1 and base is None and (has_ones or not lacks_some):
         return ids._replace(n_columns=1)
@@ -113,14 +115,16 @@ def label_shape(counted: list[Counted], n_labels: int | None, base: int | None) 
 
 
 def _count(has_features: int, text: TextRange) -> Tally:
-    counts = np.zeros(len(kernels.COUNTS), np.int64)
+    counts = np.zeros(len(parser.COUNTS), np.int64)
     for chunk in text.chunks():
-        kernels.count_lines(chunk.data, has_features, counts)
-    return Counter(dict(zip(kernels.COUNTS, counts.tolist(), strict=True)))
+        parser.count_lines(chunk.data, has_features, counts)
+    return Counter(dict(zip(parser.COUNTS, counts.tolist(), strict=True)))
 
 
 @dataclass(frozen=True, slots=True)
 class Lines:
+    """The piece that reads a range of lines."""
+
     range: TextRange
     dialect: SvmlightDialect
     options: ReadOptions
@@ -138,7 +142,7 @@ class Lines:
             features = pooled(3 * (len(chunk.data) // 4 + 1), np.int64).reshape(3, -1)
             labels = pooled(2 * (len(chunk.data) // 2 + 1), np.int64).reshape(2, -1)
             first_row = row
-            row, n_features, n_labels, fault, position = kernels.parse_lines(
+            row, n_features, n_labels, fault, position = parser.parse_lines(
                 chunk.data, self.dialect, row, features, labels
             )
             if fault:
@@ -158,12 +162,14 @@ class Lines:
             )
 
     def _heads(self, chunk: TextChunk, first_row: int, n_rows: int) -> pa.RecordBatch:
+        """Reads the target and the qid before each line's features, as a table."""
         wanted = np.isin(list(HEADS), columns_of(self.readers or {}))
-        heads, found = np.zeros((2, n_rows), np.int64), np.zeros((2, n_rows), bool)
-        _, fault, position = kernels.read_heads(chunk.data, wanted, heads, found)
+        heads = np.zeros((2, n_rows), np.int64)
+        found = np.zeros((2, n_rows), bool)
+        _, fault, position = parser.read_heads(chunk.data, wanted, heads, found)
         if fault:
             problem = (
-                "A target is one number" if fault == kernels.BAD_TARGET else "A qid is an integer"
+                "A target is one number" if fault == parser.BAD_TARGET else "A qid is an integer"
             )
             raise self.range.file.error_in(
                 chunk, position, f"{problem}. Correct the line, or leave that field out."
@@ -179,43 +185,39 @@ class Lines:
         return pa.record_batch(arrays, list(HEADS))
 
     def _explain(self, fault: int, chunk: TextChunk, position: int) -> str:
-        dialect, keyword = self.dialect, self.options.keyword
+        dialect = self.dialect
+        keyword = self.options.keyword
         if re.match(rb"\d+:\d+:", chunk.data[position:][:60].tobytes()):
             return (
                 "That is libffm's field:index:value, and svmlight has no field. Drop each field "
                 "number, as sed -E 's/ [0-9]+:([0-9]+:)/ \\1/g' does, and pass feature_base=0."
             )
-        if fault == kernels.BAD_LABEL and not dialect.has_features:
+        if fault == parser.BAD_LABEL and not dialect.has_features:
             return (
                 "A line lists its row's label ids, as whole numbers. For a name on each line, or a "
                 'header, pass label_format="csv"; for a file in another format, its label_format=.'
             )
-        if fault == kernels.BAD_LABEL:
+        if fault == parser.BAD_LABEL:
             return "A line starts with its labels: whole numbers, joined by commas. Correct it."
         is_svmlight = self.readers is not None
-        if fault == kernels.FRACTIONAL_LABEL:
+        if fault == parser.FRACTIONAL_LABEL:
+            cure = 'Keep it as a field, with fields=["target"]; or give' if is_svmlight else "Give"
             return (
                 "The label is fractional, like a regression target, and labels here are ids. "
-                + (
-                    'Keep it as a field, with fields=["target"]; or give '
-                    if is_svmlight
-                    else "Give "
-                )
-                + "targets as a matrix of one column, in labels=."
+                f"{cure} targets as a matrix of one column, in labels=."
             )
-        if fault == kernels.LABEL_OUTSIDE:
+        if fault == parser.LABEL_OUTSIDE:
+            as_field = ' If they are targets, pass fields=["target"].' if is_svmlight else ""
             return (
                 f"Labels run {_span(dialect.label_base, dialect.n_labels)}, or are all -1 and +1. "
-                "Renumber them, or change label_base or n_labels."
-                + ' If they are targets, pass fields=["target"].'
-                * is_svmlight
+                f"Renumber them, or change label_base or n_labels.{as_field}"
             )
-        if fault == kernels.BAD_PAIR:
+        if fault == parser.BAD_PAIR:
             return (
                 "Features are written index:value, and several labels are joined by commas. "
                 'Correct the line; if it is a header of sizes, pass format="xc".'
             )
-        if fault == kernels.INDEX_OUTSIDE:
+        if fault == parser.INDEX_OUTSIDE:
             other_base = 1 - dialect.feature_base
             return (
                 f"Feature indices run {_span(dialect.feature_base, dialect.n_features)}. If they "

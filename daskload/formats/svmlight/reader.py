@@ -1,9 +1,10 @@
-"""svmlight, or LIBSVM: a line for each row, with its labels and then its features."""
+"""Opens svmlight files, which have a line for each row: its labels, and then its features."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
+from typing import NoReturn
 
 import pyarrow as pa
 
@@ -43,12 +44,11 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     may_lack_labels = reading.inherited is not None and LABELS in reading.inherited.fields
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=True)
     if not any(each.total["rows"] for each in counted):
-        if line := next((line for line in files[0].lines() if b"\r" in line.text), None):
-            raise files[0].error(line.start, line.text, BARE_CARRIAGE_RETURNS)
-        raise InputError(f"{files[0]} holds no rows. If it was cut short, fetch or write it again.")
+        _refuse_empty(files[0])
     for each, head in zip(counted, heads, strict=True):
         _refuse_weights(each, head, options)
     bases = _feature_bases(counted, heads, reading)
+
     has_labels = options.n_labels is not None or options.label_base is not None
     has_labels |= reading.label_names is not None or may_lack_labels
     if any(TARGET in spec.columns for spec in reading.fields) and not has_labels:
@@ -63,17 +63,54 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     has_any |= n_labels is not None and not may_lack_labels
     if has_any and not options.skips_labels:
         shapes[LABELS] = labels
+
     sources = []
     for each, base in zip(counted, bases, strict=True):
         dialect = dialect_of(options, feature_base=base)._replace(is_binary=is_binary)
         n_rows, lines = each.pieces(dialect, options)
-        table = _Heads(str(each.file), n_rows, [replace(x, needs_qid=needs_qid) for x in lines])
+        table = _HeadTable(str(each.file), n_rows, [replace(x, needs_qid=needs_qid) for x in lines])
         readers = field_readers(table, reading.fields, options.dtype)
         source = table_source(table, readers, reading.range_bytes)
         pieces = table.pieces(readers, reading.range_bytes)
-        fields, layout = {**shapes, **source.fields}, {"feature_base": dialect.feature_base}
+        fields = {**shapes, **source.fields}
+        layout = {"feature_base": dialect.feature_base}
         sources.append(replace(source, fields=fields, pieces=pieces, layout=layout))
     return sources
+
+
+def recognises(file: SourceFile, head: bytes) -> bool:
+    """Checks that the first lines keep to the grammar, up to one that has a feature."""
+    if b"\0" in head or not re.match(rb"[\s#+\-.\d]", head):
+        return False
+    for line in islice(file.lines(), 1000):
+        start = line.text if len(line.text) < 200 else line.text[:200].rpartition(b" ")[0]
+        after_first = start.partition(b" ")[2]
+        if _WEIGHTED.match(start) and b":" in after_first:  # refused later, by name
+            start = after_first
+        match = _LINE.fullmatch(start)
+        if not match:
+            return False
+        if match[1]:  # the features
+            return True
+    return False
+
+
+FORMAT = Format(
+    "svmlight",
+    (".svm", ".svmlight", ".libsvm"),
+    open_files,
+    frozenset({"feature_base", "label_base", "fields"}),
+    recognises=recognises,
+    has_parts=True,
+)
+
+
+def _refuse_empty(file: SourceFile) -> NoReturn:
+    """Refuses a file without rows, which may be one long comment if its lines end in bare CRs."""
+    for line in file.lines():
+        if b"\r" in line.text:
+            raise file.error(line.start, line.text, BARE_CARRIAGE_RETURNS)
+    raise InputError(f"{file} holds no rows. If it was cut short, fetch or write it again.")
 
 
 def _first_lines(file: SourceFile) -> list[Line]:
@@ -82,7 +119,7 @@ def _first_lines(file: SourceFile) -> list[Line]:
 
 
 def _heads_in(heads: Sequence[list[Line]]) -> list[str]:
-    """Which of `HEADS` the files' first lines have."""
+    """Finds which of a target and a qid the files' first lines have."""
     lines = [line.text.partition(b"#")[0] for head in heads for line in head]
     firsts = [line.split()[0] for line in lines if line.strip()]
     found = {TARGET: any(b":" not in first for first in firsts), QID: b"qid:" in b" ".join(lines)}
@@ -92,9 +129,10 @@ def _heads_in(heads: Sequence[list[Line]]) -> list[str]:
 def _feature_bases(
     counted: Sequence[Counted], heads: Sequence[list[Line]], reading: Reading
 ) -> list[int]:
-    """Each file's first index: 1, unless it has scikit-learn's comment that says otherwise."""
-    stated, options = list(map(_stated_base, heads)), reading.options
-    recipe = reading.inherited and reading.inherited.recipe
+    """Finds each file's first index: 1, unless scikit-learn's comment or a recipe says 0."""
+    options = reading.options
+    stated = [_stated_base(head) for head in heads]
+    recipe = reading.inherited.recipe if reading.inherited else None
     if recipe and recipe.get("format") == "svmlight" and recipe.get("feature_base") is not None:
         stated = [recipe.get("feature_base") if base is None else base for base in stated]
     silent = [
@@ -117,13 +155,13 @@ def _stated_base(head: list[Line]) -> int | None:
 
 
 def _refuse_weights(counted: Counted, head: list[Line], options: ReadOptions) -> None:
-    """XGBoost's label:weight looks like the first feature of a row that has no label.
+    """Refuses XGBoost's label:weight, which looks like the first feature of a row without labels.
 
     Writers start such a row with a space. Where no labels are wanted, only a pair that is out of
     order gives the weights away.
     """
     rows = [line for line in head if not line.text.lstrip().startswith(b"#")]
-    starts = [start for line in rows if (start := _WEIGHTED.match(line.text))]
+    starts = list(filter(None, (_WEIGHTED.match(line.text) for line in rows)))
     if counted.total["labels"] and starts and not options.skips_labels:
         _refuse_weights_on_some_lines(counted.file, rows)
     if counted.total["labels"] or not rows or len(starts) < len(rows):
@@ -143,7 +181,7 @@ def _refuse_weights(counted: Counted, head: list[Line], options: ReadOptions) ->
 
 
 def _refuse_weights_on_some_lines(file: SourceFile, rows: list[Line]) -> None:
-    """Only where a row may have several labels is a row without any to be expected."""
+    """Refuses a line that starts with a pair, where all other lines have exactly one label."""
     others = [line.text for line in rows if not _WEIGHTED.match(line.text)]
     if others and not any(text[:1].isspace() or b"," in text.split()[0] for text in others):
         line = next(line for line in rows if _WEIGHTED.match(line.text))
@@ -156,33 +194,9 @@ def _refuse_weights_on_some_lines(file: SourceFile, rows: list[Line]) -> None:
         )
 
 
-def recognises(file: SourceFile, head: bytes) -> bool:
-    """Its first lines keep to the grammar, and one has a feature."""
-    if b"\0" in head or not re.match(rb"[\s#+\-.\d]", head):
-        return False
-    for line in islice(file.lines(), 1000):
-        start = line.text if len(line.text) < 200 else line.text[:200].rpartition(b" ")[0]
-        after_first = start.partition(b" ")[2]
-        if _WEIGHTED.match(start) and b":" in after_first:  # refused later, by name
-            start = after_first
-        if not (match := _LINE.fullmatch(start)) or match[1]:
-            return bool(match)
-    return False
-
-
-FORMAT = Format(
-    "svmlight",
-    (".svm", ".svmlight", ".libsvm"),
-    open_files,
-    frozenset({"feature_base", "label_base", "fields"}),
-    recognises=recognises,
-    has_parts=True,
-)
-
-
 @dataclass(frozen=True)
-class _Heads:
-    """What stands before each line's features, as a table."""
+class _HeadTable:
+    """Presents the target and the qid before each line's features as a table."""
 
     name: str
     n_rows: int

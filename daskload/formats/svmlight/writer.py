@@ -1,4 +1,4 @@
-"""svmlight and the Extreme Classification text, with a file of row ids."""
+"""Writes svmlight and the Extreme Classification text, each with a file of row ids."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,6 +24,7 @@ _TARGET, _QID = "target", "qid"
 
 
 def encode(first_index: int, block: ExportedRows) -> dict[str, Any]:
+    """Formats a block's rows as lines, and their ids."""
     features, labels = features_of(block.rows).with_values(), labels_of(block.rows)
     # Readers skip a blank line, so a row that would be one gets an explicit zero.
     is_blank = sum(np.diff(matrix.offsets) for matrix in (features, labels) if matrix) == 0
@@ -47,21 +48,25 @@ def encode(first_index: int, block: ExportedRows) -> dict[str, Any]:
 
 
 def outputs(name: str, has_header: bool, data: ExportInfo) -> Iterator[Output]:
+    """Names the two files. The xc format starts with a header of sizes."""
     features, labels = data.schema.matrix(FEATURES), label_type(data.schema)
     if labels and labels.has_values:
         raise InputError(
             'Some labels are not 1, and this format has only their ids. Use format="mtx".'
         )
     sizes = f"{data.totals.n_rows} {features.n_columns} {labels.n_columns if labels else 0}\n"
-    yield Output(name, sizes.encode() * has_header, "rows")
+    yield Output(name, sizes.encode() if has_header else b"", "rows")
     yield Output(f"{name}.row_ids", b"", "ids")
 
 
 def holds(schema: Schema) -> list[str]:
-    """A line starts with its labels or else its target, and may go on with its query's id."""
+    """Lists the fields that a line can hold: a target in place of labels, and a qid."""
 
     def is_number(name: str, kinds: str) -> bool:
-        if name not in schema or not isinstance(type := schema[name], DenseType):
+        if name not in schema:
+            return False
+        type = schema[name]
+        if not isinstance(type, DenseType):
             return False
         return type.width is None and np.dtype(type.dtype).kind in kinds
 
