@@ -1,3 +1,5 @@
+"""Runs a few hundred seeds of each fuzzer."""
+
 import signal
 from collections import Counter
 
@@ -16,6 +18,7 @@ def test_random_layouts_are_read_as_meant(tmp_path, check):
     assert Counter(check(seed, tmp_path) for seed in range(80))["read"] > 50
 
 
+@pytest.mark.integration
 def test_the_gather_stays_within_damaged_pages():
     """In a process of its own, which a read beyond them would kill."""
     code = "import fuzz_gather as f; print(*(f.check_gather(seed) for seed in range(3000)))"
@@ -23,6 +26,7 @@ def test_the_gather_stays_within_damaged_pages():
     assert min(outcomes["read"], outcomes["refused"]) > 300
 
 
+@pytest.mark.integration
 def test_reading_beyond_the_fuzzed_bytes_would_be_noticed():
     code = "import ctypes, fuzz_gather as f; ctypes.string_at(f.fenced(b'ab', 1).ctypes.data, 3)"
     assert python("-c", code, cwd=ROOT / "tests", check=False).returncode == -signal.SIGSEGV

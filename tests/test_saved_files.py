@@ -45,6 +45,7 @@ def test_the_recorded_cases(real_data, tmp_path):
         assert refusal is None or all(word.lower() in refusal for word in case.get("mentions", ()))
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore::UserWarning:zarr", "ignore:Writing zarr v2")
 def test_on_a_cluster_from_a_web_server(client, tmp_path):
     lists = {"a_matrix.mtx": COUNTS.T, "a_genes.tsv": GENE_LINES, "a_barcodes.tsv": '"x"\n"A"\n"C"'}

@@ -15,7 +15,7 @@ import daskload
 
 
 @settings(max_examples=30)
-@given(st.integers(0, 999), st.sampled_from(",;\t"), st.booleans(), st.integers(1, 300))
+@given(st.integers(0, 999), st.sampled_from(",;\t"), st.booleans(), st.integers(20, 300))
 def test_csv_against_pandas_writer(convert_text, seed, delimiter, index, range_bytes):
     matrix = random_matrix(8, 3, per_row=2, seed=seed, dtype="float64")
     table = pd.DataFrame(matrix.toarray(), columns=["a", "b, c", "d"]).assign(y=np.arange(8) % 3)

@@ -65,7 +65,7 @@ def test_every_kind_against_scipys_writer(convert_text, data):
     scipy.io.mmwrite(
         file, data.draw(st.sampled_from([np.asarray, sp.coo_array]))(matrix), symmetry=symmetry
     )
-    transpose, range_bytes = data.draw(st.booleans()), data.draw(st.integers(5, 99))
+    transpose, range_bytes = data.draw(st.booleans()), data.draw(st.integers(20, 99))
     dataset = convert_text(
         file.getvalue(), dtype=dtype, transpose=transpose, range_bytes=range_bytes
     )

@@ -89,23 +89,7 @@ def test_integers_are_exact(value, style):
 @pytest.mark.parametrize(
     ("token", "dtype", "is_whole", "fault"),
     [
-        *(
-            (t, "float64", False, NOT_A_NUMBER)
-            for t in [
-                "-",
-                ".",
-                "1e",
-                "1e+",
-                "0x10",
-                "1_0",
-                "1.2.3",
-                "infi",
-                "nan1",
-                "--1",
-                "1,5",
-                "1f",
-            ]
-        ),
+        *((token, "float64", False, NOT_A_NUMBER) for token in MALFORMED),
         ("1.7976931348623159e308", "float64", False, TOO_LARGE),
         ("-3.4028236e38", "float32", False, TOO_LARGE),
         ("9223372036854775808", "int64", False, TOO_LARGE),

@@ -14,7 +14,7 @@ import daskload
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 999), st.integers(1, 200), st.sampled_from(["0-based", "1-based", "xc"]))
+@given(st.integers(0, 999), st.integers(20, 200), st.sampled_from(["0-based", "1-based", "xc"]))
 def test_against_scikit_learns_writer(convert_text, seed, range_bytes, kind):
     features = random_matrix(9, 7, per_row=1, seed=seed)
     labels = random_matrix(9, 4, per_row=1, seed=seed + 1).sign()

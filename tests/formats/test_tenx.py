@@ -1,3 +1,5 @@
+"""10x folders and HDF5 files, as Cell Ranger and other pipelines save them."""
+
 import gzip
 
 import h5py
