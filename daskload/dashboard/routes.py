@@ -1,4 +1,6 @@
-"""The page's addresses. Links between them are relative, so a proxy may add any prefix."""
+"""Serves the page and its JSON. Links between them are relative, so a proxy may add a prefix."""
+
+from __future__ import annotations
 
 import asyncio
 from importlib.resources import files
@@ -15,18 +17,26 @@ _POLICY = (
 )
 
 
-class _Page(RequestHandler):
+def routes(scheduler: Any, record: JobRecord) -> list[Any]:
+    return [
+        (r".*/daskload", _PageHandler),
+        (r".*/daskload/", _SlashHandler),
+        (r".*/daskload\.json", _JobsHandler, {"scheduler": scheduler, "record": record}),
+    ]
+
+
+class _PageHandler(RequestHandler):
     def get(self) -> None:
         self.set_header("Content-Security-Policy", _POLICY)
         self.write(files("daskload.dashboard").joinpath("page.html").read_bytes())
 
 
-class _WithSlash(RequestHandler):
+class _SlashHandler(RequestHandler):
     def get(self) -> None:
         self.redirect("../daskload")
 
 
-class _Jobs(RequestHandler):
+class _JobsHandler(RequestHandler):
     def initialize(self, scheduler: Any, record: JobRecord) -> None:
         self._scheduler = scheduler
         self._record = record
@@ -41,11 +51,3 @@ class _Jobs(RequestHandler):
         self.set_header("Daskload-Scheduler-Id", self._scheduler.id)
         self.set_header("Daskload-Scheduler-Status", self._scheduler.status.name)
         self.write(self._record.to_json())
-
-
-def routes(scheduler: Any, record: JobRecord) -> list[Any]:
-    return [
-        (r".*/daskload", _Page),
-        (r".*/daskload/", _WithSlash),
-        (r".*/daskload\.json", _Jobs, {"scheduler": scheduler, "record": record}),
-    ]

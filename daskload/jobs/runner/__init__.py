@@ -1,1 +1,1 @@
-"""Running a job's tasks on any scheduler, with progress and receipts."""
+"""Runs a job's tasks on any scheduler, with progress and receipts."""

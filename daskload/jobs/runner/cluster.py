@@ -1,4 +1,6 @@
-"""A `distributed` cluster as the place where a job runs."""
+"""Runs a job's tasks on a `distributed` cluster, after checking that the cluster can do them."""
+
+from __future__ import annotations
 
 import asyncio
 import logging
@@ -24,94 +26,18 @@ from daskload.storage.errors import StorageError, UnavailableError
 from daskload.storage.location import Location
 from daskload.storage.retries import briefly
 
-# Checks, before any real work, that a cluster can do the job.
-
 _ANSWER_SECONDS = 30
-
-logger = logging.getLogger("daskload")
-
-
-def probe_cluster(
-    client: Any, workers: Sequence[str], places: Sequence[tuple[str, Location]]
-) -> set[str]:
-    """`places` are files, each with a description, that every worker must see as we do.
-
-    Returns the workers that gave no answer, because they have died or are frozen.
-    """
-
-    # Defined here so that it travels by value, to processes that may lack this module.
-    def their_build() -> str:
-        try:
-            from daskload.core.version import build
-        except ImportError as error:
-            return f"no usable daskload ({error})"
-        return build()
-
-    answers = ask_each(client, workers, their_build)
-    builds = {f"Worker {address}": theirs for address, theirs in answers.items()}
-    # The scheduler unpickles the tasks, so it needs the same classes.
-    for who, theirs in (builds | {"The scheduler": client.run_on_scheduler(their_build)}).items():
-        if theirs != build():
-            raise DaskloadError(
-                f"{who} has {theirs}, and this process has {build()}. Install the same daskload on "
-                "the scheduler and every worker, and restart them."
-            )
-    sizes = [(description, file, file.stamp().n_bytes) for description, file in places]
-    problems = ask_each(client, list(answers), _first_unseen, sizes, secrets_in(sizes))
-    for address, problem in problems.items():
-        if problem:
-            raise DaskloadError(
-                f"Worker {address} {problem} Sources, scratch and destination must be on storage "
-                "that every worker reaches under the same address: a shared filesystem, or an "
-                "object store with its credentials in source_options and storage_options."
-            )
-    for address in (silent := set(workers) - set(problems)):
-        logger.warning("Worker %s does not answer, so this job goes on without it.", address)
-    return silent
-
-
-def ask_each(
-    client: Any, workers: Sequence[str], question: Callable[..., Any], *arguments: Any
-) -> dict[str, Any]:
-    """The answers that come in time. Asking all at once would fail, or wait, with any one."""
-    answers: dict[str, Any] = {}
-
-    async def ask(address: str) -> None:
-        with suppress(OSError):  # a closed connection, or the timeout
-            asking = client.run(question, *arguments, workers=[address])
-            answers.update(await asyncio.wait_for(asking, _ANSWER_SECONDS))
-
-    async def ask_all() -> None:
-        await asyncio.gather(*map(ask, workers))
-
-    client.sync(ask_all)
-    return answers
-
-
-async def _first_unseen(
-    places: Sequence[tuple[str, Location, int]], secrets: dict[str, Secret]
-) -> str | None:
-    receive(secrets)
-    for description, file, n_bytes in places:
-        try:
-            with briefly():
-                stamp = await asyncio.to_thread(file.stamp)  # off the worker's event loop
-        except UnavailableError:  # that says nothing about the worker, and tasks will wait it out
-            return None
-        except StorageError as error:
-            return f"cannot see {description}. {error}"
-        if stamp.n_bytes != n_bytes:
-            return f"sees another file than this process does at {file} ({description})."
-    return None
-
 
 _WORKER_BASE_MEMORY = 200 * MIB  # Python, Dask, Arrow and Numba, before any task
 _UNLIMITED_THREAD_MEMORY = 768 * MIB
-_DRAIN_SECONDS, _INTERRUPTED_DRAIN_SECONDS = 60, 3
+_DRAIN_SECONDS = 60
+_INTERRUPTED_DRAIN_SECONDS = 3
 _TASK_TOPIC = "daskload-tasks"  # one for all jobs, as a scheduler never forgets a topic
 
 _stages: dict[str, Stage] = {}  # that are running in this process, by their bag's name
 _n_jobs = Counter[str]()  # of each client
+
+logger = logging.getLogger("daskload")
 
 
 def active_client() -> Client | None:
@@ -148,7 +74,7 @@ class ClusterBackend:
 
     def probe(self, places: Sequence[tuple[str, Location]]) -> None:
         workers = list(self._workers())
-        self._silent = self._connection.call(partial(probe_cluster, self._client, workers, places))
+        self._silent = self._connection.call(partial(_probe_cluster, self._client, workers, places))
         if self._silent == set(workers):  # any that replace them must be checked
             self.probe(places)
 
@@ -180,7 +106,9 @@ class ClusterBackend:
         # Cancelling would not do: it does not wait for a running task.
         # Nor would `distributed.wait`, which works only with the default client.
         seconds = _INTERRUPTED_DRAIN_SECONDS if is_interrupted else _DRAIN_SECONDS
-        deadline = time.monotonic() + seconds * (not self._connection.is_lost)
+        if self._connection.is_lost:
+            return
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not all(future.done() for future in self._futures):
             time.sleep(POLL_SECONDS)
 
@@ -225,14 +153,14 @@ class ClusterBackend:
                 waiting.remove(future.key[1])
 
     def _wait_for_dropped_tasks(self, bag: str) -> None:
-        """Or one could run twice at once, and go on writing after the job has ended."""
+        """Wait for dropped tasks, lest one run twice at once, or write after the job has ended."""
 
         def is_busy(dask_worker: Any) -> bool:
             return any(task.key[0] == bag for task in dask_worker.state.executing)
 
         while self._client.status != "running":
             self._connection.pause()
-        asking = partial(ask_each, self._client, list(self._workers()), is_busy)
+        asking = partial(_ask_each, self._client, list(self._workers()), is_busy)
         while any(self._connection.call(asking).values()):
             self._connection.pause()
 
@@ -244,13 +172,91 @@ class ClusterBackend:
             )
 
     def _workers(self) -> dict[str, dict[str, Any]]:
-        client, call = self._client, self._connection.call
-        while not (workers := call(partial(client.scheduler_info, n_workers=-1)).get("workers")):
+        """Describe the workers by their addresses, and wait until there is one."""
+        while True:
+            info = self._connection.call(partial(self._client.scheduler_info, n_workers=-1))
+            if info.get("workers"):
+                return dict(info["workers"])
             logger.warning("Waiting for a worker to join the Dask cluster.")
-            task = client.submit(int, pure=False)  # it makes an adaptive cluster grow
+            task = self._client.submit(int, pure=False)  # it makes an adaptive cluster grow
             while not task.done():
                 self._connection.pause()
-        return dict(workers)
+
+
+def _probe_cluster(
+    client: Any, workers: Sequence[str], places: Sequence[tuple[str, Location]]
+) -> set[str]:
+    """Check that all have our daskload, and that each worker sees the `places` as we do.
+
+    Returns the workers that gave no answer, because they have died or are frozen.
+    """
+
+    # Defined here so that it travels by value, to processes that may lack this module.
+    def their_build() -> str:
+        try:
+            from daskload.core.version import build
+        except ImportError as error:
+            return f"no usable daskload ({error})"
+        return build()
+
+    answers = _ask_each(client, workers, their_build)
+    builds = {f"Worker {address}": theirs for address, theirs in answers.items()}
+    # The scheduler unpickles the tasks, so it needs the same classes.
+    for who, theirs in (builds | {"The scheduler": client.run_on_scheduler(their_build)}).items():
+        if theirs != build():
+            raise DaskloadError(
+                f"{who} has {theirs}, and this process has {build()}. Install the same daskload on "
+                "the scheduler and every worker, and restart them."
+            )
+    sizes = [(description, file, file.stamp().n_bytes) for description, file in places]
+    problems = _ask_each(client, list(answers), _first_unseen, sizes, secrets_in(sizes))
+    for address, problem in problems.items():
+        if problem:
+            raise DaskloadError(
+                f"Worker {address} {problem} Sources, scratch and destination must be on storage "
+                "that every worker reaches under the same address: a shared filesystem, or an "
+                "object store with its credentials in source_options and storage_options."
+            )
+    silent = set(workers) - set(problems)
+    for address in silent:
+        logger.warning("Worker %s does not answer, so this job goes on without it.", address)
+    return silent
+
+
+def _ask_each(
+    client: Any, workers: Sequence[str], question: Callable[..., Any], *arguments: Any
+) -> dict[str, Any]:
+    """Collect the answers that come in time. One call to all would fail, or wait, with any one."""
+    answers: dict[str, Any] = {}
+
+    async def ask(address: str) -> None:
+        with suppress(OSError):  # a closed connection, or the timeout
+            asking = client.run(question, *arguments, workers=[address])
+            answers.update(await asyncio.wait_for(asking, _ANSWER_SECONDS))
+
+    async def ask_all() -> None:
+        await asyncio.gather(*map(ask, workers))
+
+    client.sync(ask_all)
+    return answers
+
+
+async def _first_unseen(
+    places: Sequence[tuple[str, Location, int]], secrets: dict[str, Secret]
+) -> str | None:
+    """On a worker, describe the first of these files that it does not see, if any."""
+    receive(secrets)
+    for description, file, n_bytes in places:
+        try:
+            with briefly():
+                stamp = await asyncio.to_thread(file.stamp)  # off the worker's event loop
+        except UnavailableError:  # that says nothing about the worker, and tasks will wait it out
+            return None
+        except StorageError as error:
+            return f"cannot see {description}. {error}"
+        if stamp.n_bytes != n_bytes:
+            return f"sees another file than this process does at {file} ({description})."
+    return None
 
 
 def _report_from_worker(bag: str, task: int, share_done: float) -> None:

@@ -1,4 +1,4 @@
-"""A job's line to a Dask scheduler. It reports on the job, and so notices when none answers."""
+"""Keeps a job in touch with a Dask scheduler: reports on it, and notices when none answers."""
 
 import asyncio
 import time
@@ -18,11 +18,12 @@ Result = TypeVar("Result")
 
 SILENCE_SECONDS = 60  # a scheduler may be busy for long with a large graph
 RECONNECT_SECONDS = 15
-_PUBLISH_SECONDS, _FAREWELL_SECONDS = 0.5, 3
+_PUBLISH_SECONDS = 0.5
+_FAREWELL_SECONDS = 3
 
 
 def connect(scheduler: Any) -> Client:
-    """`scheduler` is an address or a cluster."""
+    """Connect to a cluster, or to a scheduler's address."""
     try:
         return Client(scheduler, set_as_default=False)
     except OSError:
@@ -33,13 +34,14 @@ def connect(scheduler: Any) -> Client:
 
 
 def disconnect(client: Client) -> None:
-    """Without waiting long for a scheduler that has stopped."""
+    """Close a client, without waiting long for a scheduler that has stopped."""
     wait([in_background(client.close, "scheduler")], _FAREWELL_SECONDS)
 
 
 class Connection:
     def __init__(self, client: Any) -> None:
-        self._client, self.is_lost = client, False
+        self._client = client
+        self.is_lost = False
         self._address = client.scheduler.address if client.scheduler else "its address"
         # Counted while waiting, so that a pause of this process is not taken for the scheduler's.
         self._n_silent_polls = 0
@@ -58,13 +60,18 @@ class Connection:
                 wait([last], 0 if self.is_lost else _FAREWELL_SECONDS)
 
     def call(self, request: Callable[[], Result]) -> Result:
-        """Dask's own calls would wait for a frozen scheduler for ever, and fail at any break."""
+        """Make a request of the scheduler, again after a break, and give up if it stays silent.
+
+        Dask's own calls would wait for a frozen scheduler for ever, and fail at any break.
+        """
         for _ in range(round(RECONNECT_SECONDS / POLL_SECONDS)):
             outcome = in_background(request, "scheduler")
             while not wait([outcome], POLL_SECONDS).done:
                 self.polled()
             error = outcome.exception()
-            is_cut_off = isinstance(error, OSError) or (error and self._client.status != "running")
+            is_cut_off = isinstance(error, OSError) or (
+                error is not None and self._client.status != "running"
+            )
             if not is_cut_off or isinstance(error, DaskloadError | CancelledError):
                 return outcome.result()
             self.pause()
@@ -75,7 +82,7 @@ class Connection:
         self.polled()
 
     def polled(self) -> None:
-        """Call it after each wait of `POLL_SECONDS`. It raises once the scheduler is given up."""
+        """Count one wait of `POLL_SECONDS`, and raise once the scheduler is given up."""
         self._require_open()
         self._n_silent_polls += 1
         patience = SILENCE_SECONDS if self._client.status == "running" else RECONNECT_SECONDS
@@ -95,7 +102,7 @@ class Connection:
         )
 
     async def _keep_publishing(self, job: Job, *, once: bool = False) -> None:
-        """With `once`, until the scheduler has heard."""
+        """Tell the scheduler how the job stands: regularly, or with `once` until it has heard."""
         while self._client.status not in ("closing", "closed"):
             with suppress(Exception):  # `polled` tells of that, if it lasts
                 message = job.snapshot() | {"client": self._client.id}

@@ -1,4 +1,4 @@
-"""Dask's schedulers for one machine."""
+"""Runs a job's tasks on this machine, in threads, in processes or one by one."""
 
 import multiprocessing
 import os
@@ -58,7 +58,9 @@ class LocalBackend:
         return min(available_memory() // self._n_workers, _THREAD_MEMORY)
 
     def probe(self, places: Sequence[tuple[str, Location]]) -> None:
-        for description, file in places if self._scheduler == "processes" else ():
+        if self._scheduler != "processes":
+            return
+        for description, file in places:
             if file.url.startswith("memory://"):
                 raise DaskloadError(
                     f"Other processes cannot see {description}, which is in this one's memory. "

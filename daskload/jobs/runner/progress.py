@@ -1,4 +1,4 @@
-"""How far a job has come, for the terminal and for the dashboard."""
+"""Tracks how far a job has come, for the terminal and for the dashboard."""
 
 from __future__ import annotations
 
@@ -25,23 +25,25 @@ _noted_jobs: ContextVar[list[Job] | None] = ContextVar("noted_jobs", default=Non
 
 
 def report(share_done: float) -> None:
-    """Called from within a task, since one compressed file can be most of a job."""
+    """Say, within a task, how much of it is done. One compressed file can be most of a job."""
     check_cancelled()
     if listener := _listener.get():
         listener.hear(share_done)
 
 
 def report_reused() -> None:
-    """Called from within a task that finds its work done, which then counts for no rate."""
+    """Say, within a task, that its work was found done, so that it counts for no rate."""
     if listener := _listener.get():
         listener.is_reused = True
 
 
 class Listener:
-    """Hears one task."""
+    """Passes on one task's reports, a few times a second at most."""
 
     def __init__(self, send: Callable[[float], None]) -> None:
-        self._send, self._last_sent, self.is_reused = send, time.monotonic(), False
+        self._send = send
+        self._last_sent = time.monotonic()
+        self.is_reused = False
 
     def hear(self, share_done: float) -> None:
         if time.monotonic() - self._last_sent >= _REPORT_SECONDS:
@@ -51,7 +53,8 @@ class Listener:
 
 @contextmanager
 def reporting_to(send: Callable[[float], None]) -> Iterator[Listener]:
-    token = _listener.set(listener := Listener(send))
+    listener = Listener(send)
+    token = _listener.set(listener)
     try:
         yield listener
     finally:
@@ -65,18 +68,20 @@ class Stage:
         self, name: str, sizes: Sequence[tuple[int, float]], progress: bool | None
     ) -> None:
         """`sizes` has each task's bytes and rows."""
-        self._name, self._sizes = name, sizes
+        self._name = name
+        self._sizes = sizes
         self._shares = [0.0] * len(sizes)
         self._total_bytes = sum(n_bytes for n_bytes, _ in sizes)
         self._bytes = self._new_bytes = self._rows = 0.0
-        self._done, self._n_reused = set[int](), 0
+        self._done: set[int] = set()
+        self._n_reused = 0
         self._started = self._advanced = time.monotonic()
         self._ended: float | None = None
         self._lock = threading.Lock()
         self._bar = progress_bar(name, self._total_bytes, "B", progress=progress)
 
     def advance(self, task: int, share_done: float) -> None:
-        """A task that was started again goes back. One that has finished may report late."""
+        """Record a task's report. One that starts again goes back, and a late one is ignored."""
         with self._lock:
             if task not in self._done:
                 self._new_bytes += max(self._gain(task, share_done), 0)
@@ -84,9 +89,11 @@ class Stage:
     def finish(self, task: int, *, is_reused: bool) -> None:
         with self._lock:
             gain = self._gain(task, 1)
-            self._new_bytes += 0 if is_reused else gain
             self._done.add(task)
-            self._n_reused += is_reused
+            if is_reused:
+                self._n_reused += 1
+            else:
+                self._new_bytes += gain
 
     def close(self) -> None:
         self._ended = time.monotonic()
@@ -95,7 +102,7 @@ class Stage:
     def snapshot(self) -> dict[str, Any]:
         seconds = self._advanced - self._started
         rate = self._new_bytes / seconds if seconds else 0
-        has_sample = rate and (self._new_bytes > self._total_bytes / 100 or seconds > 60)
+        has_sample = rate != 0 and (self._new_bytes > self._total_bytes / 100 or seconds > 60)
         n_tasks, n_bytes = len(self._sizes), self._total_bytes
         return {
             "name": self._name,
@@ -110,7 +117,9 @@ class Stage:
         }
 
     def _gain(self, task: int, share_done: float) -> float:
-        share, self._shares[task] = share_done - self._shares[task], share_done
+        """Set a task's progress, and return how many bytes it has gained."""
+        share = share_done - self._shares[task]
+        self._shares[task] = share_done
         self._bytes += share * self._sizes[task][0]
         self._rows += share * self._sizes[task][1]
         self._advanced = time.monotonic()
@@ -119,15 +128,18 @@ class Stage:
 
 
 class Job:
-    """What the dashboard is told. A job fills in the last three attributes as it learns them."""
+    """A job's status for the dashboard. The job sets `is_already_done` and the counts of rows."""
 
     def __init__(self, title: str, source: str, destination: str, progress: bool | None) -> None:
-        self.id, self._progress, self._started = secrets.token_hex(8), progress, time.monotonic()
+        self.id = secrets.token_hex(8)
+        self._progress = progress
+        self._started = time.monotonic()
         texts = {"title": title, "source": source, "destination": destination}
         self._texts = {name: fit_to_show(text) for name, text in texts.items()}
         self._stages: list[Stage] = []
         self._n_unlisted = 0
-        self._state, self._error = "running", ""
+        self._state = "running"
+        self._error = ""
         self.is_already_done = False
         self.rows_read: int | None = None
         self.rows_written: int | None = None
@@ -137,15 +149,17 @@ class Job:
 
     @contextmanager
     def stage(self, name: str, sizes: Sequence[tuple[int, float]]) -> Iterator[Stage]:
-        self._n_unlisted += len(self._stages) == _MOST_STAGES
-        self._stages = [*self._stages, stage := Stage(name, sizes, self._progress)][-_MOST_STAGES:]
+        stage = Stage(name, sizes, self._progress)
+        if len(self._stages) == _MOST_STAGES:
+            self._n_unlisted += 1
+        self._stages = [*self._stages, stage][-_MOST_STAGES:]
         try:
             yield stage
         finally:
             stage.close()
 
     def new_layer(self, stage: str) -> str:
-        """A name for a bag. Dask groups keys by what precedes the token."""
+        """Make a name for a stage's bag. Dask groups keys by what precedes the token."""
         return f"{stage}-{self.id}{secrets.token_hex(8)}"
 
     def end(self, error: BaseException | None) -> None:
@@ -156,7 +170,8 @@ class Job:
             self._state = "finished" if error is None else "cancelled"
         else:
             kind = "" if isinstance(error, DaskloadError) else f"{type(error).__name__}: "
-            self._error, self._state = fit_to_show(f"{kind}{error}"), "failed"
+            self._error = fit_to_show(f"{kind}{error}")
+            self._state = "failed"
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -184,12 +199,17 @@ def noting_jobs() -> Iterator[list[Job]]:
         _noted_jobs.reset(token)
 
 
+def first_and_more(first: str, n_all: int) -> str:
+    """Name a list of sources by its first."""
+    return f"{first} and {n_all - 1:,} more" if n_all > 1 else first
+
+
 def fit_to_show(text: str) -> str:
-    """Without any URL's credentials, and in UTF-8, which a file's name need not be."""
+    """Remove any URL's credentials, and escape what is not UTF-8, as a file's name may be."""
     text = re.sub(r"://\S+", lambda url: without_credentials(url[0]), text)
     return text.encode(errors="backslashreplace").decode()
 
 
 def job_id_in(key: object) -> str | None:
-    """Of a Dask task, if it is one of a job's."""
+    """Extract the job's id from the key of one of its Dask tasks."""
     return str(key[0])[-32:-16] if isinstance(key, tuple) and key else None

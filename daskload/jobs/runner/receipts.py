@@ -1,4 +1,4 @@
-"""A task's result, kept in scratch as JSON, so that a rerun need not do the task again."""
+"""Keeps a task's result in scratch as JSON, so that a rerun need not do the task again."""
 
 import json
 from collections.abc import Callable
@@ -41,7 +41,10 @@ class ResumableTask(Generic[Result]):
 
 
 def surviving_part(run: Run, fields: dict[str, Any]) -> Part:
-    """A failed run removes its parts but keeps their receipts, and a power cut may spoil both."""
+    """Read a part's receipt, and raise MissingFileError unless the part is still sound.
+
+    A failed run removes its parts but keeps their receipts, and a power cut may spoil both.
+    """
     part = Part.from_json(fields)
     extents = [part.footer, *(extent for group in part.row_groups for extent in group.extents)]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from daskload.dataset.dataset import Dataset
-from daskload.jobs.runner.progress import noting_jobs
+from daskload.jobs.runner.progress import first_and_more, noting_jobs
 from daskload.storage.addresses import without_credentials
 
 
@@ -49,6 +49,5 @@ def _name_of(given: Any) -> str:
         address = os.fsdecode(given)
         return without_credentials(address) if "://" in address else address
     if isinstance(given, list | tuple) and given and isinstance(given[0], str | os.PathLike):
-        first = _name_of(given[0])
-        return f"{first} and {len(given) - 1:,} more" if len(given) > 1 else first
+        return first_and_more(_name_of(given[0]), len(given))
     return f"the {type(given).__name__} in memory"

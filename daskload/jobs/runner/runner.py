@@ -22,35 +22,29 @@ from daskload.storage.location import Location
 Result = TypeVar("Result")
 
 
+@contextmanager
+def running(
+    scheduler: Any, title: str, *, progress: bool | None, source: str = "", destination: str = ""
+) -> Iterator[Runner]:
+    """Start a job on a scheduler, and record how it ends. The texts are for the dashboard."""
+    job = Job(title, source, destination, progress)
+    with closing(_backend(scheduler)) as backend, backend.showing(job):
+        try:
+            yield Runner(backend, job)
+        except BaseException as error:
+            job.end(error)
+            raise
+        job.end(None)
+
+
 @dataclass(frozen=True, slots=True)
 class Task(Generic[Result]):
+    """Some work, with the bytes and rows by which progress is measured."""
+
     work: Callable[..., Result]
     n_bytes: int
     n_rows: float = 0
     needs: Any = None  # a dask Delayed, whose value `work` takes
-
-
-class Backend(Protocol):
-    is_cluster: bool
-
-    def showing(self, job: Job) -> AbstractContextManager[None]:
-        """Keep any dashboard told how the job stands, and at last how it has ended."""
-
-    def thread_memory(self) -> int: ...
-
-    def probe(self, places: Sequence[tuple[str, Location]]) -> None:
-        """Raise unless every worker sees each (description, file)."""
-
-    def reporter(self, name: str, stage: Stage) -> Callable[[int, float], None]:
-        """What tasks call, wherever they run, to advance `stage`."""
-
-    def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
-        """Call `on_result` as each partition ends."""
-
-    def drain(self, *, is_interrupted: bool) -> None:
-        """After a failure, wait until no task is running."""
-
-    def close(self) -> None: ...
 
 
 class Runner:
@@ -59,7 +53,7 @@ class Runner:
         self.job = job
 
     def run(self, name: str, tasks: Sequence[Task[Result]]) -> list[Result]:
-        """The tasks' results, in order. The first failure is raised at once."""
+        """Run a stage, and return its tasks' results in order. The first failure raises at once."""
         results: dict[int, Result] = {}
         self.each(name, tasks, results.__setitem__)
         return [results[index] for index in range(len(tasks))]
@@ -93,18 +87,29 @@ class Runner:
             raise
 
 
-@contextmanager
-def running(
-    scheduler: Any, title: str, *, progress: bool | None, source: str = "", destination: str = ""
-) -> Iterator[Runner]:
-    job = Job(title, source, destination, progress)
-    with closing(_backend(scheduler)) as backend, backend.showing(job):
-        try:
-            yield Runner(backend, job)
-        except BaseException as error:
-            job.end(error)
-            raise
-        job.end(None)
+class Backend(Protocol):
+    """Where tasks run: `LocalBackend` or `ClusterBackend`."""
+
+    is_cluster: bool
+
+    def showing(self, job: Job) -> AbstractContextManager[None]:
+        """Keep any dashboard told how the job stands, and at last how it has ended."""
+
+    def thread_memory(self) -> int: ...
+
+    def probe(self, places: Sequence[tuple[str, Location]]) -> None:
+        """Raise unless every worker sees each (description, file)."""
+
+    def reporter(self, name: str, stage: Stage) -> Callable[[int, float], None]:
+        """Make the function that tasks call, wherever they run, to advance `stage`."""
+
+    def compute(self, bag: Bag, on_result: Callable[[int, Any], None]) -> None:
+        """Call `on_result` as each partition ends."""
+
+    def drain(self, *, is_interrupted: bool) -> None:
+        """After a failure, wait until no task is running."""
+
+    def close(self) -> None: ...
 
 
 def _backend(scheduler: Any) -> Backend:
@@ -124,16 +129,17 @@ def _backend(scheduler: Any) -> Backend:
 
 
 class _Failure(NamedTuple):
-    """Our errors travel as results: Dask would log a raised one with a traceback."""
+    """Carries one of our errors as a result, since Dask would log a raised one's traceback."""
 
     error: DaskloadError
 
 
 class _Attempt:
-    """A class rather than a partial, so that Dask's logs show none of a task's contents."""
+    """Runs a task's work. It is no partial, so that Dask's logs show none of its contents."""
 
     def __init__(self, work: Callable[..., Any], send: Callable[[float], None]) -> None:
-        self._work, self._send = work, send
+        self._work = work
+        self._send = send
 
     def __call__(self, *inputs: Any) -> list[Any]:
         try:

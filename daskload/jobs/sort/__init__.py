@@ -1,1 +1,1 @@
-"""The external sort, which brings rows' fields together in stored order."""
+"""Sorts the fields of rows into stored order, in bounded memory. `job.py` runs the stages."""

@@ -1,4 +1,6 @@
-"""The task that turns a run of buckets into one part."""
+"""Defines the task that turns a run of buckets into one part."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,44 +21,6 @@ from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import ROW_BYTES, Buckets, cut_into_units, text_from
 from daskload.jobs.sort.spill import read_spills
 from daskload.storage.destination import Run
-
-# The kernel that gathers one bucket's records into rows.
-
-
-@kernel
-def gather_rows(
-    records: Array,
-    starts: Array,
-    stops: Array,
-    first_position: int,
-    column_bits: int,
-    key_mask: int,
-    ends: Array,
-    keys: Array,
-    words: Array,
-) -> None:
-    """Counting-sort records `starts[i]` up to `stops[i]` by row, keeping source order in each.
-
-    `keys` count from the bucket's first, and `words` are the values' bits. `ends`, all zeros,
-    receives where each row's entries end.
-    """
-    first_key = first_position << column_bits
-    for span in range(len(starts)):
-        some = records[starts[span] : stops[span]]
-        for i in range(len(some)):
-            ends[u64(((i64(some[i].key) - first_key) & key_mask) >> column_bits)] += 1
-    total = 0
-    for row in range(len(ends)):
-        ends[row], total = total, total + ends[row]
-    for span in range(len(starts)):
-        some = records[starts[span] : stops[span]]
-        for i in range(len(some)):
-            key = (i64(some[i].key) - first_key) & key_mask
-            row = u64(key >> column_bits)
-            place = u64(ends[row])
-            ends[row], keys[place] = place + u64(1), key
-            for word in range(len(some[i].value)):
-                words[place] = some[i].value[word]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +50,7 @@ class Assemble:
     def _column(
         self, name: str, type: FieldType, ids: Array, places: Array | None, n_bytes: Array
     ) -> Column:
+        """Build one field's column, and add the size of each position's records to `n_bytes`."""
         if isinstance(type, MatrixType):
             matrix = self._matrix(name, type, n_bytes)
             if places is None:
@@ -99,10 +64,12 @@ class Assemble:
         rows = rows if places is None else np.searchsorted(places, rows)
         if type.is_ragged:
             return text_from(records, rows, len(ids))
-        values, counts = (
-            np.empty((len(ids), *type.value_shape), type.value_dtype),
-            np.bincount(rows, minlength=len(ids)),
-        )
+        return self._dense(name, type, records, rows, ids)
+
+    def _dense(self, name: str, type: FieldType, records: Array, rows: Array, ids: Array) -> Column:
+        """Put each record's value in its row, and fill the rows that have none."""
+        values = np.empty((len(ids), *type.value_shape), type.value_dtype)
+        counts = np.bincount(rows, minlength=len(ids))
         if counts.max() > 1:
             raise InputError(
                 f"{self.sort.source_name} has the row_id "
@@ -110,7 +77,8 @@ class Assemble:
                 "for each."
             )
         if counts.min() == 0:
-            if isinstance(fill := self.sort.fills[name], str):
+            fill = self.sort.fills[name]
+            if isinstance(fill, str):
                 raise InputError(
                     f"{self.sort.source_name} gives the field {name!r} no value for the row_id "
                     f"{self.sort.first_row_id + ids[counts.argmin()]}. {fill}"
@@ -127,13 +95,15 @@ class Assemble:
         records = read_spills(self.run, slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T
-        cuts, rows = np.ascontiguousarray(cuts), (edges - edges[0]).tolist()
+        cuts = np.ascontiguousarray(cuts)
+        rows = (edges - edges[0]).tolist()
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
         keys, words, spare_keys, spare_words = (pooled(largest_bucket, np.int64) for _ in range(4))
         offsets = np.zeros(rows[-1] + 1, np.int64)
-        record_ends, n_sorted = np.empty(rows[-1], np.int64), 0
+        record_ends = np.empty(rows[-1], np.int64)
+        n_sorted = 0
         indices = pooled(len(records), type.index_dtype)
-        values = pooled(len(records) * type.has_values, type.dtype)
+        values = pooled(len(records) if type.has_values else 0, type.dtype)
         rule = value_rule(type.dtype, is_whole=shape.is_whole)
         bits, key_mask = slices.type.column_bits, slices.type.key_mask
         for bucket, first in enumerate(edges[:-1].tolist()):
@@ -176,3 +146,39 @@ class Assemble:
             "(counting from 1) are given more than once, and their sum cannot be stored. "
             + explain_value_fault(fault, shape.dtype, shape.is_indicator)
         )
+
+
+@kernel
+def gather_rows(
+    records: Array,
+    starts: Array,
+    stops: Array,
+    first_position: int,
+    column_bits: int,
+    key_mask: int,
+    ends: Array,
+    keys: Array,
+    words: Array,
+) -> None:
+    """Counting-sort records `starts[i]` up to `stops[i]` by row, keeping source order in each.
+
+    `keys` count from the bucket's first, and `words` are the values' bits. `ends`, all zeros,
+    receives where each row's entries end.
+    """
+    first_key = first_position << column_bits
+    for span in range(len(starts)):
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            ends[u64(((i64(some[i].key) - first_key) & key_mask) >> column_bits)] += 1
+    total = 0
+    for row in range(len(ends)):
+        ends[row], total = total, total + ends[row]
+    for span in range(len(starts)):
+        some = records[starts[span] : stops[span]]
+        for i in range(len(some)):
+            key = (i64(some[i].key) - first_key) & key_mask
+            row = u64(key >> column_bits)
+            place = u64(ends[row])
+            ends[row], keys[place] = place + u64(1), key
+            for word in range(len(some[i].value)):
+                words[place] = some[i].value[word]

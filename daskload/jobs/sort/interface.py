@@ -1,4 +1,4 @@
-"""What a job tells the sort: what to read, what the fields are, and where the rows go."""
+"""Defines what a job tells the sort: what to read, what the fields are, and where the rows go."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ Units = Callable[[], list[range]]  # gives a part's units, counted from its firs
 
 
 class Placed(NamedTuple):
+    """A source, with its place among the rows of the result."""
+
     source: Source
     first_row: int
     names: Mapping[str, str]  # what each of its fields is called in the result
@@ -39,15 +41,15 @@ class Target(Protocol):
     def positions(self, source_rows: Array) -> Array: ...
 
     def rows_at(self, positions: range) -> tuple[Array, Array | None]:
-        """The source rows there; and their places among those positions, if some hold no row."""
+        """Give the source rows at these positions and, if some hold no row, the others' places."""
 
     def write(
         self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
     ) -> Any:
-        """Writes a part, and describes it in what JSON can hold."""
+        """Write a part, and describe it in what JSON can hold."""
 
     def from_json(self, run: Run, fields: Any) -> Any:
-        """That description again. Raises MissingFileError if the part is gone."""
+        """Read that description again. Raises MissingFileError if the part is gone."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The sort's stages: parse, split any bucket that is too large, assemble."""
+"""Runs the sort's stages: parse, partition any bucket that is too large, and assemble."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,7 +20,10 @@ from daskload.storage.destination import Run
 def parse(
     sort: Sort, sources: Sequence[Placed], run: Run, runner: Runner, n_rows: int | None = None
 ) -> list[Parsed]:
-    """`n_rows` is what progress counts up to, where the sources' places do not show it."""
+    """Read every piece of the sources into spills, grouped by bucket.
+
+    `n_rows` is what progress counts up to, where the sources' places do not show it.
+    """
     names = (f"parse-{number}" for number in count())
     pieces = [(placed, piece) for placed in sources for piece in placed.source.pieces]
     if n_rows is None:
@@ -53,7 +56,10 @@ def assemble(
     runner: Runner,
     count_rows: Callable[[range], int] = len,
 ) -> tuple[Schema, list[Any]]:
-    """`count_rows` counts the rows at some positions, for a target in which not all hold one."""
+    """Sort the spills' records into rows, and have the target write them as parts.
+
+    `count_rows` counts the rows at some positions, for a target in which not all hold one.
+    """
     spills = [spill for result in parsed for spill in result.spills]
     schema = schema_found(sort, parsed)
     tasks = []
@@ -67,7 +73,7 @@ def assemble(
 
 
 def schema_found(sort: Sort, parsed: list[Parsed]) -> Schema:
-    """The fields' types, with the widths that parsing has shown."""
+    """Give the fields' types, with the widths that parsing has shown."""
     return Schema.of(
         (name, _type_found(name, shape, parsed)) for name, shape in sort.shapes.items()
     )
@@ -85,23 +91,24 @@ def _type_found(name: str, shape: Shape | FieldType, parsed: list[Parsed]) -> Fi
 
 
 def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner) -> list[Buckets]:
-    """Cut into shares that each fit a task, with a further pass over any bucket that does not."""
-    sizes, types = sort.sizes, sort.record_types
+    """Group buckets into parts that each fit a task, with further passes over any too large."""
+    sizes = sort.sizes
     names = (f"partition-{number}" for number in count())
 
-    def is_too_large(share: Buckets) -> bool:
-        return (
-            share.n_bytes > sizes.part_bytes and len(share.positions) > 1 << sort.target.unit_bits
-        )
+    def parts_of(grid: Grid, its_spills: list[SpillIndex]) -> list[Buckets]:
+        return Buckets.of(grid, its_spills, sort.record_types).cut(sizes, sort.target.n_positions)
 
-    shares = Buckets.of(sort.grid(), spills, types).cut(sizes, sort.target.n_positions)
-    while large := list(filter(is_too_large, shares)):
-        assert all(len(share.edges) == 2 for share in large)  # keys mean nothing outside a bucket
-        grids = [sort.grid(share.positions) for share in large]
+    def is_too_large(part: Buckets) -> bool:
+        return part.n_bytes > sizes.part_bytes and len(part.positions) > 1 << sort.target.unit_bits
+
+    parts = parts_of(sort.grid(), spills)
+    while large := list(filter(is_too_large, parts)):
+        assert all(len(part.edges) == 2 for part in large)  # keys mean nothing outside a bucket
+        grids = [sort.grid(part.positions) for part in large]
         works = [
             Partition(next(names), field, some, grid, run)
-            for share, grid in zip(large, grids, strict=True)
-            for field, slices in share.slices.items()
+            for part, grid in zip(large, grids, strict=True)
+            for field, slices in part.slices.items()
             for some in slices.split(sizes.spill_bytes)
         ]
         tasks = [
@@ -110,7 +117,7 @@ def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner
         finer: dict[Grid, list[SpillIndex]] = {grid: [] for grid in grids}
         for work, spill in zip(works, runner.run("partition", tasks), strict=True):
             finer[work.grid].append(spill)
-        shares = [share for share in shares if not is_too_large(share)]
+        parts = [part for part in parts if not is_too_large(part)]
         for grid in grids:
-            shares += Buckets.of(grid, finer[grid], types).cut(sizes, sort.target.n_positions)
-    return sorted(shares, key=lambda share: share.positions.start)
+            parts += parts_of(grid, finer[grid])
+    return sorted(parts, key=lambda part: part.positions.start)

@@ -1,4 +1,4 @@
-"""The tasks that write spills: parsing a piece of a source, and splitting a large bucket."""
+"""Defines the tasks that write spills: one parses a piece, and one splits a large bucket."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from daskload.core.schema import TextType
 from daskload.formats.source import Awaiting, Entries, Piece, Shape, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.sort.interface import Sort, require_width
-from daskload.jobs.sort.plan import Grid, Slices, SpillIndex, dense_records, text_records
+from daskload.jobs.sort.plan import Grid, SpillIndex, SpillSlices, dense_records, text_records
 from daskload.jobs.sort.spill import BUCKET_DTYPE, pack, read_spills, write_spill
 from daskload.storage.destination import Run
 
@@ -35,6 +35,8 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Parse:
+    """Reads one piece of a source, and spills each field's records."""
+
     name: str
     source_name: str
     piece: Piece | Awaiting
@@ -45,7 +47,8 @@ class Parse:
 
     def __call__(self, *block: Any) -> Parsed:
         piece = self.piece.make_piece(*block) if isinstance(self.piece, Awaiting) else self.piece
-        budget, shapes = self.sort.sizes.spill_bytes, self.sort.shapes
+        budget = self.sort.sizes.spill_bytes
+        shapes = self.sort.shapes
         names = [name for name in self.names.values() if isinstance(shapes[name], Shape)]
         matrices = {n: _EntryBuffer(self, n, 2 * budget // max(len(names), 2)) for n in names}
         others = {n: _ValueBuffer(self, n) for n in self.names.values() if n not in matrices}
@@ -77,7 +80,7 @@ class Partition:
 
     name: str
     field: str
-    slices: Slices
+    slices: SpillSlices
     grid: Grid
     run: Run
 
@@ -94,7 +97,9 @@ class _Buffer:
 
     def __init__(self, task: Parse, field: str) -> None:
         self.spills: list[SpillIndex] = []
-        self._task, self._field, self._grid = task, field, task.sort.grid()
+        self._task = task
+        self._field = field
+        self._grid = task.sort.grid()
         self._type = task.sort.record_types[field]
 
     def spill(self) -> None:
@@ -117,14 +122,17 @@ class _EntryBuffer(_Buffer):
         super().__init__(task, field)
         shape = task.sort.shapes[field]
         assert isinstance(shape, Shape)
-        self.n_columns, self.is_weighted, self._shape = 0, False, shape
+        self._shape = shape
+        self.n_columns = 0
+        self.is_weighted = False
         self._capacity = max(n_bytes // self._type.budget_bytes, 1)
         self._records = pooled(self._capacity, self._type.dtype)
         self._buckets = pooled(self._capacity, BUCKET_DTYPE)
         self._n_held = 0
 
     def add(self, entries: Entries) -> None:
-        (rows, columns, values), column_bits = entries, self._type.column_bits
+        rows, columns, values = entries
+        column_bits = self._type.column_bits
         self.n_columns = max(self.n_columns, int(columns.max()) + 1)
         require_width(self._task.source_name, self._field, self.n_columns, column_bits)
         if values is not None and self._shape.is_indicator:
@@ -152,7 +160,8 @@ class _ValueBuffer(_Buffer):
 
     def __init__(self, task: Parse, field: str) -> None:
         super().__init__(task, field)
-        self.n_bytes, self._held = 0, list[Values]()
+        self.n_bytes = 0
+        self._held: list[Values] = []
 
     def add(self, values: Values) -> None:
         self._held.append(Values(values.rows, values.data))
@@ -163,22 +172,24 @@ class _ValueBuffer(_Buffer):
     def spill(self) -> None:
         if not self._held:
             return
-        sort, (rows, data, *_) = self._task.sort, zip(*self._held, strict=True)
-        positions, self._held, self.n_bytes = self._positions(np.concatenate(rows)), [], 0
+        sort = self._task.sort
+        positions = self._positions(np.concatenate([values.rows for values in self._held]))
+        data = [values.data for values in self._held]
+        self._held = []
+        self.n_bytes = 0
         if isinstance(sort.shapes[self._field], TextType):
             text = text_of(pa.concat_arrays(data))
             records, positions = text_records(self._type, positions, text)
-        elif (categories := sort.categories.get(self._field)) is not None:
-            records = dense_records(
-                self._type, positions, codes_of(pa.concat_arrays(data), categories)
-            )
+        elif self._field in sort.categories:
+            codes = codes_of(pa.concat_arrays(data), sort.categories[self._field])
+            records = dense_records(self._type, positions, codes)
         else:
             records = dense_records(self._type, positions, np.concatenate(data))
         self._write(records, (positions >> self._grid.shift).astype(BUCKET_DTYPE))
 
 
 def _spill_largest(buffers: Collection[_ValueBuffer], budget: int) -> None:
-    """Spills until what is left fits the budget."""
+    """Spill the largest buffers, until what is left fits the budget."""
     n_bytes = sum(buffer.n_bytes for buffer in buffers)
     for buffer in sorted(buffers, key=lambda buffer: buffer.n_bytes, reverse=True):
         if n_bytes <= budget:

@@ -1,4 +1,4 @@
-"""The arithmetic of the external sort: task sizes, buckets and parts. It touches no file.
+"""Plans the external sort: its records, task sizes, buckets and parts. It touches no file.
 
 Stored positions are cut into buckets, and every spill file holds its records bucket by bucket:
 
@@ -12,6 +12,20 @@ So a part, which is a run of buckets, is one slice of each spill.
 Where parts begin depends on the machine's memory, and where row groups begin must not. So positions
 are first halved again and again, until each **unit** is small. A part is whole units, and each unit
 is cut into row groups by itself.
+
+A record has a fixed size, and is a key and then some of a row:
+
+| Field                    | Key                                  | Then                         |
+|--------------------------|--------------------------------------|------------------------------|
+| matrix                   | `(position << column_bits) + column` | the value's 64 bits, if any  |
+| number, vector, category | the position                         | the row's bytes              |
+| text                     | the position                         | a count, and that many bytes |
+
+A matrix's values stay that wide so that duplicates are summed before any rounding. A long text
+takes several records, which the sort keeps in order.
+
+Where a bucket's rows and the columns fit in 32 bits, only those bits of the key are kept: whoever
+reads a record knows its bucket. Keys are thus compared by their distance from the bucket's first.
 """
 
 from __future__ import annotations
@@ -28,99 +42,13 @@ from daskload.core.rows import Column
 from daskload.core.schema import FieldType, TextType
 from daskload.formats.source import Shape
 
-# What goes through the sort: records of a fixed size, each a key and then some of a row.
-#
-# | Field                    | Key                                  | Then                         |
-# |--------------------------|--------------------------------------|------------------------------|
-# | matrix                   | `(position << column_bits) + column` | the value's 64 bits, if any  |
-# | number, vector, category | the position                         | the row's bytes              |
-# | text                     | the position                         | a count, and that many bytes |
-#
-# A matrix's values stay that wide so that duplicates are summed before any rounding. A long text
-# takes several records, which the sort keeps in order.
-#
-# Where a bucket's rows and the columns fit in 32 bits, only those bits of the key are kept: whoever
-# reads a record knows its bucket. Keys are thus compared by their distance from the bucket's first.
-
 _TEXT_BYTES = 27  # with its key and count, a record takes 32
-
-
-class RecordType(NamedTuple):
-    key_bits: int
-    column_bits: int = 0
-    has_values: bool = False
-    payload_bytes: int = 0  # for all but a matrix
-    is_ragged: bool = True
-
-    @classmethod
-    def of(cls, shape: Shape | FieldType, bucket_bits: int, most_column_bits: int) -> RecordType:
-        """A bucket has 2**bucket_bits rows."""
-        if isinstance(shape, FieldType):
-            n_bytes = 1 + _TEXT_BYTES if shape.is_ragged else -(-shape.value_bytes // 4) * 4
-            return cls(32 if bucket_bits <= 32 else 64, 0, False, n_bytes, shape.is_ragged)
-        if shape.n_columns is not None and shape.n_columns << bucket_bits <= 2**32:
-            return cls(32, 32 - bucket_bits, shape.has_values)
-        return cls(64, most_column_bits, shape.has_values)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """A pattern's `value` is an array of no items, so one kernel serves all matrices."""
-        value = ("u1", (self.payload_bytes,)) if self.payload_bytes else ("i8", (+self.has_values,))
-        return np.dtype([("key", f"u{self.key_bits // 8}"), ("value", *value)])
-
-    @property
-    def budget_bytes(self) -> int:
-        """What a record counts for in a task's size. Sorting widens its key again."""
-        return 8 * (1 + self.has_values) + self.payload_bytes
-
-    @property
-    def key_mask(self) -> int:
-        return (1 << min(self.key_bits, 63)) - 1
-
-    def rows(self, records: Array, first_position: int) -> Array:
-        """Each record's row, counted from the start of the bucket that holds them all."""
-        first_key = first_position << self.column_bits & self.key_mask
-        rows: Array = records["key"] - first_key  # which wraps, as the keys did
-        rows >>= self.column_bits
-        return rows
-
-
-def dense_records(type: RecordType, positions: Array, values: Array) -> Array:
-    records, rows = np.zeros(len(positions), type.dtype), values.reshape(len(positions), -1)
-    records["key"] = positions
-    records["value"][:, : rows[0].nbytes] = np.ascontiguousarray(rows).view(np.uint8)
-    return records
-
-
-def text_records(type: RecordType, positions: Array, text: Column) -> tuple[Array, Array]:
-    """The records, and each one's position."""
-    lengths = np.diff(np.asarray(text.offsets))
-    n_records = -(-lengths // _TEXT_BYTES)
-    counts = np.full(n_records.sum(), _TEXT_BYTES, np.uint8)
-    counts[np.cumsum(n_records)[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % _TEXT_BYTES + 1
-    records, positions = np.zeros(len(counts), type.dtype), np.repeat(positions, n_records)
-    records["key"], records["value"][:, 0] = positions, counts
-    records["value"][:, 1:][np.arange(_TEXT_BYTES) < counts[:, None]] = text.values
-    return records, positions
-
-
-def text_from(records: Array, rows: Array, n_rows: int) -> Column:
-    lengths = np.bincount(rows, records["value"][:, 0], n_rows).astype(np.int64)
-    payloads = records["value"][np.argsort(rows, kind="stable")]
-    data = payloads[:, 1:][np.arange(_TEXT_BYTES) < payloads[:, :1]]
-    return Column(TextType(), offsets_of(lengths), None, data)
-
 
 MAX_FAN_OUT = 512  # more buckets would make slices too small to be worth a request
 ROW_BYTES = 40  # what assembling costs for a row, even an empty one
 TASK_MEMORY_FACTOR = 3  # a task's peak, in units of part_bytes
 _USUAL_PART_BYTES = 48 * MIB
 _GROUPS_IN_A_UNIT = 8  # by their bytes, though records take more room than rows
-
-
-def affordable_part_bytes(thread_memory: int) -> int:
-    """Half of the memory is left to Python, the libraries and the allocator."""
-    return max(thread_memory // (2 * TASK_MEMORY_FACTOR), MIB)
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,29 +82,9 @@ class Sizes:
         return cls(range_bytes, part_bytes, MAX_FAN_OUT, unit_bytes)
 
 
-def cut_into_units(edges: Array, n_bytes: Array, n_positions: int, unit_bytes: int) -> list[int]:
-    """Which of the edges between some buckets, or single positions, lie between units.
-
-    The first and the last do. So an interval that reaches beyond them has been halved.
-
-    >>> cut_into_units(np.arange(9), np.array([1, 1, 1, 1, 5, 1, 1, 1]), 8, unit_bytes=4)
-    [0, 4, 5, 6, 8]
-    """
-    totals, cuts = offsets_of(n_bytes), [0]
-    intervals = [(0, 1 << (n_positions - 1).bit_length())]
-    while intervals:
-        start, stop = intervals.pop()
-        end = min(stop, n_positions)
-        if end <= edges[0] or start >= edges[-1]:
-            continue
-        first, last = np.searchsorted(edges, [start, end]).tolist()
-        is_inside = edges[0] <= start and end <= edges[-1]
-        if is_inside and (last - first == 1 or totals[last] - totals[first] <= unit_bytes):
-            cuts.append(last)
-        else:
-            middle = (start + stop) // 2
-            intervals += (middle, stop), (start, middle)
-    return cuts
+def affordable_part_bytes(thread_memory: int) -> int:
+    """Fit a task into half a thread's memory. The rest is for Python and the libraries."""
+    return max(thread_memory // (2 * TASK_MEMORY_FACTOR), MIB)
 
 
 class Grid(NamedTuple):
@@ -206,7 +114,7 @@ class SpillIndex(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Slices:
+class SpillSlices:
     """One field's records for a run of buckets: a slice of each spill, in source order."""
 
     type: RecordType
@@ -215,7 +123,7 @@ class Slices:
     sums: Array
 
     @classmethod
-    def of(cls, spills: Sequence[SpillIndex], type: RecordType, n_edges: int) -> Slices:
+    def of(cls, spills: Sequence[SpillIndex], type: RecordType, n_edges: int) -> SpillSlices:
         offsets = np.array([spill.offsets for spill in spills], np.int64).reshape(-1, n_edges)
         sums = np.array([spill.sums for spill in spills], np.int64).reshape(-1, n_edges)
         return cls(type, [spill.name for spill in spills], offsets, sums)
@@ -229,17 +137,17 @@ class Slices:
     def n_bytes(self) -> int:
         return int(self.lengths.sum()) * self.type.budget_bytes
 
-    def narrowed(self, buckets: range) -> Slices:
+    def narrowed(self, buckets: range) -> SpillSlices:
         edges = slice(buckets.start, buckets.stop + 1)
         used = np.flatnonzero(self.offsets[:, buckets.stop] > self.offsets[:, buckets.start])
         names = [self.names[i] for i in used]
-        return Slices(self.type, names, self.offsets[used, edges], self.sums[used, edges])
+        return SpillSlices(self.type, names, self.offsets[used, edges], self.sums[used, edges])
 
-    def split(self, n_bytes: int) -> Iterator[Slices]:
-        """Runs of slices that each fit in `n_bytes`."""
+    def split(self, n_bytes: int) -> Iterator[SpillSlices]:
+        """Group the slices into runs that each fit in `n_bytes`."""
         for span in cut_by_size(self.lengths * self.type.budget_bytes, n_bytes):
             some = slice(span.start, span.stop)
-            yield Slices(self.type, self.names[some], self.offsets[some], self.sums[some])
+            yield SpillSlices(self.type, self.names[some], self.offsets[some], self.sums[some])
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,7 +155,7 @@ class Buckets:
     """A run of buckets, and where their records lie."""
 
     edges: Array  # stored positions
-    slices: Mapping[str, Slices]
+    slices: Mapping[str, SpillSlices]
 
     @classmethod
     def of(
@@ -258,7 +166,8 @@ class Buckets:
         for spill in spills:
             by_field[spill.field].append(spill)
         slices = {
-            field: Slices.of(by_field[field], type, len(edges)) for field, type in types.items()
+            field: SpillSlices.of(by_field[field], type, len(edges))
+            for field, type in types.items()
         }
         return cls(edges, slices)
 
@@ -271,7 +180,7 @@ class Buckets:
         return int(self._bucket_bytes().sum())
 
     def cut(self, sizes: Sizes, n_positions: int) -> list[Buckets]:
-        """Runs of units that fit `part_bytes`; a bucket that is too large comes alone."""
+        """Cut into runs of units that fit `part_bytes`. A bucket that is too large comes alone."""
         n_bytes = self._bucket_bytes()
         cuts = cut_into_units(self.edges, n_bytes, n_positions, sizes.unit_bytes)
         runs = cut_by_size(np.diff(offsets_of(n_bytes)[cuts]), sizes.part_bytes)
@@ -290,3 +199,103 @@ class Buckets:
             counts = slices.offsets.sum(axis=0) if slices.type.is_ragged else self.edges
             n_bytes += np.diff(counts) * slices.type.budget_bytes
         return n_bytes
+
+
+def cut_into_units(edges: Array, n_bytes: Array, n_positions: int, unit_bytes: int) -> list[int]:
+    """Find which edges, between buckets or single positions, lie between units.
+
+    The first and the last do. So an interval that reaches beyond them has been halved.
+
+    >>> cut_into_units(np.arange(9), np.array([1, 1, 1, 1, 5, 1, 1, 1]), 8, unit_bytes=4)
+    [0, 4, 5, 6, 8]
+    """
+    totals = offsets_of(n_bytes)
+    cuts = [0]
+    intervals = [(0, 1 << (n_positions - 1).bit_length())]
+    while intervals:
+        start, stop = intervals.pop()
+        end = min(stop, n_positions)
+        if end <= edges[0] or start >= edges[-1]:
+            continue
+        first, last = np.searchsorted(edges, [start, end]).tolist()
+        is_inside = edges[0] <= start and end <= edges[-1]
+        if is_inside and (last - first == 1 or totals[last] - totals[first] <= unit_bytes):
+            cuts.append(last)
+        else:
+            middle = (start + stop) // 2
+            intervals += (middle, stop), (start, middle)
+    return cuts
+
+
+class RecordType(NamedTuple):
+    key_bits: int
+    column_bits: int = 0
+    has_values: bool = False
+    payload_bytes: int = 0  # for all but a matrix
+    is_ragged: bool = True
+
+    @classmethod
+    def of(cls, shape: Shape | FieldType, bucket_bits: int, most_column_bits: int) -> RecordType:
+        """Choose a field's records, for buckets of 2**bucket_bits rows."""
+        if isinstance(shape, FieldType):
+            n_bytes = 1 + _TEXT_BYTES if shape.is_ragged else -(-shape.value_bytes // 4) * 4
+            return cls(32 if bucket_bits <= 32 else 64, 0, False, n_bytes, shape.is_ragged)
+        if shape.n_columns is not None and shape.n_columns << bucket_bits <= 2**32:
+            return cls(32, 32 - bucket_bits, shape.has_values)
+        return cls(64, most_column_bits, shape.has_values)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A pattern's `value` is an array of no items, so one kernel serves all matrices."""
+        value = ("u1", (self.payload_bytes,)) if self.payload_bytes else ("i8", (self._n_values,))
+        return np.dtype([("key", f"u{self.key_bits // 8}"), ("value", *value)])
+
+    @property
+    def budget_bytes(self) -> int:
+        """What a record counts for in a task's size. Sorting widens its key again."""
+        return 8 * (1 + self._n_values) + self.payload_bytes
+
+    @property
+    def _n_values(self) -> int:
+        return 1 if self.has_values else 0
+
+    @property
+    def key_mask(self) -> int:
+        return (1 << min(self.key_bits, 63)) - 1
+
+    def rows(self, records: Array, first_position: int) -> Array:
+        """Give each record's row, counted from the start of the bucket that holds them all."""
+        first_key = first_position << self.column_bits & self.key_mask
+        rows: Array = records["key"] - first_key  # which wraps, as the keys did
+        rows >>= self.column_bits
+        return rows
+
+
+def dense_records(type: RecordType, positions: Array, values: Array) -> Array:
+    records = np.zeros(len(positions), type.dtype)
+    rows = values.reshape(len(positions), -1)
+    records["key"] = positions
+    records["value"][:, : rows[0].nbytes] = np.ascontiguousarray(rows).view(np.uint8)
+    return records
+
+
+def text_records(type: RecordType, positions: Array, text: Column) -> tuple[Array, Array]:
+    """Cut texts into records. Also returns each record's position."""
+    lengths = np.diff(np.asarray(text.offsets))
+    n_records = -(-lengths // _TEXT_BYTES)
+    counts = np.full(n_records.sum(), _TEXT_BYTES, np.uint8)
+    counts[np.cumsum(n_records)[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % _TEXT_BYTES + 1
+    positions = np.repeat(positions, n_records)
+    records = np.zeros(len(counts), type.dtype)
+    records["key"] = positions
+    records["value"][:, 0] = counts
+    records["value"][:, 1:][np.arange(_TEXT_BYTES) < counts[:, None]] = text.values
+    return records, positions
+
+
+def text_from(records: Array, rows: Array, n_rows: int) -> Column:
+    """Join records to a column of texts again."""
+    lengths = np.bincount(rows, records["value"][:, 0], n_rows).astype(np.int64)
+    payloads = records["value"][np.argsort(rows, kind="stable")]
+    data = payloads[:, 1:][np.arange(_TEXT_BYTES) < payloads[:, :1]]
+    return Column(TextType(), offsets_of(lengths), None, data)

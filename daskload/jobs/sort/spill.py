@@ -1,4 +1,4 @@
-"""Spill files: records on their way to a part, grouped by bucket.
+"""Writes and reads spills: files of records on their way to a part, grouped by bucket.
 
 A file is its records and nothing else; its index goes into the receipt of the task that wrote it.
 """
@@ -9,12 +9,17 @@ from daskload.core.arrays import Array, offsets_of, pooled
 from daskload.core.counting_sort import counting_sort
 from daskload.core.jit import kernel
 from daskload.core.threads import in_parallel
-from daskload.jobs.sort.plan import Grid, Slices, SpillIndex
+from daskload.jobs.sort.plan import Grid, SpillIndex, SpillSlices
 from daskload.storage.destination import Run, ScratchError
 from daskload.storage.errors import MissingFileError
 
 BUCKET_DTYPE = np.uint16
 _PARALLEL_REQUESTS = 8
+
+_START_AGAIN = (
+    "Check that nothing else cleans the scratch folder and that every worker sees it, then run "
+    "the conversion again."
+)
 
 
 def write_spill(
@@ -34,8 +39,8 @@ def write_spill(
     return SpillIndex(name, field, offsets.tolist(), sums.tolist())
 
 
-def read_spills(run: Run, slices: Slices) -> Array:
-    """The slices' records, one after another."""
+def read_spills(run: Run, slices: SpillSlices) -> Array:
+    """Read the slices' records, one after another, and check their sums."""
     starts = offsets_of(slices.lengths)
     records = pooled(int(starts[-1]), slices.type.dtype)
     expected_sums = (slices.sums[:, -1] - slices.sums[:, 0]) % 2**32
@@ -55,16 +60,11 @@ def read_spills(run: Run, slices: Slices) -> Array:
 
     numbers = range(len(slices.names))
     if run.scratch.is_local:
-        list(map(read_slice, numbers))
+        for number in numbers:
+            read_slice(number)
     else:
         list(in_parallel(read_slice, numbers, _PARALLEL_REQUESTS))
     return records
-
-
-_START_AGAIN = (
-    "Check that nothing else cleans the scratch folder and that every worker sees it, then run "
-    "the conversion again."
-)
 
 
 @kernel
