@@ -1,7 +1,6 @@
 """`daskload convert`."""
 
 import json
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -97,31 +96,31 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.source_options
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @options.as_json
-def convert(dry_run: bool, as_json: bool, **keywords: Any) -> None:
+def convert(
+    source: tuple[str, ...], dest: str, dry_run: bool, as_json: bool, **keywords: Any
+) -> None:
     """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
-    refuse_other_files(keywords["source"], keywords)
+    refuse_other_files(source, dest, keywords["storage_options"])
     keywords["labels"] = keywords["labels"] or None
     if keywords["compression"].lower() == "none":
         keywords["compression"] = None
     with cluster.scheduler_from(keywords) as scheduler:
         if dry_run:
-            _print_plan(keywords, scheduler, as_json)
+            _print_plan(source, dest, keywords | {"scheduler": scheduler}, as_json)
             return
-        dataset = daskload.convert(**keywords, scheduler=scheduler)
+        dataset = daskload.convert(source, dest, **keywords, scheduler=scheduler)
     print_result(dataset, as_json)
 
 
-def _print_plan(keywords: dict[str, Any], scheduler: Any, as_json: bool) -> None:
+def _print_plan(
+    source: tuple[str, ...], dest: str, keywords: dict[str, Any], as_json: bool
+) -> None:
     from daskload.jobs.convert.job import estimate
     from daskload.jobs.convert.options import ConvertOptions
-    from daskload.jobs.convert.request import ConvertRequest
     from daskload.jobs.runner.refusals import showing_refusal
 
-    names = [field.name for field in fields(ConvertOptions)]
-    asked = ConvertOptions(**{name: keywords[name] for name in names if name in keywords})
-    with showing_refusal(scheduler, "plan the conversion of", keywords["source"]):
-        request = ConvertRequest.of(keywords["source"], keywords["dest"], asked)
-        plan = estimate(request, scheduler, keywords["progress"])
+    with showing_refusal(keywords["scheduler"], "plan the conversion of", source):
+        plan = estimate(source, dest, ConvertOptions(**keywords))
     if as_json:
         click.echo(json.dumps(plan._asdict()))
         return

@@ -134,9 +134,11 @@ def print_fields(fields: dict[str, str]) -> None:
 _FORGOTTEN = "If it is one of the sources, add a destination after it"
 
 
-def refuse_other_files(sources: Sequence[str], keywords: Mapping[str, Any]) -> None:
+def refuse_other_files(
+    sources: Sequence[str], dest: str, storage_options: Mapping[str, Any] | None
+) -> None:
     """For `convert`, whose sources may be folders of any kind."""
-    folder = Location.parse(keywords["dest"], keywords["storage_options"])
+    folder = Location.parse(dest, storage_options)
     if not folder.is_local or not folder.is_folder() or is_dataset(folder):
         return
     others = [name for name in folder.names() if not (is_hidden(name) or is_written_by_jobs(name))]

@@ -1,1 +1,1 @@
-"""The work behind each function in `api.py`."""
+"""Runs the work behind each function in `api.py`, and writes results."""

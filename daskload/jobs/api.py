@@ -1,10 +1,14 @@
-"""The public functions that run on Dask. Each imports it only when it is called."""
+"""Defines the public functions that run as jobs. Each checks its arguments and calls its job.
+
+A job is imported only when it is called, so that `import daskload` loads neither Dask nor the
+readers of formats.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import DTypeLike
 
@@ -17,11 +21,10 @@ from daskload.dataset.view import View
 from daskload.formats.tables.column_choice import Columns
 from daskload.formats.tables.field_specs import Fields
 from daskload.jobs.runner.refusals import showing_refusal
-from daskload.steps.base import Steps
+from daskload.steps.base import Step, Steps
 from daskload.steps.serialization import as_steps
 from daskload.steps.statistics import Stats
 from daskload.storage.location import Location, Url
-from daskload.storage.writer import ROW_GROUP_BYTES
 
 if TYPE_CHECKING:
     from daskload.jobs.dask_arrays import DaskArrays
@@ -46,12 +49,12 @@ def convert(
     label_columns: Columns | None = None,
     feature_names: Sequence[str] | Url | None = None,
     label_names: Sequence[str] | Url | None = None,
-    align: str | Sequence[str] | os.PathLike[str] | None = None,
+    align: Literal["union", "intersection"] | Sequence[str] | os.PathLike[str] | None = None,
     fields: Fields | None = None,
     file_field: str | None = None,
     header: bool | None = None,
     delimiter: str | None = None,
-    decimal: str | None = None,
+    decimal: Literal[".", ","] | None = None,
     compression: str | None = "infer",
     check_counts: bool = True,
     shuffle: bool = True,
@@ -140,45 +143,45 @@ def convert(
     """
     from daskload.jobs.convert import job
     from daskload.jobs.convert.options import ConvertOptions
-    from daskload.jobs.convert.request import ConvertRequest
 
-    options = ConvertOptions(
-        like=like,
-        labels=labels,
-        format=format,
-        label_format=label_format,
-        transpose=transpose,
-        transpose_labels=transpose_labels,
-        n_features=n_features,
-        n_labels=n_labels,
-        dtype=dtype,
-        feature_base=feature_base,
-        label_base=label_base,
-        columns=columns,
-        label_columns=label_columns,
-        feature_names=feature_names,
-        label_names=label_names,
-        align=align,
-        fields=fields,
-        file_field=file_field,
-        header=header,
-        delimiter=delimiter,
-        decimal=decimal,
-        compression=compression,
-        check_counts=check_counts,
-        shuffle=shuffle,
-        seed=seed,
-        scratch=scratch,
-        range_bytes=range_bytes,
-        part_bytes=part_bytes,
-        row_group_bytes=row_group_bytes,
-        storage_options=storage_options,
-        source_options=source_options,
-    )
     with showing_refusal(scheduler, "convert", source, dest):
-        overwrite = flag("overwrite", overwrite)
-        request = ConvertRequest.of(source, dest, options)
-        segment = job.convert(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
+        options = ConvertOptions(
+            like=like,
+            labels=labels,
+            format=format,
+            label_format=label_format,
+            transpose=transpose,
+            transpose_labels=transpose_labels,
+            n_features=n_features,
+            n_labels=n_labels,
+            dtype=dtype,
+            feature_base=feature_base,
+            label_base=label_base,
+            columns=columns,
+            label_columns=label_columns,
+            feature_names=feature_names,
+            label_names=label_names,
+            align=align,
+            fields=fields,
+            file_field=file_field,
+            header=header,
+            delimiter=delimiter,
+            decimal=decimal,
+            compression=compression,
+            check_counts=check_counts,
+            shuffle=shuffle,
+            seed=seed,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            scratch=scratch,
+            progress=progress,
+            range_bytes=range_bytes,
+            part_bytes=part_bytes,
+            row_group_bytes=row_group_bytes,
+            storage_options=storage_options,
+            source_options=source_options,
+        )
+        segment = job.convert(source, dest, options)
     return Dataset(View(segment))
 
 
@@ -223,39 +226,35 @@ def open_parquet(
         (4, 2, 2)
     """
     from daskload.jobs import open_parquet as job
-    from daskload.jobs.convert.options import SourceOptions
-    from daskload.jobs.convert.sources import Sources
+    from daskload.jobs.convert.options import ConvertOptions
 
     urls = [url] if isinstance(url, str | os.PathLike) else url
     if not isinstance(urls, list | tuple) or not all(
         isinstance(u, str | os.PathLike) for u in urls
     ):
         raise TypeError(f"open_parquet takes an address or a list of them, not {url!r:.80}.")
-    options = SourceOptions(
-        like=like,
-        format="parquet",
-        columns=columns,
-        label_columns=label_columns,
-        fields=fields,
-        n_features=n_features,
-        n_labels=n_labels,
-        dtype=dtype,
-        feature_base=feature_base,
-        label_base=label_base,
-        feature_names=feature_names,
-        label_names=label_names,
-        file_field=file_field,
-        source_options=storage_options,
-    )
     with showing_refusal(scheduler, "open", url):
-        slice_bytes = optional_whole_number("row_group_bytes", row_group_bytes, minimum=1)
-        sources = Sources.find(urls, options, None, storage_options)
-        name = f"{Location.parse(urls[0], storage_options)}" + f" and {len(urls) - 1:,} more" * (
-            len(urls) > 1
+        options = ConvertOptions(
+            like=like,
+            format="parquet",
+            columns=columns,
+            label_columns=label_columns,
+            fields=fields,
+            n_features=n_features,
+            n_labels=n_labels,
+            dtype=dtype,
+            feature_base=feature_base,
+            label_base=label_base,
+            feature_names=feature_names,
+            label_names=label_names,
+            file_field=file_field,
+            row_group_bytes=row_group_bytes,
+            scheduler=scheduler,
+            progress=progress,
+            storage_options=storage_options,
+            source_options=storage_options,
         )
-        segment = job.open_parquet(
-            sources, name, slice_bytes or ROW_GROUP_BYTES, scheduler=scheduler, progress=progress
-        )
+        segment = job.open_parquet(urls, options)
     return Dataset(View(segment))
 
 
@@ -348,15 +347,33 @@ def stats(
         >>> daskload.stats(dataset, by="site")["y"].label_counts.tolist()
         [2, 0]
     """
-    from daskload.jobs.runner.runner import running
-    from daskload.jobs.stats import measure, measure_by
+    from daskload.jobs import stats as job
 
     with showing_refusal(scheduler, "stats of", dataset):
-        view = view_of(dataset)
-    title = f"stats of {view.name}" + ("" if by is None else f" by {by}")
-    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
-        runner.backend.probe(view.landmarks)
-        return measure(view, runner) if by is None else measure_by(view, by, runner)
+        return job.stats(view_of(dataset), by, scheduler=scheduler, progress=progress)
+
+
+def fit(
+    dataset: Dataset | Url, recipe: Steps, *, scheduler: Any = None, progress: bool | None = None
+) -> list[Step]:
+    """Fit steps on a dataset, and return them as a new list. Nothing is written.
+
+    `scheduler` and `progress` are as in `daskload.convert`.
+
+    Args:
+        dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows.
+        recipe: A list of steps. Each is fitted on what the ones before it give.
+
+    Example:
+        >>> fitted = steps.fit(dataset, [steps.Log1p(), steps.Tfidf()])
+        >>> loader = Loader(dataset, 2, steps=fitted)
+        >>> [step.is_fitted for step in fitted]
+        [True, True]
+    """
+    from daskload.jobs import stats as job
+
+    with showing_refusal(scheduler, "fit steps on", dataset):
+        return job.fit(view_of(dataset), as_steps(recipe), scheduler=scheduler, progress=progress)
 
 
 def save(
@@ -392,17 +409,17 @@ def save(
 
     with showing_refusal(scheduler, "save", dataset, dest):
         seed = whole_number("seed", seed, minimum=0)
-        request = job.CopyRequest(
+        segment = job.save(
             view_of(dataset),
             Location.parse(dest, storage_options),
-            steps=None,
-            order=RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
+            RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
             scratch=None if scratch is None else Location.parse(scratch, storage_options),
             part_bytes=optional_whole_number("part_bytes", part_bytes, minimum=1),
             row_group_bytes=optional_whole_number("row_group_bytes", row_group_bytes, minimum=1),
+            overwrite=flag("overwrite", overwrite),
+            scheduler=scheduler,
+            progress=progress,
         )
-        overwrite = flag("overwrite", overwrite)
-        segment, _ = job.write(request, overwrite=overwrite, scheduler=scheduler, progress=progress)
     return Dataset(View(segment), dataset._steps if isinstance(dataset, Dataset) else None)
 
 
@@ -437,13 +454,13 @@ def transform(
     from daskload.jobs.transform import job
 
     with showing_refusal(scheduler, "transform", dataset, dest):
-        view, overwrite = view_of(dataset), flag("overwrite", overwrite)
-        order = None if view.segment.manifest else RowOrder("feistel", 0)
+        view = view_of(dataset)
+        overwrite = flag("overwrite", overwrite)
         recipe = as_steps(steps)
-        request = job.CopyRequest(view, Location.parse(dest, storage_options), recipe, order)
+        folder = Location.parse(dest, storage_options)
         with fitting_once(recipe, view):
-            segment, fitted = job.write(
-                request, overwrite=overwrite, scheduler=scheduler, progress=progress
+            segment, fitted = job.transform(
+                view, folder, recipe, overwrite=overwrite, scheduler=scheduler, progress=progress
             )
     return Dataset(View(segment), fitted)
 
@@ -476,7 +493,8 @@ def export(
     from daskload.jobs import export as job
 
     with showing_refusal(scheduler, "export", dataset, dest):
-        view, folder = view_of(dataset), Location.parse(dest, storage_options)
+        view = view_of(dataset)
+        folder = Location.parse(dest, storage_options)
         overwrite = flag("overwrite", overwrite)
         return job.export(
             view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress

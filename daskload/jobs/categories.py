@@ -1,5 +1,7 @@
 """Finds each category field's categories, in a pass that reads those fields alone."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,17 +17,13 @@ from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
 
 
-class _Found(NamedTuple):
-    distinct: pa.Array
-    is_declared: bool  # in this order, wherever it was looked for
-    is_numeric: bool
-    rankings: Mapping[tuple[str, ...], str]  # each list of an ordered field, and a file that has it
-
-
 def find_categories(
     sources: Sequence[Source], known: Mapping[str, pa.Array], runner: Runner
 ) -> dict[str, pa.Array]:
-    """In the order that all sources declare, or else sorted. `known` ones are not looked for."""
+    """List each field's categories, in the order that all sources declare, or else sorted.
+
+    Those of the `known` fields are not looked for.
+    """
     names = [n for n, type in sources[0].fields.items() if isinstance(type, CategoryType)]
     wanted = [name for name in names if name not in known]
     pieces = [(s.name, piece) for s in sources for piece in s.category_pieces if wanted]
@@ -36,8 +34,15 @@ def find_categories(
 
 
 def distinct_strings(pieces: Sequence[tuple[str, Any]], name: str, runner: Runner) -> pa.Array:
-    """Those of a column of labels, ordered as categories are. Each piece has its file's name."""
+    """List the names in a column of labels, ordered as categories. Pieces come with file names."""
     return _ordered(_find(pieces, [name], (), runner, "labels").get(name))
+
+
+class _CategoryList(NamedTuple):
+    distinct: pa.Array
+    is_declared: bool  # in this order, wherever it was looked for
+    is_numeric: bool
+    rankings: Mapping[tuple[str, ...], str]  # each list of an ordered field, and a file that has it
 
 
 def _is_ordered(type: object) -> bool:
@@ -50,10 +55,10 @@ def _find(
     ranked: Collection[str],
     runner: Runner,
     stage: str,
-) -> dict[str, _Found]:
+) -> dict[str, _CategoryList]:
     collectors = {name: _Collector(name) for name in names}
 
-    def add(index: int, more: dict[str, _Found]) -> None:
+    def add(index: int, more: dict[str, _CategoryList]) -> None:
         for name, each in more.items():
             collectors[name].add(each, pieces[index][0])
 
@@ -64,7 +69,7 @@ def _find(
 
 def _search(
     file: str, piece: Piece, names: list[str], ranked: Collection[str]
-) -> dict[str, _Found]:
+) -> dict[str, _CategoryList]:
     collectors = {name: _Collector(name) for name in names}
     for chunk in piece.read():
         for name in names:
@@ -73,7 +78,7 @@ def _search(
             strings = values.data if values.declared is None else values.declared
             distinct = strings.unique().drop_null()
             rankings = {tuple(distinct.to_pylist()): file} if name in ranked else {}
-            more = _Found(distinct, values.declared is not None, values.is_numeric, rankings)
+            more = _CategoryList(distinct, values.declared is not None, values.is_numeric, rankings)
             collectors[name].add(more, file)
         report(chunk.done)
     return _results(collectors)
@@ -88,12 +93,13 @@ class _Collector:
 
     def __init__(self, name: str) -> None:
         self._name, self._file = name, ""
-        self._found: _Found | None = None
+        self._found: _CategoryList | None = None
         self._waiting: list[pa.Array] = []
         self._n_waiting = 0
 
-    def add(self, more: _Found, file: str) -> None:
-        before, self._file = self._found, file
+    def add(self, more: _CategoryList, file: str) -> None:
+        self._file = file
+        before = self._found
         if before is None or not len(before.distinct):
             self._found = more
             self._require_few(more.distinct)
@@ -110,7 +116,7 @@ class _Collector:
             if self._n_waiting >= len(before.distinct):
                 self.united()
 
-    def united(self) -> _Found | None:
+    def united(self) -> _CategoryList | None:
         """Merges the lists that wait. None if there has been no list at all."""
         if self._found is not None and self._waiting:
             distinct = pa.concat_arrays([self._found.distinct, *self._waiting]).unique()
@@ -135,12 +141,12 @@ class _Collector:
         )
 
 
-def _results(collectors: Mapping[str, _Collector]) -> dict[str, _Found]:
+def _results(collectors: Mapping[str, _Collector]) -> dict[str, _CategoryList]:
     results = {name: collector.united() for name, collector in collectors.items()}
     return {name: found for name, found in results.items() if found is not None}
 
 
-def _by_rank(name: str, found: _Found) -> _Found:
+def _by_rank(name: str, found: _CategoryList) -> _CategoryList:
     """Puts an ordered field's categories in the order of its longest list, if the rest agree."""
     longest = max(sorted(found.rankings), key=len)
     ranks = {category: rank for rank, category in enumerate(longest)}
@@ -156,12 +162,14 @@ def _by_rank(name: str, found: _Found) -> _Found:
     return found._replace(distinct=pa.array(longest, pa.large_string()), is_declared=True)
 
 
-def _ordered(found: _Found | None) -> pa.Array:
-    if found is None or found.is_declared:
-        return found.distinct if found else pa.nulls(0, pa.large_string())
+def _ordered(found: _CategoryList | None) -> pa.Array:
+    """Put categories in their declared order, or else sort them, as numbers if they are."""
+    if found is None:
+        return pa.nulls(0, pa.large_string())
+    if found.is_declared:
+        return found.distinct
     # Integers that one float stands for have equally many digits, so their text orders them.
     numbers = {"number": found.distinct.cast(pa.float64())} if found.is_numeric else {}
     table = pa.table(numbers | {"text": found.distinct})
-    return table.sort_by([(name, "ascending") for name in table.column_names])[
-        "text"
-    ].combine_chunks()
+    table = table.sort_by([(name, "ascending") for name in table.column_names])
+    return table["text"].combine_chunks()

@@ -1,4 +1,4 @@
-"""A view as Dask arrays. Matrices have `sparse` chunks."""
+"""Presents a view as Dask arrays. Matrices have `sparse` chunks."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -36,19 +36,21 @@ class DaskArrays:
 
 def to_dask(view: View) -> DaskArrays:
     segment = view.segment
-    portions = view.pieces(segment.schema.names, _CHUNK_BYTES, cuts_runs=True)
-    heights = tuple(portion.n_rows for portion in portions) or (0,)
+    pieces = view.pieces(segment.schema.names, _CHUNK_BYTES, cuts_runs=True)
+    heights = tuple(piece.n_rows for piece in pieces) or (0,)
 
     def array(name: str | None, read_with: list[str]) -> da.Array:
-        """A field, or with None the row ids. Those that are read together share their reads."""
+        """Make the array of a field, or with None of the row ids. `read_with` share a read."""
         token = tokenize(segment.id, view.id, heights, read_with, segment.version_of(read_with))
         no_rows = partial(Rows.empty, segment.schema.only(read_with))
-        readers: list[Any] = [WithSecrets(_Read(portion, read_with)) for portion in portions]
+        readers: list[Any] = [WithSecrets(_PieceReader(piece, read_with)) for piece in pieces]
         readers = readers or [no_rows]
-        meta, key = _chunk(name, no_rows()), f"field-{tokenize(token, name)}"
+        meta = _chunk(name, no_rows())
+        key = f"field-{tokenize(token, name)}"
         graph: dict[Any, Any] = {}
         for i, reader in enumerate(readers):
-            read, place = (f"read-{token}", i), (key, i, *(0 for _ in meta.shape[1:]))
+            read = (f"read-{token}", i)
+            place = (key, i, *(0 for _ in meta.shape[1:]))
             graph[read] = Task(read, reader)
             graph[place] = Task(place, partial(_chunk, name), TaskRef(read))
         return da.Array(graph, key, (heights, *((width,) for width in meta.shape[1:])), meta=meta)
@@ -63,16 +65,17 @@ def to_dask(view: View) -> DaskArrays:
 
 
 @dataclass(frozen=True, slots=True)
-class _Read:
-    portion: ViewPiece
+class _PieceReader:
+    piece: ViewPiece
     fields: list[str]
 
     def __call__(self) -> Rows:
-        return Selection.of(list(self.portion.blocks(self.fields))).take()
+        return Selection.of(list(self.piece.blocks(self.fields))).take()
 
 
 def _chunk(name: str | None, rows: Rows) -> Any:
     if name is None:
         return rows.ids
-    data = column_data(column := rows.columns[name])
+    column = rows.columns[name]
+    data = column_data(column)
     return sparse.COO.from_scipy_sparse(data) if isinstance(column, Csr) else data

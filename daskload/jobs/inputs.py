@@ -1,4 +1,4 @@
-"""What one argument of a job names: files in one format, or arrays in memory."""
+"""Finds what one argument of a job names, files or arrays, and notices when files change."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _TYPICAL_INFLATION = 4
 
 @dataclass(frozen=True)
 class Input:
+    """The files of one format, or the arrays in memory, that one argument names."""
+
     options: ReadOptions
     format: Format | None = None
     files: Sequence[SourceFile] = ()
@@ -45,7 +47,11 @@ class Input:
         compression: str | None = "infer",
         n_paired: int = 0,
     ) -> Input:
-        """Finds the files, each once; but `n_paired` of them match as many others, one by one."""
+        """Look up the files of `source`.
+
+        A file that is named twice is read once, unless there are `n_paired` files in all: those go
+        one by one with as many files of features.
+        """
         items = list(source) if isinstance(source, list | tuple) else [source]
         if not items:
             raise InputError("The list of sources is empty. Name at least one file.")
@@ -61,7 +67,12 @@ class Input:
         return cls(options, *Search(named, compression, options, dest, n_paired).find(addresses))
 
     @property
+    def format_name(self) -> str | None:
+        return self.format.name if self.format else None
+
+    @property
     def keywords(self) -> frozenset[str]:
+        """The keywords of `convert` that apply to its format."""
         return self.format.keywords if self.format else arrays.KEYWORDS
 
     @property
@@ -85,6 +96,7 @@ class Input:
         return [replace(source, column_names={FEATURES: list(self.names)}) for source in sources]
 
     def fingerprints(self) -> list[dict[str, Any]]:
+        """Describe each file or array as a manifest records it, so that a rerun can compare."""
         role = "labels" if self.options.is_labels else self.options.field or "features"
         stamps = [(str(file), file.stamp) for file in self.files]
         stamps += [
@@ -113,7 +125,9 @@ class Input:
 
 
 def _names_of(items: list[Any], options: ReadOptions) -> list[str] | None:
-    first, *others = map(arrays.column_names_of, items[: None if hasattr(items[0], "shape") else 1])
+    """Find the column names of DataFrames, which must all have the same."""
+    stacked = items if hasattr(items[0], "shape") else items[:1]  # else they are one array's rows
+    first, *others = map(arrays.column_names_of, stacked)
     if first and any(names not in (None, first) for names in others):
         raise InputError(
             f"The DataFrames of {'labels' if options.is_labels else 'features'} differ in their "
@@ -122,7 +136,13 @@ def _names_of(items: list[Any], options: ReadOptions) -> list[str] | None:
     return first
 
 
+def files_to_probe(inputs: Sequence[Input]) -> list[tuple[str, Location]]:
+    return [("a source", file.location) for input in inputs for file in input.files]
+
+
 def counting_pass(runner: Runner) -> CountingPass:
+    """Make the function by which a text format counts its rows on the job's scheduler."""
+
     def count(work: Callable[[TextRange], Counted], ranges: Sequence[TextRange]) -> list[Counted]:
         return runner.run("count", [Task(partial(work, text), text.n_bytes) for text in ranges])
 
@@ -130,9 +150,10 @@ def counting_pass(runner: Runner) -> CountingPass:
 
 
 def work_version(origin: Origin, inputs: Sequence[Input], *, overwrite: bool) -> Any:
-    """What a killed run's work must match to be used: more than a finished dataset must.
+    """Say what a killed run must have had for its work to be taken up.
 
-    An overwrite is asked for when something has changed, so it trusts no time alone.
+    That is more than a finished dataset must match. An overwrite is asked for when something has
+    changed, so it does not trust a file's time alone.
     """
     stamps = [file.stamp for input in inputs for file in input.files]
     if overwrite and not all(stamp.change_mark for stamp in stamps):
@@ -142,7 +163,7 @@ def work_version(origin: Origin, inputs: Sequence[Input], *, overwrite: bool) ->
 
 @contextmanager
 def unchanging(inputs: Sequence[Input]) -> Iterator[None]:
-    """A source that changed explains any fault found in it, and spoils even a clean read."""
+    """Raise if a file changes during the block. That error replaces any fault found in it."""
     try:
         yield
     except InputError:

@@ -1,11 +1,11 @@
-"""Opens a table as `convert` would, and learns from its footers what that learns from its rows."""
+"""Opens another program's Parquet table in place, as a dataset with the rows of `convert`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, LABELS
@@ -25,23 +25,30 @@ from daskload.formats.parquet.table import PARALLEL_FILES
 from daskload.formats.source import Entries, Piece, Shape, Source
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.like import log_unseen_values, recoding_for
+from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
+from daskload.jobs.runner.progress import first_and_more
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.interface import Placed, require_width
+from daskload.storage.location import Location, Url
 from daskload.storage.manifest import unknown_version
 from daskload.storage.segment import Segment, SourceStamp
+from daskload.storage.writer import ROW_GROUP_BYTES
 
 _TASK_BYTES = 64 * MIB
 
 
-def open_parquet(
-    asked: Sources, name: str, slice_bytes: int, *, scheduler: Any, progress: bool | None
-) -> Segment:
+def open_parquet(urls: Sequence[Url], options: ConvertOptions) -> Segment:
+    asked = Sources.find(urls, options, None)
+    name = first_and_more(str(Location.parse(urls[0], options.source_options)), len(urls))
+    slice_bytes = options.row_group_bytes or ROW_GROUP_BYTES
     _require_parquet_alone(asked)
     with (
-        running(scheduler, f"open {name}", progress=progress, source=name) as runner,
+        running(
+            options.scheduler, f"open {name}", progress=options.progress, source=name
+        ) as runner,
         unchanging(asked.inputs),
     ):
         stack = open_stack(asked, _TASK_BYTES, runner)
@@ -91,7 +98,8 @@ def _require_parquet_alone(asked: Sources) -> None:
             f"The field {name!r} lies in another file, and open_parquet reads one table. Use "
             "daskload.convert, or daskload.save and then daskload.add_fields."
         )
-    if packed := next((file for file in asked.features.files if file.is_sequential), None):
+    packed = next((file for file in asked.features.files if file.is_sequential), None)
+    if packed:
         raise InputError(
             f"{packed} is compressed as a whole or lies in an archive, so it cannot be read in "
             "place. Unpack it."
@@ -99,7 +107,8 @@ def _require_parquet_alone(asked: Sources) -> None:
 
 
 def _type_of(field: str, stack: Stack, asked: Sources, runner: Runner) -> FieldType:
-    if not isinstance(shape := stack.shapes[field], Shape):
+    shape = stack.shapes[field]
+    if not isinstance(shape, Shape):
         return shape
     width = shape.n_columns
     if width is None:
@@ -111,16 +120,17 @@ def _type_of(field: str, stack: Stack, asked: Sources, runner: Runner) -> FieldT
 
 
 def _width(sources: list[Source], field: str, base: int, runner: Runner) -> int:
-    """By the greatest index. Only files whose footers do not tell it are read."""
+    """Find a matrix's width by its greatest index. Files are read only if footers do not tell."""
     spans = in_parallel(partial(_span_of_indices, field), sources, PARALLEL_FILES)
-    widths, tasks = [0], []
+    widths = [0]
+    tasks = []
     for source, span in zip(sources, spans, strict=True):
         if span is None or span[1] == math.inf:
             pieces = source.table.pieces({field: source.readers[field]}, _TASK_BYTES)
             tasks += [Task(partial(_width_of, field, piece), piece.n_bytes) for piece in pieces]
         elif span[1] >= base:
             widths.append(int(span[1]) + 1 - base)
-    return max(widths + runner.run("widths", tasks) if tasks else widths)
+    return max(widths + runner.run("widths", tasks))
 
 
 def _span_of_indices(field: str, source: Source) -> tuple[float, float] | None:

@@ -17,7 +17,7 @@ _FITTED_ON: WeakKeyDictionary[Step, dict[tuple[str, str], str]] = WeakKeyDiction
 
 
 def note_fitting(steps: Sequence[Step], view: View) -> None:
-    """Remembers that the unfitted ones among these steps have been fitted on the view."""
+    """Remember that the unfitted ones among these steps have been fitted on the view."""
     name = f"{view.n_rows:,} rows of {view.segment.name}"
     for step in steps:
         if not step.is_fitted:
@@ -26,7 +26,7 @@ def note_fitting(steps: Sequence[Step], view: View) -> None:
 
 @contextmanager
 def fitting_once(steps: Sequence[Step], view: View) -> Iterator[None]:
-    """Refuses steps that have been fitted on other rows only. A job that fails does not count."""
+    """Refuse steps that have been fitted on other rows only. A job that fails does not count."""
     for step in steps:
         earlier = _FITTED_ON.get(step)
         if earlier and (view.segment.id, view.id) not in earlier:

@@ -1,4 +1,6 @@
-"""The statistics job: one pass over a view, perhaps through some steps."""
+"""Measures a view in passes over its rows: for `stats`, and to fit steps."""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,15 +18,17 @@ from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.dataset.fields import Classes
 from daskload.dataset.view import View, ViewPiece
+from daskload.jobs.refitting import note_fitting
 from daskload.jobs.runner.progress import report
-from daskload.jobs.runner.runner import Runner, Task
+from daskload.jobs.runner.runner import Runner, Task, running
+from daskload.steps import fitting
 from daskload.steps.base import Step
 from daskload.steps.columns import HashFeatures
-from daskload.steps.fitting import UNEVEN_BLOCKS, apply, fit
+from daskload.steps.fitting import UNEVEN_BLOCKS, apply
 from daskload.steps.statistics import Stats, merged, no_stats, with_rows
 from daskload.steps.variable_genes import Expression, ExpressionTotals
 
-Totals = TypeVar("Totals")
+Measured = TypeVar("Measured")
 
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
@@ -32,12 +36,70 @@ _MOST_TOTALS = 2**24  # of a pass, over all classes. As `Stats` they take 1 GiB.
 _NO_ROWS = "No rows are left to fit the steps on. Loosen DropRows, or give more rows."
 
 
+def stats(
+    view: View, by: str | None, *, scheduler: Any, progress: bool | None
+) -> Stats | dict[Any, Stats]:
+    title = f"stats of {view.name}" + ("" if by is None else f" by {by}")
+    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
+        runner.backend.probe(view.landmarks)
+        return measure(view, runner) if by is None else measure_by(view, by, runner)
+
+
+def fit(view: View, steps: list[Step], *, scheduler: Any, progress: bool | None) -> list[Step]:
+    title = f"fit {', '.join(map(repr, steps)):.300} on {view.name}"
+    with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
+        runner.backend.probe(view.landmarks)
+        fitted = fit_steps(steps, view, runner)
+    note_fitting(steps, view)
+    return fitted
+
+
 def fit_steps(steps: Sequence[Step], view: View, runner: Runner) -> list[Step]:
-    return fit(steps, view.segment.meaning(view.segment.schema.names), _FittingPasses(view, runner))
+    """Fit steps within a job that is running already."""
+    return fitting.fit(
+        steps, view.segment.meaning(view.segment.schema.names), _FittingPasses(view, runner)
+    )
+
+
+def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
+    """Count the statistics of a view's rows, after any steps."""
+    schema = view.segment.schema
+    n_features = schema.matrix(FEATURES).n_columns
+    labels = label_type(schema)
+    pieces = _pieces(view, matrix_names(schema), _width_after(view, steps))
+    tasks = [Task(partial(_measure, piece, steps), piece.n_bytes, piece.n_rows) for piece in pieces]
+    results = [stats for stats in runner.run(stage, tasks) if stats]
+    if len({len(stats.feature_counts) for stats in results}) > 1:
+        raise InputError(UNEVEN_BLOCKS)
+    if not results:
+        return no_stats(n_features, labels.n_columns if labels else None)
+    return reduce(merged, results)
+
+
+def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
+    """Count the statistics of each class of a field that has any row."""
+    schema = view.segment.schema
+    classes = Classes.of(view, field, "by")
+    width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
+    if len(classes) * width > _MOST_TOTALS:
+        raise ValueError(
+            f"{field!r} has {len(classes):,} classes of {width:,} columns, and statistics are kept "
+            f"for {_MOST_TOTALS:,} in all. Choose fewer classes with where."
+        )
+    fields = [*matrix_names(schema), field]
+    tasks = [
+        Task(partial(_measure_by, piece, fields, classes), piece.n_bytes, piece.n_rows)
+        for piece in _pieces(view, fields, len(classes) * width)
+    ]
+    found = _by_class(runner.run("stats", tasks))
+    keys = classes.keys(view.segment)
+    return {keys[number]: reduce(merged, found.pop(number)) for number in list(found)}
 
 
 @dataclass(frozen=True, slots=True)
 class _FittingPasses:
+    """The passes that steps ask for. Each measures what the steps `before` give."""
+
     view: View
     runner: Runner
 
@@ -88,11 +150,11 @@ def _measure_expression(
         n_totals *= len(classes)
     tasks = [
         Task(
-            partial(_add_expression, portion, fields, classes, steps),
-            portion.n_bytes,
-            portion.n_rows,
+            partial(_add_expression, piece, fields, classes, steps),
+            piece.n_bytes,
+            piece.n_rows,
         )
-        for portion in _portions(view, fields, n_totals)
+        for piece in _pieces(view, fields, n_totals)
     ]
     for parts in _by_class(runner.run("fit", tasks)).values():
         if len({len(part.genes) for part in parts}) > 1:
@@ -103,10 +165,10 @@ def _measure_expression(
 
 
 def _add_expression(
-    portion: ViewPiece, fields: list[str], classes: Classes | None, steps: Sequence[Step]
+    piece: ViewPiece, fields: list[str], classes: Classes | None, steps: Sequence[Step]
 ) -> dict[int, Expression]:
     totals = None
-    for rows in _blocks_after(steps, portion, fields):
+    for rows in _blocks_after(steps, piece, fields):
         if totals is None:
             width = features_of(rows).type.n_columns
             totals = ExpressionTotals(1 if classes is None else len(classes), width)
@@ -116,43 +178,9 @@ def _add_expression(
     return {} if totals is None else totals.by_sample()
 
 
-def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str = "stats") -> Stats:
-    schema = view.segment.schema
-    n_features, labels = schema.matrix(FEATURES).n_columns, label_type(schema)
-    portions = _portions(view, matrix_names(schema), _width_after(view, steps))
-    tasks = [
-        Task(partial(_measure, portion, steps), portion.n_bytes, portion.n_rows)
-        for portion in portions
-    ]
-    results = [stats for stats in runner.run(stage, tasks) if stats]
-    if len({len(stats.feature_counts) for stats in results}) > 1:
-        raise InputError(UNEVEN_BLOCKS)
-    if not results:
-        return no_stats(n_features, labels.n_columns if labels else None)
-    return reduce(merged, results)
-
-
-def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
-    """For each class of the field that has any row."""
-    schema, classes = view.segment.schema, Classes.of(view, field, "by")
-    width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
-    if len(classes) * width > _MOST_TOTALS:
-        raise ValueError(
-            f"{field!r} has {len(classes):,} classes of {width:,} columns, and statistics are kept "
-            f"for {_MOST_TOTALS:,} in all. Choose fewer classes with where."
-        )
-    fields = [*matrix_names(schema), field]
-    tasks = [
-        Task(partial(_measure_by, portion, fields, classes), portion.n_bytes, portion.n_rows)
-        for portion in _portions(view, fields, len(classes) * width)
-    ]
-    found, keys = _by_class(runner.run("stats", tasks)), classes.keys(view.segment)
-    return {keys[number]: reduce(merged, found.pop(number)) for number in list(found)}
-
-
-def _by_class(results: list[dict[int, Totals]]) -> dict[int, list[Totals]]:
+def _by_class(results: list[dict[int, Measured]]) -> dict[int, list[Measured]]:
     """Gathers what the tasks found of each class, in the classes' order."""
-    found = defaultdict[int, list[Totals]](list)
+    found = defaultdict[int, list[Measured]](list)
     for result in results:
         for number, totals in result.items():
             found[number].append(totals)
@@ -160,20 +188,20 @@ def _by_class(results: list[dict[int, Totals]]) -> dict[int, list[Totals]]:
 
 
 def _width_after(view: View, steps: Sequence[Step]) -> int:
-    """The most features that the steps leave, unless a function adds some."""
+    """Give the most features that the steps leave, unless a function adds some."""
     hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
     return hashed[-1] if hashed else view.segment.schema.matrix(FEATURES).n_columns
 
 
-def _portions(view: View, fields: list[str], width: int) -> list[ViewPiece]:
-    """A task streams its share, so a wide dataset gets fewer and longer ones, and results fit."""
+def _pieces(view: View, fields: list[str], width: int) -> list[ViewPiece]:
+    """Cut a view into pieces: fewer and longer ones if it is wide, so that all results fit."""
     most_tasks = max(GIB // (2 * _BYTES_PER_FEATURE * max(width, 1)), 4)
     return view.pieces(fields, max(_TASK_BYTES, int(view.group_bytes.sum()) // most_tasks))
 
 
-def _measure_by(portion: ViewPiece, fields: list[str], classes: Classes) -> dict[int, Stats]:
+def _measure_by(piece: ViewPiece, fields: list[str], classes: Classes) -> dict[int, Stats]:
     found = dict[int, Stats]()
-    for rows in _blocks_after([], portion, fields):
+    for rows in _blocks_after([], piece, fields):
         numbers = classes.numbers(rows)
         by_class = take_rows(rows, np.argsort(numbers, kind="stable"))
         cuts = offsets_of(np.bincount(numbers))
@@ -189,17 +217,18 @@ def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
     return with_rows(stats or no_stats(features_of(rows).type.n_columns, n_labels), rows)
 
 
-def _measure(portion: ViewPiece, steps: Sequence[Step]) -> Stats | None:
+def _measure(piece: ViewPiece, steps: Sequence[Step]) -> Stats | None:
     stats = None
-    for rows in _blocks_after(steps, portion, matrix_names(portion.segment.schema)):
+    for rows in _blocks_after(steps, piece, matrix_names(piece.segment.schema)):
         stats = _with_rows(stats, rows)
     return stats
 
 
-def _blocks_after(steps: Sequence[Step], portion: ViewPiece, fields: list[str]) -> Iterator[Rows]:
+def _blocks_after(steps: Sequence[Step], piece: ViewPiece, fields: list[str]) -> Iterator[Rows]:
     """Applies the steps to each block, and yields those that have rows left. All have one type."""
-    n_done, types = 0, set()
-    for block in portion.blocks(fields):
+    n_done = 0
+    types = set()
+    for block in piece.blocks(fields):
         rows, _ = apply(steps, block)
         if len(rows):
             types.add(features_of(rows).type)
@@ -207,4 +236,4 @@ def _blocks_after(steps: Sequence[Step], portion: ViewPiece, fields: list[str]) 
                 raise InputError(UNEVEN_BLOCKS)
             yield rows
         n_done += len(block)
-        report(n_done / portion.n_rows)
+        report(n_done / piece.n_rows)

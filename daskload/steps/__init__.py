@@ -15,12 +15,9 @@ from daskload.core.errors import InputError
 from daskload.core.meaning import Axis, Meaning
 from daskload.core.rows import Csr, Rows
 from daskload.core.schema import Schema
-from daskload.dataset.dataset import Dataset
-from daskload.dataset.opening import view_of
 from daskload.formats.arrays import column_names_of
-from daskload.jobs.runner.refusals import showing_refusal
-from daskload.steps import fitting
-from daskload.steps import serialization as storing
+from daskload.jobs.api import fit
+from daskload.steps import fitting, serialization
 from daskload.steps.base import Step, Steps
 from daskload.steps.checks import checked
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, SelectFeatures
@@ -34,7 +31,6 @@ from daskload.steps.values import (
     VarianceScale,
 )
 from daskload.steps.variable_genes import HighlyVariable
-from daskload.storage.location import Url
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -60,37 +56,6 @@ __all__ = [
 ]
 
 
-def fit(
-    dataset: Dataset | Url, recipe: Steps, *, scheduler: Any = None, progress: bool | None = None
-) -> list[Step]:
-    """Fit steps on a dataset, and return them as a new list. Nothing is written.
-
-    `scheduler` and `progress` are as in `daskload.convert`.
-
-    Args:
-        dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows.
-        recipe: A list of steps. Each is fitted on what the ones before it give.
-
-    Example:
-        >>> fitted = steps.fit(dataset, [steps.Log1p(), steps.Tfidf()])
-        >>> loader = Loader(dataset, 2, steps=fitted)
-        >>> [step.is_fitted for step in fitted]
-        [True, True]
-    """
-    from daskload.jobs.refitting import note_fitting
-    from daskload.jobs.runner.runner import running
-    from daskload.jobs.stats import fit_steps
-
-    with showing_refusal(scheduler, "fit steps on", dataset):
-        view, steps = view_of(dataset), storing.as_steps(recipe)
-        title = f"fit {', '.join(map(repr, steps)):.300} on {view.name}"
-        with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
-            runner.backend.probe(view.landmarks)
-            fitted = fit_steps(steps, view, runner)
-    note_fitting(steps, view)
-    return fitted
-
-
 def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     """Apply fitted steps to a matrix in memory, and return a new CSR array.
 
@@ -110,7 +75,7 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
         >>> steps.apply(fitted, np.array([[1.0, 1.0]])).toarray().tolist()
         [[0.5, 0.25]]
     """
-    steps = storing.as_steps(fitted)
+    steps = serialization.as_steps(fitted)
     fitting.require_fitted(steps)
     matrix = Csr.copy_of(X, "X")
     steps = _for_columns(steps, column_names_of(X), matrix)
@@ -146,9 +111,9 @@ def dumps(fitted: Steps) -> str:
         >>> steps.loads(text)
         [Tfidf(norm='l2', smooth_idf=True, sublinear_tf=False)]
     """
-    steps = storing.as_steps(fitted)
+    steps = serialization.as_steps(fitted)
     fitting.require_fitted(steps)
-    return storing.to_text(steps)
+    return serialization.to_text(steps)
 
 
 def loads(text: str | bytes) -> list[Step]:
@@ -157,4 +122,4 @@ def loads(text: str | bytes) -> list[Step]:
     Args:
         text: What `dumps` returned, in this release or an earlier one.
     """
-    return storing.from_text(text)
+    return serialization.from_text(text)

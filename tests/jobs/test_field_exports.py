@@ -1,5 +1,7 @@
 """Exports carry fields, or say which they cannot hold."""
 
+import re
+
 import anndata
 import numpy as np
 import pytest
@@ -27,12 +29,12 @@ def rows(table, tmp_path_factory):
     return dataset.split([0.8, 0.2])[0]
 
 
-@pytest.mark.filterwarnings("error:The fields")
-def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch):
+def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("daskload.formats.anndata.writer._CHUNK_ITEMS", 128)
     monkeypatch.setattr("daskload.formats.anndata.writer._CHUNK_BYTES", 1000)
     monkeypatch.setattr("daskload.jobs.export._PIECE_BYTES", 30_000)
     daskload.export(rows, tmp_path, "zarr")
+    assert "are left out" not in caplog.text
     cells, fields = anndata.read_zarr(tmp_path), {}
     for name, field in rows.fields.items():
         if field.kind == "category":
@@ -47,12 +49,13 @@ def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch):
     table.assert_fields(rows.fields, cells.obs["row_id"].to_numpy(), fields)
 
 
-def test_a_name_never_becomes_a_path(tmp_path):
+def test_a_name_never_becomes_a_path(tmp_path, caplog):
     table = {"layers/twin": sp.eye_array(2), "../../up": sp.eye_array(2)}
     dataset = daskload.add_fields(daskload.convert(np.eye(2), tmp_path / "data"), table)
     for format in ("zarr", "mtx", "webdataset"):
-        with pytest.warns(UserWarning, match=r"'\.\./\.\./up'\] are left out"):
-            daskload.export(dataset, tmp_path / "out" / format, format)
+        caplog.clear()
+        daskload.export(dataset, tmp_path / "out" / format, format)
+        assert "'../../up'] are left out" in caplog.text
     assert anndata.read_zarr(tmp_path / "out/zarr").obsm["twin"].nnz == 2
     assert not list(tmp_path.rglob("up*"))
 
@@ -96,10 +99,10 @@ def test_webdataset_holds_every_kind(rows, table, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["mtx", "svmlight", "xc"])
-def test_text_formats_say_what_they_leave_out(rows, table, tmp_path, format):
-    with pytest.warns(UserWarning, match=r"'int8'.*are left out") as caught:
-        daskload.export(rows, tmp_path, format)
-    assert ("'counts'" in str(caught[0].message)) == (format != "mtx")
+def test_text_formats_say_what_they_leave_out(rows, table, tmp_path, format, caplog):
+    daskload.export(rows, tmp_path, format)
+    [warning] = [text for text in caplog.messages if re.search("'int8'.*are left out", text)]
+    assert ("'counts'" in warning) == (format != "mtx")
     if format == "mtx":
         found = read_mtx(tmp_path / "counts.mtx")
         assert_same(found, table.made["counts"].expected[rows.row_ids])

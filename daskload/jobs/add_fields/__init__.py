@@ -1,1 +1,1 @@
-"""The job that adds fields to a stored dataset, beside its parts."""
+"""Adds fields to a stored dataset, in files beside its parts."""

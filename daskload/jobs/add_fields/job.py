@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.core.schema import CategoryType, FieldType
 from daskload.core.threads import in_parallel
-from daskload.core.version import build
 from daskload.dataset.common_schema import with_members
 from daskload.dataset.concatenation import PARALLEL_MEMBERS
 from daskload.formats.source import Shape
@@ -30,90 +29,20 @@ from daskload.formats.tables.field_specs import FieldSpec
 from daskload.jobs.add_fields.members import SharedTable, used_categories
 from daskload.jobs.add_fields.request import AddFieldsRequest
 from daskload.jobs.categories import find_categories
-from daskload.jobs.inputs import counting_pass, unchanging, work_version
+from daskload.jobs.inputs import counting_pass, files_to_probe, unchanging, work_version
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
-from daskload.storage.destination import Run, writing
+from daskload.jobs.writing import claiming
+from daskload.storage.destination import Run
 from daskload.storage.location import Location
 from daskload.storage.manifest import Addition, Manifest, Part, addition_name, difference
 from daskload.storage.segment import Segment
 from daskload.storage.stored_segment import StoredSegment
 from daskload.storage.writer import MAX_ROW_GROUP_BYTES, write_categories, write_groups
-
-# Sorts added fields into the row groups that a dataset already has.
-#
-# A row's position is its group's number, and then its place in the group in `unit_bits` bits. So
-# buckets, whose sizes are powers of two, never divide a group. Some positions hold no row.
-
-
-@dataclass(frozen=True, slots=True)
-class ExistingGroups:
-    order: RowOrder
-    n_source_rows: int
-    stored: RowSet  # where the order puts the rows that were not dropped
-    group_starts: Array
-    n_positions: int
-    unit_bits: int
-
-    @classmethod
-    def of(cls, segment: StoredSegment) -> ExistingGroups:
-        stored, n_rows = segment.row_set, segment.group_rows
-        stored = (
-            stored if segment.n_rows == segment.n_source_rows else stored.mapped(segment.positions)
-        )
-        bits = (int(n_rows.max(initial=1)) - 1).bit_length()
-        return cls(
-            segment.order,
-            segment.n_source_rows,
-            stored,
-            offsets_of(n_rows),
-            len(n_rows) << bits,
-            bits,
-        )
-
-    def positions(self, source_rows: Array) -> Array:
-        ranks = self.stored.ranks(self.order.positions(source_rows, self.n_source_rows))
-        groups = np.searchsorted(self.group_starts, ranks, "right") - 1
-        return np.asarray(groups << self.unit_bits | ranks - self.group_starts[groups])
-
-    def rows_at(self, positions: range) -> tuple[Array, Array]:
-        groups, ranks = np.divmod(np.arange(positions.start, positions.stop), 1 << self.unit_bits)
-        ranks += self.group_starts[groups]
-        places = np.flatnonzero(ranks < self.group_starts[groups + 1])
-        return self.order.source_rows(self.stored.at(ranks[places]), self.n_source_rows), places
-
-    def count_rows(self, positions: range) -> int:
-        return int(self._cuts(positions)[-1])
-
-    def write(
-        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
-    ) -> Part:
-        cuts = self._cuts(positions)
-        rows = rows.only(name for name in rows.columns if name != ROW_ID)
-        blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]
-        require_room(sort.source_name, max(block.n_bytes for block in blocks))
-        return write_groups(run, addition_name(run.id, number), blocks, sort.categories)
-
-    from_json = staticmethod(surviving_part)
-
-    def _cuts(self, positions: range) -> Array:
-        """Where each group starts among the rows at these positions, and where the last ends."""
-        first, stop = positions.start >> self.unit_bits, positions.stop >> self.unit_bits
-        return np.asarray(self.group_starts[first : stop + 1] - self.group_starts[first])
-
-
-def require_room(source_name: str, group_bytes: int) -> None:
-    if group_bytes > MAX_ROW_GROUP_BYTES:
-        raise InputError(
-            f"The fields of {source_name} would take {group_bytes:,} bytes in one of the dataset's "
-            "row groups, and the limit is 1 GiB. Add fewer at a time, or convert the dataset with "
-            "these fields or with a smaller row_group_bytes."
-        )
-
 
 logger = logging.getLogger("daskload")
 
@@ -126,7 +55,7 @@ def add_fields(
     scheduler: Any,
     progress: bool | None,
 ) -> Segment:
-    """Commits member by member, so a rerun has only the rest to do."""
+    """Add the fields to one member after another. Each is committed, so a rerun does the rest."""
     whole = request.view.segment
     members = [StoredSegment(m.folders[0], m.manifest) for _, m in whole.members if m.manifest]
     if len(members) > 1:
@@ -136,7 +65,7 @@ def add_fields(
     with running(
         scheduler, title, progress=progress, source=source, destination=whole.name
     ) as runner:
-        job = _Job(request, scratch, overwrite, runner)
+        job = _FieldAdder(request, scratch, overwrite, runner)
         results = [job.add_to(number, segment) for number, segment in enumerate(members)]
         runner.job.is_already_done = not job.has_worked
         job.warn()
@@ -151,14 +80,17 @@ class _OpenTable(NamedTuple):
     shared: SharedTable | None  # if there are several members
 
 
-class _Job:
-    """The table is opened once, by the first member that is not done."""
+class _FieldAdder:
+    """Adds one table to members. The first member that needs the table opens it for all."""
 
     def __init__(
         self, request: AddFieldsRequest, scratch: Location | None, overwrite: bool, runner: Runner
     ) -> None:
-        self._request, self._scratch, self._runner = request, scratch, runner
-        self._overwrite, self._hidden = overwrite, set[str]()
+        self._request = request
+        self._scratch = scratch
+        self._overwrite = overwrite
+        self._runner = runner
+        self._hidden: set[str] = set()  # replaced fields, whose old values stay in the parts
         memory = runner.backend.thread_memory()
         self._sizes = Sizes.choose(64 * request.view.segment.n_rows, memory, None, None)
         self._version = digest(
@@ -169,23 +101,16 @@ class _Job:
         self.has_worked = False
 
     def add_to(self, number: int, segment: StoredSegment) -> StoredSegment:
-        """`number` is its place among the members."""
-        request, runner, overwrite = self._request, self._runner, self._overwrite
-        on_cluster = runner.backend.is_cluster
-        with (
-            writing(segment.folder, self._scratch, overwrite=False, on_cluster=on_cluster) as dest,
-            runner.stopping(dest.stop),
-        ):
+        """Add the fields to the member at place `number`, unless it has them already."""
+        request, overwrite = self._request, self._overwrite
+        with claiming(self._runner, segment.folder, self._scratch, overwrite=False) as output:
             manifest = Manifest.read(segment.folder)
             if not overwrite and manifest.id == segment.id and _is_done(request, manifest):
-                dest.tidy(manifest)
+                output.destination.tidy(manifest)
                 return StoredSegment(segment.folder, manifest)
             _require_addable(request, segment, manifest, overwrite=overwrite)
-            run = dest.start([build(), segment.id, self._version, asdict(self._sizes)])
-            places = [("the dataset", run.claim.file), ("scratch", run.scratch / "run-id")]
-            if not self.has_worked:
-                places[:0] = [("a source", f.location) for i in request.inputs for f in i.files]
-            runner.backend.probe(places)
+            sources = [] if self.has_worked else files_to_probe(request.inputs)
+            run = output.start([segment.id, self._version], self._sizes, sources, "the dataset")
             self.has_worked = True
             addition = self._sort_into_groups(number, segment, manifest, run)
             self._hidden |= {name for name in request.names if name in manifest.schema}
@@ -194,13 +119,15 @@ class _Job:
                 _require_addable(request, segment, latest, overwrite=overwrite)
                 return latest.with_addition(addition)
 
-            return StoredSegment(segment.folder, dest.amend(extended))
+            return StoredSegment(segment.folder, output.destination.amend(extended))
 
     def warn(self) -> None:
-        if self.has_worked and (n_missing := self._request.view.n_rows - self._table.n_rows):
+        n_missing = self._request.view.n_rows - self._table.n_rows if self.has_worked else 0
+        if n_missing:
             logger.warning(
                 "%s has no row for %s of the row_ids, so those are null.",
-                *(self._request.tables[0].name, f"{n_missing:,}"),
+                self._request.tables[0].name,
+                f"{n_missing:,}",
             )
         if self._hidden:
             logger.warning(
@@ -234,17 +161,18 @@ class _Job:
         refuse_shared_columns([*stored, *shapes.items()])
         dense = {n: s for n, s in shapes.items() if isinstance(s, FieldType) and not s.is_ragged}
         row_bytes = sum(type.value_bytes for type in dense.values())
-        require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
+        _require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
         fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
         fills[ROW_ID] = False
-        target, first_row = ExistingGroups.of(segment), int(self._edges[number])
-        shared, inputs = table.shared, request.inputs
-        if shared:
-            inputs = request.inputs_with(shared.files_read_for(number))
+        target = _ExistingGroups.of(segment)
+        first_row = int(self._edges[number])
+        shared = table.shared
+        inputs = request.inputs_with(shared.files_read_for(number)) if shared else request.inputs
         with unchanging(inputs):
             placed, n_rows, categories = table.placed, table.n_rows, table.categories
             if shared:
-                placed, (_, view) = shared.share(number), request.view.members[number]
+                placed = shared.sources_for(number)
+                _, view = request.view.members[number]
                 n_rows = int(shared.n_ids[number]) if ROW_ID in shapes else view.n_rows
                 categories = categories | used_categories(placed, self._long_lists, runner)
             sort = Sort(name, shapes, target, self._sizes, categories, fills, first_row)
@@ -272,12 +200,84 @@ class _Job:
         }
 
 
+@dataclass(frozen=True, slots=True)
+class _ExistingGroups:
+    """The sort's target: the row groups that a dataset already has.
+
+    A row's position is its group's number, and then its place in the group in `unit_bits` bits. So
+    buckets, whose sizes are powers of two, never divide a group. Some positions hold no row.
+    """
+
+    order: RowOrder
+    n_source_rows: int
+    stored: RowSet  # where the order puts the rows that were not dropped
+    group_starts: Array
+    n_positions: int
+    unit_bits: int
+
+    @classmethod
+    def of(cls, segment: StoredSegment) -> _ExistingGroups:
+        stored = segment.row_set
+        if segment.n_rows != segment.n_source_rows:
+            stored = stored.mapped(segment.positions)
+        n_rows = segment.group_rows
+        bits = (int(n_rows.max(initial=1)) - 1).bit_length()
+        return cls(
+            segment.order,
+            segment.n_source_rows,
+            stored,
+            offsets_of(n_rows),
+            len(n_rows) << bits,
+            bits,
+        )
+
+    def positions(self, source_rows: Array) -> Array:
+        ranks = self.stored.ranks(self.order.positions(source_rows, self.n_source_rows))
+        groups = np.searchsorted(self.group_starts, ranks, "right") - 1
+        return np.asarray(groups << self.unit_bits | ranks - self.group_starts[groups])
+
+    def rows_at(self, positions: range) -> tuple[Array, Array]:
+        groups, ranks = np.divmod(np.arange(positions.start, positions.stop), 1 << self.unit_bits)
+        ranks += self.group_starts[groups]
+        places = np.flatnonzero(ranks < self.group_starts[groups + 1])
+        return self.order.source_rows(self.stored.at(ranks[places]), self.n_source_rows), places
+
+    def count_rows(self, positions: range) -> int:
+        return int(self._cuts(positions)[-1])
+
+    def write(
+        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
+    ) -> Part:
+        cuts = self._cuts(positions)
+        rows = rows.only(name for name in rows.columns if name != ROW_ID)
+        blocks = [rows.slice(range(*cut)) for cut in pairwise(cuts.tolist())]
+        _require_room(sort.source_name, max(block.n_bytes for block in blocks))
+        return write_groups(run, addition_name(run.id, number), blocks, sort.categories)
+
+    from_json = staticmethod(surviving_part)
+
+    def _cuts(self, positions: range) -> Array:
+        """Where each group starts among the rows at these positions, and where the last ends."""
+        first, stop = positions.start >> self.unit_bits, positions.stop >> self.unit_bits
+        return np.asarray(self.group_starts[first : stop + 1] - self.group_starts[first])
+
+
+def _require_room(source_name: str, group_bytes: int) -> None:
+    if group_bytes > MAX_ROW_GROUP_BYTES:
+        raise InputError(
+            f"The fields of {source_name} would take {group_bytes:,} bytes in one of the dataset's "
+            "row groups, and the limit is 1 GiB. Add fewer at a time, or convert the dataset with "
+            "these fields or with a smaller row_group_bytes."
+        )
+
+
 def _require_all_addable(
     request: AddFieldsRequest, members: list[StoredSegment], *, overwrite: bool
 ) -> None:
-    """Before any is changed."""
+    """Check every member before any is changed."""
     places = Counter(member.folder.place for member in members)
-    if repeated := [member.name for member in members if places[member.folder.place] > 1]:
+    repeated = [member.name for member in members if places[member.folder.place] > 1]
+    if repeated:
         raise DatasetError(
             f"{repeated[0]} is in the concatenation more than once, so its rows could get two "
             "values. Add the fields to that dataset itself."
@@ -289,6 +289,7 @@ def _require_all_addable(
 
 
 def _is_done(request: AddFieldsRequest, manifest: Manifest) -> bool:
+    """Tell whether the fields have been added already, from the same table."""
     holders = {name: write for write in manifest.writes for name in write.schema.names}
     if not all(isinstance(holders.get(name), Addition) for name in request.names):
         return False
@@ -325,5 +326,6 @@ def _require_addable(
 
 
 def _fill(spec: FieldSpec, type: FieldType) -> float | str:
+    """Give a dense field's value for rows that the table lacks, or else the error's text."""
     fill = fill_for(type, spec.fill)
     return no_null(spec.name, type, spec.columns) if fill is None else fill

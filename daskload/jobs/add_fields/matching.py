@@ -1,4 +1,9 @@
-"""Matches a table's rows to a view's: by a `row_id` column, or else by position."""
+"""Matches a table's rows to a view's: by a `row_id` column, or else by position.
+
+Matching by position is refused if the table shows that its rows are in another order. Two things
+show that: a column with the dataset's row names, and an index of row numbers that has been sorted
+or shuffled along with the rows.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +27,12 @@ from daskload.dataset.view import View
 from daskload.formats.csv.header import holds_text
 from daskload.formats.csv.reader import UNNAMED
 from daskload.formats.csv.table import CsvTable
-from daskload.formats.source import Awaiting, Chunk, Piece, Source, Values
+from daskload.formats.source import Awaiting, Chunk, Source, Values
 from daskload.formats.tables.table import SOURCE_ROWS_KEY, Table, pandas_metadata
 from daskload.jobs.sort.interface import Placed
-from daskload.jobs.stacking import place
+from daskload.jobs.stacking import map_chunks, place
 
-BY_POSITION = (
+_BY_POSITION = (
     "Without a row_id column, rows match by position, in the order of the dataset's row_ids."
 )
 _OWN_DATASET = (
@@ -35,10 +40,71 @@ _OWN_DATASET = (
     "table as pandas.read_parquet gives it."
 )
 
+_SAMPLE_ROWS = 1000  # which show whether a column holds the dataset's row names
+_PIECE_BYTES = 64 * MIB
+_JOIN = f'{_BY_POSITION} Join it to dataset.table("row_name"), which gives each name its row_id.'
+_REORDER = (
+    "A matrix in a file matches by position. Save its rows in the order of dataset.row_names."
+)
+
+Keys = Iterator[pa.Array]  # a column as strings, some rows at a time
+
+
+def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:
+    """Make the sources give the dataset's rows in place of their own."""
+    n_rows = sum(source.n_rows for source in sources)
+    if ROW_ID not in names and n_rows != view.n_rows:
+        raise InputError(
+            f"{sources[0].name} has {n_rows:,} rows, and the dataset has {view.n_rows:,}. "
+            f"{_BY_POSITION} Give a row for each, or add that column."
+        )
+    placed = []
+    for source, first_row, found in place(sources, names):
+        assert not any(isinstance(piece, Awaiting) for piece in source.pieces)
+        matcher = _RowMatcher(source.name, first_row, view.row_set, view.segment.n_source_rows)
+        placed.append(Placed(map_chunks(source, matcher), 0, found))
+    return placed
+
+
+@dataclass(frozen=True, slots=True)
+class _RowMatcher:
+    """Replaces the rows of a table's chunk by the dataset's."""
+
+    file: str
+    first_row: int
+    row_set: RowSet
+    n_source_rows: int
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        fields = dict(chunk.fields)
+        ids = fields.get(ROW_ID)
+        if not isinstance(ids, Values):
+            for name, found in fields.items():
+                fields[name] = found._replace(rows=self.row_set.at(found.rows + self.first_row))
+        elif len(ids.rows):
+            source_rows = self._checked(ids)
+            fields[ROW_ID] = Values(ids.rows, np.ones(len(source_rows), bool))
+            for name, found in fields.items():
+                fields[name] = found._replace(rows=source_rows[found.rows - ids.rows[0]])
+        return chunk._replace(fields=fields)
+
+    def _checked(self, ids: Values) -> np.ndarray:
+        rows = ids.data.astype(np.int64)
+        is_known = (rows >= 0) & (rows < self.n_source_rows)
+        is_known[is_known] = self.row_set.contains(rows[is_known])
+        if not is_known.all():
+            first = is_known.argmin()
+            raise InputError(
+                f"{self.file}, row {ids.rows[first]} (counting from 0), has the row_id "
+                f"{ids.data[first]}, which is not among the row_ids of this dataset or view. Drop "
+                "that row, or add the fields to the dataset that it came from."
+            )
+        return np.asarray(rows)
+
 
 @dataclass(frozen=True, slots=True)
 class RowIds:
-    """Reads the `row_id` column. It rides the sort as a flag, which shows a repeated id."""
+    """Reads the `row_id` column. It goes through the sort as a flag, which shows a repeated id."""
 
     file: str
     index: range | None = None  # pandas keeps such an index in the metadata alone
@@ -50,7 +116,8 @@ class RowIds:
             return cls(table.name)
         for index in pandas_metadata(table, "index_columns"):
             if isinstance(index, dict) and index.get("name") == ROW_ID:
-                if len(ids := range(index["start"], index["stop"], index["step"])) != table.n_rows:
+                ids = range(index["start"], index["stop"], index["step"])
+                if len(ids) != table.n_rows:
                     raise InputError(
                         f"{table.name} was cut after pandas noted its row_id index. Make that a "
                         "column, with reset_index(), before you save or convert the frame."
@@ -76,7 +143,7 @@ class RowIds:
 
 
 def refuse_other_results(tables: Sequence[Table], view: View) -> None:
-    """Row ids count from 0 in every dataset, so another's would seem to match."""
+    """Refuse results written for another dataset, whose row ids would seem to match."""
     keys = SOURCE_ROWS_KEY, IDENTITY_KEY
     distinct = {tuple(map((table.metadata or {}).get, keys)): table for table in tables}
     for table in distinct.values():
@@ -105,78 +172,7 @@ def _refuse_other_result(table: Table, view: View) -> None:
 
 def refuse_misnamed_ids(table: Table) -> None:
     if "row_ids" in table.columns:
-        raise InputError(f"{table.name} has a column row_ids. {BY_POSITION} Rename it to row_id.")
-
-
-def matched(sources: Sequence[Source], names: Mapping[str, str], view: View) -> list[Placed]:
-    """The sources' pieces then give the dataset's rows in place of their own."""
-    n_rows = sum(source.n_rows for source in sources)
-    if ROW_ID not in names and n_rows != view.n_rows:
-        raise InputError(
-            f"{sources[0].name} has {n_rows:,} rows, and the dataset has {view.n_rows:,}. "
-            f"{BY_POSITION} Give a row for each, or add that column."
-        )
-    placed = []
-    for source, first_row, found in place(sources, names):
-        assert not any(isinstance(piece, Awaiting) for piece in source.pieces)
-        bounds = view.row_set, view.segment.n_source_rows
-        pieces = [_Matched(piece, source.name, first_row, *bounds) for piece in source.pieces]  # type: ignore[arg-type]
-        placed.append(Placed(replace(source, pieces=pieces), 0, found))
-    return placed
-
-
-@dataclass(frozen=True, slots=True)
-class _Matched:
-    piece: Piece
-    file: str
-    first_row: int
-    row_set: RowSet
-    n_source_rows: int
-
-    @property
-    def n_bytes(self) -> int:
-        return self.piece.n_bytes
-
-    def read(self) -> Iterator[Chunk]:
-        for chunk in self.piece.read():
-            fields = dict(chunk.fields)
-            if not isinstance(ids := fields.get(ROW_ID), Values):
-                for name, found in fields.items():
-                    fields[name] = found._replace(rows=self.row_set.at(found.rows + self.first_row))
-            elif len(ids.rows):
-                source_rows = self._checked(ids)
-                fields[ROW_ID] = Values(ids.rows, np.ones(len(source_rows), bool))
-                for name, found in fields.items():
-                    fields[name] = found._replace(rows=source_rows[found.rows - ids.rows[0]])
-            yield chunk._replace(fields=fields)
-
-    def _checked(self, ids: Values) -> np.ndarray:
-        rows = ids.data.astype(np.int64)
-        is_known = (rows >= 0) & (rows < self.n_source_rows)
-        is_known[is_known] = self.row_set.contains(rows[is_known])
-        if not is_known.all():
-            first = is_known.argmin()
-            raise InputError(
-                f"{self.file}, row {ids.rows[first]} (counting from 0), has the row_id "
-                f"{ids.data[first]}, which is not among the row_ids of this dataset or view. Drop "
-                "that row, or add the fields to the dataset that it came from."
-            )
-        return np.asarray(rows)
-
-
-# Refuses to match a table by position when it shows that its rows are in another order.
-#
-# Two things show that: a column with the dataset's row names, and an index of row numbers that has
-# been sorted or shuffled along with the rows.
-
-_SAMPLE_ROWS = 1000  # which show whether a column holds the dataset's row names
-_PIECE_BYTES = 64 * MIB
-_JOIN = f'{BY_POSITION} Join it to dataset.table("row_name"), which gives each name its row_id.'
-_REORDER = (
-    "A matrix in a file matches by position. Save its rows in the order of dataset.row_names."
-)
-
-Keys = Iterator[pa.Array]  # a column as strings, some rows at a time
+        raise InputError(f"{table.name} has a column row_ids. {_BY_POSITION} Rename it to row_id.")
 
 
 def pandas_index(table: Any) -> Any:
@@ -186,7 +182,7 @@ def pandas_index(table: Any) -> Any:
 
 
 def refuse_other_order(tables: Sequence[Table], index: Any, view: View) -> None:
-    """`index` is the pandas index of a table in memory, or None."""
+    """Refuse tables whose rows are not in the view's order. `index` is a DataFrame's, or None."""
     first = tables[0]
     if ROW_NAME in view.segment.schema:
         keys = _index_keys(tables, index)
@@ -200,14 +196,14 @@ def refuse_other_order(tables: Sequence[Table], index: Any, view: View) -> None:
     if len(levels) == 1 and _is_shuffled(levels[0]):
         raise InputError(
             f"The index of {first.name} is out of order, as after sorting or shuffling. "
-            f"{BY_POSITION} If the index holds row ids, name it row_id, as "
+            f"{_BY_POSITION} If the index holds row ids, name it row_id, as "
             'table.rename_axis("row_id") does. If the rows are in the right order, leave it out, '
             "as table.reset_index(drop=True) or index=False does."
         )
 
 
 def refuse_matrix_in_other_order(sources: Sequence[Source], view: View) -> None:
-    """For files that name a matrix's rows, as AnnData's do."""
+    """Refuse files that name a matrix's rows, as AnnData's do, in another order than the view."""
     if ROW_NAME in view.segment.schema and all(ROW_NAME in source.fields for source in sources):
         _has_names_in_order(
             {"its names": map(_row_names, sources)}, sources[0].name, view, _REORDER
@@ -225,8 +221,10 @@ def _row_names(source: Source) -> pa.Array:
 
 
 def _has_names_in_order(keys: Mapping[str, Keys], table_name: str, view: View, cure: str) -> bool:
-    """Raises if a column holds the row names, and none has them in order. One that does is
-    enough, as another may name each row's neighbour."""
+    """Tell whether a column has the row names in order. Raises if some have them, but none so.
+
+    One that is in order is enough, as another may name each row's neighbour.
+    """
     if not keys:
         return False
     names = Dataset(view).table(ROW_NAME)[ROW_NAME].combine_chunks()
@@ -251,7 +249,9 @@ def _has_names_in_order(keys: Mapping[str, Keys], table_name: str, view: View, c
 
 def _codes_if_names(chunks: Keys, names: pa.Array, own_codes: Array) -> Array | None:
     """Looks up each key among the names, unless the first keys show that these are no names."""
-    codes, n_read, is_settled = np.empty(len(names), np.int64), 0, False
+    codes = np.empty(len(names), np.int64)
+    n_read = 0
+    is_settled = False
     for chunk in chunks:
         codes[n_read : n_read + len(chunk)] = codes_of(chunk, names)
         n_read += len(chunk)
@@ -278,14 +278,17 @@ def _counts_rows(chunks: Keys) -> bool:
 
 def _is_shuffled(chunks: Keys) -> bool:
     """Whether keys are integers that neither ascend, nor count the rows of stacked tables."""
-    ascends, counts, first, last = True, True, None, np.empty(0, np.int64)
+    ascends = counts = True
+    first = None
+    last = np.empty(0, np.int64)
     for chunk in (chunk for chunk in chunks if len(chunk)):
         try:
             numbers = np.r_[last, chunk.cast(pa.int64()).to_numpy()]
         except pa.ArrowInvalid:  # text, or a null
             return False
         first = numbers[0] if first is None else first
-        gaps, last = np.diff(numbers), numbers[-1:]
+        gaps = np.diff(numbers)
+        last = numbers[-1:]
         ascends &= bool((gaps >= 0).all())
         counts &= first in (0, 1) and bool(((gaps == 1) | (numbers[1:] == first)).all())
     return not (ascends or counts)
@@ -331,7 +334,7 @@ def _level_keys(level: Any) -> Keys:
 
 
 def _saved_index_keys(table: Table) -> Keys:
-    """A range is in the metadata alone, which Arrow keeps even when it filters the rows."""
+    """Read a saved index. A range is in metadata, which Arrow keeps even when it filters rows."""
     index, *_ = pandas_metadata(table, "index_columns") or [None]
     if isinstance(index, str):
         yield from _column_keys([table], index)
@@ -366,7 +369,7 @@ class _KeyReader:
 
 
 def _strings(keys: pa.Array) -> pa.Array:
-    """What cannot be written as text is no key."""
+    """Write keys as text, or as nulls if that cannot be done."""
     try:
         return as_strings(keys)
     except pa.ArrowException:

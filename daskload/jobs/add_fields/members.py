@@ -1,4 +1,4 @@
-"""Shares a table among a concatenation's members, each of which has a sort of its own.
+"""Divides a table among a concatenation's members, each of which has a sort of its own.
 
 A member reads the pieces of the table that have rows for it. Where many members would read the same
 pieces, as those of a table in random order, a run of members has them read once and held in memory.
@@ -22,6 +22,7 @@ from daskload.formats.source import Awaiting, Chunk, Entries, Piece, Source, Tal
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
 from daskload.jobs.sort.interface import Placed
+from daskload.jobs.stacking import MappedPiece
 
 _HELD_BYTES = 256 * MIB
 
@@ -37,15 +38,21 @@ class _Survey(NamedTuple):
 
 
 class SharedTable:
-    """Reading it all once finds most faults before any member is changed, and shows which pieces
-    each member needs."""
+    """A table that several members take their rows from.
+
+    It is first read once in all. That finds most faults before any member is changed, and shows
+    which pieces each member needs.
+    """
 
     def __init__(
         self, placed: Sequence[Placed], edges: Array, range_bytes: int, runner: Runner
     ) -> None:
         """`edges` has each member's first row, and then the number of all rows."""
-        self._edges, self._range_bytes, self._runner = edges, range_bytes, runner
-        self._placed, n_members = placed, len(edges) - 1
+        self._placed = placed
+        self._edges = edges
+        self._range_bytes = range_bytes
+        self._runner = runner
+        n_members = len(edges) - 1
         # Each with the number of its source.
         self._pieces = [
             (number, piece)
@@ -55,7 +62,8 @@ class SharedTable:
         ]
         tasks = [Task(partial(_survey, piece, edges), piece.n_bytes) for _, piece in self._pieces]
         self._needed: list[list[int]] = [[] for _ in range(n_members)]
-        n_bytes, self.n_ids = np.zeros(n_members), np.zeros(n_members, np.int64)
+        n_bytes = np.zeros(n_members)
+        self.n_ids = np.zeros(n_members, np.int64)
         tallies = [Counter[str]() for _ in placed]
         for piece, survey in enumerate(runner.run("survey", tasks)):
             for member in survey.n_bytes:
@@ -68,26 +76,27 @@ class SharedTable:
                 each.source.check(tally)
         runs = filter(self._is_worth_holding, cut_by_size(n_bytes.astype(np.int64), _HELD_BYTES))
         self._run_of = {member: run for run in runs for member in run}
-        self._held_run, self._held = range(0), dict[str, Found]()
+        self._held_run = range(0)
+        self._held: dict[str, Found] = {}
 
-    def share(self, member: int) -> list[Placed]:
+    def sources_for(self, member: int) -> list[Placed]:
         """Gives what the table has for that member's rows, which are then numbered from 0."""
         rows = range(self._edges[member], self._edges[member + 1])
         if member in self._run_of:
             if member not in self._held_run:
                 self._hold(self._run_of[member])
-            return [self._held_share(rows)]
+            return [self._held_source(rows)]
         pieces = defaultdict[int, list[Piece]](list)
         for source, piece in (self._pieces[number] for number in self._needed[member]):
-            pieces[source].append(_Share(piece, rows))
-        shares = []
+            pieces[source].append(_only_rows(piece, rows))
+        sources = []
         for source, some in pieces.items():
             each = self._placed[source]
-            shares.append(each._replace(source=replace(each.source, pieces=some, check=None)))
-        return shares
+            sources.append(each._replace(source=replace(each.source, pieces=some, check=None)))
+        return sources
 
     def files_read_for(self, member: int) -> set[str]:
-        """Names the sources that `share` will have to read."""
+        """Names the sources that `sources_for` will have to read."""
         if member in self._held_run:
             return set()
         pieces = self._pieces_of(self._run_of.get(member, range(member, member + 1)))
@@ -102,10 +111,13 @@ class SharedTable:
         return n_reads > 2 * len(self._pieces_of(members))
 
     def _hold(self, members: range) -> None:
+        """Read all that these members need into memory, in the order of their rows."""
         self._held_run, self._held = range(0), {}
         rows = range(self._edges[members.start], self._edges[members.stop])
         pieces = [self._pieces[number] for number in self._pieces_of(members)]
-        tasks = [Task(partial(_read, _Share(piece, rows)), piece.n_bytes) for _, piece in pieces]
+        tasks = [
+            Task(partial(_read, _only_rows(piece, rows)), piece.n_bytes) for _, piece in pieces
+        ]
         parts = defaultdict[str, list[Found]](list)
         for (source, _), chunks in zip(pieces, self._runner.run("share", tasks), strict=True):
             for chunk in chunks:
@@ -118,7 +130,7 @@ class SharedTable:
             self._held[name] = found._replace(rows=found.rows + rows.start)
         self._held_run = members
 
-    def _held_share(self, rows: range) -> Placed:
+    def _held_source(self, rows: range) -> Placed:
         pieces: list[_HeldPiece] = []
         for name, found in self._held.items():
             start, stop = np.searchsorted(found.rows, [rows.start, rows.stop]).tolist()
@@ -133,16 +145,17 @@ class SharedTable:
 
 
 def used_categories(
-    share: Sequence[Placed], categories: Mapping[str, pa.Array], runner: Runner
+    sources: Sequence[Placed], categories: Mapping[str, pa.Array], runner: Runner
 ) -> dict[str, pa.Array]:
-    """Cuts each list down to the categories that occur in a member's share, in the same order."""
+    """Cuts each list down to the categories that occur in a member's sources, in the same order."""
     tasks = [
         Task(partial(_distinct, piece, list(categories)), piece.n_bytes)
-        for each in share
+        for each in sources
         for piece in each.source.pieces
         if categories and not isinstance(piece, Awaiting)
     ]
-    results, used = runner.run("categories", tasks), {}
+    results = runner.run("categories", tasks)
+    used = {}
     for name, strings in categories.items():
         found = [codes_of(some, strings) for result in results for some in result[name]]
         codes = np.unique(np.concatenate([np.empty(0, np.int64), *found]))
@@ -184,23 +197,18 @@ def _read(piece: Piece) -> list[Chunk]:
     return chunks
 
 
-@dataclass(frozen=True, slots=True)
-class _Share:
-    piece: Piece
-    rows: range
+def _only_rows(piece: Piece, rows: range) -> Piece:
+    """Keep what a piece has for these rows, and number them from 0."""
+    return MappedPiece(piece, partial(_cut_chunk, rows))
 
-    @property
-    def n_bytes(self) -> int:
-        return self.piece.n_bytes
 
-    def read(self) -> Iterator[Chunk]:
-        for chunk in self.piece.read():
-            yield chunk._replace(fields={n: self._within(f) for n, f in chunk.fields.items()})
-
-    def _within(self, found: Found) -> Found:
-        rows = found.rows - self.rows.start
-        places = np.flatnonzero((rows >= 0) & (rows < len(self.rows)))
-        return _taken(found._replace(rows=rows), places)
+def _cut_chunk(rows: range, chunk: Chunk) -> Chunk:
+    fields = {}
+    for name, found in chunk.fields.items():
+        numbers = found.rows - rows.start
+        places = np.flatnonzero((numbers >= 0) & (numbers < len(rows)))
+        fields[name] = _taken(found._replace(rows=numbers), places)
+    return chunk._replace(fields=fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,7 +224,7 @@ class _HeldPiece:
 
 
 def _item_bytes(found: Found) -> float:
-    """The memory that a row or an entry takes, on average."""
+    """Estimate the memory that a row or an entry takes, on average."""
     if isinstance(found, Entries):
         return 24
     return float(8 + found.data.nbytes / max(len(found.rows), 1))

@@ -1,4 +1,4 @@
-"""The arguments of `add_fields`, checked, and the sources that they give the sort."""
+"""Checks the arguments of `add_fields`, and opens its table as sources for the sort."""
 
 from __future__ import annotations
 
@@ -64,9 +64,11 @@ class AddFieldsRequest:
         find = partial(Input.find, dest=view.segment.folders[0], source_options=source_options)
         inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
         tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
-        first, files = tables[0], {}
-        if not (specs := parse_fields(_all_fields(first) if fields is None else fields)):
+        first = tables[0]
+        specs = parse_fields(_all_fields(first) if fields is None else fields)
+        if not specs:
             raise InputError(f"{first.name} gives no field to add. Name a column besides row_id.")
+        files = {}
         for spec in (spec for spec in specs if spec.form == "file"):
             files[spec.name] = find(spec.file, spec.format, spec.read_options())
             if files[spec.name].arrays:
@@ -75,15 +77,7 @@ class AddFieldsRequest:
         if not any(map(RowIds.of, tables)):
             refuse_misnamed_ids(first)
         inputs += files.values()
-        sources = [source for input in inputs for source in input.fingerprints()]
-        if isinstance(first, MemoryTable):
-            wanted = {ROW_ID, *(column for spec in specs for column in spec.columns)}
-            used = [column for column in first.columns if column in wanted]
-            sources.append({"role": "table", "name": first.name, "version": first.digest(used)})
-        options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
-        if len(view.members) > 1:  # a member's rows are others in another list
-            options["members"] = view.segment.id
-        origin = {"sources": sources, "options": options}
+        origin = _origin(view, first, specs, inputs)
         return cls(view, tables, specs, files, inputs, origin, pandas_index(table))
 
     @property
@@ -114,10 +108,13 @@ class AddFieldsRequest:
         return [replace(self.inputs[0], files=files), *self.files.values()]
 
     def open(self, range_bytes: int, count: CountingPass) -> list[Placed]:
+        """Open the table and any files of matrices, with their rows matched to the view's."""
         placed = []
-        if specs := [spec for spec in self.specs if spec.name not in self.files]:
+        specs = [spec for spec in self.specs if spec.name not in self.files]
+        if specs:
             tables = self.tables
-            if texts := [table for table in tables if isinstance(table, csv.CsvTable)]:
+            texts = [table for table in tables if isinstance(table, csv.CsvTable)]
+            if texts:
                 ids = FieldSpec(ROW_ID, "number", (ROW_ID,))
                 tables = csv.typed_for(texts, [ids, *specs], range_bytes, count)
             without_ids = [table.name for table in tables if RowIds.of(table) is None]
@@ -136,13 +133,26 @@ class AddFieldsRequest:
         return placed
 
     def shapes(self, placed: list[Placed]) -> dict[str, Shape | FieldType]:
-        """Any ids come first, so that a repeated one is the first fault found."""
+        """Find each field's type. Ids come first, so that a repeated one is the first fault."""
         options = {ROW_ID: ReadOptions()} if ROW_ID in placed[0].names else {}
         for spec in self.specs:
             found = [each.source.fields.get(spec.name) for each in placed]
             dtypes = {shape.dtype for shape in found if isinstance(shape, Shape)}  # one at most
             options[spec.name] = spec.read_options(*dtypes)
         return common_shapes(placed, options)
+
+
+def _origin(view: View, table: Table, specs: list[FieldSpec], inputs: list[Input]) -> Origin:
+    """Describe what the fields are made from, so that a rerun can tell whether it is done."""
+    sources = [source for input in inputs for source in input.fingerprints()]
+    if isinstance(table, MemoryTable):
+        wanted = {ROW_ID, *(column for spec in specs for column in spec.columns)}
+        used = [column for column in table.columns if column in wanted]
+        sources.append({"role": "table", "name": table.name, "version": table.digest(used)})
+    options = {"fields": {spec.name: spec.described() for spec in specs}, "view": view.id}
+    if len(view.members) > 1:  # a member's rows are others in another list
+        options["members"] = view.segment.id
+    return {"sources": sources, "options": options}
 
 
 def _source(table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:
@@ -152,7 +162,7 @@ def _source(table: Table, specs: list[FieldSpec], range_bytes: int) -> Source:
 
 
 def _all_fields(table: Table) -> dict[str, Any]:
-    """Each column is one, but for the two in which `ResultWriter` has put a sparse matrix."""
+    """Make a field of each column, and one of the two that hold a `ResultWriter`'s matrix."""
     fields: dict[str, Any] = {c: c for c in table.columns if c not in _NOT_FIELDS}
     for key, width in (table.metadata or {}).items():
         name = key.decode(errors="replace").removeprefix(WIDTH_KEY)

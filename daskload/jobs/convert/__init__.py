@@ -1,1 +1,1 @@
-"""The conversion job: from arguments to sources, and through the sort to a dataset."""
+"""Converts sources to a dataset. Read `options`, `sources`, `stack` and `job`, in that order."""

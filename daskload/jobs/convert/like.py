@@ -1,4 +1,4 @@
-"""For `like=`: recodes what the sources hold to the other dataset's meaning."""
+"""Compares a conversion's sources with `like=`, and finds how to recode them to its meaning."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from daskload.jobs.runner.runner import Runner, Task
 
 
 def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
-    """Gives the recoding of what the sources hold. Raises MismatchError if there is none."""
+    """Find how to recode what the sources hold. Raises MismatchError if that cannot be done."""
     side_files = stack.side_files
     features, labels = (
         Axis.read(kind, schema.matrix(matrix).n_columns, side_files.get)
@@ -54,7 +54,7 @@ def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
 def side_files_like(
     like: Meaning, recoding: Recoding, side_files: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The sources' side files, with the other dataset's for the columns."""
+    """Replace the sources' side files about columns by the other dataset's."""
     shared = [name for name in matrix_names(recoding.schema) if name in like.schema]
     kept = {s: c for s, c in side_files.items() if not any(is_of_axis(s, m) for m in shared)}
     if "feature_table" in kept and FEATURES in recoding.places:
@@ -65,7 +65,7 @@ def side_files_like(
 
 
 def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runner: Runner) -> None:
-    """Counts the rows whose category is unseen, in the pass that would have looked for them."""
+    """Warn of the rows whose category the other dataset lacks. That takes a pass over them."""
     known = {
         field: strings
         for field, strings in like.categories.items()
@@ -78,7 +78,10 @@ def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runne
         logging.getLogger("daskload").warning(
             "%s has %s row(s) with a value of %r that %s lacks. They get the code -1. To keep "
             "those values, also give the column a field of another name.",
-            *(name, f"{n_rows:,}", field, like.name),
+            name,
+            f"{n_rows:,}",
+            field,
+            like.name,
         )
 
 
@@ -94,7 +97,7 @@ def _count_unseen(piece: Piece, known: Mapping[str, pa.Array]) -> Counter[str]:
 
 
 def _require_read_alike(source: Meaning, like: Meaning) -> None:
-    """For what only another reading mends. The usual cure is like=, which the user has given."""
+    """Refuse differences that no recoding mends, with a cure for one who has given `like=`."""
     for difference in differences(like, source):
         if not (difference.cure or "").startswith(READ_AGAIN):
             continue
@@ -104,18 +107,20 @@ def _require_read_alike(source: Meaning, like: Meaning) -> None:
                 "fields=, as {'time': column, 'format': ...} does for times that are text"
             )
             raise difference._replace(cure=cure).error(source.name, like.name)
-        if "its hashing" in difference.text and (columns := like.recipe.get("columns")):
+        columns = like.recipe.get("columns")
+        if "its hashing" in difference.text and columns:
             cure = f"Give columns={columns!r:.500}, with this table's own names in their places"
             raise difference._replace(cure=cure).error(source.name, like.name)
     lists = set(like.recipe.get("list_columns", ()))
-    if single := lists.difference(source.recipe.get("list_columns", ())):
+    single = lists.difference(source.recipe.get("list_columns", ()))
+    if single:
         text = f"its column {min(single)!r} holds one value in a cell, not a list of tokens"
         cure = "Split it as for the other's source, and save the lists as Parquet"
         raise Difference(text, cure).error(source.name, like.name)
 
 
 def _check_width(source: Meaning, like: Meaning, matrix: str) -> None:
-    """Refuses a source that states its columns, if they cannot be the right ones."""
+    """Refuse a source that states its columns, if they cannot be the right ones."""
     own, wanted = source.axis(matrix), like.axis(matrix)
     is_in_table = matrix == FEATURES and is_table(source.recipe)
     if own.names and wanted.names:

@@ -1,1 +1,1 @@
-"""`ResultWriter`: a model's output for each row, as plain Parquet."""
+"""Writes a model's output for each row as plain Parquet, through `ResultWriter`."""

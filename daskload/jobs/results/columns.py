@@ -1,4 +1,4 @@
-"""What users hand to `ResultWriter.add`, as Arrow columns."""
+"""Converts what users hand to `ResultWriter.add` to Arrow columns."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,15 +36,18 @@ def as_record_batch(
     """
     if not arrays:
         raise TypeError("add needs a result by name, as in out.add(batch, score=scores).")
-    names, columns, widths = [ROW_ID], [flat_array(ids)], {}
+    names = [ROW_ID]
+    columns = [flat_array(ids)]
+    widths = {}
     for name, given in arrays.items():
         data = _off_torch(given)
         if hasattr(data, "tocsr"):
             matrix = Csr.copy_of(data, name)
-            offsets, pair = flat_array(matrix.offsets), [f"{name}_indices", f"{name}_values"]
+            offsets = flat_array(matrix.offsets)
             items = (flat_array(np.asarray(each)) for each in matrix.arrays[1:])
             columns += [pa.LargeListArray.from_arrays(offsets, each) for each in items]
-            names, widths[WIDTH_KEY + name] = names + pair, str(matrix.type.n_columns)
+            names += [f"{name}_indices", f"{name}_values"]
+            widths[WIDTH_KEY + name] = str(matrix.type.n_columns)
         else:
             names.append(name)
             columns.append(_dense(name, data, _item_type(earlier, name)))
@@ -53,13 +56,14 @@ def as_record_batch(
                 f"{name} has {len(columns[-1]):,} rows, for {len(ids):,} row ids. Give a result "
                 "for each row of the batch, along the first axis."
             )
-    if taken := next((n for n in names if n == ROW_NAME or names.count(n) > 1), None):
+    taken = next((n for n in names if n == ROW_NAME or names.count(n) > 1), None)
+    if taken:
         raise InputError(f"The results have a column {taken!r} already. Choose another name.")
     return pa.record_batch(columns, names, metadata=widths)
 
 
 def described(schema: pa.Schema) -> dict[str, str]:
-    """Each result's type, in words."""
+    """Describe each result's type in words."""
     widths = {key.decode(): int(width) for key, width in (schema.metadata or {}).items()}
     found = {field.name: str(field.type) for field in schema}
     for key, width in widths.items():
@@ -68,7 +72,7 @@ def described(schema: pa.Schema) -> dict[str, str]:
 
 
 def difference(expected: Mapping[str, str], found: Mapping[str, str]) -> str | None:
-    """Between two results' types."""
+    """Say how two descriptions of results differ, if they do."""
     for name in {**expected, **found}:
         if expected.get(name) != found.get(name):
             return f"{name} is {found.get(name, 'absent')}, not {expected.get(name, 'absent')}"
@@ -76,7 +80,7 @@ def difference(expected: Mapping[str, str], found: Mapping[str, str]) -> str | N
 
 
 def _off_torch(data: Any) -> Any:
-    """Known by its methods, since this works without torch."""
+    """Convert a tensor to NumPy or SciPy. It is known by its methods, as torch may be absent."""
     if not hasattr(data, "is_sparse_csr"):
         return data
     tensor = data.detach().cpu()

@@ -1,4 +1,4 @@
-"""One rank's sorted rows, as Parquet files."""
+"""Sorts one rank's results by row id, and writes them as Parquet files."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,18 +16,21 @@ from daskload.dataset.view import View
 from daskload.storage.errors import StorageError
 from daskload.storage.location import Location
 
-# Puts any number of rows in the order of their ids, in bounded memory.
-#
-# Each bufferful is sorted, and spilled in small chunks. The chunks are then read back in the order
-# of
-# their first ids. All rows before the next chunk's first are in memory by then, and can leave. What
-# must stay is at most one chunk of each bufferful.
-
-_BUFFER_BYTES, _CHUNK_BYTES = 24 * MIB, 128 * KIB
+_BUFFER_BYTES = 24 * MIB
+_CHUNK_BYTES = 128 * KIB
 _BYTES_OF_AN_ARRAY = KIB  # besides its items
+
+_ROW_GROUP_BYTES = 2**24
 
 
 class Sorter:
+    """Puts any number of rows in the order of their ids, in bounded memory.
+
+    Each bufferful is sorted, and spilled in small chunks. The chunks are then read back in the
+    order of their first ids. All rows before the next chunk's first are in memory by then, and can
+    leave. What must stay is at most one chunk of each bufferful.
+    """
+
     def __init__(self, folder: str | None) -> None:
         """`folder` is local. By default it is the system's temporary one."""
         self._folder = folder
@@ -44,7 +47,7 @@ class Sorter:
             self._spill()
 
     def in_order(self) -> Iterator[pa.RecordBatch]:
-        """About a bufferful at a time."""
+        """Yield the rows by ascending id, about a bufferful at a time."""
         if self._chunks and self._buffer:
             self._spill()
         chunks = sorted(self._chunks)
@@ -64,7 +67,10 @@ class Sorter:
             self._file.close()
 
     def _emptied(self) -> pa.RecordBatch:
-        table, self._buffer, self._n_bytes = pa.Table.from_batches(self._buffer), [], 0
+        """Take all rows out of the buffer, sorted."""
+        table = pa.Table.from_batches(self._buffer)
+        self._buffer = []
+        self._n_bytes = 0
         [rows] = table.combine_chunks().to_batches()
         del table
         return rows.take(np.argsort(ids_of(rows)))
@@ -89,7 +95,8 @@ class Sorter:
     def _read(self, start: int, n_bytes: int) -> pa.RecordBatch:
         assert self._file is not None
         self._file.seek(start)
-        self._file.readinto(data := pa.allocate_buffer(n_bytes))  # type: ignore[attr-defined]
+        data = pa.allocate_buffer(n_bytes)
+        self._file.readinto(data)  # type: ignore[attr-defined]
         return pa.ipc.read_record_batch(data, self._schema)
 
 
@@ -108,13 +115,10 @@ def _row_bytes(rows: pa.RecordBatch) -> Array:
     return np.ceil(sizes).astype(np.int64)
 
 
-_ROW_GROUP_BYTES = 2**24
-
-
 def with_row_names(
     blocks: Iterator[pa.RecordBatch], view: View, rows: RowSet, scratch: str | None
 ) -> Iterator[pa.RecordBatch]:
-    """The names are stored shuffled, so they are sorted too. Both then have the same ids."""
+    """Add each row's name. The names are stored shuffled, so they are sorted by id too."""
 
     def as_batch(found: Rows) -> pa.RecordBatch:
         columns = [flat_array(found.ids), strings_of(found.columns[ROW_NAME])]
@@ -135,13 +139,14 @@ def with_row_names(
 
 
 def write_file(file: Location, rows: pa.RecordBatch, whose: Mapping[bytes, str]) -> None:
-    """`whose` is the metadata that says which dataset the row ids belong to."""
+    """Write one file. `whose` is the metadata that says which dataset its row ids belong to."""
     import pyarrow.parquet as pq
 
     metadata = {**(rows.schema.metadata or {}), **whose}
+    sink = pa.BufferOutputStream()
     pq.write_table(
         pa.Table.from_batches([rows]).replace_schema_metadata(metadata),
-        sink := pa.BufferOutputStream(),
+        sink,
         row_group_size=len(rows) * _ROW_GROUP_BYTES // max(rows.nbytes, 1) + 1,
         use_dictionary=[field.name for field in rows.schema if field.type == pa.large_string()],
         write_page_checksum=True,

@@ -1,4 +1,4 @@
-"""How the ranks of one attempt find each other, by hidden files in the destination alone.
+"""Lets the ranks of one attempt find each other, by hidden files in the destination alone.
 
 Rank 0 leads. Each other rank, a follower, has a random name for its files:
 
@@ -68,10 +68,12 @@ def _rank_and_attempt(follower: str) -> tuple[int, int]:
 
 class _Meeting:
     def __init__(self, folder: Location, timeout: float, attempts: Attempts) -> None:
-        self._folder, self._timeout, self._attempt = folder, timeout, attempts.count
+        self._folder = folder
+        self._timeout = timeout
+        self._attempt = attempts.count
 
     def _listed(self) -> dict[str, set[str]]:
-        """The kinds of file that each follower has."""
+        """List the kinds of file that each follower has."""
         found = defaultdict(set)
         for name in (name for name in self._folder.names() if name.startswith(_PREFIX)):
             follower, _, kind = name.partition(".")
@@ -82,15 +84,20 @@ class _Meeting:
         return self._folder / f"{follower}.{kind}"
 
     def _remove(self, followers: dict[str, set[str]]) -> None:
-        """Hellos go last, as their going tells a follower that all is over."""
+        """Remove followers' files. Hellos go last, as that tells a follower that all is over."""
         files = [(name, kind) for name, kinds in followers.items() for kind in kinds]
         remove_all([self._file(*file) for file in files if file[1] != _HELLO])
         remove_all([self._file(*file) for file in files if file[1] == _HELLO])
 
     def _wait(self, look: Callable[[], Found | None], awaited: Callable[[], str]) -> Found:
+        """Call `look` until it finds something. `awaited` names that in the timeout's error."""
         started = time.monotonic()
-        while (found := look()) is None:
-            if (waited := time.monotonic() - started) > self._timeout:
+        while True:
+            found = look()
+            if found is not None:
+                return found
+            waited = time.monotonic() - started
+            if waited > self._timeout:
                 raise DatasetError(
                     f"The result in {self._folder} has waited {self._timeout:g} s for {awaited()}. "
                     "See whether that failed, or lacks a ResultWriter on the same storage. If it "
@@ -99,7 +106,6 @@ class _Meeting:
                     f"more or fewer, {_START_ANEW}"
                 )
             time.sleep(min(0.01 + waited / 10, _LONGEST_PAUSE_SECONDS))
-        return found
 
 
 class Leader(_Meeting):
@@ -107,20 +113,24 @@ class Leader(_Meeting):
         self, folder: Location, timeout: float, attempts: Attempts, world_size: int, run: str
     ) -> None:
         super().__init__(folder, timeout, attempts)
-        self._world_size, self._run = world_size, run
-        self._ranks_met, self._ranks_met_before = attempts.ranks_met, set(attempts.ranks_met)
+        self._world_size = world_size
+        self._run = run
+        self._ranks_met = attempts.ranks_met
+        self._ranks_met_before = set(attempts.ranks_met)
         self._restarted: set[str] = set()
         self._remove({name: kinds for name, kinds in self._listed().items() if kinds != {_HELLO}})
-        self._started, self._next_look = time.monotonic(), 0 if world_size > 1 else math.inf
+        self._started = time.monotonic()
+        self._next_look = 0 if world_size > 1 else math.inf
 
     def welcome_newcomers(self, *, now: bool = False) -> None:
-        """It is called for each batch, and looks ever more rarely."""
-        if (age := time.monotonic() - self._started) >= self._next_look or now:
+        """Welcome new followers. It is called for each batch, and looks ever more rarely."""
+        age = time.monotonic() - self._started
+        if now or age >= self._next_look:
             self._look()
             self._next_look = 1.5 * age
 
     def reports(self) -> Iterator[Any]:
-        """Waits for all, and then reads one at a time, by rank."""
+        """Wait for every follower's report, and then read one at a time, by rank."""
         absent = list(range(1, self._world_size))
 
         def all_reported() -> list[str] | None:
@@ -137,7 +147,7 @@ class Leader(_Meeting):
         remove_all([self._folder / name for name in names if final_name(name).startswith(_PREFIX)])
 
     def dismiss(self, failure: str | None) -> None:
-        """Once the result is committed, or is sure not to be."""
+        """Let the followers go, once the result is committed or has failed."""
         followers = self._listed()
         if failure is not None:
             followers = {name: kinds for name, kinds in followers.items() if self._is_ours(name)}
@@ -149,10 +159,12 @@ class Leader(_Meeting):
         self._remove(followers)
 
     def _look(self) -> dict[int, str]:
-        """Those that have reported, by rank."""
-        reported, followers = {}, self._listed()
+        """Answer new followers, and return those that have reported, by rank."""
+        reported = {}
+        followers = self._listed()
         for name in sorted(followers, key=lambda name: _GAVE_UP not in followers[name]):
-            kinds, (rank, attempt) = followers[name], _rank_and_attempt(name)
+            kinds = followers[name]
+            rank, attempt = _rank_and_attempt(name)
             if attempt == 1 and rank in self._ranks_met_before and kinds == {_HELLO}:
                 self._restarted.add(name)
             if not self._is_ours(name):
@@ -189,19 +201,20 @@ class Follower(_Meeting):
         self._file(self._name, _HELLO).write(b"hello")
 
     def run(self) -> str:
-        """Waits to be told it."""
+        """Wait for the leader's welcome, and return the id of its run."""
 
         def look() -> str | None:
-            if _HELLO not in (kinds := self._own()):
+            kinds = self._own()
+            if _HELLO not in kinds:
                 raise self.replaced()
             return self._file(self._name, _WELCOME).read().decode() if _WELCOME in kinds else None
 
         return self._wait(look, lambda: "rank 0")
 
     def report(self, content: Any) -> None:
-        """Returns once the leader has finished, or another has come."""
+        """Report, and wait until the leader has finished or another has come."""
         self._file(self._name, _REPORT).write(json.dumps(content).encode())
-        self._wait(lambda: _HELLO not in self._own() or None, lambda: "rank 0 to commit it")
+        self._wait(lambda: None if _HELLO in self._own() else True, lambda: "rank 0 to commit it")
 
     def give_up(self, reason: str) -> None:
         kinds = self._listed()[self._name]
@@ -216,7 +229,9 @@ class Follower(_Meeting):
         )
 
     def _own(self) -> set[str]:
-        if _FAILURE in (kinds := self._listed()[self._name]):
+        """List this follower's kinds of file. Raises if the leader has failed."""
+        kinds = self._listed()[self._name]
+        if _FAILURE in kinds:
             reason = self._file(self._name, _FAILURE).read().decode()
             raise DatasetError(f"No result is written, as rank 0 failed: {reason}")
         return kinds

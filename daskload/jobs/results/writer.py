@@ -1,4 +1,4 @@
-"""`ResultWriter`. Each rank sorts and writes its own rows; rank 0 checks them all, and commits."""
+"""Defines `ResultWriter`. Each rank sorts and writes its rows; rank 0 checks all, and commits."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from daskload.dataset.opening import view_of
 from daskload.dataset.provenance import IDENTITY_KEY, RowIdentity, growing_identities, identity_of
 from daskload.dataset.view import View
 from daskload.formats.tables.table import SOURCE_ROWS_KEY
+from daskload.jobs.destinations import check_destination
 from daskload.jobs.results.columns import as_record_batch, described, difference, row_ids_of
 from daskload.jobs.results.files import Sorter, with_row_names, write_file
 from daskload.jobs.results.rendezvous import Follower, Leader, count_attempt
@@ -28,110 +29,8 @@ from daskload.storage.retries import cleaning_up
 from daskload.storage.segment import Segment
 from daskload.storage.staging import Staging, files_of, staging
 
-# Keeps one dataset's batches and results from being taken for another's.
-
-
-def as_metadata(segment: Segment) -> dict[bytes, str]:
-    """Says in a result's files which dataset their row ids belong to."""
-    identity = identity_of(segment)
-    return {SOURCE_ROWS_KEY: str(identity.n_source_rows), IDENTITY_KEY: identity.to_json()}
-
-
-class BatchCheck:
-    """Refuses batches whose row ids stand for other rows than a segment's."""
-
-    def __init__(self, segment: Segment) -> None:
-        self._name = segment.name
-        # Members at a concatenation's end change no earlier id, so it takes batches from before.
-        identities = growing_identities(segment, with_contents=False)
-        self._by_size = {identity.n_source_rows: identity for identity in identities}
-        self._whole = identities[-1]
-
-    def refuse_others(self, rows: Any) -> None:
-        """Bare row ids pass, and so does a batch that no loader made."""
-        identities: Sequence[RowIdentity] = getattr(rows, "_identities", ())
-        others = [number for number, each in enumerate(identities) if not self._is_ours(each)]
-        if not others:
-            return
-        if len(identities) == 1:
-            raise InputError(
-                f"This batch is of another dataset than {self._name}, which this ResultWriter was "
-                f"given{self._difference(identities[0])}. Give it the dataset or view that the "
-                "loader has. If the row ids do hold in both, pass batch.row_ids to add."
-            )
-        present = np.intersect1d(np.asarray(rows.dataset_ids), others)
-        if len(present):
-            raise InputError(
-                f"This batch has rows of dataset {present[0]} of a mixture, which is another than "
-                f"{self._name}. Load each dataset by itself, with a ResultWriter of its own; or "
-                "give both the loader and the writer their daskload.concat."
-            )
-
-    def _is_ours(self, identity: RowIdentity) -> bool:
-        ours = self._by_size.get(identity.n_source_rows)
-        return ours is not None and ours.matches(identity)
-
-    def _difference(self, theirs: RowIdentity) -> str:
-        if theirs.is_reordering_of(self._whole):
-            return ": it has the same members in another order"
-        return ""
-
-
-# Which of a view's rows have a result.
-
-
-class Tally:
-    def __init__(self, view: View) -> None:
-        self._view, self.rows = view, RowSet.of_chunks([], view.segment.n_source_rows)
-
-    def add(self, ids: Array) -> None:
-        """If they are refused, none is counted."""
-        if not (is_known := self._view.contains(ids)).all():
-            raise InputError(
-                f"Row {ids[is_known.argmin()]} is not among the rows of {self._view.segment.name} "
-                "that this ResultWriter was given. Give it the dataset or view that the loader "
-                "has, and give add the batch or its row_ids."
-            )
-        ordered = np.sort(ids)
-        repeats = [*ids[self.rows.contains(ids)][:1], *ordered[1:][np.diff(ordered) == 0][:1]]
-        if repeats:
-            raise InputError(
-                f"Row {repeats[0]} has a result already. Make one pass, with a loader that has no "
-                "weights or epoch_rows, and give add all of a batch's results at once."
-            )
-        self.rows.insert(ids)
-
-    def add_rank(self, rank: int, rows: RowSet) -> None:
-        for ids in rows.chunks():
-            if len(repeats := ids[self.rows.contains(ids)]):
-                raise InputError(
-                    f"Row {repeats[0]} has a result from rank {rank}, and from a lower one. Give "
-                    "the loader and the ResultWriter the same ranks. A DistributedSampler repeats "
-                    "rows, and a Loader does not."
-                )
-            self.rows.insert(ids)
-
-    def require_all(self) -> None:
-        if n_missing := len(missing := self._view.row_set.without(self.rows)):
-            raise InputError(
-                f"{n_missing:,} of the {self._view.n_rows:,} rows have no result, such as row "
-                f"{missing.at(np.zeros(1, np.int64))[0]}. Loop to the end of a loader that has "
-                "no drop_last; or pass partial=True."
-            )
-
-
 _RECORD = "_results.json"
 _GUARD = "part-unfinished.parquet"  # which is not Parquet, and so stops any reader
-
-
-class _Report(TypedDict):
-    """What a follower has written."""
-
-    rank: int
-    job: list[Any]
-    types: dict[str, str] | None
-    rows: str
-    files: list[str]
 
 
 class ResultWriter:
@@ -173,13 +72,16 @@ class ResultWriter:
         scratch: Url | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder, self._view = Location.parse(dest, storage_options), view_of(dataset)
-        self._partial, self._overwrite = flag("partial", partial), flag("overwrite", overwrite)
+        self._folder = Location.parse(dest, storage_options)
+        self._view = view_of(dataset)
+        self._partial = flag("partial", partial)
+        self._overwrite = flag("overwrite", overwrite)
         self._rank = optional_whole_number("rank", rank, minimum=0)
         self._world_size = optional_whole_number("world_size", world_size, minimum=1)
         if not timeout > 0:
             raise ValueError(f"timeout must be above 0 seconds, not {timeout}.")
-        self._timeout, self._scratch = timeout, None if scratch is None else Location.parse(scratch)
+        self._timeout = timeout
+        self._scratch = None if scratch is None else Location.parse(scratch)
         if self._scratch and not self._scratch.is_local:
             raise ValueError(f"scratch must be a folder on a local disk, not {self._scratch}.")
         self._exits: ExitStack | None = None
@@ -190,9 +92,9 @@ class ResultWriter:
         self._refuse_losses()
         if self._scratch:
             self._scratch.make_folder()
-        self._tally = Tally(self._view)
-        self._batch_check = BatchCheck(self._view.segment)
-        self._whose = as_metadata(self._view.segment)
+        self._done = _DoneRows(self._view)
+        self._batch_check = _BatchCheck(self._view.segment)
+        self._whose = _identity_metadata(self._view.segment)
         self._schema: pa.Schema | None = None
         self._has_rows = False
         self._meeting: Leader | Follower | None = None
@@ -200,7 +102,7 @@ class ResultWriter:
         sorter = Sorter(self._scratch.path if self._scratch else None)
         self._sorter = self._exits.enter_context(closing(sorter))
         try:
-            if self._has_company():  # the sooner they meet, the sooner each hears of a failure
+            if self._has_other_ranks():  # the sooner they meet, the sooner each hears of a failure
                 self._join()
         except BaseException as error:
             exits, self._exits = self._exits, None
@@ -224,22 +126,25 @@ class ResultWriter:
         """
         if self._exits is None:
             raise RuntimeError("Call add within the block `with ResultWriter(...) as out:`.")
-        if isinstance(meeting := self._meeting or self._join(), Leader):
+        meeting = self._meeting or self._join()
+        if isinstance(meeting, Leader):
             meeting.welcome_newcomers()
         self._batch_check.refuse_others(rows)
         ids = row_ids_of(rows)
         batch = as_record_batch(ids, arrays, self._schema if self._has_rows else None)
         if self._has_rows and len(ids) and not batch.schema.equals(self._schema, True):
             assert self._schema is not None
-            if how := difference(described(self._schema), described(batch.schema)):
+            how = difference(described(self._schema), described(batch.schema))
+            if how:
                 raise InputError(
                     f"These results differ from the first: {how}. Give every call the same "
                     "names, dtypes and widths."
                 )
             batch = batch.select(self._schema.names)
-        self._tally.add(ids)
+        self._done.add(ids)
         if not self._has_rows:  # an empty list has no dtype of its own
-            self._schema, self._has_rows = batch.schema, len(ids) > 0
+            self._schema = batch.schema
+            self._has_rows = len(ids) > 0
         if len(ids):
             self._sorter.add(batch)
 
@@ -248,7 +153,7 @@ class ResultWriter:
         try:
             if error is not None:
                 with cleaning_up():  # the other ranks should hear of it
-                    if not self._meeting and self._has_company():
+                    if not self._meeting and self._has_other_ranks():
                         self._join()
                 self._exits.__exit__(kind, error, traceback)
                 return
@@ -263,24 +168,23 @@ class ResultWriter:
             self._exits = None
 
     def _refuse_losses(self) -> None:
-        from daskload.jobs.destinations import refuse_joining_the_source, refuse_writing_inside
-
-        refuse_joining_the_source(self._view, self._folder)
-        refuse_writing_inside(self._folder, self._view.segment.folders)
+        segment = self._view.segment
+        check_destination(self._folder, segment.folders, segment.patterns, for_dataset=False)
         is_there, is_folder = self._folder.exists(), self._folder.is_folder()
         if is_there and not is_folder:
             raise DatasetError(f"The destination {self._folder} is a file. Name a folder.")
         stage = Staging(self._folder, _RECORD, "result")
         stage.refuse_losses(overwrite=self._overwrite)
         names = self._folder.names() if is_folder else []
-        if others := {name for name in names if not is_hidden(name)} - {*stage.old_names, _GUARD}:
+        others = {name for name in names if not is_hidden(name)} - {*stage.old_names, _GUARD}
+        if others:
             raise DatasetError(
                 f"{self._folder / min(others)} is not part of a result, and readers would take it "
                 "for one. Choose a new or empty folder."
             )
 
-    def _has_company(self) -> bool:
-        """If not, it may yet: a framework can start the process group within the block."""
+    def _has_other_ranks(self) -> bool:
+        """Look for other ranks now. A framework may yet start them within the block."""
         with suppress(ValueError):
             return find_ranks(self._rank, self._world_size).world_size > 1
         return False
@@ -288,7 +192,7 @@ class ResultWriter:
     def _join(self) -> Leader | Follower:
         assert self._exits is not None
         self._ranks = rank, world_size = find_ranks(self._rank, self._world_size)
-        self._exits.push(self._tell_the_others)  # which so comes after the staging has ended
+        self._exits.push(self._tell_the_others)  # so that it runs after the staging has ended
         self._attempts = attempts = count_attempt(self._folder, rank, world_size)
         if rank:
             self._meeting = Follower(self._folder, self._timeout, attempts, rank)
@@ -313,15 +217,16 @@ class ResultWriter:
     def _lead(self, meeting: Leader) -> None:
         meeting.welcome_newcomers(now=True)
         if self._ranks.world_size == 1 and not self._partial:
-            self._tally.require_all()  # before the work of writing
-        files, types = self._write(self._run.id), self._types
+            self._done.require_all()  # before the work of writing
+        files = self._write(self._run.id)
+        types = self._types
         for report in meeting.reports():
             types = self._checked(report, types)
             rows = RowSet.from_text(report["rows"], self._view.segment.n_source_rows)
-            self._tally.add_rank(report["rank"], rows)
+            self._done.add_rank(report["rank"], rows)
             files += report["files"]
         if not self._partial:
-            self._tally.require_all()
+            self._done.require_all()
         if not files:
             files = [f"part-00000-00000-{self._run.id}.parquet"]
             schema = self._schema or pa.schema({ROW_ID: pa.int64()})
@@ -333,17 +238,21 @@ class ResultWriter:
 
     def _follow(self, meeting: Follower) -> None:
         run = meeting.run()
-        rank, rows, files = self._ranks.rank, self._tally.rows.to_text(), self._write(run)
+        rank = self._ranks.rank
+        rows = self._done.rows.to_text()
+        files = self._write(run)
         meeting.report(_Report(rank=rank, job=self._job, types=self._types, rows=rows, files=files))
         stage = Staging(self._folder, _RECORD, "result")
         if not (stage.is_finished and any(run in name for name in stage.old_names)):
             raise meeting.replaced()
 
     def _write(self, run: str) -> list[str]:
-        blocks, names, folder = self._sorter.in_order(), [], files_of(self._folder, run)
+        blocks = self._sorter.in_order()
+        folder = files_of(self._folder, run)
+        names = []
         if ROW_NAME in self._view.segment.schema and self._has_rows:
             scratch = self._scratch.path if self._scratch else None
-            blocks = with_row_names(blocks, self._view, self._tally.rows, scratch)
+            blocks = with_row_names(blocks, self._view, self._done.rows, scratch)
         folder.make_folder()
         for number, rows in enumerate(blocks):
             names.append(f"part-{self._ranks.rank:05}-{number:05}-{run}.parquet")
@@ -351,12 +260,14 @@ class ResultWriter:
         return names
 
     def _checked(self, report: _Report, types: dict[str, str] | None) -> dict[str, str] | None:
+        """Refuse a rank's report that disagrees with those before. Returns the results' types."""
         if report["job"] != self._job:
             raise InputError(
                 f"Rank {report['rank']} has another dataset, view or world size than rank 0. Give "
                 "every rank's ResultWriter the same."
             )
-        if types and report["types"] and (how := difference(types, report["types"])):
+        how = difference(types, report["types"]) if types and report["types"] else None
+        if how:
             raise InputError(
                 f"The results of rank {report['rank']} differ from a lower rank's: {how}. Give "
                 "every rank the same names, dtypes and widths."
@@ -370,3 +281,105 @@ class ResultWriter:
     @property
     def _types(self) -> dict[str, str] | None:
         return described(self._schema) if self._has_rows else None
+
+
+def _identity_metadata(segment: Segment) -> dict[bytes, str]:
+    """Says in a result's files which dataset their row ids belong to."""
+    identity = identity_of(segment)
+    return {SOURCE_ROWS_KEY: str(identity.n_source_rows), IDENTITY_KEY: identity.to_json()}
+
+
+class _BatchCheck:
+    """Refuses batches whose row ids stand for other rows than a segment's."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._name = segment.name
+        # Members at a concatenation's end change no earlier id, so it takes batches from before.
+        identities = growing_identities(segment, with_contents=False)
+        self._by_size = {identity.n_source_rows: identity for identity in identities}
+        self._whole = identities[-1]
+
+    def refuse_others(self, rows: Any) -> None:
+        """Refuse another dataset's batch. Bare ids pass, as does a batch that no loader made."""
+        identities: Sequence[RowIdentity] = getattr(rows, "_identities", ())
+        others = [number for number, each in enumerate(identities) if not self._is_ours(each)]
+        if not others:
+            return
+        if len(identities) == 1:
+            raise InputError(
+                f"This batch is of another dataset than {self._name}, which this ResultWriter was "
+                f"given{self._difference(identities[0])}. Give it the dataset or view that the "
+                "loader has. If the row ids do hold in both, pass batch.row_ids to add."
+            )
+        present = np.intersect1d(np.asarray(rows.dataset_ids), others)
+        if len(present):
+            raise InputError(
+                f"This batch has rows of dataset {present[0]} of a mixture, which is another than "
+                f"{self._name}. Load each dataset by itself, with a ResultWriter of its own; or "
+                "give both the loader and the writer their daskload.concat."
+            )
+
+    def _is_ours(self, identity: RowIdentity) -> bool:
+        ours = self._by_size.get(identity.n_source_rows)
+        return ours is not None and ours.matches(identity)
+
+    def _difference(self, theirs: RowIdentity) -> str:
+        if theirs.is_reordering_of(self._whole):
+            return ": it has the same members in another order"
+        return ""
+
+
+class _DoneRows:
+    """Tracks which of a view's rows have a result."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self.rows = RowSet.of_chunks([], view.segment.n_source_rows)
+
+    def add(self, ids: Array) -> None:
+        """Count these rows, or refuse them all."""
+        is_known = self._view.contains(ids)
+        if not is_known.all():
+            raise InputError(
+                f"Row {ids[is_known.argmin()]} is not among the rows of {self._view.segment.name} "
+                "that this ResultWriter was given. Give it the dataset or view that the loader "
+                "has, and give add the batch or its row_ids."
+            )
+        ordered = np.sort(ids)
+        repeats = [*ids[self.rows.contains(ids)][:1], *ordered[1:][np.diff(ordered) == 0][:1]]
+        if repeats:
+            raise InputError(
+                f"Row {repeats[0]} has a result already. Make one pass, with a loader that has no "
+                "weights or epoch_rows, and give add all of a batch's results at once."
+            )
+        self.rows.insert(ids)
+
+    def add_rank(self, rank: int, rows: RowSet) -> None:
+        for ids in rows.chunks():
+            repeats = ids[self.rows.contains(ids)]
+            if len(repeats):
+                raise InputError(
+                    f"Row {repeats[0]} has a result from rank {rank}, and from a lower one. Give "
+                    "the loader and the ResultWriter the same ranks. A DistributedSampler repeats "
+                    "rows, and a Loader does not."
+                )
+            self.rows.insert(ids)
+
+    def require_all(self) -> None:
+        missing = self._view.row_set.without(self.rows)
+        if len(missing):
+            raise InputError(
+                f"{len(missing):,} of the {self._view.n_rows:,} rows have no result, such as row "
+                f"{missing.at(np.zeros(1, np.int64))[0]}. Loop to the end of a loader that has "
+                "no drop_last; or pass partial=True."
+            )
+
+
+class _Report(TypedDict):
+    """What a follower has written."""
+
+    rank: int
+    job: list[Any]
+    types: dict[str, str] | None
+    rows: str
+    files: list[str]

@@ -1,4 +1,4 @@
-"""Applies fitted steps to some rows and writes them as a part; then describes all the parts."""
+"""Writes a copy's parts, through any steps and perhaps the sort, and makes their manifest."""
 
 from __future__ import annotations
 
@@ -48,6 +48,8 @@ from daskload.storage.writer import (
 
 
 class Written(NamedTuple):
+    """What a task reports of the part that it has written."""
+
     part: Part
     types: list[MatrixType]
     positions: list[int]  # the first, and one past the last
@@ -80,8 +82,13 @@ class PartWriter:
         n_rows: int,
         categories: Categories,
     ) -> Written | None:
-        """Each unit is some blocks of rows, by ascending position. None if the steps leave none."""
-        joined, n_done, keeps_columns = list[Rows](), 0, True
+        """Apply the steps, and write one part. Returns None if they leave no row.
+
+        Each unit is some blocks of rows, by ascending position.
+        """
+        joined: list[Rows] = []
+        n_done = 0
+        keeps_columns = True
         for blocks in units:
             results = []
             for before in blocks:
@@ -100,7 +107,13 @@ class PartWriter:
         if not joined:
             return None
         part = write_part(run, number, joined, categories, self.row_group_bytes)
-        ids, schema = np.concatenate([rows.ids for rows in joined]), joined[0].schema
+        return self._described(part, joined, categories, keeps_columns)
+
+    def _described(
+        self, part: Part, joined: list[Rows], categories: Categories, keeps_columns: bool
+    ) -> Written:
+        schema = joined[0].schema
+        ids = np.concatenate([rows.ids for rows in joined])
         positions = self.order.positions(ids, self.n_source_rows)
         first, stop = int(positions[0]), int(positions[-1]) + 1
         kept = RowSet.of_rows(positions - first, stop - first).to_text()
@@ -117,6 +130,7 @@ class PartWriter:
         )
 
     def rows_in(self, written: Written) -> Array:
+        """List the ids of a part's rows."""
         first, stop = written.positions
         positions = first + np.flatnonzero(RowSet.from_text(written.kept, stop - first).mask())
         return self.order.source_rows(positions, self.n_source_rows)
@@ -130,7 +144,9 @@ def manifest_of(
     origin: Origin,
     run: Run,
 ) -> Manifest:
-    source, written = view.segment, [result for result in results if result]
+    """Describe a copy. `steps` is None for `save`, which keeps the source's record of them."""
+    source = view.segment
+    written = [result for result in results if result]
     if not written and steps is None:
         raise InputError(f"This view of {source.name} has no rows to save. Choose some.")
     if not written:
@@ -150,12 +166,7 @@ def manifest_of(
                 categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
-    earlier, last = (from_json(source.side_file(s) or ()) for s in ("earlier_steps", "steps"))
-    if steps is not None:
-        earlier, last = [*earlier, *last], steps
-    for subject, some in ("earlier_steps", earlier), ("steps", last):
-        if some or (subject == "steps" and (steps is not None or subject in source.side_digests)):
-            contents[subject] = to_json(_hiding_other_values(categories, some))
+    contents |= _step_side_files(source, steps, categories)
     contents[PROVENANCE] = provenance_of_copy(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
@@ -170,6 +181,22 @@ def manifest_of(
     )
 
 
+def _step_side_files(
+    source: Segment, steps: list[Step] | None, categories: Categories
+) -> dict[str, Any]:
+    """Record the steps that made a copy. If it has new ones, the source's become earlier steps."""
+    earlier = from_json(source.side_file("earlier_steps") or ())
+    last = from_json(source.side_file("steps") or ())
+    if steps is not None:
+        earlier, last = [*earlier, *last], steps
+    contents = {}
+    if earlier:
+        contents["earlier_steps"] = to_json(_hiding_other_values(categories, earlier))
+    if last or steps is not None or "steps" in source.side_digests:
+        contents["steps"] = to_json(_hiding_other_values(categories, last))
+    return contents
+
+
 def _of_rows_kept(written: list[Written], field: str, categories: pa.Array) -> pa.Array:
     """Blank the categories that only the rows which were left out have."""
     codes = (RowSet.from_text(result.codes[field], len(categories)) for result in written)
@@ -177,7 +204,7 @@ def _of_rows_kept(written: list[Written], field: str, categories: pa.Array) -> p
 
 
 def _hiding_other_values(categories: Mapping[str, pa.Array], steps: list[Step]) -> list[Step]:
-    """Steps hold a hash of each category. A copy keeps none of a value that it does not have."""
+    """Remove from the steps their hashes of the categories that the copy does not have."""
 
     lists = {id(s._input.categories): s._input.categories for s in steps if s._input is not None}
     kept = {
@@ -199,11 +226,12 @@ def _known(recorded: pa.Array, categories: pa.Array) -> pa.Array:
 
 
 def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
-    """The side files that say what each remaining column was."""
+    """Make the side files that say what each remaining column was."""
     before, labels = segment.axis(FEATURES), segment.axis(LABELS)
     features, labels = axes_after(steps, before, labels, keeps_columns=keeps_columns)
     contents = features.side_files("feature") | labels.side_files("label")
-    if (table := segment.feature_table()) is not None:
+    table = segment.feature_table()
+    if table is not None:
         kept, _ = axes_after(
             steps, replace(before, numbers=None), Axis(0), keeps_columns=keeps_columns
         )
@@ -212,15 +240,14 @@ def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[s
     return contents
 
 
-# Feeds a view to the external sort, which puts its rows in a new order.
-
-
 def write_sorted(
     view: View, writer: PartWriter, sizes: Sizes, run: Run, runner: Runner
 ) -> list[Written | None]:
-    segment, fields = view.segment, view.segment.schema.names
+    """Write the view's parts by way of the external sort, which puts its rows in a new order."""
+    segment = view.segment
+    fields = segment.schema.names
     shapes = {name: _shape(type) for name, type in segment.schema}
-    pieces = [_Stored(portion, fields) for portion in view.pieces(fields, sizes.range_bytes // 2)]
+    pieces = [_StoredPiece(piece, fields) for piece in view.pieces(fields, sizes.range_bytes // 2)]
     source = Source(segment.name, view.n_rows, shapes, pieces)
     taken = None
     if view.n_rows < segment.n_source_rows:
@@ -240,23 +267,26 @@ def _shape(type: FieldType) -> Shape | FieldType:
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored:
-    portion: ViewPiece
+class _StoredPiece:
+    """A view's piece as a source for the sort."""
+
+    piece: ViewPiece
     fields: list[str]
 
     @property
     def n_bytes(self) -> int:
-        return self.portion.n_bytes
+        return self.piece.n_bytes
 
     def read(self) -> Iterator[Chunk]:
         n_read = 0
-        for rows in self.portion.blocks(self.fields):
+        for rows in self.piece.blocks(self.fields):
             found = {name: _for_the_sort(rows.ids, each) for name, each in rows.columns.items()}
-            yield Chunk(found, (n_read := n_read + len(rows)) / self.portion.n_rows)
+            n_read += len(rows)
+            yield Chunk(found, n_read / self.piece.n_rows)
 
 
 def _for_the_sort(ids: Array, column: Column) -> Entries | Values:
-    """A category goes as its codes."""
+    """Convert a stored column to what a source gives. A category goes as its codes."""
     if not isinstance(column, Csr):
         return Values(ids, strings_of(column) if column.type.is_ragged else column.values)
     wide = np.int64 if column.type.dtype == "int64" else np.float64
