@@ -1,4 +1,4 @@
-"""`daskload bench`: which loader settings suit this dataset, on this storage and machine."""
+"""Defines `daskload bench`, which finds the loader settings that suit a dataset and machine."""
 
 import json
 import time
@@ -9,12 +9,13 @@ import click
 
 import daskload
 from daskload.cli import options
+from daskload.cli.help import Command
 from daskload.core.arrays import MIB
 from daskload.dataset.opening import view_of
 from daskload.loading.options import BUFFER_BYTES
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.option(
     "--batch-size",
@@ -85,8 +86,10 @@ def bench(
 
 
 def _rate(loader: Iterable[Any], seconds: float) -> int:
-    """Rows a second. Filling the buffer is included, so the time runs on past the first batch."""
-    started, n_rows, deadline = time.perf_counter(), 0, None
+    """Measure rows a second. Filling the buffer counts, but `seconds` start at the first batch."""
+    started = time.perf_counter()
+    n_rows = 0
+    deadline = None
     while True:
         for batch in loader:
             n_rows += int(batch.features.shape[0])

@@ -1,4 +1,4 @@
-"""The flags that say where a job runs, and the cluster that they may start."""
+"""Defines the flags that say where a job runs, and starts the cluster that they ask for."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from urllib.parse import urljoin
 import click
 
 from daskload.cli import options
-from daskload.cli.pages import ReportFile
+from daskload.cli.destinations import ReportFile
 from daskload.core.system import available_cores
 
 _LOOPBACK = "127.0.0.1"
@@ -50,7 +50,7 @@ flags = options.together(
 
 @contextmanager
 def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
-    """Take the flags above out of `given`, and yield what they mean as a `scheduler` argument."""
+    """Take the flags above out of `keywords`, and yield what they mean as `scheduler=`."""
     names = ("scheduler", "workers", "memory_limit", "dashboard", "dashboard_address", "report")
     scheduler, workers, memory_limit, dashboard, address, report = map(keywords.pop, names)
     starts_cluster = workers or memory_limit or address
@@ -64,7 +64,8 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
             "--workers, --memory-limit and --dashboard-address start a local cluster, so they do "
             "not go with --scheduler; --dashboard and --report go with its address only."
         )
-    if page := report and ReportFile(report, _REPORT_MARK, "--report"):
+    page = ReportFile(report, _REPORT_MARK, "--report") if report else None
+    if page:
         page.check()
     from daskload.jobs.runner.connection import connect, disconnect
 
@@ -72,7 +73,8 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
         cluster = scheduler or stack.enter_context(
             _local_cluster(workers, memory_limit, address or (":8787" if dashboard else ":0"))
         )
-        stack.callback(disconnect, client := connect(cluster))
+        client = connect(cluster)
+        stack.callback(disconnect, client)
         if dashboard or address:
             click.echo(_links(client), err=True)
         if page:
@@ -82,7 +84,7 @@ def scheduler_from(keywords: dict[str, Any]) -> Iterator[Any]:
 
 
 def _quieten_dask() -> None:
-    """Its client logs tracebacks when a scheduler stops, where our error says enough."""
+    """Keep Dask's client from logging tracebacks when a scheduler stops. Our error says enough."""
     import distributed  # noqa: F401, as importing it sets these levels
 
     for name in ("distributed", "distributed.client", "tornado.application", "asyncio"):
@@ -90,7 +92,7 @@ def _quieten_dask() -> None:
 
 
 def _links(client: Any) -> str:
-    """A scheduler that was started without the page gets it now."""
+    """Give the dashboard's addresses, and add our page to a scheduler that lacks it."""
 
     def add_page(dask_scheduler: Any) -> None:
         from daskload.dashboard import dask_setup
@@ -144,7 +146,7 @@ def _local_cluster(workers: int | None, memory_limit: int | None, address: str) 
 
 
 def _kill_workers(cluster: Any) -> None:
-    """Closing would wait half a minute for any task that is still running."""
+    """Kill the workers, since closing would wait half a minute for any running task."""
 
     async def kill() -> None:
         await asyncio.gather(*(nanny.kill(timeout=1) for nanny in cluster.workers.values()))

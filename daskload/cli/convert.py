@@ -1,4 +1,4 @@
-"""`daskload convert`."""
+"""Defines `daskload convert`."""
 
 import json
 from pathlib import Path
@@ -8,14 +8,23 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.destinations import refuse_other_files
+from daskload.cli.help import CommandWithGroups, examples
 from daskload.cli.inspect import print_result
-from daskload.cli.options import byte_size, column_names, refuse_other_files
+from daskload.cli.options import byte_size, column_names
 from daskload.core.arrays import readable_bytes
 
 _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 
 
-@click.command()
+@click.command(
+    cls=CommandWithGroups,
+    epilog=examples(
+        "daskload convert X.mtx data/train --labels Y.mtx",
+        "daskload convert 'logs/*.csv' data/logs --label-columns clicked",
+        "daskload convert test.svm data/test --like data/train",
+    ),
+)
 @click.argument("source", nargs=-1, required=True)
 @click.argument("dest")
 @click.option(

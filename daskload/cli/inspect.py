@@ -1,4 +1,4 @@
-"""`daskload info` and `daskload verify`."""
+"""Defines the commands that look at a dataset: info, verify and report."""
 
 import json
 import os
@@ -9,7 +9,8 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
-from daskload.cli.pages import ReportFile
+from daskload.cli.destinations import ReportFile
+from daskload.cli.help import Command
 from daskload.cli.report.page import MARK, render
 from daskload.core.arrays import readable_bytes
 from daskload.core.builtin_fields import FEATURES, LABELS
@@ -17,6 +18,7 @@ from daskload.steps.statistics import warnings_of
 
 
 def describe(dataset: daskload.Dataset) -> dict[str, Any]:
+    """Gather the facts that --json prints about a dataset."""
     segment = dataset._segment
     members = [member for _, member in segment.members]
     manifests = [member.manifest for member in members if member.manifest]
@@ -59,7 +61,7 @@ def print_result(dataset: daskload.Dataset, as_json: bool) -> None:
     click.echo(json.dumps(describe(dataset)) if as_json else f"Ready: {summary}")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.option(
     "--stats", is_flag=True, help="Read all the rows too, for their lengths and warnings."
@@ -69,7 +71,8 @@ def print_result(dataset: daskload.Dataset, as_json: bool) -> None:
 def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_json: bool) -> None:
     """Summarise DATASET from its manifest."""
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
-    facts, more = describe(opened), {}
+    facts = describe(opened)
+    more = {}
     if facts["steps"]:
         more["steps"] = ", ".join(facts["steps"])
     if stats:
@@ -99,6 +102,7 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
     order = "in source order" if seed is None else f"shuffled with seed {seed}"
     order = f"in {len(facts['members']):,} member(s)" if facts["members"] else order
     stored, decoded = (readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded"))
+    unlisted = f" and {len(sources) - 4:,} more" if len(sources) > 4 else ""
     options.print_fields(
         {
             "dataset": f"{facts['url']} (format {facts['format_version']}, id {facts['id']})",
@@ -108,14 +112,13 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
             **{f"field {name!r}": str(field) for name, field in opened.fields.items()},
             "size": f"{stored} stored, {decoded} decoded",
             "layout": f"{facts['n_parts']:,} part(s), {facts['n_row_groups']:,} row group(s)",
-            "sources": ", ".join(sources[:4])
-            + f" and {len(sources) - 4:,} more" * (len(sources) > 4),
+            "sources": ", ".join(sources[:4]) + unlisted,
             **more,
         }
     )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @options.storage_options
 @options.progress
@@ -136,10 +139,7 @@ def verify(
     )
 
 
-# `daskload report`.
-
-
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @cluster.flags
@@ -151,7 +151,8 @@ def report(
     opened = daskload.open_dataset(dataset, storage_options=storage_options)
     if not os.path.isdir(out.parent):
         raise click.BadParameter(f"there is no folder {out.parent}.", param_hint="OUT")
-    (page := ReportFile(str(out), MARK, "OUT")).check()
+    page = ReportFile(str(out), MARK, "OUT")
+    page.check()
     with cluster.scheduler_from(keywords) as scheduler:
         stats = daskload.stats(opened, scheduler=scheduler, **keywords)
     page.save(render(opened, stats).encode())

@@ -1,4 +1,4 @@
-"""The commands that write from a stored dataset: add-fields, export, save and transform."""
+"""Defines the commands that write from a dataset: add-fields, export, save and transform."""
 
 import json
 from contextlib import suppress
@@ -9,15 +9,14 @@ import click
 
 import daskload
 from daskload.cli import cluster, options
+from daskload.cli.destinations import refuse_replacing_a_source
+from daskload.cli.help import Command
 from daskload.cli.inspect import print_result
-from daskload.cli.options import refuse_replacing_a_source
 from daskload.steps import Step
 from daskload.steps.serialization import KINDS
 
-# `daskload add-fields`.
 
-
-@click.command("add-fields")
+@click.command("add-fields", cls=Command)
 @click.argument("dataset")
 @click.argument("table", nargs=-1, required=True)
 @options.fields
@@ -37,10 +36,7 @@ def add_fields(dataset: str, table: tuple[str, ...], as_json: bool, **keywords: 
     print_result(result, as_json)
 
 
-# `daskload export`.
-
-
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("dest")
 @click.option("--format", required=True, help="mtx, svmlight, xc, zarr, webdataset or tfrecord.")
@@ -56,10 +52,7 @@ def export(dataset: str, as_json: bool, **keywords: Any) -> None:
     click.echo(json.dumps({"files": files}) if as_json else f"Wrote {len(files):,} file(s).")
 
 
-# `daskload save`.
-
-
-@click.command()
+@click.command(cls=Command)
 @click.argument("datasets", nargs=-1, required=True)
 @click.argument("dest")
 @options.order
@@ -79,17 +72,16 @@ def save(datasets: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
     print_result(result, as_json)
 
 
-# `daskload transform`.
-
-
 def parse_step(text: str) -> Step:
-    """
+    """Read the value of --step.
+
     >>> parse_step("select-features min_count=5"), parse_step("Normalize norm=l1")
     (SelectFeatures(columns=None, min_count=5, top_k=None), Normalize(norm='l1', total=None))
     """
     name, *pairs = text.split() or [""]
     kinds = {kind.lower(): step for kind, step in KINDS.items()}
-    if (kind := kinds.get(name.lower().replace("-", ""))) is None:
+    kind = kinds.get(name.lower().replace("-", ""))
+    if kind is None:
         raise click.BadParameter(f"{name!r} is not one of {', '.join(KINDS)}.")
     try:
         step: Step = kind(
@@ -109,7 +101,7 @@ def _value(text: str) -> Any:
     return text
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("dest")
 @click.option(

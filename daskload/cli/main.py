@@ -1,4 +1,4 @@
-"""The command group, and how errors reach the terminal."""
+"""Gathers the commands, and brings their errors to the terminal."""
 
 import atexit
 import gc
@@ -10,21 +10,19 @@ import click
 import daskload
 from daskload.cli.bench import bench
 from daskload.cli.convert import convert
+from daskload.cli.help import GroupedCommands, examples
 from daskload.cli.inspect import info, report, verify
 from daskload.cli.jobs import add_fields, export, save, transform
 
 _KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
 
 
-class _Commands(click.Group):
+class _Commands(GroupedCommands):
+    """Shows an error as a message, unless --traceback is given."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.UsageError as error:
-            if "unexpected extra argument" in error.message:
-                cure = "If the shell expanded a glob, put it in quotes."
-                raise click.UsageError(f"{error.message}. {cure}", error.ctx) from None
-            raise
         except (daskload.DaskloadError, ValueError, ImportError) as error:
             if ctx.params["traceback"]:
                 raise
@@ -36,20 +34,34 @@ class _Commands(click.Group):
 
 
 def _as_flags(message: str, command: click.Command) -> str:
-    """Messages name Python keywords. They may quote input too, so they are not rewritten."""
+    """Spell the Python keywords that a message names as flags, on a line to add to it.
+
+    The message itself is not rewritten, since it may quote input too.
+    """
     options = {o.name: o for o in command.params if isinstance(o, click.Option)}
-    flags = []
-    for name, value in _KEYWORD.findall(message):
-        if option := options.get(name):
-            flag = (option.secondary_opts if value == "False" else option.opts) or option.opts
-            flags.append(flag[0] if option.is_flag else f"{flag[0]} {value.strip(chr(34))}".strip())
-    flags += ["--field 'NAME={JSON}'"] * ("fields={" in message and "fields" in options)
+    flags = [
+        _flag(options[name], value) for name, value in _KEYWORD.findall(message) if name in options
+    ]
+    if "fields={" in message and "fields" in options:
+        flags.append("--field 'NAME={JSON}'")
     return f"\nOn the command line: {', '.join(dict.fromkeys(flags))}" if flags else ""
+
+
+def _flag(option: click.Option, value: str) -> str:
+    is_negated = value == "False" and bool(option.secondary_opts)
+    name = option.secondary_opts[0] if is_negated else option.opts[0]
+    value = value.strip('"')
+    return name if option.is_flag or not value else f"{name} {value}"
 
 
 @click.group(
     cls=_Commands,
     commands=[convert, add_fields, info, verify, report, transform, save, export, bench],
+    epilog=examples(
+        "daskload convert X.mtx data/train --labels Y.mtx",
+        "daskload info data/train --stats",
+        "daskload transform data/train data/tfidf --step tfidf",
+    ),
 )
 @click.version_option(daskload.__version__, prog_name="daskload")
 @click.option("--traceback", is_flag=True, help="Show an error with its Python traceback.")

@@ -1,19 +1,12 @@
-"""Options and value types that several commands share."""
+"""Defines the flags and the kinds of value that several commands share."""
 
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from daskload.core.errors import DatasetError
-from daskload.storage.destination import is_written_by_jobs
-from daskload.storage.location import Location, is_hidden
-from daskload.storage.manifest import Manifest, is_dataset, with_places
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 def json_object(text: str, example: str = '{"anon": true}') -> dict[str, Any]:
@@ -27,14 +20,15 @@ def json_object(text: str, example: str = '{"anon": true}') -> dict[str, Any]:
 
 
 def byte_size(text: str) -> int:
-    """Like 64MiB or 2GB."""
+    """Read a size such as 64MiB or 2GB."""
     from dask.utils import parse_bytes
 
     return parse_bytes(text)
 
 
 def column_names(text: str, *more_keys: str) -> Any:
-    """
+    """Read a choice of columns.
+
     >>> column_names("a,b"), column_names("indices=a,values=b")
     (['a', 'b'], {'indices': 'a', 'values': 'b'})
     >>> column_names('["a", {"hash": "b", "n_columns": 8}]')
@@ -49,7 +43,8 @@ def column_names(text: str, *more_keys: str) -> Any:
 
 
 def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any] | None:
-    """
+    """Read the values of --field as `fields=`.
+
     >>> field_specs(None, None, ("a", "b=obsm/b", "c=x,y", "d=text=x", 'e={"number": "x"}'))
     {'a': 'a', 'b': 'obsm/b', 'c': ['x', 'y'], 'd': {'text': 'x'}, 'e': {'number': 'x'}}
     """
@@ -70,8 +65,10 @@ def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
     return specs or None
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Decorated], Decorated]:
+    """Combine several options in one decorator."""
+
+    def decorate(command: Decorated) -> Decorated:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -127,48 +124,3 @@ def print_fields(fields: dict[str, str]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
         click.echo(f"{name:<{width}}  {value}")
-
-
-# Refuses a DEST that is really the last source, as it is when a glob is all that was typed.
-
-_FORGOTTEN = "If it is one of the sources, add a destination after it"
-
-
-def refuse_other_files(
-    sources: Sequence[str], dest: str, storage_options: Mapping[str, Any] | None
-) -> None:
-    """For `convert`, whose sources may be folders of any kind."""
-    folder = Location.parse(dest, storage_options)
-    if not folder.is_local or not folder.is_folder() or is_dataset(folder):
-        return
-    others = [name for name in folder.names() if not (is_hidden(name) or is_written_by_jobs(name))]
-    if others and any(_is_beside(source, folder) for source in sources):
-        raise click.ClickException(
-            f"The destination {folder} holds other files, such as {min(others)}. {_FORGOTTEN}; "
-            "otherwise name a new or empty folder."
-        )
-
-
-def refuse_replacing_a_source(sources: Sequence[str], keywords: Mapping[str, Any]) -> None:
-    """For `save` and `transform`, whose sources are datasets as their destination is."""
-    folder = Location.parse(keywords["dest"], keywords["storage_options"])
-    places = [Location.parse(source, keywords["storage_options"]).place for source in sources]
-    origin = None
-    with suppress(DatasetError):  # which the job explains
-        origin = with_places(Manifest.read(folder).origin)
-    if origin is None or folder.place in places:
-        return
-    copied = {each["name"] for each in origin["sources"] if each["role"] == "dataset"}
-    if copied & set(places):
-        return
-    is_next_in_series = re.sub(r"\d+", "0", folder.place) == re.sub(r"\d+", "0", places[-1])
-    is_saved = bool(copied) and "steps" not in origin["options"]
-    if is_next_in_series or (len(sources) > 1 and not is_saved):
-        raise click.ClickException(
-            f"Writing {folder} would destroy a dataset that is no earlier copy of these datasets. "
-            f"{_FORGOTTEN}; otherwise remove it first."
-        )
-
-
-def _is_beside(source: str, folder: Location) -> bool:
-    return "://" not in source and Location.parse(source).parent.place == folder.parent.place

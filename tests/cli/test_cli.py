@@ -1,5 +1,10 @@
+"""The commands, their help, and how they show errors."""
+
 import inspect
 import json
+import re
+import shlex
+import shutil
 
 import pytest
 from click.testing import CliRunner
@@ -33,11 +38,57 @@ def test_convert_info_and_verify(source, tmp_path):
     assert part.name in json.loads(run("verify", tmp_path, "--json", code=1).stdout)["error"]
 
 
+def help_sections(*command):
+    """The text under each heading of a command's help."""
+    _, *pieces = re.split(r"(?m)^(\w[\w ]*):$", run(*command, "--help").stdout)
+    return dict(zip(pieces[::2], pieces[1::2], strict=True))
+
+
+def test_help_puts_every_command_in_a_group():
+    sections = help_sections()
+    assert list(sections) == ["Options", "Making a dataset", "Looking at one", "Passing it on"]
+    listed = re.findall(r"(?m)^  ([a-z-]+)  +[A-Z]", "".join(list(sections.values())[1:]))
+    assert sorted(listed) == sorted(main.commands)
+
+
+def test_help_lists_each_flag_of_convert_once_and_in_a_group():
+    flags = {
+        title: re.findall(r"(?m)^  (--[a-z-]+)", text)
+        for title, text in help_sections("convert").items()
+    }
+    assert "--label-columns" in flags["Labels"]
+    assert flags["Other options"] == ["--dry-run", "--json", "--help"]
+    expected = [p.opts[0] for p in main.commands["convert"].params if p.opts[0].startswith("--")]
+    assert sorted(flag for group in flags.values() for flag in group) == sorted(
+        [*expected, "--help"]
+    )
+
+
+@pytest.mark.parametrize("command", [[], ["convert"]])
+def test_the_examples_in_help_run(command, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(source.features_path, "X.mtx")
+    shutil.copy(source.labels_path, "Y.mtx")
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/1.csv").write_text("a,b,clicked\n1,2,0\n3,0,1\n")
+    (tmp_path / "test.svm").write_text("1 1:2.5 3:1\n")
+    examples = re.findall(r"(?m)^  daskload (.*)", run(*command, "--help").stdout)
+    assert len(examples) == 3
+    for example in examples:
+        run(*shlex.split(example))
+
+
+def test_surplus_arguments_are_explained():
+    message = run("info", "a", "b", "c", code=2).stderr
+    assert "Got unexpected extra arguments (b c). If the shell expanded a glob" in message
+
+
 def test_flags_mirror_the_keywords():
     flags = {parameter.name for parameter in main.commands["convert"].params}
     assert set(inspect.signature(daskload.convert).parameters) <= flags
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("flags", [[], ["--workers", "1"]])
 def test_bad_input_is_a_message_with_no_traceback(tmp_path, flags):
     (tmp_path / "X.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 2 1\n0 1 1\n")

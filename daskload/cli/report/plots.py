@@ -1,4 +1,4 @@
-"""Plots as SVG, whose text is only numbers and our own words."""
+"""Draws plots as SVG, whose text is only numbers and our own words."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ NOTHING = '<p class="nothing">Nothing to plot</p>'
 
 
 def round_step(span: float, most_steps: int, *, is_whole: bool) -> float:
-    """The least of 1, 2 and 5 times a power of ten that covers the span.
+    """Find the least of 1, 2 and 5 times a power of ten whose steps cover the span.
 
     >>> round_step(93, 5, is_whole=True), round_step(0.3, 5, is_whole=False)
     (20, 0.1)
@@ -24,6 +24,7 @@ def round_step(span: float, most_steps: int, *, is_whole: bool) -> float:
 
 
 def by_rank(counts: Array) -> str:
+    """Plot counts against their rank, on logarithmic scales."""
     ranked = np.sort(counts[counts > 0])[::-1]
     if len(ranked) == 0:
         return NOTHING
@@ -48,22 +49,26 @@ def histogram(
     is_whole: bool,
     as_text: Callable[[float], str] | None = None,
 ) -> str:
-    """Bars are `step` wide, from `first`. With `as_text`, only two places are marked."""
+    """Plot bars that are `step` wide, from `first`. With `as_text`, two places are marked."""
     if not heights.any():
         return NOTHING
     y_step = round_step(int(heights.max()), 5, is_whole=True)
-    n_lines, width = math.ceil(heights.max() / y_step), _WIDTH / len(heights)
+    n_lines = math.ceil(heights.max() / y_step)
+    width = _WIDTH / len(heights)
     tops = np.maximum(heights / (n_lines * y_step) * _HEIGHT, 1)  # so that a rare one shows
     bars = "".join(
         f'<rect x="{i * width:.1f}" y="{_HEIGHT - tops[i]:.1f}" width="{0.92 * width:.1f}" '
         f'height="{tops[i]:.1f}"/>'
         for i in np.flatnonzero(heights)
     )
-    span, is_single = step * len(heights), is_whole and step == 1
+    span = step * len(heights)
+    # A bar for a single whole number is marked at its middle.
+    single_width = 1 if is_whole and step == 1 else 0
     x_step = round_step(span, 5, is_whole=is_whole)
-    marks = np.arange(math.ceil(first / x_step), (first + span - is_single) // x_step + 1) * x_step
+    last = first + span - single_width
+    marks = np.arange(math.ceil(first / x_step), last // x_step + 1) * x_step
     digits = max(math.ceil(math.log10(np.abs(marks).max(initial=x_step) / x_step)) + 1, 3)
-    x_ticks = {(x - first + is_single / 2) / span: _short(x, digits) for x in marks}
+    x_ticks = {(x - first + single_width / 2) / span: _short(x, digits) for x in marks}
     if as_text or digits > 6:
         values = {share: first + share * span for share in (0.2, 0.8)}
         if is_whole:
@@ -74,7 +79,7 @@ def histogram(
 
 
 def _plot(data: str, x_ticks: Mapping[float, str], y_ticks: Mapping[float, str], name: str) -> str:
-    """Ticks map a share of the axis to its text."""
+    """Put axes around the data. Ticks map a share of an axis to its text."""
     parts = [
         f'<text x="{s * _WIDTH:.0f}" y="{_HEIGHT + 20}">{t}</text>' for s, t in x_ticks.items()
     ]
