@@ -34,6 +34,8 @@ from daskload.jobs.runner import connection
 from daskload.jobs.runner.progress import Stage
 from daskload.jobs.runner.runner import Task, running
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def page(client, monkeypatch):
@@ -42,6 +44,7 @@ def page(client, monkeypatch):
     return page_of(client)
 
 
+@pytest.mark.slow
 def test_a_busy_client_is_alive_and_a_killed_one_is_gone(client, page, tmp_path):
     with slow_program(client.scheduler.address, "doomed", tmp_path) as program:
         job_named(page, "doomed", state="running")
@@ -141,6 +144,7 @@ def test_a_stalled_job_has_no_rate(client, page, tmp_path):
         assert (stage["bytes_per_second"], stage["seconds_left"], stage["rows"]) == (0, None, 300)
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_job_and_its_tasks(client, page, tmp_path):
     with slow_program(client.scheduler.address, "interrupted", tmp_path) as program:
         program.send_signal(signal.SIGINT)
@@ -290,6 +294,7 @@ def test_a_closing_scheduler_waits_for_an_open_page(client, page):
     assert not asyncio.run(waits())
 
 
+@pytest.mark.slow
 def test_waiting_for_workers_losing_one_and_losing_the_scheduler(tmp_path, monkeypatch):
     with (
         OwnScheduler() as own,

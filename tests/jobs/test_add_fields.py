@@ -370,6 +370,7 @@ def test_writers_of_different_fields_lose_neither(copy):
     assert sorted(daskload.open_dataset(copy.url).fields) == list("abc")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("word", "method", "expected"),
     [("_fields-", "write", 1), ("_fields-", "move_to", 1), ("_manifest", "write", 2)],

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import dask
 import fsspec
@@ -26,6 +27,7 @@ def _keep_restarting_workers():
         yield
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("word", ["parse-", "part-"])
 def test_a_worker_killed_in_either_pass(source, dataset, client, tmp_path, word):
     marker = str(tmp_path / "killed")
@@ -53,6 +55,15 @@ def test_a_worker_killed_in_either_pass(source, dataset, client, tmp_path, word)
     client.wait_for_workers(2)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize("format", ["mtx", "zarr"])
+def test_an_export_is_the_same_as_on_one_machine(dataset, client, tmp_path, format):
+    here = daskload.export(dataset, tmp_path / "here", format)
+    there = daskload.export(dataset, tmp_path / "there", format, scheduler=client)
+    assert [Path(file).read_bytes() for file in there] == [Path(file).read_bytes() for file in here]
+
+
+@pytest.mark.integration
 def test_the_active_client_runs_named_stages_without_torch(source, client, tmp_path):
     from distributed import get_task_stream
 
@@ -62,6 +73,7 @@ def test_the_active_client_runs_named_stages_without_torch(source, client, tmp_p
     assert not any(client.run(lambda: "torch" in sys.modules).values())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("place", ["a source", "the destination", "scratch"])
 def test_the_probe_names_what_workers_cannot_see(source, client, tmp_path, place):
     fsspec.filesystem("memory").pipe("/X.mtx", source.features_path.read_bytes())
@@ -74,6 +86,7 @@ def test_the_probe_names_what_workers_cannot_see(source, client, tmp_path, place
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.integration
 def test_the_probe_refuses_another_daskload(source, client, tmp_path):
     def claim(version):
         from daskload.core import version as module
@@ -99,6 +112,7 @@ def test_tasks_fit_their_memory_and_the_fan_out_is_capped(n_bytes, memory):
     assert n_parts * sizes.part_bytes >= 800 * n_rows
 
 
+@pytest.mark.integration
 def test_a_failure_waits_for_tasks_that_are_still_running(client, tmp_path):
     def slow():
         (tmp_path / "started").touch()

@@ -74,25 +74,28 @@ def check_any_conversion(data, scheduler, smallest_range):
         dataset.verify()
 
 
-@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
 @settings(max_examples=60)
 @given(data=st.data())
-def test_result_equals_source_for_any_order_and_sizes(scheduler, data):
+def test_result_equals_source_for_any_order_and_sizes(data):
+    scheduler = data.draw(st.sampled_from(["synchronous", "threads"]))
     check_any_conversion(data, scheduler, smallest_range=1)
 
 
+@pytest.mark.integration
 @settings(max_examples=10)
 @given(data=st.data())
 def test_result_equals_source_on_a_cluster(client, data):
     check_any_conversion(data, client, smallest_range=1)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(data=st.data())
 def test_result_equals_source_on_processes(data):
     check_any_conversion(data, "processes", smallest_range=1)
 
 
+@pytest.mark.integration
 def test_order_depends_on_the_seed_alone(source, dataset, client, tmp_path):
     expected = stored_order(dataset)
     assert sorted(expected) == list(range(1000)) != expected
@@ -208,14 +211,15 @@ def test_a_source_that_changed_between_runs_is_named(tmp_path):
         daskload.convert(path, tmp_path / "out")
 
 
-@pytest.mark.parametrize("on_cluster", [False, True])
-def test_bad_input_harms_nothing(source, client, tmp_path, on_cluster):
+@pytest.mark.parametrize("on_cluster", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_bad_input_harms_nothing(source, request, tmp_path, on_cluster):
     dest, bad = tmp_path / "out [1]", tmp_path / "bad.mtx"
     source.convert(dest)
     (dest / "part-0.parquet").write_text("the user's own")
     before = snapshot(dest)
     bad.write_bytes(source.features_path.read_bytes() + b"1 1 oops\n")
-    keywords = {"overwrite": True, "range_bytes": 5000, "scheduler": client if on_cluster else None}
+    scheduler = request.getfixturevalue("client") if on_cluster else None
+    keywords = {"overwrite": True, "range_bytes": 5000, "scheduler": scheduler}
     for folder in (dest, tmp_path / "new"):
         with pytest.raises(daskload.InputError, match="'1 1 oops'"):
             daskload.convert(bad, folder, **keywords)

@@ -114,12 +114,12 @@ def test_round_trips(exportable, tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["mtx", "zarr"])
-def test_integers_and_weights_come_back_through_convert(tmp_path, client, format):
+def test_integers_and_weights_come_back_through_convert(tmp_path, format):
     features, labels = np.array([[2**62 + 1, 0], [0, -3]]), np.array([[0.1, 0], [0, 1]], np.float32)
     dataset = daskload.convert(
         features, tmp_path / "in", labels=labels, dtype="int64", shuffle=False
     )
-    files = daskload.export(dataset, tmp_path / "out", format, scheduler=client)
+    files = daskload.export(dataset, tmp_path / "out", format)
     path, told = (
         (files[0], {"labels": files[1]})
         if format == "mtx"
@@ -153,6 +153,7 @@ def test_exports_replace_only_their_own_files(dataset, tmp_path, format):
     assert left == {*files, str(tmp_path / "notes")}
 
 
+@pytest.mark.integration
 def test_a_failed_export_harms_nothing(source, tmp_path, monkeypatch):
     dataset, out = source.convert(tmp_path / "in"), tmp_path / "out"
     daskload.export(dataset, out, "mtx")
@@ -268,9 +269,8 @@ def test_a_view_in_matrixmarket_has_only_its_rows(source, dataset, tmp_path, is_
     assert_same(sp.csr_array(scipy.io.mmread(labels)), source.labels[rows])
 
 
-@pytest.mark.filterwarnings("error:The fields")
 @pytest.mark.parametrize("rows", [np.arange(60), np.arange(1, 60, 3)])
-def test_svmlight_keeps_targets_and_whole_queries(tmp_path, rows):
+def test_svmlight_keeps_targets_and_whole_queries(tmp_path, rows, caplog):
     X, targets, queries = (
         np.arange(1, 121).reshape(60, 2),
         np.arange(60) / 4 - 3,
@@ -280,6 +280,7 @@ def test_svmlight_keeps_targets_and_whole_queries(tmp_path, rows):
     dump_svmlight_file(X, targets, path, zero_based=False, query_id=queries)
     dataset = daskload.convert(path, tmp_path / "data", fields=["target", "qid"])
     file, ids = daskload.export(dataset.select(rows), tmp_path / "out", "svmlight")
+    assert "are left out" not in caplog.text
     found = load_svmlight_file(file, zero_based=False, query_id=True)
     assert np.loadtxt(ids, int).tolist() == rows.tolist()  # so a query's lines are together
     for ours, theirs in zip((found[0].toarray(), *found[1:]), (X, targets, queries), strict=True):

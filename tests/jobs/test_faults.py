@@ -14,6 +14,7 @@ import daskload
 from daskload.storage.location import Location
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("word", "name"), [("parse-", "SIGKILL"), ("assemble-", "SIGKILL"), ("assemble-", "SIGINT")]
 )
@@ -32,6 +33,7 @@ def test_a_killed_job_is_taken_up_where_it_stopped(source, dataset, tmp_path, wr
     assert stored_order(again) == stored_order(dataset)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("word", ["parse-", "part-", "_manifest"])
 def test_a_kill_during_overwrite_leaves_the_old_or_the_new(source, tmp_path, word):
     old = source.convert(tmp_path)
@@ -44,12 +46,21 @@ def test_a_kill_during_overwrite_leaves_the_old_or_the_new(source, tmp_path, wor
     assert_clean(source.convert(tmp_path, seed=1, overwrite=word != "_manifest"), source)
 
 
+@pytest.fixture(scope="module")
+def killed(source, tmp_path_factory):
+    """A destination whose conversion was killed at its first part."""
+    folder = tmp_path_factory.mktemp("killed")
+    python("-c", script(source, folder, signalled("part-", 1)), check=False)
+    return folder
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "damage",
     [Path.unlink, lambda p: p.write_bytes(bytes(p.stat().st_size)), lambda p: p.write_bytes(b"")],
 )
-def test_damaged_scratch_is_never_trusted(source, tmp_path, damage):
-    python("-c", script(source, tmp_path, signalled("part-", 1)), check=False)
+def test_damaged_scratch_is_never_trusted(source, killed, tmp_path, damage):
+    shutil.copytree(killed, tmp_path, dirs_exist_ok=True)
     damage(next(tmp_path.rglob("parse-0-0-0")))
     with pytest.raises(daskload.DaskloadError, match="run the conversion again"):
         source.convert(tmp_path)
@@ -75,6 +86,7 @@ def test_a_source_that_changes_during_the_run(source, tmp_path, monkeypatch, cha
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.integration
 def test_work_on_a_source_that_has_since_changed_is_not_reused(source, tmp_path):
     moved = source._replace(features_path=tmp_path / "X.mtx")
     moved.features_path.write_bytes(source.features_path.read_bytes().replace(b"5E-1", b"6E-1"))
@@ -110,6 +122,7 @@ def test_a_full_disk(source, small_disk, tmp_path, is_scratch_full):
     assert_clean(old, source)
 
 
+@pytest.mark.integration
 def test_a_file_size_quota(source, tmp_path):
     quota = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
     done = python("-B", "-c", script(source, tmp_path / "out", quota), check=False)
@@ -117,6 +130,7 @@ def test_a_file_size_quota(source, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.integration
 def test_writers_on_one_destination_take_turns(source, tmp_path):
     commands = [
         [sys.executable, "-c", script(source, tmp_path, seed=seed, range_bytes=999)]
@@ -131,6 +145,7 @@ def test_writers_on_one_destination_take_turns(source, tmp_path):
     assert_clean(daskload.open_dataset(tmp_path), source)
 
 
+@pytest.mark.integration
 def test_a_spoilt_part_of_a_killed_run_is_written_again(source, tmp_path):
     python("-c", script(source, tmp_path, signalled("assemble-", 2)), check=False)
     parts = list(tmp_path.glob("*part-*"))

@@ -326,7 +326,9 @@ def test_a_rerun_is_done_only_if_it_is_like_the_same(convert, pets, tmp_path):
         daskload.convert(file, dest, like=other)
 
 
-@pytest.mark.parametrize("scheduler", ["synchronous", "processes", "cluster"])
+@pytest.mark.parametrize(
+    "scheduler", ["synchronous", "processes", pytest.param("cluster", marks=pytest.mark.slow)]
+)
 def test_every_scheduler_and_block_size_gives_the_same(tmp_path, request, scheduler):
     rng = np.random.default_rng(0)
     genes, X = [f"g{n}" for n in range(700)], rng.poisson(rng.random((90, 1)), (90, 700))

@@ -66,6 +66,7 @@ def test_a_folder_that_cannot_be_listed_is_not_skipped(tmp_path, monkeypatch, so
         daskload.convert(f"plain://{tmp_path}/{source}", tmp_path / "out", columns="a")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("protocol", ["", "plain://"])
 def test_an_overwrite_reuses_no_work_on_a_source_rewritten_in_its_old_size_and_time(
     source, tmp_path, protocol

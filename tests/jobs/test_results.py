@@ -309,6 +309,7 @@ def start(script):
     return subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.integration
 def test_a_killed_rank_leaves_no_result_and_never_counts_later(dataset, tmp_path):
     with start(rank_script(dataset, tmp_path, 1, 9.0, signalled("part-", 1))) as killed:
         wait_until(lambda: list(tmp_path.glob("*.hello")))
@@ -323,6 +324,7 @@ def test_a_killed_rank_leaves_no_result_and_never_counts_later(dataset, tmp_path
     assert_whole(tmp_path, dataset)
 
 
+@pytest.mark.integration
 def test_a_rank_that_outlives_its_leader_never_counts_later(dataset, tmp_path):
     leader = rank_script(dataset, tmp_path, 0, 9.0, signalled("welcome", 1))
     with start(leader) as killed, start(rank_script(dataset, tmp_path, 1, 9.0)) as survivor:
@@ -387,6 +389,7 @@ def test_a_rank_that_fails_and_goes_on_never_joins_the_last_attempt(
     assert_whole(tmp_path, dataset, 2)
 
 
+@pytest.mark.integration
 def test_ranks_that_were_started_apart_may_change_after_a_success(dataset, tmp_path):
     assert on_threads(*(partial(write, tmp_path, dataset, 1, r, 2) for r in (0, 1))) == [None] * 2
     forked = multiprocessing.get_context("fork").Process
@@ -398,6 +401,7 @@ def test_ranks_that_were_started_apart_may_change_after_a_success(dataset, tmp_p
     assert_whole(tmp_path, dataset, 2)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("rank", "word"), [(1, "hello"), (1, "gave-up"), (0, "claim"), (0, "_results.json")]
 )
