@@ -67,6 +67,9 @@ class CommandWithGroups(Command):
         }
         _write_groups(formatter, _FLAG_GROUPS, rows, "Other options")
 
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        _write_epilog(formatter, self.epilog)
+
 
 class GroupedCommands(click.Group):
     """Lists its commands in groups."""
@@ -75,10 +78,19 @@ class GroupedCommands(click.Group):
         rows = {name: (name, each.get_short_help_str(100)) for name, each in self.commands.items()}
         _write_groups(formatter, _COMMAND_GROUPS, rows, "Other commands")
 
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        _write_epilog(formatter, self.epilog)
+
 
 def examples(*commands: str) -> str:
     """Make an epilog of command lines, which click will not wrap."""
-    return "Examples:\n\n\b\n" + "\n".join(commands)
+    return "\b\nExamples:\n" + "\n".join(f"  {command}" for command in commands)
+
+
+def _write_epilog(formatter: click.HelpFormatter, epilog: str | None) -> None:
+    """Write it at the margin. Click would indent it, as if it were part of the last group."""
+    formatter.write_paragraph()
+    formatter.write_text(epilog or "")
 
 
 def _write_groups(

@@ -46,7 +46,13 @@ def help_sections(*command):
 
 def test_help_puts_every_command_in_a_group():
     sections = help_sections()
-    assert list(sections) == ["Options", "Making a dataset", "Looking at one", "Passing it on"]
+    assert list(sections) == [
+        "Options",
+        "Making a dataset",
+        "Looking at one",
+        "Passing it on",
+        "Examples",
+    ]
     listed = re.findall(r"(?m)^  ([a-z-]+)  +[A-Z]", "".join(list(sections.values())[1:]))
     assert sorted(listed) == sorted(main.commands)
 
