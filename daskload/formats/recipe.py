@@ -1,4 +1,8 @@
-"""A recipe: the keywords that made a dataset's numbers from its source, used for another source."""
+"""Reads a new source the way that a dataset's own source was read, for `like=`.
+
+A dataset's recipe is the keywords that converted it. The user may rename columns, and a new source
+may lack the labels or some fields.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from daskload.core.builtin_fields import FEATURES, LABELS, extra_names
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.schema import CategoryType, DenseType, FieldType
-from daskload.formats.source import Reading, ReadOptions
+from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import Columns, hashed_parts, names_in
 from daskload.formats.tables.field_specs import FieldSpec
 
@@ -30,13 +34,10 @@ Aliases = dict[str, str]  # a column's name in the source, and the one that the 
 logger = logging.getLogger("daskload")
 
 
-def is_table(recipe: Mapping[str, Any]) -> bool:
-    """Whether its source had a column for each feature, or some that make them."""
-    return recipe.get("format") in ("csv", "parquet", DATAFRAME) and not recipe.get("transpose")
-
-
 @dataclass(frozen=True)
 class Recipe:
+    """A dataset's recipe, which chooses the columns of a new source."""
+
     meaning: Meaning
 
     def get(self, keyword: str) -> Any:
@@ -45,13 +46,13 @@ class Recipe:
     @property
     def has_fixed_columns(self) -> bool:
         """Whether every table must have the features' columns. Listed features may be lacking."""
-        return is_table(self.meaning.recipe) and not (
-            self.get("align") or self.get("lists_features")
-        )
+        may_lack_some = self.get("align") or self.get("lists_features")
+        return is_table(self.meaning.recipe) and not may_lack_some
 
     @property
     def has_text_labels(self) -> bool:
-        if (is_text := self.get("text_labels")) is not None:
+        is_text = self.get("text_labels")
+        if is_text is not None:
             return bool(is_text)
         # Earlier releases did not say, but then the labels have names that nobody gave.
         columns = names_in(self.get("label_columns") or ())
@@ -59,9 +60,9 @@ class Recipe:
         return bool(self.meaning.labels.names) and is_unexplained and len(columns) <= 1
 
     def is_shifted(self, n_columns: int) -> bool:
-        """Whether so many columns without a header cannot have the numbers that the source's had.
+        """Tells whether a headerless table of `n_columns` is numbered unlike the source.
 
-        They can if only the labels are gone, and those were the last.
+        The numbers still hold if only the labels are gone, and those were the last columns.
         """
         n_numbered = self.get("n_numbered")
         if n_numbered in (None, n_columns):
@@ -77,7 +78,7 @@ class Recipe:
         return {column: aliases.get(column, column) in known for column in columns}
 
     def shown(self, keyword: str, aliases: Aliases) -> dict[str, Any]:
-        """What the source showed of some columns, under their names in the last source."""
+        """Returns what the recipe records of some columns, with the aliases undone."""
         found = self.get(keyword) or {}
         found = found if isinstance(found, Mapping) else dict.fromkeys(found)
         names = {known: name for name, known in aliases.items()}
@@ -95,14 +96,17 @@ class Recipe:
         """Chooses the features' columns in a table. Those that the user gives are renamings."""
         if not self.has_fixed_columns:
             return given, {}
-        names, own = self.meaning.features.names or [], self.get("columns")
-        are_its_own = names and not self.get("feature_names")
-        if own is None and are_its_own and len(set(names)) == len(names):
+        own = self.get("columns")
+        names = self.meaning.features.names or []
+        names_are_columns = bool(names) and not self.get("feature_names")
+        if own is None and names_are_columns and len(set(names)) == len(names):
             own = names
         return self._renamed(own, self.get("aliases") or {}, given)
 
     def label_columns(self, given: Columns | None = None) -> tuple[Columns | None, Aliases]:
-        own, aliases = self.get("label_columns"), self.get("label_aliases") or {}
+        """Chooses the labels' columns in a table, as `columns` does the features'."""
+        own = self.get("label_columns")
+        aliases = self.get("label_aliases") or {}
         if LABELS not in self.meaning.schema:
             return given, {}
         # Beside a known label, a new column is more likely a new label than a renamed one.
@@ -112,8 +116,9 @@ class Recipe:
         return self._renamed(own, aliases, given)
 
     def fields(self, given: Sequence[FieldSpec] = ()) -> list[FieldSpec]:
-        """The recipe's fields, with those that the user gives in their place, or else after."""
-        schema, specs = self.meaning.schema, {spec.name: spec for spec in given}
+        """Lists the recipe's fields. A given one replaces its namesake, or else comes last."""
+        schema = self.meaning.schema
+        specs = {spec.name: spec for spec in given}
         found = []
         for name in extra_names(schema):
             own = self._spec(name)
@@ -123,10 +128,14 @@ class Recipe:
         return [*found, *specs.values()]
 
     def _spec(self, name: str) -> FieldSpec | None:
-        """None if no column holds the field. One that was added is sought under its own name."""
+        """Returns how a field was read, or None if it came from no column.
+
+        A field that was added later is sought in the column of its own name.
+        """
         if name == self.get("file_field"):
             return None
-        stored, type = (self.get("fields") or {}).get(name), self.meaning.schema[name]
+        stored = (self.get("fields") or {}).get(name)
+        type = self.meaning.schema[name]
         if stored is not None:
             return None if stored.get("form") == "file" else FieldSpec.from_json(name, stored)
         if isinstance(type, DenseType) and type.components:
@@ -134,6 +143,7 @@ class Recipe:
         return FieldSpec(name, "text" if type.kind == "text" else None, (name,))
 
     def _overridden(self, own: FieldSpec | None, given: FieldSpec) -> FieldSpec:
+        """Applies the user's spec to the recipe's, keeping the old names as aliases."""
         if own is None or len(own.columns) != len(given.columns):
             return given
         if given.form is None and own.form is not None:  # only the column's name has changed
@@ -147,7 +157,7 @@ class Recipe:
         return replace(given, aliases=() if aliases == given.columns else aliases, fill=fill)
 
     def _typed(self, spec: FieldSpec, type: FieldType) -> FieldSpec:
-        """The new column may look like another type than the first did, as when it is empty."""
+        """Pins the spec to the stored type, which an empty column, say, would not show."""
         if isinstance(type, CategoryType) and spec.form in (None, "category"):
             categories = self.meaning.categories[spec.name]
             return replace(spec, form="category", categories=categories, is_ordered=type.is_ordered)
@@ -161,6 +171,7 @@ class Recipe:
     def _renamed(
         self, own: Columns | None, aliases: Mapping[str, str], given: Columns | None
     ) -> tuple[Columns | None, Aliases]:
+        """Takes `given` as new names for `own`, if both have the same form."""
         if given is None:
             return own, dict(aliases)
         if not own or not given or _form_of(own) != _form_of(given):
@@ -173,7 +184,7 @@ class Recipe:
         return columns, {new: known for new, known in renamed.items() if new != known}
 
     def _pairs(self, olds: Sequence[str], news: Sequence[str]) -> dict[str, str]:
-        """What each old column is called now. A name stays, and the others pair up in order."""
+        """Maps old column names to new. Equal names stay, and the rest pair up in order."""
         if self._are_numbers(olds) and set(olds) != set(news):
             return dict(zip(olds, news, strict=True))
         shared = set(olds) & set(news)
@@ -185,24 +196,54 @@ class Recipe:
         return pairs
 
     def _are_numbers(self, names: Sequence[str]) -> bool:
-        """Whether they are the places of columns in a file without a header."""
+        """Tells whether the names are positions of columns in a file without a header."""
         has_header = self.get("format") != "csv" or self.get("header")
         return not has_header and all(map(str.isdecimal, names))
 
 
-def for_table(
-    reading: Reading, table: str, columns: Collection[str], *, is_numbered: bool = False
-) -> Reading:
-    """Leaves out the recipe's labels and fields that a source lacks. Its features must be there.
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """What a format must know when it reads by another dataset's recipe."""
 
-    With `is_numbered`, the columns have no names but their places.
-    """
-    inherited, options = reading.inherited, reading.options
-    if inherited is None:
-        return reading
-    recipe = inherited.recipe
-    is_shifted = is_numbered and (inherited.is_renumbered or recipe.is_shifted(len(columns)))
-    if FEATURES in inherited.fields:
+    recipe: Recipe
+    fields: frozenset[str]  # those whose columns the recipe names, and the user does not
+    is_renumbered: bool  # the features have other column numbers, so the rest may have too
+    names_rows: bool  # by the table's index, as when no columns are given
+
+    def narrow(
+        self,
+        options: ReadOptions,
+        fields: Sequence[FieldSpec],
+        table: str,
+        columns: Collection[str],
+        *,
+        is_numbered: bool,
+    ) -> tuple[ReadOptions, list[FieldSpec]]:
+        """Returns the options and fields without the inherited ones that `columns` lack."""
+        is_shifted = is_numbered and (self.is_renumbered or self.recipe.is_shifted(len(columns)))
+        if FEATURES in self.fields:
+            self._require_features(options, table, columns, is_shifted=is_shifted)
+        present = () if is_shifted else columns
+        kept, absent = [], []
+        for spec in fields:
+            if spec.name not in self.fields or any(column in present for column in spec.columns):
+                kept.append(spec)
+            else:
+                absent.append(spec.name)
+        if LABELS in self.fields and options.label_columns:
+            options = replace(options, label_columns=present_labels(options.label_columns, present))
+            if not options.label_columns:
+                absent.append(LABELS)
+        if absent:
+            level = logging.WARNING if is_shifted or absent != [LABELS] else logging.INFO
+            message = "%s has no columns for the %s of %s, so they are left out."
+            logger.log(level, message, table, absent, self.recipe.meaning.name)
+        return options, kept
+
+    def _require_features(
+        self, options: ReadOptions, table: str, columns: Collection[str], *, is_shifted: bool
+    ) -> None:
+        recipe = self.recipe
         if is_shifted:
             raise InputError(
                 f"{table} has {len(columns):,} columns and no header, and the source of "
@@ -211,8 +252,8 @@ def for_table(
                 "fields=, in the same form and order as for that source, which had "
                 f"columns={options.columns!r:.500}."
             )
-        names = names_in(options.columns or ())
-        if lacking := [name for name in names if name not in columns]:
+        lacking = [name for name in names_in(options.columns or ()) if name not in columns]
+        if lacking:
             apart = "; or convert the table by itself, and use dataset.like(other)"
             raise InputError(
                 f"{table} lacks the column {lacking[0]!r}, from which {recipe.meaning.name} has "
@@ -220,36 +261,26 @@ def for_table(
                 "table's own names in their places. Otherwise add it"
                 f"{'' if recipe.meaning.features.is_mixed else apart}."
             )
-    present = () if is_shifted else columns
-    fields = [
-        spec
-        for spec in reading.fields
-        if spec.name not in inherited.fields or any(column in present for column in spec.columns)
-    ]
-    absent = [spec.name for spec in reading.fields if spec.name not in {s.name for s in fields}]
-    if LABELS in inherited.fields and options.label_columns:
-        label_columns = present_labels(options.label_columns, present)
-        absent += [] if label_columns else [LABELS]
-        options = replace(options, label_columns=label_columns)
-    if absent:
-        level = logging.WARNING if is_shifted or absent != [LABELS] else logging.INFO
-        message = "%s has no columns for the %s of %s, so they are left out."
-        logger.log(level, message, table, absent, recipe.meaning.name)
-    return replace(reading, options=options, fields=fields)
+
+
+def is_table(recipe: Mapping[str, Any]) -> bool:
+    """Tells whether the recipe's source was a table whose columns made the features."""
+    return recipe.get("format") in ("csv", "parquet", DATAFRAME) and not recipe.get("transpose")
 
 
 def present_labels(columns: Columns, present: Collection[str]) -> Columns | None:
-    """Those of the labels' columns that a source has; None if it has none."""
+    """Keeps the label columns that a source has. Returns None if it has none."""
     names = names_in(columns)
     found = [name for name in names if name in present]
     if found and (len(found) == len(names) or isinstance(columns, Mapping)):
         return columns
-    # One column alone would be taken for ids.
-    return {"dense": found[0]} if len(found) == 1 else found or None
+    if len(found) == 1:
+        return {"dense": found[0]}  # one column alone would be taken for ids
+    return found or None
 
 
 def known_names(options: ReadOptions, specs: Sequence[FieldSpec]) -> Aliases:
-    """Every renamed column of the features and the fields."""
+    """Collects the aliases of the features' and the fields' columns."""
     aliases = dict(options.aliases or {})
     for spec in specs:
         aliases |= zip(spec.columns, spec.aliases, strict=False)
@@ -257,7 +288,7 @@ def known_names(options: ReadOptions, specs: Sequence[FieldSpec]) -> Aliases:
 
 
 def _with_names(columns: Any, rename: Callable[[str], str]) -> Any:
-    """The same choice of columns under other names."""
+    """Renames every column in a `columns=` value."""
     if isinstance(columns, str):
         return rename(columns)
     if isinstance(columns, Mapping):
@@ -268,4 +299,5 @@ def _with_names(columns: Any, rename: Callable[[str], str]) -> Any:
 
 
 def _form_of(columns: Columns) -> Any:
+    """Blanks the names in a `columns=` value, so that only its structure compares."""
     return _with_names(columns, lambda _: "")

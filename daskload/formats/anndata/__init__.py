@@ -1,4 +1,4 @@
-"""AnnData, as `.h5ad` or `.zarr`."""
+"""Reads AnnData from `.h5ad` or `.zarr`, and writes it as Zarr."""
 
 from daskload.formats.anndata.reader import FORMAT
 from daskload.formats.anndata.writer import EXPORTS

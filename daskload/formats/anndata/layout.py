@@ -1,4 +1,4 @@
-"""Where things lie in AnnData, as each version since 0.5 has written it.
+"""Finds the matrices and columns of AnnData, in memory or as any version since 0.5 wrote it.
 
 |        | A table             | Its categories          | A sparse matrix's marks |
 | to 0.6 | an array of records | uns/<column>_categories | h5sparse_format         |
@@ -26,7 +26,8 @@ ID_COLUMNS = ("gene_ids", "gene_id", "feature_id")  # of `var`
 
 
 def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
-    node = _node(root, path := _spelled(root, path))
+    path = _spelled(root, path)
+    node = _node(root, path)
     if node is None:
         return None
     if hasattr(node, "dtype"):
@@ -39,9 +40,10 @@ def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
 
 
 def table_columns(root: Any, path: str) -> tuple[str, list[str]] | None:
-    """The name of a table's index, and those of its columns; None if no table lies there."""
+    """Returns the names of a table's index and columns, or None if no table lies there."""
     node = _node(root, _spelled(root, path))
-    if names := getattr(getattr(node, "dtype", None), "names", None):
+    names = getattr(getattr(node, "dtype", None), "names", None)
+    if names:
         return names[0], list(names[1:])
     if node is None or "_index" not in node.attrs:
         return None
@@ -49,17 +51,20 @@ def table_columns(root: Any, path: str) -> tuple[str, list[str]] | None:
 
 
 def find_column(root: Any, path: str) -> StoredColumn | None:
-    """A table's column or a dense array, such as `obs/age` or `obsm/X_pca`."""
+    """Finds a table's column or a dense array, such as `obs/age` or `obsm/X_pca`."""
     steps = path.split("/", 2 if path.startswith("raw/") else 1)
-    table, name = _spelled(root, "/".join(steps[:-1])), steps[-1]
+    table = _spelled(root, "/".join(steps[:-1]))
+    name = steps[-1]
     records = _node(root, table) if table else None
     if hasattr(records, "dtype"):
         return _member(root, records, name, "raw.cat" if table == "raw.var" else "uns")
-    node = _node(root, path := _spelled(root, path))
+    path = _spelled(root, path)
+    node = _node(root, path)
     if node is None:
         return None
     if hasattr(node, "dtype"):
-        if (link := node.attrs.get("categories")) is None:
+        link = node.attrs.get("categories")
+        if link is None:
             return StoredColumn(node)
         # HDF5 has references, and Zarr a path from the table.
         is_path = isinstance(link, str)
@@ -75,29 +80,38 @@ def find_column(root: Any, path: str) -> StoredColumn | None:
     return None
 
 
+def index_names(root: Any, path: str) -> list[str]:
+    """Reads a table's index, such as the genes in `var`. Empty if there is none."""
+    table = table_columns(root, path)
+    index = find_column(root, f"{path}/{table[0]}") if table else None
+    return index.texts() if index else []
+
+
 def read_table(root: Any, path: str) -> pa.Table | None:
-    """Without its index, and without columns that Arrow cannot hold. None if that leaves none."""
+    """Reads the columns of a table that Arrow can hold, without its index. None if none."""
+    _, names = table_columns(root, path) or ("", [])
     columns = {}
-    for name in (table_columns(root, path) or ("", []))[1]:
-        if (column := find_column(root, f"{path}/{name}")) and len(column.shape) == 1:
+    for name in names:
+        column = find_column(root, f"{path}/{name}")
+        if column and len(column.shape) == 1:
             with suppress(pa.ArrowException):
                 columns[name] = column.read()
     return pa.table(columns) if columns else None
 
 
 def gene_ids(var: pa.Table | None) -> list[str] | None:
-    """From the column of `var` in which scanpy, or else another tool, keeps them."""
+    """Reads the gene ids from the column of `var` in which scanpy or another tool keeps them."""
     for name in ID_COLUMNS:
         if var is not None and name in var.column_names and is_text(var[name].type):
             ids = as_strings(var[name].combine_chunks()).fill_null("").to_pylist()
-            known = list(filter(None, ids))
+            known = [id for id in ids if id]
             if known and len(set(known)) == len(known):  # or they would not tell genes apart
                 return list(ids)
     return None
 
 
 def names_in_group(root: Any, group: str) -> list[str]:
-    """The paths of what `obsm` or `layers` holds."""
+    """Lists the paths of what `obsm` or `layers` holds."""
     node = _node(root, group)
     if node is None:
         return []
@@ -105,49 +119,20 @@ def names_in_group(root: Any, group: str) -> list[str]:
     return [f"{group}/{name}" for name in sorted(names)]
 
 
-def _member(root: Any, records: Any, name: str, holder: str) -> StoredColumn | None:
-    if name not in (records.dtype.names or ()):
-        return None
-    column, texts = StoredColumn(records, name), _node(root, f"{holder}/{name}_categories")
-    if texts is None or column.dtype.kind != "i" or len(column.shape) != 1:
-        return column
-    # obs and var share these lists, so one may be meant for the other's column of that name.
-    categories = StoredColumn(texts)
-    are_codes = records[:][name].max(initial=-1) < len(categories.read())
-    return column._replace(categories=categories) if are_codes else column
-
-
-def _spelled(root: Any, path: str) -> str:
-    is_old = path.startswith("raw/") and "raw" not in root
-    return path.replace("/", ".", 1) if is_old else path
-
-
-def _node(root: Any, path: str) -> Any:
-    node = root
-    for step in path.split("/"):
-        if step in ("", ".", "..") or hasattr(node, "dtype") or (node := node.get(step)) is None:
-            return None
-    return node
-
-
-def _text(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
-
-
-# An AnnData in memory, with its parts under the paths that they have in a file.
-
-
 def is_anndata(value: Any) -> bool:
     return type(value) is not list and hasattr(value, "obs_names") and hasattr(value, "var_names")
 
 
 class InMemoryAnnData:
+    """An AnnData object, whose contents are found by the paths that they have in a file."""
+
     def __init__(self, anndata: Any) -> None:
         self._data = anndata.to_memory() if anndata.isbacked else anndata
-        self.n_rows, self.obs_columns = anndata.n_obs, list(anndata.obs.columns)
+        self.n_rows = anndata.n_obs
+        self.obs_columns = list(anndata.obs.columns)
 
     def features(self, path: str) -> tuple[Any, Axis]:
-        """The matrix at this path, and what its columns are."""
+        """Returns the matrix at this path, and what its columns are."""
         matrix = self._at(path)
         if matrix is None:
             raise InputError(
@@ -162,12 +147,12 @@ class InMemoryAnnData:
         return matrix, Axis(len(var), list(map(str, var.index)), ids)
 
     def sparse(self, path: str) -> Any:
-        """None unless a sparse matrix lies there."""
+        """Returns the sparse matrix at this path, or None."""
         found = self._at(path)
         return found if hasattr(found, "tocsr") else None
 
     def table(self, paths: Sequence[str]) -> MemoryTable:
-        """Those of these columns and dense arrays that it has."""
+        """Makes a table of those of these columns and dense arrays that it has."""
         found = {path: self._at(path) for path in paths if self.sparse(path) is None}
         # Its own index would be compared with the others', and is the same in all.
         table = MemoryTable({p: getattr(a, "values", a) for p, a in found.items() if a is not None})
@@ -175,9 +160,47 @@ class InMemoryAnnData:
         return table
 
     def _at(self, path: str) -> Any:
-        data, (group, _, name) = self._data, path.partition("/")
-        if path in self.obs_columns or (group == "obs" and name in self.obs_columns):
-            return data.obs[path if path in self.obs_columns else name]
-        if path == "X" or (path == "raw/X" and data.raw is not None):
-            return data.X if path == "X" else data.raw.X
+        data = self._data
+        group, _, name = path.partition("/")
+        if path in self.obs_columns:
+            return data.obs[path]
+        if group == "obs" and name in self.obs_columns:
+            return data.obs[name]
+        if path == "X":
+            return data.X
+        if path == "raw/X" and data.raw is not None:
+            return data.raw.X
         return getattr(data, group).get(name) if group in ("layers", "obsm") else None
+
+
+def _member(root: Any, records: Any, name: str, holder: str) -> StoredColumn | None:
+    """Finds a column in an array of records, with its categories under `holder`."""
+    if name not in (records.dtype.names or ()):
+        return None
+    column = StoredColumn(records, name)
+    texts = _node(root, f"{holder}/{name}_categories")
+    if texts is None or column.dtype.kind != "i" or len(column.shape) != 1:
+        return column
+    # obs and var share these lists, so one may be meant for the other's column of that name.
+    categories = StoredColumn(texts)
+    are_codes = records[:][name].max(initial=-1) < len(categories.read())
+    return column._replace(categories=categories) if are_codes else column
+
+
+def _spelled(root: Any, path: str) -> str:
+    """Spells a path as the file does: old versions wrote `raw.X` for `raw/X`."""
+    is_old = path.startswith("raw/") and "raw" not in root
+    return path.replace("/", ".", 1) if is_old else path
+
+
+def _node(root: Any, path: str) -> Any:
+    node = root
+    for step in path.split("/"):
+        if step in ("", ".", "..") or node is None or hasattr(node, "dtype"):
+            return None
+        node = node.get(step)
+    return node
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -1,4 +1,7 @@
-"""AnnData as a source: its matrices, names, labels and fields."""
+"""Reads AnnData as a source: its matrices, names, labels and fields.
+
+Each matrix has pieces of its own. All else with a row for each cell is read as one table.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ from daskload.core.errors import InputError
 from daskload.formats.anndata import layout
 from daskload.formats.containers.arrays import StoredMatrix
 from daskload.formats.containers.opening import folder_of, is_store, opened, root_file, stamp
-from daskload.formats.recipe import for_table
 from daskload.formats.source import (
     ALIGN,
     Chunk,
+    FieldReader,
     Format,
     Piece,
     Reading,
@@ -31,38 +34,239 @@ from daskload.formats.source import (
     Values,
 )
 from daskload.formats.tables.column_choice import names_in
-from daskload.formats.tables.field_readers import FieldReader, reader_for
+from daskload.formats.tables.field_readers import reader_for
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.matrices import TableMatrix, is_list, is_text
 from daskload.formats.tables.table import columns_of, field_readers, row_bytes, table_source
 from daskload.formats.text.files import SourceFile
 
-# What AnnData holds for each cell, as a table: `obs` columns, and other columns by their path.
-
 _BATCH_BYTES = 16 * MIB
 
 
-def is_of_cells(path: str) -> bool:
-    return path in ("X", "raw/X") or path.startswith(("obs/", "obsm/", "layers/"))
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    if reading.inherited:
+        columns = {column for file in files for column in _columns_in(file, reading)}
+        reading = reading.for_table(str(files[0]), columns)
+    sources = []
+    for file in files:
+        with opened(file) as root:
+            sources.append(_SourceBuilder(file, root, reading).source())
+    _require_same_columns(sources, will_align=reading.options.align)
+    return sources
 
 
-class ObsTable:
+def recognises(file: SourceFile, head: bytes) -> bool:
+    """Claims any group that is not Cell Ranger's, so that the message can say what it lacks."""
+    if not is_store(file, head):
+        return False
+    with opened(file) as root:
+        if hasattr(root, "dtype"):
+            return False
+        return "obs" in root or not any(f"{name}/barcodes" in root for name in root)
+
+
+FORMAT = Format(
+    "anndata",
+    (".h5ad",),
+    open_files,
+    keywords=frozenset({"columns", "label_columns", "fields", "align"}),
+    files_in=partial(root_file, is_array=False),
+    stamp=stamp,
+    recognises=recognises,
+)
+
+
+def _columns_in(file: SourceFile, reading: Reading) -> list[str]:
+    """Lists those of the labels' and fields' columns or paths that the file has."""
+    paths = [column for spec in reading.fields for column in spec.columns]
+    paths += names_in(reading.options.label_columns or ())
+    with opened(file) as root:
+        own = _ObsTable(file, root, paths).columns
+        return [path for path in paths if path in own or layout.table_columns(root, path)]
+
+
+def _require_same_columns(sources: list[Source], *, will_align: bool) -> None:
+    first = sources[0]
+    for source in sources:
+        shared = source.side_files.keys() & first.side_files.keys() | {"feature_names"}
+        differ = [s for s in sorted(shared) if source.side_files.get(s) != first.side_files.get(s)]
+        if differ and not will_align:
+            raise InputError(
+                f"{source.name} and {first.name} differ in their {differ[-1]}, or in their "
+                f"order. {ALIGN}"
+            )
+        if source.column_names != first.column_names:
+            raise InputError(
+                f"{source.name} and {first.name} differ in their columns, or in their order. Give "
+                "them the same ones."
+            )
+
+
+class _SourceBuilder:
+    """Gathers what one open file gives: matrices of their own, and readers of the cells' table."""
+
+    def __init__(self, file: SourceFile, root: Any, reading: Reading) -> None:
+        self._file, self._root, self._reading = file, root, reading
+        options = reading.options
+        self._wanted = {FEATURES: replace(options, columns=options.columns or "X")}
+        if options.label_columns:
+            self._wanted[LABELS] = options.for_labels()
+        named = [c for each in self._wanted.values() for c in names_in(each.columns or ())]
+        named += [column for spec in reading.fields for column in spec.columns]
+        self._table = _ObsTable(file, root, [c for path in named for c in self._expanded(path)])
+        self._shapes: dict[str, Shape] = {}
+        self._pieces: list[Piece] = []
+        self._readers: dict[str, FieldReader] = {}
+        self._genes: dict[str, list[str]] = {}
+        self._var: pa.Table | None = None
+        self._column_names: dict[str, list[str]] = {}
+
+    def source(self) -> Source:
+        table = self._table
+        dtype = self._reading.options.dtype
+        for name, options in self._wanted.items():
+            self._add_features_or_labels(name, options)
+        specs = []
+        for spec in self._reading.fields:
+            matrix = self._sparse_matrix_for(spec)
+            if matrix:
+                self._add_matrix(spec.name, matrix, spec.read_options(dtype))
+            else:
+                specs.append(spec)
+        self._readers |= field_readers(table, [self._with_columns(spec) for spec in specs], dtype)
+        for spec in specs:
+            self._name_dense_layer(spec)
+        names = FieldSpec(ROW_NAME, "text", (table.index,))
+        self._readers[ROW_NAME] = reader_for(names, table.name, table.sample, None)
+        cells = table_source(table, self._readers, self._reading.range_bytes)
+        side_files = {}
+        if FEATURES in self._genes:
+            side_files["feature_names"] = self._genes[FEATURES]
+            ids = layout.gene_ids(self._var)
+            if ids:
+                side_files["feature_ids"] = ids
+        return replace(
+            cells,
+            fields={**self._shapes, **cells.fields},
+            pieces=[*self._pieces, *cells.pieces],
+            side_files=side_files,
+            folder=folder_of(self._file),
+            column_names=self._column_names,
+            feature_table=self._var,
+        )
+
+    def _add_features_or_labels(self, name: str, options: ReadOptions) -> None:
+        asked = options.columns or ()
+        table = self._table
+        paths = names_in(asked)
+        if isinstance(asked, Mapping) and len(paths) > 1:
+            raise ValueError(f"For AnnData, name one matrix or some obs columns, not {asked!r}.")
+        is_obs_column = options.is_labels and paths[0] in table.obs_columns
+        matrix = None if is_obs_column or len(paths) > 1 else self._matrix(paths[0])
+        if matrix and len(matrix.shape) != 1:
+            self._add_matrix(name, matrix, options)
+            return
+        columns = [column for path in paths for column in self._expanded(path)]
+        missing = [column for column in columns if column not in table.columns]
+        if missing:
+            raise self._missing(missing[0], options)
+        samples = {column: table.sample(column) for column in columns}
+        type = samples[columns[0]].type
+        is_dense = isinstance(asked, Mapping) and "dense" in asked
+        is_one_column = columns == paths and len(columns) == 1 and not is_list(type)
+        if options.is_labels and is_one_column and (is_text(type) or not is_dense):
+            are_names = is_text(type) or pa.types.is_dictionary(type)
+            are_names |= self._reading.labels_are_names
+            self._readers[name] = _ObsLabels(table.name, columns[0], are_names)
+            return
+        dense = replace(options, columns={"dense": columns[0]} if len(columns) == 1 else columns)
+        self._readers[name] = TableMatrix.find(table.name, samples, dense)
+        if not any(is_list(sample.type) for sample in samples.values()):
+            self._column_names[name] = [c.removeprefix(f"{paths[0]}/") for c in columns]
+
+    def _sparse_matrix_for(self, spec: FieldSpec) -> StoredMatrix | None:
+        """Finds the sparse matrix that a field names, or None if it is to be read from columns."""
+        path = spec.columns[0]
+        matrix = self._matrix(path) if _has_row_per_cell(path) else None
+        if matrix is None:
+            return None
+        is_by_gene = not path.startswith(("obs/", "obsm/"))
+        if is_by_gene and spec.form == "indices":
+            raise InputError(
+                f"{self._file}: {path!r} holds values, not indices. Give the field "
+                f"{spec.name!r} that path alone; a dense layer then becomes a vector."
+            )
+        if is_by_gene and matrix.layout == "dense" and self._reading.options.align:
+            raise InputError(
+                f"{self._file}: {path!r} is dense, so the field {spec.name!r} would be a vector, "
+                "which cannot be aligned. Save it as a sparse matrix, or leave the field out."
+            )
+        return None if matrix.layout == "dense" or spec.form else matrix
+
+    def _name_dense_layer(self, spec: FieldSpec) -> None:
+        """Names the components of a dense layer's vector after the genes."""
+        reader: Any = self._readers[spec.name]
+        genes = self._genes.get(FEATURES)
+        path = spec.columns[0]
+        if genes and path.startswith("layers/") and getattr(reader.shape, "width", 0) == len(genes):
+            shape = replace(reader.shape, components=tuple(genes))
+            self._readers[spec.name] = replace(reader, shape=shape)
+
+    def _add_matrix(self, name: str, matrix: StoredMatrix, options: ReadOptions) -> None:
+        n_rows, shape, pieces = matrix.open(self._root, name, options, self._reading.range_bytes)
+        self._table.require_rows(matrix.path, n_rows)
+        if not matrix.path.startswith("obsm/"):
+            var = "raw/var" if matrix.path in ("raw/X", "raw.X") else "var"
+            genes = layout.index_names(self._root, var)
+            if genes:
+                self._genes[name] = genes
+                shape = shape._replace(names_checksum=checksum(genes))
+            if name == FEATURES:
+                self._var = layout.read_table(self._root, var)
+        self._shapes[name] = shape
+        self._pieces += pieces
+
+    def _matrix(self, path: str) -> StoredMatrix | None:
+        return layout.find_matrix(self._file, self._root, path)
+
+    def _expanded(self, path: str) -> list[str]:
+        """Expands the path of a table in `obsm` into the paths of its columns."""
+        table = layout.table_columns(self._root, path) if path.startswith("obsm/") else None
+        return [f"{path}/{column}" for column in table[1]] if table and table[1] else [path]
+
+    def _with_columns(self, spec: FieldSpec) -> FieldSpec:
+        columns = tuple(column for path in spec.columns for column in self._expanded(path))
+        if columns == spec.columns or spec.form not in (None, "dense"):
+            return spec
+        return replace(spec, form="dense", columns=columns)
+
+    def _missing(self, path: str, options: ReadOptions) -> InputError:
+        table = self._table
+        keyword = options.keyword("columns")
+        others = [c for c in table.columns if c not in table.obs_columns]
+        if options.is_labels:
+            listed = ", ".join([*table.obs_columns, *(c for c in others if c.startswith("obsm/"))])
+            return InputError(f"{self._file} has no obs column {path!r}. It has: {listed}.")
+        listed = ", ".join([*filter(self._matrix, ("X", "raw/X")), *others]) or "nothing"
+        return InputError(f"{self._file} has no matrix {path!r}. Pass {keyword}= from: {listed}.")
+
+
+class _ObsTable:
+    """Presents the `obs` columns, and other columns by their paths, as a `Table`."""
+
     metadata: Mapping[bytes, bytes] | None = None
 
     def __init__(self, file: SourceFile, root: Any, paths: list[str]) -> None:
-        """`paths` are what else the user has named."""
-        if (obs := layout.table_columns(root, "obs")) is None:
-            example = next((n for n in root if hasattr(root[n], "dtype")), "NAME")
-            is_zarr = not hasattr(root, "filename")
-            raise InputError(
-                f"{file} is not AnnData, as it has no obs table. "
-                + f"For one of its arrays, add the name to the address: .../{example}. " * is_zarr
-                + "Or load the matrix yourself, and pass it as an array."
-            )
-        self.name, self._file, self._root = str(file), file, root
-        self.index, self.obs_columns = f"obs/{obs[0]}", obs[1]
-        found = [path for path in paths if is_of_cells(path) and self._exists(path)]
+        """`paths` are all that the user has named, which may lie outside `obs`."""
+        obs = layout.table_columns(root, "obs")
+        if obs is None:
+            raise _not_anndata(file, root)
+        self.name = str(file)
+        self._file, self._root = file, root
+        index_name, self.obs_columns = obs
+        self.index = f"obs/{index_name}"
+        found = [path for path in paths if _has_row_per_cell(path) and self._exists(path)]
         self._paths = {name: f"obs/{name}" for name in self.obs_columns}
         self._paths = {path: path for path in [self.index, *found]} | self._paths
         self.columns = list(dict.fromkeys([*self.obs_columns, *found]))
@@ -93,18 +297,19 @@ class ObsTable:
         paths = {column: self._paths[column] for column in columns_of(readers)}
         n_bytes = row_bytes(pa.table({column: self.sample(column) for column in paths})) + 32
         spans = chunks_of(self.n_rows, range_bytes // n_bytes + 1)
-        return [_Cells(self._file, paths, readers, span, n_bytes) for span in spans]
+        return [_ObsPiece(self._file, paths, readers, span, n_bytes) for span in spans]
 
     def _exists(self, path: str) -> bool:
         found = layout.find_column(self._root, path)
         return bool(found or layout.find_matrix(self._file, self._root, path))
 
 
-class ObsLabels(LabelReader):
-    """Categories are names whatever they hold, booleans are ids, and a null is no label."""
+class _ObsLabels(LabelReader):
+    """Reads labels from `obs`: categories are names, booleans ids, and a null is no label."""
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
-        array, rows = batch[self.column], np.arange(first_row, first_row + len(batch))
+        array = batch[self.column]
+        rows = np.arange(first_row, first_row + len(batch))
         if pa.types.is_dictionary(array.type):
             names = pa.array(map(str, array.dictionary.to_pylist()), pa.large_string())
             is_numeric = pa.types.is_integer(array.type.value_type)
@@ -116,7 +321,7 @@ class ObsLabels(LabelReader):
 
 
 @dataclass(frozen=True, slots=True)
-class _Cells:
+class _ObsPiece:
     file: SourceFile
     paths: Mapping[str, str]
     readers: Mapping[str, FieldReader]
@@ -128,7 +333,8 @@ class _Cells:
         return int(self.row_bytes * (self.span.stop - self.span.start))
 
     def read(self) -> Iterator[Chunk]:
-        first, n_rows = self.span.start, self.span.stop - self.span.start
+        first = self.span.start
+        n_rows = self.span.stop - first
         for chunk in chunks_of(n_rows, _BATCH_BYTES // self.row_bytes + 1):
             span = slice(first + chunk.start, first + chunk.stop)
             with opened(self.file) as root:
@@ -138,193 +344,15 @@ class _Cells:
             yield Chunk(fields, chunk.stop / n_rows)
 
 
-def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    if reading.inherited:
-        columns = {column for file in files for column in _columns_in(file, reading)}
-        reading = for_table(reading, str(files[0]), columns)
-    sources = []
-    for file in files:
-        with opened(file) as root:
-            sources.append(_AnnData(file, root, reading).source())
-    first = sources[0]
-    for source in sources:
-        shared = source.side_files.keys() & first.side_files.keys() | {"feature_names"}
-        differ = [s for s in sorted(shared) if source.side_files.get(s) != first.side_files.get(s)]
-        if differ and not reading.options.align:
-            raise InputError(
-                f"{source.name} and {first.name} differ in their {differ[-1]}, or in their "
-                f"order. {ALIGN}"
-            )
-        if source.column_names != first.column_names:
-            raise InputError(
-                f"{source.name} and {first.name} differ in their columns, or in their order. Give "
-                "them the same ones."
-            )
-    return sources
+def _has_row_per_cell(path: str) -> bool:
+    return path in ("X", "raw/X") or path.startswith(("obs/", "obsm/", "layers/"))
 
 
-def _columns_in(file: SourceFile, reading: Reading) -> list[str]:
-    """Those of the labels' and fields' columns or paths that the file has."""
-    paths = [column for spec in reading.fields for column in spec.columns]
-    paths += names_in(reading.options.label_columns or ())
-    with opened(file) as root:
-        own = ObsTable(file, root, paths).columns
-        return [path for path in paths if path in own or layout.table_columns(root, path)]
-
-
-def recognises(file: SourceFile, head: bytes) -> bool:
-    """Any group that is not Cell Ranger's, so that the message says what it lacks."""
-    if not is_store(file, head):
-        return False
-    with opened(file) as root:
-        if hasattr(root, "dtype"):
-            return False
-        return "obs" in root or not any(f"{name}/barcodes" in root for name in root)
-
-
-FORMAT = Format(
-    "anndata",
-    (".h5ad",),
-    open_files,
-    frozenset({"columns", "label_columns", "fields", "align"}),
-    partial(root_file, is_array=False),
-    stamp,
-    recognises,
-)
-
-
-class _AnnData:
-    """Gathers what one open file gives: matrices of their own, and readers of the cells' table."""
-
-    def __init__(self, file: SourceFile, root: Any, reading: Reading) -> None:
-        self._file, self._root, self._reading = file, root, reading
-        options = reading.options
-        self._wanted = {FEATURES: replace(options, columns=options.columns or "X")}
-        if options.label_columns:
-            self._wanted[LABELS] = options.for_labels()
-        named = [c for each in self._wanted.values() for c in names_in(each.columns or ())]
-        named += [column for spec in reading.fields for column in spec.columns]
-        self._table = ObsTable(file, root, [c for path in named for c in self._expanded(path)])
-        self._shapes: dict[str, Shape] = {}
-        self._pieces: list[Piece] = []
-        self._readers: dict[str, FieldReader] = {}
-        self._genes: dict[str, list[str]] = {}
-        self._var: pa.Table | None = None
-        self._column_names: dict[str, list[str]] = {}
-
-    def source(self) -> Source:
-        table, dtype = self._table, self._reading.options.dtype
-        for name, options in self._wanted.items():
-            self._add_features_or_labels(name, options)
-        specs = [spec for spec in self._reading.fields if not self._add_sparse_field(spec)]
-        self._readers |= field_readers(table, list(map(self._with_columns, specs)), dtype)
-        for spec in specs:
-            self._name_dense_layer(spec)
-        names = FieldSpec(ROW_NAME, "text", (table.index,))
-        self._readers[ROW_NAME] = reader_for(names, table.name, table.sample, None)
-        cells = table_source(table, self._readers, self._reading.range_bytes)
-        genes, side_files = self._genes.get(FEATURES), {}
-        if genes is not None:
-            side_files["feature_names"] = genes
-            if ids := layout.gene_ids(self._var):
-                side_files["feature_ids"] = ids
-        return replace(
-            cells,
-            fields={**self._shapes, **cells.fields},
-            pieces=[*self._pieces, *cells.pieces],
-            side_files=side_files,
-            folder=folder_of(self._file),
-            column_names=self._column_names,
-            feature_table=self._var,
-        )
-
-    def _add_features_or_labels(self, name: str, options: ReadOptions) -> None:
-        asked, table = options.columns or (), self._table
-        paths = names_in(asked)
-        if isinstance(asked, Mapping) and len(paths) > 1:
-            raise ValueError(f"For AnnData, name one matrix or some obs columns, not {asked!r}.")
-        is_obs_column = options.is_labels and paths[0] in table.obs_columns
-        matrix = None if is_obs_column or len(paths) > 1 else self._matrix(paths[0])
-        if matrix and len(matrix.shape) != 1:
-            self._add_matrix(name, matrix, options)
-            return
-        columns = [column for path in paths for column in self._expanded(path)]
-        if missing := [column for column in columns if column not in table.columns]:
-            raise self._missing(missing[0], options)
-        samples = {column: table.sample(column) for column in columns}
-        type, is_dense = samples[columns[0]].type, isinstance(asked, Mapping) and "dense" in asked
-        is_one_column = columns == paths and len(columns) == 1 and not is_list(type)
-        if options.is_labels and is_one_column and (is_text(type) or not is_dense):
-            are_names = is_text(type) or pa.types.is_dictionary(type)
-            are_names |= self._reading.labels_are_names
-            self._readers[name] = ObsLabels(table.name, columns[0], are_names)
-            return
-        dense = replace(options, columns={"dense": columns[0]} if len(columns) == 1 else columns)
-        self._readers[name] = TableMatrix.find(table.name, samples, dense)
-        if not any(is_list(sample.type) for sample in samples.values()):
-            self._column_names[name] = [c.removeprefix(f"{paths[0]}/") for c in columns]
-
-    def _add_sparse_field(self, spec: FieldSpec) -> bool:
-        """Says whether it was one."""
-        path = spec.columns[0]
-        matrix = self._matrix(path) if is_of_cells(path) else None
-        if matrix and spec.form == "indices" and not path.startswith(("obs/", "obsm/")):
-            raise InputError(
-                f"{self._file}: {path!r} holds values, not indices. Give the field "
-                f"{spec.name!r} that path alone; a dense layer then becomes a vector."
-            )
-        is_by_gene = matrix and not path.startswith(("obs/", "obsm/"))
-        if matrix and is_by_gene and matrix.layout == "dense" and self._reading.options.align:
-            raise InputError(
-                f"{self._file}: {path!r} is dense, so the field {spec.name!r} would be a vector, "
-                "which cannot be aligned. Save it as a sparse matrix, or leave the field out."
-            )
-        if matrix is None or matrix.layout == "dense" or spec.form:
-            return False
-        self._add_matrix(spec.name, matrix, spec.read_options(self._reading.options.dtype))
-        return True
-
-    def _name_dense_layer(self, spec: FieldSpec) -> None:
-        """It is a vector, whose components are the genes."""
-        reader: Any = self._readers[spec.name]
-        genes, path = self._genes.get(FEATURES), spec.columns[0]
-        if genes and path.startswith("layers/") and getattr(reader.shape, "width", 0) == len(genes):
-            shape = replace(reader.shape, components=tuple(genes))
-            self._readers[spec.name] = replace(reader, shape=shape)
-
-    def _add_matrix(self, name: str, matrix: StoredMatrix, options: ReadOptions) -> None:
-        n_rows, shape, pieces = matrix.open(self._root, name, options, self._reading.range_bytes)
-        self._table.require_rows(matrix.path, n_rows)
-        if not matrix.path.startswith("obsm/"):
-            var = "raw/var" if matrix.path in ("raw/X", "raw.X") else "var"
-            index = layout.table_columns(self._root, var)
-            column = index and layout.find_column(self._root, f"{var}/{index[0]}")
-            if column and (genes := column.texts()):
-                self._genes[name], shape = genes, shape._replace(names_checksum=checksum(genes))
-            if name == FEATURES:
-                self._var = layout.read_table(self._root, var)
-        self._shapes[name] = shape
-        self._pieces += pieces
-
-    def _matrix(self, path: str) -> StoredMatrix | None:
-        return layout.find_matrix(self._file, self._root, path)
-
-    def _expanded(self, path: str) -> list[str]:
-        """A table in `obsm` stands for its columns."""
-        table = layout.table_columns(self._root, path) if path.startswith("obsm/") else None
-        return [f"{path}/{column}" for column in table[1]] if table and table[1] else [path]
-
-    def _with_columns(self, spec: FieldSpec) -> FieldSpec:
-        columns = tuple(column for path in spec.columns for column in self._expanded(path))
-        if columns == spec.columns or spec.form not in (None, "dense"):
-            return spec
-        return replace(spec, form="dense", columns=columns)
-
-    def _missing(self, path: str, options: ReadOptions) -> InputError:
-        table, keyword = self._table, options.keyword("columns")
-        others = [c for c in table.columns if c not in table.obs_columns]
-        if options.is_labels:
-            listed = ", ".join([*table.obs_columns, *(c for c in others if c.startswith("obsm/"))])
-            return InputError(f"{self._file} has no obs column {path!r}. It has: {listed}.")
-        listed = ", ".join([*filter(self._matrix, ("X", "raw/X")), *others]) or "nothing"
-        return InputError(f"{self._file} has no matrix {path!r}. Pass {keyword}= from: {listed}.")
+def _not_anndata(file: SourceFile, root: Any) -> InputError:
+    example = next((name for name in root if hasattr(root[name], "dtype")), "NAME")
+    is_zarr = not hasattr(root, "filename")
+    hint = f"For one of its arrays, add the name to the address: .../{example}. " if is_zarr else ""
+    return InputError(
+        f"{file} is not AnnData, as it has no obs table. {hint}Or load the matrix yourself, and "
+        "pass it as an array."
+    )

@@ -1,4 +1,4 @@
-"""Zarr 3 in AnnData's layout, in stored order, with `obs/row_id`."""
+"""Writes Zarr 3 in AnnData's layout, in stored order, with `obs/row_id`."""
 
 import json
 import re
@@ -29,36 +29,19 @@ _CHUNK_BYTES = 2**24  # about, for text
 _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 
 
-def paths_of(schema: Schema) -> dict[str, str]:
-    """Where each field goes."""
-    paths = {FEATURES: "X", LABELS: "obsm/labels", ROW_NAME: _INDEX}
-    for name in extra_names(schema):
-        type, key = schema[name], re.sub("^(obs|obsm|layers)/", "", name)
-        # Steps leave a layer alone, so it is one only while the features have the same genes.
-        genes = getattr(type, "names_checksum", None)
-        is_layer = genes is not None and genes == schema.matrix(FEATURES).names_checksum
-        is_layer = is_layer and schema.matrix(name).n_columns == schema.matrix(FEATURES).n_columns
-        group = "obsm" if type.kind in ("vector", "matrix") else "obs"
-        path = f"{'layers' if is_layer else group}/{key}"
-        if (
-            PLAIN_NAME.fullmatch(key)
-            and key not in (ROW_ID, "zarr.json")
-            and path not in paths.values()
-        ):
-            paths[name] = path
-    return {name: paths[name] for name in schema.names if name in paths}
-
-
 def encode(block: ExportedRows) -> dict[str, Any]:
-    """A field's streams have its number, as its name may be any text."""
-    rows, first_row = block.rows, block.before.n_rows
+    """Encodes each field as streams named by its number, since its name may be any text."""
+    rows = block.rows
+    first_row = block.before.n_rows
     streams: dict[str, Any] = {ROW_ID: rows.ids}
     if ROW_NAME not in rows.columns:
         streams |= _text_streams("index", text_of(text(rows.ids)), first_row, _CHUNK_ITEMS)
     for number, (name, column) in enumerate(rows.columns.items()):
         if isinstance(column, Csr):
             n_before = block.before.n_items.get(name, 0)
-            streams[f"{number}-indptr"] = column.offsets[bool(first_row) :] + n_before
+            # A block's first offset is the last of the block before it.
+            offsets = column.offsets[1:] if first_row else column.offsets
+            streams[f"{number}-indptr"] = offsets + n_before
             streams[f"{number}-indices"] = column.indices
             streams[f"{number}-data"] = column.with_values().values
         elif column.offsets is None:
@@ -69,7 +52,8 @@ def encode(block: ExportedRows) -> dict[str, Any]:
 
 
 def outputs(data: ExportInfo) -> Iterator[Output]:
-    n_rows, paths = data.totals.n_rows, paths_of(data.schema)
+    n_rows = data.totals.n_rows
+    paths = _paths_of(data.schema)
     yield _node("", "anndata", "0.1.0")
     yield _node("obsm", "dict", "0.1.0")
     if any(path.startswith("layers/") for path in paths.values()):
@@ -107,11 +91,33 @@ EXPORTS = [
         "zarr",
         encode,
         outputs,
-        holds=lambda schema: [name for name in paths_of(schema) if name not in (FEATURES, LABELS)],
+        holds=lambda schema: [name for name in _paths_of(schema) if name not in (FEATURES, LABELS)],
         record_folder="obs/row_id/",
         rivals=(".zgroup", ".zarray"),
     )
 ]
+
+
+def _paths_of(schema: Schema) -> dict[str, str]:
+    """Chooses each field's path in the store. A field without a free, plain name is left out."""
+    paths = {FEATURES: "X", LABELS: "obsm/labels", ROW_NAME: _INDEX}
+    for name in extra_names(schema):
+        key = re.sub("^(obs|obsm|layers)/", "", name)
+        path = f"{_group_for(schema, name)}/{key}"
+        is_taken = key in (ROW_ID, "zarr.json") or path in paths.values()
+        if PLAIN_NAME.fullmatch(key) and not is_taken:
+            paths[name] = path
+    return {name: paths[name] for name in schema.names if name in paths}
+
+
+def _group_for(schema: Schema, name: str) -> str:
+    type = schema[name]
+    if isinstance(type, MatrixType) and type.names_checksum is not None:
+        # Steps leave a layer alone, so it is one only while the features have the same genes.
+        features = schema.matrix(FEATURES)
+        if type.names_checksum == features.names_checksum and type.n_columns == features.n_columns:
+            return "layers"
+    return "obsm" if type.kind in ("vector", "matrix") else "obs"
 
 
 def _node(
@@ -152,11 +158,9 @@ def _numbers(path: str, stream: str, dtype: str, length: int, *width: int) -> It
     n_bytes = size * row_items * np.dtype(dtype).itemsize
     yield _metadata(path, dtype, [length, *width], size)
     for number in range(-(-length // size)):
-        span, name = (
-            range(number * n_bytes, (number + 1) * n_bytes),
-            f"c.{number}" + ".0" * len(width),
-        )
-        yield Output(f"{path}/{name}", b"", stream, span, partial(_number_chunk, n_bytes))
+        name = f"{path}/c.{number}" + ".0" * len(width)
+        span = range(number * n_bytes, (number + 1) * n_bytes)
+        yield Output(name, stream=stream, span=span, finish=partial(_number_chunk, n_bytes))
 
 
 def _number_chunk(n_bytes: int, data: bytes) -> Any:
@@ -169,7 +173,7 @@ def _text_rows(totals: Totals, name: str) -> int:
 
 
 def _text_streams(stream: str, column: Column, first_row: int, size: int) -> dict[str, Any]:
-    """A stream for each chunk, since rows of text do not start at known bytes."""
+    """Encodes text as a stream for each chunk, since its rows do not start at known bytes."""
     stop = first_row + len(np.asarray(column.offsets)) - 1
     return {
         f"{stream}-{start // size}": plain_strings(
@@ -184,18 +188,19 @@ def _texts(path: str, stream: str, length: int, size: int) -> Iterator[Output]:
     yield _metadata(path, "string", [length], size)
     for number, first in enumerate(range(0, length, size)):
         finish = partial(_text_chunk, size, length - first)
-        yield Output(f"{path}/c.{number}", b"", f"{stream}-{number}", None, finish)
+        yield Output(f"{path}/c.{number}", stream=f"{stream}-{number}", finish=finish)
 
 
 def _known_texts(path: str, texts: Sequence[str] | range) -> Iterator[Output]:
+    """Lays out an array of strings that are at hand, and so need no stream."""
     size = max(min(len(texts), _CHUNK_ITEMS), 1)
     yield _metadata(path, "string", [len(texts)], size)
     for number, first in enumerate(range(0, len(texts), size)):
-        strings = large_strings(list(map(str.encode, map(str, texts[first : first + size]))))
+        strings = large_strings([str(item).encode() for item in texts[first : first + size]])
         chunk = _text_chunk(size, len(strings), plain_strings(text_of(strings)).tobytes())
         yield Output(f"{path}/c.{number}", bytes(chunk))
 
 
 def _text_chunk(size: int, n_left: int, data: bytes) -> Any:
-    """The last one is filled up with empty strings."""
+    """Compresses a chunk of text, filling up the last with empty strings."""
     return pa.compress(size.to_bytes(4, "little") + data + bytes(4 * max(size - n_left, 0)), "zstd")

@@ -19,25 +19,33 @@ from daskload.formats.text.files import SourceFile
 from daskload.storage.segment import Bounds
 
 BUFFER_BYTES = MIB  # for each column that is being read
-_KEPT_BYTES = 16 * MIB  # of footers as they are stored; parsed, they take several times that
+_CACHED_BYTES = 16 * MIB  # of footers as they are stored; parsed, they take several times that
 _TIME_UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
-class _Kept:
-    """A file is opened for each of its row groups, and its footer lists them all."""
+@contextmanager
+def opened(file: SourceFile) -> Iterator[OpenFile]:
+    import pyarrow.parquet as pq
 
-    def __init__(self) -> None:
-        self.footers: dict[Any, Any] = {}
-        self._n_bytes = 0
-
-    def add(self, key: Any, footer: Any) -> None:
-        self._n_bytes += footer.serialized_size
-        if self._n_bytes > _KEPT_BYTES:
-            self.footers, self._n_bytes = {}, footer.serialized_size
-        self.footers[key] = footer
-
-
-_kept = _Kept()
+    key = (str(file), file.stamp)
+    footer = _cache.footers.get(key)
+    with file.open(4096) as stream:  # Arrow does the buffering, column by column
+        try:
+            parquet = pq.ParquetFile(
+                stream,
+                metadata=footer,
+                buffer_size=BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Spark's; nanoseconds end in the year 2262
+            )
+            if footer is None and file.stamp.change_mark:  # else a rewrite could go unseen
+                _cache.add(key, parquet.metadata)
+            yield OpenFile(file, parquet)
+        except DaskloadError:
+            raise
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise damaged(file, str(error).rstrip(".\n")) from None
 
 
 class OpenFile:
@@ -45,7 +53,7 @@ class OpenFile:
 
     def __init__(self, file: SourceFile, parquet: Any) -> None:
         self._file, self._parquet = file, parquet
-        self._logged: Any = file.membership and file.membership.schema
+        self._logged: Any = file.membership.schema if file.membership else None
         self.metadata = parquet.metadata
 
     @cached_property
@@ -86,10 +94,10 @@ class OpenFile:
     def chunks(
         self, columns: Sequence[str], groups: Sequence[int] | None = None
     ) -> list[dict[str, list[Any]]]:
-        """Describes the columns' leaves in each row group.
+        """Returns the metadata of the columns' leaves (Parquet's column chunks) in each row group.
 
-        Where a description is damaged, pyarrow ends the process as soon as it is asked for it. So
-        no other code may call `row_group.column`.
+        Where that is damaged, pyarrow ends the process as soon as it is asked for it. So no other
+        code may call `row_group.column`.
         """
         groups = range(self.metadata.num_row_groups) if groups is None else groups
         leaves = [leaf for column in columns for leaf in self.leaves[column]]
@@ -112,7 +120,8 @@ class OpenFile:
         """
         schema = self.metadata.schema
         leaves = [leaf for column in columns for leaf in self.leaves[column]]
-        if doubtful := [leaf for leaf in leaves if _has_unusual_width(schema.column(leaf))]:
+        doubtful = [leaf for leaf in leaves if _has_unusual_width(schema.column(leaf))]
+        if doubtful:
             self._parquet.reader.scan_contents(doubtful)
 
     def _plan_reading(self, groups: Sequence[int], leaves: list[int]) -> None:
@@ -126,6 +135,56 @@ class OpenFile:
 
     def _count_rows(self) -> int:
         return int(self._parquet.reader.scan_contents([0]))
+
+
+def damaged(file: SourceFile, problem: str) -> InputError:
+    return InputError(
+        f"{file} cannot be read as Parquet: {problem}. If it was cut short or damaged, fetch it "
+        "again."
+    )
+
+
+def leaves_in(type: pa.DataType) -> list[pa.DataType]:
+    """Lists the primitive types within a type. Parquet stores each as a column of its own."""
+    type = getattr(type, "storage_type", type)
+    inner = [
+        leaf for number in range(type.num_fields) for leaf in leaves_in(type.field(number).type)
+    ]
+    return inner or [type.value_type if pa.types.is_dictionary(type) else type]
+
+
+def bounds_of(chunk: Any, type: pa.DataType) -> Bounds | None:
+    """Returns a column chunk's minimum and maximum, if recorded. A time counts in its unit."""
+    found = chunk.statistics
+    if found is None:
+        return None
+    nulls = (None,) if not found.has_null_count or found.null_count else ()
+    if found.has_null_count and found.null_count == chunk.num_values:
+        return Bounds(None, None, nulls)
+    if not found.has_min_max:
+        return None
+    if pa.types.is_integer(type) or type in (pa.bool_(), pa.float32(), pa.float64()):
+        return Bounds(found.min, found.max, nulls) if found.min <= found.max else None
+    if type == pa.date32() or (pa.types.is_timestamp(type) and _is_in_unit(found, type.unit)):
+        return Bounds(found.min_raw, found.max_raw, nulls)
+    if type in (pa.string(), pa.large_string(), pa.string_view()):
+        ends = [end.decode(errors="replace") for end in (found.min_raw, found.max_raw)]
+        return None if "\ufffd" in "".join(ends) else Bounds(ends[0], ends[1], nulls)  # cut short
+    return None
+
+
+def bounds_of_constant(value: pa.Scalar) -> Bounds | None:
+    if not value.is_valid:
+        return Bounds(None, None, (None,))
+    if pa.types.is_temporal(value.type):
+        return Bounds(value.value, value.value, ())
+    item = value.as_py()
+    return Bounds(item, item, ()) if isinstance(item, int | str) else None
+
+
+def _is_in_unit(statistics: Any, unit: str) -> bool:
+    stored = json.loads(statistics.logical_type.to_json()).get("timeUnit")
+    return stored is not None and stored == _TIME_UNITS.get(unit)
 
 
 def _has_unusual_width(leaf: Any) -> bool:
@@ -156,75 +215,19 @@ class _Unread(io.RawIOBase):
         raise _ReadingBegan
 
 
-@contextmanager
-def opened(file: SourceFile) -> Iterator[OpenFile]:
-    import pyarrow.parquet as pq
+class _FooterCache:
+    """Keeps parsed footers, since a file is opened again for each of its row groups."""
 
-    key = (str(file), file.stamp)
-    footer = _kept.footers.get(key)
-    with file.open(4096) as stream:  # Arrow does the buffering, column by column
-        try:
-            parquet = pq.ParquetFile(
-                stream,
-                metadata=footer,
-                buffer_size=BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit="us",  # Spark's; nanoseconds end in the year 2262
-            )
-            if footer is None and file.stamp.change_mark:  # else a rewrite could go unseen
-                _kept.add(key, parquet.metadata)
-            yield OpenFile(file, parquet)
-        except DaskloadError:
-            raise
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise damaged(file, str(error).rstrip(".\n")) from None
+    def __init__(self) -> None:
+        self.footers: dict[Any, Any] = {}
+        self._n_bytes = 0
+
+    def add(self, key: Any, footer: Any) -> None:
+        self._n_bytes += footer.serialized_size
+        if self._n_bytes > _CACHED_BYTES:
+            self.footers = {}
+            self._n_bytes = footer.serialized_size
+        self.footers[key] = footer
 
 
-def damaged(file: SourceFile, problem: str) -> InputError:
-    return InputError(
-        f"{file} cannot be read as Parquet: {problem}. If it was cut short or damaged, fetch it "
-        "again."
-    )
-
-
-def leaves_in(type: pa.DataType) -> list[pa.DataType]:
-    """Parquet stores each by itself."""
-    type = getattr(type, "storage_type", type)
-    inner = [
-        leaf for number in range(type.num_fields) for leaf in leaves_in(type.field(number).type)
-    ]
-    return inner or [type.value_type if pa.types.is_dictionary(type) else type]
-
-
-def bounds_of(chunk: Any, type: pa.DataType) -> Bounds | None:
-    """Of one leaf in one row group, if its writer recorded them. A time counts in its unit."""
-    if (found := chunk.statistics) is None:
-        return None
-    nulls = (None,) if not found.has_null_count or found.null_count else ()
-    if found.has_null_count and found.null_count == chunk.num_values:
-        return Bounds(None, None, nulls)
-    if not found.has_min_max:
-        return None
-    if pa.types.is_integer(type) or type in (pa.bool_(), pa.float32(), pa.float64()):
-        return Bounds(found.min, found.max, nulls) if found.min <= found.max else None
-    if type == pa.date32() or (pa.types.is_timestamp(type) and _is_in_unit(found, type.unit)):
-        return Bounds(found.min_raw, found.max_raw, nulls)
-    if type in (pa.string(), pa.large_string(), pa.string_view()):
-        ends = [end.decode(errors="replace") for end in (found.min_raw, found.max_raw)]
-        return None if "\ufffd" in "".join(ends) else Bounds(ends[0], ends[1], nulls)  # cut short
-    return None
-
-
-def bounds_of_constant(value: pa.Scalar) -> Bounds | None:
-    if not value.is_valid:
-        return Bounds(None, None, (None,))
-    if pa.types.is_temporal(value.type):
-        return Bounds(value.value, value.value, ())
-    item = value.as_py()
-    return Bounds(item, item, ()) if isinstance(item, int | str) else None
-
-
-def _is_in_unit(statistics: Any, unit: str) -> bool:
-    stored = json.loads(statistics.logical_type.to_json()).get("timeUnit")
-    return stored is not None and stored == _TIME_UNITS.get(unit)
+_cache = _FooterCache()

@@ -1,4 +1,8 @@
-"""A Parquet table as a segment. Its groups are slices of the table's row groups."""
+"""Reads another program's Parquet table in place, as a segment of a dataset.
+
+Its row groups may be of any size, so each is cut into slices, and those are the segment's groups.
+All that a loader plans by comes from the footers: sizes, and bounds for filter pushdown.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +28,8 @@ from daskload.core.schema import DenseType, FieldType, MatrixType, Schema
 from daskload.core.threads import check_cancelled, in_parallel
 from daskload.formats.parquet.footers import BUFFER_BYTES, leaves_in, opened
 from daskload.formats.parquet.table import GroupFooter, ParquetTable, with_constants
+from daskload.formats.source import FieldReader
 from daskload.formats.tables.checks import read_column
-from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.matrices import is_text
 from daskload.formats.tables.table import columns_of
@@ -35,10 +39,28 @@ from daskload.storage.location import Location
 from daskload.storage.manifest import as_dataset_error
 from daskload.storage.segment import Bounds, Reader, Segment, SourceStamp
 
-# What the footers tell of a table: its row groups, how each is sliced, and what each may hold.
-
 _PAGE_BYTES = MIB  # as Spark and Arrow write them
 _SAMPLE_BYTES = 2**14
+
+_COLUMNS_PER_SLICE = 256  # one more slice is read at once for each so many: 16 KiB a column
+_REOPEN = "Open the table again. A checkpoint holds only for the files that it was saved on."
+
+
+@dataclass(frozen=True, slots=True)
+class TableInfo:
+    """What holds for the whole table."""
+
+    name: str
+    id: str
+    options: Mapping[str, Any]  # which say how its columns are read
+    schema: Schema
+    n_rows: int
+    n_file_bytes: int
+    folders: list[Location]
+    categories: Mapping[str, pa.Array]
+    side_files: Mapping[str, Any]
+    recipe: Mapping[str, Any]
+    source_files: list[SourceStamp]  # with any that have no rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +73,7 @@ class TableFile:
 
 @dataclass(frozen=True, slots=True)
 class ForeignRowGroup:
-    """Arrow can decode it only from its start, so its slices are one run."""
+    """A row group. Arrow decodes it only from its start, so its slices are one run."""
 
     owner: TableFile
     number: int
@@ -72,287 +94,9 @@ class ForeignRowGroup:
         return -(-self.n_rows // self.slice_rows)
 
     def rows_in(self, slice: int) -> range:
-        """Counted within the file."""
+        """Returns a slice's rows, counted within the file."""
         rows = range(self.first_row, self.first_row + self.n_rows)
         return rows[slice * self.slice_rows : (slice + 1) * self.slice_rows]
-
-
-def row_groups_of(
-    table: ParquetTable,
-    owner: TableFile,
-    schema: Schema,
-    specs: Mapping[str, FieldSpec],
-    slice_bytes: int,
-) -> list[ForeignRowGroup]:
-    """Those that have rows. Epochs' orders rest on these sizes, so their sums must not change."""
-    groups, first_row, readers = [], 0, owner.readers
-    columns, types = columns_of(readers), dict(schema)
-    label_column = _label_column(readers[LABELS]) if LABELS in readers else None
-    for number, group in enumerate(table.row_groups(columns)):
-        if not (n_rows := group.n_rows):
-            continue
-        chunks = {column: group.chunks[column] for column in columns}
-        leaves = [chunk for each in chunks.values() for chunk in each]
-        parts = {
-            name: [chunks[column] for column in readers[name].columns] for name in schema.names
-        }
-        n_items = {name: _most_items(type, parts[name], n_rows) for name, type in schema}
-        n_bytes = 8 * n_rows + sum(type.n_bytes(n_rows, n_items[name]) for name, type in schema)
-        arrow_bytes = sum(max(_decoded_bytes(c), 4 * c.num_values) for c in leaves)
-        n_slices = min(-(-max(n_bytes, arrow_bytes) // slice_bytes), n_rows)
-        buffers = sum(
-            min(c.total_compressed_size, BUFFER_BYTES) + min(c.total_uncompressed_size, _PAGE_BYTES)
-            for c in leaves
-        )
-        facts = [(c.num_values, c.total_compressed_size, _extremes(c)) for c in leaves]
-        facts += [(c, owner.constants[c].as_py(), None) for c in chunks if c in owner.constants]
-        groups.append(
-            ForeignRowGroup(
-                owner,
-                number,
-                first_row,
-                n_rows,
-                slice_rows=-(-n_rows // n_slices),
-                row_bytes=n_bytes / n_rows,
-                reader_bytes=buffers + arrow_bytes // n_slices,
-                n_items=n_items,
-                stored_bytes={
-                    name: sum(chunk.total_compressed_size for part in each for chunk in part)
-                    for name, each in parts.items()
-                },
-                bounds={
-                    name: _bounds(table, group, spec, types[name]) for name, spec in specs.items()
-                },
-                label_bounds=table.bounds(group, label_column) if label_column else None,
-                checksum=zlib.crc32(repr([n_rows, facts]).encode()),
-                sample=_sample(leaves),
-            )
-        )
-        first_row += n_rows
-    return groups
-
-
-def _label_column(reader: FieldReader) -> str | None:
-    indices: str | None = getattr(reader, "indices", None)
-    return indices or (reader.columns[0] if len(reader.columns) == 1 else None)
-
-
-def _most_items(type: FieldType, columns: list[list[Any]], n_rows: int) -> int:
-    """A constant has no chunks."""
-    if not isinstance(type, MatrixType):
-        n_bytes = sum(_decoded_bytes(chunk) for chunks in columns for chunk in chunks)
-        return n_bytes if type.is_ragged else n_rows
-    return sum(max((chunk.num_values for chunk in chunks), default=n_rows) for chunks in columns)
-
-
-def _decoded_bytes(chunk: Any) -> int:
-    """Strings that repeat are stored once. The footer shows two of them, which stand for all."""
-    is_coded = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
-    shown = (is_coded and _extremes(chunk)) or ()
-    return int(max(chunk.total_uncompressed_size, chunk.num_values * sum(map(len, shown)) // 2))
-
-
-def _sample(leaves: list[Any]) -> range:
-    """The end of the largest column."""
-    if not leaves:
-        return range(0)
-    chunk = max(leaves, key=lambda chunk: chunk.total_compressed_size)
-    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-    return range(start, start + chunk.total_compressed_size)[-_SAMPLE_BYTES:]
-
-
-def _extremes(chunk: Any) -> Any:
-    found = chunk.statistics
-    return (found.min_raw, found.max_raw) if found and found.has_min_max else None
-
-
-def _bounds(
-    table: ParquetTable, group: GroupFooter, spec: FieldSpec, type: FieldType
-) -> Bounds | None:
-    """The column's, as the field's reader will give its values."""
-    column, stored = spec.columns[0], table.types[spec.columns[0]]
-    if type.kind in ("matrix", "vector") or (found := table.bounds(group, column)) is None:
-        return None
-    if spec.form == "time" and not pa.types.is_temporal(stored):  # text sorts otherwise
-        return None
-    least, greatest, nulls = found
-    if isinstance(type, DenseType):
-        is_float = np.dtype(type.value_dtype).kind == "f"  # whose NaN no footer mentions
-        if least is not None:  # another file may have made the field's type wider
-            least, greatest = (_widened(end, stored, type) for end in (least, greatest))
-        fill = math.nan if is_float and spec.fill is None else spec.fill
-        if fill is None or not (is_float or nulls):
-            return Bounds(least, greatest, ()) if not nulls else None
-        return Bounds(
-            least,
-            greatest,
-            (fill if fill is math.nan else np.array(fill, type.value_dtype).item(),),
-        )
-    if pa.types.is_integer(stored) and least == greatest:  # as text, numbers sort otherwise
-        least = greatest = None if least is None else str(least)
-    elif not is_text(stored):
-        return None
-    if type.kind == "text":
-        return Bounds(least, greatest, ("",) if nulls else ())
-    return Bounds(least, greatest, nulls if spec.categories is None else (None,))
-
-
-def _widened(value: Any, stored: pa.DataType, type: DenseType) -> Any:
-    if type.is_time:
-        unit = getattr(leaves_in(stored)[0], "unit", "D")
-        limits = np.iinfo(np.int64)
-        return min(max(value * ticks_per_unit(unit, type), limits.min), limits.max)
-    return np.array(value).astype(type.dtype).item()
-
-
-# Reads slices of row groups, and keeps its place within one.
-
-_COLUMNS_PER_SLICE = 256  # so slices of 4 MiB that are read together take 16 KiB for each column
-_REOPEN = "Open the table again. A checkpoint holds only for the files that it was saved on."
-
-
-class BadRowsError(DatasetError, InputError):
-    """`convert` would have raised an `InputError`, and a loop over a dataset expects the other."""
-
-
-class SliceReader:
-    def __init__(
-        self,
-        slices: Sequence[tuple[ForeignRowGroup, int]],
-        schema: Schema,
-        categories: Mapping[str, pa.Array],
-    ) -> None:
-        self._slices, self._schema, self._categories = slices, schema, categories
-        self._place: tuple[ForeignRowGroup, int, Iterator[pa.RecordBatch]] | None = None
-        self._held: tuple[ForeignRowGroup, int, Rows] | None = None
-        self._wanted: tuple[TableFile, list[str]] | None = None
-
-    def __call__(self, number: int) -> Rows:
-        group, place = self._slices[number]
-        # Each column costs some Python in each read, and a wide table's slices have few rows.
-        n_joined = min(len(self._columns(group)) // _COLUMNS_PER_SLICE, group.n_slices)
-        if n_joined < 2:
-            return self._read(group, place)
-        batch, within = divmod(place, n_joined)
-        if self._held is None or self._held[0] is not group or self._held[1] != batch:
-            self._held = None  # to free it first
-            joined = replace(group, slice_rows=n_joined * group.slice_rows)
-            self._held = group, batch, self._read(joined, batch)
-        rows = self._held[2]
-        start = within * group.slice_rows
-        return take_rows(rows, slice(start, min(start + group.slice_rows, len(rows))))
-
-    def _columns(self, group: ForeignRowGroup) -> list[str]:
-        owner = group.owner
-        if self._wanted is None or self._wanted[0] is not owner:
-            readers = {name: owner.readers[name] for name in self._schema.names}
-            self._wanted = owner, columns_of(readers)
-        return self._wanted[1]
-
-    def _read(self, group: ForeignRowGroup, slice: int) -> Rows:
-        owner, rows, wanted = group.owner, group.rows_in(slice), self._columns(group)
-        constants = {c: owner.constants[c] for c in wanted if c in owner.constants}
-        stored = [column for column in wanted if column not in constants]
-        with _blaming(owner.file):
-            batch = self._batch(group, slice, stored) if stored else _no_columns(len(rows))
-            batch = with_constants(batch, constants)
-            columns = {
-                field.name: read_column(
-                    *(field, owner.readers[field.name], batch, rows, str(owner.file)),
-                    self._categories,
-                    is_indicator=field.name == LABELS,
-                )
-                for field in self._schema
-            }
-        return Rows(owner.first_row + np.arange(rows.start, rows.stop), columns)
-
-    def _batch(self, group: ForeignRowGroup, slice: int, columns: list[str]) -> pa.RecordBatch:
-        place, self._place = self._place, None  # a failure leaves none
-        if place is None or not _is_same(place[0], group) or place[1] > slice:
-            place = group, 0, _batches(group, columns)
-        _, position, batches = place
-        for _ in range(slice - position):
-            check_cancelled()
-            next(batches)
-        batch = next(batches)
-        _require_unchanged(group.owner.file)  # after the bytes have come, so it vouches for them
-        self._place = (group, slice + 1, batches) if slice + 1 < group.n_slices else None
-        return batch
-
-
-def _is_same(one: ForeignRowGroup, other: ForeignRowGroup) -> bool:
-    return one.owner is other.owner and one.number == other.number
-
-
-def sample_checksum(group: ForeignRowGroup) -> int:
-    """Footers can stay the same when rows are written in another order."""
-    file, data = group.owner.file, bytearray(len(group.sample))
-    with _blaming(file):
-        file.location.read_into(data, group.sample.start)
-    _require_unchanged(file)
-    return zlib.crc32(data)
-
-
-def _batches(group: ForeignRowGroup, columns: list[str]) -> Generator[pa.RecordBatch, None, None]:
-    with opened(group.owner.file) as parquet:
-        batches = parquet.batches(group.slice_rows, columns, [group.number])
-        for slice in range(group.n_slices):
-            if len(batch := next(batches, ())) != len(group.rows_in(slice)):
-                raise InputError(
-                    f"{group.owner.file}: row group {group.number} does not have the rows that "
-                    "its footer states. Write the file again."
-                )
-            yield batch
-
-
-def _no_columns(n_rows: int) -> pa.RecordBatch:
-    return pa.record_batch([pa.nulls(n_rows)], [""]).select([])
-
-
-def _require_unchanged(file: SourceFile) -> None:
-    try:
-        is_unchanged = file.stamp.matches(file.location.stamp())
-    except MissingFileError:
-        raise DatasetError(f"{file} was removed after the table was opened. {_REOPEN}") from None
-    except StorageError as error:
-        raise as_dataset_error(error) from None
-    if not is_unchanged:
-        raise DatasetError(f"{file} changed after the table was opened. {_REOPEN}") from None
-
-
-@contextmanager
-def _blaming(file: SourceFile) -> Iterator[None]:
-    """A file that changed explains any fault found in it."""
-    try:
-        yield
-    except DatasetError:
-        raise
-    except UnavailableError as error:
-        raise as_dataset_error(error) from None
-    except Exception as error:
-        _require_unchanged(file)
-        if isinstance(error, StorageError):
-            raise as_dataset_error(error) from None
-        if isinstance(error, InputError):
-            raise BadRowsError(str(error)) from None
-        raise
-
-
-@dataclass(frozen=True, slots=True)
-class TableInfo:
-    """What holds for the whole table."""
-
-    name: str
-    id: str
-    options: Mapping[str, Any]  # which say how its columns are read
-    schema: Schema
-    n_rows: int
-    n_file_bytes: int
-    folders: list[Location]
-    categories: Mapping[str, pa.Array]
-    side_files: Mapping[str, Any]
-    recipe: Mapping[str, Any]
-    source_files: list[SourceStamp]  # with any that have no rows
 
 
 class ParquetSegment(Segment):
@@ -360,7 +104,9 @@ class ParquetSegment(Segment):
 
     def __init__(self, table: TableInfo, slices: Sequence[tuple[ForeignRowGroup, int]]) -> None:
         self._table, self._slices = table, slices
-        self.id, self.name, self.schema = table.id, table.name, table.schema
+        self.id = table.id
+        self.name = table.name
+        self.schema = table.schema
         self.n_source_rows = table.n_rows
         self.group_rows = np.array([len(group.rows_in(n)) for group, n in slices], np.int64)
         row_bytes = np.array([group.row_bytes for group, _ in slices])
@@ -426,7 +172,7 @@ class ParquetSegment(Segment):
     def fingerprint(self) -> tuple[str, str]:
         groups = [group for group, number in self._slices if number == 0]
         one_a_file = {group.owner.first_row: group for group in reversed(groups)}.values()
-        samples = list(in_parallel(sample_checksum, one_a_file, self.default_threads))
+        samples = list(in_parallel(_sample_checksum, one_a_file, self.default_threads))
         footers = [(group.checksum, group.slice_rows) for group in groups]
         facts = repr([sorted(self._table.options.items()), footers, samples]).encode()
         return f"{self.n_rows} rows of Parquet", digest(facts)
@@ -439,3 +185,296 @@ class ParquetSegment(Segment):
     def landmarks(self) -> list[Location]:
         files = (group.owner.file.location for group, number in self._slices if number == 0)
         return list({file.url: file for file in files}.values())
+
+
+class BadRowsError(DatasetError, InputError):
+    """`convert` would have raised an `InputError`, and a loop over a dataset expects the other."""
+
+
+class SliceReader:
+    """Reads slices of row groups, and keeps its place so that the next needs no new start."""
+
+    def __init__(
+        self,
+        slices: Sequence[tuple[ForeignRowGroup, int]],
+        schema: Schema,
+        categories: Mapping[str, pa.Array],
+    ) -> None:
+        self._slices, self._schema, self._categories = slices, schema, categories
+        # The open row group, the number of its next slice, and its batches from there on.
+        self._cursor: tuple[ForeignRowGroup, int, Iterator[pa.RecordBatch]] | None = None
+        # Of a wide table: the row group, number and rows of the last slices that were read as one.
+        self._held: tuple[ForeignRowGroup, int, Rows] | None = None
+        # The last file, and the columns that the fields need of it.
+        self._wanted: tuple[TableFile, list[str]] | None = None
+
+    def __call__(self, number: int) -> Rows:
+        group, place = self._slices[number]
+        # Each column costs some Python in each read, and a wide table's slices have few rows.
+        n_joined = min(len(self._columns(group)) // _COLUMNS_PER_SLICE, group.n_slices)
+        if n_joined < 2:
+            return self._read(group, place)
+        batch, within = divmod(place, n_joined)
+        if self._held is None or self._held[0] is not group or self._held[1] != batch:
+            self._held = None  # to free it first
+            joined = replace(group, slice_rows=n_joined * group.slice_rows)
+            self._held = group, batch, self._read(joined, batch)
+        rows = self._held[2]
+        start = within * group.slice_rows
+        return take_rows(rows, slice(start, min(start + group.slice_rows, len(rows))))
+
+    def _columns(self, group: ForeignRowGroup) -> list[str]:
+        owner = group.owner
+        if self._wanted is None or self._wanted[0] is not owner:
+            readers = {name: owner.readers[name] for name in self._schema.names}
+            self._wanted = owner, columns_of(readers)
+        return self._wanted[1]
+
+    def _read(self, group: ForeignRowGroup, slice: int) -> Rows:
+        owner = group.owner
+        rows = group.rows_in(slice)
+        wanted = self._columns(group)
+        constants = {c: owner.constants[c] for c in wanted if c in owner.constants}
+        stored = [column for column in wanted if column not in constants]
+        with _explaining_faults(owner.file):
+            batch = self._batch(group, slice, stored) if stored else _no_columns(len(rows))
+            batch = with_constants(batch, constants)
+            columns = {
+                field.name: read_column(
+                    field,
+                    owner.readers[field.name],
+                    batch,
+                    rows,
+                    str(owner.file),
+                    self._categories,
+                    is_indicator=field.name == LABELS,
+                )
+                for field in self._schema
+            }
+        return Rows(owner.first_row + np.arange(rows.start, rows.stop), columns)
+
+    def _batch(self, group: ForeignRowGroup, slice: int, columns: list[str]) -> pa.RecordBatch:
+        cursor = self._cursor
+        self._cursor = None  # so that a failure leaves none
+        if cursor is None or not _is_same(cursor[0], group) or cursor[1] > slice:
+            cursor = group, 0, _batches(group, columns)
+        _, position, batches = cursor
+        for _ in range(slice - position):
+            check_cancelled()
+            next(batches)
+        batch = next(batches)
+        _require_unchanged(group.owner.file)  # after the bytes have come, so it vouches for them
+        self._cursor = (group, slice + 1, batches) if slice + 1 < group.n_slices else None
+        return batch
+
+
+def _is_same(one: ForeignRowGroup, other: ForeignRowGroup) -> bool:
+    return one.owner is other.owner and one.number == other.number
+
+
+def _batches(group: ForeignRowGroup, columns: list[str]) -> Generator[pa.RecordBatch, None, None]:
+    with opened(group.owner.file) as parquet:
+        batches = parquet.batches(group.slice_rows, columns, [group.number])
+        for slice in range(group.n_slices):
+            batch = next(batches, ())
+            if len(batch) != len(group.rows_in(slice)):
+                raise InputError(
+                    f"{group.owner.file}: row group {group.number} does not have the rows that "
+                    "its footer states. Write the file again."
+                )
+            yield batch
+
+
+def _no_columns(n_rows: int) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(n_rows)], [""]).select([])
+
+
+def _sample_checksum(group: ForeignRowGroup) -> int:
+    """Checksums some data, since footers can stay the same when rows are reordered."""
+    file = group.owner.file
+    data = bytearray(len(group.sample))
+    with _explaining_faults(file):
+        file.location.read_into(data, group.sample.start)
+    _require_unchanged(file)
+    return zlib.crc32(data)
+
+
+def _require_unchanged(file: SourceFile) -> None:
+    try:
+        is_unchanged = file.stamp.matches(file.location.stamp())
+    except MissingFileError:
+        raise DatasetError(f"{file} was removed after the table was opened. {_REOPEN}") from None
+    except StorageError as error:
+        raise as_dataset_error(error) from None
+    if not is_unchanged:
+        raise DatasetError(f"{file} changed after the table was opened. {_REOPEN}") from None
+
+
+@contextmanager
+def _explaining_faults(file: SourceFile) -> Iterator[None]:
+    """Raises faults as a dataset's errors, and blames a changed file first."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except UnavailableError as error:
+        raise as_dataset_error(error) from None
+    except Exception as error:
+        _require_unchanged(file)
+        if isinstance(error, StorageError):
+            raise as_dataset_error(error) from None
+        if isinstance(error, InputError):
+            raise BadRowsError(str(error)) from None
+        raise
+
+
+def row_groups_of(
+    table: ParquetTable,
+    owner: TableFile,
+    schema: Schema,
+    specs: Mapping[str, FieldSpec],
+    slice_bytes: int,
+) -> list[ForeignRowGroup]:
+    """Describes a file's row groups from its footer, leaving out those without rows.
+
+    The order of an epoch rests on the slices' sizes, so the arithmetic must not change.
+    """
+    readers = owner.readers
+    columns = columns_of(readers)
+    types = dict(schema)
+    label_column = _label_column(readers[LABELS]) if LABELS in readers else None
+    groups = []
+    first_row = 0
+    for number, group in enumerate(table.row_groups(columns)):
+        n_rows = group.n_rows
+        if not n_rows:
+            continue
+        leaves = [chunk for column in columns for chunk in group.chunks[column]]
+        by_field = {name: [group.chunks[c] for c in readers[name].columns] for name in schema.names}
+        n_items = {name: _most_items(type, by_field[name], n_rows) for name, type in schema}
+        n_bytes = 8 * n_rows + sum(type.n_bytes(n_rows, n_items[name]) for name, type in schema)
+        arrow_bytes = sum(max(_decoded_bytes(c), 4 * c.num_values) for c in leaves)
+        n_slices = min(-(-max(n_bytes, arrow_bytes) // slice_bytes), n_rows)
+        constants = {c: owner.constants[c] for c in columns if c in owner.constants}
+        groups.append(
+            ForeignRowGroup(
+                owner,
+                number,
+                first_row,
+                n_rows,
+                slice_rows=-(-n_rows // n_slices),
+                row_bytes=n_bytes / n_rows,
+                reader_bytes=sum(map(_buffer_bytes, leaves)) + arrow_bytes // n_slices,
+                n_items=n_items,
+                stored_bytes={name: _stored_bytes(each) for name, each in by_field.items()},
+                bounds={
+                    name: _bounds(table, group, spec, types[name]) for name, spec in specs.items()
+                },
+                label_bounds=table.bounds(group, label_column) if label_column else None,
+                checksum=_footer_checksum(n_rows, leaves, constants),
+                sample=_sample(leaves),
+            )
+        )
+        first_row += n_rows
+    return groups
+
+
+def _stored_bytes(columns: list[list[Any]]) -> int:
+    return sum(chunk.total_compressed_size for chunks in columns for chunk in chunks)
+
+
+def _buffer_bytes(chunk: Any) -> int:
+    """Estimates what Arrow holds while it reads a column chunk: a buffer and a page."""
+    buffer = min(chunk.total_compressed_size, BUFFER_BYTES)
+    return int(buffer + min(chunk.total_uncompressed_size, _PAGE_BYTES))
+
+
+def _footer_checksum(n_rows: int, leaves: list[Any], constants: Mapping[str, pa.Scalar]) -> int:
+    facts = [(c.num_values, c.total_compressed_size, _extremes(c)) for c in leaves]
+    facts += [(name, value.as_py(), None) for name, value in constants.items()]
+    return zlib.crc32(repr([n_rows, facts]).encode())
+
+
+def _label_column(reader: FieldReader) -> str | None:
+    indices: str | None = getattr(reader, "indices", None)
+    return indices or (reader.columns[0] if len(reader.columns) == 1 else None)
+
+
+def _most_items(type: FieldType, columns: list[list[Any]], n_rows: int) -> int:
+    """Bounds a field's items, from its columns' chunks. A constant column has none."""
+    if not isinstance(type, MatrixType):
+        n_bytes = sum(_decoded_bytes(chunk) for chunks in columns for chunk in chunks)
+        return n_bytes if type.is_ragged else n_rows
+    return sum(max((chunk.num_values for chunk in chunks), default=n_rows) for chunks in columns)
+
+
+def _decoded_bytes(chunk: Any) -> int:
+    """Estimates a column chunk's decoded size.
+
+    Repeated strings are stored once, so the two that the footer shows stand for all.
+    """
+    is_coded = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+    shown = (_extremes(chunk) or ()) if is_coded else ()
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * sum(map(len, shown)) // 2))
+
+
+def _sample(leaves: list[Any]) -> range:
+    """Chooses bytes that depend on the order of the rows: the end of the largest column."""
+    if not leaves:
+        return range(0)
+    chunk = max(leaves, key=lambda chunk: chunk.total_compressed_size)
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return range(start, start + chunk.total_compressed_size)[-_SAMPLE_BYTES:]
+
+
+def _extremes(chunk: Any) -> Any:
+    found = chunk.statistics
+    return (found.min_raw, found.max_raw) if found and found.has_min_max else None
+
+
+def _bounds(
+    table: ParquetTable, group: GroupFooter, spec: FieldSpec, type: FieldType
+) -> Bounds | None:
+    """Translates a column's bounds in a row group into those of the field that is read from it."""
+    if type.kind in ("matrix", "vector"):
+        return None
+    stored = table.types[spec.columns[0]]
+    found = table.bounds(group, spec.columns[0])
+    if found is None:
+        return None
+    if spec.form == "time" and not pa.types.is_temporal(stored):  # text sorts otherwise
+        return None
+    if isinstance(type, DenseType):
+        return _number_bounds(found, stored, type, spec.fill)
+    least, greatest, nulls = found
+    if pa.types.is_integer(stored) and least == greatest:  # as text, numbers sort otherwise
+        least = greatest = None if least is None else str(least)
+    elif not is_text(stored):
+        return None
+    if type.kind == "text":
+        return Bounds(least, greatest, ("",) if nulls else ())
+    return Bounds(least, greatest, nulls if spec.categories is None else (None,))
+
+
+def _number_bounds(
+    found: Bounds, stored: pa.DataType, type: DenseType, fill: float | None
+) -> Bounds | None:
+    least, greatest, nulls = found
+    if least is not None:  # another file may have made the field's type wider
+        least, greatest = (_widened(end, stored, type) for end in (least, greatest))
+    is_float = np.dtype(type.value_dtype).kind == "f"  # whose NaN no footer mentions
+    if not is_float and not nulls:
+        return Bounds(least, greatest, ())
+    if is_float and (fill is None or fill is math.nan):
+        return Bounds(least, greatest, (math.nan,))
+    if fill is None:
+        return None
+    return Bounds(least, greatest, (np.array(fill, type.value_dtype).item(),))
+
+
+def _widened(value: Any, stored: pa.DataType, type: DenseType) -> Any:
+    if type.is_time:
+        unit = getattr(leaves_in(stored)[0], "unit", "D")
+        limits = np.iinfo(np.int64)
+        return min(max(value * ticks_per_unit(unit, type), limits.min), limits.max)
+    return np.array(value).astype(type.dtype).item()

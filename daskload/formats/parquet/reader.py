@@ -8,7 +8,6 @@ from daskload.core.builtin_fields import ROW_NAME
 from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
 from daskload.formats.parquet.table import PARALLEL_FILES, ParquetTable, tables_for
-from daskload.formats.recipe import for_table
 from daskload.formats.source import Format, Reading, Source
 from daskload.formats.tables.column_choice import names_in
 from daskload.formats.tables.field_specs import FieldSpec
@@ -22,14 +21,16 @@ _UNNAMED_INDEXES = ("__index_level_0__", "__null_dask_index__")
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     tables = tables_for(files, reading.fields, reading.options)
-    if ours := next((table for table in tables if table.is_ours), None):
+    ours = next((table for table in tables if table.is_ours), None)
+    if ours:
         raise InputError(
             f"{ours.name} is part of a daskload dataset, whose rows may be shuffled. Use "
             "daskload.open_dataset on its folder."
         )
-    reading = for_table(reading, tables[0].name, {c for table in tables for c in table.columns})
-    names_rows = not reading.options.columns or (reading.inherited and reading.inherited.names_rows)
-    index = _text_index(tables) if names_rows else None
+    reading = reading.for_table(tables[0].name, {c for table in tables for c in table.columns})
+    index = None
+    if not reading.options.columns or (reading.inherited and reading.inherited.names_rows):
+        index = _text_index(tables)
     if not reading.options.columns:
         options = replace(reading.options, columns=_other_columns(tables, reading))
         reading = replace(reading, options=options)
@@ -47,27 +48,31 @@ FORMAT = Format(
 
 
 def _open(reading: Reading, index: str | None, table: ParquetTable) -> Source:
-    specs = [*reading.fields, *([FieldSpec(ROW_NAME, "text", (index,))] if index else [])]
+    specs = list(reading.fields)
+    if index:
+        specs.append(FieldSpec(ROW_NAME, "text", (index,)))
     readers = matrix_readers(table, reading.options, labels_are_names=reading.labels_are_names)
     all_readers = readers | field_readers(table, specs, reading.options.dtype)
     names = column_names(table, readers)
     source = table_source(table, all_readers, reading.range_bytes)
-    if (labels := source.label_column) and labels.name and not labels.is_text:
+    labels = source.label_column
+    if labels and labels.name and not labels.is_text:
         labels = labels._replace(span=table.span(labels.name))
     return replace(source, column_names=names, label_column=labels)
 
 
 def _other_columns(tables: list[ParquetTable], reading: Reading) -> list[str]:
-    """Those that nothing else names, if all are numbers."""
-    options, first = reading.options, tables[0]
+    """Takes for the features all columns that nothing else uses, if those are numbers."""
+    options = reading.options
+    first = tables[0]
     used = {*names_in(options.label_columns or ()), *(c for s in reading.fields for c in s.columns)}
     taken = [used.union(_indexes(table)) for table in tables]
     rests = [[c for c in t.own_columns if c not in u] for t, u in zip(tables, taken, strict=True)]
     for table, rest in zip(tables, rests, strict=True):
-        if odd := set(rest) ^ set(rests[0]):
-            raise choose_columns(
-                table, f"and {first.name} differ in the column {min(odd)!r}", options
-            )
+        odd = set(rest) ^ set(rests[0])
+        if odd:
+            problem = f"and {first.name} differ in the column {min(odd)!r}"
+            raise choose_columns(table, problem, options)
     if options.is_labels and len(rests[0]) == 1:
         return rests[0]
     types = {column: first.types[column] for column in rests[0]}
@@ -79,11 +84,13 @@ def _other_columns(tables: list[ParquetTable], reading: Reading) -> list[str]:
 
 
 def _indexes(table: ParquetTable) -> list[str]:
+    """Lists the columns in which pandas or Dask stored an index."""
     named = [name for name in pandas_metadata(table, "index_columns") if isinstance(name, str)]
     return [name for name in dict.fromkeys([*named, *_UNNAMED_INDEXES]) if name in table.types]
 
 
 def _text_index(tables: list[ParquetTable]) -> str | None:
+    """Returns the index that can name the rows: the only one, if it is text in all files."""
     indexes = _indexes(tables[0])
     is_shared = len(indexes) == 1 and all(_indexes(table) == indexes for table in tables)
     return indexes[0] if is_shared and is_text(tables[0].types[indexes[0]]) else None

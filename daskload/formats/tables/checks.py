@@ -1,4 +1,4 @@
-"""From Arrow's columns to ours. Nobody has checked these rows, and kernels will trust them."""
+"""Turns Arrow's columns into ours, for rows that no job has checked but that kernels will trust."""
 
 from collections.abc import Mapping
 
@@ -12,8 +12,7 @@ from daskload.core.errors import InputError
 from daskload.core.rows import Column, Csr, text_of
 from daskload.core.schema import CategoryType, Field, MatrixType
 from daskload.formats.entries import tidy_rows
-from daskload.formats.source import Entries
-from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.source import Entries, FieldReader
 from daskload.formats.text.numbers import as_values, explain_value_fault, value_rule
 
 
@@ -27,11 +26,12 @@ def read_column(
     *,
     is_indicator: bool,
 ) -> Column:
-    """`rows` are the batch's, in its file."""
+    """Reads one field of a batch. `rows` are the numbers that its rows have in `file`."""
     name, type = field
     read_tidy = getattr(reader, "read_tidy", None)
-    if read_tidy and (matrix := read_tidy(batch, rows.start, type)):
-        return matrix  # type: ignore[no-any-return]
+    matrix: Csr | None = read_tidy(batch, rows.start, type) if read_tidy else None
+    if matrix:
+        return matrix
     found = reader.read(batch, rows.start)
     if isinstance(found, Entries):
         assert isinstance(type, MatrixType)
@@ -44,7 +44,7 @@ def read_column(
 
 
 def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indicator: bool) -> Csr:
-    """As `convert` would store them."""
+    """Sorts entries into CSR rows and sums their repeats, as `convert` would."""
     if len(entries.columns) and entries.columns.max() >= type.n_columns:
         first = (entries.columns >= type.n_columns).argmax()
         raise InputError(
@@ -52,7 +52,8 @@ def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indica
             f"{entries.columns[first]}, though the footers allow only {type.n_columns:,} columns. "
             "Give the width, as n_features, n_labels or a field's 'n_columns'."
         )
-    bits, own_rows = max(type.n_columns - 1, 1).bit_length(), entries.rows - rows.start
+    bits = max(type.n_columns - 1, 1).bit_length()
+    own_rows = entries.rows - rows.start
     keys, words, spare_keys, spare_words = (pooled(len(entries.rows), np.int64) for _ in range(4))
     offsets = counting_sort(own_rows << bits | entries.columns, own_rows, len(rows), keys)
     if entries.values is not None:
@@ -68,6 +69,8 @@ def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indica
             f"the sum cannot be stored. {explain_value_fault(fault, type.dtype, is_indicator)}"
         )
     indices = (keys[: offsets[-1]] & (1 << bits) - 1).astype(type.index_dtype)
+    if not type.has_values:
+        return Csr(type, offsets, indices, None)
     with np.errstate(all="ignore"):  # a value may round to zero
-        kept = as_values(words[: offsets[-1] * type.has_values], type.dtype).astype(type.dtype)
-    return Csr(type, offsets, indices, kept if type.has_values else None)
+        values = as_values(words[: offsets[-1]], type.dtype).astype(type.dtype)
+    return Csr(type, offsets, indices, values)

@@ -1,4 +1,4 @@
-"""The `columns=` argument: which of a table's columns make a matrix, and how."""
+"""Checks the `columns=` argument, which says how a table's columns make a matrix."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Hash(NamedTuple):
         return cls(tuple(names), n_columns)
 
     def under(self, aliases: Mapping[str, str] | None) -> Hash:
-        """With the names under which its columns are hashed."""
+        """Returns the hash with the names under which its renamed columns are hashed."""
         names = tuple((aliases or {}).get(name, name) for name in self.names)
         return self._replace(names=names)
 
@@ -53,7 +53,7 @@ class Hash(NamedTuple):
 
 
 def plain(columns: Any) -> Any:
-    """As JSON gives them back, so that a rerun's compare equal."""
+    """Normalises `columns=` to what JSON gives back, so that a rerun's compares equal."""
     if columns is None:
         return None
     if isinstance(columns, Mapping):
@@ -71,6 +71,38 @@ def plain(columns: Any) -> Any:
     return [_plain_item(item) for item in items]
 
 
+def names_in(columns: Columns) -> list[str]:
+    """Lists every column that a `columns=` value names."""
+    parts = hashed_parts(columns)
+    if parts:
+        return [name for part in parts for name in (part.names if isinstance(part, Hash) else part)]
+    if isinstance(columns, Mapping):
+        if set(columns) not in ({"indices"}, {"indices", "values"}, {"dense"}):
+            raise ValueError(
+                "Columns are a list of names, {'indices': name, 'values': name} (values may be "
+                "left out), {'dense': name} or {'hash': names, 'n_columns': n}; not "
+                f"{dict(columns)}."
+            )
+        return list(columns.values())
+    return _names(columns)
+
+
+def hashed_parts(columns: Columns | None) -> list[Hash | list[str]]:
+    """Splits `columns=` into its hashes and the runs of names between. Empty without a hash."""
+    if isinstance(columns, Mapping):
+        return [Hash.of(columns)] if "hash" in columns else []
+    items: list[Any] = [] if isinstance(columns, str) else list(columns or ())
+    parts: list[Hash | list[str]] = []
+    for is_hash, neighbours in groupby(items, lambda item: isinstance(item, Mapping)):
+        run = list(neighbours)
+        parts += map(Hash.of, run) if is_hash else [run]
+    return parts if any(isinstance(part, Hash) for part in parts) else []
+
+
+def hashed_names(columns: Columns | None) -> set[str]:
+    return {name for part in hashed_parts(columns) if isinstance(part, Hash) for name in part.names}
+
+
 def _plain_item(item: Any) -> str | dict[str, Any]:
     if isinstance(item, Mapping) and "hash" in item:
         return _plain_hash(item)
@@ -85,36 +117,6 @@ def _plain_item(item: Any) -> str | dict[str, Any]:
             "name as an item of the one list."
         )
     return str(item)
-
-
-def names_in(columns: Columns) -> list[str]:
-    if parts := hashed_parts(columns):
-        return [name for part in parts for name in (part.names if isinstance(part, Hash) else part)]
-    if isinstance(columns, Mapping):
-        if set(columns) not in ({"indices"}, {"indices", "values"}, {"dense"}):
-            raise ValueError(
-                "Columns are a list of names, {'indices': name, 'values': name} (values may be "
-                "left out), {'dense': name} or {'hash': names, 'n_columns': n}; not "
-                f"{dict(columns)}."
-            )
-        return list(columns.values())
-    return _names(columns)
-
-
-def hashed_parts(columns: Columns | None) -> list[Hash | list[str]]:
-    """Each hash, and each run of names between them. Empty if there is no hash."""
-    if isinstance(columns, Mapping):
-        return [Hash.of(columns)] if "hash" in columns else []
-    items: list[Any] = [] if isinstance(columns, str) else list(columns or ())
-    parts: list[Hash | list[str]] = []
-    for is_hash, neighbours in groupby(items, lambda item: isinstance(item, Mapping)):
-        run = list(neighbours)
-        parts += map(Hash.of, run) if is_hash else [run]
-    return parts if any(isinstance(part, Hash) for part in parts) else []
-
-
-def hashed_names(columns: Columns | None) -> set[str]:
-    return {name for part in hashed_parts(columns) if isinstance(part, Hash) for name in part.names}
 
 
 def _names(names: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads a field from Arrow columns, whichever kind of file they came from."""
+"""Reads an extra field from Arrow columns: numbers, vectors, times, categories or text."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,76 +18,31 @@ from daskload.core.arrays import Array
 from daskload.core.categories import as_strings
 from daskload.core.errors import InputError
 from daskload.core.schema import CategoryType, DenseType, FieldType, TextType
-from daskload.formats.source import Entries, Shape, Values
+from daskload.formats.entries import is_rounded
+from daskload.formats.source import FieldReader, Values
 from daskload.formats.tables.column_choice import Hash
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.matrices import (
     TableMatrix,
     as_floats,
+    decoded,
     is_list,
     is_spark_vector,
     list_lengths,
 )
 from daskload.formats.text.cells import present
 
-# Parses dates and times that are written in a format of strptime's.
-
-
-def type_for(format: str) -> pa.DataType:
-    """Gives the type that the same values would have in ISO 8601."""
-    codes = set(re.findall("%(.)", format))
-    if "z" in codes:
-        return pa.timestamp("us", "UTC")
-    return pa.timestamp("us") if codes & set("HIMSfcXTRr") else pa.date32()
-
-
-def parse(texts: pa.Array, format: str) -> pa.Array:
-    """Gives a null for each text that does not keep to the format."""
-    import pyarrow.compute as pc  # slow to import
-
-    type = type_for(format)
-    parsed_type = pa.timestamp("us", getattr(type, "tz", None))
-    found = pc.strptime(texts, format, "us", error_is_null=True).cast(parsed_type)
-    # Arrow is quick, but it has no %f, reads 31 February as 3 March, and 26 as a whole year.
-    # So Python decides wherever one of those may have happened.
-    local = found.cast(pa.timestamp("us"))
-    is_doubtful = pc.or_(pc.less_equal(pc.day(local), 3), pc.less(pc.year(local), 1000))
-    is_doubtful = is_doubtful.fill_null(True)
-    doubtful = texts.filter(is_doubtful).unique().drop_null()
-    checked = pa.array([_parse_one(text, format) for text in doubtful.to_pylist()], parsed_type)
-    return pc.if_else(is_doubtful, checked.take(pc.index_in(texts, doubtful)), found).cast(type)
-
-
-def _parse_one(text: str, format: str) -> datetime | None:
-    try:
-        return datetime.strptime(text, format)
-    except ValueError:
-        return None
-
-
-class FieldReader(Protocol):
-    @property
-    def columns(self) -> tuple[str, ...]: ...
-
-    @property
-    def shape(self) -> Shape | FieldType: ...
-
-    def read(self, batch: pa.RecordBatch, first_row: int) -> Entries | Values: ...
-
-
 # The first row of a column that is not null, or no row.
 Sample = Callable[[str], pa.Array]
 
 
 def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) -> FieldReader:
-    """`dtype` is for a matrix's values; None keeps what they have."""
+    """Chooses a field's reader. `dtype` is for a matrix's values; None keeps what they have."""
     samples = {column: sample(column) for column in spec.columns}
     if spec.form == "hash":
-        types, hash = (
-            {c: s.type for c, s in samples.items()},
-            Hash(spec.columns, spec.n_columns or 0),
-        )
+        types = {column: first.type for column, first in samples.items()}
+        hash = Hash(spec.columns, spec.n_columns or 0)
         return HashedMatrix.of(file, types, spec.read_options(dtype or "float32"), hash)
     type = samples[spec.columns[0]].type
     form = spec.form or _form_of(type)
@@ -97,18 +52,33 @@ def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) ->
         return _Strings(file, spec.name, spec.columns, TextType())
     if form == "category" and not pa.types.is_nested(type):
         is_ordered = spec.is_ordered or (pa.types.is_dictionary(type) and type.ordered)
-        return _Strings(
-            file,
-            spec.name,
-            spec.columns,
-            CategoryType(is_ordered=is_ordered),
-            _booleans(spec.categories),
-        )
+        shape = CategoryType(is_ordered=is_ordered)
+        return _Strings(file, spec.name, spec.columns, shape, _boolean_categories(spec.categories))
     if form == "time" and not pa.types.is_temporal(type):
         return _WrittenTimes.of(spec, file, type)
     if form in ("number", "dense", "time"):
         return _Numbers.of(spec, file, samples, is_vector=form == "dense")
     raise _unfit(file, spec, spec.columns[0], type)
+
+
+def fill_for(type: FieldType, fill: float | None) -> float | None:
+    """Returns what stands for a null in a field that is not ragged, or None if nothing can."""
+    if isinstance(type, CategoryType):
+        return -1
+    return np.nan if fill is None and np.dtype(type.value_dtype).kind == "f" else fill
+
+
+def no_null(name: str, type: FieldType, columns: tuple[str, ...]) -> str:
+    """Words the advice for a null in a field that has no fill."""
+    spec = {"number": columns[0]} if type.kind == "number" else {"dense": list(columns)}
+    if isinstance(type, DenseType) and type.dtype.startswith("datetime"):
+        fields = json.dumps({name: {"time": columns[0], "fill": 0}}, ensure_ascii=False)
+        return (
+            f"A time has no null. Say what stands for one, as in fields={fields}, where 0 is the "
+            f"start of 1970; or read it as {{'category': {columns[0]!r}}}."
+        )
+    fields = json.dumps({name: spec | {"fill": 0}}, ensure_ascii=False)
+    return f"A {type} has no null. Say what stands for one, as in fields={fields}."
 
 
 def _form_of(type: pa.DataType) -> str:
@@ -133,20 +103,27 @@ def _unfit(file: str, spec: FieldSpec, column: str, type: pa.DataType) -> InputE
 def _matrix_reader(
     spec: FieldSpec, file: str, samples: dict[str, pa.Array], dtype: str | None
 ) -> TableMatrix:
-    if dtype is None:
-        type = samples[spec.columns[-1]].type
-        type = type.field("values").type if is_spark_vector(type) else type
-        type = type.value_type if is_list(type) else type
-        is_narrow = type in (pa.float16(), pa.float32()) or (spec.form and len(spec.columns) == 1)
-        dtype = "float32" if is_narrow else "int64" if pa.types.is_integer(type) else "float64"
-    columns = (
-        dict(zip(("indices", "values"), spec.columns, strict=False)) if spec.form else spec.columns
-    )
-    return TableMatrix.find(file, samples, replace(spec.read_options(dtype), columns=columns))
+    options = spec.read_options(dtype or _own_dtype(spec, samples[spec.columns[-1]].type))
+    if spec.form is None:  # Spark ML vectors
+        return TableMatrix.find(file, samples, replace(options, columns=spec.columns))
+    columns = dict(zip(("indices", "values"), spec.columns, strict=False))
+    return TableMatrix.find(file, samples, replace(options, columns=columns))
+
+
+def _own_dtype(spec: FieldSpec, type: pa.DataType) -> str:
+    """Chooses the dtype that keeps a matrix's values, given the type of its last column."""
+    type = type.field("values").type if is_spark_vector(type) else type
+    type = type.value_type if is_list(type) else type
+    has_only_indices = spec.form is not None and len(spec.columns) == 1
+    if has_only_indices or type in (pa.float16(), pa.float32()):
+        return "float32"
+    return "int64" if pa.types.is_integer(type) else "float64"
 
 
 @dataclass(frozen=True, slots=True)
 class _Strings:
+    """Reads text or categories."""
+
     file: str
     name: str
     columns: tuple[str, ...]
@@ -158,7 +135,7 @@ class _Strings:
         try:
             strings = as_strings(column)
         except pa.ArrowException as error:
-            row = bisect_left(range(len(column)), True, key=lambda n: _fails(column[: n + 1]))
+            row = bisect_left(range(len(column)), True, key=lambda n: _is_not_text(column[: n + 1]))
             raise InputError(
                 f"{self.file}, row {first_row + row} (counting from 0): the field {self.name!r} "
                 f"cannot read the column {self.columns[0]!r} "
@@ -172,12 +149,11 @@ class _Strings:
         is_declared = pa.types.is_dictionary(column.type)
         type = column.type.value_type if is_declared else column.type
         is_numeric = pa.types.is_integer(type) or pa.types.is_floating(type)
-        return Values(
-            rows, strings, as_strings(column.dictionary) if is_declared else None, is_numeric
-        )
+        declared = as_strings(column.dictionary) if is_declared else None
+        return Values(rows, strings, declared, is_numeric)
 
 
-def _booleans(categories: pa.Array | None) -> pa.Array | None:
+def _boolean_categories(categories: pa.Array | None) -> pa.Array | None:
     if categories is None or not 0 < len(categories) <= 2:
         return None
     words = {category.lower() for category in categories.to_pylist()}
@@ -185,14 +161,14 @@ def _booleans(categories: pa.Array | None) -> pa.Array | None:
 
 
 def _spelled_as(booleans: pa.Array, strings: pa.Array) -> pa.Array:
-    """pandas writes True, R writes TRUE, and Arrow's booleans give true."""
+    """Respells true and false as in `booleans`: pandas writes True, R TRUE and Arrow true."""
     import pyarrow.compute as pc  # slow to import
 
     places = pc.index_in(pc.ascii_lower(strings), pc.ascii_lower(booleans))
     return pc.coalesce(booleans.take(places), strings)
 
 
-def _fails(column: pa.Array) -> bool:
+def _is_not_text(column: pa.Array) -> bool:
     with suppress(pa.ArrowException):
         as_strings(column)
         return False
@@ -201,7 +177,7 @@ def _fails(column: pa.Array) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Numbers:
-    """A number, or a vector of columns side by side."""
+    """Reads a number, or a vector of columns side by side."""
 
     file: str
     name: str
@@ -217,7 +193,8 @@ class _Numbers:
         dtypes, widths = [], []
         for column in spec.columns:
             type = samples[column].type
-            type = type.value_type if (has_lists := is_vector and is_list(type)) else type
+            has_lists = is_vector and is_list(type)
+            type = type.value_type if has_lists else type
             dtype = _dtype_of(type)
             if dtype is None or (is_vector and dtype.kind in "mM"):
                 raise _unfit(file, spec, column, samples[column].type)
@@ -228,7 +205,7 @@ class _Numbers:
         shape = DenseType(common, sum(widths) if is_vector else None, getattr(type, "tz", None))
         if len(widths) > 1:
             shape = replace(shape, components=_components(spec.aliases or spec.columns, widths))
-        if spec.fill is not None and not _holds(shape.value_dtype, spec.fill):
+        if spec.fill is not None and not _can_hold(shape.value_dtype, spec.fill):
             raise InputError(
                 f"{file}: the field {spec.name!r} is a {shape}, which cannot hold its fill of "
                 f"{spec.fill}. Choose another fill."
@@ -236,7 +213,8 @@ class _Numbers:
         return cls(file, spec.name, spec.columns, tuple(widths), shape, spec.fill)
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
-        values, start = np.empty((len(batch), sum(self.widths)), self.shape.value_dtype), 0
+        values = np.empty((len(batch), sum(self.widths)), self.shape.value_dtype)
+        start = 0
         for column, width in zip(self.columns, self.widths, strict=True):
             values[:, start : start + width] = self._read(batch[column], column, width, first_row)
             start += width
@@ -268,17 +246,15 @@ class _Numbers:
                 f"{self.file}, column {column!r}: the field {self.name!r} cannot hold a value: "
                 f"{error}. Read it as {{'text': {column!r}}}."
             ) from None
-        found, is_null = numbers.reshape(-1, width), _nulls(items).reshape(-1, width)
-        if not has_list.all():
+        found = numbers.reshape(-1, width)
+        is_null = _nulls(items).reshape(-1, width)
+        if not has_list.all():  # a null list takes a row of nulls, which is put in at the top
             places = np.where(has_list, np.cumsum(has_list), 0)
             found, is_null = (np.insert(a, 0, 1, axis=0)[places] for a in (found, is_null))
         values = found.astype(self.shape.value_dtype, copy=False)
         if found.dtype.kind in "iu" and values.dtype.kind == "f":
-            with np.errstate(invalid="ignore"):
-                is_spoilt = values.astype(found.dtype) != found
-            is_spoilt |= values >= np.float64(np.iinfo(found.dtype).max + 1)  # a cast may saturate
             refuse(
-                is_spoilt & ~is_null,
+                is_rounded(found, values) & ~is_null,
                 f"is a {self.shape}, in which this integer would not stay exact. Make the column a "
                 "field of its own, and save it as integers in every file.",
             )
@@ -286,53 +262,10 @@ class _Numbers:
             is_null = is_null | np.isnan(values)
         if not is_null.any():
             return values
-        if (fill := fill_for(self.shape, self.fill)) is None:
+        fill = fill_for(self.shape, self.fill)
+        if fill is None:
             refuse(is_null, f"is null here. {no_null(self.name, self.shape, self.columns)}")
         return np.where(is_null, np.array(fill, values.dtype), values)
-
-
-@dataclass(frozen=True, slots=True)
-class _WrittenTimes:
-    """Times that are text, or numbers like 20260315, in a format that the user gives."""
-
-    numbers: _Numbers
-    format: str
-
-    @classmethod
-    def of(cls, spec: FieldSpec, file: str, type: pa.DataType) -> _WrittenTimes:
-        column = spec.columns[0]
-        if pa.types.is_nested(type):
-            raise _unfit(file, spec, column, type)
-        if spec.format is None:
-            raise InputError(
-                f"{file}: the field {spec.name!r} needs to know how the column {column!r} writes "
-                f"its times. Give strptime's codes, as in {{'time': {column!r}, 'format': "
-                "'%d/%m/%Y %H:%M'}."
-            )
-        samples = {column: pa.nulls(0, type_for(spec.format))}
-        return cls(_Numbers.of(spec, file, samples, is_vector=False), spec.format)
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return self.numbers.columns
-
-    @property
-    def shape(self) -> DenseType:
-        return self.numbers.shape
-
-    def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
-        file, name, column = self.numbers.file, self.numbers.name, self.columns[0]
-        texts = present(_Strings(file, name, self.columns, TextType()).read(batch, first_row).data)
-        found = parse(texts, self.format)
-        is_faulty = _nulls(found) & ~_nulls(texts)
-        if is_faulty.any():
-            row = int(is_faulty.argmax())
-            raise InputError(
-                f"{file}, row {first_row + row} (counting from 0), column {column!r}: found "
-                f"{texts[row].as_py()!r:.80}, which is no time in the format {self.format!r} of "
-                f"the field {name!r}. Correct the format, or the row."
-            )
-        return self.numbers.read(pa.record_batch({column: found}), first_row)
 
 
 def _components(columns: Sequence[str], widths: Sequence[int]) -> tuple[str, ...]:
@@ -341,25 +274,6 @@ def _components(columns: Sequence[str], widths: Sequence[int]) -> tuple[str, ...
         for column, width in zip(columns, widths, strict=True)
         for place in range(width)
     )
-
-
-def fill_for(type: FieldType, fill: float | None) -> float | None:
-    """What stands for a null in a field that is not ragged; None if nothing can."""
-    if isinstance(type, CategoryType):
-        return -1
-    return np.nan if fill is None and np.dtype(type.value_dtype).kind == "f" else fill
-
-
-def no_null(name: str, type: FieldType, columns: tuple[str, ...]) -> str:
-    spec = {"number": columns[0]} if type.kind == "number" else {"dense": list(columns)}
-    if isinstance(type, DenseType) and type.dtype.startswith("datetime"):
-        fields = json.dumps({name: {"time": columns[0], "fill": 0}}, ensure_ascii=False)
-        return (
-            f"A time has no null. Say what stands for one, as in fields={fields}, where 0 is the "
-            f"start of 1970; or read it as {{'category': {columns[0]!r}}}."
-        )
-    fields = json.dumps({name: spec | {"fill": 0}}, ensure_ascii=False)
-    return f"A {type} has no null. Say what stands for one, as in fields={fields}."
 
 
 def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
@@ -377,9 +291,8 @@ def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
 
 
 def _numbers(array: pa.Array) -> Array:
-    """Exactly, with anything where there is a null."""
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+    """Converts to NumPy without rounding. A null becomes an arbitrary number."""
+    array = decoded(array)
     if pa.types.is_decimal(array.type):
         array = as_floats(array) if array.type.scale > 0 else array.cast(pa.int64())
     if pa.types.is_temporal(array.type):
@@ -406,8 +319,84 @@ def _width_of(file: str, spec: FieldSpec, column: str, sample: pa.Array) -> int:
     return width
 
 
-def _holds(dtype: str, number: float) -> bool:
+def _can_hold(dtype: str, number: float) -> bool:
     if np.dtype(dtype).kind == "f":
         return not float(np.finfo(dtype).max) < abs(number) < np.inf
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return least <= number <= most and number == int(number)
+
+
+@dataclass(frozen=True, slots=True)
+class _WrittenTimes:
+    """Reads times that are text, or numbers like 20260315, in a format that the user gives."""
+
+    numbers: _Numbers
+    format: str
+
+    @classmethod
+    def of(cls, spec: FieldSpec, file: str, type: pa.DataType) -> _WrittenTimes:
+        column = spec.columns[0]
+        if pa.types.is_nested(type):
+            raise _unfit(file, spec, column, type)
+        if spec.format is None:
+            raise InputError(
+                f"{file}: the field {spec.name!r} needs to know how the column {column!r} writes "
+                f"its times. Give strptime's codes, as in {{'time': {column!r}, 'format': "
+                "'%d/%m/%Y %H:%M'}."
+            )
+        samples = {column: pa.nulls(0, _time_type(spec.format))}
+        return cls(_Numbers.of(spec, file, samples, is_vector=False), spec.format)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.numbers.columns
+
+    @property
+    def shape(self) -> DenseType:
+        return self.numbers.shape
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
+        file, name, column = self.numbers.file, self.numbers.name, self.columns[0]
+        texts = present(_Strings(file, name, self.columns, TextType()).read(batch, first_row).data)
+        found = _parse_times(texts, self.format)
+        is_faulty = _nulls(found) & ~_nulls(texts)
+        if is_faulty.any():
+            row = int(is_faulty.argmax())
+            raise InputError(
+                f"{file}, row {first_row + row} (counting from 0), column {column!r}: found "
+                f"{texts[row].as_py()!r:.80}, which is no time in the format {self.format!r} of "
+                f"the field {name!r}. Correct the format, or the row."
+            )
+        return self.numbers.read(pa.record_batch({column: found}), first_row)
+
+
+def _time_type(format: str) -> pa.DataType:
+    """Gives the type that times in a format of strptime's would have in ISO 8601."""
+    codes = set(re.findall("%(.)", format))
+    if "z" in codes:
+        return pa.timestamp("us", "UTC")
+    return pa.timestamp("us") if codes & set("HIMSfcXTRr") else pa.date32()
+
+
+def _parse_times(texts: pa.Array, format: str) -> pa.Array:
+    """Gives a null for each text that does not keep to the format."""
+    import pyarrow.compute as pc  # slow to import
+
+    type = _time_type(format)
+    parsed_type = pa.timestamp("us", getattr(type, "tz", None))
+    found = pc.strptime(texts, format, "us", error_is_null=True).cast(parsed_type)
+    # Arrow is quick, but it has no %f, reads 31 February as 3 March, and 26 as a whole year.
+    # So Python decides wherever one of those may have happened.
+    local = found.cast(pa.timestamp("us"))
+    is_doubtful = pc.or_(pc.less_equal(pc.day(local), 3), pc.less(pc.year(local), 1000))
+    is_doubtful = is_doubtful.fill_null(True)
+    doubtful = texts.filter(is_doubtful).unique().drop_null()
+    checked = pa.array([_parse_time(text, format) for text in doubtful.to_pylist()], parsed_type)
+    return pc.if_else(is_doubtful, checked.take(pc.index_in(texts, doubtful)), found).cast(type)
+
+
+def _parse_time(text: str, format: str) -> datetime | None:
+    try:
+        return datetime.strptime(text, format)
+    except ValueError:
+        return None

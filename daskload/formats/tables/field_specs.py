@@ -1,4 +1,4 @@
-"""The `fields=` argument, checked."""
+"""Checks the `fields=` argument, and turns each of its items into a `FieldSpec`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from daskload.core.arguments import flag, optional_whole_number
 from daskload.core.builtin_fields import RESERVED_NAMES
 from daskload.core.categories import given_categories
 from daskload.core.digests import digest
-from daskload.formats.source import ReadOptions
+from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import Hash
 
 Fields = str | Sequence[str] | Mapping[str, Any]
@@ -34,6 +34,8 @@ _FORMS = {
 
 @dataclass(frozen=True, slots=True)
 class FieldSpec:
+    """Says which columns, or which file, make one field, and how."""
+
     name: str
     form: str | None  # a key of `_FORMS`; None leaves the kind to the column's type
     columns: tuple[str, ...] = ()
@@ -48,7 +50,7 @@ class FieldSpec:
 
     @classmethod
     def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
-        """From what `described` gave, without the categories."""
+        """Rebuilds a spec from what `described` gave, without its categories."""
         fill = stored.get("fill")
         if fill is not None:
             fill = float(fill) if fill.lstrip("-") in ("nan", "inf") else literal_eval(fill)
@@ -63,7 +65,7 @@ class FieldSpec:
         )
 
     def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
-        """For a matrix, which a format reads as it would the features."""
+        """Returns the options with which a format reads this matrix as it would the features."""
         return ReadOptions(
             dtype,
             n_features=self.n_columns,
@@ -75,14 +77,18 @@ class FieldSpec:
         )
 
     def described(self) -> dict[str, Any]:
-        """As a manifest records it, so that a rerun can tell whether the same is asked for."""
-        names = ("form", "fill", "n_columns", "format")
-        plain = {name: value for name in names if (value := getattr(self, name)) is not None}
-        plain |= {"fill": repr(self.fill)} if "fill" in plain else {}  # NaN would equal nothing
-        plain |= {"columns": list(self.columns)} if self.columns else {}
-        plain |= {"aliases": list(self.aliases)} if self.aliases else {}
-        plain |= {"transpose": True} if self.transpose else {}
-        plain |= {"ordered": True} if self.is_ordered else {}
+        """Describes it for a manifest, so that a rerun can tell if the same is asked for."""
+        keys = {
+            "form": self.form,
+            "fill": None if self.fill is None else repr(self.fill),  # NaN would equal nothing
+            "n_columns": self.n_columns,
+            "format": self.format,
+            "columns": list(self.columns) or None,
+            "aliases": list(self.aliases) or None,
+            "transpose": self.transpose or None,
+            "ordered": self.is_ordered or None,
+        }
+        plain: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
         if self.categories is not None:
             text = json.dumps(self.categories.to_pylist())
             plain["categories"] = digest(text)
@@ -101,7 +107,7 @@ def parse_fields(fields: Fields | None) -> list[FieldSpec]:
 
 
 def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
-    """Columns that are asked for as text, so that none may be read as numbers first."""
+    """Returns the columns asked for as text, which must not be read as numbers first."""
     return {
         spec.columns[0]
         for spec in specs
@@ -110,7 +116,7 @@ def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
 
 
 def number_columns(specs: Sequence[FieldSpec]) -> set[str]:
-    """Columns that are asked for as numbers, so that 01 is 1."""
+    """Returns the columns asked for as numbers, in which 01 is 1."""
     forms = ("number", "dense", "indices")
     return {column for spec in specs if spec.form in forms for column in spec.columns}
 
@@ -120,7 +126,7 @@ def hashed_columns(specs: Sequence[FieldSpec]) -> set[str]:
 
 
 def typed_columns(specs: Sequence[FieldSpec]) -> set[str]:
-    """Those that need a type, in a file of text."""
+    """Returns the columns whose type must be found, if the file is text."""
     return {column for spec in specs if spec.form != "hash" for column in spec.columns}
 
 
@@ -152,7 +158,8 @@ def _parse(name: str, spec: Any) -> FieldSpec:
     if form == "hash":
         columns, n_columns = Hash.of(spec)
         return FieldSpec(name, form, columns, n_columns=n_columns)
-    if form == "time" and (format := spec.get("format")) is not None and "%" not in str(format):
+    format = spec.get("format")
+    if form == "time" and format is not None and "%" not in str(format):
         raise ValueError(
             f"The format of the field {name!r} is written in strptime's codes, as in "
             f"'%d/%m/%Y %H:%M'; not {format!r}."
@@ -170,16 +177,16 @@ def _parse(name: str, spec: Any) -> FieldSpec:
         is_ordered=is_ordered,
         n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
         file=spec.get("file"),
-        format=spec.get("format"),
+        format=format,
         transpose=flag("transpose", spec.get("transpose", False)),
     )
 
 
 def _columns(name: str, form: str, spec: Mapping[str, Any]) -> tuple[str, ...]:
-    is_several = form == "dense" and np.ndim(spec[form]) == 1
-    columns = (
-        list(spec[form]) if is_several else [spec[key] for key in (form, "values") if key in spec]
-    )
+    if form == "dense" and np.ndim(spec[form]) == 1:
+        columns = list(spec[form])
+    else:
+        columns = [spec[key] for key in (form, "values") if key in spec]
     if not columns or not all(isinstance(column, str) for column in columns):
         raise TypeError(
             f"The field {name!r} must name its columns, as text; not {columns!r:.200}. To store "

@@ -1,4 +1,6 @@
-"""`file_field=`: a category that names the file or folder that each row came from."""
+"""Adds `file_field=`, a category that names the file or folder that each row came from."""
+
+from __future__ import annotations
 
 import logging
 import posixpath
@@ -16,43 +18,60 @@ from daskload.formats.source import Chunk, Source, Values
 from daskload.storage.addresses import place_of
 
 _PIECE_ROWS = 2**22
+_CHUNK_ROWS = 2**16
+
+logger = logging.getLogger("daskload")
 
 
 def with_file_names(
     sources: list[Source], field: str, like: Meaning | None
 ) -> tuple[list[Source], pa.Array]:
-    """Also returns the categories: each place's path from the folder that holds them all."""
+    """Adds the field to each source. Also returns its categories.
+
+    Those are the sources' paths from the folder that holds them all.
+    """
     places = [source.folder or source.name for source in sources]
     paths = [posixpath.normpath(f"/{place}") for place in places]
-    shared = posixpath.commonpath(list(map(posixpath.dirname, paths)))
+    shared = posixpath.commonpath([posixpath.dirname(path) for path in paths])
     names = [posixpath.relpath(path, shared) for path in paths]
-    type = CategoryType(
-        names_files=True, folder=folder_tag(place_of(places[0]).removesuffix(f"/{names[0]}"))
-    )
+    folder = place_of(places[0]).removesuffix(f"/{names[0]}")
+    type = CategoryType(names_files=True, folder=folder_tag(folder))
     categories = pa.array(list(dict.fromkeys(names)), pa.large_string())
     if like is not None and field in like.categories:
-        categories, wanted = like.categories[field], like.schema[field]
+        categories = like.categories[field]
+        wanted = like.schema[field]
         assert isinstance(wanted, CategoryType)
         strings = as_known(pa.array(names, pa.large_string()), type.folder, wanted, categories)
-        names, type = strings.to_pylist(), wanted
-        if n_unseen := len(set(names) - set(categories.to_pylist())):
-            logging.getLogger("daskload").warning(
+        names = strings.to_pylist()
+        type = wanted
+        n_unseen = len(set(names) - set(categories.to_pylist()))
+        if n_unseen:
+            logger.warning(
                 "%s file(s) are new to the field %r of %s, so their rows get the code -1. To keep "
                 "their names, give file_field= another name.",
-                *(f"{n_unseen:,}", field, like.name),
+                f"{n_unseen:,}",
+                field,
+                like.name,
             )
-    named = []
-    for source, name in zip(sources, names, strict=True):
-        spans = chunks_of(source.n_rows, _PIECE_ROWS)
-        pieces = [*source.pieces, *(_Name(field, _Repeated(name, type), span) for span in spans)]
-        fields = {**source.fields, field: type}
-        readers = {**source.readers, field: _Repeated(name, type)}
-        named.append(replace(source, fields=fields, pieces=pieces, readers=readers))
+    named = [
+        _with_field(source, field, _FileNameReader(name, type))
+        for source, name in zip(sources, names, strict=True)
+    ]
     return named, categories
 
 
+def _with_field(source: Source, field: str, reader: _FileNameReader) -> Source:
+    spans = chunks_of(source.n_rows, _PIECE_ROWS)
+    return replace(
+        source,
+        fields={**source.fields, field: reader.shape},
+        pieces=[*source.pieces, *(_FileNamePiece(field, reader, span) for span in spans)],
+        readers={**source.readers, field: reader},
+    )
+
+
 @dataclass(frozen=True, slots=True)
-class _Repeated:
+class _FileNameReader:
     name: str
     shape: CategoryType
     columns = ()
@@ -63,9 +82,9 @@ class _Repeated:
 
 
 @dataclass(frozen=True, slots=True)
-class _Name:
+class _FileNamePiece:
     field: str
-    reader: _Repeated
+    reader: _FileNameReader
     span: slice
 
     @property
@@ -73,6 +92,6 @@ class _Name:
         return int(self.span.stop - self.span.start)
 
     def read(self) -> Iterator[Chunk]:
-        for chunk in chunks_of(self.n_bytes, 2**16):
+        for chunk in chunks_of(self.n_bytes, _CHUNK_ROWS):
             names = self.reader.read(range(chunk.start, chunk.stop), self.span.start + chunk.start)
             yield Chunk({self.field: names}, chunk.stop / self.n_bytes)

@@ -1,4 +1,7 @@
-"""Strings, integers and lists of them as one sparse row, by the hash in docs/hashing.md."""
+"""Hashes a row's strings, integers and lists of them into one sparse row.
+
+The hash is the one that scikit-learn's FeatureHasher gives to `column=value`.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,7 @@ from daskload.formats.source import Entries, ReadOptions, Shape
 from daskload.formats.tables.column_choice import Hash
 from daskload.formats.tables.matrices import (
     as_floats,
+    decoded,
     is_list,
     is_number,
     is_text,
@@ -31,11 +35,13 @@ from daskload.formats.tables.matrices import (
 )
 
 _NOTHING = -1  # the column of a null or empty token
-_BLOCK_TOKENS = 2**16  # hashed a column at a time, then sorted a row at a time, in the cache
+_CHUNK_TOKENS = 2**16  # hashed a column at a time, then sorted a row at a time, in the cache
 
 
 @dataclass(frozen=True)
 class HashedMatrix:
+    """Reads a matrix that counts the tokens of some columns, by their hash."""
+
     file_name: str
     options: ReadOptions
     hash: Hash
@@ -45,7 +51,8 @@ class HashedMatrix:
     def of(
         cls, file_name: str, types: Mapping[str, pa.DataType], options: ReadOptions, hash: Hash
     ) -> HashedMatrix:
-        if unfit := next((name for name in hash.names if not can_hash(types[name])), None):
+        unfit = next((name for name in hash.names if not can_hash(types[name])), None)
+        if unfit:
             raise InputError(
                 f"{file_name}: column {unfit!r} holds {types[unfit]}. A hash takes strings, "
                 "integers and dates, lists of them, and maps from them to numbers. Leave the "
@@ -60,7 +67,7 @@ class HashedMatrix:
 
     @property
     def shape(self) -> Shape:
-        """A field is told from other hashes by its checksum, and the features by their axis."""
+        """A field's carries a checksum, to tell it from other hashes. Features have their axis."""
         described = str(self.hash.under(self.options.aliases)).encode()
         checksum = zlib.crc32(described) if self.options.field else None
         return Shape(self.hash.n_columns, names_checksum=checksum, dtype=self.options.dtype)
@@ -69,14 +76,16 @@ class HashedMatrix:
         return Entries.joined([self._entries(batch[c], c, first_row) for c in self.columns])
 
     def read_tidy(self, batch: pa.RecordBatch, first_row: int, type: MatrixType) -> Csr | None:
-        """The quick way, if each cell is one token."""
+        """Hashes straight into CSR rows. Returns None unless each cell is one token."""
         if any(pa.types.is_nested(batch[name].type) for name in self.columns):
             return None
-        rows, n_names = np.arange(len(batch)), len(self.columns)
+        rows = np.arange(len(batch))
+        n_names = len(self.columns)
         tokens = [self._tokens(batch[name], name, first_row + rows) for name in self.columns]
         offsets = np.zeros(len(batch) + 1, np.int64)
-        indices, counts = (pooled(len(batch) * n_names, t) for t in (type.index_dtype, type.dtype))
-        for span in chunks_of(len(batch), _BLOCK_TOKENS // n_names + 1):
+        indices = pooled(len(batch) * n_names, type.index_dtype)
+        counts = pooled(len(batch) * n_names, type.dtype)
+        for span in chunks_of(len(batch), _CHUNK_TOKENS // n_names + 1):
             block = np.empty((span.stop - span.start, n_names), np.int32)
             for place, each in enumerate(tokens):
                 each.hash(span, self.hash.n_columns, block, place)
@@ -85,14 +94,16 @@ class HashedMatrix:
         return Csr(type, offsets, indices[: offsets[-1]], counts[: offsets[-1]])
 
     def read_cells(self, cells: pa.Array, type: MatrixType) -> Csr:
-        """As `read_tidy`, for large strings that lie row after row, as those of records do."""
-        tokens, prefixes = _Tokens.of("", cells), self._prefixes
+        """Does as `read_tidy`, for large strings that lie row after row, as records' do."""
+        tokens = _Tokens.of("", cells)
+        prefixes = self._prefixes
         block = np.empty((len(cells) // len(self.columns), len(self.columns)), np.int32)
         text = tokens.text.ctypes.data
         _hash_cells(prefixes.text, prefixes.offsets, text, tokens.offsets, type.n_columns, block)
         block.sort()
         offsets = np.zeros(len(block) + 1, np.int64)
-        indices, counts = np.empty(block.size, type.index_dtype), np.empty(block.size, type.dtype)
+        indices = np.empty(block.size, type.index_dtype)
+        counts = np.empty(block.size, type.dtype)
         _count_columns(block, offsets, indices, counts)
         return Csr(type, offsets, indices[: offsets[-1]], counts[: offsets[-1]])
 
@@ -102,7 +113,8 @@ class HashedMatrix:
         return _Tokens.of("", large_strings([f"{name}=".encode() for name in names]))
 
     def _entries(self, array: pa.Array, name: str, first_row: int) -> Entries:
-        rows, weights = first_row + np.arange(len(array)), None
+        rows = first_row + np.arange(len(array))
+        weights = None
         if pa.types.is_map(array.type):
             array = array.view(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
         if is_list(array.type):
@@ -117,7 +129,7 @@ class HashedMatrix:
         return checked(entries, self.options, lambda row, _: self._place(row, name))
 
     def _tokens(self, array: pa.Array, name: str, rows: Array) -> _Tokens:
-        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        array = decoded(array)
         if pa.types.is_floating(array.type):  # pandas' integers, where some are null
             self._require_whole(array.to_numpy(zero_copy_only=False), name, rows)
         array = array if is_text(array.type) else as_strings(array)
@@ -126,7 +138,8 @@ class HashedMatrix:
     def _require_whole(self, numbers: Array, name: str, rows: Array) -> None:
         bits = np.finfo(numbers.dtype).nmant + 1  # from there on, it may have been rounded
         is_exact = (numbers == np.floor(numbers)) & (abs(numbers) < 2**bits)
-        if (is_faulty := ~is_exact & ~np.isnan(numbers)).any():
+        is_faulty = ~is_exact & ~np.isnan(numbers)
+        if is_faulty.any():
             raise InputError(
                 f"{self._place(rows[is_faulty.argmax()], name)}: found {numbers[is_faulty][0]}, "
                 f"and a float is hashed only if it is exactly an integer, below 2^{bits}. Save the "
@@ -156,6 +169,8 @@ def _numbers(weights: pa.Array) -> Array:
 
 
 class _Tokens(NamedTuple):
+    """The buffers of an Arrow array of strings, and the prefix that is hashed before each."""
+
     prefix: Array
     text: Array
     offsets: Array
@@ -182,7 +197,7 @@ class _Tokens(NamedTuple):
 
 @inlined
 def _fed(state: Any, pending: Any, n_bits: int, address: int, stop: int) -> tuple[Any, Any, int]:
-    """`pending` holds the `n_bits` that do not fill a word yet."""
+    """Feeds bytes to the hash. `pending` holds the `n_bits` that do not fill a word yet."""
     while address + 4 <= stop:
         pending |= u64(load_uint32(address)) << u64(n_bits)
         state, pending, address = absorbed(state, pending), pending >> u64(32), address + 4
@@ -227,7 +242,7 @@ def _hash_column(
 
 @kernel
 def _count_columns(block: Array, offsets: Array, indices: Array, counts: Array) -> None:
-    """Append sorted rows to a matrix, with each column once."""
+    """Appends sorted rows to a matrix, with each column once."""
     n_entries = offsets[0]
     for row in range(len(block)):
         previous = _NOTHING

@@ -1,4 +1,4 @@
-"""A table that is in memory: from Arrow, pandas or the like, or a dict of arrays."""
+"""Presents data in memory as a `Table`: Arrow, pandas or the like, or a dict of arrays."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import pyarrow as pa
 from daskload.core.arrays import MIB, chunks_of
 from daskload.core.builtin_fields import ROW_ID
 from daskload.core.errors import InputError
-from daskload.formats.source import Chunk, Piece
-from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.source import Chunk, FieldReader, Piece
 from daskload.formats.tables.table import columns_of, row_bytes
 
 _BATCH_BYTES = 4 * MIB
@@ -25,22 +24,9 @@ class MemoryTable:
     metadata: Mapping[bytes, bytes] | None = None
 
     def __init__(self, table: Any) -> None:
-        if hasattr(table, "reset_index") and hasattr(table, "columns"):  # pandas
-            has_ids = ROW_ID in table.index.names and ROW_ID not in table.columns
-            pairs = list((table.reset_index(ROW_ID) if has_ids else table).items())
-        elif isinstance(table, Mapping):
-            pairs = list((_ids_in_indexes(table) | dict(table)).items())
-        elif hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
-            arrow = table.to_arrow() if hasattr(table, "to_arrow") else table  # Polars
-            arrow = arrow if isinstance(arrow, pa.Table) else pa.table(arrow)
-            pairs = list(zip(arrow.column_names, arrow.columns, strict=True))
-            self.metadata = arrow.schema.metadata
-        else:
-            raise TypeError(
-                "The table is a pandas or Arrow table, a dict of arrays, or a file's address; not "
-                f"a {type(table).__name__}. Give one array a name, as in {{'weight': array}}."
-            )
-        self.columns, self._arrays = [str(name) for name, _ in pairs], {str(n): a for n, a in pairs}
+        pairs, self.metadata = _named_arrays(table)
+        self.columns = [str(name) for name, _ in pairs]
+        self._arrays = {str(name): array for name, array in pairs}
         lengths = {name: _length(name, array) for name, array in self._arrays.items()}
         if len(set(lengths.values())) > 1:
             raise InputError(f"The table's columns differ in length: {lengths}. Make them equal.")
@@ -48,10 +34,9 @@ class MemoryTable:
 
     def sample(self, column: str) -> pa.Array:
         values = self.arrow(column)
-        first = (
-            values.drop_null() if values.null_count and pa.types.is_nested(values.type) else values
-        )
-        return first.slice(0, 1).combine_chunks()
+        if values.null_count and pa.types.is_nested(values.type):
+            values = values.drop_null()
+        return values.slice(0, 1).combine_chunks()
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         table = pa.table({column: self.arrow(column) for column in columns_of(readers)})
@@ -67,43 +52,60 @@ class MemoryTable:
         return digest.hexdigest()[:16]
 
     def cells(self, column: str) -> list[Any]:
-        """As Python's objects, whatever their types."""
+        """Returns a column's cells as Python objects, whatever their types."""
         array = self._arrays[column]
         return list(array.to_pylist() if hasattr(array, "to_pylist") else array)
 
     def arrow(self, column: str) -> pa.ChunkedArray:
-        if not isinstance(array := self._arrays[column], pa.ChunkedArray):
+        array = self._arrays[column]
+        if not isinstance(array, pa.ChunkedArray):
             try:
                 array = _as_arrow(array)
             except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
                 raise InputError(
                     f"The table's column {column!r} cannot be read: {error}. Give it one type."
                 ) from None
-            self._arrays[column] = array = (
-                array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
-            )
+            if not isinstance(array, pa.ChunkedArray):
+                array = pa.chunked_array([array])
+            self._arrays[column] = array
         # Older Arrow can do little with string views.
         return array.cast(pa.large_string()) if array.type == pa.string_view() else array
 
 
+def _named_arrays(table: Any) -> tuple[list[tuple[Any, Any]], Mapping[bytes, bytes] | None]:
+    """Lists a table's (name, array) pairs. Also returns its Arrow metadata, if it has any."""
+    if hasattr(table, "reset_index") and hasattr(table, "columns"):  # pandas
+        has_ids = ROW_ID in table.index.names and ROW_ID not in table.columns
+        return list((table.reset_index(ROW_ID) if has_ids else table).items()), None
+    if isinstance(table, Mapping):
+        return list((_ids_in_indexes(table) | dict(table)).items()), None
+    if hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
+        arrow = table.to_arrow() if hasattr(table, "to_arrow") else table  # Polars
+        arrow = arrow if isinstance(arrow, pa.Table) else pa.table(arrow)
+        return list(zip(arrow.column_names, arrow.columns, strict=True)), arrow.schema.metadata
+    raise TypeError(
+        "The table is a pandas or Arrow table, a dict of arrays, or a file's address; not "
+        f"a {type(table).__name__}. Give one array a name, as in {{'weight': array}}."
+    )
+
+
 def _ids_in_indexes(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """pandas would line up its series by their indexes, so those must agree."""
+    """Returns the row ids in the index of a dict's pandas series, whose indexes must agree."""
     indexes = [array.index for array in arrays.values() if hasattr(array, "reset_index")]
     if not all(index.equals(indexes[0]) for index in indexes):
         raise InputError(
             "The table's pandas series have different indexes. Pass pandas.DataFrame(table) to "
             "line them up, or their .to_numpy() to take them as they stand."
         )
-    has_ids = indexes and ROW_ID in indexes[0].names
-    return {ROW_ID: indexes[0].get_level_values(ROW_ID).to_numpy()} if has_ids else {}
+    if indexes and ROW_ID in indexes[0].names:
+        return {ROW_ID: indexes[0].get_level_values(ROW_ID).to_numpy()}
+    return {}
 
 
 def _length(name: str, array: Any) -> int:
-    if shape := getattr(array, "shape", None):
-        return int(shape[0])
-    if isinstance(array, str | bytes) or not isinstance(
-        array, list | tuple | range | pa.Array | pa.ChunkedArray
-    ):
+    if getattr(array, "shape", None):
+        return int(array.shape[0])
+    if not isinstance(array, list | tuple | range | pa.Array | pa.ChunkedArray):
         raise InputError(f"The table's column {name!r} is not an array. Give a value for each row.")
     return len(array)
 
@@ -112,7 +114,8 @@ def _as_arrow(array: Any) -> Any:
     if isinstance(array, pa.Array):
         return array
     if hasattr(array, "tocsr"):  # as Spark's sparse vectors, which carry their width
-        matrix, n_rows = array.tocsr(), array.shape[0]
+        matrix = array.tocsr()
+        n_rows = array.shape[0]
         offsets = pa.array(matrix.indptr, pa.int64())
         lists = (pa.LargeListArray.from_arrays(offsets, a) for a in (matrix.indices, matrix.data))
         arrays = [np.zeros(n_rows, np.int8), np.full(n_rows, array.shape[1]), *lists]
@@ -120,9 +123,8 @@ def _as_arrow(array: Any) -> Any:
     if hasattr(array, "detach"):  # a tensor
         array = (array.float() if "bfloat" in str(array.dtype) else array).detach().cpu().numpy()
     if getattr(array, "ndim", 1) == 2:
-        rows = np.asanyarray(array).view(
-            np.ma.MaskedArray if np.ma.is_masked(array) else np.ndarray
-        )
+        kind = np.ma.MaskedArray if np.ma.is_masked(array) else np.ndarray
+        rows = np.asanyarray(array).view(kind)
         return pa.FixedSizeListArray.from_arrays(_as_arrow(rows.ravel()), rows.shape[1])
     if isinstance(array, np.ndarray):
         if array.dtype.kind == "T":
@@ -136,8 +138,9 @@ def _rows_in(table: pa.Table, n_bytes: int) -> int:
 
 
 def _serialised(table: pa.Table) -> pa.Buffer:
-    """Only the rows of a slice, where pickling would take all that lie behind it."""
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+    """Serialises only the rows that a table shows. Pickling would take its whole buffers."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
 

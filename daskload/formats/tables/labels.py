@@ -1,4 +1,7 @@
-"""A column with each row's label, or with a list of its labels' names."""
+"""Reads a single column of labels, and turns its ids, names or yes and no into entries.
+
+The job settles which of those the column holds, for all files at once.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ from daskload.formats.tables.matrices import as_floats, is_list, is_number, is_t
 
 @dataclass(frozen=True, slots=True)
 class LabelReader:
+    """Reads a column with each row's label, or with a list of its labels' names."""
+
     file: str
     column: str
     is_text: bool
@@ -27,11 +32,12 @@ class LabelReader:
     def of(
         cls, file: str, columns: Columns, type: pa.DataType, *, are_names: bool = False
     ) -> LabelReader | None:
-        """None if the columns are a matrix as they stand. `type` is that of the first.
+        """Returns a reader, or None if the columns are a matrix as they stand.
 
-        With `are_names`, even numbers are the labels' names.
+        `type` is that of the first column. With `are_names`, even numbers are the labels' names.
         """
-        names, form = names_in(columns), list(columns) if isinstance(columns, dict) else []
+        names = names_in(columns)
+        form = list(columns) if isinstance(columns, dict) else []
         if len(names) != 1 or form == ["dense"]:
             return None
         item = type.value_type if is_list(type) else type
@@ -46,7 +52,8 @@ class LabelReader:
         return (self.column,)
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
-        array, rows = batch[self.column], np.arange(first_row, first_row + len(batch))
+        array = batch[self.column]
+        rows = np.arange(first_row, first_row + len(batch))
         if self.is_text:
             return self._names(array, rows)
         if array.null_count:
@@ -62,9 +69,8 @@ class LabelReader:
             rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
         try:
             is_declared = pa.types.is_dictionary(array.type)
-            return Values(
-                rows, as_strings(array), as_strings(array.dictionary) if is_declared else None
-            )
+            names = as_strings(array)
+            return Values(rows, names, as_strings(array.dictionary) if is_declared else None)
         except pa.ArrowException as error:
             raise InputError(
                 f"{self.file}: the labels in the column {self.column!r} cannot be read as text: "
@@ -72,29 +78,18 @@ class LabelReader:
             ) from None
 
 
-def _place(file: str, column: str | None, row: int, _: int | None = None) -> str:
-    return f"{file}, row {row} (counting from 0)" + (f", column {column!r}" if column else "")
-
-
 def by_id(options: ReadOptions, file: str, column: str | None, values: Values) -> Entries:
-    place, numbers = partial(_place, file, column), values.data
-    if numbers.dtype.kind == "f" and (is_fraction := np.abs(numbers - np.trunc(numbers)) > 0).any():
-        first = is_fraction.argmax()
-        cure = (
-            f"Keep a target as a field: pass fields=[{column!r}] and no label_columns; or as a "
-            f"label with values, by label_columns={{'dense': {column!r}}}."
-            if column
-            else "Give targets as a matrix of one column, as y[:, None] is."
-        )
-        raise InputError(
-            f"{place(values.rows[first])}: found {numbers[first]}, which is fractional, like a "
-            f"regression target, and one number for each row is a label's id. {cure}"
-        )
-    return Entries(values.rows, checked_indices(values.rows, numbers, options, place), None)
+    """Takes each number for a label's id."""
+    if values.data.dtype.kind == "f":
+        _refuse_fractions(file, column, values)
+    ids = checked_indices(values.rows, values.data, options, partial(_place, file, column))
+    return Entries(values.rows, ids, None)
 
 
 def yes_or_no(no: int, file: str, column: str | None, values: Values) -> Entries:
-    if (is_other := (values.data != 1) & (values.data != no)).any():
+    """Takes the column for one label, which a row has if its number is 1."""
+    is_other = (values.data != 1) & (values.data != no)
+    if is_other.any():
         raise InputError(
             f"{_place(file, column, values.rows[is_other.argmax()])}: found "
             f"{values.data[is_other][0]}, where 1 means yes and {no} means no. Correct the row; or "
@@ -105,6 +100,7 @@ def yes_or_no(no: int, file: str, column: str | None, values: Values) -> Entries
 
 
 def by_name(names: pa.Array, file: str, column: str | None, values: Values) -> Entries:
+    """Looks each label up among `names`. A null is no label."""
     ids = codes_of(values.data, names)
     if np.count_nonzero(ids < 0) > values.data.null_count:
         first = ((ids < 0) & values.data.is_valid().to_numpy(zero_copy_only=False)).argmax()
@@ -113,3 +109,25 @@ def by_name(names: pa.Array, file: str, column: str | None, values: Values) -> E
             ", which is not among label_names. Add it to them, or correct the row."
         )
     return Entries(values.rows, ids, None).where(ids >= 0)
+
+
+def _place(file: str, column: str | None, row: int, _: int | None = None) -> str:
+    return f"{file}, row {row} (counting from 0)" + (f", column {column!r}" if column else "")
+
+
+def _refuse_fractions(file: str, column: str | None, values: Values) -> None:
+    numbers = values.data
+    is_fraction = np.abs(numbers - np.trunc(numbers)) > 0
+    if not is_fraction.any():
+        return
+    first = is_fraction.argmax()
+    cure = (
+        f"Keep a target as a field: pass fields=[{column!r}] and no label_columns; or as a "
+        f"label with values, by label_columns={{'dense': {column!r}}}."
+        if column
+        else "Give targets as a matrix of one column, as y[:, None] is."
+    )
+    raise InputError(
+        f"{_place(file, column, values.rows[first])}: found {numbers[first]}, which is fractional, "
+        f"like a regression target, and one number for each row is a label's id. {cure}"
+    )

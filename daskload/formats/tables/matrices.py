@@ -1,4 +1,4 @@
-"""Matrices in the columns of an Arrow table, however a program chose to lay them out."""
+"""Reads a matrix from Arrow columns: index lists, dense columns, or Spark ML vectors."""
 
 from __future__ import annotations
 
@@ -18,89 +18,12 @@ from daskload.formats.entries import checked, checked_indices, is_storable
 from daskload.formats.source import Entries, ReadOptions, Shape
 from daskload.formats.tables.column_choice import names_in
 
-# Lists that are already what a matrix's rows must be, as nearly all are, taken without a copy.
-#
-# Each function gives None at any doubt. The general reader then mends the rows, or names the fault.
-
-
-def from_lists(
-    indices: pa.Array, values: pa.Array | None, type: MatrixType, base: int, *, keeps_zeros: bool
-) -> Csr | None:
-    found = _flat(indices)
-    if found is None or found[1].dtype.kind != "i" or not _is_tidy(*found, base, type.n_columns):
-        return None
-    offsets, columns = found
-    columns = (columns - base if base else columns).astype(type.index_dtype, copy=False)
-    if values is None:
-        return Csr(type, offsets, columns, None)
-    found = _flat(values)
-    if (
-        found is None
-        or not np.array_equal(offsets, found[0])
-        or not is_storable(found[1], type.dtype)
-    ):
-        return None
-    with np.errstate(under="ignore"):
-        numbers = found[1].astype(type.dtype, copy=False)
-    return Csr(type, offsets, columns, numbers) if keeps_zeros or numbers.all() else None
-
-
-def from_columns(columns: Sequence[pa.Array], type: MatrixType) -> Csr | None:
-    """Of numbers of one type, side by side."""
-    kinds = {column.type for column in columns}
-    if len(kinds) > 1 or not _is_plain(kinds.pop()) or any(c.null_count for c in columns):
-        return None
-    block = pa.concat_arrays(columns).to_numpy().reshape(len(columns), -1).T
-    is_kept = np.ascontiguousarray(block != 0)
-    rows, places = np.divmod(np.flatnonzero(is_kept), len(columns))
-    if not is_storable(values := block[rows, places], type.dtype):
-        return None
-    with np.errstate(under="ignore"):
-        values = values.astype(type.dtype, copy=False)
-    offsets = offsets_of(np.count_nonzero(is_kept, axis=1))
-    return Csr(type, offsets, places.astype(type.index_dtype), values) if values.all() else None
-
-
-def _is_plain(type: pa.DataType) -> bool:
-    return pa.types.is_integer(type) or type in (pa.float32(), pa.float64())
-
-
-def _flat(lists: pa.Array) -> tuple[Array, Array] | None:
-    """Offsets from 0, and the numbers."""
-    if not (pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)):
-        return None
-    offsets, items = lists.offsets, lists.flatten()
-    if items.null_count or not _is_plain(items.type):
-        return None
-    offsets = numpy_view(offsets, f"int{offsets.type.bit_width}").astype(np.int64)
-    offsets -= offsets[0]
-    numbers = numpy_view(items, items.type.to_pandas_dtype())
-    return (offsets, numbers) if offsets[-1] == len(numbers) else None
-
-
-@kernel
-def _is_tidy(offsets: Array, indices: Array, base: int, n_columns: int) -> bool:
-    """All of it is counted at once, which is vectorised: only where a row starts may it fall."""
-    n_falls, later = 0, indices[1:]
-    for i in range(len(later)):
-        n_falls += later[i] <= indices[i]
-    for row in range(len(offsets) - 1):
-        start, stop = offsets[row], offsets[row + 1]
-        if start > stop:
-            return False
-        if start < stop:
-            if indices[start] < base or indices[stop - 1] - base >= n_columns:
-                return False
-            n_falls -= start > 0 and indices[start] <= indices[start - 1]
-    return n_falls == 0
-
-
 _SPARSE_VECTOR = 0  # in the "type" field of a Spark ML vector; 1 is dense
 
 
 @dataclass(frozen=True, slots=True)
 class TableMatrix:
-    """Either an index column, with perhaps its values, or dense columns side by side."""
+    """Reads a column of indices, perhaps with one of values; or dense columns side by side."""
 
     file_name: str
     options: ReadOptions
@@ -112,16 +35,13 @@ class TableMatrix:
     def find(
         cls, file_name: str, samples: Mapping[str, pa.Array], options: ReadOptions
     ) -> TableMatrix:
-        """`samples` has a row of each column that the options name, to show how wide lists are."""
+        """Checks the columns that the options name. A row of each, in `samples`, gives widths."""
         columns = options.columns
         assert columns is not None
-        samples = {name: _decoded(samples[name]) for name in names_in(columns)}
+        samples = {name: decoded(samples[name]) for name in names_in(columns)}
         types = {name: sample.type for name, sample in samples.items()}
         for name, type in types.items():
-            is_blank = pa.types.is_null(type) or _is_list_of(type, pa.types.is_null)
-            if not (
-                is_number(type) or is_spark_vector(type) or _is_list_of(type, is_number) or is_blank
-            ):
+            if not _can_be_matrix(type):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
                     "Spark ML vectors. Encode it as numbers, or leave it out. Strings can be "
@@ -131,7 +51,7 @@ class TableMatrix:
             return cls(file_name, options, columns["indices"], columns.get("values"), ())
         if options.is_labels and not isinstance(columns, Mapping):
             for name, type in types.items():
-                if _is_list_of(type, pa.types.is_integer):
+                if is_list(type) and pa.types.is_integer(type.value_type):
                     raise InputError(
                         f"{file_name}: the lists in {name!r} could hold label ids (pass "
                         f"label_columns={{'indices': {name!r}}}) or a 0 or 1 for every label (pass "
@@ -153,44 +73,37 @@ class TableMatrix:
     def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
         if self.indices is not None:
             return self._indexed(batch, self.indices, first_row)
-        parts, first_column = [], 0
+        found = []
+        first_column = 0
         for name, width in self.dense:
-            rows, columns, values = _Column(self, name, first_row).dense(
-                _decoded(batch[name]), width
-            )
-            parts.append(Entries(rows + first_row, columns + first_column, values))
+            column = _BatchColumn(self, name, first_row)
+            rows, columns, values = column.dense(decoded(batch[name]), width)
+            found.append(Entries(rows + first_row, columns + first_column, values))
             first_column += width
-        return Entries.joined(parts)
+        return Entries.joined(found)
 
     def read_tidy(self, batch: pa.RecordBatch, first_row: int, type: MatrixType) -> Csr | None:
-        """The quick way, if the rows need no mending."""
+        """Takes the rows as they lie, which is quick.
+
+        At any doubt it returns None. `read` then mends the rows, or names the fault.
+        """
         if self.indices is not None:
-            values, base = self.values and batch[self.values], self.options.feature_base or 0
+            values = None if self.values is None else batch[self.values]
+            base = self.options.feature_base or 0
             keeps_zeros = not self.options.is_labels
-            return from_lists(batch[self.indices], values, type, base, keeps_zeros=keeps_zeros)
+            return _csr_of_lists(batch[self.indices], values, type, base, keeps_zeros=keeps_zeros)
         columns = [batch[name] for name, _ in self.dense]
-        if len(columns) > 1 or not is_spark_vector((vectors := columns[0]).type):
-            return from_columns(columns, type)
-        width = self.dense[0][1]
-        kinds, sizes = (vectors.field(n).to_numpy(zero_copy_only=False) for n in ("type", "size"))
-        if vectors.null_count or (kinds != _SPARSE_VECTOR).any() or (sizes != width).any():
-            return None
-        narrow = replace(type, n_columns=width)
-        matrix = from_lists(
-            vectors.field("indices"), vectors.field("values"), narrow, 0, keeps_zeros=False
-        )
-        return (
-            replace(matrix, type=type)
-            if matrix and narrow.index_bytes == type.index_bytes
-            else None
-        )
+        if len(columns) == 1 and is_spark_vector(columns[0].type):
+            return _csr_of_vectors(columns[0], self.dense[0][1], type)
+        return _csr_of_columns(columns, type)
 
     def _indexed(self, batch: pa.RecordBatch, name: str, first_row: int) -> Entries:
-        column = _Column(self, name, first_row)
+        column = _BatchColumn(self, name, first_row)
         rows, indices = column.flattened(batch[name])
-        columns, values = checked_indices(rows, indices, self.options, column.place), None
+        columns = checked_indices(rows, indices, self.options, column.place)
+        values = None
         if self.values is not None:
-            column = _Column(self, self.values, first_row)
+            column = _BatchColumn(self, self.values, first_row)
             value_rows, values = column.flattened(batch[self.values])
             column.require_equal_lengths(rows, value_rows, len(batch))
         entries = checked(Entries(rows, columns, values), self.options, column.place)
@@ -198,7 +111,36 @@ class TableMatrix:
 
 
 @dataclass(frozen=True, slots=True)
-class _Column:
+class SideBySide:
+    """Reads the hashes and the numbers in a `columns=` list as one matrix.
+
+    Its readers all take Arrow batches, or all take the cells of a CSV file.
+    """
+
+    readers: tuple[Any, ...]
+    widths: tuple[int, ...]
+    dtype: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column for reader in self.readers for column in reader.columns)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(sum(self.widths), dtype=self.dtype)
+
+    def read(self, rows: Any, first_row: int) -> Entries:
+        found = []
+        first_column = 0
+        for reader, width in zip(self.readers, self.widths, strict=True):
+            entries = reader.read(rows, first_row)
+            found.append(entries._replace(columns=entries.columns + first_column))
+            first_column += width
+        return Entries.joined(found)
+
+
+@dataclass(frozen=True, slots=True)
+class _BatchColumn:
     """One column of one batch. Rows count from the batch's first, except in messages."""
 
     matrix: TableMatrix
@@ -226,8 +168,9 @@ class _Column:
         self.refuse(differs, "its indices and values differ in number. Correct the row.")
 
     def flattened(self, array: pa.Array) -> tuple[Array, Array]:
-        """Each number's row, and the numbers. A null list is an empty one."""
-        rows, array = np.arange(len(array)), _decoded(array)
+        """Returns each number's row, and the numbers. A null list is an empty one."""
+        rows = np.arange(len(array))
+        array = decoded(array)
         if pa.types.is_null(array.type):
             return rows[:0], rows[:0]
         if not is_number(array.type):
@@ -246,9 +189,8 @@ class _Column:
             rows, values = self.flattened(array)
             self._require_width(np.bincount(rows, minlength=len(array)), width)
             columns = np.arange(len(rows)) - rows * width
-        return checked(
-            Entries(rows, columns, values).where(values != 0), self.matrix.options, self.place
-        )
+        entries = Entries(rows, columns, values).where(values != 0)
+        return checked(entries, self.matrix.options, self.place)
 
     def _vectors(self, array: pa.Array, width: int) -> tuple[Array, Array, Array]:
         is_sparse = array.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
@@ -256,9 +198,8 @@ class _Column:
         rows, values = self.flattened(array.field("values"))
         index_rows, indices = self.flattened(array.field("indices"))
         self.require_equal_lengths(rows[is_sparse[rows]], index_rows, len(array))
-        self.refuse(
-            (indices < 0) | (indices >= width), "an index lies outside the vector.", index_rows
-        )
+        is_outside = (indices < 0) | (indices >= width)
+        self.refuse(is_outside, "an index lies outside the vector.", index_rows)
         columns = np.arange(len(rows)) - np.searchsorted(rows, np.arange(len(array)))[rows]
         columns[is_sparse[rows]] = indices
         return rows, columns, values
@@ -272,12 +213,124 @@ class _Column:
         self.refuse(widths != width, problem)
 
 
+def _csr_of_lists(
+    indices: pa.Array, values: pa.Array | None, type: MatrixType, base: int, *, keeps_zeros: bool
+) -> Csr | None:
+    """Views lists as CSR rows if they are sorted and in range, as nearly all are; else None."""
+    flat_indices = _flat(indices)
+    if flat_indices is None:
+        return None
+    offsets, columns = flat_indices
+    if columns.dtype.kind != "i" or not _is_tidy(offsets, columns, base, type.n_columns):
+        return None
+    columns = (columns - base if base else columns).astype(type.index_dtype, copy=False)
+    if values is None:
+        return Csr(type, offsets, columns, None)
+    flat_values = _flat(values)
+    if flat_values is None:
+        return None
+    value_offsets, numbers = flat_values
+    if not np.array_equal(offsets, value_offsets) or not is_storable(numbers, type.dtype):
+        return None
+    with np.errstate(under="ignore"):
+        numbers = numbers.astype(type.dtype, copy=False)
+    return Csr(type, offsets, columns, numbers) if keeps_zeros or numbers.all() else None
+
+
+def _csr_of_columns(columns: Sequence[pa.Array], type: MatrixType) -> Csr | None:
+    """Makes CSR rows of columns of one plain type without nulls; else None."""
+    kinds = {column.type for column in columns}
+    if len(kinds) > 1 or not _is_plain(kinds.pop()) or any(c.null_count for c in columns):
+        return None
+    block = pa.concat_arrays(columns).to_numpy().reshape(len(columns), -1).T
+    is_kept = np.ascontiguousarray(block != 0)
+    rows, places = np.divmod(np.flatnonzero(is_kept), len(columns))
+    values = block[rows, places]
+    if not is_storable(values, type.dtype):
+        return None
+    with np.errstate(under="ignore"):
+        values = values.astype(type.dtype, copy=False)
+    offsets = offsets_of(np.count_nonzero(is_kept, axis=1))
+    return Csr(type, offsets, places.astype(type.index_dtype), values) if values.all() else None
+
+
+def _csr_of_vectors(vectors: pa.Array, width: int, type: MatrixType) -> Csr | None:
+    """Views Spark ML vectors as CSR rows if all are sparse and tidy; else None."""
+    kinds, sizes = (vectors.field(n).to_numpy(zero_copy_only=False) for n in ("type", "size"))
+    if vectors.null_count or (kinds != _SPARSE_VECTOR).any() or (sizes != width).any():
+        return None
+    narrow = replace(type, n_columns=width)
+    indices, values = vectors.field("indices"), vectors.field("values")
+    matrix = _csr_of_lists(indices, values, narrow, 0, keeps_zeros=False)
+    if not matrix or narrow.index_bytes != type.index_bytes:
+        return None
+    return replace(matrix, type=type)
+
+
+def _is_plain(type: pa.DataType) -> bool:
+    return pa.types.is_integer(type) or type in (pa.float32(), pa.float64())
+
+
+def _flat(lists: pa.Array) -> tuple[Array, Array] | None:
+    """Returns the offsets, from 0, and the items of lists of plain numbers; else None."""
+    if not (pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)):
+        return None
+    offsets, items = lists.offsets, lists.flatten()
+    if items.null_count or not _is_plain(items.type):
+        return None
+    offsets = numpy_view(offsets, f"int{offsets.type.bit_width}").astype(np.int64)
+    offsets -= offsets[0]
+    numbers = numpy_view(items, items.type.to_pandas_dtype())
+    return (offsets, numbers) if offsets[-1] == len(numbers) else None
+
+
+@kernel
+def _is_tidy(offsets: Array, indices: Array, base: int, n_columns: int) -> bool:
+    """Tells whether each row's indices ascend and are in range.
+
+    It counts the falls in one vectorised loop, and then excuses those where a row starts.
+    """
+    n_falls, later = 0, indices[1:]
+    for i in range(len(later)):
+        n_falls += later[i] <= indices[i]
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        if start > stop:
+            return False
+        if start < stop:
+            if indices[start] < base or indices[stop - 1] - base >= n_columns:
+                return False
+            n_falls -= start > 0 and indices[start] <= indices[start - 1]
+    return n_falls == 0
+
+
+def _can_be_matrix(type: pa.DataType) -> bool:
+    item = type.value_type if is_list(type) else type
+    return is_number(item) or pa.types.is_null(item) or is_spark_vector(type)
+
+
+def _vector_widths(vectors: pa.Array) -> Array:
+    is_sparse = vectors.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
+    return np.where(
+        is_sparse, vectors.field("size").fill_null(0), list_lengths(vectors.field("values"))
+    )
+
+
+def _width(first_row: pa.Array) -> int:
+    if not pa.types.is_nested(first_row.type):
+        return 1
+    if is_spark_vector(first_row.type):
+        return int(_vector_widths(first_row).sum())
+    return int(list_lengths(first_row).sum())
+
+
 def row_place(file_name: str, row: int, column: str, options: ReadOptions) -> str:
+    """Names a cell, for a message."""
     place = f"{file_name}, row {row} (counting from 0), column {column!r}"
     return place + (f" of the field {options.field!r}" if options.field else "")
 
 
-def _decoded(array: pa.Array) -> pa.Array:
+def decoded(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
@@ -298,17 +351,13 @@ def is_list(type: pa.DataType) -> bool:
     return any(is_kind(type) for is_kind in kinds)
 
 
-def _is_list_of(type: pa.DataType, is_item: Any) -> bool:
-    return is_list(type) and bool(is_item(type.value_type))
-
-
 def is_spark_vector(type: pa.DataType) -> bool:
     fields = {"type", "size", "indices", "values"}
     return pa.types.is_struct(type) and {field.name for field in type} == fields
 
 
 def as_floats(decimals: pa.Array) -> pa.Array:
-    """By way of text, since Arrow's own cast can miss the nearest float."""
+    """Converts decimals by way of text, since Arrow's own cast can miss the nearest float."""
     return decimals.cast(pa.string()).cast(pa.float64())
 
 
@@ -316,46 +365,3 @@ def list_lengths(lists: pa.Array) -> Array:
     import pyarrow.compute as pc  # slow to import
 
     return np.asarray(pc.list_value_length(lists).fill_null(0))
-
-
-def _vector_widths(vectors: pa.Array) -> Array:
-    is_sparse = vectors.field("type").to_numpy(zero_copy_only=False) == _SPARSE_VECTOR
-    return np.where(
-        is_sparse, vectors.field("size").fill_null(0), list_lengths(vectors.field("values"))
-    )
-
-
-def _width(first_row: pa.Array) -> int:
-    if not pa.types.is_nested(first_row.type):
-        return 1
-    return int(
-        (_vector_widths if is_spark_vector(first_row.type) else list_lengths)(first_row).sum()
-    )
-
-
-# The items of a `columns=` list, as one matrix.
-
-
-@dataclass(frozen=True, slots=True)
-class SideBySide:
-    """Hashes and columns of numbers as one matrix. Its readers all take batches, or all cells."""
-
-    readers: tuple[Any, ...]
-    widths: tuple[int, ...]
-    dtype: str
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(column for reader in self.readers for column in reader.columns)
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(sum(self.widths), dtype=self.dtype)
-
-    def read(self, rows: Any, first_row: int) -> Entries:
-        parts, first_column = [], 0
-        for reader, width in zip(self.readers, self.widths, strict=True):
-            entries = reader.read(rows, first_row)
-            parts.append(entries._replace(columns=entries.columns + first_column))
-            first_column += width
-        return Entries.joined(parts)

@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.errors import InputError
-from daskload.formats.source import ReadOptions
+from daskload.formats.source import FieldReader, ReadOptions
 from daskload.formats.tables.column_choice import Columns, Hash, hashed_parts, names_in
-from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.matrices import SideBySide, TableMatrix, is_number
@@ -31,7 +30,7 @@ class TypedTable(Protocol):
 def matrix_readers(
     table: TypedTable, options: ReadOptions, *, labels_are_names: bool
 ) -> dict[str, FieldReader]:
-    """Of the matrices whose columns the options name."""
+    """Returns readers of the features and the labels, where the options name their columns."""
     matrices = {FEATURES: options, LABELS: options.for_labels()}
     return {
         name: _matrix_reader(table, each, are_names=labels_are_names)
@@ -41,7 +40,7 @@ def matrix_readers(
 
 
 def column_names(table: TypedTable, readers: Mapping[str, FieldReader]) -> dict[str, list[str]]:
-    """Of each matrix that is plain columns side by side."""
+    """Names the columns of each matrix that is plain numbers side by side."""
     return {
         name: list(reader.columns)
         for name, reader in readers.items()
@@ -52,6 +51,7 @@ def column_names(table: TypedTable, readers: Mapping[str, FieldReader]) -> dict[
 
 
 def choose_columns(table: TypedTable, problem: str, options: ReadOptions) -> InputError:
+    """Makes an error that asks the user to choose among the columns."""
     listed = ", ".join(f"{name} ({type})" for name, type in table.types.items())[:1000]
     return InputError(f"{table.name} {problem}. Pass {options.keyword('columns')}= from: {listed}.")
 
@@ -60,15 +60,18 @@ def _matrix_reader(table: TypedTable, options: ReadOptions, *, are_names: bool) 
     columns: Columns = options.columns or ()
     names = names_in(columns)
     counts = Counter(table.columns)
-    if missing := [name for name in names if not counts[name]]:
+    missing = [name for name in names if not counts[name]]
+    if missing:
         raise choose_columns(table, f"has no column {missing[0]!r}", options)
-    if repeated := [name for name in names if counts[name] > 1]:
+    repeated = [name for name in names if counts[name] > 1]
+    if repeated:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
     if options.is_labels:
         reader = LabelReader.of(table.name, columns, table.types[names[0]], are_names=are_names)
         if reader is not None:
             return reader
-    if not (parts := hashed_parts(columns)):
+    parts = hashed_parts(columns)
+    if not parts:
         return _numbers_reader(table, options)
     readers = [
         HashedMatrix.of(table.name, table.types, options, part)

@@ -54,26 +54,28 @@ def _is_flat(type: pa.DataType) -> bool:
 
 NUMBER = Holds("a number", lambda type: _is_flat(type) and _is_numbers(type), pa.float64())
 NUMBERS = Holds("a number or a list of numbers", _is_numbers, pa.list_(pa.float64()))
-TOKENS = Holds("a string, an integer or a list of them", can_hash, pa.large_string(), True)
+TOKENS = Holds(
+    "a string, an integer or a list of them", can_hash, pa.large_string(), is_textual=True
+)
 # One string may be a sentence, or a list that was written out, and would be one unseen token.
 TOKEN_LISTS = Holds(
     "a list of tokens, as the training data had,",
     lambda type: can_hash(type) and not _is_flat(type),
     pa.large_list(pa.large_string()),
-    True,
+    is_textual=True,
 )
 PADDED = Holds(
     "text, since the training file had leading zeros (in pandas, read it with dtype=str),",
     lambda type: _is_flat(type) and is_text(_item_of(type)),
     pa.large_string(),
-    True,
+    is_textual=True,
 )
-CATEGORY = Holds("a string or an integer", _is_flat, pa.large_string(), True)
-LABEL_NAMES = Holds("a label or a list of labels", _is_labels, pa.large_string(), True)
+CATEGORY = Holds("a string or an integer", _is_flat, pa.large_string(), is_textual=True)
+LABEL_NAMES = Holds("a label or a list of labels", _is_labels, pa.large_string(), is_textual=True)
 
 
 def values_of(type: pa.DataType, width: int | None = None) -> Holds:
-    """A number of this type; or, with a width, a list of so many. Floats are rounded later."""
+    """Asks for a number of this type, or a list of `width` of them. Floats are rounded later."""
     is_whole = pa.types.is_integer(type)
     if width is None:
         if is_whole:
@@ -85,9 +87,9 @@ def values_of(type: pa.DataType, width: int | None = None) -> Holds:
 
 
 def times(type: pa.DataType) -> Holds:
-    """Times of this type, which may also be written in ISO 8601."""
+    """Asks for times of this type, which may also be written in ISO 8601."""
     zone = "with" if getattr(type, "tz", None) else "without"
-    return Holds(f"a time {zone} a time zone", lambda found: pa.types.is_temporal(found), type)
+    return Holds(f"a time {zone} a time zone", pa.types.is_temporal, type)
 
 
 class Records:
@@ -97,7 +99,8 @@ class Records:
         self._rows: Sequence[Mapping[str, Any]] = ()
         self._table: MemoryTable | None = None
         if isinstance(records, list | tuple):
-            self._rows, self.n_rows = records, len(records)
+            self._rows = records
+            self.n_rows = len(records)
             if not all(issubclass(kind, Mapping) for kind in set(map(type, records))):
                 number = next(n for n, each in enumerate(records) if not isinstance(each, Mapping))
                 raise InputError(
@@ -110,7 +113,7 @@ class Records:
 
     @property
     def columns(self) -> list[str]:
-        """Those that any record has."""
+        """The columns that any record has."""
         if self._table is not None:
             return self._table.columns
         return list(dict.fromkeys(chain.from_iterable(self._rows)))
@@ -120,7 +123,7 @@ class Records:
         return self._table.columns if self._table is not None else self._rows[0].keys()
 
     def present(self, columns: Sequence[str]) -> set[str]:
-        """Those of these that any record has."""
+        """Returns those of `columns` that any record has."""
         if self._table is not None:
             return set(columns).intersection(self._table.columns)
         return {column for column in columns if any(column in row for row in self._rows)}
@@ -128,11 +131,10 @@ class Records:
     def strings(
         self, columns: Sequence[str], padded: Collection[str], *, only_tidy: bool
     ) -> pa.Array | None:
-        """The cells of these columns, row after row; None unless all are strings or integers.
+        """Returns these columns' cells row after row, in one call to Arrow, which is quick.
 
-        One call to Arrow costs a small request far less than a call for each column. With
-        `only_tidy`, it is also None if `as_cells` might change any. So it is for an integer in one
-        of the `padded` columns.
+        It returns None unless all are strings or integers, and for an integer in one of the
+        `padded` columns. With `only_tidy`, it does so too if `as_cells` might change any cell.
         """
         if self._table is not None:
             return None
@@ -157,6 +159,7 @@ class Records:
         return None
 
     def array(self, column: str, holds: Holds) -> pa.Array:
+        """Returns a column as Arrow, or names the record that does not hold what it must."""
         if self._table is not None and column not in self._table.columns:
             raise InputError(
                 f"The table lacks the column {column!r}. Add it, or rename the one that holds it. "
@@ -187,7 +190,7 @@ class Records:
 
 
 def as_cells(array: pa.Array, *, are_whole: bool, boolean: str) -> pa.Array:
-    """The text that a CSV file's reader gives for these values, had pandas written them.
+    """Gives values the text that the CSV reader would, had pandas written them to a file.
 
     Booleans are written in the case of the word `boolean`.
     """
@@ -220,7 +223,7 @@ def _fitted(array: pa.Array, holds: Holds) -> pa.Array:
 
 
 def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
-    """The slow way, for cells that Arrow could not give one type, or that hold the wrong one."""
+    """Converts cell by cell, where Arrow found no one type for the column, or the wrong one."""
     arrays = []
     for number, cell in enumerate(cells):
         try:
@@ -237,9 +240,15 @@ def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
         try:
             arrays[number] = pa.nulls(1, type) if array.null_count else array.cast(type)
         except _UNFIT:
-            what = "a number" if is_number(first) else "a list" if is_list(first) else str(first)
-            raise _unfit(number, column, cells[number], f"{what}, as in other records,") from None
+            what = f"{_in_words(first)}, as in other records,"
+            raise _unfit(number, column, cells[number], what) from None
     return pa.concat_arrays(arrays)
+
+
+def _in_words(type: pa.DataType) -> str:
+    if is_number(type):
+        return "a number"
+    return "a list" if is_list(type) else str(type)
 
 
 def _of_cell(cell: Any, holds: Holds) -> pa.Array:
@@ -255,10 +264,12 @@ def _as_texts(arrays: list[pa.Array], column: str) -> pa.Array:
     """Joins cells as strings; or as lists of them, if any is a list."""
     items = [array.flatten() if is_list(array.type) else array for array in arrays]
     for number, array in enumerate(items):
-        for value in array.to_pylist() if pa.types.is_floating(array.type) else ():
+        if not pa.types.is_floating(array.type):
+            continue
+        for value in array.to_pylist():
             if value is not None and not value.is_integer():
                 raise _unfit(number, column, value, "a string or an integer")
-    strings = pa.concat_arrays(list(map(as_strings, items)))
+    strings = pa.concat_arrays([as_strings(array) for array in items])
     if not any(is_list(array.type) for array in arrays):
         return strings
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, items)]), strings)

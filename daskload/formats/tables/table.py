@@ -1,4 +1,4 @@
-"""A table, in a file or in memory, as a source of fields."""
+"""Makes a `Source` of a table, in a file or in memory, and chooses the readers of its fields."""
 
 import json
 from collections import Counter
@@ -11,8 +11,8 @@ import pyarrow as pa
 from daskload.core.builtin_fields import ROW_NAME
 from daskload.core.errors import InputError
 from daskload.core.schema import CategoryType
-from daskload.formats.source import LabelColumn, Piece, Source
-from daskload.formats.tables.field_readers import FieldReader, reader_for
+from daskload.formats.source import FieldReader, LabelColumn, Piece, Source
+from daskload.formats.tables.field_readers import reader_for
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.labels import LabelReader
 
@@ -22,6 +22,8 @@ SOURCE_ROWS_KEY = b"daskload.n_source_rows"  # of the dataset that its row ids b
 
 
 class Table(Protocol):
+    """What a format provides so that its columns can be fields."""
+
     @property
     def name(self) -> str: ...
 
@@ -33,10 +35,10 @@ class Table(Protocol):
 
     @property
     def metadata(self) -> Mapping[bytes, bytes] | None:
-        """Of its Arrow schema."""
+        """The metadata of its Arrow schema."""
 
     def sample(self, column: str) -> pa.Array:
-        """The first row that is not null, or no row. Only a list's needs to be the real one."""
+        """Returns the first row that is not null, or no row. Only a list's must be real."""
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]: ...
 
@@ -47,19 +49,20 @@ def field_readers(
     counts = Counter(table.columns)
     for spec in specs:
         for column in spec.columns:
-            if (count := counts[column]) != 1:
+            count = counts[column]
+            if count != 1:
+                how_many = f"{count} columns" if count else "no column"
                 raise InputError(
-                    f"{table.name} has {count or 'no'} column{'s' * (count > 1)} {column!r} for "
-                    f"the field {spec.name!r}. Choose from: {', '.join(table.columns)[:1000]}."
+                    f"{table.name} has {how_many} {column!r} for the field {spec.name!r}. Choose "
+                    f"from: {', '.join(table.columns)[:1000]}."
                 )
     # A matrix's rows differ in length, so one of them would show nothing.
     no_rows = getattr(table, "no_rows", table.sample)
-    return {
-        spec.name: reader_for(
-            spec, table.name, no_rows if spec.form in ("indices", "hash") else table.sample, dtype
-        )
-        for spec in specs
-    }
+    readers = {}
+    for spec in specs:
+        sample = no_rows if spec.form in ("indices", "hash") else table.sample
+        readers[spec.name] = reader_for(spec, table.name, sample, dtype)
+    return readers
 
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
@@ -84,13 +87,14 @@ def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: 
 
 
 def pandas_metadata(table: Table, key: str) -> list[Any]:
+    """Returns a list from the metadata that pandas left in the table, or an empty one."""
     with suppress(KeyError, TypeError, ValueError):
         return list(json.loads((table.metadata or {})[b"pandas"])[key])
     return []
 
 
 def row_bytes(sample: pa.RecordBatch | pa.Table) -> int:
-    """About what a row takes once read. For repeated strings, that is far more than is stored."""
+    """Estimates a row's size once read. For repeated strings, that is far more than is stored."""
     n_bytes = 0.0
     for column in sample.columns:
         for array in getattr(column, "chunks", [column])[:1]:

@@ -12,9 +12,8 @@ import pyarrow as pa
 from daskload.core.casting import common_type, ticks_per_unit
 from daskload.core.errors import InputError
 from daskload.core.schema import DenseType
-from daskload.formats.source import Entries, Source, Values
-from daskload.formats.tables.field_readers import FieldReader
-from daskload.formats.tables.matrices import TableMatrix
+from daskload.formats.source import Entries, FieldReader, Source, Values
+from daskload.formats.tables.matrices import TableMatrix, decoded
 
 
 def widened(sources: Sequence[Source]) -> list[Source]:
@@ -25,13 +24,14 @@ def widened(sources: Sequence[Source]) -> list[Source]:
     wider: dict[str, DenseType | str] = {}
     for name in sources[0].readers if sources else ():
         readers = [source.readers[name] for source in sources if name in source.readers]
-        if type := _common_number(readers) or _common_matrix_dtype(readers):
+        type = _common_number(readers) or _common_matrix_dtype(readers)
+        if type:
             wider[name] = type
     return [_with_types(source, wider) for source in sources] if wider else list(sources)
 
 
 def _common_number(readers: list[FieldReader]) -> DenseType | None:
-    """Returns None unless they differ, and one type can hold them all."""
+    """Returns the type that holds all their numbers, or None if they agree or none does."""
     first, *others = {reader.shape for reader in readers}
     if not others or not isinstance(first, DenseType):
         return None
@@ -63,13 +63,13 @@ def _with_types(source: Source, types: Mapping[str, DenseType | str]) -> Source:
     return replace(
         source,
         fields={**source.fields, **{name: reader.shape for name, reader in changed.items()}},
-        pieces=list(map(with_readers, source.pieces)),
+        pieces=[with_readers(piece) for piece in source.pieces],
         readers={**source.readers, **changed},
     )
 
 
 def _with_type(file: str, reader: Any, type: DenseType | str) -> FieldReader:
-    """A reader of numbers converts to its type, and refuses a value that would not stay exact."""
+    """Makes a reader convert to `type`. It then refuses a value that would not stay exact."""
     unchanged: FieldReader = reader
     if isinstance(type, str):
         if isinstance(reader, TableMatrix):
@@ -103,8 +103,7 @@ class _FinerTime:
         import pyarrow.compute as pc  # slow to import
 
         [column] = self.columns
-        times = batch[column]
-        times = times.dictionary_decode() if pa.types.is_dictionary(times.type) else times
+        times = decoded(batch[column])
         ticks = times.view(f"int{times.type.bit_width}").cast(pa.int64())
         try:
             ticks = pc.multiply_checked(ticks, self.factor)
