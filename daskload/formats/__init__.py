@@ -1,1 +1,1 @@
-"""The formats that daskload reads and writes. Each module or package is found by itself."""
+"""Reads and writes other programs' formats. `source` and `export` say what a format provides."""

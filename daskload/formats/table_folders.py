@@ -1,4 +1,8 @@
-"""Folders in which a writer such as Spark, Hive or Dask has left one table in many files."""
+"""Finds the files of a table that a writer such as Spark, Hive or Dask has left in a folder.
+
+In a plain folder, the files' names and formats decide. In a lake, a log says which files hold the
+table today: Delta's is read, and Hudi and Iceberg are refused.
+"""
 
 from __future__ import annotations
 
@@ -29,38 +33,47 @@ PARALLEL_REQUESTS = 16
 # Spark's and Dask's, Hive's, Athena's, and Snowflake's and DuckDB's.
 _PART = re.compile(r"part[-_.]|\d+\.part\b|\d{6}_\d+|\d{8}_\d{6}_\d{5}_|data_\d")
 _UNFINISHED = re.compile(r"(\.(bak|tmp|temp|old|orig|crc)|~|_COPYING_)$|\.inprogress\b")
-_RECORD = re.compile(
+_BOOKKEEPING = re.compile(
     r"_(SUCCESS|metadata|common_metadata|temporary|delta_log|spark_metadata|change_data)$"
     r"|_(started|committed)_|\.(hoodie|DS_Store$|_)|.*\.crc$|deletion_vector_.*\.bin$"
 )
 
 logger = logging.getLogger("daskload")
 
+_DELTA_LOG = "_delta_log"
+_EXPORT_IT = "Write its rows to plain Parquet with the engine that owns it, and convert that."
+# Reader features that leave the data files plain Parquet, or whose use shows in the log.
+_HONOURED = {
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
+    "variantType-preview",
+}
+_USED_OF_ADDS = ("path", "partition", "deletion_vector")
 
-def is_record(name: str) -> bool:
-    """Whether writers keep their own notes under this name."""
-    return bool(_RECORD.match(name))
+_ICEBERG_METADATA = re.compile(r"(v\d+|\d{5,}-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 
 
 def parts_in(
     folder: Location, entries: list[Entry], format: Format | None, compression: str | None
 ) -> tuple[Format | None, list[Location]]:
-    """The format and the files of the table that `entries`, all below `folder`, hold.
+    """Returns the format and the files of the table that `entries`, all below `folder`, hold.
 
     Any Parquet files make a table. Text files do only if their writer's names or its `_SUCCESS`
     show that they belong together, or if their format was given.
     """
     files = [e for e in entries if not e.is_folder and not _UNFINISHED.search(e.location.name)]
-    if (log := folder / "_spark_metadata").is_folder():
+    log = folder / "_spark_metadata"
+    if log.is_folder():
         committed = _committed_names(log)
         files = [e for e in files if e.location.name in committed]
     found = in_parallel(partial(_format_of, compression), files, PARALLEL_REQUESTS)
     # Hive and Spark write an empty file for a task without rows.
     kinds = [(e, f) for e, f in zip(files, found, strict=True) if e.stamp.n_bytes or f]
-    if format is None:
-        is_marked = (folder / "_SUCCESS").exists()
-        formats = [f for e, f in kinds if f and f.has_parts and (is_marked or _is_part(e, f))]
-        format = max(formats, key=lambda f: (f.name == "parquet", formats.count(f)), default=None)
+    format = format or _table_format(folder, kinds)
     if format is None or not format.has_parts:
         return format, []
     # A part that shows no format is kept, so that it is read or refused, and never just lost.
@@ -70,21 +83,18 @@ def parts_in(
         for e, f in kinds
         if f is format or (f is None and _is_part(e) and (is_text or "." not in e.location.name))
     ]
-    if is_text and (strays := [file for file in kept if not _PART.match(file.name)]) != kept:
-        kept = [file for file in kept if _PART.match(file.name)]
-        if strays:  # such as the parts, merged
-            logger.warning(
-                "%s is not named like the parts beside it, so it is left out (with %d more). To "
-                "read it too, give a list or a glob.",
-                *(strays[0], len(strays) - 1),
-            )
+    if is_text:
+        kept = _without_strays(kept)
     paths = {file.path for file in kept}
     others = [e.location for e, _ in kinds if _is_part(e) and e.location.path not in paths]
     if kept and others:
         logger.warning(
             "%s is named like a part of the %s table in %s, but is in another format, so it is "
             "left out (with %d more).",
-            *(others[0], format.name, folder, len(others) - 1),
+            others[0],
+            format.name,
+            folder,
+            len(others) - 1,
         )
     return format, natural_order(kept)
 
@@ -94,8 +104,34 @@ def visible_entries(folder: Location) -> list[Entry]:
     return list(folder.walk(skip=lambda name: is_hidden(name) and not re.match(r"_\w+=", name)))
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Tells whether a name is one of those that writers keep their own notes under."""
+    return bool(_BOOKKEEPING.match(name))
+
+
+def _table_format(folder: Location, kinds: list[tuple[Entry, Format | None]]) -> Format | None:
+    """Chooses Parquet if any file is in it, and otherwise the commonest format of the parts."""
+    is_marked = (folder / "_SUCCESS").exists()
+    formats = [f for e, f in kinds if f and f.has_parts and (is_marked or _is_part(e, f))]
+    return max(formats, key=lambda f: (f.name == "parquet", formats.count(f)), default=None)
+
+
+def _without_strays(files: list[Location]) -> list[Location]:
+    """Where some files are named like parts, drops the others, such as a merged copy of them."""
+    parts = [file for file in files if _PART.match(file.name)]
+    strays = [file for file in files if not _PART.match(file.name)]
+    if parts and strays:
+        logger.warning(
+            "%s is not named like the parts beside it, so it is left out (with %d more). To "
+            "read it too, give a list or a glob.",
+            strays[0],
+            len(strays) - 1,
+        )
+    return parts or files
+
+
 def _committed_names(log: Location) -> set[str]:
-    """A Spark stream lists its files, and leaves those of failed batches lying among them."""
+    """Reads a Spark stream's list of its files. Failed batches leave others among them."""
     files = [log / name for name in log.names() if re.fullmatch(r"\d+(\.compact)?", name)]
     texts = in_parallel(Location.read, files, PARALLEL_REQUESTS)
     paths = (path for text in texts for path in re.findall(rb'"path":"([^"]*)"', text))
@@ -111,30 +147,117 @@ def _format_of(compression: str | None, entry: Entry) -> Format | None:
     return recognised(file, among_parts=True)
 
 
-# Reads a Delta table's log: its current files, their partition values, and its schema.
+class Lakes:
+    """Finds the table that a folder belongs to. Each folder is listed once."""
 
-LOG = "_delta_log"
-EXPORT = "Write its rows to plain Parquet with the engine that owns it, and convert that."
-# Reader features that leave the data files plain Parquet, or whose use shows in the log.
-_HONOURED = {
-    "columnMapping",
-    "deletionVectors",
-    "timestampNtz",
-    "v2Checkpoint",
-    "vacuumProtocolCheck",
-    "variantType",
-    "variantType-preview",
-}
-_USED = ("path", "partition", "deletion_vector")
+    def __init__(self) -> None:
+        self._roots: dict[str, Lake | None] = {}
+
+    def around(self, folders: Iterable[Location]) -> dict[str, LakeFolder]:
+        """Finds the nearest table at or above each folder. Returns those in one, by address.
+
+        A writer may spread its files over folders of any name, so all above are looked at.
+        """
+        distinct = {str(folder): folder for folder in folders}
+        # A link may lead into a table, and a table's partition may be a link that leads out.
+        spellings = {name: [_resolved(folder), folder] for name, folder in distinct.items()}
+        unseen = {
+            str(above): above
+            for pair in spellings.values()
+            for folder in pair
+            for above in _upwards(folder)
+            if str(above) not in self._roots
+        }
+        lakes = in_parallel(_lake_at, unseen.values(), PARALLEL_REQUESTS)
+        self._roots.update(zip(unseen, lakes, strict=True))
+        nearest = {name: self._nearest(a) or self._nearest(b) for name, (a, b) in spellings.items()}
+        return {name: found for name, found in nearest.items() if found}
+
+    def _nearest(self, folder: Location) -> LakeFolder | None:
+        for above in _upwards(folder):
+            lake = self._roots[str(above)]
+            if lake:
+                return LakeFolder(lake, folder.path)
+        return None
 
 
-def current_files(root: Location) -> dict[str, Membership]:
-    """Returns the files of the table's latest version, by path and in order."""
+@dataclass(frozen=True)
+class Lake:
+    """A Delta, Hudi or Iceberg table."""
+
+    kind: str
+    root: Location
+
+    def __str__(self) -> str:
+        return f"{self.kind} table {self.root}"
+
+    @cached_property
+    def folders(self) -> dict[str, dict[str, Membership]]:
+        """The current files below each folder, in order. Their paths start from that folder."""
+        if self.kind != "Delta":
+            raise InputError(
+                f"{self.root} is an Apache {self.kind} table, whose files may hold deleted and "
+                f"outdated rows. {_EXPORT_IT}"
+            )
+        folders: dict[str, dict[str, Membership]] = defaultdict(dict)
+        for path, membership in _delta_files(self.root).items():
+            folder = path
+            while len(folder) > len(self.root.path):
+                folder = folder.rpartition("/")[0]
+                folders[folder][path.removeprefix(f"{folder}/")] = membership
+        return dict(folders)
+
+
+@dataclass(frozen=True)
+class LakeFolder:
+    """The root of a table, or a folder within it."""
+
+    lake: Lake
+    path: str
+
+    @property
+    def current_files(self) -> dict[str, Membership]:
+        return self.lake.folders.get(self.path, {})
+
+
+def _resolved(folder: Location) -> Location:
+    return replace(folder, path=folder.place) if folder.is_local else folder
+
+
+def _upwards(folder: Location) -> Iterator[Location]:
+    """Yields the folder and its parents. What lies under a hidden name is no part of a table."""
+    yield folder
+    is_top = folder.is_web or folder.parent.path in ("", "/", folder.path)
+    is_outside = is_hidden(folder.name) and "=" not in folder.name
+    if not (is_top or is_outside):
+        yield from _upwards(folder.parent)
+
+
+def _lake_at(folder: Location) -> Lake | None:
+    try:
+        names = [] if folder.is_web else folder.names()
+        has_records = "metadata" in names and (folder / "metadata").is_folder()
+        records = (folder / "metadata").names() if has_records else []
+    except UnavailableError:
+        raise
+    except StorageError:  # one may be allowed to read a file, and not to list what is around it
+        return None
+    if _DELTA_LOG in names:
+        return Lake("Delta", folder)
+    if any(name.startswith(".hoodie") for name in names):
+        return Lake("Hudi", folder)
+    if any(_ICEBERG_METADATA.fullmatch(name) for name in records):
+        return Lake("Iceberg", folder)
+    return None
+
+
+def _delta_files(root: Location) -> dict[str, Membership]:
+    """Returns the files of a Delta table's latest version, by path and in order."""
     deltalake = library("deltalake", f"The Delta table {root}")
     # deltalake reads a copy of the log, so that any storage and any credentials of ours will do.
     with tempfile.TemporaryDirectory() as copy:
         fetch = partial(_fetch, root, Path(copy))
-        fetched = list(in_parallel(fetch, _log_files(root / LOG), PARALLEL_REQUESTS))
+        fetched = list(in_parallel(fetch, _log_files(root / _DELTA_LOG), PARALLEL_REQUESTS))
         try:
             for file in fetched:
                 _replace_spark_types(file)
@@ -145,7 +268,9 @@ def current_files(root: Location) -> dict[str, Membership]:
             schema = pa.schema(table.schema().to_arrow())
             actions = pa.table(table.get_add_actions(flatten=False))
             # Not the statistics, which may hold a year that Python cannot.
-            adds = actions.select([c for c in actions.column_names if c in _USED]).to_pylist()
+            adds = actions.select(
+                [c for c in actions.column_names if c in _USED_OF_ADDS]
+            ).to_pylist()
             keys = table.metadata().partition_columns
         except InputError:
             raise
@@ -153,17 +278,9 @@ def current_files(root: Location) -> dict[str, Membership]:
             reason = str(error).replace(copy, str(root)).splitlines()[0].rstrip(".")
             raise InputError(
                 f"The log of the Delta table {root} cannot be read: {reason}. If its own engine "
-                f"cannot read it either, restore {LOG}. Otherwise: {EXPORT}"
+                f"cannot read it either, restore {_DELTA_LOG}. Otherwise: {_EXPORT_IT}"
             ) from None
-    if any(add.get("deletion_vector") for add in adds):
-        _refuse_features(root, ["deletion vectors"])
-    if any(
-        f["metadata"].get("delta.columnMapping.physicalName", f["name"]) != f["name"]
-        for f in fields
-    ):
-        _refuse_features(root, ["column mapping"])
-    if any(re.match(r"/|\w+:/", add["path"]) for add in adds):
-        _refuse_features(root, ["files in another folder, as a shallow clone does"])
+    _require_plain_files(root, adds, fields)
     members = {
         (root / unquote(add["path"])).path: Membership(root.path, _keys(add, keys, schema), schema)
         for add in adds
@@ -172,24 +289,33 @@ def current_files(root: Location) -> dict[str, Membership]:
     return {file.path: members[file.path] for file in files}
 
 
+def _require_plain_files(
+    root: Location, adds: list[dict[str, Any]], fields: list[dict[str, Any]]
+) -> None:
+    """Refuses a table whose rows are not simply those of the Parquet files in its folder."""
+    if any(add.get("deletion_vector") for add in adds):
+        _refuse_features(root, ["deletion vectors"])
+    for field in fields:
+        stored_name = field["metadata"].get("delta.columnMapping.physicalName", field["name"])
+        if stored_name != field["name"]:
+            _refuse_features(root, ["column mapping"])
+    if any(re.match(r"/|\w+:/", add["path"]) for add in adds):
+        _refuse_features(root, ["files in another folder, as a shallow clone does"])
+
+
 def _log_files(log: Location) -> list[Location]:
-    """Commits before the last whole checkpoint are history, and may be very many."""
+    """Lists the log from its last whole checkpoint on. Earlier commits may be very many."""
     entries = (entry for entry in log.walk() if not entry.is_folder)
     # A .crc file only repeats what the commits say.
     files = [entry.location for entry in entries if not entry.location.name.endswith(".crc")]
-    versions = [
-        int(f.name[:20]) for f in files if re.fullmatch(r"\d{20}\.checkpoint\.parquet", f.name)
-    ]
-    first = max(versions, default=0)
-    return [
-        file
-        for file in files
-        if (
-            int(file.name[:20]) >= first
-            if file.name[:20].isdigit()
-            else file.parent.name == "_sidecars"
-        )
-    ]
+    checkpoints = [f for f in files if re.fullmatch(r"\d{20}\.checkpoint\.parquet", f.name)]
+    first = max((int(file.name[:20]) for file in checkpoints), default=0)
+
+    def is_needed(file: Location) -> bool:
+        version = file.name[:20]
+        return int(version) >= first if version.isdigit() else file.parent.name == "_sidecars"
+
+    return [file for file in files if is_needed(file)]
 
 
 def _fetch(root: Location, copy: Path, file: Location) -> Path:
@@ -203,8 +329,8 @@ def _replace_spark_types(file: Path) -> None:
     """Rewrites a log file's user-defined types, such as ML vectors, which deltalake refuses."""
     import pyarrow.parquet as pq
 
-    if file.suffix == ".json" and b"udt" in (text := file.read_bytes()):
-        actions = [json.loads(line) for line in text.splitlines() if line.strip()]
+    if file.suffix == ".json" and b"udt" in file.read_bytes():
+        actions = [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
         for action in actions:
             _store_plainly(action.get("metaData"))
         file.write_text("\n".join(map(json.dumps, actions)))
@@ -238,111 +364,5 @@ def _refuse_features(root: Location, features: list[str]) -> None:
     if features:
         raise InputError(
             f"The Delta table {root} uses {' and '.join(features)}, which daskload cannot honour. "
-            + EXPORT
+            + _EXPORT_IT
         )
-
-
-# Table formats whose log says which of a folder's Parquet files hold the table today.
-
-_ICEBERG_RECORD = re.compile(r"(v\d+|\d{5,}-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
-
-
-@dataclass(frozen=True)
-class Lake:
-    kind: str
-    root: Location
-
-    def __str__(self) -> str:
-        return f"{self.kind} table {self.root}"
-
-    @cached_property
-    def folders(self) -> dict[str, dict[str, Membership]]:
-        """The current files below each folder, in order. Their paths start from that folder."""
-        if self.kind != "Delta":
-            raise InputError(
-                f"{self.root} is an Apache {self.kind} table, whose files may hold deleted and "
-                f"outdated rows. {EXPORT}"
-            )
-        folders: dict[str, dict[str, Membership]] = defaultdict(dict)
-        for path, membership in current_files(self.root).items():
-            folder = path
-            while len(folder) > len(self.root.path):
-                folder = folder.rpartition("/")[0]
-                folders[folder][path.removeprefix(f"{folder}/")] = membership
-        return dict(folders)
-
-
-@dataclass(frozen=True)
-class LakeFolder:
-    """The root of a table, or a folder within it."""
-
-    lake: Lake
-    path: str
-
-    @property
-    def current_files(self) -> dict[str, Membership]:
-        return self.lake.folders.get(self.path, {})
-
-
-class Lakes:
-    """Finds the table that a folder belongs to. Each folder is listed once."""
-
-    def __init__(self) -> None:
-        self._roots: dict[str, Lake | None] = {}
-
-    def around(self, folders: Iterable[Location]) -> dict[str, LakeFolder]:
-        """Finds the nearest table at or above each folder. Returns those in one, by address.
-
-        A writer may spread its files over folders of any name, so all above are looked at.
-        """
-        distinct = {str(folder): folder for folder in folders}
-        # A link may lead into a table, and a table's partition may be a link that leads out.
-        spellings = {name: [_resolved(folder), folder] for name, folder in distinct.items()}
-        unseen = {
-            str(above): above
-            for pair in spellings.values()
-            for folder in pair
-            for above in _upwards(folder)
-            if str(above) not in self._roots
-        }
-        lakes = in_parallel(_lake_at, unseen.values(), PARALLEL_REQUESTS)
-        self._roots.update(zip(unseen, lakes, strict=True))
-        nearest = {name: self._nearest(a) or self._nearest(b) for name, (a, b) in spellings.items()}
-        return {name: found for name, found in nearest.items() if found}
-
-    def _nearest(self, folder: Location) -> LakeFolder | None:
-        for above in _upwards(folder):
-            if lake := self._roots[str(above)]:
-                return LakeFolder(lake, folder.path)
-        return None
-
-
-def _resolved(folder: Location) -> Location:
-    return replace(folder, path=folder.place) if folder.is_local else folder
-
-
-def _upwards(folder: Location) -> Iterator[Location]:
-    """Yields the folder and its parents. What lies under a hidden name is no part of a table."""
-    yield folder
-    is_top = folder.is_web or folder.parent.path in ("", "/", folder.path)
-    is_outside = is_hidden(folder.name) and "=" not in folder.name
-    if not (is_top or is_outside):
-        yield from _upwards(folder.parent)
-
-
-def _lake_at(folder: Location) -> Lake | None:
-    try:
-        names = [] if folder.is_web else folder.names()
-        has_records = "metadata" in names and (folder / "metadata").is_folder()
-        records = (folder / "metadata").names() if has_records else []
-    except UnavailableError:
-        raise
-    except StorageError:  # one may be allowed to read a file, and not to list what is around it
-        return None
-    if LOG in names:
-        return Lake("Delta", folder)
-    if any(name.startswith(".hoodie") for name in names):
-        return Lake("Hudi", folder)
-    if any(_ICEBERG_RECORD.fullmatch(name) for name in records):
-        return Lake("Iceberg", folder)
-    return None
