@@ -1,4 +1,7 @@
-"""Arrays given directly: SciPy, NumPy, `sparse` and Dask. One dimension is a column of labels."""
+"""Reads arrays that are given directly (SciPy, NumPy, `sparse`, Dask), and SciPy's `.npz` files.
+
+An array of one dimension is a column of labels.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ _CHUNK_BYTES = 4 * MIB
 
 
 def accept(source: Any, options: ReadOptions) -> list[Any]:
-    """The arrays to stack, each as a Dask array, a NumPy array, or SciPy's CSR, CSC or COO.
+    """Checks the arrays to stack, and returns each as Dask, NumPy, or SciPy's CSR, CSC or COO.
 
     Labels that are text become a table of one column.
     """
@@ -54,8 +57,39 @@ def accept(source: Any, options: ReadOptions) -> list[Any]:
     ]
 
 
+def open_array(array: Any, reading: Reading) -> Source:
+    if isinstance(array, MemoryTable):
+        reader = LabelReader(array.name, LABELS, is_text=True)
+        return table_source(array, {FEATURES: reader}, reading.range_bytes)
+    options = reading.options
+    name = _name(array)
+    pieces: list[Piece | Awaiting]
+    if _is_lazy(array):
+        corners = [offsets_of(sizes).tolist() for sizes in array.chunks]
+        pieces = []
+        for place, block in np.ndenumerate(array.to_delayed()):
+            corner = [corners[axis][i] for axis, i in enumerate(place)]
+            pieces.append(Awaiting(_CHUNK_BYTES, block, partial(_computed, name, options, corner)))
+    else:
+        pieces = list(ArrayPiece(name, options, array).split(reading.range_bytes))
+    return source_of(name, array.shape, array.dtype.kind, options, pieces)
+
+
+def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
+    sources = []
+    for file in files:
+        with _archive(file) as stream, np.load(stream, allow_pickle=False) as members:
+            n_rows, n_columns = members["shape"].tolist()
+        piece = _NpzPiece(file, reading.options)
+        sources.append(source_of(str(file), (n_rows, n_columns), "f", reading.options, [piece]))
+    return sources
+
+
+FORMAT = Format("npz", (".npz",), open_files, frozenset({"transpose"}))
+
+
 def column_names_of(array: Any) -> list[str] | None:
-    """Those of a DataFrame or an Arrow table. pandas numbers the columns that have none."""
+    """Returns a DataFrame's or an Arrow table's column names, if all are strings."""
     columns = getattr(array, "column_names", None) or getattr(array, "columns", ())
     names = list(columns) if len(getattr(array, "shape", ())) == 2 else []
     return names if names and all(isinstance(name, str) for name in names) else None
@@ -70,34 +104,32 @@ def size_of(array: Any) -> int:
 
 
 def stamp_of(array: Any) -> tuple[str, int, str]:
-    """Its name, size and version. A Dask array may read files that have changed, so it has none."""
+    """Returns an array's name, size and version.
+
+    A Dask array has no version, since it may read files that have changed.
+    """
     if isinstance(array, MemoryTable):
         return array.name, size_of(array), array.digest(array.columns)
     if _is_lazy(array):
         return _name(array), 0, ""
-    digest, n_bytes = hashlib.sha256(getattr(array, "format", "").encode()), 0
-    for part in _parts(array):
-        digest.update(part.dtype.str.encode())
-        digest.update(np.ascontiguousarray(part).data)
-        n_bytes += part.nbytes
+    digest = hashlib.sha256(getattr(array, "format", "").encode())
+    n_bytes = 0
+    for buffer in _buffers_of(array):
+        digest.update(buffer.dtype.str.encode())
+        digest.update(np.ascontiguousarray(buffer).data)
+        n_bytes += buffer.nbytes
     return _name(array), n_bytes, digest.hexdigest()
 
 
-def open_array(array: Any, reading: Reading) -> Source:
-    if isinstance(array, MemoryTable):
-        reader = LabelReader(array.name, LABELS, is_text=True)
-        return table_source(array, {FEATURES: reader}, reading.range_bytes)
-    options, name = reading.options, _name(array)
-    pieces: list[Piece | Awaiting]
-    if _is_lazy(array):
-        corners = [offsets_of(sizes).tolist() for sizes in array.chunks]
-        pieces = []
-        for place, block in np.ndenumerate(array.to_delayed()):
-            corner = [corners[axis][i] for axis, i in enumerate(place)]
-            pieces.append(Awaiting(_CHUNK_BYTES, block, partial(_computed, name, options, corner)))
-    else:
-        pieces = list(ArrayPiece(name, options, array).split(reading.range_bytes))
-    return source_of(name, array.shape, array.dtype.kind, options, pieces)
+def check_structure(name: str, array: Any) -> None:
+    """Refuses a sparse array with indices outside its shape, which SciPy allows."""
+    try:
+        if array.format == "coo":
+            type(array)((array.data, array.coords), shape=array.shape)
+        else:
+            array.check_format(full_check=True)
+    except ValueError as error:
+        raise InputError(f"{name} is malformed: {error}. Build it again.") from None
 
 
 def source_of(
@@ -112,7 +144,7 @@ def source_of(
         return Source(name, shape[0], {FEATURES: LabelReader.shape}, pieces, label_column=column)
     if options.feature_base is not None:
         raise ValueError(f"{options.keyword('feature_base')} does not apply to a matrix.")
-    n_rows, n_columns = map(int, shape[:: -1 if options.transpose else 1])
+    n_rows, n_columns = map(int, reversed(shape) if options.transpose else shape)
     return Source(name, n_rows, {FEATURES: Shape(n_columns, is_whole=kind != "f")}, pieces)
 
 
@@ -131,36 +163,35 @@ class ArrayPiece:
         return size_of(self.array)
 
     def split(self, n_bytes: int) -> Iterator[ArrayPiece]:
-        """Smaller blocks that share this one's memory."""
-        array, format = self.array, getattr(self.array, "format", "dense")
+        """Cuts it into pieces of about `n_bytes`, which share its memory."""
+        array = self.array
+        format = getattr(array, "format", "dense")
         n_entries = max(n_bytes // ENTRY_BYTES, 1)
         if format == "dense":
             step = max(n_entries // max(array[:1].size, 1), 1)
             for start in range(0, len(array), step):
-                yield self._part(array[start : start + step], rows=start)
+                yield self._piece_of(array[start : start + step], rows=start)
         elif format == "coo":
             for start in range(0, array.nnz, n_entries):
-                data, rows, columns = (part[start : start + n_entries] for part in _parts(array))
-                yield self._part(type(array)((data, (rows, columns)), shape=array.shape))
+                data, rows, columns = (b[start : start + n_entries] for b in _buffers_of(array))
+                yield self._piece_of(type(array)((data, (rows, columns)), shape=array.shape))
+        elif format == "csr":
+            for run in cut_by_size(np.diff(array.indptr), n_entries):
+                yield self._piece_of(
+                    _view_of(array, run, (len(run), array.shape[1])), rows=run.start
+                )
         else:
             for run in cut_by_size(np.diff(array.indptr), n_entries):
-                shape = (
-                    (len(run), array.shape[1]) if format == "csr" else (array.shape[0], len(run))
-                )
-                # Assigned, because SciPy's constructor copies a small view of a large array.
-                part, offsets = type(array)(shape), array.indptr[run.start : run.stop + 1]
-                entries = slice(offsets[0], offsets[-1])
-                part.data, part.indices = array.data[entries], array.indices[entries]
-                part.indptr = offsets - offsets[0]
-                yield self._part(part, **{"rows" if format == "csr" else "columns": run.start})
+                view = _view_of(array, run, (array.shape[0], len(run)))
+                yield self._piece_of(view, columns=run.start)
 
     def read(self) -> Iterator[Chunk]:
         n_done = 0
-        for block in self.split(_CHUNK_BYTES):
-            n_done += block.n_bytes
-            yield Chunk({FEATURES: block._entries()}, n_done / max(self.n_bytes, 1))
+        for chunk in self.split(_CHUNK_BYTES):
+            n_done += chunk.n_bytes
+            yield Chunk({FEATURES: chunk._entries()}, n_done / max(self.n_bytes, 1))
 
-    def _part(self, array: Any, rows: int = 0, columns: int = 0) -> ArrayPiece:
+    def _piece_of(self, array: Any, rows: int = 0, columns: int = 0) -> ArrayPiece:
         corner = self.first_row + rows, self.first_column + columns
         return ArrayPiece(self.name, self.options, array, *corner)
 
@@ -182,15 +213,41 @@ class ArrayPiece:
         return f"{self.name}, row {row + self.first_row}{columns} (counting from 0)"
 
 
-def check_structure(name: str, array: Any) -> None:
-    """SciPy lets an array hold indices outside its shape."""
-    try:
-        if array.format == "coo":
-            type(array)((array.data, array.coords), shape=array.shape)
-        else:
-            array.check_format(full_check=True)
-    except ValueError as error:
-        raise InputError(f"{name} is malformed: {error}. Build it again.") from None
+@dataclass(frozen=True, slots=True)
+class _NpzPiece:
+    """A whole `.npz` file, whose members cannot be entered midway."""
+
+    file: SourceFile
+    options: ReadOptions
+
+    @property
+    def n_bytes(self) -> int:
+        return self.file.stamp.n_bytes
+
+    def read(self) -> Iterator[Chunk]:
+        from scipy.sparse import load_npz
+
+        name = str(self.file)
+        with _archive(self.file) as stream:
+            array: Any = load_npz(stream)
+        require_numbers(name, array.dtype)
+        if array.format in ("csr", "csc", "bsr", "coo"):
+            check_structure(name, array)
+        if array.format not in ("csr", "csc"):
+            array = array.tocoo()
+        return ArrayPiece(name, self.options, array).read()
+
+
+def _view_of(array: Any, run: range, shape: tuple[int, int]) -> Any:
+    """Takes a run of a CSR array's rows, or of a CSC array's columns, without a copy."""
+    offsets = array.indptr[run.start : run.stop + 1]
+    entries = slice(offsets[0], offsets[-1])
+    # Assigned, because SciPy's constructor copies a small view of a large array.
+    view = type(array)(shape)
+    view.data = array.data[entries]
+    view.indices = array.indices[entries]
+    view.indptr = offsets - offsets[0]
+    return view
 
 
 def _computed(name: str, options: ReadOptions, corner: list[int], block: Any) -> ArrayPiece:
@@ -205,7 +262,7 @@ def _name(array: Any) -> str:
     return f"the array of shape {tuple(map(int, array.shape))}"
 
 
-def _parts(array: Any) -> list[Array]:
+def _buffers_of(array: Any) -> list[Array]:
     if isinstance(array, np.ndarray):
         return [array]
     if array.format == "coo":
@@ -214,17 +271,20 @@ def _parts(array: Any) -> list[Array]:
 
 
 def _text_labels(array: Any, options: ReadOptions) -> MemoryTable | None:
+    """Returns labels that are text as a table, and None for any other array."""
     kind = getattr(getattr(array, "dtype", None), "kind", "O")
     if not options.is_labels or options.transpose or _is_lazy(array) or kind not in "OSUT":
         return None
     if not (isinstance(array, pa.Array | pa.ChunkedArray) or len(getattr(array, "shape", ())) == 1):
         return None
     table = MemoryTable({LABELS: array.to_arrow() if hasattr(array, "to_arrow") else array})
-    table.name, type = f"the array of shape ({table.n_rows},)", table.sample(LABELS).type
+    table.name = f"the array of shape ({table.n_rows},)"
+    type = table.sample(LABELS).type
     return table if is_text(type.value_type if is_list(type) else type) else None
 
 
 def _normalised(array: Any, options: ReadOptions) -> Any:
+    """Checks an array, and converts it to one of the kinds that `accept` returns."""
     if _is_lazy(array):
         if np.isnan(array.shape).any():
             raise InputError(
@@ -262,47 +322,9 @@ def _as_numpy(source: Any) -> Array:
     return np.asarray(source)
 
 
-# SciPy's `.npz`. Its members cannot be entered midway, so one task reads each file whole.
-
-
-def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
-    sources = []
-    for file in files:
-        with _archive(file) as stream, np.load(stream, allow_pickle=False) as members:
-            n_rows, n_columns = members["shape"].tolist()
-        piece = _WholeFile(file, reading.options)
-        sources.append(source_of(str(file), (n_rows, n_columns), "f", reading.options, [piece]))
-    return sources
-
-
-FORMAT = Format("npz", (".npz",), open_files, frozenset({"transpose"}))
-
-
-@dataclass(frozen=True, slots=True)
-class _WholeFile:
-    file: SourceFile
-    options: ReadOptions
-
-    @property
-    def n_bytes(self) -> int:
-        return self.file.stamp.n_bytes
-
-    def read(self) -> Iterator[Chunk]:
-        from scipy.sparse import load_npz
-
-        name = str(self.file)
-        with _archive(self.file) as stream:
-            array: Any = load_npz(stream)
-        require_numbers(name, array.dtype)
-        if array.format in ("csr", "csc", "bsr", "coo"):
-            check_structure(name, array)
-        return ArrayPiece(
-            name, self.options, array if array.format in ("csr", "csc") else array.tocoo()
-        ).read()
-
-
 @contextmanager
 def _archive(file: SourceFile) -> Iterator[IO[bytes]]:
+    """Opens an `.npz` file, and reports any failure to read it as bad input."""
     with file.open() as stream:
         try:
             yield stream

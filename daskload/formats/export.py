@@ -1,8 +1,13 @@
-"""What a format gives the exporter.
+"""Defines what a format gives the exporter, and helps it to encode rows as bytes.
 
-A format turns each block of rows into bytes for one or more named streams. Then either every
-task's part of its one stream is a shard, or its files are cut from the whole streams.
+A format turns each block of rows into bytes for one or more named streams. Then either what each
+task wrote of the one stream is a shard, or the format's files are cut from the whole streams.
+
+The helpers work on `Strings`, a string of bytes for each row. They build those a column at a time,
+so that no Python runs for a row.
 """
+
+from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -24,21 +29,29 @@ from daskload.core.schema import Field, Schema
 # A name that means nothing but itself in a path or an archive.
 PLAIN_NAME = re.compile(r"[^\W_][\w .+-]*")
 
+Strings = Any  # an Arrow array of large_binary
 
-class Totals(NamedTuple):
-    n_rows: int = 0
-    n_items: Mapping[str, int] = {}  # of each field
 
-    @classmethod
-    def of(cls, rows: Rows) -> "Totals":
-        return cls(len(rows), {name: column.n_items for name, column in rows.columns.items()})
+@dataclass(frozen=True, slots=True)
+class Export:
+    """A format that can be written. The registry finds it in its module's `EXPORTS`."""
 
-    def plus(self, other: "Totals") -> "Totals":
-        n_items = {name: self.n_items.get(name, 0) + n for name, n in other.n_items.items()}
-        return Totals(self.n_rows + other.n_rows, n_items)
+    name: str
+    encode: Callable[[ExportedRows], Mapping[str, Any]]
+    outputs: Callable[[ExportInfo], Iterable[Output]] | None = None  # None: streams are shards
+    # The fields that it takes, besides the features and the labels.
+    holds: Callable[[Schema], list[str]] = lambda schema: []
+    shard_trailer: bytes = b""
+    row_bytes: int = 0  # what even an empty row takes
+    record_folder: str = ""  # where the list of exported files can lie unnoticed
+    rivals: tuple[str, ...] = ()  # files that it would hide from their readers
+    numbers_rows: bool = False  # by their places in source order, for which it needs `row_set`
+    group_field: str | None = None  # readers take a run of its values for a group of rows
 
 
 class ExportedRows(NamedTuple):
+    """A block of rows to encode, with the totals before it and of the whole export."""
+
     rows: Rows
     before: Totals
     whole: Totals
@@ -47,6 +60,8 @@ class ExportedRows(NamedTuple):
 
 
 class ExportInfo(NamedTuple):
+    """What is known of the whole export when its files are laid out."""
+
     schema: Schema  # of the fields that are exported
     n_source_rows: int
     totals: Totals
@@ -64,30 +79,23 @@ class Output(NamedTuple):
     finish: Callable[[bytes], Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Export:
-    name: str
-    encode: Callable[[ExportedRows], Mapping[str, Any]]
-    outputs: Callable[[ExportInfo], Iterable[Output]] | None = None  # None: streams are shards
-    # The fields that it takes, besides the features and the labels.
-    holds: Callable[[Schema], list[str]] = lambda schema: []
-    shard_trailer: bytes = b""
-    row_bytes: int = 0  # what even an empty row takes
-    record_folder: str = ""  # where the list of exported files can lie unnoticed
-    rivals: tuple[str, ...] = ()  # files that it would hide from their readers
-    numbers_rows: bool = False  # by their places in source order, for which it needs `row_set`
-    group_field: str | None = None  # readers take a run of its values for a group of rows
+class Totals(NamedTuple):
+    n_rows: int = 0
+    n_items: Mapping[str, int] = {}  # of each field
 
+    @classmethod
+    def of(cls, rows: Rows) -> Totals:
+        return cls(len(rows), {name: column.n_items for name, column in rows.columns.items()})
 
-# A string of bytes for each row, built a column at a time, so that no Python runs for a row.
-
-Strings = Any  # an Arrow array of large_binary
+    def plus(self, other: Totals) -> Totals:
+        n_items = {name: self.n_items.get(name, 0) + n for name, n in other.n_items.items()}
+        return Totals(self.n_rows + other.n_rows, n_items)
 
 
 def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
-    """Offsets and items under each Parquet column's name.
+    """Returns each field's offsets and items, under the names of its Parquet columns.
 
-    Even a pattern has its values. Text and categories are bytes of UTF-8, as NumPy's "S1".
+    A matrix without values gets ones. Text and categories are UTF-8 bytes, as NumPy's "S1".
     """
     rows = block.rows
     named = {ROW_ID: (np.arange(len(rows) + 1), rows.ids)}
@@ -99,9 +107,8 @@ def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
             continue
         values = np.asarray(column.values)
         if name in block.categories:
-            column = text_of(
-                block.categories[name].take(pa.array(values, mask=values < 0)).fill_null("")
-            )
+            codes = pa.array(values, mask=values < 0)
+            column = text_of(block.categories[name].take(codes).fill_null(""))
         if column.offsets is None:
             named[name] = np.arange(len(rows) + 1) * values[:1].size, values.ravel()
         else:
@@ -110,7 +117,7 @@ def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
 
 
 def lists(offsets: Array, items: Array) -> Strings:
-    """Each row's items, as they lie in memory."""
+    """Makes a string of each row's items, as they lie in memory."""
     buffers = [
         None,
         pa.py_buffer(offsets * items.itemsize),
@@ -120,6 +127,7 @@ def lists(offsets: Array, items: Array) -> Strings:
 
 
 def fixed(numbers: Array, dtype: str) -> Strings:
+    """Makes a string of the bytes of each number, in `dtype`."""
     return lists(np.arange(len(numbers) + 1), numbers.astype(dtype))
 
 
@@ -128,12 +136,13 @@ def zeros(lengths: Array) -> Strings:
 
 
 def text(numbers: Array) -> Strings:
-    """Floats are widened first, so that a reader of float64 gets the very same number."""
+    """Prints each number. Floats are widened, so that a reader of float64 gets the same one."""
     wide = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
     return flat_array(wide).cast(pa.large_string()).cast(pa.large_binary())
 
 
 def join(*columns: Strings | bytes) -> Strings:
+    """Concatenates the columns row by row. Plain bytes are repeated in every row."""
     arrays = (
         pa.scalar(c, pa.large_binary()) if isinstance(c, bytes) else c for c in (*columns, b"")
     )
@@ -141,7 +150,7 @@ def join(*columns: Strings | bytes) -> Strings:
 
 
 def regrouped(strings: Strings, offsets: Array, separator: bytes = b"") -> Strings:
-    """Join runs of strings, such as a row's entries, into one each."""
+    """Joins runs of strings, such as a row's entries, into one each."""
     nested = pa.LargeListArray.from_arrays(flat_array(offsets), strings)
     return pc.binary_join(nested, pa.scalar(separator, pa.large_binary()))
 
@@ -151,12 +160,12 @@ def lengths(strings: Strings) -> Array:
 
 
 def payload(strings: Strings) -> Array:
-    """All the strings, end to end."""
+    """Returns the bytes of all the strings, end to end."""
     return np.frombuffer(strings.buffers()[2] or b"", np.uint8, _offsets(strings)[-1])
 
 
 def checksums(strings: Strings, polynomial: int) -> Array:
-    """A reflected CRC-32 of each."""
+    """Computes a reflected CRC-32 of each string."""
     sums = np.empty(len(strings), np.uint32)
     _crc32(_offsets(strings), payload(strings), _crc_table(polynomial), sums)
     return sums

@@ -1,4 +1,4 @@
-"""TFRecord shards of `tf.train.Example`, written without TensorFlow."""
+"""Writes TFRecord shards of `tf.train.Example`, without TensorFlow."""
 
 from typing import Any
 
@@ -29,16 +29,8 @@ _CASTAGNOLI = 0x82F63B78
 def encode(block: ExportedRows) -> dict[str, Any]:
     entries = []
     for name, (offsets, items) in named_lists(block).items():
-        if items.dtype.kind in "biu":
-            kind, content = _INT64_LIST, _varints(offsets, items)
-        else:  # there is no list of float64, so those go as their bytes, as text does
-            items = items.astype(np.float32) if items.dtype == np.float16 else items
-            kind, content = (
-                _FLOAT_LIST if items.itemsize == 4 else _BYTES_LIST,
-                lists(offsets, items),
-            )
         key = bytes([1 << 3 | 2]) + varint(len(name.encode())) + name.encode()
-        entries.append(_field(1, join(key, _field(2, _field(kind, _field(1, content))))))
+        entries.append(_field(1, join(key, _field(2, _feature(offsets, items)))))
     examples = _field(1, join(*entries))
     sizes = fixed(lengths(examples), "<u8")
     return {"tfrecord": payload(join(sizes, _masked_crc(sizes), examples, _masked_crc(examples)))}
@@ -47,11 +39,21 @@ def encode(block: ExportedRows) -> dict[str, Any]:
 EXPORTS = [Export("tfrecord", encode, holds=extra_names, row_bytes=160)]
 
 
+def _feature(offsets: Array, items: Array) -> Strings:
+    """Encodes each row's items as a `tf.train.Feature`."""
+    if items.dtype.kind in "biu":
+        return _field(_INT64_LIST, _field(1, _varints(offsets, items)))
+    if items.dtype == np.float16:
+        items = items.astype(np.float32)
+    # There is no list of float64, so those go as their bytes, as text does.
+    kind = _FLOAT_LIST if items.itemsize == 4 else _BYTES_LIST
+    return _field(kind, _field(1, lists(offsets, items)))
+
+
 def _field(number: int, content: Strings) -> Strings:
-    """A length-delimited field of a protocol buffer."""
-    return join(
-        bytes([number << 3 | 2]), _varints(np.arange(len(content) + 1), lengths(content)), content
-    )
+    """Encodes a length-delimited field of a protocol buffer."""
+    sizes = _varints(np.arange(len(content) + 1), lengths(content))
+    return join(bytes([number << 3 | 2]), sizes, content)
 
 
 def _masked_crc(strings: Strings) -> Strings:

@@ -1,4 +1,4 @@
-"""WebDataset: tar shards with an `.npz` for each row, named by its source row."""
+"""Writes WebDataset: tar shards with an `.npz` for each row, named by its source row."""
 
 import struct
 import tarfile
@@ -27,18 +27,17 @@ from daskload.formats.export import (
 _ZIP_POLYNOMIAL = 0xEDB88320
 _STORED = struct.pack("<5H", 20, 2**11, 0, 0, 33)  # version, UTF-8, no compression, 1 January 1980
 _KEY_DIGITS = 11
-_TAR_BLOCK, _TAR_SIZE, _TAR_CHECKSUM = 512, slice(124, 135), slice(148, 154)
+_TAR_BLOCK = 512
+_TAR_SIZE = slice(124, 135)  # within a header
+_TAR_CHECKSUM = slice(148, 154)
 
 
 def encode(block: ExportedRows) -> dict[str, Any]:
-    arrays = named_lists(block)
-    files = _zip(
-        {f"{name}.npy".encode(): _npy(*items) for name, items in arrays.items()}, len(block.rows)
-    )
+    members = {f"{name}.npy".encode(): _npy(*items) for name, items in named_lists(block).items()}
+    files = _zip(members, len(block.rows))
     sizes = lengths(files)
-    return {
-        "tar": payload(join(_tar_headers(block.rows.ids, sizes), files, zeros(-sizes % _TAR_BLOCK)))
-    }
+    padding = zeros(-sizes % _TAR_BLOCK)
+    return {"tar": payload(join(_tar_headers(block.rows.ids, sizes), files, padding))}
 
 
 def holds(schema: Schema) -> list[str]:
@@ -51,9 +50,9 @@ EXPORTS = [
 
 
 def _digits(numbers: Array, n_digits: int, base: int) -> Array:
-    return (numbers[:, None] // base ** np.arange(n_digits)[::-1] % base + ord("0")).astype(
-        np.uint8
-    )
+    """Prints each number as a line of ASCII digits, padded with zeros."""
+    powers = base ** np.arange(n_digits)[::-1]
+    return (numbers[:, None] // powers % base + ord("0")).astype(np.uint8)
 
 
 def _each_line(table: Array) -> Strings:
@@ -61,6 +60,7 @@ def _each_line(table: Array) -> Strings:
 
 
 def _npy(offsets: Array, items: Array) -> Strings:
+    """Encodes each row's items as an `.npy` file."""
     start = f"{{'descr': '{items.dtype.str}', 'fortran_order': False, 'shape': (".encode()
     counts = _digits(np.diff(offsets), 10, 10)
     counts[:, :-1][np.cumsum(counts[:, :-1] > ord("0"), axis=1) == 0] = ord(" ")  # leading zeros
@@ -71,14 +71,18 @@ def _npy(offsets: Array, items: Array) -> Strings:
 
 
 def _zip(members: dict[bytes, Strings], n_rows: int) -> Strings:
-    bodies, directory, position = [], [], np.zeros(n_rows, np.int64)
+    """Packs each row's members into a zip file, uncompressed."""
+    bodies, directory = [], []
+    position = np.zeros(n_rows, np.int64)
     for name, data in members.items():
-        size, crc = fixed(lengths(data), "<u4"), fixed(checksums(data, _ZIP_POLYNOMIAL), "<u4")
+        size = fixed(lengths(data), "<u4")
+        crc = fixed(checksums(data, _ZIP_POLYNOMIAL), "<u4")
         facts = join(_STORED, crc, size, size, struct.pack("<2H", len(name), 0))
         directory.append(join(b"PK\1\2\x14\0", facts, bytes(10), fixed(position, "<u4"), name))
         bodies.append(join(b"PK\3\4", facts, name, data))
         position += lengths(bodies[-1])
-    listing, counts = join(*directory), struct.pack("<4H", 0, 0, len(members), len(members))
+    listing = join(*directory)
+    counts = struct.pack("<4H", 0, 0, len(members), len(members))
     ending = b"PK\5\6" + counts, fixed(lengths(listing), "<u4"), fixed(position, "<u4"), bytes(2)
     return join(*bodies, listing, *ending)
 

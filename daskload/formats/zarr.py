@@ -1,4 +1,4 @@
-"""A plain Zarr array of two dimensions."""
+"""Reads a plain Zarr array of two dimensions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -26,10 +26,10 @@ FORMAT = Format(
     "zarr",
     (),
     open_files,
-    frozenset({"transpose"}),
-    partial(root_file, is_array=True),
-    stamp,
-    recognises,
+    keywords=frozenset({"transpose"}),
+    files_in=partial(root_file, is_array=True),
+    stamp=stamp,
+    recognises=recognises,
 )
 
 

@@ -1,1 +1,1 @@
-"""HDF5 files and Zarr stores, which hold arrays by path and are indexed alike."""
+"""Reads HDF5 files and Zarr stores, which both hold arrays by path and are indexed alike."""

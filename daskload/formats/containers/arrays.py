@@ -18,10 +18,10 @@ from daskload.formats.entries import require_numbers
 from daskload.formats.source import Chunk, Piece, ReadOptions, Shape
 from daskload.formats.text.files import SourceFile
 
-# A dense, CSR or CSC matrix in a store, read in blocks.
-
 
 class StoredMatrix(NamedTuple):
+    """A dense, CSR or CSC matrix in a store."""
+
     file: SourceFile
     path: str  # empty for the store's root
     layout: str  # "dense"; or "csr" or "csc", as a group of data, indices and indptr
@@ -36,24 +36,25 @@ class StoredMatrix(NamedTuple):
     def open(
         self, root: Any, field: str, options: ReadOptions, range_bytes: int
     ) -> tuple[int, Shape, list[Piece]]:
-        """Its rows, its shape, and the pieces that yield it as `field`."""
+        """Returns its number of rows, its shape, and the pieces that yield it as `field`."""
         if len(self.shape) != 2:
             raise InputError(
                 f"{self} has the shape {self.shape}. Choose an array of two dimensions, or load "
                 "this one and pass it as an array."
             )
-        node, n_entries = self.node(root), max(range_bytes // ENTRY_BYTES, 1)
+        node = self.node(root)
+        n_entries = max(range_bytes // ENTRY_BYTES, 1)
         dtype = (node if self.layout == "dense" else node["data"]).dtype
         require_numbers(f"{self},", dtype)
-        blocks = self._tiles if self.layout == "dense" else self._runs
+        cut = self._tiles if self.layout == "dense" else self._runs
         pieces: list[Piece] = [
-            _Block(self, field, options, *block) for block in blocks(node, n_entries)
+            _MatrixPiece(self, field, options, *tile) for tile in cut(node, n_entries)
         ]
-        n_rows, n_columns = self.shape[:: -1 if options.transpose else 1]
-        return n_rows, Shape(n_columns, True, dtype.kind != "f"), pieces
+        n_rows, n_columns = reversed(self.shape) if options.transpose else self.shape
+        return n_rows, Shape(n_columns, is_whole=dtype.kind != "f"), pieces
 
     def _tiles(self, node: Any, n_entries: int) -> Iterator[tuple[slice, slice, int]]:
-        """Of whole chunks, so that none is inflated twice."""
+        """Cuts a dense array along the store's own chunks, so that none is inflated twice."""
         n_rows, n_columns = self.shape
         tall, wide = node.chunks or (1, max(n_columns, 1))
         width = max(n_entries // (tall * wide), 1) * wide
@@ -63,9 +64,11 @@ class StoredMatrix(NamedTuple):
                 yield rows, columns, (rows.stop - rows.start) * (columns.stop - columns.start)
 
     def _runs(self, node: Any, n_entries: int) -> Iterator[tuple[slice, slice, int]]:
+        """Cuts a sparse matrix into runs of rows, or of columns, of about `n_entries`."""
         offsets = node["indptr"][:].astype(np.int64)
-        n_lines, n_across = self.shape[:: 1 if self.layout == "csr" else -1]
-        sizes, n_stored = np.diff(offsets), min(node[part].shape[0] for part in ("data", "indices"))
+        n_lines, n_across = self.shape if self.layout == "csr" else reversed(self.shape)
+        sizes = np.diff(offsets)
+        n_stored = min(node["data"].shape[0], node["indices"].shape[0])
         if len(sizes) != n_lines or (sizes < 0).any() or offsets[-1] > n_stored or offsets[0] < 0:
             raise InputError(f"{self} is malformed: indptr does not fit it. Write it again.")
         for run in cut_by_size(sizes, n_entries):
@@ -74,46 +77,8 @@ class StoredMatrix(NamedTuple):
             yield (along, across, size) if self.layout == "csr" else (across, along, size)
 
 
-@dataclass(frozen=True, slots=True)
-class _Block:
-    matrix: StoredMatrix
-    field: str
-    options: ReadOptions
-    rows: slice
-    columns: slice
-    n_entries: int
-
-    @property
-    def n_bytes(self) -> int:
-        return ENTRY_BYTES * self.n_entries
-
-    def read(self) -> Iterator[Chunk]:
-        matrix = self.matrix
-        with opened(matrix.file) as root:
-            node = matrix.node(root)
-            array = (
-                node[self.rows, self.columns] if matrix.layout == "dense" else self._sparse(node)
-            )
-        block = ArrayPiece(str(matrix), self.options, array, self.rows.start, self.columns.start)
-        return (Chunk({self.field: chunk.fields[FEATURES]}, chunk.done) for chunk in block.read())
-
-    def _sparse(self, node: Any) -> Any:
-        from scipy.sparse import csr_array
-
-        is_csr = self.matrix.layout == "csr"
-        along, across = (self.rows, self.columns) if is_csr else (self.columns, self.rows)
-        offsets = node["indptr"][along.start : along.stop + 1].astype(np.int64)
-        parts = (node[part][offsets[0] : offsets[-1]] for part in ("data", "indices"))
-        array = csr_array((*parts, offsets - offsets[0]), shape=(len(offsets) - 1, across.stop))
-        check_structure(str(self.matrix), array)
-        return array if is_csr else array.T
-
-
-# A column in a store, read as Arrow.
-
-
 class StoredColumn(NamedTuple):
-    """Valid while its store is open."""
+    """A column in a store, which is read as Arrow. It is valid while the store is open."""
 
     values: Any  # an array of one dimension, or of two for vectors
     member: str | None = None  # if the array holds records
@@ -151,3 +116,37 @@ class StoredColumn(NamedTuple):
 
     def texts(self) -> list[str]:
         return [str(item) for item in self.read().to_pylist()]
+
+
+@dataclass(frozen=True, slots=True)
+class _MatrixPiece:
+    matrix: StoredMatrix
+    field: str
+    options: ReadOptions
+    rows: slice
+    columns: slice
+    n_entries: int
+
+    @property
+    def n_bytes(self) -> int:
+        return ENTRY_BYTES * self.n_entries
+
+    def read(self) -> Iterator[Chunk]:
+        matrix = self.matrix
+        with opened(matrix.file) as root:
+            node = matrix.node(root)
+            is_dense = matrix.layout == "dense"
+            array = node[self.rows, self.columns] if is_dense else self._sparse(node)
+        piece = ArrayPiece(str(matrix), self.options, array, self.rows.start, self.columns.start)
+        return (Chunk({self.field: chunk.fields[FEATURES]}, chunk.done) for chunk in piece.read())
+
+    def _sparse(self, node: Any) -> Any:
+        from scipy.sparse import csr_array
+
+        is_csr = self.matrix.layout == "csr"
+        along, across = (self.rows, self.columns) if is_csr else (self.columns, self.rows)
+        offsets = node["indptr"][along.start : along.stop + 1].astype(np.int64)
+        arrays = (node[name][offsets[0] : offsets[-1]] for name in ("data", "indices"))
+        array = csr_array((*arrays, offsets - offsets[0]), shape=(len(offsets) - 1, across.stop))
+        check_structure(str(self.matrix), array)
+        return array if is_csr else array.T

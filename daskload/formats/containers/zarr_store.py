@@ -1,4 +1,12 @@
-"""Lets zarr read through a `Location`: from any storage, with its credentials and retries."""
+"""Lets zarr read through a `Location`: from any storage, with its credentials and retries.
+
+zarr's own stores cannot do this. `FsspecStore` calls an asynchronous fsspec filesystem directly,
+which would pass by `Location`'s retries, its check for answers cut short, and its errors that hide
+credentials. `ZipStore` opens only a local path, and finds no store in a zipped folder, whose name
+comes before every key. `WrapperStore` only forwards to one of those.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import builtins
@@ -12,7 +20,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import zarr
-from zarr.abc.store import Store
+from zarr.abc.store import OffsetByteRequest, Store, SuffixByteRequest
 
 from daskload.core.arrays import KIB
 from daskload.core.threads import Threads
@@ -23,16 +31,9 @@ from daskload.storage.location import Location
 _PARALLEL_REQUESTS = 8
 
 
-class _Files(Protocol):
-    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
-        """`span` gives the bytes wanted of a file of some size. None if there is no such file."""
-
-    def names(self, prefix: str) -> list[str]: ...
-
-
 @contextmanager
 def open_folder(root_file: SourceFile) -> Iterator[Any]:
-    with _open(_Folder(root_file.location.parent)) as root:
+    with _open(_FolderFiles(root_file.location.parent)) as root:
         yield root
 
 
@@ -41,80 +42,32 @@ def open_zip(file: SourceFile, root_files: tuple[str, ...]) -> Iterator[Any]:
     with (
         file.open(64 * KIB) as stream,
         zipfile.ZipFile(stream) as zip,
-        _open(_Zip(zip, root_files)) as root,
+        _open(_ZipFiles(zip, root_files)) as root,
     ):
         yield root
 
 
 @contextmanager
-def _open(files: _Files) -> Iterator[Any]:
+def _open(files: _StoreFiles) -> Iterator[Any]:
     with Threads() as threads:
-        store = _Store(files, threads.pool(_PARALLEL_REQUESTS, "zarr"))
+        store = _ReadOnlyStore(files, threads.pool(_PARALLEL_REQUESTS, "zarr"))
         metadata = json.loads(files.read("zarr.json", range) or "{}")
-        is_array = (
-            metadata.get("node_type") == "array" if metadata else files.read(".zarray", range)
-        )
-        # Consolidated metadata is a copy, which an edit in place leaves stale.
-        open_group = partial(zarr.open_group, use_consolidated=False)
-        yield (zarr.open_array if is_array else open_group)(store, mode="r")
+        if metadata:
+            is_array = metadata.get("node_type") == "array"
+        else:
+            is_array = bool(files.read(".zarray", range))
+        if is_array:
+            yield zarr.open_array(store, mode="r")
+        else:
+            # Consolidated metadata is a copy, which an edit in place leaves stale.
+            yield zarr.open_group(store, mode="r", use_consolidated=False)
 
 
-class _Folder:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-
-    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
-        file = self._folder / key
-        try:
-            wanted = span(file.stamp().n_bytes)  # or an answer cut short would pass for damage
-            file.read_into(data := bytearray(len(wanted)), wanted.start)
-        except MissingFileError:
-            return None
-        return bytes(data)
-
-    def names(self, prefix: str) -> list[str]:
-        """Listings serve messages alone, so a server that refuses them can still be read."""
-        try:
-            return [] if self._folder.is_web else (self._folder / prefix).names()
-        except UnavailableError:
-            raise
-        except StorageError:
-            return []
-
-
-class _Zip:
-    def __init__(self, zip: zipfile.ZipFile, root_files: tuple[str, ...]) -> None:
-        # Zipping a folder puts its name before every key.
-        roots = (name.rpartition("/") for name in zip.namelist())
-        top = min((a + b for a, b, name in roots if name in root_files), key=len, default="")
-        self._zip = zip
-        # Members share one file's position, and some Pythons seek from wherever that is.
-        self._turn = threading.Lock()
-        self._members = {
-            info.filename.removeprefix(top): info
-            for info in zip.infolist()
-            if info.filename.startswith(top) and not info.is_dir()
-        }
-
-    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
-        if (info := self._members.get(key)) is None:
-            return None
-        wanted = span(info.file_size)
-        with self._turn, self._zip.open(info) as member:
-            member.seek(wanted.start)
-            return member.read(len(wanted))
-
-    def names(self, prefix: str) -> list[str]:
-        start = f"{prefix}/".lstrip("/")
-        keys = (key.removeprefix(start) for key in self._members if key.startswith(start))
-        return sorted({key.partition("/")[0] for key in keys})
-
-
-class _Store(Store):  # type: ignore[misc]
+class _ReadOnlyStore(Store):  # type: ignore[misc]
     supports_writes = supports_partial_writes = supports_deletes = False
     supports_listing = True
 
-    def __init__(self, files: _Files, pool: Executor) -> None:
+    def __init__(self, files: _StoreFiles, pool: Executor) -> None:
         super().__init__(read_only=True)
         self._files, self._pool = files, pool
 
@@ -146,10 +99,71 @@ class _Store(Store):  # type: ignore[misc]
 
 
 def _span(byte_range: Any, n_bytes: int) -> range:
+    """Turns one of zarr's byte requests into a range of a file of `n_bytes`."""
     if byte_range is None:
         return range(n_bytes)
-    if hasattr(byte_range, "suffix"):
+    if isinstance(byte_range, SuffixByteRequest):
         return range(max(n_bytes - byte_range.suffix, 0), n_bytes)
-    if hasattr(byte_range, "offset"):
+    if isinstance(byte_range, OffsetByteRequest):
         return range(byte_range.offset, n_bytes)
     return range(byte_range.start, min(byte_range.end, n_bytes))
+
+
+class _StoreFiles(Protocol):
+    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
+        """Reads the bytes that `span` gives for the file's size. None if there is no such file."""
+
+    def names(self, prefix: str) -> list[str]: ...
+
+
+class _FolderFiles:
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
+        file = self._folder / key
+        try:
+            wanted = span(file.stamp().n_bytes)  # or an answer cut short would pass for damage
+            data = bytearray(len(wanted))
+            file.read_into(data, wanted.start)
+        except MissingFileError:
+            return None
+        return bytes(data)
+
+    def names(self, prefix: str) -> list[str]:
+        """Lists a folder, or nothing if that is refused: listings only serve messages."""
+        try:
+            return [] if self._folder.is_web else (self._folder / prefix).names()
+        except UnavailableError:
+            raise
+        except StorageError:
+            return []
+
+
+class _ZipFiles:
+    def __init__(self, zip: zipfile.ZipFile, root_files: tuple[str, ...]) -> None:
+        # Zipping a folder puts its name before every key.
+        roots = (name.rpartition("/") for name in zip.namelist())
+        top = min((a + b for a, b, name in roots if name in root_files), key=len, default="")
+        self._zip = zip
+        # Members share one file's position, and some Pythons seek from wherever that is.
+        self._turn = threading.Lock()
+        self._members = {
+            info.filename.removeprefix(top): info
+            for info in zip.infolist()
+            if info.filename.startswith(top) and not info.is_dir()
+        }
+
+    def read(self, key: str, span: Callable[[int], range]) -> bytes | None:
+        info = self._members.get(key)
+        if info is None:
+            return None
+        wanted = span(info.file_size)
+        with self._turn, self._zip.open(info) as member:
+            member.seek(wanted.start)
+            return member.read(len(wanted))
+
+    def names(self, prefix: str) -> list[str]:
+        start = f"{prefix}/".lstrip("/")
+        keys = (key.removeprefix(start) for key in self._members if key.startswith(start))
+        return sorted({key.partition("/")[0] for key in keys})
