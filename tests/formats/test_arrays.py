@@ -34,6 +34,7 @@ def test_every_kind_of_array(tmp_path, kind, seed, transpose, range_bytes):
     assert_same(dataset.to_scipy()[0], matrix.T if transpose else matrix)
 
 
+@pytest.mark.integration
 def test_a_persisted_dask_array_on_a_cluster(client, tmp_path):
     matrix = random_matrix(20, 9, per_row=2, seed=0)
     array = client.persist(KINDS["dask"](matrix))

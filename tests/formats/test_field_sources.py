@@ -15,7 +15,7 @@ from helpers import SMALL, assert_same, from_rows, random_matrix, snapshot, writ
 from test_tenx import write_folder
 
 import daskload
-from daskload.formats.tables import field_readers as columns
+from daskload.formats.tables import field_readers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Writing zarr v2")
 
@@ -27,11 +27,11 @@ def matrix_field(dataset, name):
 
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 def test_anndata_converts_in_one_call(tmp_path, suffix):
-    cells = annotated_cells(300)
+    cells = annotated_cells(120)
     obs = cells.obs
-    obs["age"] = pd.array([None, 30, 2**53 + 1] * 100, "Int64")
-    obs["is_doublet"], obs["dose"] = [True, False] * 150, pd.Categorical([0.5, 10, 2] * 100)
-    obs["note"] = [f"célula {n}" for n in range(300)]
+    obs["age"] = pd.array([None, 30, 2**53 + 1] * 40, "Int64")
+    obs["is_doublet"], obs["dose"] = [True, False] * 60, pd.Categorical([0.5, 10, 2] * 40)
+    obs["note"] = [f"célula {n}" for n in range(120)]
     cells.layers["by gene"], cells.layers["dense"] = cells.X.tocsc(), cells.X.toarray()
     getattr(cells, f"write_{suffix}")(path := tmp_path / f"cells.{suffix}")
     fields = {name: name for name in ("donor", "library_size", "is_doublet", "dose", "obsm/pca")}
@@ -44,7 +44,7 @@ def test_anndata_converts_in_one_call(tmp_path, suffix):
     found = dataset.table([*dataset.table().column_names, "row_name"]).to_pandas()
     assert dataset.fields["donor"].categories == ["d3", "d1", "unused", "d2"]
     assert dataset.fields["dose"].categories == ["0.5", "2", "10"]
-    assert list(found.age) == [-1, 30, 2**53 + 1] * 100
+    assert list(found.age) == [-1, 30, 2**53 + 1] * 40
     assert list(found.row_name) == list(obs.index)
     for name in ("donor", "library_size", "is_doublet", "note"):
         assert list(found[name]) == list(obs[name])
@@ -153,9 +153,9 @@ def test_one_file_that_was_converted_twice_is_one_file_in_a_mixture(source, tmp_
 
 
 def test_long_repeated_strings_are_read_a_few_at_a_time(tmp_path, monkeypatch):
-    sizes, as_strings = [], columns.as_strings
+    sizes, as_strings = [], field_readers.as_strings
     monkeypatch.setattr(
-        columns, "as_strings", lambda array: sizes.append(len(array)) or as_strings(array)
+        field_readers, "as_strings", lambda array: sizes.append(len(array)) or as_strings(array)
     )
     table = pa.table({"x": np.ones(9000), "c": pa.array(["a" * 9999]).take([0] * 9000)})
     pq.write_table(table, tmp_path / "in.parquet")

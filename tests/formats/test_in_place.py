@@ -25,7 +25,7 @@ from servers import Files, serving
 
 import daskload
 from daskload import steps
-from daskload.formats.parquet import in_place as reading
+from daskload.formats.parquet import in_place
 from daskload.storage.location import Location
 from daskload.torch import Loader
 
@@ -85,13 +85,13 @@ def fetched(monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each row group was started, by its first row."""
-    found, batches = Counter(), reading._batches
+    found, batches = Counter(), in_place._batches
 
     def note(group, columns):
         found[group.owner.first_row + group.first_row] += 1
         return batches(group, columns)
 
-    monkeypatch.setattr(reading, "_batches", note)
+    monkeypatch.setattr(in_place, "_batches", note)
     return found
 
 
@@ -436,7 +436,9 @@ def test_weights_and_mixtures(large_groups, tmp_path):
         assert np.array_equal(batch.features.data, batch.row_ids + 1)
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+@pytest.mark.parametrize(
+    "scheduler", ["threads", pytest.param("cluster", marks=pytest.mark.integration)]
+)
 def test_jobs(table, rows, tmp_path, request, scheduler):
     on = {"scheduler": request.getfixturevalue("client") if scheduler == "cluster" else scheduler}
     view = rows.split([0.7, 0.3], stratify=True)[0]
@@ -457,6 +459,7 @@ def test_jobs(table, rows, tmp_path, request, scheduler):
     )
 
 
+@pytest.mark.integration
 def test_over_http(tmp_path):
     written(tmp_path, {"x": np.arange(1, 99)})
     written(tmp_path, {"x": np.arange(1, 99)}, "y.parquet")
