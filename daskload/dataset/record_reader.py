@@ -21,7 +21,7 @@ from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats import arrays
 from daskload.formats.anndata.layout import InMemoryAnnData, is_anndata
 from daskload.formats.recipe import Recipe, known_names, present_labels
-from daskload.formats.source import Entries, ReadOptions, Shape
+from daskload.formats.source import Entries, FieldReader, ReadOptions, Shape
 from daskload.formats.tables import records
 from daskload.formats.tables.checks import read_column, tidied
 from daskload.formats.tables.column_choice import (
@@ -31,7 +31,6 @@ from daskload.formats.tables.column_choice import (
     hashed_parts,
     names_in,
 )
-from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader, by_id, by_name, yes_or_no

@@ -22,7 +22,7 @@ from daskload.formats.csv.marks import Marks
 from daskload.formats.csv.splitting import Cells
 from daskload.formats.csv.survey import has_total_column
 from daskload.formats.csv.table import CellReader, CsvTable, tables_of, typed_for
-from daskload.formats.recipe import for_table, known_names
+from daskload.formats.recipe import known_names
 from daskload.formats.source import (
     ALIGN,
     Chunk,
@@ -69,7 +69,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     if reading.inherited:
         is_numbered = not tables[0].layout.has_header
         columns = {name for table in tables for name in table.layout.names}
-        reading = for_table(reading, tables[0].name, columns, is_numbered=is_numbered)
+        reading = reading.for_table(tables[0].name, columns, is_numbered=is_numbered)
         options = reading.options
     if not options.align:
         tables = _with_same_columns(tables)

@@ -21,8 +21,7 @@ from daskload.formats.csv.layout import Layout, find_layout
 from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
 from daskload.formats.csv.splitting import Cells, Dialect, count_rows, row_chunks
 from daskload.formats.csv.survey import Question, Span, survey
-from daskload.formats.source import Chunk, CountingPass, Entries, Piece, Values
-from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.source import Chunk, CountingPass, Entries, FieldReader, Piece, Values
 from daskload.formats.tables.field_specs import (
     FieldSpec,
     hashed_columns,

@@ -15,10 +15,18 @@ import pyarrow as pa
 from daskload.core.arrays import offsets_of, pooled
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.errors import InputError
-from daskload.formats.source import Chunk, Entries, Reading, ReadOptions, Shape, Tally, Values
+from daskload.formats.source import (
+    Chunk,
+    Entries,
+    FieldReader,
+    Reading,
+    ReadOptions,
+    Shape,
+    Tally,
+    Values,
+)
 from daskload.formats.svmlight import parser
 from daskload.formats.svmlight.parser import SvmlightDialect
-from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.table import columns_of
 from daskload.formats.text.files import SourceFile, TextChunk, TextRange
 from daskload.formats.text.numbers import (

@@ -12,8 +12,7 @@ from daskload.core.arrays import KIB
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
-from daskload.formats.recipe import for_table
-from daskload.formats.source import Format, Piece, Reading, ReadOptions, Shape, Source
+from daskload.formats.source import FieldReader, Format, Piece, Reading, ReadOptions, Shape, Source
 from daskload.formats.svmlight.lines import (
     HEADS,
     QID,
@@ -24,7 +23,6 @@ from daskload.formats.svmlight.lines import (
     dialect_of,
     label_shape,
 )
-from daskload.formats.tables.field_readers import FieldReader
 from daskload.formats.tables.table import field_readers, table_source
 from daskload.formats.text.files import BARE_CARRIAGE_RETURNS, Line, SourceFile
 
@@ -39,7 +37,7 @@ _PARALLEL_REQUESTS = 8
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     heads = list(in_parallel(_first_lines, files, _PARALLEL_REQUESTS))
-    reading = for_table(reading, str(files[0]), _heads_in(heads))
+    reading = reading.for_table(str(files[0]), _heads_in(heads))
     options = reading.options
     may_lack_labels = reading.inherited is not None and LABELS in reading.inherited.fields
     counted = count_files(files, [file.text_start() for file in files], reading, has_features=True)

@@ -16,8 +16,7 @@ from daskload.dataset.view import View
 from daskload.formats.csv import table as csv
 from daskload.formats.csv.reader import UNNAMED
 from daskload.formats.parquet import table as parquet
-from daskload.formats.source import CountingPass, Reading, ReadOptions, Shape, Source
-from daskload.formats.tables.field_readers import FieldReader
+from daskload.formats.source import CountingPass, FieldReader, Reading, ReadOptions, Shape, Source
 from daskload.formats.tables.field_specs import Fields, FieldSpec, parse_fields
 from daskload.formats.tables.in_memory import MemoryTable
 from daskload.formats.tables.table import WIDTH_KEY, Table, field_readers, table_source
