@@ -1,4 +1,4 @@
-"""The loader on W1: its rate by threads, its time under the GIL, and its first batch."""
+"""The loader on W1: its rate by the number of threads, and the time to its first batch."""
 
 from argparse import Namespace
 from functools import partial
@@ -23,14 +23,9 @@ def measure(args: Namespace) -> Results:
     rates = harness.in_turn(contestants, min(args.rounds, 3))
     harness.print_table("Loading W1", rates, "rows_per_second", ",.0f")
 
-    py_spy = harness.python_of("peers", args).with_name("py-spy")
-    runs = [
-        harness.run("loaders", "under_gil", files.dataset(), py_spy) for _ in range(args.rounds)
-    ]
-    harness.print_table("Under the GIL", {"Loader": runs}, "microseconds_a_batch", ".0f")
     firsts = [harness.run("loaders", "first_batch", files.dataset()) for _ in range(args.rounds)]
     harness.print_table("The first batch", {"Loader": firsts}, "first_batch_seconds", ".2f")
-    return {"under the GIL": runs, "first batch": firsts}
+    return {**rates, "first batch": firsts}
 
 
 if __name__ == "__main__":

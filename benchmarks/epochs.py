@@ -1,4 +1,4 @@
-"""Times a loader's epochs, or checks one."""
+"""Times a loader's epochs, or checks them by a checksum of every entry."""
 
 import time
 import zlib
@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-
-from benchmarks.checksums import checksum
 
 Batch = tuple[Any, Any, Any]  # source rows, features, labels
 Epoch = Callable[[], Iterable[Batch]]
@@ -62,3 +60,20 @@ def _arrays(matrix: Any) -> Any:
         np.asarray(part.cpu())
         for part in (matrix.crow_indices(), matrix.col_indices(), matrix.values())
     ]
+
+
+def checksum(row_ids: Any, offsets: Any, indices: Any, values: Any = None) -> int:
+    """Checksums of disjoint sets of rows add up, modulo 2**64. Values count as float32."""
+    mixed = np.repeat(np.asarray(row_ids).astype(np.uint64), np.diff(offsets))
+    bits = np.asarray(1 if values is None else values, np.float32).view(np.uint32)
+    for term in (np.asarray(indices).astype(np.uint64), bits):
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(31)
+        mixed += term
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    return int((mixed ^ mixed >> np.uint64(29)).sum())
+
+
+def matrix_checksum(matrix: Any, first_row: int = 0) -> int:
+    rows = np.arange(first_row, first_row + matrix.shape[0])
+    return checksum(rows, matrix.indptr, matrix.indices, matrix.data)

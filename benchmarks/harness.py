@@ -34,9 +34,7 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     parser.add_argument("--folder", type=Path, help="keep generated data here, for the next run")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--python", type=Path, help="for every peer, instead of its environment")
-    parser.add_argument(
-        "--against", type=Path, help="another checkout, for `regression` and `bzip2`"
-    )
+    parser.add_argument("--against", type=Path, help="another checkout, for `regression`")
     args = parser.parse_args()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")
@@ -78,7 +76,7 @@ def chosen(contestants: Sequence[str], args: argparse.Namespace) -> list[str]:
 
 
 def rounds_on(workload: str, args: argparse.Namespace) -> int:
-    """Short rows have no close target, so there it is enough to see who leads."""
+    """Short rows take long, and there it is enough to see who leads."""
     return int(min(args.rounds, 3) if workload == "short" else args.rounds)
 
 
@@ -108,11 +106,11 @@ def median(runs: list[Run], field: str) -> float:
 
 
 def print_table(title: str, results: Results, field: str, style: str) -> None:
-    """The last column is the first contestant's figure over each one's."""
+    """The last column is the first contestant's figure over each one's, and its range."""
     if not all(results.values()):  # with --rounds 0, answers are only checked
         print("\n".join(f"{title}: {name} passed" for name in results))
         return
-    first = median(next(iter(results.values())), field)
+    first = next(iter(results.values()))
     print(
         f"\n{title}\n\n| | {field.replace('_', ' ')} | range | main process, MB | first / this |"
         "\n|---|---|---|---|---|"
@@ -121,10 +119,15 @@ def print_table(title: str, results: Results, field: str, style: str) -> None:
         values, middle = [run[field] for run in runs], median(runs, field)
         spread = f"{min(values):{style}} to {max(values):{style}}"
         peak = max(run["peak_bytes"] for run in runs) / 1e6
-        print(
-            f"| {name} | {middle:{style}} | {spread} | {peak:,.0f} | {first / middle:.2f} |",
-            flush=True,
-        )
+        ratio = ratio_of(first, runs, field)
+        print(f"| {name} | {middle:{style}} | {spread} | {peak:,.0f} | {ratio} |", flush=True)
+
+
+def ratio_of(runs: list[Run], others: list[Run], field: str) -> str:
+    """Gives the ratio of the medians, and the range of the ratios within each round."""
+    rounds = [run[field] / other[field] for run, other in zip(runs, others, strict=True)]
+    ratio = median(runs, field) / median(others, field)
+    return f"{ratio:.2f} ({min(rounds):.2f} to {max(rounds):.2f})"
 
 
 def require_epochs(

@@ -1,10 +1,5 @@
 """Ways to get shuffled batches of features and labels. Each gives a function for one epoch."""
 
-import ctypes
-import os
-import re
-import subprocess
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -123,30 +118,6 @@ def first_batch(url: str) -> dict[str, Any]:
     started = time.perf_counter()
     next(iter(Loader(url, 1024))).features  # noqa: B018
     return {"first_batch_seconds": time.perf_counter() - started}
-
-
-def under_gil(url: str, py_spy: str) -> dict[str, Any]:
-    """py-spy samples this process from outside, and counts the samples in which the GIL is held."""
-    seconds, rate = 6, 250
-    epoch = loader(url, "1024")
-    sum(1 for _ in epoch())  # loads the kernels
-    pr_set_ptracer, anyone = 0x59616D61, ctypes.c_ulong(-1)
-    ctypes.CDLL(None).prctl(pr_set_ptracer, anyone, 0, 0, 0)  # or a child may not read its parent
-    with tempfile.NamedTemporaryFile("r") as stacks:
-        flags = f"record --gil --nonblocking -f raw -d {seconds} -r {rate} -p {os.getpid()} -o"
-        with subprocess.Popen(
-            [py_spy, *flags.split(), stacks.name], stdout=subprocess.PIPE, text=True
-        ) as spy:
-            n_batches, started = 0, time.perf_counter()
-            while spy.poll() is None:
-                n_batches += sum(1 for _ in epoch())
-            batch_seconds = (time.perf_counter() - started) / n_batches
-            summary = re.search(r"Samples: (\d+) Errors: (\d+)", spy.communicate()[0])
-        if spy.returncode or not summary:
-            raise SystemExit("py-spy failed.")
-    # A sample fails when the stack changes under it, so then too the GIL was held.
-    share = sum(map(int, summary.groups())) / (seconds * rate)
-    return {"microseconds_a_batch": 1e6 * share * batch_seconds, "gil_share": share}
 
 
 def resident(url: str, n_epochs: str) -> dict[str, Any]:

@@ -4,9 +4,13 @@ import shutil
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
+import daskload
 from benchmarks import harness
-from benchmarks.fields import with_fields
 from benchmarks.harness import Results, Run
 from benchmarks.tuning import PEERS, tuned
 from benchmarks.workloads import WORKLOADS, Files
@@ -67,6 +71,17 @@ def measure(args: Namespace) -> dict[str, Results]:
             shutil.rmtree(files.folder / "peers", ignore_errors=True)
         harness.print_table(f"Loading {workload}", tables[workload], "rows_per_second", ",.0f")
     return tables
+
+
+def with_fields(files: Files) -> Path:
+    """Writes the dataset with two numbers and a category, each a function of the row."""
+    if not (dest := files.folder / "with-fields").exists():
+        rows, scratch = np.arange(files.workload.n_rows), files.folder / "added"
+        sites = pa.array(rows % 1000).cast(pa.string())
+        table = {"weight": np.sqrt(rows, dtype=np.float32), "time": rows * 7919, "site": sites}
+        copy = daskload.transform(files.dataset(), scratch, [], overwrite=True)
+        daskload.transform(daskload.add_fields(copy, table), dest, [])
+    return dest
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import scipy.io
 from scipy.sparse import csr_array
 
 from benchmarks import harness
-from benchmarks.checksums import matrix_checksum
+from benchmarks.epochs import matrix_checksum
 from benchmarks.harness import Results, Run
 
 _ROWS, _BLOCK_ROWS = 74_000_000, 500_000

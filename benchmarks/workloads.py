@@ -12,7 +12,7 @@ import pyarrow as pa
 import scipy.io
 from scipy.sparse import csr_array
 
-from benchmarks.checksums import checksum, matrix_checksum
+from benchmarks.epochs import checksum, matrix_checksum
 from benchmarks.peers.shuffled import Shuffled
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from helpers import ROOT, python
 
-from benchmarks.targets import Target
+from benchmarks.harness import ratio_of
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,9 @@ def test_a_tiny_run(name, contestants):
     assert all(f"{contestant} passed" in report for contestant in contestants)
 
 
-@pytest.mark.parametrize(("is_ceiling", "verdict"), [(True, "**missed**"), (False, "met")])
-def test_a_target_is_judged_before_rounding(is_ceiling, verdict):
-    assert str(Target("time", 0.6004, [], 0.6, is_ceiling)).endswith(f"| {verdict} |")
+def test_a_ratio_is_of_medians_and_its_range_is_of_rounds():
+    ours, theirs = ([{"seconds": each} for each in side] for side in ([2, 9, 4], [1, 3, 8]))
+    assert ratio_of(ours, theirs, "seconds") == "1.33 (0.50 to 3.00)"
 
 
 @pytest.mark.slow

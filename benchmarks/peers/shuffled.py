@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from benchmarks.checksums import checksum
+from benchmarks.epochs import checksum
 
 
 class Shuffled(NamedTuple):

@@ -21,7 +21,7 @@ def optional_whole_number(name: str, value: object, *, minimum: int) -> int | No
 
 
 def flag(name: str, value: object) -> bool:
-    """Strict, because pandas' `header=0` and the text "False" mean the opposite of their truth."""
+    """Returns a plain bool. It is strict, since `header=0` and "False" would be misread."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)

@@ -1,4 +1,4 @@
-"""A batch in one buffer, which crosses to another process or to a GPU in one piece.
+"""Gathers each batch into one buffer, which crosses to another process in one piece.
 
     | a matrix's offsets | its indices | its values | a number's values | ... |
 
@@ -111,7 +111,8 @@ def _plan(schema: Schema) -> tuple[Array, Array, list[str]]:
     widths, ones = np.zeros((len(schema.fields), 2), np.int64), np.zeros(len(schema.fields), int)
     for number, type in enumerate(schema.types):
         if isinstance(type, MatrixType):
-            widths[number] = type.index_bytes, (one := np.ones(1, type.dtype)).itemsize
+            one = np.ones(1, type.dtype)
+            widths[number] = type.index_bytes, one.itemsize
             ones[number] = 0 if type.has_values else one.view(f"i{one.itemsize}")[0]
         elif not type.is_ragged:
             widths[number] = 0, type.value_bytes

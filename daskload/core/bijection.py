@@ -107,9 +107,6 @@ def _permute(
             block[i] = previous = previous if block[i] < 0 else block[i]
 
 
-# The order in which rows are stored.
-
-
 @dataclass(frozen=True, slots=True)
 class RowOrder:
     """The map between source rows and positions. Rows are stored by ascending position."""

@@ -1,4 +1,4 @@
-"""The fields that mean something to daskload. The table, the stream and the sort know none."""
+"""Names the built-in fields: features, labels and row names. The gather and the sort know none."""
 
 from daskload.core.rows import Csr, Rows
 from daskload.core.schema import Field, MatrixType, Schema
@@ -17,12 +17,12 @@ RESERVED_NAMES = {ROW_ID, FEATURES, LABELS, MISSED_LABELS, ROW_NAME} | {
 
 
 def extra_names(schema: Schema) -> list[str]:
-    """The fields that the user has named."""
+    """Lists the fields that the user has named."""
     return [name for name in schema.names if name not in RESERVED_NAMES]
 
 
 def matrix_names(schema: Schema) -> list[str]:
-    """The features, and the labels if there are any."""
+    """Lists the features, and the labels if there are any."""
     return [name for name in (FEATURES, LABELS) if name in schema]
 
 
@@ -39,7 +39,7 @@ def label_type(schema: Schema) -> MatrixType | None:
 
 
 def column_names(field: Field) -> list[str]:
-    """What a field is called in Parquet, where a matrix is a list of indices and one of values."""
+    """Names a field's Parquet columns. A matrix has a list of indices and one of values."""
     if not isinstance(field.type, MatrixType):
         return [field.name]
     prefix = _PREFIXES.get(field.name, field.name)

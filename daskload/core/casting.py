@@ -1,4 +1,4 @@
-"""One type for a field whose type differs from place to place, and columns changed to it."""
+"""Finds the common type of two fields, and casts columns to another type."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType
 
 
 def common_type(one: FieldType, other: FieldType) -> FieldType | None:
-    """None if they do not mean the same."""
+    """Finds a type that holds the values of both. None if they do not mean the same."""
     if isinstance(one, MatrixType) and isinstance(other, MatrixType):
         checksums = {one.names_checksum, other.names_checksum} - {None}
         if len(checksums) > 1 or (checksums and one.n_columns != other.n_columns):
@@ -38,7 +38,7 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
 
 
 def cast(column: Column, type: FieldType) -> Column:
-    """To a type that `common_type` gave. Raises ValueError if a value would change."""
+    """Casts to a type that `common_type` gave. Raises ValueError if a value would change."""
     if column.type == type:
         return column
     if isinstance(column, Csr) and isinstance(type, MatrixType):

@@ -7,7 +7,11 @@ A row is sorted by ranking its entries, in one of three ways that have no branch
 | Marking bits         | its length, and the width | full rows, as cells' |
 | Counting lesser keys | the square of its length  | short rows           |
 | A radix sort         | a few passes              | the rest             |
+
+Labels that lose their column are kept apart, so that scores can count them as missed.
 """
+
+from __future__ import annotations
 
 import numpy as np
 
@@ -21,6 +25,8 @@ from daskload.core.schema import MatrixType
 _MOST_COUNTED = 256  # entries of a row
 _MOST_WORDS_AN_ENTRY = 2
 _DIGIT_BITS = 8
+
+MISSED_TYPE = MatrixType(N_MISSED_COLUMNS, "float32", has_values=True)
 
 
 def moved(matrix: Csr, places: Array, type: MatrixType) -> Csr:
@@ -40,17 +46,43 @@ def moved(matrix: Csr, places: Array, type: MatrixType) -> Csr:
     return Csr(type, offsets, indices[kept], values)
 
 
-def only_entries(matrix: Csr, is_kept: Array) -> Csr:
-    values = None if matrix.values is None else matrix.values[is_kept]
-    return Csr(matrix.type, offsets_of(is_kept)[matrix.offsets], matrix.indices[is_kept], values)
-
-
 def cut(matrix: Csr, type: MatrixType) -> Csr:
     """Keeps the columns that lie within this type's width."""
     if matrix.type.n_columns > type.n_columns:
         matrix = only_entries(matrix, matrix.indices < type.n_columns)
     indices = matrix.indices.astype(type.index_dtype, copy=False)
     return Csr(type, matrix.offsets, indices, matrix.values)
+
+
+def only_entries(matrix: Csr, is_kept: Array) -> Csr:
+    """Keeps the entries that a mask chooses."""
+    values = None if matrix.values is None else matrix.values[is_kept]
+    return Csr(matrix.type, offsets_of(is_kept)[matrix.offsets], matrix.indices[is_kept], values)
+
+
+def with_labels(rows: Rows, kept: Csr, places: Array | None, missed_columns: Array | None) -> Rows:
+    """Replaces the rows' labels by those that are kept, and adds the others to the missed ones.
+
+    A label is kept if it has a place. Without `places`, it is kept if it lies within that width.
+    """
+    labels = rows.matrix(LABELS)
+    if places is None:
+        is_missed = labels.indices >= kept.type.n_columns
+    else:
+        is_missed = np.append(places, -1).take(labels.indices, mode="clip") < 0
+    lost = only_entries(labels, is_missed).with_values()
+    columns = lost.indices if missed_columns is None else missed_columns[lost.indices]
+    indices = (columns % N_MISSED_COLUMNS).astype(np.int32)
+    missed = Csr(MISSED_TYPE, lost.offsets, indices, np.asarray(lost.values, np.float32))
+
+    earlier = rows.columns.get(MISSED_LABELS)
+    if len(indices) or earlier is None:
+        matrix = missed.to_scipy()
+        matrix.sum_duplicates()
+        if isinstance(earlier, Csr):
+            matrix = matrix + earlier.to_scipy()
+        rows = rows.with_column(MISSED_LABELS, Csr.from_scipy(matrix))
+    return rows.with_column(LABELS, kept)
 
 
 @kernel
@@ -134,33 +166,3 @@ def _rank_by_digits(keys: Array, limit: int, ranks: Array, spare: Array, counts:
         for i in range(len(keys)):
             spare[u64(ranks[i])] = i
         shift += _DIGIT_BITS
-
-
-# Keeps the labels that lose their column, so that scores can count them as missed.
-
-MISSED_TYPE = MatrixType(N_MISSED_COLUMNS, "float32", has_values=True)
-
-
-def with_labels(rows: Rows, kept: Csr, places: Array | None, missed_columns: Array | None) -> Rows:
-    """Replaces the rows' labels by those that are kept, and adds the others to the missed ones.
-
-    A label is kept if it has a place. Without `places`, it is kept if it lies within that width.
-    """
-    labels = rows.matrix(LABELS)
-    if places is None:
-        is_missed = labels.indices >= kept.type.n_columns
-    else:
-        is_missed = np.append(places, -1).take(labels.indices, mode="clip") < 0
-    lost = only_entries(labels, is_missed).with_values()
-    columns = lost.indices if missed_columns is None else missed_columns[lost.indices]
-    indices = (columns % N_MISSED_COLUMNS).astype(np.int32)
-    missed = Csr(MISSED_TYPE, lost.offsets, indices, np.asarray(lost.values, np.float32))
-
-    earlier = rows.columns.get(MISSED_LABELS)
-    if len(indices) or earlier is None:
-        matrix = missed.to_scipy()
-        matrix.sum_duplicates()
-        if isinstance(earlier, Csr):
-            matrix = matrix + earlier.to_scipy()
-        rows = rows.with_column(MISSED_LABELS, Csr.from_scipy(matrix))
-    return rows.with_column(LABELS, kept)

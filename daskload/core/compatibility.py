@@ -1,6 +1,8 @@
 """Compares two meanings: they are the same, or a recoding makes them so, or nothing does.
 
 What one of them has not recorded agrees with anything, as columns without names do.
+
+`match` finds one list of columns in another, by their ids or else by their names.
 """
 
 from typing import NamedTuple
@@ -29,6 +31,15 @@ _SAME_STEPS = (
 _ONE_OR_TWO = (
     "If both say yes or no, label 0 is yes where there is one label and no where there are two: "
     "convert both with n_labels=1. If they are ids, use daskload.convert(source, dest, like=other)"
+)
+
+ABOUT_IDS = (
+    "Features are matched by id. To match them by name, pass align= a list of names that no file "
+    "has twice."
+)
+_MAKE_UNIQUE = (
+    "Make the names unique, as AnnData's var_names_make_unique does; feature_names= takes the new "
+    "ones. Or, without like=, pass align= a list without them."
 )
 
 
@@ -94,7 +105,7 @@ def is_layer(meaning: Meaning, name: str) -> bool:
 
 
 def effective_steps(steps: tuple[AppliedStep, ...]) -> list[AppliedStep]:
-    """Those that the columns do not show. They do show any selection before values changed."""
+    """Keeps the steps that the columns do not show. They show a selection before values change."""
     kept: list[AppliedStep] = []
     for step in steps:
         if step.kind not in _CHANGE_NO_VALUE and (kept or step.kind not in _SELECTIONS):
@@ -122,6 +133,7 @@ def steps_difference(model: Meaning, other: Meaning) -> Difference | None:
 
 
 def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> Difference | None:
+    """Finds the first difference between two matrices' columns."""
     widths = Difference(f"it has {other.n_columns:,} {kind}s, not {model.n_columns:,}", READ_AGAIN)
     if model.is_mixed or other.is_mixed:
         return _of_mixed_axes(model, other, widths)
@@ -154,9 +166,10 @@ def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> 
 
 
 def _of_mixed_axes(model: Axis, other: Axis, widths: Difference) -> Difference | None:
-    """A hash or a function has made the columns of one or both."""
+    """Does the same where a hash or a function has made the columns of one or both."""
     hashings = model.hashing, other.hashing
-    is_other_hash = [] in hashings if None in hashings else model.hashing != other.hashing
+    # An unknown hashing may be any, but it is not none.
+    is_other_hash = ([] in hashings) if None in hashings else model.hashing != other.hashing
     cure = _SAME_STEPS if model.is_transformed or other.is_transformed else READ_AGAIN
     if is_other_hash:
         theirs, ours = (
@@ -199,7 +212,7 @@ def _of_fields(model: Meaning, other: Meaning, name: str) -> Difference | None:
 
 
 def category_difference(name: str, model: pa.Array, other: pa.Array) -> Difference | None:
-    """No value may have another code, and no code another value."""
+    """Finds a value that has another code, or a code that has another value."""
     expected, found = hashes_of(model), hashes_of(other)
     n_shared = min(len(expected), len(found))
     is_other = np.ones(len(found), bool)
@@ -216,18 +229,6 @@ def category_difference(name: str, model: pa.Array, other: pa.Array) -> Differen
     instead = f"not {places[0]}" if len(places) else "which is another value's"
     value = other[code].as_py()
     return Difference(f"in its field {name!r}, {value!r:.200} has the code {code}, {instead}")
-
-
-# Finds one list of columns in another, by their ids or else by their names.
-
-ABOUT_IDS = (
-    "Features are matched by id. To match them by name, pass align= a list of names that no file "
-    "has twice."
-)
-_MAKE_UNIQUE = (
-    "Make the names unique, as AnnData's var_names_make_unique does; feature_names= takes the new "
-    "ones. Or, without like=, pass align= a list without them."
-)
 
 
 def match(source_name: str, source: Axis, target: Axis) -> tuple[Array, bool]:
@@ -261,7 +262,7 @@ def match(source_name: str, source: Axis, target: Axis) -> tuple[Array, bool]:
 
 
 def _made_unique(names: pa.Array) -> pa.Array:
-    """Repeats become A-1, A-2 and so on, as AnnData names them. Gives `names` if there are none."""
+    """Renames repeats to A-1, A-2 and so on, as AnnData does. Returns `names` if it has none."""
     if names.null_count or len(names.unique()) == len(names):
         return names
     listed = names.to_pylist()
@@ -278,7 +279,7 @@ def _made_unique(names: pa.Array) -> pa.Array:
 
 
 def _match_the_rest(places: Array, source: Axis, target: Axis, by_name: Array) -> None:
-    """Names decide for the columns of which either side does not know the id."""
+    """Matches by name the columns of which either side does not know the id."""
     ours, theirs = (np.asarray(axis.keys[0].is_null()) for axis in (source, target))
     columns = np.flatnonzero((places < 0) & (by_name >= 0))
     columns = columns[ours[columns] | theirs[by_name[columns]]]

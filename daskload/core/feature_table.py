@@ -1,4 +1,4 @@
-"""Tables with a row for each feature. They are small enough to hold whole."""
+"""Stores, reorders and merges tables with a row for each feature, such as AnnData's `var`."""
 
 import base64
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from daskload.core.arrays import Array
 
 
 def to_text(table: pa.Table) -> str:
-    """An Arrow stream in base64, as JSON alone would lose the columns' types."""
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+    """Encodes it as an Arrow stream in base64, as JSON alone would lose the columns' types."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())
     return base64.b64encode(sink.getvalue()).decode()
 
@@ -23,7 +24,7 @@ def from_text(text: str) -> pa.Table:
 
 
 def at(table: pa.Table, rows: Array) -> pa.Table:
-    """A row that it lacks is null."""
+    """Takes some rows. One that the table lacks is null."""
     return table.take(pa.array(rows, mask=(rows < 0) | (rows >= len(table))))
 
 
@@ -35,7 +36,7 @@ def moved(table: pa.Table, places: Array, n_features: int) -> pa.Table:
 
 
 def agreeing_columns(tables: Sequence[pa.Table]) -> pa.Table | None:
-    """Of tables of the same features: the columns that say the same wherever they are not null.
+    """Merges tables of the same features, keeping the columns that agree wherever not null.
 
     One that differs, such as a count of cells, is about one sample and not about the features.
     """
@@ -44,7 +45,8 @@ def agreeing_columns(tables: Sequence[pa.Table]) -> pa.Table | None:
     columns = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
         found = [table[name].combine_chunks() for table in tables if name in table.column_names]
-        if (merged := _merged(found)) is not None:
+        merged = _merged(found)
+        if merged is not None:
             columns[name] = merged
     return pa.table(columns) if columns else None
 

@@ -43,7 +43,7 @@ class Block:
 
     @cached_property
     def column_backings(self) -> dict[int, Backing]:
-        """By the column's number, for those that have one."""
+        """The backing of each column that has one, by the column's number."""
         columns = enumerate(self.rows.columns.values())
         found = {n: getattr(column, "backing", None) or self.backing for n, column in columns}
         return {number: backing for number, backing in found.items() if backing}
@@ -54,7 +54,7 @@ class Block:
 
     @cached_property
     def private_bytes(self) -> int:
-        """What it holds besides mapped files."""
+        """The memory that it holds besides mapped files."""
         columns = self.rows.columns.values()
         arrays = [self.rows.ids, self.places, *(a for column in columns for a in column.arrays)]
         return sum(
@@ -65,13 +65,14 @@ class Block:
 
     @cached_property
     def line(self) -> Array:
+        """Its line in the table of addresses that the kernels read."""
         return np.array(_table_line(self), np.int64)
 
     def ids(self) -> Array:
         return self.rows.ids if self.places is None else self.rows.ids[self.places]
 
     def at(self, which: Array) -> Block:
-        """Some of its rows, by their numbers. A few are copied out, so that the rest can go."""
+        """Selects some of its rows. A few are copied out, so that the rest can be freed."""
         if len(which) < _LEAST_KEPT_SHARE * len(self.rows):
             return Block(Selection.numbering([self])(which).take())
         places = which.astype(np.int64) if self.places is None else self.places[which]
@@ -79,7 +80,7 @@ class Block:
 
 
 class Located(NamedTuple):
-    """The lines of columns that are not ragged are left unwritten."""
+    """Where the picked rows lie. The lines of columns that are not ragged are left unwritten."""
 
     ids: Array
     starts: Array  # (columns, rows): each row's first item in its own block
@@ -99,7 +100,7 @@ class Selection:
 
     @classmethod
     def of(cls, blocks: Sequence[Rows]) -> Selection:
-        """Every row of `blocks`, in order."""
+        """Selects every row of `blocks`, in order."""
         none = cls.none_of(list(map(Block, blocks)))
         picks = pooled(none.table[:, N_ROWS].sum(), np.int64)
         kernels.pick_all(none.table, picks)
@@ -113,7 +114,7 @@ class Selection:
 
     @classmethod
     def numbering(cls, blocks: Sequence[Block]) -> Callable[[Array], Selection]:
-        """Selects rows by their numbers, from 0 across all the blocks."""
+        """Makes a function that selects rows by their numbers, from 0 across all the blocks."""
         none = cls.none_of(blocks)
         starts = offsets_of([block.n_rows for block in blocks])
         shift = (int(starts[-1]) // (32 * len(starts))).bit_length()
@@ -128,7 +129,7 @@ class Selection:
 
     @classmethod
     def joined(cls, parts: Sequence[Selection]) -> Selection:
-        """Their rows, one after another. The blocks must have their own ids."""
+        """Joins selections, one after another. The blocks must have their own ids."""
         first_blocks = offsets_of([len(part.blocks) for part in parts])[:-1]
         picks = (
             p.picks + (first << ROW_BITS) for p, first in zip(parts, first_blocks, strict=True)
@@ -156,7 +157,7 @@ class Selection:
         return confirmed(self.backings, lambda: gather(self._locate()))
 
     def lengths(self) -> Array:
-        """The items in each row of the first column, which is ragged."""
+        """Counts the items in each row of the first column, which is ragged."""
         return np.asarray(self.gathered(lambda located: np.diff(located.offsets[0])))
 
     def take(self) -> Rows:
@@ -164,11 +165,11 @@ class Selection:
         return self.take_runs([len(self)])[0]
 
     def take_runs(self, sizes: Sequence[int]) -> list[Rows]:
-        """The same, for each of some consecutive runs."""
+        """Copies each of some consecutive runs of rows into arrays of its own."""
         return self.gathered(partial(self.copy_runs, offsets_of(sizes), self.schema.names))
 
     def copy_runs(self, cuts: Array, names: Sequence[str], located: Located) -> list[Rows]:
-        """Some columns of each run of rows between `cuts`."""
+        """Copies some columns of each run of rows between `cuts`."""
         schema, wanted, runs = self.schema, set(names), []
         targets = np.zeros((len(cuts) - 1, len(schema.fields), 2), np.int64)
         for run, (start, stop) in enumerate(pairwise(cuts.tolist())):
@@ -225,7 +226,7 @@ class Selection:
 
 
 def confirmed(backings: Sequence[Backing], read: Callable[[], Result]) -> Result:
-    """What `read` makes of some backings' bytes, at a time when none of their files changed."""
+    """Calls `read`, again if need be, until none of the backings' files has changed meanwhile."""
     while backings:
         if bus_errors.is_in_use():
             bus_errors.install_handler()
@@ -253,19 +254,19 @@ def take_rows(rows: Rows, which: slice | Array) -> Rows:
 
 
 def unpacked(matrix: PackedMatrix, n_rows: int, places: Array | None = None) -> Column:
-    """All its rows, or those at some places."""
+    """Decodes all of a packed matrix's rows, or those at some places."""
     block = Block(without_ids(n_rows, {"": matrix}))
     places = np.arange(n_rows) if places is None else places
     return replace(Selection.none_of([block]), picks=places, ids=places).take().columns[""]
 
 
 def without_ids(n_rows: int, columns: dict[str, Column]) -> Rows:
-    """Rows whose ids take no memory. A selection from them must be given the ids."""
+    """Makes rows whose ids take no memory. A selection from them must be given the ids."""
     return Rows(np.broadcast_to(np.int64(0), n_rows), columns)
 
 
 def _table_line(block: Block) -> list[int]:
-    """As `gather_kernels.py` lays it out."""
+    """Describes a block as `gather_kernels.py` lays it out."""
     line = [len(block.rows), _address(block.rows.ids), _address(block.places)]
     for column in block.rows.columns.values():
         addresses = list(map(_address, column.arrays))

@@ -317,7 +317,7 @@ def prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [_pointer(builder, address), _I32(0), _I32(3), _I32(1)])
 
 
-# The steps of MurmurHash3_x86_32, for kernels. Stored datasets and users' servers rely on it.
+# The last two are the steps of MurmurHash3_x86_32. Stored datasets and users' servers rely on it.
 
 
 @inlined

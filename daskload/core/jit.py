@@ -1,8 +1,14 @@
-"""How kernels are compiled: on first use, off the GIL, with bounds checks, cached on disk.
+"""Compiles kernels: on first use, off the GIL, with bounds checks, and cached on disk.
 
 A kernel works on arrays that its caller owns. That lets it go without Numba's reference
 counting, which would otherwise cost two atomic operations for each array in each inner call.
+
+`enable_cache` is the only place that relies on Numba's internals. Each of its patches has a test
+in tests/core/test_kernel_cache.py that fails without it. If the internals change, kernels are
+compiled in each process, and a warning says so.
 """
+
+from __future__ import annotations
 
 import logging
 import re
@@ -18,19 +24,53 @@ import numpy as np
 
 from daskload.core.digests import digest
 
-# Numba's cache on disk, changed so that any fault in it is a miss.
-#
-# This is the only place that relies on how Numba caches. If that changes, kernels are compiled in
-# each process, and a warning says so.
-
 _MARKS_OF_KERNELS = "@kernel", "@summing_kernel", "@called", "@inlined", "intrinsic"
 
 _IMPORT = re.compile(r"^from (daskload[\w.]*) import \(?\s*(\w+)", re.MULTILINE)
 
 logger = logging.getLogger("daskload")
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# In a kernel, arithmetic that mixes signed and unsigned integers yields floats, so kernels cast
+# freely. The results are machine words, which NumPy's annotations do not describe.
+i32: Any = np.int32
+i64: Any = np.int64
+u32: Any = np.uint32
+u64: Any = np.uint64
+
+_OPTIONS = {"boundscheck": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function, **options: Any) -> Function:
+    """Compiles a function that Python calls."""
+    compiled = numba.njit(function, nogil=True, **_OPTIONS, **options)
+    enable_cache(compiled, function.__module__)
+    return cast(Function, compiled)
+
+
+def summing_kernel(function: Function) -> Function:
+    """Compiles a kernel that may add floats in any order, as vector code must."""
+    return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def called(function: Function) -> Function:
+    """Compiles a function that only kernels call. It is cached as part of them."""
+    # Stated, or it would inherit inlining from a caller.
+    return cast(
+        Function, numba.njit(function, no_cpython_wrapper=True, forceinline=False, **_OPTIONS)
+    )
+
+
+def inlined(function: Function) -> Function:
+    """As `called`, for a function on a hot path."""
+    return cast(
+        Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    )
+
 
 def enable_cache(dispatcher: Any, module: str) -> None:
+    """Does what `cache=True` does, except that any fault in the cache is only a miss."""
     disabled = getattr(dispatcher, "_cache", None)
     try:
         dispatcher.enable_caching()
@@ -43,6 +83,8 @@ def enable_cache(dispatcher: Any, module: str) -> None:
 
 
 class _Cache:
+    """Wraps Numba's cache, which raises on a full disk or a damaged file."""
+
     def __init__(self, numbas: Any, module: str) -> None:
         self._numbas = numbas
         numbas._cache_file = _CheckedEntries(numbas._cache_file, module)
@@ -67,8 +109,11 @@ class _Cache:
 
 
 class _CheckedEntries:
-    """Each entry holds its own key and checksum, since the index that leads to it can be wrong:
-    two processes that compile different signatures give them the same file."""
+    """Stores each entry with its own key and checksum.
+
+    The index that leads to it can be wrong: two processes that compile different signatures give
+    them the same file.
+    """
 
     def __init__(self, files: Any, module: str) -> None:
         self._files, self._module = files, module
@@ -129,43 +174,4 @@ def _warn_once(reason: str) -> None:
         "Compiled kernels cannot be cached (%s), so each process will spend seconds compiling. "
         "Set NUMBA_CACHE_DIR to a writable folder with free space, or upgrade daskload.",
         reason,
-    )
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# In a kernel, arithmetic that mixes signed and unsigned integers yields floats, so kernels cast
-# freely. The results are machine words, which NumPy's annotations do not describe.
-i32: Any = np.int32
-i64: Any = np.int64
-u32: Any = np.uint32
-u64: Any = np.uint64
-
-_OPTIONS = {"boundscheck": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-
-def kernel(function: Function, **options: Any) -> Function:
-    """Compile a function that Python calls."""
-    compiled = numba.njit(function, nogil=True, **_OPTIONS, **options)
-    enable_cache(compiled, function.__module__)
-    return cast(Function, compiled)
-
-
-def summing_kernel(function: Function) -> Function:
-    """One that may add floats in any order, as vector code must."""
-    return kernel(function, fastmath={"reassoc", "contract"})
-
-
-def called(function: Function) -> Function:
-    """Compile a function that only kernels call. It is cached as part of them."""
-    # Stated, or it would inherit inlining from a caller.
-    return cast(
-        Function, numba.njit(function, no_cpython_wrapper=True, forceinline=False, **_OPTIONS)
-    )
-
-
-def inlined(function: Function) -> Function:
-    """The same, for one on a hot path."""
-    return cast(
-        Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
     )

@@ -1,4 +1,7 @@
-"""What a dataset's numbers stand for, without its rows. `comparison.py` compares two of these."""
+"""Describes what a dataset's numbers stand for: its columns, categories and steps, without rows.
+
+`compatibility.py` compares two such meanings.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +24,78 @@ from daskload.core.digests import checksum
 from daskload.core.rows import flat_array, large_strings, numpy_view, text_of
 from daskload.core.schema import Schema, field_as_json, field_from_json
 
-# What a matrix's columns are, and how transforms made them from the source's.
-#
-# Nothing here takes memory for a column that was neither named nor chosen.
-
 _MAX_LISTED_COLUMNS = 2**26
 
 
 @dataclass(frozen=True, eq=False)
+class Meaning:
+    """The columns, categories and steps of some rows, and the keywords that made them.
+
+    Attributes:
+        name: What messages call its owner.
+        schema: The fields, whose types name a vector's components and a matrix field's hash.
+        labels: It has no columns if there are no labels.
+        categories: For those fields that were asked for: their strings, or else their hashes.
+        recipe: As docs/format.md lists it. Empty if it is not known.
+    """
+
+    name: str
+    schema: Schema
+    features: Axis
+    labels: Axis
+    steps: tuple[AppliedStep, ...] = ()
+    categories: Mapping[str, pa.Array] = field(default_factory=dict)
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+
+    def axis(self, matrix: str) -> Axis:
+        return self.features if matrix == FEATURES else self.labels
+
+    def with_axis(self, matrix: str, axis: Axis) -> Meaning:
+        return replace(self, features=axis) if matrix == FEATURES else replace(self, labels=axis)
+
+    def without_text(self) -> Meaning:
+        """Replaces categories by their hashes, for fitted steps: they may be people's ids."""
+        hashes = {name: flat_array(hashes_of(each)) for name, each in self.categories.items()}
+        return replace(self, name="", categories=hashes, recipe={})
+
+    def side_files(self, schema: Schema) -> dict[str, Any]:
+        """Makes the side files of the features, and of the labels if `schema` has them too."""
+        contents = self.features.side_files("feature")
+        if LABELS in schema and LABELS in self.schema:
+            contents |= self.labels.side_files("label")
+        return contents
+
+    def to_json(self) -> dict[str, Any]:
+        """Leaves out the name, which may be an address."""
+        return {
+            "fields": list(map(field_as_json, self.schema)),
+            "features": self.features.to_json(),
+            "labels": self.labels.to_json(),
+            "steps": [step._asdict() for step in self.steps],
+            "categories": {name: _encoded(each) for name, each in self.categories.items()},
+            "recipe": dict(self.recipe),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], name: str = "") -> Meaning:
+        return cls(
+            name,
+            Schema.of(map(field_from_json, stored["fields"])),
+            Axis.from_json(stored["features"]),
+            Axis.from_json(stored["labels"]),
+            tuple(AppliedStep(*map(step.get, AppliedStep._fields)) for step in stored["steps"]),
+            {field: _decoded(each) for field, each in stored["categories"].items()},
+            stored["recipe"],
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Axis:
+    """What a matrix's columns are, and how transforms made them from the source's.
+
+    It takes no memory for a column that was neither named nor chosen.
+    """
+
     n_columns: int
     names: list[str] | None = None  # too few, if the matrix was made wider than its source
     ids: list[str] | None = None
@@ -42,7 +108,7 @@ class Axis:
 
     @classmethod
     def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Axis:
-        """`kind` is "feature" or "label"."""
+        """Reads an axis from a dataset's side files. `kind` is "feature" or "label"."""
         numbers, steps = side_file(f"source_{kind}s"), side_file("steps")
         kinds = {step["kind"] for step in steps or ()}
         hashing = side_file(f"{kind}_hashing")
@@ -74,16 +140,20 @@ class Axis:
         return {subject: content for subject, content in contents.items() if content is not None}
 
     def selected(self, columns: Array) -> Axis:
+        """Describes a selection of its columns."""
         if self.is_mixed:
             entry = f"selection {zlib.crc32(columns.astype('<i8').tobytes()):08x}"
-            hashing = self.hashing and [*self.hashing, entry]
+            hashing = [*self.hashing, entry] if self.hashing else self.hashing
             return replace(self, n_columns=len(columns), hashing=hashing)
-        names, ids = (texts and _at(texts, columns) for texts in (self.names, self.ids))
+        names, ids = (_at(texts, columns) if texts else texts for texts in (self.names, self.ids))
         numbers = columns if self.numbers is None else self.numbers[columns]
         return replace(self, n_columns=len(columns), names=names, ids=ids, numbers=numbers)
 
     def mixed(self, n_columns: int, hash: str | None = None) -> Axis:
-        hashing = None if self.hashing is None else [*self.hashing, *([hash] if hash else [])]
+        """Describes the columns that a hash or a function makes of these."""
+        hashing = self.hashing
+        if hashing is not None and hash:
+            hashing = [*hashing, hash]
         texts = self.ids or self.names
         names = zlib.crc32(json.dumps(texts).encode()) if texts else self.mixed_names
         return Axis(
@@ -91,14 +161,17 @@ class Axis:
         )
 
     def fitting_names(self) -> list[str] | None:
-        """What fitted steps know the columns by. Failing names, a transform's result goes by its
-        numbers in the source, so that other selections are told apart."""
+        """Gives the names that fitted steps know the columns by.
+
+        Without names, a transform's result goes by its numbers in the source, so that different
+        selections are told apart.
+        """
         if self.names or self.is_mixed or not self.is_transformed:
             return self.names or None
         return self.numbers_as_names()
 
     def numbers_as_names(self) -> list[str] | None:
-        """`#n` for the source's column n. A step that was fitted without names recorded these."""
+        """Names the source's column n `#n`, as a step that was fitted without names does."""
         if self.is_mixed or (self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS):
             return None
         return _at([], self.source_numbers())
@@ -152,24 +225,6 @@ class Axis:
         return replace(cls(**known), numbers=numbers)
 
 
-def is_of_axis(subject: str, matrix: str) -> bool:
-    """Whether `Axis.side_files` gives a side file of this subject."""
-    kind = matrix.removesuffix("s")
-    own = ("names", "ids", "mixed_names", "hashing")
-    return subject in (f"source_{kind}s", *(f"{kind}_{each}" for each in own))
-
-
-def for_every_column(texts: list[str] | None, n_columns: int) -> list[str] | None:
-    """Names or ids, with a number for each column that widening has added."""
-    if not texts or n_columns > _MAX_LISTED_COLUMNS:
-        return texts
-    return texts + _at([], np.arange(len(texts), n_columns))
-
-
-def _at(texts: list[str], columns: Array) -> list[str]:
-    return [texts[column] if column < len(texts) else f"#{column}" for column in columns.tolist()]
-
-
 class AppliedStep(NamedTuple):
     """A step that rows have been through, as far as it takes to tell it from another."""
 
@@ -189,66 +244,22 @@ class AppliedStep(NamedTuple):
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Meaning:
-    """The columns, categories and steps of some rows, and the keywords that made them.
+def is_of_axis(subject: str, matrix: str) -> bool:
+    """Whether `Axis.side_files` gives a side file of this subject."""
+    kind = matrix.removesuffix("s")
+    own = ("names", "ids", "mixed_names", "hashing")
+    return subject in (f"source_{kind}s", *(f"{kind}_{each}" for each in own))
 
-    Attributes:
-        name: What messages call its owner.
-        schema: The fields, whose types name a vector's components and a matrix field's hash.
-        labels: It has no columns if there are no labels.
-        categories: For those fields that were asked for: their strings, or else their hashes.
-        recipe: As docs/format.md lists it. Empty if it is not known.
-    """
 
-    name: str
-    schema: Schema
-    features: Axis
-    labels: Axis
-    steps: tuple[AppliedStep, ...] = ()
-    categories: Mapping[str, pa.Array] = field(default_factory=dict)
-    recipe: Mapping[str, Any] = field(default_factory=dict)
+def for_every_column(texts: list[str] | None, n_columns: int) -> list[str] | None:
+    """Pads names or ids with a number for each column that widening has added."""
+    if not texts or n_columns > _MAX_LISTED_COLUMNS:
+        return texts
+    return texts + _at([], np.arange(len(texts), n_columns))
 
-    def axis(self, matrix: str) -> Axis:
-        return self.features if matrix == FEATURES else self.labels
 
-    def with_axis(self, matrix: str, axis: Axis) -> Meaning:
-        return replace(self, features=axis) if matrix == FEATURES else replace(self, labels=axis)
-
-    def without_text(self) -> Meaning:
-        """What fitted steps keep. Categories may be people's ids, and hashes do to compare them."""
-        hashes = {name: flat_array(hashes_of(each)) for name, each in self.categories.items()}
-        return replace(self, name="", categories=hashes, recipe={})
-
-    def side_files(self, schema: Schema) -> dict[str, Any]:
-        """Those that describe the features, and the labels if `schema` has them too."""
-        contents = self.features.side_files("feature")
-        if LABELS in schema and LABELS in self.schema:
-            contents |= self.labels.side_files("label")
-        return contents
-
-    def to_json(self) -> dict[str, Any]:
-        """Without the name, which may be an address."""
-        return {
-            "fields": list(map(field_as_json, self.schema)),
-            "features": self.features.to_json(),
-            "labels": self.labels.to_json(),
-            "steps": [step._asdict() for step in self.steps],
-            "categories": {name: _encoded(each) for name, each in self.categories.items()},
-            "recipe": dict(self.recipe),
-        }
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any], name: str = "") -> Meaning:
-        return cls(
-            name,
-            Schema.of(map(field_from_json, stored["fields"])),
-            Axis.from_json(stored["features"]),
-            Axis.from_json(stored["labels"]),
-            tuple(AppliedStep(*map(step.get, AppliedStep._fields)) for step in stored["steps"]),
-            {field: _decoded(each) for field, each in stored["categories"].items()},
-            stored["recipe"],
-        )
+def _at(texts: list[str], columns: Array) -> list[str]:
+    return [texts[column] if column < len(texts) else f"#{column}" for column in columns.tolist()]
 
 
 def _encoded(categories: pa.Array) -> list[str] | str:

@@ -48,7 +48,7 @@ class RowSet:
     def of_pieces(
         cls, chunks: Iterable[tuple[Array, Array]], n_pieces: int, n_source_rows: int
     ) -> list[RowSet]:
-        """Each chunk is some rows, and the number of each one's piece."""
+        """Builds several sets at once. A chunk has some rows, and the number of each one's set."""
         pieces = np.zeros((n_pieces, -(-n_source_rows // 8)), np.uint8)
         for rows, numbers in chunks:
             _set_bits(pieces.ravel(), rows + 8 * pieces.shape[1] * numbers.astype(np.int64))
@@ -56,7 +56,7 @@ class RowSet:
 
     @classmethod
     def joined(cls, sets: Sequence[RowSet]) -> RowSet:
-        """Of their sources, one after another."""
+        """Joins the sets of sources that follow one another."""
         *firsts, n_source_rows = offsets_of([each._n_source_rows for each in sets]).tolist()
         pairs = zip(firsts, sets, strict=True)
         return cls.of_chunks((first + c for first, s in pairs for c in s.chunks()), n_source_rows)
@@ -69,10 +69,11 @@ class RowSet:
         return base64.b64encode(zlib.compress(self._bits.data, 1)).decode()
 
     def mapped(self, bijection: Callable[[Array], Array]) -> RowSet:
+        """Sends every member through a bijection of the source rows."""
         return RowSet.of_chunks(map(bijection, self.chunks()), self._n_source_rows)
 
     def within(self, first: int, n_source_rows: int) -> RowSet:
-        """The members among that many source rows from `first`, which are numbered from 0."""
+        """Takes the members among so many source rows from `first`, and numbers them from 0."""
         if n_source_rows == self._n_source_rows:
             return self
         bits = np.unpackbits(
@@ -81,7 +82,7 @@ class RowSet:
         return RowSet(np.packbits(bits[first % 8 :], bitorder="little"), n_source_rows)
 
     def insert(self, rows: Array) -> None:
-        """Only while the set is being built: `ranks`, `at` and `digest` remember what they find."""
+        """Adds rows, while the set is being built: `ranks`, `at` and `digest` cache their work."""
         _set_bits(self._bits, rows)
 
     def without(self, other: RowSet) -> RowSet:
@@ -94,7 +95,7 @@ class RowSet:
         return RowSet(self._bits & other._bits, self._n_source_rows)
 
     def ranks(self, members: Array) -> Array:
-        """Each one's place among all members, from 0."""
+        """Finds each member's place among all members, from 0."""
         if self._counts[-1] == self._n_source_rows:
             return members
         earlier_bits = self._words[members >> 6] & (1 << (members & 63).astype(np.uint64)) - 1
@@ -106,11 +107,11 @@ class RowSet:
 
     @cached_property
     def _counts(self) -> Array:
-        """Of the members before each word."""
+        """The number of members before each word."""
         return offsets_of(np.bitwise_count(self._words))
 
     def spread(self, values_of: Callable[[Array], Array], dtype: Any) -> Iterator[Array]:
-        """A value for every source row, some at a time; 0 for one that is no member."""
+        """Yields a value for every source row, in chunks. One that is no member gets 0."""
         starts = range(0, self._n_source_rows, _CHUNK_ROWS)
         for start, rows in zip(starts, self.chunks(), strict=True):
             values = np.zeros(min(_CHUNK_ROWS, self._n_source_rows - start), dtype)
@@ -118,11 +119,12 @@ class RowSet:
             yield values
 
     def at(self, ranks: Array) -> Array:
-        """The members that have these places among all members."""
+        """Finds the members that have these places among all members."""
         if self._counts[-1] == self._n_source_rows or len(ranks) == 0:
             return ranks
         words = np.searchsorted(self._counts, ranks, "right") - 1
-        _find_bits(self._words, words, found := ranks - self._counts[words])
+        found = ranks - self._counts[words]
+        _find_bits(self._words, words, found)
         return found
 
     @cached_property
@@ -139,7 +141,7 @@ class RowSet:
         return ((self._bits[source_rows >> 3] >> (source_rows & 7)) & 1).astype(bool)  # type: ignore[no-any-return]
 
     def chunks(self) -> Iterator[Array]:
-        """The members, ascending, some at a time."""
+        """Yields the members in ascending order, a chunk at a time."""
         return map(self._chunk, range(0, self._n_source_rows, _CHUNK_ROWS))
 
     def _chunk(self, start: int) -> Array:
@@ -148,11 +150,12 @@ class RowSet:
 
     def split(self, sizes: Sequence[int], seed: int) -> list[RowSet]:
         """Deal the members at random into pieces of exactly these sizes."""
-        order, ends = Bijection(len(self), "split", seed, self.digest), np.cumsum(sizes)
+        order = Bijection(len(self), "split", seed, self.digest)
+        ends = np.cumsum(sizes)
         return self.dealt(len(sizes), lambda r: np.searchsorted(ends, order.forward(r), "right"))
 
     def dealt(self, n_pieces: int, piece_of: Callable[[Array], Array]) -> list[RowSet]:
-        """`piece_of` gives members their pieces, by their ranks."""
+        """Deals the members into sets. `piece_of` gives each its set, by its rank."""
         chunks = ((rows, piece_of(self.ranks(rows))) for rows in self.chunks())
         return RowSet.of_pieces(chunks, n_pieces, self._n_source_rows)
 
@@ -165,7 +168,7 @@ def _set_bits(bits: Array, places: Array) -> None:
 
 @kernel
 def _find_bits(words: Array, numbers: Array, places: Array) -> None:
-    """`places` comes with how many set bits of each word to pass over."""
+    """Finds a set bit in each word. `places` comes with how many set bits to pass over."""
     for i in range(len(places)):
         word = words[numbers[i]]
         for _ in range(places[i]):

@@ -1,4 +1,8 @@
-"""Rows in memory, a column for each field: what a row group decodes to, and is written from."""
+"""Rows in memory, a column for each field: what a row group decodes to, and is written from.
+
+They convert to Arrow arrays and back without a copy. That goes through buffers, because `pa.array`
+and `to_numpy` import pandas, which takes longer than a small conversion.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ class Column:
 
     @staticmethod
     def allocate(type: FieldType, n_rows: int, offsets: Array) -> Column:
-        """With room for the items. `offsets` counts only if the type is ragged."""
+        """Makes a column with room for its items. `offsets` counts only for a ragged type."""
         n_items = int(offsets[-1]) if type.is_ragged else n_rows
         indices = np.empty(n_items, f"i{type.index_bytes}") if type.index_bytes else None
         shape = (n_items, *type.value_shape)
@@ -41,7 +45,7 @@ class Column:
 
     @staticmethod
     def of_nulls(type: FieldType, n_rows: int) -> Column:
-        """Empty rows, no category, or NaN. Integers, booleans and times have no null."""
+        """Makes empty rows, no category, or NaN. Integers, booleans and times have no null."""
         column = Column.allocate(type, n_rows, np.zeros(n_rows + 1, np.int64))
         if not type.is_ragged:
             np.asarray(column.values)[:] = -1 if type.kind == "category" else np.nan
@@ -74,7 +78,7 @@ class Csr(Column):
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, has_values: bool = True) -> Csr:
-        """`matrix` is CSR, and is put in order in place."""
+        """Wraps a SciPy CSR matrix, which is sorted in place."""
         matrix.sum_duplicates()
         type = MatrixType(int(matrix.shape[1]), matrix.dtype.name, has_values)
         indices = np.ascontiguousarray(matrix.indices, type.index_dtype)
@@ -83,7 +87,7 @@ class Csr(Column):
 
     @classmethod
     def copy_of(cls, matrix: Any, name: str) -> Csr:
-        """Of a user's matrix, in any sparse or dense form. Its dtype becomes one of a dataset's."""
+        """Copies a user's sparse or dense matrix, in a dtype that a dataset can have."""
         from scipy.sparse import csr_array, issparse
 
         matrix = matrix if issparse(matrix) else np.asarray(matrix)
@@ -101,7 +105,7 @@ class Csr(Column):
         return cls.from_scipy(copy)
 
     def with_values(self) -> Csr:
-        """The same matrix, with a pattern's ones written out."""
+        """Returns the same matrix, with a pattern's ones written out."""
         if self.values is not None:
             return self
         ones = np.ones(len(self.indices), self.type.dtype)
@@ -110,9 +114,8 @@ class Csr(Column):
     def checked(self) -> Csr:
         """Raises ValueError if using this could reach outside its arrays or its matrix."""
         n_entries = len(self.indices)
-        if self.offsets[-1] != n_entries or (
-            self.values is not None and len(self.values) != n_entries
-        ):
+        n_values = n_entries if self.values is None else len(self.values)
+        if self.offsets[-1] != n_entries or n_values != n_entries:
             raise ValueError("its lists differ in length")
         unsigned = self.indices.view(f"u{self.indices.itemsize}")  # so a negative index is large
         if n_entries and unsigned.max() >= self.type.n_columns:
@@ -131,6 +134,8 @@ class Csr(Column):
 
 @dataclass(frozen=True, slots=True)
 class Rows:
+    """Some rows: their ids, and a column for each field."""
+
     ids: Array  # int64 source rows, from 0
     columns: Mapping[str, Column]
 
@@ -162,12 +167,11 @@ class Rows:
         return Rows(self.ids[rows.start : rows.stop], columns)
 
     def row_bytes(self) -> Array:
-        """The memory that each row takes."""
+        """Computes the memory that each row takes."""
         sizes = np.full(len(self), 8)
         for column in self.columns.values():
-            sizes += column.type.n_bytes(
-                1, 1 if column.offsets is None else np.diff(column.offsets)
-            )
+            n_items = 1 if column.offsets is None else np.diff(column.offsets)
+            sizes += column.type.n_bytes(1, n_items)
         return sizes
 
     @property
@@ -176,19 +180,15 @@ class Rows:
         return 8 * len(self) + sum(int(c.type.n_bytes(len(self), c.n_items)) for c in columns)
 
 
-# Columns as Arrow arrays, and back, without copying their items.
-#
-# `pa.array` and `to_numpy` import pandas where it is installed, which takes longer than a small
-# conversion, so numbers go through buffers.
-
-
 def flat_array(values: Array) -> pa.Array:
+    """Views a NumPy array as an Arrow array."""
     data = np.packbits(values, bitorder="little") if values.dtype == bool else values
     type = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(type, len(values), [None, pa.py_buffer(data)])
 
 
 def numpy_view(array: pa.Array, dtype: Any) -> Array:
+    """Views an Arrow array without nulls as a NumPy array."""
     dtype = np.dtype(dtype)
     if array.type != pa.from_numpy_dtype(dtype):
         raise ValueError(f"a column holds {array.type}, not {dtype}")
@@ -198,7 +198,7 @@ def numpy_view(array: pa.Array, dtype: Any) -> Array:
 
 
 def strings_of(text: Column) -> pa.Array:
-    """As large strings, whose offsets are ours."""
+    """Views a text column as Arrow's large strings."""
     assert text.offsets is not None
     buffers = [None, pa.py_buffer(text.offsets), pa.py_buffer(text.values)]
     return pa.Array.from_buffers(pa.large_string(), len(text.offsets) - 1, buffers)
@@ -210,19 +210,19 @@ def large_strings(texts: Sequence[bytes]) -> pa.Array:
 
 
 def as_objects(text: Column) -> Array:
-    """An array of `str`. NumPy's own strings would pad every row, and drop trailing NULs."""
+    """Copies text to an array of `str`. NumPy's own strings would drop trailing NULs."""
     return np.asarray(strings_of(text).to_numpy(zero_copy_only=False))
 
 
 def column_data(column: Column) -> Any:
-    """As a SciPy or NumPy array."""
+    """Converts a column to a SciPy or NumPy array."""
     if isinstance(column, Csr):
         return column.to_scipy()
     return as_objects(column) if column.type.is_ragged else column.values
 
 
 def text_of(strings: pa.Array) -> Column:
-    """From large strings without nulls."""
+    """Views Arrow's large strings, without nulls, as a text column."""
     if len(strings) == 0:
         return Column.allocate(TextType(), 0, np.zeros(1, np.int64))
     _, offsets, data = strings.buffers()

@@ -32,12 +32,12 @@ class FieldType:
 
     @property
     def value_dtype(self) -> str:
-        """Of the array that holds the values."""
+        """The dtype of the array that holds the values."""
         raise NotImplementedError
 
     @property
     def value_shape(self) -> tuple[int, ...]:
-        """Of an item's value."""
+        """The shape of one item's value."""
         return ()
 
     @property
@@ -49,8 +49,9 @@ class FieldType:
         return np.dtype(self.value_dtype).itemsize * math.prod(self.value_shape)
 
     def n_bytes(self, n_rows: Any, n_items: Any) -> Any:
-        """The memory that a column takes."""
-        return 8 * n_rows * self.is_ragged + n_items * (self.index_bytes + self.value_bytes)
+        """Computes the memory that a column of this type takes."""
+        offset_bytes = 8 * n_rows if self.is_ragged else 0
+        return offset_bytes + n_items * (self.index_bytes + self.value_bytes)
 
     def __str__(self) -> str:
         return self.kind
@@ -142,11 +143,13 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
+    """An ordered list of fields, which can be looked up by name."""
+
     fields: tuple[Field, ...]
 
     @classmethod
     def of(cls, types: Iterable[tuple[str, FieldType]]) -> Schema:
-        """A name that comes again keeps its place, and takes the later type."""
+        """Makes a schema. A name that comes again keeps its place, and takes the later type."""
         return cls(tuple(map(Field._make, dict(types).items())))
 
     def __iter__(self) -> Iterator[Field]:
@@ -179,18 +182,18 @@ class Schema:
         return type
 
     def only(self, names: Iterable[str]) -> Schema:
-        """These fields, in this order."""
+        """Selects these fields, in this order."""
         return Schema.of((name, self._types[name]) for name in names)
 
 
-_TYPES: dict[str, type[FieldType]] = {
+FIELD_TYPES: dict[str, type[FieldType]] = {
     "matrix": MatrixType,
     "dense": DenseType,
     "category": CategoryType,
     "text": TextType,
 }
 _OPTIONAL_KEYS: dict[str, Any] = {"is_ordered": False, "folder": None, "components": None}
-_TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
+_TYPE_NAMES = {kind: name for name, kind in FIELD_TYPES.items()}
 
 
 def field_as_json(field: Field) -> dict[str, Any]:
@@ -201,10 +204,11 @@ def field_as_json(field: Field) -> dict[str, Any]:
 
 def field_from_json(stored: dict[str, Any]) -> Field:
     stored = _OPTIONAL_KEYS | stored
-    stored["components"] = stored["components"] and tuple(stored["components"])
-    return Field(stored["name"], record_from_json(_TYPES[stored["type"]], stored))
+    if stored["components"]:
+        stored["components"] = tuple(stored["components"])
+    return Field(stored["name"], record_from_json(FIELD_TYPES[stored["type"]], stored))
 
 
 def record_from_json(kind: Any, stored: dict[str, Any]) -> Any:
-    """Keys that a later release adds, within a format version, are ignored."""
+    """Builds a dataclass from its JSON, and ignores keys that a later release has added."""
     return kind(*(stored[name] for name in kind.__match_args__))

@@ -1,4 +1,4 @@
-"""The one owner of background threads, and how their work is called off.
+"""Starts every background thread, and cancels their work.
 
 The standard pool will not do. Closing it takes locks and joins, which deadlocks when the garbage
 collector does it; it cannot stop work that is waiting for a server; and after a fork it waits for
@@ -47,9 +47,11 @@ def check_cancelled() -> None:
 def pause(seconds: float) -> None:
     """Sleep, unless the work is cancelled meanwhile."""
     deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
+    left = seconds
+    while left > 0:
         check_cancelled()
         time.sleep(min(left, POLL_SECONDS))
+        left = deadline - time.monotonic()
 
 
 class Threads:
@@ -73,7 +75,8 @@ class Threads:
         return self._is_closed or bool(self._parent and self._parent.is_closed)
 
     def pool(self, n_threads: int, name: str) -> Executor:
-        self._queues.append(jobs := SimpleQueue[Any]())
+        jobs = SimpleQueue[Any]()
+        self._queues.append(jobs)
         return _ThreadPool(self, jobs, n_threads, f"daskload-{name}")
 
     def refuse_after_fork(self) -> None:
@@ -138,7 +141,7 @@ def in_background(work: Callable[[], Result], name: str) -> Future[Result]:
 
 
 def result_of(future: Future[Result]) -> Result:
-    """A wait without a limit would sleep through a Ctrl-C that comes just as it begins."""
+    """Waits for a result, in short spells: one long wait could sleep through a Ctrl-C."""
     while not future.done():
         with suppress(TimeoutError):
             future.exception(10 * POLL_SECONDS)
@@ -158,7 +161,7 @@ def _run(future: Future[Any], work: Callable[[], Any]) -> None:
 def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], n_threads: int
 ) -> Generator[Result, None, None]:
-    """The results in order. Only a few are held at once, and a failure cancels the rest."""
+    """Yields the results in order. Few are held at once, and a failure cancels the rest."""
     with Threads() as threads:
         pool, pending = threads.pool(n_threads, "work"), deque[Future[Result]]()
         for item in items:
@@ -173,7 +176,10 @@ def ahead(items: Iterator[Item], threads: Threads, *, depth: int) -> Iterator[It
     """Yield `items`, none of which is None, while a thread keeps up to `depth` ready."""
     pool = threads.pool(1, "ahead")
     pending = deque(pool.submit(next, items, None) for _ in range(depth))
-    while (item := result_of(pending.popleft())) is not None:
+    while True:
+        item = result_of(pending.popleft())
+        if item is None:
+            return
         pending.append(pool.submit(next, items, None))
         yield item
 
@@ -185,7 +191,7 @@ def _disown_all() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that is still inside torch when Python ends would abort the process."""
+    """Ends all threads at exit. One that is still inside torch would abort the process."""
     for owner in list(_all_owners):
         owner.close()
 

@@ -1,4 +1,4 @@
-"""From the text of an address to what fsspec is asked to open, and to what may be shown."""
+"""Parses addresses: what fsspec is asked to open, and what may be shown without secrets."""
 
 import inspect
 import os
@@ -20,7 +20,7 @@ _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 
 
 def local_path(url: str) -> str | None:
-    """The absolute path, if the address is one. A `::` in it is then part of a name."""
+    """Returns the absolute path, if the address is one. A `::` in it is then part of a name."""
     is_chain = "::" in url and ("://" in url.partition("::")[2] or is_wrapper(protocol_of(url)))
     if is_chain or protocol_of(url) not in ("file", "local"):
         return None
@@ -32,7 +32,7 @@ def local_path(url: str) -> str | None:
 
 
 def protocol_of(url: str) -> str:
-    """Of a chain, such as `zip://X.mtx::s3://bucket/a.zip`, the first link's."""
+    """Finds the protocol. For a chain such as `zip://X.mtx::s3://b/a.zip`, it is the first."""
     first, chained, _ = url.partition("::")
     if chained and first in fsspec.available_protocols():
         return first
@@ -40,6 +40,7 @@ def protocol_of(url: str) -> str:
 
 
 def without_caches(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Removes fsspec's caches from a chain, with their options."""
     links = url.split("::")
     kept = [link for link in links[:-1] if protocol_of(f"{link}::") not in _CACHES] + links[-1:]
     if kept == links or local_path(url):
@@ -51,14 +52,15 @@ def without_caches(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str,
 
 
 def split_secrets(link: str) -> tuple[str, str, str]:
-    """One link of a chain without its secrets, then its `user:password@` and its `?query`."""
+    """Splits one link of a chain into its public part, its `user:password@` and its `?query`."""
     scheme, separator, rest = link.partition("://")
     if not separator:
         return link, "", ""
     is_web = scheme in ("http", "https")
     login = query = ""
     # On the web a lone name may be a token. Elsewhere it is a user's, or an Azure container's.
-    if (found := _LOGIN.match(rest)) and (is_web or ":" in found[0]):
+    found = _LOGIN.match(rest)
+    if found and (is_web or ":" in found[0]):
         login, rest = found[0], rest[found.end() :]
     # Elsewhere than on the web, a question mark may belong to a glob.
     if found := re.search(r"\?" if is_web else r"\?[\w.-]+=", rest):
@@ -67,12 +69,12 @@ def split_secrets(link: str) -> tuple[str, str, str]:
 
 
 def without_secrets(url: str) -> str:
-    """The address, less any password or query. Unlike `without_credentials`, it keeps a user."""
+    """Removes any password or query. Unlike `without_credentials`, it keeps a user."""
     return "::".join(split_secrets(link)[0] for link in _LINKS.split(url))
 
 
 def path_without_secrets(path: str, url: str) -> str:
-    """For a filesystem whose paths repeat the secrets of the address, as a web server's do."""
+    """Removes the address's secrets from a path that repeats them, as a web server's does."""
     _, login, query = split_secrets(_LINKS.split(url)[-1])
     return path.replace(f"://{login}", "://", 1).removesuffix(query)
 
@@ -88,7 +90,7 @@ def names_a_secret(option: Any) -> bool:
 
 
 def without_credentials(text: str, options: Mapping[str, Any] | None = None, url: str = "") -> str:
-    """Any text, less the logins and queries of addresses and the secrets of `options` and `url`."""
+    """Removes from any text the logins and queries of addresses, and all known secrets."""
     text = _CREDENTIALS.sub("", text)
     logins = (split_secrets(link)[1] for link in _LINKS.split(url))
     passwords = (login.removesuffix("@").split(":", 1)[-1] for login in logins)
@@ -98,7 +100,7 @@ def without_credentials(text: str, options: Mapping[str, Any] | None = None, url
 
 
 def place_of(name: str) -> str:
-    """One spelling for the many that an address, as manifests show it, can have."""
+    """Normalises an address, so that all its spellings compare equal."""
     name = without_caches(name, {})[0].removeprefix("file://")
     if os.path.isabs(name):
         return os.path.realpath(name)

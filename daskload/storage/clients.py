@@ -22,8 +22,9 @@ _locks: dict[int, threading.Lock] = {}
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Filesystem, str]:
-    """The filesystem, and the path within it."""
-    links, options = url.split("::"), dict(options)
+    """Connects to the address's filesystem. Returns it, and the path within it."""
+    links = url.split("::")
+    options = dict(options)
     protocols = [addresses.protocol_of(f"{link}::") for link in links]
     _require_whole(links, protocols)
     kinds = [filesystem_for(protocol) for protocol in protocols]
@@ -68,7 +69,8 @@ def _require_whole(links: list[str], protocols: list[str]) -> None:
     if not all(map(addresses.is_wrapper, protocols[:-1])):
         raise ValueError("fsspec would drop what follows the '::'. Choose a name without it")
     kept = fsspec.get_filesystem_class(protocols[0])._strip_protocol(links[0])
-    if (lost := re.search(r"#|\?(?!.*=)", links[0])) and lost[0] not in kept:
+    lost = re.search(r"#|\?(?!.*=)", links[0])
+    if lost and lost[0] not in kept:
         raise ValueError(
             f"fsspec would drop what follows the {lost[0]!r}. Choose a name without it"
         )

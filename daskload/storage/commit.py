@@ -1,4 +1,4 @@
-"""How datasets, exports and reports are published, so that no failure, kill or rival harms them.
+"""Publishes datasets, exports and reports, so that no failure, kill or rival harms them.
 
     claim ─► write aside ─► flush ─► move into place ─► replace the record ─► sweep
 
@@ -36,6 +36,10 @@ from daskload.storage.retries import cleaning_up
 
 CLAIM_NAME = "_daskload_claim"
 _PARALLEL_FLUSHES = 8
+
+logger = logging.getLogger("daskload")
+
+_OWNER_ONLY = 0o700
 
 
 def new_token() -> str:
@@ -91,12 +95,10 @@ def commit(
 
     `meanwhile` is the record during the moves, if they disturb what the old one describes.
     """
-    before, begun, is_publishing = _published_or_none(record), list[Move](), False
-    sources, targets = [], set()
-    for source, target in moves:  # a file that moves twice is not at its second source yet
-        sources += [source] * (source.path not in targets)
-        targets.add(target.path)
-    _flush(sources)
+    before = _published_or_none(record)
+    begun: list[Move] = []
+    is_publishing = False
+    _flush(_first_sources(moves))
     claim.check()
     try:
         if meanwhile:
@@ -142,7 +144,7 @@ def successor_name(name: str) -> str:
 
 
 def is_same_folder(ours: Location, other: Location) -> bool:
-    """Seen by a mark, since two protocols, host names or mounts can lead to one folder."""
+    """Tells by writing a mark, since two protocols, hosts or mounts can lead to one folder."""
     if ours.place == other.place:
         return True
     mark = ours / temporary_name(CLAIM_NAME)
@@ -180,7 +182,7 @@ def _published_or_none(record: Location) -> bytes | None:
 
 
 def _restore(record: Location, content: bytes | None) -> None:
-    """Without flushing, which may be what failed."""
+    """Puts back what the record held. It does not flush, since that may be what failed."""
     if _published_or_none(record) == content:
         return
     if content is None:
@@ -190,13 +192,18 @@ def _restore(record: Location, content: bytes | None) -> None:
         _replace(record, content)
 
 
+def _first_sources(moves: Sequence[Move]) -> list[Location]:
+    """Lists where the files are now. One that moves twice is not at its second source yet."""
+    sources, targets = [], set()
+    for source, target in moves:
+        if source.path not in targets:
+            sources.append(source)
+        targets.add(target.path)
+    return sources
+
+
 def _flush(locations: Sequence[Location]) -> None:
     list(in_parallel(Location.flush, [x for x in locations if x.is_local], _PARALLEL_FLUSHES))
-
-
-# Having a destination's folder to oneself, where the filesystem can promise that.
-
-logger = logging.getLogger("daskload")
 
 
 @contextmanager
@@ -228,8 +235,9 @@ def _locked(folder: Location) -> Iterator[bool | None]:
         return
     import fcntl
 
+    is_locked = False
     try:
-        descriptor, is_locked = os.open(folder.path, os.O_RDONLY), False
+        descriptor = os.open(folder.path, os.O_RDONLY)
     except OSError as error:
         if not isinstance(error, FileNotFoundError):
             raise DatasetError(f"Cannot open {folder}: {error.strerror}.") from None
@@ -254,11 +262,6 @@ def _is_at(descriptor: int, path: str) -> bool:
     with suppress(OSError):
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     return False
-
-
-# Creates folders that only this user can enter, for rows kept on a disk that others share.
-
-_OWNER_ONLY = 0o700
 
 
 def make_private_folder(path: str | Path, keyword: str) -> None:

@@ -46,7 +46,7 @@ class Credentials:
     names: str  # of what was withheld, for a message
 
     def find(self) -> Secret | None:
-        """Its own secret, or else the last that was given here for the same address."""
+        """Finds its own secret, or else the last that was given here for the same address."""
         if self.id in _secrets:
             return _secrets[self.id]
         latest = _latest.get(self.purpose)
@@ -83,7 +83,7 @@ def withhold(url: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], Cred
 
 
 def secrets_in(thing: Any) -> dict[str, Secret]:
-    """The secrets that `thing` needs and no others, found by pickling it to nowhere."""
+    """Finds the secrets that `thing` needs and no others, by pickling it to nowhere."""
     if not _secrets:
         return {}
     import cloudpickle  # type: ignore[import-untyped]
@@ -92,7 +92,8 @@ def secrets_in(thing: Any) -> dict[str, Secret]:
 
     class Finder(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, inner: Any) -> Any:
-            if isinstance(inner, Credentials) and (secret := inner.find()):
+            secret = inner.find() if isinstance(inner, Credentials) else None
+            if secret:
                 found[inner.id] = secret
             return super().reducer_override(inner)
 
@@ -124,7 +125,8 @@ class WithSecrets:
 
     def __getstate__(self) -> dict[str, Any]:
         sent = self._sent  # a scheduler passes on what it was given
-        if sent is None and (needed := secrets_in(self._work)):
+        needed = secrets_in(self._work) if sent is None else {}
+        if needed:
 
             def credentials_that_must_not_be_saved() -> dict[str, Secret]:
                 return needed
@@ -134,7 +136,7 @@ class WithSecrets:
 
 
 def _split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The options that are known to be no secret, and the names of the others."""
+    """Returns the options that are known to be no secret, and the names of the others."""
     public: dict[str, Any] = {}
     withheld: list[str] = []
     for name, value in options.items():
@@ -162,7 +164,7 @@ def _is_harmless(name: str, value: Any) -> bool:
 
 
 def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Not a deep copy, as an option may be a session."""
+    """Copies nested dicts but not their values, as an option may be a session."""
     return {
         name: _copied(value) if isinstance(value, dict) else value
         for name, value in options.items()

@@ -1,4 +1,4 @@
-"""A dataset's folder while it is written: what is there already, resuming, and what is left over.
+"""Manages a dataset's folder during a write: what is there already, resuming, and cleaning up.
 
 Each run's files have its id in their names, so they never touch the dataset that they replace.
 `commit.py` has the protocol.
@@ -87,7 +87,7 @@ class Destination:
         self.displacement: DatasetError | None = None  # if another writer had taken the claim
 
     def finished(self, origin: Origin) -> Manifest | None:
-        """The dataset already made from `origin`, if any. Raises if another is in the way."""
+        """Finds the dataset already made from `origin`, if any. Raises if another is in the way."""
         existing = self._existing()
         if existing is None or self._overwrite:
             return None
@@ -105,12 +105,14 @@ class Destination:
         claim, existing = self._take_claim(), self._existing()
         scratch = self._scratch_root / digest(json.dumps(job, sort_keys=True))
         self._make_scratch_root()  # before anything in it is trusted
-        run_id = read_token(record := scratch / "run-id") or ""
+        record = scratch / "run-id"
+        run_id = read_token(record) or ""
         if len(run_id) != 16 or not run_id.isalnum() or _holds(existing, run_id):
             self._scratch_root.remove(recursive=True)
             self._make_scratch_root()
             scratch.make_folder()
-            record.write((run_id := new_token()).encode())
+            run_id = new_token()
+            record.write(run_id.encode())
         self._run = Run(run_id, self.folder, scratch, claim)
         return self._run
 
@@ -146,7 +148,8 @@ class Destination:
         if existing and _holds(existing, run.id):  # a rival published the same work
             manifest = existing
         else:
-            moves = self._moves(run, manifest := new(), names)
+            manifest = new()
+            moves = self._moves(run, manifest, names)
             self._may_be_published = True
             commit(run.claim, moves, self.folder / MANIFEST_NAME, manifest.encode())
             names -= {move.source.name for move in moves}
@@ -183,7 +186,7 @@ class Destination:
             self._scratch_root.remove(recursive=True)
 
     def _make_scratch_root(self) -> None:
-        """Scratch inside the destination is as open as the dataset. Elsewhere it is private."""
+        """Makes scratch private, unless it lies in the destination and is as open as that."""
         root = self._scratch_root
         if root.is_local and root.name != _SCRATCH_NAME:
             make_private_folder(root.path, "scratch")
@@ -193,7 +196,7 @@ class Destination:
         return self._claim
 
     def _moves(self, run: Run, manifest: Manifest, present: set[str]) -> list[Move]:
-        """A run that was killed in its commit has made some of them."""
+        """Lists the moves that are left. A run that was killed in its commit has made some."""
         ours = sorted(name for name in manifest.file_names if run.id in name)
         moves = [Move(run.aside(name), self.folder / name) for name in ours]
         for source, target in moves:
@@ -257,11 +260,12 @@ def writing(
 def is_written_by_jobs(name: str) -> bool:
     """Whether daskload gives this name to anything in a dataset's folder."""
     others = MANIFEST_NAME, successor_name(MANIFEST_NAME), CLAIM_NAME, _SCRATCH_NAME
-    return is_data_file(final := final_name(name)) or final in others
+    final = final_name(name)
+    return is_data_file(final) or final in others
 
 
 def scratch_root(folder: Location, scratch: Location | None, on_cluster: bool) -> Location:
-    """A folder of our own, the same on each rerun, that holds the work for one destination."""
+    """Names a folder of our own for one destination's work, the same on each rerun."""
     if scratch is None and (folder.is_local or on_cluster):
         return folder / _SCRATCH_NAME
     parent = scratch or Location.parse(tempfile.gettempdir())

@@ -1,4 +1,4 @@
-"""What a filesystem's error means. This is the only place that decides.
+"""Classifies the errors of filesystems. This is the only place that decides what one means.
 
 | Kind      | For example                                   | Then                               |
 |-----------|-----------------------------------------------|------------------------------------|
@@ -34,6 +34,8 @@ class MissingFileError(StorageError):
 
 
 class DiskFullError(StorageError):
+    """There is no room for a file."""
+
     pass
 
 
@@ -42,11 +44,11 @@ class UnavailableError(StorageError):
 
 
 class BrokenStreamError(UnavailableError):
-    """It has not been tried again, as only writing the whole file anew would do."""
+    """A streamed write failed. It was not retried, as only writing the file anew would do."""
 
 
 class EndOfFileError(Exception):
-    """Ours, since a client may mean by `EOFError` that its connection has closed."""
+    """A file ends early. `EOFError` will not do, as some clients mean a lost connection by it."""
 
 
 class FailureKind(Enum):
@@ -97,16 +99,22 @@ _PASSING_NUMBERS = (
 
 
 def kind_of(error: BaseException, *, is_remote: bool = True) -> FailureKind:
-    """The causes come first: fsspec calls any failure to describe a web address a missing file."""
+    """Classifies an error.
+
+    Its causes come first, because fsspec calls any failure to describe a web address a missing
+    file.
+    """
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return FailureKind.FULL
     if isinstance(error, StorageError):
         return FailureKind.PASSING if isinstance(error, UnavailableError) else FailureKind.PERMANENT
     if any(map(_is_out_of_descriptors, _causes(error))):  # clients report it as a lost connection
         return FailureKind.TOO_MANY_FILES
-    for cause in reversed(list(_causes(error))) if is_remote else ():
-        if kind := _told_by_server(cause) or _told_by_network(cause):
-            return kind
+    if is_remote:
+        for cause in reversed(list(_causes(error))):
+            kind = _told_by_server(cause) or _told_by_network(cause)
+            if kind:
+                return kind
     if isinstance(error, FileNotFoundError | NotADirectoryError | EndOfFileError):
         return FailureKind.MISSING
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden: "):  # gcsfs
@@ -119,7 +127,7 @@ def kind_of(error: BaseException, *, is_remote: bool = True) -> FailureKind:
 def storage_error(
     kind: FailureKind, failed: str, error: BaseException, reason: str
 ) -> StorageError:
-    """`failed` says what was tried, and `reason` what the library said."""
+    """Words an error for users. `failed` says what was tried, and `reason` what went wrong."""
     if kind is FailureKind.MISSING:
         if "NoSuchBucket" in reason:
             reason = "there is no such bucket. Create it first, or check its name and the endpoint"
@@ -137,7 +145,8 @@ def storage_error(
             "use fewer threads."
         )
     if kind is FailureKind.PASSING:
-        asked = f", and it asks for {s:.0f} s of rest" if (s := retry_after(error)) > 0 else ""
+        seconds = retry_after(error)
+        asked = f", and it asks for {seconds:.0f} s of rest" if seconds > 0 else ""
         return UnavailableError(
             f"{failed}: {reason}. The storage is not answering properly{asked}. Check the address "
             "and the server, and try again: finished work is kept."
@@ -150,7 +159,7 @@ def storage_error(
 
 
 def reason_of(error: BaseException) -> str:
-    """What the library said, without any Java trace. It may hold credentials."""
+    """Extracts what the library said, without any Java trace. It may hold credentials."""
     if isinstance(error, FileNotFoundError) and error.__cause__:
         return reason_of(error.__cause__)
     text = str(getattr(error, "strerror", "") or error) or type(error).__name__
@@ -158,15 +167,15 @@ def reason_of(error: BaseException) -> str:
 
 
 def retry_after(error: BaseException) -> float:
-    """The seconds that the server asked to be left alone."""
+    """Reads for how many seconds the server asked to be left alone."""
     for cause in _causes(error):
         _, headers = _response_of(cause)
-        if text := headers.get("Retry-After") or headers.get("retry-after"):
+        text = headers.get("Retry-After") or headers.get("retry-after")
+        if text:
             with suppress(ValueError):
-                is_date = not text.strip().isdigit()
-                return (
-                    parsedate_to_datetime(text).timestamp() - time.time() if is_date else int(text)
-                )
+                if text.strip().isdigit():
+                    return int(text)
+                return parsedate_to_datetime(text).timestamp() - time.time()
     return 0
 
 
@@ -190,14 +199,16 @@ def _is_out_of_descriptors(error: BaseException) -> bool:
 
 
 def _response_of(error: BaseException) -> tuple[int | None, Any]:
-    """The HTTP status and headers."""
+    """Finds an error's HTTP status and headers."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         metadata = response.get("ResponseMetadata", {})
         return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
     holder = error if response is None else response
     # As requests, httpx and Azure name it; aiohttp and urllib; gcsfs.
-    names = ["status_code", "status"] + ["code"] * (type(error).__name__ == "HttpError")
+    names = ["status_code", "status"]
+    if type(error).__name__ == "HttpError":
+        names.append("code")
     numbers = (getattr(holder, name, None) for name in names)
     status = next((n for n in numbers if isinstance(n, int) and 400 <= n < 600), None)
     return status, getattr(holder, "headers", None) or {}
@@ -210,9 +221,8 @@ def _told_by_server(error: BaseException) -> FailureKind | None:
     if status := _response_of(error)[0]:
         if any(f"({code})" in str(error) for code in _PASSING_S3_CODES):
             return FailureKind.PASSING
-        return next(
-            (kind for kind, all in _STATUSES.items() if status in all), FailureKind.PERMANENT
-        )
+        kinds = (kind for kind, statuses in _STATUSES.items() if status in statuses)
+        return next(kinds, FailureKind.PERMANENT)
     return None
 
 

@@ -42,7 +42,7 @@ _PARALLEL_REQUESTS = 8
 
 
 class Entry(NamedTuple):
-    """What a folder holds."""
+    """One file or folder in a listing."""
 
     location: Location
     is_folder: bool
@@ -73,7 +73,9 @@ class Location:
                 return cls(path, {}, path, is_local=True)
             public_options, credentials = withhold(url, options or {})
             unopened = replace(unopened, options=public_options, credentials=credentials)
-            fs, path = unopened._persist("open", partial(clients.connect, direct, direct_options))
+            fs, path = unopened._with_retries(
+                "open", partial(clients.connect, direct, direct_options)
+            )
         except (ImportError, ValueError) as error:  # of the protocol
             raise unopened._failure("open", error) from None
         bare = addresses.path_without_secrets(path, url) if fs.may_have_secret_paths else path
@@ -121,13 +123,14 @@ class Location:
 
     @property
     def place(self) -> str:
-        """The same for other spellings of the address, and for links to it."""
+        """The normalised address: the same for its other spellings, and for links to it."""
         return addresses.place_of(str(self))
 
     def shows_to_readers(self, inner: Location) -> bool:
         """Whether `inner` lies in this folder, and under no name that Parquet readers skip."""
-        before, inside, steps = f"{inner.place}/".partition(f"{self.place}/")
-        return bool(inside) and not before and not any(map(is_hidden, steps.split("/")))
+        own, other = f"{self.place}/", f"{inner.place}/"
+        steps = other.removeprefix(own).split("/")
+        return other.startswith(own) and not any(map(is_hidden, steps))
 
     def stamp(self) -> Stamp:
         entry = self._request("read", lambda fs: self._entry(fs, fs.info(self._full_path)))
@@ -145,7 +148,7 @@ class Location:
     def read(
         self, is_sound: Callable[[bytes], bool] | None = None, expected_bytes: int = _UNKNOWN_BYTES
     ) -> bytes:
-        """The whole file. If it comes back unsound, the fault is the file's and not the way's."""
+        """Reads the whole file. Remote bytes that fail `is_sound` are fetched again."""
 
         def fetch(fs: Filesystem) -> bytes:
             data = fs.read(self._full_path)
@@ -190,7 +193,9 @@ class Location:
             data = fs.read_range(self._full_path, start, stop)
             if len(data) == stop - start and is_sound(data):
                 return data, True
-            if (fs.info(self._full_path)["size"] or stop * bool(data)) < stop:
+            size = fs.info(self._full_path)["size"]  # which a web server may not give
+            ends_early = size < stop if size else not data
+            if ends_early:
                 raise EndOfFileError(f"it ends before byte {stop:,}")
             if len(data) < stop - start or fs.read_range(self._full_path, start, stop) != data:
                 raise ConnectionError("it was cut short or changed on its way")
@@ -207,7 +212,8 @@ class Location:
             fs, file = opened.pop() if opened else (self._connect(), None)
             file = file or fs.fs.open(self._full_path)
             file.seek(start)
-            if len(data := file.read(n_bytes)) < n_bytes:
+            data = file.read(n_bytes)
+            if len(data) < n_bytes:
                 raise EndOfFileError(f"it ends before byte {start + n_bytes:,}")
             opened.append((fs, file))  # only if all went well
             return data  # type: ignore[no-any-return]
@@ -215,7 +221,7 @@ class Location:
         def read_into(buffer: Any, start: int) -> None:
             target = memoryview(buffer).cast("B")
             request = partial(fetch, start, len(target))
-            target[:] = self._persist("read", request, len(target) + start)
+            target[:] = self._with_retries("read", request, len(target) + start)
 
         yield read_into if self.kind.is_sequential else self.read_into
 
@@ -259,12 +265,12 @@ class Location:
             self._request("flush", lambda fs: fs.flush(self._full_path))
 
     def start_flushing(self) -> None:
-        """Returns at once, and leaves less for a later `flush` to wait for."""
+        """Starts writing to the disk, which leaves less for a later `flush` to wait for."""
         if self.is_local:
             _LOCAL.start_flushing(self._full_path)
 
     def move_to(self, target: Location) -> None:
-        """It is no error if that has been done: an answer can be lost, and a writer killed."""
+        """Moves the file. It is no error if that has been done, since an answer can be lost."""
         # A try that was given up may still be running, and must not undo what a later one did.
         turn, is_over = threading.Lock(), threading.Event()
 
@@ -297,13 +303,13 @@ class Location:
         return False
 
     def names(self) -> list[str]:
-        """What the folder holds; nothing, if it does not exist."""
+        """Lists the folder. One that does not exist is empty."""
         with suppress(MissingFileError):
             return list(self._request("list", lambda fs: fs.names(self._full_path), _UNKNOWN_BYTES))
         return []
 
     def walk(self, skip: Callable[[str], bool] = lambda _: False) -> Iterator[Entry]:
-        """All below the folder, each folder after its contents, except under skipped names."""
+        """Yields all below the folder, each folder after its contents. It skips some names."""
         if issubclass(self.kind, ObjectStore):
             for entry in self._listed(lambda fs: fs.list_all(self._full_path)):
                 if not any(map(skip, entry.location.path.removeprefix(self.path).split("/")[1:])):
@@ -311,7 +317,8 @@ class Location:
             return
         for entry in self._listed(lambda fs: fs.list(self._full_path)):
             if not skip(entry.location.name):
-                yield from entry.location.walk(skip) if entry.is_folder else ()
+                if entry.is_folder:
+                    yield from entry.location.walk(skip)
                 yield entry
 
     def remove(self, *, recursive: bool = False) -> None:
@@ -332,8 +339,9 @@ class Location:
                 self._request("remove", lambda fs: fs.remove_folder(self._full_path))
 
     def scrubbed(self, error: BaseException) -> str:
-        """What a library's error says, less any credentials."""
-        secret = (self.credentials and self.credentials.find()) or Secret("", {})
+        """Returns what a library's error says, less any credentials."""
+        found = self.credentials.find() if self.credentials else None
+        secret = found or Secret("", {})
         return addresses.without_credentials(reason_of(error), secret.options, secret.url)
 
     def _listed(self, listing: Callable[[Any], Sequence[Info]]) -> list[Entry]:
@@ -378,9 +386,10 @@ class Location:
         return clients.connect(*addresses.without_caches(given.url, given.options))[0]
 
     def _request(self, verb: str, action: Callable[[Any], Result], n_bytes: int = 0) -> Result:
-        return self._persist(verb, lambda: action(self._connect()), n_bytes)
+        return self._with_retries(verb, lambda: action(self._connect()), n_bytes)
 
-    def _persist(self, verb: str, request: Callable[[], Result], n_bytes: int = 0) -> Result:
+    def _with_retries(self, verb: str, request: Callable[[], Result], n_bytes: int = 0) -> Result:
+        """Makes a request, and raises a `StorageError` that names this location if it fails."""
         try:
             if not self.kind.is_remote:
                 return request()
@@ -395,6 +404,7 @@ class Location:
             raise self._failure(verb, error) from None
 
     def _once(self, request: Callable[[], Result], n_bytes: int) -> Result:
+        """Tries a request once, within its time limit."""
         kind = self.kind
         if not kind.is_remote:
             return request()
@@ -415,7 +425,7 @@ class Location:
 
 
 def is_hidden(name: str) -> bool:
-    """Writers keep their records and unfinished work under such names, which readers skip."""
+    """Whether Parquet readers skip this name. Writers keep unfinished work under such names."""
     return name.startswith(("_", "."))
 
 

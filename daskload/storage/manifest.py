@@ -1,4 +1,4 @@
-"""`_manifest.json`: all that is known about a dataset without opening a part."""
+"""Reads and writes `_manifest.json`: all that is known of a dataset without opening a part."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from daskload.core.bijection import RowOrder
 from daskload.core.digests import checksum
 from daskload.core.errors import CorruptDatasetError, DatasetError
 from daskload.core.schema import (
-    _TYPES,
+    FIELD_TYPES,
     Schema,
     field_as_json,
     field_from_json,
@@ -31,16 +31,22 @@ RESTORE = "Restore it from a copy, or write the dataset again with overwrite=Tru
 
 _OWN_FILE = re.compile(r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.json")
 
+Origin = dict[str, Any]  # a dataset's sources and options, which show if a rerun has work
+
 
 class NoDatasetError(DatasetError):
     """The folder has no manifest."""
 
 
 class DamagedManifestError(CorruptDatasetError):
+    """The manifest cannot be read."""
+
     pass
 
 
 class UnavailableDatasetError(DatasetError, UnavailableError):
+    """The dataset's storage does not answer. That may pass."""
+
     pass
 
 
@@ -61,7 +67,7 @@ def part_name(run_id: str, number: int) -> str:
 
 
 def addition_name(run_id: str, number: int) -> str:
-    """Other Parquet readers skip it, by its underscore."""
+    """Names a file of added fields. Other Parquet readers skip it, by its underscore."""
     return f"_fields-{run_id}-{number:05d}.parquet"
 
 
@@ -144,6 +150,7 @@ class Manifest:
 
     @property
     def writes(self) -> list[Manifest | Addition]:
+        """The first write, and then each addition."""
         return [self, *self.additions]
 
     @property
@@ -157,11 +164,11 @@ class Manifest:
 
     @property
     def has_unknown_keys(self) -> bool:
-        """A later release's, which writing it again would lose."""
+        """Whether it has keys of a later release, which writing it again would lose."""
         return self.version > 1 and self.crc32 not in (None, checksum(self._body(self.version)))
 
     def with_addition(self, addition: Addition) -> Manifest:
-        """An earlier one goes once all its fields have been replaced."""
+        """Adds fields. An earlier addition goes once all its fields have been replaced."""
         additions = [*self.additions, addition]
         latest = {name: each.id for each in additions for name in each.schema.names}
         kept = [each for each in additions if each.id in latest.values()]
@@ -214,7 +221,8 @@ def _decode(body: Any, file: Location) -> Manifest:
             f"{file} has format version {body['version']}, and this daskload reads up to "
             f"version {FORMAT_VERSION}. Upgrade daskload."
         )
-    if (crc32 := body.pop("crc32")) != checksum(body):
+    crc32 = body.pop("crc32")
+    if crc32 != checksum(body):
         raise ValueError("its checksum does not match")
     if needs := body.get("requires"):
         raise DatasetError(f"{file} requires {needs}, which this daskload lacks. Upgrade daskload.")
@@ -233,9 +241,8 @@ def _decode(body: Any, file: Location) -> Manifest:
         crc32=crc32,
     )
     # These become paths, so they must not lead out of a folder.
-    if not all(write.id.isalnum() for write in manifest.writes) or not all(
-        map(is_data_file, manifest.file_names)
-    ):
+    are_ids_plain = all(write.id.isalnum() for write in manifest.writes)
+    if not are_ids_plain or not all(map(is_data_file, manifest.file_names)):
         raise ValueError("it holds a name that daskload never gives")
     sizes = [
         [g.n_rows for part in write.parts for g in part.row_groups] for write in manifest.writes
@@ -246,7 +253,7 @@ def _decode(body: Any, file: Location) -> Manifest:
 
 
 def _decode_write(body: dict[str, Any], file: Location) -> Addition:
-    if any(field["type"] not in _TYPES for field in body["fields"]):
+    if any(field["type"] not in FIELD_TYPES for field in body["fields"]):
         raise DatasetError(
             f"{file} has a kind of field that this daskload lacks. Upgrade daskload."
         )
@@ -259,24 +266,19 @@ def _decode_write(body: dict[str, Any], file: Location) -> Addition:
     )
 
 
-# A dataset's origin, its sources and options, which decides whether a rerun has work to do.
-
-Origin = dict[str, Any]
-
-
 def unknown_version() -> str:
-    """A version that matches no other, for a source that cannot show that it is unchanged."""
+    """Makes a version that matches no other, for a source that cannot show that it is unchanged."""
     return f"unknown-{new_token()}"
 
 
 def with_places(origin: Origin) -> Origin:
-    """The same for every spelling of the sources' addresses."""
+    """Normalises the sources' addresses, so that all their spellings compare equal."""
     sources = [source | {"name": place_of(source["name"])} for source in origin["sources"]]
     return origin | {"sources": sources}
 
 
 def difference(old: Origin, new: Origin) -> str | None:
-    """The first thing in which two origins differ."""
+    """Describes the first thing in which two origins differ."""
     had, has = ({source["role"] for source in origin["sources"]} for origin in (old, new))
     if "labels" in had ^ has:
         return f"it was made {'with' if 'labels' in had else 'without'} labels="

@@ -123,7 +123,8 @@ class Mapping:
         """Returns its address, and whether the file is open for writing."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
-            if (n_bytes := os.fstat(descriptor).st_size) < self._first + self._n_bytes:
+            n_bytes = os.fstat(descriptor).st_size
+            if n_bytes < self._first + self._n_bytes:
                 raise OSError(f"it was cut short, and ends at byte {n_bytes:,}")
             flags = mmap.MAP_SHARED | (0 if address is None else bus_errors.MAP_FIXED)
             found: int = _libc().mmap(

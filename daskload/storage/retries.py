@@ -1,4 +1,4 @@
-"""How long remote storage is waited for: a limit on each request, and on trying again."""
+"""Gives each request to remote storage a time limit, and retries those whose errors may pass."""
 
 import logging
 import time
@@ -38,7 +38,7 @@ def briefly() -> Iterator[None]:
 
 @contextmanager
 def cleaning_up() -> Iterator[None]:
-    """After a failure or Ctrl-C nobody wants to wait, and the first error is the one to report."""
+    """Tries each request once and ignores its failure, as only the first error matters."""
     with briefly(), suppress(DaskloadError):
         yield
 

@@ -1,4 +1,4 @@
-"""A folder of plain files while they are written. They are made aside, and `commit.py` moves them.
+"""Writes a folder of exported files or results: first aside, and then moved into place at once.
 
 A record lists the files that were written, so that a later writer replaces those and no others.
 The old ones leave before the new ones come, so the two are never mixed.
@@ -46,7 +46,7 @@ class Staging:
         )
 
     def start(self) -> Run:
-        """The run's `folder` takes the finished files, and its `scratch` any others."""
+        """Starts a run. Its `folder` takes the finished files, and its `scratch` any others."""
         run_id, claim = new_token(), Claim.take(self._folder)
         if not self._is_half_moved():
             self._stage.remove(recursive=True)
@@ -56,7 +56,8 @@ class Staging:
         return run
 
     def refuse_collisions(self, names: list[str]) -> None:
-        if taken := sorted(self._present(names) - set(self.old_names)):
+        taken = sorted(self._present(names) - set(self.old_names))
+        if taken:
             raise DatasetError(
                 f"{self._folder / taken[0]} is in the way, and daskload did not write it. Remove "
                 "it, or choose another destination."
@@ -64,9 +65,10 @@ class Staging:
 
     def refuse_losses(self, *, overwrite: bool) -> None:
         if is_dataset(self._folder):
+            verb = "Export" if self._what == "export" else "Write it"
             raise DatasetError(
                 f"{self._folder} holds a dataset, and other files there would stop Parquet "
-                f"readers. {'Export' if self._what == 'export' else 'Write it'} elsewhere."
+                f"readers. {verb} elsewhere."
             )
         if self.is_finished and not overwrite:
             raise DatasetError(
@@ -75,9 +77,10 @@ class Staging:
             )
 
     def commit(self, run: Run, names: list[str], guard: str | None = None) -> None:
-        """Readers start from the first name, so it is the first to leave and the last to come.
+        """Replaces the old files by the run's.
 
-        For those that take any files that they find, the file `guard` stands there meanwhile.
+        Readers start from the first name, so it is the first to leave and the last to come. For
+        readers that take any files that they find, the file `guard` stands there meanwhile.
         """
         self.refuse_collisions(names)
         present, aside = self._present(self.old_names), run.scratch / "old"
@@ -121,6 +124,7 @@ class Staging:
         return isinstance(self._listed(), dict)
 
     def _listed(self) -> Any:
+        """Reads the record: a list of names, a dict while files are being moved, or None."""
         try:
             listed = _decode(read_published(self._record, lambda data: _decode(data) is not None))
         except MissingFileError:

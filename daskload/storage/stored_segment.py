@@ -82,7 +82,8 @@ class StoredSegment(Segment):
         found: dict[str, Column] = {}
         for layer, names in self._by_layer(fields):
             found |= layer.pick(group, places, names)
-        if found and (rest := [name for name in fields if name not in found]):
+        rest = [name for name in fields if name not in found]
+        if found and rest:
             found |= take_rows(self.read(group, rest, packed=True), places).columns
         return Rows(ids, {name: found[name] for name in fields}) if found else None
 
@@ -104,7 +105,8 @@ class StoredSegment(Segment):
         return "".join(f"+{self.manifest.writes[number].id}" for number in added)
 
     def categories(self, field: str) -> pa.Array:
-        if (number := self._layer_of[field]) not in self._categories:
+        number = self._layer_of[field]
+        if number not in self._categories:
             lists = self.files.read_side_file(self.manifest.writes[number].side_files[CATEGORIES])
             self._categories[number] = {
                 name: large_strings(list(map(str.encode, texts))) for name, texts in lists.items()
@@ -124,7 +126,7 @@ class StoredSegment(Segment):
 
     def side_file(self, subject: str) -> Any:
         side = self.manifest.side_files.get(subject)
-        return side and self.files.read_side_file(side)
+        return self.files.read_side_file(side) if side else None
 
     @property
     def recipe(self) -> Mapping[str, Any]:
@@ -164,7 +166,9 @@ class StoredSegment(Segment):
     def fingerprint(self) -> tuple[str, str]:
         first = self.layers[0]
         matrices = [field for field in first.schema if isinstance(field.type, MatrixType)]
-        types = [vars(field.type) for field in matrices]
+        # Checkpoints hold this digest, so it lists its keys, and a new one cannot change it.
+        keys = "n_columns", "dtype", "has_values", "names_checksum"
+        types = [{key: getattr(field.type, key) for key in keys} for field in matrices]
         contents = [types, [(group.n_rows, *group.crc32s) for group in first.groups]]
         n_entries = sum(first.n_items(field.name).sum() for field in matrices)
         return f"{self.n_rows} rows and {n_entries} entries", digest(json.dumps(contents))
@@ -187,11 +191,12 @@ class StoredSegment(Segment):
         refuse_stray_parts(self.folder, self.manifest)
 
     def check_sizes(self) -> None:
-        """Quick: it reads no part."""
+        """Checks that every part has its recorded size. It reads none of them."""
 
         def check(part: Part) -> None:
             with self.files.blaming(part.name):
-                if (n_bytes := (self.folder / part.name).stamp().n_bytes) != part.n_bytes:
+                n_bytes = (self.folder / part.name).stamp().n_bytes
+                if n_bytes != part.n_bytes:
                     raise ValueError(
                         f"it has {n_bytes:,} bytes, and was written with {part.n_bytes:,}"
                     )

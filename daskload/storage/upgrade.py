@@ -28,15 +28,19 @@ from daskload.storage.parquet.delta import read_blocks
 from daskload.storage.parquet.encodings import decode_integers
 from daskload.storage.parquet.pages import StoredPage
 
+_MARK, _CHECKED_BYTES = 1024, 16 * KIB
+
 
 def as_format_2(body: dict[str, Any]) -> dict[str, Any]:
+    """Turns the JSON of a manifest of format 1 into that of format 2."""
     schema = body["schema"]
     matrices = [name for name in (FEATURES, LABELS) if schema[name]]
     fields = [
         {"name": name, "type": "matrix", "names_checksum": None, **schema[name]}
         for name in matrices
     ]
-    fields += [{"name": ROW_NAME, "type": "text"}] * bool(schema["has_row_names"])
+    if schema["has_row_names"]:
+        fields.append({"name": ROW_NAME, "type": "text"})
 
     def row_group(group: dict[str, Any]) -> dict[str, Any]:
         counts = {FEATURES: group["n_feature_entries"], LABELS: group["n_label_entries"]}
@@ -54,9 +58,6 @@ def as_format_2(body: dict[str, Any]) -> dict[str, Any]:
     return body | {"fields": fields, "parts": parts, "additions": []}
 
 
-_MARK, _CHECKED_BYTES = 1024, 16 * KIB
-
-
 def read_format_2_rows(
     file: io.FileIO,
     extent: range,
@@ -65,7 +66,7 @@ def read_format_2_rows(
     n_rows: int,
     rows: list[int],
 ) -> Csr:
-    """A read or two for each row, so they should be few. Raises ValueError on damage."""
+    """Reads a few rows, with a read or two for each. Raises ValueError on damage."""
     numbers = decode_integers(index, index.n_slots).data.cast("B").cast("q")  # quick to index
     values_at, offsets, rest = numbers[1], numbers[2 : n_rows + 3], numbers[n_rows + 3 :]
     n, width = _n_marks(offsets[-1]), type.value_bytes
@@ -85,22 +86,23 @@ def read_format_2_rows(
     ends, indices, values = [0], bytearray(), bytearray()
     for start, stop in ((offsets[row], offsets[row + 1]) for row in rows):
         ends.append(ends[-1] + max(stop - start, 0))
-        if start < stop:
-            mark, skipped = divmod(start, _MARK)
-            blocks = read(places[mark], places[(stop - 1) // _MARK + 1])
-            found = np.empty(skipped + stop - start, type.index_dtype)
-            read_blocks(np.frombuffer(blocks, np.uint8), 0, firsts[mark], found)
-            indices += found.data[skipped:]
-        if start < stop and count_bits:
-            packed = read(values_at + start // 8 * count_bits, values_at - stop // -8 * count_bits)
+        if start >= stop:
+            continue
+        mark, skipped = divmod(start, _MARK)
+        blocks = read(places[mark], places[(stop - 1) // _MARK + 1])
+        found = np.empty(skipped + stop - start, type.index_dtype)
+        read_blocks(np.frombuffer(blocks, np.uint8), 0, firsts[mark], found)
+        indices += found.data[skipped:]
+        if count_bits:  # eight counts take `count_bits` bytes
+            first_eight, last_eight = start // 8, (stop + 7) // 8
+            packed = read(values_at + first_eight * count_bits, values_at + last_eight * count_bits)
             bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
             bits = bits[start % 8 * count_bits :][: (stop - start) * count_bits]
             counts = bits.reshape(-1, count_bits) @ (1 << np.arange(count_bits))
             values += counts.astype(type.dtype).data
-        elif start < stop and width:
-            values += read(values_at + start * width, values_at + stop * width)[
-                : (stop - start) * width
-            ]
+        elif width:
+            data = read(values_at + start * width, values_at + stop * width)
+            values += data[: (stop - start) * width]
     kept = np.frombuffer(values, type.dtype) if width else None
     return Csr(type, np.array(ends), np.frombuffer(indices, type.index_dtype), kept).checked()
 
@@ -115,5 +117,5 @@ def _read_checked(file: io.FileIO, start: int, stop: int, checksums: Sequence[in
 
 
 def _n_marks(n_entries: int) -> int:
-    """The last stands for the end."""
+    """Counts the marks. The last stands for the end."""
     return (n_entries - 1) // _MARK + 2

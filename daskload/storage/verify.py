@@ -81,7 +81,8 @@ def _agrees(table: pa.Table, name: str, column: Column, categories: pa.Array | N
     if isinstance(column, Csr):
         return _matrix_agrees(table, name, column)
     found, values = table.column(name).combine_chunks(), np.asarray(column.values)
-    if isinstance(type := column.type, DenseType):
+    type = column.type
+    if isinstance(type, DenseType):
         found = found if type.width is None else found.flatten()
         found = found.view(f"int{found.type.bit_width}") if type.is_time else found
         expected = values.ravel() * leaf_of(type.dtype).scale if type.is_time else values.ravel()

@@ -5,6 +5,8 @@ import os
 import pytest
 from helpers import python
 
+from daskload.core import jit
+
 KERNEL = """
 import sys, numpy as np
 {preamble}
@@ -41,6 +43,7 @@ def flip(path, _):
 
 
 @pytest.mark.parametrize("damage", ["empty index", "swapped code", "damaged code"])
+@pytest.mark.slow
 def test_a_damaged_cache_is_a_miss_and_mends_itself(run, tmp_path, damage):
     assert run().stdout == "[7, 7.0] 0\n"
     (index,), code = tmp_path.rglob("*.nbi"), sorted(tmp_path.rglob("*.nbc"))
@@ -61,7 +64,37 @@ def test_a_damaged_cache_is_a_miss_and_mends_itself(run, tmp_path, damage):
     ],
     ids=["a full disk", "a renamed class", "renamed attributes"],
 )
+@pytest.mark.slow
 def test_kernels_run_where_they_cannot_be_cached(run, preamble):
     done = run(preamble)
     assert done.stdout == "[7, 7.0] 0\n"
     assert done.stderr.count("cannot be cached") == ("del" not in preamble)
+
+
+@pytest.mark.slow
+def test_a_cached_kernel_loads_without_the_compiler_or_numbas_plug_ins(run):
+    report = """
+import atexit, sys, numba.core.entrypoints as plug_ins
+atexit.register(lambda: print("numba.np.linalg" in sys.modules, plug_ins._already_initialized))
+"""
+    assert run(report).stdout == "[7, 7.0] 0\nTrue True\n"
+    assert run(report).stdout == "[7, 7.0] 2\nFalse False\n"
+
+
+@pytest.mark.parametrize(
+    ("edited", "is_recompiled"),
+    [
+        ("storage.parquet.varints", True),
+        ("core.packed_matrix", True),  # of which it uses only constants
+        ("core.intrinsics", True),
+        ("storage.parquet.encodings", False),  # which imports it
+        ("core.arrays", False),  # which has no kernels
+    ],
+)
+def test_an_edit_recompiles_only_the_kernels_that_may_use_it(monkeypatch, edited, is_recompiled):
+    digest, source_of = jit._digest_of_helpers.__wrapped__, jit._source_of
+    before = digest("daskload.storage.parquet.delta")
+    monkeypatch.setattr(
+        jit, "_source_of", lambda name: source_of(name) + "#" * (name == f"daskload.{edited}")
+    )
+    assert (digest("daskload.storage.parquet.delta") != before) == is_recompiled

@@ -20,6 +20,8 @@ from servers import WebHdfs, serving
 
 import daskload
 
+pytestmark = pytest.mark.integration
+
 ROOT_FILES = ("zarr.json", ".zgroup")
 
 

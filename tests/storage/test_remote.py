@@ -18,6 +18,8 @@ import daskload
 from daskload.storage.location import Location
 from daskload.torch import Loader, SparseIterableDataset
 
+pytestmark = pytest.mark.integration
+
 SECRET = "s3cr3t-value"
 
 

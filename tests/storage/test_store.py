@@ -229,16 +229,17 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_part_is_named_and_overwriting_mends_it(copy, source, damage):
-    import torch
+    from torch.utils.data import DataLoader
 
     from daskload.torch import Loader, SparseIterableDataset
 
     part, other = parts_of(copy)[1:3]
     DAMAGE[damage](part, other)
-    workers = torch.utils.data.DataLoader(SparseIterableDataset(copy, 10), None, num_workers=2)
+    workers = iter(DataLoader(SparseIterableDataset(copy, 10), None, num_workers=2))
     for read in (copy.verify, copy.to_scipy, lambda: list(Loader(copy, 10)), lambda: list(workers)):
         with pytest.raises(daskload.DatasetError, match=part.name):
             read()
+    workers._shutdown_workers()  # left to the garbage collector, that takes 5 s for each
     source.convert(copy.url, overwrite=True).verify()
 
 

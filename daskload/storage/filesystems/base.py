@@ -1,4 +1,7 @@
-"""The interface, as any fsspec filesystem can meet it. Each method is one try."""
+"""The interface of a filesystem, as any of fsspec's meets it, and local disks.
+
+Each method is one try: `location.py` retries.
+"""
 
 import errno
 import io
@@ -31,17 +34,17 @@ class Stamp(NamedTuple):
     inode: int = 0
 
     def matches(self, later: "Stamp") -> bool:
-        """Some mounts number their inodes anew as they go."""
+        """Compares all but the inodes, which some mounts number anew as they go."""
         return later._replace(inode=self.inode) == self
 
 
 def temporary_name(name: str, token: str = "") -> str:
-    """Parquet readers skip it, by its dot and by its suffix."""
+    """Makes a name that Parquet readers skip, by its dot and by its suffix."""
     return f".{name}.{token[:8] or secrets.token_hex(4)}.tmp"
 
 
 def final_name(name: str) -> str:
-    """The name that a file has, or would have had if its writer had not been killed."""
+    """Finds the name that a file has, or would have had if its writer had not been killed."""
     while temporary := _TEMPORARY_NAME.fullmatch(name):
         name = temporary[1]
     return name
@@ -79,7 +82,7 @@ class Filesystem:
         return Stamp(info["size"], " ".join(versions) or next(fallbacks, ""), "", next(marks, ""))
 
     def is_folder(self, path: str) -> bool:
-        """Not fsspec's `isdir`, nor below its `find`: they take any error for an absence."""
+        """Does not use fsspec's `isdir`, which takes any error for an absence."""
         return bool(self.info(path)["type"] == "directory")
 
     def list(self, path: str) -> Sequence[Info]:
@@ -95,7 +98,7 @@ class Filesystem:
         return bytes(self.fs.cat_file(path))
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
-        """Fewer bytes, if the file ends sooner."""
+        """Reads a range. It gives fewer bytes if the file ends sooner."""
         with self.fs.open(path, block_size=4096) as file:  # next to no read-ahead
             file.seek(start)
             return file.read(stop - start)  # type: ignore[no-any-return]
@@ -149,10 +152,9 @@ def as_bytes(pieces: Sequence[Any]) -> Iterator[memoryview]:
     return (memoryview(piece).cast("B") for piece in pieces if len(piece))
 
 
-# Disks, and whatever is mounted as one.
-
-
 class Local(Filesystem):
+    """A disk, or whatever is mounted as one."""
+
     is_remote = False
     replaces_in_one_step = True
 
@@ -185,7 +187,7 @@ class Local(Filesystem):
             os.close(descriptor)
 
     def start_flushing(self, path: str) -> None:
-        """Linux begins to write the pages that this advice would otherwise let it drop."""
+        """Advises Linux that the pages may be dropped, which makes it start to write them."""
         if sys.platform == "linux":
             with suppress(OSError), io.FileIO(path) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -12,10 +12,13 @@ from urllib.parse import quote, urlsplit
 from daskload.storage import retries
 from daskload.storage.filesystems.base import Filesystem, Info, Stamp
 
-# The two clients of `hdfs://`: hdfs-native, and Arrow's over libhdfs and Java.
+_UPLOAD_BYTES = 2**24
+_TRANSFERS = ("OPEN", "CREATE", "APPEND")
 
 
 class _Hdfs(Filesystem):
+    """What the two clients of `hdfs://` have in common."""
+
     is_shared = True
     _connected_in: ClassVar[int | None] = None  # a process id
     _kept: ClassVar[dict[int, Any]] = {}
@@ -38,7 +41,7 @@ class _Hdfs(Filesystem):
 
 
 class NativeHdfs(_Hdfs):
-    """It calls the client itself, as fsspec's methods cut a path off at a `;`, `?` or `#`."""
+    """hdfs-native, called directly: fsspec's methods cut a path off at a `;`, `?` or `#`."""
 
     replaces_in_one_step = True
 
@@ -93,7 +96,7 @@ class NativeHdfs(_Hdfs):
 
 
 class Libhdfs(_Hdfs):
-    """It prints a Java trace for each call that fails, so files are looked for before use."""
+    """Arrow's client. It prints a Java trace for each failure, so files are looked for first."""
 
     @classmethod
     def prepare(cls, url: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +107,7 @@ class Libhdfs(_Hdfs):
 
     @classmethod
     def explain_unconnected(cls, error: Exception) -> Exception:
-        """It calls no server yet, so waiting would not help."""
+        """Makes the error permanent: no server was called yet, so waiting would not help."""
         return RuntimeError(
             f"{str(error).strip()}. Check the host, JAVA_HOME and CLASSPATH; or run "
             "`pip install hdfs-native`, which needs no Java"
@@ -138,16 +141,13 @@ def _info(status: Any) -> Info:
     }
 
 
-# WebHDFS, on fsspec's session and credentials.
-#
-# Its methods are not used: they have no timeout, drop the name of a server's error, take a
-# DataNode's error page for the file, and cannot rename over a file.
-
-_UPLOAD_BYTES = 2**24
-_TRANSFERS = ("OPEN", "CREATE", "APPEND")
-
-
 class WebHdfs(Filesystem):
+    """WebHDFS, on fsspec's session and credentials.
+
+    fsspec's methods are not used: they have no timeout, drop the name of a server's error, take a
+    DataNode's error page for the file, and cannot rename over a file.
+    """
+
     has_timeouts = True
     replaces_in_one_step = True
 
@@ -203,7 +203,7 @@ class WebHdfs(Filesystem):
     def _transfer(
         self, method: str, operation: str, path: str, data: bytes | None = None, **parameters: Any
     ) -> bytes:
-        """The NameNode names the DataNode that gives or takes the bytes."""
+        """Reads or writes bytes, at the DataNode that the NameNode redirects to."""
         response = self._ask(method, operation, path, **parameters)
         if data is not None or "Location" in response.headers:
             headers = {"Content-Type": "application/octet-stream"}

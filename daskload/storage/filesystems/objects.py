@@ -1,4 +1,7 @@
-"""Object stores and web servers: no real folders, and an upload shows only once it is complete."""
+"""Object stores, web servers and the Hugging Face Hub.
+
+An object store has no real folders, and an upload shows only once it is complete.
+"""
 
 import asyncio
 import hashlib
@@ -17,6 +20,13 @@ from daskload.storage.filesystems.base import Filesystem, Info
 _UPLOAD_BYTES = 2**24
 _COPY_POLL_SECONDS = 0.2
 _IGNORES_RANGES = "the server ignores Range requests. Use one that honours them, or a local copy"
+
+_FILE_IN_REPOSITORY = re.compile(
+    r"(?:(?P<kind>dataset|space|model)s/|(?!(?:bucket|dataset|kernel|space|model)s/))"
+    r"(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|(?!refs/(?:pr|convert)/)[^/]+))?/(?P<file>.+)"
+)
+_SHA256_DIGITS = 64
 
 
 class ObjectStore(Filesystem):
@@ -84,9 +94,11 @@ class Azure(ObjectStore):
         async def ended() -> Any:
             container, blob, _ = self.fs.split_path(path)
             client = self.fs.service_client.get_blob_client(container, blob)
-            while (copy := (await client.get_blob_properties()).copy).status == "pending":
+            while True:
+                copy = (await client.get_blob_properties()).copy
+                if copy.status != "pending":
+                    return copy
                 await asyncio.sleep(_COPY_POLL_SECONDS)
-            return copy
 
         copy = sync(self.fs.loop, ended)
         if copy.status not in (None, "success"):  # None if no copy made the blob
@@ -127,20 +139,13 @@ class Web(ObjectStore):
                 raise ValueError(_IGNORES_RANGES) from None
 
 
-# The Hugging Face Hub, which allows few calls of its API and many more requests for files.
-#
-# Its filesystem calls the API to open or describe a file, so both go to the file's own address
-# here.
-
-_FILE_IN_REPOSITORY = re.compile(
-    r"(?:(?P<kind>dataset|space|model)s/|(?!(?:bucket|dataset|kernel|space|model)s/))"
-    r"(?P<repository>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|(?!refs/(?:pr|convert)/)[^/]+))?/(?P<file>.+)"
-)
-_SHA256_DIGITS = 64
-
-
 class Hub(Filesystem):
+    """The Hugging Face Hub, which allows few calls of its API and many requests for files.
+
+    Its own filesystem calls the API to open or describe a file, so both go to the file's address
+    here.
+    """
+
     def info(self, path: str) -> Info:
         from huggingface_hub import get_hf_file_metadata
         from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
@@ -173,7 +178,7 @@ class Hub(Filesystem):
             raise
 
     def _url(self, path: str) -> str | None:
-        """None for a repository's root, and in a bucket."""
+        """Finds a file's own address. None for a repository's root, and in a bucket."""
         from huggingface_hub import hf_hub_url
 
         parts = _FILE_IN_REPOSITORY.fullmatch(path)

@@ -1,4 +1,18 @@
-"""Encodes and decodes what is in a page: list levels, counts and integers."""
+"""Encodes and decodes what is in a page: a list column's levels, counts, and other integers.
+
+**Levels** say where a list column's rows start, and which are empty. There is a slot (Parquet's
+word) for each entry, and one for each empty row. Each kind of level is one bit-packed run, which is
+a bitmap, after its length in four bytes and the run's header:
+
+    rows          [a b c] [] [d e]
+    repetition     0 1 1  0   0 1      0 starts a row
+    definition     1 1 1  0   1 1      0 is an empty row
+
+**Counts** are a matrix's values where all are whole and below 65,536. Each takes only the bits that
+it needs. Other readers look each code up; since a code is its own value, daskload does not.
+
+    | the dictionary: 0, 1, 2, ... up to the largest | levels, a bit width, one bit-packed run |
+"""
 
 import numpy as np
 
@@ -17,20 +31,13 @@ from daskload.storage.parquet.pages import (
 )
 from daskload.storage.parquet.varints import read_varint, write_varint
 
-# A list column's levels, which say where its rows start and which are empty.
-#
-# There is a slot for each entry, and one for each empty row. Each kind of level is one bit-packed
-# run, which is a bitmap, after its length in four bytes and the run's header:
-#
-#     rows          [a b c] [] [d e]
-#     repetition     0 1 1  0   0 1      0 starts a row
-#     definition     1 1 1  0   1 1      0 is an empty row
-
 NO_LEVELS = np.empty(0, np.uint8)
+
+_LEEWAY = 2  # LZ4 is slow to read on such bits, so it has to halve them
 
 
 def encode_levels(offsets: Array) -> tuple[Array, int]:
-    """Also returns the number of slots."""
+    """Encodes the levels of rows with these offsets. Also returns the number of slots."""
     levels = pooled(2 * (16 + (len(offsets) - 1 + int(offsets[-1])) // 8), np.uint8)
     n_slots, n_bytes = _write_levels(offsets, levels)
     return levels[:n_bytes], n_slots
@@ -92,21 +99,12 @@ def read_levels(page: Array, n_slots: int, offsets: Array) -> int:
     return definition + n_bytes
 
 
-# A matrix's values, where all are whole numbers below 65,536. Each takes only the bits it needs:
-#
-#     | the dictionary: 0, 1, 2, ... up to the largest | levels, a bit width, one bit-packed run |
-#
-# Other readers look each code up. Since a code is its own value, daskload skips the dictionary.
-
-_LEEWAY = 2  # LZ4 is slow to read on such bits, so it has to halve them
-
-
 def encode_counts(
     values: Array, n_slots: int, levels: Array, spare_bytes: int = 0
 ) -> tuple[list[Page], int]:
-    """The pages, and the bits of a count.
+    """Encodes values as counts. Returns the pages, and the bits of one count.
 
-    There are none for other values, nor where the dictionary would take over a byte for each.
+    There are no pages for other values, nor where the dictionary would take over a byte for each.
     """
     limit = min(len(values) // values.itemsize, 2**16)
     largest = _largest_count(values, values.view(f"i{values.itemsize}"), limit)
@@ -123,7 +121,7 @@ def encode_counts(
 
 
 def packed_counts(page: StoredPage, n_level_bytes: int) -> tuple[Array, int]:
-    """The counts as they are packed, and the bits of one."""
+    """Finds the counts as they are packed, and the bits of one."""
     raw = page.inflated(RLE_DICTIONARY)
     _, start = thrift.read_varint(raw.data, n_level_bytes + 1)
     width = int(raw[n_level_bytes])
@@ -159,13 +157,13 @@ def _pack(values: Array, width: int, packed: Array) -> None:
         packed[position + i] = word >> 8 * i & 255
 
 
-# A page of integers that are not negative, as differences.
-
-
 def encode_integers(
     values: Array, n_slots: int, levels: Array = NO_LEVELS, spare_bytes: int | None = None
 ) -> tuple[Page, Array]:
-    """The page, and the encoded integers that end it. `spare_bytes` is as in `data_page`."""
+    """Encodes integers that are not negative, as differences.
+
+    Returns the page, and the encoded integers that end it. `spare_bytes` is as in `data_page`.
+    """
     raw = pooled(len(levels) + most_delta_bytes(values), np.uint8)
     raw[: len(levels)] = levels
     raw = raw[: write_deltas(values, raw, len(levels))]

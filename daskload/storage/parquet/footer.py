@@ -1,6 +1,7 @@
-"""A part's footer: the schema, and where each page lies.
+"""Writes a part's footer: the schema, and where each page lies.
 
-Field numbers are those of parquet.thrift, the format's own definition.
+Field numbers are those of parquet.thrift, the format's own definition. In a column's element, 1 is
+its physical type, 6 its converted type, and 10 its logical type.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,21 @@ MAGIC = b"PAR1"
 _REQUIRED, _REPEATED = 0, 2
 _LIST = 3
 _LZ4_RAW = 7
+
+STRING: Struct = {1: 6, 6: 0, 10: {1: {}}}
+_PHYSICAL_TYPES = {"bool": 0, "int32": 1, "int64": 2, "float32": 4, "float64": 5}
+# The physical type, and the converted one. Spark cannot read a float16, so it is widened.
+_NUMBERS = {
+    "int8": ("int32", 15),
+    "int16": ("int32", 16),
+    "uint8": ("int32", 11),
+    "uint16": ("int32", 12),
+    "uint32": ("int32", 13),
+    "uint64": ("int64", 14),
+    "datetime64[D]": ("int32", 6),
+    "float16": ("float32", None),
+}
+_TIME_UNITS = {"s": 1, "ms": 1, "us": 2, "ns": 3}  # Parquet has no seconds
 
 
 class EncodedGroup(NamedTuple):
@@ -77,27 +93,9 @@ def _metadata(start: int, chunk: ColumnChunk) -> Struct:
     } | ({11: Long(start)} if len(chunk.pages) > 1 else {})  # and of its dictionary
 
 
-# How a value of each dtype is declared in Parquet's schema, and what a PLAIN page holds for it.
-#
-# Field numbers are those of parquet.thrift: 1 physical type, 6 converted type, 10 logical type.
-
-STRING: Struct = {1: 6, 6: 0, 10: {1: {}}}
-_PHYSICAL_TYPES = {"bool": 0, "int32": 1, "int64": 2, "float32": 4, "float64": 5}
-# The physical type, and the converted one. Spark cannot read a float16, so it is widened.
-_NUMBERS = {
-    "int8": ("int32", 15),
-    "int16": ("int32", 16),
-    "uint8": ("int32", 11),
-    "uint16": ("int32", 12),
-    "uint32": ("int32", 13),
-    "uint64": ("int64", 14),
-    "datetime64[D]": ("int32", 6),
-    "float16": ("float32", None),
-}
-_TIME_UNITS = {"s": 1, "ms": 1, "us": 2, "ns": 3}  # Parquet has no seconds
-
-
 class Leaf(NamedTuple):
+    """How a dtype is declared in Parquet's schema, and what a PLAIN page holds for it."""
+
     element: Struct
     physical: str
     scale: int = 1

@@ -24,7 +24,9 @@ def encode(value: Any) -> bytes:
         return varint(len(value)) + value
     if isinstance(value, list):
         header = bytes([min(len(value), 15) << 4 | _TYPES[type(value[0])]])
-        return header + varint(len(value)) * (len(value) >= 15) + b"".join(map(encode, value))
+        if len(value) >= 15:
+            header += varint(len(value))
+        return header + b"".join(map(encode, value))
     steps = zip([0, *sorted(value)], sorted(value.items()), strict=False)
     return b"".join(_field(number - before, item) for before, (number, item) in steps) + b"\0"
 
@@ -61,6 +63,8 @@ def varint(value: int) -> bytes:
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:
     value = shift = 0
-    while (byte := data[position]) >= 128:
-        value, shift, position = value | (byte & 127) << shift, shift + 7, position + 1
-    return value | byte << shift, position + 1
+    while data[position] >= 128:
+        value |= (data[position] & 127) << shift
+        shift += 7
+        position += 1
+    return value | data[position] << shift, position + 1
