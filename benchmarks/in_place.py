@@ -108,22 +108,6 @@ def hashing(name: str, path: str) -> dict[str, Any]:
     return {"rows_per_second": len(table) / seconds, "answer": answer}
 
 
-def mixing(folder: Path, files: Files) -> None:
-    """The table's rows count as sorted by label, with equally many of each."""
-    import daskload
-    from benchmarks.members import unmixed_share
-
-    print("\n| Share of a batch that is out of place | 2 labels | 10 | 100 |\n|---|---|---|---|")
-    for group_rows in (files.workload.n_rows, _GROUP_ROWS, _GROUP_ROWS // 10):
-        rows = daskload.open_parquet(write_table(files, group_rows), **_KEYWORDS)
-        shares = (f"{unmixed_share(rows, n, 2**27):.1%}" for n in (2, 10, 100))
-        print(f"| row groups of {group_rows:,} | {' | '.join(shares)} |")
-    saved = daskload.save(rows, folder / "saved-table", overwrite=True)
-    print(
-        f"| saved | {' | '.join(f'{unmixed_share(saved, n, 2**27):.1%}' for n in (2, 10, 100))} |"
-    )
-
-
 def main() -> None:
     with harness.arguments(__doc__) as args:
         files, parts = Files(WORKLOADS["W1"].scaled(args.scale), args.folder), args.only
@@ -150,8 +134,6 @@ def main() -> None:
             ours, theirs = ([run["answer"] for run in runs] for runs in results.values())
             harness.require_equal("daskload", ours, theirs)
             harness.print_table("Hashing 26 columns", results, "rows_per_second", ",.0f")
-        if not parts or "mixing" in parts:
-            mixing(files.folder, files)
 
 
 if __name__ == "__main__":
