@@ -4,16 +4,22 @@ BIN := .venv/bin
 # Installing compiles no bytecode, which is slow, so each module must keep its own on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick slow lint docs installs browser fuzz storage oldest interop bench growth peers constraints
+.PHONY: demo test quick checks slow lint docs installs browser fuzz storage oldest interop bench growth peers constraints
 
 demo: .venv/installed
 	$(BIN)/python pipelines/train.py
 
-test: lint quick docs
+test: lint checks docs
 
 # Three processes on two cores, as many tests wait for servers.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
+
 quick: .venv/installed
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
+	$(PYTEST) -m 'not slow and not integration'
+
+# The quick tests, and those with workers, ranks, a cluster and remote storage.
+checks: .venv/installed
+	$(PYTEST) -m 'not slow'
 
 slow: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow

@@ -8,8 +8,10 @@ from daskload.core.errors import CorruptDatasetError, DaskloadError, DatasetErro
 from daskload.core.version import __version__ as __version__
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.encoder import Encoder
-from daskload.dataset.mixture import mix
+from daskload.dataset.fields import FieldInfo
+from daskload.dataset.mixture import Mixture, mix
 from daskload.dataset.opening import concat, open_dataset
+from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.dataset.weights import balanced_weights
 from daskload.jobs.api import (
     add_fields,
@@ -23,7 +25,9 @@ from daskload.jobs.api import (
 )
 from daskload.jobs.results.writer import ResultWriter
 from daskload.loading.scipy_loader import batches
+from daskload.loading.stats import LoaderStats
 from daskload.steps.statistics import Stats
+from daskload.storage.errors import StorageError
 
 __all__ = [
     "CorruptDatasetError",
@@ -31,9 +35,14 @@ __all__ = [
     "Dataset",
     "DatasetError",
     "Encoder",
+    "FieldInfo",
     "InputError",
+    "LoaderStats",
+    "Mixture",
     "ResultWriter",
+    "ScipyBatch",
     "Stats",
+    "StorageError",
     "add_fields",
     "balanced_weights",
     "batches",

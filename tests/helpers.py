@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -196,3 +197,16 @@ def variable_cells(seed, n_cells=900, n_genes=400):
     spread = rng.uniform(0.2, 4, n_genes)
     counts = rng.poisson(means[samples] * rng.gamma(spread, 1 / spread, (n_cells, n_genes)))
     return sp.csr_array(counts.astype("f4")), np.array(["b", "a", "c"])[samples]
+
+
+def outputs_of_ranks(script, n_ranks):
+    """Runs a script once for each rank, whose number is its argument. Each prints some JSON."""
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, str(rank)],
+            cwd=ROOT / "tests/torch",
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(n_ranks)
+    ]
+    return [json.loads(rank.communicate()[0]) for rank in ranks]

@@ -1,4 +1,13 @@
-"""Categories are strings. A row holds its category's code: its place in the list, or -1."""
+"""Gives strings their codes, and merges and orders lists of categories.
+
+A row holds its category's code: its place in the list, or -1. Three things complicate a list:
+
+- A copy of a view keeps the codes of categories that none of its rows has, but not their text.
+  A **placeholder** stands in the list for each.
+- A list is sorted as text, sorted as numbers, or in an order that its source declared.
+- `file_field=` names each file by its path from the folder that holds one conversion's sources. So
+  `donor1/counts.csv` and `donor2/counts.csv`, converted apart, must be told apart when they meet.
+"""
 
 from __future__ import annotations
 
@@ -13,134 +22,100 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array, offsets_of
-from daskload.core.intrinsics import absorbed, finished
-from daskload.core.jit import inlined, kernel, u32, u64
 from daskload.core.rows import Column, flat_array, numpy_view, text_of
 from daskload.core.schema import CategoryType
-
-# A hash table from strings to their places in a list.
-#
-# Arrow's `index_in` builds its table anew in each call, so a few rows cost as much as a long list.
-
-_EMPTY = -1
-
-
-class StringIndex:
-    """Keeps the list's buffers, but not its Arrow array. Any number of threads may use it."""
-
-    def __init__(self, strings: pa.Array) -> None:
-        self._offsets, self._text, is_valid = _parts_of(strings)
-        n_slots = 2 << len(strings).bit_length()  # at least half stay empty
-        self._slots = np.full(n_slots, _EMPTY, np.int64)
-        _insert(self._slots, self._offsets, self._text, is_valid)
-
-    def places(self, strings: pa.Array) -> Array:
-        """Finds where each string first occurs in the list. A null or an unknown one gives -1."""
-        places = np.empty(len(strings), np.int64)
-        _look_up(self._slots, self._offsets, self._text, *_parts_of(strings), places)
-        return places
-
-
-def text_hashes(text: Column, key: int = 0) -> Array:
-    """Gives 64 bits for each row. Splits and fitted steps store these, so they never change."""
-    offsets = np.require(text.offsets, requirements="W")
-    hashes = np.full(len(offsets) - 1, key, np.uint64)
-    _hash_texts(offsets, np.require(text.values, requirements="W"), hashes)
-    return hashes
-
-
-def _parts_of(strings: pa.Array) -> tuple[Array, Array, Array]:
-    """Gives the offsets, the bytes, and which strings are not null."""
-    column = text_of(strings.cast(pa.large_string()))
-    text = np.asarray(column.values).view()
-    text.flags.writeable = False  # or the kernels would be compiled for either kind of array
-    is_valid = np.ones(len(strings), bool)
-    if strings.null_count:
-        bits = np.frombuffer(strings.buffers()[0], np.uint8)
-        bits = np.unpackbits(bits, count=strings.offset + len(strings), bitorder="little")
-        is_valid = bits[strings.offset :].view(bool)
-    return np.asarray(column.offsets), text, is_valid
-
-
-@kernel
-def _insert(slots: Array, offsets: Array, text: Array, is_valid: Array) -> None:
-    for place in range(len(is_valid)):
-        if is_valid[place]:
-            slot = _slot_for(text[offsets[place] : offsets[place + 1]], slots, offsets, text)
-            if slots[slot] == _EMPTY:
-                slots[slot] = place
-
-
-@kernel
-def _look_up(
-    slots: Array,
-    list_offsets: Array,
-    list_text: Array,
-    offsets: Array,
-    text: Array,
-    is_valid: Array,
-    places: Array,
-) -> None:
-    for row in range(len(places)):
-        places[row] = _EMPTY
-        if is_valid[row]:
-            string = text[offsets[row] : offsets[row + 1]]
-            places[row] = slots[_slot_for(string, slots, list_offsets, list_text)]
-
-
-@inlined
-def _slot_for(string: Array, slots: Array, offsets: Array, text: Array) -> int:
-    """Finds the slot that holds the string, or else the empty one that it would take."""
-    mask = len(slots) - 1
-    slot = int(_hash(string)) & mask
-    while slots[slot] != _EMPTY:
-        place = slots[slot]
-        if _equal(string, text[offsets[place] : offsets[place + 1]]):
-            break
-        slot = (slot + 1) & mask
-    return slot
-
-
-@inlined
-def _hash(string: Array) -> int:
-    state = word = u32(0)
-    for place in range(len(string)):
-        word = u32(word | u32(string[u64(place)]) << u32(8 * (place % 4)))
-        if place % 4 == 3:
-            state, word = absorbed(state, word), u32(0)
-    return int(finished(state, word, len(string)))
-
-
-@inlined
-def _equal(one: Array, other: Array) -> bool:
-    if len(one) != len(other):
-        return False
-    n_equal = 0
-    while n_equal < len(one) and one[u64(n_equal)] == other[u64(n_equal)]:
-        n_equal += 1
-    return n_equal == len(one)
-
-
-@kernel
-def _hash_texts(offsets: Array, data: Array, hashes: Array) -> None:
-    """FNV-1a from the key, and then the finish of SplitMix64."""
-    for i in range(len(hashes)):
-        state = hashes[i]
-        for byte in data[offsets[i] : offsets[i + 1]]:
-            state = (state ^ u64(byte)) * u64(0x100000001B3)
-        state = (state ^ (state >> u64(30))) * u64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> u64(27))) * u64(0x94D049BB133111EB)
-        hashes[i] = state ^ (state >> u64(31))
-
-
-# Categories that none of a copy's rows has. The copy keeps their codes, but not their text.
+from daskload.core.string_index import (
+    StringIndex,
+    text_hashes,
+)
 
 LEFT_OUT = 0  # the hash of every placeholder
 _BEFORE_CODE = "(left out) "
 
+MAX_CATEGORIES = 10**6  # that are looked for in a source
+
+# By the id of each array of categories that is alive, as Arrow's arrays cannot be hashed.
+_INDEXES: dict[int, StringIndex] = {}
+
+CategoryOrder = Literal["text", "number"] | list[str]
+
+# An id that is padded with zeros is text.
+NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$"
+
+
+def as_strings(array: pa.Array) -> pa.Array:
+    """Converts numbers to their decimal text, and NaN to a null. It may raise ArrowException."""
+    if pa.types.is_dictionary(array.type):
+        return as_strings(array.dictionary).take(array.indices)
+    if pa.types.is_floating(array.type):
+        numbers = array.to_numpy(zero_copy_only=False).astype(np.float64)
+        is_null = np.isnan(numbers)
+        # Integers become floats where pandas meets a null, and must keep their text.
+        is_whole = (numbers == np.floor(numbers)) & np.isfinite(numbers)
+        if (
+            is_whole & (abs(numbers) > 2 ** (np.finfo(f"f{array.type.byte_width}").nmant + 1))
+        ).any():
+            raise pa.ArrowInvalid("it holds floats so large that ids would have lost digits")
+        whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole)
+        rest = pa.array(array.to_numpy(zero_copy_only=False), mask=is_null)
+        return as_strings(whole).fill_null(rest.cast(pa.large_string()))
+    strings = array.cast(pa.large_string())
+    strings.validate(full=True)
+    return strings
+
+
+def codes_of(strings: pa.Array, categories: pa.Array) -> Array:
+    """Looks up each string's code. An array of categories is indexed once, when first used."""
+    key = id(categories)
+    if key not in _INDEXES:
+        _INDEXES[key] = StringIndex(categories)
+        weakref.finalize(categories, _INDEXES.pop, key, None)
+    return _INDEXES[key].places(strings)
+
+
+def given_categories(field: str, categories: Any) -> pa.Array:
+    """Checks a user's list. It is in memory already, so it may have any length."""
+    if isinstance(categories, str | set) or not hasattr(categories, "__len__"):
+        raise ValueError(
+            f"The categories of the field {field!r} must be a list, not {categories!r:.80}."
+        )
+    try:
+        strings = as_strings(pa.array(list(categories)))
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(
+            f"The categories of the field {field!r} cannot be read: {error}. List only strings, "
+            "or only numbers."
+        ) from None
+    if strings.null_count or len(strings.unique()) < len(strings):
+        raise ValueError(
+            f"The categories of the field {field!r} hold a null or a repeat. Remove it."
+        )
+    return strings
+
+
+class Union(NamedTuple):
+    """Several lists of categories as one."""
+
+    categories: pa.Array
+    codes: list[Array]  # for each list: the new code of each of its own, and last of -1
+
+    @classmethod
+    def of(cls, lists: Sequence[pa.Array], fixed: pa.Array | None = None) -> Union:
+        """Unless `fixed`, the categories are those that `united` gives."""
+        strings = pa.concat_arrays(lists)
+        categories = united(lists) if fixed is None else fixed
+        codes = np.split(codes_of(strings, categories), offsets_of(list(map(len, lists)))[1:-1])
+        return cls(categories, [np.append(each, -1) for each in codes])
+
+
+def united(lists: Sequence[pa.Array]) -> pa.Array:
+    """Merges lists: the first's categories keep their codes, and each new one follows."""
+    first, *others = lists
+    return pa.concat_arrays([filled_in(first, others), *map(without_placeholders, others)]).unique()
+
 
 def codes_in(column: Column) -> Array:
-    """The codes of those rows that have a category."""
+    """Lists the codes of those rows that have a category."""
     codes = np.asarray(column.values)
     return codes[codes >= 0]
 
@@ -214,103 +189,6 @@ def is_placeholder(categories: pa.Array) -> Array:
     return numpy_view(pc.starts_with(categories, _BEFORE_CODE).cast(pa.uint8()), "uint8") > 0
 
 
-MAX_CATEGORIES = 10**6  # that are looked for in a source
-
-# By the id of each array of categories that is alive, as Arrow's arrays cannot be hashed.
-_INDEXES: dict[int, StringIndex] = {}
-
-
-def as_strings(array: pa.Array) -> pa.Array:
-    """Numbers become their decimal text, and NaN a null. Raises ArrowException if that fails."""
-    if pa.types.is_dictionary(array.type):
-        return as_strings(array.dictionary).take(array.indices)
-    if pa.types.is_floating(array.type):
-        numbers = array.to_numpy(zero_copy_only=False).astype(np.float64)
-        is_null = np.isnan(numbers)
-        # Integers become floats where pandas meets a null, and must keep their text.
-        is_whole = (numbers == np.floor(numbers)) & np.isfinite(numbers)
-        if (
-            is_whole & (abs(numbers) > 2 ** (np.finfo(f"f{array.type.byte_width}").nmant + 1))
-        ).any():
-            raise pa.ArrowInvalid("it holds floats so large that ids would have lost digits")
-        whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole)
-        rest = pa.array(array.to_numpy(zero_copy_only=False), mask=is_null)
-        return as_strings(whole).fill_null(rest.cast(pa.large_string()))
-    strings = array.cast(pa.large_string())
-    strings.validate(full=True)
-    return strings
-
-
-def codes_of(strings: pa.Array, categories: pa.Array) -> Array:
-    """Looks up each string's code. An array of categories is indexed once, when first used."""
-    key = id(categories)
-    if key not in _INDEXES:
-        _INDEXES[key] = StringIndex(categories)
-        weakref.finalize(categories, _INDEXES.pop, key, None)
-    return _INDEXES[key].places(strings)
-
-
-def given_categories(field: str, categories: Any) -> pa.Array:
-    """Checks a user's list. It is in memory already, so it may have any length."""
-    if isinstance(categories, str | set) or not hasattr(categories, "__len__"):
-        raise ValueError(
-            f"The categories of the field {field!r} must be a list, not {categories!r:.80}."
-        )
-    try:
-        strings = as_strings(pa.array(list(categories)))
-    except (pa.ArrowException, OverflowError) as error:
-        raise ValueError(
-            f"The categories of the field {field!r} cannot be read: {error}. List only strings, "
-            "or only numbers."
-        ) from None
-    if strings.null_count or len(strings.unique()) < len(strings):
-        raise ValueError(
-            f"The categories of the field {field!r} hold a null or a repeat. Remove it."
-        )
-    return strings
-
-
-class Union(NamedTuple):
-    """Several lists of categories as one."""
-
-    categories: pa.Array
-    codes: list[Array]  # for each list: the new code of each of its own, and last of -1
-
-    @classmethod
-    def of(cls, lists: Sequence[pa.Array], fixed: pa.Array | None = None) -> Union:
-        """Unless `fixed`, the categories are those that `united` gives."""
-        strings = pa.concat_arrays(lists)
-        categories = united(lists) if fixed is None else fixed
-        codes = np.split(codes_of(strings, categories), offsets_of(list(map(len, lists)))[1:-1])
-        return cls(categories, [np.append(each, -1) for each in codes])
-
-
-def united(lists: Sequence[pa.Array]) -> pa.Array:
-    """The first list's categories with their codes, and then each new one."""
-    first, *others = lists
-    return pa.concat_arrays([filled_in(first, others), *map(without_placeholders, others)]).unique()
-
-
-def warn_of_shared_files(field: str, lists: Collection[pa.Array]) -> None:
-    """Each list names the files of a different dataset. Release 0.2 did not record their folder."""
-    names = pa.concat_arrays(list(map(without_placeholders, lists)))
-    if len(names.unique()) < len(names):
-        logging.getLogger("daskload").warning(
-            "Several of the datasets have a file of the same name in their field %r, and those get "
-            "one code. If they are different files, convert those datasets again with "
-            "overwrite=True, which records their folders.",
-            field,
-        )
-
-
-# The order of a list of categories: sorted as text, sorted as numbers, or declared.
-
-CategoryOrder = Literal["text", "number"] | list[str]
-
-# An id that is padded with zeros is text.
-NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$"
-
-
 def as_numbers(strings: pa.Array) -> pa.Array | None:
     """Read strings as integers, or else as floats. None unless all are numbers."""
     import pyarrow.compute as pc  # slow to import
@@ -334,7 +212,7 @@ def order_of(categories: pa.Array) -> CategoryOrder:
 
 
 def sorting(strings: pa.Array, order: CategoryOrder) -> Array:
-    """The places of these strings, from the first in that order to the last."""
+    """Sorts strings in an order, and returns their places from the first to the last."""
     import pyarrow.compute as pc  # slow to import
 
     if isinstance(order, list):
@@ -342,12 +220,6 @@ def sorting(strings: pa.Array, order: CategoryOrder) -> Array:
     numbers = as_numbers(strings) if order == "number" else None
     keys = {"text": strings} if numbers is None else {"number": numbers, "text": strings}
     return np.asarray(pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]))
-
-
-# Keeps apart files of one name in different folders, once their datasets meet.
-#
-# `file_field=` names each file by its path from the folder that holds all of one conversion. So
-# `donor1/counts.csv` and `donor2/counts.csv`, converted apart, are both `counts.csv`.
 
 
 def folder_tag(place: str) -> str:
@@ -384,6 +256,18 @@ def distinct_files(
         texts = [name if is_blank else name_for(type.folder, name) for name, is_blank in pairs]
         renamed.append(pa.array(texts, pa.large_string()))
     return renamed
+
+
+def warn_of_shared_files(field: str, lists: Collection[pa.Array]) -> None:
+    """Warns if datasets of release 0.2, which recorded no folder, have files of one name."""
+    names = pa.concat_arrays(list(map(without_placeholders, lists)))
+    if len(names.unique()) < len(names):
+        logging.getLogger("daskload").warning(
+            "Several of the datasets have a file of the same name in their field %r, and those get "
+            "one code. If they are different files, convert those datasets again with "
+            "overwrite=True, which records their folders.",
+            field,
+        )
 
 
 def as_known(names: pa.Array, folder: str | None, type: CategoryType, known: pa.Array) -> pa.Array:

@@ -5,7 +5,7 @@ What one of them has not recorded agrees with anything, as columns without names
 `match` finds one list of columns in another, by their ids or else by their names.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,7 @@ class Difference(NamedTuple):
     text: str
     cure: str | None = None  # None if a recoding mends it
     keyword: str | None = None  # with which both could be converted, so that neither loses any
+    subject: Literal["field", "hashing", "other"] = "other"
 
     @property
     def is_recodable(self) -> bool:
@@ -73,7 +74,10 @@ def differences(model: Meaning, other: Meaning, *, may_grow: bool = False) -> li
     if LABELS in model.schema and LABELS in other.schema:
         found.append(_of_axes(model.labels, other.labels, "label", may_grow=may_grow))
     shared = [name for name in extra_names(model.schema) if name in other.schema]
-    found += [_of_fields(model, other, name) for name in shared]
+    for name in shared:
+        difference = _of_fields(model, other, name)
+        if difference is not None:
+            found.append(difference._replace(subject="field"))
     return [difference for difference in found if difference is not None]
 
 
@@ -176,7 +180,8 @@ def _of_mixed_axes(model: Axis, other: Axis, widths: Difference) -> Difference |
             "unknown hashing" if each is None else " beside ".join(each or ["no hash"])
             for each in hashings
         )
-        return Difference(f"in its hashing, it has {ours:.300}, not {theirs:.300}", cure)
+        text = f"in its hashing, it has {ours:.300}, not {theirs:.300}"
+        return Difference(text, cure, subject="hashing")
     if len({model.mixed_names, other.mixed_names} - {None}) > 1:
         return Difference("its features had other names before they were mixed", READ_AGAIN)
     # What a function makes has no width until it has run.

@@ -19,10 +19,11 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, LABELS, N_MISSED_COLUMNS
-from daskload.core.categories import hashes_of, text_hashes
+from daskload.core.categories import hashes_of
 from daskload.core.digests import checksum
 from daskload.core.rows import flat_array, large_strings, numpy_view, text_of
 from daskload.core.schema import Schema, field_as_json, field_from_json
+from daskload.core.string_index import text_hashes
 
 _MAX_LISTED_COLUMNS = 2**26
 

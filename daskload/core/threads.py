@@ -16,7 +16,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -31,6 +31,8 @@ POLL_SECONDS = 0.05  # how soon a wait notices that it was cancelled
 
 _owner: ContextVar[Threads | None] = ContextVar("owner", default=None)
 _all_owners: weakref.WeakSet[Threads] = weakref.WeakSet()
+_pauses: set[object] = set()
+_pause_lock = threading.RLock()
 _collector_phases = OrderedDict.fromkeys(["start", "stop"])  # the latest comes last
 
 
@@ -184,7 +186,33 @@ def ahead(items: Iterator[Item], threads: Threads, *, depth: int) -> Iterator[It
         yield item
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keeps the garbage collector from starting on any thread, until the last such block ends."""
+    block = object()
+    with _pause_lock:
+        if gc.isenabled() or _pauses:  # otherwise the user has turned it off
+            _pauses.add(block)
+            gc.disable()
+    try:
+        yield
+    finally:
+        with _pause_lock:
+            was_last = _pauses == {block}
+            _pauses.discard(block)
+            if was_last:
+                gc.enable()
+        if _pauses:  # blocks may overlap for a whole job, so garbage must not wait for the last
+            gc.collect(1)
+
+
 def _disown_all() -> None:
+    """Runs in a forked child, which has none of its parent's other threads."""
+    global _pause_lock
+    _pause_lock = threading.RLock()
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
     for owner in _all_owners:
         owner._is_inherited = True
 

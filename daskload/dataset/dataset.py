@@ -291,6 +291,8 @@ class Dataset(HasMeaning):
         on how the dataset was shuffled, unless the split is `contiguous`. Without `groups`, each
         member of a concatenation is split by itself, so adding a member moves no other row.
 
+        A row that a concatenation has twice falls in one piece.
+
         Args:
             shares: Fractions that sum to 1, or numbers of rows that sum to `len(self)`.
             seed: Chooses the split. The same seed always gives the same pieces.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, extra_names
-from daskload.core.compatibility import MismatchError, differences
+from daskload.core.compatibility import differences
 from daskload.core.display import batch_fields
 from daskload.core.errors import DatasetError
 from daskload.core.meaning import Axis, Meaning, for_every_column
@@ -22,7 +22,6 @@ from daskload.dataset.like import (
     ENCODER_NAME,
     HasMeaning,
     explaining_encoder_errors,
-    meaning_of,
     read_encoder,
     write_encoder,
 )
@@ -196,18 +195,6 @@ class Encoder(HasMeaning, HoldsSteps):
 def _names(axis: Axis, n_columns: int) -> list[str] | None:
     names = for_every_column(axis.names, n_columns)
     return None if names is None else list(names)
-
-
-def unchanged_meaning_of(other: HasMeaning | Url, storage_options: Options) -> Meaning:
-    """Finds the meaning to read a source like, and refuses one that has been through steps."""
-    meaning = meaning_of(other, storage_options)
-    if meaning.steps:
-        raise MismatchError(
-            f"{meaning.name} has been through the steps {[step.kind for step in meaning.steps]}, "
-            "and like= applies none. Pass the dataset that transform was given, or "
-            "like=daskload.Encoder(dataset); then apply the steps to the result."
-        )
-    return meaning
 
 
 def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:

@@ -16,6 +16,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from daskload.core.builtin_fields import MISSED_LABELS, ROW_NAME
+from daskload.core.compatibility import MismatchError
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import Meaning
 from daskload.dataset.lookup import Options, open_view
@@ -114,3 +115,15 @@ def explaining_encoder_errors(file: Location) -> Iterator[None]:
             f"{file} is damaged, or is not an encoder's file: {error}. Restore it from a copy, "
             "or write it again with Encoder.save."
         ) from None
+
+
+def unchanged_meaning_of(other: HasMeaning | Url, storage_options: Options) -> Meaning:
+    """Finds the meaning to read a source like, and refuses one that has been through steps."""
+    meaning = meaning_of(other, storage_options)
+    if meaning.steps:
+        raise MismatchError(
+            f"{meaning.name} has been through the steps {[step.kind for step in meaning.steps]}, "
+            "and like= applies none. Pass the dataset that transform was given, or "
+            "like=daskload.Encoder(dataset); then apply the steps to the result."
+        )
+    return meaning

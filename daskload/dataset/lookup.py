@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from daskload.core.threads import in_parallel
@@ -47,10 +47,6 @@ def open_view(url: Url, options: Options) -> View:
 def _each_once(found: list[Location]) -> list[Location]:
     """Sorts folders naturally, and drops a link such as `latest` in favour of its target."""
     by_place: dict[str, Location] = {}
-    for folder in sorted(patterns.natural_order(found), key=_is_link):
+    for folder in sorted(patterns.natural_order(found), key=attrgetter("is_link")):
         by_place.setdefault(folder.place, folder)
     return patterns.natural_order(by_place.values())
-
-
-def _is_link(folder: Location) -> bool:
-    return folder.is_local and os.path.islink(folder.path)

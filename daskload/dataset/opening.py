@@ -43,6 +43,8 @@ def concat(
     Each member's row ids continue from where the last member's ended. The result has the fields
     that every member has. A category field has the first member's categories, then each new one.
 
+    Columns without names take the greatest width, and numbers take a type that holds them all.
+
     Args:
         datasets: Datasets, views or URLs, on any storage. A dataset that several URLs name is
             taken once.

@@ -24,7 +24,17 @@ class Fixed(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ScipyBatch:
-    """Unpacks as `X, Y`, like the result of `Dataset.to_scipy`."""
+    """A batch from `daskload.batches` or an `Encoder`. It also unpacks as `X, Y`.
+
+    Attributes:
+        features: A SciPy CSR array of shape (rows, n_features).
+        labels: The same for the labels; None if there are none.
+        row_ids: The id of each row.
+        dataset_ids: Which of a mixture's datasets each row is from; else zeros.
+        weights: A factor for each row's loss that undoes weighted sampling; else ones.
+        fields: The other fields by name, as NumPy or SciPy arrays.
+        fixed: With `fixed_shapes=True`, the features' padded `indices`, `values` and `offsets`.
+    """
 
     features: csr_array[Any]
     labels: csr_array[Any] | None

@@ -23,10 +23,11 @@ from daskload.core.arguments import flag, whole_number
 from daskload.core.arrays import Array
 from daskload.core.bijection import Bijection
 from daskload.core.builtin_fields import LABELS, extra_names
-from daskload.core.categories import CategoryOrder, as_strings, codes_of, text_hashes
+from daskload.core.categories import CategoryOrder, as_strings, codes_of
 from daskload.core.row_set import RowSet, split_sizes
 from daskload.core.rows import Column, Rows, text_of
 from daskload.core.schema import CategoryType, DenseType, TextType
+from daskload.core.string_index import text_hashes
 from daskload.dataset.fields import field_type
 from daskload.dataset.provenance import Original, originals_of
 from daskload.dataset.stratify import Stratifier

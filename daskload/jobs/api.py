@@ -101,12 +101,15 @@ def convert(
         label_columns: Which are the labels: a column of ids or of names, or one for each label.
         feature_names: A name for each feature, as a list or a file with one on each line.
         label_names: A name for each label, given likewise. If the source's labels are text, a
-            label's id is its place in this list.
+            label's id is its place in this list. Any other label is refused.
         align: Stacks AnnData, 10x or CSV files whose features differ: "union", "intersection", or
-            the names to keep, as a list or as the `Path` of a file with one on each line.
+            the names to keep, as a list or as the `Path` of a file with one on each line. A union
+            is sorted, unless all files have the same list. An intersection keeps the first file's
+            order.
         fields: What else to keep for each row: a list of the source's columns, or a dict from
             names to specifications. The manual's page on fields lists those.
-        file_field: The name of a category field that tells each row's file or folder.
+        file_field: The name of a category field that tells each row's file or folder. A name is the
+            path from the folder that holds all the sources.
         header: Whether a CSV file, or a list of genes or cells, starts with a line of column
             names, where the file itself does not show it.
         delimiter: The character between a CSV file's cells, where the file itself does not show
@@ -282,6 +285,7 @@ def add_fields(
             and a rerun does the rest.
         table: A pandas or Arrow table, a dict of arrays, or the address of Parquet or CSV files.
             Rows match by a `row_id` column if there is one, and else by position in source order.
+            In a dict, a two-dimensional array is a vector, and a SciPy matrix is a matrix.
         fields: Which columns to add, and as what, as in `convert`. By default, all.
         overwrite: Replace fields of the same names.
         storage_options: Passed to fsspec for a dataset's URL, and for `scratch`.
@@ -396,6 +400,9 @@ def save(
     Categories keep their codes, but one that only left-out rows have loses its text. A rerun finds
     it done. The keywords that are not listed here are as in `convert`.
 
+    A field that only some members have is null in the others' rows, so all must have any integer,
+    boolean or time.
+
     Args:
         dataset: A `Dataset`, a view of one, or a URL or glob.
         dest: The new dataset's folder.
@@ -437,6 +444,8 @@ def transform(
 
     Rows keep their ids, names, fields and stored order; a concatenation's are shuffled together,
     as by `save`. A rerun finds it done. The keywords that are not listed here are as in `convert`.
+
+    Scaling an int64 dataset gives float64.
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.

@@ -7,9 +7,7 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
-import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -20,7 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from daskload import formats
 from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES, extra_names, matrix_names
@@ -30,6 +27,7 @@ from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.dataset.view import View, ViewPiece
 from daskload.formats.export import Export, ExportedRows, ExportInfo, Output, Totals
+from daskload.formats.registry import export_named
 from daskload.jobs.destinations import check_destination
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task, running
@@ -59,7 +57,7 @@ def export(
     scheduler: Any,
     progress: bool | None,
 ) -> list[str]:
-    writer = _export_named(format)
+    writer = export_named(format)
     segment = view.segment
     check_destination(folder, segment.folders, for_dataset=False)
     fields = matrix_names(segment.schema) + writer.holds(segment.schema)
@@ -129,16 +127,6 @@ def _encode_all(
         work = partial(_repeating, _encode, run, settings, number, piece, before)
         tasks.append(Task(work, piece.n_bytes, piece.n_rows))
     return runner.run("encode", tasks)
-
-
-def _export_named(format: str) -> Export:
-    modules = (
-        f"{formats.__name__}.{module.name}" for module in pkgutil.iter_modules(formats.__path__)
-    )
-    known = {e.name: e for m in modules for e in getattr(importlib.import_module(m), "EXPORTS", ())}
-    if format not in known:
-        raise ValueError(f"format must be one of {', '.join(sorted(known))}; not {format!r}.")
-    return known[format]  # type: ignore[no-any-return]
 
 
 def _shard_name(number: int, stream: str) -> str:

@@ -152,12 +152,7 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
 
     @property
     def stats(self) -> LoaderStats:
-        """Totals since the loader was made. Printing them gives a summary.
-
-        They are `rows`, `batches`, `seconds`, `seconds_waited`, `bytes_read`, `cache_hits`,
-        `cache_misses`, `rows_per_second` and `wait_share`. The last is the share of the time for
-        which your loop waited for a batch.
-        """
+        """Totals since the loader was made, as a `daskload.LoaderStats`. Printing sums them up."""
         read = self._stream.row_source.counts
         counts = read.bytes_read, read.cache_hits, read.cache_misses
         return LoaderStats(

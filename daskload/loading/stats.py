@@ -25,23 +25,34 @@ class ReadCounts:
 
 @dataclass(frozen=True, slots=True)
 class LoaderStats:
-    """Totals since the loader was made. Time runs only while an epoch is being iterated."""
+    """A loader's totals since it was made. Time runs only while an epoch is being iterated.
+
+    Attributes:
+        rows: The rows delivered.
+        batches: The batches delivered.
+        seconds: The time of the loops, with your own steps.
+        seconds_waited: The part of it for which your loop waited for a batch.
+        bytes_read: From the dataset's storage, as they are stored.
+        cache_hits: The row groups that came from the cache.
+        cache_misses: Those that the cache lacked.
+    """
 
     rows: int
     batches: int
     seconds: float
-    seconds_waited: float  # by the training loop, for its next batch
-    bytes_read: int  # from the dataset's storage, as stored
-    cache_hits: int  # in row groups
+    seconds_waited: float
+    bytes_read: int
+    cache_hits: int
     cache_misses: int
 
     @property
     def rows_per_second(self) -> float:
+        """The rate of the loops, with your own steps."""
         return self.rows / self.seconds if self.seconds else 0.0
 
     @property
     def wait_share(self) -> float:
-        """Near 0 when the model sets the pace, and near 1 when loading does."""
+        """The share of the time spent waiting. It is near 1 when loading sets the pace."""
         return self.seconds_waited / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:

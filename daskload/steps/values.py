@@ -164,6 +164,8 @@ class Tfidf(_ColumnScale):
 
     Each count is multiplied by its feature's inverse document frequency, which fitting finds.
 
+    A stored zero does not count as an occurrence, where scikit-learn counts it.
+
     Args:
         norm: Then scale each row to an "l2" or "l1" norm of 1. None leaves it unscaled.
         smooth_idf: Count as if one more row had every feature, so that none is divided by zero.

@@ -7,7 +7,6 @@ Each run's files have its id in their names, so they never touch the dataset tha
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -243,7 +242,7 @@ def writing(
     folder: Location, scratch: Location | None, *, overwrite: bool, on_cluster: bool
 ) -> Iterator[Destination]:
     root = scratch_root(folder, scratch, on_cluster)
-    if root.is_local and os.path.islink(root.path):
+    if root.is_link:
         raise DatasetError(f"{root} is a link, and would be emptied. Remove it, and pass scratch=.")
     with exclusive_folder(folder) as is_locked:
         destination = Destination(folder, root, overwrite=overwrite, is_locked=is_locked)

@@ -26,7 +26,7 @@ from daskload.core.errors import DaskloadError
 
 
 class StorageError(DaskloadError):
-    """A filesystem failed. Callers that know what the file is for raise a more exact error."""
+    """A filesystem has failed, as on a full disk, a denied request or a lasting outage."""
 
 
 class MissingFileError(StorageError):

@@ -100,6 +100,10 @@ class Location:
         return self.path.startswith(("http://", "https://"))
 
     @property
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.path)
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.path)
 

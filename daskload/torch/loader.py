@@ -49,8 +49,9 @@ class Loader(Epochs[SparseBatch]):
         buffer_bytes: The size of the shuffle buffer. By default it is 128 MiB, and grows up to
             1 GiB for rows that were never shuffled together. A loader holds up to twice as much.
         bucket_by_length: Batch together rows of similar length, to cut padding.
-        weights: Draw rows in proportion to these, one for each row in source order, instead of
-            once each. `batch.weights` has the factors that would undo this in a loss.
+        weights: Draw rows in proportion to these, one for each row in source order, instead of once
+            each. `batch.weights` has the factors that would undo this in a loss. They take 4 bytes
+            of memory a row.
         epoch_rows: The rows drawn in an epoch. By default, as many as the dataset has.
         cache: Keep rows after their first read: "memory", or a folder on a local disk.
         cache_bytes: The cache's limit. By default a quarter of memory, or half of the free disk.

@@ -1,7 +1,6 @@
 """Each way for rows to leave: it takes a dataset and fitted steps, and gives what it found."""
 
 import struct
-import warnings
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
@@ -151,9 +150,7 @@ def dask_arrays(dataset, folder):
 
 
 def exported(dataset, folder, format):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The fields .* are left out")
-        return daskload.export(dataset, folder / "export", format)
+    return daskload.export(dataset, folder / "export", format)
 
 
 def mtx(dataset, folder):

@@ -354,7 +354,6 @@ def test_added_fields_name_a_row_by_its_id_in_the_whole(tmp_path):
         daskload.add_fields(daskload.concat([members[0]] * 2), {"y": range(6)})
 
 
-@pytest.mark.filterwarnings("ignore:The fields .* are left out")
 def test_the_command_line_takes_globs(tmp_path):
     def run(*words):
         result = CliRunner().invoke(main, list(map(str, words)))

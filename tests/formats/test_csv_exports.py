@@ -203,7 +203,7 @@ NOTES = ["one\ntwo", 'a "b"\n\n# c,7\n9,"d"', "plain", "x\r\ny", '5" disk', "1,2
     ],
 )
 def test_line_breaks_within_cells(tmp_path, monkeypatch, name, range_bytes, keywords):
-    monkeypatch.setattr("daskload.formats.text.files._LOCAL_BLOCK_BYTES", 16)
+    monkeypatch.setattr("daskload.formats.text.files._LOCAL_CHUNK_BYTES", 16)
     frame = pd.DataFrame({"note": NOTES, "net\nprice": range(len(NOTES))})
     frame.to_csv(tmp_path / name, index=False, **keywords)
     fields = {"note": {"text": "note"}}

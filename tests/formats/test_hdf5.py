@@ -10,7 +10,8 @@ import hdf5plugin
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from helpers import assert_same
+from helpers import assert_same, python
+from servers import Files, serving
 
 import daskload
 
@@ -104,3 +105,31 @@ def test_a_filter_that_nobody_knows_is_named(tmp_path):
         array.id.write_direct_chunk((0, 0), b"packed")
     with pytest.raises(daskload.InputError, match=r"/X .* filter 300.*HDF5_PLUGIN_PATH"):
         daskload.convert(tmp_path / "cells.h5ad", tmp_path / "out")
+
+
+@pytest.mark.integration
+def test_collecting_an_h5py_object_on_a_requests_thread_cannot_deadlock(tmp_path):
+    """h5py's lock is held while the request runs, and freeing any h5py object takes it."""
+    anndata.AnnData(sp.csr_matrix(np.eye(3, dtype="f4"))).write_h5ad(tmp_path / "a.h5ad")
+    script = """
+import gc, sys, h5py, daskload
+from daskload.storage.filesystems.objects import Web
+
+file, read_range = h5py.File(sys.argv[1]), Web.read_range
+cycles = [[file["X"]] for _ in range(200)]
+for cycle in cycles:
+    cycle.append(cycle)
+del cycle
+
+def making_garbage(*arguments):
+    del cycles[-1:]
+    if gc.isenabled():
+        gc.collect()  # as any allocation may
+    return read_range(*arguments)
+
+Web.read_range = making_garbage
+print(len(daskload.convert(sys.argv[2], sys.argv[3])), gc.isenabled())
+"""
+    with serving(Files, tmp_path) as server:
+        arguments = tmp_path / "a.h5ad", f"{server.url}/a.h5ad", tmp_path / "out"
+        assert python("-c", script, *arguments, timeout=120).stdout == "3 True\n"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import daskload
 from daskload.core import categories
-from daskload.formats.tables.in_memory import _Slice
+from daskload.formats.tables.in_memory import _MemoryPiece
 from daskload.jobs.inputs import Input
 
 TEXTS = st.none() | st.text("ab\0é", max_size=6)
@@ -127,8 +127,8 @@ def test_a_shuffled_table_is_not_read_again_for_each_member(
     members, monkeypatch, held_bytes, most_reads
 ):
     monkeypatch.setattr("daskload.jobs.add_fields.members._HELD_BYTES", held_bytes, raising=False)
-    reads, read = [], _Slice.read
-    monkeypatch.setattr(_Slice, "read", lambda piece: reads.append(1) or read(piece))
+    reads, read = [], _MemoryPiece.read
+    monkeypatch.setattr(_MemoryPiece, "read", lambda piece: reads.append(1) or read(piece))
     ids = np.random.default_rng(0).permutation(np.r_[:20, 30:60])  # and none for the third
     table = {"row_id": ids, "x": ids / 2, "v": np.c_[ids, -ids] / 4, "c": [f"c{i}" for i in ids]}
     table["m"] = sp.csr_array(np.eye(60)[ids])

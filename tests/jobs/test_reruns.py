@@ -132,7 +132,7 @@ def test_a_member_of_a_zip_is_inflated_once_and_known_by_its_checksum(
     monkeypatch.setattr(
         zipfile.ZipExtFile, "_read1", lambda *a: sizes.append(len(data := inflate(*a))) or data
     )
-    monkeypatch.setattr("daskload.formats.text.files._REMOTE_BLOCK_BYTES", 2**18)
+    monkeypatch.setattr("daskload.formats.text.files._REMOTE_CHUNK_BYTES", 2**18)
     assert_same(convert(text).to_scipy()[0], matrix)
     assert len(text) <= sum(sizes) < 1.5 * len(text)
     convert(text)

@@ -2,17 +2,14 @@
 
 import copy
 import io
-import json
 import pickle
-import subprocess
-import sys
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from helpers import ROOT
+from helpers import outputs_of_ranks
 from sklearn.metrics import ndcg_score
 from test_thresholds import by_scikit_learn
 from torch.utils._pytree import tree_map
@@ -231,12 +228,5 @@ batches = [[], [rows[:4]], [rows[4:]]][rank]
 print(json.dumps(problem.measured((batch.row_ids, batch) for batch in batches)))
 dist.destroy_process_group()
 """
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, str(rank)],
-            cwd=ROOT / "tests/torch",
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(3)
-    ]
-    assert [json.loads(rank.communicate()[0]) for rank in ranks] == [problem.expected()] * 3
+    outputs = outputs_of_ranks(script, 3)
+    assert outputs == [problem.expected()] * 3

@@ -1,15 +1,12 @@
 """What skewed labels need: thresholds, weights and priors."""
 
 import itertools
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from helpers import ROOT
+from helpers import outputs_of_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score, precision_recall_curve, precision_recall_fscore_support
@@ -126,16 +123,9 @@ metrics = gathered(*problem(0)[:2], 0.3, rows=[slice(0), slice(0, 70), slice(70,
 print(json.dumps([metrics.compute(), metrics.best_thresholds().tolist()]))
 dist.destroy_process_group()
 """
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, str(rank)],
-            cwd=ROOT / "tests/torch",
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(3)
-    ]
+    outputs = outputs_of_ranks(script, 3)
     logits, marks, truth = problem(0)
-    for scores, thresholds in [json.loads(rank.communicate()[0]) for rank in ranks]:
+    for scores, thresholds in outputs:
         assert scores == pytest.approx(by_scikit_learn(truth, logits.sigmoid() >= 0.3), abs=1e-12)
         assert thresholds == gathered(logits, marks).best_thresholds().tolist()
 

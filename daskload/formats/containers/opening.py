@@ -17,6 +17,7 @@ from typing import Any
 
 from daskload.core.digests import digest
 from daskload.core.errors import DaskloadError, InputError
+from daskload.core.threads import collector_paused
 from daskload.formats.source import library
 from daskload.formats.text.files import SourceFile, reading_source
 from daskload.storage.destination import is_written_by_jobs
@@ -104,7 +105,12 @@ def _stamps_of_members(file: Location) -> list[tuple[str, Stamp]]:
 @contextmanager
 def _open_hdf5(file: SourceFile) -> Iterator[_Hdf5Group]:
     h5py = library("h5py", str(file))
-    with file.open() as stream, h5py.File(stream) as root, ExitStack() as stack:
+    with ExitStack() as stack:
+        # h5py holds its lock while it waits for the stream. If a thread that serves the stream
+        # collected any h5py object meanwhile, it would wait for that lock for ever.
+        if file.compression or not file.location.is_local:
+            stack.enter_context(collector_paused())
+        root = stack.enter_context(h5py.File(stack.enter_context(file.open())))
         yield _Hdf5Group(_Hdf5File(file, root, stack), root, "/")
 
 

@@ -41,7 +41,7 @@ class MemoryTable:
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         table = pa.table({column: self.arrow(column) for column in columns_of(readers)})
         spans = chunks_of(self.n_rows, _rows_in(table, range_bytes))
-        return [_Slice(table[span], readers, span.start) for span in spans]
+        return [_MemoryPiece(table[span], readers, span.start) for span in spans]
 
     def digest(self, columns: list[str]) -> str:
         digest = hashlib.sha256(repr(self.metadata).encode())
@@ -146,7 +146,7 @@ def _serialised(table: pa.Table) -> pa.Buffer:
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _MemoryPiece:
     table: pa.Table
     readers: Mapping[str, FieldReader]
     first_row: int
@@ -166,5 +166,5 @@ class _Slice:
             yield Chunk(fields, (row - self.first_row) / len(self.table))
 
 
-def _received(data: pa.Buffer, readers: Mapping[str, FieldReader], first_row: int) -> _Slice:
-    return _Slice(pa.ipc.open_stream(data).read_all(), readers, first_row)
+def _received(data: pa.Buffer, readers: Mapping[str, FieldReader], first_row: int) -> _MemoryPiece:
+    return _MemoryPiece(pa.ipc.open_stream(data).read_all(), readers, first_row)

@@ -32,8 +32,8 @@ from daskload.storage.location import Location
 
 BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB
-_LOCAL_BLOCK_BYTES = MIB  # a chunk and its entries stay in the processor's cache
-_REMOTE_BLOCK_BYTES = 8 * MIB  # worth a request's latency
+_LOCAL_CHUNK_BYTES = MIB  # a chunk and its entries stay in the processor's cache
+_REMOTE_CHUNK_BYTES = 8 * MIB  # worth a request's latency
 _BZIP2_BLOCK = b"1AY&SY"  # how one starts
 _PEEK_BYTES = 16 * KIB
 _COUNT_LINES_WITHIN = 256 * MIB  # past this, a byte offset alone must do: errors come quickly
@@ -96,7 +96,7 @@ class SourceFile:
 
     @property
     def chunk_bytes(self) -> int:
-        return _LOCAL_BLOCK_BYTES if self.location.is_local else _REMOTE_BLOCK_BYTES
+        return _LOCAL_CHUNK_BYTES if self.location.is_local else _REMOTE_CHUNK_BYTES
 
     @property
     def is_sequential(self) -> bool:

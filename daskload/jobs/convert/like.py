@@ -101,14 +101,14 @@ def _require_read_alike(source: Meaning, like: Meaning) -> None:
     for difference in differences(like, source):
         if not (difference.cure or "").startswith(READ_AGAIN):
             continue
-        if "its field" in difference.text:
+        if difference.subject == "field":
             cure = (
                 "Save that column as the other's source had it; or give the field its form in "
                 "fields=, as {'time': column, 'format': ...} does for times that are text"
             )
             raise difference._replace(cure=cure).error(source.name, like.name)
         columns = like.recipe.get("columns")
-        if "its hashing" in difference.text and columns:
+        if difference.subject == "hashing" and columns:
             cure = f"Give columns={columns!r:.500}, with this table's own names in their places"
             raise difference._replace(cure=cure).error(source.name, like.name)
     lists = set(like.recipe.get("list_columns", ()))

@@ -16,7 +16,7 @@ from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.schema import Schema
-from daskload.dataset.encoder import unchanged_meaning_of
+from daskload.dataset.like import unchanged_meaning_of
 from daskload.formats.recipe import DATAFRAME, Recipe
 from daskload.formats.registry import source_file
 from daskload.formats.source import Inherited, ReadOptions

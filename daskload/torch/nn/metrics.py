@@ -95,7 +95,8 @@ class RankingMetrics:
 
         Args:
             predictions: Floats, which are a score for every label; or integers, which are label ids
-                from the best down. They are a tensor or a NumPy array.
+                from the best down. They are a tensor or a NumPy array. Pad a short list of ids by
+                repeating one.
             labels: The batch, or its labels as a tensor, a NumPy array or a SciPy matrix.
         """
         predictions = tensor_of(predictions, "predictions")
