@@ -344,6 +344,7 @@ def stats(
         dataset: A `Dataset`, a view of one, or a dataset's URL.
         by: The name of a field of categories, integers or booleans. The result is then a dict with
             the `Stats` of each value that occurs. Rows without a category are under None.
+            The number of values times the number of columns may be up to 2^24.
 
     Example:
         >>> daskload.stats(dataset).label_counts.tolist()
