@@ -131,5 +131,5 @@ Web.read_range = making_garbage
 print(len(daskload.convert(sys.argv[2], sys.argv[3])), gc.isenabled())
 """
     with serving(Files, tmp_path) as server:
-        arguments = tmp_path / "a.h5ad", f"{server.address}/a.h5ad", tmp_path / "out"
+        arguments = tmp_path / "a.h5ad", f"http://{server.address}/a.h5ad", tmp_path / "out"
         assert python("-c", script, *arguments, timeout=120).stdout == "3 True\n"
