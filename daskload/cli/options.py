@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from daskload.formats.tables.field_specs import FORM_NAMES
+
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
@@ -59,7 +61,7 @@ def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
         if text.startswith("{"):
             specs[name] = json_object(text, '{"number": "age", "fill": 0}')
         elif "," in text or "=" in text:
-            specs[name] = column_names(text, "number", "time", "format", "category", "text", "file")
+            specs[name] = column_names(text, *FORM_NAMES, "format")
         else:
             specs[name] = text if has_spec else name
     return specs or None

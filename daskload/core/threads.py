@@ -27,12 +27,14 @@ from daskload.core.errors import DaskloadError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_SECONDS_BETWEEN_COLLECTIONS = 5
 POLL_SECONDS = 0.05  # how soon a wait notices that it was cancelled
 
 _owner: ContextVar[Threads | None] = ContextVar("owner", default=None)
 _all_owners: weakref.WeakSet[Threads] = weakref.WeakSet()
 _pauses: set[object] = set()
 _pause_lock = threading.RLock()
+_collected_at = 0.0
 _collector_phases = OrderedDict.fromkeys(["start", "stop"])  # the latest comes last
 
 
@@ -203,7 +205,14 @@ def collector_paused() -> Iterator[None]:
             if was_last:
                 gc.enable()
         if _pauses:  # blocks may overlap for a whole job, so garbage must not wait for the last
-            gc.collect(1)
+            _collect_now_and_then()
+
+
+def _collect_now_and_then() -> None:
+    global _collected_at
+    if time.monotonic() - _collected_at >= _SECONDS_BETWEEN_COLLECTIONS:
+        _collected_at = time.monotonic()
+        gc.collect()
 
 
 def _disown_all() -> None:

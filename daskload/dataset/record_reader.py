@@ -379,7 +379,7 @@ def _type_of(shape: Shape | FieldType) -> FieldType:
 def _holds_of(spec: FieldSpec, type: FieldType) -> Holds:
     if spec.form == "hash":
         return records.TOKENS
-    if spec.form == "category" or (spec.form == "time" and spec.format):
+    if spec.form == "category" or spec.parses_text:
         return records.CATEGORY
     if not isinstance(type, DenseType):
         return records.NUMBERS

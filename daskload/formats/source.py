@@ -192,7 +192,7 @@ class Entries(NamedTuple):
 
     rows: Array  # int64, from 0 within the source
     columns: Array  # int64, from 0
-    values: Array | None  # int64 if that is the dtype, else float64; None for all ones
+    values: Array | None  # None for all ones. They must be integers if the dtype is int64.
 
     @staticmethod
     def joined(several: Sequence[Entries]) -> Entries:

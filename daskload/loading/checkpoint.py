@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from daskload.loading.plan import Order, WindowPlan
-from daskload.loading.stream import Position, Stream
+from daskload.loading.stream import EpochRemainder, Stream
 
 _VERSION = 3
 _RELEASED_VERSIONS = (1, 2)  # the last section of this file reads them
@@ -43,7 +43,7 @@ class Checkpoints:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
-    def save(self, epoch: int, position: Position | None) -> dict[str, Any]:
+    def save(self, epoch: int, position: EpochRemainder | None) -> dict[str, Any]:
         """Makes the state of a `Loader`. `position` is None at the start of an epoch."""
         if position is None:
             return {**self._header, "epoch": epoch, "progress": None}
@@ -56,7 +56,7 @@ class Checkpoints:
         }
         return {**self._header, "epoch": epoch, "progress": json.dumps(progress)}
 
-    def load(self, state: Mapping[str, Any]) -> tuple[int, Position | None]:
+    def load(self, state: Mapping[str, Any]) -> tuple[int, EpochRemainder | None]:
         self._check(state, {}, "progress")
         stream = self._stream
         epoch = int(state["epoch"])
@@ -84,7 +84,7 @@ class Checkpoints:
                 "This state is damaged: its intervals overlap or run past the data. "
                 "Load an earlier one."
             )
-        return epoch, Position(order, remaining)
+        return epoch, EpochRemainder(order, remaining)
 
     def save_worker(self, position: WorkerPosition, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Makes the state of a DataLoader worker, which loads only under the same `settings`."""

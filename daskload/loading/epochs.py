@@ -14,7 +14,7 @@ from daskload.loading.batch_schema import DescribesBatches
 from daskload.loading.checkpoint import Checkpoints
 from daskload.loading.plan import RankSchedule
 from daskload.loading.stats import LoaderStats
-from daskload.loading.stream import Collate, Position, Stream
+from daskload.loading.stream import Collate, EpochRemainder, Stream
 
 Batch = TypeVar("Batch")
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("daskload")
 
 class Epochs(DescribesBatches, ABC, Generic[Batch]):
     _epoch: int
-    _start: Position | None  # where the running loop began; None is the start of the epoch
+    _start: EpochRemainder | None  # where the running loop began; None is the start of the epoch
     _schedule: RankSchedule | None  # the running loop's
     _n_steps_done: int  # of that schedule
 
@@ -34,7 +34,7 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         self._repeats_epoch = restart is not None and flag("restart", restart)
         self._continues_left_loops = restart is not None and not restart
         self._threads = optional_whole_number("threads", threads, minimum=1)
-        self._loaded: Position | None = None
+        self._loaded: EpochRemainder | None = None
         self._n_rows = self._n_batches = 0
         self._seconds = self._seconds_waited = 0.0
         self._move_to(0, None)
@@ -47,7 +47,7 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         """Turns a batch into what the loop gets, on the loop's thread."""
         return batch
 
-    def _to_read(self, start: Position) -> Position:
+    def _to_read(self, start: EpochRemainder) -> EpochRemainder:
         """Returns the position to read from, for a loop that begins at `start`."""
         return start
 
@@ -169,15 +169,15 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         if self._repeats_epoch:
             self._loaded = None  # it was for this loop alone
 
-    def _position(self) -> Position | None:
+    def _position(self) -> EpochRemainder | None:
         """Returns None at the start of an epoch, which can then be laid out for any ranks."""
         if self._start is None or self._schedule is None:
             return self._start
         remaining = self._schedule.after(self._n_steps_done)
         is_untouched = sum(map(len, remaining)) == self._stream.n_rows
-        return None if is_untouched else Position(self._start.order, remaining)
+        return None if is_untouched else EpochRemainder(self._start.order, remaining)
 
-    def _move_to(self, epoch: int, start: Position | None) -> None:
+    def _move_to(self, epoch: int, start: EpochRemainder | None) -> None:
         self._epoch = epoch
         self._start = start
         self._schedule = None

@@ -45,7 +45,7 @@ _LEAST_WORKER_WINDOW_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
+class EpochRemainder:
     """An epoch, and the places in its sequence that no rank has been given yet."""
 
     order: Order
@@ -146,7 +146,9 @@ class Stream:
         needed = self.row_source.mixing.n_bytes if window.is_spread else 0
         return window._replace(n_bytes=min(window.n_bytes, max(small, needed)))
 
-    def start_of(self, epoch: int, world_size: int, window: WindowPlan | None = None) -> Position:
+    def start_of(
+        self, epoch: int, world_size: int, window: WindowPlan | None = None
+    ) -> EpochRemainder:
         window = window or self.window(world_size)
         order = Order(
             shuffle=self.shuffle is True,
@@ -156,7 +158,7 @@ class Stream:
             window=window,
             bucket_rows=self._bucket_rows,
         )
-        position = Position(order, [range(self.n_rows)])
+        position = EpochRemainder(order, [range(self.n_rows)])
         if self.schedule(position, world_size).has_empty_batch:
             raise ValueError(
                 f"{self.n_rows:,} rows cannot give {world_size} ranks equally many batches of "
@@ -170,14 +172,14 @@ class Stream:
             everything, world_size, self.batch_size, drop_last=self.drop_last
         ).n_steps
 
-    def schedule(self, position: Position, world_size: int) -> RankSchedule:
+    def schedule(self, position: EpochRemainder, world_size: int) -> RankSchedule:
         return RankSchedule(
             position.remaining, world_size, self.batch_size, drop_last=self.drop_last
         )
 
     def batches(
         self,
-        position: Position,
+        position: EpochRemainder,
         ranks: Ranks,
         steps: range,
         collate: Collate[Batch],

@@ -20,7 +20,7 @@ from daskload.steps.checks import (
     refuse_taken_names,
     without_inputs,
 )
-from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures
+from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, KeepsFeatures
 from daskload.steps.statistics import Stats
 from daskload.steps.variable_genes import Expression, HighlyVariable
 
@@ -57,7 +57,8 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
                 step = step._fitted(stats)
             columns = labels if isinstance(step, DropRareLabels) else features
             step = replace(step, _names_checksum=names_checksum(columns.fitting_names()))
-            if not np.any(np.asarray(step.state)):
+            selects = isinstance(step, KeepsFeatures | DropRareLabels)
+            if selects and not np.any(np.asarray(step.state)):
                 raise InputError(f"{step} would keep no columns. Loosen it.")
         # Statistics that still hold after a step, or follow from it, need no new pass.
         changed = LABEL_COUNTS if isinstance(step, DropRareLabels) else COUNTS

@@ -22,7 +22,12 @@ from daskload.storage.location import Url
 from daskload.torch.batch import SparseBatch
 from daskload.torch.collate import checked_transform, collate_on_cpu
 from daskload.torch.epoch_counter import EpochCounter, Loop
-from daskload.torch.trainer import is_overfitting, reloads_every_epoch, training_epoch_on
+from daskload.torch.trainer import (
+    check_callback_is_installed,
+    is_overfitting,
+    reloads_every_epoch,
+    training_epoch_on,
+)
 
 
 class SparseIterableDataset(DescribesBatches, IterableDataset[SparseBatch]):
@@ -62,6 +67,7 @@ class SparseIterableDataset(DescribesBatches, IterableDataset[SparseBatch]):
         self._checkpoints = Checkpoints(self._stream)
         self._batch_schema = self._stream.batch_schema
         self._transform = checked_transform(transform)
+        check_callback_is_installed()
         self._epochs = EpochCounter()
         self._parent_group: Ranks | None = None
         self._stream.load_kernels(collate_on_cpu)  # once, not in every forked worker

@@ -17,12 +17,13 @@ from daskload.dataset.opening import open_dataset
 from daskload.loading.epochs import Epochs
 from daskload.loading.options import LoaderOptions
 from daskload.loading.plan import shard_range
-from daskload.loading.stream import Collate, Position, Stream
+from daskload.loading.stream import Collate, EpochRemainder, Stream
 from daskload.steps.base import Steps
 from daskload.storage.location import Url
 from daskload.torch.batch import Device, SparseBatch
 from daskload.torch.collate import checked_transform, collate_on_cpu
 from daskload.torch.trainer import (
+    check_callback_is_installed,
     is_overfitting,
     is_resuming_training,
     recount_steps,
@@ -103,6 +104,7 @@ class Loader(Epochs[SparseBatch]):
         self._device = torch.device("cpu" if device is None else device)
         self._moves_batches = self._device.type not in ("cpu", "cuda")
         self._transform = checked_transform(transform)
+        check_callback_is_installed()
         self._epoch_numbers = _EpochNumbers()
         self._relayed: list[SparseBatch] = []
         if self._device.type == "cuda" and not torch.cuda.is_available():
@@ -176,7 +178,7 @@ class Loader(Epochs[SparseBatch]):
         world_size = self._stream.ranks().world_size
         return len(self) - self._stream.schedule(position, world_size).n_steps if position else 0
 
-    def _to_read(self, start: Position) -> Position:
+    def _to_read(self, start: EpochRemainder) -> EpochRemainder:
         return replace(start, order=replace(start.order, epoch=0)) if is_overfitting() else start
 
     def _collator(self) -> Collate[SparseBatch]:

@@ -17,6 +17,7 @@ import os
 import resource
 import threading
 import weakref
+from concurrent.futures import Future
 from functools import cache
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -206,7 +207,7 @@ def _map(key: str, file: int, ending: int) -> mmap.mmap:
     memory = _received.setdefault(key, mmap.mmap(file, 0))
     _close(file)
     memory[_IS_MAPPED] = 1
-    in_background(forget, "shared-memory")
+    in_background(forget, "shared-memory").add_done_callback(Future.result)  # logs a failure
     return memory
 
 

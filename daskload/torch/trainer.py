@@ -5,13 +5,33 @@ callback notes the trainer (see `_daskload_lightning.py`), and its attributes ar
 a trainer, or without an attribute, each answer is the one that holds outside Lightning.
 """
 
+import logging
+import sys
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
 
 import torch
 
 from _daskload_lightning import running_trainer
 
 _DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+def check_callback_is_installed() -> None:
+    """Warns once, in a program that has imported Lightning, if no trainer could be noticed."""
+    if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:
+        _warn_without_entry_point()
+
+
+@cache
+def _warn_without_entry_point() -> None:
+    if not entry_points(group="lightning.pytorch.callbacks_factory", name="daskload"):
+        logging.getLogger("daskload").warning(
+            "daskload is not installed with its Lightning callback, so under a Trainer batches are "
+            "not cast and a resume may repeat or skip rows. Install it with pip, or install it "
+            "again if it is an editable install."
+        )
 
 
 def input_dtype() -> torch.dtype | None:

@@ -98,3 +98,14 @@ def test_an_edit_recompiles_only_the_kernels_that_may_use_it(monkeypatch, edited
         jit, "_source_of", lambda name: source_of(name) + "#" * (name == f"daskload.{edited}")
     )
     assert (digest("daskload.storage.parquet.delta") != before) == is_recompiled
+
+
+@pytest.mark.integration
+def test_a_cached_kernel_is_compiled_again_once_a_helper_has_changed(run):
+    edit = """
+from daskload.core import jit
+source_of = jit._source_of
+jit._source_of = lambda name: source_of(name) + ("#" if name == "daskload.core.jit" else "")
+"""
+    hits = [run(preamble, ["int32"]).stdout for preamble in ("", edit, edit)]
+    assert hits == ["[7] 0\n", "[7] 0\n", "[7] 1\n"]

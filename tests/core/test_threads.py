@@ -1,6 +1,11 @@
 """A loop's threads end however the loop does. Each script would hang, so it has a process."""
 
+import gc
+import weakref
+
 from helpers import python
+
+from daskload.core import threads
 
 
 def run(dataset, code):
@@ -83,3 +88,30 @@ os.wait()
 print(len(list(batches)))
 """
     assert run(dataset, code).endswith("Start a new loop in the child process. 1000\n999\n")
+
+
+def test_overlapping_pauses_still_free_garbage_and_the_last_restarts_the_collector(monkeypatch):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    monkeypatch.setattr(threads, "_SECONDS_BETWEEN_COLLECTIONS", 0)
+    with threads.collector_paused():
+        with threads.collector_paused():
+            old = Cycle()
+            gc.collect()  # which moves it to the oldest generation
+            reference = weakref.ref(old)
+            del old
+        assert reference() is None
+        assert not gc.isenabled()
+    assert gc.isenabled()
+
+
+def test_a_pause_leaves_off_a_collector_that_the_user_has_turned_off():
+    gc.disable()
+    try:
+        with threads.collector_paused():
+            pass
+        assert not gc.isenabled()
+    finally:
+        gc.enable()

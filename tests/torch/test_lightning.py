@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
 
 import lightning
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from daskload.torch import Loader, SparseIterableDataset, SparseLinear, sparse_bce_with_logits
+from daskload.torch import trainer as trainer_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -338,3 +340,14 @@ def test_overfitting_repeats_a_dataloaders_batches(dataset):
     model, loader = Model(), DataLoader(SparseIterableDataset(dataset, 400), None)
     trainer(max_epochs=3, overfit_batches=2).fit(model, loader)
     assert model.trained == chosen_epochs(dataset, 1)[:2] * 3
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+@pytest.mark.parametrize("kind", [Loader, SparseIterableDataset])
+def test_a_missing_entry_point_is_reported_once(dataset, monkeypatch, caplog, kind, is_installed):
+    check = cache(trainer_module._warn_without_entry_point.__wrapped__)
+    monkeypatch.setattr(trainer_module, "_warn_without_entry_point", check)
+    if not is_installed:
+        monkeypatch.setattr(trainer_module, "entry_points", lambda **_: [])
+    kind(dataset, 10), kind(dataset, 10)
+    assert caplog.text.count("not installed with its Lightning callback") == (not is_installed)

@@ -442,7 +442,8 @@ def _bounds(
     found = table.bounds(group, spec.columns[0])
     if found is None:
         return None
-    if spec.form == "time" and not pa.types.is_temporal(stored):  # text sorts otherwise
+    is_parsed = spec.form == "time" or spec.parses_text
+    if is_parsed and not pa.types.is_temporal(stored):  # text sorts otherwise
         return None
     if isinstance(type, DenseType):
         return _number_bounds(found, stored, type, spec.fill)

@@ -32,6 +32,9 @@ _FORMS = {
 }
 
 
+FORM_NAMES = tuple(_FORMS)
+
+
 @dataclass(frozen=True, slots=True)
 class FieldSpec:
     """Says which columns, or which file, make one field, and how."""
@@ -63,6 +66,11 @@ class FieldSpec:
             format=stored.get("format"),
             aliases=tuple(stored.get("aliases", ())),
         )
+
+    @property
+    def parses_text(self) -> bool:
+        """Whether its reader makes numbers out of text, so that the column must stay text."""
+        return self.form == "time" and bool(self.format)
 
     def read_options(self, dtype: str = "float32", *, check_counts: bool = True) -> ReadOptions:
         """Returns the options with which a format reads this matrix as it would the features."""
@@ -109,9 +117,7 @@ def parse_fields(fields: Fields | None) -> list[FieldSpec]:
 def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
     """Returns the columns asked for as text, which must not be read as numbers first."""
     return {
-        spec.columns[0]
-        for spec in specs
-        if spec.form in ("category", "text") or (spec.form == "time" and spec.format)
+        spec.columns[0] for spec in specs if spec.form in ("category", "text") or spec.parses_text
     }
 
 

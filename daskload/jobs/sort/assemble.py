@@ -96,22 +96,22 @@ class Assemble:
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T
         cuts = np.ascontiguousarray(cuts)
-        rows = (edges - edges[0]).tolist()
+        first_rows = (edges - edges[0]).tolist()  # of each bucket
         largest_bucket = int(np.diff(cuts.sum(axis=1)).max())
         keys, words, spare_keys, spare_words = (pooled(largest_bucket, np.int64) for _ in range(4))
-        offsets = np.zeros(rows[-1] + 1, np.int64)
-        record_ends = np.empty(rows[-1], np.int64)
+        offsets = np.zeros(first_rows[-1] + 1, np.int64)
+        record_ends = np.empty(first_rows[-1], np.int64)  # before repeats are summed, for `n_bytes`
         n_sorted = 0
         indices = pooled(len(records), type.index_dtype)
         values = pooled(len(records) if type.has_values else 0, type.dtype)
         rule = value_rule(type.dtype, is_whole=shape.is_whole)
         bits, key_mask = slices.type.column_bits, slices.type.key_mask
         for bucket, first in enumerate(edges[:-1].tolist()):
-            ends = offsets[rows[bucket] + 1 : rows[bucket + 1] + 1]
+            ends = offsets[first_rows[bucket] + 1 : first_rows[bucket + 1] + 1]
             gather_rows(
                 records, cuts[bucket], cuts[bucket + 1], first, bits, key_mask, ends, keys, words
             )
-            record_ends[rows[bucket] : rows[bucket + 1]] = ends + n_sorted
+            record_ends[first_rows[bucket] : first_rows[bucket + 1]] = ends + n_sorted
             n_sorted += ends[-1]
             fault, key = tidy_rows(
                 ends,
@@ -126,7 +126,7 @@ class Assemble:
             if fault:
                 row, column = divmod(key, 1 << bits)
                 raise self._unsummable(name, shape, first + row, column, fault)
-            start, n_kept = offsets[rows[bucket]], ends[-1]
+            start, n_kept = offsets[first_rows[bucket]], ends[-1]
             entries = slice(start, start + n_kept)
             np.bitwise_and(keys[:n_kept], (1 << bits) - 1, out=indices[entries], casting="unsafe")
             if type.has_values:

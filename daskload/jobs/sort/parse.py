@@ -137,9 +137,12 @@ class _EntryBuffer(_Buffer):
         require_width(self._task.source_name, self._field, self.n_columns, column_bits)
         if values is not None and self._shape.is_indicator:
             self.is_weighted |= bool(((values != 1) & (values != 0)).any())
-        if values is None and self._type.has_values:  # a pattern, stacked with files of values
-            values = np.ones(len(rows), np.int64 if self._shape.dtype == "int64" else np.float64)
-        words = columns if values is None else values.view(np.int64)
+        words = columns  # which `pack` ignores, if records have no values
+        if self._type.has_values:
+            wide = np.int64 if self._shape.dtype == "int64" else np.float64
+            if values is None:  # a pattern, stacked with files of values
+                values = np.ones(len(rows), wide)
+            words = values.astype(wide, casting="safe", copy=False).view(np.int64)
         positions = self._positions(rows)
         while len(positions):
             n = min(len(positions), self._capacity - self._n_held)
