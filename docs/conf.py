@@ -33,5 +33,13 @@ def _public_signature(app, what, name, thing, options, signature, returns):
     return signature, returns
 
 
+def _examples_as_code(app, context, lines):
+    """A command's epilog holds command lines, in which `*` must stay as it is."""
+    commands = [line.lstrip("| ") for line in lines if "daskload " in line]
+    if commands:
+        lines[:] = [".. code-block:: sh", "", *(f"   {command}" for command in commands), ""]
+
+
 def setup(app):
+    app.connect("sphinx-click-process-epilog", _examples_as_code)
     app.connect("autodoc-process-signature", _public_signature)

@@ -95,7 +95,7 @@ def test_rows_of_format_2_are_read_singly_too(singly):
 def test_mapped_rows_need_no_cache(dataset, source):
     rows = SparseDataset(dataset)
     source.assert_holds(rows[::-1])
-    assert not list(rows._rows._cached.cache._root.glob("*.rows"))
+    assert not list(rows._rows._cached._cache._root.glob("*.rows"))
 
 
 @pytest.fixture(scope="module")
