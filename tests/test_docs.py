@@ -71,7 +71,8 @@ def released_pages():
         return []
     command = ["git", "ls-tree", "-r", "--name-only", LAST_RELEASE, "README.md", "docs"]
     names = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.split()
-    return [name for name in names if name.endswith(".md")]
+    # Extending is for contributors: its examples are private modules of that release.
+    return [name for name in names if name.endswith(".md") and name != "docs/extending.md"]
 
 
 @pytest.fixture(scope="module")
