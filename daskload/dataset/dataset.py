@@ -29,7 +29,7 @@ from daskload.core.gather import Block, Selection
 from daskload.core.meaning import Meaning, for_every_column
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.dataset.fields import FieldInfo, as_table, chosen, described, n_labels_in
+from daskload.dataset.fields import FieldInfo, HasWidths, as_table, chosen, described
 from daskload.dataset.filters import rows_where
 from daskload.dataset.like import HasMeaning, meaning_of, meaning_of_segment
 from daskload.dataset.random_access import RandomAccess, read_rows
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-class Dataset(HasMeaning):
+class Dataset(HasWidths, HasMeaning):
     """A stored dataset, a Parquet table, a concatenation of those, or a view of some of its rows.
 
     You get one from `convert`, `open_dataset`, `open_parquet` or `concat`, and `len()` gives its
@@ -79,16 +79,6 @@ class Dataset(HasMeaning):
     def url(self) -> str:
         """The folder, without credentials. A concatenation gives its glob, or a description."""
         return self._segment.name
-
-    @property
-    def n_features(self) -> int:
-        """The number of columns of the features."""
-        return self._schema.matrix(FEATURES).n_columns
-
-    @property
-    def n_labels(self) -> int | None:
-        """The number of possible labels; None if the dataset has no labels."""
-        return n_labels_in(self._schema)
 
     @property
     def dtype(self) -> np.dtype[Any]:

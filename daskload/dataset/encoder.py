@@ -17,7 +17,7 @@ from daskload.core.meaning import Axis, Meaning, for_every_column
 from daskload.core.rows import Column, Rows, column_data
 from daskload.core.schema import Schema
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.fields import FieldInfo, described, n_labels_in
+from daskload.dataset.fields import FieldInfo, HasWidths, described
 from daskload.dataset.like import (
     ENCODER_NAME,
     HasMeaning,
@@ -37,11 +37,12 @@ from daskload.steps.serialization import as_steps, from_json, refuse_functions
 from daskload.storage.location import Location, Url
 
 
-class Encoder(HasMeaning, HoldsSteps):
+class Encoder(HasWidths, HasMeaning, HoldsSteps):
     """Turns raw records into the batch that a loader would give for them, as a server needs to.
 
     It holds a dataset's recipe, columns, label names, categories and fitted steps, but no rows. It
-    imports neither Dask nor torch, and any number of threads may call it.
+    imports neither Dask nor torch, and any number of threads may call it. Its widths and names are
+    those after the steps.
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows. If
@@ -120,18 +121,8 @@ class Encoder(HasMeaning, HoldsSteps):
         return f"<Encoder: {self.n_features:,} features, {labels} labels{fields}{steps}>"
 
     @property
-    def n_features(self) -> int:
-        """The number of features in a batch, after the steps."""
-        return self._schema.matrix(FEATURES).n_columns
-
-    @property
-    def n_labels(self) -> int | None:
-        """The number of labels in a batch, after the steps; None without labels."""
-        return n_labels_in(self._schema)
-
-    @property
     def feature_names(self) -> list[str] | None:
-        """The names of those features, or None if they have no names."""
+        """The names of the features after the steps, or None if they have no names."""
         features, _ = self._axes
         return _names(features, self.n_features)
 

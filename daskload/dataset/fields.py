@@ -11,7 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import ROW_ID, ROW_NAME, column_names, extra_names, label_type
+from daskload.core.builtin_fields import (
+    FEATURES,
+    ROW_ID,
+    ROW_NAME,
+    column_names,
+    extra_names,
+    label_type,
+)
 from daskload.core.categories import MAX_CATEGORIES
 from daskload.core.display import FieldMap
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
@@ -193,3 +200,19 @@ class Classes:
 
 def _values(rows: Rows, field: str) -> Array:
     return np.asarray(rows.columns[field].values)
+
+
+class HasWidths:
+    """Gives the widths of the rows that a dataset, a mixture or an encoder hands out."""
+
+    _schema: Schema
+
+    @property
+    def n_features(self) -> int:
+        """The number of columns of the features."""
+        return self._schema.matrix(FEATURES).n_columns
+
+    @property
+    def n_labels(self) -> int | None:
+        """The number of possible labels; None if there are no labels."""
+        return n_labels_in(self._schema)

@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import FEATURES
 from daskload.dataset.common_schema import one_after_another
 from daskload.dataset.dataset import Dataset
-from daskload.dataset.fields import FieldInfo, described, n_labels_in
+from daskload.dataset.fields import FieldInfo, HasWidths, described
 from daskload.dataset.opening import view_of
 from daskload.dataset.view import View
 from daskload.storage.location import Url
 
 
-class Mixture:
+class Mixture(HasWidths):
     """Several datasets that are loaded together, each with its share of an epoch.
 
     You get one from `mix`, and give it to `Loader`, `SparseIterableDataset` or `batches` in place
@@ -39,16 +38,6 @@ class Mixture:
 
     def __len__(self) -> int:
         return sum(view.n_rows for view in self._views)
-
-    @property
-    def n_features(self) -> int:
-        """The number of columns of the features in a batch, before any steps."""
-        return self._schema.matrix(FEATURES).n_columns
-
-    @property
-    def n_labels(self) -> int | None:
-        """The number of possible labels; None unless every dataset has labels."""
-        return n_labels_in(self._schema)
 
     @property
     def fields(self) -> Mapping[str, FieldInfo]:

@@ -21,7 +21,6 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array, pooled
 from daskload.core.errors import InputError
-from daskload.core.intrinsics import bytes_outside, trailing_zeros
 from daskload.core.jit import called, kernel
 from daskload.core.rows import flat_array, large_strings
 from daskload.formats.csv.marks import Marks
@@ -43,7 +42,7 @@ from daskload.formats.text.scanning import (
     is_blank,
     next_line,
     skip_padding,
-    window_at,
+    skip_towards,
 )
 
 OPEN_QUOTE = (
@@ -387,13 +386,9 @@ def _first_of_other_width(text: Array, offsets: Array, width: int, n_rows: int) 
 
 
 @called
-def _next_quote(text: Array, position: int) -> int:
+def _next_quote(text: Array, position: int) -> Any:
     """Finds the next quote, or else the end of the text."""
-    while window_at(text, position):
-        n_before = trailing_zeros(~bytes_outside(window_at(text, position), QUOTE, 1))
-        position += n_before
-        if n_before < 32:
-            return int(position)
+    position = skip_towards(text, position, QUOTE)
     while position < len(text) and text[position] != QUOTE:
         position += 1
     return position

@@ -60,12 +60,19 @@ def skip_padding(text: Array, position: int) -> int:
 
 
 @inlined
-def next_line(text: Array, position: int) -> Any:
+def skip_towards(text: Array, position: int, byte: int) -> Any:
+    """Skips to the next such byte, 32 at a time. Near the end of the text it may stop short."""
     while window_at(text, position):
-        n_before = trailing_zeros(~bytes_outside(window_at(text, position), NEWLINE, 1))
+        n_before = trailing_zeros(~bytes_outside(window_at(text, position), byte, 1))
         position += n_before
         if n_before < 32:
-            return position + 1
+            break
+    return position
+
+
+@inlined
+def next_line(text: Array, position: int) -> Any:
+    position = skip_towards(text, position, NEWLINE)
     while byte_at(text, position) != NEWLINE:
         position += 1
     return position + 1
