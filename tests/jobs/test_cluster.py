@@ -1,5 +1,6 @@
 """A real `distributed` cluster: dying workers, the probe, and sizes that follow memory."""
 
+import gc
 import os
 import signal
 import sys
@@ -160,3 +161,11 @@ def test_a_worker_that_dies_or_freezes_during_the_probe(
                 and len(pids) == 2
             )
         )
+
+
+@pytest.mark.integration
+def test_a_task_pauses_the_collector_where_the_profiler_could_deadlock(client):
+    with running(client, "a job", progress=False) as runner:
+        [was_enabled] = runner.run("look", [Task(gc.isenabled, 1)])
+    assert was_enabled == (sys.version_info >= (3, 11, 9))
+    assert all(client.run(gc.isenabled).values())

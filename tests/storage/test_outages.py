@@ -33,6 +33,7 @@ def receipts(folder):
     return {path.name for path in folder.rglob("parse-*.json")}
 
 
+@pytest.mark.slow
 def test_a_conversion_rides_out_an_outage_late_in_parsing(web, source, tmp_path, caplog):
     failures = []
 
@@ -246,6 +247,7 @@ WAITING = {
 
 
 @pytest.mark.parametrize("name", WAITING)
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_for_a_silent_server(web, tmp_path, name):
     web.fault = lambda path: "silence" if "part-" in path else None
     code = f"import daskload; url = 'http://{web.address}/'; {WAITING[name]}"

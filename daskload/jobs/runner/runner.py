@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -14,6 +14,7 @@ from dask.task_spec import Task as GraphTask
 from dask.task_spec import TaskRef
 
 from daskload.core.errors import DaskloadError
+from daskload.core.threads import collector_paused
 from daskload.jobs.runner.local import LOCAL_SCHEDULERS, LocalBackend
 from daskload.jobs.runner.progress import Job, Stage, reporting_to
 from daskload.storage.credentials import WithSecrets
@@ -143,10 +144,20 @@ class _Attempt:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         try:
-            with reporting_to(self._send) as listener:
+            with _safe_from_profiler(), reporting_to(self._send) as listener:
                 return [self._work(*inputs), listener.is_reused]
         except DaskloadError as error:
             return [_Failure(error.with_traceback(None))]
+
+
+def _safe_from_profiler() -> AbstractContextManager[None]:
+    """Avoids a deadlock in Python before 3.11.9, on a worker whose profiler samples the threads.
+
+    Sampling holds a lock that starting a thread needs, and a collection within it lets go of the
+    GIL. A task starts a thread for each remote request.
+    """
+    is_exposed = sys.version_info < (3, 11, 9) and "distributed.worker" in sys.modules
+    return collector_paused() if is_exposed else nullcontext()
 
 
 def _bag(layer: str, tasks: Sequence[Task[Any]], reporter: Callable[[int, float], None]) -> Bag:
