@@ -8,7 +8,6 @@ Python's share of the work is then little but allocation.
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -17,7 +16,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import MIB, Array, offsets_of
+from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.core.gather import Located, Selection
 from daskload.core.intrinsics import store_int32, store_word
 from daskload.core.jit import inlined, kernel
@@ -68,16 +67,15 @@ def total_bytes(layout: Layout) -> int:
 
 def allocate_together(sizes: Array) -> tuple[list[pa.Buffer], list[int]]:
     """Small buffers are cut from one allocation, as each would let go of the GIL."""
-    starts, buffers, addresses = offsets_of(sizes).tolist(), list[pa.Buffer](), list[int]()
-    first = 0
-    while first < len(sizes):
-        last = max(bisect_right(starts, starts[first] + _SHARED_BYTES) - 1, first + 1)
-        edges = [start - starts[first] for start in starts[first : last + 1]]
+    starts = offsets_of(sizes).tolist()
+    buffers: list[pa.Buffer] = []
+    addresses: list[int] = []
+    for span in cut_by_size(sizes, _SHARED_BYTES):
+        edges = [start - starts[span.start] for start in starts[span.start : span.stop + 1]]
         memory = pa.allocate_buffer(edges[-1])  # Arrow's pool reuses pages; torch's does not
         view, address = memoryview(memory), memory.address
         buffers += [pa.py_buffer(view[start:stop]) for start, stop in pairwise(edges)]
         addresses += [address + start for start in edges[:-1]]
-        first = last
     return buffers, addresses
 
 
