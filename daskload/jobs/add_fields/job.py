@@ -57,7 +57,7 @@ def add_fields(
 ) -> Segment:
     """Add the fields to one member after another. Each is committed, so a rerun does the rest."""
     whole = request.view.segment
-    members = [StoredSegment(m.folders[0], m.manifest) for _, m in whole.members if m.manifest]
+    members = [member for _, member in whole.members if isinstance(member, StoredSegment)]
     if len(members) > 1:
         _require_all_addable(request, members, overwrite=overwrite)
     source = request.tables[0].name
