@@ -24,12 +24,6 @@ def daskload_start(features: str, labels: str, dest: str) -> None:
     daskload_convert(tiny, tiny, f"{dest}/dataset")
 
 
-def daskload_stack(dest: str, *pairs: str) -> None:
-    import daskload
-
-    daskload.convert(pairs[::2], dest, labels=pairs[1::2])
-
-
 def _mmread(path: str) -> Any:
     import scipy.io
 
@@ -126,86 +120,6 @@ def duckdb_script(features: str, labels: str, dest: str) -> None:
         rows(labels, "list(c - 1) AS label_indices").set_alias("y"), "row_id", "outer"
     )
     table.write_parquet(f"{dest}/part.parquet", compression="lz4")
-
-
-def daskload_tfidf(dataset: str, dest: str) -> None:
-    import daskload
-
-    daskload.transform(dataset, dest, [daskload.steps.Tfidf(norm="l2")])
-
-
-def sklearn_tfidf(features: str, labels: str, dest: str) -> None:
-    from scipy.sparse import load_npz
-    from sklearn.feature_extraction.text import TfidfTransformer
-
-    counts = load_npz(features)
-    write_tuned_parquet(
-        TfidfTransformer().fit(counts).transform(counts, copy=False), load_npz(labels), dest
-    )
-
-
-def export(dataset: str, dest: str, format: str) -> None:
-    import daskload
-
-    daskload.export(dataset, dest, format)
-
-
-def stratify(dataset: str) -> None:
-    import daskload
-
-    daskload.open_dataset(dataset).split([0.9, 0.1], stratify=True)
-
-
-def inflate(path: str) -> None:
-    import bz2
-
-    with bz2.open(path) as file:
-        while file.read(2**22):
-            pass
-
-
-def mmread(path: str) -> dict[str, Any]:
-    return {"n_entries": _mmread(path).nnz}
-
-
-def read_csv(path: str) -> dict[str, Any]:
-    from pyarrow import csv
-
-    # With a wide file, the usual block of 1 MiB holds so few rows that it is far slower.
-    return {"n_rows": len(csv.read_csv(path, csv.ReadOptions(block_size=2**24)))}
-
-
-def load_svmlight(path: str) -> dict[str, Any]:
-    from sklearn.datasets import load_svmlight_file
-
-    return {
-        "n_entries": load_svmlight_file(path, dtype="f4", multilabel=True, zero_based=False)[0].nnz
-    }
-
-
-def parse_only(reader: str, path: str) -> dict[str, Any]:
-    """Text to (row, column, float64) triples, timed without imports or loading kernels."""
-    import time
-
-    import numpy as np
-    import scipy.io  # noqa: F401
-
-    from daskload.formats.mtx.reader import open_files
-    from daskload.formats.source import Reading, ReadOptions
-    from daskload.formats.text.files import SourceFile
-    from daskload.storage.location import Location
-
-    def ours() -> Any:
-        file = SourceFile(location := Location.parse(path), location.stamp())
-        (source,) = open_files([file], Reading(ReadOptions("float64"), 2**25, lambda *_: []))
-        pieces: Any = source.pieces
-        return (chunk.fields["features"].values for piece in pieces for chunk in piece.read())
-
-    next(ours())
-    started = time.perf_counter()
-    blocks = ours() if reader == "daskload" else [_mmread(path).data]
-    bits = sum(int(values.view(np.uint64).sum()) for values in blocks) % 2**64
-    return {"parse_seconds": time.perf_counter() - started, "bits": bits}
 
 
 if __name__ == "__main__":
