@@ -63,6 +63,7 @@ class MatrixType(FieldType):
     dtype: str
     has_values: bool  # without them, every entry is 1
     names_checksum: int | None = None  # of the columns' names, where a source had them
+    has_categories: bool = False  # a vocabulary names its columns, and is kept as categories are
 
     kind = "matrix"
     is_ragged = True
@@ -192,7 +193,12 @@ FIELD_TYPES: dict[str, type[FieldType]] = {
     "category": CategoryType,
     "text": TextType,
 }
-_OPTIONAL_KEYS: dict[str, Any] = {"is_ordered": False, "folder": None, "components": None}
+_OPTIONAL_KEYS: dict[str, Any] = {
+    "is_ordered": False,
+    "has_categories": False,
+    "folder": None,
+    "components": None,
+}
 _TYPE_NAMES = {kind: name for name, kind in FIELD_TYPES.items()}
 
 

@@ -1,35 +1,97 @@
 """Hashes strings, and finds their places in a list through a hash table.
 
 Arrow's `index_in` builds its table anew in each call, so a few rows cost as much as a long list.
+
+A slot of the table holds 32 bits of its string's hash, and under them the string's place plus 1.
+An empty slot is 0. So few strings are compared in vain, and a table grows without reading any.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.intrinsics import absorbed, finished
-from daskload.core.jit import inlined, kernel, u32, u64
-from daskload.core.rows import Column, text_of
+from daskload.core.intrinsics import (
+    copy_bytes,
+    load_byte,
+    load_uint32,
+    load_word,
+    multiply_high,
+    prefetch,
+)
+from daskload.core.jit import i64, inlined, kernel, u64
+from daskload.core.rows import Column, strings_of, text_of
+from daskload.core.schema import TextType
 
-_EMPTY = -1
+_NULL = 0  # the hash of a null, and of no string
+_PLACE_MASK = 2**32 - 1
+# A lookup misses the cache thrice: on the slot, the offset and the text. Each is fetched this
+# many strings before the next is needed.
+_AHEAD = 8
 
 
 class StringIndex:
     """Keeps the list's buffers, but not its Arrow array. Any number of threads may use it."""
 
     def __init__(self, strings: pa.Array) -> None:
-        self._offsets, self._text, is_valid = _parts_of(strings)
-        n_slots = 2 << len(strings).bit_length()  # at least half stay empty
-        self._slots = np.full(n_slots, _EMPTY, np.int64)
-        _insert(self._slots, self._offsets, self._text, is_valid)
+        self._offsets, self._text, hashes = _hashed(strings)
+        self._slots = np.zeros(len(strings) * 8 // 5 + 8, np.uint64)
+        _insert(self._slots, self._offsets, self._text, hashes)
 
     def places(self, strings: pa.Array) -> Array:
         """Finds where each string first occurs in the list. A null or an unknown one gives -1."""
         places = np.empty(len(strings), np.int64)
-        _look_up(self._slots, self._offsets, self._text, *_parts_of(strings), places)
+        _look_up(self._slots, self._offsets, self._text, *_hashed(strings), places)
         return places
+
+
+class StringSet:
+    """A growing list of distinct strings, in the order in which they were first added."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros(64, np.uint64)
+        self._offsets = np.zeros(64, np.int64)
+        self._text = np.empty(1024, np.uint8)
+        self._n_strings = 0
+
+    def __len__(self) -> int:
+        return self._n_strings
+
+    @property
+    def n_bytes(self) -> int:
+        return int(self._slots.nbytes + 8 * len(self) + self._offsets[len(self)])
+
+    def add(self, strings: pa.Array) -> Array:
+        """Adds those that are new, and gives each string's place. A null gives -1."""
+        offsets, text, hashes = _hashed(strings)
+        places = np.empty(len(strings), np.int64)
+        n_done = 0
+        while True:
+            own = self._slots, self._offsets, self._text
+            n_done, self._n_strings = _add(*own, len(self), offsets, text, hashes, n_done, places)
+            if n_done == len(places):
+                return places
+            self._grow(int(offsets[n_done + 1] - offsets[n_done]))
+
+    def strings(self) -> pa.Array:
+        """Views the list as it stands, as large strings."""
+        offsets = self._offsets[: len(self) + 1]
+        return strings_of(Column(TextType(), offsets, None, self._text[: offsets[-1]]))
+
+    def _grow(self, n_next_bytes: int) -> None:
+        """Doubles whichever array has no room for one more string."""
+        n_bytes = int(self._offsets[len(self)])
+        if n_bytes + n_next_bytes > len(self._text):
+            self._text = _extended(self._text[:n_bytes], 2 * (n_bytes + n_next_bytes))
+        if len(self) + 1 == len(self._offsets):
+            self._offsets = _extended(self._offsets, 2 * len(self._offsets))
+        if 8 * len(self) >= 5 * len(self._slots):
+            slots = np.zeros(2 * len(self._slots), np.uint64)
+            _move_slots(self._slots, slots)
+            self._slots = slots
 
 
 def text_hashes(text: Column, key: int = 0) -> Array:
@@ -40,26 +102,41 @@ def text_hashes(text: Column, key: int = 0) -> Array:
     return hashes
 
 
-def _parts_of(strings: pa.Array) -> tuple[Array, Array, Array]:
-    """Gives the offsets, the bytes, and which strings are not null."""
+def buffers_of(strings: pa.Array) -> tuple[Array, Array]:
+    """Views any strings as their offsets and their bytes, for a kernel."""
     column = text_of(strings.cast(pa.large_string()))
     text = np.asarray(column.values).view()
-    text.flags.writeable = False  # or the kernels would be compiled for either kind of array
-    is_valid = np.ones(len(strings), bool)
+    text.flags.writeable = False  # or kernels would be compiled for either kind of array
+    return np.asarray(column.offsets), text
+
+
+def _hashed(strings: pa.Array) -> tuple[Array, Array, Array]:
+    """Gives the strings' offsets, their bytes, and their hashes for a table."""
+    offsets, text = buffers_of(strings)
+    hashes = np.empty(len(strings), np.uint32)
+    _hash_all(offsets, text, hashes)
     if strings.null_count:
         bits = np.frombuffer(strings.buffers()[0], np.uint8)
         bits = np.unpackbits(bits, count=strings.offset + len(strings), bitorder="little")
-        is_valid = bits[strings.offset :].view(bool)
-    return np.asarray(column.offsets), text, is_valid
+        hashes *= bits[strings.offset :]
+    return offsets, text, hashes
+
+
+def _extended(array: Array, length: int) -> Array:
+    """Copies an array into a longer one, whose rest takes no memory until it is written."""
+    longer = np.empty(length, array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
 @kernel
-def _insert(slots: Array, offsets: Array, text: Array, is_valid: Array) -> None:
-    for place in range(len(is_valid)):
-        if is_valid[place]:
-            slot = _slot_for(text[offsets[place] : offsets[place + 1]], slots, offsets, text)
-            if slots[slot] == _EMPTY:
-                slots[slot] = place
+def _insert(slots: Array, offsets: Array, text: Array, hashes: Array) -> None:
+    for place in range(len(hashes)):
+        _fetch_ahead(slots, offsets, text, hashes, place)
+        if hashes[place] != _NULL:
+            slot = _slot_for(slots, offsets, text, offsets, text, hashes, place)
+            if slots[slot] == 0:
+                slots[slot] = u64(hashes[place]) << u64(32) | u64(place + 1)
 
 
 @kernel
@@ -69,47 +146,147 @@ def _look_up(
     list_text: Array,
     offsets: Array,
     text: Array,
-    is_valid: Array,
+    hashes: Array,
     places: Array,
 ) -> None:
     for row in range(len(places)):
-        places[row] = _EMPTY
-        if is_valid[row]:
-            string = text[offsets[row] : offsets[row + 1]]
-            places[row] = slots[_slot_for(string, slots, list_offsets, list_text)]
+        _fetch_ahead(slots, list_offsets, list_text, hashes, row)
+        places[row] = -1
+        if hashes[row] != _NULL:
+            slot = _slot_for(slots, list_offsets, list_text, offsets, text, hashes, row)
+            places[row] = _place_in(slots[slot])
+
+
+@kernel
+def _add(
+    slots: Array,
+    list_offsets: Array,
+    list_text: Array,
+    n_listed: int,
+    offsets: Array,
+    text: Array,
+    hashes: Array,
+    first_row: int,
+    places: Array,
+) -> tuple[int, int]:
+    """Stops at a new string that there is no room for. Returns its row, and the list's length."""
+    for row in range(first_row, len(places)):
+        _fetch_ahead(slots, list_offsets, list_text, hashes, row)
+        if hashes[row] == _NULL:
+            places[row] = -1
+            continue
+        slot = _slot_for(slots, list_offsets, list_text, offsets, text, hashes, row)
+        if slots[slot] == 0:
+            end, n_bytes = list_offsets[n_listed], offsets[row + 1] - offsets[row]
+            is_full = 8 * n_listed >= 5 * len(slots) or n_listed + 1 == len(list_offsets)
+            if is_full or end + n_bytes > len(list_text):
+                return row, n_listed
+            source = i64(text.ctypes.data) + offsets[row]
+            copy_bytes(i64(list_text.ctypes.data) + end, source, n_bytes)
+            n_listed += 1
+            list_offsets[n_listed] = end + n_bytes
+            slots[slot] = u64(hashes[row]) << u64(32) | u64(n_listed)
+        places[row] = _place_in(slots[slot])
+    return len(places), n_listed
+
+
+@kernel
+def _move_slots(old: Array, slots: Array) -> None:
+    for entry in old:
+        if entry != 0:
+            slot = _first_slot(slots, entry >> u64(32))
+            while slots[slot] != 0:
+                slot = _next_slot(slots, slot)
+            slots[slot] = entry
 
 
 @inlined
-def _slot_for(string: Array, slots: Array, offsets: Array, text: Array) -> int:
-    """Finds the slot that holds the string, or else the empty one that it would take."""
-    mask = len(slots) - 1
-    slot = int(_hash(string)) & mask
-    while slots[slot] != _EMPTY:
-        place = slots[slot]
-        if _equal(string, text[offsets[place] : offsets[place + 1]]):
-            break
-        slot = (slot + 1) & mask
+def _slot_for(
+    slots: Array,
+    list_offsets: Array,
+    list_text: Array,
+    offsets: Array,
+    text: Array,
+    hashes: Array,
+    row: int,
+) -> Any:
+    """Finds the slot that holds a row's string, or else the empty one that it would take."""
+    start, hash = offsets[u64(row)], u64(hashes[u64(row)])
+    address, n_bytes = i64(text.ctypes.data) + start, offsets[u64(row + 1)] - start
+    slot = _first_slot(slots, hash)
+    while slots[slot] != 0:
+        if slots[slot] >> u64(32) == hash:
+            place = _place_in(slots[slot])
+            its_start = list_offsets[u64(place)]
+            is_as_long = list_offsets[u64(place + 1)] - its_start == n_bytes
+            if is_as_long and _equal(address, i64(list_text.ctypes.data) + its_start, n_bytes):
+                break
+        slot = _next_slot(slots, slot)
     return slot
 
 
 @inlined
-def _hash(string: Array) -> int:
-    state = word = u32(0)
-    for place in range(len(string)):
-        word = u32(word | u32(string[u64(place)]) << u32(8 * (place % 4)))
-        if place % 4 == 3:
-            state, word = absorbed(state, word), u32(0)
-    return int(finished(state, word, len(string)))
+def _fetch_ahead(slots: Array, offsets: Array, text: Array, hashes: Array, row: int) -> None:
+    if len(slots) > 2**15 and row + 3 * _AHEAD < len(hashes):
+        slot = _first_slot(slots, hashes[u64(row + 3 * _AHEAD)])
+        prefetch(i64(slots.ctypes.data) + 8 * i64(slot))
+        place = _place_in(slots[_first_slot(slots, hashes[u64(row + 2 * _AHEAD)])])
+        prefetch(i64(offsets.ctypes.data) + 8 * place)
+        place = _place_in(slots[_first_slot(slots, hashes[u64(row + _AHEAD)])])
+        prefetch(i64(text.ctypes.data) + offsets[u64(max(place, 0))])
 
 
 @inlined
-def _equal(one: Array, other: Array) -> bool:
-    if len(one) != len(other):
-        return False
-    n_equal = 0
-    while n_equal < len(one) and one[u64(n_equal)] == other[u64(n_equal)]:
-        n_equal += 1
-    return n_equal == len(one)
+def _first_slot(slots: Array, hash: Any) -> Any:
+    return u64(hash) * u64(len(slots)) >> u64(32)
+
+
+@inlined
+def _next_slot(slots: Array, slot: Any) -> Any:
+    return slot + u64(1) if slot + u64(1) < u64(len(slots)) else u64(0)
+
+
+@inlined
+def _place_in(entry: Any) -> Any:
+    return i64(entry & u64(_PLACE_MASK)) - 1
+
+
+@kernel
+def _hash_all(offsets: Array, text: Array, hashes: Array) -> None:
+    for row in range(len(hashes)):
+        address, n_bytes = i64(text.ctypes.data) + offsets[row], offsets[row + 1] - offsets[row]
+        state = u64(n_bytes) * u64(0x2545F4914F6CDD1D)
+        for start in range(0, n_bytes - 8, 8):
+            state = _mixed(state, u64(load_word(address + start)))
+        state = _mixed(state, _last_word(address, n_bytes)) * u64(0xD6E8FEB86659FD93)
+        hashes[row] = max(state >> u64(32), u64(_NULL + 1))
+
+
+@inlined
+def _mixed(state: Any, word: Any) -> Any:
+    word, factor = state ^ word ^ u64(0xA0761D6478BD642F), u64(0x9E3779B97F4A7C15)
+    return u64(multiply_high(word, factor)) ^ word * factor
+
+
+@inlined
+def _last_word(address: int, n_bytes: int) -> Any:
+    """Packs a string's last eight bytes, or all of a shorter one, and reads none outside it."""
+    if n_bytes >= 8:
+        return u64(load_word(address + n_bytes - 8))
+    if n_bytes >= 4:
+        return u64(load_uint32(address)) << u64(32) | u64(load_uint32(address + n_bytes - 4))
+    if n_bytes == 0:
+        return u64(0)
+    ends = u64(load_byte(address)) << u64(8) | u64(load_byte(address + n_bytes - 1))
+    return ends << u64(8) | u64(load_byte(address + n_bytes // 2))
+
+
+@inlined
+def _equal(one: int, other: int, n_bytes: int) -> Any:
+    for start in range(0, n_bytes - 8, 8):
+        if load_word(one + start) != load_word(other + start):
+            return False
+    return _last_word(one, n_bytes) == _last_word(other, n_bytes)
 
 
 @kernel

@@ -20,6 +20,7 @@ from daskload.formats.tables.column_choice import Columns, hashed_parts, names_i
 from daskload.formats.tables.field_specs import FieldSpec
 
 DATAFRAME = "dataframe"  # a recipe's format, if its source was a table in memory
+_TABLES = ("csv", "parquet", "jsonl", "arrow", DATAFRAME)
 # Of the options that a manifest records, those that a recipe keeps. The lists of names and of
 # align= are there as checksums, and only show that they were given.
 KEYWORDS = (
@@ -265,7 +266,7 @@ class Inherited:
 
 def is_table(recipe: Mapping[str, Any]) -> bool:
     """Tells whether the recipe's source was a table whose columns made the features."""
-    return recipe.get("format") in ("csv", "parquet", DATAFRAME) and not recipe.get("transpose")
+    return recipe.get("format") in _TABLES and not recipe.get("transpose")
 
 
 def present_labels(columns: Columns, present: Collection[str]) -> Columns | None:

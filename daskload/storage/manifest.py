@@ -29,7 +29,9 @@ FORMAT_VERSION = 3
 CATEGORIES = "categories"  # a side file's subject
 RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
 
-_OWN_FILE = re.compile(r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.json")
+_OWN_FILE = re.compile(
+    r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.(json|arrows)"
+)
 
 Origin = dict[str, Any]  # a dataset's sources and options, which show if a rerun has work
 
@@ -71,8 +73,8 @@ def addition_name(run_id: str, number: int) -> str:
     return f"_fields-{run_id}-{number:05d}.parquet"
 
 
-def side_file_name(run_id: str, subject: str) -> str:
-    return f"_{subject}-{run_id}.json"
+def side_file_name(run_id: str, subject: str, suffix: str = "json") -> str:
+    return f"_{subject}-{run_id}.{suffix}"
 
 
 def is_data_file(name: str) -> bool:

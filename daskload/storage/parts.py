@@ -45,6 +45,7 @@ from daskload.storage.parquet.encodings import decode_integers
 from daskload.storage.parquet.fields import decode_field, n_pages
 from daskload.storage.parquet.matrices import is_in_place, open_matrix, open_unindexed
 from daskload.storage.parquet.pages import MOST_HEADER_BYTES, StoredPage, pages_in
+from daskload.storage.string_lists import decode_stream
 from daskload.storage.upgrade import read_format_2_rows
 
 _SIZES, _IDS, _FIRST_FIELD = range(3)
@@ -312,6 +313,8 @@ class Files:
             data = (self.folder / side.name).read(lambda data: crc32(data) == side.crc32)
             if crc32(data) != side.crc32:
                 raise ValueError("its checksum does not match")
+            if side.name.endswith(".arrows"):
+                return decode_stream(data).to_pylist()
             return json.loads(data)
 
     @contextmanager

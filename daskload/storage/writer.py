@@ -28,6 +28,7 @@ from daskload.storage.parquet.footer import MAGIC, EncodedGroup, encode_footer, 
 from daskload.storage.parquet.matrices import encode_matrix
 from daskload.storage.parquet.pages import ColumnChunk, Page, index_page
 from daskload.storage.parts import chunk_checksums
+from daskload.storage.string_lists import stream_of
 
 ROW_GROUP_BYTES = 4 * MIB
 MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
@@ -74,6 +75,16 @@ def write_side_file(run: Run, subject: str, content: Any) -> SideFile:
     name, data = side_file_name(run.id, subject), json.dumps(content).encode()
     run.write(run.aside(name), data)
     return SideFile(name, crc32(data))
+
+
+def write_string_list(run: Run, subject: str, batches: Iterable[bytes]) -> SideFile:
+    """Writes a side file of strings, from what `encode_batches` has made of them."""
+    name, pieces = side_file_name(run.id, subject, "arrows"), stream_of(batches)
+    run.write(run.aside(name), *pieces)
+    checksum = 0
+    for piece in pieces:
+        checksum = crc32(piece, checksum)
+    return SideFile(name, checksum)
 
 
 def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:

@@ -1,22 +1,14 @@
-"""Chooses the features, labels and fields among a Parquet table's columns."""
+"""Opens Parquet files as the sources of a conversion."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from daskload.core.builtin_fields import ROW_NAME
 from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
-from daskload.formats.parquet.table import PARALLEL_FILES, ParquetTable, tables_for
+from daskload.formats.parquet.table import PARALLEL_FILES, tables_for
 from daskload.formats.source import Format, Reading, Source
-from daskload.formats.tables.column_choice import names_in
-from daskload.formats.tables.field_specs import FieldSpec
-from daskload.formats.tables.matrices import is_number, is_spark_vector, is_text
-from daskload.formats.tables.matrix_readers import choose_columns, column_names, matrix_readers
-from daskload.formats.tables.table import field_readers, pandas_metadata, table_source
+from daskload.formats.tables.opening import KEYWORDS, open_tables
 from daskload.formats.text.files import SourceFile
-
-_UNNAMED_INDEXES = ("__index_level_0__", "__null_dask_index__")
 
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
@@ -27,70 +19,22 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
             f"{ours.name} is part of a daskload dataset, whose rows may be shuffled. Use "
             "daskload.open_dataset on its folder."
         )
-    reading = reading.for_table(tables[0].name, {c for table in tables for c in table.columns})
-    index = None
-    if not reading.options.columns or (reading.inherited and reading.inherited.names_rows):
-        index = _text_index(tables)
-    if not reading.options.columns:
-        options = replace(reading.options, columns=_other_columns(tables, reading))
-        reading = replace(reading, options=options)
-    return list(in_parallel(partial(_open, reading, index), tables, PARALLEL_FILES))
+    return list(in_parallel(_with_span_of_labels, open_tables(tables, reading), PARALLEL_FILES))
 
 
 FORMAT = Format(
     "parquet",
     (".parquet", ".parq", ".pq"),
     open_files,
-    frozenset({"columns", "label_columns", "feature_base", "label_base", "fields", "hash"}),
+    KEYWORDS,
     recognises=lambda _, head: head.startswith(b"PAR1"),
     has_parts=True,
 )
 
 
-def _open(reading: Reading, index: str | None, table: ParquetTable) -> Source:
-    specs = list(reading.fields)
-    if index:
-        specs.append(FieldSpec(ROW_NAME, "text", (index,)))
-    readers = matrix_readers(table, reading.options, labels_are_names=reading.labels_are_names)
-    all_readers = readers | field_readers(table, specs, reading.options.dtype)
-    names = column_names(table, readers)
-    source = table_source(table, all_readers, reading.range_bytes)
+def _with_span_of_labels(source: Source) -> Source:
+    """Notes the least and the greatest label id in the footer, which may spare a pass."""
     labels = source.label_column
-    if labels and labels.name and not labels.is_text:
-        labels = labels._replace(span=table.span(labels.name))
-    return replace(source, column_names=names, label_column=labels)
-
-
-def _other_columns(tables: list[ParquetTable], reading: Reading) -> list[str]:
-    """Takes for the features all columns that nothing else uses, if those are numbers."""
-    options = reading.options
-    first = tables[0]
-    used = {*names_in(options.label_columns or ()), *(c for s in reading.fields for c in s.columns)}
-    taken = [used.union(_indexes(table)) for table in tables]
-    rests = [[c for c in t.own_columns if c not in u] for t, u in zip(tables, taken, strict=True)]
-    for table, rest in zip(tables, rests, strict=True):
-        odd = set(rest) ^ set(rests[0])
-        if odd:
-            problem = f"and {first.name} differ in the column {min(odd)!r}"
-            raise choose_columns(table, problem, options)
-    if options.is_labels and len(rests[0]) == 1:
-        return rests[0]
-    types = {column: first.types[column] for column in rests[0]}
-    unfit = [c for c, type in types.items() if not (is_number(type) or is_spark_vector(type))]
-    if unfit or not types:
-        cause = f"{unfit[0]!r} is not a number" if unfit else "none is left over"
-        raise choose_columns(first, f"needs its columns named, as {cause}", options)
-    return rests[0]
-
-
-def _indexes(table: ParquetTable) -> list[str]:
-    """Lists the columns in which pandas or Dask stored an index."""
-    named = [name for name in pandas_metadata(table, "index_columns") if isinstance(name, str)]
-    return [name for name in dict.fromkeys([*named, *_UNNAMED_INDEXES]) if name in table.types]
-
-
-def _text_index(tables: list[ParquetTable]) -> str | None:
-    """Returns the index that can name the rows: the only one, if it is text in all files."""
-    indexes = _indexes(tables[0])
-    is_shared = len(indexes) == 1 and all(_indexes(table) == indexes for table in tables)
-    return indexes[0] if is_shared and is_text(tables[0].types[indexes[0]]) else None
+    if not labels or not labels.name or labels.is_text:
+        return source
+    return replace(source, label_column=labels._replace(span=source.table.span(labels.name)))

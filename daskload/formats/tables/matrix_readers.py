@@ -17,10 +17,17 @@ from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.matrices import SideBySide, TableMatrix, is_number
 
 
-class TypedTable(Protocol):
-    name: str
-    columns: list[str]
-    types: dict[str, pa.DataType]
+class TypedColumns(Protocol):
+    """The part of a `TypedTable` that chooses readers. A request's records have it too."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def types(self) -> Mapping[str, pa.DataType]: ...
 
     def no_rows(self, column: str) -> pa.Array: ...
 
@@ -28,7 +35,7 @@ class TypedTable(Protocol):
 
 
 def matrix_readers(
-    table: TypedTable, options: ReadOptions, *, labels_are_names: bool
+    table: TypedColumns, options: ReadOptions, *, labels_are_names: bool
 ) -> dict[str, FieldReader]:
     """Returns readers of the features and the labels, where the options name their columns."""
     matrices = {FEATURES: options, LABELS: options.for_labels()}
@@ -39,7 +46,7 @@ def matrix_readers(
     }
 
 
-def column_names(table: TypedTable, readers: Mapping[str, FieldReader]) -> dict[str, list[str]]:
+def column_names(table: TypedColumns, readers: Mapping[str, FieldReader]) -> dict[str, list[str]]:
     """Names the columns of each matrix that is plain numbers side by side."""
     return {
         name: list(reader.columns)
@@ -50,13 +57,13 @@ def column_names(table: TypedTable, readers: Mapping[str, FieldReader]) -> dict[
     }
 
 
-def choose_columns(table: TypedTable, problem: str, options: ReadOptions) -> InputError:
+def choose_columns(table: TypedColumns, problem: str, options: ReadOptions) -> InputError:
     """Makes an error that asks the user to choose among the columns."""
     listed = ", ".join(f"{name} ({type})" for name, type in table.types.items())[:1000]
     return InputError(f"{table.name} {problem}. Pass {options.keyword('columns')}= from: {listed}.")
 
 
-def _matrix_reader(table: TypedTable, options: ReadOptions, *, are_names: bool) -> FieldReader:
+def _matrix_reader(table: TypedColumns, options: ReadOptions, *, are_names: bool) -> FieldReader:
     columns: Columns = options.columns or ()
     names = names_in(columns)
     counts = Counter(table.columns)
@@ -83,7 +90,7 @@ def _matrix_reader(table: TypedTable, options: ReadOptions, *, are_names: bool) 
     return readers[0] if len(parts) == 1 else SideBySide(tuple(readers), widths, options.dtype)
 
 
-def _numbers_reader(table: TypedTable, options: ReadOptions) -> TableMatrix:
+def _numbers_reader(table: TypedColumns, options: ReadOptions) -> TableMatrix:
     columns: Columns = options.columns or ()
     has_indices = isinstance(columns, Mapping) and "indices" in columns
     sample = table.no_rows if has_indices else partial(table.sample, as_stored=True)

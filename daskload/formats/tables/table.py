@@ -43,6 +43,24 @@ class Table(Protocol):
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]: ...
 
 
+class TypedTable(Table, Protocol):
+    """What a format provides so that its columns can be features and labels too."""
+
+    @property
+    def types(self) -> Mapping[str, pa.DataType]:
+        """The type of each column, or at least of those that a reading may use."""
+
+    @property
+    def own_columns(self) -> list[str]:
+        """The columns that are features, if nothing else uses them and none are named."""
+
+    def no_rows(self, column: str) -> pa.Array:
+        """Returns an empty array of the column's type."""
+
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
+        """With `as_stored`, numbers that pandas calls categorical stay plain numbers."""
+
+
 def field_readers(
     table: Table, specs: Sequence[FieldSpec], dtype: str | None
 ) -> dict[str, FieldReader]:
