@@ -16,6 +16,7 @@ from fsspec.utils import infer_compression
 from daskload import formats
 from daskload.core.errors import InputError
 from daskload.formats.export import Export
+from daskload.formats.jsonl.scanner import ONE_ON_EACH_LINE
 from daskload.formats.mtx.reader import BANNER, NO_BANNER
 from daskload.formats.source import Format, ReadOptions
 from daskload.formats.text.files import BOM, SourceFile
@@ -120,10 +121,7 @@ def _look_of(head: bytes, keyword: str) -> str | None:
     if b"\0" in head or head.startswith(b"%"):
         return None
     if re.match(rb'(\[\s*)?\{\s*"', head):
-        return (
-            f"JSON Lines or JSON, which no {keyword}= reads. Save it as Parquet, as "
-            "pandas.read_json(path, lines=True).to_parquet(...) does for JSON Lines"
-        )
+        return f"one JSON array, or pretty-printed JSON. {ONE_ON_EACH_LINE.rstrip('.')}"
     if re.match(rb"([-+\d.,:e]+ )*('?[\w-]+)?\|[\w:.]* +[^\s|]+( [^\s|]|:|\s*\n)", head):
         return (
             f"Vowpal Wabbit's text, which no {keyword}= reads. Save it as svmlight; or as Parquet "

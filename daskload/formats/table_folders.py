@@ -113,7 +113,13 @@ def _table_format(folder: Location, kinds: list[tuple[Entry, Format | None]]) ->
     """Chooses Parquet if any file is in it, and otherwise the commonest format of the parts."""
     is_marked = (folder / "_SUCCESS").exists()
     formats = [f for e, f in kinds if f and f.has_parts and (is_marked or _is_part(e, f))]
-    return max(formats, key=lambda f: (f.name == "parquet", formats.count(f)), default=None)
+    named = [f for e, f in kinds if _is_part(e)]  # which outweigh any notes in JSON beside them
+
+    def rank(format: Format) -> tuple[bool, int, bool, int]:
+        is_json = format.name == "jsonl"
+        return format.name == "parquet", named.count(format), not is_json, formats.count(format)
+
+    return max(dict.fromkeys(formats), key=rank, default=None)
 
 
 def _without_strays(files: list[Location]) -> list[Location]:

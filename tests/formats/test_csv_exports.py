@@ -278,7 +278,7 @@ CRITEO = "0\t1\t\t68fd1e64\t80e26c9b\n1\t2\t0\t05db9164\t\n0\t\t-1\t68fd1e64\tf0
     [
         ("train.txt", CRITEO, 'table with tabs.*format="csv"'),
         ("iris.data", "5.1,3.5,setosa\n", 'table with commas.*format="csv"'),
-        ("clicks.jsonl", '{"a": 1, "b": 2}\n', "JSON Lines.*format="),
+        ("clicks.json", '[{"a": 1, "b": 2}]\n', "one JSON array.*jq -c"),
         ("train.vw", "1 |words red shoe |n price:0.5\n", "Vowpal Wabbit.*format="),
         ("train", "-1 2.0 'id7| price:.23 sqft:.25\n", "Vowpal Wabbit.*format="),
         ("train.txt", "2 3 4\n0,1 0:1\n2 1:1\n", 'Extreme.*format="xc"'),
