@@ -2,17 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import KIB, MIB, Array, cut_by_size
-from daskload.core.builtin_fields import ROW_ID, ROW_NAME
-from daskload.core.row_set import RowSet
-from daskload.core.rows import Rows, flat_array, numpy_view, strings_of
-from daskload.dataset.view import View
+from daskload.core.builtin_fields import ROW_ID
+from daskload.core.rows import numpy_view
 from daskload.storage.errors import StorageError
 from daskload.storage.location import Location
 
@@ -113,29 +110,6 @@ def _row_bytes(rows: pa.RecordBatch) -> Array:
         else:
             sizes += column.nbytes / len(rows)
     return np.ceil(sizes).astype(np.int64)
-
-
-def with_row_names(
-    blocks: Iterator[pa.RecordBatch], view: View, rows: RowSet, scratch: str | None
-) -> Iterator[pa.RecordBatch]:
-    """Add each row's name. The names are stored shuffled, so they are sorted by id too."""
-
-    def as_batch(found: Rows) -> pa.RecordBatch:
-        columns = [flat_array(found.ids), strings_of(found.columns[ROW_NAME])]
-        return pa.record_batch(columns, [ROW_ID, ROW_NAME])
-
-    with closing(Sorter(scratch)) as sorter:
-        for batch in View(view.segment, rows).scan([ROW_NAME], as_batch):
-            sorter.add(batch)
-        block = None
-        for names in sorter.in_order():
-            while len(names):
-                block = block or next(blocks)
-                n_rows = min(len(block), len(names))
-                assert ids_of(block)[0] == ids_of(names)[0]
-                named = block[:n_rows].add_column(1, ROW_NAME, names[ROW_NAME][:n_rows])
-                yield named.replace_schema_metadata(block.schema.metadata)
-                block, names = block[n_rows:], names[n_rows:]
 
 
 def write_file(file: Location, rows: pa.RecordBatch, whose: Mapping[bytes, str]) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from daskload.core.arguments import flag, optional_whole_number
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import ROW_ID, ROW_NAME
+from daskload.core.builtin_fields import ROW_ID
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.row_set import RowSet
 from daskload.dataset.dataset import Dataset
@@ -21,7 +21,8 @@ from daskload.dataset.view import View
 from daskload.formats.tables.table import SOURCE_ROWS_KEY
 from daskload.jobs.destinations import check_destination
 from daskload.jobs.results.columns import as_record_batch, described, difference, row_ids_of
-from daskload.jobs.results.files import Sorter, with_row_names, write_file
+from daskload.jobs.results.files import Sorter, write_file
+from daskload.jobs.results.kept import kept_names, with_fields, with_no_rows
 from daskload.jobs.results.rendezvous import Follower, Leader, count_attempt
 from daskload.loading.options import find_ranks
 from daskload.storage.location import Location, Url, is_hidden
@@ -37,12 +38,15 @@ class ResultWriter:
     """Writes a result for each of a dataset's rows as plain Parquet, in bounded memory.
 
     Use it in a `with` block. Leaving that checks the rows and commits the files, which have
-    `row_id`, any `row_name`, and the results. Each rank's files are in source order. After an
-    exception nothing is written, and an earlier result stays.
+    `row_id`, any `row_name`, the kept fields and the results. Each rank's files are in source
+    order. After an exception nothing is written, and an earlier result stays.
 
     Args:
         dest: A folder of its own, as a path or any fsspec URL.
         dataset: The `Dataset` or view that the loader has, or its URL.
+        keep: Fields to write beside the results, with categories as strings and times as times.
+            They are read from `dataset`, so the loader need not deliver them, and its steps do not
+            change them.
         partial: Allow rows without a result.
         overwrite: Replace an earlier result.
         rank: This process's number. By default it is found as a loader finds it.
@@ -64,6 +68,7 @@ class ResultWriter:
         dest: Url,
         dataset: Dataset | Url,
         *,
+        keep: str | Sequence[str] | None = None,
         partial: bool = False,
         overwrite: bool = False,
         rank: int | None = None,
@@ -74,6 +79,7 @@ class ResultWriter:
     ) -> None:
         self._folder = Location.parse(dest, storage_options)
         self._view = view_of(dataset)
+        self._kept = kept_names(self._view.segment, keep)
         self._partial = flag("partial", partial)
         self._overwrite = flag("overwrite", overwrite)
         self._rank = optional_whole_number("rank", rank, minimum=0)
@@ -132,6 +138,9 @@ class ResultWriter:
         self._batch_check.refuse_others(rows)
         ids = row_ids_of(rows)
         batch = as_record_batch(ids, arrays, self._schema if self._has_rows else None)
+        taken = [name for name in self._kept if name in batch.schema.names]
+        if taken:
+            raise InputError(f"The field {taken[0]!r} is kept. Give the result another name.")
         if self._has_rows and len(ids) and not batch.schema.equals(self._schema, True):
             assert self._schema is not None
             how = difference(described(self._schema), described(batch.schema))
@@ -230,9 +239,8 @@ class ResultWriter:
         if not files:
             files = [f"part-00000-00000-{self._run.id}.parquet"]
             schema = self._schema or pa.schema({ROW_ID: pa.int64()})
-            write_file(
-                self._run.folder / files[0], pa.RecordBatch.from_pylist([], schema), self._whose
-            )
+            no_rows = with_no_rows(schema, self._view.segment, self._kept)
+            write_file(self._run.folder / files[0], no_rows, self._whose)
         meeting.remove_half_written()
         self._stage.commit(self._run, files, _GUARD)
 
@@ -250,9 +258,10 @@ class ResultWriter:
         blocks = self._sorter.in_order()
         folder = files_of(self._folder, run)
         names = []
-        if ROW_NAME in self._view.segment.schema and self._has_rows:
+        if self._kept and self._has_rows:
             scratch = self._scratch.path if self._scratch else None
-            blocks = with_row_names(blocks, self._view, self._done.rows, scratch)
+            done = View(self._view.segment, self._done.rows)
+            blocks = with_fields(blocks, done, self._kept, scratch)
         folder.make_folder()
         for number, rows in enumerate(blocks):
             names.append(f"part-{self._ranks.rank:05}-{number:05}-{run}.parquet")
@@ -263,8 +272,8 @@ class ResultWriter:
         """Refuse a rank's report that disagrees with those before. Returns the results' types."""
         if report["job"] != self._job:
             raise InputError(
-                f"Rank {report['rank']} has another dataset, view or world size than rank 0. Give "
-                "every rank's ResultWriter the same."
+                f"Rank {report['rank']} has another dataset, view or world size than rank 0, or "
+                "keeps other fields. Give every rank's ResultWriter the same."
             )
         how = difference(types, report["types"]) if types and report["types"] else None
         if how:
@@ -276,7 +285,7 @@ class ResultWriter:
 
     @property
     def _job(self) -> list[Any]:
-        return [*self._view.segment.fingerprint, self._view.id, self._ranks.world_size]
+        return [*self._view.segment.fingerprint, self._view.id, self._ranks.world_size, self._kept]
 
     @property
     def _types(self) -> dict[str, str] | None:
