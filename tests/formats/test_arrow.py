@@ -14,7 +14,7 @@ from helpers import assert_same, dense
 
 import daskload
 from daskload import InputError
-from daskload.formats.arrow.layout import Layout
+from daskload.formats.arrow.layout import IpcLayout
 from daskload.formats.text.files import SourceFile
 from daskload.storage.location import Location
 
@@ -149,7 +149,7 @@ def test_any_changed_byte_is_refused_or_keeps_the_rows(tmp_path, new):
     for place in range(len(content)):
         (tmp_path / "a.arrow").write_bytes(content[:place] + b"\x7f" + content[place + 1 :])
         try:
-            layout = Layout.of(SourceFile(location, location.stamp()))
+            layout = IpcLayout.of(SourceFile(location, location.stamp()))
             n_rows = sum(map(len, layout.read([0])))
         except InputError:
             continue

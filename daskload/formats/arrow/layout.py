@@ -39,7 +39,7 @@ class Message(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class IpcLayout:
     """Some or all of a file's record batches, and what is needed to read them."""
 
     file: SourceFile
@@ -48,7 +48,7 @@ class Layout:
     preamble: Sequence[Message] = ()  # of a stream: the schema, and the dictionaries
 
     @classmethod
-    def of(cls, file: SourceFile) -> Layout:
+    def of(cls, file: SourceFile) -> IpcLayout:
         head = file.head()
         if head.startswith(b"FEA1"):
             raise InputError(
@@ -73,10 +73,10 @@ class Layout:
     def n_rows(self) -> int:
         return sum(batch.n_rows or 0 for batch in self.batches)
 
-    def part(self, span: range) -> Layout:
+    def part(self, span: range) -> IpcLayout:
         batches = self.batches[span.start : span.stop]
         preamble = [message for message in self.preamble if message.start < batches[-1].start]
-        return Layout(self.file, batches, self.first_batch + span.start, preamble)
+        return IpcLayout(self.file, batches, self.first_batch + span.start, preamble)
 
     def schema(self) -> pa.Schema:
         with _opened(self.file) as stream:

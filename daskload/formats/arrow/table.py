@@ -11,7 +11,7 @@ import pyarrow as pa
 from daskload.core.arrays import MIB, chunks_of, cut_by_size, offsets_of
 from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
-from daskload.formats.arrow.layout import CONTINUATION, FILE_MAGIC, Layout
+from daskload.formats.arrow.layout import CONTINUATION, FILE_MAGIC, IpcLayout
 from daskload.formats.source import Chunk, FieldReader, Format, Piece, Reading, Source
 from daskload.formats.tables.matrices import is_list
 from daskload.formats.tables.opening import KEYWORDS, open_tables
@@ -80,7 +80,7 @@ class ArrowTable:
                 f"{file} is part of a daskload dataset, and holds none of its rows. Use "
                 "daskload.open_dataset on its folder."
             )
-        self._layout = Layout.of(file)
+        self._layout = IpcLayout.of(file)
         schema = self._layout.schema()
         self.name = str(file)
         self.n_rows = self._layout.n_rows
@@ -122,7 +122,7 @@ class ArrowTable:
 
 @dataclass(frozen=True, slots=True)
 class _BatchesPiece:
-    layout: Layout
+    layout: IpcLayout
     places: Sequence[int]  # of the columns in `types`, in the file
     types: Mapping[str, pa.DataType]
     readers: Mapping[str, FieldReader]

@@ -455,9 +455,22 @@ def _copy_texts(text: Array, tokens: Array, offsets: Array, data: Array) -> None
         start, stop = i64(tokens[number, START]), i64(tokens[number, STOP])
         if tokens[number, KIND] == TEXT:
             start, stop = start + 1, stop - 1
+        if _copy_plain(text[start:stop], data[n_copied:]):
+            n_copied += stop - start
+            start = stop
         while start < stop:
             utf8, n_bytes, start = _character(text, start)
             for place in range(n_bytes):
                 data[u64(n_copied + place)] = utf8 >> 8 * place & 0xFF
             n_copied += n_bytes
         offsets[number + 1] = n_copied
+
+
+@inlined
+def _copy_plain(source: Array, target: Array) -> bool:
+    """Copies in a loop that is vectorised, and tells whether there was no escape to undo."""
+    n_escapes = 0
+    for place in range(min(len(source), len(target))):
+        target[place] = source[place]
+        n_escapes += source[place] == _BACKSLASH
+    return n_escapes == 0

@@ -139,7 +139,7 @@ def _scalar_type(column: str, sightings: Sightings, *, is_verbatim: bool) -> pa.
     )
 
 
-class Survey(NamedTuple):
+class RangeSurvey(NamedTuple):
     """What one range holds."""
 
     n_rows: int
@@ -155,7 +155,7 @@ class Surveyor:
     times: Collection[str] | None  # the columns whose text may be times; None for all
     takes_all: bool  # whether each key of the records is a column to survey, besides `names`
 
-    def __call__(self, text: TextRange) -> Survey:
+    def __call__(self, text: TextRange) -> RangeSurvey:
         scanner = scan.Scanner(text.file, self.names)
         contents: dict[str, Contents] = {}
         keys: list[str] = []
@@ -172,7 +172,7 @@ class Surveyor:
             _note_kinds(scanned, contents)
             self._note_times(scanned, contents)
             n_rows += scanned.n_rows
-        return Survey(n_rows, contents, keys)
+        return RangeSurvey(n_rows, contents, keys)
 
     def _note_times(self, scanned: scan.Scanned, contents: dict[str, Contents]) -> None:
         for column, name in enumerate(scanned.names):

@@ -14,7 +14,7 @@ from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
 from daskload.formats.jsonl.arrays import column_of
 from daskload.formats.jsonl.scanner import Scanner
-from daskload.formats.jsonl.survey import Contents, Survey, Surveyor
+from daskload.formats.jsonl.survey import Contents, RangeSurvey, Surveyor
 from daskload.formats.source import Chunk, FieldReader, Format, Piece, Reading, Source
 from daskload.formats.tables.column_choice import hashed_names, names_in
 from daskload.formats.tables.field_specs import FieldSpec, hashed_columns, text_columns
@@ -99,7 +99,7 @@ def _types(
 class _Surveyed:
     """The surveys of all files' ranges, put together."""
 
-    files: list[tuple[SourceFile, list[TextRange], list[Survey]]]
+    files: list[tuple[SourceFile, list[TextRange], list[RangeSurvey]]]
     contents: dict[str, Contents]
     other_keys: list[str]
 
