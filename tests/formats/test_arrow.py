@@ -45,6 +45,16 @@ def with_changing_dictionaries():
     return as_bytes(TABLE.set_column(1, "user", pa.chunked_array(users)))
 
 
+def with_growing_dictionaries():
+    users = TABLE["user"].combine_chunks().dictionary_encode()
+    chunks = [
+        pa.DictionaryArray.from_arrays(users.indices[n : n + 2], users.dictionary[: n + 2])
+        for n in range(0, 60, 2)
+    ]
+    table = TABLE.set_column(1, "user", pa.chunked_array(chunks))
+    return as_bytes(table, emit_dictionary_deltas=True)
+
+
 def from_polars(method):
     frame = polars.from_arrow(TABLE).with_columns(polars.col("y").cast(polars.Enum(list("abc"))))
     return getattr(frame, method)(None, compression="lz4").getvalue()
@@ -70,6 +80,7 @@ FILES = {
     "stream": lambda: as_bytes(TABLE, compression="lz4"),
     "a.arrows.gz": lambda: gzip.compress(as_bytes(TABLE)),
     "dictionaries.arrows": with_changing_dictionaries,
+    "deltas.arrows": with_growing_dictionaries,
     "polars.ipc": lambda: from_polars("write_ipc"),
     "polars.arrows": lambda: from_polars("write_ipc_stream"),
 }

@@ -26,8 +26,9 @@ CONTINUATION = b"\xff\xff\xff\xff"  # before each message
 # The numbers of some fields in Arrow's Message.fbs and File.fbs.
 _MESSAGE_TYPE, _MESSAGE_HEADER, _MESSAGE_BODY_BYTES = 1, 2, 3
 _BATCH_ROWS = 0
+_DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
 _FOOTER_BATCHES = 3
-_IS_RECORD_BATCH = 3  # a message's type
+_IS_DICTIONARY, _IS_RECORD_BATCH = 2, 3  # types of message
 _BLOCK = struct.Struct("<qi4xq")  # the footer's entry for a message, which begins with its place
 _BUFFER_BYTES = 64 * KIB
 
@@ -36,6 +37,8 @@ class Message(NamedTuple):
     start: int
     stop: int
     n_rows: int | None  # None for a schema or a dictionary
+    dictionary: int | None = None  # its id
+    is_delta: bool = False  # it extends that dictionary, and does not replace it
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +78,14 @@ class IpcLayout:
 
     def part(self, span: range) -> IpcLayout:
         batches = self.batches[span.start : span.stop]
-        preamble = [message for message in self.preamble if message.start < batches[-1].start]
+        # Each batch may bring its own dictionaries, so those that were replaced are left out.
+        earlier = (m for m in self.preamble if m.start < batches[0].start and not m.is_delta)
+        current = {message.dictionary: message.start for message in earlier}
+        preamble = [
+            message
+            for message in self.preamble
+            if current.get(message.dictionary, 0) <= message.start < batches[-1].start
+        ]
         return IpcLayout(self.file, batches, self.first_batch + span.start, preamble)
 
     def schema(self) -> pa.Schema:
@@ -152,13 +162,17 @@ def _message_at(stream: IO[bytes], start: int) -> Message | None:
     if n_bytes == 0:
         return None
     message = _Flatbuffer.root(_exactly(stream, n_bytes))
-    n_rows = None
-    if message.number(_MESSAGE_TYPE, "<B") == _IS_RECORD_BATCH:
-        n_rows = message.table(_MESSAGE_HEADER).number(_BATCH_ROWS, "<q")
+    type = message.number(_MESSAGE_TYPE, "<B")
+    header = message.table(_MESSAGE_HEADER)
+    n_rows = header.number(_BATCH_ROWS, "<q") if type == _IS_RECORD_BATCH else None
     n_body_bytes = message.number(_MESSAGE_BODY_BYTES, "<q")
     if min(n_body_bytes, n_rows or 0) < 0:
         raise ValueError(f"the message at byte {start:,} states a negative size")
-    return Message(start, start + 8 + n_bytes + n_body_bytes, n_rows)
+    stop = start + 8 + n_bytes + n_body_bytes
+    if type != _IS_DICTIONARY:
+        return Message(start, stop, n_rows)
+    is_delta = bool(header.number(_DICTIONARY_IS_DELTA, "<B"))
+    return Message(start, stop, None, header.number(_DICTIONARY_ID, "<q"), is_delta)
 
 
 def _exactly(stream: IO[bytes], n_bytes: int) -> bytes:

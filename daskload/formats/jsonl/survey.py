@@ -18,7 +18,7 @@ from daskload.formats.jsonl import scanner as scan
 from daskload.formats.jsonl.arrays import converted
 from daskload.formats.jsonl.scanner import ITEM, KIND, N_KINDS, N_ROLES, ROW, SLOT, VALUE
 from daskload.formats.text.cells import CellKind, kinds_of, type_of
-from daskload.formats.text.files import SourceFile, TextRange
+from daskload.formats.text.files import SourceFile, TextRange, quoted
 
 _MAX_KEYS = 50_000
 _INEXACT_AS_FLOATS = {scan.LONG, scan.LONG_NEGATIVE, scan.UNSIGNED, scan.HUGE}
@@ -110,9 +110,8 @@ def _refuse_change(column: str, sightings: Sightings, *, is_verbatim: bool) -> N
     cure = "Give it one type, with null for a missing value"
     if may_be_text:
         cure += f"; or read it as {{'category': {column!r}}} or {{'text': {column!r}}}"
-    raise sightings[odd].error(
-        column, f"holds {_IN_WORDS[odd]} here, and {_IN_WORDS[kinds[0]]} {where}. {cure}."
-    )
+    earlier = f"{_IN_WORDS[kinds[0]]} {where} ({quoted(first.text)})"
+    raise sightings[odd].error(column, f"holds {_IN_WORDS[odd]} here, and {earlier}. {cure}.")
 
 
 def _scalar_type(column: str, sightings: Sightings, *, is_verbatim: bool) -> pa.DataType:
