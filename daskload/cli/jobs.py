@@ -84,13 +84,18 @@ def parse_step(text: str) -> Step:
     if kind is None:
         raise click.BadParameter(f"{name!r} is not one of {', '.join(KINDS)}.")
     try:
-        step: Step = kind(
-            **{key: _value(value) for key, _, value in (p.partition("=") for p in pairs)}
-        )
+        step: Step = kind(**dict(map(_setting, pairs)))
     except (TypeError, ValueError) as error:
         keys = ", ".join(field.name for field in fields(kind) if field.repr) or "none"
         raise click.BadParameter(f"{text!r}: {error} (its keys: {keys})") from None
     return step
+
+
+def _setting(pair: str) -> tuple[str, Any]:
+    key, _, text = pair.partition("=")
+    if key == "fields":  # a field's name is text, even if it looks like a number
+        return key, [name for name in text.split(",") if name]
+    return key, text if key == "field" else _value(text)
 
 
 def _value(text: str) -> Any:

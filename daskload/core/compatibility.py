@@ -108,20 +108,41 @@ def is_layer(meaning: Meaning, name: str) -> bool:
     return type.names_checksum == meaning.features.names_checksum
 
 
-def effective_steps(steps: tuple[AppliedStep, ...]) -> list[AppliedStep]:
-    """Keeps the steps that the columns do not show. They show a selection before values change."""
+def changed_fields(*steps: AppliedStep) -> list[str]:
+    """Lists the fields that these steps act on."""
+    lists = (step.settings.get("fields") or [step.settings.get("field")] for step in steps)
+    return list(dict.fromkeys(name for names in lists for name in names if name is not None))
+
+
+def effective_steps(steps: tuple[AppliedStep, ...], field: str | None = None) -> list[AppliedStep]:
+    """Keeps the steps on a field; or else those on the features that the columns do not show.
+
+    The columns show a selection that came before any change of values.
+    """
+    if field is not None:
+        return [step for step in steps if field in changed_fields(step)]
     kept: list[AppliedStep] = []
     for step in steps:
-        if step.kind not in _CHANGE_NO_VALUE and (kept or step.kind not in _SELECTIONS):
+        if changed_fields(step) or step.kind in _CHANGE_NO_VALUE:
+            continue
+        if kept or step.kind not in _SELECTIONS:
             kept.append(step)
     return kept
 
 
 def steps_difference(model: Meaning, other: Meaning) -> Difference | None:
-    expected, found = effective_steps(model.steps), effective_steps(other.steps)
+    """Compares the steps on the features, and those on each field apart from them."""
+    fields = [None, *changed_fields(*model.steps, *other.steps)]
+    return next(filter(None, (steps_difference_in(field, model, other) for field in fields)), None)
+
+
+def steps_difference_in(field: str | None, model: Meaning, other: Meaning) -> Difference | None:
+    """Compares the steps on one field. None stands for the features."""
+    expected, found = effective_steps(model.steps, field), effective_steps(other.steps, field)
     theirs, ours = [step.kind for step in expected], [step.kind for step in found]
+    where = "" if field is None else f"in its field {field!r}, "
     if ours != theirs:
-        return Difference(f"its steps are {ours}, not {theirs}", _SAME_STEPS)
+        return Difference(f"{where}its steps are {ours}, not {theirs}", _SAME_STEPS)
     for one, step in zip(expected, found, strict=True):
         widths = {one.width, step.width} - {None}
         if step.settings != one.settings:
@@ -132,7 +153,7 @@ def steps_difference(model: Meaning, other: Meaning) -> Difference | None:
             text = f"its rows were normalised over {step.width:,} features, not {one.width:,}"
         else:
             continue
-        return Difference(text, _SAME_STEPS)
+        return Difference(where + text, _SAME_STEPS)
     return None
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, extra_names
 from daskload.core.compatibility import differences
@@ -30,9 +31,18 @@ from daskload.dataset.opening import view_of
 from daskload.dataset.record_reader import RecordReader
 from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.steps.base import Function, HoldsSteps, Step, Steps
-from daskload.steps.checks import axes_after, checked, new_fields, refuse_repeating, without_inputs
+from daskload.steps.checks import (
+    axes_after,
+    categories_after,
+    categories_before,
+    checked,
+    new_fields,
+    refuse_repeating,
+    require_fields,
+    without_inputs,
+)
 from daskload.steps.columns import DropRows
-from daskload.steps.fitting import apply, require_fitted
+from daskload.steps.fitting import apply, require_fitted, with_changed_fields
 from daskload.steps.serialization import as_steps, from_json, refuse_functions
 from daskload.storage.location import Location, Url
 
@@ -61,6 +71,7 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         meaning = dataset._meaning_to_match()
         fitted = [] if steps is None else as_steps(steps)
         require_fitted(fitted)
+        require_fields(fitted, meaning.schema, meaning.name)
         refuse_repeating(fitted, meaning)
         fitted = checked(fitted, meaning)
         if meaning.steps:
@@ -79,7 +90,7 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         matrices = {name: type for name, type in schema if type.kind == "matrix"}
         columns = {name: Column.of_nulls(type, n_rows) for name, type in matrices.items()}
         sample, self._keeps_columns = apply(self._steps, Rows(np.arange(n_rows), columns))
-        self._schema = Schema.of([*schema, *sample.schema])
+        self._schema = with_changed_fields(self._steps, Schema.of([*schema, *sample.schema]))
         self._fields = extra_names(self._schema)
         self._reader = RecordReader(self._meaning, self._axes[0])
 
@@ -134,8 +145,8 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
-        """The fields that a batch can have, described as in `Dataset.fields`."""
-        return described(self._schema, self._meaning.categories.__getitem__)
+        """The fields that a batch can have after the steps, described as in `Dataset.fields`."""
+        return described(self._schema, self._categories)
 
     @property
     def steps(self) -> list[Step]:
@@ -176,6 +187,9 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
     def _meaning_to_match(self) -> Meaning:
         return self._meaning
 
+    def _categories(self, field: str) -> pa.Array:
+        return categories_after(self._steps, field, self._meaning.categories[field])
+
     @cached_property
     def _axes(self) -> tuple[Axis, Axis]:
         """The features and the labels after the steps."""
@@ -201,12 +215,20 @@ def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Ste
             for name in (FEATURES, LABELS)
             if name in types and name in first.schema
         }
+        for step in reversed(steps):  # so that the first step on a field gives its type
+            if step._input is not None:
+                changed = [name for name in step._changed_fields if name in types]
+                types |= {name: step._input.schema.get(name, types[name]) for name in changed}
+        categories = {
+            name: categories_before(steps, name, each) for name, each in meaning.categories.items()
+        }
         before = replace(
             meaning,
             schema=Schema.of(types.items()),
             features=first.features,
             labels=first.labels,
             steps=(),
+            categories=categories,
         )
         features, labels = axes_after(steps, first.features, first.labels, keeps_columns=True)
         after = replace(meaning, features=features, labels=labels)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from daskload.core.errors import InputError
 from daskload.core.gather import take_rows
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
+from daskload.core.schema import MatrixType
 from daskload.dataset.fields import Classes
 from daskload.dataset.view import View, ViewPiece
 from daskload.jobs.refitting import note_fitting
@@ -24,6 +25,7 @@ from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.steps import fitting
 from daskload.steps.base import Step
 from daskload.steps.columns import HashFeatures
+from daskload.steps.field_fitting import FieldTotals, add_block, measured_fields
 from daskload.steps.fitting import UNEVEN_BLOCKS, apply
 from daskload.steps.statistics import Stats, merged, no_stats, with_rows
 from daskload.steps.variable_genes import Expression, ExpressionTotals
@@ -120,6 +122,9 @@ class _FittingPasses:
         if not widths:
             raise InputError(_NO_ROWS + (f" They need a value of {by!r}." if by else ""))
 
+    def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals:
+        return _measure_fields(self.view, self.runner, plan, n_categories)
+
     def _rounds(self, by: str | None, width: int) -> Iterator[tuple[View, Classes | None]]:
         """Cuts the classes into runs whose totals fit in memory, and gives each with its rows."""
         if by is None:
@@ -133,6 +138,65 @@ class _FittingPasses:
             ids = self.view.scan([by], partial(_ids_in, classes))
             segment = self.view.segment
             yield View(segment, RowSet.of_chunks(ids, segment.n_source_rows)), classes
+
+
+class _FieldsOfPiece(NamedTuple):
+    """What a task has found. It lists only the categories that it has met, as all may be many."""
+
+    stats: dict[str, Stats]
+    codes_and_counts: dict[str, tuple[Array, Array]]
+
+
+def _measure_fields(
+    view: View, runner: Runner, plan: list[Step], n_categories: Mapping[str, int]
+) -> FieldTotals:
+    schema = view.segment.schema
+    measured = measured_fields(plan)
+    fields = [name for name in measured if name in schema]  # a step makes the others
+    width = sum(
+        type.n_columns for type in schema.only(fields).types if isinstance(type, MatrixType)
+    )
+    if not all(step._changed_fields for step in plan):
+        fields = [*matrix_names(schema), *fields]
+    tasks = [
+        Task(partial(_add_fields, piece, fields, plan, n_categories), piece.n_bytes, piece.n_rows)
+        for piece in _pieces(view, fields, width)
+    ]
+    totals = _no_totals(n_categories)
+    stats_by_task: dict[int, dict[str, Stats]] = {}
+
+    def add(number: int, found: _FieldsOfPiece) -> None:
+        stats_by_task[number] = found.stats
+        for name, (codes, counts) in found.codes_and_counts.items():
+            totals.counts[name][codes] += counts
+
+    runner.each("fit", tasks, add)
+    for number in sorted(stats_by_task):  # since sums of floats depend on their order
+        for name, stats in stats_by_task.pop(number).items():
+            totals.stats[name] = (
+                merged(totals.stats[name], stats) if name in totals.stats else stats
+            )
+    if not tasks or any(name not in totals.stats for name in measured - n_categories.keys()):
+        raise InputError(_NO_ROWS)
+    return totals
+
+
+def _add_fields(
+    piece: ViewPiece, fields: list[str], plan: list[Step], n_categories: Mapping[str, int]
+) -> _FieldsOfPiece:
+    totals = _no_totals(n_categories)
+    n_done = 0
+    for block in piece.blocks(fields):
+        add_block(totals, plan, block)
+        n_done += len(block)
+        report(n_done / piece.n_rows)
+    codes = {name: np.flatnonzero(counts != 0) for name, counts in totals.counts.items()}
+    met = {name: (each, totals.counts[name][each]) for name, each in codes.items()}
+    return _FieldsOfPiece(totals.stats, met)
+
+
+def _no_totals(n_categories: Mapping[str, int]) -> FieldTotals:
+    return FieldTotals(counts={name: np.zeros(n, np.int64) for name, n in n_categories.items()})
 
 
 def _ids_in(classes: Classes, rows: Rows) -> Array:

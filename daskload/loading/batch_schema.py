@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, label_type, matrix_names
@@ -21,10 +22,12 @@ from daskload.dataset.mixture import Mixture
 from daskload.steps.base import Function, Step, Steps
 from daskload.steps.checks import (
     axes_after,
+    categories_after,
     checked,
     new_fields,
     refuse_repeating,
     refuse_taken_names,
+    require_fields,
     without_inputs,
 )
 from daskload.steps.columns import DropRows
@@ -58,6 +61,7 @@ class BatchSchema:
         if self._steps:
             meaning = segment.meaning(self.stored.names)
             refuse_taken_names(self._steps, meaning)
+            require_fields(self._steps, whole, segment.name)
             refuse_repeating(self._steps, meaning)
             self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
             sample, self._keeps_columns = self._after_steps(self._sample())
@@ -82,7 +86,10 @@ class BatchSchema:
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
-        return described(self.delivered, self._mixture._segment.categories)
+        return described(self.delivered, self._categories)
+
+    def _categories(self, field: str) -> pa.Array:
+        return categories_after(self._steps, field, self._mixture._segment.categories(field))
 
     def _after_steps(self, rows: Rows) -> tuple[Rows, bool]:
         after, keeps_columns = apply(self._steps, rows)
@@ -125,7 +132,7 @@ class DescribesBatches:
 
     @property
     def fields(self) -> Mapping[str, FieldInfo]:
-        """The fields that a batch has, described as in `Dataset.fields`."""
+        """The fields that a batch has after any steps, described as in `Dataset.fields`."""
         return self._batch_schema.fields
 
     @property

@@ -19,14 +19,17 @@ from daskload.formats.arrays import column_names_of
 from daskload.jobs.api import fit
 from daskload.steps import fitting, serialization
 from daskload.steps.base import Step, Steps
+from daskload.steps.categories import DropRareCategories
 from daskload.steps.checks import checked
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, SelectFeatures
 from daskload.steps.values import (
     Binarize,
+    Clip,
     Log1p,
     MaxAbsScale,
     Normalize,
     RowSums,
+    Standardize,
     Tfidf,
     VarianceScale,
 )
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Binarize",
+    "Clip",
+    "DropRareCategories",
     "DropRareLabels",
     "DropRows",
     "HashFeatures",
@@ -46,6 +51,7 @@ __all__ = [
     "Normalize",
     "RowSums",
     "SelectFeatures",
+    "Standardize",
     "Step",
     "Tfidf",
     "VarianceScale",
@@ -60,7 +66,7 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     """Apply fitted steps to a matrix in memory, and return a new CSR array.
 
     It imports neither Dask nor torch. Steps on rows, labels and fields are skipped, so the result
-    has as many rows as `X`.
+    has as many rows as `X`. A `daskload.Encoder` applies those on fields too.
 
     Args:
         fitted: What `fit` or `loads` returned.
@@ -78,6 +84,9 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     steps = serialization.as_steps(fitted)
     fitting.require_fitted(steps)
     matrix = Csr.copy_of(X, "X")
+    if all(step._changed_fields or isinstance(step, DropRareLabels) for step in steps):
+        fitting.require_width(steps, matrix.type.n_columns)  # perhaps X was meant for a field
+    steps = [step for step in steps if not step._changed_fields]
     steps = _for_columns(steps, column_names_of(X), matrix)
     steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
     rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})

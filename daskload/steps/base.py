@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, features_of
 from daskload.core.errors import DaskloadError, InputError
 from daskload.core.meaning import Axis, Meaning
 from daskload.core.rows import Csr, Rows
+from daskload.core.schema import FieldType
 from daskload.steps.statistics import Stats
 
 # The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
@@ -26,7 +28,7 @@ class Step(ABC):
     """The base of the built-in steps. Write your own as a function.
 
     Attributes:
-        state: What fitting found, with an item for each input column; None before that.
+        state: What fitting found, such as a factor for each input column; None before that.
     """
 
     state: Array | None = field(default=None, kw_only=True, repr=False)
@@ -46,6 +48,15 @@ class Step(ABC):
     def _keeps(self) -> set[str]:
         """The kinds of statistics that `_carried` gets right, so that they need no new pass."""
         return {LABEL_COUNTS}
+
+    @property
+    def _changed_fields(self) -> Sequence[str]:
+        """The fields that it acts on. A step that has any leaves features and labels alone."""
+        return ()
+
+    def _check_field(self, name: str, type: FieldType) -> None:
+        """Raises InputError unless it can act on a field of this type."""
+        raise NotImplementedError
 
     def _fitted(self, stats: Stats) -> Self:
         """Returns a copy with the `state` that it learns from these statistics."""
@@ -68,6 +79,14 @@ class Step(ABC):
 
     def _labels_after(self, labels: Axis) -> Axis:
         return labels
+
+    def _categories_after(self, name: str, categories: pa.Array) -> pa.Array:
+        """Works out the categories of one of its fields."""
+        return categories
+
+    def _categories_before(self, name: str, categories: pa.Array) -> pa.Array:
+        """Undoes `_categories_after`. Placeholders stand for the categories that were lost."""
+        return categories
 
     @abstractmethod
     def _apply(self, rows: Rows) -> Rows:

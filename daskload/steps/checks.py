@@ -3,27 +3,30 @@
 Each step keeps the meaning of its own input, since users cut lists of steps apart and join them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import column_names
+from daskload.core.builtin_fields import column_names, extra_names
 from daskload.core.categories import after_known, hashes_of
 from daskload.core.compatibility import (
     RECODE,
     MismatchError,
     category_difference,
+    changed_fields,
     differences,
     effective_steps,
+    steps_difference_in,
 )
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import AppliedStep, Axis, Meaning
-from daskload.core.schema import CategoryType
+from daskload.core.schema import CategoryType, DenseType, Schema
 from daskload.steps.base import Function, Step
+from daskload.steps.categories import DropRareCategories
 from daskload.steps.columns import DropRareLabels, SelectFeatures
 from daskload.steps.serialization import settings_of
 from daskload.steps.values import RowSums
@@ -37,7 +40,8 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
     Raises MismatchError if any was fitted on rows of another meaning.
     """
     refuse_taken_names(steps, meaning)
-    hashes = meaning.without_text().categories
+    is_recorded = all(step._input is not None for step in steps)
+    hashes = {} if is_recorded else meaning.without_text().categories
     compared: list[object] = []  # lists of categories, which the steps of one fit share
     ready: list[Step] = []
     for step in steps:
@@ -65,8 +69,45 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
             features=features,
             labels=step._labels_after(meaning.labels),
             steps=(*meaning.steps, _applied(step)),
+            schema=_with_new_fields([step], meaning.schema),
         )
+        if isinstance(step, DropRareCategories):  # from here on, its checksums stand for those
+            hashes = _without(hashes, step.fields)
+            meaning = replace(meaning, categories=_without(meaning.categories, step.fields))
     return ready
+
+
+def require_fields(steps: Sequence[Step], schema: Schema, owner: str) -> None:
+    """Raises InputError unless each step's fields are there, and of a type that it takes.
+
+    A step that has met its field in other data may go without it, as test rows lack a target.
+    """
+    for step in steps:
+        for name in step._changed_fields:
+            if name in extra_names(schema):
+                step._check_field(name, schema[name])
+            elif step._input is None:
+                raise InputError(
+                    f"{type(step).__name__} acts on the field {name!r}, which {owner} lacks. "
+                    f"Choose from {extra_names(schema)}; or add it with daskload.add_fields."
+                )
+        schema = _with_new_fields([step], schema)
+
+
+def categories_after(steps: Sequence[Step], name: str, categories: pa.Array) -> pa.Array:
+    """Works out the categories that the steps leave in a field."""
+    for step in steps:
+        if name in step._changed_fields:
+            categories = step._categories_after(name, categories)
+    return categories
+
+
+def categories_before(steps: Sequence[Step], name: str, categories: pa.Array) -> pa.Array:
+    """Gives the categories that the steps have left the codes that they had before."""
+    for step in reversed(steps):
+        if name in step._changed_fields:
+            categories = step._categories_before(name, categories)
+    return categories
 
 
 def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.Array]:
@@ -74,7 +115,10 @@ def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.A
 
     An ordered field's codes are ranks, so it is left for `checked` to refuse.
     """
-    known = next((step._input.categories for step in steps if step._input is not None), {})
+    first = next((step._input for step in steps if step._input is not None), None)
+    if first is None:
+        return {}
+    known = _without(first.categories, _fields_with_other_steps(first, meaning))
     reordered = {}
     for name, own in meaning.categories.items():
         type = meaning.schema[name]
@@ -112,21 +156,30 @@ def refuse_repeating(steps: Sequence[Step], meaning: Meaning) -> None:
     """Refuses steps that the rows have been through, where no recorded input would show that."""
     if any(step._input is not None or not step.is_fitted for step in steps):
         return
-    # Where a step stood does not make it another.
-    asked, done = (
-        [step._replace(width=None, knows_input=False) for step in effective_steps(some)]
-        for some in (tuple(map(_applied, steps)), meaning.steps)
-    )
-    if not asked or any(step.settings == {"name": "<lambda>"} for step in asked):
-        return
-    was_fitted_so = any(step in done for step in asked if step.state_checksum is not None)
-    if was_fitted_so or done[-len(asked) :] == asked:
+    asked = tuple(map(_applied, steps))
+    fields = [None, *changed_fields(*asked)]
+    if any(_repeats(asked, meaning.steps, field) for field in fields):
         raise MismatchError(
             f"{meaning.name} was transformed by these steps already, and would go through them "
             "again. Leave them out; or start from the dataset that transform was given, or from "
             "one that was converted like= it. If you do mean them twice, pass "
             "steps.fit(dataset, these_steps)."
         )
+
+
+def _repeats(
+    new: tuple[AppliedStep, ...], earlier: tuple[AppliedStep, ...], field: str | None
+) -> bool:
+    """Whether the new steps on a field, or on the features, are the earlier ones again."""
+    # Where a step stood does not make it another.
+    asked, done = (
+        [step._replace(width=None, knows_input=False) for step in effective_steps(some, field)]
+        for some in (new, earlier)
+    )
+    if not asked or any(step.settings == {"name": "<lambda>"} for step in asked):
+        return False
+    was_fitted_so = any(step in done for step in asked if step.state_checksum is not None)
+    return was_fitted_so or done[-len(asked) :] == asked
 
 
 def new_fields(steps: Sequence[Step]) -> list[str]:
@@ -148,6 +201,19 @@ def names_checksum(names: list[str] | None) -> int | None:
     return checksum(names) if names else None
 
 
+def _with_new_fields(steps: Sequence[Step], schema: Schema) -> Schema:
+    return Schema.of([*schema, *((name, DenseType("float64")) for name in new_fields(steps))])
+
+
+def _without(categories: Mapping[str, pa.Array], names: Collection[str]) -> dict[str, pa.Array]:
+    return {name: each for name, each in categories.items() if name not in names}
+
+
+def _fields_with_other_steps(one: Meaning, other: Meaning) -> list[str]:
+    names = changed_fields(*one.steps, *other.steps)
+    return [name for name in names if steps_difference_in(name, one, other)]
+
+
 def _applied(step: Step) -> AppliedStep:
     stored = {"kind": type(step).__name__, "settings": settings_of(step), "state": step.state}
     return AppliedStep.of(stored | {"width": step._width, "input": step._input})
@@ -157,15 +223,36 @@ def _require_same(step: Step, expected: Meaning, meaning: Meaning) -> None:
     """Raises MismatchError unless the rows mean what the step was fitted on."""
     if isinstance(step, SelectFeatures) and step._is_by_name and meaning.features.names:
         expected = replace(expected, features=meaning.features)  # it finds its columns anywhere
-    # Steps on labels and steps on features may be left out, or joined, apart from each other.
-    if isinstance(step, DropRareLabels):
-        if expected.steps != meaning.steps:
-            expected = replace(expected, features=meaning.features, steps=meaning.steps)
-    elif expected.labels.numbers is not None or meaning.labels.numbers is not None:
+    # Steps on labels, on features and on each field may be left out, or joined, independently.
+    expected, meaning = _without_steps_on_fields(step, expected, meaning)
+    is_on_labels = isinstance(step, DropRareLabels)
+    if (is_on_labels or step._changed_fields) and expected.steps != meaning.steps:
+        expected = replace(expected, features=meaning.features, steps=meaning.steps)
+    are_chosen = expected.labels.numbers is not None or meaning.labels.numbers is not None
+    if are_chosen and not is_on_labels:
         shared = np.intersect1d(expected.labels.source_numbers(), meaning.labels.source_numbers())
         expected, meaning = (_with_labels(each, shared) for each in (expected, meaning))
     if found := differences(expected, meaning, may_grow=True):
         raise found[0].error(meaning.name, _FITTED_ON)
+
+
+def _without_steps_on_fields(
+    step: Step, expected: Meaning, meaning: Meaning
+) -> tuple[Meaning, Meaning]:
+    """Compares the steps so far on the step's own fields, and then drops all steps on fields.
+
+    Another field that has been through other steps is dropped too, so that it is not compared.
+    """
+    for name in step._changed_fields:
+        if difference := steps_difference_in(name, expected, meaning):
+            raise difference.error(meaning.name, _FITTED_ON)
+    apart = _fields_with_other_steps(expected, meaning)
+    schema = expected.schema.only(name for name in expected.schema.names if name not in apart)
+    theirs, ours = (
+        tuple(done for done in each.steps if not changed_fields(done))
+        for each in (expected, meaning)
+    )
+    return replace(expected, schema=schema, steps=theirs), replace(meaning, steps=ours)
 
 
 def _with_labels(meaning: Meaning, source_numbers: Array) -> Meaning:

@@ -1,6 +1,6 @@
 """Fits a list of steps in as few passes as their statistics allow, and applies them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from operator import attrgetter
@@ -12,16 +12,20 @@ from daskload.core.builtin_fields import features_of
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.rows import Rows
+from daskload.core.schema import Schema
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.steps.checks import (
     checked,
     features_after,
     names_checksum,
     refuse_taken_names,
+    require_fields,
     without_inputs,
 )
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, KeepsFeatures
+from daskload.steps.field_fitting import FieldTotals, fit_on_fields
 from daskload.steps.statistics import Stats
+from daskload.steps.value_step import with_float32_fields
 from daskload.steps.variable_genes import Expression, HighlyVariable
 
 UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
@@ -35,11 +39,21 @@ class Measure(Protocol):
     def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
         """Yields the totals for each value of the field `by`, or else one for all rows."""
 
+    def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals: ...
+
 
 def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
     """Fits the steps that need it on rows of this meaning, and checks the others against it."""
     checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
     refuse_taken_names(steps, meaning)
+    require_fields(steps, meaning.schema, meaning.name)
+    _refuse_changed_samples(steps)
+    fitted = _fit_on_matrices(steps, meaning, measure)
+    return checked(fit_on_fields(fitted, meaning, measure.fields), meaning)
+
+
+def _fit_on_matrices(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
+    """Fits the steps on features and labels, none of which depends on a step on fields."""
     features, labels = meaning.features, meaning.labels
     fitted: dict[int, Step] = {}
     stats: Stats | None = None
@@ -67,7 +81,7 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
         known &= step._keeps
         features, labels = features_after(step, features), step._labels_after(labels)
         fitted[index] = step
-    return checked([fitted[index] for index in range(len(steps))], meaning)
+    return [fitted.get(index, step) for index, step in enumerate(steps)]
 
 
 def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
@@ -84,7 +98,13 @@ def apply(steps: Sequence[Step], rows: Rows) -> tuple[Rows, bool]:
         is_resized = isinstance(step, Function) and features_of(rows).type.n_columns != width
         if is_resized or isinstance(step, HashFeatures):
             keeps_columns = False
-    return rows, keeps_columns
+    return with_float32_fields(steps, rows), keeps_columns
+
+
+def with_changed_fields(steps: Sequence[Step], schema: Schema) -> Schema:
+    """Gives the fields that the steps act on the types that they have afterwards."""
+    rows, _ = apply([step for step in steps if step._changed_fields], Rows.empty(schema))
+    return rows.schema
 
 
 def require_fitted(steps: Sequence[Step]) -> None:
@@ -102,7 +122,23 @@ def require_width(steps: Sequence[Step], n_columns: int) -> None:
     """Checks a matrix's width against the fitted one, even if the steps would take any."""
     first = next((step for step in steps if not isinstance(step, DropRareLabels)), None)
     if first and first._width is not None and first._width != n_columns:
+        if first._changed_fields:
+            raise InputError(
+                f"X has {n_columns:,} columns, and the features have {first._width:,}. steps.apply "
+                "skips steps on fields. To apply those, use daskload.Encoder(dataset, steps)."
+            )
         raise first._other_width(first._width, n_columns)
+
+
+def _refuse_changed_samples(steps: Sequence[Step]) -> None:
+    """Refuses HighlyVariable after a step on its `by`, as it groups rows by the stored values."""
+    changed: set[str] = set()
+    for step in steps:
+        if isinstance(step, HighlyVariable) and not step.is_fitted and step.by in changed:
+            raise InputError(
+                f"{step} comes after a step that changes the field {step.by!r}. Put it first."
+            )
+        changed.update(step._changed_fields)
 
 
 def _fitting_order(steps: Sequence[Step]) -> list[int]:
@@ -115,6 +151,6 @@ def _fitting_order(steps: Sequence[Step]) -> list[int]:
             waiting = []
         if isinstance(step, DropRareLabels):
             waiting.append(index)
-        else:
+        elif not step._changed_fields:
             order.append(index)
     return order + waiting

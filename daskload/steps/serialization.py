@@ -1,5 +1,6 @@
 """Turns steps into JSON and back, and keeps the register of their kinds."""
 
+import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
@@ -7,11 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from daskload.core.arrays import Array
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import Meaning
 from daskload.steps.base import Function, HoldsSteps, Step
 
 _TEXT_VERSION = 1
+_LONGEST_LIST = 4096  # a longer state is stored as its bytes
 
 Kind = TypeVar("Kind", bound=type[Step])
 
@@ -42,7 +45,10 @@ def as_steps(recipe: Any) -> list[Step]:
 
 
 def settings_of(step: Step) -> dict[str, Any]:
-    return {f.name: np.asarray(getattr(step, f.name)).tolist() for f in fields(step) if f.repr}
+    """Lists its settings, with any field last. A step on the features has no such key."""
+    settings = {f.name: np.asarray(getattr(step, f.name)).tolist() for f in fields(step) if f.repr}
+    field = settings.pop("field", None)
+    return settings if field is None else settings | {"field": field}
 
 
 def identity(step: Step) -> dict[str, Any]:
@@ -56,14 +62,19 @@ def identity(step: Step) -> dict[str, Any]:
     }
 
 
-def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
+def to_json(steps: Sequence[Step], *, packs_states: bool = True) -> list[dict[str, Any]]:
     """Lists the steps. Each one's input has only the keys that differ from the one before."""
     listed = []
     last: dict[str, Any] = {}
+    categories = None  # which the steps share, and which are encoded once
     for step in steps:
-        listed.append(_step_as_json(step))
+        listed.append(_step_as_json(step, packs_states))
         if step._input is not None:
-            whole = step._input.to_json()
+            if step._input.categories is categories:
+                whole = replace(step._input, categories={}).to_json()
+                whole["categories"] = last["categories"]
+            else:
+                whole, categories = step._input.to_json(), step._input.categories
             listed[-1]["input"] = {k: value for k, value in whole.items() if last.get(k) != value}
             last = whole
     return listed
@@ -85,14 +96,33 @@ def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
     return steps
 
 
-def _step_as_json(step: Step) -> dict[str, Any]:
-    stored = identity(step)
+def _step_as_json(step: Step, packs_state: bool) -> dict[str, Any]:
+    if packs_state and step.state is not None and len(step.state) > _LONGEST_LIST:
+        stored = identity(replace(step, state=None)) | {"state": _packed(step.state)}
+    else:
+        stored = identity(step)
     if step._width is not None:
         stored["width"] = step._width
     numbers = getattr(step, "_numbers", None)  # of the columns that it lists, if it lists any
     if numbers is not None:
         stored["numbers"] = numbers.tolist()
+    tables = getattr(step, "_tables", None)  # of new codes, if it gives any
+    if tables is not None:
+        stored["tables"] = {name: _packed(table) for name, table in tables.items()}
     return stored
+
+
+def _packed(array: Array) -> dict[str, str]:
+    little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return {"dtype": array.dtype.name, "base64": base64.b64encode(little_endian.tobytes()).decode()}
+
+
+def _array_from_json(stored: Any) -> Array | None:
+    """Reads a list of numbers, or what `_packed` made."""
+    if not isinstance(stored, Mapping):
+        return None if stored is None else np.array(stored)
+    data = base64.b64decode(stored["base64"], validate=True)
+    return np.frombuffer(data, np.dtype(stored["dtype"]).newbyteorder("<")).astype(stored["dtype"])
 
 
 def _step_from_json(stored: Mapping[str, Any]) -> Step:
@@ -103,9 +133,9 @@ def _step_from_json(stored: Mapping[str, Any]) -> Step:
         raise DatasetError(
             f"This daskload's {stored['kind']} has no setting {min(unknown)!r}. Upgrade daskload."
         )
-    found: dict[str, Any] = {
-        "state": None if stored["state"] is None else np.array(stored["state"])
-    }
+    found: dict[str, Any] = {"state": _array_from_json(stored["state"])}
+    if "tables" in stored:
+        found["_tables"] = {name: _array_from_json(each) for name, each in stored["tables"].items()}
     if "numbers" in stored or stored["settings"].get("columns") == []:
         found["_numbers"] = np.array(stored.get("numbers", []), np.int64)
     return kind(

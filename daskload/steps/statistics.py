@@ -151,6 +151,34 @@ def with_rows(stats: Stats, rows: Rows) -> Stats:
     )
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def of_table(table: Array) -> Stats:
+    """Computes the per-feature totals of a dense table."""
+    columns = np.ascontiguousarray(table.T, np.float64)  # so that NumPy sums in pairs
+    is_finite = np.isfinite(columns)
+    is_counted = is_finite & (columns != 0)
+    values = np.where(is_counted, columns, 0)
+    stats = no_stats(len(columns), None)
+    totals = stats._totals.T
+    totals[_FINITE], totals[_NON_FINITE] = is_counted.sum(axis=1), (~is_finite).sum(axis=1)
+    totals[_SUM], totals[_SQUARES] = values.sum(axis=1), np.square(values).sum(axis=1)
+    totals[_MIN] = np.where(is_counted, columns, np.inf).min(axis=1)
+    totals[_MAX] = np.where(is_counted, columns, -np.inf).max(axis=1)
+    n_counted = np.maximum(totals[_FINITE], 1)
+    rough_mean = totals[_SUM] / n_counted
+    gaps = (values - rough_mean[:, None]) * is_counted
+    error = gaps.sum(axis=1) / n_counted  # what rounding took from a large sum
+    totals[_MEAN] = rough_mean + error
+    totals[_DEVIATIONS] = np.square((gaps - error[:, None]) * is_counted).sum(axis=1)
+    return replace(stats, n_rows=len(table))
+
+
+def means_of(stats: Stats) -> Array:
+    """Computes each feature's mean. A row that lacks the feature counts as 0."""
+    n_values = np.maximum(stats.n_rows - stats.feature_non_finite, 1)
+    return np.asarray(stats._totals[:, _MEAN] * (stats._totals[:, _FINITE] / n_values))
+
+
 def merged(left: Stats, right: Stats) -> Stats:
     """Combines the statistics of two sets of rows."""
     a, b = left._totals.T, right._totals.T

@@ -31,8 +31,8 @@ def decoded(dataset, fields):
     return found | {"site": np.array([*dataset.fields["site"].categories, None])[found["site"]]}
 
 
-def of_batches(dataset, batches):
-    batches = list(batches)
+def of_batches(loader, batches=None):
+    batches = list(loader if batches is None else batches)
 
     def joined(array_of):
         return np.concatenate([np.asarray(array_of(batch)) for batch in batches])
@@ -43,19 +43,19 @@ def of_batches(dataset, batches):
     assert all(list(batch.fields) == names for batch in batches)
     fields = {name: joined(lambda batch, name=name: batch.fields[name]) for name in names}
     ids, dataset_ids = joined(attrgetter("row_ids")), joined(attrgetter("dataset_ids"))
-    return Model.of(ids, X, Y, decoded(dataset, fields), dataset_ids)
+    return Model.of(ids, X, Y, decoded(loader, fields), dataset_ids)
 
 
 def loader(dataset, fitted, folder):
     batches = Loader(dataset, 16, steps=fitted, **SMALL)
     next(iter(batches))  # a look at one batch must not shorten the loop
-    return of_batches(dataset, batches)
+    return of_batches(batches)
 
 
 def cached(dataset, fitted, folder):
     batches = Loader(dataset, 16, steps=fitted, cache=folder / "cache", bucket_by_length=True)
     list(batches)
-    return of_batches(dataset, batches)
+    return of_batches(batches)
 
 
 def mapped(dataset, fitted, folder):
@@ -63,14 +63,15 @@ def mapped(dataset, fitted, folder):
     with patch("daskload.storage.parts._LEAST_MAPPED_BYTES", 0):
         batches = Loader(dataset, 16, steps=fitted)
         list(batches)
-        return of_batches(dataset, batches)
+        return of_batches(batches)
 
 
 def in_source_order(dataset, fitted, folder):
-    batches = list(Loader(dataset, 16, steps=fitted, shuffle=False, **SMALL))
+    in_order = Loader(dataset, 16, steps=fitted, shuffle=False, **SMALL)
+    batches = list(in_order)
     ids = np.concatenate([batch.dataset_ids << 32 | batch.row_ids for batch in batches])
     assert (np.diff(ids) > 0).all()
-    return of_batches(dataset, batches)
+    return of_batches(in_order, batches)
 
 
 def resumed_on_two_ranks(dataset, fitted, folder):
@@ -80,21 +81,21 @@ def resumed_on_two_ranks(dataset, fitted, folder):
         later = Loader(dataset, 5, steps=fitted, rank=rank, world_size=2, **SMALL)
         later.load_state_dict(first.state_dict())
         batches += later
-    return of_batches(dataset, batches)
+    return of_batches(first, batches)
 
 
 def without_torch(dataset, fitted, folder):
-    return of_batches(dataset, daskload.batches(dataset, 16, steps=fitted, **SMALL))
+    return of_batches(daskload.batches(dataset, 16, steps=fitted, **SMALL))
 
 
 def workers(dataset, fitted, folder):
     rows = SparseIterableDataset(dataset, 8, steps=fitted, **SMALL)
-    return of_batches(dataset, DataLoader(rows, None, num_workers=2))
+    return of_batches(rows, DataLoader(rows, None, num_workers=2))
 
 
 def any_sampler(dataset, fitted, folder):
     rows = SparseDataset(dataset, steps=fitted)
-    return of_batches(dataset, DataLoader(rows, 16, shuffle=True, collate_fn=rows.collate))
+    return of_batches(rows, DataLoader(rows, 16, shuffle=True, collate_fn=rows.collate))
 
 
 def served(dataset, fitted, folder):

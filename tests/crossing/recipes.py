@@ -19,6 +19,10 @@ def with_features(model, X):
     return replace(model, X=pd.DataFrame(np.asarray(X), model.X.index))
 
 
+def with_field(model, **values):
+    return replace(model, fields=model.fields.assign(**values))
+
+
 def transformer(make):
     def twin(train, _):
         fitted = make().fit(train.X.to_numpy(float))
@@ -55,6 +59,22 @@ def variable_genes(train, fitted):
     return lambda model: with_features(model, np.log1p(model.X.to_numpy(float))[:, chosen])
 
 
+def common_sites(train, _):
+    counts = train.fields.site.value_counts()
+    kept = counts.index[counts >= 10]
+    return lambda model: with_field(
+        model, site=model.fields.site.where(model.fields.site.isin(kept))
+    )
+
+
+def scaled_prices(train, _):
+    def logarithms(model):
+        return np.log1p(model.fields[["price"]].to_numpy(float).clip(0.1, 0.3))
+
+    scaler = preprocessing.StandardScaler().fit(logarithms(train))
+    return lambda model: with_field(model, price=scaler.transform(logarithms(model))[:, 0])
+
+
 def doubled(X):
     return X * 2
 
@@ -80,6 +100,16 @@ RECIPES = {
     "DropRareLabels": (lambda: [steps.DropRareLabels(7)], common_labels),
     "RowSums": (lambda: [steps.RowSums("total")], row_sums),
     "HighlyVariable": (lambda: [steps.Log1p(), steps.HighlyVariable(4)], variable_genes),
+    "Clip": (lambda: [steps.Clip(high=2.5)], formula(lambda X: X.clip(max=2.5))),
+    "DropRareCategories": (lambda: [steps.DropRareCategories("site", 10)], common_sites),
+    "Standardize": (
+        lambda: [
+            steps.Clip(0.1, 0.3, field="price"),
+            steps.Log1p(field="price"),
+            steps.Standardize(field="price"),
+        ],
+        scaled_prices,
+    ),
     "function": (lambda: [doubled], formula(lambda X: 2 * X)),
 }
 

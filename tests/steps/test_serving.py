@@ -28,6 +28,7 @@ ANYWHERE = [
     steps.Normalize(total=50),
     steps.Log1p(),
     steps.Binarize(0.05),
+    steps.Clip(high=3),
     steps.MaxAbsScale(),
     steps.VarianceScale(),
     steps.SelectFeatures(top_k=20),
@@ -41,6 +42,8 @@ LAST = [
     steps.HighlyVariable(5),
     steps.HighlyVariable(5, by="site"),
     steps.RowSums("sum"),
+    steps.DropRareCategories("site", 1),
+    steps.Standardize(field="age"),
     steps.RowSums("sum", [0, 3], share=True),
     every_other_column,
 ]
@@ -61,7 +64,9 @@ def datasets(tmp_path_factory):
             label_names=list("abcdef"),
             row_group_bytes=3000,
         )
-        return daskload.add_fields(dataset, {"site": np.resize(["x", "y", "z"], 200)})
+        return daskload.add_fields(
+            dataset, {"site": np.resize(["x", "y", "z"], 200), "age": np.arange(200)}
+        )
 
     return {dtype: make(dtype) for dtype in ("float32", "float64", "int64")}
 

@@ -19,7 +19,7 @@ from daskload.jobs.runner.receipts import ResumableTask
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stats import fit_steps
-from daskload.jobs.transform.parts import PartWriter, Written, manifest_of, write_sorted
+from daskload.jobs.transform.parts import PartWriter, Written, manifest_of, new_categories, write_sorted
 from daskload.jobs.writing import ClaimedFolder, claiming
 from daskload.steps.base import Function, Step
 from daskload.steps.checks import fitted_categories, refuse_repeating, without_inputs
@@ -80,7 +80,7 @@ def save(
             source = _with_every_field(view) if keeps_every_field else view
             sizes = _sizes(view, output.runner, part_bytes, row_group_bytes)
             run = output.start(with_places(origin), sizes, source.landmarks)
-            writer = PartWriter([], order, view.segment.n_source_rows, row_group_bytes)
+            writer = PartWriter([], order, view.segment.n_source_rows, row_group_bytes, {})
             written = write_sorted(source, writer, sizes, run, output.runner)
             manifest = manifest_of(source, None, writer, written, origin, run)
             manifest = output.commit(manifest, rows_read=view.n_rows)
@@ -125,8 +125,9 @@ def transform(
             run = output.start(with_places(origin), sizes, source.landmarks)
             source = _ready_for(steps, source)
             fitted = fit_steps(steps, source, output.runner)
+            categories = new_categories(fitted, source, run)
             writer = PartWriter(
-                without_inputs(fitted), order, view.segment.n_source_rows, ROW_GROUP_BYTES
+                without_inputs(fitted), order, view.segment.n_source_rows, ROW_GROUP_BYTES, categories
             )
             written = write_parts(source, writer, sizes, run, output.runner)
             manifest = manifest_of(source, fitted, writer, written, origin, run)
@@ -241,5 +242,5 @@ def _write_in_order(
 
 def _write_piece(writer: PartWriter, run: Run, number: int, piece: ViewPiece) -> Written | None:
     fields = piece.segment.schema.names
-    categories = piece.segment.all_categories(fields)
+    categories = writer.unchanged_categories(piece.segment)
     return writer.write(run, number, [piece.blocks(fields)], piece.n_rows, categories)

@@ -28,12 +28,13 @@ from daskload.formats.source import Chunk, Entries, Shape, Source, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner
+from daskload.jobs.runner.shared import SharedStrings
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.steps.base import Step
-from daskload.steps.checks import axes_after, new_fields
-from daskload.steps.fitting import UNEVEN_BLOCKS, apply
+from daskload.steps.checks import axes_after, categories_after, new_fields
+from daskload.steps.fitting import UNEVEN_BLOCKS, apply, with_changed_fields
 from daskload.steps.serialization import from_json, to_json
 from daskload.storage.destination import Run
 from daskload.storage.manifest import Manifest, Origin, Part
@@ -73,6 +74,14 @@ class PartWriter:
     order: RowOrder
     n_source_rows: int
     row_group_bytes: int
+    new_categories: Mapping[str, SharedStrings]  # of the fields whose codes the steps change
+
+    def changed_categories(self) -> dict[str, pa.Array]:
+        return {name: shared.get() for name, shared in self.new_categories.items()}
+
+    def unchanged_categories(self, segment: Segment) -> dict[str, pa.Array]:
+        names = [name for name in segment.schema.names if name not in self.new_categories]
+        return segment.all_categories(names)
 
     def write(
         self,
@@ -84,7 +93,7 @@ class PartWriter:
     ) -> Written | None:
         """Apply the steps, and write one part. Returns None if they leave no row.
 
-        Each unit is some blocks of rows, by ascending position.
+        Each unit is some blocks of rows, by ascending position. `categories` are the unchanged ones.
         """
         joined: list[Rows] = []
         n_done = 0
@@ -106,6 +115,7 @@ class PartWriter:
                 results.clear()
         if not joined:
             return None
+        categories = {**categories, **self.changed_categories()}
         part = write_part(run, number, joined, categories, self.row_group_bytes)
         return self._described(part, joined, categories, keeps_columns)
 
@@ -124,6 +134,7 @@ class PartWriter:
                 (codes_in(r.columns[name]) for r in joined), len(strings)
             ).to_text()
             for name, strings in categories.items()
+            if isinstance(schema[name], CategoryType)
         }
         return Written(
             part, types, [first, stop], kept, keeps_columns, new_dtypes, schema.names, codes
@@ -155,30 +166,57 @@ def manifest_of(
         raise InputError(UNEVEN_BLOCKS)
     types = zip(matrix_names(source.schema), written[0].types, strict=True)
     made = zip(new_fields(steps or []), map(DenseType, written[0].new_dtypes), strict=True)
-    known = dict([*source.schema, *types, *made, (MISSED_LABELS, MISSED_TYPE)])
+    known = Schema.of([*source.schema, *types, *made, (MISSED_LABELS, MISSED_TYPE)])
+    schema = with_changed_fields(steps or [], known).only(written[0].fields)
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
-    categories = source.all_categories(source.schema.names)
+    categories = {**writer.unchanged_categories(source), **writer.changed_categories()}
     if n_rows < source.n_source_rows:
         # An ordered field's categories are a scale, which conditions need whole.
-        for name, type in source.schema:
+        for name, type in schema:
             if isinstance(type, CategoryType) and not type.is_ordered:
                 categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
     contents |= _step_side_files(source, steps, categories)
-    contents[PROVENANCE] = provenance_of_copy(source, categories)
+    contents[PROVENANCE] = _provenance(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
-        schema=Schema.of((name, known[name]) for name in written[0].fields),
+        schema=schema,
         order=writer.order,
         origin=origin | {"recipe": dict(source.recipe)},
         parts=[result.part for result in written],
         side_files=side_files | write_categories(run, categories),
     )
+
+
+def _provenance(source: Segment, categories: Categories) -> list[dict[str, Any]]:
+    """Record the copy's originals, and the fields in which steps have made some values null."""
+    before = source.all_categories(list(categories))
+    merged = {name for name in categories if len(categories[name]) < len(before[name])}
+    # Conditions need an ordered field's whole scale, even if steps have taken its order away.
+    scales = {
+        name: before[name]
+        for name, type in source.schema
+        if isinstance(type, CategoryType) and type.is_ordered
+    }
+    return [
+        original | {"merged_fields": sorted(merged.union(original["merged_fields"]))}
+        for original in provenance_of_copy(source, {**categories, **scales})
+    ]
+
+
+def new_categories(steps: list[Step], source: Segment, run: Run) -> dict[str, SharedStrings]:
+    """Work out, once for all tasks, the categories of the fields that the steps act on."""
+    changed = {name for step in steps for name in step._changed_fields}
+    before = source.all_categories([name for name in source.schema.names if name in changed])
+    return {
+        name: SharedStrings(categories_after(steps, name, each), run)
+        for name, each in before.items()
+    }
 
 
 def _step_side_files(
@@ -191,9 +229,11 @@ def _step_side_files(
         earlier, last = [*earlier, *last], steps
     contents = {}
     if earlier:
-        contents["earlier_steps"] = to_json(_hiding_other_values(categories, earlier))
+        contents["earlier_steps"] = to_json(
+            _hiding_other_values(categories, earlier), packs_states=False
+        )
     if last or steps is not None or "steps" in source.side_digests:
-        contents["steps"] = to_json(_hiding_other_values(categories, last))
+        contents["steps"] = to_json(_hiding_other_values(categories, last), packs_states=False)
     return contents
 
 
@@ -252,7 +292,7 @@ def write_sorted(
     taken = None
     if view.n_rows < segment.n_source_rows:
         taken = view.row_set.mapped(lambda rows: writer.order.positions(rows, writer.n_source_rows))
-    target = _NewOrder(writer, segment.all_categories(fields), taken, view.n_rows)
+    target = _NewOrder(writer, writer.unchanged_categories(segment), taken, view.n_rows)
     sort = Sort(segment.name, shapes, target, sizes)
     parsed = sorting.parse(sort, [Placed(source, 0, {name: name for name in fields})], run, runner)
     return sorting.assemble(sort, parsed, run, runner)[1]
