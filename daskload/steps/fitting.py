@@ -122,12 +122,13 @@ def require_width(steps: Sequence[Step], n_columns: int) -> None:
     """Checks a matrix's width against the fitted one, even if the steps would take any."""
     first = next((step for step in steps if not isinstance(step, DropRareLabels)), None)
     if first and first._width is not None and first._width != n_columns:
+        error = first._other_width(first._width, n_columns)
         if first._changed_fields:
             raise InputError(
-                f"X has {n_columns:,} columns, and the features have {first._width:,}. steps.apply "
-                "skips steps on fields. To apply those, use daskload.Encoder(dataset, steps)."
+                f"{error} steps.apply takes only the features, and skips steps on fields. To "
+                "apply those, use daskload.Encoder(dataset, steps)."
             )
-        raise first._other_width(first._width, n_columns)
+        raise error
 
 
 def _refuse_changed_samples(steps: Sequence[Step]) -> None:

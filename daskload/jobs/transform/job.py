@@ -19,7 +19,13 @@ from daskload.jobs.runner.receipts import ResumableTask
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stats import fit_steps
-from daskload.jobs.transform.parts import PartWriter, Written, manifest_of, new_categories, write_sorted
+from daskload.jobs.transform.parts import (
+    PartWriter,
+    Written,
+    manifest_of,
+    new_categories,
+    write_sorted,
+)
 from daskload.jobs.writing import ClaimedFolder, claiming
 from daskload.steps.base import Function, Step
 from daskload.steps.checks import fitted_categories, refuse_repeating, without_inputs
@@ -125,9 +131,13 @@ def transform(
             run = output.start(with_places(origin), sizes, source.landmarks)
             source = _ready_for(steps, source)
             fitted = fit_steps(steps, source, output.runner)
-            categories = new_categories(fitted, source, run)
+            categories = new_categories(fitted, source.segment, run)
             writer = PartWriter(
-                without_inputs(fitted), order, view.segment.n_source_rows, ROW_GROUP_BYTES, categories
+                without_inputs(fitted),
+                order,
+                view.segment.n_source_rows,
+                ROW_GROUP_BYTES,
+                categories,
             )
             written = write_parts(source, writer, sizes, run, output.runner)
             manifest = manifest_of(source, fitted, writer, written, origin, run)

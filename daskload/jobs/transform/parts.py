@@ -93,7 +93,7 @@ class PartWriter:
     ) -> Written | None:
         """Apply the steps, and write one part. Returns None if they leave no row.
 
-        Each unit is some blocks of rows, by ascending position. `categories` are the unchanged ones.
+        Each unit is some blocks of rows, by ascending position. `categories` are unchanged ones.
         """
         joined: list[Rows] = []
         n_done = 0
