@@ -47,7 +47,7 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
                 "kind": field.kind,
                 "dtype": field.dtype.name,
                 "width": field.width,
-                "n_categories": None if field.categories is None else len(field.categories),
+                "n_categories": None if field._names is None else len(field._names),
             }
             for name, field in dataset.fields.items()
         },

@@ -15,11 +15,17 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
         checksums = {one.names_checksum, other.names_checksum} - {None}
         if len(checksums) > 1 or (checksums and one.n_columns != other.n_columns):
             return None
+        has_categories = one.has_categories or other.has_categories
+        if one.has_categories != other.has_categories and (
+            checksums or one.n_columns != other.n_columns
+        ):
+            return None
         return MatrixType(
             max(one.n_columns, other.n_columns),
             np.result_type(one.dtype, other.dtype).name,
             one.has_values or other.has_values,
             next(iter(checksums), None),
+            has_categories,
         )
     if isinstance(one, DenseType) and isinstance(other, DenseType):
         ours, theirs = (

@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 import base64
-import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -20,12 +19,13 @@ import pyarrow as pa
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, LABELS, N_MISSED_COLUMNS
 from daskload.core.categories import hashes_of
-from daskload.core.digests import checksum
-from daskload.core.rows import flat_array, large_strings, numpy_view, text_of
+from daskload.core.names import Names
+from daskload.core.rows import flat_array, numpy_view, text_of
 from daskload.core.schema import Schema, field_as_json, field_from_json
 from daskload.core.string_index import text_hashes
 
 _MAX_LISTED_COLUMNS = 2**26
+_LISTS = "names", "ids"  # of an axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,8 @@ class Meaning:
         name: What messages call its owner.
         schema: The fields, whose types name a vector's components and a matrix field's hash.
         labels: It has no columns if there are no labels.
-        categories: For those fields that were asked for: their strings, or else their hashes.
+        categories: For those fields that were asked for: their strings, or else their hashes. A
+            matrix field's are its vocabulary.
         recipe: As docs/format.md lists it. Empty if it is not known.
     """
 
@@ -94,18 +95,24 @@ class Meaning:
 class Axis:
     """What a matrix's columns are, and how transforms made them from the source's.
 
-    It takes no memory for a column that was neither named nor chosen.
+    It takes no memory for a column that was neither named nor chosen. It holds its names and ids
+    as `Names`, whatever lists it is given.
     """
 
     n_columns: int
-    names: list[str] | None = None  # too few, if the matrix was made wider than its source
-    ids: list[str] | None = None
+    names: Sequence[str] | None = None  # too few, if the matrix was made wider than its source
+    ids: Sequence[str] | None = None
     numbers: Array | None = None  # in the source; None if each column has its own
     is_mixed: bool = False  # by hashing or a function, so that no column is one of the source's
     # Each hash, and each selection after one; None if that is not known.
     hashing: list[str] | None = field(default_factory=list)
     is_transformed: bool = False
     mixed_names: int | None = None  # a checksum of the names that mixing has taken away
+
+    def __post_init__(self) -> None:
+        for key in _LISTS:
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, Names.of(getattr(self, key)))
 
     @classmethod
     def read(cls, kind: str, n_columns: int, side_file: Callable[[str], Any]) -> Axis:
@@ -146,7 +153,7 @@ class Axis:
             entry = f"selection {zlib.crc32(columns.astype('<i8').tobytes()):08x}"
             hashing = [*self.hashing, entry] if self.hashing else self.hashing
             return replace(self, n_columns=len(columns), hashing=hashing)
-        names, ids = (_at(texts, columns) if texts else texts for texts in (self.names, self.ids))
+        names, ids = (texts and Names.of(texts).at(columns) for texts in (self.names, self.ids))
         numbers = columns if self.numbers is None else self.numbers[columns]
         return replace(self, n_columns=len(columns), names=names, ids=ids, numbers=numbers)
 
@@ -156,12 +163,12 @@ class Axis:
         if hashing is not None and hash:
             hashing = [*hashing, hash]
         texts = self.ids or self.names
-        names = zlib.crc32(json.dumps(texts).encode()) if texts else self.mixed_names
+        names = Names.of(texts).crc32_of_json(b", ") if texts else self.mixed_names
         return Axis(
             n_columns, is_mixed=True, hashing=hashing, is_transformed=True, mixed_names=names
         )
 
-    def fitting_names(self) -> list[str] | None:
+    def fitting_names(self) -> Sequence[str] | None:
         """Gives the names that fitted steps know the columns by.
 
         Without names, a transform's result goes by its numbers in the source, so that different
@@ -171,11 +178,11 @@ class Axis:
             return self.names or None
         return self.numbers_as_names()
 
-    def numbers_as_names(self) -> list[str] | None:
+    def numbers_as_names(self) -> Sequence[str] | None:
         """Names the source's column n `#n`, as a step that was fitted without names does."""
         if self.is_mixed or (self.numbers is None and self.n_columns > _MAX_LISTED_COLUMNS):
             return None
-        return _at([], self.source_numbers())
+        return Names.numbered(self.source_numbers())
 
     @property
     def what_is_known(self) -> tuple[bool, ...]:
@@ -187,7 +194,7 @@ class Axis:
 
     @cached_property
     def names_checksum(self) -> int | None:
-        return checksum(self.names) if self.names else None
+        return Names.of(self.names).checksum if self.names else None
 
     @property
     def n_listed(self) -> int:
@@ -197,8 +204,8 @@ class Axis:
     @cached_property
     def keys(self) -> list[pa.Array]:
         """What columns can be found by: any ids, with nulls for unknown ones, and the names."""
-        names = for_every_column(self.names, self.n_columns) or []
-        lists = [large_strings(list(map(str.encode, names)))]
+        names = padded(self.names or (), self.n_columns)
+        lists = [names.strings]
         if self.ids:
             ids = [id or None for id in self.ids] + [None] * (len(names) - len(self.ids))
             lists.insert(0, pa.array(ids, pa.large_string()))
@@ -206,8 +213,7 @@ class Axis:
 
     def names_and_ids(self) -> Iterator[tuple[str, str]]:
         """An id that is not known is empty."""
-        names = for_every_column(self.names, self.n_columns) or []
-        return zip_longest(names, self.ids or (), fillvalue="")
+        return zip_longest(Names(self.keys[-1]), self.ids or (), fillvalue="")
 
     def missed_columns(self) -> Array:
         """Gives each label the column that stands for it wherever it is missed."""
@@ -217,11 +223,13 @@ class Axis:
 
     def to_json(self) -> dict[str, Any]:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        stored |= {key: stored[key].to_json() for key in _LISTS if stored[key] is not None}
         return stored | {"numbers": None if self.numbers is None else self.numbers.tolist()}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Axis:
         known = {each.name: stored[each.name] for each in fields(cls)}
+        known |= {key: Names.from_json(known[key]) for key in _LISTS if known[key] is not None}
         numbers = None if stored["numbers"] is None else np.array(stored["numbers"], np.int64)
         return replace(cls(**known), numbers=numbers)
 
@@ -252,24 +260,24 @@ def is_of_axis(subject: str, matrix: str) -> bool:
     return subject in (f"source_{kind}s", *(f"{kind}_{each}" for each in own))
 
 
-def for_every_column(texts: list[str] | None, n_columns: int) -> list[str] | None:
-    """Pads names or ids with a number for each column that widening has added."""
-    if not texts or n_columns > _MAX_LISTED_COLUMNS:
-        return texts
-    return texts + _at([], np.arange(len(texts), n_columns))
+def for_every_column(texts: Sequence[str] | None, n_columns: int) -> list[str] | None:
+    """Lists names or ids for a user, with a number for each column that widening has added."""
+    return None if texts is None else list(padded(texts, n_columns))
 
 
-def _at(texts: list[str], columns: Array) -> list[str]:
-    return [texts[column] if column < len(texts) else f"#{column}" for column in columns.tolist()]
+def padded(texts: Sequence[str], n_columns: int) -> Names:
+    """Does the same without a Python object for each."""
+    names = Names.of(texts)
+    return names.padded(n_columns) if names and n_columns <= _MAX_LISTED_COLUMNS else names
 
 
-def _encoded(categories: pa.Array) -> list[str] | str:
+def _encoded(categories: pa.Array) -> Any:
     if categories.type == pa.uint64():
         return base64.b64encode(numpy_view(categories, "uint64").astype("<u8").tobytes()).decode()
-    return list(categories.to_pylist())
+    return Names(categories).to_json()
 
 
-def _decoded(stored: list[str] | str) -> pa.Array:
+def _decoded(stored: Any) -> pa.Array:
     if isinstance(stored, str):
         return flat_array(np.frombuffer(base64.b64decode(stored), "<u8"))
-    return large_strings(list(map(str.encode, stored)))
+    return Names.from_json(stored).strings

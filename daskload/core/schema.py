@@ -86,6 +86,7 @@ class MatrixType(FieldType):
 
     def __str__(self) -> str:
         named = "" if self.names_checksum is None else f" with names {self.names_checksum:08x}"
+        named += " with a vocabulary" if self.has_categories else ""
         return f"matrix of {self.n_columns:,} {self.dtype}{named}"
 
 
@@ -200,6 +201,11 @@ _OPTIONAL_KEYS: dict[str, Any] = {
     "components": None,
 }
 _TYPE_NAMES = {kind: name for name, kind in FIELD_TYPES.items()}
+
+
+def has_vocabulary(type: FieldType) -> bool:
+    """Tells whether a field is a matrix whose columns are named by categories."""
+    return isinstance(type, MatrixType) and type.has_categories
 
 
 def field_as_json(field: Field) -> dict[str, Any]:

@@ -26,10 +26,10 @@ from daskload.core.builtin_fields import (
 )
 from daskload.core.display import card, progress_bar
 from daskload.core.gather import Block, Selection
-from daskload.core.meaning import Meaning, for_every_column
+from daskload.core.meaning import Meaning, for_every_column, padded
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.dataset.fields import FieldInfo, HasWidths, as_table, chosen, described
+from daskload.dataset.fields import FieldInfo, HasWidths, as_table, chosen, described, narrowed
 from daskload.dataset.filters import rows_where
 from daskload.dataset.like import HasMeaning, meaning_of, meaning_of_segment
 from daskload.dataset.random_access import RandomAccess, read_rows
@@ -106,8 +106,13 @@ class Dataset(HasWidths, HasMeaning):
 
         None if nothing is known of them. Of several sources, only columns that agree are kept.
         """
-        texts = {"name": self.feature_names, "id": self.feature_ids}
-        columns = {name: pa.array(each, pa.string()) for name, each in texts.items() if each}
+        axis = self._segment.axis(FEATURES)
+        texts = {"name": axis.names, "id": axis.ids}
+        columns = {
+            name: narrowed(padded(each, self.n_features).strings)
+            for name, each in texts.items()
+            if each
+        }
         table = self._segment.feature_table()
         if table is not None:
             table = feature_table.at(table, np.arange(self.n_features))
@@ -150,7 +155,8 @@ class Dataset(HasWidths, HasMeaning):
         """The fields that each row has besides its features and labels, as a mapping by name.
 
         Each has a `kind`: "number", "category", "text", "vector" or "matrix". It also has a
-        `dtype`, a `width` if it is a vector or a matrix, and `categories` if it is a category.
+        `dtype`, a `width` if it is a vector or a matrix, and `categories` if it is a category or
+        has a vocabulary.
         """
         return described(self._schema, self._segment.categories)
 

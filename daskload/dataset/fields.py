@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +21,38 @@ from daskload.core.builtin_fields import (
 )
 from daskload.core.categories import MAX_CATEGORIES
 from daskload.core.display import FieldMap
+from daskload.core.names import Names
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
-from daskload.core.schema import CategoryType, DenseType, Field, FieldType, MatrixType, Schema
+from daskload.core.schema import (
+    CategoryType,
+    DenseType,
+    Field,
+    FieldType,
+    MatrixType,
+    Schema,
+    has_vocabulary,
+)
 from daskload.dataset.view import View
 from daskload.storage.segment import Segment
 
 CategoriesOf = Callable[[str], pa.Array]
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+class _ListedWhenRead:
+    """A dataclass's field that takes `Names`, and makes a `list` of them when it is first read."""
+
+    def __set__(self, info: FieldInfo, names: Sequence[str] | None) -> None:
+        vars(info)["categories"] = names
+
+    def __get__(self, info: FieldInfo | None, _: type) -> list[str] | None:
+        if info is None:  # the dataclass asks for the default
+            return None
+        if isinstance(info._names, Names):
+            self.__set__(info, list(info._names))
+        return cast("list[str] | None", info._names)
+
+
+@dataclass(frozen=True, repr=False)
 class FieldInfo:
     """What one field holds.
 
@@ -37,17 +60,23 @@ class FieldInfo:
         kind: "number", "category", "text", "vector" or "matrix".
         dtype: Of its values. A category's is that of its codes, and text's is `object`.
         width: The columns of a vector or a matrix; else None.
-        categories: A category's strings, in the order of their codes; else None.
+        categories: A category's strings, in the order of their codes, or the vocabulary that names
+            a matrix's columns; else None.
     """
 
     kind: str
     dtype: np.dtype[Any]
     width: int | None = None
-    categories: list[str] | None = None
+    categories: _ListedWhenRead = _ListedWhenRead()
+
+    @property
+    def _names(self) -> Sequence[str] | None:
+        """The categories, without making a list of them."""
+        return cast("Sequence[str] | None", vars(self)["categories"])
 
     def __str__(self) -> str:
-        if self.categories is not None:
-            return f"category of {len(self.categories):,}: {reprlib.repr(self.categories)}"
+        if self._names is not None and self.kind == "category":
+            return f"category of {len(self._names):,}: {reprlib.repr(self._names[:7])}"
         width = "" if self.width is None else f"{self.width:,} "
         return "text" if self.kind == "text" else f"{self.kind} of {width}{self.dtype}"
 
@@ -55,17 +84,44 @@ class FieldInfo:
         return f"<{self}>"
 
 
-def described(schema: Schema, categories_of: CategoriesOf) -> FieldMap[FieldInfo]:
-    def info(name: str, type: FieldType) -> FieldInfo:
+class _Descriptions(Mapping[str, FieldInfo]):
+    """Describes a field when it is first looked up, since its categories may be long."""
+
+    def __init__(self, schema: Schema, categories_of: CategoriesOf) -> None:
+        self._schema, self._categories_of = schema, categories_of
+        self._known: dict[str, FieldInfo] = {}
+
+    def __getitem__(self, name: str) -> FieldInfo:
+        if name not in self._known:
+            self._known[name] = self._described(name, self._schema[name])
+        return self._known[name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._schema
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schema.names)
+
+    def __len__(self) -> int:
+        return len(self._schema.fields)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _described(self, name: str, type: FieldType) -> FieldInfo:
+        has_list = isinstance(type, CategoryType) or has_vocabulary(type)
+        names = Names(self._categories_of(name)) if has_list else None
         if isinstance(type, MatrixType):
-            return FieldInfo(type.kind, np.dtype(type.dtype), type.n_columns)
+            return FieldInfo(type.kind, np.dtype(type.dtype), type.n_columns, names)
         if isinstance(type, DenseType):
             return FieldInfo(type.kind, np.dtype(type.dtype), type.width)
         if isinstance(type, CategoryType):
-            return FieldInfo(type.kind, np.dtype("int64"), None, categories_of(name).to_pylist())
+            return FieldInfo(type.kind, np.dtype("int64"), None, names)
         return FieldInfo(type.kind, np.dtype(object))
 
-    return FieldMap({name: info(name, type) for name, type in schema.only(extra_names(schema))})
+
+def described(schema: Schema, categories_of: CategoriesOf) -> FieldMap[FieldInfo]:
+    return FieldMap(_Descriptions(schema.only(extra_names(schema)), categories_of))
 
 
 def n_labels_in(schema: Schema) -> int | None:
@@ -123,7 +179,7 @@ def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
                 )
         elif isinstance(column.type, CategoryType):
             codes = np.asarray(column.values, np.int32)
-            categories = _narrowed(categories_of(name))
+            categories = narrowed(categories_of(name))
             columns[name] = pa.DictionaryArray.from_arrays(
                 pa.array(codes, mask=codes < 0), categories, ordered=column.type.is_ordered
             )
@@ -136,7 +192,7 @@ def _plain(column: Column) -> pa.Array:
     """Converts a column of text, numbers, times or vectors to Arrow."""
     type = column.type
     if not isinstance(type, DenseType):
-        return _narrowed(strings_of(column))
+        return narrowed(strings_of(column))
     values = np.asarray(column.values).ravel()
     if type.is_time:
         time = pa.from_numpy_dtype(np.dtype(type.dtype))
@@ -146,7 +202,7 @@ def _plain(column: Column) -> pa.Array:
     return items if type.width is None else pa.FixedSizeListArray.from_arrays(items, type.width)
 
 
-def _narrowed(strings: pa.Array) -> pa.Array:
+def narrowed(strings: pa.Array) -> pa.Array:
     """Casts large strings to Arrow's usual strings, if they fit."""
     return strings.cast(pa.string()) if strings.nbytes < 2**31 else strings
 

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from isal import igzip
+
 from daskload.core.builtin_fields import MISSED_LABELS, ROW_NAME
 from daskload.core.compatibility import MismatchError
 from daskload.core.errors import DatasetError, InputError
@@ -86,7 +88,7 @@ def write_encoder(file: Location, meaning: Meaning, steps: Sequence[Step]) -> No
     }
     try:
         file.parent.make_folder()
-        file.write(gzip.compress(json.dumps(body).encode(), compresslevel=1, mtime=0))
+        file.write(igzip.compress(json.dumps(body).encode(), compresslevel=1, mtime=0))
     except StorageError as error:
         raise as_dataset_error(error) from None
 

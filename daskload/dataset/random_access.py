@@ -148,7 +148,7 @@ def read_rows(view: View, source_rows: Array, fields: Sequence[str]) -> Selectio
         read = segment.reader(fields, packed=True)
         return {group: take_rows(read(group), places[spans[group]]) for group in run}
 
-    segment.all_categories(fields)  # once, and not on every thread
+    segment.prepare(fields)  # once, and not on every thread
     # Picking is many small steps under the GIL, so threads would slow it.
     picks = ((g, segment.pick(g, places[span], ids[span], fields)) for g, span in spans.items())
     found = {group: rows for group, rows in picks if rows is not None}

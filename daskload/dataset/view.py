@@ -185,7 +185,7 @@ class View:
     ) -> Iterator[Result]:
         """Yields what `work` makes of each row group's rows, on this machine's threads."""
         segment = self.segment
-        segment.all_categories(fields)  # once, and not on every thread
+        segment.prepare(fields)  # once, and not on every thread
 
         def scan_run(run: list[int]) -> list[Result]:
             read = self.reader(fields)

@@ -10,7 +10,7 @@ so that no Python runs for a row.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ class ExportInfo(NamedTuple):
     schema: Schema  # of the fields that are exported
     n_source_rows: int
     totals: Totals
-    feature_names: list[str] | None
+    feature_names: Sequence[str] | None
     categories: Mapping[str, Any]
 
 

@@ -22,7 +22,7 @@ from daskload.core.arrays import MIB, Array, cut_by_size, offsets_of
 from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES, extra_names, matrix_names
 from daskload.core.categories import codes_in
-from daskload.core.meaning import for_every_column
+from daskload.core.meaning import padded
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.dataset.view import View, ViewPiece
@@ -112,7 +112,7 @@ def _outputs(segment: Segment, fields: list[str], settings: _Settings) -> list[O
         segment.schema.only(fields),
         segment.n_source_rows,
         settings.whole,
-        for_every_column(axis.names, axis.n_columns),
+        axis.names and padded(axis.names, axis.n_columns),
         _only(segment.all_categories(fields), settings.kept_codes),
     )
     return list(settings.writer.outputs(info)) if settings.writer.outputs else []

@@ -95,7 +95,7 @@ class RowSource:
         self._may_overrun = any(view.segment.longest_rows is None for view in self.views)
         self._list_groups()
         if self._is_joined or joined:
-            mixture._segment.all_categories(schema.names)  # once, and not in every worker
+            mixture._segment.prepare(schema.names)  # once, and not in every worker
         self._size_the_epoch(mixture, options)
         self._open_caches(options, across_processes)
         self._identities = tuple(identity_for_batches(view.segment) for view in self.views)

@@ -26,11 +26,11 @@ from daskload.storage.upgrade import as_format_2
 
 MANIFEST_NAME = "_manifest.json"
 FORMAT_VERSION = 3
-CATEGORIES = "categories"  # a side file's subject
+CATEGORIES = "categories"  # the side file that has every field's, up to format 2
 RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
 
 _OWN_FILE = re.compile(
-    r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}\.(json|arrows)"
+    r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}(\.json|(-\d+)?\.arrows)"
 )
 
 Origin = dict[str, Any]  # a dataset's sources and options, which show if a rerun has work
@@ -75,6 +75,15 @@ def addition_name(run_id: str, number: int) -> str:
 
 def side_file_name(run_id: str, subject: str, suffix: str = "json") -> str:
     return f"_{subject}-{run_id}.{suffix}"
+
+
+def categories_name(run_id: str, number: int) -> str:
+    """Names a file of one field's categories. The field's own name might not suit a file."""
+    return f"_{CATEGORIES}-{run_id}-{number}.arrows"
+
+
+def categories_subject(field: str) -> str:
+    return f"{CATEGORIES}/{field}"
 
 
 def is_data_file(name: str) -> bool:

@@ -26,6 +26,7 @@ from isal.isal_zlib import crc32
 from daskload.core.arrays import KIB, Array
 from daskload.core.errors import CorruptDatasetError, DatasetError
 from daskload.core.gather import confirmed, take_rows, unpacked
+from daskload.core.names import Names, decode_stream
 from daskload.core.packed_matrix import CHUNK_BYTES, Backing, PackedMatrix
 from daskload.core.rows import Column, Rows
 from daskload.core.schema import MatrixType, Schema
@@ -45,7 +46,6 @@ from daskload.storage.parquet.encodings import decode_integers
 from daskload.storage.parquet.fields import decode_field, n_pages
 from daskload.storage.parquet.matrices import is_in_place, open_matrix, open_unindexed
 from daskload.storage.parquet.pages import MOST_HEADER_BYTES, StoredPage, pages_in
-from daskload.storage.string_lists import decode_stream
 from daskload.storage.upgrade import read_format_2_rows
 
 _SIZES, _IDS, _FIRST_FIELD = range(3)
@@ -314,7 +314,7 @@ class Files:
             if crc32(data) != side.crc32:
                 raise ValueError("its checksum does not match")
             if side.name.endswith(".arrows"):
-                return decode_stream(data).to_pylist()
+                return Names(decode_stream(data))
             return json.loads(data)
 
     @contextmanager

@@ -22,7 +22,7 @@ from daskload.core.meaning import AppliedStep, Axis, Meaning
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.core.schema import CategoryType, Schema
+from daskload.core.schema import CategoryType, Schema, has_vocabulary
 from daskload.core.system import available_cores
 from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
@@ -99,7 +99,10 @@ class Segment(ABC):
 
     @abstractmethod
     def categories(self, field: str) -> pa.Array:
-        """Lists a field's categories as large strings, in the order of their codes."""
+        """Lists a field's categories as large strings, in the order of their codes.
+
+        Those of a matrix with a vocabulary are the names of its columns.
+        """
 
     @abstractmethod
     def side_file(self, subject: str) -> Any:
@@ -206,6 +209,10 @@ class Segment(ABC):
         """Gives a field's bounds in each group, where they are known without reading it."""
         return [None] * len(self.group_rows)
 
+    def categories_digest(self, field: str) -> int | None:
+        """Gives a checksum of a field's categories, if that is known without reading them."""
+        return None
+
     def label_ranges(self, groups: Sequence[int]) -> list[tuple[Any, Any]]:
         """Gives the least and the greatest label in each run of these groups, if footers tell."""
         return []
@@ -215,6 +222,11 @@ class Segment(ABC):
     children: Sequence[Member] = ()  # what it is made of directly, which may have children too
     fixed_categories: Mapping[str, pa.Array] = {}  # by field: a list that replaces its children's
     patterns: Sequence[Location] = ()  # the globs that found its members
+
+    def prepare(self, fields: Sequence[str]) -> None:
+        """Reads now what all readers of these fields will need, so that each need not."""
+        for _, child in self.children:
+            child.prepare([field for field in fields if field in child.schema])
 
     @property
     def unrecoded(self) -> Segment:
@@ -267,6 +279,10 @@ class Segment(ABC):
         names = (name for name in fields if isinstance(self.schema[name], CategoryType))
         return {name: self.categories(name) for name in names}
 
+    def vocabularies(self, fields: Sequence[str]) -> dict[str, pa.Array]:
+        """Lists the columns' names of each matrix field among these that has a vocabulary."""
+        return {name: self.categories(name) for name in fields if has_vocabulary(self.schema[name])}
+
     def axis(self, field: str) -> Axis:
         """Describes the columns of the features or of the labels."""
         return self._axis(field, self.side_file)
@@ -281,7 +297,7 @@ class Segment(ABC):
             self._axis(FEATURES, side_file),
             self._axis(LABELS, side_file),
             tuple(map(AppliedStep.of, steps)),
-            self.all_categories(fields),
+            self.all_categories(fields) | self.vocabularies(fields),
         )
 
     def _axis(self, field: str, side_file: Callable[[str], Any]) -> Axis:

@@ -17,13 +17,14 @@ from daskload.core.builtin_fields import FEATURES, ROW_NAME
 from daskload.core.digests import digest
 from daskload.core.errors import DatasetError
 from daskload.core.gather import take_rows
+from daskload.core.names import Names
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
-from daskload.core.rows import Column, Rows, large_strings
+from daskload.core.rows import Column, Rows
 from daskload.core.schema import MatrixType, Schema
 from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
-from daskload.storage.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part
+from daskload.storage.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part, categories_subject
 from daskload.storage.parts import Files, Parts
 from daskload.storage.segment import Reader, Segment, SourceStamp
 from daskload.storage.verify import refuse_stray_parts, verify_layer
@@ -52,7 +53,7 @@ class StoredSegment(Segment):
         self.group_bytes = 8 * self.group_rows + first.decoded_bytes(first.schema.names)
         if not first.is_format_1:
             self.longest_rows = np.array([group.longest_row for group in first.groups], np.int64)
-        self._categories: dict[int, dict[str, pa.Array]] = {}
+        self._categories: dict[str, pa.Array] = {}
 
     @classmethod
     def open(cls, folder: Location) -> StoredSegment:
@@ -105,13 +106,25 @@ class StoredSegment(Segment):
         return "".join(f"+{self.manifest.writes[number].id}" for number in added)
 
     def categories(self, field: str) -> pa.Array:
+        if field not in self._categories:
+            self._categories |= self._read_categories(field)
+        return self._categories[field]
+
+    def categories_digest(self, field: str) -> int | None:
+        side_files = self.manifest.writes[self._layer_of[field]].side_files
+        side = side_files.get(categories_subject(field))
+        return side.crc32 if side else None
+
+    def _read_categories(self, field: str) -> dict[str, pa.Array]:
+        """Reads a field's list. Up to format 2, those of the same write come with it."""
         number = self._layer_of[field]
-        if number not in self._categories:
-            lists = self.files.read_side_file(self.manifest.writes[number].side_files[CATEGORIES])
-            self._categories[number] = {
-                name: large_strings(list(map(str.encode, texts))) for name, texts in lists.items()
-            }
-        return self._categories[number][field]
+        side_files = self.manifest.writes[number].side_files
+        if CATEGORIES not in side_files:
+            return {field: self.files.read_side_file(side_files[categories_subject(field)]).strings}
+        lists = self.files.read_side_file(side_files[CATEGORIES])
+        return {
+            n: Names.of(texts).strings for n, texts in lists.items() if self._layer_of[n] == number
+        }
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> StoredSegment:
         groups = list(groups)

@@ -9,29 +9,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from daskload.core.arrays import chunks_of
+from daskload.core.names import STREAM_SCHEMA, decode_stream, encode_stream
 
-_SCHEMA = pa.schema([pa.field("string", pa.large_string(), nullable=False)])
+__all__ = ["decode_stream", "encode_batches", "stream_of"]
+
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def encode_batches(strings: pa.Array) -> bytes:
     """Encodes some consecutive strings of a list."""
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(sink, _SCHEMA, options=options) as writer:
-        for span in chunks_of(len(strings)):
-            writer.write_batch(pa.record_batch([strings[span]], _SCHEMA))
-    return bytes(sink.getvalue()[_SCHEMA.serialize().size : -len(_END_OF_STREAM)])
+    return bytes(encode_stream(strings)[STREAM_SCHEMA.serialize().size : -len(_END_OF_STREAM)])
 
 
 def stream_of(batches: Iterable[Any]) -> list[Any]:
     """Lists the pieces of a whole file, given what `encode_batches` made."""
-    return [_SCHEMA.serialize().to_pybytes(), *batches, _END_OF_STREAM]
-
-
-def decode_stream(data: Any) -> pa.Array:
-    """Raises ValueError or OSError if the stream is damaged."""
-    strings = pa.ipc.open_stream(data).read_all().column(0).combine_chunks()
-    strings.validate(full=True)
-    return strings
+    return [STREAM_SCHEMA.serialize().to_pybytes(), *batches, _END_OF_STREAM]

@@ -11,6 +11,7 @@ import pyarrow as pa
 from daskload.core.arrays import offsets_of
 from daskload.core.builtin_fields import ROW_ID, column_names
 from daskload.core.errors import DatasetError
+from daskload.core.names import Names
 from daskload.core.rows import Column, Csr, numpy_view, strings_of
 from daskload.core.schema import DenseType, Field
 from daskload.core.threads import in_parallel
@@ -23,11 +24,13 @@ from daskload.storage.segment import Segment
 
 def verify_layer(segment: Segment, write: Manifest | Addition, layer: Parts) -> Iterator[int]:
     """Checks the files of one write. Yields the number of rows in each part that passes."""
-    sides = {
-        subject: layer.files.read_side_file(side) for subject, side in write.side_files.items()
-    }
-    lists = sides.get(CATEGORIES, {})
-    categories = {name: pa.array(texts, pa.large_string()) for name, texts in lists.items()}
+    categories: dict[str, pa.Array] = {}
+    for subject, side in write.side_files.items():
+        content = layer.files.read_side_file(side)
+        if subject == CATEGORIES:
+            categories |= {name: Names.of(texts).strings for name, texts in content.items()}
+        elif subject.startswith(CATEGORIES):
+            categories[subject.partition("/")[2]] = content.strings
     firsts = offsets_of([len(part.row_groups) for part in layer.parts])[:-1].tolist()
     check = partial(_verify_part, segment, layer, categories)
     return in_parallel(check, zip(layer.parts, firsts, strict=True), segment.default_threads)

@@ -11,14 +11,16 @@ from isal.isal_zlib import crc32
 from daskload.core.arrays import GIB, KIB, MIB, Array, cut_by_size
 from daskload.core.builtin_fields import ROW_ID
 from daskload.core.errors import InputError
+from daskload.core.names import Names
 from daskload.core.rows import Csr, Rows
 from daskload.storage.destination import Run
 from daskload.storage.manifest import (
-    CATEGORIES,
     Extent,
     Part,
     RowGroup,
     SideFile,
+    categories_name,
+    categories_subject,
     part_name,
     side_file_name,
 )
@@ -28,11 +30,12 @@ from daskload.storage.parquet.footer import MAGIC, EncodedGroup, encode_footer, 
 from daskload.storage.parquet.matrices import encode_matrix
 from daskload.storage.parquet.pages import ColumnChunk, Page, index_page
 from daskload.storage.parts import chunk_checksums
-from daskload.storage.string_lists import stream_of
+from daskload.storage.string_lists import encode_batches, stream_of
 
 ROW_GROUP_BYTES = 4 * MIB
 MAX_ROW_GROUP_BYTES = GIB  # a page states its size in 31 bits
 _INDEX_SHARE = 0.2  # of a row group. Rows that would need more are so short that they decode fast.
+_LISTS_OF_NAMES = "feature_names", "feature_ids", "label_names"  # side files
 
 Categories = Mapping[str, pa.Array]
 _Pieces = Sequence[Page | ColumnChunk]  # of an extent
@@ -72,24 +75,33 @@ def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Catego
 
 
 def write_side_file(run: Run, subject: str, content: Any) -> SideFile:
-    name, data = side_file_name(run.id, subject), json.dumps(content).encode()
-    run.write(run.aside(name), data)
-    return SideFile(name, crc32(data))
+    """Writes names as an Arrow stream, and anything else as JSON."""
+    if subject in _LISTS_OF_NAMES:
+        return write_string_list(run, subject, [encode_batches(Names.of(content).strings)])
+    return _write(run, side_file_name(run.id, subject), [json.dumps(content).encode()])
 
 
 def write_string_list(run: Run, subject: str, batches: Iterable[bytes]) -> SideFile:
     """Writes a side file of strings, from what `encode_batches` has made of them."""
-    name, pieces = side_file_name(run.id, subject, "arrows"), stream_of(batches)
+    return _write(run, side_file_name(run.id, subject, "arrows"), stream_of(batches))
+
+
+def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:
+    """Writes a side file for each field, and lists them by subject."""
+    return {
+        categories_subject(field): _write(
+            run, categories_name(run.id, number), stream_of([encode_batches(strings)])
+        )
+        for number, (field, strings) in enumerate(categories.items())
+    }
+
+
+def _write(run: Run, name: str, pieces: Sequence[Any]) -> SideFile:
     run.write(run.aside(name), *pieces)
     checksum = 0
     for piece in pieces:
         checksum = crc32(piece, checksum)
     return SideFile(name, checksum)
-
-
-def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:
-    lists = {name: strings.to_pylist() for name, strings in categories.items()}
-    return {CATEGORIES: write_side_file(run, CATEGORIES, lists)} if lists else {}
 
 
 def _extents(block: Rows, sizes: Array, categories: Categories) -> list[_Pieces]:

@@ -85,7 +85,7 @@ class SparseDataset(DescribesBatches, torch.utils.data.Dataset[SparseBatch]):
         self._rows = RandomAccess(view, names, cached, maps_parts=cache in (None, "memory"))
         self._identities = (identity_for_batches(view.segment),)
         self._transform = checked_transform(transform)
-        view.segment.all_categories(names)  # these two once, and not in every worker
+        view.segment.prepare(names)  # these two once, and not in every worker
         self._batch(np.empty(0, np.int64))
 
     def __len__(self) -> int:

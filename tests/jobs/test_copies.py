@@ -5,6 +5,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
@@ -53,6 +54,9 @@ def test_a_copy_has_no_category_of_the_rows_left_out(people, tmp_path, way):
     else:
         copy = daskload.save(view if way == "save" else daskload.concat([view]), tmp_path)
     assert not [file for file in tmp_path.glob("*.json") if b"secret" in file.read_bytes()]
+    lists = [pa.ipc.open_stream(file).read_all() for file in tmp_path.glob("*.arrows")]
+    assert lists
+    assert "secret" not in str([each.to_pydict() for each in lists])
     dictionaries = pq.read_table(tmp_path, read_dictionary=["mail"])["mail"].chunks
     assert "secret" not in str([chunk.dictionary.to_pylist() for chunk in dictionaries])
     assert copy.table("mail")["mail"].to_pylist() == view.table("mail")["mail"].to_pylist()

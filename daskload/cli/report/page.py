@@ -13,6 +13,8 @@ import numpy as np
 
 from daskload.cli.report import plots
 from daskload.core.arrays import Array
+from daskload.core.builtin_fields import FEATURES, LABELS
+from daskload.core.meaning import Axis, padded
 from daskload.core.rows import Column
 from daskload.core.schema import CategoryType, DenseType
 from daskload.dataset.dataset import Dataset, members_of
@@ -28,11 +30,11 @@ _N_LISTED = 8
 
 def render(dataset: Dataset, stats: Stats) -> str:
     figures = [
-        _frequencies("Feature", stats.feature_counts, dataset.feature_names),
+        _frequencies("Feature", stats.feature_counts, dataset._segment.axis(FEATURES)),
         _figure("Row lengths", _row_lengths(stats.row_length_counts)),
     ]
     if stats.label_counts is not None:
-        figures.insert(0, _frequencies("Label", stats.label_counts, dataset.label_names))
+        figures.insert(0, _frequencies("Label", stats.label_counts, dataset._segment.axis(LABELS)))
     fields = "".join(_field(dataset, name) for name in dataset.fields)
     members = _pairs(members_of(dataset._view))
     return Template(
@@ -57,7 +59,9 @@ def _figure(title: str, plot: str, *notes: str) -> str:
     return f"<figure><h3>{escape(title)}</h3>{plot}{paragraphs}</figure>"
 
 
-def _frequencies(kind: str, counts: Array, names: list[str] | None) -> str:
+def _frequencies(kind: str, counts: Array, axis: Axis) -> str:
+    names = axis.names and padded(axis.names, axis.n_columns)
+
     def listed(heading: str, columns: Iterable[int]) -> str:
         items = [f"{names[n] if names else f'#{n}'} ({counts[n]:,})" for n in columns]
         return f"{heading}: {', '.join(items)}" if items else ""

@@ -149,8 +149,7 @@ class ParquetSegment(Segment):
         return ParquetSegment(table, [self._slices[group] for group in groups])
 
     def side_file(self, subject: str) -> Any:
-        content = self._table.side_files.get(subject)
-        return list(content) if isinstance(content, list) else content  # the caller may change it
+        return self._table.side_files.get(subject)
 
     @cached_property
     def side_digests(self) -> Mapping[str, int]:
