@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from operator import methodcaller
 from typing import Any
@@ -30,13 +31,27 @@ from daskload.core.compatibility import (
     type_difference,
 )
 from daskload.core.meaning import Meaning
-from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+from daskload.core.schema import (
+    CategoryType,
+    DenseType,
+    FieldType,
+    MatrixType,
+    Schema,
+    has_vocabulary,
+)
 from daskload.core.threads import in_parallel
 from daskload.dataset.concatenation import PARALLEL_MEMBERS, Concatenation
+from daskload.dataset.vocabularies import (
+    NAMES_SUBJECTS,
+    UnitedVocabulary,
+    united_field,
+    united_vocabularies,
+)
 from daskload.storage.location import Location
+from daskload.storage.manifest import CATEGORIES
 from daskload.storage.segment import Member, Segment
 
-_NOT_OF_COLUMNS = ("rows", "categories", "feature_table", "provenance")  # side files
+_NOT_OF_COLUMNS = ("rows", CATEGORIES, "feature_table", "provenance")  # side files
 
 logger = logging.getLogger("daskload")
 
@@ -62,7 +77,8 @@ def one_after_another(
     is_mixture: bool = False,
 ) -> Concatenation:
     """Makes the concatenation whose children are just these, if they mean the same."""
-    _require_same_meaning(segments, is_mixture=is_mixture)
+    united = united_vocabularies(segments)
+    _require_same_meaning(segments, united, is_mixture=is_mixture)
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
         bare = next(segment for segment in segments if LABELS not in segment.schema)
@@ -70,7 +86,7 @@ def one_after_another(
     types = [(name, _common_type(segments, name, name in categories)) for name in names]
     if LABELS in names and any(MISSED_LABELS in segment.schema for segment in segments):
         types.append((MISSED_LABELS, MISSED_TYPE))
-    schema = Schema.of(types)
+    schema, united = _with_vocabularies(segments, Schema.of(types), united)
 
     known = [name for name, type in schema if isinstance(type, CategoryType)]
     if unknown := [name for name in categories if name not in known]:
@@ -84,7 +100,7 @@ def one_after_another(
         if len(segments) > 1:
             name += f" and {len(segments) - 1:,} more"
     children = list(map(Member, first_rows, segments))
-    return Concatenation(children, schema, categories, name, patterns)
+    return Concatenation(children, schema, categories, name, patterns, united)
 
 
 def with_every_field(segment: Segment) -> Segment:
@@ -101,7 +117,10 @@ def with_every_field(segment: Segment) -> Segment:
                 types[field] = _common_type(holders, field)
                 _require_a_null(whole, field, types[field])
         schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
-        return Concatenation(children, schema, whole.fixed_categories, whole.name, whole.patterns)
+        segments = [child for _, child in children]
+        schema, united = _with_vocabularies(segments, schema, _united_in(whole))
+        fixed = whole.fixed_categories
+        return Concatenation(children, schema, fixed, whole.name, whole.patterns, united)
 
     return segment.under_recoding(widened)
 
@@ -121,6 +140,25 @@ def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
         return concatenated(children, fixed, whole.name, whole.patterns)
 
     return segment.under_recoding(rebuilt)
+
+
+def _with_vocabularies(
+    segments: Sequence[Segment], schema: Schema, known: Mapping[str, UnitedVocabulary]
+) -> tuple[Schema, dict[str, UnitedVocabulary]]:
+    """Unites the fields' vocabularies, besides those `known`, and widens their matrices to fit."""
+    united = {}
+    types = dict(schema)
+    for field in schema.names:
+        vocabulary = known.get(field) or united_field(segments, field)
+        if vocabulary is not None:
+            united[field] = vocabulary
+            types[field] = replace(schema.matrix(field), n_columns=len(vocabulary.names))
+    return Schema.of(types.items()), united
+
+
+def _united_in(segment: Segment) -> Mapping[str, UnitedVocabulary]:
+    assert isinstance(segment, Concatenation)
+    return segment.united_vocabularies
 
 
 def _only_joins(segment: Segment) -> bool:
@@ -152,7 +190,8 @@ def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
     both = {**fixed}
     for field, strings in segment.fixed_categories.items():
         both[field] = strings.filter(codes_of(strings, fixed.get(field, strings)) >= 0)
-    return Concatenation(segment.children, segment.schema, both, segment.name)
+    united = _united_in(segment)
+    return Concatenation(segment.children, segment.schema, both, segment.name, united=united)
 
 
 def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
@@ -179,8 +218,9 @@ def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False
     holder = segments[0]  # the one that a refusal names as having the common type so far
     common = _type_of(holder, field)
     for segment in segments[1:]:
-        found = common_type(common, _type_of(segment, field))
-        if found is None:
+        own = _type_of(segment, field)
+        found = common_type(common, own)
+        if found is None or has_vocabulary(own) != has_vocabulary(common):
             difference = type_difference(field, holder.schema[field], segment.schema[field])
             raise difference.error(segment.name, holder.name)
         if found != common:
@@ -207,21 +247,28 @@ def _type_of(segment: Segment, field: str) -> FieldType:
     return replace(type, names_checksum=None) if is_compared else type  # type: ignore[call-arg]
 
 
-def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> None:
+def _require_same_meaning(
+    segments: Sequence[Segment], united: Collection[str], *, is_mixture: bool
+) -> None:
     """Raises MismatchError unless the segments' columns and steps are compatible.
 
-    Side files are fetched only where their checksums, which manifests hold, differ.
+    Side files are fetched only where their checksums, which manifests hold, differ. The names
+    of the matrices in `united` may differ.
     """
+    ignored = {*_NOT_OF_COLUMNS, *(NAMES_SUBJECTS[matrix] for matrix in united)}
     distinct: dict[Any, Segment] = {}
     for segment in segments:
-        sides = sorted(s for s in segment.side_digests.items() if s[0] not in _NOT_OF_COLUMNS)
-        widths = [segment.schema.matrix(name).n_columns for name in matrix_names(segment.schema)]
+        digests = segment.side_digests.items()
+        sides = sorted(side for side in digests if side[0].partition("/")[0] not in ignored)
+        matrices = [name for name in matrix_names(segment.schema) if name not in united]
+        widths = [segment.schema.matrix(name).n_columns for name in matrices]
         distinct.setdefault((*sides, *widths), segment)
     if len(segments) > 1 and "steps" in segments[0].side_digests:
         _warn_of_lambdas(segments[0].meaning())
     if len(distinct) == 1:
         return
-    meanings = list(in_parallel(methodcaller("meaning"), distinct.values(), PARALLEL_MEMBERS))
+    read = partial(_meaning_besides, united)
+    meanings = list(in_parallel(read, distinct.values(), PARALLEL_MEMBERS))
     # One without names agrees with two whose names differ. To compare each with the first of every
     # kind is as good as with all.
     models: dict[tuple[bool, ...], Meaning] = {}
@@ -239,6 +286,13 @@ def _require_same_meaning(segments: Sequence[Segment], *, is_mixture: bool) -> N
             other = replace(other, steps=model.steps)
         if found := differences(model, other):
             raise found[0].error(other.name, model.name, is_joining=True)
+
+
+def _meaning_besides(united: Collection[str], segment: Segment) -> Meaning:
+    meaning = segment.meaning()
+    for matrix in united:
+        meaning = meaning.with_axis(matrix, replace(meaning.axis(matrix), n_columns=0, names=None))
+    return meaning
 
 
 def _has_old_steps(meaning: Meaning) -> bool:

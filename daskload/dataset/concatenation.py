@@ -1,8 +1,8 @@
 """Joins segments one after another, as one. Their row ids and their row groups run on.
 
 A member's rows are adapted as they are read: its matrices get the common width, its numbers the
-common dtype, and its categories the common codes. A field that it lacks is null.
-`common_schema.py` checks that members fit, and works out those common types.
+common dtype, its categories the common codes, and its words the common columns. A field that it
+lacks is null. `common_schema.py` checks that members fit, and works out those common types.
 """
 
 from __future__ import annotations
@@ -20,15 +20,18 @@ import pyarrow as pa
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.casting import cast
 from daskload.core.categories import Union, distinct_files
+from daskload.core.column_moves import moved
 from daskload.core.digests import digest
 from daskload.core.errors import DatasetError
 from daskload.core.feature_table import agreeing_columns
 from daskload.core.gather import unpacked
+from daskload.core.names import Names
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
-from daskload.core.rows import Column, Rows
+from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import CategoryType, MatrixType, Schema
 from daskload.core.threads import in_parallel
+from daskload.dataset.vocabularies import NAMES_SUBJECTS, UnitedVocabulary
 from daskload.storage.location import Location
 from daskload.storage.segment import Bounds, Member, Reader, Segment
 
@@ -45,8 +48,13 @@ class Concatenation(Segment):
         categories: Mapping[str, pa.Array],
         name: str,
         patterns: Sequence[Location] = (),
+        united: Mapping[str, UnitedVocabulary] | None = None,
     ) -> None:
-        """`children` may be concatenations themselves. `categories` are those the user fixed."""
+        """`children` may be concatenations themselves. `categories` are those the user fixed.
+
+        `united` has the matrices whose vocabularies differ among the children.
+        """
+        self.united_vocabularies = united or {}
         self.children = children
         self.schema = schema
         self.fixed_categories = categories
@@ -64,6 +72,7 @@ class Concatenation(Segment):
         self.group_runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.reader_bytes = max(segment.reader_bytes for segment in segments)
         self._unions: dict[str, Union] = {}
+        self._digests: dict[str, int | None] = {}
 
     @cached_property
     def id(self) -> str:  # type: ignore[override]
@@ -88,7 +97,9 @@ class Concatenation(Segment):
     def mapped(self, group: int, fields: Sequence[str]) -> dict[str, PackedMatrix] | None:
         number, inner = self._locate(group)
         is_held = len(self.held(number, fields)) == len(fields)
-        matrices = self._segments[number].mapped(inner, fields) if is_held else None
+        if not is_held or any(self._places(number, field) is not None for field in fields):
+            return None
+        matrices = self._segments[number].mapped(inner, fields)
         if matrices is None:
             return None
         types = {name: self.schema.matrix(name) for name in fields}
@@ -137,7 +148,28 @@ class Concatenation(Segment):
         return f"+{digest(repr(versions))}" if any(versions) else ""
 
     def categories(self, field: str) -> pa.Array:
+        if field in self.united_vocabularies:
+            return self.united_vocabularies[field].names.strings
+        if isinstance(self.schema[field], MatrixType) or self._keeps_codes(field):
+            return next(each for each in self._segments if field in each.schema).categories(field)
         return self._union(field).categories
+
+    def categories_digest(self, field: str) -> int | None:
+        if field not in self._digests:
+            type = self.schema[field]
+            names_files = isinstance(type, CategoryType) and type.names_files
+            digests = {
+                s.categories_digest(field) if field in s.schema else None for s in self._segments
+            }
+            is_shared = len(digests) == 1 and not names_files and field not in self.fixed_categories
+            self._digests[field] = digests.pop() if is_shared else None
+        return self._digests[field]
+
+    def prepare(self, fields: Sequence[str]) -> None:
+        super().prepare(fields)
+        for field in fields:
+            if isinstance(self.schema[field], CategoryType) and not self._keeps_codes(field):
+                self._union(field)
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
         inner = self._groups_by_child(groups)
@@ -148,15 +180,22 @@ class Concatenation(Segment):
             )
             for number, some in inner.items()
         ]
-        narrowed = Concatenation(children, self.schema.only(fields), {}, self.name)
+        united = {  # a task needs no names
+            field: UnitedVocabulary(Names.of([]), [each.places[number] for number in inner])
+            for field, each in self.united_vocabularies.items()
+            if field in fields
+        }
+        narrowed = Concatenation(children, self.schema.only(fields), {}, self.name, united=united)
         for field, type in narrowed.schema:
-            if isinstance(type, CategoryType):
+            if isinstance(type, CategoryType) and not self._keeps_codes(field):
                 categories, codes = self._union(field)
                 narrowed._unions[field] = Union(categories, [codes[number] for number in inner])
         return narrowed
 
     def side_file(self, subject: str) -> Any:
         """Reads it from the child that knows most. They agree, except that some may lack names."""
+        if subject in self._united_names:
+            return self._united_names[subject]
         kind = "label" if "label" in subject else "feature"
         telling = max(
             self._segments,
@@ -166,7 +205,14 @@ class Concatenation(Segment):
 
     @cached_property
     def side_digests(self) -> Mapping[str, int]:
-        return {s: crc for each in self._segments[::-1] for s, crc in each.side_digests.items()}
+        digests = {s: crc for each in self._segments[::-1] for s, crc in each.side_digests.items()}
+        return digests | {subject: names.checksum for subject, names in self._united_names.items()}
+
+    @property
+    def _united_names(self) -> dict[str, Names]:
+        """The side files that take the place of the children's."""
+        united = self.united_vocabularies
+        return {subject: united[m].names for m, subject in NAMES_SUBJECTS.items() if m in united}
 
     @property
     def recipe(self) -> Mapping[str, Any]:
@@ -246,19 +292,35 @@ class Concatenation(Segment):
     def _adapted_column(self, number: int, field: str, column: Column, n_rows: int) -> Column:
         type = self.schema[field]
         if isinstance(type, CategoryType):
+            if self._keeps_codes(field):
+                return replace(column, type=type)
             return Column(type, None, None, self._union(field).codes[number][column.values])
+        places = self._places(number, field)
         if isinstance(column, PackedMatrix) and isinstance(type, MatrixType):
-            if column.can_pass_as(type):
+            if places is None and column.can_pass_as(type):
                 return replace(column, type=type)
             column = unpacked(column, n_rows)
         try:
-            return cast(column, type)
+            column = cast(column, type)
         except ValueError:
             raise DatasetError(
                 f"The field {field!r} is a {column.type} in {self._segments[number].name}, and has "
                 f"a value that would change in the members' common type, a {type}. Store it with "
                 "one type in all of them."
             ) from None
+        if places is None:
+            return column
+        assert isinstance(column, Csr)
+        return moved(column, places, column.type)
+
+    def _places(self, number: int, field: str) -> Array | None:
+        """Gives where a child's columns of a matrix go; None if they keep their numbers."""
+        united = self.united_vocabularies.get(field)
+        return None if united is None else united.places[number]
+
+    def _keeps_codes(self, field: str) -> bool:
+        """Tells whether all children have the same categories, which then need not be read."""
+        return field not in self._unions and self.categories_digest(field) is not None
 
     def _union(self, field: str) -> Union:
         """Unites the children's categories of a field, and maps each one's codes to the result."""

@@ -42,6 +42,7 @@ def concat(
 
     Each member's row ids continue from where the last member's ended. The result has the fields
     that every member has. A category field has the first member's categories, then each new one.
+    So has a vocabulary that was found in the data: of words, of text labels or of a field.
 
     Columns without names take the greatest width, and numbers take a type that holds them all.
 

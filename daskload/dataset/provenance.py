@@ -24,10 +24,12 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
+from daskload.core.builtin_fields import LABELS
 from daskload.core.categories import CategoryOrder, codes_of, order_of, without_placeholders
 from daskload.core.digests import digest
 from daskload.core.threads import in_parallel
 from daskload.dataset.concatenation import PARALLEL_MEMBERS
+from daskload.dataset.vocabularies import were_found
 from daskload.storage.segment import Segment, SourceStamp
 
 PROVENANCE = "provenance"  # a side file's subject
@@ -44,7 +46,7 @@ class Original(NamedTuple):
 
     id: str
     n_source_rows: int
-    # The order of its own codes, for the category fields that were copied.
+    # The order of its own codes, for the category fields that were copied and for text labels.
     category_orders: dict[str, CategoryOrder]
     fixed_fields: Sequence[str] = ()  # whose categories the user listed for the copy
     merged_fields: Sequence[str] = ()  # those of them in which that made some values null
@@ -121,10 +123,14 @@ def provenance_of_copy(source: Segment, kept: Mapping[str, pa.Array]) -> list[di
         merged = {
             field for field in fields if field in fixed and _loses_values(source, member, field)
         }
+        label_orders = _label_orders(member, originals)
         marks = [marks for _, marks in marks_of(member, with_contents=True)]
         for number, original in enumerate(originals):
+            own_orders = {name: _only(orders[name][number], kept[name]) for name in fields}
+            if label_orders:
+                own_orders[LABELS] = label_orders[number]
             copied = original._replace(
-                category_orders={name: _only(orders[name][number], kept[name]) for name in fields},
+                category_orders=own_orders,
                 fixed_fields=sorted(fixed.union(original.fixed_fields)),
                 merged_fields=sorted(merged.union(original.merged_fields)),
             )
@@ -193,6 +199,15 @@ def _loses_values(source: Segment, member: Segment, field: str) -> bool:
 def _orders(member: Segment, originals: list[Original], field: str) -> list[CategoryOrder]:
     recorded = [original.category_orders.get(field) for original in originals]
     own = order_of(member.categories(field)) if None in recorded else []
+    return [own if order is None else order for order in recorded]
+
+
+def _label_orders(member: Segment, originals: list[Original]) -> list[CategoryOrder]:
+    """Gives the order of each original's text labels, which a concatenation may number anew."""
+    if not were_found(member.recipe, LABELS) or "label_names" not in member.side_digests:
+        return []
+    recorded = [original.category_orders.get(LABELS) for original in originals]
+    own = order_of(member.axis(LABELS).keys[-1]) if None in recorded else []
     return [own if order is None else order for order in recorded]
 
 

@@ -5,7 +5,6 @@ A `Recoding` does that to rows in memory, and a `Recoded` segment as its rows ar
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,16 +18,25 @@ from daskload.core import feature_table
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, extra_names, matrix_names
 from daskload.core.casting import rounded
-from daskload.core.categories import as_known, codes_of, without_placeholders
+from daskload.core.categories import as_known, codes_of, is_placeholder, without_placeholders
 from daskload.core.column_moves import MISSED_TYPE, cut, moved, with_labels
 from daskload.core.compatibility import MismatchError, differences, is_layer, match
 from daskload.core.digests import checksum, digest
 from daskload.core.gather import unpacked
 from daskload.core.meaning import Axis, Meaning, is_of_axis
+from daskload.core.names import Names
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.rows import Column, Csr, Rows
-from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+from daskload.core.schema import (
+    CategoryType,
+    DenseType,
+    FieldType,
+    MatrixType,
+    Schema,
+    has_vocabulary,
+)
 from daskload.dataset.concatenation import Concatenation
+from daskload.dataset.vocabularies import were_found
 from daskload.storage.segment import Member, Segment
 
 logger = logging.getLogger("daskload")
@@ -103,6 +111,10 @@ class Recoding:
                 places[name] = places[FEATURES]
                 width, checksum = target.features.n_columns, target.features.names_checksum
                 wanted = replace(wanted, n_columns=width, names_checksum=checksum)  # type: ignore[call-arg]
+            if has_vocabulary(own) and name in source.categories and name in target.categories:
+                found = _columns_among(source.categories[name], target.categories[name])
+                if found is not None:
+                    places[name] = found
             origins = _origins(own, wanted)
             if origins is not None:
                 places[name] = origins
@@ -201,18 +213,21 @@ class Recoded(_Recodes):
     def __init__(self, source: Segment, target: Meaning, recoding: Recoding | None = None) -> None:
         self.source = source
         self._target = target
-        self._recoding = recoding or Recoding.between(
-            replace(source.meaning(), recipe=source.recipe), target
-        )
+        self._recoding = recoding or Recoding.between(_meaning_beside(source, target), target)
         schema = self._recoding.schema
         fixed = {}
         for name, strings in target.categories.items():
-            if name not in source.schema:
+            if name not in source.schema or not isinstance(schema[name], CategoryType):
                 continue
             if source.schema[name] != schema[name] or not strings.equals(source.categories(name)):
                 fixed[name] = strings
         super().__init__([Member(0, source)], schema, fixed, source.name, source.patterns)
         self._side_files = target.side_files(source.schema)
+        self._vocabularies = {
+            name: target.categories[name]
+            for name, type in schema
+            if has_vocabulary(type) and name in target.categories
+        }
 
     @property
     def unrecoded(self) -> Segment:
@@ -232,12 +247,21 @@ class Recoded(_Recodes):
                     "%s has %s value(s) of %r that %s lacks. They get the code -1.",
                     *(self.name, f"{n_unseen:,}", name, self._target.name),
                 )
+        for name in self._vocabularies.keys() & self._recoding.places.keys():
+            is_unseen = (self._recoding.places[name] < 0) & ~is_placeholder(
+                self.source.categories(name)
+            )
+            if is_unseen.any():
+                logger.warning(
+                    "%s has %s value(s) of %r that %s lacks. They are dropped.",
+                    *(self.name, f"{np.count_nonzero(is_unseen):,}", name, self._target.name),
+                )
 
     @cached_property
     def id(self) -> str:  # type: ignore[override]
         facts = [self.source.id, self.schema, sorted(self.side_digests.items())]
-        fixed = sorted(self.fixed_categories.items())
-        facts += [(name, strings.to_pylist()) for name, strings in fixed]
+        lists = {**self.fixed_categories, **self._vocabularies}
+        facts += [(name, Names(lists[name]).checksum) for name in sorted(lists)]
         return digest(repr(facts))
 
     @property
@@ -248,12 +272,20 @@ class Recoded(_Recodes):
     def n_items(self, field: str, groups: Sequence[int]) -> int:
         return sum(self.source.n_items(name, groups) for name in self.held(0, [field]))
 
+    def categories(self, field: str) -> pa.Array:
+        return (
+            self._vocabularies[field] if field in self._vocabularies else super().categories(field)
+        )
+
+    def categories_digest(self, field: str) -> int | None:
+        return None if field in self._vocabularies else super().categories_digest(field)
+
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
         return _Narrowed(super().narrowed(groups, fields), self._recoding)
 
     def side_file(self, subject: str) -> Any:
         if self._is_replaced(subject):
-            return copy.copy(self._side_files.get(subject))  # the caller may change it
+            return self._side_files.get(subject)
         return self.source.side_file(subject)
 
     @cached_property
@@ -315,9 +347,17 @@ def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int)
     )
 
 
+def _meaning_beside(source: Segment, target: Meaning) -> Meaning:
+    """Reads a segment's meaning, with the vocabularies of the fields that the target has too."""
+    fields = [
+        name for name, type in source.schema if has_vocabulary(type) and name in target.schema
+    ]
+    return replace(source.meaning(fields), recipe=source.recipe)
+
+
 def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
     labels = source.labels.names
-    are_found = source.recipe.get("text_labels") and not source.recipe.get("label_names")
+    are_found = were_found(source.recipe, LABELS)
     if labels and are_found and LABELS in target.schema and not target.labels.names:
         raise MismatchError(
             f"The labels of {source.name} are text, such as {labels[0]!r}, and those of "
@@ -334,13 +374,20 @@ def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[s
 def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:
     """Finds where each column of a matrix goes, or -1. None if every one keeps its number."""
     ours, theirs = source.axis(matrix), target.axis(matrix)
-    if not (ours.names and theirs.names):
+    if ours is theirs or not (ours.names and theirs.names):
         return None
     places, _ = match(source.name, ours, theirs)
-    if matrix == FEATURES:
+    if matrix == FEATURES and not were_found(source.recipe, matrix):  # a small file has few words
         require_half(source.name, target, ours, int(np.count_nonzero(places >= 0)))
     is_in_place = np.array_equal(places, np.arange(len(places))) and len(places) == theirs.n_listed
     return None if is_in_place else places
+
+
+def _columns_among(own: pa.Array, wanted: pa.Array) -> Array | None:
+    """Finds where each column of a field's vocabulary goes, or -1. None if all stay."""
+    if own is wanted or own.equals(wanted[: len(own)]):
+        return None
+    return codes_of(own, wanted).astype(np.int32)
 
 
 def _unshared(
@@ -348,7 +395,10 @@ def _unshared(
 ) -> Unshared:
     n_own, n_wanted = source.axis(matrix).n_columns, target.axis(matrix).n_columns
     n_shared = min(n_own, n_wanted) if places is None else int(np.count_nonzero(places >= 0))
-    n_lacking = 0 if matrix in by_number else n_wanted - n_shared
+    lists_all = matrix not in by_number and not (
+        matrix == FEATURES and were_found(source.recipe, matrix)
+    )
+    n_lacking = n_wanted - n_shared if lists_all else 0
     return Unshared(source.name, target.name, matrix, n_own - n_shared, n_lacking)
 
 

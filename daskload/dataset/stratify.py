@@ -20,6 +20,7 @@ from daskload.core.bijection import Bijection
 from daskload.core.builtin_fields import LABELS
 from daskload.core.categories import CategoryOrder, sorting
 from daskload.core.jit import i64, inlined, kernel
+from daskload.core.names import Names
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.core.schema import MatrixType
@@ -44,12 +45,12 @@ class Stratifier:
     ) -> list[RowSet]:
         """Splits some rows, which are counted from the view's `first_row`.
 
-        `order` is that of their original's categories, if it had other codes.
+        `order` is that of their original's categories or labels, if it had other codes.
         """
         n_rows = len(rows)
         # Shuffled from source order, so that the write shuffle has no say.
         place_of = Bijection(n_rows, "stratify", self._seed, rows.digest).inverse
-        starts, lengths, labels, counts, classes = self._labels(rows, first_row, place_of)
+        starts, lengths, labels, counts, classes, columns = self._labels(rows, first_row, place_of)
         label_offsets = offsets_of(counts)
         label_rows = np.empty(label_offsets[-1], _index_dtype(n_rows))
         _list_by_label(starts, lengths, labels, label_offsets.copy(), label_rows)
@@ -58,7 +59,8 @@ class Stratifier:
         by_label = label_offsets, label_rows
         if classes is None:
             have = np.zeros((len(counts), len(sizes)), np.int64)
-            turns = counts.argsort(kind="stable")
+            present = self._labels_in_order(np.flatnonzero(counts), columns, order)
+            turns = present[counts[present].argsort(kind="stable")]
             _place(turns, room.copy(), room, have, pieces, starts, lengths, labels, *by_label)
         else:
             present = self._in_order(np.flatnonzero(counts), classes, order)
@@ -88,6 +90,19 @@ class Stratifier:
         """Read once, as each original's rows lie in every row group of a copy."""
         return read_labels(self._view, self._field, "stratify")
 
+    def _labels_in_order(
+        self, numbers: Array, columns: Array | None, order: CategoryOrder | None
+    ) -> Array:
+        """Puts some labels in the order of the columns that their original gave them."""
+        if order is None or not self._label_names:
+            return numbers
+        names = Names.of(self._label_names).at(numbers if columns is None else columns[numbers])
+        return np.asarray(numbers[sorting(names.strings, order)])
+
+    @cached_property
+    def _label_names(self) -> Sequence[str] | None:
+        return self._view.segment.axis(LABELS).names
+
     def _in_order(self, numbers: Array, classes: Classes, order: CategoryOrder | None) -> Array:
         """Put some classes in the order of the codes that their original gave them."""
         if order is None:
@@ -108,6 +123,7 @@ class HeldLabels(NamedTuple):
     labels: Array
     counts: Array  # of each label
     classes: Classes | None  # which the labels number, if they were a field's
+    columns: Array | None  # that the labels stand for; None if those are their numbers
 
 
 def read_labels(
@@ -149,6 +165,7 @@ def read_labels(
         n_held += len(labels)
     held = held[:n_held]
     n_labels = type.n_columns
+    distinct = None
     if n_labels > max(n_held, 2**16):  # most never occur
         distinct = np.unique(held)
         for chunk in chunks_of(n_held):
@@ -156,7 +173,7 @@ def read_labels(
         n_labels = len(distinct)
     counts = np.zeros(n_labels, np.int64)
     np.add.at(counts, held, 1)
-    return HeldLabels(starts, lengths, held, counts, classes)
+    return HeldLabels(starts, lengths, held, counts, classes, distinct)
 
 
 def _index_dtype(greatest: int) -> str:

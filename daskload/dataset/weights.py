@@ -28,7 +28,7 @@ def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | No
         >>> round(float(weights[1] / weights[0]))  # there are three cats for the one dog
         3
     """
-    starts, rarest, labels, counts, _ = read_labels(
+    starts, rarest, labels, counts, _, _ = read_labels(
         view_of(dataset), LABELS if by is None else by, "by"
     )
     counts = np.append(counts, counts.max(initial=1))  # for a row without labels
