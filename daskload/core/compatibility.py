@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, chunks_of
 from daskload.core.builtin_fields import FEATURES, LABELS, extra_names
 from daskload.core.casting import common_type
 from daskload.core.categories import LEFT_OUT, codes_of, hashes_of, places_of
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import AppliedStep, Axis, Meaning
+from daskload.core.names import Names
 from daskload.core.schema import DenseType, FieldType, MatrixType
 
 _CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
@@ -173,8 +174,8 @@ def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> 
             return Difference(text, keyword=keyword)
         if not is_as_wide:
             return Difference(widths.text, keyword=keyword)
-        if len(set(model.names)) == len(model.names):  # else they do not tell each column
-            return None
+        if _may_be_same_numbers(model, other) or Names.of(model.names).are_distinct:
+            return None  # repeated names do not tell each column, but their numbers do
     if kind == "label" and {model.n_columns, other.n_columns} == {1, 2}:
         return Difference(widths.text, _ONE_OR_TWO)
     if model.numbers is None and other.numbers is None:
@@ -183,11 +184,15 @@ def _of_axes(model: Axis, other: Axis, kind: str, *, may_grow: bool = False) -> 
         return None  # unnamed columns go by their numbers, whatever the width
     if not is_as_wide:
         return Difference(widths.text, _SAME_STEPS)
-    if model.names and other.names and (model.numbers is None or other.numbers is None):
-        return None
     if np.array_equal(model.source_numbers(), other.source_numbers()):
         return None
     return Difference(f"it differs in its source_{kind}s", _SAME_STEPS)
+
+
+def _may_be_same_numbers(model: Axis, other: Axis) -> bool:
+    if model.numbers is None or other.numbers is None:
+        return True
+    return np.array_equal(model.numbers, other.numbers)
 
 
 def _of_mixed_axes(model: Axis, other: Axis, widths: Difference) -> Difference | None:
@@ -215,8 +220,9 @@ def _other_name(model: Axis, other: Axis, kind: str) -> str | None:
     """Describes the first column that differs. Ids decide, since a gene's symbol may change."""
     if model.names == other.names and model.ids == other.ids:
         return None
-    columns = zip(other.names_and_ids(), model.names_and_ids(), strict=False)
-    for number, ((name, id), (expected_name, expected_id)) in enumerate(columns):
+    start = 0 if model.ids or other.ids else _n_same_at_start(model.keys[-1], other.keys[-1])
+    columns = zip(other.names_and_ids(start), model.names_and_ids(start), strict=False)
+    for number, ((name, id), (expected_name, expected_id)) in enumerate(columns, start):
         if id and expected_id:
             if id != expected_id:
                 return f"in its {kind}_ids, {kind} {number} is {id!r}, not {expected_id!r}"
@@ -224,6 +230,13 @@ def _other_name(model: Axis, other: Axis, kind: str) -> str | None:
         elif name not in (expected_name, expected_id or None) and expected_name != (id or None):
             return f"in its {kind}_names, {kind} {number} is {name!r}, not {expected_name!r}"
     return None
+
+
+def _n_same_at_start(one: pa.Array, other: pa.Array) -> int:
+    """Counts some leading strings that are equal, so that a vocabulary need not be walked."""
+    n_shared = min(len(one), len(other))
+    spans = chunks_of(n_shared, 2**12)
+    return next((span.start for span in spans if not one[span].equals(other[span])), n_shared)
 
 
 def _of_fields(model: Meaning, other: Meaning, name: str) -> Difference | None:
@@ -239,6 +252,8 @@ def _of_fields(model: Meaning, other: Meaning, name: str) -> Difference | None:
 
 def category_difference(name: str, model: pa.Array, other: pa.Array) -> Difference | None:
     """Finds a value that has another code, or a code that has another value."""
+    if model is other:
+        return None
     expected, found = hashes_of(model), hashes_of(other)
     n_shared = min(len(expected), len(found))
     is_other = np.ones(len(found), bool)

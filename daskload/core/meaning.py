@@ -211,9 +211,9 @@ class Axis:
             lists.insert(0, pa.array(ids, pa.large_string()))
         return lists
 
-    def names_and_ids(self) -> Iterator[tuple[str, str]]:
-        """An id that is not known is empty."""
-        return zip_longest(Names(self.keys[-1]), self.ids or (), fillvalue="")
+    def names_and_ids(self, start: int) -> Iterator[tuple[str, str]]:
+        """Lists them from column `start` on. An id that is not known is empty."""
+        return zip_longest(Names(self.keys[-1][start:]), (self.ids or ())[start:], fillvalue="")
 
     def missed_columns(self) -> Array:
         """Gives each label the column that stands for it wherever it is missed."""

@@ -135,13 +135,13 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
     def feature_names(self) -> list[str] | None:
         """The names of the features after the steps, or None if they have no names."""
         features, _ = self._axes
-        return _names(features, self.n_features)
+        return for_every_column(features.names, self.n_features)
 
     @property
     def label_names(self) -> list[str] | None:
         """The names of those labels, or None if they have no names."""
         _, labels = self._axes
-        return _names(labels, self.n_labels or 0)
+        return for_every_column(labels.names, self.n_labels or 0)
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
@@ -195,11 +195,6 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         """The features and the labels after the steps."""
         before = self._meaning.features, self._meaning.labels
         return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
-
-
-def _names(axis: Axis, n_columns: int) -> list[str] | None:
-    names = for_every_column(axis.names, n_columns)
-    return None if names is None else list(names)
 
 
 def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:

@@ -376,8 +376,13 @@ def _places(source: Meaning, target: Meaning, matrix: str) -> Array | None:
     ours, theirs = source.axis(matrix), target.axis(matrix)
     if ours is theirs or not (ours.names and theirs.names):
         return None
+    is_vocabulary = matrix == FEATURES and were_found(source.recipe, matrix)
+    if is_vocabulary and ours.names == theirs.names:
+        return None
+    if is_vocabulary and Names.of(ours.names).are_distinct:  # so the target's list is not walked
+        return codes_of(ours.keys[-1], theirs.keys[-1]).astype(np.int32)
     places, _ = match(source.name, ours, theirs)
-    if matrix == FEATURES and not were_found(source.recipe, matrix):  # a small file has few words
+    if matrix == FEATURES and not is_vocabulary:  # a small file has few of the words
         require_half(source.name, target, ours, int(np.count_nonzero(places >= 0)))
     is_in_place = np.array_equal(places, np.arange(len(places))) and len(places) == theirs.n_listed
     return None if is_in_place else places

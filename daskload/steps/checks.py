@@ -113,7 +113,7 @@ def categories_before(steps: Sequence[Step], name: str, categories: pa.Array) ->
 def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.Array]:
     """Gives the categories whose codes are not the fitted ones, in an order in which they are.
 
-    An ordered field's codes are ranks, so it is left for `checked` to refuse.
+    An ordered field's codes are ranks, so it is left for `checked` to refuse. So is a vocabulary.
     """
     first = next((step._input for step in steps if step._input is not None), None)
     if first is None:
@@ -122,8 +122,8 @@ def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.A
     reordered = {}
     for name, own in meaning.categories.items():
         type = meaning.schema[name]
-        is_ordered = isinstance(type, CategoryType) and type.is_ordered
-        if name in known and not is_ordered and category_difference(name, known[name], own):
+        is_unordered = isinstance(type, CategoryType) and not type.is_ordered
+        if name in known and is_unordered and category_difference(name, known[name], own):
             reordered[name] = after_known(own, hashes_of(known[name]))
     return reordered
 
@@ -197,7 +197,7 @@ def refuse_taken_names(steps: Sequence[Step], meaning: Meaning) -> None:
         taken.add(name)
 
 
-def names_checksum(names: list[str] | None) -> int | None:
+def names_checksum(names: Sequence[str] | None) -> int | None:
     return checksum(names) if names else None
 
 

@@ -1,6 +1,5 @@
 """Defines the steps that select or hash features, and those that drop labels or rows."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -10,12 +9,14 @@ import numpy as np
 from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.builtin_fields import FEATURES, features_of, labels_of
+from daskload.core.categories import codes_of
 from daskload.core.column_moves import with_labels
 from daskload.core.errors import InputError
 from daskload.core.gather import take_rows
 from daskload.core.intrinsics import absorbed, finished
 from daskload.core.jit import kernel, u32, u64
 from daskload.core.meaning import Axis
+from daskload.core.names import Names
 from daskload.core.rows import Csr, Rows
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step
 from daskload.steps.serialization import storable
@@ -67,16 +68,7 @@ class ListsColumns(Step):
         is_as_fitted = self._numbers is not None and self._width == features.n_columns
         if self._is_by_name and names is None and is_as_fitted and not features.is_mixed:
             return self
-        counts = Counter(names)
-        places = {name: place for place, name in enumerate(names or ())}
-        for name in self._listed:
-            if isinstance(name, str) and counts[name] != 1:
-                raise InputError(
-                    f"{counts[name]} features are named {name!r}. Check the name against "
-                    "feature_names, or select by column number; names are lost after hashing or a "
-                    "function."
-                )
-        numbers = [places[name] if isinstance(name, str) else name for name in self._listed]
+        numbers = _columns_named(self._listed, names or ()) if self._is_by_name else self._listed
         return replace(self, _numbers=np.array(numbers, np.int64))
 
     def _column_numbers(self, n_columns: int) -> Array:
@@ -321,6 +313,25 @@ def columns_of(matrix: Csr, columns: Array) -> Csr:
     if order is None:
         return kept
     return Csr.from_scipy(kept.to_scipy()[:, order], has_values=type.has_values)
+
+
+def _columns_named(wanted: list[str], names: Sequence[str]) -> Array:
+    """Finds each wanted name's column. The wanted are indexed, since the names may be millions."""
+    strings = Names.of(wanted).strings
+    codes = codes_of(Names.of(names).strings, strings)
+    columns = np.flatnonzero(codes >= 0)
+    firsts = codes_of(strings, strings)  # a name may be wanted twice
+    counts = np.bincount(codes[columns], minlength=len(wanted))[firsts]
+    if (counts != 1).any():
+        place = int(np.argmax(counts != 1))
+        raise InputError(
+            f"{counts[place]} features are named {wanted[place]!r}. Check the name against "
+            "feature_names, or select by column number; names are lost after hashing or a "
+            "function."
+        )
+    numbers = np.empty(len(wanted), np.int64)
+    numbers[codes[columns]] = columns
+    return np.asarray(numbers[firsts])
 
 
 def _as_list(columns: Columns | str) -> list[Any]:

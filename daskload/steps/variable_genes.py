@@ -80,7 +80,7 @@ class HighlyVariable(KeepsFeatures):
             mean = score_sums / n_scores
         names = names if names and len(names) == width else list(map(str, range(width)))
         keep = np.zeros(width, bool)
-        keep[np.lexsort((np.array(names), -mean, -votes))[: self.n]] = True
+        keep[np.lexsort((np.array(list(names)), -mean, -votes))[: self.n]] = True
         return replace(self, state=keep)
 
     def _checked(self, sample: Expression) -> Expression:

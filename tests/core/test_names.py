@@ -9,9 +9,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from daskload.core.compatibility import differences
 from daskload.core.digests import checksum
-from daskload.core.meaning import Axis
+from daskload.core.meaning import Axis, Meaning
 from daskload.core.names import Names
+from daskload.core.schema import Schema
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
@@ -37,6 +39,16 @@ def test_names_act_as_their_list(length):
     assert Names.from_json(json.loads(json.dumps(names.to_json()))) == texts
     assert names.padded(length + 1) == [*texts, f"#{length}"]
     assert len(repr(names)) < 100
+
+
+def test_the_first_other_name_of_a_long_list_is_found():
+    texts = [str(number) for number in range(10_000)]
+    model, other = (
+        Meaning("", Schema.of([]), Axis(10_000, each), Axis(0))
+        for each in (texts, [*texts[:9000], "x", *texts[9001:]])
+    )
+    [difference] = differences(model, other)
+    assert difference.text == "in its feature_names, feature 9000 is 'x', not '9000'"
 
 
 def test_columns_past_the_names_go_by_their_numbers():

@@ -190,7 +190,7 @@ def test_jobs_see_the_united_columns(days, frames, tmp_path):
     [file] = [file for file in files if file.endswith("features.mtx")]
     np.testing.assert_array_equal(scipy.io.mmread(file).toarray(), expected)
     copies = [daskload.save(day, tmp_path / f"copy-{n}") for n, day in enumerate(days[:2])]
-    added = daskload.add_fields(daskload.concat(copies), {"number": np.arange(120)})
+    added = daskload.add_fields(daskload.concat(copies), {"number": np.arange(120.0)})
     assert_holds(added, frames[:2], united(frames[:2]))
     saved = daskload.save(
         daskload.concat([added, days[2]]).select(np.arange(180)), tmp_path / "all"
@@ -265,3 +265,15 @@ def test_long_lists_are_stored_once(tmp_path):
     daskload.Encoder(dataset, fitted).save(tmp_path / "encoder")
     encoder = daskload.Encoder.load(tmp_path / "encoder")
     assert encoder.feature_names == encoder.fields["user"].categories == sorted(words)
+
+
+def test_steps_on_a_united_field_keep_its_vocabulary(days, frames, tmp_path):
+    names = united(frames)
+    recipe = [steps.Log1p(field="tags"), steps.SelectFeatures([names[0][-1], names[0][0]])]
+    copy = daskload.transform(daskload.concat(days), tmp_path, recipe)
+    assert names_of(copy) == [[names[0][-1], names[0][0]], *names[1:]]
+    assert names_of(daskload.Encoder(copy)) == names_of(copy)
+    words, _, tags = indicators(pd.concat(frames), names)
+    [batch] = daskload.batches(copy, len(copy), shuffle=False)
+    np.testing.assert_array_equal(batch.features.toarray(), words[:, [-1, 0]])
+    np.testing.assert_allclose(batch.fields["tags"].toarray(), np.log1p(tags), rtol=1e-6)

@@ -11,6 +11,7 @@ from daskload.core.arrays import MIB
 from daskload.core.bijection import RowOrder
 from daskload.core.digests import checksum
 from daskload.core.errors import DatasetError
+from daskload.core.schema import has_vocabulary
 from daskload.dataset.common_schema import with_every_field
 from daskload.dataset.concatenation import Concatenation
 from daskload.dataset.view import View, ViewPiece
@@ -86,7 +87,10 @@ def save(
             source = _with_every_field(view) if keeps_every_field else view
             sizes = _sizes(view, output.runner, part_bytes, row_group_bytes)
             run = output.start(with_places(origin), sizes, source.landmarks)
-            writer = PartWriter([], order, view.segment.n_source_rows, row_group_bytes, {})
+            n_source_rows = view.segment.n_source_rows
+            writer = PartWriter(
+                [], order, n_source_rows, row_group_bytes, {}, _with_vocabularies(source)
+            )
             written = write_sorted(source, writer, sizes, run, output.runner)
             manifest = manifest_of(source, None, writer, written, origin, run)
             manifest = output.commit(manifest, rows_read=view.n_rows)
@@ -138,6 +142,7 @@ def transform(
                 view.segment.n_source_rows,
                 ROW_GROUP_BYTES,
                 categories,
+                _with_vocabularies(source),
             )
             written = write_parts(source, writer, sizes, run, output.runner)
             manifest = manifest_of(source, fitted, writer, written, origin, run)
@@ -220,6 +225,10 @@ def _origin(view: View, options: dict[str, Any]) -> Origin:
 
 def _with_every_field(view: View) -> View:
     return View(with_every_field(view.segment), view.row_set)
+
+
+def _with_vocabularies(view: View) -> list[str]:
+    return [name for name, type in view.segment.schema if has_vocabulary(type)]
 
 
 def _ready_for(steps: list[Step], view: View) -> View:

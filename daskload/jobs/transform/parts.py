@@ -58,7 +58,7 @@ class Written(NamedTuple):
     keeps_columns: bool
     new_dtypes: list[str]  # of the fields that steps have made
     fields: list[str]
-    codes: dict[str, str]  # for each category field, a bit for each category that its rows have
+    codes: dict[str, str]  # for each field with categories, a bit for each that its rows have
 
     @classmethod
     def from_json(cls, run: Run, fields: list[Any] | None) -> Written | None:
@@ -75,6 +75,7 @@ class PartWriter:
     n_source_rows: int
     row_group_bytes: int
     new_categories: Mapping[str, SharedStrings]  # of the fields whose codes the steps change
+    with_vocabularies: list[str]  # the matrix fields that have one
 
     def changed_categories(self) -> dict[str, pa.Array]:
         return {name: shared.get() for name, shared in self.new_categories.items()}
@@ -136,6 +137,9 @@ class PartWriter:
             for name, strings in categories.items()
             if isinstance(schema[name], CategoryType)
         }
+        for name in self.with_vocabularies:
+            indices = (rows.matrix(name).indices for rows in joined)
+            codes[name] = RowSet.of_chunks(indices, schema.matrix(name).n_columns).to_text()
         return Written(
             part, types, [first, stop], kept, keeps_columns, new_dtypes, schema.names, codes
         )
@@ -171,14 +175,16 @@ def manifest_of(
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
     contents = _columns(source, steps or [], all(result.keeps_columns for result in written))
     categories = {**writer.unchanged_categories(source), **writer.changed_categories()}
+    vocabularies = source.vocabularies(writer.with_vocabularies)
     if n_rows < source.n_source_rows:
+        vocabularies = {n: _of_rows_kept(written, n, each) for n, each in vocabularies.items()}
         # An ordered field's categories are a scale, which conditions need whole.
         for name, type in schema:
             if isinstance(type, CategoryType) and not type.is_ordered:
                 categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
-    contents |= _step_side_files(source, steps, categories)
+    contents |= _step_side_files(source, steps, categories | vocabularies)
     contents[PROVENANCE] = _provenance(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
     return Manifest(
@@ -189,7 +195,7 @@ def manifest_of(
         order=writer.order,
         origin=origin | {"recipe": dict(source.recipe)},
         parts=[result.part for result in written],
-        side_files=side_files | write_categories(run, categories),
+        side_files=side_files | write_categories(run, categories | vocabularies),
     )
 
 
