@@ -60,10 +60,14 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
     "--columns",
     type=column_names,
     metavar="NAMES",
-    help="The columns that hold the features: a,b or indices=a,values=b; or JSON, as for a hash.",
+    help="The columns that hold the features: a,b or words=a,ngrams=2 or indices=a,values=b; "
+    "or JSON, where [] is none.",
 )
 @click.option(
-    "--label-columns", type=column_names, metavar="NAMES", help="The columns that hold the labels."
+    "--label-columns",
+    type=column_names,
+    metavar="NAMES",
+    help="The columns that hold the labels: a or a,b or 'indices=a,separator=|'.",
 )
 @click.option("--feature-names", metavar="FILE", help="A file with a feature's name on each line.")
 @click.option("--label-names", metavar="FILE", help="A file with a label's name on each line.")
@@ -76,6 +80,7 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @options.fields
 @click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
+@click.option("--names", metavar="NAMES", help="The columns' names, for CSV without a header: a,b.")
 @click.option(
     "--delimiter",
     type=lambda text: "\t" if text == r"\t" else text,
@@ -111,6 +116,10 @@ def convert(
     """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
     refuse_other_files(source, dest, keywords["storage_options"])
     keywords["labels"] = keywords["labels"] or None
+    if names := keywords.pop("names"):
+        if keywords["header"]:
+            raise click.UsageError("--names is for a file without a header. Leave out --header.")
+        keywords["header"] = names.split(",")
     if keywords["compression"].lower() == "none":
         keywords["compression"] = None
     with cluster.scheduler_from(keywords) as scheduler:

@@ -1,6 +1,7 @@
 """Defines the flags and the kinds of value that several commands share."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ import click
 from daskload.formats.tables.field_specs import FORM_NAMES
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
+
+_NUMBER_KEYS = ("ngrams", "min_count", "max_columns", "n_columns", "fill")
+_KEYS = (*FORM_NAMES, *_NUMBER_KEYS, "values", "separator", "format")
 
 
 def json_object(text: str, example: str = '{"anon": true}') -> dict[str, Any]:
@@ -28,20 +32,35 @@ def byte_size(text: str) -> int:
     return parse_bytes(text)
 
 
-def column_names(text: str, *more_keys: str) -> Any:
-    """Read a choice of columns.
+def column_names(text: str) -> Any:
+    """Read a choice of columns. It is a list of names, some key=value pairs, or JSON.
 
     >>> column_names("a,b"), column_names("indices=a,values=b")
     (['a', 'b'], {'indices': 'a', 'values': 'b'})
-    >>> column_names('["a", {"hash": "b", "n_columns": 8}]')
-    ['a', {'hash': 'b', 'n_columns': 8}]
+    >>> column_names("words=title,abstract,ngrams=2"), column_names("indices=tags,separator=,")
+    ({'words': ['title', 'abstract'], 'ngrams': 2}, {'indices': 'tags', 'separator': ','})
+    >>> column_names('["a", {"hash": "b", "n_columns": 8}]'), column_names("[]")
+    (['a', {'hash': 'b', 'n_columns': 8}], [])
     """
-    if text.startswith(('{"', '["', "[{")):
+    if text.startswith(('{"', '["', "[{", "[]")):
         return json.loads(text)
-    pairs = [item.partition("=") for item in text.split(",")]
-    if all(kind in ("indices", "values", "dense", *more_keys) and name for kind, _, name in pairs):
-        return {kind: name for kind, _, name in pairs}
-    return text.split(",")
+    before, *pairs = re.split(rf"(?:^|,)({'|'.join(_KEYS)})=", text)
+    if before or not pairs:
+        return text.split(",") if text else []
+    if len(set(pairs[::2])) < len(pairs) // 2:
+        raise click.BadParameter("a key is given twice. For several items, write a JSON list.")
+    return {key: _value(key, value) for key, value in zip(pairs[::2], pairs[1::2], strict=True)}
+
+
+def _value(key: str, text: str) -> Any:
+    if key in _NUMBER_KEYS:
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise click.BadParameter(f"{key} is a number, not {text!r}.") from None
+    if key == "separator":
+        return text.replace(r"\t", "\t")
+    return text.split(",") if key in ("words", "hash", "dense") and "," in text else text
 
 
 def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any] | None:
@@ -61,7 +80,7 @@ def field_specs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
         if text.startswith("{"):
             specs[name] = json_object(text, '{"number": "age", "fill": 0}')
         elif "," in text or "=" in text:
-            specs[name] = column_names(text, *FORM_NAMES, "format")
+            specs[name] = column_names(text)
         else:
             specs[name] = text if has_spec else name
     return specs or None

@@ -27,15 +27,18 @@ from daskload.formats.tables.checks import read_column, tidied
 from daskload.formats.tables.column_choice import (
     Columns,
     Hash,
+    Numbers,
+    Vocabulary,
     hashed_names,
-    hashed_parts,
     names_in,
+    parts_of,
 )
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader, by_id, by_name, yes_or_no
 from daskload.formats.tables.matrices import is_text
 from daskload.formats.tables.matrix_readers import column_names, matrix_readers
+from daskload.formats.tables.named_matrix import NamedMatrix
 from daskload.formats.tables.records import NAME, Holds, Records, as_cells
 from daskload.formats.tables.table import field_readers
 
@@ -76,10 +79,9 @@ class RecordReader:
             *names_in(label_columns or ()),
             *(c for s in self._specs for c in s.columns),
         ]
-        parts = hashed_parts(columns)
-        is_one_hash = (
-            len(parts) == 1 and isinstance(parts[0], Hash) and not self._recipe.get("list_columns")
-        )
+        parts = parts_of(columns)
+        is_one_hash = len(parts) == 1 and isinstance(parts[0], Hash) and not parts[0].cut.splits
+        is_one_hash = is_one_hash and not self._recipe.get("list_columns")
         known = known_names(self._options, self._specs)
         self._booleans = self._recipe.shown("booleans", known)
         self._padded = self._recipe.shown("padded_columns", known)
@@ -111,6 +113,9 @@ class RecordReader:
             return self._no_rows()
         if self._recipe.get("n_numbered"):
             self._refuse_shifted(table.first_columns)
+        if self._options.columns == []:
+            nothing = Column.of_nulls(self._type, table.n_rows)
+            return self._of_table(table, None).with_column(FEATURES, nothing)
         if self._hash is not None:
             cells = table.strings(self._hash.columns, self._padded, only_tidy=self._is_of_csv)
             if cells is not None:
@@ -249,7 +254,7 @@ class RecordReader:
         """Converts a column to Arrow, spelt as the training source had it."""
         if holds is records.TOKENS and column in self._lists:
             return table.array(column, records.TOKEN_LISTS)
-        if not (self._is_of_csv and holds.is_textual):
+        if holds is records.TEXT or not (self._is_of_csv and holds.is_textual):
             return table.array(column, holds)
         if holds in (records.TOKENS, records.CATEGORY):
             holds = records.PADDED if column in self._padded else records.CATEGORY
@@ -274,15 +279,21 @@ class RecordReader:
         wanted |= dict.fromkeys(
             label_columns, records.LABEL_NAMES if may_be_names else records.NUMBERS
         )
+        parts = [*parts_of(columns), *parts_of(options.label_columns)]
+        for part in parts:
+            if not isinstance(part, Numbers) and part.cut.splits:
+                wanted |= dict.fromkeys(part.names, records.TEXT)
+                if isinstance(part, Vocabulary) and part.values:
+                    wanted[part.values] = records.TEXT
         numbers = [name for name in names_in(columns) if name not in hashed]
-        hashes = [part for part in hashed_parts(columns) if isinstance(part, Hash)]
+        hashes = [part for part in parts if isinstance(part, Hash)]
         n_beside = meaning.features.n_columns - sum(part.n_columns for part in hashes)
         are_plain = n_beside == len(numbers) if hashes else bool(meaning.features.names)
         are_plain = are_plain and not isinstance(columns, Mapping)
         wanted |= dict.fromkeys(numbers, records.NUMBER if are_plain else records.NUMBERS)
         for spec in specs:
-            holds = _holds_of(spec, meaning.schema[spec.name])
             for column in spec.columns:
+                holds = _holds_of(spec, column, meaning.schema[spec.name])
                 if column not in wanted or _strictness(holds) > _strictness(wanted[column]):
                     wanted[column] = holds
         return wanted
@@ -294,8 +305,9 @@ class RecordReader:
         readers = matrix_readers(table, options, labels_are_names=self._recipe.labels_are_names)
         names = column_names(table, readers)
         readers |= field_readers(table, specs, options.dtype)  # type: ignore[arg-type]
+        readers = {name: self._with_names(name, reader) for name, reader in readers.items()}
         schema = Schema.of(
-            (name, _type_of(reader.shape))
+            (name, _type_of(reader, target.schema[name]))
             for name, reader in readers.items()
             if not isinstance(reader, LabelReader)
         )
@@ -314,6 +326,19 @@ class RecordReader:
             else:
                 self._require_width(source, matrix)
         return _RecordPlan(readers, schema, Recoding.between(source, target, by_number))
+
+    def _with_names(self, field: str, reader: FieldReader) -> FieldReader:
+        """Gives a reader of words or strings the names to look them up in."""
+        if not isinstance(reader, NamedMatrix):
+            return reader
+        meaning = self._meaning
+        names = meaning.features.keys[-1] if field == FEATURES else meaning.categories.get(field)
+        if names is None or not len(names):
+            raise InputError(
+                f"The records have strings in the column {reader.columns[0]!r}, where the training "
+                "data had indices. Give numbers there."
+            )
+        return reader.with_names(lambda: names)
 
     def _require_width(self, source: Meaning, matrix: str) -> None:
         found, wanted = (each.schema.matrix(matrix).n_columns for each in (source, self._meaning))
@@ -369,16 +394,19 @@ class _BatchTable:
         return array.drop_null()[:1] if array.null_count < len(array) else array[:1]
 
 
-def _type_of(shape: Shape | FieldType) -> FieldType:
+def _type_of(reader: FieldReader, wanted: FieldType) -> FieldType:
+    shape = reader.shape
+    if isinstance(reader, NamedMatrix) and isinstance(wanted, MatrixType):
+        return replace(wanted, dtype=reader.dtype, has_values=reader.shape.has_values)
     if not isinstance(shape, Shape):
         return shape
     width = _OPEN_WIDTH if shape.n_columns is None else shape.n_columns
     return MatrixType(width, shape.dtype, shape.has_values, shape.names_checksum)
 
 
-def _holds_of(spec: FieldSpec, type: FieldType) -> Holds:
-    if spec.form == "hash":
-        return records.TOKENS
+def _holds_of(spec: FieldSpec, column: str, type: FieldType) -> Holds:
+    if column in spec.token_columns:
+        return records.TEXT if spec.cut.splits else records.TOKENS
     if spec.form == "category" or spec.parses_text:
         return records.CATEGORY
     if not isinstance(type, DenseType):

@@ -109,7 +109,7 @@ def stamp_of(array: Any) -> tuple[str, int, str]:
     A Dask array has no version, since it may read files that have changed.
     """
     if isinstance(array, MemoryTable):
-        return array.name, size_of(array), array.digest(array.columns)
+        return array.name, size_of(array), array.digest(list(array.types))
     if _is_lazy(array):
         return _name(array), 0, ""
     digest = hashlib.sha256(getattr(array, "format", "").encode())

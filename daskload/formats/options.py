@@ -32,7 +32,7 @@ class ReadOptions:
     # For renamed columns: the name that each had in the dataset that this one is to be like.
     aliases: Mapping[str, str] | None = None
     label_aliases: Mapping[str, str] | None = None
-    header: bool | None = None
+    header: bool | list[str] | None = None
     delimiter: str | None = None
     decimal: str | None = None
     align: bool = False  # the job will align the features, so files may differ in them

@@ -7,16 +7,23 @@ may lack the labels or some fields.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from daskload.core.builtin_fields import FEATURES, LABELS, extra_names
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
-from daskload.core.schema import CategoryType, DenseType, FieldType
+from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType
 from daskload.formats.options import ReadOptions
-from daskload.formats.tables.column_choice import Columns, hashed_parts, names_in
+from daskload.formats.tables.column_choice import (
+    Columns,
+    Cut,
+    has_hash,
+    names_in,
+    parts_of,
+    with_names,
+)
 from daskload.formats.tables.field_specs import FieldSpec
 
 DATAFRAME = "dataframe"  # a recipe's format, if its source was a table in memory
@@ -29,6 +36,9 @@ KEYWORDS = (
     *("columns", "aliases", "label_columns", "label_aliases", "fields", "file_field"),
     *("feature_names", "label_names", "align"),
 )
+
+# Keys of `columns=` that a renaming inherits, unless it gives them itself.
+_SETTINGS = ("separator", "fill", "ngrams", "min_count", "max_columns")
 
 Aliases = dict[str, str]  # a column's name in the source, and the one that the dataset knows it by
 
@@ -102,6 +112,8 @@ class Recipe:
         names_are_columns = bool(names) and not self.get("feature_names")
         if own is None and names_are_columns and len(set(names)) == len(names):
             own = names
+        if self.get("vocabulary") and isinstance(own, Mapping):
+            own = {"min_count": 1} | dict(own)  # so that integers are names too
         return self._renamed(own, self.get("aliases") or {}, given)
 
     def label_columns(self, given: Columns | None = None) -> tuple[Columns | None, Aliases]:
@@ -112,7 +124,7 @@ class Recipe:
             return given, {}
         # Beside a known label, a new column is more likely a new label than a renamed one.
         olds, news = names_in(own or ()), names_in(given or ())
-        if set(olds) & set(news) and not self._are_numbers(olds):
+        if set(olds) & set(news) and not (self._are_numbers(olds) or parts_of(own)):
             return given, dict(aliases)
         return self._renamed(own, aliases, given)
 
@@ -155,13 +167,20 @@ class Recipe:
         olds = {new: old for old, new in self._pairs(own.columns, given.columns).items()}
         aliases = tuple(known[olds[column]] for column in given.columns)
         fill = own.fill if given.fill is None else given.fill
-        return replace(given, aliases=() if aliases == given.columns else aliases, fill=fill)
+        cut = Cut(given.cut.separator or own.cut.separator, own.cut.ngrams)
+        aliases = () if aliases == given.columns else aliases
+        return replace(given, aliases=aliases, fill=fill, cut=cut, keys=given.keys or own.keys)
 
     def _typed(self, spec: FieldSpec, type: FieldType) -> FieldSpec:
         """Pins the spec to the stored type, which an empty column, say, would not show."""
         if isinstance(type, CategoryType) and spec.form in (None, "category"):
             categories = self.meaning.categories[spec.name]
-            return replace(spec, form="category", categories=categories, is_ordered=type.is_ordered)
+            spec = replace(spec, form="category", is_ordered=type.is_ordered)
+            return replace(spec, categories=categories, is_pinned=True)
+        if isinstance(type, MatrixType) and type.has_categories and not spec.is_hashed:
+            categories = self.meaning.categories[spec.name]
+            spec = replace(spec, form=spec.form or "indices", min_count=1)
+            return replace(spec, categories=categories, is_pinned=True)
         if spec.form == "indices":  # an index past the width is unseen, which is no error
             return replace(spec, n_columns=None)
         if spec.form is None and isinstance(type, DenseType) and type.width is None:
@@ -175,13 +194,18 @@ class Recipe:
         """Takes `given` as new names for `own`, if both have the same form."""
         if given is None:
             return own, dict(aliases)
+        is_one_name = _form_of(given) == [""] and len(names_in(own or ())) == 1
+        if is_one_name and parts_of(own):  # a bare name stands for the same use of that column
+            [name] = names_in(given)
+            given = with_names(own, lambda _: name)
         if not own or not given or _form_of(own) != _form_of(given):
             return given, {}
         olds, news = names_in(own), names_in(given)
         pairs = self._pairs(olds, news)
         renamed = {new: aliases.get(old, old) for old, new in pairs.items()}
-        is_by_place = self._are_numbers(olds) and not hashed_parts(own)
-        columns = given if is_by_place else _with_names(own, pairs.__getitem__)
+        is_by_place = self._are_numbers(olds) and not has_hash(own)
+        columns = given if is_by_place else with_names(own, pairs.__getitem__)
+        columns = _with_settings(_with_settings(_without_settings(columns), given), own)
         return columns, {new: known for new, known in renamed.items() if new != known}
 
     def _pairs(self, olds: Sequence[str], news: Sequence[str]) -> dict[str, str]:
@@ -288,17 +312,24 @@ def known_names(options: ReadOptions, specs: Sequence[FieldSpec]) -> Aliases:
     return aliases
 
 
-def _with_names(columns: Any, rename: Callable[[str], str]) -> Any:
-    """Renames every column in a `columns=` value."""
-    if isinstance(columns, str):
-        return rename(columns)
-    if isinstance(columns, Mapping):
-        return {key: _with_names(value, rename) for key, value in columns.items()}
-    if isinstance(columns, Sequence):
-        return [_with_names(item, rename) for item in columns]
-    return columns
-
-
 def _form_of(columns: Columns) -> Any:
-    """Blanks the names in a `columns=` value, so that only its structure compares."""
-    return _with_names(columns, lambda _: "")
+    """Blanks the names in a `columns=` value and drops its settings, so that the rest compares."""
+    if isinstance(columns, Mapping):
+        blank = with_names(columns, lambda _: "")
+        return {key: value for key, value in blank.items() if key not in _SETTINGS}
+    return "" if isinstance(columns, str) else [_form_of(item) for item in columns]
+
+
+def _with_settings(columns: Any, other: Any) -> Any:
+    """Adds the settings of a `columns=` value of the same form, where `columns` has none."""
+    if isinstance(columns, Mapping):
+        return {key: other[key] for key in _SETTINGS if key in other} | dict(columns)
+    if isinstance(columns, str):
+        return columns
+    return [_with_settings(*pair) for pair in zip(columns, other, strict=True)]
+
+
+def _without_settings(columns: Any) -> Any:
+    if isinstance(columns, Mapping):
+        return {key: value for key, value in columns.items() if key not in _SETTINGS}
+    return columns if isinstance(columns, str) else [_without_settings(item) for item in columns]

@@ -208,12 +208,13 @@ class Entries(NamedTuple):
 
 
 class Values(NamedTuple):
-    """Whole rows of a field that is not a matrix. Each row comes once, except in a label column."""
+    """Whole rows of a field that is not a matrix. Only labels and tokens may repeat a row."""
 
     rows: Array  # int64, from 0 within the source
     data: Any  # NumPy, of the field's type; or for text and categories, Arrow's large strings
     declared: Any = None  # the categories in the source's own order, if it has one
     is_numeric: bool = False  # whether categories were numbers, and so sort as numbers
+    weights: Array | None = None  # of tokens, where they are not all 1
 
 
 class FieldReader(Protocol):

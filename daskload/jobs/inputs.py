@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from daskload.core.builtin_fields import FEATURES
 from daskload.core.errors import InputError
 from daskload.formats import arrays
 from daskload.formats.discovery import Search
+from daskload.formats.recipe import DATAFRAME
 from daskload.formats.registry import format_named
 from daskload.formats.source import Counted, CountingPass, Format, Reading, ReadOptions, Source
+from daskload.formats.tables.column_choice import names_in
+from daskload.formats.tables.in_memory import MemoryTable, is_in_memory_table
+from daskload.formats.tables.opening import KEYWORDS, open_tables
 from daskload.formats.tables.widening import widened
 from daskload.formats.text.files import SourceFile, TextRange, reading_source
 from daskload.jobs.runner.runner import Runner, Task
@@ -24,6 +29,7 @@ from daskload.storage.location import Location
 from daskload.storage.manifest import Origin, unknown_version, with_places
 
 _TYPICAL_INFLATION = 4
+_IN_MEMORY = Format(DATAFRAME, (), lambda files, reading: [], KEYWORDS)  # it has no files to open
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,17 @@ class Input:
         named = None if format is None else format_named(format, options.keyword("format"))
         return cls(options, *Search(named, compression, options, dest, n_paired).find(addresses))
 
+    @classmethod
+    def of_tables(cls, source: Any, options: ReadOptions) -> Input | None:
+        """Take a table in memory, or a list of them. Returns None for any other source."""
+        items = list(source) if isinstance(source, list | tuple) else [source]
+        if not items or not all(map(is_in_memory_table, items)):
+            return None
+        tables = [MemoryTable(item) for item in items]
+        for number, table in enumerate(tables if len(tables) > 1 else ()):
+            table.name = f"table {number} (counting from 0)"
+        return cls(options, _IN_MEMORY, arrays=tables)
+
     @property
     def format_name(self) -> str | None:
         return self.format.name if self.format else None
@@ -88,6 +105,11 @@ class Input:
         return [replace(location, path=root) for root, location in roots.items()]
 
     def open(self, reading: Reading) -> list[Source]:
+        if self.format is _IN_MEMORY:
+            used = [names_in(reading.options.columns or ()), *(s.columns for s in reading.fields)]
+            for table in self.arrays:
+                table.require_readable(chain(names_in(reading.options.label_columns or ()), *used))
+            return widened(open_tables(self.arrays, reading))
         if self.format:
             return widened(self.format.open(self.files, reading))
         sources = [arrays.open_array(array, reading) for array in self.arrays]

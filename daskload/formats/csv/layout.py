@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from daskload.core.arrays import KIB, MIB
+from daskload.core.errors import InputError
 from daskload.formats.csv.header import holds_text, is_header, is_prose, starts_like_a_number
 from daskload.formats.csv.splitting import (
     OPEN_QUOTE,
@@ -46,6 +47,11 @@ class Layout(NamedTuple):
     body_start: int
     sample: list[list[str]]  # the first rows
     empty_edges: list[int]  # columns without a name or a value, which spreadsheets leave
+    is_named: bool = False  # by the user, in place of a header
+
+    @property
+    def has_names(self) -> bool:
+        return self.has_header or self.is_named
 
     def column(self, place: int) -> list[str]:
         """Takes one column of the sample."""
@@ -96,6 +102,32 @@ def find_layout(
         problem = "That could be a header or a row. Pass header=True or header=False."
         raise file.error(lines[0].start, lines[0].text, problem)
     return _layout(delimiter, first, lines[0].stop, body)
+
+
+def named_layout(
+    file: SourceFile,
+    names: Sequence[str],
+    optional: Collection[str],
+    delimiter: str | None,
+    decimal: str | None,
+) -> Layout | None:
+    """Finds the layout of a file whose columns the user names. It may lack the `optional` ones."""
+    head = _read_head(file, delimiter, decimal)
+    known = {name.casefold() for name in names}
+    first = head.rows[0].cells if head.rows else []
+    if 2 * sum(cell.casefold() in known for cell in first) > len(first):
+        return find_layout(file, True, delimiter, decimal)  # it has those names as a header
+    layout = find_layout(file, False, delimiter, decimal)
+    if layout is None:
+        return None
+    for chosen in list(names), [name for name in names if name not in optional]:
+        if len(chosen) == layout.dialect.width:
+            return layout._replace(names=chosen, is_named=True)
+    raise InputError(
+        f"{file} has {layout.dialect.width:,} columns, and header= has {len(names):,} names: "
+        f"{list(names)!r:.300}. Give header= one name for each of this file's columns. If its "
+        "lines are split wrongly, pass delimiter=."
+    )
 
 
 def _layout(delimiter: str, header: Row | None, start: int, body: list[Row]) -> Layout:

@@ -35,11 +35,19 @@ from daskload.formats.source import (
     Source,
     Values,
 )
-from daskload.formats.tables.column_choice import Hash, hashed_names, hashed_parts, names_in
-from daskload.formats.tables.hashing import HashedMatrix
+from daskload.formats.tables.column_choice import (
+    Numbers,
+    Vocabulary,
+    has_hash,
+    hashed_names,
+    names_in,
+    parts_of,
+)
+from daskload.formats.tables.field_specs import FieldSpec, hashed_columns
 from daskload.formats.tables.labels import LabelReader
-from daskload.formats.tables.matrices import SideBySide
-from daskload.formats.tables.table import field_readers, table_source
+from daskload.formats.tables.matrices import STRINGS_AS_FEATURES, SideBySide
+from daskload.formats.tables.matrix_readers import column_names, matrix_reader, part_reader
+from daskload.formats.tables.table import field_readers, ready_readers, table_source
 from daskload.formats.text.cells import NUMBER, as_integers, counts_rows, kind_of, typed
 from daskload.formats.text.files import SourceFile, quoted
 from daskload.formats.text.name_lists import looks_like_header
@@ -62,12 +70,15 @@ _AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.' ]+) ?[%€]?", re.IGNORECASE
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options = reading.options
-    tables = tables_of(files, options.header, options.delimiter, options.decimal)
+    # A test file may lack the labels, which `like=` only offers.
+    are_offered = reading.inherited is not None and LABELS in reading.inherited.fields
+    optional = names_in(options.label_columns or ()) if are_offered else []
+    tables = tables_of(files, options.header, options.delimiter, options.decimal, optional)
     tables = [_prepared(table, reading) for table in tables]
     if options.transpose:
         return _open_transposed(tables, reading)
     if reading.inherited:
-        is_numbered = not tables[0].layout.has_header
+        is_numbered = not tables[0].layout.has_names
         columns = {name for table in tables for name in table.layout.names}
         reading = reading.for_table(tables[0].name, columns, is_numbered=is_numbered)
         options = reading.options
@@ -79,7 +90,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         _places(table, options.for_labels())
     tables = typed_for(
         tables,
-        reading.fields,
+        [*reading.fields, *_typed_parts(options), *_typed_parts(options.for_labels())],
         reading.range_bytes,
         reading.count,
         hashed=hashed_names(options.columns),
@@ -105,18 +116,41 @@ FORMAT = Format(
 def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
     """Spells the columns as the user does, and decides whether empty rows are gaps to skip.
 
-    In a table of numbers alone, an empty row may be pandas' row of NaN. Where all features are
-    hashed, it is a row without any.
+    In a table of numbers alone, an empty row may be pandas' row of NaN. Where the features
+    need no numbers, it is a row without any.
     """
     options = reading.options
     layout = table.layout
     wanted = [*names_in(options.columns or ()), *names_in(options.label_columns or ())]
     table = table.respelled([*wanted, *(c for spec in reading.fields for c in spec.columns)])
-    items = hashed_parts(options.columns)
-    is_all_hashed = bool(items) and all(isinstance(item, Hash) for item in items)
-    needs_numbers = not (options.is_labels or is_all_hashed)
+    parts = parts_of(options.columns)
+    takes_nulls = bool(parts) and not any(isinstance(p, Numbers) and p.fill is None for p in parts)
+    needs_numbers = not (options.is_labels or takes_nulls)
     has_text = bool(layout.sample) and "text" in map(kind_of, set(layout.sample[0]))
     return table.with_dialect(layout.dialect._replace(skips_empty_rows=needs_numbers and has_text))
+
+
+def _typed_parts(options: ReadOptions) -> list[FieldSpec]:
+    """Describes as fields those columns of a matrix whose types its readers need to know."""
+    columns = options.columns
+    parts = parts_of(columns)
+    if _has_indices(options) and not parts:
+        assert isinstance(columns, Mapping)
+        ids = FieldSpec(FEATURES, "category", (columns["indices"],))  # so 007 is a name
+        return [ids, *(FieldSpec(FEATURES, "number", (c,)) for c in names_in(columns)[1:])]
+    has_vocabulary = any(isinstance(part, Vocabulary) for part in parts)
+    numbers: list[str] = []
+    for part in parts:
+        if isinstance(part, Vocabulary) and part.values and not part.cut.splits:
+            numbers.append(part.values)
+        elif isinstance(part, Numbers) and (has_vocabulary or part.fill is not None):
+            numbers += part.names
+    return [FieldSpec(FEATURES, "number", (column,)) for column in numbers]
+
+
+def _has_indices(options: ReadOptions) -> bool:
+    columns = options.columns
+    return isinstance(columns, Mapping) and "indices" in columns and not options.is_labels
 
 
 def _with_same_columns(tables: Sequence[CsvTable]) -> list[CsvTable]:
@@ -142,9 +176,10 @@ def _inherited_whole_columns(reading: Reading) -> Mapping[str, bool] | None:
 
 
 def _textual(reading: Reading) -> set[str]:
-    """Lists the columns whose cells are hashed, or may be categories."""
-    specs = [spec for spec in reading.fields if spec.form in (None, "hash", "category")]
-    return hashed_names(reading.options.columns).union(*(spec.columns for spec in specs))
+    """Lists the columns whose cells are tokens, or may be categories."""
+    specs = [*reading.fields, *_typed_parts(reading.options)]
+    categories = (spec.columns for spec in specs if spec.form in (None, "category"))
+    return hashed_names(reading.options.columns).union(hashed_columns(specs), *categories)
 
 
 def _recipe_layout(table: CsvTable, reading: Reading) -> dict[str, Any]:
@@ -163,6 +198,8 @@ def _recipe_layout(table: CsvTable, reading: Reading) -> dict[str, Any]:
         if any(len(cell) > 1 and cell[0] == "0" and cell.isdecimal() for cell in cells):
             padded.append(aliases.get(column, column))
     shown = {"whole_columns": whole, "booleans": booleans, "padded_columns": padded}
+    if isinstance(reading.options.header, list):
+        return shown
     if table.layout.has_header:
         return shown | {"header": True}
     return shown | {"n_numbered": len(table.columns)}
@@ -185,7 +222,8 @@ class _ColumnRoles:
         used = {*labels, *features, *(p for p, name in enumerate(self._names) if name in named)}
         edges = [set(table.layout.empty_edges) for table in tables if table.layout.sample]
         empty = set.intersection(*edges) - used if edges else set()
-        self._edges = [] if features else sorted(empty)
+        are_chosen = options.columns is not None
+        self._edges = [] if are_chosen else sorted(empty)
         rest = [p for p in range(len(self._names)) if p not in used and p not in empty]
 
         self._row_names = None  # the place of their column
@@ -194,28 +232,40 @@ class _ColumnRoles:
             rest.remove(leftmost)
             if not self._only_counts(leftmost):
                 self._row_names = leftmost
-            if not features and rest:
+            if not are_chosen and rest:
                 self._refuse_two_indexes(leftmost, rest[0])
-        if not (features or rest):
+        if not (are_chosen or rest):
             raise InputError(
                 f"{first.name} has no column left for features. Name some in columns=."
             )
 
-        self._matrices = {
-            FEATURES: self._hashed(options) or self._reader(options, features or rest)
-        }
+        self._options = {FEATURES: options}
+        self._places = {FEATURES: features if are_chosen else rest}
         if labels:
-            self._matrices[LABELS] = self._reader(options.for_labels(), labels)
+            self._options[LABELS] = options.for_labels()
+            self._places[LABELS] = labels
+        self._matrices = {
+            name: self._reader(options, self._places[name])
+            for name, options in self._options.items()
+            if not _needs_types(options)
+        }
 
     def source(self, table: CsvTable) -> Source:
         reading = self._reading
         fields = field_readers(table, reading.fields, reading.options.dtype)
+        matrices = dict(self._matrices)
+        for name in self._options.keys() - matrices.keys():
+            options = self._options[name]
+            if has_hash(options.columns):
+                matrices[name] = self._side_by_side(table, options)
+            else:
+                fields[name] = matrix_reader(table, options, are_names=False)
         source = table_source(table, fields, reading.range_bytes)
-        readers = self._matrices | {name: table.typed(reader) for name, reader in fields.items()}
+        readers = matrices | {n: table.typed(r) for n, r in ready_readers(fields).items()}
         shapes = dict(source.fields)
-        names = {}
-        label_column = None
-        for name, reader in self._matrices.items():
+        names = column_names(table, {n: r for n, r in fields.items() if n in self._options})
+        label_column = source.label_column
+        for name, reader in matrices.items():
             if isinstance(reader, _LabelIdReader | _NameReader):
                 place = reader.place if isinstance(reader, _NameReader) else int(reader.places[0])
                 pieces = table.cell_pieces({name: reader})
@@ -225,7 +275,7 @@ class _ColumnRoles:
                 shapes[name] = LabelReader.shape
             elif isinstance(reader, _MatrixReader):
                 shapes[name] = Shape(len(reader.places))
-                if table.layout.has_header:
+                if table.layout.has_names:
                     names[name] = [self._names[place] for place in reader.places]
             elif isinstance(reader, SideBySide):
                 shapes[name] = reader.shape
@@ -240,7 +290,7 @@ class _ColumnRoles:
         return replace(
             source,
             fields=shapes,
-            pieces=table.cell_pieces(readers, self._edges),
+            pieces=table.cell_pieces(readers, self._edges) if readers else [],
             side_files={"feature_names": feature_names} if feature_names else {},
             label_column=label_column,
             name_pieces=name_pieces,
@@ -269,7 +319,7 @@ class _ColumnRoles:
             for table in self._tables
         )
         # One text under a name like any other could be a faulty number.
-        is_titled = self._tables[0].layout.has_header and looks_like_header([self._names[place]])
+        is_titled = self._tables[0].layout.has_names and looks_like_header([self._names[place]])
         is_shown = len(cells) > 1 or (len(cells) == 1 and is_titled)
         return is_shown and is_text and are_distinct and has_others
 
@@ -280,20 +330,20 @@ class _ColumnRoles:
             cells[0].isdecimal() and counts_rows(cells, (int(cells[0]),)) for cells in others
         )
 
-    def _hashed(self, options: ReadOptions) -> SideBySide | None:
-        """Makes a reader of hashed and plain columns side by side; None if nothing is hashed."""
-        table = self._tables[0]
+    def _side_by_side(self, table: CsvTable, options: ReadOptions) -> SideBySide:
+        """Makes a reader of hashes and numbers. Plain numbers are parsed without a survey."""
         readers: list[CellReader] = []
         widths = []
-        for item in hashed_parts(options.columns):
-            if isinstance(item, Hash):
-                readers.append(table.typed(HashedMatrix(table.name, options, item)))
-                widths.append(item.n_columns)
-            else:
-                places = _places(table, replace(options, columns=item))
+        for part in parts_of(options.columns):
+            if isinstance(part, Numbers) and part.fill is None:
+                places = _places(table, replace(options, columns=list(part.names)))
                 readers.append(self._reader(options, places))
-                widths.append(len(item))
-        return SideBySide(tuple(readers), tuple(widths), options.dtype) if readers else None
+                widths.append(len(places))
+            else:
+                reader = part_reader(table, options, part)
+                readers.append(table.typed(reader))
+                widths.append(reader.shape.n_columns or 0)
+        return SideBySide(tuple(readers), tuple(widths), options.dtype)
 
     def _reader(self, options: ReadOptions, places: list[int]) -> CellReader:
         """Chooses how to read columns: as a matrix, or one column of labels as names or as ids."""
@@ -329,10 +379,14 @@ def _places(table: CsvTable, options: ReadOptions) -> list[int]:
         raise table.no_column(missing[0])
     if repeated := [name for name in names if counts[name] > 1]:
         raise InputError(f"{table.name} has several columns named {repeated[0]!r}. Rename them.")
-    has_indices = isinstance(asked, Mapping) and "indices" in asked
-    if has_indices and (len(names) > 1 or not options.is_labels):
-        raise ValueError("A CSV file's rows are dense, so its columns are a list of names.")
+    if options.is_labels and isinstance(asked, Mapping) and "values" in asked:
+        raise ValueError("In a CSV file, labels with values are a list of columns, one for each.")
     return [places[name] for name in names]
+
+
+def _needs_types(options: ReadOptions) -> bool:
+    """Tells whether a matrix is more than plain columns, so that the table readers must read it."""
+    return bool(parts_of(options.columns)) or _has_indices(options) or options.columns == []
 
 
 def _leftmost(names: Sequence[str], empty: Collection[int]) -> int:
@@ -343,14 +397,14 @@ def _leftmost(names: Sequence[str], empty: Collection[int]) -> int:
 def _open_transposed(tables: Sequence[CsvTable], reading: Reading) -> list[Source]:
     """Opens files in which each line is a feature, and each column a row."""
     options = reading.options
-    if options.label_columns or reading.fields or hashed_parts(options.columns):
+    if options.label_columns or reading.fields or _needs_types(options):
         raise ValueError(
             "With transpose=True a file's columns are rows, so label_columns, fields and a hash "
             "cannot name them. Pass labels= apart, and give fields to daskload.add_fields."
         )
     listed = _column_of_feature_names(tables[0].layout)
     tables = typed_for(tables, (), reading.range_bytes, reading.count, listed=listed)
-    has_row_names = all(table.layout.has_header for table in tables)
+    has_row_names = all(table.layout.has_names for table in tables)
     sources = []
     for table in tables:
         if table.listed != tables[0].listed and not options.align:
@@ -463,7 +517,10 @@ class _MatrixReader:
                 "labels, pass label_columns=[]."
             )
         if not cell.strip():
-            return "That is an empty field. Fill it in, with 0 or nan, or remove the line."
+            return (
+                "That is an empty field. Fill it in, with 0 or nan, or remove the line. Or list "
+                "such columns in columns= as {'dense': [names], 'fill': 0}."
+            )
         return f"{explain_value_fault(fault, dtype, is_labels=False)} {self._other_cure()}"
 
     def _other_cure(self) -> str:
@@ -471,7 +528,8 @@ class _MatrixReader:
         is_table = not (self.options.is_labels or self.options.field or self.options.transpose)
         if is_table:
             cure += "; a column of text can be named in label_columns= or fields="
-        return f"{cure}. Remove a line of units or notes."
+        cure += ". Remove a line of units or notes."
+        return f"{cure} {STRINGS_AS_FEATURES}" if is_table else cure
 
 
 class _LabelIdReader(_MatrixReader):

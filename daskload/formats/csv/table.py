@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from daskload.core.arrays import Array
 from daskload.core.errors import InputError
 from daskload.core.schema import DenseType
 from daskload.core.threads import in_parallel
-from daskload.formats.csv.layout import Layout, find_layout
+from daskload.formats.csv.layout import Layout, find_layout, named_layout
 from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
 from daskload.formats.csv.splitting import Cells, Dialect, count_rows, row_chunks
 from daskload.formats.csv.survey import Question, Span, survey
@@ -30,6 +30,8 @@ from daskload.formats.tables.field_specs import (
     typed_columns,
 )
 from daskload.formats.tables.hashing import HashedMatrix
+from daskload.formats.tables.labels import LabelReader
+from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
 from daskload.formats.text.cells import WHOLE, CellKind, as_integers, kind_of, type_of, typed
 from daskload.formats.text.files import SourceFile
 
@@ -93,16 +95,20 @@ class CsvTable:
             problem += " If that is several, pass delimiter=."
         return InputError(problem)
 
-    def sample(self, column: str) -> pa.Array:
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
+        return self.no_rows(column)
+
+    def no_rows(self, column: str) -> pa.Array:
         return pa.nulls(0, self.types.get(column, pa.large_string()))
 
     def typed(self, reader: FieldReader) -> CellReader:
-        """Adapts a reader of Arrow columns to cells. A hash always takes them as text."""
+        """Adapts a reader of Arrow columns to cells. Tokens and labels are always text."""
         groups = defaultdict(list)
+        texts = _text_columns(reader)
         for column in dict.fromkeys(reader.columns):
             if column not in self.places:
                 raise self.no_column(column)
-            type = pa.large_string() if isinstance(reader, HashedMatrix) else self.types[column]
+            type = pa.large_string() if column in texts else self.types[column]
             groups[type, column in self.integer_columns].append(column)
         alike = [
             _ColumnGroup(names, [self.places[name] for name in names], type, holds_integers)
@@ -120,21 +126,38 @@ class CsvTable:
         return [_CsvPiece(span, self.layout.dialect, readers, edges) for span in self.spans]
 
 
+def _text_columns(reader: Any) -> set[str]:
+    """Lists the columns that a reader takes as they are written, whatever type they would have."""
+    if isinstance(reader, NamedMatrix):
+        return set[str]().union(*map(_text_columns, reader.parts))
+    if isinstance(reader, TokenReader) and not reader.vocabulary.cut.splits:
+        return set(reader.vocabulary.names)
+    are_texts = isinstance(reader, TokenReader | HashedMatrix | LabelReader)
+    return set(reader.columns) if are_texts else set()
+
+
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def tables_of(
     files: Sequence[SourceFile],
-    header: bool | None,
+    header: bool | Sequence[str] | None,
     delimiter: str | None = None,
     decimal: str | None = None,
+    optional: Collection[str] = (),
 ) -> list[CsvTable]:
-    """Finds each file's layout, and leaves out the empty files that Spark writes beside others."""
+    """Finds each file's layout, and leaves out the empty files that Spark writes beside others.
+
+    If `header` lists names, a file may lack all of those that are `optional`.
+    """
 
     def table_of(file: SourceFile) -> CsvTable | None:
         file = file.with_any_line_ends()
-        layout = find_layout(file, header, delimiter, decimal)
+        if isinstance(header, Sequence):
+            layout = named_layout(file, header, optional, delimiter, decimal)
+        else:
+            layout = find_layout(file, header, delimiter, decimal)
         return CsvTable(file, layout) if layout else None
 
     found = list(in_parallel(table_of, files, _PARALLEL_REQUESTS))
@@ -196,7 +219,8 @@ def typed_for(
             kinds[name].add(kind)
     integer_columns, whole_columns = _integer_and_whole_columns(kinds, are_whole or {})
     integer_columns -= _listed_as_floats(specs)
-    types = _types(tables[0].name, specs, kinds, integer_columns)
+    types = dict.fromkeys({*hashed, *hashed_columns(specs)}, pa.large_string())
+    types |= _types(tables[0].name, specs, kinds, integer_columns)
     return [
         replace(
             table,

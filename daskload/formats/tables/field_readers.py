@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -20,7 +18,6 @@ from daskload.core.errors import InputError
 from daskload.core.schema import CategoryType, DenseType, FieldType, TextType
 from daskload.formats.entries import is_rounded
 from daskload.formats.source import FieldReader, Values
-from daskload.formats.tables.column_choice import Hash
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.matrices import (
@@ -31,6 +28,8 @@ from daskload.formats.tables.matrices import (
     is_spark_vector,
     list_lengths,
 )
+from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
+from daskload.formats.tables.tokens import first_not_text, holds_strings
 from daskload.formats.text.cells import present
 
 # The first row of a column that is not null, or no row.
@@ -40,10 +39,11 @@ Sample = Callable[[str], pa.Array]
 def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) -> FieldReader:
     """Chooses a field's reader. `dtype` is for a matrix's values; None keeps what they have."""
     samples = {column: sample(column) for column in spec.columns}
-    if spec.form == "hash":
-        types = {column: first.type for column, first in samples.items()}
-        hash = Hash(spec.columns, spec.n_columns or 0)
-        return HashedMatrix.of(file, types, spec.read_options(dtype or "float32"), hash)
+    types = {column: first.type for column, first in samples.items()}
+    if spec.is_hashed:
+        return HashedMatrix.of(file, types, spec.read_options(dtype or "float32"), spec.hash)
+    if spec.token_columns or (spec.form == "indices" and holds_strings(types[spec.columns[0]])):
+        return _named_reader(spec, file, types, dtype)
     type = samples[spec.columns[0]].type
     form = spec.form or _form_of(type)
     if form == "indices" or (spec.form is None and is_spark_vector(type)):
@@ -110,6 +110,20 @@ def _matrix_reader(
     return TableMatrix.find(file, samples, replace(options, columns=columns))
 
 
+def _named_reader(
+    spec: FieldSpec, file: str, types: dict[str, pa.DataType], dtype: str | None
+) -> NamedMatrix:
+    if spec.n_columns is not None:
+        raise InputError(
+            f"{file}: the column {spec.columns[0]!r} holds strings, so the field {spec.name!r} has "
+            "a column for each. Limit them with 'max_columns', or use 'hash' with 'n_columns'."
+        )
+    values = spec.vocabulary.values
+    own = _own_dtype(spec, types[values]) if values and not spec.cut.splits else "float32"
+    options = spec.read_options(dtype or own)
+    return NamedMatrix.of([TokenReader.of(file, types, options, spec.vocabulary)], options.dtype)
+
+
 def _own_dtype(spec: FieldSpec, type: pa.DataType) -> str:
     """Chooses the dtype that keeps a matrix's values, given the type of its last column."""
     type = type.field("values").type if is_spark_vector(type) else type
@@ -135,7 +149,7 @@ class _Strings:
         try:
             strings = as_strings(column)
         except pa.ArrowException as error:
-            row = bisect_left(range(len(column)), True, key=lambda n: _is_not_text(column[: n + 1]))
+            row = first_not_text(column)
             raise InputError(
                 f"{self.file}, row {first_row + row} (counting from 0): the field {self.name!r} "
                 f"cannot read the column {self.columns[0]!r} "
@@ -166,13 +180,6 @@ def _spelled_as(booleans: pa.Array, strings: pa.Array) -> pa.Array:
 
     places = pc.index_in(pc.ascii_lower(strings), pc.ascii_lower(booleans))
     return pc.coalesce(booleans.take(places), strings)
-
-
-def _is_not_text(column: pa.Array) -> bool:
-    with suppress(pa.ArrowException):
-        as_strings(column)
-        return False
-    return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,6 +300,8 @@ def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
 def _numbers(array: pa.Array) -> Array:
     """Converts to NumPy without rounding. A null becomes an arbitrary number."""
     array = decoded(array)
+    if pa.types.is_null(array.type):
+        return np.zeros(len(array))
     if pa.types.is_decimal(array.type):
         array = as_floats(array) if array.type.scale > 0 else array.cast(pa.int64())
     if pa.types.is_temporal(array.type):

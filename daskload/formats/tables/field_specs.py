@@ -15,7 +15,7 @@ from daskload.core.builtin_fields import RESERVED_NAMES
 from daskload.core.categories import given_categories
 from daskload.core.digests import digest
 from daskload.formats.options import ReadOptions
-from daskload.formats.tables.column_choice import Hash
+from daskload.formats.tables.column_choice import Cut, Hash, Vocabulary, part_of
 
 Fields = str | Sequence[str] | Mapping[str, Any]
 
@@ -26,8 +26,9 @@ _FORMS = {
     "category": {"categories", "ordered"},
     "text": set[str](),
     "dense": {"fill"},
-    "indices": {"values", "n_columns"},
-    "hash": {"n_columns"},
+    "indices": {"values", "n_columns", "separator", "min_count", "max_columns", "categories"},
+    "words": {"ngrams", "n_columns", "min_count", "max_columns", "categories"},
+    "hash": {"n_columns", "separator"},
     "file": {"format", "transpose", "n_columns"},
 }
 
@@ -50,6 +51,11 @@ class FieldSpec:
     format: str | None = None  # of the file; or of a time, in strptime's codes
     transpose: bool = False
     aliases: tuple[str, ...] = ()  # what the dataset calls the columns, if they were renamed
+    cut: Cut = Cut()
+    keys: tuple[str, ...] = ()  # of a hash
+    min_count: int | None = None  # of a vocabulary. With it, even integers are names.
+    max_columns: int | None = None
+    is_pinned: bool = False  # its categories are those of `like=`, and not the user's
 
     @classmethod
     def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
@@ -65,7 +71,33 @@ class FieldSpec:
             n_columns=stored.get("n_columns"),
             format=stored.get("format"),
             aliases=tuple(stored.get("aliases", ())),
+            cut=Cut(stored.get("separator"), stored.get("ngrams", 0)),
+            keys=tuple(stored.get("keys", ())),
+            min_count=stored.get("min_count"),
+            max_columns=stored.get("max_columns"),
         )
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.form == "hash" or (self.form == "words" and self.n_columns is not None)
+
+    @property
+    def token_columns(self) -> tuple[str, ...]:
+        """The columns whose cells are tokens, whatever their type."""
+        if self.is_hashed or self.cut.splits:
+            return self.columns
+        return self.columns[:1] if self.min_count is not None else ()
+
+    @property
+    def hash(self) -> Hash:
+        return Hash(self.columns, self.n_columns or 0, self.cut, self.keys)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        names, values = self.columns, None
+        if self.form == "indices" and len(names) > 1:
+            names, values = names[:1], names[1]
+        return Vocabulary(names, values, self.cut, self.min_count or 1, self.max_columns)
 
     @property
     def parses_text(self) -> bool:
@@ -95,9 +127,14 @@ class FieldSpec:
             "aliases": list(self.aliases) or None,
             "transpose": self.transpose or None,
             "ordered": self.is_ordered or None,
+            "separator": self.cut.separator,
+            "ngrams": self.cut.ngrams or None,
+            "keys": list(self.keys) or None,
+            "min_count": self.min_count,
+            "max_columns": self.max_columns,
         }
         plain: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-        if self.categories is not None:
+        if self.categories is not None and not self.is_pinned:
             text = json.dumps(self.categories.to_pylist())
             plain["categories"] = digest(text)
         return plain
@@ -124,16 +161,17 @@ def text_columns(specs: Sequence[FieldSpec]) -> set[str]:
 def number_columns(specs: Sequence[FieldSpec]) -> set[str]:
     """Returns the columns asked for as numbers, in which 01 is 1."""
     forms = ("number", "dense", "indices")
-    return {column for spec in specs if spec.form in forms for column in spec.columns}
+    return typed_columns([spec for spec in specs if spec.form in forms])
 
 
 def hashed_columns(specs: Sequence[FieldSpec]) -> set[str]:
-    return {column for spec in specs if spec.form == "hash" for column in spec.columns}
+    """Returns the columns whose cells are tokens, and so must be read as they are written."""
+    return {column for spec in specs for column in spec.token_columns}
 
 
 def typed_columns(specs: Sequence[FieldSpec]) -> set[str]:
     """Returns the columns whose type must be found, if the file is text."""
-    return {column for spec in specs if spec.form != "hash" for column in spec.columns}
+    return {c for spec in specs for c in spec.columns if c not in spec.token_columns}
 
 
 def checked_name(name: Any) -> str:
@@ -161,9 +199,9 @@ def _parse(name: str, spec: Any) -> FieldSpec:
             f"The field {name!r} has the keys {list(spec)}. A field is a column's name, a list of "
             f"them, or a dict with one of these and its optional keys: {forms}."
         )
-    if form == "hash":
-        columns, n_columns = Hash.of(spec)
-        return FieldSpec(name, form, columns, n_columns=n_columns)
+    is_numbered = form == "indices" and set(spec) <= {"indices", "values", "n_columns"}
+    if form in ("hash", "words", "indices") and not is_numbered:
+        return _parse_tokens(name, form, spec)
     format = spec.get("format")
     if form == "time" and format is not None and "%" not in str(format):
         raise ValueError(
@@ -185,6 +223,27 @@ def _parse(name: str, spec: Any) -> FieldSpec:
         file=spec.get("file"),
         format=format,
         transpose=flag("transpose", spec.get("transpose", False)),
+    )
+
+
+def _parse_tokens(name: str, form: str, spec: Mapping[str, Any]) -> FieldSpec:
+    part = part_of({key: value for key, value in spec.items() if key != "categories"})
+    categories = spec.get("categories")
+    if isinstance(part, Hash):
+        if categories is not None:
+            raise ValueError(f"The field {name!r} is hashed, so it has no 'categories'. Drop one.")
+        return FieldSpec(
+            name, form, part.names, n_columns=part.n_columns, cut=part.cut, keys=part.keys
+        )
+    assert isinstance(part, Vocabulary)
+    return FieldSpec(
+        name,
+        form,
+        (*part.names, part.values) if part.values else part.names,
+        categories=None if categories is None else given_categories(name, categories),
+        cut=part.cut,
+        min_count=part.min_count,
+        max_columns=part.max_columns,
     )
 
 

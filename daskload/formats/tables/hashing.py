@@ -1,6 +1,7 @@
 """Hashes a row's strings, integers and lists of them into one sparse row.
 
-The hash is the one that scikit-learn's FeatureHasher gives to `column=value`.
+The hash is the one that scikit-learn's FeatureHasher gives to `column=value`, and that its
+HashingVectorizer gives to a word.
 """
 
 from __future__ import annotations
@@ -24,15 +25,8 @@ from daskload.core.schema import MatrixType
 from daskload.formats.entries import checked
 from daskload.formats.source import Entries, ReadOptions, Shape
 from daskload.formats.tables.column_choice import Hash
-from daskload.formats.tables.matrices import (
-    as_floats,
-    decoded,
-    is_list,
-    is_number,
-    is_text,
-    list_lengths,
-    row_place,
-)
+from daskload.formats.tables.matrices import decoded, is_text, row_place
+from daskload.formats.tables.tokens import Tokens, holds_tokens
 
 _NOTHING = -1  # the column of a null or empty token
 _CHUNK_TOKENS = 2**16  # hashed a column at a time, then sorted a row at a time, in the cache
@@ -51,7 +45,7 @@ class HashedMatrix:
     def of(
         cls, file_name: str, types: Mapping[str, pa.DataType], options: ReadOptions, hash: Hash
     ) -> HashedMatrix:
-        unfit = next((name for name in hash.names if not can_hash(types[name])), None)
+        unfit = next((name for name in hash.names if not holds_tokens(types[name])), None)
         if unfit:
             raise InputError(
                 f"{file_name}: column {unfit!r} holds {types[unfit]}. A hash takes strings, "
@@ -59,7 +53,7 @@ class HashedMatrix:
                 "column out of the hash; a number can stand beside it in columns=, or be a field."
             )
         lists = tuple(name for name in hash.names if pa.types.is_nested(types[name]))
-        return cls(file_name, options, hash, lists)
+        return cls(file_name, options, hash, () if hash.cut.ngrams else lists)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -77,7 +71,8 @@ class HashedMatrix:
 
     def read_tidy(self, batch: pa.RecordBatch, first_row: int, type: MatrixType) -> Csr | None:
         """Hashes straight into CSR rows. Returns None unless each cell is one token."""
-        if any(pa.types.is_nested(batch[name].type) for name in self.columns):
+        has_lists = any(pa.types.is_nested(batch[name].type) for name in self.columns)
+        if has_lists or self.hash.cut.splits:
             return None
         rows = np.arange(len(batch))
         n_names = len(self.columns)
@@ -95,7 +90,7 @@ class HashedMatrix:
 
     def read_cells(self, cells: pa.Array, type: MatrixType) -> Csr:
         """Does as `read_tidy`, for large strings that lie row after row, as records' do."""
-        tokens = _Tokens.of("", cells)
+        tokens = _Buffers.of("", cells)
         prefixes = self._prefixes
         block = np.empty((len(cells) // len(self.columns), len(self.columns)), np.int32)
         text = tokens.text.ctypes.data
@@ -108,32 +103,31 @@ class HashedMatrix:
         return Csr(type, offsets, indices[: offsets[-1]], counts[: offsets[-1]])
 
     @cached_property
-    def _prefixes(self) -> _Tokens:
-        names = self.hash.under(self.options.aliases).names
-        return _Tokens.of("", large_strings([f"{name}=".encode() for name in names]))
+    def _prefixes(self) -> _Buffers:
+        return _Buffers.of("", large_strings([each.encode() for each in self._prefix_of.values()]))
+
+    @cached_property
+    def _prefix_of(self) -> dict[str, str]:
+        return dict(zip(self.columns, self.hash.under(self.options.aliases).prefixes, strict=True))
 
     def _entries(self, array: pa.Array, name: str, first_row: int) -> Entries:
-        rows = first_row + np.arange(len(array))
-        weights = None
-        if pa.types.is_map(array.type):
-            array = array.view(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
-        if is_list(array.type):
-            rows, array = np.repeat(rows, list_lengths(array)), array.flatten()
-        if pa.types.is_struct(array.type):
-            array, weights = array.flatten()
-        columns = np.empty((len(array), 1), np.int32)
-        self._tokens(array, name, rows).hash(slice(0, len(array)), self.hash.n_columns, columns, 0)
-        values = np.ones(len(rows), bool) if weights is None else _numbers(weights)
+        tokens = Tokens.of(array, first_row)
+        if self.hash.cut.splits:
+            tokens = tokens.as_text(lambda row: self._place(row, name)).split(self.hash.cut)
+        rows, items, weights = tokens
+        columns = np.empty((len(rows), 1), np.int32)
+        self._tokens(items, name, rows).hash(slice(0, len(rows)), self.hash.n_columns, columns, 0)
+        values = np.ones(len(rows), bool) if weights is None else weights
         entries = Entries(rows, columns[:, 0], values)
         entries = entries.where((entries.columns != _NOTHING) & (values != 0))
         return checked(entries, self.options, lambda row, _: self._place(row, name))
 
-    def _tokens(self, array: pa.Array, name: str, rows: Array) -> _Tokens:
+    def _tokens(self, array: pa.Array, name: str, rows: Array) -> _Buffers:
         array = decoded(array)
         if pa.types.is_floating(array.type):  # pandas' integers, where some are null
             self._require_whole(array.to_numpy(zero_copy_only=False), name, rows)
         array = array if is_text(array.type) else as_strings(array)
-        return _Tokens.of(f"{(self.options.aliases or {}).get(name, name)}=", array)
+        return _Buffers.of(self._prefix_of[name], array)
 
     def _require_whole(self, numbers: Array, name: str, rows: Array) -> None:
         bits = np.finfo(numbers.dtype).nmant + 1  # from there on, it may have been rounded
@@ -150,25 +144,7 @@ class HashedMatrix:
         return row_place(self.file_name, row, name, self.options)
 
 
-def can_hash(type: pa.DataType) -> bool:
-    if pa.types.is_map(type):
-        return _is_token(type.key_type) and is_number(type.item_type)
-    return _is_token(type.value_type if is_list(type) else type)
-
-
-def _is_token(type: pa.DataType) -> bool:
-    type = type.value_type if pa.types.is_dictionary(type) else type
-    kinds = (is_text, pa.types.is_integer, pa.types.is_floating, pa.types.is_date, pa.types.is_null)
-    return any(is_kind(type) for is_kind in kinds) or getattr(type, "scale", None) == 0
-
-
-def _numbers(weights: pa.Array) -> Array:
-    weights = as_floats(weights) if pa.types.is_decimal(weights.type) else weights
-    zero = pa.scalar(0).cast(weights.type)
-    return np.asarray(weights.fill_null(zero).to_numpy(zero_copy_only=False))
-
-
-class _Tokens(NamedTuple):
+class _Buffers(NamedTuple):
     """The buffers of an Arrow array of strings, and the prefix that is hashed before each."""
 
     prefix: Array
@@ -176,7 +152,7 @@ class _Tokens(NamedTuple):
     offsets: Array
 
     @classmethod
-    def of(cls, prefix: str, strings: pa.Array) -> _Tokens:
+    def of(cls, prefix: str, strings: pa.Array) -> _Buffers:
         if strings.type not in (pa.string(), pa.binary(), pa.large_string()):
             strings = strings.cast(pa.large_binary())
         if strings.null_count:  # Arrow lets a null keep some bytes

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from daskload.core.arrays import MIB, chunks_of
 from daskload.core.builtin_fields import ROW_ID
 from daskload.core.errors import InputError
 from daskload.formats.source import Chunk, FieldReader, Piece
+from daskload.formats.tables.matrices import decoded
 from daskload.formats.tables.table import columns_of, row_bytes
 
 _BATCH_BYTES = 4 * MIB
@@ -32,11 +35,35 @@ class MemoryTable:
             raise InputError(f"The table's columns differ in length: {lengths}. Make them equal.")
         self.n_rows = next(iter(lengths.values()), 0)
 
-    def sample(self, column: str) -> pa.Array:
+    @property
+    def own_columns(self) -> list[str]:
+        self.require_readable(self.columns)
+        return self.columns
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        """The types of the columns that Arrow can read. Others do no harm until they are used."""
+        types = {}
+        for column in self.columns:
+            with suppress(InputError):
+                types[column] = self.arrow(column).type
+        return types
+
+    def require_readable(self, columns: Iterable[str]) -> None:
+        """Explains why `types` lacks one of these columns, if the table has it."""
+        for column in columns:
+            if column in self._arrays:
+                self.arrow(column)
+
+    def no_rows(self, column: str) -> pa.Array:
+        return pa.nulls(0, self.arrow(column).type)
+
+    def sample(self, column: str, *, as_stored: bool = False) -> pa.Array:
         values = self.arrow(column)
         if values.null_count and pa.types.is_nested(values.type):
             values = values.drop_null()
-        return values.slice(0, 1).combine_chunks()
+        first = values.slice(0, 1).combine_chunks()
+        return decoded(first) if as_stored else first
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
         table = pa.table({column: self.arrow(column) for column in columns_of(readers)})
@@ -70,6 +97,14 @@ class MemoryTable:
             self._arrays[column] = array
         # Older Arrow can do little with string views.
         return array.cast(pa.large_string()) if array.type == pa.string_view() else array
+
+
+def is_in_memory_table(source: Any) -> bool:
+    """Tells whether a source is a pandas, Arrow or Polars table, or a dict of arrays."""
+    if isinstance(source, Mapping):
+        return True
+    is_pandas = hasattr(source, "iloc") and not hasattr(source, "npartitions")
+    return hasattr(source, "columns") and (is_pandas or hasattr(source, "__arrow_c_stream__"))
 
 
 def _named_arrays(table: Any) -> tuple[list[tuple[Any, Any]], Mapping[bytes, bytes] | None]:

@@ -15,8 +15,9 @@ from daskload.core.categories import as_strings, codes_of
 from daskload.core.errors import InputError
 from daskload.formats.entries import checked_indices
 from daskload.formats.source import Entries, ReadOptions, Shape, Values
-from daskload.formats.tables.column_choice import Columns, names_in
+from daskload.formats.tables.column_choice import Columns, Cut, Numbers, names_in, parts_of
 from daskload.formats.tables.matrices import as_floats, is_list, is_number, is_text, list_lengths
+from daskload.formats.tables.tokens import Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class LabelReader:
     file: str
     column: str
     is_text: bool
+    separator: str | None = None
     shape = Shape(None, has_values=False)
 
     @classmethod
@@ -38,8 +40,11 @@ class LabelReader:
         """
         names = names_in(columns)
         form = list(columns) if isinstance(columns, dict) else []
-        if len(names) != 1 or form == ["dense"]:
+        has_fill = any(isinstance(part, Numbers) for part in parts_of(columns))
+        if len(names) != 1 or form == ["dense"] or has_fill:
             return None
+        if isinstance(columns, dict) and "separator" in columns:
+            return cls(file, names[0], is_text=True, separator=columns["separator"])
         item = type.value_type if is_list(type) else type
         is_blank = pa.types.is_null(item) and not form  # no row has a label, to show its type
         if are_names or is_blank or is_text(item):
@@ -54,6 +59,10 @@ class LabelReader:
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
         array = batch[self.column]
         rows = np.arange(first_row, first_row + len(batch))
+        if self.separator is not None:
+            texts = Tokens.of(array, first_row).as_text(partial(_place, self.file, self.column))
+            tokens = texts.split(Cut(self.separator)).present()
+            return Values(tokens.rows, tokens.items)
         if self.is_text:
             return self._names(array, rows)
         if array.null_count:

@@ -14,11 +14,15 @@ from daskload.core.errors import InputError
 from daskload.core.jit import kernel
 from daskload.core.rows import Csr, numpy_view
 from daskload.core.schema import MatrixType
-from daskload.formats.entries import checked, checked_indices, is_storable
+from daskload.formats.entries import checked, checked_indices, dense_entries, is_storable
 from daskload.formats.source import Entries, ReadOptions, Shape
 from daskload.formats.tables.column_choice import names_in
 
 _SPARSE_VECTOR = 0  # in the "type" field of a Spark ML vector; 1 is dense
+STRINGS_AS_FEATURES = (
+    "Strings can be features as {'words': column} for text, {'indices': column} for a column of "
+    "each value, or {'hash': columns, 'n_columns': n}."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +48,7 @@ class TableMatrix:
             if not _can_be_matrix(type):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
-                    "Spark ML vectors. Encode it as numbers, or leave it out. Strings can be "
-                    "features by way of {'hash': columns, 'n_columns': n}."
+                    f"Spark ML vectors. Encode it as numbers, or leave it out. {STRINGS_AS_FEATURES}"
                 )
         if isinstance(columns, Mapping) and "indices" in columns:
             return cls(file_name, options, columns["indices"], columns.get("values"), ())
@@ -111,6 +114,46 @@ class TableMatrix:
 
 
 @dataclass(frozen=True, slots=True)
+class FilledMatrix:
+    """Reads columns as a vector field would, which fills their nulls, and keeps what is not 0."""
+
+    file_name: str
+    options: ReadOptions
+    vectors: Any  # the field's reader
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.vectors.columns)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.vectors.shape.width, dtype=self.options.dtype)
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
+        entries = dense_entries(self.vectors.read(batch, first_row).data, first_row)
+        return checked(entries, self.options, self._place)
+
+    def _place(self, row: int, column: int | None) -> str:
+        names = np.repeat(self.columns, self.vectors.widths)
+        return row_place(self.file_name, row, str(names[column or 0]), self.options)
+
+
+@dataclass(frozen=True, slots=True)
+class NoColumns:
+    """Reads the features of `columns=[]`."""
+
+    dtype: str
+    columns = ()
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(0, has_values=False, dtype=self.dtype)
+
+    def read(self, batch: pa.RecordBatch, first_row: int) -> Entries:
+        return Entries(np.empty(0, np.int64), np.empty(0, np.int64), None)
+
+
+@dataclass(frozen=True, slots=True)
 class SideBySide:
     """Reads the hashes and the numbers in a `columns=` list as one matrix.
 
@@ -161,6 +204,10 @@ class _BatchColumn:
         if array.null_count:
             is_null = array.is_null().to_numpy(zero_copy_only=False)
             cure = "In the table itself, fill it in (with 0 or NaN), or remove the row."
+            options = self.matrix.options
+            if rows is None and not options.field:
+                item = {"dense": [self.name], "fill": 0}
+                cure += f" Or list it in {options.keyword('columns')}= as {item}."
             self.refuse(is_null, f"found a null. {cure}", rows)
 
     def require_equal_lengths(self, rows: Array, other_rows: Array, n_rows: int) -> None:

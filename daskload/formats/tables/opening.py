@@ -23,9 +23,9 @@ def open_tables(tables: Sequence[TypedTable], reading: Reading) -> list[Source]:
     """Makes a source of each table, to be stacked in this order."""
     reading = reading.for_table(tables[0].name, {c for table in tables for c in table.columns})
     index = None
-    if not reading.options.columns or (reading.inherited and reading.inherited.names_rows):
+    if reading.options.columns is None or (reading.inherited and reading.inherited.names_rows):
         index = _text_index(tables)
-    if not reading.options.columns:
+    if reading.options.columns is None:
         options = replace(reading.options, columns=_other_columns(tables, reading))
         reading = replace(reading, options=options)
     return list(in_parallel(partial(_open, reading, index), tables, _PARALLEL_TABLES))

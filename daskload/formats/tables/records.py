@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from daskload.core.categories import as_strings
 from daskload.core.errors import InputError
-from daskload.formats.tables.hashing import can_hash
 from daskload.formats.tables.in_memory import MemoryTable
 from daskload.formats.tables.matrices import is_list, is_number, is_spark_vector, is_text
+from daskload.formats.tables.tokens import holds_tokens
 from daskload.formats.text.cells import as_integers, typed
 
 NAME = "the records"
@@ -55,13 +55,19 @@ def _is_flat(type: pa.DataType) -> bool:
 NUMBER = Holds("a number", lambda type: _is_flat(type) and _is_numbers(type), pa.float64())
 NUMBERS = Holds("a number or a list of numbers", _is_numbers, pa.list_(pa.float64()))
 TOKENS = Holds(
-    "a string, an integer or a list of them", can_hash, pa.large_string(), is_textual=True
+    "a string, an integer or a list of them", holds_tokens, pa.large_string(), is_textual=True
 )
 # One string may be a sentence, or a list that was written out, and would be one unseen token.
 TOKEN_LISTS = Holds(
     "a list of tokens, as the training data had,",
-    lambda type: can_hash(type) and not _is_flat(type),
+    lambda type: holds_tokens(type) and not _is_flat(type),
     pa.large_list(pa.large_string()),
+    is_textual=True,
+)
+TEXT = Holds(
+    "text, or a list of strings,",
+    lambda type: holds_tokens(type) and not pa.types.is_map(type),
+    pa.large_string(),
     is_textual=True,
 )
 PADDED = Holds(

@@ -15,6 +15,8 @@ from daskload.formats.source import FieldReader, LabelColumn, Piece, Source
 from daskload.formats.tables.field_readers import reader_for
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.labels import LabelReader
+from daskload.formats.tables.matrices import NoColumns
+from daskload.formats.tables.named_matrix import NamedMatrix
 
 # In the metadata of what `ResultWriter` writes.
 WIDTH_KEY = "daskload.n_columns."  # before the name of a matrix that lies in two list columns
@@ -78,12 +80,13 @@ def field_readers(
     no_rows = getattr(table, "no_rows", table.sample)
     readers = {}
     for spec in specs:
-        sample = no_rows if spec.form in ("indices", "hash") else table.sample
+        sample = no_rows if spec.form in ("indices", "hash", "words") else table.sample
         readers[spec.name] = reader_for(spec, table.name, sample, dtype)
     return readers
 
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
+    ready = ready_readers(readers)
     categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
     names = {name: reader for name, reader in readers.items() if name == ROW_NAME}
     labels = [
@@ -95,13 +98,18 @@ def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: 
         table.name,
         table.n_rows,
         {name: reader.shape for name, reader in readers.items()},
-        table.pieces(readers, range_bytes) if readers else [],
+        table.pieces(ready, range_bytes) if ready else [],
         category_pieces=table.pieces(categorical, range_bytes) if categorical else [],
         name_pieces=table.pieces(names, range_bytes) if names else [],
         label_column=labels[0] if labels else None,
         table=table,
         readers=readers,
     )
+
+
+def ready_readers(readers: Mapping[str, FieldReader]) -> dict[str, FieldReader]:
+    """Picks those that a source's pieces use. A job adds a `NamedMatrix` once it has the names."""
+    return {n: r for n, r in readers.items() if not isinstance(r, NamedMatrix | NoColumns)}
 
 
 def pandas_metadata(table: Table, key: str) -> list[Any]:

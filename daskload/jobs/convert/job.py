@@ -22,6 +22,7 @@ from daskload.jobs.convert.like import log_unseen_values, recoding_for, side_fil
 from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
+from daskload.jobs.convert.vocabularies import with_vocabularies
 from daskload.jobs.destinations import check_destination
 from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.progress import first_and_more
@@ -30,12 +31,13 @@ from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort, Units
 from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
+from daskload.jobs.vocabulary.job import log_unseen_tokens, with_categories
 from daskload.jobs.writing import claiming
 from daskload.storage.destination import Run, scratch_root
 from daskload.storage.location import Location, Url
 from daskload.storage.manifest import Manifest, Origin, Part
 from daskload.storage.stored_segment import StoredSegment
-from daskload.storage.writer import write_categories, write_part, write_side_file
+from daskload.storage.writer import write_categories, write_part, write_side_file, write_string_list
 
 _TEXT_BYTES_PER_ENTRY = 12  # for formats that do not declare their entries
 
@@ -94,16 +96,20 @@ def _sort_into_parts(
     options, like = sources.options, sources.like
     with unchanging(sources.inputs):
         stack = open_stack(sources, sizes.range_bytes, runner)
-        sort = _plan_sort(options, stack, sizes)
         require_room(sources, stack, run.folder)
+        stack, vocabularies = with_vocabularies(stack, like, sizes, run, runner)
+        sort = _plan_sort(options, stack, sizes)
         opened = [placed.source for placed in stack.sources]
         if like is not None:
             # It may refuse, and had better do so before any work.
-            recoding_for(like, stack, sorting.schema_found(sort, []))
+            recoding_for(
+                like, stack, with_categories(sorting.schema_found(sort, []), vocabularies.fields)
+            )
             log_unseen_values(like, stack.name, opened, runner)
         sort = replace(sort, categories=find_categories(opened, stack.known_categories, runner))
         parsed = sorting.parse(sort, stack.sources, run, runner)
-    schema = sorting.schema_found(sort, parsed)
+    log_unseen_tokens(stack.name, [each.tally for each in parsed])
+    schema = with_categories(sorting.schema_found(sort, parsed), vocabularies.fields)
     side_files = stack.side_files
     refuse_labels_all_zero(sources, stack, schema)
     if like is not None:
@@ -113,6 +119,10 @@ def _sort_into_parts(
         side_files = side_files_like(like, recoding, side_files)
         sort = replace(sort, target=_target(options, stack, recoding))
     _, parts = sorting.assemble(sort, parsed, run, runner)
+    written = {s: write_side_file(run, s, content) for s, content in side_files.items()}
+    if FEATURES in vocabularies.found:
+        batches = vocabularies.found[FEATURES].batches()
+        written["feature_names"] = write_string_list(run, "feature_names", batches)
     return Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
@@ -121,8 +131,8 @@ def _sort_into_parts(
         order=options.order,
         origin=origin | {"recipe": stack.recipe},
         parts=parts,
-        side_files={s: write_side_file(run, s, content) for s, content in side_files.items()}
-        | write_categories(run, sort.categories),
+        side_files=written
+        | write_categories(run, {**sort.categories, **vocabularies.categories()}),
     )
 
 
@@ -193,7 +203,10 @@ def estimate(source: Any, dest: Url, options: ConvertOptions) -> Estimate:
         assert isinstance(shape, Shape)
         n_own = opened.n_entries
         if n_own is None:
-            n_own = sum(piece.n_bytes for piece in opened.pieces) // _TEXT_BYTES_PER_ENTRY
+            pieces = opened.pieces
+            if not pieces and opened.table is not None:  # it has only a vocabulary to read
+                pieces = opened.table.pieces({}, sizes.range_bytes)
+            n_own = sum(piece.n_bytes for piece in pieces) // _TEXT_BYTES_PER_ENTRY
         n_entries += n_own
         spill_bytes += n_own * types[name].budget_bytes
         file_bytes += n_own * types[name].dtype.itemsize

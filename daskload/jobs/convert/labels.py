@@ -5,6 +5,7 @@ Which of these it holds, and each name's id, must be settled for all sources at 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,7 @@ from daskload.formats.source import (
     Source,
     Values,
 )
+from daskload.formats.tables.column_choice import parts_of
 from daskload.formats.tables.labels import by_id, by_name, yes_or_no
 from daskload.jobs.categories import distinct_strings
 from daskload.jobs.runner.runner import Runner, Task
@@ -31,6 +33,7 @@ from daskload.jobs.stacking import map_chunks
 
 # Takes a source's name and a column's, with some values of that column.
 Encoding = Callable[[str, str | None, Values], Entries]
+_MOST_IDS_FOR_A_LABEL = 100  # sparser numbers, such as years, are names and not ids
 _OTHER = 2  # stands for any number but -1, 0 and 1
 
 
@@ -58,8 +61,10 @@ def encode_labels(
                 f"The labels are text in {texts[0].name} but numbers in {other.name}. Save them "
                 "alike in every file."
             )
-        known = distinct_strings(pieces, field, runner) if names is None else names
-        known = pa.array(known, pa.large_string())
+        if names is None:
+            known = _as_found(distinct_strings(pieces, field, runner), texts[0], options)
+        else:
+            known = pa.array(names, pa.large_string())
         encoding = partial(by_name, known)
         found = known.to_pylist()
         shape = shape._replace(n_columns=len(known))
@@ -72,6 +77,32 @@ def encode_labels(
             encoding = partial(yes_or_no, no)
             shape = shape._replace(n_columns=1)
     return [_encoded(source, field, shape, encoding) for source in sources], found
+
+
+def _as_found(names: pa.Array, source: Source, options: ReadOptions) -> pa.Array:
+    """Order the names that were found. Ids between separators keep their own columns."""
+    import pyarrow.compute as pc  # slow to import
+
+    if not len(names):
+        return names
+    if not parts_of(options.columns):
+        if 2 * pc.match_substring(names, "|").true_count > len(names) and source.label_column:
+            logging.getLogger("daskload").warning(
+                "Most labels in %s hold a '|', and each is taken whole. If a cell lists several, "
+                "pass label_columns={'indices': %r, 'separator': '|'}.",
+                source.name,
+                source.label_column.name,
+            )
+        return names
+    if pc.match_substring_regex(names, r"^(0|[1-9]\d{0,8})$").false_count:
+        return names
+    ids = np.sort(np.asarray(names.cast(pa.int64())))
+    base = options.feature_base or 0
+    n_ids = options.n_features or int(ids[-1]) + 1 - base
+    is_numbering = options.n_features is not None or n_ids <= _MOST_IDS_FOR_A_LABEL * len(ids)
+    if is_numbering and base <= ids[0] and ids[-1] < base + n_ids:
+        ids = np.arange(base, base + n_ids)
+    return pa.array(ids).cast(pa.large_string())
 
 
 def _number_for_no(

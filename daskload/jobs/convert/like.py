@@ -16,10 +16,11 @@ from daskload.core.builtin_fields import FEATURES, LABELS, matrix_names
 from daskload.core.categories import codes_of
 from daskload.core.compatibility import READ_AGAIN, Difference, MismatchError, differences
 from daskload.core.meaning import Axis, Meaning, is_of_axis
-from daskload.core.schema import Schema
+from daskload.core.schema import CategoryType, Schema
 from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats.recipe import Recipe, is_table
 from daskload.formats.source import Piece, Shape, Source, Values
+from daskload.formats.tables.column_choice import Vocabulary, parts_of
 from daskload.jobs.convert.stack import Stack
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
@@ -34,6 +35,8 @@ def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
         else Axis(0)
         for matrix, kind in ((FEATURES, "feature"), (LABELS, "label"))
     )
+    if stack.recipe.get("vocabulary") and "feature_names" not in side_files:
+        features = like.features  # among whose names its tokens were looked up
     source = Meaning(stack.name, schema, features, labels, recipe=stack.recipe)
     if like.features.is_mixed and not is_table(stack.recipe):
         raise MismatchError(
@@ -69,7 +72,8 @@ def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runne
     known = {
         field: strings
         for field, strings in like.categories.items()
-        if field in sources[0].fields and field != like.recipe.get("file_field")
+        if isinstance(sources[0].fields.get(field), CategoryType)
+        and field != like.recipe.get("file_field")
     }
     pieces = [piece for source in sources for piece in source.category_pieces if known]
     tasks = [Task(partial(_count_unseen, piece, known), piece.n_bytes) for piece in pieces]
@@ -111,17 +115,28 @@ def _require_read_alike(source: Meaning, like: Meaning) -> None:
         if difference.subject == "hashing" and columns:
             cure = f"Give columns={columns!r:.500}, with this table's own names in their places"
             raise difference._replace(cure=cure).error(source.name, like.name)
+    expected, found = (_longest_ngram(each) for each in (like, source))
+    if expected and found and expected != found:
+        text = f"its n-grams have up to {found} words, not {expected}"
+        raise Difference(text, f"Give 'ngrams': {expected}").error(source.name, like.name)
     lists = set(like.recipe.get("list_columns", ()))
     single = lists.difference(source.recipe.get("list_columns", ()))
     if single:
         text = f"its column {min(single)!r} holds one value in a cell, not a list of tokens"
-        cure = "Split it as for the other's source, and save the lists as Parquet"
+        cure = "Give it a 'separator' in columns=, or save it as lists"
         raise Difference(text, cure).error(source.name, like.name)
+
+
+def _longest_ngram(meaning: Meaning) -> int:
+    parts = parts_of(meaning.recipe.get("columns"))
+    return max((part.cut.ngrams for part in parts if isinstance(part, Vocabulary)), default=0)
 
 
 def _check_width(source: Meaning, like: Meaning, matrix: str) -> None:
     """Refuse a source that states its columns, if they cannot be the right ones."""
     own, wanted = source.axis(matrix), like.axis(matrix)
+    if own is wanted:
+        return
     is_in_table = matrix == FEATURES and is_table(source.recipe)
     if own.names and wanted.names:
         columns, _ = Recipe(like).columns()

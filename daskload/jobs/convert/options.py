@@ -53,7 +53,7 @@ class ConvertOptions:
     align: Any = None
     fields: Fields | None = None
     file_field: str | None = None
-    header: bool | None = None
+    header: Any = None
     delimiter: str | None = None
     decimal: str | None = None
     compression: str | None = "infer"
@@ -119,7 +119,7 @@ class ConvertOptions:
         if self.transpose is not None:
             self.transpose = flag("transpose", self.transpose)
         if self.header is not None:
-            self.header = flag("header", self.header)
+            self.header = _header(self.header)
         if self.labels is None:
             for name in ("label_format", "transpose_labels"):
                 if getattr(self, name):
@@ -140,11 +140,6 @@ class ConvertOptions:
     def _check_table_keywords(self) -> None:
         self.columns = plain(self.columns)
         self.label_columns = plain(self.label_columns)
-        if self.columns == []:
-            raise ValueError(
-                "columns= is empty. Name the columns that hold the features; or leave it out, to "
-                "take all that are not labels or fields."
-            )
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'decimal must be "." or ","; not {self.decimal!r}.')
         if self.delimiter not in (None, *_DELIMITERS):
@@ -152,6 +147,19 @@ class ConvertOptions:
                 'delimiter must be one mark, such as ";" or "\\t", or " " for any run of blanks; '
                 f"not {self.delimiter!r}."
             )
+
+
+def _header(given: Any) -> bool | list[str]:
+    if isinstance(given, str | set | Mapping) or not hasattr(given, "__len__"):
+        if isinstance(given, bool | np.bool_):
+            return bool(given)
+        raise TypeError(
+            f"header is True, False, or a list of the columns' names; not {given!r:.200}."
+        )
+    names = [str(name) for name in given]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"header takes a name for each column, each once; not {names!r:.300}.")
+    return names
 
 
 def _dtype_name(dtype: DTypeLike) -> str:

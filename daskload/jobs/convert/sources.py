@@ -17,10 +17,10 @@ from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.schema import Schema
 from daskload.dataset.like import unchanged_meaning_of
-from daskload.formats.recipe import DATAFRAME, Recipe
+from daskload.formats.recipe import DATAFRAME, Recipe, is_table
 from daskload.formats.registry import source_file
 from daskload.formats.source import Inherited, ReadOptions
-from daskload.formats.tables.column_choice import hashed_parts
+from daskload.formats.tables.column_choice import Columns, Hash, Vocabulary, parts_of
 from daskload.formats.tables.field_specs import FieldSpec, checked_name, parse_fields
 from daskload.formats.text.name_lists import looks_like_header, read_rows
 from daskload.jobs.convert.align import Alignment
@@ -63,14 +63,19 @@ class Sources:
         read_options = asked.read_options()
         align = _alignment(asked.align, asked.source_options)
         fields = parse_fields(asked.fields)
+        if isinstance(asked.header, list) and asked.format is None and asked.labels is None:
+            asked = replace(asked, format="csv")  # whatever the file is called
         like = inherited = None
-        found: dict[str, Input] = {}
         if asked.like is not None:
             like = unchanged_meaning_of(asked.like, asked.storage_options)
+        found: dict[str, Input] = {}
+        if _wants_table(asked, like) and (tables := Input.of_tables(source, read_options)):
+            found[FEATURES] = tables
+        if like is not None:
             recipe = Recipe(like)
             if align is not None:
                 raise ValueError("like= chooses the features already. Leave out align=.")
-            found = _find_by_recipe(recipe, source, asked, read_options, dest)
+            found = _find_by_recipe(recipe, source, asked, read_options, dest, found.get(FEATURES))
             asked, fields, inherited = with_recipe(
                 recipe, asked, fields, found[FEATURES], found.get(LABELS)
             )
@@ -119,13 +124,25 @@ class Sources:
         return chosen
 
 
+def _wants_table(asked: ConvertOptions, like: Meaning | None) -> bool:
+    """Tell whether a DataFrame is read by its columns. Otherwise it is one matrix of numbers."""
+    recipe = like.recipe if like is not None and is_table(like.recipe) else {}
+    keywords = "columns", "label_columns", "fields"
+    return any(getattr(asked, name) is not None or name in recipe for name in keywords)
+
+
 def _with_dtype(meaning: Meaning, dtype: str) -> Meaning:
     features = replace(meaning.schema.matrix(FEATURES), dtype=dtype)
     return replace(meaning, schema=Schema.of([*meaning.schema, (FEATURES, features)]))
 
 
 def _find_by_recipe(
-    recipe: Recipe, source: Any, asked: ConvertOptions, options: ReadOptions, dest: Location | None
+    recipe: Recipe,
+    source: Any,
+    asked: ConvertOptions,
+    options: ReadOptions,
+    dest: Location | None,
+    table: Input | None,
 ) -> dict[str, Input]:
     """Find the features and labels early, since their formats decide which keywords apply."""
 
@@ -133,7 +150,9 @@ def _find_by_recipe(
         storage = asked.source_options
         return Input.find(source, format, options, dest, storage, asked.compression, n_paired)
 
-    features = _find_like(partial(find, source, options, 0), asked.format, recipe.get("format"))
+    features = table or _find_like(
+        partial(find, source, options, 0), asked.format, recipe.get("format")
+    )
     if asked.labels is None:
         return {FEATURES: features}
     columns = options.label_columns or recipe.get("label_columns")
@@ -201,12 +220,12 @@ def _refuse_misapplied(
     if asked.feature_names is not None:  # which align= can go by in any format
         inputs[0] = replace(features, options=replace(features.options, align=False))
     _refuse_idle_keywords(inputs)
-    if hashed_parts(asked.label_columns):
+    _refuse_unfit_labels(asked.label_columns)
+    if (parts_of(asked.columns) or asked.columns == []) and "hash" not in features.keywords:
         raise ValueError(
-            "A hash makes features or a field. For labels that are text, name the column."
+            f"columns={asked.columns!r:.200} is for tables, such as Parquet and CSV, not "
+            f"{_kind_of(features)}."
         )
-    if hashed_parts(asked.columns) and "hash" not in features.keywords:
-        raise ValueError(f"A hash in columns= is for Parquet and CSV, not {_kind_of(features)}.")
     specs = [spec for spec in fields if spec.form != "file"]
     if specs and "fields" not in features.keywords:
         raise ValueError(
@@ -214,7 +233,23 @@ def _refuse_misapplied(
             f"{_kind_of(features)}. Convert without it, then call daskload.add_fields."
         )
     if asked.file_field is not None and not features.files:
-        raise ValueError("file_field does not apply to arrays. Use daskload.add_fields.")
+        raise ValueError(
+            f"file_field does not apply to {_kind_of(features)}. Use daskload.add_fields."
+        )
+
+
+def _refuse_unfit_labels(columns: Columns | None) -> None:
+    for part in parts_of(columns):
+        if isinstance(part, Hash):
+            raise ValueError(
+                "A hash makes features or a field. For labels that are text, name the column."
+            )
+        is_list_of_names = isinstance(columns, Mapping) and set(columns) == {"indices", "separator"}
+        if isinstance(part, Vocabulary) and not is_list_of_names:
+            raise ValueError(
+                "Labels that are text are one column, or {'indices': column, 'separator': '|'} for "
+                f"several in a cell; not {columns!r:.200}. steps.DropRareLabels drops rare ones."
+            )
 
 
 def _refuse_other_index(source: Any, labels: Any) -> None:
@@ -231,6 +266,8 @@ def _refuse_other_index(source: Any, labels: Any) -> None:
 
 
 def _kind_of(input: Input) -> str:
+    if input.format_name == DATAFRAME:
+        return "a table in memory"
     return f"the {input.format.name} format" if input.format else "arrays"
 
 

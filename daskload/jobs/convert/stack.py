@@ -18,10 +18,11 @@ from daskload.core.errors import InputError
 from daskload.core.schema import FieldType, Schema
 from daskload.formats.recipe import DATAFRAME, KEYWORDS, Recipe, is_table
 from daskload.formats.source import Reading, ReadOptions, Shape, Source, Values
-from daskload.formats.tables.column_choice import Hash, hashed_parts
+from daskload.formats.tables.column_choice import ColumnPart, Hash, Numbers, has_hash, parts_of
 from daskload.formats.tables.file_names import with_file_names
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.matrices import SideBySide, TableMatrix
+from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
 from daskload.jobs.convert.align import aligned, aligned_to
 from daskload.jobs.convert.labels import encode_labels
 from daskload.jobs.convert.sources import Names, Sources
@@ -53,6 +54,12 @@ class Stack:
     known_categories: dict[str, Any]
     side_files: dict[str, Any]
     recipe: dict[str, Any]
+    n_tables: int
+
+    @property
+    def tables(self) -> list[Source]:
+        """The sources of the features, without any separate files of labels or fields."""
+        return [placed.source for placed in self.sources[: self.n_tables]]
 
 
 def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
@@ -128,6 +135,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
         known_categories=known,
         side_files=_side_files(asked, matrices, names),
         recipe=_recipe(asked, matrices, names),
+        n_tables=len(sources),
     )
 
 
@@ -137,6 +145,13 @@ def _open_features(
     """Open and align the features. Also returns the options and names that still apply."""
     options, names = reading.options, asked.names
     sources = asked.features.open(reading)
+    if _has_vocabulary(sources[0]) and (
+        asked.align or (options.n_features and FEATURES not in names)
+    ):
+        raise ValueError(
+            f"The features of {sources[0].name} are a vocabulary, so align= and n_features= do not "
+            "apply. Limit it with 'max_columns' in columns=, or give it as feature_names=."
+        )
     if asked.align and FEATURES in names and not all(source.side_files for source in sources):
         # The names then describe the files, and no longer the result.
         own_names = names[FEATURES].fitted(_widths(sources, FEATURES), options.n_features)
@@ -289,9 +304,9 @@ def _side_files(
         elif lists:
             # They give no name to each column, but another order of them must still show.
             contents[f"{kind}_mixed_names"] = checksum([aliases.get(name, name) for name in lists])
-    parts = hashed_parts(asked.features.options.columns)
-    if parts:
-        hashing = [_described(part, asked.chosen.get("aliases", {})) for part in parts]
+    columns = asked.features.options.columns
+    if has_hash(columns):
+        hashing = [_described(part, asked.chosen.get("aliases", {})) for part in parts_of(columns)]
         contents |= {"source_features": [], "feature_hashing": hashing}
     return contents
 
@@ -311,7 +326,9 @@ def _recipe(asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]) 
     lists = _lists_side_by_side(first, FEATURES)
     if lists:
         recipe.setdefault("columns", lists)
-    lists = _hashed_lists(first)
+    if _has_vocabulary(first):
+        recipe["vocabulary"] = True
+    lists = _list_columns(first, asked.features.options)
     if lists:
         recipe["list_columns"] = sorted(recipe.get("aliases", {}).get(name, name) for name in lists)
     if asked.like and "columns" not in recipe and not Recipe(asked.like).has_fixed_columns:
@@ -344,13 +361,22 @@ def _lists_side_by_side(source: Source, field: str) -> list[str] | None:
     return None
 
 
-def _hashed_lists(source: Source) -> list[str]:
+def _has_vocabulary(source: Source) -> bool:
+    return isinstance(source.readers.get(FEATURES), NamedMatrix)
+
+
+def _list_columns(source: Source, options: ReadOptions) -> set[str]:
+    """List the features' columns that hold several tokens in a cell, other than words."""
     reader = source.readers.get(FEATURES)
-    parts = reader.readers if isinstance(reader, SideBySide) else [reader]
-    return [name for part in parts if isinstance(part, HashedMatrix) for name in part.list_columns]
+    readers: Sequence[Any] = [reader]
+    if isinstance(reader, SideBySide | NamedMatrix):
+        readers = reader.readers if isinstance(reader, SideBySide) else reader.parts
+    lists = [r.list_columns for r in readers if isinstance(r, HashedMatrix | TokenReader)]
+    parts = (part for part in parts_of(options.columns) if not isinstance(part, Numbers))
+    return set[str]().union(*lists, *(part.names for part in parts if part.cut.separator))
 
 
-def _described(part: Hash | list[str], aliases: Mapping[str, str]) -> str:
+def _described(part: ColumnPart, aliases: Mapping[str, str]) -> str:
     if isinstance(part, Hash):
         return str(part.under(aliases))
-    return json.dumps([aliases.get(name, name) for name in part])
+    return json.dumps([aliases.get(name, name) for name in part.names])
