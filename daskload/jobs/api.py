@@ -52,7 +52,7 @@ def convert(
     align: Literal["union", "intersection"] | Sequence[str] | os.PathLike[str] | None = None,
     fields: Fields | None = None,
     file_field: str | None = None,
-    header: bool | None = None,
+    header: bool | Sequence[str] | None = None,
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
     compression: str | None = "infer",
@@ -75,15 +75,16 @@ def convert(
     A run that was killed is taken up where it stopped.
 
     Args:
-        source: A path or URL, a glob or list of them (stacked by rows), or an array.
+        source: A path or URL, a glob or list of them (stacked by rows); an array; or a pandas or
+            Arrow table.
         dest: The dataset's folder, as a path or any fsspec URL.
         like: A `Dataset`, a view, an `Encoder`, or the address of either. The source is read by
             that one's keywords, into its columns, label ids and category codes. A keyword that you
             give as well overrides its own, as when a column was renamed. No steps are applied.
         labels: A matrix with a row for each row of `source`, given in any of the same ways; or a
             1-D array of ids; or a text file with a line of ids for each row.
-        format: "mtx", "svmlight", "xc", "10x", "anndata", "zarr", "parquet", "csv" or "npz". By
-            default it is recognised from the file's name or its first bytes.
+        format: "mtx", "svmlight", "xc", "10x", "anndata", "zarr", "parquet", "csv", "jsonl",
+            "arrow" or "npz". By default it is recognised from the file's name or its first bytes.
         label_format: The format of `labels`. It may also be "ids", for lines of label ids.
         transpose: Take the source's columns as the dataset's rows.
         transpose_labels: Take the columns of `labels` as the dataset's rows.
@@ -96,10 +97,14 @@ def convert(
         feature_base: 0 or 1: what the source's indices count from, if that is not usual for its
             format.
         label_base: 0 or 1: what the labels' ids count from.
-        columns: Which columns of a Parquet or CSV source, or which AnnData matrix, are features.
-            `{"hash": columns, "n_columns": n}` makes features of strings, alone or in a list.
+        columns: Which columns of a table, or which AnnData matrix, are features; `[]` for none.
+            `{"words": column}` counts the words of a text, `{"indices": column}` gives each string
+            a column, and `{"hash": columns, "n_columns": n}` hashes strings. Each can stand alone
+            or in a list.
         label_columns: Which are the labels: a column of ids or of names, or one for each label.
-        feature_names: A name for each feature, as a list or a file with one on each line.
+            `{"indices": column, "separator": "|"}` reads several names from a cell.
+        feature_names: A name for each feature, as a list or a file with one on each line. For
+            words or strings, it is the vocabulary, and all others are dropped.
         label_names: A name for each label, given likewise. If the source's labels are text, a
             label's id is its place in this list. Any other label is refused.
         align: Stacks AnnData, 10x or CSV files whose features differ: "union", "intersection", or
@@ -111,7 +116,8 @@ def convert(
         file_field: The name of a category field that tells each row's file or folder. A name is the
             path from the folder that holds all the sources.
         header: Whether a CSV file, or a list of genes or cells, starts with a line of column
-            names, where the file itself does not show it.
+            names, where the file itself does not show it. For a CSV file that has none, it may be
+            the list of its columns' names.
         delimiter: The character between a CSV file's cells, where the file itself does not show
             it. " " stands for any run of blanks.
         decimal: "." or ",": a CSV file's decimal mark, where its numbers could be read either way.

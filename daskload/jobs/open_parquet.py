@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from tempfile import TemporaryDirectory
-
-import pyarrow as pa
 
 from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, LABELS
@@ -33,18 +30,13 @@ from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.convert.vocabularies import known_names, with_sources
 from daskload.jobs.inputs import unchanging
-from daskload.jobs.runner.local import LocalBackend
 from daskload.jobs.runner.progress import first_and_more
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.interface import Placed, require_width
-from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.vocabulary.job import (
-    named_matrices,
     with_categories,
-    with_counted_names,
-    with_known_names,
+    with_names_in_memory,
 )
-from daskload.jobs.writing import claiming
 from daskload.storage.location import Location, Url
 from daskload.storage.manifest import unknown_version
 from daskload.storage.segment import Segment, SourceStamp
@@ -65,13 +57,11 @@ def open_parquet(urls: Sequence[Url], options: ConvertOptions) -> Segment:
         unchanging(asked.inputs),
     ):
         stack = open_stack(asked, _TASK_BYTES, runner)
-        vocabularies = known_names(stack, asked.like)
-        counted = _counted_names(stack, vocabularies, runner)
-        vocabularies |= counted
-        sources = with_known_names(stack.tables, vocabularies, _TASK_BYTES, None)
+        known = known_names(stack, asked.like)
+        sources, vocabularies = with_names_in_memory(stack.tables, known, _TASK_BYTES, runner)
         stack = with_sources(stack, sources)
-        if FEATURES in counted:
-            stack.side_files["feature_names"] = counted[FEATURES].to_pylist()
+        if FEATURES in vocabularies.keys() - known.keys():
+            stack.side_files["feature_names"] = vocabularies[FEATURES].to_pylist()
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
         schema = with_categories(schema, vocabularies)
         refuse_labels_all_zero(asked, stack, schema)
@@ -111,25 +101,6 @@ def open_parquet(urls: Sequence[Url], options: ConvertOptions) -> Segment:
     if asked.like is None:
         return segment
     return Recoded(segment, replace(asked.like, recipe=stack.recipe), recoding)
-
-
-def _counted_names(stack: Stack, known: Collection[str], runner: Runner) -> dict[str, pa.Array]:
-    """Count the vocabularies that are not known, in a temporary folder."""
-    fields = [field for field in named_matrices(stack.tables) if field not in known]
-    if not fields:
-        return {}
-    if runner.backend.is_cluster:  # whose workers would not see that folder
-        runner = Runner(LocalBackend("threads"), runner.job)
-    sizes = Sizes.choose(0, runner.backend.thread_memory(), None, None)
-    with (
-        TemporaryDirectory(prefix="daskload-") as folder,
-        claiming(
-            runner, Location.parse(folder), None, overwrite=True, is_scratch_small=True
-        ) as held,
-    ):
-        run = held.start(unknown_version(), sizes, [])
-        _, found = with_counted_names(stack.tables, fields, sizes, run, runner)
-        return {field: names.strings() for field, names in found.items()}
 
 
 def _require_parquet_alone(asked: Sources) -> None:

@@ -93,7 +93,7 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         [*reading.fields, *_typed_parts(options), *_typed_parts(options.for_labels())],
         reading.range_bytes,
         reading.count,
-        hashed=hashed_names(options.columns),
+        hashed=hashed_names(options.columns) | hashed_names(options.label_columns),
         are_whole=_inherited_whole_columns(reading),
     )
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
@@ -138,12 +138,11 @@ def _typed_parts(options: ReadOptions) -> list[FieldSpec]:
         assert isinstance(columns, Mapping)
         ids = FieldSpec(FEATURES, "category", (columns["indices"],))  # so 007 is a name
         return [ids, *(FieldSpec(FEATURES, "number", (c,)) for c in names_in(columns)[1:])]
-    has_vocabulary = any(isinstance(part, Vocabulary) for part in parts)
     numbers: list[str] = []
     for part in parts:
         if isinstance(part, Vocabulary) and part.values and not part.cut.splits:
             numbers.append(part.values)
-        elif isinstance(part, Numbers) and (has_vocabulary or part.fill is not None):
+        elif isinstance(part, Numbers) and (part.fill is not None or not has_hash(columns)):
             numbers += part.names
     return [FieldSpec(FEATURES, "number", (column,)) for column in numbers]
 

@@ -20,7 +20,6 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import MIB, cut_by_size, offsets_of
-from daskload.core.schema import CategoryType, TextType
 from daskload.core.threads import in_parallel
 from daskload.formats.parquet.footers import (
     OpenFile,
@@ -40,6 +39,7 @@ from daskload.formats.tables.field_specs import (
 )
 from daskload.formats.tables.matrices import is_list, is_spark_vector, is_text
 from daskload.formats.tables.table import columns_of, pandas_metadata, row_bytes
+from daskload.formats.tables.tokens import holds_strings
 from daskload.formats.text import cells
 from daskload.formats.text.files import SourceFile
 from daskload.storage.segment import Bounds
@@ -54,7 +54,7 @@ _CALENDAR = re.compile(
 
 # A row group may be any size, so it is read in batches of about this much.
 _BATCH_VALUES = 2**19
-_BATCH_BYTES = 16 * MIB
+_BATCH_BYTES = 4 * MIB  # of text, whose n-grams take many times as much
 _LEAST_ROWS = 2**9  # in a batch of plain numbers
 
 
@@ -283,7 +283,8 @@ class _RowGroupsPiece:
         # Each column costs some Python in each batch, so a wide table needs larger ones.
         scale = max(_LEAST_ROWS * len(columns) // _BATCH_VALUES, 1)
         batch_rows = scale * _BATCH_VALUES * n_rows // max(n_values, n_rows, 1) + 1
-        if any(isinstance(r.shape, CategoryType | TextType) for r in self.readers.values()):
+        types = [parquet.schema.field(column).type for column in columns]
+        if any(pa.types.is_dictionary(type) or holds_strings(type) for type in types):
             for first in islice(parquet.batches(2**8, columns, self.groups), 1):
                 batch_rows = min(batch_rows, scale * _BATCH_BYTES // row_bytes(first) + 1)
         return batch_rows

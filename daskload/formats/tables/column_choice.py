@@ -177,7 +177,8 @@ def parts_of(columns: Columns | None) -> list[ColumnPart]:
     if not any(isinstance(item, Mapping) for item in items):
         return []
     parts: list[ColumnPart] = []
-    for are_specs, run in groupby(items, lambda item: isinstance(item, Mapping)):
+    for are_specs, neighbours in groupby(items, lambda item: isinstance(item, Mapping)):
+        run = list(neighbours)
         parts += map(part_of, run) if are_specs else [Numbers(tuple(run))]
     return parts
 
@@ -226,7 +227,7 @@ def with_names(columns: Any, rename: Callable[[str], Any]) -> Any:
 
 
 def _is_plain_form(spec: Mapping[str, Any]) -> bool:
-    return set(spec) in _PLAIN_FORMS and not np.ndim(spec.get("dense"))
+    return set(spec) in _PLAIN_FORMS and not np.ndim(spec.get("dense", ""))
 
 
 def _plain_item(item: Any) -> str | dict[str, Any]:

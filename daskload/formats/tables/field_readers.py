@@ -118,9 +118,7 @@ def _named_reader(
             f"{file}: the column {spec.columns[0]!r} holds strings, so the field {spec.name!r} has "
             "a column for each. Limit them with 'max_columns', or use 'hash' with 'n_columns'."
         )
-    values = spec.vocabulary.values
-    own = _own_dtype(spec, types[values]) if values and not spec.cut.splits else "float32"
-    options = spec.read_options(dtype or own)
+    options = spec.read_options(dtype or "float32")
     return NamedMatrix.of([TokenReader.of(file, types, options, spec.vocabulary)], options.dtype)
 
 

@@ -51,7 +51,7 @@ class FieldSpec:
     format: str | None = None  # of the file; or of a time, in strptime's codes
     transpose: bool = False
     aliases: tuple[str, ...] = ()  # what the dataset calls the columns, if they were renamed
-    cut: Cut = Cut()
+    cut: Cut = field(default_factory=Cut)
     keys: tuple[str, ...] = ()  # of a hash
     min_count: int | None = None  # of a vocabulary. With it, even integers are names.
     max_columns: int | None = None

@@ -48,7 +48,8 @@ class TableMatrix:
             if not _can_be_matrix(type):
                 raise InputError(
                     f"{file_name}: column {name!r} holds {type}, not numbers, lists of numbers or "
-                    f"Spark ML vectors. Encode it as numbers, or leave it out. {STRINGS_AS_FEATURES}"
+                    "Spark ML vectors. Encode it as numbers, or leave it out. "
+                    + STRINGS_AS_FEATURES
                 )
         if isinstance(columns, Mapping) and "indices" in columns:
             return cls(file_name, options, columns["indices"], columns.get("values"), ())

@@ -137,6 +137,8 @@ def _open_matrix_and_lists(sample: _Sample, n_lines: int, reading: Reading) -> t
     size = mtx.read_header(sample.matrix, "format")
 
     header = reading.options.header
+    if isinstance(header, list):
+        raise ValueError("For the 10x format, header is True or False. Names are for CSV.")
     transpose = _has_genes_in_rows(size, genes, cells, header)
     n_genes, n_cells = _genes_and_cells(size, transpose)
     sizes = f"{sample.matrix} has {n_genes:,} genes and {n_cells:,} cells"

@@ -29,13 +29,14 @@ from daskload.formats.tables.field_specs import FieldSpec
 from daskload.jobs.add_fields.members import SharedTable, used_categories
 from daskload.jobs.add_fields.request import AddFieldsRequest
 from daskload.jobs.categories import find_categories
-from daskload.jobs.inputs import counting_pass, files_to_probe, unchanging, work_version
+from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import refuse_shared_columns
+from daskload.jobs.vocabulary.job import with_categories
 from daskload.jobs.writing import claiming
 from daskload.storage.destination import Run
 from daskload.storage.location import Location
@@ -77,6 +78,7 @@ class _OpenTable(NamedTuple):
     shapes: dict[str, Shape | FieldType]
     n_rows: int
     categories: dict[str, pa.Array]
+    vocabularies: dict[str, pa.Array]
     shared: SharedTable | None  # if there are several members
 
 
@@ -140,17 +142,16 @@ class _FieldAdder:
     def _table(self) -> _OpenTable:
         request, runner, range_bytes = self._request, self._runner, self._sizes.range_bytes
         with unchanging(request.inputs):
-            placed = request.open(range_bytes, counting_pass(runner))
+            placed, vocabularies = request.open(range_bytes, runner)
             shapes = request.shapes(placed)
             with_ids = [each.source.n_rows for each in placed if ROW_ID in each.names]
             n_rows = sum(with_ids) if with_ids else request.view.n_rows
-            known = {s.name: s.categories for s in request.specs if s.categories is not None}
             tables = [each.source for each in placed if FEATURES not in each.names]
-            categories = find_categories(tables, known, runner) if tables else {}
+            categories = find_categories(tables, request.known_categories, runner) if tables else {}
             shared = None
             if len(request.view.members) > 1:
                 shared = SharedTable(placed, self._edges, range_bytes, runner)
-        return _OpenTable(placed, shapes, n_rows, categories, shared)
+        return _OpenTable(placed, shapes, n_rows, categories, vocabularies, shared)
 
     def _sort_into_groups(
         self, number: int, segment: StoredSegment, manifest: Manifest, run: Run
@@ -178,7 +179,8 @@ class _FieldAdder:
             sort = Sort(name, shapes, target, self._sizes, categories, fills, first_row)
             parsed = sorting.parse(sort, placed, run, runner, n_rows)
         schema, parts = sorting.assemble(sort, parsed, run, runner, target.count_rows)
-        side_files = write_categories(run, categories)
+        side_files = write_categories(run, categories | table.vocabularies)
+        schema = with_categories(schema, table.vocabularies)
         origin = request.recorded_origin
         return Addition(run.id, schema.only(request.names), origin, parts, side_files)
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import pyarrow as pa
+
 from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, ROW_ID, ROW_NAME
 from daskload.core.digests import digest
@@ -23,7 +25,6 @@ from daskload.formats.jsonl import table as jsonl
 from daskload.formats.parquet import table as parquet
 from daskload.formats.source import (
     Counted,
-    CountingPass,
     FieldReader,
     Reading,
     ReadOptions,
@@ -44,9 +45,11 @@ from daskload.jobs.add_fields.matching import (
     refuse_other_order,
     refuse_other_results,
 )
-from daskload.jobs.inputs import Input
+from daskload.jobs.inputs import Input, counting_pass
+from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes
+from daskload.jobs.vocabulary.job import with_names_in_memory
 from daskload.storage.manifest import Origin, unknown_version, with_places
 
 _NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__", *UNNAMED)
@@ -120,9 +123,18 @@ class AddFieldsRequest:
         files = [self._table_files[name] for name in names if name in self._table_files]
         return [replace(self.inputs[0], files=files), *self.files.values()]
 
-    def open(self, range_bytes: int, count: CountingPass) -> list[Placed]:
-        """Open the table and any files of matrices, with their rows matched to the view's."""
+    @property
+    def known_categories(self) -> dict[str, pa.Array]:
+        return {spec.name: spec.categories for spec in self.specs if spec.categories is not None}
+
+    def open(self, range_bytes: int, runner: Runner) -> tuple[list[Placed], dict[str, pa.Array]]:
+        """Open the table and any files of matrices, with their rows matched to the view's.
+
+        Also returns the names of the matrices that have a vocabulary.
+        """
+        count = counting_pass(runner)
         placed = []
+        names: dict[str, pa.Array] = {}
         specs = [spec for spec in self.specs if spec.name not in self.files]
         if specs:
             tables = self.tables
@@ -136,6 +148,9 @@ class AddFieldsRequest:
                     f"{without_ids[0]} has no row_id column, unlike other files. Add it."
                 )
             sources = widened([_source(table, specs, range_bytes) for table in tables])
+            sources, names = with_names_in_memory(
+                sources, self.known_categories, range_bytes, runner
+            )
             placed += matched(sources, {name: name for name in sources[0].fields}, self.view)
             if without_ids:
                 refuse_other_order(tables, self.index, self.view)
@@ -143,7 +158,7 @@ class AddFieldsRequest:
             sources = input.open(Reading(input.options, range_bytes, count))
             placed += matched(sources, {FEATURES: name}, self.view)
             refuse_matrix_in_other_order(sources, self.view)
-        return placed
+        return placed, names
 
     def shapes(self, placed: list[Placed]) -> dict[str, Shape | FieldType]:
         """Find each field's type. Ids come first, so that a repeated one is the first fault."""

@@ -328,9 +328,9 @@ def _recipe(asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]) 
         recipe.setdefault("columns", lists)
     if _has_vocabulary(first):
         recipe["vocabulary"] = True
-    lists = _list_columns(first, asked.features.options)
-    if lists:
-        recipe["list_columns"] = sorted(recipe.get("aliases", {}).get(name, name) for name in lists)
+    listed = _list_columns(first, asked.features.options)
+    if listed:
+        recipe["list_columns"] = sorted(recipe.get("aliases", {}).get(c, c) for c in listed)
     if asked.like and "columns" not in recipe and not Recipe(asked.like).has_fixed_columns:
         recipe["lists_features"] = True
     if is_table(recipe) and asked.align is None:

@@ -39,7 +39,7 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """Reads the tokens of a piece, and writes what it holds whenever that reaches `budget` bytes."""
+    """Reads the tokens of a piece, and writes out what it holds at each `budget` bytes."""
 
     name: str
     piece: Piece

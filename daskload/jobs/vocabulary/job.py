@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from daskload.core.errors import InputError
 from daskload.core.schema import Schema
 from daskload.formats.source import Chunk, Entries, Piece, Source
 from daskload.formats.tables.named_matrix import NamedMatrix, NamedNumbers, TokenReader
+from daskload.jobs.runner.local import LocalBackend
 from daskload.jobs.runner.receipts import ResumableTask
 from daskload.jobs.runner.runner import Runner, Task
 from daskload.jobs.runner.shared import SharedStrings
@@ -26,7 +28,9 @@ from daskload.jobs.stacking import MappedPiece
 from daskload.jobs.vocabulary.count import Count, CountedPiece, Counts
 from daskload.jobs.vocabulary.files import Sections
 from daskload.jobs.vocabulary.merge import Merge, Merged, limited, plan_merges
+from daskload.jobs.writing import claiming
 from daskload.storage.destination import Run
+from daskload.storage.location import Location
 from daskload.storage.string_lists import decode_stream, encode_batches, stream_of
 
 _UNSEEN = "unseen in "  # before a field's name, in a piece's tally
@@ -104,6 +108,26 @@ def with_counted_names(
             reader = replace(_reader(source, field), n_columns=found[field].n_columns)
             result[number] = _extended(source, {field: reader}, pieces[number])
     return result, found
+
+
+def with_names_in_memory(
+    sources: Sequence[Source], known: Mapping[str, pa.Array], range_bytes: int, runner: Runner
+) -> tuple[list[Source], dict[str, pa.Array]]:
+    """Serves a job that has no one run: it counts in a temporary folder, and then looks up."""
+    fields = named_matrices(sources)
+    names = {field: known[field] for field in fields if field in known}
+    unknown = [field for field in fields if field not in known]
+    if unknown:
+        if runner.backend.is_cluster:  # whose workers would not see that folder
+            runner = Runner(LocalBackend("threads"), runner.job)
+        sizes = Sizes.choose(0, runner.backend.thread_memory(), range_bytes, None)
+        with TemporaryDirectory(prefix="daskload-") as path:
+            folder = Location.parse(path)
+            with claiming(runner, folder, None, overwrite=True, is_scratch_small=True) as claimed:
+                run = claimed.start(None, sizes, [])
+                _, found = with_counted_names(sources, unknown, sizes, run, runner)
+                names |= {field: each.strings() for field, each in found.items()}
+    return with_known_names(sources, names, range_bytes, None), names
 
 
 def with_categories(schema: Schema, fields: Collection[str]) -> Schema:

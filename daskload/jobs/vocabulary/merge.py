@@ -1,4 +1,4 @@
-"""Defines the task that merges one range of the alphabet, and cuts a vocabulary into such ranges."""
+"""Defines the task that merges one range of the alphabet, and plans those ranges."""
 
 from __future__ import annotations
 
