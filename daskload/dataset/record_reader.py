@@ -147,7 +147,7 @@ class RecordReader:
             )
         columns = pa.array([c for c in table.columns if isinstance(c, str)], pa.large_string())
         is_known = np.any([codes_of(columns, keys) >= 0 for keys in features.keys], axis=0)
-        return columns.filter(is_known).to_pylist() or features.names[:1]
+        return columns.filter(is_known).to_pylist() or list(features.names[:1])
 
     def _of_matrix(self, matrix: Any) -> Rows:
         columns = self._options.columns

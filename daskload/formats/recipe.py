@@ -111,7 +111,7 @@ class Recipe:
         names = self.meaning.features.names or []
         names_are_columns = bool(names) and not self.get("feature_names")
         if own is None and names_are_columns and len(set(names)) == len(names):
-            own = names
+            own = list(names)
         if self.get("vocabulary") and isinstance(own, Mapping):
             own = {"min_count": 1} | dict(own)  # so that integers are names too
         return self._renamed(own, self.get("aliases") or {}, given)

@@ -41,6 +41,7 @@ from daskload.storage.location import Location, Url
 from daskload.storage.manifest import unknown_version
 from daskload.storage.segment import Segment, SourceStamp
 from daskload.storage.writer import ROW_GROUP_BYTES
+from daskload.core.names import Names
 
 _TASK_BYTES = 64 * MIB
 
@@ -61,7 +62,7 @@ def open_parquet(urls: Sequence[Url], options: ConvertOptions) -> Segment:
         sources, vocabularies = with_names_in_memory(stack.tables, known, _TASK_BYTES, runner)
         stack = with_sources(stack, sources)
         if FEATURES in vocabularies.keys() - known.keys():
-            stack.side_files["feature_names"] = vocabularies[FEATURES].to_pylist()
+            stack.side_files["feature_names"] = Names(vocabularies[FEATURES])
         schema = Schema.of((field, _type_of(field, stack, asked, runner)) for field in stack.shapes)
         schema = with_categories(schema, vocabularies)
         refuse_labels_all_zero(asked, stack, schema)

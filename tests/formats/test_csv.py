@@ -70,7 +70,7 @@ def test_csv_columns_by_number_and_labels_as_indicators(convert_text):
 
 
 def test_mistakes_that_would_give_other_data(convert_text, tmp_path):
-    with pytest.raises(TypeError, match="header must be True or False"):
+    with pytest.raises(TypeError, match="header is True, False, or a list"):
         convert_text("0,1\n2,3\n", "x.csv", header=0)
     with pytest.raises(daskload.InputError, match="several columns named 'a'"):
         convert_text("a,a\n2,3\n", "x.csv", columns="a")

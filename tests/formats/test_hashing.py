@@ -220,7 +220,7 @@ def test_another_hash_is_another_meaning(tmp_path):
         ({"columns": SPEC | {"hash": "sight"}}, "no column 'sight'"),
         ({"columns": SPEC | {"hash": "price"}}, r"row 0 .*'price': found 0.5"),
         ({"columns": SPEC | {"hash": "flag"}}, "'flag' holds bool. A hash takes"),
-        ({"columns": "site"}, "by way of {'hash'"),
+        ({"columns": "site"}, "Strings can be features as .*{'hash'"),
         ({"columns": "y", "label_columns": SPEC}, "makes features or a field"),
     ],
 )

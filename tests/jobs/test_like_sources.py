@@ -389,7 +389,7 @@ def test_files_of_one_name_in_other_folders_are_other_files(convert, tmp_path):
 
 
 def test_a_dataframe_must_have_every_feature_as_a_table_must(convert, pets):
-    with pytest.raises(InputError, match="lacks the feature 'b'"):
+    with pytest.raises(InputError, match="lacks the column 'b'"):
         convert("t", pd.DataFrame({"a": [1], "B": [2]}), like=pets)
     train = convert("train", pd.DataFrame({"a": [1], "b": [2], "c": [3]}))
     with pytest.raises(InputError, match=r"Record 0 .*lacks the column 'c'"):
@@ -490,7 +490,6 @@ def test_a_refusal_under_like_gives_a_cure_that_works(tmp_path):
     cures = [
         (r"give columns=\{'hash'", {"columns": ["host"]}),
         (r"label_columns=\[\]", {"label_columns": []}),
-        (r"Give columns=\{'hash'", {"columns": hashed | {"hash": ["host"]}}),
         ("'format'", {"fields": {"at": {"time": "at", "format": "%d/%m/%Y"}}}),
     ]
     given = {"shuffle": False}

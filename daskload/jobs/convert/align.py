@@ -32,10 +32,10 @@ def aligned(sources: list[Source], how: Alignment) -> list[Source]:
     axes = list(map(_axis_of, sources))
     if isinstance(how, str):
         by_id = _go_by_id(axes)
-        lists = [(axis.ids if by_id else None) or axis.names or [] for axis in axes]
+        keyed = [(axis.ids if by_id else None) or axis.names or [] for axis in axes]
         lists = [
             [key or name for key, name in zip(each, axis.names or (), strict=True)]
-            for each, axis in zip(lists, axes, strict=True)
+            for each, axis in zip(keyed, axes, strict=True)
         ]
         keys = _chosen(sources, lists, how, by_id=by_id)
         seen = [Axis(len(each), each, each if by_id else None) for each in lists]
@@ -66,8 +66,8 @@ def aligned_to(sources: list[Source], like: Meaning) -> list[Source]:
             f"{sources[0].name} and the other files list different features, and those of "
             f"{like.name} have no names to match them by. Convert that one with feature_names=."
         )
-    side_files = {_NAMES: for_every_column(target.names, target.n_columns) or []}
-    side_files |= {_IDS: target.ids} if target.ids else {}
+    side_files = {_NAMES: list(for_every_column(target.names, target.n_columns) or [])}
+    side_files |= {_IDS: list(target.ids)} if target.ids else {}
     moved = []
     for source in sources:
         axis = _axis_of(source)
@@ -153,7 +153,7 @@ def _check_found(
         )
 
 
-def _texts(found: list[tuple[list[str] | None, Array]], unknown: list[str]) -> list[str]:
+def _texts(found: list[tuple[Sequence[str] | None, Array]], unknown: list[str]) -> list[str]:
     """Take each feature's name or id from the first file that has it, or else from `unknown`."""
     texts = np.array(unknown, object)
     for its, places in found[::-1]:

@@ -51,7 +51,7 @@ class Sources:
     features: Input
     companions: dict[str, Input]  # matrices from other files: the labels, and fields
     fields: list[FieldSpec]
-    names: dict[str, Names]  # of the features and of the labels, where given
+    names: dict[str, GivenNames]  # of the features and of the labels, where given
     align: Alignment | None
     chosen: dict[str, Any]  # the options that decide the rows, as a manifest records them
     like: Meaning | None  # which the result is to have
@@ -90,7 +90,7 @@ class Sources:
         _refuse_misapplied(asked, fields, features, companions)
         given_names = {FEATURES: "feature_names", LABELS: "label_names"}
         names = {
-            matrix: Names.of(keyword, getattr(asked, keyword), asked.source_options)
+            matrix: GivenNames.of(keyword, getattr(asked, keyword), asked.source_options)
             for matrix, keyword in given_names.items()
             if getattr(asked, keyword) is not None
         }
@@ -284,7 +284,7 @@ def _refuse_idle_keywords(inputs: list[Input]) -> None:
                 )
 
 
-class Names(NamedTuple):
+class GivenNames(NamedTuple):
     """A name for each column, from a list or from a file with one on each line."""
 
     keyword: str
@@ -292,7 +292,7 @@ class Names(NamedTuple):
     file: str | None = None
 
     @classmethod
-    def of(cls, keyword: str, given: Any, source_options: Mapping[str, Any] | None) -> Names:
+    def of(cls, keyword: str, given: Any, source_options: Mapping[str, Any] | None) -> GivenNames:
         if isinstance(given, str | os.PathLike):
             names = cls(keyword, *_read_names(given, source_options))
         elif isinstance(given, Mapping | Set) or not hasattr(given, "__len__"):
@@ -375,4 +375,4 @@ def _alignment(given: Any, source_options: Mapping[str, Any] | None) -> Alignmen
             f'align is "union", "intersection", a list of names, or the pathlib.Path of a file of '
             f"them; not {given!r}."
         )
-    return Names.of("align", given, source_options).texts
+    return GivenNames.of("align", given, source_options).texts

@@ -25,7 +25,7 @@ from daskload.formats.tables.matrices import SideBySide, TableMatrix
 from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
 from daskload.jobs.convert.align import aligned, aligned_to
 from daskload.jobs.convert.labels import encode_labels
-from daskload.jobs.convert.sources import Names, Sources
+from daskload.jobs.convert.sources import GivenNames, Sources
 from daskload.jobs.inputs import counting_pass
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
@@ -141,7 +141,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
 
 def _open_features(
     asked: Sources, reading: Reading
-) -> tuple[list[Source], ReadOptions, dict[str, Names]]:
+) -> tuple[list[Source], ReadOptions, dict[str, GivenNames]]:
     """Open and align the features. Also returns the options and names that still apply."""
     options, names = reading.options, asked.names
     sources = asked.features.open(reading)
