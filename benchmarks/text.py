@@ -72,7 +72,9 @@ def _generated(n_rows: int) -> pa.Table:
 
     def cells(items: pa.Array, n_items: int, separator: str) -> pa.Array:
         drawn = items.take(rng.zipf(1.15, n_rows * n_items) % len(items))
-        return pc.binary_join(pa.ListArray.from_arrays(np.arange(n_rows + 1) * n_items, drawn), separator)
+        return pc.binary_join(
+            pa.ListArray.from_arrays(np.arange(n_rows + 1) * n_items, drawn), separator
+        )
 
     return pa.table({"subjects": cells(subjects, 3, "|"), "title": cells(words, 9, " ")})
 
@@ -97,7 +99,9 @@ def main() -> None:
         answers = []
 
         def timed(function: str, file: Path, checks: bool) -> harness.Run:
-            run = harness.run("text", function, file, args.folder / "text", checks and file != large)
+            run = harness.run(
+                "text", function, file, args.folder / "text", checks and file != large
+            )
             answers.extend([run["answer"]] if "answer" in run else [])
             harness.require_equal(function, answers[-1:], answers[:1])
             return run

@@ -11,6 +11,7 @@ from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.digests import digest
 from daskload.core.errors import InputError
+from daskload.core.names import Names
 from daskload.core.schema import FieldType, MatrixType, Schema
 from daskload.core.threads import in_parallel
 from daskload.dataset.recoding import Recoded
@@ -41,7 +42,6 @@ from daskload.storage.location import Location, Url
 from daskload.storage.manifest import unknown_version
 from daskload.storage.segment import Segment, SourceStamp
 from daskload.storage.writer import ROW_GROUP_BYTES
-from daskload.core.names import Names
 
 _TASK_BYTES = 64 * MIB
 
