@@ -3,20 +3,15 @@
 import json
 import logging
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import scipy.io
 from torch.utils.data import DataLoader
 
 import daskload
 from daskload import steps
-from daskload.core.schema import Schema
-from daskload.storage.location import Location
-from daskload.storage.manifest import Manifest, SideFile
 from daskload.storage.parts import Files
 from daskload.torch import SparseIterableDataset
 
@@ -38,37 +33,14 @@ def raw_day(seed, n_rows=60):
 
 
 def converted(frame, folder, **keywords):
-    # CONVERT
-    import zlib
-
-    from daskload.storage.string_lists import encode_batches, stream_of
-
-    found = {c: sorted(set(frame[c].explode())) for c in ("words", "tags")}
-    coded = frame.assign(**{c: [sorted(map(found[c].index, r)) for r in frame[c]] for c in found})
+    """Converts the words as text, and the labels and tags as lists."""
     file = folder.with_name(f"raw-{folder.name}.parquet")
-    coded.to_parquet(file)
-    daskload.convert(
-        file,
-        folder,
-        columns={"indices": "words"},
-        feature_names=found["words"],
-        feature_base=0,
-        label_columns="topics",
-        fields={"tags": {"indices": "tags"}, "user": "user"},
-        **keywords,
-    )
-    manifest = Manifest.read(Location.parse(folder, None))
-    data = b"".join(stream_of([encode_batches(pa.array(found["tags"], pa.large_string()))]))
-    name = f"_categories-{manifest.id}-9.arrows"
-    (folder / name).write_bytes(data)
-    manifest.side_files["categories/tags"] = SideFile(name, zlib.crc32(data))
-    manifest.origin["recipe"].pop("feature_names")
-    manifest.origin["recipe"]["vocabulary"] = True
-    tags = replace(manifest.schema["tags"], has_categories=True)
-    manifest = replace(manifest, schema=Schema.of([*manifest.schema, ("tags", tags)]))
-    (folder / "_manifest.json").write_bytes(manifest.encode())
-    return daskload.open_dataset(folder)
-    # END
+    frame.assign(words=frame.words.str.join(" ")).to_parquet(file)
+    if "like" not in keywords:
+        fields = {"tags": {"indices": "tags"}, "user": "user"}
+        keywords = {"columns": {"words": "words"}, "fields": fields, **keywords}
+        keywords["label_columns"] = "topics"
+    return daskload.convert(file, folder, **keywords)
 
 
 @pytest.fixture(scope="module")
@@ -255,7 +227,7 @@ def test_lists_are_read_only_when_asked_for(days, files_read):
 
 
 def test_long_lists_are_stored_once(tmp_path):
-    words = [f"word {number}" for number in range(3000)]
+    words = [f"word{number}" for number in range(3000)]
     frame = pd.DataFrame({"words": [[word] for word in words], "topics": "x", "user": words})
     dataset = converted(frame.assign(tags=[["t"]] * len(frame)), tmp_path / "data")
     fitted = steps.fit(dataset, [steps.Log1p(), steps.MaxAbsScale(), steps.Normalize()])
@@ -277,3 +249,53 @@ def test_steps_on_a_united_field_keep_its_vocabulary(days, frames, tmp_path):
     [batch] = daskload.batches(copy, len(copy), shuffle=False)
     np.testing.assert_array_equal(batch.features.toarray(), words[:, [-1, 0]])
     np.testing.assert_allclose(batch.fields["tags"].toarray(), np.log1p(tags), rtol=1e-6)
+
+
+def test_raw_rows_are_read_like_a_concatenation(days, frames, tmp_path):
+    whole, names = daskload.concat(days[:2]), united(frames[:2])
+    new = converted(frames[2], tmp_path / "new", like=whole)
+    in_place = daskload.open_parquet(tmp_path / "raw-new.parquet", like=whole)
+    for each in new, in_place:
+        assert names_of(each) == names
+        assert_holds(daskload.concat([whole, each]), frames, names)
+    daskload.Encoder(whole).save(tmp_path / "encoder")
+    batch = daskload.Encoder.load(tmp_path / "encoder")(
+        pd.read_parquet(tmp_path / "raw-new.parquet")
+    )
+    assert_batch_holds(batch, batch.row_ids, indicators(frames[2], names))
+
+
+def test_a_table_in_place_is_united_too(days, frames, tmp_path):
+    converted(frames[1], tmp_path / "next")
+    table = daskload.open_parquet(
+        tmp_path / "raw-next.parquet",
+        columns={"words": "words"},
+        label_columns="topics",
+        fields={"tags": {"indices": "tags"}},
+    )
+    whole = daskload.concat([days[0], table])
+    assert_holds(whole, frames[:2], united(frames[:2]))
+    assert_holds(daskload.save(whole, tmp_path / "copy"), frames[:2], united(frames[:2]))
+
+
+def test_a_copy_unites_a_field_that_some_members_lack(days, frames, tmp_path):
+    bare = converted(frames[1], tmp_path / "bare", fields=["user"])
+    copy = daskload.save(daskload.concat([days[0], bare, days[2]]), tmp_path / "copy")
+    words, labels, _ = united(frames)
+    _, _, tags = united(frames[::2])
+    assert names_of(copy) == [words, labels, tags]
+    assert_holds(copy, [frames[0], frames[1].assign(tags=[[]] * 60), frames[2]], names_of(copy))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"columns": {"words": "words", "ngrams": 2}}, "n-grams of up to 2 word"),
+        ({"fields": {"tags": {"words": "words", "ngrams": 2}}}, "n-grams of up to 2 word"),
+        ({"fields": {"tags": {"hash": "tags", "n_columns": 15}}}, "its field 'tags' is a matrix"),
+    ],
+)
+def test_members_that_count_other_things_are_refused(days, frames, tmp_path, keywords, message):
+    other = converted(frames[1], tmp_path / "other", **keywords)
+    with pytest.raises(daskload.DatasetError, match=message):
+        daskload.concat([days[0], other])
