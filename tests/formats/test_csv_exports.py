@@ -5,13 +5,13 @@ import io
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 import pytest
 from click.testing import CliRunner
 from helpers import dense, label_lists
 
 import daskload
 from daskload.cli.convert import convert
+from daskload.formats.csv.cells import Cells
 
 ROWS = [[1, 0.5], [2, 0.25], [4, 8]]
 
@@ -316,10 +316,8 @@ def test_columns_that_have_no_meaning(convert_text, columns, message):
 
 @pytest.mark.parametrize("gap", [0.5, np.nan])
 def test_a_wide_vector_costs_no_more_calls_than_a_narrow_one(convert_text, monkeypatch, gap):
-    calls, match = [], pc.match_substring_regex
-    monkeypatch.setattr(
-        pc, "match_substring_regex", lambda *a, **k: calls.append(1) or match(*a, **k)
-    )
+    calls, columns = [], Cells.columns
+    monkeypatch.setattr(Cells, "columns", lambda *a, **k: calls.append(1) or columns(*a, **k))
     counts = []
     for width in (4, 400):
         values = np.arange(3.0 * width).reshape(3, width)

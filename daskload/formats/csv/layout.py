@@ -71,7 +71,7 @@ def find_layout(
     file: SourceFile, header: bool | None, delimiter: str | None, decimal: str | None
 ) -> Layout | None:
     """Finds a file's layout; None if it has no line that could be a row."""
-    delimiter, comments, lines, rows = _read_head(file, delimiter, decimal)
+    delimiter, comments, lines, rows = _read_head(file, delimiter, decimal, header)
     if not lines:
         if not comments or header is False:
             return None
@@ -79,7 +79,8 @@ def find_layout(
     width = _width(rows)
     n_titles = 0 if header is False else _count_titles(rows, width)
     lines, rows = lines[n_titles:], rows[n_titles:]
-    if _is_open(lines[0].text):
+    may_be_raw = delimiter == "\t" and len(rows[0].cells) == width  # the survey will tell
+    if _is_open(lines[0].text) and not may_be_raw:
         raise file.error(lines[0].start, lines[0].text, OPEN_QUOTE)
 
     body = _full_rows(rows[1:], width)
@@ -169,7 +170,9 @@ def _quotes_text(header: Row | None, body: Sequence[Row]) -> bool:
     return {quoted for cell, quoted in cells if kind_of(cell) == "text"} == {True}
 
 
-def _read_head(file: SourceFile, delimiter: str | None, decimal: str | None) -> _Head:
+def _read_head(
+    file: SourceFile, delimiter: str | None, decimal: str | None, header: bool | None = None
+) -> _Head:
     """Reads and splits the first lines. The table's shape tells comments from rows with a #."""
     top, below, stated = _first_lines(file)
     plain = [line for line in below if not line.text.startswith(b"#")]
@@ -191,10 +194,13 @@ def _read_head(file: SourceFile, delimiter: str | None, decimal: str | None) -> 
     lines = deque(line for line in below if not is_comment(line.text, dialect))
     has_header = has_plain_rows and len(rows[0].cells) == width and is_header(rows[0], body)
     # Unless a header follows them, the last lines with # at the top may be rows.
-    while top and not has_header and not is_comment(top[-1].text, dialect):
+    is_all_text = header is False and all(
+        map(holds_text, zip(*(r.cells for r in body[:20]), strict=True))
+    )
+    while top and (header is False or not has_header) and not is_comment(top[-1].text, dialect):
         row = split_line(_text(top[-1]), delimiter)
         has_numbers = any(cell and kind_of(cell) != "text" for cell in row.cells[1:] or row.cells)
-        if len(row.cells) != width or not has_numbers:
+        if len(row.cells) != width or not (has_numbers or is_all_text):
             break
         row_at[top[-1].start] = row
         lines.appendleft(top.pop())
@@ -239,7 +245,9 @@ def _joined_in_quotes(lines: Iterator[Line]) -> Iterator[Line]:
             is_open = _is_open(b'"' + following.text)
             if not is_open or following.stop - line.start > _MOST_CELL_BYTES:
                 break
-        if is_open:  # it will be refused at its line
+        n_tabs = {each.text.count(b"\t") for each in joined}
+        are_rows = len(n_tabs) == 1 and 0 not in n_tabs  # of a file that quotes nothing
+        if is_open or are_rows:  # the survey will read them so, or refuse them by line
             yield from joined
         else:
             yield Line(line.start, joined[-1].stop, b"\n".join(each.text for each in joined))

@@ -16,10 +16,10 @@ from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
 from daskload.core.errors import InputError
 from daskload.core.jit import called, kernel, u64
 from daskload.core.schema import TextType
+from daskload.formats.csv.cells import Cells
 from daskload.formats.csv.header import holds_text
 from daskload.formats.csv.layout import Layout
 from daskload.formats.csv.marks import Marks
-from daskload.formats.csv.splitting import Cells
 from daskload.formats.csv.survey import has_total_column
 from daskload.formats.csv.table import CellReader, CsvTable, tables_of, typed_for
 from daskload.formats.recipe import known_names
@@ -36,6 +36,7 @@ from daskload.formats.source import (
     Values,
 )
 from daskload.formats.tables.column_choice import (
+    ColumnPart,
     Numbers,
     Vocabulary,
     has_hash,
@@ -94,6 +95,9 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         reading.range_bytes,
         reading.count,
         hashed=hashed_names(options.columns) | hashed_names(options.label_columns),
+        words=[
+            name for part in parts_of(options.columns) if _takes_words(part) for name in part.names
+        ],
         are_whole=_inherited_whole_columns(reading),
     )
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
@@ -145,6 +149,10 @@ def _typed_parts(options: ReadOptions) -> list[FieldSpec]:
         elif isinstance(part, Numbers) and (part.fill is not None or not has_hash(columns)):
             numbers += part.names
     return [FieldSpec(FEATURES, "number", (column,)) for column in numbers]
+
+
+def _takes_words(part: ColumnPart) -> bool:
+    return not isinstance(part, Numbers) and part.cut.ngrams > 0
 
 
 def _has_indices(options: ReadOptions) -> bool:
@@ -491,11 +499,10 @@ class _MatrixReader:
 
     def _entries(self, cells: Cells, first_row: int, dtype: str) -> Entries:
         found = pooled(3 * cells.n_rows * len(self.places), np.int64).reshape(3, -1)
-        text, offsets = cells.as_numbers()
-        size = cells.n_rows, cells.dialect.width
+        text, spans = cells.as_numbers(self.places)
         padded = pooled(len(text) + WINDOW, np.uint8)
         n_found, fault, row, column = _read_cells(
-            text, offsets, size, self.places, value_rule(dtype), padded, found
+            text, spans, self.places, value_rule(dtype), padded, found
         )
         if fault:
             place = int(self.places[column])
@@ -546,14 +553,13 @@ class _LabelIdReader(_MatrixReader):
 
 @kernel
 def _read_cells(
-    text: Array, offsets: Array, size: Any, places: Array, rule: int, padded: Array, found: Array
+    text: Array, spans: Array, places: Array, rule: int, padded: Array, found: Array
 ) -> tuple[int, int, int, int]:
     """Parses cells into `found`. Returns the number of entries, and any fault, row and column."""
-    (n_rows, width), n_found = size, 0
-    for row in range(n_rows):
+    n_found = 0
+    for row in range(len(spans)):
         for column in range(len(places)):
-            cell = u64(row * (width + 1) + places[column] + 1)
-            start, stop = offsets[cell], offsets[cell + u64(1)]
+            start, stop = spans[row, u64(places[column]), 0], spans[row, u64(places[column]), 1]
             if stop - start == 1 and text[u64(start)] == ZERO:
                 continue
             fault, word = _read_cell(text[start:stop], rule, padded)

@@ -7,7 +7,7 @@ surveyed a second time, to sum its columns. The line is then left out, refused, 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from itertools import accumulate, islice
@@ -18,20 +18,24 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.errors import InputError
+from daskload.core.rows import large_strings, numpy_view
+from daskload.formats.csv.cells import Cells
 from daskload.formats.csv.layout import Layout
 from daskload.formats.csv.marks import Marks
 from daskload.formats.csv.splitting import (
-    Cells,
     CutCellError,
     Dialect,
+    EnclosedRowsError,
+    QuoteError,
     RowChunk,
+    count_quotes,
     count_rows,
     ranges_of_rows,
     row_chunks,
     row_start,
 )
 from daskload.formats.source import CountingPass
-from daskload.formats.text.cells import each_kind, kind_of, present, typed
+from daskload.formats.text.cells import CellKind, each_kind, kind_of, plain_kinds, present, typed
 from daskload.formats.text.delimited import split_line
 from daskload.formats.text.files import (
     MAX_LINE_BYTES,
@@ -67,6 +71,7 @@ class Question(NamedTuple):
     places: Sequence[int]  # the columns whose kinds are wanted
     listed: int | None  # a column to keep whole
     verbatim: Sequence[int] = ()  # those of the places that are wanted as they are written
+    words: Sequence[int] = ()  # columns of free text, in which "all" is as likely a row's
 
 
 class Span(NamedTuple):
@@ -82,8 +87,9 @@ class Survey(NamedTuple):
 
     n_rows: int
     spans: list[Span]
-    kinds: Array  # a `CellKind` for each of the places
+    kinds: Array  # a `CellKind` for each of the places. Beside `TEXT`, only `WHOLE_FLOAT` is sure.
     listed: list[str]
+    is_raw: bool
 
 
 class _RangeQuestion(NamedTuple):
@@ -110,24 +116,69 @@ class _RangeSurvey(NamedTuple):
 
 def survey(questions: Sequence[Question], range_bytes: int, count: CountingPass) -> list[Survey]:
     """Surveys each file. `count` runs a function on each range, in parallel."""
-    plans = {
-        str(q.file): _RangeQuestion(q.layout.dialect, q.places, q.listed, q.verbatim)
-        for q in questions
-    }
     ranges = [q.file.ranges(q.layout.body_start, range_bytes) for q in questions]
-    found = _survey_ranges(plans, ranges, count)
+    questions, found = list(questions), _survey_ranges(_plans(questions), ranges, count)
 
     # A range that ended within quotes was cut badly, so its file is cut again, between rows.
     cut = [n for n, each in enumerate(found) if len(each) > 1 and _has_cut_cell(each)]
     if cut:
+        plans = _plans(questions)
         wholes = [_joined(ranges[n]) for n in cut]
         anew = count(partial(_cut_into_rows, plans, range_bytes), wholes)
         for n, texts, each in zip(cut, anew, _survey_ranges(plans, anew, count), strict=True):
             ranges[n], found[n] = texts, each
+
+    raw = _raw_files(questions, ranges, found, count)
+    for n in raw:
+        file, layout = questions[n].file, questions[n].layout
+        dialect = layout.dialect._replace(is_raw=True)
+        questions[n] = questions[n]._replace(layout=layout._replace(dialect=dialect))
+        ranges[n] = file.ranges(layout.body_start, range_bytes)
+    plans = _plans(questions)
+    if raw:
+        again = _survey_ranges(plans, [ranges[n] for n in raw], count)
+        for n, each in zip(raw, again, strict=True):
+            found[n] = each
     _raise_first_refusal(found)
 
     found = _without_totals(questions, plans, ranges, found, count)
     return [_combined(*each) for each in zip(questions, ranges, found, strict=True)]
+
+
+def _plans(questions: Sequence[Question]) -> dict[str, _RangeQuestion]:
+    return {
+        str(q.file): _RangeQuestion(q.layout.dialect, q.places, q.listed, q.verbatim)
+        for q in questions
+    }
+
+
+def _raw_files(
+    questions: Sequence[Question],
+    ranges: list[list[TextRange]],
+    found: list[list[Any]],
+    count: CountingPass,
+) -> list[int]:
+    """Finds the files with tabs that were refused for a quote, and whose writer quotes nothing.
+
+    In those, more cells have a quote that no writer of quotes would leave than have doubled ones.
+    """
+    suspects = [
+        n
+        for n, dialect in enumerate(question.layout.dialect for question in questions)
+        if dialect.delimiter == "\t"
+        and not dialect.quotes_text
+        and isinstance(_first_refusal(found[n]), QuoteError)
+    ]
+    if not suspects:
+        return []
+    counts = iter(count(count_quotes, [text for n in suspects for text in ranges[n]]))
+    raw = []
+    for n in suspects:
+        n_stray, n_open, n_escaped = np.sum(list(islice(counts, len(ranges[n]))), axis=0)
+        may_be_closed = isinstance(_first_refusal(found[n]), EnclosedRowsError)
+        if n_stray + (0 if may_be_closed else n_open) > n_escaped:
+            raw.append(n)
+    return raw
 
 
 def _survey_ranges(
@@ -157,15 +208,17 @@ def _survey_range(plan: _RangeQuestion, text: TextRange) -> _RangeSurvey:
     n_rows = n_kept = 0
     names: list[str] = []
     tail: list[Line] = []
-    kinds = np.zeros(len(plan.places), np.uint16)
+    places = np.array(plan.places, np.int64)
+    is_verbatim = np.isin(places, plan.verbatim)
+    kinds = np.zeros(len(places), np.uint16)
     sums = np.zeros((3, len(plan.summed)))
     is_near_end = text.stop is None or text.file.stamp.n_bytes - text.stop <= MAX_LINE_BYTES
     for chunk in row_chunks(text, dialect, plan.stop):
         n_more, n_filled = count_rows(chunk, dialect)
-        if n_filled and (plan.places or plan.summed or plan.listed is not None):
+        unsettled = _unsettled(kinds, chunk, dialect)
+        if n_filled and (len(unsettled) or plan.summed or plan.listed is not None):
             cells = Cells.split(text.file, chunk, dialect, n_filled)
-            if plan.places:
-                kinds |= _kinds_in(cells, plan)
+            kinds[unsettled] |= _kinds_in(cells, places[unsettled], is_verbatim[unsettled])
             if plan.summed:
                 sums += _sums_of_cells(cells, plan.summed)
             if plan.listed is not None:
@@ -178,17 +231,31 @@ def _survey_range(plan: _RangeQuestion, text: TextRange) -> _RangeSurvey:
     return _RangeSurvey(n_rows, n_kept, kinds, names, sums, tail)
 
 
-def _kinds_in(cells: Cells, plan: _RangeQuestion) -> Array:
+def _unsettled(kinds: Array, chunk: RowChunk, dialect: Dialect) -> Array:
+    """Finds the columns that this chunk may tell more of. Beside text, only a 7.0 matters."""
+    is_text = kinds & CellKind.TEXT.value > 0
+    lacks_whole_float = kinds & CellKind.WHOLE_FLOAT.value == 0
+    is_open = ~is_text
+    if (is_text & lacks_whole_float).any() and ord(dialect.marks.decimal) in chunk.data:
+        is_open |= lacks_whole_float
+    return np.flatnonzero(is_open)
+
+
+def _kinds_in(cells: Cells, places: Array, is_verbatim: Array) -> Array:
     """Finds the columns' kinds. Verbatim text such as 101 205 is not read as thousands."""
-    places = np.array(plan.places)
-    marks = plan.dialect.marks
-    is_verbatim = np.isin(places, plan.verbatim)
+    marks = cells.dialect.marks
     kinds = np.zeros(len(places), np.uint16)
-    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+
+    def find(how: Callable[[pa.Array], Array], chosen: Array, own: Marks) -> None:
         if chosen.any():
-            each = each_kind(own.plain(cells.columns(places[chosen].tolist())))
+            each = how(own.plain(cells.columns(places[chosen])))
             kinds[chosen] = np.bitwise_or.reduce(each.reshape(-1, cells.n_rows), axis=1)
-    return kinds
+
+    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+        find(plain_kinds, chosen, own)
+        is_unsure = kinds & (CellKind.UNSURE | CellKind.TEXT).value == CellKind.UNSURE.value
+        find(each_kind, chosen & is_unsure, own)
+    return kinds & (~CellKind.UNSURE).value
 
 
 def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line]:
@@ -204,16 +271,18 @@ def _last_lines(chunk: RowChunk, dialect: Dialect, n_rows: int) -> Iterator[Line
             yield Line(start, start + len(text) + 1, text.rstrip(b"\r"))
 
 
+def _first_refusal(results: Sequence[_RangeSurvey | InputError]) -> InputError | None:
+    return next((result for result in results if isinstance(result, InputError)), None)
+
+
 def _raise_first_refusal(found: list[list[Any]]) -> None:
-    for result in (result for each in found for result in each):
-        if isinstance(result, InputError):
-            raise result
+    if refusal := _first_refusal([result for each in found for result in each]):
+        raise refusal
 
 
 def _has_cut_cell(results: list[_RangeSurvey | InputError]) -> bool:
     """Checks whether the first refusal is of a cut cell. Later ranges then start within it."""
-    first = next((result for result in results if isinstance(result, InputError)), None)
-    return isinstance(first, CutCellError)
+    return isinstance(_first_refusal(results), CutCellError)
 
 
 def _joined(ranges: list[TextRange]) -> TextRange:
@@ -224,7 +293,10 @@ def _joined(ranges: list[TextRange]) -> TextRange:
 def _cut_into_rows(
     plans: Mapping[str, _RangeQuestion], range_bytes: int, whole: TextRange
 ) -> list[TextRange]:
-    return ranges_of_rows(plans[str(whole.file)].dialect, range_bytes, whole)
+    try:
+        return ranges_of_rows(plans[str(whole.file)].dialect, range_bytes, whole)
+    except QuoteError:  # its survey will meet that again
+        return [whole]
 
 
 def _combined(question: Question, ranges: list[TextRange], found: list[_RangeSurvey]) -> Survey:
@@ -239,7 +311,8 @@ def _combined(question: Question, ranges: list[TextRange], found: list[_RangeSur
     kinds = np.zeros(len(question.places), np.uint16)
     for each in found:
         kinds |= each.kinds
-    return Survey(n_rows, spans, kinds, [name for each in found for name in each.listed])
+    listed = [name for each in found for name in each.listed]
+    return Survey(n_rows, spans, kinds, listed, question.layout.dialect.is_raw)
 
 
 class _PossibleTotals(NamedTuple):
@@ -367,13 +440,17 @@ def _should_drop(suspect: _Suspect, sums: Array, question: Question) -> bool:
                 "to the end."
             )
         return False
+    cells = _cells_of(line, layout.dialect)
+    has_words_for_title = any(cells[place] == _title(cells) for place in question.words)
+    if has_words_for_title and sums[1].max() < _LEAST_TERMS:
+        return False
     if claim.matches(sums) and claim.is_titled:
         return True
     with_between = sums
     if between:
         with_between = sums + _sums_of_lines(between, claim.places, layout.dialect.marks)
     # pandas calls both margins of a table "All", and they may be means of rows that it lacks.
-    is_margin = layout.names[-1] == "All" and _cells_of(line, layout.dialect)[0] == "All"
+    is_margin = layout.names[-1] == "All" and cells[0] == "All"
     if claim.matches(sums):
         problem = (
             "This last line holds the sums of the columns above it. Remove it, or write 'Total' "
@@ -430,7 +507,7 @@ def _sums_of_cells(cells: Cells, places: Sequence[int]) -> Array:
 
 
 def _sums_of_lines(rows: Sequence[Sequence[str]], places: Sequence[int], marks: Marks) -> Array:
-    texts = pa.array([row[place] for place in places for row in rows], pa.large_string())
+    texts = _as_array([row[place] for place in places for row in rows])
     return _sums(marks.plain(texts), len(places))
 
 
@@ -455,15 +532,19 @@ def _exceeds_first_rows(places: list[int], numbers: Array, layout: Layout) -> bo
 
 
 def _sample_numbers(layout: Layout, places: Sequence[int], rows: list[list[str]]) -> Array:
-    texts = pa.array([row[place] for row in rows for place in places], pa.large_string())
+    texts = _as_array([row[place] for row in rows for place in places])
     return _floats(layout.dialect.marks.plain(texts)).reshape(len(rows), -1)
 
 
 def _floats(texts: pa.Array) -> Array:
     """Converts cells to floats. Missing and infinite ones are 0, so that sums skip them."""
-    numbers = typed(texts, pa.float64()).fill_null(0).to_numpy()
+    numbers = numpy_view(typed(texts, pa.float64()), "float64")  # a null holds 0
     return np.asarray(np.nan_to_num(numbers, posinf=0, neginf=0))
 
 
 def _plain(cells: Sequence[str], marks: Marks) -> list[str]:
-    return list(marks.plain(pa.array(cells, pa.large_string())).to_pylist())
+    return list(marks.plain(_as_array(cells)).to_pylist())
+
+
+def _as_array(cells: Sequence[str]) -> pa.Array:
+    return large_strings([cell.encode() for cell in cells])

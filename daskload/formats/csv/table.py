@@ -15,11 +15,13 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.errors import InputError
-from daskload.core.schema import DenseType
+from daskload.core.rows import flat_array
+from daskload.core.schema import CategoryType, DenseType
 from daskload.core.threads import in_parallel
+from daskload.formats.csv.cells import Cells
 from daskload.formats.csv.layout import Layout, find_layout, named_layout
 from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
-from daskload.formats.csv.splitting import Cells, Dialect, count_rows, row_chunks
+from daskload.formats.csv.splitting import Dialect, count_rows, row_chunks
 from daskload.formats.csv.survey import Question, Span, survey
 from daskload.formats.source import Chunk, CountingPass, Entries, FieldReader, Piece, Values
 from daskload.formats.tables.field_specs import (
@@ -32,10 +34,20 @@ from daskload.formats.tables.field_specs import (
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
-from daskload.formats.text.cells import WHOLE, CellKind, as_integers, kind_of, type_of, typed
+from daskload.formats.text.cells import (
+    WHOLE,
+    CellKind,
+    as_integers,
+    kind_of,
+    plain_kinds,
+    type_of,
+    typed,
+)
 from daskload.formats.text.files import SourceFile
 
 _PARALLEL_REQUESTS = 8
+# Each reader makes some calls for each chunk, so many of them need larger chunks.
+_READERS_IN_A_SCALE, _MOST_SCALE = 6, 4
 _WHOLE_NUMBER = re.compile(r"-?\d+([.,]0)?")
 
 
@@ -114,6 +126,9 @@ class CsvTable:
             _ColumnGroup(names, [self.places[name] for name in names], type, holds_integers)
             for (type, holds_integers), names in groups.items()
         ]
+        are_plain_integers = alike[0].type == pa.int64() and self.layout.dialect.marks == Marks()
+        if isinstance(reader.shape, CategoryType) and are_plain_integers:
+            return _IntegerCategories(alike[0])
         return _TypedReader(reader, alike)
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
@@ -189,6 +204,7 @@ def typed_for(
     count: CountingPass,
     *,
     hashed: Collection[str] = (),
+    words: Collection[str] = (),
     listed: int | None = None,
     are_whole: Mapping[str, bool] | None = None,
 ) -> list[CsvTable]:
@@ -202,6 +218,7 @@ def typed_for(
     columns = sorted(typed_columns(specs) | hashed_ids)
     asked = [[column for column in columns if column in table.places] for table in tables]
     verbatim = (text_columns(specs) | hashed_ids) - number_columns(specs)
+    words = {*words, *(column for spec in specs if spec.cut.ngrams for column in spec.columns)}
     questions = [
         Question(
             table.file,
@@ -209,6 +226,7 @@ def typed_for(
             [table.places[name] for name in names],
             listed,
             [table.places[name] for name in names if name in verbatim],
+            [table.places[name] for name in words if name in table.places],
         )
         for table, names in zip(tables, asked, strict=True)
     ]
@@ -224,8 +242,10 @@ def typed_for(
     return [
         replace(
             table,
-            # A line of totals leaves the sample too.
-            layout=table.layout._replace(sample=table.layout.sample[: found.n_rows]),
+            layout=table.layout._replace(
+                dialect=table.layout.dialect._replace(is_raw=found.is_raw),
+                sample=table.layout.sample[: found.n_rows],  # a line of totals leaves it too
+            ),
             n_rows=found.n_rows,
             spans=found.spans,
             types=types,
@@ -322,6 +342,22 @@ class _ColumnGroup(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class _IntegerCategories:
+    """Reads a column of integers as categories. Their cells are their text already."""
+
+    column: _ColumnGroup
+
+    def read(self, cells: Cells, first_row: int) -> Values:
+        import pyarrow.compute as pc  # slow to import
+
+        texts = cells.columns(self.column.places)
+        texts = as_integers(texts) if self.column.holds_integers else texts
+        is_there = plain_kinds(texts) > 0
+        texts = texts if is_there.all() else pc.if_else(flat_array(is_there), texts, None)
+        return Values(np.arange(first_row, first_row + cells.n_rows), texts, is_numeric=True)
+
+
+@dataclass(frozen=True, slots=True)
 class _TypedReader:
     """Converts cells to Arrow columns, and hands those to a field's reader."""
 
@@ -372,7 +408,8 @@ class _CsvPiece:
 
     def read(self) -> Iterator[Chunk]:
         text, row, n_left = self.span
-        for chunk in row_chunks(text, self.dialect):
+        scale = min(1 + len(self.readers) // _READERS_IN_A_SCALE, _MOST_SCALE)
+        for chunk in row_chunks(text, self.dialect, scale=scale):
             n_rows = min(count_rows(chunk, self.dialect)[0], n_left)
             cells = Cells.split(text.file, chunk, self.dialect, n_rows)
             if n_rows:

@@ -3,23 +3,43 @@
 import re
 from collections.abc import Sequence
 from enum import IntFlag, auto
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array
-from daskload.core.jit import kernel
-from daskload.core.rows import flat_array, text_of
-from daskload.formats.text.numbers import read_value, value_rule
+from daskload.core.arrays import Array, pooled
+from daskload.core.intrinsics import float_to_bits, load_byte, trailing_zeros
+from daskload.core.jit import called, i64, inlined, kernel, u64
+from daskload.core.rows import flat_array, large_strings
+from daskload.core.string_index import buffers_of
+from daskload.formats.text.numbers import RULE_INT64, read_value, value_rule
+from daskload.formats.text.scanning import (
+    COMMA,
+    MINUS,
+    NEWLINE,
+    PLUS,
+    POINT,
+    RETURN,
+    SPACE,
+    TAB,
+    WINDOW,
+    ZERO,
+    byte_at,
+    is_digit,
+    long_number,
+    non_digits,
+    window_at,
+)
 
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>", "\\n", "?")
-_NO_TEXT = ("", "\\N")  # the second is how Hive and MySQL write a null
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)"
 _WHOLE_FLOAT = r"(0|-?[1-9]\d{0,17})\.0"  # as pandas writes integers in a column with a null
 # Several commas make a number only between groups of three. Other such cells are dates or lists.
 _WITH_COMMA = r"[+-]?\d[\d.]*(,\d+|(,\d{3}){2,})(\.\d+)?(e[+-]?\d+)?"
 _DATE = r"\d{4}-\d\d-\d\d"
 _TIME = _DATE + r"(?-i:[T ])\d\d:\d\d(:\d\d(\.\d{1,9})?)?"
+_MOST_DIGITS = 18  # of an `INTEGER`
 _MAX_INT64 = str(2**63 - 1)
 
 
@@ -40,6 +60,20 @@ class CellKind(IntFlag):
     NANOSECONDS = auto()  # beside a kind of time
     FAR = auto()  # likewise: from a year that nanoseconds do not reach
     TEXT = auto()
+    UNSURE = auto()  # only `plain_kinds` gives it
+
+
+# As kernels take them.
+_INTEGER, _WHOLE_FLOAT_KIND, _FLOAT = map(
+    int, (CellKind.INTEGER, CellKind.WHOLE_FLOAT, CellKind.FLOAT)
+)
+_TEXT, _UNSURE = int(CellKind.TEXT), int(CellKind.UNSURE)
+_MISSING_WORDS = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING)
+_LONGEST_MISSING = max(map(len, MISSING))
+_BACKSLASH, _N = b"\\N"
+_WORD_STARTS = tuple(b"intf")  # of inf, nan, true and false
+_INNER_LETTERS = tuple(b"detz")  # of exponents and times
+_A, _Z = b"az"
 
 
 WHOLE = CellKind.INTEGER | CellKind.WHOLE_FLOAT
@@ -82,10 +116,9 @@ def each_kind(cells: pa.Array) -> Array:
     """Finds each cell's `CellKind`."""
     import pyarrow.compute as pc  # slow to import
 
-    cells = present(cells)
-    kinds = np.zeros(len(cells), np.uint16)
-    places = np.flatnonzero(np.asarray(cells.is_valid()))
-    rest = cells.drop_null()
+    kinds = plain_kinds(cells)
+    places = np.flatnonzero(kinds == _UNSURE)
+    rest = pc.ascii_trim_whitespace(cells.take(flat_array(places)))
     for kind, pattern in _PATTERNS.items():
         if not len(rest):
             break
@@ -96,6 +129,13 @@ def each_kind(cells: pa.Array) -> Array:
             places = places[~is_found]
             rest = rest.filter(pc.invert(fits))
     kinds[places] = CellKind.TEXT
+    return kinds
+
+
+def plain_kinds(cells: pa.Array) -> Array:
+    """Finds the kinds that need no pattern: most numbers and text, and every `WHOLE_FLOAT`."""
+    kinds = np.empty(len(cells), np.uint16)
+    _find_kinds(*_buffers(cells), kinds)
     return kinds
 
 
@@ -152,29 +192,52 @@ def type_of(kinds: CellKind, *, is_verbatim: bool, is_number: bool = False) -> p
 
 
 def typed(cells: pa.Array, type: pa.DataType) -> pa.Array:
-    """Converts cells to the type that `type_of` gave for their column."""
+    """Converts cells to the type that `type_of` gave for their column. A null number holds 0."""
     import pyarrow.compute as pc
 
     if pa.types.is_large_string(type):
-        return pc.if_else(pc.is_in(cells, pa.array(_NO_TEXT, type)), None, cells)
-    cells = present(cells)
+        return _with_nulls(cells)
     if pa.types.is_boolean(type):
-        return pc.equal(pc.ascii_lower(cells), "true")
+        return pc.equal(pc.ascii_lower(present(cells)), "true")
     if pa.types.is_temporal(type):
-        return cells.cast(type)
-    text = text_of(cells.fill_null("0"))
-    dtype = "int64" if type == pa.int64() else "float64"
-    words = np.empty(len(cells), np.int64)
-    assert text.values is not None
-    assert text.offsets is not None
-    _read_numbers(text.values, text.offsets, value_rule(dtype), words)
-    return pc.if_else(cells.is_valid(), flat_array(words.view(dtype)), None)
+        return present(cells).cast(type)
+    words, is_valid = pooled(len(cells), np.int64), np.empty(len(cells), bool)
+    rule = value_rule("int64" if type == pa.int64() else "float64")
+    n_nulls = _read_numbers(*_buffers(cells), rule, np.empty(WINDOW, np.uint8), words, is_valid)
+    buffers = [_bitmap(is_valid) if n_nulls else None, pa.py_buffer(words)]
+    return pa.Array.from_buffers(type, len(cells), buffers, n_nulls)
+
+
+def _with_nulls(cells: pa.Array) -> pa.Array:
+    """Makes nulls of empty cells, and of \\N, which is how Hive and MySQL write one."""
+    import pyarrow.compute as pc
+
+    offsets, text = _buffers(cells)
+    is_valid = np.empty(len(cells), bool)
+    n_empty, n_marked = _find_texts(offsets, text, is_valid)
+    if n_marked or (n_empty and cells.offset):
+        return pc.if_else(flat_array(is_valid), cells, None)
+    if not n_empty:
+        return cells
+    buffers = [_bitmap(is_valid), *cells.buffers()[1:]]
+    return pa.Array.from_buffers(cells.type, len(cells), buffers, n_empty)
+
+
+def _bitmap(is_valid: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+
+
+def _buffers(cells: pa.Array) -> tuple[Array, Array]:
+    """Gives the offsets and the bytes of cells, of which a null is empty."""
+    return buffers_of(cells.fill_null(large_strings([b""])[0]) if cells.null_count else cells)
 
 
 def as_integers(cells: pa.Array) -> pa.Array:
     """Rewrites 7.0 as 7, and leaves other text alone."""
     import pyarrow.compute as pc
 
+    if not _has_zero_fraction(*_buffers(cells)):
+        return cells
     return pc.replace_substring_regex(cells, r"^(0|-?[1-9]\d*)[.,]0$", r"\1")
 
 
@@ -207,6 +270,130 @@ def present(cells: pa.Array) -> pa.Array:
 
 
 @kernel
-def _read_numbers(text: Array, offsets: Array, rule: int, words: Array) -> None:
-    for i in range(len(words)):
-        words[i] = read_value(text[offsets[i] : offsets[i + 1]], 0, rule)[2]
+def _find_kinds(offsets: Array, text: Array, kinds: Array) -> None:
+    for cell in range(len(kinds)):
+        start, stop = offsets[u64(cell)], offsets[u64(cell + 1)]
+        if start == stop:
+            kinds[cell] = 0
+        elif _is_natural(text, start, stop):
+            kinds[cell] = _INTEGER
+        else:
+            start, stop = _trimmed(text, start, stop)
+            kinds[cell] = _plain_kind(text[start:stop])
+
+
+@called
+def _plain_kind(cell: Array) -> int:
+    if _is_missing(cell):
+        return 0
+    first = byte_at(cell, 0)
+    if not (is_digit(first) or first in (MINUS, PLUS, POINT)):
+        return _UNSURE if len(cell) <= len("infinity") and first | 0x20 in _WORD_STARTS else _TEXT
+    start = i64(first == MINUS)
+    point = _skip_digits(cell, start)
+    is_padded = byte_at(cell, start) == ZERO and point > 1  # as is -0
+    is_usual = start < point <= start + _MOST_DIGITS and not is_padded
+    if point == len(cell):
+        return _INTEGER if is_usual else _UNSURE
+    if point > start and cell[point] == POINT and _skip_digits(cell, point + 1) == len(cell):
+        is_whole = is_usual and len(cell) == point + 2 and cell[point + 1] == ZERO
+        return _WHOLE_FLOAT_KIND if is_whole else _FLOAT
+    for place in range(point, len(cell) if point > start else 0):
+        letter = byte_at(cell, place) | 0x20
+        if _A <= letter <= _Z and letter not in _INNER_LETTERS:
+            return _TEXT
+    return _UNSURE
+
+
+@kernel
+def _read_numbers(
+    offsets: Array, text: Array, rule: int, padded: Array, words: Array, is_valid: Array
+) -> int:
+    """Returns the number of missing cells."""
+    n_missing = 0
+    for cell in range(len(words)):
+        start, stop = offsets[u64(cell)], offsets[u64(cell + 1)]
+        is_there, word = start < stop, 0
+        if is_there and _is_natural(text, start, stop):
+            word = i64(long_number(i64(text.ctypes.data) + start, stop - start))
+            word = word if rule & RULE_INT64 else float_to_bits(np.float64(word))
+        elif is_there:
+            start, stop = _trimmed(text, start, stop)
+            is_there = not _is_missing(text[start:stop])
+            word = _read_number(text[start:stop], rule, padded) if is_there else 0
+        words[cell], is_valid[cell] = word, is_there
+        n_missing += not is_there
+    return n_missing
+
+
+@called
+def _read_number(cell: Array, rule: int, padded: Array) -> Any:
+    if len(cell) >= len(padded) - 1:
+        return read_value(cell, 0, rule)[2]
+    for place in range(len(cell)):  # the quick way to read a number needs room after it
+        padded[place] = cell[place]
+    padded[len(cell)] = NEWLINE
+    return read_value(padded, 0, rule)[2]
+
+
+@kernel
+def _find_texts(offsets: Array, text: Array, is_valid: Array) -> tuple[int, int]:
+    """Returns how many cells are empty, and how many are marked as nulls."""
+    n_empty = n_marked = 0
+    for cell in range(len(is_valid)):
+        start, stop = offsets[u64(cell)], offsets[u64(cell + 1)]
+        is_marked = byte_at(text, start) == _BACKSLASH and stop - start == 2
+        is_marked = is_marked and byte_at(text, start + 1) == _N
+        is_valid[cell] = (start < stop) & (not is_marked)
+        n_empty, n_marked = n_empty + (start == stop), n_marked + is_marked
+    return n_empty, n_marked
+
+
+@kernel
+def _has_zero_fraction(offsets: Array, text: Array) -> bool:
+    for stop in offsets:
+        if byte_at(text, stop - 2) in (POINT, COMMA) and byte_at(text, stop - 1) == ZERO:
+            return True
+    return False
+
+
+@inlined
+def _is_natural(text: Array, start: int, stop: int) -> Any:
+    """Checks at a glance that a cell, not empty, is digits without padding. It may miss some."""
+    address, n_bytes = window_at(text, start), stop - start
+    if not address:
+        return False
+    n_digits = min(i64(trailing_zeros(non_digits(address))), _MOST_DIGITS)
+    return (n_bytes <= n_digits) & ((n_bytes == 1) | (load_byte(address) != ZERO))
+
+
+@inlined
+def _skip_digits(cell: Array, position: int) -> int:
+    while is_digit(byte_at(cell, position)):
+        position += 1
+    return position
+
+
+@inlined
+def _trimmed(text: Array, start: int, stop: int) -> tuple[int, int]:
+    while start < stop and _is_white(byte_at(text, start)):
+        start += 1
+    while start < stop and _is_white(byte_at(text, stop - 1)):
+        stop -= 1
+    return start, stop
+
+
+@inlined
+def _is_white(byte: int) -> Any:
+    return byte == SPACE or TAB <= byte <= RETURN
+
+
+@inlined
+def _is_missing(cell: Array) -> Any:
+    if len(cell) > _LONGEST_MISSING:
+        return False
+    word = 1
+    for place in range(len(cell)):
+        byte = byte_at(cell, place)
+        word = word << 8 | (byte | 0x20 if _A <= byte | 0x20 <= _Z else byte)
+    return word in _MISSING_WORDS

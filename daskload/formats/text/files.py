@@ -221,15 +221,18 @@ class TextRange:
     stop: int | None  # exclusive; None in a sequential file
     n_bytes: int  # as stored
 
-    def chunks(self) -> Iterator[TextChunk]:
+    def chunks(self, scale: int = 1) -> Iterator[TextChunk]:
+        """`scale` enlarges the chunks, for a reader that makes many calls for each."""
         file = self.file
+        wanted_bytes = scale * _LOCAL_CHUNK_BYTES
         if self.stop is None:
             # zlib and its kin release the GIL, so inflating overlaps parsing.
             with Threads() as threads:
-                yield from ahead(_inflated_chunks(file, self.start, 2 * MIB), threads, depth=3)
+                chunks = _inflated_chunks(file, self.start, max(wanted_bytes, 2 * MIB))
+                yield from ahead(chunks, threads, depth=3)
         else:
             start = _next_line_start(file, self.start, self.stop)
-            yield from _plain_chunks(file, start, self.stop, file.chunk_bytes)
+            yield from _plain_chunks(file, start, self.stop, max(wanted_bytes, file.chunk_bytes))
 
 
 def quoted(text: bytes) -> str:
