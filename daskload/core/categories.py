@@ -12,7 +12,9 @@ A row holds its category's code: its place in the list, or -1. Three things comp
 from __future__ import annotations
 
 import logging
+import os
 import posixpath
+import threading
 import weakref
 import zlib
 from collections.abc import Collection, Sequence
@@ -28,14 +30,16 @@ from daskload.core.string_index import (
     StringIndex,
     text_hashes,
 )
+from daskload.core.string_sort import sorted_order
 
 LEFT_OUT = 0  # the hash of every placeholder
 _BEFORE_CODE = "(left out) "
 
-MAX_CATEGORIES = 10**6  # that are looked for in a source
+MAX_CATEGORIES = 50 * 10**6  # that are looked for in a source
 
 # By the id of each array of categories that is alive, as Arrow's arrays cannot be hashed.
 _INDEXES: dict[int, StringIndex] = {}
+_indexing = threading.Lock()
 
 CategoryOrder = Literal["text", "number"] | list[str]
 
@@ -59,7 +63,7 @@ def as_strings(array: pa.Array) -> pa.Array:
         whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole)
         rest = pa.array(array.to_numpy(zero_copy_only=False), mask=is_null)
         return as_strings(whole).fill_null(rest.cast(pa.large_string()))
-    strings = array.cast(pa.large_string())
+    strings = array if array.type == pa.large_string() else array.cast(pa.large_string())
     strings.validate(full=True)
     return strings
 
@@ -68,9 +72,20 @@ def codes_of(strings: pa.Array, categories: pa.Array) -> Array:
     """Looks up each string's code. An array of categories is indexed once, when first used."""
     key = id(categories)
     if key not in _INDEXES:
-        _INDEXES[key] = StringIndex(categories)
-        weakref.finalize(categories, _INDEXES.pop, key, None)
+        with _indexing:
+            if key not in _INDEXES:
+                _INDEXES[key] = StringIndex(categories)
+                weakref.finalize(categories, _INDEXES.pop, key, None)
     return _INDEXES[key].places(strings)
+
+
+def _forget_indexing() -> None:
+    """Frees the lock in a forked process, which lacks the thread that may have held it."""
+    global _indexing
+    _indexing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_indexing)
 
 
 def given_categories(field: str, categories: Any) -> pa.Array:
@@ -213,13 +228,19 @@ def order_of(categories: pa.Array) -> CategoryOrder:
 
 def sorting(strings: pa.Array, order: CategoryOrder) -> Array:
     """Sorts strings in an order, and returns their places from the first to the last."""
-    import pyarrow.compute as pc  # slow to import
-
     if isinstance(order, list):
         return np.argsort(codes_of(strings, pa.array(order, pa.large_string())), kind="stable")
     numbers = as_numbers(strings) if order == "number" else None
-    keys = {"text": strings} if numbers is None else {"number": numbers, "text": strings}
-    return np.asarray(pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]))
+    return sorted_places(strings, numbers)
+
+
+def sorted_places(strings: pa.Array, numbers: pa.Array | None) -> Array:
+    """Sorts strings by their numbers, if they have any, and then as text."""
+    places = sorted_order(strings)
+    if numbers is None:
+        return places
+    keys = numpy_view(numbers, "int64" if numbers.type == pa.int64() else "float64")
+    return np.asarray(places[np.argsort(keys[places], kind="stable")])
 
 
 def folder_tag(place: str) -> str:

@@ -23,7 +23,7 @@ from daskload.core.intrinsics import (
     prefetch,
 )
 from daskload.core.jit import i64, inlined, kernel, u64
-from daskload.core.rows import Column, strings_of, text_of
+from daskload.core.rows import Column, strings_of
 from daskload.core.schema import TextType
 
 _NULL = 0  # the hash of a null, and of no string
@@ -104,10 +104,18 @@ def text_hashes(text: Column, key: int = 0) -> Array:
 
 def buffers_of(strings: pa.Array) -> tuple[Array, Array]:
     """Views any strings as their offsets and their bytes, for a kernel."""
-    column = text_of(strings.cast(pa.large_string()))
-    text = np.asarray(column.values).view()
-    text.flags.writeable = False  # or kernels would be compiled for either kind of array
-    return np.asarray(column.offsets), text
+    if strings.type != pa.large_string():
+        strings = strings.cast(pa.large_string())
+    _, all_offsets, all_text = strings.buffers()
+    offsets = np.zeros(1, np.int64)
+    if len(strings):
+        offsets = np.frombuffer(all_offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+    text = np.frombuffer(all_text or b"", np.uint8)[offsets[0] : offsets[-1]]
+    if offsets[0]:
+        offsets = offsets - offsets[0]
+    # Or kernels would be compiled for either kind of array.
+    offsets.flags.writeable = text.flags.writeable = False
+    return offsets, text
 
 
 def _hashed(strings: pa.Array) -> tuple[Array, Array, Array]:
@@ -227,7 +235,7 @@ def _slot_for(
 
 @inlined
 def _fetch_ahead(slots: Array, offsets: Array, text: Array, hashes: Array, row: int) -> None:
-    if len(slots) > 2**15 and row + 3 * _AHEAD < len(hashes):
+    if len(slots) > 2**11 and row + 3 * _AHEAD < len(hashes):
         slot = _first_slot(slots, hashes[u64(row + 3 * _AHEAD)])
         prefetch(i64(slots.ctypes.data) + 8 * i64(slot))
         place = _place_in(slots[_first_slot(slots, hashes[u64(row + 2 * _AHEAD)])])

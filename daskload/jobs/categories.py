@@ -6,12 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from daskload.core.builtin_fields import FEATURES, LABELS
-from daskload.core.categories import MAX_CATEGORIES
+from daskload.core.categories import MAX_CATEGORIES, sorted_places
 from daskload.core.errors import InputError
+from daskload.core.rows import flat_array
 from daskload.core.schema import CategoryType
+from daskload.core.string_index import StringSet
+from daskload.core.system import available_cores
+from daskload.core.threads import in_parallel
 from daskload.formats.source import Piece, Source, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
@@ -30,7 +35,10 @@ def find_categories(
     ranked = {name for name in wanted if all(_is_ordered(s.fields.get(name)) for s in sources)}
     found = _find(pieces, wanted, ranked, runner, "categories")
     found |= {name: _by_rank(name, found[name]) for name in ranked & found.keys()}
-    return {name: known[name] if name in known else _ordered(found.get(name)) for name in names}
+    # Each list is dropped once it is sorted, so that not all are held twice.
+    lists = in_parallel(lambda name: _ordered(found.pop(name, None)), wanted, available_cores())
+    all_lists = {**known, **dict(zip(wanted, lists, strict=True))}
+    return {name: all_lists[name] for name in names}
 
 
 def distinct_strings(pieces: Sequence[tuple[str, Any]], name: str, runner: Runner) -> pa.Array:
@@ -39,7 +47,7 @@ def distinct_strings(pieces: Sequence[tuple[str, Any]], name: str, runner: Runne
 
 
 class _CategoryList(NamedTuple):
-    distinct: pa.Array
+    distinct: pa.Array  # once collected; a chunk's may have repeats and nulls
     is_declared: bool  # in this order, wherever it was looked for
     is_numeric: bool
     rankings: Mapping[tuple[str, ...], str]  # each list of an ordered field, and a file that has it
@@ -75,59 +83,46 @@ def _search(
         for name in names:
             values = chunk.fields[name]
             assert isinstance(values, Values)
-            strings = values.data if values.declared is None else values.declared
-            distinct = strings.unique().drop_null()
-            rankings = {tuple(distinct.to_pylist()): file} if name in ranked else {}
-            more = _CategoryList(distinct, values.declared is not None, values.is_numeric, rankings)
+            is_declared = values.declared is not None
+            strings = values.declared if is_declared else values.data
+            if is_declared or name in ranked:
+                strings = strings.unique().drop_null()
+            rankings = {tuple(strings.to_pylist()): file} if name in ranked else {}
+            more = _CategoryList(strings, is_declared, values.is_numeric, rankings)
             collectors[name].add(more, file)
         report(chunk.done)
     return _results(collectors)
 
 
 class _Collector:
-    """Unites the lists of one field.
-
-    New lists wait until they are as long as the united one. To merge each at once would go through
-    all the categories again for every file.
-    """
+    """Unites the lists of one field, in time that follows their lengths."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._file = name, ""
-        self._found: _CategoryList | None = None
-        self._waiting: list[pa.Array] = []
-        self._n_waiting = 0
+        self._name = name
+        self._strings = StringSet()
+        self._first: _CategoryList | None = None  # with what later lists have shown, but no strings
 
     def add(self, more: _CategoryList, file: str) -> None:
-        self._file = file
-        before = self._found
-        if before is None or not len(before.distinct):
-            self._found = more
-            self._require_few(more.distinct)
-        elif len(more.distinct):  # nulls alone say nothing of the order
-            is_same = before.distinct.equals(more.distinct)
-            self._found = before._replace(
-                is_declared=is_same and before.is_declared and more.is_declared,
+        before, n_before = self._first, len(self._strings)
+        places = self._strings.add(more.distinct)
+        self._require_few(file)
+        if before is None or not n_before:
+            self._first = more._replace(distinct=None)
+        elif more.distinct.null_count < len(places):  # nulls alone say nothing of the order
+            are_declared = before.is_declared and more.is_declared
+            self._first = before._replace(
+                is_declared=are_declared and np.array_equal(places, np.arange(n_before)),
                 is_numeric=before.is_numeric and more.is_numeric,
                 rankings={**more.rankings, **before.rankings},
             )
-            if not is_same:
-                self._waiting.append(more.distinct)
-                self._n_waiting += len(more.distinct)
-            if self._n_waiting >= len(before.distinct):
-                self.united()
 
     def united(self) -> _CategoryList | None:
-        """Merges the lists that wait. None if there has been no list at all."""
-        if self._found is not None and self._waiting:
-            distinct = pa.concat_arrays([self._found.distinct, *self._waiting]).unique()
-            self._require_few(distinct)
-            self._found = self._found._replace(distinct=distinct)
-            self._waiting, self._n_waiting = [], 0
-        return self._found
+        """None if there has been no list at all."""
+        return self._first._replace(distinct=self._strings.strings()) if self._first else None
 
-    def _require_few(self, distinct: pa.Array) -> None:
-        name, file = self._name, self._file
-        if len(distinct) <= MAX_CATEGORIES:
+    def _require_few(self, file: str) -> None:
+        name = self._name
+        if len(self._strings) <= MAX_CATEGORIES:
             return
         if name in (FEATURES, LABELS):
             raise InputError(
@@ -169,7 +164,5 @@ def _ordered(found: _CategoryList | None) -> pa.Array:
     if found.is_declared:
         return found.distinct
     # Integers that one float stands for have equally many digits, so their text orders them.
-    numbers = {"number": found.distinct.cast(pa.float64())} if found.is_numeric else {}
-    table = pa.table(numbers | {"text": found.distinct})
-    table = table.sort_by([(name, "ascending") for name in table.column_names])
-    return table["text"].combine_chunks()
+    numbers = found.distinct.cast(pa.float64()) if found.is_numeric else None
+    return found.distinct.take(flat_array(sorted_places(found.distinct, numbers)))

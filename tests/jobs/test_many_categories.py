@@ -1,6 +1,9 @@
 """Long lists of categories, files and members: the codes are right, and work follows the job."""
 
 import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -17,6 +20,12 @@ import daskload
 from daskload.core import categories
 from daskload.formats.tables.in_memory import _MemoryPiece
 from daskload.jobs.inputs import Input
+from daskload.jobs.runner.shared import SharedStrings
+from daskload.jobs.sort import parse
+from daskload.jobs.sort.spill import write_spill
+from daskload.storage.commit import Claim
+from daskload.storage.destination import Run
+from daskload.storage.location import Location
 
 TEXTS = st.none() | st.text("ab\0é", max_size=6)
 
@@ -196,3 +205,62 @@ def test_members_share_a_table_on_a_cluster(members, client):
     table = {"row_id": ids, "user": [f"user-{i}" for i in ids]}
     added = daskload.add_fields(members, table, scheduler=client)
     assert added.table()["user"].to_pylist() == [f"user-{i}" for i in range(60)]
+
+
+def test_threads_that_ask_at_once_build_one_index(n_indexed):
+    listed = pa.array(map(str, range(200_000)), pa.large_string())
+    with ThreadPoolExecutor(8) as pool:
+        codes = pool.map(lambda n: categories.codes_of(listed[n : n + 1], listed)[0], range(8))
+        assert list(codes) == list(range(8))
+    assert n_indexed == [len(listed)]
+
+
+def test_a_shared_list_is_written_once_and_loaded_once(tmp_path):
+    folder = Location.parse(tmp_path)
+    run = Run("run", folder, folder, Claim.take(folder))
+    expected = list(map(str, range(20_000)))
+    shared = SharedStrings(pa.array(expected, pa.large_string()), run)
+    assert not list(tmp_path.glob("strings-*"))
+    sent = [pickle.dumps(shared) for _ in range(2)]
+    [file] = tmp_path.glob("strings-*")
+    assert max(map(len, sent)) < 2000
+    del shared  # as in another process, which never had the list
+
+    sound = file.read_bytes()
+    file.write_bytes(sound[:-20] + bytes(20))
+    with pytest.raises(daskload.DaskloadError, match="is damaged"):
+        pickle.loads(sent[0]).get()
+    file.write_bytes(sound)
+    first = weakref.ref(pickle.loads(sent[0]).get())
+    file.unlink()
+    assert pickle.loads(sent[1]).get() is first()
+    assert first().to_pylist() == expected
+
+
+def many_fields(n_rows):
+    rng = np.random.default_rng(0)
+    users = [f"user-{n}" for n in rng.integers(0, 10**6, n_rows)]
+    kinds = rng.choice(np.array(["a", "b", None]), n_rows)
+    small, flags = rng.integers(-9, 9, n_rows, np.int8), rng.random(n_rows) < 0.5
+    return pa.table({"x": np.ones(n_rows), "user": users, "i": small, "kind": kinds, "b": flags})
+
+
+def test_fields_of_the_same_rows_share_their_spills(tmp_path, monkeypatch):
+    table, spilled = many_fields(3000), set()
+    pq.write_table(table, tmp_path / "x.parquet")
+    monkeypatch.setattr(parse, "write_spill", lambda *a: spilled.add(a[2]) or write_spill(*a))
+    names = table.column_names[1:]
+    dataset = daskload.convert(
+        tmp_path / "x.parquet", tmp_path / "o", fields=names, part_bytes=9999
+    )
+    assert spilled == {("features",), tuple(names)}
+    assert dataset.table(names).select(names).to_pylist() == table.select(names).to_pylist()
+
+
+@pytest.mark.integration
+def test_processes_share_a_long_list(tmp_path):
+    table = many_fields(10_000)
+    pq.write_table(table, tmp_path / "x.parquet", row_group_size=2500)
+    keywords = {"columns": "x", "fields": ["user"], "range_bytes": 1, "scheduler": "processes"}
+    dataset = daskload.convert(tmp_path / "x.parquet", tmp_path / "out", **keywords)
+    assert dataset.table("user")["user"].to_pylist() == table["user"].to_pylist()

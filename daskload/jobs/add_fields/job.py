@@ -32,6 +32,7 @@ from daskload.jobs.categories import find_categories
 from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
+from daskload.jobs.runner.shared import SharedLists
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
@@ -176,7 +177,8 @@ class _FieldAdder:
                 _, view = request.view.members[number]
                 n_rows = int(shared.n_ids[number]) if ROW_ID in shapes else view.n_rows
                 categories = categories | used_categories(placed, self._long_lists, runner)
-            sort = Sort(name, shapes, target, self._sizes, categories, fills, first_row)
+            lists = SharedLists(categories, run)
+            sort = Sort(name, shapes, target, self._sizes, lists, fills, first_row)
             parsed = sorting.parse(sort, placed, run, runner, n_rows)
         schema, parts = sorting.assemble(sort, parsed, run, runner, target.count_rows)
         side_files = write_categories(run, categories | table.vocabularies)

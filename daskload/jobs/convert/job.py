@@ -28,6 +28,7 @@ from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.progress import first_and_more
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
+from daskload.jobs.runner.shared import SharedLists
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Sort, Units
 from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
@@ -106,7 +107,8 @@ def _sort_into_parts(
                 like, stack, with_categories(sorting.schema_found(sort, []), vocabularies.fields)
             )
             log_unseen_values(like, stack.name, opened, runner)
-        sort = replace(sort, categories=find_categories(opened, stack.known_categories, runner))
+        categories = find_categories(opened, stack.known_categories, runner)
+        sort = replace(sort, categories=SharedLists(categories, run))
         parsed = sorting.parse(sort, stack.sources, run, runner)
     log_unseen_tokens(stack.name, [each.tally for each in parsed])
     schema = with_categories(sorting.schema_found(sort, parsed), vocabularies.fields)

@@ -73,6 +73,7 @@ class Runner:
                     raise partition[0].error
                 use(index, partition[0])
                 stage.finish(index, is_reused=partition[1])
+                partition[0] = None  # Dask keeps the partition until the stage ends
 
             reporter = self.backend.reporter(layer, stage)
             self.backend.compute(_bag(layer, tasks, reporter), on_result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -56,6 +57,22 @@ class SharedStrings:
                 self._stored = _store(self._strings, self._run)
         carried = self._strings if self._stored is None else None
         return {"_strings": carried, "_run": None, "_stored": self._stored}
+
+
+class SharedLists(Mapping[str, pa.Array]):
+    """Named lists, each of which is shared."""
+
+    def __init__(self, lists: Mapping[str, pa.Array], run: Run) -> None:
+        self._lists = {name: SharedStrings(strings, run) for name, strings in lists.items()}
+
+    def __getitem__(self, name: str) -> pa.Array:
+        return self._lists[name].get()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._lists)
+
+    def __len__(self) -> int:
+        return len(self._lists)
 
 
 def _store(strings: pa.Array, run: Run) -> _Stored:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -18,8 +19,8 @@ from daskload.formats.entries import tidy_rows
 from daskload.formats.source import Shape
 from daskload.formats.text.numbers import as_values, explain_value_fault, value_rule
 from daskload.jobs.sort.interface import Sort
-from daskload.jobs.sort.plan import ROW_BYTES, Buckets, cut_into_units, text_from
-from daskload.jobs.sort.spill import read_spills
+from daskload.jobs.sort.plan import Buckets, cut_into_units, payloads_of, text_from
+from daskload.jobs.sort.spill import as_words, read_spills
 from daskload.storage.destination import Run
 
 
@@ -34,9 +35,11 @@ class Assemble:
     def __call__(self) -> Any:
         target, positions = self.sort.target, self.buckets.positions
         ids, places = target.rows_at(positions)
-        n_bytes = np.full(len(positions), ROW_BYTES)  # of each position's records, as in the plan
+        n_bytes = np.full(len(positions), self.buckets.row_bytes)  # of each, as in the plan
+        dense = self._dense_columns(ids, places)
         columns = {
-            name: self._column(name, type, ids, places, n_bytes) for name, type in self.schema
+            name: self._ragged(name, type, ids, places, n_bytes) if type.is_ragged else dense[name]
+            for name, type in self.schema
         }
         units = partial(self._units, n_bytes)
         return target.write(self.sort, self.run, self.number, positions, Rows(ids, columns), units)
@@ -47,7 +50,7 @@ class Assemble:
         cuts = cut_into_units(edges, n_bytes, sort.target.n_positions, sort.sizes.unit_bytes)
         return [range(*cut) for cut in pairwise(cuts)]
 
-    def _column(
+    def _ragged(
         self, name: str, type: FieldType, ids: Array, places: Array | None, n_bytes: Array
     ) -> Column:
         """Build one field's column, and add the size of each position's records to `n_bytes`."""
@@ -56,20 +59,38 @@ class Assemble:
             if places is None:
                 return matrix
             return replace(matrix, offsets=np.append(matrix.offsets[places], matrix.n_items))
-        slices, positions = self.buckets.slices[name], self.buckets.positions
+        slices, positions = self.buckets.slices[(name,)], self.buckets.positions
         records = read_spills(self.run, slices)
         rows = slices.type.rows(records, positions.start)
-        n_records = np.bincount(rows, minlength=len(positions)) if type.is_ragged else 1
-        n_bytes += n_records * slices.type.budget_bytes
+        n_bytes += np.bincount(rows, minlength=len(positions)) * slices.type.budget_bytes
         rows = rows if places is None else np.searchsorted(places, rows)
-        if type.is_ragged:
-            return text_from(records, rows, len(ids))
-        return self._dense(name, type, records, rows, ids)
+        return text_from(records, rows, len(ids))
 
-    def _dense(self, name: str, type: FieldType, records: Array, rows: Array, ids: Array) -> Column:
-        """Put each record's value in its row, and fill the rows that have none."""
+    def _dense_columns(self, ids: Array, places: Array | None) -> dict[str, Column]:
+        """Build the numbers, vectors and categories, from the records that they share."""
+        found: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
+        for fields, slices in self.buckets.slices.items():
+            if slices.type.is_ragged or not slices.names:
+                continue
+            records = read_spills(self.run, slices)
+            rows = slices.type.rows(records, self.buckets.positions.start)
+            rows = rows if places is None else np.searchsorted(places, rows)
+            order = np.zeros(len(ids), np.int64)  # a row without a record takes any
+            order[rows] = np.arange(len(rows))
+            records = as_words(records).take(order, axis=0).ravel().view(records.dtype)
+            counts = np.bincount(rows, minlength=len(ids))
+            types = [self.sort.record_types[name] for name in fields]
+            for name, payloads in zip(fields, payloads_of(records, types), strict=True):
+                found[name].append((payloads, counts))
+        dense = ((name, type) for name, type in self.schema if not type.is_ragged)
+        return {name: self._dense(name, type, found[name], ids) for name, type in dense}
+
+    def _dense(
+        self, name: str, type: FieldType, found: list[tuple[Array, Array]], ids: Array
+    ) -> Column:
+        """Take the rows' values from payloads, each with how many records gave each row."""
         values = np.empty((len(ids), *type.value_shape), type.value_dtype)
-        counts = np.bincount(rows, minlength=len(ids))
+        counts = sum((own for _, own in found), np.zeros(len(ids), np.int64))
         if counts.max() > 1:
             raise InputError(
                 f"{self.sort.source_name} has the row_id "
@@ -84,14 +105,19 @@ class Assemble:
                     f"{self.sort.first_row_id + ids[counts.argmin()]}. {fill}"
                 )
             values[:] = fill
-        values.reshape(len(ids), -1).view(np.uint8)[rows] = records["value"][:, : type.value_bytes]
+        for payloads, own in found:
+            if self.sort.record_types[name].is_code:
+                given = payloads.view(np.int32)
+            else:
+                given = payloads[:, : type.value_bytes].view(values.dtype)
+            np.copyto(values.reshape(given.shape), given, where=own.all() or own[:, None] > 0)
         return Column(type, None, None, values)
 
     def _matrix(self, name: str, type: MatrixType, n_bytes: Array) -> Csr:
         """Sort a bucket at a time, which keeps the scattered writes in the processor's cache."""
         shape = self.sort.shapes[name]
         assert isinstance(shape, Shape)
-        slices, edges = self.buckets.slices[name], self.buckets.edges
+        slices, edges = self.buckets.slices[(name,)], self.buckets.edges
         records = read_spills(self.run, slices)
         # Where each bucket starts within each slice, now that the slices lie end to end.
         cuts = (slices.offsets - slices.offsets[:, :1] + offsets_of(slices.lengths)[:-1, None]).T

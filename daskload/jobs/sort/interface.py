@@ -81,10 +81,6 @@ class Sort:
         return grid._replace(shift=max(grid.shift, self.target.unit_bits))
 
     @cached_property
-    def field_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.shapes)}
-
-    @cached_property
     def record_types(self) -> dict[str, RecordType]:
         bits = self.grid().shift, self.column_bits
         return {name: RecordType.of(shape, *bits) for name, shape in self.shapes.items()}

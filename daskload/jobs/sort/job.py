@@ -106,9 +106,9 @@ def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner
         assert all(len(part.edges) == 2 for part in large)  # keys mean nothing outside a bucket
         grids = [sort.grid(part.positions) for part in large]
         works = [
-            Partition(next(names), field, some, grid, run)
+            Partition(next(names), fields, some, grid, run)
             for part, grid in zip(large, grids, strict=True)
-            for field, slices in part.slices.items()
+            for fields, slices in part.slices.items()
             for some in slices.split(sizes.spill_bytes)
         ]
         tasks = [

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from daskload.core.arrays import Array, pooled
 from daskload.core.categories import codes_of
 from daskload.core.rows import text_of
-from daskload.core.schema import TextType
+from daskload.core.schema import FieldType, TextType
 from daskload.formats.source import Awaiting, Entries, Piece, Shape, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.sort.interface import Sort, require_width
-from daskload.jobs.sort.plan import Grid, SpillIndex, SpillSlices, dense_records, text_records
-from daskload.jobs.sort.spill import BUCKET_DTYPE, pack, read_spills, write_spill
+from daskload.jobs.sort.plan import (
+    Grid,
+    RecordType,
+    SpillIndex,
+    SpillSlices,
+    dense_records,
+    text_records,
+)
+from daskload.jobs.sort.spill import BUCKET_DTYPE, as_words, pack, read_spills, write_spill
 from daskload.storage.destination import Run
 
 
@@ -50,17 +56,24 @@ class Parse:
         budget = self.sort.sizes.spill_bytes
         shapes = self.sort.shapes
         names = [name for name in self.names.values() if isinstance(shapes[name], Shape)]
-        matrices = {n: _EntryBuffer(self, n, 2 * budget // max(len(names), 2)) for n in names}
-        others = {n: _ValueBuffer(self, n) for n in self.names.values() if n not in matrices}
+        share = 2 * budget // max(len(names), 2)
+        matrices = {n: _EntryBuffer(self, n, i, share) for i, n in enumerate(names)}
+        others: dict[tuple[str, ...], _ValueBuffer] = {}
         tally: Counter[str] = Counter()
         for chunk in piece.read():
             tally.update(chunk.tally)
+            values = {}
             for field, found in chunk.fields.items():
                 if field in self.names and len(found.rows):
                     if isinstance(found, Entries):
                         matrices[self.names[field]].add(found)
                     else:
-                        others[self.names[field]].add(found)
+                        values[self.names[field]] = found
+            for fields in _sharing_records(values, shapes):
+                if fields not in others:
+                    kind = _TextBuffer if isinstance(shapes[fields[0]], TextType) else _DenseBuffer
+                    others[fields] = kind(self, fields, len(matrices) + len(others))
+                others[fields].add([values[field] for field in fields])
             _spill_largest(others.values(), budget // 2)
             report(chunk.done)
         buffers: list[_Buffer] = [*matrices.values(), *others.values()]
@@ -79,7 +92,7 @@ class Partition:
     """Groups some records of one bucket again, on a finer grid."""
 
     name: str
-    field: str
+    fields: tuple[str, ...]
     slices: SpillSlices
     grid: Grid
     run: Run
@@ -89,18 +102,20 @@ class Partition:
         buckets = self.slices.type.rows(records, self.grid.start)
         buckets >>= self.grid.shift
         buckets = buckets.astype(BUCKET_DTYPE)
-        return write_spill(self.run, self.name, self.field, records, buckets, self.grid)
+        return write_spill(self.run, self.name, self.fields, records, buckets, self.grid)
 
 
 class _Buffer:
-    """Collects one field's records, until they are spilled."""
+    """Collects the records of some fields, until they are spilled."""
 
-    def __init__(self, task: Parse, field: str) -> None:
+    def __init__(self, task: Parse, fields: tuple[str, ...], number: int) -> None:
         self.spills: list[SpillIndex] = []
         self._task = task
-        self._field = field
+        self._fields = fields
+        self._number = number  # among the task's buffers; a field's name may be any text
         self._grid = task.sort.grid()
-        self._type = task.sort.record_types[field]
+        self._types = [task.sort.record_types[field] for field in fields]
+        self._type = RecordType.shared(self._types)
 
     def spill(self) -> None:
         raise NotImplementedError
@@ -110,16 +125,15 @@ class _Buffer:
         return self._task.sort.target.positions(rows + first_row if first_row else rows)
 
     def _write(self, records: Array, buckets: Array) -> None:
-        number = self._task.sort.field_numbers[self._field]  # its name may be any text
-        name = f"{self._task.name}-{number}-{len(self.spills)}"
+        name = f"{self._task.name}-{self._number}-{len(self.spills)}"
         if len(records):
-            spill = write_spill(self._task.run, name, self._field, records, buckets, self._grid)
+            spill = write_spill(self._task.run, name, self._fields, records, buckets, self._grid)
             self.spills.append(spill)
 
 
 class _EntryBuffer(_Buffer):
-    def __init__(self, task: Parse, field: str, n_bytes: int) -> None:
-        super().__init__(task, field)
+    def __init__(self, task: Parse, field: str, number: int, n_bytes: int) -> None:
+        super().__init__(task, (field,), number)
         shape = task.sort.shapes[field]
         assert isinstance(shape, Shape)
         self._shape = shape
@@ -134,7 +148,7 @@ class _EntryBuffer(_Buffer):
         rows, columns, values = entries
         column_bits = self._type.column_bits
         self.n_columns = max(self.n_columns, int(columns.max()) + 1)
-        require_width(self._task.source_name, self._field, self.n_columns, column_bits)
+        require_width(self._task.source_name, self._fields[0], self.n_columns, column_bits)
         if values is not None and self._shape.is_indicator:
             self.is_weighted |= bool(((values != 1) & (values != 0)).any())
         words = columns  # which `pack` ignores, if records have no values
@@ -159,36 +173,59 @@ class _EntryBuffer(_Buffer):
 
 
 class _ValueBuffer(_Buffer):
-    """Records are made only at a spill, since each lookup of categories first indexes them all."""
+    """Collects whole rows. It has no limit of its own, as such buffers share a budget."""
 
-    def __init__(self, task: Parse, field: str) -> None:
-        super().__init__(task, field)
+    def __init__(self, task: Parse, fields: tuple[str, ...], number: int) -> None:
+        super().__init__(task, fields, number)
         self.n_bytes = 0
-        self._held: list[Values] = []
+        self._records: list[Array] = []
+        self._buckets: list[Array] = []
 
-    def add(self, values: Values) -> None:
-        self._held.append(Values(values.rows, values.data))
-        is_dense = isinstance(values.data, np.ndarray)
-        self.n_bytes += len(values.rows) * self._type.budget_bytes
-        self.n_bytes += 0 if is_dense else values.data.nbytes
+    def add(self, fields: Sequence[Values]) -> None:
+        records, positions = self._records_of(self._positions(fields[0].rows), fields)
+        self._records.append(as_words(records))
+        self._buckets.append((positions >> self._grid.shift).astype(BUCKET_DTYPE))
+        self.n_bytes += len(records) * self._type.budget_bytes
 
     def spill(self) -> None:
-        if not self._held:
-            return
-        sort = self._task.sort
-        positions = self._positions(np.concatenate([values.rows for values in self._held]))
-        data = [values.data for values in self._held]
-        self._held = []
-        self.n_bytes = 0
-        if isinstance(sort.shapes[self._field], TextType):
-            text = text_of(pa.concat_arrays(data))
-            records, positions = text_records(self._type, positions, text)
-        elif self._field in sort.categories:
-            codes = codes_of(pa.concat_arrays(data), sort.categories[self._field])
-            records = dense_records(self._type, positions, codes)
+        if self._records:
+            records = np.concatenate(self._records).ravel().view(self._type.dtype)
+            buckets = np.concatenate(self._buckets)
+            self._records, self._buckets, self.n_bytes = [], [], 0
+            self._write(records, buckets)
+
+    def _records_of(self, positions: Array, fields: Sequence[Values]) -> tuple[Array, Array]:
+        """Make the rows' records, and give the position of each."""
+        raise NotImplementedError
+
+
+class _TextBuffer(_ValueBuffer):
+    def _records_of(self, positions: Array, fields: Sequence[Values]) -> tuple[Array, Array]:
+        return text_records(self._type, positions, text_of(fields[0].data))
+
+
+class _DenseBuffer(_ValueBuffer):
+    def _records_of(self, positions: Array, fields: Sequence[Values]) -> tuple[Array, Array]:
+        arrays = []
+        for name, type, values in zip(self._fields, self._types, fields, strict=True):
+            categories = self._task.sort.categories.get(name)
+            data = values.data if categories is None else codes_of(values.data, categories)
+            arrays.append(data.astype(np.int32) if type.is_code else data)
+        return dense_records(self._types, positions, arrays), positions
+
+
+def _sharing_records(
+    values: Mapping[str, Values], shapes: Mapping[str, Shape | FieldType]
+) -> list[tuple[str, ...]]:
+    """Group a chunk's fields: a text stands alone, and others join those with the same rows."""
+    texts = [(name,) for name in values if isinstance(shapes[name], TextType)]
+    groups: list[list[str]] = []
+    for name in (name for name in values if (name,) not in texts):
+        if groups and np.array_equal(values[name].rows, values[groups[-1][0]].rows):
+            groups[-1].append(name)
         else:
-            records = dense_records(self._type, positions, np.concatenate(data))
-        self._write(records, (positions >> self._grid.shift).astype(BUCKET_DTYPE))
+            groups.append([name])
+    return [*texts, *map(tuple, groups)]
 
 
 def _spill_largest(buffers: Collection[_ValueBuffer], budget: int) -> None:

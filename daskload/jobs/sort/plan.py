@@ -21,6 +21,9 @@ A record has a fixed size, and is a key and then some of a row:
 | number, vector, category | the position                         | the row's bytes              |
 | text                     | the position                         | a count, and that many bytes |
 
+Numbers, vectors and categories that a source gives for the same rows share one record. With a spill
+for each, a table of many fields would have as many times the files, and each part would read all.
+
 A matrix's values stay that wide so that duplicates are summed before any rounding. A long text
 takes several records, which the sort keeps in order.
 
@@ -30,16 +33,16 @@ reads a record knows its bucket. Keys are thus compared by their distance from t
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskload.core.arrays import GIB, MIB, Array, cut_by_size, offsets_of
 from daskload.core.rows import Column
-from daskload.core.schema import FieldType, TextType
+from daskload.core.schema import CategoryType, FieldType, TextType
 from daskload.formats.source import Shape
 
 _TEXT_BYTES = 27  # with its key and count, a record takes 32
@@ -108,14 +111,14 @@ class SpillIndex(NamedTuple):
     """Where a spill's buckets lie. Both lists run over the grid's edges."""
 
     name: str
-    field: str
+    fields: Sequence[str]  # that share its records
     offsets: list[int]  # in records
     sums: list[int]  # of the 32-bit words before the edge: a checksum for any run of buckets
 
 
 @dataclass(frozen=True, slots=True)
 class SpillSlices:
-    """One field's records for a run of buckets: a slice of each spill, in source order."""
+    """Some fields' records for a run of buckets: a slice of each spill, in source order."""
 
     type: RecordType
     names: list[str]
@@ -155,21 +158,24 @@ class Buckets:
     """A run of buckets, and where their records lie."""
 
     edges: Array  # stored positions
-    slices: Mapping[str, SpillSlices]
+    slices: Mapping[tuple[str, ...], SpillSlices]  # by the fields that share records
+    row_bytes: int  # what a row takes, though it has no record
 
     @classmethod
     def of(
         cls, grid: Grid, spills: Sequence[SpillIndex], types: Mapping[str, RecordType]
     ) -> Buckets:
         edges = grid.edges
-        by_field = defaultdict(list)
-        for spill in spills:
-            by_field[spill.field].append(spill)
-        slices = {
-            field: SpillSlices.of(by_field[field], type, len(edges))
-            for field, type in types.items()
+        by_fields: dict[tuple[str, ...], list[SpillIndex]] = {
+            (field,): [] for field, type in types.items() if type.is_ragged
         }
-        return cls(edges, slices)
+        for spill in spills:
+            by_fields.setdefault(tuple(spill.fields), []).append(spill)
+        slices = {
+            fields: SpillSlices.of(own, RecordType.shared([types[f] for f in fields]), len(edges))
+            for fields, own in by_fields.items()
+        }
+        return cls(edges, slices, row_bytes_of(types))
 
     @property
     def positions(self) -> range:
@@ -187,18 +193,23 @@ class Buckets:
         return [
             Buckets(
                 self.edges[span.start : span.stop + 1],
-                {field: slices.narrowed(span) for field, slices in self.slices.items()},
+                {fields: slices.narrowed(span) for fields, slices in self.slices.items()},
+                self.row_bytes,
             )
             for span in (range(cuts[run.start], cuts[run.stop]) for run in runs)
         ]
 
     def _bucket_bytes(self) -> Array:
-        n_bytes = np.diff(self.edges) * ROW_BYTES
+        n_bytes = np.diff(self.edges) * self.row_bytes
         for slices in self.slices.values():
-            # A dense field takes room even in rows that have no record.
-            counts = slices.offsets.sum(axis=0) if slices.type.is_ragged else self.edges
-            n_bytes += np.diff(counts) * slices.type.budget_bytes
+            if slices.type.is_ragged:
+                n_bytes += np.diff(slices.offsets.sum(axis=0)) * slices.type.budget_bytes
         return n_bytes
+
+
+def row_bytes_of(types: Mapping[str, RecordType]) -> int:
+    """Gives what any row counts for in a task's size, before its entries and texts."""
+    return ROW_BYTES + sum(type.budget_bytes for type in types.values() if not type.is_ragged)
 
 
 def cut_into_units(edges: Array, n_bytes: Array, n_positions: int, unit_bytes: int) -> list[int]:
@@ -233,16 +244,24 @@ class RecordType(NamedTuple):
     has_values: bool = False
     payload_bytes: int = 0  # for all but a matrix
     is_ragged: bool = True
+    is_code: bool = False  # which is widened again when it is assembled
 
     @classmethod
     def of(cls, shape: Shape | FieldType, bucket_bits: int, most_column_bits: int) -> RecordType:
         """Choose a field's records, for buckets of 2**bucket_bits rows."""
+        if isinstance(shape, CategoryType):
+            return cls(32 if bucket_bits <= 32 else 64, 0, False, 4, is_ragged=False, is_code=True)
         if isinstance(shape, FieldType):
             n_bytes = 1 + _TEXT_BYTES if shape.is_ragged else -(-shape.value_bytes // 4) * 4
             return cls(32 if bucket_bits <= 32 else 64, 0, False, n_bytes, shape.is_ragged)
         if shape.n_columns is not None and shape.n_columns << bucket_bits <= 2**32:
             return cls(32, 32 - bucket_bits, shape.has_values)
         return cls(64, most_column_bits, shape.has_values)
+
+    @classmethod
+    def shared(cls, types: Sequence[RecordType]) -> RecordType:
+        """Give the record that holds each of these payloads, one after another."""
+        return types[0]._replace(payload_bytes=sum(type.payload_bytes for type in types))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -253,7 +272,7 @@ class RecordType(NamedTuple):
     @property
     def budget_bytes(self) -> int:
         """What a record counts for in a task's size. Sorting widens its key again."""
-        return 8 * (1 + self._n_values) + self.payload_bytes
+        return 8 * (1 + self._n_values) + self.payload_bytes + (4 if self.is_code else 0)
 
     @property
     def _n_values(self) -> int:
@@ -271,12 +290,21 @@ class RecordType(NamedTuple):
         return rows
 
 
-def dense_records(type: RecordType, positions: Array, values: Array) -> Array:
-    records = np.zeros(len(positions), type.dtype)
-    rows = values.reshape(len(positions), -1)
+def dense_records(types: Sequence[RecordType], positions: Array, fields: Sequence[Array]) -> Array:
+    """Make a record for each row of some fields, whose own records are of these types."""
+    records = np.zeros(len(positions), RecordType.shared(types).dtype)
     records["key"] = positions
-    records["value"][:, : rows[0].nbytes] = np.ascontiguousarray(rows).view(np.uint8)
+    for values, payload in zip(fields, payloads_of(records, types), strict=True):
+        rows = np.ascontiguousarray(values).reshape(len(positions), -1)
+        payload[:, : rows[0].nbytes].view(rows.dtype)[:] = rows
     return records
+
+
+def payloads_of(records: Array, types: Sequence[RecordType]) -> list[Array]:
+    """View each field's bytes in the records that they share."""
+    edges = accumulate((type.payload_bytes for type in types), initial=0)
+    payloads = records["value"]
+    return [payloads[:, start:stop] for start, stop in pairwise(edges)]
 
 
 def text_records(type: RecordType, positions: Array, text: Column) -> tuple[Array, Array]:

@@ -3,6 +3,8 @@
 A file is its records and nothing else; its index goes into the receipt of the task that wrote it.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from daskload.core.arrays import Array, offsets_of, pooled
@@ -23,20 +25,26 @@ _START_AGAIN = (
 
 
 def write_spill(
-    run: Run, name: str, field: str, records: Array, buckets: Array, grid: Grid
+    run: Run, name: str, fields: Sequence[str], records: Array, buckets: Array, grid: Grid
 ) -> SpillIndex:
     """Group `records` by their `buckets`, keeping their order within each, and store them."""
     grouped = pooled(len(records), records.dtype)
     n_buckets = len(grid.edges) - 1
     if records["value"].dtype == np.uint8:  # a kernel would be compiled anew for each width
-        np.take(records, np.argsort(buckets, kind="stable"), out=grouped, mode="clip")
-        offsets = offsets_of(np.bincount(buckets, minlength=n_buckets))
+        order = pooled(len(records), np.int64)
+        offsets = counting_sort(np.arange(len(records)), buckets, n_buckets, order)
+        np.take(as_words(records), order, axis=0, out=as_words(grouped), mode="clip")
     else:
         offsets = counting_sort(records, buckets, n_buckets, grouped)
     sums = np.zeros(len(offsets), np.uint32)
     _running_sums(grouped.view(np.uint32), offsets * (grouped.itemsize // 4), sums)
     run.write(run.scratch / name, grouped.view(np.uint8))
-    return SpillIndex(name, field, offsets.tolist(), sums.tolist())
+    return SpillIndex(name, fields, offsets.tolist(), sums.tolist())
+
+
+def as_words(records: Array) -> Array:
+    """View records as rows of words, which NumPy moves many times faster."""
+    return records.view(np.uint32).reshape(len(records), records.itemsize // 4)
 
 
 def read_spills(run: Run, slices: SpillSlices) -> Array:

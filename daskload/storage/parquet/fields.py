@@ -19,8 +19,9 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array, pooled
-from daskload.core.jit import i64, kernel
-from daskload.core.rows import Column, flat_array, large_strings, text_of
+from daskload.core.intrinsics import copy_bytes, prefetch, store_int32
+from daskload.core.jit import i64, kernel, u64
+from daskload.core.rows import Column
 from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, TextType
 from daskload.storage.parquet import thrift
 from daskload.storage.parquet.encodings import NO_LEVELS, encode_levels
@@ -85,21 +86,45 @@ def _decode_dense(type: DenseType, page: StoredPage, n_rows: int) -> Array:
 
 def encode_category(name: str, codes: Array, categories: pa.Array) -> list[Page | ColumnChunk]:
     is_present = codes >= 0
-    used, entries = np.unique(codes[is_present], return_inverse=True)
+    used, ranks = _distinct_codes(codes, len(categories))
     # Some readers refuse an empty dictionary, and an empty run.
-    strings = categories.take(flat_array(used)) if len(used) else large_strings([b""])
-    width = np.min_scalar_type(len(strings) - 1).itemsize
-    entries = np.pad(entries.astype(f"<u{width}"), (0, -len(entries) % 8 if len(used) else 8))
+    n_strings = max(len(used), 1)
+    strings = _plain_categories(categories, used) if len(used) else np.zeros(4, np.uint8)
+    width = np.min_scalar_type(n_strings - 1).itemsize
+    entries = np.zeros(max(len(ranks) + -len(ranks) % 8, 8), f"<u{width}")
+    entries[: len(ranks)] = ranks
     bitmap = np.packbits(is_present, bitorder="little").tobytes()
     levels = _run(len(bitmap)) + bitmap
     raw = len(levels).to_bytes(4, "little") + levels
     raw += bytes([8 * width]) + _run(len(entries) // 8) + entries.tobytes()
     pages = [
-        dictionary_page(len(strings), plain_strings(text_of(strings))),
+        dictionary_page(n_strings, strings),
         data_page(RLE_DICTIONARY, len(codes), np.frombuffer(raw, np.uint8)),
     ]
     codes_page = data_page(PLAIN, len(used), used.astype("<i4").view(np.uint8))
     return [codes_page, ColumnChunk(name, STRING | _OPTIONAL, False, pages)]
+
+
+def _distinct_codes(codes: Array, n_categories: int) -> tuple[Array, Array]:
+    """Gives the codes that occur in ascending order, and the rank of each one that is not -1."""
+    used, ranks = np.empty((2, len(codes)), np.int64)
+    if n_categories <= 4 * len(codes):
+        n_used, n_ranks = _rank_by_table(codes, np.zeros(n_categories + 1, np.int32), used, ranks)
+        return used[:n_used], ranks[:n_ranks]
+    present = codes[codes >= 0].astype(np.int64, copy=False)
+    keys = np.sort(present << 32 | np.arange(len(present)))  # several times faster than argsort
+    return used[: _rank_sorted(keys, used, ranks)], ranks[: len(present)]
+
+
+def _plain_categories(categories: pa.Array, codes: Array) -> Array:
+    """Encodes some of a list's strings as PLAIN, without going through the others."""
+    _, offsets, text = categories.buffers()
+    offsets = np.frombuffer(offsets, np.int64, len(categories) + 1, 8 * categories.offset)
+    starts = offsets.take(codes)
+    lengths = offsets.take(codes + 1) - starts
+    page = pooled(4 * len(codes) + int(lengths.sum()), np.uint8)
+    _write_spans(text.address if text else 0, starts, lengths, page)
+    return page
 
 
 def decode_category(pages: Iterator[StoredPage], n_rows: int) -> Array:
@@ -126,7 +151,8 @@ def _run(n_eights: int) -> bytes:
 def plain_strings(text: Column) -> Array:
     assert text.offsets is not None
     page = pooled(4 * (len(text.offsets) - 1) + text.n_items, np.uint8)
-    _write(text.offsets, np.asarray(text.values), page)
+    starts = np.array(text.offsets[:-1])
+    _write_spans(np.asarray(text.values).ctypes.data, starts, np.diff(text.offsets), page)
     return page
 
 
@@ -139,12 +165,43 @@ def read_strings(page: Array, n_rows: int) -> Column:
 
 
 @kernel
-def _write(offsets: Array, data: Array, page: Array) -> None:
-    for row in range(len(offsets) - 1):
-        for i in range(4):
-            page[offsets[row] + 4 * row + i] = offsets[row + 1] - offsets[row] >> 8 * i & 255
-        for i in range(offsets[row], offsets[row + 1]):
-            page[i + 4 * row + 4] = data[i]
+def _rank_by_table(codes: Array, table: Array, used: Array, ranks: Array) -> tuple[int, int]:
+    """Returns how many of `used` and of `ranks` it has filled. `table` has a slot for -1 too."""
+    for code in codes:
+        table[u64(code + 1)] = 1
+    n_used = n_ranks = 0
+    for code in range(len(table) - 1):
+        is_used = table[u64(code + 1)]
+        if n_used < len(used):  # written in any case, as a branch on `is_used` would often miss
+            used[u64(n_used)] = code
+        table[u64(code + 1)] = n_used
+        n_used += is_used
+    for code in codes:
+        ranks[u64(n_ranks)] = table[u64(code + 1)]
+        n_ranks += code >= 0
+    return n_used, n_ranks
+
+
+@kernel
+def _rank_sorted(keys: Array, used: Array, ranks: Array) -> int:
+    """Each key is a code, and under it a place in `ranks`. Returns the number of distinct codes."""
+    rank = previous = -1
+    for key in keys:
+        rank += key >> 32 != previous
+        previous = key >> 32
+        used[u64(rank)], ranks[u64(key & 0xFFFFFFFF)] = previous, rank
+    return rank + 1
+
+
+@kernel
+def _write_spans(text: int, starts: Array, lengths: Array, page: Array) -> None:
+    """Copies strings from the address `text`, each after its length."""
+    target = i64(page.ctypes.data)
+    for i in range(len(starts)):
+        prefetch(text + starts[u64(min(i + 16, len(starts) - 1))])
+        store_int32(target, lengths[i])
+        copy_bytes(target + 4, text + starts[i], lengths[i])
+        target += 4 + lengths[i]
 
 
 @kernel

@@ -16,25 +16,34 @@ _TYPES = {int: 5, Long: 6, bytes: 8, str: 8, list: 9, dict: 12}
 
 
 def encode(value: Any) -> bytes:
+    data = bytearray()
+    _append(data, value)
+    return bytes(data)
+
+
+def _append(data: bytearray, value: Any) -> None:
     if isinstance(value, int):
-        return varint(value << 1 ^ value >> 63)
-    if isinstance(value, str):
-        return encode(value.encode())
-    if isinstance(value, bytes):
-        return varint(len(value)) + value
-    if isinstance(value, list):
-        header = bytes([min(len(value), 15) << 4 | _TYPES[type(value[0])]])
+        _append_varint(data, value << 1 ^ value >> 63)
+    elif isinstance(value, dict):
+        before = 0
+        for number, item in sorted(value.items()):
+            if isinstance(item, bool):  # its type is its value
+                data.append(number - before << 4 | 2 - item)
+            else:
+                data.append(number - before << 4 | _TYPES[type(item)])
+                _append(data, item)
+            before = number
+        data.append(0)
+    elif isinstance(value, list):
+        data.append(min(len(value), 15) << 4 | _TYPES[type(value[0])])
         if len(value) >= 15:
-            header += varint(len(value))
-        return header + b"".join(map(encode, value))
-    steps = zip([0, *sorted(value)], sorted(value.items()), strict=False)
-    return b"".join(_field(number - before, item) for before, (number, item) in steps) + b"\0"
-
-
-def _field(step: int, value: Any) -> bytes:
-    if isinstance(value, bool):  # its type is its value
-        return bytes([step << 4 | 2 - value])
-    return bytes([step << 4 | _TYPES[type(value)]]) + encode(value)
+            _append_varint(data, len(value))
+        for item in value:
+            _append(data, item)
+    else:
+        text = value.encode() if isinstance(value, str) else value
+        _append_varint(data, len(text))
+        data += text
 
 
 def decode(data: memoryview, position: int) -> tuple[Struct, int]:
@@ -55,10 +64,15 @@ def decode(data: memoryview, position: int) -> tuple[Struct, int]:
 
 def varint(value: int) -> bytes:
     data = bytearray()
+    _append_varint(data, value)
+    return bytes(data)
+
+
+def _append_varint(data: bytearray, value: int) -> None:
     while value >= 128:
         data.append(value & 127 | 128)
         value >>= 7
-    return bytes([*data, value])
+    data.append(value)
 
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:
