@@ -32,3 +32,10 @@ def test_a_tiny_run_of_like():
     flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "W1"]
     report = python("-m", "benchmarks.like", *flags, cwd=ROOT).stdout
     assert report.count("passed") == 9
+
+
+@pytest.mark.slow
+def test_a_tiny_run_of_clicks():
+    flags = ["--scale", 0.001, "--rounds", 0, "--python", sys.executable]
+    report = python("-m", "benchmarks.clicks", *flags, cwd=ROOT).stdout
+    assert report.count("passed") == 4
