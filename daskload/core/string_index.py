@@ -30,7 +30,7 @@ _NULL = 0  # the hash of a null, and of no string
 _PLACE_MASK = 2**32 - 1
 # A lookup misses the cache thrice: on the slot, the offset and the text. Each is fetched this
 # many strings before the next is needed.
-_AHEAD = 8
+_AHEAD = 16
 
 
 class StringIndex:
@@ -68,6 +68,7 @@ class StringSet:
         """Adds those that are new, and gives each string's place. A null gives -1."""
         offsets, text, hashes = _hashed(strings)
         places = np.empty(len(strings), np.int64)
+        _look_up(self._slots, self._offsets, self._text, offsets, text, hashes, places)
         n_done = 0
         while True:
             own = self._slots, self._offsets, self._text
@@ -140,7 +141,7 @@ def _extended(array: Array, length: int) -> Array:
 @kernel
 def _insert(slots: Array, offsets: Array, text: Array, hashes: Array) -> None:
     for place in range(len(hashes)):
-        _fetch_ahead(slots, offsets, text, hashes, place)
+        _fetch_slot(slots, hashes, place + 2 * _AHEAD)
         if hashes[place] != _NULL:
             slot = _slot_for(slots, offsets, text, offsets, text, hashes, place)
             if slots[slot] == 0:
@@ -157,10 +158,22 @@ def _look_up(
     hashes: Array,
     places: Array,
 ) -> None:
+    """Takes the first entry with each string's hash, and then compares their texts."""
     for row in range(len(places)):
-        _fetch_ahead(slots, list_offsets, list_text, hashes, row)
-        places[row] = -1
-        if hashes[row] != _NULL:
+        _fetch_slot(slots, hashes, row + 2 * _AHEAD)
+        hash = u64(hashes[row])
+        slot = _first_slot(slots, hash)
+        while (slots[slot] >> u64(32) != hash) & (slots[slot] != 0):
+            slot = _next_slot(slots, slot)
+        places[row] = _place_in(slots[slot])
+    for row in range(len(places)):
+        if row + 2 * _AHEAD < len(places):
+            prefetch(i64(list_offsets.ctypes.data) + 8 * places[u64(row + 2 * _AHEAD)])
+            start = list_offsets[u64(max(places[u64(row + _AHEAD)], 0))]
+            prefetch(i64(list_text.ctypes.data) + start)
+        if places[row] >= 0 and not _is_at(
+            list_offsets, list_text, places[row], offsets, text, row
+        ):
             slot = _slot_for(slots, list_offsets, list_text, offsets, text, hashes, row)
             places[row] = _place_in(slots[slot])
 
@@ -177,11 +190,13 @@ def _add(
     first_row: int,
     places: Array,
 ) -> tuple[int, int]:
-    """Stops at a new string that there is no room for. Returns its row, and the list's length."""
+    """Adds the strings without a place, until there is no room for one.
+
+    Returns that one's row, and the list's length.
+    """
     for row in range(first_row, len(places)):
-        _fetch_ahead(slots, list_offsets, list_text, hashes, row)
-        if hashes[row] == _NULL:
-            places[row] = -1
+        _fetch_slot(slots, hashes, row + 2 * _AHEAD)
+        if places[row] >= 0 or hashes[row] == _NULL:
             continue
         slot = _slot_for(slots, list_offsets, list_text, offsets, text, hashes, row)
         if slots[slot] == 0:
@@ -219,29 +234,32 @@ def _slot_for(
     row: int,
 ) -> Any:
     """Finds the slot that holds a row's string, or else the empty one that it would take."""
-    start, hash = offsets[u64(row)], u64(hashes[u64(row)])
-    address, n_bytes = i64(text.ctypes.data) + start, offsets[u64(row + 1)] - start
+    hash = u64(hashes[u64(row)])
     slot = _first_slot(slots, hash)
     while slots[slot] != 0:
-        if slots[slot] >> u64(32) == hash:
-            place = _place_in(slots[slot])
-            its_start = list_offsets[u64(place)]
-            is_as_long = list_offsets[u64(place + 1)] - its_start == n_bytes
-            if is_as_long and _equal(address, i64(list_text.ctypes.data) + its_start, n_bytes):
-                break
+        has_hash = slots[slot] >> u64(32) == hash
+        if has_hash and _is_at(list_offsets, list_text, _place_in(slots[slot]), offsets, text, row):
+            break
         slot = _next_slot(slots, slot)
     return slot
 
 
 @inlined
-def _fetch_ahead(slots: Array, offsets: Array, text: Array, hashes: Array, row: int) -> None:
-    if len(slots) > 2**11 and row + 3 * _AHEAD < len(hashes):
-        slot = _first_slot(slots, hashes[u64(row + 3 * _AHEAD)])
-        prefetch(i64(slots.ctypes.data) + 8 * i64(slot))
-        place = _place_in(slots[_first_slot(slots, hashes[u64(row + 2 * _AHEAD)])])
-        prefetch(i64(offsets.ctypes.data) + 8 * place)
-        place = _place_in(slots[_first_slot(slots, hashes[u64(row + _AHEAD)])])
-        prefetch(i64(text.ctypes.data) + offsets[u64(max(place, 0))])
+def _is_at(
+    list_offsets: Array, list_text: Array, place: int, offsets: Array, text: Array, row: int
+) -> Any:
+    """Checks that a row's string is the one at this place in the list."""
+    start, its_start = offsets[u64(row)], list_offsets[u64(place)]
+    n_bytes = offsets[u64(row + 1)] - start
+    if list_offsets[u64(place + 1)] - its_start != n_bytes:
+        return False
+    return _equal(i64(text.ctypes.data) + start, i64(list_text.ctypes.data) + its_start, n_bytes)
+
+
+@inlined
+def _fetch_slot(slots: Array, hashes: Array, row: int) -> None:
+    if row < len(hashes):
+        prefetch(i64(slots.ctypes.data) + 8 * i64(_first_slot(slots, hashes[u64(row)])))
 
 
 @inlined

@@ -98,7 +98,7 @@ def row_chunks(
             start = chunk.start
         if stop is not None and start >= stop:
             return
-        if not rest and stop is None and (dialect.is_raw or QUOTE not in chunk.data):
+        if not rest and stop is None and (dialect.is_raw or not holds_byte(chunk.data, QUOTE)):
             yield RowChunk(chunk, chunk.data)
             continue
         data = rest + chunk.data.tobytes()
@@ -243,11 +243,21 @@ def _find_row(text: Array, rules: Any, wanted: int) -> tuple[int, int, int]:
     return n_rows, n_kept, position
 
 
+@kernel
+def holds_byte(text: Array, byte: int) -> bool:
+    return bool(_next_byte(text, 0, byte) < len(text))
+
+
 @called
 def _next_quote(text: Array, position: int) -> Any:
-    """Finds the next quote, or else the end of the text."""
-    position = skip_towards(text, position, QUOTE)
-    while position < len(text) and text[position] != QUOTE:
+    return _next_byte(text, position, QUOTE)
+
+
+@inlined
+def _next_byte(text: Array, position: int, byte: int) -> Any:
+    """Finds the next such byte, or else the end of the text."""
+    position = skip_towards(text, position, byte)
+    while position < len(text) and text[position] != byte:
         position += 1
     return position
 

@@ -30,6 +30,7 @@ from daskload.formats.csv.splitting import (
     RowChunk,
     count_quotes,
     count_rows,
+    holds_byte,
     ranges_of_rows,
     row_chunks,
     row_start,
@@ -236,7 +237,7 @@ def _unsettled(kinds: Array, chunk: RowChunk, dialect: Dialect) -> Array:
     is_text = kinds & CellKind.TEXT.value > 0
     lacks_whole_float = kinds & CellKind.WHOLE_FLOAT.value == 0
     is_open = ~is_text
-    if (is_text & lacks_whole_float).any() and ord(dialect.marks.decimal) in chunk.data:
+    if (is_text & lacks_whole_float).any() and holds_byte(chunk.data, ord(dialect.marks.decimal)):
         is_open |= lacks_whole_float
     return np.flatnonzero(is_open)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from daskload.core.arrays import Array
 from daskload.core.errors import InputError
-from daskload.core.rows import flat_array
+from daskload.core.rows import flat_array, numpy_view
 from daskload.core.schema import CategoryType, DenseType
 from daskload.core.threads import in_parallel
 from daskload.formats.csv.cells import Cells
@@ -126,9 +126,11 @@ class CsvTable:
             _ColumnGroup(names, [self.places[name] for name in names], type, holds_integers)
             for (type, holds_integers), names in groups.items()
         ]
-        are_plain_integers = alike[0].type == pa.int64() and self.layout.dialect.marks == Marks()
-        if isinstance(reader.shape, CategoryType) and are_plain_integers:
-            return _IntegerCategories(alike[0])
+        if isinstance(reader.shape, CategoryType) and getattr(reader, "booleans", None) is None:
+            [group] = alike
+            are_plain_integers = group.type == pa.int64() and self.layout.dialect.marks == Marks()
+            if are_plain_integers or group.type == pa.large_string():
+                return _CategoryReader(group)
         return _TypedReader(reader, alike)
 
     def pieces(self, readers: Mapping[str, FieldReader], range_bytes: int) -> list[Piece]:
@@ -342,19 +344,22 @@ class _ColumnGroup(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _IntegerCategories:
-    """Reads a column of integers as categories. Their cells are their text already."""
+class _CategoryReader:
+    """Reads strings or integers as categories. The cells are their text already."""
 
     column: _ColumnGroup
 
     def read(self, cells: Cells, first_row: int) -> Values:
         import pyarrow.compute as pc  # slow to import
 
+        rows = np.arange(first_row, first_row + cells.n_rows)
+        if self.column.type == pa.large_string():
+            return Values(rows, self.column.read(cells))
         texts = cells.columns(self.column.places)
         texts = as_integers(texts) if self.column.holds_integers else texts
         is_there = plain_kinds(texts) > 0
         texts = texts if is_there.all() else pc.if_else(flat_array(is_there), texts, None)
-        return Values(np.arange(first_row, first_row + cells.n_rows), texts, is_numeric=True)
+        return Values(rows, texts, is_numeric=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -378,19 +383,26 @@ class _TypedReader:
         return self.reader.read(pa.record_batch(columns), first_row)
 
     def _plain_vectors(self, arrays: list[pa.Array], n_rows: int) -> Array | None:
-        """Builds a vector field directly; None if a value needs a fill or could be rounded."""
+        """Builds a vector field directly; None if it could round, or needs a fill other than 0."""
         shape = self.reader.shape
         if not isinstance(shape, DenseType) or shape.width is None:
             return None
-        if any(array.null_count for array in arrays):
+        if any(array.null_count for array in arrays) and getattr(self.reader, "fill", None) != 0:
             return None
-        by_column = np.concatenate([np.asarray(array, shape.dtype) for array in arrays])
+        by_column = np.concatenate(list(map(_as_numpy, arrays)), dtype=shape.dtype)
         if shape.dtype == "float64" and not (np.abs(by_column) < 2**53).all():
             return None
         names = [name for group in self.groups for name in group.names]
-        numbers = {name: number for number, name in enumerate(names)}
-        order = [numbers[name] for name in self.reader.columns]
+        places = {name: place for place, name in enumerate(names)}
+        order = [places[name] for name in self.reader.columns]
         return np.ascontiguousarray(by_column.reshape(-1, n_rows)[order].T)
+
+
+def _as_numpy(array: pa.Array) -> Array:
+    """Converts what `typed` has made of numbers or booleans. A null gives 0."""
+    if array.type == pa.bool_():
+        return np.asarray(array.fill_null(False))
+    return numpy_view(array, "int64" if array.type == pa.int64() else "float64")
 
 
 @dataclass(frozen=True, slots=True)

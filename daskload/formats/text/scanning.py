@@ -64,9 +64,9 @@ def skip_towards(text: Array, position: int, byte: int) -> Any:
     """Skips to the next such byte, 32 at a time. Near the end of the text it may stop short."""
     while window_at(text, position):
         n_before = trailing_zeros(~bytes_outside(window_at(text, position), byte, 1))
-        position += n_before
         if n_before < 32:
-            break
+            return position + n_before
+        position += 32  # not `n_before`, for which the next load would have to wait
     return position
 
 
