@@ -19,7 +19,6 @@ from daskload.core.builtin_fields import (
     extra_names,
     label_type,
 )
-from daskload.core.categories import MAX_CATEGORIES
 from daskload.core.display import FieldMap
 from daskload.core.names import Names
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
@@ -34,6 +33,8 @@ from daskload.core.schema import (
 )
 from daskload.dataset.view import View
 from daskload.storage.segment import Segment
+
+_MAX_CLASSES = 10**6
 
 CategoriesOf = Callable[[str], pa.Array]
 
@@ -232,9 +233,9 @@ class Classes:
         values = np.empty(0, type.value_dtype)
         for found in view.scan([field], lambda rows: np.unique(_values(rows, field))):
             values = np.union1d(values, found)
-            if len(values) > MAX_CATEGORIES + 1:
+            if len(values) > _MAX_CLASSES + 1:
                 raise ValueError(
-                    f"{keyword} takes up to {MAX_CATEGORIES:,} classes, and {field!r} has more. "
+                    f"{keyword} takes up to {_MAX_CLASSES:,} classes, and {field!r} has more. "
                     "Choose another field."
                 )
         return cls(field, values)

@@ -106,7 +106,7 @@ def _sort_into_parts(
             recoding_for(
                 like, stack, with_categories(sorting.schema_found(sort, []), vocabularies.fields)
             )
-            log_unseen_values(like, stack.name, opened, runner)
+            log_unseen_values(like, stack.name, opened, runner, run)
         categories = find_categories(opened, stack.known_categories, runner)
         sort = replace(sort, categories=SharedLists(categories, run))
         parsed = sorting.parse(sort, stack.sources, run, runner)

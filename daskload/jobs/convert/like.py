@@ -24,6 +24,8 @@ from daskload.formats.tables.column_choice import Vocabulary, parts_of
 from daskload.jobs.convert.stack import Stack
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
+from daskload.jobs.runner.shared import SharedLists
+from daskload.storage.destination import Run
 
 
 def recoding_for(like: Meaning, stack: Stack, schema: Schema) -> Recoding:
@@ -67,7 +69,9 @@ def side_files_like(
     return kept | like.side_files(recoding.schema)
 
 
-def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runner: Runner) -> None:
+def log_unseen_values(
+    like: Meaning, name: str, sources: Sequence[Source], runner: Runner, run: Run | None = None
+) -> None:
     """Warn of the rows whose category the other dataset lacks. That takes a pass over them."""
     known = {
         field: strings
@@ -76,7 +80,8 @@ def log_unseen_values(like: Meaning, name: str, sources: Sequence[Source], runne
         and field != like.recipe.get("file_field")
     }
     pieces = [piece for source in sources for piece in source.category_pieces if known]
-    tasks = [Task(partial(_count_unseen, piece, known), piece.n_bytes) for piece in pieces]
+    shared = SharedLists(known, run)
+    tasks = [Task(partial(_count_unseen, piece, shared), piece.n_bytes) for piece in pieces]
     counts = sum(runner.run("categories", tasks), Counter[str]()) if tasks else {}
     for field, n_rows in counts.items():
         logging.getLogger("daskload").warning(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import pyarrow as pa
 from dask.bag import Bag
 from dask.task_spec import Task as GraphTask
 from dask.task_spec import TaskRef
@@ -36,6 +37,7 @@ def running(
             job.end(error)
             raise
         job.end(None)
+    pa.default_memory_pool().release_unused()  # or what follows would come on top of it
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,7 +62,7 @@ class SharedStrings:
 class SharedLists(Mapping[str, pa.Array]):
     """Named lists, each of which is shared."""
 
-    def __init__(self, lists: Mapping[str, pa.Array], run: Run) -> None:
+    def __init__(self, lists: Mapping[str, pa.Array], run: Run | None) -> None:
         self._lists = {name: SharedStrings(strings, run) for name, strings in lists.items()}
 
     def __getitem__(self, name: str) -> pa.Array:

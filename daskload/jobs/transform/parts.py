@@ -28,7 +28,7 @@ from daskload.formats.source import Chunk, Entries, Shape, Source, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner
-from daskload.jobs.runner.shared import SharedStrings
+from daskload.jobs.runner.shared import SharedLists, SharedStrings
 from daskload.jobs.sort import job as sorting
 from daskload.jobs.sort.interface import Placed, Sort, Units
 from daskload.jobs.sort.plan import Sizes
@@ -298,7 +298,8 @@ def write_sorted(
     taken = None
     if view.n_rows < segment.n_source_rows:
         taken = view.row_set.mapped(lambda rows: writer.order.positions(rows, writer.n_source_rows))
-    target = _NewOrder(writer, writer.unchanged_categories(segment), taken, view.n_rows)
+    categories = SharedLists(writer.unchanged_categories(segment), run)
+    target = _NewOrder(writer, categories, taken, view.n_rows)
     sort = Sort(segment.name, shapes, target, sizes)
     parsed = sorting.parse(sort, [Placed(source, 0, {name: name for name in fields})], run, runner)
     return sorting.assemble(sort, parsed, run, runner)[1]
