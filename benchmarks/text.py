@@ -40,7 +40,7 @@ def vectorize(file: str, _dest: str, checks: str) -> dict[str, Any]:
     started = time.perf_counter()
     matrix = CountVectorizer(ngram_range=(1, 2)).fit_transform(titles)
     seconds = time.perf_counter() - started
-    report = {"microseconds_a_row": 1e6 * seconds / len(titles), "seconds": seconds}
+    report: dict[str, Any] = {"microseconds_a_row": 1e6 * seconds / len(titles), "seconds": seconds}
     return report | ({"answer": _answer(matrix)} if checks == "True" else {})
 
 
