@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
+import base64
+from collections.abc import Mapping
 
 Array = NDArray[Any]
 
@@ -70,3 +72,19 @@ def readable_bytes(n_bytes: float) -> str:
     units = ("B", "kB", "MB", "GB", "TB", "PB")
     power = next((p for p in range(len(units)) if n_bytes < 999.5 * 1000**p), len(units) - 1)
     return f"{n_bytes / 1000**power:.3g} {units[power]}"
+
+
+def array_as_json(array: Array) -> dict[str, str]:
+    """Encodes a long array, whose list would be slow to write and to read."""
+    little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return {"dtype": array.dtype.name, "base64": base64.b64encode(little_endian.tobytes()).decode()}
+
+
+def array_from_json(stored: Any) -> Array | None:
+    """Reads a list of numbers, or what `array_as_json` made."""
+    if not isinstance(stored, Mapping):
+        return None if stored is None else np.array(stored)
+    data = base64.b64decode(stored["base64"], validate=True)
+    return np.frombuffer(data, np.dtype(stored["dtype"]).newbyteorder("<")).astype(stored["dtype"])
+
+

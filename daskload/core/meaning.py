@@ -23,6 +23,7 @@ from daskload.core.names import Names
 from daskload.core.rows import flat_array, numpy_view, text_of
 from daskload.core.schema import Schema, field_as_json, field_from_json
 from daskload.core.string_index import text_hashes
+from daskload.core.arrays import array_from_json
 
 _MAX_LISTED_COLUMNS = 2**26
 _LISTS = "names", "ids"  # of an axis
@@ -246,7 +247,7 @@ class AppliedStep(NamedTuple):
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> AppliedStep:
         """From a step's JSON."""
-        state = stored["state"]
+        state = array_from_json(stored["state"])
         checksum = None if state is None else zlib.crc32(np.asarray(state, "<f8").tobytes())
         return cls(
             stored["kind"], stored["settings"], checksum, stored.get("width"), "input" in stored

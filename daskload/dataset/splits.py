@@ -357,6 +357,12 @@ def _hashing(view: View, field: str, seed: int) -> Hashing:
             f"The categories of {field!r} were fixed, which makes one group of all other values. "
             "Split first, and then fix each piece's, with like or concat."
         )
+    originals = (each for _, member in view.segment.members for each in originals_of(member))
+    if any(field in original.merged_fields for original in originals):
+        raise ValueError(
+            f"Some categories of {field!r} were dropped in this copy, which makes one group of "
+            "them all. Split the dataset that it was made from, and then copy each piece."
+        )
     if isinstance(type, CategoryType):
         _refuse_two_spellings(view, field)
         strings = pa.concat_arrays(

@@ -12,6 +12,7 @@ from daskload.core.arrays import Array
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import Meaning
 from daskload.steps.base import Function, HoldsSteps, Step
+from daskload.core.arrays import array_as_json, array_from_json
 
 _TEXT_VERSION = 1
 _LONGEST_LIST = 4096  # a longer state is stored as its bytes
@@ -62,13 +63,13 @@ def identity(step: Step) -> dict[str, Any]:
     }
 
 
-def to_json(steps: Sequence[Step], *, packs_states: bool = True) -> list[dict[str, Any]]:
+def to_json(steps: Sequence[Step]) -> list[dict[str, Any]]:
     """Lists the steps. Each one's input has only the keys that differ from the one before."""
     listed = []
     last: dict[str, Any] = {}
     categories = None  # which the steps share, and which are encoded once
     for step in steps:
-        listed.append(_step_as_json(step, packs_states))
+        listed.append(_step_as_json(step))
         if step._input is not None:
             if step._input.categories is categories:
                 whole = replace(step._input, categories={}).to_json()
@@ -96,9 +97,9 @@ def from_json(listed: Sequence[Mapping[str, Any]]) -> list[Step]:
     return steps
 
 
-def _step_as_json(step: Step, packs_state: bool) -> dict[str, Any]:
-    if packs_state and step.state is not None and len(step.state) > _LONGEST_LIST:
-        stored = identity(replace(step, state=None)) | {"state": _packed(step.state)}
+def _step_as_json(step: Step) -> dict[str, Any]:
+    if step.state is not None and len(step.state) > _LONGEST_LIST:
+        stored = identity(replace(step, state=None)) | {"state": array_as_json(step.state)}
     else:
         stored = identity(step)
     if step._width is not None:
@@ -108,21 +109,8 @@ def _step_as_json(step: Step, packs_state: bool) -> dict[str, Any]:
         stored["numbers"] = numbers.tolist()
     tables = getattr(step, "_tables", None)  # of new codes, if it gives any
     if tables is not None:
-        stored["tables"] = {name: _packed(table) for name, table in tables.items()}
+        stored["tables"] = {name: array_as_json(table) for name, table in tables.items()}
     return stored
-
-
-def _packed(array: Array) -> dict[str, str]:
-    little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
-    return {"dtype": array.dtype.name, "base64": base64.b64encode(little_endian.tobytes()).decode()}
-
-
-def _array_from_json(stored: Any) -> Array | None:
-    """Reads a list of numbers, or what `_packed` made."""
-    if not isinstance(stored, Mapping):
-        return None if stored is None else np.array(stored)
-    data = base64.b64decode(stored["base64"], validate=True)
-    return np.frombuffer(data, np.dtype(stored["dtype"]).newbyteorder("<")).astype(stored["dtype"])
 
 
 def _step_from_json(stored: Mapping[str, Any]) -> Step:
@@ -133,9 +121,9 @@ def _step_from_json(stored: Mapping[str, Any]) -> Step:
         raise DatasetError(
             f"This daskload's {stored['kind']} has no setting {min(unknown)!r}. Upgrade daskload."
         )
-    found: dict[str, Any] = {"state": _array_from_json(stored["state"])}
+    found: dict[str, Any] = {"state": array_from_json(stored["state"])}
     if "tables" in stored:
-        found["_tables"] = {name: _array_from_json(each) for name, each in stored["tables"].items()}
+        found["_tables"] = {name: array_from_json(each) for name, each in stored["tables"].items()}
     if "numbers" in stored or stored["settings"].get("columns") == []:
         found["_numbers"] = np.array(stored.get("numbers", []), np.int64)
     return kind(

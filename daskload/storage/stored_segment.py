@@ -150,6 +150,12 @@ class StoredSegment(Segment):
         # A field that was replaced later is no longer what the source's column holds.
         fields = recipe.get("fields", {})
         replaced = {name: {"form": "file"} for name in fields if self._layer_of.get(name)}
+        # A field that was added from tokens cannot be read again without knowing how they were cut.
+        for number, addition in enumerate(self.manifest.additions, 1):
+            for name, spec in addition.origin.get("options", {}).get("fields", {}).items():
+                is_of_tokens = spec.get("form") in ("words", "hash") or "min_count" in spec
+                if is_of_tokens and self._layer_of.get(name) == number:
+                    replaced[name] = spec
         return recipe | {"fields": fields | replaced} if replaced else recipe
 
     @property

@@ -236,10 +236,10 @@ def _step_side_files(
     contents = {}
     if earlier:
         contents["earlier_steps"] = to_json(
-            _hiding_other_values(categories, earlier), packs_states=False
+            _hiding_other_values(categories, earlier)
         )
     if last or steps is not None or "steps" in source.side_digests:
-        contents["steps"] = to_json(_hiding_other_values(categories, last), packs_states=False)
+        contents["steps"] = to_json(_hiding_other_values(categories, last))
     return contents
 
 
