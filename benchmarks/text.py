@@ -41,7 +41,9 @@ def vectorize(file: str, _dest: str, checks: str) -> dict[str, Any]:
     matrix = CountVectorizer(ngram_range=(1, 2)).fit_transform(titles)
     seconds = time.perf_counter() - started
     report: dict[str, Any] = {"microseconds_a_row": 1e6 * seconds / len(titles), "seconds": seconds}
-    return report | ({"answer": _answer(matrix)} if checks == "True" else {})
+    if checks == "True":
+        report["answer"] = _answer(matrix)
+    return report
 
 
 def convert(file: str, dest: str, checks: str) -> dict[str, Any]:

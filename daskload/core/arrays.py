@@ -1,13 +1,12 @@
 """The array type of annotations, and large arrays that are cheap to allocate."""
 
-from collections.abc import Callable, Iterator
+import base64
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
-import base64
-from collections.abc import Mapping
 
 Array = NDArray[Any]
 
@@ -86,5 +85,3 @@ def array_from_json(stored: Any) -> Array | None:
         return None if stored is None else np.array(stored)
     data = base64.b64decode(stored["base64"], validate=True)
     return np.frombuffer(data, np.dtype(stored["dtype"]).newbyteorder("<")).astype(stored["dtype"])
-
-

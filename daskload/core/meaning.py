@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, array_from_json
 from daskload.core.builtin_fields import FEATURES, LABELS, N_MISSED_COLUMNS
 from daskload.core.categories import hashes_of
 from daskload.core.names import Names
 from daskload.core.rows import flat_array, numpy_view, text_of
 from daskload.core.schema import Schema, field_as_json, field_from_json
 from daskload.core.string_index import text_hashes
-from daskload.core.arrays import array_from_json
 
 _MAX_LISTED_COLUMNS = 2**26
 _LISTS = "names", "ids"  # of an axis

@@ -1,6 +1,5 @@
 """Turns steps into JSON and back, and keeps the register of their kinds."""
 
-import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
@@ -8,11 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import array_as_json, array_from_json
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import Meaning
 from daskload.steps.base import Function, HoldsSteps, Step
-from daskload.core.arrays import array_as_json, array_from_json
 
 _TEXT_VERSION = 1
 _LONGEST_LIST = 4096  # a longer state is stored as its bytes

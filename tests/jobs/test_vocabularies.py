@@ -463,7 +463,9 @@ def test_real_titles_equal_scikit_learns(ngrams, min_count, real_data, tmp_path)
 
 
 def test_dropped_categories_do_not_become_one_group_of_a_split(tmp_path):
-    users = daskload.convert({"user": list("aabbcdef")}, tmp_path / "a", columns=[], fields=["user"])
+    users = daskload.convert(
+        {"user": list("aabbcdef")}, tmp_path / "a", columns=[], fields=["user"]
+    )
     copy = daskload.transform(users, tmp_path / "b", [steps.DropRareCategories(["user"], 2)])
     with pytest.raises(ValueError, match="makes one group"):
         copy.split([0.5, 0.5], groups="user")

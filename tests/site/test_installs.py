@@ -7,7 +7,13 @@ import pytest
 from helpers import ROOT
 
 # Each page, with what it tells the reader to install besides.
-PAGES = {"tutorial": [], "guides/clicks": ["torchmetrics"], "guides/in_place": [], "guides/daily": [], "guides/cells": ["anndata"]}
+PAGES = {
+    "tutorial": [],
+    "guides/clicks": ["torchmetrics"],
+    "guides/in_place": [],
+    "guides/daily": [],
+    "guides/cells": ["anndata"],
+}
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -235,9 +235,7 @@ def _step_side_files(
         earlier, last = [*earlier, *last], steps
     contents = {}
     if earlier:
-        contents["earlier_steps"] = to_json(
-            _hiding_other_values(categories, earlier)
-        )
+        contents["earlier_steps"] = to_json(_hiding_other_values(categories, earlier))
     if last or steps is not None or "steps" in source.side_digests:
         contents["steps"] = to_json(_hiding_other_values(categories, last))
     return contents
