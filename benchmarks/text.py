@@ -58,7 +58,10 @@ def convert(file: str, dest: str, checks: str) -> dict[str, Any]:
         label_columns={"indices": "subjects", "separator": "|"},
     )
     seconds = time.perf_counter() - started
-    report = {"microseconds_a_row": 1e6 * seconds / len(dataset), "seconds": seconds}
+    report: dict[str, Any] = {
+        "microseconds_a_row": 1e6 * seconds / len(dataset),
+        "seconds": seconds,
+    }
     report |= {"peak_bytes": memory("VmHWM"), "n_features": dataset.n_features}
     report |= {"answer": _answer(dataset.to_scipy()[0])} if checks == "True" else {}
     shutil.rmtree(dest)

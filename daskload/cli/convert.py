@@ -11,7 +11,7 @@ from daskload.cli import cluster, options
 from daskload.cli.destinations import refuse_other_files
 from daskload.cli.help import CommandWithGroups, examples
 from daskload.cli.inspect import print_result
-from daskload.cli.options import byte_size, column_names
+from daskload.cli.options import byte_size
 from daskload.core.arrays import readable_bytes
 
 _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
@@ -58,14 +58,16 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 @click.option("--label-base", type=_BASE, help="Whether label ids count from 0 or 1.")
 @click.option(
     "--columns",
-    type=column_names,
+    multiple=True,
+    callback=options.side_by_side,
     metavar="NAMES",
     help="The columns that hold the features: a,b or words=a,ngrams=2 or indices=a,values=b; "
-    "or JSON, where [] is none.",
+    "or JSON, where [] is none. Repeat for several, side by side.",
 )
 @click.option(
     "--label-columns",
-    type=column_names,
+    multiple=True,
+    callback=options.side_by_side,
     metavar="NAMES",
     help="The columns that hold the labels: a or a,b or 'indices=a,separator=|'.",
 )

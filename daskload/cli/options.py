@@ -48,8 +48,23 @@ def column_names(text: str) -> Any:
     if before or not pairs:
         return text.split(",") if text else []
     if len(set(pairs[::2])) < len(pairs) // 2:
-        raise click.BadParameter("a key is given twice. For several items, write a JSON list.")
+        raise click.BadParameter("a key is given twice. For several items, repeat the flag.")
     return {key: _value(key, value) for key, value in zip(pairs[::2], pairs[1::2], strict=True)}
+
+
+def side_by_side(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
+    """Read the values of a repeated --columns as one list.
+
+    >>> side_by_side(None, None, ("a,b", "words=c"))
+    ['a', 'b', {'words': 'c'}]
+    """
+    try:
+        choices = [column_names(text) for text in texts]
+    except ValueError as error:
+        raise click.BadParameter(f"that is not valid JSON: {error}.") from None
+    if len(choices) < 2:
+        return choices[0] if choices else None
+    return [item for each in choices for item in (each if isinstance(each, list) else [each])]
 
 
 def _value(key: str, text: str) -> Any:

@@ -20,7 +20,14 @@ from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS, extra_
 from daskload.core.casting import rounded
 from daskload.core.categories import as_known, codes_of, is_placeholder, without_placeholders
 from daskload.core.column_moves import MISSED_TYPE, cut, moved, with_labels
-from daskload.core.compatibility import MismatchError, differences, is_layer, match
+from daskload.core.compatibility import (
+    READ_AGAIN,
+    Difference,
+    MismatchError,
+    differences,
+    is_layer,
+    match,
+)
 from daskload.core.digests import checksum, digest
 from daskload.core.gather import unpacked
 from daskload.core.meaning import Axis, Meaning, is_of_axis
@@ -37,6 +44,7 @@ from daskload.core.schema import (
 )
 from daskload.dataset.concatenation import Concatenation
 from daskload.dataset.vocabularies import were_found
+from daskload.formats.recipe import token_difference
 from daskload.storage.segment import Member, Segment
 
 logger = logging.getLogger("daskload")
@@ -356,6 +364,12 @@ def _meaning_beside(source: Segment, target: Meaning) -> Meaning:
 
 
 def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
+    for field in source.schema.names:
+        if text := token_difference(target.recipe, source.recipe, field):
+            keyword = "columns" if field == FEATURES else "fields"
+            cure = f"{READ_AGAIN}. If you give {keyword}= too, keep the form of "
+            cure += f"{target.recipe[keyword]!r:.400}, and change only the columns' names"
+            raise Difference(text, cure).error(source.name, target.name)
     labels = source.labels.names
     are_found = were_found(source.recipe, LABELS)
     if labels and are_found and LABELS in target.schema and not target.labels.names:

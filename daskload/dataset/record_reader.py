@@ -33,13 +33,13 @@ from daskload.formats.tables.column_choice import (
     names_in,
     parts_of,
 )
-from daskload.formats.tables.field_specs import FieldSpec
+from daskload.formats.tables.field_specs import FieldSpec, hashed_columns
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader, by_id, by_name, yes_or_no
 from daskload.formats.tables.matrices import is_text
 from daskload.formats.tables.matrix_readers import column_names, matrix_readers
 from daskload.formats.tables.named_matrix import NamedMatrix
-from daskload.formats.tables.records import NAME, Holds, Records, as_cells
+from daskload.formats.tables.records import NAME, Holds, Records
 from daskload.formats.tables.table import field_readers
 
 _MOST_PLANS = 64
@@ -83,14 +83,15 @@ class RecordReader:
         is_one_hash = len(parts) == 1 and isinstance(parts[0], Hash) and not parts[0].cut.splits
         is_one_hash = is_one_hash and not self._recipe.get("list_columns")
         known = known_names(self._options, self._specs)
-        self._booleans = self._recipe.shown("booleans", known)
         self._padded = self._recipe.shown("padded_columns", known)
         self._lists = self._recipe.shown("list_columns", known)
         self._hash = HashedMatrix(NAME, self._options, parts[0]) if is_one_hash else None  # type: ignore[arg-type]
         # A CSV file's cells were text, which its reader tidied before it hashed or coded them.
         self._is_of_csv = self._recipe.get("format") == "csv"
         textual = [*hashed_names(columns), *self._optional]
-        self._are_whole = self._recipe.are_whole(known, textual)
+        self._spellings = self._recipe.spellings(known, textual)
+        self._categorical = {spec.columns[0] for spec in self._specs if spec.form == "category"}
+        self._categorical -= hashed_names(columns) | hashed_columns(self._specs)
         self._plans: dict[Any, _RecordPlan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,6 +115,11 @@ class RecordReader:
         if self._recipe.get("n_numbered"):
             self._refuse_shifted(table.first_columns)
         if self._options.columns == []:
+            if self._specs and not table.present(self._optional):
+                raise InputError(
+                    "The records have none of the columns that this encoder reads: "
+                    f"{self._optional!r:.500}. Give them those."
+                )
             nothing = Column.of_nulls(self._type, table.n_rows)
             return self._of_table(table, None).with_column(FEATURES, nothing)
         if self._hash is not None:
@@ -261,9 +267,9 @@ class RecordReader:
         array = table.array(column, holds)
         if holds is records.LABEL_NAMES and not is_text(array.type):
             return array
-        are_whole = self._are_whole.get(column, True)
-        boolean = self._booleans.get(column, "True")
-        return as_cells(array, are_whole=are_whole, boolean=boolean)
+        if pa.types.is_temporal(array.type) and column in self._categorical:
+            return array  # which the field's reader finds among the categories as a time
+        return self._spellings[column].text(array)
 
     def _holds(self, options: ReadOptions, specs: list[FieldSpec]) -> dict[str, Holds]:
         """Says what each column must hold. If it has several uses, the strictest counts."""

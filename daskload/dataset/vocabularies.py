@@ -19,6 +19,7 @@ from daskload.core.names import Names
 from daskload.core.schema import has_vocabulary
 from daskload.core.string_index import StringSet
 from daskload.core.threads import in_parallel
+from daskload.formats.recipe import token_difference
 from daskload.storage.segment import Segment
 
 NAMES_SUBJECTS = {FEATURES: "feature_names", LABELS: "label_names"}  # of their side files
@@ -54,7 +55,7 @@ def united_field(segments: Sequence[Segment], field: str) -> UnitedVocabulary | 
         keys[segment] = segment if digest is None else digest
     if len(set(keys.values())) == 1:
         return None
-    _require_read_alike(holders, field, lambda recipe: recipe.get("fields", {}).get(field))
+    _require_read_alike(holders, field)
     lists = _distinct_lists(keys, lambda segment: segment.categories(field))
     first, *others = lists.values()
     lists[keys[holders[0]]] = filled_in(first, others)
@@ -86,7 +87,7 @@ def _of_matrix(segments: Sequence[Segment], matrix: str) -> UnitedVocabulary | N
     if any(in_parallel(_has_steps, holders, _PARALLEL_LISTS)):
         return None
     if matrix == FEATURES:
-        _require_read_alike(holders, matrix, lambda recipe: recipe.get("columns"))
+        _require_read_alike(holders, matrix)
     lists = _distinct_lists(keys, lambda segment: Names.of(segment.side_file(subject)).strings)
     if any(len(lists[keys[each]]) != each.schema.matrix(matrix).n_columns for each in holders):
         return None
@@ -127,21 +128,13 @@ def _has_repeats(places: Array) -> bool:
     return bool((np.diff(np.sort(places)) == 0).any())
 
 
-def _require_read_alike(
-    segments: Sequence[Segment], field: str, spec_in: Callable[[Mapping[str, Any]], Any]
-) -> None:
-    """Refuses members that counted other n-grams, since a 0 in one would then not mean none."""
-    specs = {segment: spec_in(segment.recipe) for segment in segments}
-    lengths = {segment: _ngrams(spec) for segment, spec in specs.items() if spec}
-    model = next(iter(lengths), None)
-    for segment, own in lengths.items():
-        if model is not None and own != lengths[model]:
-            text = f"its {field!r} count n-grams of up to {own} word(s), not {lengths[model]}"
-            difference = Difference(text, READ_AGAIN, keyword='"ngrams"')
-            raise difference.error(segment.name, model.name, is_joining=True)
-
-
-def _ngrams(spec: Any) -> int:
-    """Finds the longest n-gram that a recipe's columns or field ask for."""
-    items = spec if isinstance(spec, list) else [spec]
-    return max((item.get("ngrams") or 1 for item in items if isinstance(item, Mapping)), default=1)
+def _require_read_alike(segments: Sequence[Segment], field: str) -> None:
+    """Refuses members that counted other tokens, since a 0 in one would then not mean none."""
+    model, *others = segments
+    for segment in others:
+        text = token_difference(model.recipe, segment.recipe, field)
+        lists = {tuple(each.recipe.get("list_columns", ())) for each in (model, segment)}
+        if field == FEATURES and len(set(map(len, lists))) > 1:
+            text = text or "only one of them has lists, or a separator, in its features' cells"
+        if text:
+            raise Difference(text, READ_AGAIN).error(segment.name, model.name)

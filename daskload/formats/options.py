@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from daskload.formats.tables.column_choice import Columns
+from daskload.formats.tables.spelling import Spelling
 
 _LABEL_KEYWORDS = {
     "format": "label_format",
@@ -32,6 +33,7 @@ class ReadOptions:
     # For renamed columns: the name that each had in the dataset that this one is to be like.
     aliases: Mapping[str, str] | None = None
     label_aliases: Mapping[str, str] | None = None
+    spellings: Mapping[str, Spelling] | None = None  # for a typed table that is to be like CSV
     header: bool | list[str] | None = None
     delimiter: str | None = None
     decimal: str | None = None

@@ -19,12 +19,14 @@ from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import (
     Columns,
     Cut,
+    Vocabulary,
     has_hash,
     names_in,
     parts_of,
     with_names,
 )
 from daskload.formats.tables.field_specs import FieldSpec
+from daskload.formats.tables.spelling import Spelling
 
 DATAFRAME = "dataframe"  # a recipe's format, if its source was a table in memory
 _TABLES = ("csv", "parquet", "jsonl", "arrow", DATAFRAME)
@@ -39,6 +41,8 @@ KEYWORDS = (
 
 # Keys of `columns=` that a renaming inherits, unless it gives them itself.
 _SETTINGS = ("separator", "fill", "ngrams", "min_count", "max_columns")
+
+_NAME_THE_COLUMNS = "For a CSV file without a header, give its columns' names as header=."
 
 Aliases = dict[str, str]  # a column's name in the source, and the one that the dataset knows it by
 
@@ -87,6 +91,18 @@ class Recipe:
             return {}
         known = set(self.get("whole_columns"))
         return {column: aliases.get(column, column) in known for column in columns}
+
+    def spellings(self, aliases: Aliases, columns: Iterable[str]) -> dict[str, Spelling]:
+        """Tells how a CSV source wrote these columns. Empty for any other source."""
+        if self.get("format") != "csv":
+            return {}
+        columns = list(columns)
+        are_whole = self.are_whole(aliases, columns)
+        booleans, padded = (self.shown(key, aliases) for key in ("booleans", "padded_columns"))
+        return {
+            name: Spelling(are_whole.get(name, True), booleans.get(name, "True"), name in padded)
+            for name in columns
+        }
 
     def shown(self, keyword: str, aliases: Aliases) -> dict[str, Any]:
         """Returns what the recipe records of some columns, with the aliases undone."""
@@ -167,7 +183,8 @@ class Recipe:
         olds = {new: old for old, new in self._pairs(own.columns, given.columns).items()}
         aliases = tuple(known[olds[column]] for column in given.columns)
         fill = own.fill if given.fill is None else given.fill
-        cut = Cut(given.cut.separator or own.cut.separator, own.cut.ngrams)
+        ngrams = given.cut.ngrams if given.cut.ngrams > 1 else own.cut.ngrams  # 1 is the default
+        cut = Cut(given.cut.separator or own.cut.separator, ngrams)
         aliases = () if aliases == given.columns else aliases
         return replace(given, aliases=aliases, fill=fill, cut=cut, keys=given.keys or own.keys)
 
@@ -259,6 +276,12 @@ class Inherited:
             options = replace(options, label_columns=present_labels(options.label_columns, present))
             if not options.label_columns:
                 absent.append(LABELS)
+        if options.columns == [] and absent and absent != [LABELS] and not kept:
+            raise InputError(
+                f"{table} has none of the columns of the fields of {self.recipe.meaning.name}, "
+                f"such as {fields[0].columns[0]!r}. {_NAME_THE_COLUMNS} If they were renamed, "
+                "give fields= with this table's own names."
+            )
         if absent:
             level = logging.WARNING if is_shifted or absent != [LABELS] else logging.INFO
             message = "%s has no columns for the %s of %s, so they are left out."
@@ -284,13 +307,45 @@ class Inherited:
                 f"{table} lacks the column {lacking[0]!r}, from which {recipe.meaning.name} has "
                 f"features. If it was renamed, give columns={options.columns!r:.500}, with this "
                 "table's own names in their places. Otherwise add it"
-                f"{'' if recipe.meaning.features.is_mixed else apart}."
+                f"{'' if recipe.meaning.features.is_mixed else apart}. {_NAME_THE_COLUMNS}"
             )
 
 
 def is_table(recipe: Mapping[str, Any]) -> bool:
     """Tells whether the recipe's source was a table whose columns made the features."""
     return recipe.get("format") in _TABLES and not recipe.get("transpose")
+
+
+def token_difference(model: Mapping[str, Any], other: Mapping[str, Any], field: str) -> str | None:
+    """Says how two recipes make a vocabulary's tokens differently, so that a 0 is not "none"."""
+    expected, found = (_tokens_of(recipe, field) for recipe in (model, other))
+    if expected and found and expected != found:
+        return f"its {field!r} count {' and '.join(found):.300}, not {' and '.join(expected):.300}"
+    return None
+
+
+def _tokens_of(recipe: Mapping[str, Any], field: str) -> list[str]:
+    """Describes each part of a matrix that has a vocabulary. Empty if the recipe does not tell."""
+
+    def kind(ngrams: int) -> str:
+        return f"n-grams of up to {ngrams} word(s)" if ngrams else "whole strings"
+
+    if field != FEATURES:
+        spec = recipe.get("fields", {}).get(field, {})
+        return [kind(spec.get("ngrams", 0))] if spec.get("form") in ("words", "indices") else []
+    if not recipe.get("vocabulary"):
+        return []
+    parts = parts_of(recipe["columns"]) or [Vocabulary(())]
+    if len(parts) == 1 and isinstance(parts[0], Vocabulary):
+        return [kind(parts[0].cut.ngrams)]
+    found = []
+    for part in parts:
+        names = [recipe.get("aliases", {}).get(name, name) for name in part.names]
+        if isinstance(part, Vocabulary):
+            found.append(f"{kind(part.cut.ngrams)} of {'+'.join(names)!r}")
+        else:
+            found += map(repr, names)
+    return sorted(found)
 
 
 def present_labels(columns: Columns, present: Collection[str]) -> Columns | None:

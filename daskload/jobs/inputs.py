@@ -74,10 +74,13 @@ class Input:
 
     @classmethod
     def of_tables(cls, source: Any, options: ReadOptions) -> Input | None:
-        """Take a table in memory, or a list of them. Returns None for any other source."""
+        """Take a table in memory, or a list of tables or of records. Else return None."""
         items = list(source) if isinstance(source, list | tuple) else [source]
         if not items or not all(map(is_in_memory_table, items)):
             return None
+        if isinstance(source, list | tuple) and all(isinstance(item, Mapping) for item in items):
+            columns = dict.fromkeys(chain.from_iterable(items))
+            items = [{column: [item.get(column) for item in items] for column in columns}]
         tables = [MemoryTable(item) for item in items]
         for number, table in enumerate(tables if len(tables) > 1 else ()):
             table.name = f"table {number} (counting from 0)"

@@ -39,6 +39,11 @@ class CsrTensors(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> CsrTensors:
         """Converts a matrix of any layout."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"This takes a SparseBatch or a tensor, not a {type(tensor).__name__}. "
+                "SparseBatch.from_scipy converts an encoder's batch, or a SciPy matrix."
+            )
         csr = (tensor.coalesce() if tensor.is_sparse else tensor).to_sparse_csr()
         # `torch.compile` fails on a view of a sparse tensor. Detaching or cloning ends the view.
         values = csr.values().clone() if csr.requires_grad else csr.values().detach()

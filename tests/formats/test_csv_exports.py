@@ -299,13 +299,10 @@ def test_the_cure_for_criteo(convert_text):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ([], "columns= is empty"),
-        (np.array([]), "columns= is empty"),
-        ({"hash": {"a": "b"}, "n_columns": 8}, "not the dict"),
-        (["a", {"hash": {"a": "b"}, "n_columns": 8}], "not the dict"),
-        (["a", {"indices": "b"}], "'indices': 'b'} is neither"),
+        ({"hash": {}, "n_columns": 8}, "some columns, each once"),
+        (["a", {"text": "b"}], "Columns are a list of names, or"),
         ([["a", "b"]], "is neither"),
-        ({"dense": ["a", "b"]}, "one column's name"),
+        ({"indices": ["a", "b"]}, "one column's name"),
         ({"a", "b"}, "need an order"),
     ],
 )

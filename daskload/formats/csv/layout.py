@@ -58,6 +58,14 @@ class Layout(NamedTuple):
         return [row[place] for row in self.sample]
 
 
+class Expected(NamedTuple):
+    """What the keywords tell of a file's columns."""
+
+    texts: Collection[str] = ()  # those that are cut into words or items
+    optional: Collection[str] = ()  # of the names in `header=`: a file may lack all of these
+    had_tabs: bool = False  # the source of `like=`
+
+
 class _Head(NamedTuple):
     """A file's first lines that are not blank."""
 
@@ -105,14 +113,25 @@ def find_layout(
     return _layout(delimiter, first, lines[0].stop, body)
 
 
+def is_one_column(file: SourceFile, texts: Collection[str]) -> bool:
+    """Checks whether the first line is only a text column's name. Its cells may hold any mark."""
+    if not texts:
+        return False
+    first = next((line for line in file.lines() if line.text.strip()), None)
+    return first is not None and _text(first).strip(' "').casefold() in map(str.casefold, texts)
+
+
 def named_layout(
     file: SourceFile,
     names: Sequence[str],
-    optional: Collection[str],
+    expected: Expected,
     delimiter: str | None,
     decimal: str | None,
 ) -> Layout | None:
-    """Finds the layout of a file whose columns the user names. It may lack the `optional` ones."""
+    """Finds the layout of a file whose columns the user names."""
+    required = [name for name in names if name not in expected.optional]
+    if delimiter is None and (len(names) == 1 or (len(required) == 1 and expected.had_tabs)):
+        delimiter = "\t"  # or the commas in a lone column of text would be taken for delimiters
     head = _read_head(file, delimiter, decimal)
     known = {name.casefold() for name in names}
     first = head.rows[0].cells if head.rows else []
@@ -121,7 +140,7 @@ def named_layout(
     layout = find_layout(file, False, delimiter, decimal)
     if layout is None:
         return None
-    for chosen in list(names), [name for name in names if name not in optional]:
+    for chosen in list(names), required:
         if len(chosen) == layout.dialect.width:
             return layout._replace(names=chosen, is_named=True)
     raise InputError(

@@ -18,7 +18,7 @@ from daskload.core.jit import called, kernel, u64
 from daskload.core.schema import TextType
 from daskload.formats.csv.cells import Cells
 from daskload.formats.csv.header import holds_text
-from daskload.formats.csv.layout import Layout
+from daskload.formats.csv.layout import Expected, Layout
 from daskload.formats.csv.marks import Marks
 from daskload.formats.csv.survey import has_total_column
 from daskload.formats.csv.table import CellReader, CsvTable, tables_of, typed_for
@@ -71,10 +71,8 @@ _AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.' ]+) ?[%€]?", re.IGNORECASE
 
 def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
     options = reading.options
-    # A test file may lack the labels, which `like=` only offers.
-    are_offered = reading.inherited is not None and LABELS in reading.inherited.fields
-    optional = names_in(options.label_columns or ()) if are_offered else []
-    tables = tables_of(files, options.header, options.delimiter, options.decimal, optional)
+    expected = _expected(reading)
+    tables = tables_of(files, options.header, options.delimiter, options.decimal, expected)
     tables = [_prepared(table, reading) for table in tables]
     if options.transpose:
         return _open_transposed(tables, reading)
@@ -115,6 +113,18 @@ FORMAT = Format(
     | {"delimiter", "decimal", "fields", "hash"},
     has_parts=True,
 )
+
+
+def _expected(reading: Reading) -> Expected:
+    options, inherited = reading.options, reading.inherited
+    parts = [*parts_of(options.columns), *parts_of(options.label_columns)]
+    texts = [c for p in parts if not isinstance(p, Numbers) and p.cut.splits for c in p.names]
+    texts += [column for spec in reading.fields if spec.cut.splits for column in spec.columns]
+    if inherited is None or LABELS not in inherited.fields:
+        return Expected(texts)
+    # A test file may lack the labels, which `like=` only offers.
+    had_tabs = bool(inherited.recipe.get("has_tabs"))
+    return Expected(texts, names_in(options.label_columns or ()), had_tabs)
 
 
 def _prepared(table: CsvTable, reading: Reading) -> CsvTable:
@@ -206,7 +216,7 @@ def _recipe_layout(table: CsvTable, reading: Reading) -> dict[str, Any]:
             padded.append(aliases.get(column, column))
     shown = {"whole_columns": whole, "booleans": booleans, "padded_columns": padded}
     if isinstance(reading.options.header, list):
-        return shown
+        return shown | {"has_tabs": table.layout.dialect.delimiter == "\t"}
     if table.layout.has_header:
         return shown | {"header": True}
     return shown | {"n_numbered": len(table.columns)}

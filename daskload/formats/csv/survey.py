@@ -6,6 +6,7 @@ surveyed a second time, to sum its columns. The line is then left out, refused, 
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -446,6 +447,9 @@ def _should_drop(suspect: _Suspect, sums: Array, question: Question) -> bool:
     if has_words_for_title and sums[1].max() < _LEAST_TERMS:
         return False
     if claim.matches(sums) and claim.is_titled:
+        logging.getLogger("daskload").warning(
+            "%s ends in a line of totals, titled %r, which is left out.", file, _title(cells)
+        )
         return True
     with_between = sums
     if between:

@@ -19,7 +19,7 @@ from daskload.core.rows import flat_array, numpy_view
 from daskload.core.schema import CategoryType, DenseType
 from daskload.core.threads import in_parallel
 from daskload.formats.csv.cells import Cells
-from daskload.formats.csv.layout import Layout, find_layout, named_layout
+from daskload.formats.csv.layout import Expected, Layout, find_layout, is_one_column, named_layout
 from daskload.formats.csv.marks import CHOOSE_DECIMAL, Marks, shown_marks
 from daskload.formats.csv.splitting import Dialect, count_rows, row_chunks
 from daskload.formats.csv.survey import Question, Span, survey
@@ -162,17 +162,17 @@ def tables_of(
     header: bool | Sequence[str] | None,
     delimiter: str | None = None,
     decimal: str | None = None,
-    optional: Collection[str] = (),
+    expected: Expected | None = None,
 ) -> list[CsvTable]:
-    """Finds each file's layout, and leaves out the empty files that Spark writes beside others.
-
-    If `header` lists names, a file may lack all of those that are `optional`.
-    """
+    """Finds each file's layout, and leaves out the empty files that Spark writes beside others."""
+    expected = expected or Expected()
 
     def table_of(file: SourceFile) -> CsvTable | None:
         file = file.with_any_line_ends()
         if isinstance(header, Sequence):
-            layout = named_layout(file, header, optional, delimiter, decimal)
+            layout = named_layout(file, header, expected, delimiter, decimal)
+        elif delimiter is None and is_one_column(file, expected.texts):
+            layout = find_layout(file, True, "\t", decimal)
         else:
             layout = find_layout(file, header, delimiter, decimal)
         return CsvTable(file, layout) if layout else None

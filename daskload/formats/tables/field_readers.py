@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -29,7 +30,8 @@ from daskload.formats.tables.matrices import (
     list_lengths,
 )
 from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
-from daskload.formats.tables.tokens import first_not_text, holds_strings
+from daskload.formats.tables.spelling import Spelling
+from daskload.formats.tables.tokens import first_not_text, holds_strings, spelled
 from daskload.formats.text.cells import present
 
 # The first row of a column that is not null, or no row.
@@ -53,7 +55,10 @@ def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) ->
     if form == "category" and not pa.types.is_nested(type):
         is_ordered = spec.is_ordered or (pa.types.is_dictionary(type) and type.ordered)
         shape = CategoryType(is_ordered=is_ordered)
-        return _Strings(file, spec.name, spec.columns, shape, _boolean_categories(spec.categories))
+        booleans = _boolean_categories(spec.categories)
+        times = _time_categories(spec.categories, type)
+        spelling = (spec.spellings or {}).get(spec.columns[0])
+        return _Strings(file, spec.name, spec.columns, shape, booleans, times, spelling)
     if form == "time" and not pa.types.is_temporal(type):
         return _WrittenTimes.of(spec, file, type)
     if form in ("number", "dense", "time"):
@@ -141,11 +146,13 @@ class _Strings:
     columns: tuple[str, ...]
     shape: FieldType
     booleans: pa.Array | None = None  # the categories, if they spell true and false
+    times: tuple[pa.Array, pa.Array] | None = None  # the categories as times, and as they are
+    spelling: Spelling | None = None
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
         column = batch[self.columns[0]]
         try:
-            strings = as_strings(column)
+            strings = as_strings(spelled(column, self.spelling))
         except pa.ArrowException as error:
             row = first_not_text(column)
             raise InputError(
@@ -156,6 +163,8 @@ class _Strings:
         rows = np.arange(first_row, first_row + len(batch))
         if isinstance(self.shape, TextType):
             return Values(rows, strings.fill_null(""))
+        if self.times is not None:
+            return Values(rows, _same_times(column, *self.times).fill_null(strings))
         if self.booleans is not None:
             return Values(rows, _spelled_as(self.booleans, strings))
         is_declared = pa.types.is_dictionary(column.type)
@@ -170,6 +179,22 @@ def _boolean_categories(categories: pa.Array | None) -> pa.Array | None:
         return None
     words = {category.lower() for category in categories.to_pylist()}
     return categories if len(words) == len(categories) and words <= {"true", "false"} else None
+
+
+def _time_categories(
+    categories: pa.Array | None, type: pa.DataType
+) -> tuple[pa.Array, pa.Array] | None:
+    """Reads known categories as times, if the column has those: their text depends on the unit."""
+    if categories is not None and (pa.types.is_timestamp(type) or pa.types.is_date(type)):
+        with suppress(pa.ArrowException):
+            return categories.cast(pa.timestamp("ns", getattr(type, "tz", None))), categories
+    return None
+
+
+def _same_times(column: pa.Array, times: pa.Array, categories: pa.Array) -> pa.Array:
+    import pyarrow.compute as pc  # slow to import
+
+    return categories.take(pc.index_in(column.cast(times.type, safe=False), times))
 
 
 def _spelled_as(booleans: pa.Array, strings: pa.Array) -> pa.Array:

@@ -16,6 +16,7 @@ from daskload.core.categories import given_categories
 from daskload.core.digests import digest
 from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import Cut, Hash, Vocabulary, part_of
+from daskload.formats.tables.spelling import Spelling
 
 Fields = str | Sequence[str] | Mapping[str, Any]
 
@@ -56,6 +57,7 @@ class FieldSpec:
     min_count: int | None = None  # of a vocabulary. With it, even integers are names.
     max_columns: int | None = None
     is_pinned: bool = False  # its categories are those of `like=`, and not the user's
+    spellings: Mapping[str, Spelling] | None = None  # as in `ReadOptions`
 
     @classmethod
     def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
@@ -112,6 +114,7 @@ class FieldSpec:
             transpose=self.transpose,
             check_counts=check_counts,
             aliases=dict(zip(self.columns, self.aliases, strict=False)) or None,
+            spellings=self.spellings,
             skips_labels=True,
             field=self.name,
         )

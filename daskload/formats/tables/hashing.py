@@ -26,7 +26,7 @@ from daskload.formats.entries import checked
 from daskload.formats.source import Entries, ReadOptions, Shape
 from daskload.formats.tables.column_choice import Hash
 from daskload.formats.tables.matrices import decoded, is_text, row_place
-from daskload.formats.tables.tokens import Tokens, holds_tokens
+from daskload.formats.tables.tokens import Tokens, holds_tokens, spelled
 
 _NOTHING = -1  # the column of a null or empty token
 _CHUNK_TOKENS = 2**16  # hashed a column at a time, then sorted a row at a time, in the cache
@@ -45,7 +45,8 @@ class HashedMatrix:
     def of(
         cls, file_name: str, types: Mapping[str, pa.DataType], options: ReadOptions, hash: Hash
     ) -> HashedMatrix:
-        unfit = next((name for name in hash.names if not holds_tokens(types[name])), None)
+        typed = [name for name in hash.names if name not in (options.spellings or {})]
+        unfit = next((name for name in typed if not holds_tokens(types[name])), None)
         if unfit:
             raise InputError(
                 f"{file_name}: column {unfit!r} holds {types[unfit]}. A hash takes strings, "
@@ -124,6 +125,8 @@ class HashedMatrix:
 
     def _tokens(self, array: pa.Array, name: str, rows: Array) -> _Buffers:
         array = decoded(array)
+        if not self.hash.cut.splits:
+            array = spelled(array, (self.options.spellings or {}).get(name))
         if pa.types.is_floating(array.type):  # pandas' integers, where some are null
             self._require_whole(array.to_numpy(zero_copy_only=False), name, rows)
         array = array if is_text(array.type) else as_strings(array)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from daskload.core.arrays import Array
 from daskload.core.categories import codes_of
 from daskload.core.errors import InputError
-from daskload.core.rows import large_strings
+from daskload.core.rows import flat_array, large_strings
 from daskload.core.schema import TextType
 from daskload.formats.entries import checked
 from daskload.formats.source import Entries, FieldReader, ReadOptions, Shape, Values
@@ -48,7 +48,8 @@ class TokenReader:
         are_words = vocabulary.cut.ngrams > 0
         has_maps = any(pa.types.is_map(types[name]) for name in vocabulary.names)
         for name in vocabulary.names:
-            if not holds_tokens(types[name]) or (has_maps and (are_words or vocabulary.values)):
+            is_fit = holds_tokens(types[name]) or not pa.types.is_nested(types[name])
+            if not is_fit or (has_maps and (are_words or vocabulary.values)):
                 raise InputError(
                     f"{file}: column {name!r} holds {types[name]}, and a vocabulary is made of "
                     "strings or integers, or of lists of them. Choose another column."
@@ -72,14 +73,30 @@ class TokenReader:
         import pyarrow.compute as pc  # slow to import
 
         names, values, cut, *_ = self.vocabulary
-        texts = [Tokens.of(batch[n], first_row).as_text(partial(self._place, n)) for n in names]
+        spellings = {} if cut.splits else self.options.spellings or {}
+        texts = [
+            Tokens.of(batch[name], first_row, spellings.get(name)).as_text(
+                partial(self._place, name)
+            )
+            for name in names
+        ]
         tokens = Tokens.joined(texts).split(cut)
         if values is not None:
             tokens = self._weighted(tokens, Tokens.of(batch[values], first_row), values)
-        rows, items, weights = tokens if cut.ngrams else tokens.present()
+        tokens = tokens if cut.ngrams else tokens.present()
+        may_repeat = cut.splits or bool(self.list_columns)
+        if self.prefix and may_repeat and not self.has_values:  # beside values, they would add up
+            tokens = tokens.distinct()
+        rows, items, weights = tokens
         if weights is not None:
             place = partial(self._place, values or names[0])
-            weights = checked(Entries(rows, rows, weights), self.options, place).values
+            weights = np.asarray(checked(Entries(rows, rows, weights), self.options, place).values)
+            is_kept = weights != 0  # or a token would count for a row that has none of it
+            rows, items, weights = (
+                rows[is_kept],
+                items.filter(flat_array(is_kept)),
+                weights[is_kept],
+            )
         if self.prefix:
             items = pc.binary_replace_slice(items, 0, 0, self.prefix)
         return Values(rows, items, weights=weights)
@@ -150,11 +167,13 @@ class NamedMatrix:
             for part in apart
             for name in ([part.prefix] if isinstance(part, TokenReader) else part.names)
         ]
-        if len(set(starts)) < len(starts):
-            raise ValueError(
-                "Two items of columns= read the same column, so their features would have the "
-                "same names. Keep one, and make the other a field."
-            )
+        prefixes = [part.prefix for part in apart if isinstance(part, TokenReader)]
+        for prefix in prefixes:
+            if sum(start.startswith(prefix) for start in starts) > 1:
+                raise ValueError(
+                    f"Two items of columns= could give features the same names, which start with "
+                    f"{prefix!r}. Keep one, and make the other a field."
+                )
         return cls(tuple(apart), dtype)
 
     @property

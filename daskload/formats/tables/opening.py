@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import pyarrow as pa
+
 from daskload.core.builtin_fields import ROW_NAME
+from daskload.core.errors import InputError
 from daskload.core.threads import in_parallel
+from daskload.formats.recipe import known_names
 from daskload.formats.source import Reading, Source
-from daskload.formats.tables.column_choice import names_in
-from daskload.formats.tables.field_specs import FieldSpec
+from daskload.formats.tables.column_choice import hashed_names, names_in
+from daskload.formats.tables.field_specs import FieldSpec, hashed_columns
 from daskload.formats.tables.matrices import is_number, is_spark_vector, is_text
 from daskload.formats.tables.matrix_readers import choose_columns, column_names, matrix_readers
 from daskload.formats.tables.table import TypedTable, field_readers, pandas_metadata, table_source
@@ -22,6 +26,7 @@ _PARALLEL_TABLES = 16
 def open_tables(tables: Sequence[TypedTable], reading: Reading) -> list[Source]:
     """Makes a source of each table, to be stacked in this order."""
     reading = reading.for_table(tables[0].name, {c for table in tables for c in table.columns})
+    reading = _spelled_as_csv(tables, reading)
     index = None
     if reading.options.columns is None or (reading.inherited and reading.inherited.names_rows):
         index = _text_index(tables)
@@ -29,6 +34,30 @@ def open_tables(tables: Sequence[TypedTable], reading: Reading) -> list[Source]:
         options = replace(reading.options, columns=_other_columns(tables, reading))
         reading = replace(reading, options=options)
     return list(in_parallel(partial(_open, reading, index), tables, _PARALLEL_TABLES))
+
+
+def _spelled_as_csv(tables: Sequence[TypedTable], reading: Reading) -> Reading:
+    """Makes tokens and categories come out as they did from the CSV source of `like=`."""
+    if reading.inherited is None:
+        return reading
+    recipe, options = reading.inherited.recipe, reading.options
+    known = [spec for spec in reading.fields if spec.name in recipe.meaning.schema]
+    categories = (spec.columns for spec in known if spec.form == "category")
+    columns = hashed_names(options.columns).union(hashed_columns(known), *categories)
+    spellings = recipe.spellings(known_names(options, known), sorted(columns))
+    for table in tables:
+        for column, spelling in spellings.items():
+            if spelling.is_padded and is_number(table.types.get(column, pa.null())):
+                raise InputError(
+                    f"{table.name}: the column {column!r} holds numbers, and the source of "
+                    f"{recipe.meaning.name} had leading zeros there. Save it as text; in pandas, "
+                    "read it with dtype=str."
+                )
+    fields = [
+        replace(s, spellings=spellings) if s.name in recipe.meaning.schema else s
+        for s in reading.fields
+    ]
+    return replace(reading, options=replace(options, spellings=spellings), fields=fields)
 
 
 def _open(reading: Reading, index: str | None, table: TypedTable) -> Source:

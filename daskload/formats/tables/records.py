@@ -19,7 +19,6 @@ from daskload.core.errors import InputError
 from daskload.formats.tables.in_memory import MemoryTable
 from daskload.formats.tables.matrices import is_list, is_number, is_spark_vector, is_text
 from daskload.formats.tables.tokens import holds_tokens
-from daskload.formats.text.cells import as_integers, typed
 
 NAME = "the records"
 _UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
@@ -140,7 +139,7 @@ class Records:
         """Returns these columns' cells row after row, in one call to Arrow, which is quick.
 
         It returns None unless all are strings or integers, and for an integer in one of the
-        `padded` columns. With `only_tidy`, it does so too if `as_cells` might change any cell.
+        `padded` columns. With `only_tidy`, it does so too if a `Spelling` might change any cell.
         """
         if self._table is not None:
             return None
@@ -193,26 +192,6 @@ class Records:
                 f"Record {number} (counting from 0) lacks the column {column!r}. Give it a value, "
                 f"or None if it has none. It has: {list(self._rows[number])!r:.500}."
             ) from None
-
-
-def as_cells(array: pa.Array, *, are_whole: bool, boolean: str) -> pa.Array:
-    """Gives values the text that the CSV reader would, had pandas written them to a file.
-
-    Booleans are written in the case of the word `boolean`.
-    """
-    import pyarrow.compute as pc  # slow to import
-
-    if pa.types.is_nested(array.type):
-        return array
-    strings = as_strings(array)
-    if pa.types.is_boolean(array.type):
-        if boolean.islower():
-            return strings
-        return pc.ascii_upper(strings) if boolean.isupper() else pc.ascii_capitalize(strings)
-    if pa.types.is_floating(array.type) and not are_whole:
-        return pc.replace_substring_regex(strings, r"^(-?\d+)$", r"\1.0")
-    strings = typed(pc.ascii_trim(strings, " "), pa.large_string())
-    return as_integers(strings) if are_whole else strings
 
 
 def _fitted(array: pa.Array, holds: Holds) -> pa.Array:

@@ -14,6 +14,7 @@ from daskload.core.arrays import Array
 from daskload.core.categories import as_strings
 from daskload.core.errors import InputError
 from daskload.core.rows import flat_array, text_of
+from daskload.core.string_index import StringSet
 from daskload.formats.tables.column_choice import Cut
 from daskload.formats.tables.matrices import (
     as_floats,
@@ -23,6 +24,7 @@ from daskload.formats.tables.matrices import (
     is_text,
     list_lengths,
 )
+from daskload.formats.tables.spelling import Spelling
 from daskload.formats.text.words import ngrams_in
 
 Place = Callable[[int], str]  # names a row's cell, for a message
@@ -36,9 +38,10 @@ class Tokens(NamedTuple):
     weights: Array | None = None
 
     @classmethod
-    def of(cls, cells: pa.Array, first_row: int) -> Tokens:
+    def of(cls, cells: pa.Array, first_row: int, spelling: Spelling | None = None) -> Tokens:
         """Takes each cell for a token; or the items of lists, or the keys and weights of maps."""
         rows = first_row + np.arange(len(cells))
+        cells = spelled(cells, spelling)
         if pa.types.is_map(cells.type):
             cells = cells.view(pa.list_(pa.struct([cells.type.key_field, cells.type.item_field])))
         if is_list(cells.type):
@@ -81,6 +84,12 @@ class Tokens(NamedTuple):
         weights = None if self.weights is None else np.repeat(self.weights, counts)
         return Tokens(np.repeat(self.rows, counts), items, weights)
 
+    def distinct(self) -> Tokens:
+        """Keeps each row's large strings once. They must have no weights."""
+        keys = (self.rows - self.rows[:1]) << 32 | StringSet().add(self.items)
+        _, firsts = np.unique(keys, return_index=True)
+        return Tokens(self.rows[firsts], self.items.take(flat_array(firsts)))
+
     def present(self) -> Tokens:
         """Leaves out the large strings that are null or empty."""
         is_kept = np.diff(np.asarray(text_of(self.items).offsets)) > 0
@@ -90,6 +99,13 @@ class Tokens(NamedTuple):
             return self
         weights = None if self.weights is None else self.weights[is_kept]
         return Tokens(self.rows[is_kept], self.items.filter(flat_array(is_kept)), weights)
+
+
+def spelled(cells: pa.Array, spelling: Spelling | None) -> pa.Array:
+    if spelling is not None:
+        with suppress(pa.ArrowException):  # the reader meets the fault too, and names its row
+            return spelling.text(cells)
+    return cells
 
 
 def holds_tokens(type: pa.DataType) -> bool:
@@ -126,15 +142,22 @@ def _between(separator: str, texts: pa.Array) -> tuple[Array, pa.Array]:
     """Splits texts, and trims the parts. Returns their number in each text, and all of them."""
     import pyarrow.compute as pc  # slow to import
 
-    # pandas writes a list as ['a', 'b'], JSON as ["a", "b"], and NumPy as ['a' 'b'].
-    may_be_written_out = separator.strip() in ("", ",") and pc.starts_with(texts, "[").true_count
-    if may_be_written_out:
-        texts = pc.replace_substring_regex(texts, r"(?s)^\[([^\[\]]*)\]$", r"\1")
     if separator == " ":
         lists = pc.utf8_split_whitespace(texts)
     else:
         lists = pc.split_pattern(texts, separator)
-    items = pc.utf8_trim_whitespace(lists.flatten())
-    if may_be_written_out:
-        items = pc.replace_substring_regex(items, r"""^(?:'(.*)'|"(.*)")$""", r"\1\2")
-    return list_lengths(lists), items
+    if separator.strip() in ("", ",") and pc.starts_with(texts, "[").true_count:
+        lists = _with_written_lists(lists, texts, has_commas=separator != " ")
+    return list_lengths(lists), pc.utf8_trim_whitespace(lists.flatten())
+
+
+def _with_written_lists(lists: pa.Array, texts: pa.Array, *, has_commas: bool) -> pa.Array:
+    """Splits anew the texts like ['a', 'b'], ["a", "b"] and ['a' 'b'], as pandas writes lists."""
+    import pyarrow.compute as pc  # slow to import
+
+    bare = r"""[^\s,'"\[\]][^,\[\]]*""" if has_commas else r"[-+.\d][-+.\deE]*"
+    item = rf"""\s*(?:'([^']*)'|"([^"]*)"|({bare}))\s*,?"""
+    is_written = pc.match_substring_regex(texts, rf"^\[(?:{item})*\s*\]$")
+    inner = pc.utf8_slice_codeunits(texts, 1, -1)
+    items = pc.split_pattern(pc.replace_substring_regex(inner, item, "\\1\\2\\3\x1f"), "\x1f")
+    return pc.if_else(is_written, items, lists)

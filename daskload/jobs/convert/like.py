@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from daskload.core import feature_table
 from daskload.core.builtin_fields import FEATURES, LABELS, matrix_names
@@ -20,11 +19,10 @@ from daskload.core.schema import CategoryType, Schema
 from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats.recipe import Recipe, is_table
 from daskload.formats.source import Piece, Shape, Source, Values
-from daskload.formats.tables.column_choice import Vocabulary, parts_of
 from daskload.jobs.convert.stack import Stack
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task
-from daskload.jobs.runner.shared import SharedLists
+from daskload.jobs.runner.shared import SharedStrings
 from daskload.storage.destination import Run
 
 
@@ -74,32 +72,31 @@ def log_unseen_values(
 ) -> None:
     """Warn of the rows whose category the other dataset lacks. That takes a pass over them."""
     known = {
-        field: strings
+        field: SharedStrings(strings, run)
         for field, strings in like.categories.items()
         if isinstance(sources[0].fields.get(field), CategoryType)
         and field != like.recipe.get("file_field")
     }
     pieces = [piece for source in sources for piece in source.category_pieces if known]
-    shared = SharedLists(known, run)
-    tasks = [Task(partial(_count_unseen, piece, shared), piece.n_bytes) for piece in pieces]
-    counts = sum(runner.run("categories", tasks), Counter[str]()) if tasks else {}
-    for field, n_rows in counts.items():
-        logging.getLogger("daskload").warning(
-            "%s has %s row(s) with a value of %r that %s lacks. They get the code -1. To keep "
-            "those values, also give the column a field of another name.",
-            name,
-            f"{n_rows:,}",
-            field,
-            like.name,
-        )
+    tasks = [Task(partial(_count_unseen, piece, known), piece.n_bytes) for piece in pieces]
+    counts = sum(runner.run("categories", tasks), Counter[str]())
+    if not counts:
+        return
+    (field, n_rows), *others = counts.most_common()
+    also = ", ".join(f"{n:,} for {other!r}" for other, n in others)
+    logging.getLogger("daskload").warning(
+        "%s has %s row(s) with a value of %r that %s lacks%s. They get the code -1. To keep those "
+        "values, also give the column a field of another name.",
+        *(name, f"{n_rows:,}", field, like.name, f"; likewise {also}" if others else ""),
+    )
 
 
-def _count_unseen(piece: Piece, known: Mapping[str, pa.Array]) -> Counter[str]:
+def _count_unseen(piece: Piece, known: Mapping[str, SharedStrings]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for chunk in piece.read():
         for field, values in chunk.fields.items():
             if field in known and isinstance(values, Values):
-                n_without = int(np.count_nonzero(codes_of(values.data, known[field]) < 0))
+                n_without = int(np.count_nonzero(codes_of(values.data, known[field].get()) < 0))
                 counts[field] += n_without - values.data.null_count
         report(chunk.done)
     return counts
@@ -120,21 +117,12 @@ def _require_read_alike(source: Meaning, like: Meaning) -> None:
         if difference.subject == "hashing" and columns:
             cure = f"Give columns={columns!r:.500}, with this table's own names in their places"
             raise difference._replace(cure=cure).error(source.name, like.name)
-    expected, found = (_longest_ngram(each) for each in (like, source))
-    if expected and found and expected != found:
-        text = f"its n-grams have up to {found} words, not {expected}"
-        raise Difference(text, f"Give 'ngrams': {expected}").error(source.name, like.name)
     lists = set(like.recipe.get("list_columns", ()))
     single = lists.difference(source.recipe.get("list_columns", ()))
     if single:
         text = f"its column {min(single)!r} holds one value in a cell, not a list of tokens"
         cure = "Give it a 'separator' in columns=, or save it as lists"
         raise Difference(text, cure).error(source.name, like.name)
-
-
-def _longest_ngram(meaning: Meaning) -> int:
-    parts = parts_of(meaning.recipe.get("columns"))
-    return max((part.cut.ngrams for part in parts if isinstance(part, Vocabulary)), default=0)
 
 
 def _check_width(source: Meaning, like: Meaning, matrix: str) -> None:

@@ -19,7 +19,9 @@ from daskload.jobs.runner.progress import report
 from daskload.jobs.vocabulary.files import Sections, packed, unpacked
 from daskload.storage.destination import Run
 
-_SECTIONS_IN_A_TASK = 512  # of tokens. A merge reads up to two of each list that it does not need.
+# A list of tokens is read by sections, and merges are planned by where those start. So even a short
+# list has many, and a merge reads little of it that lies outside its range.
+_SECTIONS_IN_A_BUDGET, _FEWEST_SECTIONS, _FEWEST_TOKENS = 512, 64, 16
 _READ_BYTES = 4 * MIB
 
 
@@ -112,7 +114,9 @@ class _TokenCounter:
 
         token_bytes = distinct.nbytes // len(order) + 8
         firsts, sections = [], []
-        for span in chunks_of(len(order), budget // _SECTIONS_IN_A_TASK // token_bytes + 1):
+        most_tokens = budget // _SECTIONS_IN_A_BUDGET // token_bytes + 1
+        n_tokens = min(most_tokens, max(len(order) // _FEWEST_SECTIONS, _FEWEST_TOKENS))
+        for span in chunks_of(len(order), n_tokens):
             tokens = distinct.take(flat_array(order[span]))
             its_rows, totals, _ = np.ascontiguousarray(counts.take(order[span], axis=0).T)
             firsts.append(tokens[0].as_py())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array, cut_by_size, offsets_of
+from daskload.core.arrays import Array, cut_by_size
 from daskload.core.rows import flat_array, numpy_view
 from daskload.core.string_index import StringSet
 from daskload.core.string_sort import sorted_order
@@ -85,22 +85,24 @@ class Merge:
 
     def _united(self) -> _United:
         distinct = StringSet()
-        batches = [self._in_range(sections) for sections in self.lists.values()]
-        every = pa.Table.from_batches([batch for some in batches for batch in some])
-        places = np.concatenate([distinct.add(b["token"]) for some in batches for b in some])
-        n_rows, totals = (
-            np.bincount(places, numpy_view(every[name].combine_chunks(), "uint32")).astype(np.int64)
-            for name in ("n_rows", "total")
-        )
-        edges = offsets_of([sum(map(len, some)) for some in batches])
-        return _United(distinct.strings(), n_rows, totals, np.split(places, edges[1:-1]))
+        places, counts = [], []
+        for sections in self.lists.values():
+            own = self._in_range(sections)
+            places.append(distinct.add(own["token"]))
+            counts.append(np.stack([numpy_view(own[c], "uint32") for c in ("n_rows", "total")]))
+        every = np.concatenate(places)
+        n_rows, totals = (np.bincount(every, each) for each in np.concatenate(counts, axis=1))
+        return _United(distinct.strings(), n_rows.astype(np.int64), totals.astype(np.int64), places)
 
-    def _in_range(self, sections: Sections) -> list[pa.RecordBatch]:
+    def _in_range(self, sections: Sections) -> pa.RecordBatch:
         batches = [unpacked(section) for section in sections.read(self.run)]
         if self.high is not None:
             batches[-1] = batches[-1][: _n_before(batches[-1], self.high)]
         batches[0] = batches[0][_n_before(batches[0], self.low) :]
-        return batches
+        columns = [
+            pa.concat_arrays(list(each)) for each in zip(*(b.columns for b in batches), strict=True)
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=batches[0].schema)
 
 
 def plan_merges(

@@ -18,6 +18,7 @@ from daskload import InputError, steps
 from daskload.cli.main import main
 from daskload.core import categories
 from daskload.formats.text.words import ngrams_in
+from daskload.jobs.vocabulary.merge import Merge
 
 # Letters that lower to another length, to two characters or by their place; marks; other digits.
 LETTERS = [*"abAB_19", *"äÄßẞİıΣσςΑȺǅ", *"文字あ한ह", "\u093f", "\u0307", "²", "Ⅷ", "٣", "𐐀", "😀"]
@@ -425,7 +426,7 @@ def test_other_ngrams_than_the_training_files_are_refused(tmp_path):
     train = daskload.convert(
         {"t": ["red fox"]}, tmp_path / "a", columns={"words": "t", "ngrams": 2}
     )
-    with pytest.raises(InputError, match="up to 1 words, not 2"):
+    with pytest.raises(InputError, match=r"up to 1 word.*not n-grams of up to 2"):
         daskload.convert(
             {"t": ["red"]}, tmp_path / "b", like=train, columns={"words": "t", "ngrams": 1}
         )
@@ -469,3 +470,104 @@ def test_dropped_categories_do_not_become_one_group_of_a_split(tmp_path):
     copy = daskload.transform(users, tmp_path / "b", [steps.DropRareCategories(["user"], 2)])
     with pytest.raises(ValueError, match="makes one group"):
         copy.split([0.5, 0.5], groups="user")
+
+
+def test_a_renaming_in_another_form_is_refused_and_not_read_as_nothing(tmp_path):
+    columns = [{"words": "t"}, {"number": "p", "fill": 0}]
+    train = daskload.convert({"t": ["red fox"], "p": [1]}, tmp_path / "a", columns=columns)
+    new = {"title": ["red"], "p": [2]}
+    for given in {"words": "title"}, [{"words": "title"}, "p"]:
+        with pytest.raises(InputError, match="change only the columns' names"):
+            daskload.convert(new, tmp_path / "b", like=train, columns=given)
+    test = daskload.convert(
+        new, tmp_path / "b", like=train, columns=[{"words": "title"}, columns[1]]
+    )
+    assert features(test).toarray().tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("columns", [{"indices": "t"}, {"words": "t", "ngrams": 2}])
+def test_datasets_of_other_tokens_do_not_meet(columns, tmp_path):
+    words = daskload.convert({"t": ["red fox"]}, tmp_path / "a", columns={"words": "t"})
+    other = daskload.convert({"t": ["red", "red fox"]}, tmp_path / "b", columns=columns)
+    for meet in other.like, lambda model: daskload.concat([model, other]):
+        with pytest.raises(InputError, match="its 'features' count"):
+            meet(words)
+
+
+def test_a_cells_tokens_do_not_depend_on_its_neighbours(tmp_path):
+    cells = ["'cool' x", "[deleted]", "['a b' 'c']", "[1 2]"]
+    dataset = daskload.convert(
+        {"t": cells}, tmp_path / "a", columns={"indices": "t", "separator": " "}
+    )
+    assert dataset.feature_names == ["'cool'", "1", "2", "[deleted]", "a b", "c", "x"]
+    cells = ["['Smith, J', \"it's\"]", "[a b, c]", "'d',e"]
+    dataset = daskload.convert(
+        {"t": cells}, tmp_path / "b", columns={"indices": "t", "separator": ","}
+    )
+    assert dataset.feature_names == ["'d'", "Smith, J", "a b", "c", "e", "it's"]
+
+
+def test_a_repeated_string_is_1_and_a_value_of_0_is_no_token(tmp_path):
+    records = [{"t": ["a", "b", "a"], "v": [0, 2, 0], "p": 5}]
+    beside = daskload.convert(records, tmp_path / "a", columns=[{"indices": "t"}, "p"])
+    assert features(beside).toarray().tolist() == [[1, 1, 5]]
+    assert daskload.Encoder(beside)(records).features.toarray().tolist() == [[1, 1, 5]]
+    columns = {"indices": "t", "values": "v", "max_columns": 1}
+    assert daskload.convert(records, tmp_path / "b", columns=columns).feature_names == ["b"]
+
+
+def test_merges_stay_small_when_the_lists_are_many_and_short(tmp_path, monkeypatch):
+    sizes = []
+    call = Merge.__call__
+    monkeypatch.setattr(Merge, "__call__", lambda self: sizes.append(self.n_bytes) or call(self))
+    ids = np.random.default_rng(0).integers(10**9, size=(12, 3000))
+    tables = [pa.table({"id": each}) for each in ids]
+    columns = {"indices": "id", "min_count": 1}
+    dataset = daskload.convert(tables, tmp_path, columns=columns, part_bytes=2**20)
+    assert dataset.feature_names == sorted(set(map(str, ids.ravel())))
+    assert max(sizes) < sum(sizes) / 3
+
+
+@pytest.mark.parametrize("name", ["new.tsv", "new.csv"])
+def test_a_lone_column_of_text_is_not_split_at_its_commas(name, tmp_path):
+    texts = ["history, Finland", "art, design"]
+    (tmp_path / name).write_text("\n".join(["title", *texts]))
+    dataset = daskload.convert(tmp_path / name, tmp_path / "a", columns={"words": "title"})
+    assert_as_vectorized(dataset, CountVectorizer(), texts)
+
+    (tmp_path / "train").write_text("".join(f"tag\t{text}\n" for text in texts))
+    keywords = {"header": ["y", "title"], "columns": {"words": "title"}, "label_columns": "y"}
+    train = daskload.convert(tmp_path / "train", tmp_path / "b", **keywords)
+    (tmp_path / name).write_text("\n".join(texts))
+    test = daskload.convert(tmp_path / name, tmp_path / "c", like=train)
+    assert_as_vectorized(test, CountVectorizer(), texts)
+
+
+@pytest.mark.parametrize("first", ["csv", "pandas"])
+def test_a_frame_and_its_records_get_the_columns_and_codes_of_the_training_source(first, tmp_path):
+    frame = pd.DataFrame({"s": [" a", "b"], "f": [1.0, 2.5], "b": [True, False]})
+    frame["day"] = pd.to_datetime(["2024-01-01", "2024-02-03"])
+    frame.to_csv(tmp_path / "train.csv", index=False)
+    fields = {f"{name}_code": {"category": name} for name in frame}
+    if first == "csv":
+        fields["hashed"] = {"hash": list(frame), "n_columns": 999}
+    source = tmp_path / "train.csv" if first == "csv" else frame
+    columns = [{"indices": name} for name in "sfb" if first == "csv" or name == "s"]
+    train = daskload.convert(source, tmp_path / "train", columns=columns, fields=fields)
+    [expected] = daskload.batches(train, 9, shuffle=False)
+    encoder = daskload.Encoder(train)
+    [like] = daskload.batches(
+        daskload.convert(frame, tmp_path / "like", like=train), 9, shuffle=False
+    )
+    for batch in like, encoder(frame), encoder(frame.to_dict("records")):
+        assert_equal(batch.features, expected.features)
+        for name in fields:
+            assert abs(batch.fields[name] - expected.fields[name]).max() == 0
+
+
+def test_a_source_with_none_of_the_fields_is_refused(tmp_path):
+    train = daskload.convert({"site": ["a"]}, tmp_path / "a", columns=[], fields=["site"])
+    with pytest.raises(InputError, match=r"none of the columns.*header="):
+        daskload.convert({"other": ["a"]}, tmp_path / "b", like=train)
+    with pytest.raises(InputError, match="none of the columns"):
+        daskload.Encoder(train)([{"other": "a"}])
