@@ -571,3 +571,12 @@ def test_a_source_with_none_of_the_fields_is_refused(tmp_path):
         daskload.convert({"other": ["a"]}, tmp_path / "b", like=train)
     with pytest.raises(InputError, match="none of the columns"):
         daskload.Encoder(train)([{"other": "a"}])
+
+
+def test_a_cell_that_is_no_number_is_named_and_loose_accents_are_logged(tmp_path, caplog):
+    columns = [{"words": "t"}, {"number": "p", "fill": 0}]
+    (tmp_path / "a.csv").write_text("t,p\nZu\u0308rich,1\nBern,\nChur,3 kg\n")
+    with pytest.raises(InputError, match=r"line 4 .*Column 'p' holds '3 kg'"):
+        daskload.convert(tmp_path / "a.csv", tmp_path / "a", columns=columns)
+    daskload.convert(tmp_path / "a.csv", tmp_path / "a", columns=columns[0])
+    assert "NFC" in caplog.text

@@ -49,7 +49,15 @@ from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.matrices import STRINGS_AS_FEATURES, SideBySide
 from daskload.formats.tables.matrix_readers import column_names, matrix_reader, part_reader
 from daskload.formats.tables.table import field_readers, ready_readers, table_source
-from daskload.formats.text.cells import NUMBER, as_integers, counts_rows, kind_of, typed
+from daskload.formats.text.cells import (
+    NUMBER,
+    CellKind,
+    as_integers,
+    counts_rows,
+    each_kind,
+    kind_of,
+    typed,
+)
 from daskload.formats.text.files import SourceFile, quoted
 from daskload.formats.text.name_lists import looks_like_header
 from daskload.formats.text.numbers import (
@@ -98,6 +106,9 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         ],
         are_whole=_inherited_whole_columns(reading),
     )
+    for spec in _typed_parts(options):
+        if spec.form == "number" and pa.types.is_large_string(tables[0].types[spec.columns[0]]):
+            _refuse_first_text(tables, spec.columns[0])
     alike: dict[tuple[str, ...], list[CsvTable]] = {}
     for table in tables:
         alike.setdefault(tuple(table.layout.names), []).append(table)
@@ -168,6 +179,32 @@ def _takes_words(part: ColumnPart) -> bool:
 def _has_indices(options: ReadOptions) -> bool:
     columns = options.columns
     return isinstance(columns, Mapping) and "indices" in columns and not options.is_labels
+
+
+def _refuse_first_text(tables: Sequence[CsvTable], column: str) -> None:
+    """Finds the line that made a column of numbers into text."""
+    for table in tables:
+        for piece in table.cell_pieces({column: _TextFinder(table.places[column], column)}):
+            for _ in piece.read():
+                pass
+
+
+@dataclass(frozen=True, slots=True)
+class _TextFinder:
+    place: int
+    column: str
+
+    def read(self, cells: Cells, first_row: int) -> Values:
+        texts = cells.columns([self.place])
+        is_text = each_kind(cells.dialect.marks.plain(texts)) & CellKind.TEXT
+        if is_text.any():
+            row = int(is_text.argmax())
+            raise cells.error(
+                row,
+                f"Column {self.column!r} holds {texts[row].as_py()!r:.80}, which is not a number. "
+                f"Correct or empty it, or remove a line of units. {STRINGS_AS_FEATURES}",
+            )
+        return Values(first_row + np.arange(cells.n_rows), texts)
 
 
 def _with_same_columns(tables: Sequence[CsvTable]) -> list[CsvTable]:

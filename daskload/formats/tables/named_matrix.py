@@ -6,9 +6,10 @@ tokens that each `TokenReader` gives (`jobs/vocabulary/`).
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from daskload.formats.source import Entries, FieldReader, ReadOptions, Shape, Va
 from daskload.formats.tables.column_choice import Vocabulary
 from daskload.formats.tables.matrices import row_place
 from daskload.formats.tables.tokens import Tokens, holds_tokens
+from daskload.formats.text.words import has_loose_accents
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,10 @@ class TokenReader:
             )
             for name in names
         ]
-        tokens = Tokens.joined(texts).split(cut)
+        joined = Tokens.joined(texts)
+        if cut.ngrams and has_loose_accents(joined.items):
+            _warn_of_loose_accents(self.file, names)
+        tokens = joined.split(cut)
         if values is not None:
             tokens = self._weighted(tokens, Tokens.of(batch[values], first_row), values)
         tokens = tokens if cut.ngrams else tokens.present()
@@ -130,6 +135,17 @@ class TokenReader:
 
     def _place(self, column: str, row: int, _: int | None = None) -> str:
         return row_place(self.file, row, column, self.options)
+
+
+@lru_cache(maxsize=64)  # so once, and not for each chunk or request
+def _warn_of_loose_accents(file: str, columns: tuple[str, ...]) -> None:
+    logging.getLogger("daskload").warning(
+        "%s: some accents in %s are characters of their own (Unicode's form NFD), and as in "
+        "scikit-learn those cut a word in two. To keep such words whole, save the text in NFC, "
+        "as unicodedata.normalize('NFC', text) gives it.",
+        file,
+        ", ".join(map(repr, columns)),
+    )
 
 
 @dataclass(frozen=True, slots=True)

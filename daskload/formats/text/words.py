@@ -44,6 +44,11 @@ def ngrams_in(texts: pa.Array, longest: int) -> tuple[Array, pa.Array]:
     return counts, strings_of(Column(TextType(), gram_offsets[: n_grams + 1], None, grams))
 
 
+def has_loose_accents(texts: pa.Array) -> bool:
+    """Checks for combining accents. In UTF-8, all the usual ones start with one byte."""
+    return bool((buffers_of(texts)[1] == 0xCC).any())
+
+
 @cache
 def _lower_word_characters() -> Array:
     """Maps each code point to its lower case, or to 0 if that is no part of a word."""
