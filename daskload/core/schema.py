@@ -7,6 +7,7 @@ type has offsets, and any number of items in a row. The others have one item in 
 |----------------|--------|-------------------------------|
 | `MatrixType`   | yes    | an index, and perhaps a value |
 | `TextType`     | yes    | a byte of UTF-8               |
+| `SequenceType` | yes    | a number, or a code           |
 | `DenseType`    | no     | a number, or a vector of them |
 | `CategoryType` | no     | a code                        |
 """
@@ -138,6 +139,33 @@ class CategoryType(FieldType):
     value_dtype = "int64"
 
 
+@dataclass(frozen=True)
+class SequenceType(FieldType):
+    """A list that keeps its order and its repeats."""
+
+    dtype: str  # as a `DenseType` has it; "int64" for codes
+    has_categories: bool = False  # its items are codes, or -1 for none
+    timezone: str | None = None
+    is_of_log: bool = False  # it has an item for each line of its row, as all such sequences do
+    # Of a log whose features were made from this column too: "indices" or "values".
+    feature_role: str | None = None
+
+    kind = "sequence"
+    is_ragged = True
+
+    @property
+    def is_time(self) -> bool:
+        return self.dtype.endswith("]")
+
+    @property
+    def value_dtype(self) -> str:
+        return "int64" if self.is_time else self.dtype
+
+    def __str__(self) -> str:
+        items = "categories" if self.has_categories else self.dtype
+        return f"sequence of {items}" + (f" in {self.timezone}" if self.timezone else "")
+
+
 class Field(NamedTuple):
     name: str
     type: FieldType
@@ -193,6 +221,7 @@ FIELD_TYPES: dict[str, type[FieldType]] = {
     "dense": DenseType,
     "category": CategoryType,
     "text": TextType,
+    "sequence": SequenceType,
 }
 _OPTIONAL_KEYS: dict[str, Any] = {
     "is_ordered": False,
