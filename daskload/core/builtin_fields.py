@@ -10,6 +10,8 @@ FEATURES, LABELS, ROW_NAME = "features", "labels", "row_name"
 # a column that follows from its name or number, which tells them apart without a list of them.
 MISSED_LABELS = "_missed_labels"
 N_MISSED_COLUMNS = 2**31 - 1
+# A value of -1 in this column of them marks a row that has no answer, which scores leave out.
+UNSCORED_COLUMN = N_MISSED_COLUMNS - 1
 _PREFIXES = {FEATURES: "feature", LABELS: "label", MISSED_LABELS: "_missed_label"}
 RESERVED_NAMES = {ROW_ID, FEATURES, LABELS, MISSED_LABELS, ROW_NAME} | {
     f"{prefix}_{array}" for prefix in _PREFIXES.values() for array in ("indices", "values")

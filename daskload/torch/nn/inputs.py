@@ -8,12 +8,14 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse, sparray, spmatrix
 from torch import Tensor
 
-from daskload.core.builtin_fields import MISSED_LABELS
+from daskload.core.builtin_fields import MISSED_LABELS, UNSCORED_COLUMN
 from daskload.core.rows import Csr
+from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.torch.batch import SparseBatch, labels_of
 from daskload.torch.matrix import CsrTensors, sent
 
-Labels = SparseBatch | Tensor | ArrayLike | sparray | spmatrix
+Matrix = Tensor | ArrayLike | sparray | spmatrix
+Labels = SparseBatch | ScipyBatch | Matrix
 
 
 def tensor_of(numbers: Tensor | ArrayLike, name: str) -> Tensor:
@@ -61,8 +63,37 @@ def missed_labels(labels: Labels, n_rows: int) -> CsrTensors | None:
     return missed.with_arrays(Tensor.cpu) if len(missed.indices) else None
 
 
-def _as_tensors(matrix: Any) -> CsrTensors:
-    csr = Csr.copy_of(matrix, "labels").with_values()
+def scored_rows(missed: CsrTensors | None, n_rows: int, device: torch.device) -> Tensor:
+    """Gives 1 for each row that the metrics count, and 0 for one that was too short to hold out."""
+    if missed is None:
+        return torch.ones(n_rows, dtype=torch.int64, device=device)
+    is_mark = (missed.indices == UNSCORED_COLUMN) & (missed.values == -1)
+    is_scored = torch.ones(n_rows, dtype=torch.int64, device="cpu")
+    is_scored[missed.rows()[is_mark]] = 0
+    return sent(is_scored, device)
+
+
+def excluded_matrix(exclude: Matrix, shape: tuple[int, int], device: torch.device) -> CsrTensors:
+    """Converts the labels that are never ranked to CSR, on the device of the scores."""
+    if isinstance(exclude, SparseBatch | ScipyBatch):
+        raise TypeError(
+            "exclude is a matrix, not a batch. For the items seen, pass batch.features."
+        )
+    if isinstance(exclude, Tensor) and exclude.ndim == 2:
+        matrix = CsrTensors.of(exclude)
+    else:
+        matrix = _as_tensors(exclude, "exclude")
+    if matrix.shape != shape:
+        raise ValueError(
+            f"exclude has the shape {matrix.shape}, and the labels have {shape}. It needs a column "
+            "for each label. The features have that only if no step has selected or hashed them, "
+            "or dropped labels."
+        )
+    return matrix.with_arrays(lambda array: sent(array, device))
+
+
+def _as_tensors(matrix: Any, name: str = "labels") -> CsrTensors:
+    csr = Csr.copy_of(matrix, name).with_values()
     offsets, indices, values = (
         torch.from_numpy(np.asarray(array)) for array in (csr.offsets, csr.indices, csr.values)
     )

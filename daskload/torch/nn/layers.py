@@ -15,7 +15,7 @@ from daskload.loading.options import process_group
 from daskload.torch.batch import SparseBatch, features_of
 from daskload.torch.matrix import CsrTensors
 from daskload.torch.nn.eager import is_being_compiled, runs_eagerly, suits_kernels
-from daskload.torch.nn.inputs import Labels, label_matrix, on_one_device
+from daskload.torch.nn.inputs import Labels, Matrix, excluded_matrix, label_matrix, on_one_device
 from daskload.torch.nn.lazy_adam import keep_lazy
 from daskload.torch.nn.losses import LabelCells, cell_losses, label_factors, reduced, widened
 from daskload.torch.nn.reducing import group_backends
@@ -315,7 +315,9 @@ class SampledOutput(_SparseGradients):
         return reduced(row_losses, row_weights, reduction, n_labels)
 
     @torch.no_grad()
-    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def topk(
+        self, hidden: Tensor, k: int, *, exclude: Matrix | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Find each row's best logits and their labels, scoring a slice of the labels at a time.
 
         Of labels with equal logits, the lower comes first.
@@ -323,17 +325,28 @@ class SampledOutput(_SparseGradients):
         Args:
             hidden: The input, of shape (rows, in_features).
             k: How many labels to give for each row.
+            exclude: A matrix whose entries are never given, such as `batch.features`. A row with
+                fewer than k labels left ends in the label -1, whose logit is minus infinity.
         """
+        excluded = None
+        if exclude is not None:
+            excluded = excluded_matrix(exclude, (len(hidden), len(self.weight)), hidden.device)
         step = max(_MOST_SCORES // max(len(hidden), 1), 1)
         scores, labels = [], []
         for first in range(0, len(self.weight), step):
             scored = slice(first, first + step)
             logits = functional.linear(hidden, self.weight[scored], self.bias[scored, 0])
+            if excluded is not None:
+                logits = _without(excluded, logits, first)
             columns = _best_columns(logits, min(k, logits.shape[1]))
             scores.append(logits.gather(1, columns))
             labels.append(columns + first)
         best = torch.cat(scores, 1).sort(dim=1, descending=True, stable=True)
-        return best.values[:, :k], torch.cat(labels, 1).gather(1, best.indices[:, :k])
+        best_scores = best.values[:, :k]
+        best_labels = torch.cat(labels, 1).gather(1, best.indices[:, :k])
+        if excluded is None:
+            return best_scores, best_labels
+        return best_scores, best_labels.masked_fill(best_scores == -math.inf, -1)
 
     def _logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
         if self._must_leave_the_graph():
@@ -342,6 +355,17 @@ class SampledOutput(_SparseGradients):
         weight = functional.embedding(labels, self.weight, sparse=sparse)
         bias = functional.embedding(labels, self.bias, sparse=sparse)
         return functional.linear(hidden, weight, bias[:, 0])
+
+
+def _without(excluded: CsrTensors, logits: Tensor, first: int) -> Tensor:
+    """Gives minus infinity to the excluded among some labels, which start at `first`."""
+    n_rows, width = logits.shape
+    columns = excluded.indices.long() - first
+    # Choosing the entries would stall a GPU, so those of other labels go to a spare column.
+    columns = torch.where((columns >= 0) & (columns < width), columns, width)
+    is_excluded = logits.new_zeros(n_rows, width + 1, dtype=torch.bool)
+    is_excluded.view(-1).index_fill_(0, excluded.rows() * (width + 1) + columns, True)
+    return logits.masked_fill_(is_excluded[:, :width], -math.inf)
 
 
 def _best_columns(scores: Tensor, k: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Computes ranking metrics for multi-label data, a batch at a time."""
+"""Computes ranking metrics for multi-label data and for queries, a batch at a time."""
 
 from collections.abc import Sequence
 
@@ -10,22 +10,30 @@ from torch.nn import functional
 
 from daskload.core.arguments import whole_number
 from daskload.core.arrays import Array
+from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.loading.options import process_group
+from daskload.torch.batch import SparseBatch
 from daskload.torch.matrix import CsrTensors, sent
 from daskload.torch.nn.inputs import (
     Labels,
+    Matrix,
+    excluded_matrix,
     label_matrix,
     missed_labels,
     on_one_device,
     require,
+    scored_rows,
     tensor_of,
 )
+from daskload.torch.nn.rankings import Ids, Ranking, Scores
 from daskload.torch.nn.reducing import over_ranks
 
 # What is summed over the rows, at each k. The last two make the propensity-scored precision.
-_SUMS = "rows", "hits", "recall", "ndcg", "won", "possible"
+_SUMS = "rows", "hits", "recall", "ndcg", "hit_rate", "mrr", "won", "possible"
+_ON_REQUEST = "hit_rate", "mrr"
 _DIGIT = 2**26  # a sum is held in fixed point, as whole units and two digits of this base
 _NOT_FINITE = "Some labels are NaN or infinite. Leave out their rows."
+_FOR_QUERIES = "To rank the rows of queries, pass the batch itself, from a loader with groups="
 _TWO_FORMS = (
     "predictions are either float scores of shape (rows, n_labels), or integer label ids of shape "
     "(rows, k), from the best down"
@@ -59,11 +67,18 @@ class RankingMetrics:
     among batches and ranks.
 
     A batch's true labels that have no column, such as those that `DropRareLabels` took, count as
-    missed. Each is taken to be as rare as the rarest label that has a propensity.
+    missed. Each is taken to be as rare as the rarest label that has a propensity. A row
+    that was too short for `HoldOut` is not counted.
+
+    Given a batch of groups and one score for each row, it ranks the rows of each group, or query.
+    Each result is then a mean over the queries. One without a relevant row scores 0, as in
+    scikit-learn. In one of fewer than k rows, the other ranks are empty.
 
     Args:
         ks: The numbers of best labels to score.
         propensities: What `label_propensities` returned, or None.
+        also: More metrics to give at each k: "hit_rate", the share of rows with any right label
+            among the best k; and "mrr", the mean of 1 over the first such label's rank, or of 0.
 
     Example:
         >>> metrics = daskload.torch.RankingMetrics([1])
@@ -73,8 +88,15 @@ class RankingMetrics:
     """
 
     def __init__(
-        self, ks: Sequence[int] = (1, 3, 5), propensities: ArrayLike | None = None
+        self,
+        ks: Sequence[int] = (1, 3, 5),
+        propensities: ArrayLike | None = None,
+        *,
+        also: str | Sequence[str] = (),
     ) -> None:
+        self._also = [also] if isinstance(also, str) else list(also)
+        if not set(self._also) <= set(_ON_REQUEST):
+            raise ValueError(f"also lists some of {_ON_REQUEST}, not {also!r:.80}.")
         self._ks = [whole_number("k", k, minimum=1) for k in ks]
         self._depth = max(self._ks)
         self._rarities = None  # the inverse propensities
@@ -90,36 +112,40 @@ class RankingMetrics:
         self._totals = torch.zeros(3, len(_SUMS), len(self._ks), dtype=torch.int64, device="cpu")
 
     @torch.no_grad()
-    def update(self, predictions: Tensor | ArrayLike, labels: Labels) -> None:
+    def update(
+        self,
+        predictions: Tensor | ArrayLike,
+        labels: Labels,
+        *,
+        exclude: Matrix | None = None,
+        grades: Tensor | ArrayLike | None = None,
+    ) -> None:
         """Count one batch.
 
         Args:
             predictions: Floats, which are a score for every label; or integers, which are label ids
-                from the best down. They are a tensor or a NumPy array. Pad a short list of ids by
-                repeating one.
+                from the best down. They are a tensor or a NumPy array. Pad a short list of ids with
+                -1, or by repeating one. For a batch of queries, they are a score for each row.
             labels: The batch, or its labels as a tensor, a NumPy array or a SciPy matrix.
+            exclude: A matrix of labels that are never ranked, such as `batch.features` for the
+                items already seen. All that a sparse one stores is excluded, even a 0. A true label
+                among them counts as missed. Where fewer than k labels remain, the other ranks are
+                empty.
+            grades: For a batch of queries, how relevant each row is. By default they are the
+                batch's labels, if those have one column.
         """
         predictions = tensor_of(predictions, "predictions")
-        if not predictions.is_floating_point() and predictions.dtype != torch.bool:
-            predictions = predictions.long()
-        predictions, matrix = on_one_device(predictions, label_matrix(labels))
-        if predictions.is_mps:  # Apple's GPUs have no float64
-            predictions, matrix = predictions.cpu(), matrix.with_arrays(Tensor.cpu)
-        _check_form(predictions, matrix.shape)
-        if predictions.shape[1] < min(self._depth, matrix.n_columns):
-            raise ValueError(
-                f"Each row needs its {self._depth} best labels, not {predictions.shape[1]}."
-            )
-        if self._rarities is not None and len(self._rarities) != matrix.n_columns:
-            raise ValueError(
-                f"There are {len(self._rarities)} propensities, for {matrix.n_columns} labels."
-            )
-        require(matrix.values.isfinite(), _NOT_FINITE)
-        missed = missed_labels(labels, len(predictions))
-        if missed is not None:
-            require(missed.values.isfinite(), _NOT_FINITE)
-            _, missed = on_one_device(predictions, missed)
-        by_row = self._by_row(predictions, matrix, missed)
+        has_groups = getattr(labels, "group_offsets", None) is not None
+        is_one_score = predictions.shape[1:] == (1,) and predictions.is_floating_point()
+        if grades is not None or (has_groups and (predictions.ndim == 1 or is_one_score)):
+            if exclude is not None or self._rarities is not None:
+                raise ValueError(
+                    "exclude= and propensities are for ranking labels, and these scores rank the "
+                    "rows of queries. Leave them out."
+                )
+            by_row = self._of_queries(predictions, labels, grades)
+        else:
+            by_row = self._of_labels(predictions, labels, exclude)
         self._totals = sent(self._totals, by_row.device) + _in_fixed_point(by_row).sum(1)
 
     def compute(self, *, across_ranks: bool = True) -> dict[str, float]:
@@ -135,20 +161,58 @@ class RankingMetrics:
         units, high, low = totals.cpu().numpy()
         sums = units + (high + low / _DIGIT) / _DIGIT
         results = {}
-        for k, (n_rows, hits, recall, ndcg, won, possible) in zip(self._ks, sums.T, strict=True):
-            n_rows = max(n_rows, 1)
-            results[f"precision@{k}"] = hits / (k * n_rows)
-            results[f"recall@{k}"] = recall / n_rows
-            results[f"ndcg@{k}"] = ndcg / n_rows
+        for k, at_k in zip(self._ks, sums.T, strict=True):
+            total = dict(zip(_SUMS, at_k, strict=True))
+            n_rows = max(total["rows"], 1)
+            results[f"precision@{k}"] = total["hits"] / (k * n_rows)
+            for name in ("recall", "ndcg", *self._also):
+                results[f"{name}@{k}"] = total[name] / n_rows
             if self._rarities is not None:
-                results[f"psp@{k}"] = won / possible if possible else 0
+                results[f"psp@{k}"] = total["won"] / total["possible"] if total["possible"] else 0
         return {name: float(value) for name, value in results.items()}
 
-    def _by_row(self, predictions: Tensor, labels: CsrTensors, missed: CsrTensors | None) -> Tensor:
+    def _of_labels(self, predictions: Tensor, labels: Labels, exclude: Matrix | None) -> Tensor:
+        """Ranks each row's labels, and computes its terms of `_SUMS`."""
+        if not predictions.is_floating_point() and predictions.dtype != torch.bool:
+            predictions = predictions.long()
+        predictions, matrix = _where_float64_is(predictions, label_matrix(labels))
+        _check_form(predictions, matrix.shape)
+        depth = min(self._depth, matrix.n_columns)
+        if predictions.shape[1] < depth:
+            raise ValueError(
+                f"Each row needs its {self._depth} best labels, not {predictions.shape[1]}."
+            )
+        if self._rarities is not None and len(self._rarities) != matrix.n_columns:
+            raise ValueError(
+                f"There are {len(self._rarities)} propensities, for {matrix.n_columns} labels."
+            )
+        require(matrix.values.isfinite(), _NOT_FINITE)
+        missed = missed_labels(labels, len(predictions))
+        is_scored = scored_rows(missed, len(predictions), predictions.device)
+        if missed is not None:
+            require(missed.values.isfinite(), _NOT_FINITE)
+            _, missed = on_one_device(predictions, missed)
+        excluded = None
+        if exclude is not None:
+            excluded = excluded_matrix(exclude, matrix.shape, predictions.device)
+        rank = Scores.of_labels if predictions.is_floating_point() else Ids
+        ranking = rank(predictions, matrix, depth, excluded)
+        return self._by_row(ranking, matrix, missed) * is_scored[:, None, None]
+
+    def _of_queries(
+        self, scores: Tensor, batch: Labels, grades: Tensor | ArrayLike | None
+    ) -> Tensor:
+        """Ranks each query's rows, and computes its terms of `_SUMS`."""
+        scores, matrix = _where_float64_is(scores, _grades_by_query(batch, grades))
+        scores = _one_for_each_row("score", scores, len(matrix.values)).double()
+        require(matrix.values.isfinite(), _NOT_FINITE)
+        depth = min(self._depth, matrix.n_columns)
+        return self._by_row(Scores.of_queries(scores, matrix, depth), matrix, None)
+
+    def _by_row(self, ranking: Ranking, labels: CsrTensors, missed: CsrTensors | None) -> Tensor:
         """Computes each row's terms of `_SUMS`, in the shape (rows, sums, ks)."""
         depth = min(self._depth, labels.n_columns)
-        ranking = _Scores if predictions.is_floating_point() else _Ids
-        ranked = ranking(predictions, labels, depth).by_rank
+        ranked = ranking.by_rank
 
         # The best possible ranking would have the missed labels too.
         truth = labels if missed is None else _side_by_side(labels, missed)
@@ -159,7 +223,7 @@ class RankingMetrics:
 
         gains, true_gains = labels.values.double().clamp(min=0), truth.values.double().clamp(min=0)
         is_right, is_true = (gains > 0).double(), (true_gains > 0).double()
-        n_true = gains.new_zeros(len(predictions)).index_add_(0, truth.rows(), is_true)
+        n_true = gains.new_zeros(labels.shape[0]).index_add_(0, truth.rows(), is_true)
         ranks = torch.arange(1, ideal_depth + 1, dtype=gains.dtype, device=gains.device)
         discounts = 1 / (ranks + 1).log2()
         hits = self._up_to_ks(ranked(is_right))
@@ -167,14 +231,20 @@ class RankingMetrics:
         dcg = self._up_to_ks(ranked(gains) * discounts[:depth])
         best_dcg = self._up_to_ks(ideal(true_gains) * discounts)
         ndcg = torch.where(best_dcg > 0, dcg / best_dcg, 0)
-        won = possible = torch.zeros_like(hits)
+        hit_rate = mrr = won = possible = torch.zeros_like(hits)
+        if self._also:
+            chances = ranking.first_hits(is_right)
+            none_before = functional.pad(1 - chances, (1, 0), value=1).cumprod(1)[:, :-1]
+            is_first = chances * none_before
+            hit_rate, mrr = self._up_to_ks(is_first), self._up_to_ks(is_first / ranks[:depth])
         if self._rarities is not None and labels.n_columns:
             self._rarities = rarities = sent(self._rarities, gains.device)
             won = self._up_to_ks(ranked(rarities[labels.indices] * is_right))
             if missed is not None:
                 rarities = torch.cat([rarities, rarities.max().expand(len(missed.indices))])
             possible = self._up_to_ks(ideal(rarities[truth.indices] * is_true))
-        return torch.stack([torch.ones_like(hits), hits, recall, ndcg, won, possible], 1)
+        terms = torch.ones_like(hits), hits, recall, ndcg, hit_rate, mrr, won, possible
+        return torch.stack(terms, 1)
 
     def _up_to_ks(self, by_rank: Tensor) -> Tensor:
         """Sums each row's first k ranks, for each k."""
@@ -182,53 +252,49 @@ class RankingMetrics:
         return torch.stack([running[:, min(k, by_rank.shape[1])] for k in self._ks], 1)
 
 
-class _Ids:
-    """A ranking that is given as lists of label ids."""
-
-    def __init__(self, ids: Tensor, labels: CsrTensors, depth: int) -> None:
-        self._labels = labels
-        self._best = ids[:, :depth]
-        is_same = self._best[:, :, None] == self._best[:, None, :]
-        self._is_repeat = is_same.tril(-1).any(2)  # as in a padded list
-
-    def by_rank(self, values: Tensor) -> Tensor:
-        """Puts a value of each of the labels' entries at that label's rank."""
-        found = self._labels._replace(values=values).dense(self._best)
-        return found.masked_fill(self._is_repeat, 0)
+def _where_float64_is(scores: Tensor, labels: CsrTensors) -> tuple[Tensor, CsrTensors]:
+    """Puts both on one device, which is the CPU in place of Apple's GPUs."""
+    scores, labels = on_one_device(scores, labels)
+    return (scores.cpu(), labels.with_arrays(Tensor.cpu)) if scores.is_mps else (scores, labels)
 
 
-class _Scores:
-    """A ranking that is given as scores. Labels with equal scores share their ranks.
+def _grades_by_query(batch: Labels, grades: Tensor | ArrayLike | None) -> CsrTensors:
+    """Makes a matrix with a row for each query, and a column for each of the batch's rows."""
+    group_offsets = getattr(batch, "group_offsets", None)
+    if group_offsets is None:
+        raise ValueError(f"grades= is for a batch of queries. {_FOR_QUERIES}.")
+    assert isinstance(batch, SparseBatch | ScipyBatch)
+    n_rows = len(batch.row_ids)
+    given = _label_column(batch) if grades is None else tensor_of(grades, "grades")
+    values = _one_for_each_row("grade", given, n_rows)
+    offsets = sent(tensor_of(group_offsets, "group_offsets"), values.device)
+    return CsrTensors(offsets, torch.arange(n_rows, device=values.device), values, max(n_rows, 1))
 
-    A group of ties is known by its first rank. Only the last group can reach past `depth`:
 
-        best scores  .9  .5  .5  .2  .2 | .2  .1
-        group         0   1   1   3   3 |  3
-    """
+def _label_column(batch: SparseBatch | ScipyBatch) -> Tensor:
+    """Takes the grades from a batch's labels, unless those are classes."""
+    if batch.labels is None:
+        raise ValueError(
+            "This batch has no labels to take the grades from. Pass them, as in "
+            'grades=batch.fields["target"].'
+        )
+    labels = label_matrix(batch)
+    if labels.n_columns != 1 or missed_labels(batch, labels.shape[0]) is not None:
+        raise ValueError(
+            "This batch's labels are classes, with a column for each, and not one grade for each "
+            'row. Keep the grades as a number field, which for svmlight is fields=["target"], and '
+            'pass grades=batch.fields["target"].'
+        )
+    return labels.dense()
 
-    def __init__(self, scores: Tensor, labels: CsrTensors, depth: int) -> None:
-        best = scores.topk(depth).values
-        starts_group = functional.pad(best[:, 1:] != best[:, :-1], (1, 0), value=True)
-        ranks = torch.arange(depth, device=scores.device)
-        self._groups = torch.where(starts_group, ranks, 0).cummax(1).values
-        counts = torch.zeros_like(self._groups)
-        counts.scatter_add_(1, self._groups, torch.ones_like(counts))
-        last = best[:, -1:]
-        n_tied_with_last = (scores == last).sum(1, keepdim=True)
-        self._sizes = torch.where(best == last, n_tied_with_last, counts.gather(1, self._groups))
 
-        # An entry's group is the number of scores above its own, or `depth` if it is in none.
-        # NaN sorts first and is in none, so a model that diverged earns nothing.
-        rows = labels.rows()
-        own = scores[rows, labels.indices.long()]
-        n_above = depth - (best[rows] <= own[:, None]).sum(1)
-        self._places = rows * (depth + 1) + n_above
-
-    def by_rank(self, values: Tensor) -> Tensor:
-        """Spreads a value of each of the labels' entries evenly over the ranks of its group."""
-        n_rows, depth = self._groups.shape
-        totals = values.new_zeros(n_rows * (depth + 1)).index_add_(0, self._places, values)
-        return totals.view(n_rows, depth + 1).gather(1, self._groups) / self._sizes
+def _one_for_each_row(noun: str, numbers: Tensor, n_rows: int) -> Tensor:
+    if numbers.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"A batch of queries needs one {noun} for each of its {n_rows:,} rows, not the shape "
+            f"{tuple(numbers.shape)}. Pass them as they are before by_group."
+        )
+    return numbers.reshape(n_rows)
 
 
 def _side_by_side(labels: CsrTensors, missed: CsrTensors) -> CsrTensors:
@@ -255,7 +321,10 @@ def _check_form(predictions: Tensor, label_shape: tuple[int, int]) -> None:
     shape, (n_rows, n_labels) = tuple(predictions.shape), label_shape
     is_ids = not predictions.is_floating_point() and len(shape) == 2 and shape[0] == n_rows
     if shape != label_shape and not is_ids:
-        raise ValueError(f"The shape is {shape}, for labels of {label_shape}: {_TWO_FORMS}.")
+        raise ValueError(
+            f"The shape is {shape}, for labels of {label_shape}: {_TWO_FORMS}. {_FOR_QUERIES}, "
+            "and one score for each row."
+        )
     # With two labels, a row of 0 and 1 is also the list of their ids.
     may_be_marks = is_ids and shape == label_shape and n_labels > 2 and n_rows > 0
     if predictions.dtype == torch.bool or (may_be_marks and predictions.max() <= 1):

@@ -20,6 +20,7 @@ from daskload.torch.nn.inputs import (
     missed_labels,
     on_one_device,
     require,
+    scored_rows,
     tensor_of,
 )
 from daskload.torch.nn.reducing import joined_over_ranks, over_ranks
@@ -112,15 +113,16 @@ class ThresholdMetrics:
         bins_a_unit = self._n_bins // (_GREATEST_LOGIT - _LEAST_LOGIT)
         bins = (logits * bins_a_unit).floor_().sub_(_LEAST_LOGIT * bins_a_unit)
         bins = bins.nan_to_num_(0).clamp_(0, self._n_bins - 1).long()
-        self._predicted[0] += is_predicted.sum(0)
-        self._histogram[0].scatter_add_(0, bins, bins.new_ones(1).expand_as(bins))
+        missed = missed_labels(labels, len(logits))
+        is_scored = scored_rows(missed, len(logits), logits.device)[:, None]
+        self._predicted[0] += (is_predicted & is_scored.bool()).sum(0)
+        self._histogram[0].scatter_add_(0, bins, is_scored.expand_as(bins))
         rows, columns, is_positive = matrix.rows(), matrix.indices.long(), matrix.values > 0
         self._predicted[1].index_add_(
             0, columns, (is_predicted[rows, columns] & is_positive).long()
         )
         cells = bins[rows, columns] * self._n_labels + columns
         self._histogram[1].view(-1).index_add_(0, cells, is_positive.long())
-        missed = missed_labels(labels, len(logits))
         if missed is not None:
             self._missed.update(missed.indices[missed.values > 0].tolist())
 
