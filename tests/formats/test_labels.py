@@ -101,6 +101,13 @@ def test_zeros_alone_need_a_number_of_labels(convert, format):
     assert label_lists(convert(format, [0, 0], n_labels=1, label_base=0)) == [[0], [0]]
 
 
+@pytest.mark.parametrize("format", TABLES)
+@pytest.mark.parametrize("other", [2, -1])
+def test_one_label_refuses_another_number_long_after_a_zero(convert, format, other):
+    with pytest.raises(daskload.InputError, match="found"):
+        convert(format, [0, 1, 0], [1, 0, other], n_labels=1)
+
+
 @pytest.mark.parametrize("format", ["csv", "parquet", "h5ad"])
 def test_a_target_is_a_field_or_a_dense_label(convert, format):
     with pytest.raises(daskload.InputError, match=r"row 1 .*fields=\['y'\].*\{'dense': 'y'\}"):

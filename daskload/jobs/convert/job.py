@@ -96,7 +96,7 @@ def _sort_into_parts(
 ) -> Manifest:
     options, like = sources.options, sources.like
     with unchanging(sources.inputs):
-        stack = open_stack(sources, sizes.range_bytes, runner)
+        stack = open_stack(sources, sizes.range_bytes, runner, run)
         require_room(sources, stack, run.folder)
         stack, vocabularies = with_vocabularies(stack, like, sizes, run, runner)
         sort = _plan_sort(options, stack, sizes)

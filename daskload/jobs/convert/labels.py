@@ -29,7 +29,9 @@ from daskload.formats.tables.column_choice import parts_of
 from daskload.formats.tables.labels import by_id, by_name, yes_or_no
 from daskload.jobs.categories import distinct_strings
 from daskload.jobs.runner.runner import Runner, Task
+from daskload.jobs.runner.shared import SharedStrings
 from daskload.jobs.stacking import map_chunks
+from daskload.storage.destination import Run
 
 # Takes a source's name and a column's, with some values of that column.
 Encoding = Callable[[str, str | None, Values], Entries]
@@ -43,6 +45,7 @@ def encode_labels(
     options: ReadOptions,
     names: Sequence[str] | None,
     runner: Runner,
+    run: Run | None,
 ) -> tuple[list[Source], list[str] | None]:
     """Make the sources give their labels as a matrix. Also returns any names that were found."""
     columns = [(source, source.label_column) for source in sources if source.label_column]
@@ -65,7 +68,7 @@ def encode_labels(
             known = _as_found(distinct_strings(pieces, field, runner), texts[0], options)
         else:
             known = pa.array(names, pa.large_string())
-        encoding = partial(by_name, known)
+        encoding = partial(_by_shared_name, SharedStrings(known, run))
         found = known.to_pylist()
         shape = shape._replace(n_columns=len(known))
     else:
@@ -77,6 +80,10 @@ def encode_labels(
             encoding = partial(yes_or_no, no)
             shape = shape._replace(n_columns=1)
     return [_encoded(source, field, shape, encoding) for source in sources], found
+
+
+def _by_shared_name(names: SharedStrings, file: str, column: str | None, values: Values) -> Entries:
+    return by_name(names.get(), file, column, values)
 
 
 def _as_found(names: pa.Array, source: Source, options: ReadOptions) -> pa.Array:
@@ -132,6 +139,8 @@ def _number_for_no(
         seen = _numbers_in(first, field, most_chunks=1)
         if not could_be_yes_or_no(seen):  # as nearly always, which spares the pass
             return None
+        if zero_means_no and 0 in seen:  # any number but 0 and 1 is then refused as it is read
+            return 0
     tasks = [
         Task(partial(_numbers_in_block, piece.make_piece, field), piece.n_bytes, needs=piece.block)
         if isinstance(piece, Awaiting)

@@ -30,6 +30,7 @@ from daskload.jobs.inputs import counting_pass
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes, place, refuse_shared_columns
+from daskload.storage.destination import Run
 from daskload.storage.location import Location
 
 # For each matrix: the sources that hold it, and what they call it.
@@ -62,8 +63,11 @@ class Stack:
         return [placed.source for placed in self.sources[: self.n_tables]]
 
 
-def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
-    """Open the sources, as far as their headers and any counting pass, and stack them."""
+def open_stack(asked: Sources, range_bytes: int, runner: Runner, run: Run | None = None) -> Stack:
+    """Open the sources, as far as their headers and any counting pass, and stack them.
+
+    With a run, a long list of label names is shared through its scratch.
+    """
     columns = [spec for spec in asked.fields if spec.form != "file"]
     label_names = asked.names[LABELS].texts if LABELS in asked.names else None
     reading = Reading(
@@ -113,7 +117,7 @@ def open_stack(asked: Sources, range_bytes: int, runner: Runner) -> Stack:
     for matrix in names:
         width = wanted[matrix].n_features or len(names[matrix])
         wanted[matrix] = replace(wanted[matrix], n_features=width)
-    holders, found = encode_labels(holders, field, wanted[LABELS], names.get(LABELS), runner)
+    holders, found = encode_labels(holders, field, wanted[LABELS], names.get(LABELS), runner, run)
     matrices[LABELS] = holders, field
     if LABELS in names:  # only now is it known whether -1 and +1 make one label
         given_names[LABELS].fitted(_widths(holders, field), options.n_labels)
