@@ -95,7 +95,9 @@ class Parts:
         with self.files.blaming(name):
             if not packed or self.is_format_1:
                 return self._decode(self._pages(group, requests), group, fields, packed=packed)
-            is_large = self.stored_bytes(group, fields) >= _LEAST_MAPPED_BYTES
+            # Other fields are decoded at once, and a mapping would keep their bytes resident.
+            matrices = [field for field in fields if isinstance(self.schema[field], MatrixType)]
+            is_large = self.stored_bytes(group, matrices) >= _LEAST_MAPPED_BYTES
             mapped = self._map(group) if is_large else None
             if mapped is None:
                 extents = self._fetch(group, requests)
