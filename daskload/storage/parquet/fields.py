@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array, pooled
-from daskload.core.intrinsics import copy_bytes, prefetch, store_int32
-from daskload.core.jit import i64, kernel, u64
+from daskload.core.intrinsics import copy_bytes, load_byte, load_uint32, prefetch, store_int32
+from daskload.core.jit import called, i64, kernel, u64
 from daskload.core.rows import Column
 from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, TextType
 from daskload.storage.parquet import thrift
@@ -120,26 +120,22 @@ def _plain_categories(categories: pa.Array, codes: Array) -> Array:
     """Encodes some of a list's strings as PLAIN, without going through the others."""
     _, offsets, text = categories.buffers()
     offsets = np.frombuffer(offsets, np.int64, len(categories) + 1, 8 * categories.offset)
-    starts = offsets.take(codes)
-    lengths = offsets.take(codes + 1) - starts
-    page = pooled(4 * len(codes) + int(lengths.sum()), np.uint8)
+    offsets.flags.writeable = False  # or the kernel would be compiled for either kind of array
+    starts, lengths = np.empty((2, len(codes)), np.int64)
+    page = pooled(4 * len(codes) + _find_spans(offsets, codes, starts, lengths), np.uint8)
     _write_spans(text.address if text else 0, starts, lengths, page)
     return page
 
 
 def decode_category(pages: Iterator[StoredPage], n_rows: int) -> Array:
-    used = next(pages).inflated(PLAIN).view("<i4").astype(np.int64)
+    used = next(pages).inflated(PLAIN).view("<i4")
     next(pages)
     raw = next(pages).inflated(RLE_DICTIONARY)
     end = 4 + int.from_bytes(raw[:4].tobytes(), "little")
     bitmap = raw[end - (n_rows + 7) // 8 : end]
-    n_present = int(np.bitwise_count(bitmap).sum())
     _, start = thrift.read_varint(raw.data, end + 1)
-    present = used.take(raw[start:].view(f"<u{raw[end] // 8}")[:n_present])
-    if len(present) == n_rows:
-        return present
-    codes = np.full(n_rows, -1, np.int64)
-    codes[np.unpackbits(bitmap, count=n_rows, bitorder="little").view(bool)] = present
+    codes = pooled(n_rows, np.int64)
+    _read_codes(used, bitmap, raw[start:], int(raw[end]) // 8, codes)
     return codes
 
 
@@ -191,6 +187,50 @@ def _rank_sorted(keys: Array, used: Array, ranks: Array) -> int:
         previous = key >> 32
         used[u64(rank)], ranks[u64(key & 0xFFFFFFFF)] = previous, rank
     return rank + 1
+
+
+@kernel
+def _read_codes(used: Array, bitmap: Array, entries: Array, width: int, codes: Array) -> None:
+    """Gives each row the code of its entry, which has `width` bytes, or -1 if it has none."""
+    if width not in (1, 2, 4):
+        raise ValueError("its categories are not as daskload writes them")
+    n_present = 0
+    for row in range(len(codes)):
+        n_present += bitmap[u64(row >> 3)] >> (row & 7) & 1
+    if n_present * width > len(entries):
+        raise ValueError("a column's length differs from the manifest's")
+    for i in range(n_present):
+        address = i64(entries.ctypes.data) + i * width
+        if width == 1:
+            entry = i64(load_byte(address))
+        elif width == 2:
+            entry = i64(load_byte(address)) | i64(load_byte(address + 1)) << 8
+        else:
+            entry = i64(load_uint32(address))
+        codes[u64(i)] = used[u64(entry)]
+    if n_present < len(codes):
+        _spread(bitmap, n_present, codes)
+
+
+@called
+def _spread(bitmap: Array, n_present: int, codes: Array) -> None:
+    """Moves the first codes to the rows that have one, without a branch that would often miss."""
+    for row in range(len(codes) - 1, -1, -1):
+        is_present = i64(bitmap[u64(row >> 3)]) >> (row & 7) & 1
+        n_present -= is_present
+        codes[u64(row)] = codes[u64(n_present)] | is_present - 1
+
+
+@kernel
+def _find_spans(offsets: Array, codes: Array, starts: Array, lengths: Array) -> int:
+    """Notes where the strings with these codes lie. Returns the bytes of them all."""
+    n_bytes = 0
+    for i in range(len(codes)):
+        prefetch(i64(offsets.ctypes.data) + 8 * codes[u64(min(i + 32, len(codes) - 1))])
+        starts[i] = offsets[u64(codes[i])]
+        lengths[i] = offsets[u64(codes[i] + 1)] - starts[i]
+        n_bytes += lengths[i]
+    return n_bytes
 
 
 @kernel
