@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arguments import whole_number
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, pooled
 from daskload.core.categories import blanked, hashes_of, is_placeholder
 from daskload.core.errors import InputError
+from daskload.core.jit import kernel, u64
 from daskload.core.rows import Column, Rows, flat_array
 from daskload.core.schema import CategoryType, FieldType
 from daskload.steps.base import OWN_PASS, Step
@@ -81,7 +82,8 @@ class DropRareCategories(Step):
                 )
             tables[name] = np.full(len(counts[name]) + 2, -1, np.int32)
             tables[name][1 + kept] = np.arange(len(kept))
-            checksums.append(zlib.crc32(hashes_of(categories[name])[kept].astype("<u8").tobytes()))
+            hashes = hashes_of(categories[name].take(flat_array(kept)))
+            checksums.append(zlib.crc32(hashes.astype("<u8").tobytes()))
         return replace(self, state=np.array(checksums, np.int64), _tables=tables)
 
     def _apply(self, rows: Rows) -> Rows:
@@ -89,7 +91,8 @@ class DropRareCategories(Step):
         for name in columns.keys() & self.fields:  # a loader or an encoder may go without some
             type, codes = columns[name].type, np.asarray(columns[name].values)
             assert isinstance(type, CategoryType)
-            new_codes = self._table(name).take(codes + 1, mode="clip").astype(np.int64)
+            new_codes = pooled(len(codes), np.int64)
+            _recode(codes, self._table(name), new_codes)
             columns[name] = Column(replace(type, is_ordered=False), None, None, new_codes)
         return Rows(rows.ids, columns)
 
@@ -116,3 +119,9 @@ def _at(categories: pa.Array, codes: Array) -> pa.Array:
     if is_known.all():
         return categories.take(flat_array(codes))
     return blanked(categories.take(pa.array(codes, mask=~is_known)), is_known)
+
+
+@kernel
+def _recode(codes: Array, table: Array, new_codes: Array) -> None:
+    for row in range(len(codes)):
+        new_codes[row] = table[u64(min(max(codes[row] + 1, 0), len(table) - 1))]

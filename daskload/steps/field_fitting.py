@@ -11,6 +11,8 @@ import numpy as np
 
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES
+from daskload.core.intrinsics import prefetch
+from daskload.core.jit import i64, kernel, u64
 from daskload.core.meaning import Meaning
 from daskload.core.rows import Csr, Rows
 from daskload.steps.base import Step
@@ -73,8 +75,7 @@ def add_block(totals: FieldTotals, plan: Sequence[Step], rows: Rows) -> None:
 def _add_field(totals: FieldTotals, name: str, rows: Rows) -> None:
     column, so_far = rows.columns[name], totals.stats.get(name)
     if name in totals.counts:
-        codes = np.asarray(column.values)
-        np.add.at(totals.counts[name], codes[codes >= 0], 1)
+        _count_codes(np.asarray(column.values), totals.counts[name])
     elif isinstance(column, Csr):
         so_far = so_far or no_stats(column.type.n_columns, None)
         totals.stats[name] = with_rows(so_far, Rows(rows.ids, {FEATURES: column}))
@@ -112,3 +113,11 @@ def _plan(steps: Sequence[Step], ready: Sequence[int]) -> list[Step]:
             needs_features = True
             plan.append(step)
     return plan[::-1]
+
+
+@kernel
+def _count_codes(codes: Array, counts: Array) -> None:
+    if len(counts):
+        for row, code in enumerate(codes):
+            prefetch(i64(counts.ctypes.data) + 8 * codes[u64(min(row + 32, len(codes) - 1))])
+            counts[u64(max(code, 0))] += code >= 0  # a branch on nulls would often miss

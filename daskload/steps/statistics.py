@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskload.core.arrays import Array
+from daskload.core.arrays import Array, pooled
 from daskload.core.builtin_fields import features_of, labels_of
 from daskload.core.display import card
 from daskload.core.errors import DaskloadError
@@ -154,23 +154,23 @@ def with_rows(stats: Stats, rows: Rows) -> Stats:
 @np.errstate(over="ignore", invalid="ignore")
 def of_table(table: Array) -> Stats:
     """Computes the per-feature totals of a dense table."""
-    columns = np.ascontiguousarray(table.T, np.float64)  # so that NumPy sums in pairs
-    is_finite = np.isfinite(columns)
-    is_counted = is_finite & (columns != 0)
-    values = np.where(is_counted, columns, 0)
-    stats = no_stats(len(columns), None)
+    n_rows, width = table.shape
+    stats = no_stats(width, None)
     totals = stats._totals.T
-    totals[_FINITE], totals[_NON_FINITE] = is_counted.sum(axis=1), (~is_finite).sum(axis=1)
-    totals[_SUM], totals[_SQUARES] = values.sum(axis=1), np.square(values).sum(axis=1)
-    totals[_MIN] = np.where(is_counted, columns, np.inf).min(axis=1)
-    totals[_MAX] = np.where(is_counted, columns, -np.inf).max(axis=1)
+    # A row for each column, so that NumPy sums in pairs.
+    values, terms = pooled(2 * table.size, np.float64).reshape(2, width, n_rows)
+    values[:] = table.T
+    _count_and_bound(values, stats._totals)
+    is_counted = values != 0
+    totals[_SUM], totals[_SQUARES] = values.sum(axis=1), np.square(values, out=terms).sum(axis=1)
     n_counted = np.maximum(totals[_FINITE], 1)
     rough_mean = totals[_SUM] / n_counted
-    gaps = (values - rough_mean[:, None]) * is_counted
-    error = gaps.sum(axis=1) / n_counted  # what rounding took from a large sum
+    _subtract(rough_mean, is_counted, values)
+    error = values.sum(axis=1) / n_counted  # what rounding took from a large sum
     totals[_MEAN] = rough_mean + error
-    totals[_DEVIATIONS] = np.square((gaps - error[:, None]) * is_counted).sum(axis=1)
-    return replace(stats, n_rows=len(table))
+    _subtract(error, is_counted, values)
+    totals[_DEVIATIONS] = np.square(values, out=terms).sum(axis=1)
+    return replace(stats, n_rows=n_rows)
 
 
 def means_of(stats: Stats) -> Array:
@@ -273,3 +273,35 @@ def _add_features(
                 line[_MEAN] += gap / line[_FINITE]
                 line[_DEVIATIONS] += gap * (value - line[_MEAN])
         lengths[row] = length
+
+
+@kernel
+def _count_and_bound(columns: Array, totals: Array) -> None:
+    """Finds each column's counts and extremes, and puts 0 for the values that are not finite."""
+    for number in range(len(columns)):
+        column, line = columns[number], totals[number]
+        n_counted = n_non_finite = 0
+        least, greatest = np.inf, -np.inf
+        for i in range(len(column)):
+            value = column[i]
+            is_finite = abs(value) < np.inf
+            is_counted = is_finite & (value != 0)
+            n_counted += is_counted
+            n_non_finite += not is_finite
+            column[i] = value if is_counted else 0.0
+        for value in column:
+            if (value < least) & (value != 0):
+                least = value
+            if (value > greatest) & (value != 0):
+                greatest = value
+        line[_FINITE], line[_NON_FINITE] = n_counted, n_non_finite
+        line[_MIN], line[_MAX] = least, greatest
+
+
+@kernel
+def _subtract(amounts: Array, is_counted: Array, columns: Array) -> None:
+    """Takes each column's amount from its counted values, and leaves 0 for the others."""
+    for number in range(len(columns)):
+        column, marks, amount = columns[number], is_counted[number], amounts[number]
+        for i in range(min(len(column), len(marks))):
+            column[i] = (column[i] - amount) * marks[i]

@@ -4,6 +4,7 @@ Each that has a namesake in scikit-learn gives what that gives.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from daskload.core.arguments import flag
 from daskload.core.arrays import Array, offsets_of, pooled
 from daskload.core.builtin_fields import FEATURES, RESERVED_NAMES, features_of
 from daskload.core.errors import InputError
-from daskload.core.jit import kernel, u64
+from daskload.core.jit import i64, kernel, u64
 from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import DenseType, FieldType, MatrixType
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
@@ -21,6 +22,7 @@ from daskload.steps.serialization import storable
 from daskload.steps.statistics import Stats, means_of, of_scaled
 from daskload.steps.value_step import ChangesValues
 
+_N_LISTED_COUNTS = 4096  # whose logarithms are kept
 _EPSILON = np.finfo(np.float64).eps
 _AS_VECTOR = (
     "convert those columns as a vector field, with fields={name: {'dense': columns}}, and give "
@@ -90,7 +92,7 @@ class Log1p(ChangesValues):
         return {COUNTS, LABEL_COUNTS}
 
     def _with_new_features(self, rows: Rows) -> Rows:
-        return with_values(rows, np.log1p(_values_above(-1, self, rows)))
+        return with_values(rows, _log1p(_values_above(-1, self, rows)))
 
 
 @storable
@@ -228,7 +230,8 @@ class Standardize(ChangesValues):
         means, deviations = self._state_for(None).reshape(2, -1)
         if len(means) != table.shape[1]:
             raise self._other_width(len(means), table.shape[1])
-        return np.asarray((table - means) / deviations)
+        centred = table - means
+        return np.asarray(np.divide(centred, deviations, out=centred))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -413,6 +416,23 @@ def _values_above(least: float, step: Step, rows: Rows) -> Array:
     return values
 
 
+def _log1p(values: Array) -> Array:
+    """Gives what `np.log1p` does. Counts are looked up, which is several times faster."""
+    sample = values[:: len(values) // 64 + 1]
+    if len(values) < _N_LISTED_COUNTS or np.any(sample != np.floor(sample)):
+        return np.asarray(np.log1p(values))
+    logs, others = pooled(len(values), values.dtype), pooled(len(values), np.int64)
+    values = np.require(values, requirements="A")
+    others = others[: _look_up_counts(values, _logs_of_counts(values.dtype.name), logs, others)]
+    logs[others] = np.log1p(values[others])
+    return logs
+
+
+@cache
+def _logs_of_counts(dtype: str) -> Array:
+    return np.asarray(np.log1p(np.arange(_N_LISTED_COUNTS, dtype=dtype)))
+
+
 def _is_number(value: object) -> bool:
     """Whether it is one real number: Python's, NumPy's or torch's."""
     if isinstance(value, bool | list | tuple):
@@ -432,6 +452,19 @@ def _sums(matrix: Csr) -> Array:
     sums = np.zeros(len(matrix.offsets) - 1, "int64" if matrix.type.dtype == "int64" else "float64")
     _add_rows(matrix.offsets, np.require(matrix.values, requirements="A"), sums)
     return sums
+
+
+@kernel
+def _look_up_counts(values: Array, table: Array, found: Array, others: Array) -> int:
+    """Looks up the values that are places in the table. Lists the others, and counts them."""
+    n_others = 0
+    for i in range(len(values)):
+        value = values[i]
+        count = u64(i64(value if (value >= 0) & (value < len(table)) else 0))
+        found[i] = np.copysign(table[count], value)  # for -0.0
+        others[u64(n_others)] = i
+        n_others += count != value
+    return n_others
 
 
 @kernel

@@ -18,6 +18,7 @@ from daskload import InputError, steps
 from daskload.cli.main import main
 from daskload.jobs import stats as stats_job
 from daskload.jobs.transform import job as transform_job
+from daskload.steps.values import _log1p
 
 DENSE = ["i1", "i2", "i3"]
 FIELDS = {
@@ -303,3 +304,10 @@ def test_the_command_line_takes_them(day, tmp_path):
     result = CliRunner().invoke(main, ["transform", str(day.url), str(tmp_path / "copy"), *flags])
     assert result.exit_code == 0, result.output
     assert_as_modelled(loaded(daskload.open_dataset(tmp_path / "copy")), clicks(0), clicks(0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_log1p_of_many_counts_has_the_bits_of_numpy(dtype):
+    values = np.random.default_rng(0).integers(0, 5000, 10_000).astype(dtype)
+    values[1:9] = -0.0, 0.5, -0.5, 4095, 4096, 1e30, np.inf, np.nan
+    assert _log1p(values).tobytes() == np.log1p(values).tobytes()
