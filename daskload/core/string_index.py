@@ -31,6 +31,8 @@ _PLACE_MASK = 2**32 - 1
 # A lookup misses the cache thrice: on the slot, the offset and the text. Each is fetched this
 # many strings before the next is needed.
 _AHEAD = 16
+# A short list gets a sparse table: a string that is not in its first slot costs a missed branch.
+_CHEAP_SLOTS = 2**17
 
 
 class StringIndex:
@@ -38,7 +40,8 @@ class StringIndex:
 
     def __init__(self, strings: pa.Array) -> None:
         self._offsets, self._text, hashes = _hashed(strings)
-        self._slots = np.zeros(len(strings) * 8 // 5 + 8, np.uint64)
+        n_slots = max(len(strings) * 8 // 5, min(8 * len(strings), _CHEAP_SLOTS))
+        self._slots = np.zeros(n_slots + 8, np.uint64)
         _insert(self._slots, self._offsets, self._text, hashes)
 
     def places(self, strings: pa.Array) -> Array:

@@ -19,7 +19,9 @@ from daskload.core.intrinsics import (
     bytes_outside,
     copy_bytes,
     load_byte,
+    load_int32,
     load_word,
+    prefetch,
     store_word,
     trailing_zeros,
 )
@@ -55,6 +57,7 @@ from daskload.formats.text.scanning import (
 _OPEN, _WRONG_WIDTH, _CONTROL = 1, 2, 3  # faults of a row
 _FILE_SEPARATOR, _RECORD_SEPARATOR, _UNIT_SEPARATOR = 0x1C, 0x1E, 0x1F
 _N, _A = b"NA"
+_AHEAD = 16  # rows, which are fetched before they are needed
 _SHORT = 16  # bytes, which are copied whatever a cell's length
 
 
@@ -260,8 +263,13 @@ def _measure(
     base, n_bytes, cell = i64(text.ctypes.data), 0, u64(0)
     offsets[0] = 0
     for place in places:
-        for row in range(len(spans)):
-            start, stop = i64(spans[u64(row), u64(place), 0]), i64(spans[u64(row), u64(place), 1])
+        column = spans[:, place]
+        first, step = i64(spans.ctypes.data) + 8 * place, spans.strides[0]
+        for row in range(len(column)):
+            # A column's spans and cells lie a row apart, so each has its own cache line.
+            prefetch(first + (row + 2 * _AHEAD) * step)
+            prefetch(base + load_int32(first + min(row + _AHEAD, len(column) - 1) * step))
+            start, stop = i64(column[row, 0]), i64(column[row, 1])
             if len(is_valid) and stop - start == 2 and _is_bare_na(text, start):
                 is_valid[cell], stop = False, start
             if (stop > start) & (min(load_byte(base + start), byte_at(text, stop - 1)) <= SPACE):
@@ -291,6 +299,7 @@ def _is_white(byte: int) -> Any:
 def _copy(text: Array, starts: Array, offsets: Array, data: Array) -> None:
     """Both texts must have `_SHORT` bytes to spare."""
     for cell in range(len(starts)):
+        prefetch(i64(text.ctypes.data) + starts[u64(min(cell + _AHEAD, len(starts) - 1))])
         source = i64(text.ctypes.data) + starts[u64(cell)]
         target = i64(data.ctypes.data) + offsets[u64(cell)]
         n_bytes = offsets[u64(cell + 1)] - offsets[u64(cell)]
