@@ -49,3 +49,10 @@ def refuse_sorted_series(name: str, values: object, row_names: Callable[[], Any]
             "match by position. Put it in their order, with sort_index() or "
             "loc[dataset.row_names]; or, if it is right as it stands, pass its to_numpy()."
         )
+
+
+def field_or_false(name: str, value: Any) -> str | bool | None:
+    """Checks a keyword that names a field, or is False for none, or None for the default."""
+    if value is None or value is False or (isinstance(value, str) and value):
+        return value
+    raise TypeError(f"{name} is the name of one field, or False for none; not {value!r:.80}.")

@@ -27,11 +27,15 @@ from daskload.storage.upgrade import as_format_2
 MANIFEST_NAME = "_manifest.json"
 FORMAT_VERSION = 3
 CATEGORIES = "categories"  # the side file that has every field's, up to format 2
+ORDER = "order"  # the side file of a dataset that is stored by groups
 RESTORE = "Restore it from a copy, or write the dataset again with overwrite=True."
 
 _OWN_FILE = re.compile(
     r"(part|_fields)-[0-9a-f]{16}-\d+\.parquet|_[a-z_]+-[0-9a-f]{16}(\.json|(-\d+)?\.arrows)"
 )
+
+# These keys are left out where they are unset, so that an earlier manifest keeps its checksum.
+_UNGROUPED = {"n_groups": None, "group_field": None}
 
 Origin = dict[str, Any]  # a dataset's sources and options, which show if a rerun has work
 
@@ -107,6 +111,7 @@ class RowGroup:
     longest_row: int | None  # in decoded bytes; None in format 1
     edges: list[int]  # between its extents, which lie end to end
     crc32s: list[int]
+    n_groups: int | None = None  # if the dataset is stored by groups
 
     @property
     def extents(self) -> list[Extent]:
@@ -122,7 +127,7 @@ class Part:
 
     @classmethod
     def from_json(cls, part: dict[str, Any]) -> Part:
-        groups = [record_from_json(RowGroup, group) for group in part["row_groups"]]
+        groups = [record_from_json(RowGroup, _UNGROUPED | group) for group in part["row_groups"]]
         return cls(part["name"], part["n_bytes"], record_from_json(Extent, part["footer"]), groups)
 
 
@@ -149,12 +154,15 @@ class Manifest:
     n_rows: int
     n_source_rows: int  # more than are stored, after a filter; a side file then says which
     schema: Schema
-    order: RowOrder
+    order: (
+        RowOrder  # of the kind "groups", it has only the seed; the side file `ORDER` has the rest
+    )
     origin: dict[str, Any]  # the sources and options, which decide whether a rerun has work to do
     parts: list[Part]
     side_files: dict[str, SideFile] = field(default_factory=dict)
     replaces: str | None = None  # an id, by which that dataset's files are known if they remain
     additions: list[Addition] = field(default_factory=list)
+    group_field: str | None = None
     # These two are as it was read.
     version: int = FORMAT_VERSION
     crc32: int | None = None
@@ -212,9 +220,13 @@ class Manifest:
 
 
 def _plain(write: Manifest | Addition) -> dict[str, Any]:
-    body = asdict(write)
+    body = asdict(write, dict_factory=_without_unset)
     del body["schema"]
     return body | {"fields": [field_as_json(field) for field in write.schema]}
+
+
+def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in items if value is not None or key not in _UNGROUPED}
 
 
 def _has_its_checksum(data: bytes) -> bool:
@@ -237,7 +249,7 @@ def _decode(body: Any, file: Location) -> Manifest:
         raise ValueError("its checksum does not match")
     if needs := body.get("requires"):
         raise DatasetError(f"{file} requires {needs}, which this daskload lacks. Upgrade daskload.")
-    if body["order"]["kind"] not in ("identity", "feistel"):
+    if body["order"]["kind"] not in ("identity", "feistel", "groups"):
         raise DatasetError(f"{file} has a row order that this daskload lacks. Upgrade daskload.")
     body = as_format_2(body) if body["version"] == 1 else body
     first = _decode_write(body, file)
@@ -248,6 +260,7 @@ def _decode(body: Any, file: Location) -> Manifest:
         order=record_from_json(RowOrder, body["order"]),
         replaces=body.get("replaces"),
         additions=[_decode_write(addition, file) for addition in body["additions"]],
+        group_field=body.get("group_field"),
         version=body["version"],
         crc32=crc32,
     )

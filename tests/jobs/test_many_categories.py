@@ -220,9 +220,9 @@ def test_a_shared_list_is_written_once_and_loaded_once(tmp_path):
     run = Run("run", folder, folder, Claim.take(folder))
     expected = list(map(str, range(20_000)))
     shared = SharedStrings(pa.array(expected, pa.large_string()), run)
-    assert not list(tmp_path.glob("strings-*"))
+    assert not list(tmp_path.glob("shared-*"))
     sent = [pickle.dumps(shared) for _ in range(2)]
-    [file] = tmp_path.glob("strings-*")
+    [file] = tmp_path.glob("shared-*")
     assert max(map(len, sent)) < 2000
     del shared  # as in another process, which never had the list
 

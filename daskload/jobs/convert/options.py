@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskload.core.arguments import flag, optional_whole_number, whole_number
+from daskload.core.arguments import field_or_false, flag, optional_whole_number, whole_number
 from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.errors import InputError
@@ -58,6 +58,7 @@ class ConvertOptions:
     decimal: str | None = None
     compression: str | None = "infer"
     check_counts: bool = True
+    groups: str | bool | None = None
     shuffle: bool = True
     seed: int = 0
     overwrite: bool = False
@@ -75,6 +76,7 @@ class ConvertOptions:
 
     def __post_init__(self) -> None:
         self._check_flags()
+        self.groups = field_or_false("groups", self.groups)
         self._check_numbers()
         self._check_table_keywords()
         if self.dtype is not None:
@@ -234,6 +236,7 @@ def _recipe_keywords(
     target = recipe.meaning
     format = features.format_name
     found: dict[str, Any] = {"dtype": target.schema.matrix(FEATURES).dtype}
+    found["groups"] = recipe.get("groups")
     if format == recipe.get("format"):
         found |= {name: recipe.get(name) for name in _OF_ONE_FORMAT}
     if format == "svmlight":  # whose files may state their own

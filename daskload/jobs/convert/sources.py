@@ -63,6 +63,7 @@ class Sources:
         read_options = asked.read_options()
         align = _alignment(asked.align, asked.source_options)
         fields = parse_fields(asked.fields)
+        given_groups = asked.groups
         if isinstance(asked.header, list) and asked.format is None and asked.labels is None:
             asked = replace(asked, format="csv")  # whatever the file is called
         like = inherited = None
@@ -86,6 +87,9 @@ class Sources:
             asked = replace(asked, file_field=checked_name(asked.file_field))
         if asked.file_field in [spec.name for spec in fields]:
             raise ValueError(f"fields and file_field both name {asked.file_field!r}. Rename one.")
+        named = [asked.file_field, *(spec.name for spec in fields)]
+        if isinstance(given_groups, str) and given_groups not in named:
+            fields += parse_fields([given_groups])
         features, companions = _find_inputs(source, asked, read_options, fields, dest, found)
         _refuse_misapplied(asked, fields, features, companions)
         given_names = {FEATURES: "feature_names", LABELS: "label_names"}
@@ -113,6 +117,8 @@ class Sources:
             chosen["fields"] = {spec.name: spec.described() for spec in self.fields}
         if self.options.file_field:
             chosen["file_field"] = self.options.file_field
+        if self.options.groups:
+            chosen["groups"] = self.options.groups
         if self.options.transpose_labels:
             chosen["transpose_labels"] = True
         chosen |= {each.keyword: checksum(each.texts) for each in self.names.values()}
@@ -128,7 +134,8 @@ def _wants_table(asked: ConvertOptions, like: Meaning | None) -> bool:
     """Tell whether a DataFrame is read by its columns. Otherwise it is one matrix of numbers."""
     recipe = like.recipe if like is not None and is_table(like.recipe) else {}
     keywords = "columns", "label_columns", "fields"
-    return any(getattr(asked, name) is not None or name in recipe for name in keywords)
+    is_asked = any(getattr(asked, name) is not None or name in recipe for name in keywords)
+    return is_asked or bool(asked.groups)
 
 
 def _with_dtype(meaning: Meaning, dtype: str) -> Meaning:

@@ -64,6 +64,8 @@ class Sort:
     # For a row that the sources lack: what a dense field holds, or else what to tell the user.
     fills: Mapping[str, float | str] = field(default_factory=dict)
     first_row_id: int = 0  # what the user calls source row 0
+    # Gives `unit_bits` for some positions, where that can be less than the target's for all.
+    unit_bits_in: Callable[[range], int] | None = None
 
     def __post_init__(self) -> None:
         for name, shape in self.shapes.items():
@@ -76,9 +78,14 @@ class Sort:
         return 63 - max(self.target.n_positions - 1, 1).bit_length()
 
     def grid(self, positions: range | None = None) -> Grid:
-        positions = range(self.target.n_positions) if positions is None else positions
-        grid = Grid.over(positions, self.sizes.fan_out)
-        return grid._replace(shift=max(grid.shift, self.target.unit_bits))
+        everywhere = range(self.target.n_positions)
+        grid = Grid.over(everywhere if positions is None else positions, self.sizes.fan_out)
+        return grid._replace(shift=max(grid.shift, self.unit_bits(positions)))
+
+    def unit_bits(self, positions: range | None = None) -> int:
+        if positions is None or self.unit_bits_in is None:
+            return self.target.unit_bits
+        return self.unit_bits_in(positions)
 
     @cached_property
     def record_types(self) -> dict[str, RecordType]:

@@ -55,15 +55,22 @@ def assemble(
     run: Run,
     runner: Runner,
     count_rows: Callable[[range], int] = len,
+    check: Callable[[Buckets], None] | None = None,
 ) -> tuple[Schema, list[Any]]:
     """Sort the spills' records into rows, and have the target write them as parts.
 
     `count_rows` counts the rows at some positions, for a target in which not all hold one.
+    `check` sees each part before any is assembled, and may refuse it.
     """
     spills = [spill for result in parsed for spill in result.spills]
     schema = schema_found(sort, parsed)
     tasks = []
-    for number, buckets in enumerate(_split_to_fit(sort, spills, run, runner)):
+    parts = [
+        part for part in _split_to_fit(sort, spills, run, runner) if count_rows(part.positions)
+    ]
+    for number, buckets in enumerate(parts):
+        if check is not None:
+            check(buckets)
         work = Assemble(number, buckets, schema, sort, run)
         resumable = ResumableTask(
             run, f"assemble-{number}", work, partial(sort.target.from_json, run)
@@ -99,7 +106,9 @@ def _split_to_fit(sort: Sort, spills: list[SpillIndex], run: Run, runner: Runner
         return Buckets.of(grid, its_spills, sort.record_types).cut(sizes, sort.target.n_positions)
 
     def is_too_large(part: Buckets) -> bool:
-        return part.n_bytes > sizes.part_bytes and len(part.positions) > 1 << sort.target.unit_bits
+        return part.n_bytes > sizes.part_bytes and len(part.positions) > 1 << sort.unit_bits(
+            part.positions
+        )
 
     parts = parts_of(sort.grid(), spills)
     while large := list(filter(is_too_large, parts)):
