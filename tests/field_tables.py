@@ -1,9 +1,11 @@
 """Tables with a column of every kind of field, and what each row must then hold."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import scipy.sparse as sp
 from helpers import as_scipy, assert_same, random_matrix
@@ -110,6 +112,38 @@ def matrix(has_values):
     return make
 
 
+def sequence(items_of, separator=None, **keys):
+    """`items_of` makes a field of single values, which are dealt out to the rows."""
+
+    def make(rng, name, n_rows):
+        lengths = rng.integers(5, size=n_rows) * (rng.random(n_rows) < 0.8)
+        lengths[n_rows // 2] = 40
+        offsets, items = np.r_[0, lengths.cumsum()], items_of(rng, name, lengths.sum())
+        is_null = pa.array((lengths == 0) & (rng.random(n_rows) < 0.5))
+        column = pa.ListArray.from_arrays(offsets, items.columns[name], mask=is_null)
+        spec = {"sequence": name, **keys}
+        if separator:
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), separator)
+            spec["separator"] = separator
+        return Made({name: column}, spec, "sequence", by_row(items.expected, offsets))
+
+    return make
+
+
+def by_row(items, offsets):
+    """An array that holds an array for each row."""
+    rows = (items[start:stop] for start, stop in pairwise(offsets.tolist()))
+    return np.fromiter(rows, object, len(offsets) - 1)
+
+
+def choice(*values, dtype=object):
+    def make(rng, name, n_rows):
+        chosen = rng.choice(np.array(values, dtype), n_rows)
+        return Made({name: pa.array(chosen)}, name, "number", chosen)
+
+    return make
+
+
 MAKERS = {
     **{dtype: number(dtype) for dtype in [*INTEGERS, *FLOATS, "bool"]},
     **{f"time {i}": time(type) for i, type in enumerate(TIMES)},
@@ -123,9 +157,20 @@ MAKERS = {
         for dtype in ("float32", "int64", "bool", "uint8")
     },
     **{f"columns of {dtype}": vector(dtype, "columns") for dtype in ("float64", "int16")},
+    **{f"{dtype}s": sequence(number(dtype), fill=1) for dtype in ("uint64", "int8", "bool")},
+    "float16s": sequence(number("float16")),
+    "ratings": sequence(choice(1, 2, 5, dtype="float32")),
+    "times": sequence(time(TIMES[1])),
+    "history": sequence(category(False, 300)),
+    "separated ids": sequence(choice(0, 7, 2**53 + 1, dtype="int64"), " "),
+    "separated words": sequence(choice("7", "é", "a b", "NA"), "|"),
     "counts": matrix(True),
     "tags": matrix(False),
 }
+
+
+def as_numpy(array):
+    return array.cpu().numpy() if hasattr(array, "cpu") else array
 
 
 class FieldTable:
@@ -160,8 +205,11 @@ class FieldTable:
             if kind == "matrix":
                 assert_same(sp.csr_array(as_scipy(found)), expected)
                 continue
-            found = found.cpu().numpy() if hasattr(found, "cpu") else found
-            if kind == "category":
+            if kind == "sequence":
+                assert as_numpy(found.offsets).tolist() == [0, *np.cumsum(list(map(len, expected)))]
+                found, expected = found.values, np.concatenate(expected)
+            found = as_numpy(found)
+            if described[name].categories is not None:
                 assert found.dtype == "int64"
                 found = np.array([*described[name].categories, None], object)[found]
             np.testing.assert_array_equal(found, expected, strict=True, err_msg=name)
@@ -183,7 +231,12 @@ class FieldTable:
                 assert table[f"{name}_indices"].to_pylist() == list(expected.tolil().rows)
                 continue
             found = table.column(name).combine_chunks()
-            if made.kind == "number" and pa.types.is_temporal(type := made.columns[name].type):
+            type = made.columns[name].type if name in made.columns else pa.null()
+            if made.kind == "sequence":
+                assert pc.list_value_length(found).to_pylist() == list(map(len, expected))
+                found, expected = found.flatten(), np.concatenate(expected)
+                type = getattr(type, "value_type", type)
+            if pa.types.is_temporal(type):
                 found = found.cast(type).view(f"int{type.bit_width}")
             np.testing.assert_equal(found.to_pylist(), expected.tolist(), err_msg=name)
 

@@ -2,6 +2,8 @@
 
     | a matrix's offsets | its indices | its values | a number's values | ... |
 
+A sequence has offsets and values.
+
 Text stays outside, since it never goes to a GPU. Several batches are packed at a time:
 Python's share of the work is then little but allocation.
 """
@@ -21,7 +23,7 @@ from daskload.core.gather import Located, Selection
 from daskload.core.intrinsics import store_int32, store_word
 from daskload.core.jit import inlined, kernel
 from daskload.core.rows import Rows
-from daskload.core.schema import MatrixType, Schema, TextType
+from daskload.core.schema import MatrixType, Schema, SequenceType, TextType
 
 Buffer = TypeVar("Buffer")
 # Makes buffers of these sizes. Returns them, and their addresses.
@@ -32,10 +34,11 @@ _SHARED_BYTES = 4 * MIB  # so a batch that is kept holds no more than this of ot
 
 
 # A batch's layout has a line for each column: its items; its longest row, so that padding need
-# not wait for a GPU, or -1; and the bytes at which its arrays start and end. Offsets are as wide
-# as indices, as torch requires, and even a pattern has its values.
+# not wait for a GPU, or -1; and the bytes at which its arrays start and end. A matrix's
+# offsets are as wide as its indices, as torch requires, and even a pattern has its values.
 Layout = list[list[int]]
 _N_ITEMS, _LONGEST_ROW, _OFFSETS_AT, _INDICES_AT, _VALUES_AT, _END = range(6)
+_OFFSET_BYTES, _INDEX_BYTES, _VALUE_BYTES = range(3)  # a column's widths
 
 
 class Packed(NamedTuple, Generic[Buffer]):
@@ -51,7 +54,7 @@ class Packed(NamedTuple, Generic[Buffer]):
 def lay_out(widths: Array, n_rows: Array, shapes: Array) -> Array:
     """Layouts, as (batches, columns, 6), given the first two numbers of each line.
 
-    `widths` has the bytes of each column's index and value.
+    `widths` has the bytes of each column's offset, index and value.
     """
     if shapes[..., _N_ITEMS].max() >= 2**31:
         raise OverflowError("A batch would hold over 2^31 entries. Lower batch_size.")
@@ -97,7 +100,8 @@ def _pack(
     layouts = lay_out(widths, np.diff(cuts), shapes)
     buffers, addresses = allocate(layouts[:, -1, _END])
     targets = layouts + np.array(addresses)[:, None, None]
-    rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * (widths > 0), schema)
+    has_items = widths[:, _INDEX_BYTES:] > 0
+    rows.copy_items(located, cuts, targets[..., _INDICES_AT:_END] * has_items, schema)
     _fill_in(located.offsets, cuts, targets, widths, ones)
     texts = rows.copy_runs(cuts, text_names, located) if text_names else [None] * len(sizes)
     return Packed(located.ids, cuts.tolist(), buffers, layouts, texts)
@@ -106,14 +110,16 @@ def _pack(
 @lru_cache
 def _plan(schema: Schema) -> tuple[Array, Array, list[str]]:
     """Each column's widths; the bits of a pattern's 1, or else 0; and the columns left outside."""
-    widths, ones = np.zeros((len(schema.fields), 2), np.int64), np.zeros(len(schema.fields), int)
+    widths, ones = np.zeros((len(schema.fields), 3), np.int64), np.zeros(len(schema.fields), int)
     for number, type in enumerate(schema.types):
         if isinstance(type, MatrixType):
             one = np.ones(1, type.dtype)
-            widths[number] = type.index_bytes, one.itemsize
+            widths[number] = type.index_bytes, type.index_bytes, one.itemsize
             ones[number] = 0 if type.has_values else one.view(f"i{one.itemsize}")[0]
+        elif isinstance(type, SequenceType):
+            widths[number] = 8, 0, type.value_bytes
         elif not type.is_ragged:
-            widths[number] = 0, type.value_bytes
+            widths[number] = 0, 0, type.value_bytes
     return widths, ones, [name for name, type in schema if isinstance(type, TextType)]
 
 
@@ -122,7 +128,7 @@ def _measure(offsets: Array, cuts: Array, widths: Array, shapes: Array) -> None:
     for batch in range(len(shapes)):
         for column in range(len(offsets)):
             n_items, longest = cuts[batch + 1] - cuts[batch], 0
-            if widths[column, 0]:
+            if widths[column, _OFFSET_BYTES]:
                 starts = offsets[column][cuts[batch] : cuts[batch + 1] + 1]
                 n_items = starts[-1] - starts[0]
                 for row in range(len(starts) - 1):
@@ -140,11 +146,11 @@ def _place(n_rows: Array, widths: Array, layouts: Array) -> None:
     for batch in range(len(layouts)):
         end = 0
         for column in range(len(widths)):
-            line = layouts[batch][column]
+            line, own = layouts[batch][column], widths[column]
             line[_OFFSETS_AT] = end
-            line[_INDICES_AT] = end + _aligned((n_rows[batch] + 1) * widths[column, 0])
-            line[_VALUES_AT] = line[_INDICES_AT] + _aligned(line[_N_ITEMS] * widths[column, 0])
-            line[_END] = end = line[_VALUES_AT] + _aligned(line[_N_ITEMS] * widths[column, 1])
+            line[_INDICES_AT] = end + _aligned((n_rows[batch] + 1) * own[_OFFSET_BYTES])
+            line[_VALUES_AT] = line[_INDICES_AT] + _aligned(line[_N_ITEMS] * own[_INDEX_BYTES])
+            line[_END] = end = line[_VALUES_AT] + _aligned(line[_N_ITEMS] * own[_VALUE_BYTES])
 
 
 @inlined
@@ -157,15 +163,16 @@ def _store(array: int, index: int, width: int, value: int) -> None:
 
 @kernel
 def _fill_in(offsets: Array, cuts: Array, targets: Array, widths: Array, ones: Array) -> None:
-    """Write each matrix's offsets, and the values of a pattern."""
+    """Writes each column's offsets, and the values of a pattern."""
     for batch in range(len(targets)):
         for column in range(len(offsets)):
-            if widths[column, 0] == 0:
+            offset_bytes = widths[column, _OFFSET_BYTES]
+            if offset_bytes == 0:
                 continue
             starts = offsets[column][cuts[batch] : cuts[batch + 1] + 1]
             target = targets[batch][column]
             for row in range(len(starts)):
-                _store(target[_OFFSETS_AT], row, widths[column, 0], starts[row] - starts[0])
-            address, width, one = target[_VALUES_AT], widths[column, 1], ones[column]
+                _store(target[_OFFSETS_AT], row, offset_bytes, starts[row] - starts[0])
+            address, width, one = target[_VALUES_AT], widths[column, _VALUE_BYTES], ones[column]
             for entry in range(starts[-1] - starts[0] if one else 0):
                 _store(address, entry, width, one)

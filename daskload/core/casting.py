@@ -6,7 +6,7 @@ import numpy as np
 
 from daskload.core.arrays import Array
 from daskload.core.rows import Column, Csr
-from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType
+from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, SequenceType
 
 
 def common_type(one: FieldType, other: FieldType) -> FieldType | None:
@@ -36,6 +36,16 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
             return None
         dtype = np.result_type(one.dtype, other.dtype).name
         return replace(one, dtype=dtype, components=one.components or other.components)
+    if isinstance(one, SequenceType) and isinstance(other, SequenceType):
+        items = common_type(one.item_type, other.item_type)
+        if items is None:
+            return None
+        return replace(
+            one,
+            dtype=items.dtype if isinstance(items, DenseType) else one.dtype,
+            is_of_log=one.is_of_log and other.is_of_log,
+            feature_role=one.feature_role if one.feature_role == other.feature_role else None,
+        )
     if isinstance(one, CategoryType) and isinstance(other, CategoryType):
         names_files = one.names_files and other.names_files
         is_ordered = one.is_ordered and other.is_ordered
@@ -52,10 +62,10 @@ def cast(column: Column, type: FieldType) -> Column:
         indices = matrix.indices.astype(type.index_dtype, copy=False)
         values = None if matrix.values is None else _exactly(matrix.values, type.dtype)
         return Csr(type, matrix.offsets, indices, values)
-    assert isinstance(column.type, DenseType)
-    assert isinstance(type, DenseType)
+    assert isinstance(column.type, DenseType | SequenceType)
+    assert isinstance(type, DenseType | SequenceType)
     values = _exactly(np.asarray(column.values).view(column.type.dtype), type.dtype)
-    return Column(type, None, None, values.view(type.value_dtype))
+    return Column(type, column.offsets, None, values.view(type.value_dtype))
 
 
 def rounded(column: Column, type: FieldType) -> Column:
@@ -66,10 +76,10 @@ def rounded(column: Column, type: FieldType) -> Column:
     if isinstance(column, Csr) and isinstance(type, MatrixType):
         values = None if column.values is None else _rounded(column.values, type.dtype)
         return Csr(replace(column.type, dtype=type.dtype), column.offsets, column.indices, values)
-    assert isinstance(column.type, DenseType)
-    assert isinstance(type, DenseType)
+    assert isinstance(column.type, DenseType | SequenceType)
+    assert isinstance(type, DenseType | SequenceType)
     values = _rounded(np.asarray(column.values).view(column.type.dtype), type.dtype)
-    return Column(type, None, None, values.view(type.value_dtype))
+    return Column(type, column.offsets, None, values.view(type.value_dtype))
 
 
 def ticks_per_unit(unit: str, type: DenseType) -> int:

@@ -17,7 +17,7 @@ from daskload.core.categories import LEFT_OUT, codes_of, hashes_of, places_of
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.meaning import AppliedStep, Axis, Meaning
 from daskload.core.names import Names
-from daskload.core.schema import DenseType, FieldType, MatrixType
+from daskload.core.schema import DenseType, FieldType, MatrixType, SequenceType
 
 _CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
 _SELECTIONS = ("SelectFeatures", "HighlyVariable")
@@ -95,6 +95,10 @@ def type_difference(name: str, model: FieldType, other: FieldType) -> Difference
             has_all = set(model.components) <= set(other.components)
             return Difference(text, None if has_all else READ_AGAIN)
         if model.timezone and other.timezone:
+            return Difference(text)
+    if isinstance(model, SequenceType) and isinstance(other, SequenceType):
+        in_zones = model.timezone and other.timezone
+        if in_zones:
             return Difference(text)
     if isinstance(model, MatrixType) and isinstance(other, MatrixType):
         text += ", so it has another hash or other columns"

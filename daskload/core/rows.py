@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.errors import InputError
-from daskload.core.schema import FieldType, MatrixType, Schema, TextType
+from daskload.core.schema import FieldType, MatrixType, Schema, SequenceType, TextType
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -180,6 +180,13 @@ class Rows:
         return 8 * len(self) + sum(int(c.type.n_bytes(len(self), c.n_items)) for c in columns)
 
 
+class Sequences(NamedTuple):
+    """A batch's field of sequences: row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: Any
+    offsets: Any  # int64
+
+
 def flat_array(values: Array) -> pa.Array:
     """Views a NumPy array as an Arrow array."""
     data = np.packbits(values, bitorder="little") if values.dtype == bool else values
@@ -215,7 +222,9 @@ def as_objects(text: Column) -> Array:
 
 
 def column_data(column: Column) -> Any:
-    """Converts a column to a SciPy or NumPy array."""
+    """Converts a column to a SciPy or NumPy array, or to `Sequences` of two such."""
+    if isinstance(column.type, SequenceType):
+        return Sequences(column.values, column.offsets)
     if isinstance(column, Csr):
         return column.to_scipy()
     return as_objects(column) if column.type.is_ragged else column.values

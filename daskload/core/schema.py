@@ -161,6 +161,11 @@ class SequenceType(FieldType):
     def value_dtype(self) -> str:
         return "int64" if self.is_time else self.dtype
 
+    @property
+    def item_type(self) -> DenseType | CategoryType:
+        """The type of a field that has one such item in each row."""
+        return CategoryType() if self.has_categories else DenseType(self.dtype, None, self.timezone)
+
     def __str__(self) -> str:
         items = "categories" if self.has_categories else self.dtype
         return f"sequence of {items}" + (f" in {self.timezone}" if self.timezone else "")
@@ -235,6 +240,18 @@ _TYPE_NAMES = {kind: name for name, kind in FIELD_TYPES.items()}
 def has_vocabulary(type: FieldType) -> bool:
     """Tells whether a field is a matrix whose columns are named by categories."""
     return isinstance(type, MatrixType) and type.has_categories
+
+
+def has_codes(type: object) -> bool:
+    """Tells whether a field's values are codes of categories: a category, or a sequence of them."""
+    return isinstance(type, CategoryType) or (
+        isinstance(type, SequenceType) and type.has_categories
+    )
+
+
+def is_ordered(type: object) -> bool:
+    """Tells whether a field is a category whose codes are ranks."""
+    return isinstance(type, CategoryType) and type.is_ordered
 
 
 def field_as_json(field: Field) -> dict[str, Any]:

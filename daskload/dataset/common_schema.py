@@ -37,6 +37,7 @@ from daskload.core.schema import (
     FieldType,
     MatrixType,
     Schema,
+    has_codes,
     has_vocabulary,
 )
 from daskload.core.threads import in_parallel
@@ -88,7 +89,7 @@ def one_after_another(
         types.append((MISSED_LABELS, MISSED_TYPE))
     schema, united = _with_vocabularies(segments, Schema.of(types), united)
 
-    known = [name for name, type in schema if isinstance(type, CategoryType)]
+    known = [name for name, type in schema if has_codes(type)]
     if unknown := [name for name in categories if name not in known]:
         raise ValueError(
             f"categories names {unknown[0]!r}, which is not a category field of every dataset. "
@@ -135,7 +136,7 @@ def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
         fixed = {
             field: strings
             for field, strings in whole.fixed_categories.items()
-            if all(isinstance(child.schema[field], CategoryType) for child in children)
+            if all(has_codes(child.schema[field]) for child in children)
         }
         return concatenated(children, fixed, whole.name, whole.patterns)
 

@@ -29,7 +29,7 @@ from daskload.core.names import Names
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Column, Csr, Rows
-from daskload.core.schema import CategoryType, MatrixType, Schema
+from daskload.core.schema import CategoryType, MatrixType, Schema, has_codes
 from daskload.core.threads import in_parallel
 from daskload.dataset.vocabularies import NAMES_SUBJECTS, UnitedVocabulary
 from daskload.storage.location import Location
@@ -168,7 +168,7 @@ class Concatenation(Segment):
     def prepare(self, fields: Sequence[str]) -> None:
         super().prepare(fields)
         for field in fields:
-            if isinstance(self.schema[field], CategoryType) and not self._keeps_codes(field):
+            if has_codes(self.schema[field]) and not self._keeps_codes(field):
                 self._union(field)
 
     def narrowed(self, groups: Iterable[int], fields: Sequence[str]) -> Concatenation:
@@ -187,7 +187,7 @@ class Concatenation(Segment):
         }
         narrowed = Concatenation(children, self.schema.only(fields), {}, self.name, united=united)
         for field, type in narrowed.schema:
-            if isinstance(type, CategoryType) and not self._keeps_codes(field):
+            if has_codes(type) and not self._keeps_codes(field):
                 categories, codes = self._union(field)
                 narrowed._unions[field] = Union(categories, [codes[number] for number in inner])
         return narrowed
@@ -291,10 +291,11 @@ class Concatenation(Segment):
 
     def _adapted_column(self, number: int, field: str, column: Column, n_rows: int) -> Column:
         type = self.schema[field]
-        if isinstance(type, CategoryType):
+        if has_codes(type):
             if self._keeps_codes(field):
                 return replace(column, type=type)
-            return Column(type, None, None, self._union(field).codes[number][column.values])
+            codes = self._union(field).codes[number][column.values]
+            return Column(type, column.offsets, None, codes)
         places = self._places(number, field)
         if isinstance(column, PackedMatrix) and isinstance(type, MatrixType):
             if places is None and column.can_pass_as(type):

@@ -29,6 +29,8 @@ from daskload.core.schema import (
     FieldType,
     MatrixType,
     Schema,
+    SequenceType,
+    has_codes,
     has_vocabulary,
 )
 from daskload.dataset.view import View
@@ -58,11 +60,11 @@ class FieldInfo:
     """What one field holds.
 
     Attributes:
-        kind: "number", "category", "text", "vector" or "matrix".
+        kind: "number", "category", "text", "vector", "matrix" or "sequence".
         dtype: Of its values. A category's is that of its codes, and text's is `object`.
         width: The columns of a vector or a matrix; else None.
-        categories: A category's strings, in the order of their codes, or the vocabulary that names
-            a matrix's columns; else None.
+        categories: The strings of a category or of a sequence, in the order of their codes, or the
+            vocabulary that names a matrix's columns; else None.
     """
 
     kind: str
@@ -78,6 +80,8 @@ class FieldInfo:
     def __str__(self) -> str:
         if self._names is not None and self.kind == "category":
             return f"category of {len(self._names):,}: {reprlib.repr(self._names[:7])}"
+        if self._names is not None and self.kind == "sequence":
+            return f"sequence of {len(self._names):,} categories: {reprlib.repr(self._names[:7])}"
         width = "" if self.width is None else f"{self.width:,} "
         return "text" if self.kind == "text" else f"{self.kind} of {width}{self.dtype}"
 
@@ -110,12 +114,14 @@ class _Descriptions(Mapping[str, FieldInfo]):
         return repr(dict(self))
 
     def _described(self, name: str, type: FieldType) -> FieldInfo:
-        has_list = isinstance(type, CategoryType) or has_vocabulary(type)
+        has_list = has_codes(type) or has_vocabulary(type)
         names = Names(self._categories_of(name)) if has_list else None
         if isinstance(type, MatrixType):
             return FieldInfo(type.kind, np.dtype(type.dtype), type.n_columns, names)
         if isinstance(type, DenseType):
             return FieldInfo(type.kind, np.dtype(type.dtype), type.width)
+        if isinstance(type, SequenceType):
+            return FieldInfo(type.kind, np.dtype(type.dtype), None, names)
         if isinstance(type, CategoryType):
             return FieldInfo(type.kind, np.dtype("int64"), None, names)
         return FieldInfo(type.kind, np.dtype(object))
@@ -178,15 +184,24 @@ def as_table(rows: Rows, categories_of: CategoriesOf) -> pa.Table:
                 columns[column_name] = pa.LargeListArray.from_arrays(
                     offsets, flat_array(np.asarray(items))
                 )
-        elif isinstance(column.type, CategoryType):
-            codes = np.asarray(column.values, np.int32)
-            categories = narrowed(categories_of(name))
-            columns[name] = pa.DictionaryArray.from_arrays(
-                pa.array(codes, mask=codes < 0), categories, ordered=column.type.is_ordered
-            )
         else:
-            columns[name] = _plain(column)
+            columns[name] = _as_arrow(name, column, categories_of)
     return pa.table(columns)
+
+
+def _as_arrow(name: str, column: Column, categories_of: CategoriesOf) -> pa.Array:
+    """Converts any column but a matrix."""
+    type = column.type
+    if isinstance(type, SequenceType):
+        items = _as_arrow(name, Column(type.item_type, None, None, column.values), categories_of)
+        return pa.LargeListArray.from_arrays(flat_array(np.asarray(column.offsets)), items)
+    if isinstance(type, CategoryType):
+        codes = np.asarray(column.values, np.int32)
+        categories = narrowed(categories_of(name))
+        return pa.DictionaryArray.from_arrays(
+            pa.array(codes, mask=codes < 0), categories, ordered=type.is_ordered
+        )
+    return _plain(column)
 
 
 def _plain(column: Column) -> pa.Array:

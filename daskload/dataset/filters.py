@@ -53,8 +53,9 @@ def rows_where(view: View, condition: Any) -> RowSet:
     strings = {
         name: _Lookup(name, pa.concat_arrays([categories, pa.nulls(1, categories.type)]))
         for name, categories in segment.all_categories(fields).items()
+        if segment.schema[name].kind == "category"
     }
-    no_rows = _columns(Rows.empty(segment.schema.only(fields)), strings)
+    no_rows = _columns(Rows.empty(segment.schema.only(fields)), strings, segment)
     expression = as_expression(tree)
     _check(expression, asked, no_rows)
     groups = _groups_that_may_match(view, tree, no_rows.select(fields).schema)
@@ -62,7 +63,7 @@ def rows_where(view: View, condition: Any) -> RowSet:
 
     def kept(rows: Rows) -> Array:
         try:
-            return np.asarray(_filtered(_columns(rows, lookups), quick)[ROW_ID])
+            return np.asarray(_filtered(_columns(rows, lookups, segment), quick)[ROW_ID])
         except pa.ArrowException as error:
             raise ValueError(f"The condition {asked} fails on some rows: {error}") from None
 
@@ -132,10 +133,10 @@ def _check(expression: Any, asked: Any, no_rows: pa.Table) -> None:
         ) from None
 
 
-def _columns(rows: Rows, lookups: Mapping[str, _Lookup]) -> pa.Table:
+def _columns(rows: Rows, lookups: Mapping[str, _Lookup], segment: Segment) -> pa.Table:
     """Makes a table of the rows, with the lookups in place of the category fields."""
     plain = rows.only(name for name, type in rows.schema if type.kind != "category")
-    table = as_table(plain, lambda field: lookups[field].by_code)
+    table = as_table(plain, segment.categories)
     columns = {
         name: column.cast(pa.float32()) if column.type == pa.float16() else column
         for name, column in zip(table.column_names, table.columns, strict=True)

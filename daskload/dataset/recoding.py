@@ -40,6 +40,7 @@ from daskload.core.schema import (
     FieldType,
     MatrixType,
     Schema,
+    has_codes,
     has_vocabulary,
 )
 from daskload.dataset.concatenation import Concatenation
@@ -164,7 +165,7 @@ class Recoding:
             if isinstance(type, DenseType) and places is not None:
                 values = np.asarray(column.values).take(places, axis=1)
                 column = replace(column, values=values)
-            if isinstance(type, CategoryType):
+            if has_codes(type):
                 return replace(column, type=type)
             column = rounded(column, type)
         except ValueError:
@@ -225,7 +226,7 @@ class Recoded(_Recodes):
         schema = self._recoding.schema
         fixed = {}
         for name, strings in target.categories.items():
-            if name not in source.schema or not isinstance(schema[name], CategoryType):
+            if name not in source.schema or not has_codes(schema[name]):
                 continue
             if source.schema[name] != schema[name] or not strings.equals(source.categories(name)):
                 fixed[name] = strings
@@ -316,10 +317,9 @@ class Recoded(_Recodes):
         own = self.source.categories(field)
         type = self.source.schema[field]
         wanted = self.schema[field]
-        assert isinstance(type, CategoryType)
-        assert isinstance(wanted, CategoryType)
-        if field not in self.fixed_categories:
+        if field not in self.fixed_categories or not isinstance(type, CategoryType):
             return [own]
+        assert isinstance(wanted, CategoryType)
         return [as_known(own, type.folder, wanted, self.fixed_categories[field])]
 
     def _is_replaced(self, subject: str) -> bool:

@@ -260,7 +260,8 @@ class RecordReader:
         """Converts a column to Arrow, spelt as the training source had it."""
         if holds is records.TOKENS and column in self._lists:
             return table.array(column, records.TOKEN_LISTS)
-        if holds is records.TEXT or not (self._is_of_csv and holds.is_textual):
+        is_cut = holds is records.TEXT or holds.is_sequence
+        if is_cut or not (self._is_of_csv and holds.is_textual):
             return table.array(column, holds)
         if holds in (records.TOKENS, records.CATEGORY):
             holds = records.PADDED if column in self._padded else records.CATEGORY
@@ -411,6 +412,8 @@ def _type_of(reader: FieldReader, wanted: FieldType) -> FieldType:
 
 
 def _holds_of(spec: FieldSpec, column: str, type: FieldType) -> Holds:
+    if spec.form == "sequence":
+        return records.sequences(spec.cut.separator)
     if column in spec.token_columns:
         return records.TEXT if spec.cut.splits else records.TOKENS
     if spec.form == "category" or spec.parses_text:

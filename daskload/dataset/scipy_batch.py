@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
+
+from daskload.core import padding
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import MISSED_LABELS
+from daskload.core.rows import Sequences
 from daskload.dataset.provenance import RowIdentity
 
 if TYPE_CHECKING:
@@ -32,7 +36,8 @@ class ScipyBatch:
         row_ids: The id of each row.
         dataset_ids: Which of a mixture's datasets each row is from; else zeros.
         weights: A factor for each row's loss that undoes weighted sampling; else ones.
-        fields: The other fields by name, as NumPy or SciPy arrays.
+        fields: The other fields by name, as NumPy or SciPy arrays. A field of sequences has
+            `values` and `offsets`.
         fixed: With `fixed_shapes=True`, the features' padded `indices`, `values` and `offsets`.
     """
 
@@ -53,3 +58,25 @@ class ScipyBatch:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))
+
+    def padded(
+        self, name: str, length: int | None = None, *, keep: Literal["last", "first"] = "last"
+    ) -> tuple[Array, Array]:
+        """Gives a field of sequences as `(values, mask)`, each of shape (rows, length).
+
+        The mask is true for a row's items, and the values hold 0 elsewhere.
+
+        Args:
+            name: The field.
+            length: The length to pad or cut to; by default, that of the batch's longest row.
+            keep: With "last", a long row keeps its last items and a short one is padded before
+                them, so `values[:, -1]` has each row's latest. With "first", a long row keeps its
+                first items and a short one is padded after them.
+        """
+        length = padding.checked_length(length, keep)
+        sequences = self.fields.get(name)
+        if not isinstance(sequences, Sequences):
+            raise padding.no_sequence(name, self.fields)
+        if length is None:
+            length = int(np.diff(sequences.offsets).max(initial=0))
+        return padding.padded(*sequences, length, keeps_last=keep == "last")

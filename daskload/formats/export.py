@@ -24,7 +24,7 @@ from daskload.core.builtin_fields import ROW_ID, column_names
 from daskload.core.jit import kernel, u32
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Csr, Rows, flat_array, text_of
-from daskload.core.schema import Field, Schema
+from daskload.core.schema import Field, Schema, SequenceType
 
 # A name that means nothing but itself in a path or an archive.
 PLAIN_NAME = re.compile(r"[^\W_][\w .+-]*")
@@ -92,10 +92,11 @@ class Totals(NamedTuple):
         return Totals(self.n_rows + other.n_rows, n_items)
 
 
-def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
+def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Any]]:
     """Returns each field's offsets and items, under the names of its Parquet columns.
 
-    A matrix without values gets ones. Text and categories are UTF-8 bytes, as NumPy's "S1".
+    A matrix without values gets ones. Text and categories are UTF-8 bytes, as NumPy's "S1". The
+    items of a sequence of categories are `Strings`.
     """
     rows = block.rows
     named = {ROW_ID: (np.arange(len(rows) + 1), rows.ids)}
@@ -108,8 +109,14 @@ def named_lists(block: ExportedRows) -> dict[str, tuple[Array, Array]]:
         values = np.asarray(column.values)
         if name in block.categories:
             codes = pa.array(values, mask=values < 0)
-            column = text_of(block.categories[name].take(codes).fill_null(""))
-        if column.offsets is None:
+            strings = block.categories[name].take(codes).fill_null("")
+            if column.offsets is not None:
+                named[name] = column.offsets, strings.cast(pa.large_binary())
+                continue
+            column = text_of(strings)
+        if isinstance(column.type, SequenceType):
+            named[name] = np.asarray(column.offsets), values
+        elif column.offsets is None:
             named[name] = np.arange(len(rows) + 1) * values[:1].size, values.ravel()
         else:
             named[name] = column.offsets, np.asarray(column.values).view("S1")

@@ -14,7 +14,7 @@ from typing import Any
 from daskload.core.builtin_fields import FEATURES, LABELS, extra_names
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
-from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType
+from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, SequenceType
 from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import (
     Columns,
@@ -193,6 +193,10 @@ class Recipe:
         if isinstance(type, CategoryType) and spec.form in (None, "category"):
             categories = self.meaning.categories[spec.name]
             spec = replace(spec, form="category", is_ordered=type.is_ordered)
+            return replace(spec, categories=categories, is_pinned=True)
+        if isinstance(type, SequenceType) and spec.form in (None, "sequence"):
+            categories = self.meaning.categories[spec.name] if type.has_categories else None
+            spec = replace(spec, form="sequence", sequence_type=type)
             return replace(spec, categories=categories, is_pinned=True)
         if isinstance(type, MatrixType) and type.has_categories and not spec.is_hashed:
             categories = self.meaning.categories[spec.name]

@@ -208,7 +208,10 @@ class Entries(NamedTuple):
 
 
 class Values(NamedTuple):
-    """Whole rows of a field that is not a matrix. Only labels and tokens may repeat a row."""
+    """Whole rows of a field that is not a matrix. Only labels and tokens may repeat a row.
+
+    A sequence repeats it for each of its items, which keep the order that they come in.
+    """
 
     rows: Array  # int64, from 0 within the source
     data: Any  # NumPy, of the field's type; or for text and categories, Arrow's large strings

@@ -18,6 +18,7 @@ from daskload.formats.export import (
     lists,
     named_lists,
     payload,
+    regrouped,
 )
 from daskload.storage.parquet.thrift import varint
 from daskload.storage.parquet.varints import write_varint
@@ -39,8 +40,10 @@ def encode(block: ExportedRows) -> dict[str, Any]:
 EXPORTS = [Export("tfrecord", encode, holds=extra_names, row_bytes=160)]
 
 
-def _feature(offsets: Array, items: Array) -> Strings:
+def _feature(offsets: Array, items: Array | Strings) -> Strings:
     """Encodes each row's items as a `tf.train.Feature`."""
+    if not isinstance(items, np.ndarray):
+        return _field(_BYTES_LIST, regrouped(_field(1, items), offsets))
     if items.dtype.kind in "biu":
         return _field(_INT64_LIST, _field(1, _varints(offsets, items)))
     if items.dtype == np.float16:

@@ -59,8 +59,10 @@ def _each_line(table: Array) -> Strings:
     return lists(np.arange(len(table) + 1) * table.shape[1], table.ravel())
 
 
-def _npy(offsets: Array, items: Array) -> Strings:
+def _npy(offsets: Array, items: Array | Strings) -> Strings:
     """Encodes each row's items as an `.npy` file."""
+    if not isinstance(items, np.ndarray):
+        items = _equally_wide(items)
     start = f"{{'descr': '{items.dtype.str}', 'fortran_order': False, 'shape': (".encode()
     counts = _digits(np.diff(offsets), 10, 10)
     counts[:, :-1][np.cumsum(counts[:, :-1] > ord("0"), axis=1) == 0] = ord(" ")  # leading zeros
@@ -68,6 +70,13 @@ def _npy(offsets: Array, items: Array) -> Strings:
     return join(
         b"\x93NUMPY\x01\x00\x76\x00" + start, _each_line(counts), end, lists(offsets, items)
     )
+
+
+def _equally_wide(strings: Strings) -> Array:
+    """Pads strings to NumPy's bytes of one width."""
+    sizes = lengths(strings)
+    width = int(sizes.max(initial=1))
+    return payload(join(strings, zeros(width - sizes))).view(f"S{width}")
 
 
 def _zip(members: dict[bytes, Strings], n_rows: int) -> Strings:

@@ -13,7 +13,7 @@ from daskload.core.builtin_fields import FEATURES, LABELS
 from daskload.core.categories import MAX_CATEGORIES, sorted_places
 from daskload.core.errors import InputError
 from daskload.core.rows import flat_array
-from daskload.core.schema import CategoryType
+from daskload.core.schema import has_codes, is_ordered
 from daskload.core.string_index import StringSet
 from daskload.core.system import available_cores
 from daskload.core.threads import in_parallel
@@ -29,10 +29,10 @@ def find_categories(
 
     Those of the `known` fields are not looked for.
     """
-    names = [n for n, type in sources[0].fields.items() if isinstance(type, CategoryType)]
+    names = [n for n, type in sources[0].fields.items() if has_codes(type)]
     wanted = [name for name in names if name not in known]
     pieces = [(s.name, piece) for s in sources for piece in s.category_pieces if wanted]
-    ranked = {name for name in wanted if all(_is_ordered(s.fields.get(name)) for s in sources)}
+    ranked = {name for name in wanted if all(is_ordered(s.fields.get(name)) for s in sources)}
     found = _find(pieces, wanted, ranked, runner, "categories")
     found |= {name: _by_rank(name, found[name]) for name in ranked & found.keys()}
     # Each list is dropped once it is sorted, so that not all are held twice.
@@ -51,10 +51,6 @@ class _CategoryList(NamedTuple):
     is_declared: bool  # in this order, wherever it was looked for
     is_numeric: bool
     rankings: Mapping[tuple[str, ...], str]  # each list of an ordered field, and a file that has it
-
-
-def _is_ordered(type: object) -> bool:
-    return isinstance(type, CategoryType) and type.is_ordered
 
 
 def _find(

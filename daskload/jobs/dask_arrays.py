@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import dask.array as da
+import numpy as np
+import pyarrow as pa
 import sparse
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
@@ -14,7 +16,8 @@ from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, LABELS, extra_names, matrix_names
 from daskload.core.display import FieldMap
 from daskload.core.gather import Selection
-from daskload.core.rows import Csr, Rows, column_data
+from daskload.core.rows import Csr, Rows, column_data, flat_array
+from daskload.core.schema import SequenceType
 from daskload.dataset.view import View, ViewPiece
 from daskload.storage.credentials import WithSecrets
 
@@ -77,5 +80,8 @@ def _chunk(name: str | None, rows: Rows) -> Any:
     if name is None:
         return rows.ids
     column = rows.columns[name]
+    if isinstance(column.type, SequenceType):  # an array for each row
+        arrays = map(flat_array, map(np.asarray, (column.offsets, column.values)))
+        return pa.LargeListArray.from_arrays(*arrays).to_numpy(zero_copy_only=False)
     data = column_data(column)
     return sparse.COO.from_scipy_sparse(data) if isinstance(column, Csr) else data

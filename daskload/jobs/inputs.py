@@ -112,9 +112,9 @@ class Input:
             used = [names_in(reading.options.columns or ()), *(s.columns for s in reading.fields)]
             for table in self.arrays:
                 table.require_readable(chain(names_in(reading.options.label_columns or ()), *used))
-            return widened(open_tables(self.arrays, reading))
+            return widened(open_tables(self.arrays, reading), reading.count)
         if self.format:
-            return widened(self.format.open(self.files, reading))
+            return widened(self.format.open(self.files, reading), reading.count)
         sources = [arrays.open_array(array, reading) for array in self.arrays]
         if self.names is None or reading.options.transpose:
             return sources

@@ -24,7 +24,7 @@ from daskload.core.compatibility import (
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import AppliedStep, Axis, Meaning
-from daskload.core.schema import CategoryType, DenseType, Schema
+from daskload.core.schema import DenseType, Schema, has_codes, is_ordered
 from daskload.steps.base import Function, Step
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.columns import DropRareLabels, SelectFeatures
@@ -122,7 +122,7 @@ def fitted_categories(steps: Sequence[Step], meaning: Meaning) -> dict[str, pa.A
     reordered = {}
     for name, own in meaning.categories.items():
         type = meaning.schema[name]
-        is_unordered = isinstance(type, CategoryType) and not type.is_ordered
+        is_unordered = has_codes(type) and not is_ordered(type)
         if name in known and is_unordered and category_difference(name, known[name], own):
             reordered[name] = after_known(own, hashes_of(known[name]))
     return reordered

@@ -48,7 +48,13 @@ class ChangesValues(Step):
         return () if self.field is None else (self.field,)
 
     def _check_field(self, name: str, type: FieldType) -> None:
-        if type.kind in ("category", "text") or (isinstance(type, DenseType) and type.is_time):
+        is_time = isinstance(type, DenseType) and type.is_time
+        if type.kind == "sequence":
+            raise InputError(
+                f"{self} takes a number, vector or matrix field, and {name!r} is a {type}. Change "
+                "its values in a loader's transform=, or in the model."
+            )
+        if type.kind in ("category", "text") or is_time:
             raise InputError(
                 f"{self} takes a number, vector or matrix field, and {name!r} is a {type}. Name "
                 "another field, or convert this one as a number."

@@ -22,7 +22,7 @@ from daskload.core.meaning import AppliedStep, Axis, Meaning
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.core.schema import CategoryType, Schema, has_vocabulary
+from daskload.core.schema import Schema, has_codes, has_vocabulary
 from daskload.core.system import available_cores
 from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
@@ -275,8 +275,8 @@ class Segment(ABC):
         return min(available_cores(), 8) if all(f.is_local for f in self.landmarks) else 16
 
     def all_categories(self, fields: Sequence[str]) -> dict[str, pa.Array]:
-        """Lists the categories of each category field among these."""
-        names = (name for name in fields if isinstance(self.schema[name], CategoryType))
+        """Lists the categories of each field of codes among these."""
+        names = (name for name in fields if has_codes(self.schema[name]))
         return {name: self.categories(name) for name in names}
 
     def vocabularies(self, fields: Sequence[str]) -> dict[str, pa.Array]:

@@ -153,7 +153,9 @@ class StoredSegment(Segment):
         # A field that was added from tokens cannot be read again without knowing how they were cut.
         for number, addition in enumerate(self.manifest.additions, 1):
             for name, spec in addition.origin.get("options", {}).get("fields", {}).items():
-                is_of_tokens = spec.get("form") in ("words", "hash") or "min_count" in spec
+                is_of_tokens = (
+                    spec.get("form") in ("words", "hash", "sequence") or "min_count" in spec
+                )
                 if is_of_tokens and self._layer_of.get(name) == number:
                     replaced[name] = spec
         return recipe | {"fields": fields | replaced} if replaced else recipe

@@ -13,7 +13,7 @@ from daskload.core.builtin_fields import ROW_ID, column_names
 from daskload.core.errors import DatasetError
 from daskload.core.names import Names
 from daskload.core.rows import Column, Csr, numpy_view, strings_of
-from daskload.core.schema import DenseType, Field
+from daskload.core.schema import DenseType, Field, SequenceType
 from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
 from daskload.storage.manifest import CATEGORIES, Addition, Manifest, Part, is_data_file
@@ -85,6 +85,10 @@ def _agrees(table: pa.Table, name: str, column: Column, categories: pa.Array | N
         return _matrix_agrees(table, name, column)
     found, values = table.column(name).combine_chunks(), np.asarray(column.values)
     type = column.type
+    if isinstance(type, SequenceType):
+        if not np.array_equal(numpy_view(found.offsets, "int32"), np.asarray(column.offsets)):
+            return False
+        found, type = found.flatten(), type.item_type
     if isinstance(type, DenseType):
         found = found if type.width is None else found.flatten()
         found = found.view(f"int{found.type.bit_width}") if type.is_time else found

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +23,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from daskload.core import padding
 from daskload.core.arguments import whole_number
 from daskload.core.arrays import MIB
 from daskload.core.batch_buffers import Layout, Packed, allocate_together, pack
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
 from daskload.core.display import batch_fields
 from daskload.core.gather import Selection
-from daskload.core.rows import Rows, as_objects
+from daskload.core.rows import Rows, Sequences, as_objects
 from daskload.core.schema import Schema
 from daskload.dataset.provenance import RowIdentity
 from daskload.dataset.scipy_batch import ScipyBatch
@@ -47,6 +48,7 @@ from daskload.torch.matrix import (
     tensor_types,
     tensors_over,
 )
+from daskload.torch.sequences import SequenceTensors
 from daskload.torch.sharing import Loan, borrow, is_too_large_for_a_file, lend
 from daskload.torch.trainer import input_dtype
 
@@ -122,6 +124,9 @@ class SparseBatch:
             self._tensors[1] = tensors_over(memory, n_rows, types[1], layout[1])
             if types[-1].name == MISSED_LABELS:
                 self._missed_labels = tensors_over(memory, n_rows, types[-1], layout[-1])
+        # `torch.compile` can follow `padded` only if these are there already.
+        for index in _sequence_numbers(types):
+            self._tensors[index] = tensors_over(memory, n_rows, types[index], layout[index])
 
     @classmethod
     def from_scipy(cls, X: Any, Y: Any = None) -> SparseBatch:
@@ -283,12 +288,35 @@ class SparseBatch:
 
     @property
     def fields(self) -> Mapping[str, Any]:
-        """The other fields by name, as tensors on the batch's device, or NumPy arrays for text."""
+        """The other fields by name, as tensors on the batch's device, or NumPy arrays for text.
+
+        A field of sequences has two tensors, `values` and `offsets`.
+        """
         if self._fields is None:
             indices = range(2 if self._has_labels else 1, len(self._shown_types))
             with _trainable():
                 self._fields = batch_fields({self._types[i].name: self._field(i) for i in indices})
         return self._fields
+
+    def padded(
+        self, name: str, length: int | None = None, *, keep: Literal["last", "first"] = "last"
+    ) -> tuple[Tensor, Tensor]:
+        """Gives a field of sequences as `(values, mask)`, each of shape (rows, length).
+
+        The mask is true for a row's items, and the values hold 0 elsewhere.
+
+        Args:
+            name: The field.
+            length: The length to pad or cut to; by default, that of the batch's longest row.
+            keep: With "last", a long row keeps its last items and a short one is padded before
+                them, so `values[:, -1]` has each row's latest. With "first", a long row keeps its
+                first items and a short one is padded after them.
+        """
+        length = padding.checked_length(length, keep)
+        sequences = self._sequences(name)
+        if sequences is None:
+            raise padding.no_sequence(name, self.fields)
+        return sequences.padded(length, keeps_last=keep == "last")
 
     @property
     def dataset_ids(self) -> Tensor:
@@ -436,7 +464,15 @@ class SparseBatch:
         if self._texts is not None and name in self._texts.columns:
             return as_objects(self._texts.columns[name])
         column = self._column(index)
+        if isinstance(column, SequenceTensors):
+            return Sequences(column.values, column.offsets)
         return column.csr() if isinstance(column, CsrTensors) else column
+
+    def _sequences(self, name: str) -> SequenceTensors | None:
+        for index, type in enumerate(self._types):
+            if type.name == name and type.is_sequence:
+                return self._tensors[index]  # type: ignore[no-any-return]
+        return None
 
     def _column(self, index: int) -> Tensors:
         if index not in self._tensors and self._memory is not None:
@@ -478,7 +514,10 @@ def assembled(
     batch._identities = identities
     batch._memory = None
     batch._layout = []
-    batch._types = [TensorType(name) for name in columns]
+    batch._types = [
+        TensorType(name, is_sequence=isinstance(column, SequenceTensors))
+        for name, column in columns.items()
+    ]
     batch._has_labels = list(columns)[1:2] == [LABELS]
     batch._tensors = dict(enumerate(columns.values()))
     return batch
@@ -524,6 +563,10 @@ def _moved_and_cast(
     if device.type == "cpu":
         return tensor.to(dtype).to(device, non_blocking=non_blocking)
     return tensor.to(device, non_blocking=non_blocking).to(dtype)
+
+
+def _sequence_numbers(types: Sequence[TensorType]) -> list[int]:
+    return [index for index, type in enumerate(types) if type.is_sequence]
 
 
 def _trainable() -> AbstractContextManager[Any]:

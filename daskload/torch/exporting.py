@@ -10,7 +10,8 @@ import torch
 from daskload.core.rows import Rows
 from daskload.dataset.provenance import RowIdentity
 from daskload.torch.batch import SparseBatch, assembled, columns_of
-from daskload.torch.matrix import CsrTensors
+from daskload.torch.matrix import CsrTensors, arrays_of
+from daskload.torch.sequences import SequenceTensors
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ def _flatten(batch: SparseBatch) -> tuple[list[Any], _Form]:
     children: list[Any] = [batch.row_ids, batch.dataset_ids, batch.weights]
     widths = []
     for column in columns.values():
-        children.append(column[:3] if isinstance(column, CsrTensors) else column)
+        is_ragged = isinstance(column, CsrTensors | SequenceTensors)
+        children.append(arrays_of(column) if column is not None and is_ragged else column)
         widths.append(column.n_columns if isinstance(column, CsrTensors) else None)
     unread = batch._texts, batch._missed_labels, batch._identities
     return children, _Form(tuple(columns), tuple(widths), batch._cast_to, *unread)
@@ -61,7 +63,11 @@ def _unflatten(children: Any, form: _Form) -> SparseBatch:
     row_ids, dataset_ids, weights, *tensors = children
     columns = {}
     for name, width, column in zip(form.names, form.widths, tensors, strict=True):
-        columns[name] = column if width is None else CsrTensors._make([*column, width, -1])
+        if width is not None:
+            column = CsrTensors._make([*column, width, -1])
+        elif isinstance(column, tuple):
+            column = SequenceTensors(*column)
+        columns[name] = column
     unread = form.texts, form.missed_labels, form.identities
     return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, *unread)
 

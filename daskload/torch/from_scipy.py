@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
-from daskload.core.rows import Column, Csr, Rows, text_of
-from daskload.core.schema import DenseType
+from daskload.core.rows import Column, Csr, Rows, Sequences, text_of
+from daskload.core.schema import DenseType, SequenceType
 from daskload.dataset.scipy_batch import ScipyBatch
 
 
@@ -48,11 +48,25 @@ def _column(name: str, array: Any) -> Column:
     """Codes and times are plain integers here, as they are in a batch."""
     if hasattr(array, "tocsr"):
         return Csr.copy_of(array, name)
+    if isinstance(array, Sequences):
+        return _sequence_column(name, array)
     values = np.ascontiguousarray(array)
     if values.dtype.kind in "OUT":
         return text_of(pa.array(values.astype(object), pa.large_string()).fill_null(""))
     width = values.shape[1] if values.ndim == 2 else None
     return Column(DenseType(values.dtype.name, width), None, None, values)
+
+
+def _sequence_column(name: str, sequences: Sequences) -> Column:
+    values, offsets = np.ascontiguousarray(sequences.values), np.array(sequences.offsets, np.int64)
+    is_flat = values.ndim == offsets.ndim == 1 and values.dtype.kind in "biuf"
+    is_spanned = is_flat and len(offsets) and offsets[0] == 0 and offsets[-1] == len(values)
+    if not is_spanned or (np.diff(offsets) < 0).any():  # the kernels would read past their end
+        raise ValueError(
+            f"The field {name!r} is malformed. Its values must be a flat array of numbers, and its "
+            "offsets must ascend from 0 to their number."
+        )
+    return Column(SequenceType(values.dtype.name), offsets, None, values)
 
 
 def _n_rows(column: Column) -> int:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from daskload.core.arrays import Array
 from daskload.core.batch_buffers import Layout, lay_out, total_bytes
-from daskload.core.schema import FieldType, MatrixType, Schema
+from daskload.core.schema import FieldType, MatrixType, Schema, SequenceType
+from daskload.torch.sequences import SequenceTensors
 
 Columns = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
 
@@ -168,7 +169,7 @@ def _spend_beta_warning() -> None:
 
 _spend_beta_warning()
 
-Tensors = CsrTensors | Tensor  # of one field
+Tensors = CsrTensors | SequenceTensors | Tensor  # of one field
 
 
 class TensorType(NamedTuple):
@@ -178,6 +179,7 @@ class TensorType(NamedTuple):
     dtype: torch.dtype | None = None  # None for text, which is not packed
     shape: tuple[int, ...] = ()  # of a row
     index_dtype: torch.dtype | None = None  # if it is a matrix
+    is_sequence: bool = False
 
 
 @lru_cache
@@ -189,6 +191,8 @@ def _tensor_type(name: str, type: FieldType) -> TensorType:
     dtype = getattr(torch, type.value_dtype)
     if isinstance(type, MatrixType):
         return TensorType(name, dtype, (type.n_columns,), getattr(torch, type.index_dtype))
+    if isinstance(type, SequenceType):
+        return TensorType(name, dtype, is_sequence=True)
     return TensorType(name) if type.is_ragged else TensorType(name, dtype, type.value_shape)
 
 
@@ -197,6 +201,10 @@ def tensors_over(memory: Tensor | pa.Buffer, n_rows: int, type: TensorType, line
     n_items, longest_row, offsets_at, indices_at, values_at, _ = line
     # `frombuffer` is a third of the work, and keeps the GIL, which is slow to win back.
     over: Any = torch.frombuffer if n_items and isinstance(memory, pa.Buffer) else _view
+    if type.is_sequence:
+        offsets = over(memory, dtype=torch.int64, count=n_rows + 1, offset=offsets_at)
+        values = over(memory, dtype=type.dtype, count=n_items, offset=values_at)
+        return SequenceTensors(offsets, values, longest_row)
     if type.index_dtype is None:
         count = n_rows * type.shape[0] if type.shape else n_rows
         values = over(memory, dtype=type.dtype, count=count, offset=values_at)
@@ -216,12 +224,14 @@ def _view(memory: Tensor | pa.Buffer, *, dtype: torch.dtype, count: int, offset:
 
 
 def arrays_of(column: Tensors) -> Sequence[Tensor]:
+    if isinstance(column, SequenceTensors):
+        return column[:2]
     return column[:3] if isinstance(column, CsrTensors) else [column]
 
 
 def changed(column: Tensors | None, change: Callable[[Tensor], Tensor]) -> Tensors | None:
     """Applies `change` to each of a column's tensors, outside autograd."""
-    if isinstance(column, CsrTensors):
+    if isinstance(column, CsrTensors | SequenceTensors):
         return column.with_arrays(lambda array: change(array.detach()))
     return None if column is None else change(column.detach())
 
@@ -232,7 +242,9 @@ def packed(
     """Copies columns on the CPU into one buffer."""
     types = [_type_of(name, column) for name, column in columns.items()]
     shapes = [
-        (len(column.indices), column.longest_row) if isinstance(column, CsrTensors) else (n_rows, 0)
+        (len(column.values), column.longest_row)
+        if isinstance(column, CsrTensors | SequenceTensors)
+        else (n_rows, 0)
         for column in columns.values()
     ]
     widths = np.array([_widths_of(type) for type in types])
@@ -251,11 +263,13 @@ def _type_of(name: str, column: Tensors | None) -> TensorType:
         return TensorType(name)
     if isinstance(column, Tensor):
         return TensorType(name, column.dtype, tuple(column.shape[1:]))
+    if isinstance(column, SequenceTensors):
+        return TensorType(name, column.values.dtype, is_sequence=True)
     return TensorType(name, column.values.dtype, (column.n_columns,), column.indices.dtype)
 
 
-def _widths_of(type: TensorType) -> tuple[int, int]:
+def _widths_of(type: TensorType) -> tuple[int, int, int]:
     n_bytes = type.dtype.itemsize if type.dtype else 0
     if type.index_dtype:
-        return type.index_dtype.itemsize, n_bytes
-    return 0, n_bytes * math.prod(type.shape)
+        return type.index_dtype.itemsize, type.index_dtype.itemsize, n_bytes
+    return 8 if type.is_sequence else 0, 0, n_bytes * math.prod(type.shape)

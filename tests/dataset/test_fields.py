@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import daskload
 from daskload import steps
+from daskload.core.rows import Sequences
 from daskload.jobs.sort import plan
 from daskload.torch import FeatureDropout, Loader, MixUp, SparseIterableDataset
 
@@ -215,6 +216,7 @@ def test_a_batch_keeps_its_fields_on_its_device(rows, table, device):
     for name, found in batch.fields.items():
         if name != "note é.x":
             values = found.values() if table.made[name].kind == "matrix" else found
+            values = values.values if table.made[name].kind == "sequence" else values
             assert values.device == batch.device
             if device == "cpu":  # where it is one buffer, to cross between processes
                 assert 0 <= values.data_ptr() - batch._memory.address < batch._memory.size
@@ -243,7 +245,9 @@ def test_a_transform_carries_fields_and_drops_them_with_their_rows(rows, table, 
     result = daskload.transform(view, tmp_path, [steps.DropRows(3), steps.Tfidf()])
     assert 0 < len(result) < len(view)
     for name, field in rows.fields.items():
-        held = set(table.made[name].expected[result.row_ids]) if field.categories else ()
+        held = table.made[name].expected[result.row_ids]
+        held = np.concatenate(held) if field.kind == "sequence" else held
+        held = set(held) if field.categories else ()
         kept = [c if c in held else f"(left out) {n}" for n, c in enumerate(field.categories or ())]
         assert result.fields[name] == replace(field, categories=kept or None)
     table.assert_table(result.table(NAMES), result.row_ids)
@@ -254,6 +258,9 @@ def test_dask_arrays(rows, table):
     arrays = daskload.to_dask(rows.split([0.7, 0.3])[0])
     fields = {name: array.compute() for name, array in arrays.fields.items()}
     fields |= {name: fields[name].tocsr() for name in ("counts", "tags")}
+    for name in (name for name in NAMES if rows.fields[name].kind == "sequence"):
+        lengths = list(map(len, fields[name]))
+        fields[name] = Sequences(np.concatenate(fields[name]), np.cumsum([0, *lengths]))
     assert list(fields) == NAMES
     table.assert_fields(rows.fields, arrays.row_ids.compute(), fields)
 

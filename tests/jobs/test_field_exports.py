@@ -34,7 +34,8 @@ def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("daskload.formats.anndata.writer._CHUNK_BYTES", 1000)
     monkeypatch.setattr("daskload.jobs.export._PIECE_BYTES", 30_000)
     daskload.export(rows, tmp_path, "zarr")
-    assert "are left out" not in caplog.text
+    sequences = [name for name, field in rows.fields.items() if field.kind == "sequence"]
+    assert f"The fields {sequences} are left out" in caplog.text
     cells, fields = anndata.read_zarr(tmp_path), {}
     for name, field in rows.fields.items():
         if field.kind == "category":
@@ -44,7 +45,7 @@ def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch, caplog):
             ]
             column = cells.obs[name].cat.set_categories(field.categories)
             fields[name] = column.cat.codes.to_numpy("int64")
-        else:
+        elif name not in sequences:
             fields[name] = cells.obsm[name] if field.width else cells.obs[name].to_numpy()
     table.assert_fields(rows.fields, cells.obs["row_id"].to_numpy(), fields)
 
@@ -91,6 +92,12 @@ def test_webdataset_holds_every_kind(rows, table, tmp_path):
         expected = made.expected[ids]
         if made.kind == "matrix":
             assert [list(s[f"{name}_indices"]) for s in samples] == list(expected.tolil().rows)
+        elif made.kind == "sequence":
+            assert [len(sample[name]) for sample in samples] == list(map(len, expected))
+            found, items = np.concatenate([s[name] for s in samples]), np.concatenate(expected)
+            if items.dtype == object:
+                items = np.array([(item or "").encode() for item in items], found.dtype)
+            np.testing.assert_array_equal(found, items, strict=True)
         elif made.kind in ("text", "category"):
             assert [s[name].tobytes().decode() for s in samples] == [e or "" for e in expected]
         else:

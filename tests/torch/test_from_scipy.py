@@ -24,7 +24,7 @@ def assert_equal_batches(ours, theirs):
         assert_close(getattr(ours, name), getattr(theirs, name), **exactly)
     assert list(ours.fields) == list(theirs.fields)
     for name, expected in theirs.fields.items():
-        if isinstance(expected, torch.Tensor):
+        if isinstance(expected, torch.Tensor | tuple):
             assert_close(ours.fields[name], expected, **exactly)
         else:
             np.testing.assert_array_equal(ours.fields[name], expected, strict=True)

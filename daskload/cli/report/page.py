@@ -86,9 +86,8 @@ def _field(dataset: Dataset, name: str) -> str:
         f"<tr><th>{escape(value)}<td><meter value='{count}' max='{n_rows}'></meter><td>{count:,}"
         for value, count in found.commonest
     )
-    word = {"text": "Empty", "matrix": "Empty", "vector": "Partly or wholly null"}.get(
-        field.kind, "Null"
-    )
+    word = "Partly or wholly null" if field.kind == "vector" else "Null"
+    word = "Empty" if dataset._schema[name].is_ragged else word
     nulls = f"{word}: {found.n_null / max(n_rows, 1):.1%} ({_rows_text(found.n_null)})."
     plot = f"<table>{bars}</table>" if bars else found.plot
     return _figure(name, plot, str(field).partition(":")[0], f"{found.note} {nulls}")

@@ -21,7 +21,7 @@ from daskload.formats.export import (
     Totals,
     text,
 )
-from daskload.storage.parquet.fields import plain_strings
+from daskload.storage.parquet.strings import plain_strings
 
 _INDEX = "obs/_index"
 _CHUNK_ITEMS = 2**19
@@ -99,13 +99,16 @@ EXPORTS = [
 
 
 def _paths_of(schema: Schema) -> dict[str, str]:
-    """Chooses each field's path in the store. A field without a free, plain name is left out."""
+    """Chooses each field's path in the store. A field without a free, plain name is left out.
+
+    So is a sequence, as AnnData reads lists of any length only with the library awkward.
+    """
     paths = {FEATURES: "X", LABELS: "obsm/labels", ROW_NAME: _INDEX}
     for name in extra_names(schema):
         key = re.sub("^(obs|obsm|layers)/", "", name)
         path = f"{_group_for(schema, name)}/{key}"
         is_taken = key in (ROW_ID, "zarr.json") or path in paths.values()
-        if PLAIN_NAME.fullmatch(key) and not is_taken:
+        if PLAIN_NAME.fullmatch(key) and not is_taken and schema[name].kind != "sequence":
             paths[name] = path
     return {name: paths[name] for name in schema.names if name in paths}
 

@@ -24,7 +24,7 @@ from daskload.core.digests import checksum, digest
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.gather import take_rows
 from daskload.core.rows import Rows
-from daskload.core.schema import DenseType, FieldType, MatrixType, Schema
+from daskload.core.schema import DenseType, FieldType, MatrixType, Schema, SequenceType
 from daskload.core.threads import check_cancelled, in_parallel
 from daskload.formats.parquet.footers import BUFFER_BYTES, leaves_in, opened
 from daskload.formats.parquet.table import GroupFooter, ParquetTable, with_constants
@@ -401,10 +401,19 @@ def _label_column(reader: FieldReader) -> str | None:
 
 def _most_items(type: FieldType, columns: list[list[Any]], n_rows: int) -> int:
     """Bounds a field's items, from its columns' chunks. A constant column has none."""
+    if isinstance(type, SequenceType):
+        [chunks] = columns
+        return sum(map(_most_sequence_items, chunks)) if chunks else n_rows
     if not isinstance(type, MatrixType):
         n_bytes = sum(_decoded_bytes(chunk) for chunks in columns for chunk in chunks)
         return n_bytes if type.is_ragged else n_rows
     return sum(max((chunk.num_values for chunk in chunks), default=n_rows) for chunks in columns)
+
+
+def _most_sequence_items(chunk: Any) -> int:
+    """Counts the slots of lists. In separated text, an item and its separator take two bytes."""
+    is_list = chunk.path_in_schema.rpartition(".")[2] in ("element", "item", "array")
+    return int(chunk.num_values + (0 if is_list else _decoded_bytes(chunk) // 2))
 
 
 def _decoded_bytes(chunk: Any) -> int:
@@ -435,7 +444,7 @@ def _bounds(
     table: ParquetTable, group: GroupFooter, spec: FieldSpec, type: FieldType
 ) -> Bounds | None:
     """Translates a column's bounds in a row group into those of the field that is read from it."""
-    if type.kind in ("matrix", "vector"):
+    if type.kind in ("matrix", "vector", "sequence"):
         return None
     stored = table.types[spec.columns[0]]
     found = table.bounds(group, spec.columns[0])

@@ -10,7 +10,7 @@ from daskload.core.categories import codes_of
 from daskload.core.counting_sort import counting_sort
 from daskload.core.errors import InputError
 from daskload.core.rows import Column, Csr, text_of
-from daskload.core.schema import CategoryType, Field, MatrixType
+from daskload.core.schema import Field, MatrixType, TextType, has_codes
 from daskload.formats.entries import tidy_rows
 from daskload.formats.source import Entries, FieldReader
 from daskload.formats.text.numbers import as_values, explain_value_fault, value_rule
@@ -36,11 +36,13 @@ def read_column(
     if isinstance(found, Entries):
         assert isinstance(type, MatrixType)
         return tidied(found, type, rows, f"{file}: the {name}", is_indicator)
-    if isinstance(type, CategoryType):
-        return Column(type, None, None, codes_of(found.data, categories[name]))
-    if type.is_ragged:
+    if isinstance(type, TextType):
         return text_of(found.data)
-    return Column(type, None, None, np.ascontiguousarray(found.data, type.value_dtype))
+    values = codes_of(found.data, categories[name]) if has_codes(type) else found.data
+    offsets = None
+    if type.is_ragged:
+        offsets = np.searchsorted(found.rows, np.arange(rows.start, rows.stop + 1))
+    return Column(type, offsets, None, np.ascontiguousarray(values, type.value_dtype))
 
 
 def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indicator: bool) -> Csr:

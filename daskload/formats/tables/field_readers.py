@@ -225,7 +225,7 @@ class _Numbers:
             type = samples[column].type
             has_lists = is_vector and is_list(type)
             type = type.value_type if has_lists else type
-            dtype = _dtype_of(type)
+            dtype = dtype_of(type)
             if dtype is None or (is_vector and dtype.kind in "mM"):
                 raise _unfit(file, spec, column, samples[column].type)
             width = _width_of(file, spec, column, samples[column]) if has_lists else 1
@@ -235,7 +235,7 @@ class _Numbers:
         shape = DenseType(common, sum(widths) if is_vector else None, getattr(type, "tz", None))
         if len(widths) > 1:
             shape = replace(shape, components=_components(spec.aliases or spec.columns, widths))
-        if spec.fill is not None and not _can_hold(shape.value_dtype, spec.fill):
+        if spec.fill is not None and not can_hold(shape.value_dtype, spec.fill):
             raise InputError(
                 f"{file}: the field {spec.name!r} is a {shape}, which cannot hold its fill of "
                 f"{spec.fill}. Choose another fill."
@@ -262,22 +262,23 @@ class _Numbers:
 
         has_list = np.ones(len(array), bool)
         if is_list(array.type):
-            has_list = ~_nulls(array)
+            has_list = ~nulls_in(array)
             refuse(
                 has_list & (list_lengths(array) != width),
                 f"is a vector of {width}, as in the first row, and this list has another length. "
-                "Pad the lists; or, if they hold indices, pass {'indices': ..., 'values': ...}.",
+                "Pass {'sequence': column} to keep lists of any length; or, if they hold indices, "
+                "{'indices': ..., 'values': ...}.",
             )
         items = array.flatten() if is_list(array.type) else array
         try:
-            numbers = _numbers(items)
+            numbers = numbers_of(items)
         except pa.ArrowInvalid as error:
             raise InputError(
                 f"{self.file}, column {column!r}: the field {self.name!r} cannot hold a value: "
                 f"{error}. Read it as {{'text': {column!r}}}."
             ) from None
         found = numbers.reshape(-1, width)
-        is_null = _nulls(items).reshape(-1, width)
+        is_null = nulls_in(items).reshape(-1, width)
         if not has_list.all():  # a null list takes a row of nulls, which is put in at the top
             places = np.where(has_list, np.cumsum(has_list), 0)
             found, is_null = (np.insert(a, 0, 1, axis=0)[places] for a in (found, is_null))
@@ -306,9 +307,9 @@ def _components(columns: Sequence[str], widths: Sequence[int]) -> tuple[str, ...
     )
 
 
-def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
+def dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
     if pa.types.is_dictionary(type):
-        return _dtype_of(type.value_type)
+        return dtype_of(type.value_type)
     if pa.types.is_decimal(type):
         return np.dtype("float64" if type.scale > 0 else "int64")
     if pa.types.is_date(type):
@@ -320,7 +321,7 @@ def _dtype_of(type: pa.DataType) -> np.dtype[Any] | None:
     return None
 
 
-def _numbers(array: pa.Array) -> Array:
+def numbers_of(array: pa.Array) -> Array:
     """Converts to NumPy without rounding. A null becomes an arbitrary number."""
     array = decoded(array)
     if pa.types.is_null(array.type):
@@ -334,7 +335,7 @@ def _numbers(array: pa.Array) -> Array:
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
-def _nulls(array: pa.Array) -> Array:
+def nulls_in(array: pa.Array) -> Array:
     if array.null_count == 0:
         return np.zeros(len(array), bool)
     return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
@@ -345,13 +346,13 @@ def _width_of(file: str, spec: FieldSpec, column: str, sample: pa.Array) -> int:
     if width == 0:
         raise InputError(
             f"{file}: the field {spec.name!r} is a vector as long as the first list in the column "
-            f"{column!r}, but that is empty, or all are null. Pad the lists; or, if they hold "
-            "indices, pass {'indices': ..., 'values': ...}."
+            f"{column!r}, but that is empty, or all are null. Pass {{'sequence': column}} to keep "
+            "lists of any length; or, if they hold indices, {'indices': ..., 'values': ...}."
         )
     return width
 
 
-def _can_hold(dtype: str, number: float) -> bool:
+def can_hold(dtype: str, number: float) -> bool:
     if np.dtype(dtype).kind == "f":
         return not float(np.finfo(dtype).max) < abs(number) < np.inf
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -391,7 +392,7 @@ class _WrittenTimes:
         file, name, column = self.numbers.file, self.numbers.name, self.columns[0]
         texts = present(_Strings(file, name, self.columns, TextType()).read(batch, first_row).data)
         found = _parse_times(texts, self.format)
-        is_faulty = _nulls(found) & ~_nulls(texts)
+        is_faulty = nulls_in(found) & ~nulls_in(texts)
         if is_faulty.any():
             row = int(is_faulty.argmax())
             raise InputError(

@@ -14,6 +14,7 @@ from daskload.core.arguments import flag, optional_whole_number
 from daskload.core.builtin_fields import RESERVED_NAMES
 from daskload.core.categories import given_categories
 from daskload.core.digests import digest
+from daskload.core.schema import SequenceType
 from daskload.formats.options import ReadOptions
 from daskload.formats.tables.column_choice import Cut, Hash, Vocabulary, part_of
 from daskload.formats.tables.spelling import Spelling
@@ -27,6 +28,7 @@ _FORMS = {
     "category": {"categories", "ordered"},
     "text": set[str](),
     "dense": {"fill"},
+    "sequence": {"separator", "categories", "fill"},
     "indices": {"values", "n_columns", "separator", "min_count", "max_columns", "categories"},
     "words": {"ngrams", "n_columns", "min_count", "max_columns", "categories"},
     "hash": {"n_columns", "separator"},
@@ -58,6 +60,7 @@ class FieldSpec:
     max_columns: int | None = None
     is_pinned: bool = False  # its categories are those of `like=`, and not the user's
     spellings: Mapping[str, Spelling] | None = None  # as in `ReadOptions`
+    sequence_type: SequenceType | None = None  # that `like=` has, and that its items are read as
 
     @classmethod
     def from_json(cls, name: str, stored: Mapping[str, Any]) -> FieldSpec:
@@ -215,6 +218,8 @@ def _parse(name: str, spec: Any) -> FieldSpec:
     is_ordered = flag("ordered", spec.get("ordered", False))
     if is_ordered and categories is None:
         raise ValueError(f"The field {name!r} is ordered. List its 'categories', from the least.")
+    if categories is not None and spec.get("fill") is not None:
+        raise ValueError(f"The field {name!r} has categories, so a null is -1. Drop its 'fill'.")
     return FieldSpec(
         name,
         form,
@@ -226,6 +231,7 @@ def _parse(name: str, spec: Any) -> FieldSpec:
         file=spec.get("file"),
         format=format,
         transpose=flag("transpose", spec.get("transpose", False)),
+        cut=Cut.of(spec),
     )
 
 

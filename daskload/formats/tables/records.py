@@ -18,7 +18,8 @@ from daskload.core.categories import as_strings
 from daskload.core.errors import InputError
 from daskload.formats.tables.in_memory import MemoryTable
 from daskload.formats.tables.matrices import is_list, is_number, is_spark_vector, is_text
-from daskload.formats.tables.tokens import holds_tokens
+from daskload.formats.tables.sequences import split_items
+from daskload.formats.tables.tokens import Tokens, holds_tokens
 
 NAME = "the records"
 _UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
@@ -32,6 +33,8 @@ class Holds(NamedTuple):
     blank: pa.DataType  # its type if all its cells are None
     is_textual: bool = False  # so that 7 and "7" are the same
     cast: pa.DataType | None = None  # a type that it must go into without a change
+    is_sequence: bool = False
+    separator: str | None = None  # of a sequence that is given as text
 
 
 def _item_of(type: pa.DataType) -> pa.DataType:
@@ -89,6 +92,17 @@ def values_of(type: pa.DataType, width: int | None = None) -> Holds:
     items = type if is_whole else pa.float64()
     what = f"a list of {width:,} {'integers' if is_whole else 'numbers'}"
     return NUMBERS._replace(what=what, blank=pa.list_(items, width), cast=pa.list_(items, width))
+
+
+def sequences(separator: str | None) -> Holds:
+    """Asks for lists; or, with a separator, for text too. Their reader checks the items."""
+
+    def fits(type: pa.DataType) -> bool:
+        return _is_flat(type.value_type) if is_list(type) else bool(separator) and _is_flat(type)
+
+    what = f"a list, or text with {separator!r} between its items," if separator else "a list"
+    blank = pa.large_list(pa.large_string())
+    return Holds(what, fits, blank, is_textual=True, is_sequence=True, separator=separator)
 
 
 def times(type: pa.DataType) -> Holds:
@@ -174,7 +188,8 @@ class Records:
             raise InputError(f"The table has several columns named {column!r}. Rename them.")
         with suppress(*_UNFIT):
             return _fitted(self._arrow(column), holds)
-        return _of_cells(self._cells(column), column, holds)
+        of_cells = _of_sequence_cells if holds.is_sequence else _of_cells
+        return of_cells(self._cells(column), column, holds)
 
     def _arrow(self, column: str) -> pa.Array:
         if self._table is not None:
@@ -228,6 +243,28 @@ def _of_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
             what = f"{_in_words(first)}, as in other records,"
             raise _unfit(number, column, cells[number], what) from None
     return pa.concat_arrays(arrays)
+
+
+def _of_sequence_cells(cells: list[Any], column: str, holds: Holds) -> pa.Array:
+    """Converts cells of several types to lists of strings, which a reader parses as it needs to."""
+    lists = []
+    for number, cell in enumerate(cells):
+        try:
+            lists.append(_strings_in(cell, holds))
+        except _UNFIT:
+            raise _unfit(number, column, cell, holds.what) from None
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, lists)]), pa.concat_arrays(lists))
+
+
+def _strings_in(cell: Any, holds: Holds) -> pa.Array:
+    try:
+        array = pa.array([cell], from_pandas=True)
+    except _UNFIT:  # such as a list of integers and strings
+        array = _of_cell(cell, holds)
+    array = _fitted(array, holds)
+    if is_list(array.type):
+        return as_strings(array.flatten())
+    return split_items(Tokens.of(as_strings(array), 0), holds.separator or " ").items
 
 
 def _in_words(type: pa.DataType) -> str:

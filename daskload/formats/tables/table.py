@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from daskload.core.builtin_fields import ROW_NAME
 from daskload.core.errors import InputError
-from daskload.core.schema import CategoryType
+from daskload.core.schema import has_codes
 from daskload.formats.source import FieldReader, LabelColumn, Piece, Source
 from daskload.formats.tables.field_readers import reader_for
 from daskload.formats.tables.field_specs import FieldSpec
 from daskload.formats.tables.labels import LabelReader
 from daskload.formats.tables.matrices import NoColumns
 from daskload.formats.tables.named_matrix import NamedMatrix
+from daskload.formats.tables.sequences import SequenceReader
 
 # In the metadata of what `ResultWriter` writes.
 WIDTH_KEY = "daskload.n_columns."  # before the name of a matrix that lies in two list columns
@@ -78,8 +79,11 @@ def field_readers(
                 )
     # A matrix's rows differ in length, so one of them would show nothing.
     no_rows = getattr(table, "no_rows", table.sample)
-    readers = {}
+    readers: dict[str, FieldReader] = {}
     for spec in specs:
+        if spec.form == "sequence":
+            readers[spec.name] = SequenceReader.of(spec, table.name, no_rows(spec.columns[0]).type)
+            continue
         sample = no_rows if spec.form in ("indices", "hash", "words") else table.sample
         readers[spec.name] = reader_for(spec, table.name, sample, dtype)
     return readers
@@ -87,7 +91,7 @@ def field_readers(
 
 def table_source(table: Table, readers: Mapping[str, FieldReader], range_bytes: int) -> Source:
     ready = ready_readers(readers)
-    categorical = {n: r for n, r in readers.items() if isinstance(r.shape, CategoryType)}
+    categorical = {n: r for n, r in readers.items() if has_codes(r.shape)}
     names = {name: reader for name, reader in readers.items() if name == ROW_NAME}
     labels = [
         LabelColumn(r.column, r.is_text, table.pieces({name: r}, range_bytes))

@@ -147,7 +147,7 @@ class AddFieldsRequest:
                 raise InputError(
                     f"{without_ids[0]} has no row_id column, unlike other files. Add it."
                 )
-            sources = widened([_source(table, specs, range_bytes) for table in tables])
+            sources = widened([_source(table, specs, range_bytes) for table in tables], count)
             sources, names = with_names_in_memory(
                 sources, self.known_categories, range_bytes, runner
             )

@@ -15,7 +15,7 @@ from daskload.core.builtin_fields import FEATURES, LABELS, matrix_names
 from daskload.core.categories import codes_of
 from daskload.core.compatibility import READ_AGAIN, Difference, MismatchError, differences
 from daskload.core.meaning import Axis, Meaning, is_of_axis
-from daskload.core.schema import CategoryType, Schema
+from daskload.core.schema import Schema, has_codes
 from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats.recipe import Recipe, is_table
 from daskload.formats.source import Piece, Shape, Source, Values
@@ -74,8 +74,7 @@ def log_unseen_values(
     known = {
         field: SharedStrings(strings, run)
         for field, strings in like.categories.items()
-        if isinstance(sources[0].fields.get(field), CategoryType)
-        and field != like.recipe.get("file_field")
+        if has_codes(sources[0].fields.get(field)) and field != like.recipe.get("file_field")
     }
     pieces = [piece for source in sources for piece in source.category_pieces if known]
     tasks = [Task(partial(_count_unseen, piece, known), piece.n_bytes) for piece in pieces]
@@ -83,11 +82,12 @@ def log_unseen_values(
     if not counts:
         return
     (field, n_rows), *others = counts.most_common()
+    unit = "item" if like.schema[field].is_ragged else "row"
     also = ", ".join(f"{n:,} for {other!r}" for other, n in others)
     logging.getLogger("daskload").warning(
-        "%s has %s row(s) with a value of %r that %s lacks%s. They get the code -1. To keep those "
+        "%s has %s %s(s) with a value of %r that %s lacks%s. They get the code -1. To keep those "
         "values, also give the column a field of another name.",
-        *(name, f"{n_rows:,}", field, like.name, f"; likewise {also}" if others else ""),
+        *(name, f"{n_rows:,}", unit, field, like.name, f"; likewise {also}" if others else ""),
     )
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.builtin_fields import ROW_ID, ROW_NAME
-from daskload.core.rows import Rows, flat_array, strings_of
-from daskload.core.schema import CategoryType
+from daskload.core.rows import Rows, flat_array, numpy_view, strings_of
+from daskload.core.schema import has_codes
 from daskload.dataset.fields import as_table, chosen
 from daskload.dataset.view import View
 from daskload.jobs.results.files import Sorter, ids_of
@@ -27,8 +27,8 @@ def kept_names(segment: Segment, keep: str | Iterable[str] | None) -> list[str]:
     for name in names:
         if segment.schema[name].kind == "matrix":
             raise ValueError(
-                f"keep takes numbers, times, categories, text and vectors, and {name!r} is a "
-                "matrix. Give it to add as a result."
+                f"keep takes numbers, times, categories, text, vectors and sequences, and "
+                f"{name!r} is a matrix. Give it to add as a result."
             )
     return names
 
@@ -63,9 +63,11 @@ def _as_batch(rows: Rows, segment: Segment) -> pa.RecordBatch:
     """Converts rows to Arrow. Categories stay codes, which are quicker to sort."""
     arrays = {ROW_ID: flat_array(rows.ids)}
     for name, column in rows.columns.items():
-        if isinstance(column.type, CategoryType):
+        if has_codes(column.type):
             codes = np.asarray(column.values)
             arrays[name] = pa.array(codes, mask=codes < 0)
+            if column.offsets is not None:
+                arrays[name] = pa.LargeListArray.from_arrays(column.offsets, arrays[name])
         elif column.type.kind == "text":
             arrays[name] = strings_of(column)
         else:
@@ -79,7 +81,16 @@ def _joined(
 ) -> pa.RecordBatch:
     joined = results
     for place, name in enumerate(names, 1):
-        is_coded = isinstance(segment.schema[name], CategoryType)
-        array = segment.categories(name).take(fields[name]) if is_coded else fields[name]
+        array = fields[name]
+        if has_codes(segment.schema[name]):
+            array = _strings_for(array, segment.categories(name))
         joined = joined.add_column(place, name, array)
     return joined.replace_schema_metadata(results.schema.metadata)
+
+
+def _strings_for(codes: pa.Array, categories: pa.Array) -> pa.Array:
+    """Looks up codes, or lists of them."""
+    if not pa.types.is_large_list(codes.type):
+        return categories.take(codes)
+    offsets = numpy_view(codes.offsets, "int64")
+    return pa.LargeListArray.from_arrays(offsets - offsets[0], categories.take(codes.flatten()))

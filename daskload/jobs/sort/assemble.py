@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from daskload.core.arrays import Array, offsets_of, pooled
+from daskload.core.counting_sort import counting_sort_bytes
 from daskload.core.errors import InputError
 from daskload.core.jit import i64, kernel, u64
 from daskload.core.rows import Column, Csr, Rows
-from daskload.core.schema import FieldType, MatrixType, Schema
+from daskload.core.schema import FieldType, MatrixType, Schema, SequenceType
 from daskload.formats.entries import tidy_rows
 from daskload.formats.source import Shape
 from daskload.formats.text.numbers import as_values, explain_value_fault, value_rule
@@ -62,6 +63,11 @@ class Assemble:
         slices, positions = self.buckets.slices[(name,)], self.buckets.positions
         records = read_spills(self.run, slices)
         rows = slices.type.rows(records, positions.start)
+        if isinstance(type, SequenceType):
+            offsets, items = _items_by_row(type, records, rows, len(positions))
+            n_bytes += np.diff(offsets) * slices.type.budget_bytes
+            offsets = offsets if places is None else np.append(offsets[places], len(items))
+            return Column(type, offsets, None, items)
         n_bytes += np.bincount(rows, minlength=len(positions)) * slices.type.budget_bytes
         rows = rows if places is None else np.searchsorted(places, rows)
         return text_from(records, rows, len(ids))
@@ -172,6 +178,15 @@ class Assemble:
             "(counting from 1) are given more than once, and their sum cannot be stored. "
             + explain_value_fault(fault, shape.dtype, shape.is_indicator)
         )
+
+
+def _items_by_row(
+    type: SequenceType, records: Array, rows: Array, n_rows: int
+) -> tuple[Array, Array]:
+    """Sorts the items of a sequence's records by row, and keeps their order within each."""
+    items = pooled(len(records), "int32" if type.has_categories else type.value_dtype)
+    offsets = counting_sort_bytes(records["value"], rows, n_rows, items)
+    return offsets, items.astype(type.value_dtype, copy=False)
 
 
 @kernel

@@ -12,7 +12,7 @@ import numpy as np
 from daskload.core.arrays import Array, pooled
 from daskload.core.categories import codes_of
 from daskload.core.rows import text_of
-from daskload.core.schema import FieldType, TextType
+from daskload.core.schema import FieldType, SequenceType, TextType
 from daskload.formats.source import Awaiting, Entries, Piece, Shape, Values
 from daskload.jobs.runner.progress import report
 from daskload.jobs.sort.interface import Sort, require_width
@@ -205,6 +205,8 @@ class _TextBuffer(_ValueBuffer):
 
 
 class _DenseBuffer(_ValueBuffer):
+    """Makes a record of each value: a row's number, vector or code, or an item of a sequence."""
+
     def _records_of(self, positions: Array, fields: Sequence[Values]) -> tuple[Array, Array]:
         arrays = []
         for name, type, values in zip(self._fields, self._types, fields, strict=True):
@@ -217,15 +219,15 @@ class _DenseBuffer(_ValueBuffer):
 def _sharing_records(
     values: Mapping[str, Values], shapes: Mapping[str, Shape | FieldType]
 ) -> list[tuple[str, ...]]:
-    """Group a chunk's fields: a text stands alone, and others join those with the same rows."""
-    texts = [(name,) for name in values if isinstance(shapes[name], TextType)]
+    """Group a chunk's fields: a ragged one stands alone, and others join those of their rows."""
+    ragged = [(name,) for name in values if isinstance(shapes[name], TextType | SequenceType)]
     groups: list[list[str]] = []
-    for name in (name for name in values if (name,) not in texts):
+    for name in (name for name in values if (name,) not in ragged):
         if groups and np.array_equal(values[name].rows, values[groups[-1][0]].rows):
             groups[-1].append(name)
         else:
             groups.append([name])
-    return [*texts, *map(tuple, groups)]
+    return [*ragged, *map(tuple, groups)]
 
 
 def _spill_largest(buffers: Collection[_ValueBuffer], budget: int) -> None:

@@ -19,13 +19,14 @@ A record has a fixed size, and is a key and then some of a row:
 |--------------------------|--------------------------------------|------------------------------|
 | matrix                   | `(position << column_bits) + column` | the value's 64 bits, if any  |
 | number, vector, category | the position                         | the row's bytes              |
+| sequence                 | the position                         | one item's bytes             |
 | text                     | the position                         | a count, and that many bytes |
 
 Numbers, vectors and categories that a source gives for the same rows share one record. With a spill
 for each, a table of many fields would have as many times the files, and each part would read all.
 
-A matrix's values stay that wide so that duplicates are summed before any rounding. A long text
-takes several records, which the sort keeps in order.
+A matrix's values stay that wide so that duplicates are summed before any rounding. A sequence or a
+long text takes several records, which the sort keeps in order.
 
 Where a bucket's rows and the columns fit in 32 bits, only those bits of the key are kept: whoever
 reads a record knows its bucket. Keys are thus compared by their distance from the bucket's first.
@@ -42,7 +43,7 @@ import numpy as np
 
 from daskload.core.arrays import GIB, MIB, Array, cut_by_size, offsets_of
 from daskload.core.rows import Column
-from daskload.core.schema import CategoryType, FieldType, TextType
+from daskload.core.schema import CategoryType, FieldType, SequenceType, TextType
 from daskload.formats.source import Shape
 
 _TEXT_BYTES = 27  # with its key and count, a record takes 32
@@ -249,6 +250,8 @@ class RecordType(NamedTuple):
     @classmethod
     def of(cls, shape: Shape | FieldType, bucket_bits: int, most_column_bits: int) -> RecordType:
         """Choose a field's records, for buckets of 2**bucket_bits rows."""
+        if isinstance(shape, SequenceType):
+            return cls.of(shape.item_type, bucket_bits, most_column_bits)._replace(is_ragged=True)
         if isinstance(shape, CategoryType):
             return cls(32 if bucket_bits <= 32 else 64, 0, False, 4, is_ragged=False, is_code=True)
         if isinstance(shape, FieldType):

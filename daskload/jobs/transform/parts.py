@@ -21,7 +21,15 @@ from daskload.core.gather import Selection
 from daskload.core.meaning import Axis
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
-from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+from daskload.core.schema import (
+    DenseType,
+    FieldType,
+    MatrixType,
+    Schema,
+    SequenceType,
+    has_codes,
+    is_ordered,
+)
 from daskload.dataset.provenance import PROVENANCE, provenance_of_copy
 from daskload.dataset.view import View, ViewPiece
 from daskload.formats.source import Chunk, Entries, Shape, Source, Values
@@ -135,7 +143,7 @@ class PartWriter:
                 (codes_in(r.columns[name]) for r in joined), len(strings)
             ).to_text()
             for name, strings in categories.items()
-            if isinstance(schema[name], CategoryType)
+            if has_codes(schema[name])
         }
         for name in self.with_vocabularies:
             indices = (rows.matrix(name).indices for rows in joined)
@@ -180,7 +188,7 @@ def manifest_of(
         vocabularies = {n: _of_rows_kept(written, n, each) for n, each in vocabularies.items()}
         # An ordered field's categories are a scale, which conditions need whole.
         for name, type in schema:
-            if isinstance(type, CategoryType) and not type.is_ordered:
+            if has_codes(type) and not is_ordered(type):
                 categories[name] = _of_rows_kept(written, name, categories[name])
         kept = RowSet.of_chunks(map(writer.rows_in, written), source.n_source_rows)
         contents["rows"] = kept.to_text()
@@ -201,14 +209,12 @@ def manifest_of(
 
 def _provenance(source: Segment, categories: Categories) -> list[dict[str, Any]]:
     """Record the copy's originals, and the fields in which steps have made some values null."""
+    # Only splits need these, and none goes by a sequence.
+    categories = {n: each for n, each in categories.items() if not source.schema[n].is_ragged}
     before = source.all_categories(list(categories))
     merged = {name for name in categories if len(categories[name]) < len(before[name])}
     # Conditions need an ordered field's whole scale, even if steps have taken its order away.
-    scales = {
-        name: before[name]
-        for name, type in source.schema
-        if isinstance(type, CategoryType) and type.is_ordered
-    }
+    scales = {name: before[name] for name, type in source.schema if is_ordered(type)}
     return [
         original | {"merged_fields": sorted(merged.union(original["merged_fields"]))}
         for original in provenance_of_copy(source, {**categories, **scales})
@@ -332,6 +338,8 @@ class _StoredPiece:
 
 def _for_the_sort(ids: Array, column: Column) -> Entries | Values:
     """Convert a stored column to what a source gives. A category goes as its codes."""
+    if isinstance(column.type, SequenceType):
+        return Values(np.repeat(ids, np.diff(np.asarray(column.offsets))), column.values)
     if not isinstance(column, Csr):
         return Values(ids, strings_of(column) if column.type.is_ragged else column.values)
     wide = np.int64 if column.type.dtype == "int64" else np.float64

@@ -120,6 +120,14 @@ def encode_counts(
     return [dictionary_page(largest + 1, dictionary), codes], width
 
 
+def bit_packed_run(numbers: Array, width: int) -> bytes:
+    """Packs numbers of up to 31 bits into one run, after its header."""
+    n_eights = max(-(-len(numbers) // 8), 1)  # some readers refuse an empty run
+    packed = np.zeros(n_eights * width, np.uint8)
+    _pack(numbers, width, packed)
+    return thrift.varint(n_eights << 1 | 1) + packed.tobytes()
+
+
 def packed_counts(page: StoredPage, n_level_bytes: int) -> tuple[Array, int]:
     """Finds the counts as they are packed, and the bits of one."""
     raw = page.inflated(RLE_DICTIONARY)

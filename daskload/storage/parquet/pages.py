@@ -62,6 +62,11 @@ class StoredPage(NamedTuple):
         return int(self.header[_DATA_PAGE][_N_SLOTS])
 
     @property
+    def encoding(self) -> int | None:
+        """That of a data page's values."""
+        return self.header.get(_DATA_PAGE, {}).get(_ENCODING)  # type: ignore[no-any-return]
+
+    @property
     def is_dictionary(self) -> bool:
         return _DICTIONARY_PAGE in self.header
 
@@ -70,7 +75,7 @@ class StoredPage(NamedTuple):
         return _INDEX_PAGE in self.header
 
     def inflated(self, encoding: int) -> Array:
-        if self.header.get(_DATA_PAGE, {}).get(_ENCODING) != encoding:
+        if self.encoding != encoding:
             raise NotImplementedError("has a page in an encoding that this daskload lacks")
         return np.frombuffer(pa.decompress(self.body, self.header[_SIZE], _CODEC), np.uint8)
 
