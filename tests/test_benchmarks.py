@@ -39,3 +39,9 @@ def test_a_tiny_run_of_clicks():
     flags = ["--scale", 0.001, "--rounds", 0, "--python", sys.executable]
     report = python("-m", "benchmarks.clicks", *flags, cwd=ROOT).stdout
     assert report.count("passed") == 4
+
+
+@pytest.mark.slow
+def test_a_tiny_run_of_sequences():
+    report = python("-m", "benchmarks.sequences", "--scale", 0.001, "--rounds", 0, cwd=ROOT).stdout
+    assert report.count("passed") == 5
