@@ -117,6 +117,7 @@ def convert(
 ) -> None:
     """Convert SOURCE files, stacked by rows, into a dataset in the folder DEST."""
     refuse_other_files(source, dest, keywords["storage_options"])
+    options.settle_groups(keywords)
     keywords["labels"] = keywords["labels"] or None
     if names := keywords.pop("names"):
         if keywords["header"]:

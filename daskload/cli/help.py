@@ -25,7 +25,7 @@ _FLAG_GROUPS = {
     ],
     "Fields": ["fields", "file_field"],
     "CSV": ["header", "delimiter", "decimal"],
-    "Destination": ["overwrite", "shuffle", "seed", "storage_options"],
+    "Destination": ["overwrite", "groups", "no_groups", "shuffle", "seed", "storage_options"],
     "Running": [
         "scheduler",
         "workers",

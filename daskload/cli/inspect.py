@@ -35,6 +35,8 @@ def describe(dataset: daskload.Dataset) -> dict[str, Any]:
         "n_feature_entries": segment.n_items(FEATURES, groups),
         "n_label_entries": segment.n_items(LABELS, groups) if LABELS in segment.schema else 0,
         "shuffle_seed": seeds.pop() if len(seeds) == 1 else None,
+        "group_field": segment.group_field,
+        "n_groups": None if segment.n_groups is None else int(segment.n_groups.sum()),
         "members": [] if segment.manifest else [m.name for m in members],
         "n_parts": sum(len(manifest.parts) for manifest in manifests),
         "n_row_groups": len(segment.group_rows),
@@ -100,7 +102,11 @@ def info(dataset: str, stats: bool, storage_options: dict[str, Any] | None, as_j
     features = matrix(facts["n_features"], facts["n_feature_entries"])
     seed, sources = facts["shuffle_seed"], facts["sources"]
     order = "in source order" if seed is None else f"shuffled with seed {seed}"
+    if facts["group_field"]:
+        order = "in the order of their first rows" if seed is None else order
     order = f"in {len(facts['members']):,} member(s)" if facts["members"] else order
+    if facts["group_field"]:
+        order = f"in {facts['n_groups']:,} group(s) of {facts['group_field']!r}, {order}"
     stored, decoded = (readable_bytes(facts[f"{kind}_bytes"]) for kind in ("stored", "decoded"))
     unlisted = f" and {len(sources) - 4:,} more" if len(sources) > 4 else ""
     options.print_fields(

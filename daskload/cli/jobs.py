@@ -65,6 +65,7 @@ def export(dataset: str, as_json: bool, **keywords: Any) -> None:
 def save(datasets: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
     """Write DATASETS, which are folders or globs, as one shuffled dataset in DEST."""
     refuse_replacing_a_source(datasets, keywords)
+    options.settle_groups(keywords)
     named = datasets if len(datasets) > 1 else datasets[0]
     source = daskload.open_dataset(named, storage_options=keywords["storage_options"])
     with cluster.scheduler_from(keywords) as scheduler:

@@ -134,6 +134,12 @@ progress = click.option(
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is at DEST.")
 scratch = click.option("--scratch", metavar="FOLDER", help="Where temporary files go.")
 order = together(
+    click.option(
+        "--groups", metavar="FIELD", help="Store the rows that share this field's value together."
+    ),
+    click.option(
+        "--no-groups", is_flag=True, help="Do not take over the groups of another dataset."
+    ),
     click.option("--shuffle/--no-shuffle", default=True, help="Store the rows in a random order."),
     click.option(
         "--seed",
@@ -154,6 +160,14 @@ part_sizes = together(
         "--row-group-bytes", type=byte_size, metavar="SIZE", help="What a loader reads at once."
     ),
 )
+
+
+def settle_groups(keywords: dict[str, Any]) -> None:
+    """Turn --no-groups into `groups=False`."""
+    if keywords.pop("no_groups"):
+        if keywords["groups"]:
+            raise click.UsageError("Give either --groups or --no-groups.")
+        keywords["groups"] = False
 
 
 def print_fields(fields: dict[str, str]) -> None:

@@ -71,6 +71,10 @@ class Concatenation(Segment):
         self.is_shuffled = all(segment.is_shuffled for segment in segments)
         self.group_runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.reader_bytes = max(segment.reader_bytes for segment in segments)
+        counts = [segment.n_groups for segment in segments if segment.n_groups is not None]
+        if counts and len({segment.group_field for segment in segments}) == 1:
+            self.group_field = segments[0].group_field
+            self.n_groups = np.concatenate(counts)
         self._unions: dict[str, Union] = {}
         self._digests: dict[str, int | None] = {}
 
@@ -121,6 +125,10 @@ class Concatenation(Segment):
         number, inner = self._locate(group)
         ids, sizes = self._segments[number].row_bytes(inner)
         return ids + self._first_rows[number], sizes
+
+    def group_sizes(self, row_group: int) -> Array:
+        number, inner = self._locate(row_group)
+        return self._segments[number].group_sizes(inner)
 
     def n_items(self, field: str, groups: Sequence[int]) -> int:
         return sum(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -277,7 +277,7 @@ class Dataset(HasWidths, HasMeaning):
         *,
         seed: int = 0,
         stratify: bool | str = False,
-        groups: str | None = None,
+        groups: str | Literal[False] | None = None,
         stable: bool = False,
         contiguous: bool = False,
     ) -> list[Dataset]:
@@ -295,7 +295,8 @@ class Dataset(HasWidths, HasMeaning):
             stratify: True or "labels" gives each piece its share of every label, and at least one
                 row of each where that can be done. A field's name does so for its values.
             groups: The name of a field, such as the user or the donor. All the rows with one value
-                of it fall in the same piece.
+                of it fall in the same piece. By default it is the field of any groups by which the
+                dataset is stored, and False splits single rows even then.
             stable: With `groups`, choose a value's piece from that value, the seed and the
                 fractions alone, so that new data moves no group. The sizes are then less exact.
             contiguous: Make each piece a run of stored rows, so that loading it reads only its own
@@ -312,7 +313,12 @@ class Dataset(HasWidths, HasMeaning):
         return list(map(self._with_rows, splitter.pieces(shares)))
 
     def folds(
-        self, k: int, *, seed: int = 0, groups: str | None = None, stratify: bool | str = False
+        self,
+        k: int,
+        *,
+        seed: int = 0,
+        groups: str | Literal[False] | None = None,
+        stratify: bool | str = False,
     ) -> list[tuple[Dataset, Dataset]]:
         """Pairs of `(train, valid)` for cross-validation. Each row is in exactly one `valid`.
 

@@ -15,6 +15,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -59,7 +60,7 @@ class Splitter:
         view: View,
         seed: int,
         stratify: bool | str,
-        groups: str | None,
+        groups: str | Literal[False] | None,
         *,
         stable: bool = False,
         contiguous: bool = False,
@@ -78,13 +79,20 @@ class Splitter:
         if stratify:
             by = stratify if isinstance(stratify, str) else LABELS
         stable, contiguous = flag("stable", stable), flag("contiguous", contiguous)
-        ways = {"stratify": by is not None, "groups": groups is not None, "contiguous": contiguous}
+        field = _group_field(view, groups)
+        if groups is None and field is not None and (by is not None or contiguous):
+            raise ValueError(
+                f"{view.segment.name} is stored by groups of {field!r}, which "
+                f"{'contiguous' if contiguous else 'stratify'}= would cut. Leave it out; or, to "
+                "split single rows, pass groups=False as well."
+            )
+        ways = {"stratify": by is not None, "groups": field is not None, "contiguous": contiguous}
         asked = [way for way, is_asked in ways.items() if is_asked]
         if len(asked) > 1:
             raise ValueError(f"A split cannot go by both {asked[0]} and {asked[1]}. Choose one.")
-        if stable and groups is None:
+        if stable and field is None:
             raise ValueError("stable=True applies only to a split by groups. Pass groups= as well.")
-        return cls(view, whole_number("seed", seed, minimum=0), by, groups, stable, contiguous)
+        return cls(view, whole_number("seed", seed, minimum=0), by, field, stable, contiguous)
 
     def pieces(self, shares: Sequence[float]) -> list[RowSet]:
         view = self.view
@@ -197,6 +205,19 @@ class Splitter:
         )
 
 
+def _group_field(view: View, groups: str | Literal[False] | None) -> str | None:
+    """Chooses the field whose groups stay whole: by default, that by which rows are stored."""
+    if groups is not None:
+        return None if groups is False else groups
+    fields = sorted({each.segment.group_field or "" for each in view.segment.members} - {""})
+    if len(fields) > 1 or (fields and fields[0] not in view.segment.schema):
+        raise ValueError(
+            f"Some members of {view.segment.name} are stored by groups of {fields[0]!r}, and "
+            "others are not. Split each by itself; or pass groups=, with False or a field of all."
+        )
+    return fields[0] if fields else None
+
+
 def _order_for_split(member: View, original: Original, field: str) -> CategoryOrder | None:
     """Finds the order that a field's categories had in an original, if it was recorded."""
     if field in original.merged_fields:
@@ -291,8 +312,8 @@ def _nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -
     if len(edges) - 1 < np.count_nonzero(sizes):
         raise ValueError(
             f"The field {field!r} has {len(edges) - 1} value(s) here, so some of the "
-            f"{len(sizes)} pieces would be empty. Ask for fewer, group by another field, or leave "
-            "out groups=."
+            f"{len(sizes)} pieces would be empty. Ask for fewer, group by another field, or pass "
+            "groups=False."
         )
     cuts = edges[_nearest_edges(edges, sizes)]
     firsts = hashes[cuts[cuts < len(hashes)]].tolist()

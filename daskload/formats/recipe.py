@@ -166,7 +166,8 @@ class Recipe:
         stored = (self.get("fields") or {}).get(name)
         type = self.meaning.schema[name]
         if stored is not None:
-            return None if stored.get("form") == "file" else FieldSpec.from_json(name, stored)
+            is_of_a_file = stored.get("form") in ("file", "sizes")
+            return None if is_of_a_file else FieldSpec.from_json(name, stored)
         if isinstance(type, DenseType) and type.components:
             return FieldSpec(name, "dense", type.components)
         return FieldSpec(name, "text" if type.kind == "text" else None, (name,))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import DTypeLike
 
-from daskload.core.arguments import flag, optional_whole_number, whole_number
+from daskload.core.arguments import field_or_false, flag, optional_whole_number, whole_number
 from daskload.core.bijection import RowOrder
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.encoder import Encoder
@@ -57,6 +57,7 @@ def convert(
     decimal: Literal[".", ","] | None = None,
     compression: str | None = "infer",
     check_counts: bool = True,
+    groups: str | Literal[False] | None = None,
     shuffle: bool = True,
     seed: int = 0,
     overwrite: bool = False,
@@ -123,6 +124,9 @@ def convert(
         decimal: "." or ",": a CSV file's decimal mark, where its numbers could be read either way.
         compression: An fsspec codec, or None; by default, the file's suffix decides.
         check_counts: Refuse a file with more or fewer entries than its header declares.
+        groups: A field or a column, such as the query. The rows that share its value are stored
+            together, in source order, and `shuffle` moves whole groups. False declines the groups
+            of `like`.
         shuffle: Store the rows in a random order, so that batches are well mixed.
         seed: Chooses that order.
         overwrite: Replace any dataset at `dest`. It stays whole until the new one is complete.
@@ -178,6 +182,7 @@ def convert(
             decimal=decimal,
             compression=compression,
             check_counts=check_counts,
+            groups=groups,
             shuffle=shuffle,
             seed=seed,
             overwrite=overwrite,
@@ -391,6 +396,7 @@ def save(
     dataset: Dataset | Url,
     dest: Url,
     *,
+    groups: str | Literal[False] | None = None,
     shuffle: bool = True,
     seed: int = 0,
     overwrite: bool = False,
@@ -413,6 +419,8 @@ def save(
     Args:
         dataset: A `Dataset`, a view of one, or a URL or glob.
         dest: The new dataset's folder.
+        groups: A field. The rows that share its value are stored together. By default the copy
+            keeps the groups that `dataset` has, and with False it has none.
         shuffle: Store the rows in a new random order. Otherwise they go by their ids.
 
     Example:
@@ -427,6 +435,7 @@ def save(
             view_of(dataset),
             Location.parse(dest, storage_options),
             RowOrder("feistel", seed) if flag("shuffle", shuffle) else RowOrder("identity"),
+            groups=field_or_false("groups", groups),
             scratch=None if scratch is None else Location.parse(scratch, storage_options),
             part_bytes=optional_whole_number("part_bytes", part_bytes, minimum=1),
             row_group_bytes=optional_whole_number("row_group_bytes", row_group_bytes, minimum=1),

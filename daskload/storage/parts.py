@@ -4,6 +4,8 @@ A row group is extents that lie end to end, each with its own checksum:
 
     | the size of each row | row_id | a field | another field | ... | perhaps checksums |
 
+In a dataset that is stored by groups, the first extent also has the size of each group.
+
 Those last are of each chunk of the rest, so that a few rows can be checked alone. Format 2 has an
 index there instead. In format 1 the sizes are absent, and the rest is one extent.
 """
@@ -26,6 +28,7 @@ from isal.isal_zlib import crc32
 from daskload.core.arrays import KIB, Array
 from daskload.core.errors import CorruptDatasetError, DatasetError
 from daskload.core.gather import confirmed, take_rows, unpacked
+from daskload.core.grouped_order import GroupedOrder
 from daskload.core.names import Names, decode_stream
 from daskload.core.packed_matrix import CHUNK_BYTES, Backing, PackedMatrix
 from daskload.core.rows import Column, Rows
@@ -33,6 +36,7 @@ from daskload.core.schema import MatrixType, Schema
 from daskload.storage.errors import MissingFileError, StorageError
 from daskload.storage.location import Location
 from daskload.storage.manifest import (
+    ORDER,
     RESTORE,
     Extent,
     Manifest,
@@ -158,6 +162,8 @@ class Parts:
         """Decodes all of a row group's extents. Returns its rows, and their sizes."""
         pages, n_rows = pages_in(data), self.groups[group].n_rows
         sizes = None if self.is_format_1 else decode_integers(next(pages), n_rows)
+        if self.groups[group].n_groups is not None:
+            next(pages)
         return self._decode(pages, group, self.schema.names), sizes
 
     def is_indexed_rightly(self, data: pa.Buffer, group: int, rows: Rows) -> bool:
@@ -184,8 +190,18 @@ class Parts:
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         n_rows = self.groups[group].n_rows
         with self.files.blaming(self._parts[group].name):
-            sizes, ids = self._pages(group, [range(_SIZES, _IDS + 1)])
+            sizes, *_, ids = self._pages(group, [range(_SIZES, _IDS + 1)])
             return decode_integers(ids, n_rows), decode_integers(sizes, n_rows)
+
+    def group_sizes(self, row_group: int) -> Array:
+        stated = self.groups[row_group]
+        assert stated.n_groups is not None
+        with self.files.blaming(self._parts[row_group].name):
+            _, page = self._pages(row_group, [range(_SIZES, _SIZES + 1)])
+            sizes = decode_integers(page, stated.n_groups)
+            if sizes.min() < 1 or sizes.sum() != stated.n_rows:
+                raise ValueError("the sizes of its groups do not add up to its rows")
+            return sizes
 
     def _has_last_extent(self, group: int) -> bool:
         n_extents = len(self.groups[group].crc32s)
@@ -315,6 +331,8 @@ class Files:
             data = (self.folder / side.name).read(lambda data: crc32(data) == side.crc32)
             if crc32(data) != side.crc32:
                 raise ValueError("its checksum does not match")
+            if side.name.startswith(f"_{ORDER}-"):
+                return GroupedOrder.decode(data)
             if side.name.endswith(".arrows"):
                 return Names(decode_stream(data))
             return json.loads(data)

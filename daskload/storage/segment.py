@@ -145,6 +145,14 @@ class Segment(ABC):
     # large row group. None if every group stands alone. A reader in a run holds `reader_bytes`.
     group_runs: Array | None = None
     reader_bytes = 0
+    # If it is stored by groups: the field whose equal values made a group, and the number of groups
+    # in each row group. A group's rows are consecutive, and never span a row group.
+    group_field: str | None = None
+    n_groups: Array | None = None
+
+    def group_sizes(self, row_group: int) -> Array:
+        """Counts the rows of each group in a row group, in stored order. No field is read."""
+        raise NotImplementedError
 
     def positions(self, source_rows: Array) -> Array:
         """Maps row ids to positions below `n_source_rows`. Rows are stored in their order."""

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from daskload.core.builtin_fields import FEATURES, ROW_NAME
 from daskload.core.digests import digest
 from daskload.core.errors import DatasetError
 from daskload.core.gather import take_rows
+from daskload.core.grouped_order import GroupedOrder, StoredOrder
 from daskload.core.names import Names
 from daskload.core.packed_matrix import PackedMatrix
 from daskload.core.row_set import RowSet
@@ -24,7 +26,14 @@ from daskload.core.rows import Column, Rows
 from daskload.core.schema import MatrixType, Schema
 from daskload.core.threads import in_parallel
 from daskload.storage.location import Location
-from daskload.storage.manifest import CATEGORIES, MANIFEST_NAME, Manifest, Part, categories_subject
+from daskload.storage.manifest import (
+    CATEGORIES,
+    MANIFEST_NAME,
+    ORDER,
+    Manifest,
+    Part,
+    categories_subject,
+)
 from daskload.storage.parts import Files, Parts
 from daskload.storage.segment import Reader, Segment, SourceStamp
 from daskload.storage.verify import refuse_stray_parts, verify_layer
@@ -36,8 +45,8 @@ class StoredSegment(Segment):
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         self.manifest, self.files = manifest, Files(folder, manifest.id)
         self.id, self.folder, self.name = manifest.id, folder, str(folder)
-        self.order, self.n_source_rows = manifest.order, manifest.n_source_rows
-        self.is_shuffled = self.order.seed is not None
+        self.n_source_rows = manifest.n_source_rows
+        self.is_shuffled = manifest.order.seed is not None
         # One for each write. Where several hold a field, the last one's counts.
         self.layers = [
             Parts(self.files, write.schema, write.parts, manifest.version)
@@ -53,6 +62,9 @@ class StoredSegment(Segment):
         self.group_bytes = 8 * self.group_rows + first.decoded_bytes(first.schema.names)
         if not first.is_format_1:
             self.longest_rows = np.array([group.longest_row for group in first.groups], np.int64)
+        if manifest.group_field is not None:
+            self.group_field = manifest.group_field
+            self.n_groups = np.array([group.n_groups for group in first.groups], np.int64)
         self._categories: dict[str, pa.Array] = {}
 
     @classmethod
@@ -94,6 +106,9 @@ class StoredSegment(Segment):
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         return self.layers[0].row_bytes(group)
 
+    def group_sizes(self, row_group: int) -> Array:
+        return self.layers[0].group_sizes(row_group)
+
     def n_items(self, field: str, groups: Sequence[int]) -> int:
         return int(self.layers[self._layer_of[field]].n_items(field)[list(groups)].sum())
 
@@ -134,6 +149,14 @@ class StoredSegment(Segment):
         manifest = replace(self.manifest, parts=first, additions=additions, origin={})
         return StoredSegment(self.folder, manifest)
 
+    @cached_property
+    def order(self) -> StoredOrder:
+        """Maps rows to positions. An order by groups is a table, which is read when first used."""
+        if self.group_field is None:
+            return self.manifest.order
+        order: GroupedOrder = self.side_file(ORDER)
+        return order
+
     def positions(self, source_rows: Array) -> Array:
         return self.order.positions(source_rows, self.n_source_rows)
 
@@ -147,6 +170,10 @@ class StoredSegment(Segment):
         # Earlier releases stored none, but the options of a conversion are most of one.
         options = origin["options"] if "dtype" in origin["options"] else {}
         recipe: dict[str, Any] = origin.get("recipe", options)
+        # A copy has its source's recipe, but may have other groups.
+        recipe = {key: value for key, value in recipe.items() if key != "groups"}
+        if self.group_field is not None:
+            recipe["groups"] = self.group_field
         # A field that was replaced later is no longer what the source's column holds.
         fields = recipe.get("fields", {})
         replaced = {name: {"form": "file"} for name in fields if self._layer_of.get(name)}
@@ -209,6 +236,7 @@ class StoredSegment(Segment):
         for layer, write in zip(self.layers, self.manifest.writes, strict=True):
             for n_rows in verify_layer(self, write, layer):
                 on_progress(n_rows / len(self.layers))
+        self._verify_groups()
         refuse_stray_parts(self.folder, self.manifest)
 
     def check_sizes(self) -> None:
@@ -223,6 +251,26 @@ class StoredSegment(Segment):
                     )
 
         list(in_parallel(check, self.manifest.all_parts, self.default_threads))
+
+    def _verify_groups(self) -> None:
+        """Checks that the groups in each row group are those of the order, and are whole."""
+        order = self.order
+        if not isinstance(order, GroupedOrder):
+            return
+        first = self.layers[0]
+
+        def check(row_group: int) -> tuple[int, int]:
+            ids, _ = first.row_bytes(row_group)
+            with self.files.blaming(first.part_with(row_group).name):
+                groups = order.groups_at(self.positions(ids))
+                sizes = np.unique(groups, return_counts=True)[1]
+                if not np.array_equal(sizes, first.group_sizes(row_group)):
+                    raise ValueError("its groups have other sizes than it states")
+            return groups[0], groups[-1]
+
+        ends = list(in_parallel(check, range(len(self.group_rows)), self.default_threads))
+        if any(before[1] >= after[0] for before, after in pairwise(ends)):
+            raise self.files.damage(MANIFEST_NAME, "a group spans two of its row groups")
 
     def _by_layer(self, fields: Sequence[str]) -> list[tuple[Parts, list[str]]]:
         held: dict[int, list[str]] = {} if fields else {0: []}

@@ -1,20 +1,22 @@
 """Writes a dataset's files, and describes them for the manifest."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from isal.isal_zlib import crc32
 
-from daskload.core.arrays import GIB, KIB, MIB, Array, cut_by_size
+from daskload.core.arrays import GIB, KIB, MIB, Array, cut_by_size, offsets_of
 from daskload.core.builtin_fields import ROW_ID
 from daskload.core.errors import InputError
+from daskload.core.grouped_order import GroupedOrder
 from daskload.core.names import Names
 from daskload.core.rows import Csr, Rows
 from daskload.storage.destination import Run
 from daskload.storage.manifest import (
+    ORDER,
     Extent,
     Part,
     RowGroup,
@@ -38,32 +40,46 @@ _INDEX_SHARE = 0.2  # of a row group. Rows that would need more are so short tha
 _LISTS_OF_NAMES = "feature_names", "feature_ids", "label_names"  # side files
 
 Categories = Mapping[str, pa.Array]
+GroupsOf = Callable[[Array], Array]  # gives the number of each row's group, by its id
 _Pieces = Sequence[Page | ColumnChunk]  # of an extent
 
 
 def write_part(
-    run: Run, number: int, units: Iterable[Rows], categories: Categories, row_group_bytes: int
+    run: Run,
+    number: int,
+    units: Iterable[Rows],
+    categories: Categories,
+    row_group_bytes: int,
+    groups_of: GroupsOf | None = None,
 ) -> Part:
     """Each unit is cut into row groups by itself, so they do not depend on where parts begin."""
     blocks = [
-        unit.slice(span)
-        for unit in units
-        for span in _even_groups(unit.row_bytes(), unit.ids, row_group_bytes)
+        unit.slice(span) for unit in units for span in _row_groups(unit, row_group_bytes, groups_of)
     ]
-    return write_groups(run, part_name(run.id, number), blocks, categories)
+    return write_groups(run, part_name(run.id, number), blocks, categories, groups_of)
 
 
-def write_groups(run: Run, name: str, blocks: Sequence[Rows], categories: Categories) -> Part:
+def write_groups(
+    run: Run,
+    name: str,
+    blocks: Sequence[Rows],
+    categories: Categories,
+    groups_of: GroupsOf | None = None,
+) -> Part:
     """A file with a row group for each block, laid out as `parts.py` shows."""
     file, encoded, groups = _PartFile(), [], []
     for block in blocks:
         n_rows, sizes, edges = len(block), block.row_bytes(), [file.n_bytes]
         file.chunks, checksums = [], []
-        for extent in _extents(block, sizes, categories):
+        group_sizes = None if groups_of is None else np.diff(_group_edges(block, groups_of))
+        for extent in _extents(block, sizes, group_sizes, categories):
             checksums.append(file.append(extent))
             edges.append(file.n_bytes)
         n_items = [column.n_items for column in block.columns.values()]
-        groups.append(RowGroup(n_rows, list(n_items), int(np.max(sizes)), edges, checksums))
+        n_groups = None if group_sizes is None else len(group_sizes)
+        groups.append(
+            RowGroup(n_rows, list(n_items), int(np.max(sizes)), edges, checksums, n_groups)
+        )
         encoded.append(
             EncodedGroup(n_rows, (int(block.ids.min()), int(block.ids.max())), file.chunks)
         )
@@ -86,6 +102,10 @@ def write_string_list(run: Run, subject: str, batches: Iterable[bytes]) -> SideF
     return _write(run, side_file_name(run.id, subject, "arrows"), stream_of(batches))
 
 
+def write_order(run: Run, order: GroupedOrder) -> SideFile:
+    return _write(run, side_file_name(run.id, ORDER, "arrows"), [order.encode()])
+
+
 def write_categories(run: Run, categories: Categories) -> dict[str, SideFile]:
     """Writes a side file for each field, and lists them by subject."""
     return {
@@ -104,7 +124,9 @@ def _write(run: Run, name: str, pieces: Sequence[Any]) -> SideFile:
     return SideFile(name, checksum)
 
 
-def _extents(block: Rows, sizes: Array, categories: Categories) -> list[_Pieces]:
+def _extents(
+    block: Rows, sizes: Array, group_sizes: Array | None, categories: Categories
+) -> list[_Pieces]:
     n_rows = len(block)
     sizes_page, ids_page = (encode_integers(each, n_rows)[0] for each in (sizes, block.ids))
     ids = ColumnChunk(ROW_ID, leaf_of("int64").element, False, [ids_page])
@@ -119,7 +141,8 @@ def _extents(block: Rows, sizes: Array, categories: Categories) -> list[_Pieces]
         else encode_field(name, column, n_rows, categories.get(name))
         for name, column in block.columns.items()
     }
-    first: list[_Pieces] = [[sizes_page], [ids]]
+    counts = [] if group_sizes is None else [encode_integers(group_sizes, len(group_sizes))[0]]
+    first: list[_Pieces] = [[sizes_page, *counts], [ids]]
     n_bytes = sum(p.n_bytes for extent in (*first, *extents.values()) for p in _pages_of(extent))
     if sum(each.row_index.n_bytes for each in matrices.values()) > _INDEX_SHARE * n_bytes + KIB:
         return [*first, *extents.values()]
@@ -155,12 +178,32 @@ def _pages_of(extent: _Pieces) -> list[Page]:
     return [p for item in extent for p in (item.pages if isinstance(item, ColumnChunk) else [item])]
 
 
-def _even_groups(row_bytes: Array, ids: Array, limit: int) -> list[range]:
-    """Even groups: a part that ended in a sliver would cost a request for a few rows."""
-    n_bytes, largest = int(row_bytes.sum()), int(row_bytes.max())
-    if largest > MAX_ROW_GROUP_BYTES:
+def _row_groups(unit: Rows, limit: int, groups_of: GroupsOf | None) -> list[range]:
+    """Cuts a unit into row groups, and never within a group."""
+    row_bytes = unit.row_bytes()
+    if row_bytes.max() > MAX_ROW_GROUP_BYTES:
         raise InputError(
-            f"Row {ids[row_bytes.argmax()]} (counting from 0) takes {largest:,} bytes, and a row "
-            "may take 1 GiB. Check whether the matrix should be transposed."
+            f"Row {unit.ids[row_bytes.argmax()]} (counting from 0) takes {row_bytes.max():,} "
+            "bytes, and a row may take 1 GiB. Check whether the matrix should be transposed."
         )
-    return cut_by_size(row_bytes, min(n_bytes // -(-n_bytes // limit) + largest, limit))
+    if groups_of is None:
+        return _even_runs(row_bytes, limit)
+    edges = _group_edges(unit, groups_of)
+    group_bytes = np.diff(offsets_of(row_bytes)[edges])
+    if group_bytes.max() > MAX_ROW_GROUP_BYTES:
+        raise InputError(
+            f"The group of row {unit.ids[edges[group_bytes.argmax()]]} (counting from 0) takes "
+            f"{group_bytes.max():,} bytes, and a group may take 1 GiB. Cut it into several keys."
+        )
+    return [range(edges[run.start], edges[run.stop]) for run in _even_runs(group_bytes, limit)]
+
+
+def _group_edges(rows: Rows, groups_of: GroupsOf) -> Array:
+    """Finds where each group starts among some rows, and where the last one ends."""
+    return np.flatnonzero(np.diff(groups_of(rows.ids), prepend=-1, append=-1))
+
+
+def _even_runs(sizes: Array, limit: int) -> list[range]:
+    """Even runs: a part that ended in a sliver would cost a request for a few rows."""
+    n_bytes = int(sizes.sum())
+    return cut_by_size(sizes, min(n_bytes // -(-n_bytes // limit) + int(sizes.max()), limit))

@@ -33,6 +33,7 @@ _FORMS = {
     "words": {"ngrams", "n_columns", "min_count", "max_columns", "categories"},
     "hash": {"n_columns", "separator"},
     "file": {"format", "transpose", "n_columns"},
+    "sizes": set[str](),
 }
 
 
@@ -223,12 +224,12 @@ def _parse(name: str, spec: Any) -> FieldSpec:
     return FieldSpec(
         name,
         form,
-        () if form == "file" else _columns(name, form, spec),
+        () if form in ("file", "sizes") else _columns(name, form, spec),
         fill=_fill(name, spec.get("fill")),
         categories=None if categories is None else given_categories(name, categories),
         is_ordered=is_ordered,
         n_columns=optional_whole_number("n_columns", spec.get("n_columns"), minimum=0),
-        file=spec.get("file"),
+        file=spec.get("file", spec.get("sizes")),
         format=format,
         transpose=flag("transpose", spec.get("transpose", False)),
         cut=Cut.of(spec),

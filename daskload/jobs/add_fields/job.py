@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array, offsets_of
-from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES, ROW_ID
 from daskload.core.digests import digest
 from daskload.core.errors import DatasetError, InputError
@@ -29,6 +28,7 @@ from daskload.formats.tables.field_specs import FieldSpec
 from daskload.jobs.add_fields.members import SharedTable, used_categories
 from daskload.jobs.add_fields.request import AddFieldsRequest
 from daskload.jobs.categories import find_categories
+from daskload.jobs.groups.slots import TaskOrder, order_for_tasks
 from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
@@ -166,7 +166,7 @@ class _FieldAdder:
         _require_room(name, row_bytes * int(segment.group_rows.max(initial=0)))
         fills = {s.name: _fill(s, dense[s.name]) for s in request.specs if s.name in dense}
         fills[ROW_ID] = False
-        target = _ExistingGroups.of(segment)
+        target = _ExistingGroups.of(segment, run)
         first_row = int(self._edges[number])
         shared = table.shared
         inputs = request.inputs_with(shared.files_read_for(number)) if shared else request.inputs
@@ -212,7 +212,7 @@ class _ExistingGroups:
     buckets, whose sizes are powers of two, never divide a group. Some positions hold no row.
     """
 
-    order: RowOrder
+    order: TaskOrder
     n_source_rows: int
     stored: RowSet  # where the order puts the rows that were not dropped
     group_starts: Array
@@ -220,14 +220,14 @@ class _ExistingGroups:
     unit_bits: int
 
     @classmethod
-    def of(cls, segment: StoredSegment) -> _ExistingGroups:
+    def of(cls, segment: StoredSegment, run: Run) -> _ExistingGroups:
         stored = segment.row_set
         if segment.n_rows != segment.n_source_rows:
             stored = stored.mapped(segment.positions)
         n_rows = segment.group_rows
         bits = (int(n_rows.max(initial=1)) - 1).bit_length()
         return cls(
-            segment.order,
+            order_for_tasks(segment, run),
             segment.n_source_rows,
             stored,
             offsets_of(n_rows),
@@ -314,6 +314,12 @@ def _require_addable(
     if manifest.has_unknown_keys:
         raise DatasetError(
             f"A later daskload wrote {folder}, and this one would spoil it. Upgrade."
+        )
+    if manifest.group_field in request.names:
+        raise DatasetError(
+            f"{folder} is stored by groups of {manifest.group_field!r}, so that field cannot be "
+            "replaced. Add it under another name; daskload.save(dataset, dest, groups=name) then "
+            "stores the rows by that."
         )
     taken = [name for name in request.names if any(name in w.schema for w in manifest.writes)]
     if taken and not overwrite and not request.view.is_whole:

@@ -84,6 +84,11 @@ class AddFieldsRequest:
         specs = parse_fields(_all_fields(first) if fields is None else fields)
         if not specs:
             raise InputError(f"{first.name} gives no field to add. Name a column besides row_id.")
+        if any(spec.form == "sizes" for spec in specs):
+            raise ValueError(
+                "Only convert takes 'sizes'. Here, give each row's group: "
+                "numpy.repeat(range(len(sizes)), sizes)."
+            )
         files = {}
         for spec in (spec for spec in specs if spec.form == "file"):
             files[spec.name] = find(spec.file, spec.format, spec.read_options())

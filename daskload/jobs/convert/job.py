@@ -11,19 +11,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskload.core.arrays import Array
-from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES
 from daskload.core.rows import Rows
 from daskload.core.schema import MatrixType
 from daskload.dataset.recoding import Recoding
 from daskload.formats.source import Shape
 from daskload.jobs.categories import find_categories
+from daskload.jobs.convert.groups import groups_in, with_every_key, with_sizes
 from daskload.jobs.convert.like import log_unseen_values, recoding_for, side_files_like
 from daskload.jobs.convert.options import ConvertOptions
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
 from daskload.jobs.convert.vocabularies import with_vocabularies
 from daskload.jobs.destinations import check_destination
+from daskload.jobs.groups.slots import (
+    TaskOrder,
+    assemble,
+    groups_of,
+    in_slots,
+    order_of,
+    with_order,
+)
 from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.runner.progress import first_and_more
 from daskload.jobs.runner.receipts import surviving_part
@@ -97,16 +105,21 @@ def _sort_into_parts(
     options, like = sources.options, sources.like
     with unchanging(sources.inputs):
         stack = open_stack(sources, sizes.range_bytes, runner, run)
+        stack = with_sizes(sources, stack)
         require_room(sources, stack, run.folder)
         stack, vocabularies = with_vocabularies(stack, like, sizes, run, runner)
-        sort = _plan_sort(options, stack, sizes)
+        groups = groups_in(sources, stack, sizes.range_bytes, runner)
+        stack = with_every_key(sources, stack, groups)
+        order = order_of(groups, options.order, run)
+        sort = _plan_sort(options, stack, sizes, order)
         opened = [placed.source for placed in stack.sources]
         if like is not None:
             # It may refuse, and had better do so before any work.
             recoding_for(
                 like, stack, with_categories(sorting.schema_found(sort, []), vocabularies.fields)
             )
-            log_unseen_values(like, stack.name, opened, runner, run)
+            known = {n: stack.known_categories.get(n, own) for n, own in like.categories.items()}
+            log_unseen_values(replace(like, categories=known), stack.name, opened, runner, run)
         categories = find_categories(opened, stack.known_categories, runner)
         sort = replace(sort, categories=SharedLists(categories, run))
         parsed = sorting.parse(sort, stack.sources, run, runner)
@@ -119,13 +132,15 @@ def _sort_into_parts(
         recoding.log()
         schema = recoding.schema
         side_files = side_files_like(like, recoding, side_files)
-        sort = replace(sort, target=_target(options, stack, recoding))
-    _, parts = sorting.assemble(sort, parsed, run, runner)
+        sort = replace(
+            _plan_sort(options, stack, sizes, order, recoding), categories=sort.categories
+        )
+    _, parts = assemble(sort, parsed, groups, run, runner)
     written = {s: write_side_file(run, s, content) for s, content in side_files.items()}
     if FEATURES in vocabularies.found:
         batches = vocabularies.found[FEATURES].batches()
         written["feature_names"] = write_string_list(run, "feature_names", batches)
-    return Manifest(
+    manifest = Manifest(
         id=run.id,
         n_source_rows=stack.n_rows,
         n_rows=stack.n_rows,
@@ -136,14 +151,18 @@ def _sort_into_parts(
         side_files=written
         | write_categories(run, {**sort.categories, **vocabularies.categories()}),
     )
+    return with_order(manifest, order, run)
 
 
-def _plan_sort(options: ConvertOptions, stack: Stack, sizes: Sizes) -> Sort:
-    return Sort(stack.name, stack.shapes, _target(options, stack), sizes)
-
-
-def _target(options: ConvertOptions, stack: Stack, recoding: Recoding | None = None) -> _NewParts:
-    return _NewParts(stack.n_rows, options.order, options.stored_group_bytes, recoding)
+def _plan_sort(
+    options: ConvertOptions,
+    stack: Stack,
+    sizes: Sizes,
+    order: TaskOrder,
+    recoding: Recoding | None = None,
+) -> Sort:
+    target = _NewParts(stack.n_rows, order, options.stored_group_bytes, recoding)
+    return in_slots(Sort(stack.name, stack.shapes, target, sizes), order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +170,7 @@ class _NewParts:
     """The sort's target: every position holds a row, and a task cuts its own row groups."""
 
     n_positions: int
-    order: RowOrder
+    order: TaskOrder
     row_group_bytes: int
     recoding: Recoding | None = None
     unit_bits = 0
@@ -169,7 +188,12 @@ class _NewParts:
         if self.recoding is not None:
             rows = self.recoding.apply(rows).only(self.recoding.schema.names)
         return write_part(
-            run, number, map(rows.slice, units()), sort.categories, self.row_group_bytes
+            run,
+            number,
+            map(rows.slice, units()),
+            sort.categories,
+            self.row_group_bytes,
+            groups_of(self.order),
         )
 
     from_json = staticmethod(surviving_part)
@@ -197,10 +221,13 @@ def estimate(source: Any, dest: Url, options: ConvertOptions) -> Estimate:
     with running(options.scheduler, title, progress=options.progress, source=first) as runner:
         sizes = _choose_sizes(sources, runner)
         stack = open_stack(sources, sizes.range_bytes, runner)
-    types = _plan_sort(options, stack, sizes).record_types
+    stack = with_sizes(sources, stack)
+    types = _plan_sort(options, stack, sizes, options.order).record_types
     n_entries = spill_bytes = file_bytes = output_bytes = 0
     for opened, _, names in stack.sources:
-        name = names[FEATURES]
+        name = names.get(FEATURES)
+        if name is None:  # a field of sizes
+            continue
         shape = stack.shapes[name]
         assert isinstance(shape, Shape)
         n_own = opened.n_entries

@@ -25,6 +25,7 @@ from daskload.formats.tables.field_specs import FieldSpec, checked_name, parse_f
 from daskload.formats.text.name_lists import looks_like_header, read_rows
 from daskload.jobs.convert.align import Alignment
 from daskload.jobs.convert.options import ConvertOptions, with_recipe
+from daskload.jobs.convert.sizes import GroupSizes
 from daskload.jobs.inputs import Input
 from daskload.storage.errors import StorageError
 from daskload.storage.location import Location
@@ -51,6 +52,7 @@ class Sources:
     features: Input
     companions: dict[str, Input]  # matrices from other files: the labels, and fields
     fields: list[FieldSpec]
+    sizes: list[GroupSizes]  # for the fields that number groups, which are not among `fields`
     names: dict[str, GivenNames]  # of the features and of the labels, where given
     align: Alignment | None
     chosen: dict[str, Any]  # the options that decide the rows, as a manifest records them
@@ -90,6 +92,10 @@ class Sources:
         named = [asked.file_field, *(spec.name for spec in fields)]
         if isinstance(given_groups, str) and given_groups not in named:
             fields += parse_fields([given_groups])
+        sizes = [GroupSizes.read(s, asked.source_options) for s in fields if s.form == "sizes"]
+        if sizes and dest is None:
+            raise ValueError("A field of 'sizes' must be stored. Use daskload.convert.")
+        fields = [spec for spec in fields if spec.form != "sizes"]
         features, companions = _find_inputs(source, asked, read_options, fields, dest, found)
         _refuse_misapplied(asked, fields, features, companions)
         given_names = {FEATURES: "feature_names", LABELS: "label_names"}
@@ -98,7 +104,7 @@ class Sources:
             for matrix, keyword in given_names.items()
             if getattr(asked, keyword) is not None
         }
-        sources = cls(asked, features, companions, fields, names, align, {}, like, inherited)
+        sources = cls(asked, features, companions, fields, sizes, names, align, {}, like, inherited)
         return replace(sources, chosen=sources._recorded(read_options))
 
     @property
@@ -113,8 +119,9 @@ class Sources:
         }
         chosen["dtype"] = read_options.dtype
         chosen |= {i.options.keyword("format"): i.format.name for i in self.inputs if i.format}
-        if self.fields:
+        if self.fields or self.sizes:
             chosen["fields"] = {spec.name: spec.described() for spec in self.fields}
+            chosen["fields"] |= {each.field: each.described() for each in self.sizes}
         if self.options.file_field:
             chosen["file_field"] = self.options.file_field
         if self.options.groups:

@@ -16,10 +16,12 @@ from daskload.dataset.common_schema import with_every_field
 from daskload.dataset.concatenation import Concatenation
 from daskload.dataset.view import View, ViewPiece
 from daskload.jobs.destinations import check_destination
+from daskload.jobs.groups.slots import order_for_tasks, order_of
 from daskload.jobs.runner.receipts import ResumableTask
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stats import fit_steps
+from daskload.jobs.transform.groups import groups_for_copy
 from daskload.jobs.transform.parts import (
     PartWriter,
     Written,
@@ -55,6 +57,7 @@ def save(
     folder: Location,
     order: RowOrder,
     *,
+    groups: str | bool | None = None,
     overwrite: bool,
     scheduler: Any,
     progress: bool | None,
@@ -63,11 +66,13 @@ def save(
     row_group_bytes: int | None = None,
     keeps_every_field: bool = True,
 ) -> StoredSegment:
-    """Sort the view's rows into `order`.
+    """Sort the view's rows into `order`, or their groups by its seed. `groups` is as in `api.py`.
 
     With `keeps_every_field`, the copy also has the fields that only some members have.
     """
     options: dict[str, Any] = {"shuffle": order.seed is not None, "seed": order.seed}
+    if groups or (groups is None and view.segment.group_field):
+        options["groups"] = groups or "as stored"
     if row_group_bytes:
         options["row_group_bytes"] = row_group_bytes
     origin = _origin(view, options)
@@ -88,10 +93,16 @@ def save(
             sizes = _sizes(view, output.runner, part_bytes, row_group_bytes)
             run = output.start(with_places(origin), sizes, source.landmarks)
             n_source_rows = view.segment.n_source_rows
+            found = groups_for_copy(source, groups, order.seed, sizes, run, output.runner)
             writer = PartWriter(
-                [], order, n_source_rows, row_group_bytes, {}, _with_vocabularies(source)
+                [],
+                order_of(found, order, run),
+                n_source_rows,
+                row_group_bytes,
+                {},
+                _with_vocabularies(source),
             )
-            written = write_sorted(source, writer, sizes, run, output.runner)
+            written = write_sorted(source, writer, found, sizes, run, output.runner)
             manifest = manifest_of(source, None, writer, written, origin, run)
             manifest = output.commit(manifest, rows_read=view.n_rows)
     return StoredSegment(folder, manifest)
@@ -115,8 +126,6 @@ def transform(
     if any(isinstance(step, Function) for step in steps):  # whose code may have changed
         origin["sources"][0]["version"] = unknown_version()
     stored = view.segment.manifest
-    order = stored.order if stored else RowOrder("feistel", 0)
-    write_parts = _write_in_order if stored else write_sorted
     title = f"transform {view.name} to {folder}" + (f" with {listed}" if steps else "")
     fitted = None
     with _copying(
@@ -136,6 +145,12 @@ def transform(
             source = _ready_for(steps, source)
             fitted = fit_steps(steps, source, output.runner)
             categories = new_categories(fitted, source.segment, run)
+            groups = None
+            if isinstance(view.segment, StoredSegment):
+                order = order_for_tasks(view.segment, run)
+            else:
+                groups = groups_for_copy(source, None, 0, sizes, run, output.runner)
+                order = order_of(groups, RowOrder("feistel", 0), run)
             writer = PartWriter(
                 without_inputs(fitted),
                 order,
@@ -144,7 +159,10 @@ def transform(
                 categories,
                 _with_vocabularies(source),
             )
-            written = write_parts(source, writer, sizes, run, output.runner)
+            if stored:
+                written = _write_in_order(source, writer, sizes, run, output.runner)
+            else:
+                written = write_sorted(source, writer, groups, sizes, run, output.runner)
             manifest = manifest_of(source, fitted, writer, written, origin, run)
             manifest = output.commit(manifest, rows_read=view.n_rows)
     return StoredSegment(folder, manifest), fitted

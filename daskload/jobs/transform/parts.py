@@ -33,6 +33,8 @@ from daskload.core.schema import (
 from daskload.dataset.provenance import PROVENANCE, provenance_of_copy
 from daskload.dataset.view import View, ViewPiece
 from daskload.formats.source import Chunk, Entries, Shape, Source, Values
+from daskload.jobs.groups.keys import Groups
+from daskload.jobs.groups.slots import TaskOrder, assemble, groups_of, in_slots, with_order
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner
@@ -79,7 +81,7 @@ class Written(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class PartWriter:
     steps: list[Step]
-    order: RowOrder
+    order: TaskOrder
     n_source_rows: int
     row_group_bytes: int
     new_categories: Mapping[str, SharedStrings]  # of the fields whose codes the steps change
@@ -125,7 +127,9 @@ class PartWriter:
         if not joined:
             return None
         categories = {**categories, **self.changed_categories()}
-        part = write_part(run, number, joined, categories, self.row_group_bytes)
+        part = write_part(
+            run, number, joined, categories, self.row_group_bytes, groups_of(self.order)
+        )
         return self._described(part, joined, categories, keeps_columns)
 
     def _described(
@@ -195,16 +199,17 @@ def manifest_of(
     contents |= _step_side_files(source, steps, categories | vocabularies)
     contents[PROVENANCE] = _provenance(source, categories)
     side_files = {s: write_side_file(run, s, c) for s, c in contents.items() if c is not None}
-    return Manifest(
+    manifest = Manifest(
         id=run.id,
         n_rows=n_rows,
         n_source_rows=source.n_source_rows,
         schema=schema,
-        order=writer.order,
+        order=RowOrder("identity"),
         origin=origin | {"recipe": dict(source.recipe)},
         parts=[result.part for result in written],
         side_files=side_files | write_categories(run, categories | vocabularies),
     )
+    return with_order(manifest, writer.order, run)
 
 
 def _provenance(source: Segment, categories: Categories) -> list[dict[str, Any]]:
@@ -291,7 +296,7 @@ def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[s
 
 
 def write_sorted(
-    view: View, writer: PartWriter, sizes: Sizes, run: Run, runner: Runner
+    view: View, writer: PartWriter, groups: Groups | None, sizes: Sizes, run: Run, runner: Runner
 ) -> list[Written | None]:
     """Write the view's parts by way of the external sort, which puts its rows in a new order."""
     segment = view.segment
@@ -300,13 +305,13 @@ def write_sorted(
     pieces = [_StoredPiece(piece, fields) for piece in view.pieces(fields, sizes.range_bytes // 2)]
     source = Source(segment.name, view.n_rows, shapes, pieces)
     taken = None
-    if view.n_rows < segment.n_source_rows:
+    if view.n_rows < segment.n_source_rows and groups is None:  # whose order has no gaps
         taken = view.row_set.mapped(lambda rows: writer.order.positions(rows, writer.n_source_rows))
     categories = SharedLists(writer.unchanged_categories(segment), run)
     target = _NewOrder(writer, categories, taken, view.n_rows)
-    sort = Sort(segment.name, shapes, target, sizes)
+    sort = in_slots(Sort(segment.name, shapes, target, sizes), writer.order)
     parsed = sorting.parse(sort, [Placed(source, 0, {name: name for name in fields})], run, runner)
-    return sorting.assemble(sort, parsed, run, runner)[1]
+    return assemble(sort, parsed, groups, run, runner)[1]
 
 
 def _shape(type: FieldType) -> Shape | FieldType:
