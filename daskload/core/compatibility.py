@@ -19,7 +19,8 @@ from daskload.core.meaning import AppliedStep, Axis, Meaning
 from daskload.core.names import Names
 from daskload.core.schema import DenseType, FieldType, MatrixType, SequenceType
 
-_CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "RowSums")
+# A shorter history means what a whole one does, so one model takes what any HoldOut leaves.
+_CHANGE_NO_VALUE = ("DropRows", "DropRareLabels", "HoldOut", "RowSums")
 _SELECTIONS = ("SelectFeatures", "HighlyVariable")
 
 # In a cure, `other` is the model.
@@ -115,7 +116,8 @@ def is_layer(meaning: Meaning, name: str) -> bool:
 
 def changed_fields(*steps: AppliedStep) -> list[str]:
     """Lists the fields that these steps act on."""
-    lists = (step.settings.get("fields") or [step.settings.get("field")] for step in steps)
+    settings = (step.settings for step in steps if step.kind not in _CHANGE_NO_VALUE)
+    lists = (each.get("fields") or [each.get("field")] for each in settings)
     return list(dict.fromkeys(name for names in lists for name in names if name is not None))
 
 

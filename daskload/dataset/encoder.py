@@ -43,6 +43,7 @@ from daskload.steps.checks import (
 )
 from daskload.steps.columns import DropRows
 from daskload.steps.fitting import apply, require_fitted, with_changed_fields
+from daskload.steps.hold_out import hold_out_in
 from daskload.steps.serialization import as_steps, from_json, refuse_functions
 from daskload.storage.location import Location, Url
 
@@ -58,6 +59,7 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         dataset: A `Dataset`, a view of one, or a dataset's URL: usually the training rows. If
             `transform` made it, the encoder applies those steps too.
         steps: What `steps.fit` returned for it. `DropRows` is skipped, so every record has a row.
+            So is `HoldOut`, so a record's whole history is its input, and it has no labels.
 
     Example:
         >>> encoder = daskload.Encoder(dataset, steps.fit(dataset, [steps.MaxAbsScale()]))
@@ -89,7 +91,11 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         n_rows = 1 if any(isinstance(step, Function) for step in steps) else 0
         matrices = {name: type for name, type in schema if type.kind == "matrix"}
         columns = {name: Column.of_nulls(type, n_rows) for name, type in matrices.items()}
-        sample, self._keeps_columns = apply(self._steps, Rows(np.arange(n_rows), columns))
+        self._hold_out = hold_out_in(self._steps)
+        self._applied = [step for step in self._steps if step is not self._hold_out]
+        if self._hold_out:
+            columns[LABELS] = Column.of_nulls(self._hold_out._label_type, n_rows)
+        sample, self._keeps_columns = apply(self._applied, Rows(np.arange(n_rows), columns))
         self._schema = with_changed_fields(self._steps, Schema.of([*schema, *sample.schema]))
         self._fields = extra_names(self._schema)
         self._reader = RecordReader(self._meaning, self._axes[0])
@@ -107,7 +113,10 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         Raises:
             InputError: A record is not a mapping, lacks a column, or holds the wrong type.
         """
-        rows, _ = apply(self._steps, self._reader.read(records))
+        rows = self._reader.read(records)
+        if self._hold_out:  # any labels of the records are not those that the model predicts
+            rows = rows.only(name for name in rows.columns if name not in (LABELS, MISSED_LABELS))
+        rows, _ = apply(self._applied, rows)
         columns = rows.columns
         n_rows = len(rows)
         labels, missed = (
@@ -193,8 +202,13 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
     @cached_property
     def _axes(self) -> tuple[Axis, Axis]:
         """The features and the labels after the steps."""
-        before = self._meaning.features, self._meaning.labels
-        return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
+        return _axes_after(self._steps, self._meaning, keeps_columns=self._keeps_columns)
+
+
+def _axes_after(steps: list[Step], meaning: Meaning, *, keeps_columns: bool) -> tuple[Axis, Axis]:
+    hold_out = hold_out_in(steps)
+    labels = hold_out._labels(meaning) if hold_out else meaning.labels
+    return axes_after(steps, meaning.features, labels, keeps_columns=keeps_columns)
 
 
 def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Step]]:
@@ -204,6 +218,8 @@ def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Ste
     first = steps[0]._input
     made = new_fields(steps)
     if first is not None and not first.steps:
+        if LABELS not in first.schema and hold_out_in(steps):
+            made += [LABELS, MISSED_LABELS]
         types = {name: type for name, type in meaning.schema if name not in made}
         types |= {
             name: first.schema[name]
@@ -225,7 +241,7 @@ def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Ste
             steps=(),
             categories=categories,
         )
-        features, labels = axes_after(steps, first.features, first.labels, keeps_columns=True)
+        features, labels = _axes_after(steps, before, keeps_columns=True)
         after = replace(meaning, features=features, labels=labels)
         if meaning.features.is_mixed or not differences(meaning, after):
             return before, steps

@@ -16,7 +16,7 @@ from daskload.core.errors import InputError
 from daskload.core.gather import take_rows
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
-from daskload.core.schema import MatrixType
+from daskload.core.schema import MatrixType, Schema
 from daskload.dataset.fields import Classes
 from daskload.dataset.view import View, ViewPiece
 from daskload.jobs.refitting import note_fitting
@@ -27,6 +27,7 @@ from daskload.steps.base import Step
 from daskload.steps.columns import HashFeatures
 from daskload.steps.field_fitting import FieldTotals, add_block, measured_fields
 from daskload.steps.fitting import UNEVEN_BLOCKS, apply
+from daskload.steps.hold_out import Histories, HoldOut, sequences_read_by
 from daskload.steps.statistics import Stats, merged, no_stats, with_rows
 from daskload.steps.variable_genes import Expression, ExpressionTotals
 
@@ -68,7 +69,7 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
     schema = view.segment.schema
     n_features = schema.matrix(FEATURES).n_columns
     labels = label_type(schema)
-    pieces = _pieces(view, matrix_names(schema), _width_after(view, steps))
+    pieces = _pieces(view, _read_for(steps, schema), _width_after(view, steps))
     tasks = [Task(partial(_measure, piece, steps), piece.n_bytes, piece.n_rows) for piece in pieces]
     results = [stats for stats in runner.run(stage, tasks) if stats]
     if len({len(stats.feature_counts) for stats in results}) > 1:
@@ -125,6 +126,13 @@ class _FittingPasses:
     def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals:
         return _measure_fields(self.view, self.runner, plan, n_categories)
 
+    def histories(self, step: HoldOut) -> Histories:
+        tasks = [
+            Task(partial(_measure_histories, piece, step), piece.n_bytes, piece.n_rows)
+            for piece in _pieces(self.view, [step.field], 0)
+        ]
+        return reduce(Histories.merged, self.runner.run("fit", tasks), Histories())
+
     def _rounds(self, by: str | None, width: int) -> Iterator[tuple[View, Classes | None]]:
         """Cuts the classes into runs whose totals fit in memory, and gives each with its rows."""
         if by is None:
@@ -157,7 +165,7 @@ def _measure_fields(
         type.n_columns for type in schema.only(fields).types if isinstance(type, MatrixType)
     )
     if not all(step._changed_fields for step in plan):
-        fields = [*matrix_names(schema), *fields]
+        fields = list(dict.fromkeys([*_read_for(plan, schema), *fields]))
     tasks = [
         Task(partial(_add_fields, piece, fields, plan, n_categories), piece.n_bytes, piece.n_rows)
         for piece in _pieces(view, fields, width)
@@ -207,7 +215,7 @@ def _ids_in(classes: Classes, rows: Rows) -> Array:
 def _measure_expression(
     view: View, classes: Classes | None, runner: Runner, steps: Sequence[Step]
 ) -> Iterator[Expression]:
-    fields = matrix_names(view.segment.schema)
+    fields = _read_for(steps, view.segment.schema)
     n_totals = _width_after(view, steps)
     if classes is not None:
         fields.append(classes.field)
@@ -251,6 +259,15 @@ def _by_class(results: list[dict[int, Measured]]) -> dict[int, list[Measured]]:
     return dict(sorted(found.items()))
 
 
+def _measure_histories(piece: ViewPiece, step: HoldOut) -> Histories:
+    return reduce(Histories.merged, map(step._histories, piece.blocks([step.field])), Histories())
+
+
+def _read_for(steps: Sequence[Step], schema: Schema) -> list[str]:
+    """List the fields of which the steps make the features and the labels."""
+    return [*matrix_names(schema), *sequences_read_by(steps, schema)]
+
+
 def _width_after(view: View, steps: Sequence[Step]) -> int:
     """Give the most features that the steps leave, unless a function adds some."""
     hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
@@ -283,7 +300,7 @@ def _with_rows(stats: Stats | None, rows: Rows) -> Stats:
 
 def _measure(piece: ViewPiece, steps: Sequence[Step]) -> Stats | None:
     stats = None
-    for rows in _blocks_after(steps, piece, matrix_names(piece.segment.schema)):
+    for rows in _blocks_after(steps, piece, _read_for(steps, piece.segment.schema)):
         stats = _with_rows(stats, rows)
     return stats
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -32,7 +33,10 @@ from daskload.steps.checks import (
 )
 from daskload.steps.columns import DropRows
 from daskload.steps.fitting import UNEVEN_BLOCKS, apply, require_fitted
+from daskload.steps.hold_out import hold_out_in, sequences_read_by
 from daskload.steps.serialization import as_steps
+
+logger = logging.getLogger("daskload")
 
 
 class BatchSchema:
@@ -54,14 +58,18 @@ class BatchSchema:
         whole = segment.schema
         made = [(name, DenseType("float64")) for name in new_fields(self._steps)]
         extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=segment.name)
-        self._names = matrix_names(whole) + extra
-        self.stored = whole.only(n for n in [*self._names, MISSED_LABELS] if n in whole)
+        self._untold = hold_out_in(self._steps)  # until its short histories have been logged
+        self._names = ([FEATURES, LABELS] if self._untold else matrix_names(whole)) + extra
+        read = [*self._names, *sequences_read_by(self._steps, whole), MISSED_LABELS]
+        self.stored = whole.only(name for name in read if name in whole)
         self.delivered = self.stored
         self._keeps_columns = True
         if self._steps:
             meaning = segment.meaning(self.stored.names)
             refuse_taken_names(self._steps, meaning)
             require_fields(self._steps, whole, segment.name)
+            if self._untold:
+                self._untold._check(replace(meaning, schema=whole))
             refuse_repeating(self._steps, meaning)
             self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
             sample, self._keeps_columns = self._after_steps(self._sample())
@@ -72,7 +80,9 @@ class BatchSchema:
             return rows
         if len(rows) == 0:
             return Selection.of([Rows.empty(self.delivered)])
-        after, _ = self._after_steps(rows.take())
+        before = rows.take()
+        self._tell_of_short_histories(before)
+        after, _ = self._after_steps(before)
         if after.matrix(FEATURES).type != self.delivered[FEATURES]:
             raise InputError(UNEVEN_BLOCKS)
         return Selection.of([after])
@@ -81,8 +91,10 @@ class BatchSchema:
     def axes(self) -> tuple[Axis, Axis]:
         """The features and the labels, after the steps."""
         segment = self._mixture._segment
-        before = segment.axis(FEATURES), segment.axis(LABELS)
-        return axes_after(self._steps, *before, keeps_columns=self._keeps_columns)
+        features, labels = segment.axis(FEATURES), segment.axis(LABELS)
+        if hold_out := hold_out_in(self._steps):
+            labels = hold_out._labels(segment.meaning([hold_out.field]))
+        return axes_after(self._steps, features, labels, keeps_columns=self._keeps_columns)
 
     @cached_property
     def fields(self) -> Mapping[str, FieldInfo]:
@@ -90,6 +102,17 @@ class BatchSchema:
 
     def _categories(self, field: str) -> pa.Array:
         return categories_after(self._steps, field, self._mixture._segment.categories(field))
+
+    def _tell_of_short_histories(self, rows: Rows) -> None:
+        """Logs the first that it meets. Counting all would take a pass, as `steps.fit` makes."""
+        step = self._untold
+        if step is None:
+            return
+        found = step._histories(rows)
+        if found.n_too_short:
+            self._untold = None
+            told = step._too_short(found, f"some {found.n_rows:,} rows that a loader has read")
+            logger.warning("%s steps.fit counts them all.", told)
 
     def _after_steps(self, rows: Rows) -> tuple[Rows, bool]:
         after, keeps_columns = apply(self._steps, rows)

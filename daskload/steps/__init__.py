@@ -22,6 +22,7 @@ from daskload.steps.base import Step, Steps
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.checks import checked
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, SelectFeatures
+from daskload.steps.hold_out import HoldOut
 from daskload.steps.values import (
     Binarize,
     Clip,
@@ -46,6 +47,7 @@ __all__ = [
     "DropRows",
     "HashFeatures",
     "HighlyVariable",
+    "HoldOut",
     "Log1p",
     "MaxAbsScale",
     "Normalize",
@@ -83,6 +85,7 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     """
     steps = serialization.as_steps(fitted)
     fitting.require_fitted(steps)
+    steps = [step for step in steps if not isinstance(step, HoldOut)]
     matrix = Csr.copy_of(X, "X")
     if all(step._changed_fields or isinstance(step, DropRareLabels) for step in steps):
         fitting.require_width(steps, matrix.type.n_columns)  # perhaps X was meant for a field

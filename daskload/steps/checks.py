@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import column_names, extra_names
+from daskload.core.builtin_fields import LABELS, column_names, extra_names
 from daskload.core.categories import after_known, hashes_of
 from daskload.core.compatibility import (
     RECODE,
@@ -28,6 +28,7 @@ from daskload.core.schema import DenseType, Schema, has_codes, is_ordered
 from daskload.steps.base import Function, Step
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.columns import DropRareLabels, SelectFeatures
+from daskload.steps.hold_out import HoldOut
 from daskload.steps.serialization import settings_of
 from daskload.steps.values import RowSums
 
@@ -55,6 +56,10 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
             _require_same_names(step, meaning)
             step = replace(step, _input=replace(meaning, name="", categories=hashes))
         step = step._named(meaning.features)._labelled(meaning.labels)
+        if isinstance(step, HoldOut):
+            step = step._for(meaning)
+            schema = Schema.of([*meaning.schema, (LABELS, step._label_type)])
+            meaning = replace(meaning, schema=schema, labels=step._labels(meaning))
         if not isinstance(step, DropRareLabels):
             is_width_known = not any(isinstance(earlier, Function) for earlier in ready)
             step = replace(step, _width=meaning.features.n_columns if is_width_known else None)
@@ -68,7 +73,7 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
             meaning,
             features=features,
             labels=step._labels_after(meaning.labels),
-            steps=(*meaning.steps, _applied(step)),
+            steps=(*meaning.steps, applied(step)),
             schema=_with_new_fields([step], meaning.schema),
         )
         if isinstance(step, DropRareCategories):  # from here on, its checksums stand for those
@@ -156,7 +161,7 @@ def refuse_repeating(steps: Sequence[Step], meaning: Meaning) -> None:
     """Refuses steps that the rows have been through, where no recorded input would show that."""
     if any(step._input is not None or not step.is_fitted for step in steps):
         return
-    asked = tuple(map(_applied, steps))
+    asked = tuple(map(applied, steps))
     fields = [None, *changed_fields(*asked)]
     if any(_repeats(asked, meaning.steps, field) for field in fields):
         raise MismatchError(
@@ -214,7 +219,7 @@ def _fields_with_other_steps(one: Meaning, other: Meaning) -> list[str]:
     return [name for name in names if steps_difference_in(name, one, other)]
 
 
-def _applied(step: Step) -> AppliedStep:
+def applied(step: Step) -> AppliedStep:
     stored = {"kind": type(step).__name__, "settings": settings_of(step), "state": step.state}
     return AppliedStep.of(stored | {"width": step._width, "input": step._input})
 

@@ -19,6 +19,7 @@ from daskload.steps.base import Step
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.checks import categories_after, new_fields, without_inputs
 from daskload.steps.columns import DropRows
+from daskload.steps.hold_out import HoldOut
 from daskload.steps.statistics import Stats, merged, no_stats, of_table, with_rows
 from daskload.steps.value_step import table_of
 
@@ -109,7 +110,11 @@ def _plan(steps: Sequence[Step], ready: Sequence[int]) -> list[Step]:
         elif step._changed_fields:
             if not needed.isdisjoint(step._changed_fields):
                 plan.append(step)
-        elif needs_features or isinstance(step, DropRows) or needed & set(new_fields([step])):
+        elif (
+            needs_features
+            or isinstance(step, DropRows | HoldOut)
+            or needed & set(new_fields([step]))
+        ):
             needs_features = True
             plan.append(step)
     return plan[::-1]

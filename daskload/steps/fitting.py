@@ -1,5 +1,6 @@
 """Fits a list of steps in as few passes as their statistics allow, and applies them."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -15,6 +16,7 @@ from daskload.core.rows import Rows
 from daskload.core.schema import Schema
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
 from daskload.steps.checks import (
+    applied,
     checked,
     features_after,
     names_checksum,
@@ -24,9 +26,12 @@ from daskload.steps.checks import (
 )
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, KeepsFeatures
 from daskload.steps.field_fitting import FieldTotals, fit_on_fields
+from daskload.steps.hold_out import Histories, HoldOut, hold_out_in
 from daskload.steps.statistics import Stats
 from daskload.steps.value_step import with_float32_fields
 from daskload.steps.variable_genes import Expression, HighlyVariable
+
+logger = logging.getLogger("daskload")
 
 UNEVEN_BLOCKS = "A function gave blocks of different widths or dtypes. It must treat all alike."
 
@@ -41,10 +46,13 @@ class Measure(Protocol):
 
     def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals: ...
 
+    def histories(self, step: HoldOut) -> Histories: ...
+
 
 def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
     """Fits the steps that need it on rows of this meaning, and checks the others against it."""
-    checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any pass
+    steps = _fit_hold_out(steps, meaning, measure)
+    checked(list(takewhile(attrgetter("is_fitted"), steps)), meaning)  # before any long pass
     refuse_taken_names(steps, meaning)
     require_fields(steps, meaning.schema, meaning.name)
     _refuse_changed_samples(steps)
@@ -52,9 +60,24 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
     return checked(fit_on_fields(fitted, meaning, measure.fields), meaning)
 
 
+def _fit_hold_out(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
+    """Gives any `HoldOut` its number of labels, and counts the histories that are too short."""
+    steps = list(steps)
+    for index, step in enumerate(steps):
+        if isinstance(step, HoldOut):
+            step._check(meaning, earlier=[applied(each) for each in steps[:index]])
+            found = measure.histories(step)
+            if found.n_too_short:
+                rows = f"the {found.n_rows:,} rows of {meaning.name}"
+                logger.warning(step._too_short(found, rows))
+            steps[index] = step._for(meaning, found.largest_item)
+    return steps
+
+
 def _fit_on_matrices(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
     """Fits the steps on features and labels, none of which depends on a step on fields."""
-    features, labels = meaning.features, meaning.labels
+    hold_out = hold_out_in(steps)
+    features, labels = meaning.features, hold_out._labels(meaning) if hold_out else meaning.labels
     fitted: dict[int, Step] = {}
     stats: Stats | None = None
     known: set[str] = set()  # the kinds of statistics that `stats` still has right
@@ -147,7 +170,7 @@ def _fitting_order(steps: Sequence[Step]) -> list[int]:
     order: list[int] = []
     waiting: list[int] = []
     for index, step in enumerate(steps):
-        if isinstance(step, DropRows):  # it depends on both, and both depend on it
+        if isinstance(step, DropRows | HoldOut):  # it depends on both, and both depend on it
             order += waiting
             waiting = []
         if isinstance(step, DropRareLabels):

@@ -45,6 +45,7 @@ from daskload.jobs.sort.plan import Sizes
 from daskload.steps.base import Step
 from daskload.steps.checks import axes_after, categories_after, new_fields
 from daskload.steps.fitting import UNEVEN_BLOCKS, apply, with_changed_fields
+from daskload.steps.hold_out import hold_out_in
 from daskload.steps.serialization import from_json, to_json
 from daskload.storage.destination import Run
 from daskload.storage.manifest import Manifest, Origin, Part
@@ -180,7 +181,8 @@ def manifest_of(
         raise InputError("No rows are left after the steps. Loosen DropRows, or give more rows.")
     if any(result.types != written[0].types for result in written):
         raise InputError(UNEVEN_BLOCKS)
-    types = zip(matrix_names(source.schema), written[0].types, strict=True)
+    matrices = [name for name in (FEATURES, LABELS) if name in written[0].fields]
+    types = zip(matrices, written[0].types, strict=True)
     made = zip(new_fields(steps or []), map(DenseType, written[0].new_dtypes), strict=True)
     known = Schema.of([*source.schema, *types, *made, (MISSED_LABELS, MISSED_TYPE)])
     schema = with_changed_fields(steps or [], known).only(written[0].fields)
@@ -283,6 +285,8 @@ def _known(recorded: pa.Array, categories: pa.Array) -> pa.Array:
 def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[str, Any]:
     """Make the side files that say what each remaining column was."""
     before, labels = segment.axis(FEATURES), segment.axis(LABELS)
+    if hold_out := hold_out_in(steps):
+        labels = hold_out._labels(segment.meaning([hold_out.field]))
     features, labels = axes_after(steps, before, labels, keeps_columns=keeps_columns)
     contents = features.side_files("feature") | labels.side_files("label")
     table = segment.feature_table()

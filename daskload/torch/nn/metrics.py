@@ -1,5 +1,6 @@
 """Computes ranking metrics for multi-label data and for queries, a batch at a time."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,8 +29,10 @@ from daskload.torch.nn.inputs import (
 from daskload.torch.nn.rankings import Ids, Ranking, Scores
 from daskload.torch.nn.reducing import over_ranks
 
-# What is summed over the rows, at each k. The last two make the propensity-scored precision.
-_SUMS = "rows", "hits", "recall", "ndcg", "hit_rate", "mrr", "won", "possible"
+logger = logging.getLogger("daskload")
+
+# What is summed over the rows, at each k. "won" and "possible" make propensity-scored precision.
+_SUMS = "rows", "hits", "recall", "ndcg", "hit_rate", "mrr", "won", "possible", "unscored"
 _ON_REQUEST = "hit_rate", "mrr"
 _DIGIT = 2**26  # a sum is held in fixed point, as whole units and two digits of this base
 _NOT_FINITE = "Some labels are NaN or infinite. Leave out their rows."
@@ -160,6 +163,8 @@ class RankingMetrics:
             totals = over_ranks(totals, "RankingMetrics.compute")
         units, high, low = totals.cpu().numpy()
         sums = units + (high + low / _DIGIT) / _DIGIT
+        if n_unscored := int(sums[_SUMS.index("unscored"), 0]):
+            logger.info("%s rows were too short for HoldOut, and do not count.", f"{n_unscored:,}")
         results = {}
         for k, at_k in zip(self._ks, sums.T, strict=True):
             total = dict(zip(_SUMS, at_k, strict=True))
@@ -197,7 +202,7 @@ class RankingMetrics:
             excluded = excluded_matrix(exclude, matrix.shape, predictions.device)
         rank = Scores.of_labels if predictions.is_floating_point() else Ids
         ranking = rank(predictions, matrix, depth, excluded)
-        return self._by_row(ranking, matrix, missed) * is_scored[:, None, None]
+        return self._by_row(ranking, matrix, missed, is_scored[:, None])
 
     def _of_queries(
         self, scores: Tensor, batch: Labels, grades: Tensor | ArrayLike | None
@@ -207,9 +212,15 @@ class RankingMetrics:
         scores = _one_for_each_row("score", scores, len(matrix.values)).double()
         require(matrix.values.isfinite(), _NOT_FINITE)
         depth = min(self._depth, matrix.n_columns)
-        return self._by_row(Scores.of_queries(scores, matrix, depth), matrix, None)
+        return self._by_row(Scores.of_queries(scores, matrix, depth), matrix)
 
-    def _by_row(self, ranking: Ranking, labels: CsrTensors, missed: CsrTensors | None) -> Tensor:
+    def _by_row(
+        self,
+        ranking: Ranking,
+        labels: CsrTensors,
+        missed: CsrTensors | None = None,
+        is_scored: Tensor | int = 1,
+    ) -> Tensor:
         """Computes each row's terms of `_SUMS`, in the shape (rows, sums, ks)."""
         depth = min(self._depth, labels.n_columns)
         ranked = ranking.by_rank
@@ -243,7 +254,8 @@ class RankingMetrics:
             if missed is not None:
                 rarities = torch.cat([rarities, rarities.max().expand(len(missed.indices))])
             possible = self._up_to_ks(ideal(rarities[truth.indices] * is_true))
-        terms = torch.ones_like(hits), hits, recall, ndcg, hit_rate, mrr, won, possible
+        counted = torch.ones_like(hits) * is_scored  # any other row has no labels, so earns nothing
+        terms = counted, hits, recall, ndcg, hit_rate, mrr, won, possible, 1 - counted
         return torch.stack(terms, 1)
 
     def _up_to_ks(self, by_rank: Tensor) -> Tensor:
