@@ -1,0 +1,184 @@
+"""Packs a log's lines into records for the sort, and makes rows of the records that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskload.core.arrays import Array, pooled
+from daskload.core.builtin_fields import FEATURES, ROW_NAME
+from daskload.core.categories import codes_of
+from daskload.core.errors import InputError
+from daskload.core.jit import kernel
+from daskload.core.rows import Column, Csr, Rows, flat_array, text_of
+from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
+from daskload.formats.entries import checked, checked_indices, sort_pairs
+from daskload.formats.source import Chunk, Entries, ReadOptions, Values
+from daskload.formats.tables.checks import tidied
+from daskload.jobs.log.request import KEY
+
+LINES = "lines of the log"  # the field that the sort sees
+MAX_LINES = 5_000_000  # of one key
+# Keys of a piece's tally, before a number or a field's name. Tallies are only ever summed.
+WIDTH, UNSEEN = "width ", "unseen lines of "
+
+
+@dataclass(frozen=True)
+class LineFormat:
+    """What a line's record holds, and what becomes of it."""
+
+    types: Mapping[str, FieldType]  # of the line's fields, without the key
+    columns: Mapping[str, str]  # the column of each, and of the key, for messages
+    categories: Mapping[str, pa.Array]  # likewise
+    options: ReadOptions
+    order: str | None
+    item: str | None
+    value: str | None
+    sequences: Mapping[str, str]
+    constants: tuple[str, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        fields = [
+            (name, "int32" if isinstance(type, CategoryType) else type.value_dtype, type.value_shape)
+            for name, type in self.types.items()
+        ]
+        return np.dtype(fields or [("", "int32")], align=True)
+
+    def pack(self, file: str, chunk: Chunk) -> Chunk:
+        """Moves a chunk's lines, and its matrices' entries, to the rows of their keys."""
+        keys = chunk.fields[KEY]
+        assert isinstance(keys, Values)
+        if not len(keys.rows):
+            return Chunk({}, chunk.done)
+        rows = codes_of(keys.data, self.categories[KEY])
+        if rows.min() < 0:
+            raise InputError(
+                f"{self._place(file, KEY, keys.rows[rows.argmin()])}: the key is null. Every line "
+                "of a log needs one. Fill it in, or remove the line."
+            )
+        records = np.zeros(len(rows), self.dtype)
+        tally: dict[str, int] = {}
+        for name in self.types:
+            values = chunk.fields[name]
+            assert isinstance(values, Values)
+            records[name] = self._checked(file, name, values, tally)
+        fields: dict[str, Entries | Values] = {
+            name: found._replace(rows=rows[found.rows - keys.rows[0]])
+            for name, found in chunk.fields.items()
+            if isinstance(found, Entries)
+        }
+        fields[LINES] = Values(rows, records.view(f"V{records.itemsize}"))
+        return Chunk(fields, chunk.done, tally)
+
+    def unpack(self, source_name: str, rows: Rows, schema: Schema) -> Rows:
+        """Makes the fields of `schema` from each row's records, which are in source order."""
+        offsets, records = np.asarray(rows.columns[LINES].offsets), rows.columns[LINES].values
+        records = np.asarray(records).view(self.dtype)
+        lengths = np.diff(offsets)
+        if lengths.max() > MAX_LINES:
+            raise self.too_many(source_name, int(rows.ids[lengths.argmax()]), int(lengths.max()))
+        if self.order is not None:
+            records = records.take(_order_within_rows(offsets, records[self.order]))
+
+        columns = {name: column for name, column in rows.columns.items() if name in schema}
+        if self.item is not None:
+            columns[FEATURES] = self._features(source_name, records, lengths, schema.matrix(FEATURES))
+        for name, own in self.sequences.items():
+            items = records[own].astype(schema[name].value_dtype)
+            columns[name] = Column(schema[name], offsets, None, items)
+        for name in self.constants:
+            self._require_constant(source_name, name, records[name], offsets, rows.ids)
+            values = records[name][offsets[:-1]].astype(schema[name].value_dtype)
+            columns[name] = Column(schema[name], None, None, values)
+        columns[ROW_NAME] = text_of(self.categories[KEY].take(flat_array(rows.ids)))
+        return Rows(rows.ids, columns).only(schema.names)
+
+    def too_many(self, source_name: str, row: int, n_lines: int) -> InputError:
+        return InputError(
+            f"{source_name} has {n_lines:,} lines with {self._key(row)}, and a key may have "
+            f"{MAX_LINES:,}. If that stands for unknown users or a robot, remove its lines. Or "
+            "choose a finer key for rows=, such as a session."
+        )
+
+    def _checked(self, file: str, name: str, values: Values, tally: dict[str, int]) -> Array:
+        """Gives a field's numbers or codes, and refuses those that its uses cannot take."""
+        if isinstance(self.types[name], CategoryType):
+            codes = codes_of(values.data, self.categories[name])
+            if n_unseen := int(np.count_nonzero(codes < 0)) - values.data.null_count:
+                tally[UNSEEN + self.columns[name]] = n_unseen
+            return codes
+        place = partial(self._place, file, name)
+        numbers: Array = values.data
+        if name == self.item:
+            indices = checked_indices(values.rows, numbers, self.options, place)
+            tally[f"{WIDTH}{indices.max() + 1}"] = 1
+            return indices
+        if name == self.value:
+            nowhere = np.zeros(len(numbers), np.int64)
+            checked(Entries(values.rows, nowhere, numbers), self.options, place)
+        return numbers
+
+    def _features(self, source_name: str, records: Array, lengths: Array, type: MatrixType) -> Csr:
+        assert self.item is not None
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        wide = np.int64 if type.dtype == "int64" else np.float64
+        values = None if self.value is None else records[self.value].astype(wide)
+        entries = Entries(rows, records[self.item].astype(np.int64), values)
+        if entries.columns.min() < 0:
+            entries = entries.where(entries.columns >= 0)
+        what = f"{source_name}: the features"
+        return tidied(entries, type, range(len(lengths)), what, is_indicator=False)
+
+    def _require_constant(
+        self, source_name: str, name: str, values: Array, offsets: Array, ids: Array
+    ) -> None:
+        later, earlier = values[1:], values[:-1]
+        is_same = (later == earlier) | ((later != later) & (earlier != earlier))  # or both NaN
+        is_same = is_same.all(axis=tuple(range(1, is_same.ndim)))
+        is_same[offsets[1:-1] - 1] = True  # where the next key starts
+        if not is_same.all():
+            row = np.searchsorted(offsets, is_same.argmin(), "right") - 1
+            column = self.columns[name]
+            raise InputError(
+                f"{source_name}: the lines with {self._key(ids[row])} differ in the column "
+                f"{column!r}, and the field {name!r} has one value for a row. To keep them all, "
+                f"make it {{'sequence': {column!r}}}."
+            )
+
+    def _key(self, row: int) -> str:
+        return f"{self.columns[KEY]!r} = {self.categories[KEY][int(row)].as_py()!r:.200}"
+
+    def _place(self, file: str, name: str, row: int, _: int | None = None) -> str:
+        return f"{file}, row {row} (counting from 0), column {self.columns[name]!r}"
+
+
+def is_ordinal(type: FieldType) -> bool:
+    return isinstance(type, DenseType) and type.width is None
+
+
+def _order_within_rows(offsets: Array, times: Array) -> Array:
+    """Gives the records' places by row and then by time. Ties stay in their order."""
+    if times.dtype.kind == "f":  # a float's bits sort as it does, once negatives are turned round
+        keys = (times.astype(np.float64) + 0.0).view(np.int64)
+        keys ^= (keys >> 63) & np.iinfo(np.int64).max
+    elif times.dtype == np.uint64:
+        keys = times.astype(np.int64) ^ np.iinfo(np.int64).min
+    else:
+        keys = times.astype(np.int64)
+    places = np.arange(len(keys))
+    longest = int(np.diff(offsets).max())
+    _sort_rows(offsets, keys, places, pooled(longest, np.int64), pooled(longest, np.int64))
+    return places
+
+
+@kernel
+def _sort_rows(offsets: Array, keys: Array, places: Array, spare: Array, spare_places: Array) -> None:
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        sort_pairs(keys[start:stop], places[start:stop], spare, spare_places)
