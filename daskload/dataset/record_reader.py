@@ -41,6 +41,7 @@ from daskload.formats.tables.matrix_readers import column_names, matrix_readers
 from daskload.formats.tables.named_matrix import NamedMatrix
 from daskload.formats.tables.records import NAME, Holds, Records
 from daskload.formats.tables.table import field_readers
+from daskload.dataset.log_records import as_rows
 
 _MOST_PLANS = 64
 _OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.
@@ -112,6 +113,8 @@ class RecordReader:
         table = Records(given)
         if table.n_rows == 0:
             return self._no_rows()
+        if self._recipe.get("rows"):
+            table = self._grouped(table)
         if self._recipe.get("n_numbered"):
             self._refuse_shifted(table.first_columns)
         if self._options.columns == []:
@@ -128,6 +131,15 @@ class RecordReader:
                 features = self._hash.read_cells(cells, self._type)
                 return self._of_table(table, None).with_column(FEATURES, features)
         return self._of_table(table, self._options.columns or self._listed(table))
+
+    def _grouped(self, table: Records) -> Records:
+        """Makes a record of each key's lines, if the records are lines of a log."""
+        columns = self._options.columns
+        listed = [spec.columns[0] for spec in self._specs if spec.form == "sequence"]
+        listed += names_in(columns) if isinstance(columns, Mapping) and "indices" in columns else []
+        order = self._recipe.get("order")
+        order = next(iter(order.values())) if isinstance(order, Mapping) else order
+        return as_rows(table, self._recipe.get("rows"), order, listed)
 
     def _no_rows(self) -> Rows:
         schema = self._meaning.schema

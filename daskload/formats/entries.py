@@ -131,7 +131,7 @@ def tidy_rows(
     n_kept = start = 0
     for row in range(len(ends)):
         end = ends[row]
-        _sort(keys[start:end], words[start:end], spare_keys, spare_words)
+        sort_pairs(keys[start:end], words[start:end], spare_keys, spare_words)
         while start < end:
             key, word, stop = keys[start], words[start], start + 1
             while stop < end and keys[stop] == key:
@@ -160,7 +160,7 @@ def _is_ascending(keys: Array) -> Any:
 
 
 @called
-def _sort(keys: Array, words: Array, spare_keys: Array, spare_words: Array) -> None:
+def sort_pairs(keys: Array, words: Array, spare_keys: Array, spare_words: Array) -> None:
     """Merge-sorts by key. It is stable, so that duplicates keep their order."""
     run = _INSERTION_RUN
     for i in range(1, len(keys)):

@@ -218,7 +218,7 @@ def test_copies_by_an_earlier_release_are_compared_on_what_they_recorded(tmp_pat
 
 
 def test_such_copies_in_another_order_are_still_refused(a, b, tmp_path, monkeypatch):
-    monkeypatch.setattr("daskload.jobs.transform.parts.provenance_of_copy", lambda *_: None)
+    monkeypatch.setattr("daskload.jobs.transform.parts._provenance", lambda *_: None)
     one, other = daskload.save(a, tmp_path / "one"), daskload.save(b, tmp_path / "other")
     results = results_of(concat([one, other]), tmp_path)
     with pytest.raises(InputError, match="same members in another order"):

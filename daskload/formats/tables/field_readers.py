@@ -215,6 +215,7 @@ class _Numbers:
     widths: tuple[int, ...]
     shape: DenseType
     fill: float | None
+    null_cure: str | None = None
 
     @classmethod
     def of(
@@ -240,7 +241,7 @@ class _Numbers:
                 f"{file}: the field {spec.name!r} is a {shape}, which cannot hold its fill of "
                 f"{spec.fill}. Choose another fill."
             )
-        return cls(file, spec.name, spec.columns, tuple(widths), shape, spec.fill)
+        return cls(file, spec.name, spec.columns, tuple(widths), shape, spec.fill, spec.null_cure)
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Values:
         values = np.empty((len(batch), sum(self.widths)), self.shape.value_dtype)
@@ -289,11 +290,14 @@ class _Numbers:
                 f"is a {self.shape}, in which this integer would not stay exact. Make the column a "
                 "field of its own, and save it as integers in every file.",
             )
-        if self.fill is not None and values.dtype.kind == "f":  # as AnnData and NumPy write a null
+        minds_nulls = self.fill is not None or self.null_cure is not None
+        if minds_nulls and values.dtype.kind == "f":  # as AnnData and NumPy write a null
             is_null = is_null | np.isnan(values)
         if not is_null.any():
             return values
         fill = fill_for(self.shape, self.fill)
+        if self.fill is None and self.null_cure is not None:
+            refuse(is_null, f"is null here. {self.null_cure}")
         if fill is None:
             refuse(is_null, f"is null here. {no_null(self.name, self.shape, self.columns)}")
         return np.where(is_null, np.array(fill, values.dtype), values)

@@ -53,6 +53,8 @@ class ConvertOptions:
     align: Any = None
     fields: Fields | None = None
     file_field: str | None = None
+    rows: str | None = None
+    order_by: Any = None  # the keyword `order`
     header: Any = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -79,6 +81,7 @@ class ConvertOptions:
         self.groups = field_or_false("groups", self.groups)
         self._check_numbers()
         self._check_table_keywords()
+        self._check_log_keywords()
         if self.dtype is not None:
             self.dtype = _dtype_name(self.dtype)
 
@@ -138,6 +141,23 @@ class ConvertOptions:
         for name in ("feature_base", "label_base"):
             if getattr(self, name) not in (None, 0, 1):
                 raise ValueError(f"{name} must be 0 or 1, not {getattr(self, name)}.")
+
+    def _check_log_keywords(self) -> None:
+        if not isinstance(self.rows, str | None):
+            raise TypeError(f"rows is the name of the column with each line's key; not {self.rows!r:.200}.")
+        if not isinstance(self.order_by, str | Mapping | None):
+            raise TypeError(f"order is the name of one column, such as a time; not {self.order_by!r:.200}.")
+        if self.like is not None:  # which may fill in the rest
+            return
+        if self.order_by is not None and self.rows is None:
+            raise ValueError("order= sorts the lines of each row of a log. Give their key as rows=.")
+        if self.rows is not None and self.columns is None:
+            self.columns = []
+        if self.rows is not None and not (self.columns or self.fields or self.label_columns):
+            raise ValueError(
+                "Say what a row of the log is to hold, as in columns={'indices': 'item'} or "
+                "fields={'history': {'sequence': 'item'}}."
+            )
 
     def _check_table_keywords(self) -> None:
         self.columns = plain(self.columns)
@@ -245,6 +265,8 @@ def _recipe_keywords(
         found["transpose_labels"] = recipe.get("transpose_labels")
     if features.files and recipe.get("file_field") not in [spec.name for spec in given]:
         found["file_field"] = recipe.get("file_field")
+    if is_table({"format": format}):
+        found |= {"rows": recipe.get("rows"), "order_by": recipe.get("order")}
     holder = labels or features
     if ("feature_base" if labels else "label_base") in holder.keywords:
         found["label_base"] = recipe.get("label_base")

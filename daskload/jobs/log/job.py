@@ -64,7 +64,7 @@ def sort_into_rows(
         matrices = {name: each for name, each in stack.shapes.items() if isinstance(each, Shape)}
         shapes = {**matrices, LINES: SequenceType(f"V{format.dtype.itemsize}")}
         target = _Rows(n_rows, options.order, options.stored_group_bytes, format)
-        sort = Sort(stack.name, shapes, target, sizes)
+        sort = Sort(stack.name, shapes, target, sizes, check_length=partial(format.check_length, stack.name))
         names = {name: name for name in shapes}
         placed = [
             Placed(map_chunks(source, partial(format.pack, source.name)), 0, names)

@@ -81,8 +81,6 @@ class LineFormat:
         offsets, records = np.asarray(rows.columns[LINES].offsets), rows.columns[LINES].values
         records = np.asarray(records).view(self.dtype)
         lengths = np.diff(offsets)
-        if lengths.max() > MAX_LINES:
-            raise self.too_many(source_name, int(rows.ids[lengths.argmax()]), int(lengths.max()))
         if self.order is not None:
             records = records.take(_order_within_rows(offsets, records[self.order]))
 
@@ -99,8 +97,10 @@ class LineFormat:
         columns[ROW_NAME] = text_of(self.categories[KEY].take(flat_array(rows.ids)))
         return Rows(rows.ids, columns).only(schema.names)
 
-    def too_many(self, source_name: str, row: int, n_lines: int) -> InputError:
-        return InputError(
+    def check_length(self, source_name: str, row: int, n_lines: int) -> None:
+        if n_lines <= MAX_LINES:
+            return
+        raise InputError(
             f"{source_name} has {n_lines:,} lines with {self._key(row)}, and a key may have "
             f"{MAX_LINES:,}. If that stands for unknown users or a robot, remove its lines. Or "
             "choose a finer key for rows=, such as a session."

@@ -86,9 +86,8 @@ def _of_sequence(spec: FieldSpec) -> FieldSpec:
             "'separator'. Leave that out; or leave out rows=, if each line is a whole row."
         )
     form = None if spec.categories is None else "category"
-    return FieldSpec(
-        spec.name, form, spec.columns, spec.fill, spec.categories, is_pinned=spec.is_pinned
-    )
+    cure = "Fill it in, or give the sequence a 'fill', such as 0, to stand for it."
+    return FieldSpec(spec.name, form, spec.columns, spec.fill, spec.categories, null_cure=cure)
 
 
 def _of_items(asked: Sources, spec: FieldSpec) -> FieldSpec:
@@ -98,7 +97,9 @@ def _of_items(asked: Sources, spec: FieldSpec) -> FieldSpec:
         return replace(spec, form="category", categories=known)
     if asked.like is not None and asked.like.features.names:
         return replace(spec, form="category", categories=asked.like.features.keys[-1])
-    return replace(spec, form="category") if parts_of(asked.options.columns) else spec
+    if parts_of(asked.options.columns):
+        return replace(spec, form="category")
+    return replace(spec, null_cure=_NO_NULL)
 
 
 def _refuse_misapplied(asked: Sources) -> None:

@@ -61,10 +61,15 @@ class Assemble:
                 return matrix
             return replace(matrix, offsets=np.append(matrix.offsets[places], matrix.n_items))
         slices, positions = self.buckets.slices[(name,)], self.buckets.positions
+        check_length = self.sort.check_length
+        if check_length and len(ids) == 1:  # a row that is too large for a task comes alone
+            check_length(int(ids[0]), int(slices.lengths.sum()))
         records = read_spills(self.run, slices)
         rows = slices.type.rows(records, positions.start)
         if isinstance(type, SequenceType):
             offsets, items = _items_by_row(type, records, rows, len(positions))
+            if check_length:
+                check_length(int(ids[np.diff(offsets).argmax()]), int(np.diff(offsets).max()))
             n_bytes += np.diff(offsets) * slices.type.budget_bytes
             offsets = offsets if places is None else np.append(offsets[places], len(items))
             return Column(type, offsets, None, items)

@@ -64,6 +64,8 @@ class Sort:
     # For a row that the sources lack: what a dense field holds, or else what to tell the user.
     fills: Mapping[str, float | str] = field(default_factory=dict)
     first_row_id: int = 0  # what the user calls source row 0
+    # Takes a source row and the length of its sequence, and raises if that is too long.
+    check_length: Callable[[int, int], None] | None = None
     # Gives `unit_bits` for some positions, where that can be less than the target's for all.
     unit_bits_in: Callable[[range], int] | None = None
 
