@@ -32,13 +32,17 @@ def _log(folder: Path, n_lines: int) -> Path:
     rng = np.random.default_rng(0)
     names = rng.permutation(n_lines // 100 + 1)
     schema = pa.schema(dict.fromkeys(["user", "item", "rating", "time"], pa.int64()))
-    with csv.CSVWriter(unfinished, schema, write_options=csv.WriteOptions(quoting_header="none")) as out:
+    with csv.CSVWriter(
+        unfinished, schema, write_options=csv.WriteOptions(quoting_header="none")
+    ) as out:
         for start in range(0, n_lines, _CHUNK_LINES):
             numbers = np.arange(start, min(start + _CHUNK_LINES, n_lines))
             users = names[(len(names) * rng.random(len(numbers)) ** 3).astype(np.int64)]
             items = (_N_ITEMS * rng.random(len(numbers)) ** 3).astype(np.int64)
             times = 1_600_000_000 + numbers * 2654435761 % 2**27  # odd, so they are distinct
-            out.write(pa.table([users, items, rng.integers(1, 6, len(numbers)), times], schema=schema))
+            out.write(
+                pa.table([users, items, rng.integers(1, 6, len(numbers)), times], schema=schema)
+            )
     unfinished.rename(path)
     return path
 
@@ -76,7 +80,9 @@ def _contest(name: str, log: Path, args: Namespace, answers: list[Any], check: b
         harness.warm([log])
         if name in _PEERS:
             python = harness.python_of("peers", args)
-            run = harness.run("log_scripts", _PEERS[name], log, dest / "part-0.parquet", python=python)
+            run = harness.run(
+                "log_scripts", _PEERS[name], log, dest / "part-0.parquet", python=python
+            )
         else:
             run = harness.run("logs", "convert", log, dest)
         if check:

@@ -81,6 +81,10 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
 )
 @options.fields
 @click.option("--file-field", metavar="NAME", help="A field that names each row's file or folder.")
+@click.option(
+    "--rows", metavar="COLUMN", help="For a log: make a row of the lines that share this key."
+)
+@click.option("--order", metavar="COLUMN", help="For a log: the time that orders a row's lines.")
 @click.option("--header/--no-header", default=None, help="Whether CSV starts with names.")
 @click.option("--names", metavar="NAMES", help="The columns' names, for CSV without a header: a,b.")
 @click.option(
@@ -141,6 +145,7 @@ def _print_plan(
     from daskload.jobs.runner.refusals import showing_refusal
 
     with showing_refusal(keywords["scheduler"], "plan the conversion of", source):
+        keywords["order_by"] = keywords.pop("order")
         plan = estimate(source, dest, ConvertOptions(**keywords))
     if as_json:
         click.echo(json.dumps(plan._asdict()))

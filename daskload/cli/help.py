@@ -24,7 +24,8 @@ _FLAG_GROUPS = {
         "label_names",
     ],
     "Fields": ["fields", "file_field"],
-    "CSV": ["header", "delimiter", "decimal"],
+    "Logs": ["rows", "order"],
+    "CSV": ["header", "names", "delimiter", "decimal"],
     "Destination": ["overwrite", "groups", "no_groups", "shuffle", "seed", "storage_options"],
     "Running": [
         "scheduler",

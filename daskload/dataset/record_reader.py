@@ -17,6 +17,7 @@ from daskload.core.errors import InputError
 from daskload.core.meaning import Axis, Meaning
 from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import DenseType, FieldType, MatrixType, Schema
+from daskload.dataset.log_records import as_rows
 from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats import arrays
 from daskload.formats.anndata.layout import InMemoryAnnData, is_anndata
@@ -41,7 +42,6 @@ from daskload.formats.tables.matrix_readers import column_names, matrix_readers
 from daskload.formats.tables.named_matrix import NamedMatrix
 from daskload.formats.tables.records import NAME, Holds, Records
 from daskload.formats.tables.table import field_readers
-from daskload.dataset.log_records import as_rows
 
 _MOST_PLANS = 64
 _OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.

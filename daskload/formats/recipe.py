@@ -36,7 +36,7 @@ KEYWORDS = (
     *("format", "transpose", "feature_base", "header", "delimiter", "decimal"),
     *("label_format", "transpose_labels", "label_base", "n_labels"),
     *("columns", "aliases", "label_columns", "label_aliases", "fields", "file_field"),
-    *("feature_names", "label_names", "align"),
+    *("rows", "order", "feature_names", "label_names", "align"),
 )
 
 # Keys of `columns=` that a renaming inherits, unless it gives them itself.

@@ -52,6 +52,8 @@ def convert(
     align: Literal["union", "intersection"] | Sequence[str] | os.PathLike[str] | None = None,
     fields: Fields | None = None,
     file_field: str | None = None,
+    rows: str | None = None,
+    order: str | Mapping[str, str] | None = None,
     header: bool | Sequence[str] | None = None,
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -116,6 +118,10 @@ def convert(
             names to specifications. The manual's page on fields lists those.
         file_field: The name of a category field that tells each row's file or folder. A name is the
             path from the folder that holds all the sources.
+        rows: For a log, the column with each line's key, such as a user. The lines that share a
+            key become one row, which has the key as its name. Rows are in the order of their keys.
+        order: The column of numbers or times that orders a row's lines, for its sequences. Ties
+            stay in source order. `{"time": column, "format": ...}` reads times that are text.
         header: Whether a CSV file, or a list of genes or cells, starts with a line of column
             names, where the file itself does not show it. For a CSV file that has none, it may be
             the list of its columns' names.
@@ -177,6 +183,8 @@ def convert(
             align=align,
             fields=fields,
             file_field=file_field,
+            rows=rows,
+            order_by=order,
             header=header,
             delimiter=delimiter,
             decimal=decimal,

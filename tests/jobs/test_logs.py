@@ -28,7 +28,9 @@ def drawn_log(seed, n_lines=600):
             "user": [f"u{user}" for user in users] if seed % 2 else users,
             "item": [f"i{item}" for item in items] if seed // 2 % 2 else items,
             "rating": rng.integers(1, 11, n_lines) / 2,
-            "time": [times, times / 4, pd.to_datetime(times * 3601, unit="s").as_unit("us")][seed % 3],
+            "time": [times, times / 4, pd.to_datetime(times * 3601, unit="s").as_unit("us")][
+                seed % 3
+            ],
         }
     )
 
@@ -46,7 +48,7 @@ def saved(frame, path):
 def assert_grouped(dataset, frame):
     groups = frame.sort_values("time", kind="stable").groupby("user", sort=True)
     table = dataset.table()
-    assert table["row_name"].to_pylist() == [str(key) for key, _ in groups]
+    assert list(dataset.row_names) == [str(key) for key, _ in groups]
     for field, column in ("history", "item"), ("rating", "rating"), ("times", "time"):
         assert table[field].to_pylist() == [group[column].tolist() for _, group in groups]
     sums = frame.pivot_table("rating", "user", "item", "sum", fill_value=0)
@@ -88,10 +90,19 @@ def test_a_frame_without_an_order_keeps_its_own_and_has_no_rows_for_unused_keys(
     frame["tag"] = ["x", "y", "z", "y"]
     fields = {"seen": {"sequence": "item"}, "age": "age"}
     dataset = daskload.convert(
-        frame, tmp_path, rows="user", columns={"indices": "item"}, label_columns="tag", fields=fields
+        frame,
+        tmp_path,
+        rows="user",
+        columns={"indices": "item"},
+        label_columns="tag",
+        fields=fields,
     )
     table = dataset.table().to_pydict()
-    assert (table["row_name"], table["seen"], table["age"]) == (["a", "b"], [[1, 0], [3, 3]], [4, 9])
+    assert (list(dataset.row_names), table["seen"], table["age"]) == (
+        ["a", "b"],
+        [[1, 0], [3, 3]],
+        [4, 9],
+    )
     features, labels = dataset.to_scipy()
     assert features.toarray().tolist() == [[1, 1, 0, 0], [0, 0, 0, 1]]
     assert labels.toarray().tolist() == [[0, 1, 0], [1, 0, 1]]

@@ -59,6 +59,7 @@ class FieldSpec:
     keys: tuple[str, ...] = ()  # of a hash
     min_count: int | None = None  # of a vocabulary. With it, even integers are names.
     max_columns: int | None = None
+    null_cure: str | None = None  # if a null number is refused even where it could be NaN
     is_pinned: bool = False  # its categories are those of `like=`, and not the user's
     spellings: Mapping[str, Spelling] | None = None  # as in `ReadOptions`
     sequence_type: SequenceType | None = None  # that `like=` has, and that its items are read as

@@ -33,6 +33,8 @@ from daskload.jobs.groups.slots import (
     with_order,
 )
 from daskload.jobs.inputs import files_to_probe, unchanging, work_version
+from daskload.jobs.log.job import sort_into_rows
+from daskload.jobs.log.request import LogRequest
 from daskload.jobs.runner.progress import first_and_more
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
@@ -74,7 +76,8 @@ def convert(source: Any, dest: Url, options: ConvertOptions) -> StoredSegment:
             sizes = _choose_sizes(sources, runner)
             version = work_version(origin, sources.inputs, overwrite=options.overwrite)
             run = output.start(version, sizes, files_to_probe(sources.inputs))
-            manifest = output.commit(_sort_into_parts(sources, origin, sizes, run, runner))
+            sort = _sort_into_parts if sources.options.rows is None else sort_into_rows
+            manifest = output.commit(sort(sources, origin, sizes, run, runner))
     return StoredSegment(folder, manifest)
 
 
@@ -220,6 +223,8 @@ def estimate(source: Any, dest: Url, options: ConvertOptions) -> Estimate:
     title = f"plan the conversion of {first}"
     with running(options.scheduler, title, progress=options.progress, source=first) as runner:
         sizes = _choose_sizes(sources, runner)
+        if sources.options.rows is not None:  # its keys are not known, so each line counts as a row
+            sources = LogRequest.of(sources).lines
         stack = open_stack(sources, sizes.range_bytes, runner)
     stack = with_sizes(sources, stack)
     types = _plan_sort(options, stack, sizes, options.order).record_types

@@ -144,13 +144,19 @@ class ConvertOptions:
 
     def _check_log_keywords(self) -> None:
         if not isinstance(self.rows, str | None):
-            raise TypeError(f"rows is the name of the column with each line's key; not {self.rows!r:.200}.")
+            raise TypeError(
+                f"rows is the name of the column with each line's key; not {self.rows!r:.200}."
+            )
         if not isinstance(self.order_by, str | Mapping | None):
-            raise TypeError(f"order is the name of one column, such as a time; not {self.order_by!r:.200}.")
+            raise TypeError(
+                f"order is the name of one column, such as a time; not {self.order_by!r:.200}."
+            )
         if self.like is not None:  # which may fill in the rest
             return
         if self.order_by is not None and self.rows is None:
-            raise ValueError("order= sorts the lines of each row of a log. Give their key as rows=.")
+            raise ValueError(
+                "order= sorts the lines of each row of a log. Give their key as rows=."
+            )
         if self.rows is not None and self.columns is None:
             self.columns = []
         if self.rows is not None and not (self.columns or self.fields or self.label_columns):

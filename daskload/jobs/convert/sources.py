@@ -11,7 +11,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from daskload.core.builtin_fields import FEATURES, LABELS
+from daskload.core.builtin_fields import FEATURES, LABELS, RESERVED_NAMES
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
@@ -20,7 +20,7 @@ from daskload.dataset.like import unchanged_meaning_of
 from daskload.formats.recipe import DATAFRAME, Recipe, is_table
 from daskload.formats.registry import source_file
 from daskload.formats.source import Inherited, ReadOptions
-from daskload.formats.tables.column_choice import Columns, Hash, Vocabulary, parts_of
+from daskload.formats.tables.column_choice import Columns, Hash, Vocabulary, names_in, parts_of
 from daskload.formats.tables.field_specs import FieldSpec, checked_name, parse_fields
 from daskload.formats.text.name_lists import looks_like_header, read_rows
 from daskload.jobs.convert.align import Alignment
@@ -85,6 +85,8 @@ class Sources:
             may_differ = "align" in found[FEATURES].keywords and len(found[FEATURES].files) > 1
             read_options = replace(asked.read_options(), align=may_differ)
             like = _with_dtype(like, read_options.dtype)
+        if asked.rows is not None:
+            fields = _with_sequences_of_features(asked.columns, fields)
         if asked.file_field is not None:
             asked = replace(asked, file_field=checked_name(asked.file_field))
         if asked.file_field in [spec.name for spec in fields]:
@@ -122,6 +124,10 @@ class Sources:
         if self.fields or self.sizes:
             chosen["fields"] = {spec.name: spec.described() for spec in self.fields}
             chosen["fields"] |= {each.field: each.described() for each in self.sizes}
+        if self.options.rows is not None:
+            chosen["rows"] = self.options.rows
+        if self.options.order_by is not None:
+            chosen["order"] = self.options.order_by
         if self.options.file_field:
             chosen["file_field"] = self.options.file_field
         if self.options.groups:
@@ -143,6 +149,21 @@ def _wants_table(asked: ConvertOptions, like: Meaning | None) -> bool:
     keywords = "columns", "label_columns", "fields"
     is_asked = any(getattr(asked, name) is not None or name in recipe for name in keywords)
     return is_asked or bool(asked.groups)
+
+
+def _with_sequences_of_features(
+    columns: Columns | None, fields: list[FieldSpec]
+) -> list[FieldSpec]:
+    """Keep a log's items and values in order too, as `HoldOut` needs to make earlier features."""
+    kept = {spec.columns[0] for spec in fields if spec.form == "sequence"}
+    if not (kept and isinstance(columns, Mapping) and "indices" in columns):
+        return fields
+    taken = RESERVED_NAMES | {spec.name for spec in fields}
+    return fields + [
+        FieldSpec(f"{column}_sequence" if column in taken else column, "sequence", (column,))
+        for column in names_in(columns)
+        if column not in kept
+    ]
 
 
 def _with_dtype(meaning: Meaning, dtype: str) -> Meaning:

@@ -34,7 +34,7 @@ from daskload.jobs.convert.like import recoding_for, side_files_like
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
-from daskload.jobs.log.lines import LINES, MAX_LINES, UNSEEN, WIDTH, LineFormat, is_ordinal
+from daskload.jobs.log.lines import LINES, UNSEEN, WIDTH, LineFormat, is_ordinal
 from daskload.jobs.log.request import KEY, LogRequest
 from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner
@@ -62,9 +62,12 @@ def sort_into_rows(
         format = _line_format(sources, request, stack, SharedLists(lists, run))
         n_rows = len(lists[KEY])
         matrices = {name: each for name, each in stack.shapes.items() if isinstance(each, Shape)}
-        shapes = {**matrices, LINES: SequenceType(f"V{format.dtype.itemsize}")}
+        shapes: dict[str, Shape | FieldType] = {**matrices}
+        shapes[LINES] = SequenceType(f"V{format.dtype.itemsize}")
         target = _Rows(n_rows, options.order, options.stored_group_bytes, format)
-        sort = Sort(stack.name, shapes, target, sizes, check_length=partial(format.check_length, stack.name))
+        sort = Sort(
+            stack.name, shapes, target, sizes, check_length=partial(format.check_length, stack.name)
+        )
         names = {name: name for name in shapes}
         placed = [
             Placed(map_chunks(source, partial(format.pack, source.name)), 0, names)
@@ -160,7 +163,9 @@ def _require_fit_types(request: LogRequest, stack: Stack) -> None:
 def _categories(stack: Stack, runner: Runner) -> dict[str, pa.Array]:
     """Finds the keys, with all other categories."""
     tables = [
-        replace(each, category_pieces=[MappedPiece(p, _only_used_keys) for p in each.category_pieces])
+        replace(
+            each, category_pieces=[MappedPiece(p, _only_used_keys) for p in each.category_pieces]
+        )
         for each in stack.tables
     ]
     lists = find_categories(tables, stack.known_categories, runner)
@@ -240,7 +245,9 @@ def _described(stack: Stack, sources: Sources, format: LineFormat) -> Stack:
 
 def _stored_categories(format: LineFormat) -> dict[str, pa.Array]:
     owners = {**format.sequences, **{name: name for name in format.constants}}
-    return {name: format.categories[own] for name, own in owners.items() if own in format.categories}
+    return {
+        name: format.categories[own] for name, own in owners.items() if own in format.categories
+    }
 
 
 def _log_unseen(source_name: str, tally: Mapping[str, int]) -> None:

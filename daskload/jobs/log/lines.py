@@ -45,10 +45,14 @@ class LineFormat:
     @property
     def dtype(self) -> np.dtype[Any]:
         fields = [
-            (name, "int32" if isinstance(type, CategoryType) else type.value_dtype, type.value_shape)
+            (
+                name,
+                "int32" if isinstance(type, CategoryType) else type.value_dtype,
+                type.value_shape,
+            )
             for name, type in self.types.items()
         ]
-        return np.dtype(fields or [("", "int32")], align=True)
+        return np.dtype(fields or [("", "int32", ())], align=True)
 
     def pack(self, file: str, chunk: Chunk) -> Chunk:
         """Moves a chunk's lines, and its matrices' entries, to the rows of their keys."""
@@ -86,7 +90,9 @@ class LineFormat:
 
         columns = {name: column for name, column in rows.columns.items() if name in schema}
         if self.item is not None:
-            columns[FEATURES] = self._features(source_name, records, lengths, schema.matrix(FEATURES))
+            columns[FEATURES] = self._features(
+                source_name, records, lengths, schema.matrix(FEATURES)
+            )
         for name, own in self.sequences.items():
             items = records[own].astype(schema[name].value_dtype)
             columns[name] = Column(schema[name], offsets, None, items)
@@ -178,7 +184,9 @@ def _order_within_rows(offsets: Array, times: Array) -> Array:
 
 
 @kernel
-def _sort_rows(offsets: Array, keys: Array, places: Array, spare: Array, spare_places: Array) -> None:
+def _sort_rows(
+    offsets: Array, keys: Array, places: Array, spare: Array, spare_places: Array
+) -> None:
     for row in range(len(offsets) - 1):
         start, stop = offsets[row], offsets[row + 1]
         sort_pairs(keys[start:stop], places[start:stop], spare, spare_places)

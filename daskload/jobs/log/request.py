@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from daskload.core.builtin_fields import FEATURES
 from daskload.formats.tables.column_choice import Vocabulary, parts_of
 from daskload.formats.tables.field_specs import FieldSpec, parse_fields
 from daskload.jobs.convert.sources import Sources
-import pyarrow as pa
 
 # The fields of a line that are not the user's. Messages show these names.
 KEY, ORDER = "rows=", "order="
@@ -44,7 +45,9 @@ class LogRequest:
         features = asked.features
         columns = options.columns
         if isinstance(columns, Mapping) and "indices" in columns:
-            features = replace(features, options=replace(features.options, columns=[], n_features=None))
+            features = replace(
+                features, options=replace(features.options, columns=[], n_features=None)
+            )
             item = _of_items(asked, field_of(columns["indices"], "indices"))
             by_column[columns["indices"]] = item
             if "values" in columns:
@@ -68,7 +71,9 @@ class LogRequest:
             inherited = replace(inherited, fields=inherited.fields - needed)
         return cls(
             replace(asked, features=features, fields=specs, names=names, inherited=inherited),
-            *(spec.name if spec else None for spec in (order, item, value)),  # type: ignore[arg-type]
+            order=order.name if order else None,
+            item=item.name if item else None,
+            value=value.name if value else None,
             sequences={
                 spec.name: by_column[spec.columns[0]].name
                 for spec in asked.fields
@@ -106,6 +111,11 @@ def _refuse_misapplied(asked: Sources) -> None:
     options = asked.options
     if "hash" not in asked.features.keywords or options.transpose:
         raise ValueError("rows= is for tables, such as CSV, Parquet and JSON Lines.")
+    if options.groups is not None:
+        raise ValueError(
+            "rows= makes one row of a key's lines, and groups= keeps them as rows. Choose one; or "
+            "convert with rows=, and then pass groups= to daskload.save."
+        )
     if asked.companions or options.file_field or asked.align:
         raise ValueError(
             "With rows=, all comes from the log's own columns, so labels=, file_field=, align= and "
