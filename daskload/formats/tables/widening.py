@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import MIB
 from daskload.core.casting import common_type, ticks_per_unit
 from daskload.core.errors import InputError
 from daskload.core.schema import DenseType, SequenceType, has_codes
@@ -26,7 +25,6 @@ from daskload.formats.tables.sequences import (
 from daskload.formats.text.cells import CellKind
 
 _Wider = DenseType | SequenceType | str  # a field's type, or a matrix's dtype
-_PIECE_BYTES = 32 * MIB
 
 
 def widened(sources: Sequence[Source], count: CountingPass) -> list[Source]:
@@ -69,7 +67,7 @@ def _common_sequence(
     for source in sources:
         reader = source.readers.get(name)
         if isinstance(reader, SequenceReader) and reader.is_open:
-            pieces += source.table.pieces({name: reader}, _PIECE_BYTES)
+            pieces += [_reading_only({name}, piece) for piece in source.category_pieces]
         elif isinstance(reader, SequenceReader):
             shapes.add(reader.shape)
     if pieces and OF_CATEGORIES not in shapes:
@@ -105,23 +103,25 @@ def _with_types(source: Source, types: Mapping[str, _Wider]) -> Source:
     # A CSV file's pieces read cells, and so wrap each reader.
     adapted = getattr(source.table, "typed", lambda reader: reader)
     of_pieces = {name: adapted(reader) for name, reader in changed.items()}
-    uncoded = {name for name, reader in changed.items() if not has_codes(reader.shape)}
+    readers = {**source.readers, **changed}
+    coded = {name for name, reader in readers.items() if has_codes(reader.shape)}
 
     def with_readers(piece: Any) -> Any:
         if not hasattr(piece, "readers"):  # it reads a matrix of its own
             return piece
         return replace(piece, readers={n: of_pieces.get(n, r) for n, r in piece.readers.items()})
 
-    def without_numbers(piece: Any) -> Any:
-        return replace(piece, readers={n: r for n, r in piece.readers.items() if n not in uncoded})
-
     return replace(
         source,
         fields={**source.fields, **{name: reader.shape for name, reader in changed.items()}},
         pieces=[with_readers(piece) for piece in source.pieces],
-        category_pieces=[without_numbers(piece) for piece in source.category_pieces],
-        readers={**source.readers, **changed},
+        category_pieces=[_reading_only(coded, piece) for piece in source.category_pieces],
+        readers=readers,
     )
+
+
+def _reading_only(names: Collection[str], piece: Any) -> Any:
+    return replace(piece, readers={n: r for n, r in piece.readers.items() if n in names})
 
 
 def _with_type(file: str, reader: Any, type: _Wider) -> FieldReader:
