@@ -15,7 +15,7 @@ from daskload.core.categories import blanked, hashes_of, is_placeholder
 from daskload.core.errors import InputError
 from daskload.core.jit import kernel, u64
 from daskload.core.rows import Column, Rows, flat_array
-from daskload.core.schema import CategoryType, FieldType
+from daskload.core.schema import CategoryType, FieldType, SequenceType, has_codes
 from daskload.steps.base import OWN_PASS, Step
 from daskload.steps.serialization import storable
 
@@ -31,8 +31,9 @@ class DropRareCategories(Step):
     ordered field is then no longer ordered.
 
     Args:
-        fields: The name of a category field, or a list of them.
-        min_count: The number of rows that must have a category for it to be kept.
+        fields: The name of a category field or of a sequence of categories, or a list of them.
+        min_count: The number of rows that must have a category for it to be kept. In a
+            sequence, it is the number of items, and a rare one keeps its place as -1.
 
     Example:
         >>> fitted = steps.fit(dataset, [steps.DropRareCategories("site", 1)])
@@ -63,7 +64,17 @@ class DropRareCategories(Step):
         return self.fields
 
     def _check_field(self, name: str, type: FieldType) -> None:
-        if not isinstance(type, CategoryType):
+        if isinstance(type, SequenceType) and type.feature_role == "indices":
+            raise InputError(
+                f"The codes of {name!r} are also the features' columns, and DropRareCategories "
+                "would part them. Leave it out, and remove the rare items from the log."
+            )
+        if isinstance(type, SequenceType) and not type.has_categories:
+            raise InputError(
+                f"DropRareCategories takes sequences of categories, and {name!r} is a {type}. "
+                "Leave it out, or list the field's 'categories' when you convert it."
+            )
+        if not has_codes(type):
             raise InputError(
                 f"DropRareCategories takes category fields, and {name!r} is a {type}. Leave it "
                 f"out, or convert it as one: fields={{{name!r}: {{'category': column}}}}."
@@ -90,10 +101,10 @@ class DropRareCategories(Step):
         columns = dict(rows.columns)
         for name in columns.keys() & self.fields:  # a loader or an encoder may go without some
             type, codes = columns[name].type, np.asarray(columns[name].values)
-            assert isinstance(type, CategoryType)
+            type = replace(type, is_ordered=False) if isinstance(type, CategoryType) else type
             new_codes = pooled(len(codes), np.int64)
             _recode(codes, self._table(name), new_codes)
-            columns[name] = Column(replace(type, is_ordered=False), None, None, new_codes)
+            columns[name] = Column(type, columns[name].offsets, None, new_codes)
         return Rows(rows.ids, columns)
 
     def _categories_after(self, name: str, categories: pa.Array) -> pa.Array:

@@ -285,6 +285,16 @@ def test_a_step_on_values_is_refused(histories):
         steps.fit(histories, [steps.Log1p(field="h")])
 
 
+def test_rare_items_become_null(histories, tmp_path):
+    fitted = steps.fit(histories, [steps.DropRareCategories("h", 2)])
+    copy = daskload.transform(histories, tmp_path / "copy", fitted)
+    assert lists_in(copy) == [*HISTORIES[:3], ["a", None, "c", "a"]]
+    batch = daskload.Encoder(copy)([{"x": 1, "h": ["c", "d", "a"]}])
+    assert batch.fields["h"].values.tolist() == [2, -1, 0]
+    with pytest.raises(InputError, match="takes sequences of categories"):
+        steps.fit(converted(tmp_path / "numbers", [[1]]), [steps.DropRareCategories("h", 2)])
+
+
 def test_results_keep_a_sequence(histories, tmp_path):
     with daskload.ResultWriter(tmp_path / "results", histories, keep="h") as out:
         for batch in Loader(histories, 3):
