@@ -141,5 +141,7 @@ def test_every_source_is_read_by_its_own_recipe(source, made, tmp_path, monkeypa
     dataset = SOURCES[source](day, tmp_path, None)
     assert (dataset.dtype, dataset.feature_names) == ("float64", first.feature_names)
     known = day.fields.site.where(day.fields.site.isin(dataset.fields["site"].categories))
-    expected = replace(day, fields=day.fields.assign(site=known))
+    pages = dataset.fields["path"].categories
+    paths = [" ".join(p if p in pages else "?" for p in path.split()) for path in day.fields.path]
+    expected = replace(day, fields=day.fields.assign(site=known, path=paths))
     expected.assert_equals(OUTLETS["Loader"](dataset, [], tmp_path))

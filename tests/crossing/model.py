@@ -8,7 +8,9 @@ import pandas as pd
 
 FEATURES = [f"g{number}" for number in range(9)]
 LABELS = ["cat", "dog", "eel", "fox"]
-FIELDS = ["user", "site", "price"]
+# In a model, the sequence is its items with spaces between them.
+FIELDS = {name: name for name in ("user", "site", "price")}
+FIELDS["path"] = {"sequence": "path", "separator": " "}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Model:
             ours, theirs = ours.sort_index(), theirs.sort_index()
             assert theirs.index.tolist() == ours.index.tolist()
             if "site" in ours:
+                assert list(theirs.path) == list(ours.path)
+                ours, theirs = ours.drop(columns="path"), theirs.drop(columns="path")
                 assert set(theirs) == set(ours)
                 assert list(theirs.site.astype(object).fillna("")) == list(ours.site.fillna(""))
                 ours, theirs = ours.drop(columns="site"), theirs[ours.columns.drop("site")]
@@ -72,5 +76,8 @@ def day(number):
         "site": rng.choice(np.array([None, "é", "b", "ac"[number % 2]], object), n_rows),
         "price": (rng.integers(5, size=n_rows) / 10).astype(np.float32),
     }
+    pages = ["home", "é", "7z"[number % 2]]  # so that each day has other codes
+    lengths = rng.integers(5, size=n_rows)
+    fields["path"] = [" ".join(rng.choice(pages, n, p=[0.6, 0.3, 0.1])) for n in lengths]
     named = pd.DataFrame(X, columns=FEATURES), pd.DataFrame(Y.astype(int), columns=LABELS)
     return Model.of(np.arange(n_rows), *named, fields)

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import anndata
+import field_tables
 import numpy as np
 import pandas as pd
 import scipy.io
@@ -27,8 +28,25 @@ SMALL = {"buffer_bytes": 4000}
 
 def decoded(dataset, fields):
     """Fields as arrays, with the category's strings for its codes."""
-    found = {name: np.asarray(values) for name, values in fields.items()}
-    return found | {"site": np.array([*dataset.fields["site"].categories, None])[found["site"]]}
+    found = {name: by_row(values) for name, values in fields.items()}
+    sites, pages = (np.array([*dataset.fields[n].categories, None]) for n in ("site", "path"))
+    return found | {
+        "site": sites[found["site"]],
+        "path": [as_text(pages[c]) for c in found["path"]],
+    }
+
+
+def by_row(field):
+    """A field as an array, which for a sequence holds an array for each row."""
+    if not isinstance(field, tuple):
+        return np.asarray(field)
+    return field_tables.by_row(np.asarray(field.values), np.asarray(field.offsets))
+
+
+def as_text(pages):
+    """A sequence as a model has it, where an unseen item is a question mark."""
+    pages = (page.decode() if isinstance(page, bytes) else page for page in pages)
+    return " ".join(page or "?" for page in pages)
 
 
 def of_batches(loader, batches=None):
@@ -41,7 +59,7 @@ def of_batches(loader, batches=None):
     Y = joined(lambda batch: as_scipy(batch.labels).toarray())
     names = list(batches[0].fields)
     assert all(list(batch.fields) == names for batch in batches)
-    fields = {name: joined(lambda batch, name=name: batch.fields[name]) for name in names}
+    fields = {name: joined(lambda batch, name=name: by_row(batch.fields[name])) for name in names}
     ids, dataset_ids = joined(attrgetter("row_ids")), joined(attrgetter("dataset_ids"))
     return Model.of(ids, X, Y, decoded(loader, fields), dataset_ids)
 
@@ -141,6 +159,7 @@ def after_transform(read):
 def in_memory(dataset, folder):
     X, Y = dataset.to_scipy()
     fields = dataset.table().to_pandas().drop(columns="row_id")
+    fields["path"] = list(map(as_text, dataset.table("path")["path"].to_pylist()))
     return Model.of(dataset.row_ids, X.toarray(), Y.toarray(), fields)
 
 
@@ -179,7 +198,9 @@ def zarr(dataset, folder):
     cells = anndata.read_zarr(folder / "export")
     assert dataset.feature_names in (None, list(cells.var_names))
     matrices = (sp.csr_array(matrix).toarray() for matrix in (cells.X, cells.obsm["labels"]))
-    return Model.of(cells.obs.row_id, *matrices, cells.obs.drop(columns="row_id"))
+    paths = dataset.table("path").to_pandas().set_index("row_id").path  # which Zarr leaves out
+    fields = cells.obs.assign(path=list(map(as_text, paths[cells.obs.row_id])))
+    return Model.of(cells.obs.row_id, *matrices, fields.drop(columns="row_id"))
 
 
 def of_samples(dataset, samples):
@@ -187,9 +208,9 @@ def of_samples(dataset, samples):
         parts = ([each[f"{kind}_{part}"] for each in samples] for part in ("indices", "values"))
         return from_rows(*parts, width).toarray()
 
-    fields = {
-        name: [each[name][0] for each in samples] for name in dataset.fields if name != "site"
-    }
+    numbers = (name for name, field in dataset.fields.items() if field.kind == "number")
+    fields = {name: [each[name][0] for each in samples] for name in numbers}
+    fields["path"] = [as_text(each["path"]) for each in samples]
     fields["site"] = [bytes(each["site"]).decode() for each in samples]
     matrices = matrix("feature", dataset.n_features), matrix("label", dataset.n_labels)
     return Model.of([each["row_id"][0] for each in samples], *matrices, fields)
@@ -223,6 +244,9 @@ def example(record):
     for _, entry in members(features):
         (_, name), (_, feature) = members(entry)
         [(kind, items)] = members(feature)
+        if name == b"path":
+            found["path"] = [page for _, page in members(items)]
+            continue
         [(_, data)] = members(items)
         if kind == 3:
             found[name.decode()] = [number for number, _ in varints(data)]

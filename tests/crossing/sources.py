@@ -28,7 +28,7 @@ def with_added_fields(write):
     def make(model, folder, dtype):
         source, keywords = write(sp.csr_array(model.X), sp.csr_array(model.Y), folder)
         bare = daskload.convert(source, folder / "out", dtype=dtype, **NAMES | SMALL | keywords)
-        return daskload.add_fields(bare, model.fields.reset_index(drop=True))
+        return daskload.add_fields(bare, model.fields.reset_index(drop=True), fields=FIELDS)
 
     return make
 
@@ -90,7 +90,8 @@ def cells(save, name, layout):
 def csv(model, folder, dtype):
     """Text has no float32, so that field comes from memory."""
     pd.concat(model.tables, axis=1).to_csv(folder / "rows.csv", index=False)
-    keywords = {"columns": FEATURES, "label_columns": LABELS, "fields": ["user", "site"]}
+    fields = {name: spec for name, spec in FIELDS.items() if name != "price"}
+    keywords = {"columns": FEATURES, "label_columns": LABELS, "fields": fields}
     bare = daskload.convert(folder / "rows.csv", folder / "out", dtype=dtype, **keywords, **SMALL)
     return daskload.add_fields(bare, {"price": model.fields.price.to_numpy()}, overwrite=True)
 
@@ -98,7 +99,8 @@ def csv(model, folder, dtype):
 def as_table(model):
     indices, values = lists_of(sp.csr_array(model.X))
     lists = {"i": indices, "v": values, "y": lists_of(sp.csr_array(model.Y))[0]}
-    return pa.table(lists | {name: model.fields[name].to_numpy() for name in FIELDS})
+    fields = {name: model.fields[name].to_numpy() for name in FIELDS}
+    return pa.table(lists | fields | {"path": [path.split() for path in fields["path"]]})
 
 
 def columns(model, folder):
