@@ -46,6 +46,11 @@ class GroupedOrder:
         """The position at which each group starts, and that at which the last one ends."""
         return np.asarray(offsets_of(self._run_rows)[np.append(self._starts_group, True)])
 
+    @property
+    def is_ascending(self) -> bool:
+        """Whether it leaves the rows in source order."""
+        return bool((self._first_rows[1:] > self._first_rows[:-1]).all())
+
     def groups_at(self, positions: Array) -> Array:
         """Finds the number of the group at each position."""
         return self._group_ends.ranks(positions)

@@ -143,8 +143,7 @@ def _repeating(write: Callable[..., Result], *arguments: Any) -> Result:
 
 def _in_source_order(view: View, run: Run, scheduler: Any, progress: bool | None) -> View:
     """Give the same rows by ascending id, by way of a copy in scratch if they lie otherwise."""
-    members = [member for _, member in view.segment.members]
-    if not view.n_rows or not any(each.is_shuffled or each.group_field for each in members):
+    if not view.n_rows or view.segment.is_in_source_order:
         return view
     copy = save(
         view,

@@ -150,6 +150,11 @@ class Segment(ABC):
     group_field: str | None = None
     n_groups: Array | None = None
 
+    @property
+    def is_in_source_order(self) -> bool:
+        """Whether its rows' ids ascend. Storing by groups may move rows, even without a shuffle."""
+        return all(child.is_in_source_order for _, child in self.children)
+
     def group_sizes(self, row_group: int) -> Array:
         """Counts the rows of each group in a row group, in stored order. No field is read."""
         raise NotImplementedError

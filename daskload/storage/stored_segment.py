@@ -106,6 +106,10 @@ class StoredSegment(Segment):
     def row_bytes(self, group: int) -> tuple[Array, Array]:
         return self.layers[0].row_bytes(group)
 
+    @property
+    def is_in_source_order(self) -> bool:
+        return self.manifest.order.kind == "identity"
+
     def group_sizes(self, row_group: int) -> Array:
         return self.layers[0].group_sizes(row_group)
 

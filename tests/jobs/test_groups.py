@@ -108,6 +108,12 @@ def test_other_processes_store_the_same(tmp_path, table, grouped, scheduler):
 def test_unshuffled_groups_go_by_their_first_rows(tmp_path, table, grouped):
     dataset = daskload.convert(table, tmp_path / "a", groups="query", shuffle=False, **SMALL)
     assert stored_groups(dataset) == expected_groups(table)
+    assert not dataset._segment.is_in_source_order
+    ordered = queries(0, is_scattered=False)
+    unmoved = daskload.convert(ordered, tmp_path / "c", groups="query", shuffle=False, **SMALL)
+    some = daskload.save(unmoved.select(np.arange(9, 400, 2)), tmp_path / "d", shuffle=False)
+    assert some._segment.is_in_source_order
+    assert_grouped(some, ordered[9::2])
     other = daskload.convert(table, tmp_path / "b", groups="query", seed=1)
     assert stored_groups(other) != stored_groups(grouped)
     with pytest.raises(DatasetError, match="its groups was 'query'"):
@@ -135,6 +141,39 @@ def test_rows_are_found_by_their_ids(tmp_path, table, shuffle):
     assert_grouped(added, table)
     with pytest.raises(DatasetError, match=r"cannot be replaced.*groups=name"):
         daskload.add_fields(dataset, {"query": np.arange(400)}, overwrite=True)
+
+
+def test_results_match_the_source_rows(tmp_path, table, grouped):
+    with daskload.ResultWriter(tmp_path / "sums", grouped) as writer:
+        for batch in daskload.batches(grouped, 64):
+            writer.add(batch, total=batch.features.sum(axis=1))
+    copy = daskload.add_fields(daskload.save(grouped, tmp_path / "copy"), tmp_path / "sums")
+    assert copy.table("total")["total"].to_pylist() == (table.a + table.b).tolist()
+
+
+def test_every_kind_of_field_follows_its_row(tmp_path):
+    query = [5, 9, 5, 5, 2, 9]
+    items = [list(range(n)) for n in range(6)]
+    table = pd.DataFrame({"query": query, "items": items, "title": [2 * c for c in "uvwxyz"]})
+    fields = {"items": {"sequence": "items"}, "title": {"text": "title"}}
+    dataset = daskload.convert(
+        table, tmp_path / "data", columns={"words": "title"}, fields=fields, groups="query"
+    )
+    for each in dataset, daskload.save(dataset, tmp_path / "copy", seed=1):
+        each.verify()
+        assert sorted(stored_groups(each)) == expected_groups(table)
+        assert each.table(list(table)).drop_columns("row_id").to_pydict() == table.to_dict("list")
+        assert dense(each) == np.eye(6).tolist()
+
+
+def test_cells_by_donor(tmp_path):
+    anndata = pytest.importorskip("anndata")
+    obs = pd.DataFrame({"donor": pd.Categorical(list("qpqp")), "age": [7, 7, 8, 7]}, list("abcd"))
+    anndata.AnnData(np.eye(4, dtype=np.float32), obs).write_h5ad(tmp_path / "x.h5ad")
+    for field, expected in ("donor", [[0, 2], [1, 3]]), ("age", [[0, 1, 3], [2]]):
+        cells = daskload.convert(tmp_path / "x.h5ad", tmp_path / field, groups=field)
+        assert sorted(stored_groups(cells)) == expected
+        assert cells.row_names == list("abcd")
 
 
 def test_copies_keep_the_groups(tmp_path, table, grouped):

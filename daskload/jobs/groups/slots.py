@@ -87,9 +87,10 @@ def with_order(manifest: Manifest, order: TaskOrder, run: Run) -> Manifest:
     """Record the order in a new manifest, and write its table if it has one."""
     if isinstance(order, RowOrder):
         return replace(manifest, order=order)
+    is_unmoved = order.seed is None and order.slots.order.is_ascending
     return replace(
         manifest,
-        order=RowOrder("groups", order.seed),
+        order=RowOrder("identity" if is_unmoved else "groups", order.seed),
         group_field=order.field,
         side_files=manifest.side_files | {ORDER: write_order(run, order.slots.order)},
     )
