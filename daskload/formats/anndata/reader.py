@@ -275,8 +275,14 @@ class _ObsTable:
             self.columns = list(dict.fromkeys([*self.columns, *listed]))
         index = layout.find_column(root, self.index)
         self.n_rows = index.shape[0] if index else 0
+        self._samples: dict[str, pa.Array] = {}  # so that pieces can be made after the file is shut
 
     def sample(self, column: str) -> pa.Array:
+        if column not in self._samples:
+            self._samples[column] = self._first_row(column)
+        return self._samples[column]
+
+    def _first_row(self, column: str) -> pa.Array:
         found = layout.find_column(self._root, self._paths[column])
         if found is None or len(found.shape) > 2 or found.dtype.kind not in "biufOSUT":
             raise InputError(
