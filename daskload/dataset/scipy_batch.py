@@ -39,6 +39,7 @@ class ScipyBatch:
         fields: The other fields by name, as NumPy or SciPy arrays. A field of sequences has
             `values` and `offsets`.
         fixed: With `fixed_shapes=True`, the features' padded `indices`, `values` and `offsets`.
+        group_offsets: With `groups=`, where each group's rows start, and where the last end.
     """
 
     features: csr_array[Any]
@@ -48,6 +49,7 @@ class ScipyBatch:
     weights: Array
     fields: Mapping[str, Any] = field(default_factory=dict)
     fixed: Fixed | None = None
+    group_offsets: Array | None = None
     _missed_labels: csr_array[Any] | None = field(default=None, repr=False)
     _identities: tuple[RowIdentity, ...] = field(default=(), repr=False)
 

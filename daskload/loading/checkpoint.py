@@ -79,7 +79,7 @@ class Checkpoints:
                 f"This state is damaged: its progress is {saved!r}. Load an earlier one."
             ) from None
         edges = [0, *(edge for places in remaining for edge in (places.start, places.stop))]
-        if any(before > after for before, after in pairwise([*edges, stream.n_rows])):
+        if any(before > after for before, after in pairwise([*edges, stream.n_items])):
             raise ValueError(
                 "This state is damaged: its intervals overlap or run past the data. "
                 "Load an earlier one."

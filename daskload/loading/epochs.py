@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.loading.batch_schema import DescribesBatches
@@ -16,7 +16,13 @@ from daskload.loading.plan import RankSchedule
 from daskload.loading.stats import LoaderStats
 from daskload.loading.stream import Collate, EpochRemainder, Stream
 
-Batch = TypeVar("Batch")
+
+class _HasRows(Protocol):
+    @property
+    def row_ids(self) -> Any: ...
+
+
+Batch = TypeVar("Batch", bound=_HasRows)
 
 logger = logging.getLogger("daskload")
 
@@ -66,10 +72,11 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         if schedule.n_steps == 0:
             if schedule.n_rows and not self._start:  # a resumed tail may well be this short
                 logger.warning(
-                    "Epoch %d is empty: %d rows do not fill a batch of %d on each of %d ranks. "
+                    "Epoch %d is empty: %d %s do not fill a batch of %d on each of %d ranks. "
                     "Lower batch_size, or pass drop_last=False.",
                     self._epoch,
                     schedule.n_rows,
+                    stream.items_are,
                     stream.batch_size,
                     ranks.world_size,
                 )
@@ -81,9 +88,8 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         steps = range(schedule.n_steps)
         batches = stream.batches(self._to_read(start), ranks, steps, collate, threads)
         with closing(batches):
-            for n_rows, collated in zip(
-                schedule.batch_sizes(ranks.rank, steps), batches, strict=False
-            ):
+            for collated in batches:
+                n_rows = collated.row_ids.shape[0]
                 batch = self._finished(collated)
                 self._n_steps_done += 1
                 self._n_rows += n_rows
@@ -174,7 +180,7 @@ class Epochs(DescribesBatches, ABC, Generic[Batch]):
         if self._start is None or self._schedule is None:
             return self._start
         remaining = self._schedule.after(self._n_steps_done)
-        is_untouched = sum(map(len, remaining)) == self._stream.n_rows
+        is_untouched = sum(map(len, remaining)) == self._stream.n_items
         return None if is_untouched else EpochRemainder(self._start.order, remaining)
 
     def _move_to(self, epoch: int, start: EpochRemainder | None) -> None:

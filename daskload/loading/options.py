@@ -30,6 +30,8 @@ class LoaderOptions:
     drop_last: bool
     buffer_bytes: int | None
     bucket_by_length: bool
+    groups: str | None
+    group_rows: int | None
     weights: ArrayLike | None
     epoch_rows: int | None
     cache: Url | None
@@ -57,6 +59,26 @@ class LoaderOptions:
             find_ranks(self.rank, self.world_size)  # refuses a rank that is too high
         self.epoch_rows = optional_whole_number("epoch_rows", self.epoch_rows, minimum=1)
         self.cache_bytes = optional_whole_number("cache_bytes", self.cache_bytes, minimum=0)
+        self.group_rows = optional_whole_number("group_rows", self.group_rows, minimum=1)
+        self._check_groups()
+
+    def _check_groups(self) -> None:
+        if self.groups is None:
+            if self.group_rows is not None:
+                raise ValueError("group_rows cuts groups, so it needs groups= the name of a field.")
+            return
+        if not isinstance(self.groups, str):
+            raise TypeError(f"groups is the name of a field, not {self.groups!r}.")
+        if self.weights is not None:
+            raise ValueError(
+                "weights draws single rows, and groups= gives each group once. Leave weights out, "
+                "and weigh the loss by a field instead."
+            )
+        if self.epoch_rows is not None:
+            raise ValueError(
+                "epoch_rows draws single rows, and groups= gives each group once. Leave it out. "
+                "For shorter epochs, break from the loop, and pass restart=False to go on there."
+            )
 
 
 class Ranks(NamedTuple):

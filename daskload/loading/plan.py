@@ -8,6 +8,9 @@ A window is what the shuffle buffer holds at once, and its rows are permuted. A 
 sequence is a plain integer, so progress is a list of intervals whatever the ranks and batches.
 `EpochPlan` cuts the sequence into windows, and `RankSchedule` deals its places to ranks and steps.
 
+With `groups=`, the items of the sequence are whole groups of rows (`items.py`). This module does
+not know that: what it calls a row is any item, and what it calls a group is always a row group.
+
 A run is a series of groups that can be read only in order, such as the slices of a large row group
 in another program's Parquet file. Where there are runs, they are permuted instead of the groups. A
 shard's runs are then dealt to lanes, which take turns, so that a window has slices of many runs:

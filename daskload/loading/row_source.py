@@ -4,6 +4,8 @@ The plan sees only pieces, each so many rows that one task reads. Without weight
 row group. With them, an epoch's draws are first divided among the groups, and only when a group
 is read among its rows. Both steps space their draws evenly along the weights (systematic
 sampling), so a row comes its expected number of times, give or take one or two.
+
+With `groups=`, a piece's items are its groups of rows (`groups.py`), and nothing is drawn.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ from daskload.dataset.provenance import RowIdentity, identity_for_batches
 from daskload.dataset.random_access import RandomAccess
 from daskload.dataset.view import View
 from daskload.loading.caches import CachedGroups, KeptBlocks, open_cache
+from daskload.loading.groups import Groups
+from daskload.loading.items import ItemBlock
 from daskload.loading.mixing import DrawnGroups, Mixing, largest_window_bytes, spread
 from daskload.loading.options import BUFFER_BYTES, LoaderOptions
 from daskload.loading.plan import Order, Runs
@@ -42,13 +46,13 @@ _OVERRUN = 2  # how many times its plan a window or a piece may take
 logger = logging.getLogger("daskload")
 
 
-BlockReader = Callable[[int], Block]  # of a piece, by its number
+BlockReader = Callable[[int], ItemBlock]  # of a piece, by its number
 
 
 class EpochPieces(NamedTuple):
     """What an epoch reads. Each array has a number for each piece."""
 
-    rows: Array
+    n_items: Array
     n_bytes: Array
     reader: Callable[[], BlockReader]  # each keeps its own place in a run
     members: Array | None  # whose each is, if each member's are to be spread through the epoch
@@ -62,16 +66,19 @@ class Origins(NamedTuple):
     dataset_ids: Array | None
     weights: Array | None
     identities: tuple[RowIdentity, ...] = ()  # of each dataset, if a loader made the batch
+    group_offsets: Array | None = None  # where each group's rows start, and where the last end
 
     def split(self, cuts: Sequence[int]) -> Iterator[Origins]:
-        """Yields the origins of the rows between each two cuts."""
-        row_ids, dataset_ids, weights, identities = self
-        for start, stop in pairwise(cuts):
+        """Yields the origins of the rows between each two cuts, which divide no group."""
+        row_ids, dataset_ids, weights, identities, offsets = self
+        firsts = cuts if offsets is None else np.searchsorted(offsets, cuts).tolist()
+        for (start, stop), (first, last) in zip(pairwise(cuts), pairwise(firsts), strict=True):
             yield Origins(
                 row_ids[start:stop],
                 None if dataset_ids is None else dataset_ids[start:stop],
                 None if weights is None else weights[start:stop],
                 identities,
+                None if offsets is None else offsets[first : last + 1] - start,
             )
 
 
@@ -93,15 +100,16 @@ class RowSource:
             for number in range(len(self.views))
         ]
         self._may_overrun = any(view.segment.longest_rows is None for view in self.views)
-        self._list_groups()
+        self._list_row_groups()
         if self._is_joined or joined:
             mixture._segment.prepare(schema.names)  # once, and not in every worker
+        self._find_groups(mixture, options)
         self._size_the_epoch(mixture, options)
         self._open_caches(options, across_processes)
         self._identities = tuple(identity_for_batches(view.segment) for view in self.views)
 
-    def _list_groups(self) -> None:
-        self._groups = [
+    def _list_row_groups(self) -> None:
+        self._row_groups = [
             (number, group)
             for number, view in enumerate(self.views)
             for group in range(len(view.group_rows))
@@ -117,12 +125,33 @@ class RowSource:
         runs = joined_runs([(len(s.group_rows), s.group_runs) for s in segments])
         self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
 
+    def _find_groups(self, mixture: Mixture, options: LoaderOptions) -> None:
+        self.groups: list[Groups] = []  # for each view, with `groups=`
+        self._group_items = self._group_rows
+        self._grouping: str | None = None
+        if options.groups is None:
+            return
+        if mixture._shares is not None:
+            raise ValueError(
+                "A mixture with weights draws single rows, and groups= gives each group once. "
+                "Leave the weights out of mix; a dataset that is listed twice comes twice."
+            )
+        self.groups = [Groups(view, options.groups, options.group_rows) for view in self.views]
+        self._group_items = np.concatenate([groups.n_items for groups in self.groups])
+        self._grouping = f"groups of {options.groups}, with group_rows={options.group_rows}"
+        for groups in self.groups:  # once, and not in every worker
+            if options.shuffle is False:
+                groups.sort_by_source()
+            elif options.cache is not None:
+                groups.read_sizes()
+
     def _size_the_epoch(self, mixture: Mixture, options: LoaderOptions) -> None:
         self.n_rows = options.epoch_rows or len(mixture)
         self.n_bytes = int(self._group_bytes.sum()) * self.n_rows // max(len(mixture), 1)
         is_plain = (
             options.weights is None and mixture._shares is None and self.n_rows == len(mixture)
         )
+        self.n_items = int(self._group_items.sum()) if self.groups else self.n_rows
         self.chances = None if is_plain else Chances.of(mixture, options.weights)
         if self.chances:  # the drawn rows may be longer or shorter than the rest
             gaps = (self.chances.drawn_bytes - self._group_bytes) / np.maximum(self._group_rows, 1)
@@ -152,7 +181,7 @@ class RowSource:
         return {
             "dataset": "+".join(view.segment.id for view in self.views),
             "view": "+".join(view.id for view in self.views),
-            "sampling": sampling,
+            "sampling": sampling or self._grouping,
         }
 
     @cached_property
@@ -171,18 +200,31 @@ class RowSource:
         n_bytes = int(self._group_bytes.sum()) + self.added_bytes
         return self.cache is not None and n_bytes <= self.cache.max_bytes
 
-    def whole_groups(self) -> EpochPieces:
+    def whole_groups(self, order: Order) -> EpochPieces:
         """Makes a piece of each row group."""
         members = self._members if self._is_joined else None
-        return EpochPieces(self._group_rows, self._group_bytes, self._reader, members, self.runs)
+        reader = partial(self._reader, order)
+        return EpochPieces(
+            self._group_items, self._planned_bytes(order), reader, members, self.runs
+        )
 
-    def _divide_groups(
-        self, order: Order, members: Array | None
-    ) -> tuple[Array, Array, Array | None]:
-        """Returns, for each group, the rows that it gives, its pieces and its member."""
+    def _planned_bytes(self, order: Order) -> Array:
+        """Counts a row group that one large group has swollen as less than it is.
+
+        Each window leaves room for the largest piece, so all would shrink, and mix little. This
+        way only the window that has it grows.
+        """
+        if not (self.groups and self.n_rows):
+            return self._group_bytes
+        usual = int(np.median(self._group_bytes[self._group_rows > 0]))
+        most_bytes = max(_OVERRUN * usual, order.window.n_bytes // 4)
+        return np.asarray(np.minimum(self._group_bytes, most_bytes))
+
+    def _divide_groups(self, order: Order, whole: EpochPieces) -> tuple[Array, Array, Array | None]:
+        """Returns, for each row group, the items that it gives, its pieces and its member."""
         chances = self.chances
         n_pieces = np.ones_like(self._group_rows)
-        draws, n_bytes = self._group_rows, self._group_bytes
+        draws, n_bytes, members = whole.n_items, whole.n_bytes, whole.members
         if chances is not None:
             draws = drawn(chances.by_group, self.n_rows, order, "groups")
             # A group drawn many times over is cut up, so that its rows spread through the epoch.
@@ -199,36 +241,37 @@ class RowSource:
 
     def pieces(self, order: Order) -> EpochPieces:
         """Draws this epoch's rows, and divides them into pieces."""
-        whole = self.whole_groups()
+        whole = self.whole_groups(order)
         chances = self.chances
-        draws, n_pieces, members = self._divide_groups(order, whole.members)
+        draws, n_pieces, members = self._divide_groups(order, whole)
         if chances is None and (n_pieces <= 1).all():
             return whole._replace(members=members)
         groups = np.repeat(np.arange(len(draws)), n_pieces)
         turns = np.arange(len(groups)) - offsets_of(n_pieces)[groups]
-        rows = -((turns - draws[groups]) // n_pieces[groups])
+        n_items = -((turns - draws[groups]) // n_pieces[groups])
 
-        def read(read_group: BlockReader, piece: int) -> Block:
+        def read(read_group: BlockReader, piece: int) -> ItemBlock:
             group = int(groups[piece])
-            block = read_group(group)
+            items = read_group(group)
             if chances is None and n_pieces[group] == 1:
-                return block
+                return items
             # In a fixed order, neighbours would always be drawn together or never.
-            mixed = Bijection(block.n_rows, "draws", order.seed, order.epoch, group).permutation()
+            mixed = Bijection(len(items), "draws", order.seed, order.epoch, group).permutation()
             taken = np.arange(turns[piece], draws[group], n_pieces[group])
             if chances is not None:
-                counts = drawn(chances.of_rows(block.ids()[mixed]), int(draws[group]), order, group)
+                of_rows = chances.of_rows(items.block.ids()[mixed])
+                counts = drawn(of_rows, int(draws[group]), order, group)
                 taken = np.searchsorted(np.cumsum(counts), taken, side="right")
-            return block.at(mixed[taken])
+            return items.at(mixed[taken])
 
-        group_bytes = self._group_bytes if chances is None else chances.drawn_bytes
-        sizes = -(-group_bytes[groups] * rows // self._group_rows[groups])
+        group_bytes = whole.n_bytes if chances is None else chances.drawn_bytes
+        sizes = -(-group_bytes[groups] * n_items // whole.n_items[groups])
         members = None if members is None else members[groups]
         # Each turn is a pass of its own through a run.
         runs = self.runs
         if runs is not None:
             runs = runs._replace(numbers=runs.numbers[groups] + turns * len(draws))
-        return EpochPieces(rows, sizes, lambda: partial(read, whole.reader()), members, runs)
+        return EpochPieces(n_items, sizes, lambda: partial(read, whole.reader()), members, runs)
 
     @cached_property
     def random_access(self) -> RandomAccess | None:
@@ -247,12 +290,20 @@ class RowSource:
             segment = self.views[0].segment
             self.counts.add(segment.n_file_bytes * n_rows // segment.n_rows)
 
-    def _reader(self) -> BlockReader:
-        """Makes a reader of groups, which keeps one view open at a time."""
+    def _reader(self, order: Order) -> BlockReader:
+        """Makes a reader of row groups, which keeps one view open at a time."""
         reader_of = lru_cache(1)(
             lambda number: self.views[number].block_reader(self._fields[number])
         )
-        return partial(self._read, reader_of)
+
+        def read(index: int) -> ItemBlock:
+            block = self._read(reader_of, index)
+            if not self.groups:
+                return ItemBlock(block)
+            number, row_group = self._row_groups[index]
+            return self.groups[number].items_of(row_group, block, order, key=index)
+
+        return read
 
     def check_window(self, blocks: list[Block], planned_bytes: int) -> None:
         """Warns once if a window far outgrows its plan, as it can where row sizes are unknown."""
@@ -273,16 +324,17 @@ class RowSource:
                 f"{planned_bytes:,}",
             )
 
-    def origins(self, ids: Array) -> Origins:
+    def origins(self, ids: Array, group_sizes: Array | None = None) -> Origins:
+        offsets = None if group_sizes is None else offsets_of(group_sizes)
         weights = (1 / self.chances.of_rows(ids)).astype(np.float32) if self.chances else None
         if len(self.views) == 1:
-            return Origins(ids, None, weights, self._identities)
+            return Origins(ids, None, weights, self._identities, offsets)
         row_ids = ids & ((1 << DATASET_SHIFT) - 1)
         dataset_ids = ids >> DATASET_SHIFT
-        return Origins(row_ids, dataset_ids, weights, self._identities)
+        return Origins(row_ids, dataset_ids, weights, self._identities, offsets)
 
-    def _read(self, reader_of: Callable[[int], BlockReader], index: int) -> Block:
-        number, group = self._groups[index]
+    def _read(self, reader_of: Callable[[int], Callable[[int], Block]], index: int) -> Block:
+        number, group = self._row_groups[index]
         if self._cached:
             block = self._cached[number].get(group)
             if block is None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from daskload.core.arguments import flag
+from daskload.core.arrays import offsets_of
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
 from daskload.core.display import batch_fields
 from daskload.core.gather import Selection
@@ -53,8 +54,10 @@ def _collate(
     fixed_rows: int | None, rows: Selection, sizes: list[int], trace: Trace
 ) -> list[ScipyBatch]:
     batches = []
-    for block in rows.take_runs(sizes):
-        row_ids, dataset_ids, weights, identities = trace(block.ids)
+    blocks = rows.take_runs(sizes)
+    origins = trace(np.concatenate([block.ids for block in blocks]))
+    for block, own in zip(blocks, origins.split(offsets_of(sizes).tolist()), strict=True):
+        row_ids, dataset_ids, weights, identities, group_offsets = own
         dataset_ids = np.zeros_like(row_ids) if dataset_ids is None else dataset_ids
         weights = np.ones(len(block), np.float32) if weights is None else weights
         arrays = {name: column_data(column) for name, column in block.columns.items()}
@@ -62,7 +65,7 @@ def _collate(
         missed = arrays.pop(MISSED_LABELS, None)
         fixed = None if fixed_rows is None else _fixed(features, fixed_rows)
         public = features, labels, row_ids, dataset_ids, weights, batch_fields(arrays), fixed
-        batches.append(ScipyBatch(*public, _missed_labels=missed, _identities=identities))
+        batches.append(ScipyBatch(*public, group_offsets, missed, identities))
     return batches
 
 
@@ -77,6 +80,8 @@ def batches(
     drop_last: bool = False,
     buffer_bytes: int | None = None,
     bucket_by_length: bool = False,
+    groups: str | None = None,
+    group_rows: int | None = None,
     weights: ArrayLike | None = None,
     epoch_rows: int | None = None,
     cache: Url | None = None,
@@ -91,7 +96,7 @@ def batches(
 
     Each loop over the result is the next epoch. It has `len()`, `set_epoch`, `state_dict`,
     `load_state_dict` and `stats`, as a `Loader` has. A batch has `features`, `labels`, `fields`,
-    `row_ids`, `dataset_ids` and `weights`, and also unpacks as `X, Y`.
+    `row_ids`, `dataset_ids`, `weights` and `group_offsets`, and also unpacks as `X, Y`.
 
     The other arguments are as in `daskload.torch.Loader`.
 
@@ -105,4 +110,9 @@ def batches(
         [((2, 2), (2, 2)), ((2, 2), (2, 2))]
     """
     options = LoaderOptions.from_arguments(locals())
+    if groups is not None and flag("fixed_shapes", fixed_shapes):
+        raise ValueError(
+            "fixed_shapes pads to batch_size rows, but with groups= a batch has any number. Leave "
+            "it out, and pad by batch.group_offsets."
+        )
     return ScipyBatches(Stream(dataset, options), threads, restart, fixed_shapes=fixed_shapes)

@@ -2,7 +2,7 @@
 
 Each window is a stretch of consecutive source rows, which lie all over their dataset. Where rows
 can be had singly from memory, each bundle gathers its own. Otherwise every row group that has some
-is read for each window, so windows are large.
+is read for each window, so windows are large. With `groups=`, a stretch is of whole groups.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ import numpy as np
 
 from daskload.core.arrays import Array, cut_by_size, offsets_of, readable_bytes
 from daskload.core.errors import InputError
-from daskload.core.gather import Block, Selection
 from daskload.core.system import available_memory
 from daskload.dataset.random_access import RandomAccess, spans_of
 from daskload.dataset.view import View
+from daskload.loading.items import ItemBlock, Items
 from daskload.loading.mixing import members_of
 from daskload.loading.plan import EpochPlan, Order, Window, shard_range
 from daskload.loading.row_source import RowSource, drawn
 from daskload.loading.sampling import DATASET_SHIFT
-from daskload.loading.windows import PieceReads, WindowRows
+from daskload.loading.windows import PieceReads, WindowItems
 
 _MOST_REMOTE_PASSES = 2
 
@@ -51,14 +51,18 @@ def refuse_fetching_repeatedly(views: list[View], window_bytes: int) -> None:
             )
 
 
-def _stretches(view: View, most_bytes: int) -> list[range]:
-    """Cuts a view's rows in source order into windows. Members' rows may differ much in size."""
+def _stretches(view: View, group_items: Array, most_bytes: int) -> list[range]:
+    """Cuts a view's items in source order into windows. Members' items may differ much in size."""
+    members = [member for _, member in view.members]
+    first_groups = offsets_of([len(member.group_rows) for member in members])
+    counts = np.diff(offsets_of(group_items)[first_groups]).tolist()
     lengths, sizes = [], []
-    for member in members_of([view]):
-        n_bytes = int(member.group_bytes.sum())
-        n_cuts = min(-(-n_bytes // most_bytes), member.n_rows)
-        lengths += [len(shard_range(member.n_rows, n_cuts, index)) for index in range(n_cuts)]
-        sizes += [n_bytes // n_cuts] * n_cuts
+    for member, n_items in zip(members, counts, strict=True):
+        if n_items:
+            n_bytes = int(member.group_bytes.sum())
+            n_cuts = min(-(-n_bytes // most_bytes), n_items)
+            lengths += [len(shard_range(n_items, n_cuts, index)) for index in range(n_cuts)]
+            sizes += [n_bytes // n_cuts] * n_cuts
     starts = offsets_of(lengths).tolist()
     return [range(starts[run.start], starts[run.stop]) for run in cut_by_size(sizes, most_bytes)]
 
@@ -68,13 +72,16 @@ class SourceWindows:
 
     def __init__(self, row_source: RowSource, order: Order, pool: Executor) -> None:
         self._row_source, self._order = row_source, order
-        self._reads = PieceReads(row_source.whole_groups(), order, pool)
+        whole = row_source.whole_groups(order)
+        self._reads = PieceReads(whole, order, pool)
         self._first_groups = offsets_of([len(view.group_rows) for view in row_source.views])
         n_draws = max(row_source.n_rows // max(sum(view.n_rows for view in row_source.views), 1), 1)
+        group_items = np.split(whole.n_items, self._first_groups[1:-1])
+        most_bytes = max(order.window.n_bytes // n_draws, 1)
         self._stretches = [
             (number, stretch)
             for number, view in enumerate(row_source.views)
-            for stretch in _stretches(view, max(order.window.n_bytes // n_draws, 1))
+            for stretch in _stretches(view, group_items[number], most_bytes)
         ]
         self._rows = np.array([len(stretch) for _, stretch in self._stretches], np.int64)
         if row_source.chances:
@@ -83,7 +90,7 @@ class SourceWindows:
         self.plan = EpochPlan(self._rows, np.full_like(self._rows, order.window.n_bytes), order)
         self._singly = self._random_access()
 
-    def start(self, window: Window) -> Callable[[], WindowRows]:
+    def start(self, window: Window) -> Callable[[], WindowItems]:
         """Begins to read a window. Calling the result waits for it."""
         [(piece, wanted)] = window.slices
         number, stretch = self._stretches[piece]
@@ -94,31 +101,36 @@ class SourceWindows:
             repeated = np.repeat(np.arange(stretch.start, stretch.stop), counts)
             places_at = partial(np.take, repeated[wanted.start : wanted.stop])
         if self._singly is not None:
-            rows = WindowRows(lambda numbers: self._gather(view.row_set.at(places_at(numbers))))
+            rows = WindowItems(lambda numbers: self._gather(view.row_set.at(places_at(numbers))))
             return lambda: rows
-        return self._read_groups(number, view.row_set.at(places_at(np.arange(len(wanted)))))
+        places = places_at(np.arange(len(wanted)))
+        if self._row_source.groups:
+            return self._read_items(number, *self._row_source.groups[number].locate(places))
+        return self._read_items(number, *view.locate(view.row_set.at(places)))
 
-    def _gather(self, source_rows: Array) -> Selection:
+    def _gather(self, source_rows: Array) -> Items:
         assert self._singly is not None
         self._row_source.count_single_rows(len(source_rows))
-        return self._singly.rows(source_rows)
+        return Items(self._singly.rows(source_rows))
 
-    def _read_groups(self, number: int, source_rows: Array) -> Callable[[], WindowRows]:
-        groups, places = self._row_source.views[number].locate(source_rows)
-        by_group = np.argsort(groups, kind="stable")
+    def _read_items(
+        self, number: int, row_groups: Array, places: Array
+    ) -> Callable[[], WindowItems]:
+        """Begins to read items of one view, given each one's row group and its place there."""
+        by_group = np.argsort(row_groups, kind="stable")
         futures = [
             self._reads.start(
                 int(self._first_groups[number]) + group,
-                partial(Block.at, which=places[by_group[span]]),
+                partial(ItemBlock.at, which=places[by_group[span]]),
             )
-            for group, span in spans_of(groups[by_group]).items()
+            for group, span in spans_of(row_groups[by_group]).items()
         ]
         numbers_of = np.empty_like(by_group)
         numbers_of[by_group] = np.arange(len(by_group))
 
-        def finish() -> WindowRows:
-            numbered = Selection.numbering([future.result() for future in futures])
-            return WindowRows(lambda numbers: numbered(numbers_of[numbers]))
+        def finish() -> WindowItems:
+            numbered = Items.numbering([future.result() for future in futures])
+            return WindowItems(lambda numbers: numbered(numbers_of[numbers]))
 
         return finish
 
@@ -131,7 +143,9 @@ class SourceWindows:
     def _random_access(self) -> RandomAccess | None:
         """Reads rows singly, if the dataset is larger than a window but fits in memory."""
         view, *others = self._row_source.views
-        if others or largest_shuffled_bytes([view]) <= self._order.window.n_bytes:
+        if others or self._row_source.groups:
+            return None
+        if largest_shuffled_bytes([view]) <= self._order.window.n_bytes:
             return None
         if view.segment.n_file_bytes > available_memory() // 2:
             return None

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from daskload.core.threads import Threads, ahead, result_of
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.mixture import Mixture, mix
 from daskload.loading.batch_schema import BatchSchema
+from daskload.loading.items import Items
 from daskload.loading.mixing import LARGEST_WINDOW_BYTES, largest_window_bytes
 from daskload.loading.options import BUFFER_BYTES, LoaderOptions, Ranks, find_ranks
 from daskload.loading.plan import Order, RankSchedule, WindowPlan
@@ -75,7 +77,8 @@ class Stream:
         self.row_source = row_source = RowSource(
             mixture, self.batch_schema.stored, options, across_processes=across_processes
         )
-        self.n_rows, self.n_bytes = row_source.n_rows, row_source.n_bytes
+        self.n_items, self.n_bytes = row_source.n_items, row_source.n_bytes
+        self.items_are = "groups" if row_source.groups else "rows"
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
         self._is_in_workers = across_processes  # each of which has windows of its own
         self._warn_of_added_fields(self.window(self._world_size or 1).n_bytes)
@@ -103,7 +106,8 @@ class Stream:
             self.row_source.mixing.refuse_sorted_tables(n_bytes)
             return WindowPlan(n_bytes, is_spread=needed > 0)
         needed = largest_shuffled_bytes(views) if self.shuffle is False else 0
-        if self.shuffle is not False or not (needed or self.row_source.chances):
+        is_as_stored = not (needed or self.row_source.chances or self.row_source.groups)
+        if self.shuffle is not False or is_as_stored:
             return WindowPlan(given or BUFFER_BYTES)
         n_bytes = given or min(max(needed, BUFFER_BYTES), most)
         if not self.row_source.is_all_cached():
@@ -158,16 +162,17 @@ class Stream:
             window=window,
             bucket_rows=self._bucket_rows,
         )
-        position = EpochRemainder(order, [range(self.n_rows)])
+        position = EpochRemainder(order, [range(self.n_items)])
         if self.schedule(position, world_size).has_empty_batch:
             raise ValueError(
-                f"{self.n_rows:,} rows cannot give {world_size} ranks equally many batches of "
-                f"{self.batch_size} without an empty one. Pass drop_last=True, or use fewer ranks."
+                f"{self.n_items:,} {self.items_are} cannot give {world_size} ranks equally many "
+                f"batches of {self.batch_size} without an empty one. Pass drop_last=True, or use "
+                "fewer ranks."
             )
         return position
 
     def n_steps(self, world_size: int) -> int:
-        everything = [range(self.n_rows)]
+        everything = [range(self.n_items)]
         return RankSchedule(
             everything, world_size, self.batch_size, drop_last=self.drop_last
         ).n_steps
@@ -200,8 +205,10 @@ class Stream:
         unfinished: set[Future[Iterable[Batch]]] = set()
 
         def make_batches(bundle: Bundle) -> Iterable[Batch]:
-            rows = self.batch_schema.apply_steps(bundle.rows())
-            return collate(rows, bundle.sizes, self.row_source.origins)
+            items = bundle.items()
+            rows = self.batch_schema.apply_steps(items.rows)
+            trace = partial(self.row_source.origins, group_sizes=items.group_sizes)
+            return collate(rows, items.batch_rows(bundle.sizes), trace)
 
         def submit(bundle: Bundle) -> Future[Iterable[Batch]]:
             future = collators.submit(make_batches, bundle)
@@ -210,9 +217,10 @@ class Stream:
             return future
 
         sizes = schedule.batch_sizes(ranks.rank, steps)
-        no_rows = Rows.empty(self.row_source.schema)
+        no_rows = Selection.of([Rows.empty(self.row_source.schema)])
+        no_items = Items(no_rows, np.empty(0, np.int64) if self.row_source.groups else None)
         bundles = cut_into_bundles(
-            spans, lambda: wait(unfinished.copy()), sizes, self._batches_a_bundle(), no_rows
+            spans, lambda: wait(unfinished.copy()), sizes, self._batches_a_bundle(), no_items
         )
         with owner:
             for collated in ahead(map(submit, bundles), owner, depth=_BUNDLES_AHEAD):
@@ -222,6 +230,6 @@ class Stream:
 
     def _batches_a_bundle(self) -> int:
         epoch_bytes = self.n_bytes + self.row_source.added_bytes
-        batch_bytes = self.batch_size * epoch_bytes // max(self.n_rows, 1)
+        batch_bytes = self.batch_size * epoch_bytes // max(self.n_items, 1)
         bundle_bytes = min(_BUNDLE_BYTES, max((self.buffer_bytes or BUFFER_BYTES) // 8, 4 * MIB))
         return min(bundle_bytes // max(batch_bytes, 1) + 1, _MAX_BUNDLE_BATCHES)

@@ -12,35 +12,38 @@ from typing import NamedTuple
 import numpy as np
 
 from daskload.core.arrays import Array, chunks_of
-from daskload.core.gather import Block, Selection
-from daskload.core.rows import Rows
+from daskload.loading.items import ItemBlock, Items
 from daskload.loading.plan import EpochPlan, GroupSlice, Order, Window
 from daskload.loading.row_source import BlockReader, EpochPieces, RowSource
 
 _MOST_WINDOWS_OF_A_BATCH = 2  # that it may keep mapped
 
+Choice = Callable[[ItemBlock], ItemBlock]
 
-class WindowRows(NamedTuple):
-    """The rows of a window that has been read."""
 
-    numbered: Callable[[Array], Selection]  # by their numbers before any shuffle
+class WindowItems(NamedTuple):
+    """The items of a window that has been read."""
+
+    numbered: Callable[[Array], Items]  # by their numbers before any shuffle
     is_mapped: bool = False  # they take little memory, so a third window may be held for a while
 
 
 class ShuffledWindow:
-    """Permutes a window's rows as they are asked for: a table of the order would outweigh them."""
+    """Permutes a window's items as they are asked for: a table of the order would outweigh them."""
 
-    def __init__(self, window: Window, rows: WindowRows, order: Order) -> None:
-        self._numbered, self.is_mapped = rows
+    def __init__(self, window: Window, read: WindowItems, order: Order) -> None:
+        self._numbered, self.is_mapped = read
         self._shuffle = order.permuting(len(window.places), "window", window.places.start)
         self._by_length: Callable[[Array], Array] = lambda places: places
         if order.bucket_rows:
             lengths = np.empty(len(window.places), np.int32)
             for chunk in chunks_of(len(lengths), 2**16):
-                lengths[chunk] = self.rows(range(chunk.start, chunk.stop)).lengths()
+                items = self.items(range(chunk.start, chunk.stop))
+                sizes = items.group_sizes
+                lengths[chunk] = items.rows.lengths() if sizes is None else sizes
             self._by_length = _bucketed(lengths, window, order.bucket_rows, order).take
 
-    def rows(self, places: range) -> Selection:
+    def items(self, places: range) -> Items:
         numbers = self._by_length(np.arange(places.start, places.stop))
         return self._numbered(self._shuffle(numbers.astype(np.int64, copy=False)))
 
@@ -55,13 +58,13 @@ class WindowSpan(NamedTuple):
 def shuffled_spans(
     spans: Iterable[tuple[Window, range]],
     order: Order,
-    start_reading: Callable[[Window], Callable[[], WindowRows]],
+    start_reading: Callable[[Window], Callable[[], WindowItems]],
 ) -> Iterator[WindowSpan]:
     """Reads and shuffles the spans' windows. It holds two: the current one, and the next.
 
     `start_reading` returns a function that waits for the window.
     """
-    loading: deque[tuple[Window, list[range], Callable[[], WindowRows]]] = deque()
+    loading: deque[tuple[Window, list[range], Callable[[], WindowItems]]] = deque()
 
     def spans_of_oldest() -> Iterator[WindowSpan]:
         window, ranges, finish = loading.popleft()
@@ -80,8 +83,8 @@ def shuffled_spans(
 class Bundle(NamedTuple):
     """Consecutive batches. Their rows are worked out by the thread that gathers them."""
 
-    rows: Callable[[], Selection]
-    sizes: list[int]
+    items: Callable[[], Items]
+    sizes: list[int]  # in items
 
 
 def cut_into_bundles(
@@ -89,9 +92,9 @@ def cut_into_bundles(
     drain: Callable[[], object],
     sizes: Iterator[int],
     most: int,
-    no_rows: Rows,
+    no_items: Items,
 ) -> Iterator[Bundle]:
-    """Cut the spans' rows into batches of these sizes, at `most` so many to a bundle.
+    """Cut the spans' items into batches of these sizes, at `most` so many to a bundle.
 
     `drain` waits for the bundles that have been given, which hold their windows.
     """
@@ -116,23 +119,23 @@ def cut_into_bundles(
         ends = list(accumulate(pending))
         n_fitting = bisect_right(ends, len(places))
         if window and n_fitting:
-            n_rows = ends[n_fitting - 1]
-            yield Bundle(partial(window.rows, places[:n_rows]), pending[:n_fitting])
-            places = places[n_rows:]
+            n_items = ends[n_fitting - 1]
+            yield Bundle(partial(window.items, places[:n_items]), pending[:n_fitting])
+            places = places[n_items:]
             pending = pending[n_fitting:]
             continue
         # This batch spans windows. Its rows are copied out, so that it keeps no memory alive.
-        selections = [Selection.of([no_rows])]
+        selections = [no_items]
         n_missing = pending[0]
         while n_missing:
             if not (window and places):
                 window, places = move_on()
-            selections.append(window.rows(places[:n_missing]))
+            selections.append(window.items(places[:n_missing]))
             if not window.is_mapped or len(selections) > 1 + _MOST_WINDOWS_OF_A_BATCH:
-                selections[-1] = Selection.of([selections[-1].take()])
+                selections[-1] = selections[-1].copied()
             places = places[n_missing:]
             n_missing -= len(selections[-1])
-        yield Bundle(partial(Selection.joined, selections), [pending.pop(0)])
+        yield Bundle(partial(Items.joined, selections), [pending.pop(0)])
 
 
 def _bucketed(lengths: Array, window: Window, batch_size: int, order: Order) -> Array:
@@ -161,12 +164,12 @@ class PieceReads:
         # For each run that is under way: its reader, and when that is free. The oldest is first.
         self._open: dict[int, tuple[BlockReader, threading.Event]] = {}
         if pieces.runs is not None:
-            used, numbers = np.flatnonzero(pieces.rows), pieces.runs.numbers
+            used, numbers = np.flatnonzero(pieces.n_items), pieces.runs.numbers
             self._last_pieces = dict(zip(numbers[used].tolist(), used.tolist(), strict=True))
             self._most_open = pieces.runs.n_lanes(order) + 2  # a shard's ends may lie in others
 
-    def start(self, piece: int, then: Callable[[Block], Block]) -> Future[Block]:
-        """Begins to read a piece. `then` chooses among its rows, on the reading thread."""
+    def start(self, piece: int, then: Choice) -> Future[ItemBlock]:
+        """Begins to read a piece. `then` chooses among its items, on the reading thread."""
         if self._pieces.runs is None:
             return self._pool.submit(_read_when, None, self._read, piece, then)
         run = int(self._pieces.runs.numbers[piece])
@@ -190,33 +193,34 @@ class PieceWindows:
         self._reads = PieceReads(pieces, order, pool)
         n_shards = row_source.n_planned_shards(order)
         self.plan = EpochPlan(
-            pieces.rows, pieces.n_bytes, order, pieces.members, pieces.runs, n_shards
+            pieces.n_items, pieces.n_bytes, order, pieces.members, pieces.runs, n_shards
         )
 
-    def start(self, window: Window) -> Callable[[], WindowRows]:
+    def start(self, window: Window) -> Callable[[], WindowItems]:
         """Begins to read a window. Calling the result waits for it."""
-        futures = [self._reads.start(p.group, partial(self._rows_of, p)) for p in window.slices]
+        futures = [self._reads.start(p.group, partial(self._items_of, p)) for p in window.slices]
 
-        def finish() -> WindowRows:
-            blocks = [future.result() for future in futures]
+        def finish() -> WindowItems:
+            pieces = [future.result() for future in futures]
+            blocks = [piece.block for piece in pieces]
             n_bytes = int(self._pieces.n_bytes[[wanted.group for wanted in window.slices]].sum())
             self._row_source.check_window(blocks, max(n_bytes, self._order.window.n_bytes))
             is_mapped = 4 * sum(block.private_bytes for block in blocks) < n_bytes
-            return WindowRows(Selection.numbering(blocks), is_mapped)
+            return WindowItems(Items.numbering(pieces), is_mapped)
 
         return finish
 
-    def _rows_of(self, wanted: GroupSlice, block: Block) -> Block:
-        """Ranks divide a group at random, or each would keep its rows epoch after epoch."""
-        if len(wanted.rows) == block.n_rows:
-            return block
-        shuffle = self._order.permuting(block.n_rows, "group", wanted.group)
-        return block.at(shuffle(np.arange(wanted.rows.start, wanted.rows.stop)))
+    def _items_of(self, wanted: GroupSlice, piece: ItemBlock) -> ItemBlock:
+        """Ranks divide a piece at random, or each would keep its items epoch after epoch."""
+        if len(wanted.rows) == len(piece):
+            return piece
+        shuffle = self._order.permuting(len(piece), "group", wanted.group)
+        return piece.at(shuffle(np.arange(wanted.rows.start, wanted.rows.stop)))
 
 
 def _read_when(
-    is_free: threading.Event | None, read: BlockReader, piece: int, then: Callable[[Block], Block]
-) -> Block:
+    is_free: threading.Event | None, read: BlockReader, piece: int, then: Choice
+) -> ItemBlock:
     """Reads once the reader is free. The pool starts work in order, so that cannot deadlock."""
     if is_free:
         is_free.wait()

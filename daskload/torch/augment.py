@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from daskload.core.builtin_fields import FEATURES, LABELS
-from daskload.torch.batch import SparseBatch, features_of, labels_of, with_matrices
+from daskload.torch.batch import SparseBatch, features_of, groups_of, labels_of, with_matrices
 from daskload.torch.matrix import CsrTensors
 
 
@@ -32,7 +32,7 @@ class FeatureDropout:
 
 @dataclass(frozen=True)
 class MixUp:
-    """A loader's `transform` that blends each row with another one of its batch.
+    """A loader's `transform` that blends each row with another of its batch, or of its group.
 
     A row keeps the larger share of itself, and its id. Its labels are blended alike, into soft
     targets. Fields are not blended. On a GPU, the CPU waits here to learn how many entries the
@@ -53,6 +53,8 @@ class MixUp:
         shares = torch.distributions.Beta(alpha, alpha).sample((len(batch),))
         lent = torch.minimum(shares, 1 - shares).to(batch.device)
         takers = torch.randperm(len(batch), device=batch.device)
+        if groups := groups_of(batch):
+            takers = takers[groups.of_rows(len(batch))[takers].argsort(stable=True)]
         mixed = {FEATURES: _mixed(features_of(batch), takers, lent)}
         if batch.label_offsets is not None:
             mixed[LABELS] = _mixed(labels_of(batch), takers, lent)

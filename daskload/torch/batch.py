@@ -35,7 +35,8 @@ from daskload.core.schema import Schema
 from daskload.dataset.provenance import RowIdentity
 from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.loading.row_source import Origins
-from daskload.torch.from_scipy import rows_of_batch, rows_of_matrices
+from daskload.torch.from_scipy import group_offsets_of, rows_of_batch, rows_of_matrices
+from daskload.torch.groups import BatchGroups
 from daskload.torch.matrix import (
     Columns,
     CsrTensors,
@@ -81,6 +82,7 @@ class SparseBatch:
         "_cast_to",
         "_dataset_ids",
         "_fields",
+        "_groups",
         "_has_labels",
         "_identities",
         "_layout",
@@ -102,8 +104,9 @@ class SparseBatch:
         weights: Tensor | None = None,
         cast_to: torch.dtype | None = None,
         texts: Rows | None = None,
+        groups: BatchGroups | None = None,
     ) -> None:
-        """`weights` stands in for those of `origins`, once they have been moved or cast."""
+        """`weights` and `groups` stand in for those of `origins`, once moved or cast."""
         self.row_ids = torch.from_numpy(origins.row_ids)
         ids = origins.dataset_ids
         self._dataset_ids = None if ids is None else torch.from_numpy(ids)
@@ -114,6 +117,8 @@ class SparseBatch:
         self._cast_to = cast_to
         self._weights = weights if origins.weights is None else torch.from_numpy(origins.weights)
         self._texts = texts
+        offsets = origins.group_offsets
+        self._groups = groups if offsets is None else BatchGroups.of(offsets)
         self._fields: Mapping[str, Any] | None = None
         # Made once, because autograd follows a tensor and not its memory.
         n_rows = len(origins.row_ids)
@@ -134,7 +139,7 @@ class SparseBatch:
 
         Args:
             X: The features, as a SciPy or NumPy matrix, whose row ids then count from 0. Or a whole
-                batch of `daskload.batches`, which keeps its labels, fields, ids and weights.
+                batch of `daskload.batches`, which keeps all that it has, such as its fields.
             Y: With a matrix, the labels as another; or None.
 
         Example:
@@ -146,7 +151,8 @@ class SparseBatch:
             origins = Origins(rows.ids, None, None)
         elif Y is None:
             rows = rows_of_batch(X)
-            origins = Origins(rows.ids, np.array(X.dataset_ids), np.array(X.weights), X._identities)
+            by_row = rows.ids, np.array(X.dataset_ids), np.array(X.weights)
+            origins = Origins(*by_row, X._identities, group_offsets_of(X))
         else:
             raise TypeError(
                 "from_scipy was given a batch, which has its own labels, and Y too. Leave Y out, "
@@ -168,7 +174,7 @@ class SparseBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.device.type != "cpu":
             described = self._dataset_ids, self._weights, self._cast_to, self._texts
-            hidden = self._missed_labels, self._identities
+            hidden = self._missed_labels, self._identities, self._groups
             return assembled, (columns_of(self), self.row_ids, *described, *hidden)
         if isinstance(self._memory, pa.Buffer):
             memory, types, layout = self._memory, self._types, self._layout
@@ -191,7 +197,7 @@ class SparseBatch:
                 return self._reduced(self._memory, self._types, self._layout)
             return self.__reduce__()
         constants = _pickled_once((self._types, self._identities))
-        ids = self.row_ids, self._dataset_ids
+        ids = self.row_ids, self._dataset_ids, self.group_offsets
         weights = self._weights
         id_bytes = [None if each is None else each.numpy().tobytes() for each in ids]
         weight_bytes = None if weights is None else weights.numpy().tobytes()
@@ -199,7 +205,8 @@ class SparseBatch:
 
     def _reduced(self, memory: Any, types: Sequence[TensorType], layout: Layout) -> tuple[Any, ...]:
         dataset_ids = None if self._dataset_ids is None else self._dataset_ids.numpy()
-        origins = Origins(self.row_ids.numpy(), dataset_ids, None, self._identities)
+        offsets = None if self._groups is None else self._groups.offsets.numpy()
+        origins = Origins(self.row_ids.numpy(), dataset_ids, None, self._identities, offsets)
         weights = self._weights
         if weights is not None and self._cast_to is None:
             origins, weights = origins._replace(weights=weights.numpy()), None
@@ -265,6 +272,8 @@ class SparseBatch:
             tensor.record_stream(stream)
         if self._weights is not None:
             self._weights.record_stream(stream)
+        if self._groups is not None:
+            self._groups.offsets.record_stream(stream)
 
     def is_pinned(self) -> bool:
         """Whether the batch lies in pinned memory."""
@@ -330,6 +339,25 @@ class SparseBatch:
         if self._weights is None:
             return torch.ones(len(self), dtype=self._cast_to, device=self.device)
         return self._weights
+
+    @property
+    def group_offsets(self) -> Tensor | None:
+        """Where each group's rows start, from 0, and where the last end; None without `groups=`."""
+        return None if self._groups is None else self._groups.offsets
+
+    def by_group(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """Lays a tensor of the batch's rows out by their groups, as `(values, mask)`.
+
+        The values have the shape (groups, longest, ...), with zeros after each group's rows. The
+        mask has the shape (groups, longest), and is true for the rows. Both are on the batch's
+        device, and gradients flow back to the tensor.
+
+        Args:
+            tensor: A dense tensor of shape (rows, ...), such as a model's scores or a field.
+        """
+        if self._groups is None:
+            raise ValueError("This batch has no groups. Pass groups= to its loader.")
+        return self._groups.padded(tensor, len(self))
 
     @property
     def features(self) -> Tensor:
@@ -447,7 +475,9 @@ class SparseBatch:
         columns = {name: changed(column, convert) for name, column in columns_of(self).items()}
         weights = None if self._weights is None else convert(self._weights)
         described = self._dataset_ids, weights, cast_to, self._texts
-        return assembled(columns, self.row_ids, *described, self._copy_missed(), self._identities)
+        groups = None if self._groups is None else self._groups.with_offsets(convert)
+        hidden = self._copy_missed(), self._identities, groups
+        return assembled(columns, self.row_ids, *described, *hidden)
 
     def _copy_missed(self) -> CsrTensors | None:
         """Copies them out of the packed memory, which their new holder must not keep in use."""
@@ -501,6 +531,7 @@ def assembled(
     texts: Rows | None,
     missed_labels: CsrTensors | None = None,
     identities: tuple[RowIdentity, ...] = (),
+    groups: BatchGroups | None = None,
 ) -> SparseBatch:
     """Makes a batch that is not packed, of columns like those that `columns_of` gives."""
     batch = SparseBatch.__new__(SparseBatch)
@@ -512,6 +543,7 @@ def assembled(
     batch._fields = None
     batch._missed_labels = missed_labels
     batch._identities = identities
+    batch._groups = groups
     batch._memory = None
     batch._layout = []
     batch._types = [
@@ -529,6 +561,7 @@ def _received(
     layout: Layout,
     row_ids: bytes,
     dataset_ids: bytes | None,
+    group_offsets: bytes | None,
     weights: bytes | None,
     texts: Rows | None,
 ) -> SparseBatch:
@@ -538,6 +571,7 @@ def _received(
         None if dataset_ids is None else np.frombuffer(bytearray(dataset_ids), np.int64),
         None if weights is None else np.frombuffer(bytearray(weights), np.float32),
         identities,
+        None if group_offsets is None else np.frombuffer(bytearray(group_offsets), np.int64),
     )
     return SparseBatch(origins, borrow(*loan), types, layout, None, None, texts)
 
@@ -593,6 +627,10 @@ def labels_of(batch: SparseBatch) -> CsrTensors:
     return batch._matrix(1)
 
 
+def groups_of(batch: SparseBatch) -> BatchGroups | None:
+    return batch._groups
+
+
 def with_matrices(batch: SparseBatch, matrices: Mapping[str, CsrTensors]) -> SparseBatch:
     """Copies the batch, with these matrices put in."""
     columns = columns_of(batch)
@@ -611,4 +649,4 @@ def with_matrices(batch: SparseBatch, matrices: Mapping[str, CsrTensors]) -> Spa
     # Labels of another width are other labels, of which nothing is known to be missed.
     if missed is not None and LABELS in matrices:
         missed = missed if matrices[LABELS].n_columns == labels_of(batch).n_columns else None
-    return assembled(copies, batch.row_ids, *described, missed, batch._identities)
+    return assembled(copies, batch.row_ids, *described, missed, batch._identities, batch._groups)

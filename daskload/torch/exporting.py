@@ -10,6 +10,7 @@ import torch
 from daskload.core.rows import Rows
 from daskload.dataset.provenance import RowIdentity
 from daskload.torch.batch import SparseBatch, assembled, columns_of
+from daskload.torch.groups import BatchGroups
 from daskload.torch.matrix import CsrTensors, arrays_of
 from daskload.torch.sequences import SequenceTensors
 
@@ -55,12 +56,15 @@ def _flatten(batch: SparseBatch) -> tuple[list[Any], _Form]:
         is_ragged = isinstance(column, CsrTensors | SequenceTensors)
         children.append(arrays_of(column) if column is not None and is_ragged else column)
         widths.append(column.n_columns if isinstance(column, CsrTensors) else None)
+    if batch.group_offsets is not None:
+        children.append(batch.group_offsets)
     unread = batch._texts, batch._missed_labels, batch._identities
     return children, _Form(tuple(columns), tuple(widths), batch._cast_to, *unread)
 
 
 def _unflatten(children: Any, form: _Form) -> SparseBatch:
     row_ids, dataset_ids, weights, *tensors = children
+    groups = BatchGroups(tensors.pop()) if len(tensors) > len(form.names) else None
     columns = {}
     for name, width, column in zip(form.names, form.widths, tensors, strict=True):
         if width is not None:
@@ -69,7 +73,7 @@ def _unflatten(children: Any, form: _Form) -> SparseBatch:
             column = SequenceTensors(*column)
         columns[name] = column
     unread = form.texts, form.missed_labels, form.identities
-    return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, *unread)
+    return assembled(columns, row_ids, dataset_ids, weights, form.cast_to, *unread, groups)
 
 
 def _dump(form: _Form) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES, LABELS, MISSED_LABELS
 from daskload.core.rows import Column, Csr, Rows, Sequences, text_of
 from daskload.core.schema import DenseType, SequenceType
@@ -42,6 +43,19 @@ def rows_of_batch(batch: ScipyBatch) -> Rows:
                 "change its rows, pass the matrices themselves, as in from_scipy(X, Y)."
             )
     return Rows(ids, columns)
+
+
+def group_offsets_of(batch: ScipyBatch) -> Array | None:
+    if batch.group_offsets is None:
+        return None
+    offsets, n_rows = np.array(batch.group_offsets, np.int64), len(batch.row_ids)
+    has_ends = offsets.ndim == 1 and len(offsets) and (offsets[0], offsets[-1]) == (0, n_rows)
+    if not has_ends or (np.diff(offsets) <= 0).any():
+        raise ValueError(
+            f"The batch's group_offsets must rise from 0 to its {n_rows:,} rows. To change its "
+            "rows, change them too, or set them to None."
+        )
+    return offsets
 
 
 def _column(name: str, array: Any) -> Column:

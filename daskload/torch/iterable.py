@@ -54,6 +54,8 @@ class SparseIterableDataset(DescribesBatches, IterableDataset[SparseBatch]):
         drop_last: bool = False,
         buffer_bytes: int | None = None,
         bucket_by_length: bool = False,
+        groups: str | None = None,
+        group_rows: int | None = None,
         weights: ArrayLike | None = None,
         epoch_rows: int | None = None,
         cache: Url | None = None,

@@ -50,6 +50,11 @@ class Loader(Epochs[SparseBatch]):
         buffer_bytes: The size of the shuffle buffer. By default it is 128 MiB, and grows up to
             1 GiB for rows that were never shuffled together. A loader holds up to twice as much.
         bucket_by_length: Batch together rows of similar length, to cut padding.
+        groups: Give batches of whole groups, such as queries: the rows that share this field's
+            value. `batch_size` then counts groups, and True for `bucket_by_length` batches those of
+            similar size. The dataset must have been converted or saved with the same `groups`.
+        group_rows: Cut each larger group at random into even sets of at most so many rows, anew in
+            each epoch. Each set then counts as a group.
         weights: Draw rows in proportion to these, one for each row in source order, instead of once
             each. `batch.weights` has the factors that would undo this in a loss. They take 4 bytes
             of memory a row.
@@ -87,6 +92,8 @@ class Loader(Epochs[SparseBatch]):
         drop_last: bool = False,
         buffer_bytes: int | None = None,
         bucket_by_length: bool = False,
+        groups: str | None = None,
+        group_rows: int | None = None,
         weights: ArrayLike | None = None,
         epoch_rows: int | None = None,
         cache: Url | None = None,
@@ -117,7 +124,7 @@ class Loader(Epochs[SparseBatch]):
 
     @property
     def batch_size(self) -> int:
-        """The rows in a full batch, on each rank."""
+        """The rows in a full batch, on each rank; or with `groups`, the groups."""
         return self._stream.batch_size
 
     @property
@@ -214,7 +221,7 @@ class _Sampler(SequentialSampler):
         if stream.drop_last:
             return len(self._loader) * stream.batch_size
         rank, world_size = stream.ranks()
-        return len(shard_range(stream.n_rows, world_size, rank))
+        return len(shard_range(stream.n_items, world_size, rank))
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

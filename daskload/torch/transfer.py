@@ -6,18 +6,20 @@ training thread:    make its stream wait for that event ─► use the batch
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from daskload.core.arrays import Array
-from daskload.core.batch_buffers import pack
+from daskload.core.batch_buffers import Layout, pack
 from daskload.core.gather import Selection
-from daskload.loading.row_source import Trace
+from daskload.core.rows import Rows
+from daskload.loading.row_source import Origins, Trace
 from daskload.torch.batch import SparseBatch
-from daskload.torch.matrix import tensor_types
+from daskload.torch.groups import BatchGroups
+from daskload.torch.matrix import TensorType, tensor_types
 
 
 class CudaTransfer:
@@ -36,10 +38,7 @@ class CudaTransfer:
             ids, cuts, buffers, layouts, all_texts = pack(rows, sizes, _allocate_pinned)
             by_batch = trace(ids).split(cuts), buffers, layouts.tolist(), all_texts
             for origins, pinned, layout, texts in zip(*by_batch, strict=True):
-                on_host = origins.weights
-                origins = origins._replace(weights=None)
-                weights = None if on_host is None else torch.from_numpy(on_host).pin_memory()
-                staged = SparseBatch(origins, pinned, types, layout, weights, texts=texts)
+                staged = _staged(origins, pinned, types, layout, texts)
                 sent.append(staged.to(self._stream.device, non_blocking=True))
         copied = self._stream.record_event()
         return (self._receive(batch, copied) for batch in sent)
@@ -49,6 +48,23 @@ class CudaTransfer:
         stream.wait_event(copied)
         batch.record_stream(stream)  # or its memory could be reused while the step still reads it
         return batch
+
+
+def _staged(
+    origins: Origins,
+    pinned: Tensor,
+    types: Sequence[TensorType],
+    layout: Layout,
+    texts: Rows | None,
+) -> SparseBatch:
+    """Makes a batch of which all that goes to the GPU is pinned."""
+    weights = groups = None
+    if origins.weights is not None:
+        weights = torch.from_numpy(origins.weights).pin_memory()
+    if origins.group_offsets is not None:
+        groups = BatchGroups.of(origins.group_offsets).with_offsets(Tensor.pin_memory)
+    on_host = origins._replace(weights=None, group_offsets=None)
+    return SparseBatch(on_host, pinned, types, layout, weights, texts=texts, groups=groups)
 
 
 @cache

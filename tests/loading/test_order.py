@@ -253,9 +253,9 @@ def test_source_order_goes_by_each_members_size(tmp_path, monkeypatch):
     )
     sizes, make = [], windows.ShuffledWindow
 
-    def measured(window, rows, order):
-        sizes.append(rows.numbered(np.arange(len(window.places))).take().n_bytes)
-        return make(window, rows, order)
+    def measured(window, read, order):
+        sizes.append(read.numbered(np.arange(len(window.places))).rows.take().n_bytes)
+        return make(window, read, order)
 
     monkeypatch.setattr(windows, "ShuffledWindow", measured)
     list(daskload.batches(joined, 50, shuffle=False, buffer_bytes=50_000))

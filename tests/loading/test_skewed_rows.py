@@ -32,9 +32,9 @@ def skewed(tmp_path_factory):
 def window_bytes(monkeypatch):
     sizes, make = [], windows.ShuffledWindow
 
-    def measured(window, rows, order):
-        sizes.append(rows.numbered(np.arange(len(window.places))).take().n_bytes)
-        return make(window, rows, order)
+    def measured(window, read, order):
+        sizes.append(read.numbered(np.arange(len(window.places))).rows.take().n_bytes)
+        return make(window, read, order)
 
     monkeypatch.setattr(windows, "ShuffledWindow", measured)
     return sizes
