@@ -37,6 +37,11 @@ from daskload.formats.text.cells import present
 # The first row of a column that is not null, or no row.
 Sample = Callable[[str], pa.Array]
 
+_NO_VECTOR = (
+    "Pad the lists, or keep them as they are with {'sequence': column}; or, if they hold indices, "
+    "pass {'indices': ..., 'values': ...}."
+)
+
 
 def reader_for(spec: FieldSpec, file: str, sample: Sample, dtype: str | None) -> FieldReader:
     """Chooses a field's reader. `dtype` is for a matrix's values; None keeps what they have."""
@@ -267,8 +272,7 @@ class _Numbers:
             refuse(
                 has_list & (list_lengths(array) != width),
                 f"is a vector of {width}, as in the first row, and this list has another length. "
-                "Pass {'sequence': column} to keep lists of any length; or, if they hold indices, "
-                "{'indices': ..., 'values': ...}.",
+                f"{_NO_VECTOR}",
             )
         items = array.flatten() if is_list(array.type) else array
         try:
@@ -350,8 +354,7 @@ def _width_of(file: str, spec: FieldSpec, column: str, sample: pa.Array) -> int:
     if width == 0:
         raise InputError(
             f"{file}: the field {spec.name!r} is a vector as long as the first list in the column "
-            f"{column!r}, but that is empty, or all are null. Pass {{'sequence': column}} to keep "
-            "lists of any length; or, if they hold indices, {'indices': ..., 'values': ...}."
+            f"{column!r}, but that is empty, or all are null. {_NO_VECTOR}"
         )
     return width
 
