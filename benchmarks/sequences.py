@@ -87,8 +87,10 @@ def _collate(samples: list[tuple[int, Any]]) -> tuple[Any, Any, Any]:
 
 
 def _data_loader(histories: Iterable[Any], n_workers: int) -> Batches:
+    import torch
     from torch.utils.data import DataLoader
 
+    torch.set_num_threads(1)  # as in a worker: on rows this short, more only slow it
     samples: Any = list(enumerate(histories))
     workers = {"num_workers": n_workers, "persistent_workers": n_workers > 0}
     return DataLoader(samples, _BATCH_SIZE, shuffle=True, collate_fn=_collate, **workers)  # type: ignore[arg-type]
