@@ -171,6 +171,8 @@ def sort_pairs(keys: Array, words: Array, spare_keys: Array, spare_words: Array)
         keys[place], words[place] = key, word
     while run < len(keys):
         for start in range(0, len(keys) - run, 2 * run):
+            if keys[start + run - 1] <= keys[start + run]:  # the two runs are in order already
+                continue
             for i in range(run):
                 spare_keys[i], spare_words[i] = keys[start + i], words[start + i]
             left, right, stop = 0, start + run, min(start + 2 * run, len(keys))

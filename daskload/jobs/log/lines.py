@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array, pooled
+from daskload.core.arrays import Array, cut_by_size, pooled
 from daskload.core.builtin_fields import FEATURES, ROW_NAME
 from daskload.core.categories import codes_of
 from daskload.core.errors import InputError
-from daskload.core.jit import kernel
+from daskload.core.jit import kernel, u64
 from daskload.core.rows import Column, Csr, Rows, flat_array, text_of
 from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 from daskload.formats.entries import checked, checked_indices, sort_pairs
 from daskload.formats.source import Chunk, Entries, ReadOptions, Values
 from daskload.formats.tables.checks import tidied
 from daskload.jobs.log.request import KEY
+from daskload.jobs.sort.spill import as_words
 
 LINES = "lines of the log"  # the field that the sort sees
 MAX_LINES = 5_000_000  # of one key
+_CHUNK_LINES = 2**16  # that are sorted at a time, in the cache
 # Keys of a piece's tally, before a number or a field's name. Tallies are only ever summed.
 WIDTH, UNSEEN = "width ", "unseen lines of "
 
@@ -52,7 +54,12 @@ class LineFormat:
             )
             for name, type in self.types.items()
         ]
-        return np.dtype(fields or [("", "int32", ())], align=True)
+        unpadded = np.dtype(fields, align=True)
+        n_bytes = max(-(-unpadded.itemsize // 4) * 4, 4)  # records are moved as whole words
+        formats = [unpadded[name] for name in self.types]
+        return np.dtype(
+            {"names": list(self.types), "formats": formats, "itemsize": n_bytes}, align=True
+        )
 
     def pack(self, file: str, chunk: Chunk) -> Chunk:
         """Moves a chunk's lines, and its matrices' entries, to the rows of their keys."""
@@ -84,14 +91,14 @@ class LineFormat:
         """Makes the fields of `schema` from each row's records, which are in source order."""
         offsets, records = np.asarray(rows.columns[LINES].offsets), rows.columns[LINES].values
         records = np.asarray(records).view(self.dtype)
-        lengths = np.diff(offsets)
         if self.order is not None:
-            records = records.take(_order_within_rows(offsets, records[self.order]))
+            places = _order_within_rows(offsets, _sortable(records[self.order]))
+            records = as_words(records).take(places, axis=0).ravel().view(self.dtype)
 
         columns = {name: column for name, column in rows.columns.items() if name in schema}
         if self.item is not None:
             columns[FEATURES] = self._features(
-                source_name, records, lengths, schema.matrix(FEATURES)
+                source_name, records, offsets, schema.matrix(FEATURES)
             )
         for name, own in self.sequences.items():
             items = records[own].astype(schema[name].value_dtype)
@@ -130,16 +137,21 @@ class LineFormat:
             checked(Entries(values.rows, nowhere, numbers), self.options, place)
         return numbers
 
-    def _features(self, source_name: str, records: Array, lengths: Array, type: MatrixType) -> Csr:
+    def _features(self, source_name: str, records: Array, offsets: Array, type: MatrixType) -> Csr:
         assert self.item is not None
-        rows = np.repeat(np.arange(len(lengths)), lengths)
+        items = records[self.item].astype(np.int64)
+        places = _order_within_rows(offsets, items)
         wide = np.int64 if type.dtype == "int64" else np.float64
-        values = None if self.value is None else records[self.value].astype(wide)
-        entries = Entries(rows, records[self.item].astype(np.int64), values)
-        if entries.columns.min() < 0:
+        values = None if self.value is None else records[self.value].astype(wide).take(places)
+        n_rows = len(offsets) - 1
+        entries = Entries(
+            np.repeat(np.arange(n_rows), np.diff(offsets)), items.take(places), values
+        )
+        if items.min() < 0:
             entries = entries.where(entries.columns >= 0)
-        what = f"{source_name}: the features"
-        return tidied(entries, type, range(len(lengths)), what, is_indicator=False)
+        return tidied(
+            entries, type, range(n_rows), f"{source_name}: the features", is_indicator=False
+        )
 
     def _require_constant(
         self, source_name: str, name: str, values: Array, offsets: Array, ids: Array
@@ -168,19 +180,50 @@ def is_ordinal(type: FieldType) -> bool:
     return isinstance(type, DenseType) and type.width is None
 
 
-def _order_within_rows(offsets: Array, times: Array) -> Array:
-    """Gives the records' places by row and then by time. Ties stay in their order."""
-    if times.dtype.kind == "f":  # a float's bits sort as it does, once negatives are turned round
-        keys = (times.astype(np.float64) + 0.0).view(np.int64)
-        keys ^= (keys >> 63) & np.iinfo(np.int64).max
-    elif times.dtype == np.uint64:
-        keys = times.astype(np.int64) ^ np.iinfo(np.int64).min
-    else:
-        keys = times.astype(np.int64)
+def _sortable(times: Array) -> Array:
+    """Gives integers that are in the order of these numbers."""
+    if times.dtype == np.uint64:
+        return times.astype(np.int64) ^ np.iinfo(np.int64).min
+    if times.dtype.kind != "f":
+        return times.astype(np.int64)
+    keys = (times.astype(np.float64) + 0.0).view(np.int64)  # the sum makes -0.0 equal 0.0
+    return np.asarray(keys ^ (keys >> 63) & np.iinfo(np.int64).max)
+
+
+def _order_within_rows(offsets: Array, keys: Array) -> Array:
+    """Gives the lines' places by row and then by key. Ties stay in their order."""
     places = np.arange(len(keys))
-    longest = int(np.diff(offsets).max())
-    _sort_rows(offsets, keys, places, pooled(longest, np.int64), pooled(longest, np.int64))
+    for rows in cut_by_size(np.diff(offsets), _CHUNK_LINES):
+        own = offsets[rows.start : rows.stop + 1] - offsets[rows.start]
+        lines = slice(offsets[rows.start], offsets[rows.stop])
+        if own[-1]:
+            _sort_chunk(own, keys[lines], places[lines])
     return places
+
+
+def _sort_chunk(offsets: Array, keys: Array, places: Array) -> None:
+    """Sorts `places` in place. NumPy sorts plain integers with vector code, several times faster
+    than any stable sort, so a row, a key and a place are packed into one where they fit."""
+    least, place_bits = int(keys.min()), len(keys).bit_length()
+    key_bits = (int(keys.max()) - least).bit_length()
+    if (len(offsets) - 2).bit_length() + key_bits + place_bits > 63:
+        spares = (pooled(len(keys), np.int64) for _ in range(2))
+        _sort_rows(offsets, keys.copy(), places, *spares)
+        return
+    packed = pooled(len(keys), np.int64)
+    _pack(offsets, keys, least, key_bits, place_bits, packed)
+    packed.sort()
+    packed &= (1 << place_bits) - 1
+    np.add(packed, places[0], out=places)
+
+
+@kernel
+def _pack(
+    offsets: Array, keys: Array, least: int, key_bits: int, place_bits: int, packed: Array
+) -> None:
+    for row in range(len(offsets) - 1):
+        for place in range(offsets[row], offsets[row + 1]):
+            packed[u64(place)] = (row << key_bits | keys[u64(place)] - least) << place_bits | place
 
 
 @kernel
