@@ -156,9 +156,10 @@ class Selection:
         """Runs `gather`, which calls `copy_items`. It runs again if a file is touched meanwhile."""
         return confirmed(self.backings, lambda: gather(self._locate()))
 
-    def lengths(self) -> Array:
-        """Counts the items in each row of the first column, which is ragged."""
-        return np.asarray(self.gathered(lambda located: np.diff(located.offsets[0])))
+    def lengths(self, name: str | None = None) -> Array:
+        """Counts the items in each row of a ragged column; by default, of the first."""
+        number = 0 if name is None else self.schema.names.index(name)
+        return np.asarray(self.gathered(lambda located: np.diff(located.offsets[number])))
 
     def take(self) -> Rows:
         """Copies the rows into arrays of their own."""

@@ -54,6 +54,8 @@ class Checkpoints:
             "bucket_rows": order.bucket_rows,
             "remaining": [[places.start, places.stop] for places in position.remaining],
         }
+        if order.bucket_field is not None:
+            progress["bucket_field"] = order.bucket_field
         return {**self._header, "epoch": epoch, "progress": json.dumps(progress)}
 
     def load(self, state: Mapping[str, Any]) -> tuple[int, EpochRemainder | None]:
@@ -73,11 +75,14 @@ class Checkpoints:
                 n_shards=progress["n_shards"],
                 window=WindowPlan(**progress["window"]),
                 bucket_rows=progress["bucket_rows"],
+                bucket_field=progress.get("bucket_field"),
             )
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"This state is damaged: its progress is {saved!r}. Load an earlier one."
             ) from None
+        if order.bucket_field is not None:  # the rest of the epoch keeps its order
+            stream.checked_sequence(order.bucket_field)
         edges = [0, *(edge for places in remaining for edge in (places.start, places.stop))]
         if any(before > after for before, after in pairwise([*edges, stream.n_items])):
             raise ValueError(

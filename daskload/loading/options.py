@@ -29,7 +29,7 @@ class LoaderOptions:
     seed: int
     drop_last: bool
     buffer_bytes: int | None
-    bucket_by_length: bool
+    bucket_by_length: bool | str
     groups: str | None
     group_rows: int | None
     weights: ArrayLike | None
@@ -69,6 +69,11 @@ class LoaderOptions:
             return
         if not isinstance(self.groups, str):
             raise TypeError(f"groups is the name of a field, not {self.groups!r}.")
+        if isinstance(self.bucket_by_length, str):
+            raise ValueError(
+                "With groups=, bucket_by_length goes by the groups' sizes, and not by a field. "
+                "Pass bucket_by_length=True."
+            )
         if self.weights is not None:
             raise ValueError(
                 "weights draws single rows, and groups= gives each group once. Leave weights out, "

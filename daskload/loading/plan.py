@@ -51,6 +51,7 @@ class Order:
     n_shards: int
     window: WindowPlan
     bucket_rows: int | None = None  # if set, runs of this many rows are alike in length
+    bucket_field: str | None = None  # the sequence whose length counts, if not the features'
 
     def permutation(self, size: int, *purpose: int | str) -> Array:
         return self.permuting(size, *purpose)(np.arange(size))

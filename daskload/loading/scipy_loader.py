@@ -79,7 +79,7 @@ def batches(
     seed: int = 0,
     drop_last: bool = False,
     buffer_bytes: int | None = None,
-    bucket_by_length: bool = False,
+    bucket_by_length: bool | str = False,
     groups: str | None = None,
     group_rows: int | None = None,
     weights: ArrayLike | None = None,

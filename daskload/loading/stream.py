@@ -74,6 +74,10 @@ class Stream:
         self._world_size = options.world_size
         mixture = dataset if isinstance(dataset, Mixture) else mix([dataset])
         self.batch_schema = BatchSchema(mixture, options.fields, options.steps)
+        by_length = options.bucket_by_length
+        self._bucket_field = (
+            self.checked_sequence(by_length) if isinstance(by_length, str) else None
+        )
         self.row_source = row_source = RowSource(
             mixture, self.batch_schema.stored, options, across_processes=across_processes
         )
@@ -82,6 +86,16 @@ class Stream:
         self.default_threads = max(view.segment.default_threads for view in row_source.views)
         self._is_in_workers = across_processes  # each of which has windows of its own
         self._warn_of_added_fields(self.window(self._world_size or 1).n_bytes)
+
+    def checked_sequence(self, name: str) -> str:
+        """Refuses a field for `bucket_by_length` unless it is a sequence that is being read."""
+        sequences = [name for name, type in self.batch_schema.stored if type.kind == "sequence"]
+        if name not in sequences:
+            raise ValueError(
+                f"bucket_by_length={name!r} needs a field of sequences that the loader delivers. "
+                f"Choose from {sequences}, or add it to fields=. True goes by the features."
+            )
+        return name
 
     def _warn_of_added_fields(self, window_bytes: int) -> None:
         added_bytes = self.row_source.added_bytes * window_bytes // max(self.n_bytes, window_bytes)
@@ -125,7 +139,7 @@ class Stream:
         return {
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
-            "bucket_by_length": self._bucket_rows is not None,
+            "bucket_by_length": self._bucket_field or self._bucket_rows is not None,
         }
 
     def load_kernels(self, collate: Collate[Any]) -> None:
@@ -161,6 +175,7 @@ class Stream:
             n_shards=world_size,
             window=window,
             bucket_rows=self._bucket_rows,
+            bucket_field=self._bucket_field,
         )
         position = EpochRemainder(order, [range(self.n_items)])
         if self.schedule(position, world_size).has_empty_batch:

@@ -40,7 +40,7 @@ class ShuffledWindow:
             for chunk in chunks_of(len(lengths), 2**16):
                 items = self.items(range(chunk.start, chunk.stop))
                 sizes = items.group_sizes
-                lengths[chunk] = items.rows.lengths() if sizes is None else sizes
+                lengths[chunk] = items.rows.lengths(order.bucket_field) if sizes is None else sizes
             self._by_length = _bucketed(lengths, window, order.bucket_rows, order).take
 
     def items(self, places: range) -> Items:

@@ -53,7 +53,7 @@ class SparseIterableDataset(DescribesBatches, IterableDataset[SparseBatch]):
         seed: int = 0,
         drop_last: bool = False,
         buffer_bytes: int | None = None,
-        bucket_by_length: bool = False,
+        bucket_by_length: bool | str = False,
         groups: str | None = None,
         group_rows: int | None = None,
         weights: ArrayLike | None = None,

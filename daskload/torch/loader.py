@@ -49,7 +49,8 @@ class Loader(Epochs[SparseBatch]):
         drop_last: Give only full batches, and leave out the few rows that are over.
         buffer_bytes: The size of the shuffle buffer. By default it is 128 MiB, and grows up to
             1 GiB for rows that were never shuffled together. A loader holds up to twice as much.
-        bucket_by_length: Batch together rows of similar length, to cut padding.
+        bucket_by_length: Batch together rows of similar length, to cut padding. True goes by the
+            features' entries, and the name of a field of sequences by its items.
         groups: Give batches of whole groups, such as queries: the rows that share this field's
             value. `batch_size` then counts groups, and True for `bucket_by_length` batches those of
             similar size. The dataset must have been converted or saved with the same `groups`.
@@ -91,7 +92,7 @@ class Loader(Epochs[SparseBatch]):
         seed: int = 0,
         drop_last: bool = False,
         buffer_bytes: int | None = None,
-        bucket_by_length: bool = False,
+        bucket_by_length: bool | str = False,
         groups: str | None = None,
         group_rows: int | None = None,
         weights: ArrayLike | None = None,

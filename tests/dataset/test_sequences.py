@@ -3,6 +3,7 @@
 import json
 import pickle
 from datetime import UTC, datetime
+from itertools import islice
 
 import duckdb
 import numpy as np
@@ -209,6 +210,24 @@ def test_padding_checks_what_it_is_given(histories, load):
     batch.fields["h"].offsets[-1] += 1
     with pytest.raises(IndexError, match="outside its values"):
         batch.padded("h", 2)
+
+
+@pytest.mark.parametrize("load", [daskload.batches, Loader])
+def test_batches_go_by_the_length_of_a_sequence(tmp_path, load):
+    lengths = np.random.default_rng(0).permutation(60) // 6
+    dataset = converted(tmp_path, [[1] * length for length in lengths])
+    loader = load(dataset, 6, bucket_by_length="h")
+    batches = list(islice(loader, 3))
+    state = loader.state_dict()
+    later = load(dataset, 6)  # which finishes the epoch in the order that it was begun in
+    later.load_state_dict(state)
+    batches += later
+    assert sorted(row for batch in batches for row in batch.row_ids.tolist()) == list(range(60))
+    assert all(batch.padded("h")[1].all() for batch in batches)
+    with pytest.raises(ValueError, match="add it to fields="):
+        load(dataset, 6, fields=[]).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"Choose from \['h'\]"):
+        load(dataset, 6, bucket_by_length="x")
 
 
 def test_from_scipy_refuses_offsets_beyond_the_values(histories):
