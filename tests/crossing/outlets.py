@@ -15,12 +15,14 @@ import scipy.sparse as sp
 import webdataset
 from field_tables import lists_of
 from helpers import as_scipy, from_rows
+from queries import groups_in
 from sklearn.datasets import load_svmlight_file
 from torch.utils.data import DataLoader
 
 import daskload
 from crossing.model import Model
 from daskload import steps
+from daskload.dataset.opening import view_of
 from daskload.torch import Loader, SparseDataset, SparseIterableDataset
 
 SMALL = {"buffer_bytes": 4000}
@@ -99,6 +101,21 @@ def resumed_on_two_ranks(dataset, fitted, folder):
         later = Loader(dataset, 5, steps=fitted, rank=rank, world_size=2, **SMALL)
         later.load_state_dict(first.state_dict())
         batches += later
+    return of_batches(first, batches)
+
+
+def by_groups(dataset, fitted, folder):
+    """Each user's rows come together, once for each member, though the epoch is resumed."""
+    if view_of(dataset).segment.group_field is None:
+        dataset = daskload.save(dataset, folder / "by-user", groups="user", row_group_bytes=1500)
+    first, later = (Loader(dataset, 3, groups="user", steps=fitted, **SMALL) for _ in range(2))
+    batches = list(islice(first, 1))
+    later.load_state_dict(first.state_dict())
+    batches += later
+    table = dataset.table("user").to_pandas()
+    firsts = [member.first_row for member in view_of(dataset).segment.members]
+    expected = table.groupby([np.searchsorted(firsts, table.row_id, "right"), "user"]).row_id
+    assert sorted(groups_in(batches)) == sorted(expected.agg(list))
     return of_batches(first, batches)
 
 
@@ -277,6 +294,7 @@ TAKE_MIXTURES = {
     "workers": workers,
 }
 OUTLETS = TAKE_MIXTURES | {
+    "by groups": by_groups,
     "SparseDataset": any_sampler,
     "steps.apply": served,
     "Encoder": encoded,

@@ -50,6 +50,15 @@ def saved(dataset, model, other, folder):
     return daskload.save(dataset, folder / "saved", row_group_bytes=1500), model
 
 
+def stored_by_user(dataset, model, other, folder):
+    """Two datasets that are each stored by groups, of which the second keeps parts of its own."""
+
+    def stored(dataset, model, name):
+        return daskload.save(dataset, folder / name, groups="user", row_group_bytes=1500), model
+
+    return concatenated(*stored(dataset, model, "one"), lambda: stored(*other(), "two"), folder)
+
+
 def mixed(dataset, model, other, folder):
     second, its_model = filtered(*other(), None, None)
     return daskload.mix([dataset, second]), Model.joined([model, its_model.moved(dataset_id=1)])
@@ -110,6 +119,7 @@ VIEWS = {
     "piece of concat": chain(concatenated, filtered, piece(stratify="site")),
     "saved view": chain(filtered, saved),
     "piece of saved concat": chain(concatenated, saved, piece(stratify=True)),
+    "stored by groups": stored_by_user,
     "mixture": chain(selected, mixed),
     "like": chain(selected, recoded),
     "saved piece of likes": chain(with_recoded(concatenated), piece(stratify=True), saved),
