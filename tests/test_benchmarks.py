@@ -45,3 +45,10 @@ def test_a_tiny_run_of_clicks():
 def test_a_tiny_run_of_sequences():
     report = python("-m", "benchmarks.sequences", "--scale", 0.001, "--rounds", 0, cwd=ROOT).stdout
     assert report.count("passed") == 5
+
+
+@pytest.mark.slow
+def test_a_tiny_run_of_groups():
+    flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short"]
+    report = python("-m", "benchmarks.groups", *flags, cwd=ROOT).stdout
+    assert all(f"{way} passed" in report for way in ("groups", "cut to 32 rows", "plain"))
