@@ -30,7 +30,7 @@ _MOST_REMOTE_PASSES = 2
 
 def largest_shuffled_bytes(views: list[View]) -> int:
     """Sizes a window that needs each row group only once or twice in an epoch."""
-    shuffled = (member for member in members_of(views) if member.segment.is_shuffled)
+    shuffled = (member for member in members_of(views) if not member.segment.is_in_source_order)
     return max((int(member.group_bytes.sum()) for member in shuffled), default=0)
 
 
@@ -40,7 +40,7 @@ def refuse_fetching_repeatedly(views: list[View], window_bytes: int) -> None:
         is_remote = not all(file.is_local for file in member.segment.landmarks)
         if (
             is_remote
-            and member.segment.is_shuffled
+            and not member.segment.is_in_source_order
             and n_bytes > _MOST_REMOTE_PASSES * window_bytes
         ):
             raise InputError(

@@ -110,9 +110,9 @@ def _sort_into_parts(
         stack = open_stack(sources, sizes.range_bytes, runner, run)
         stack = with_sizes(sources, stack)
         require_room(sources, stack, run.folder)
-        stack, vocabularies = with_vocabularies(stack, like, sizes, run, runner)
         groups = groups_in(sources, stack, sizes.range_bytes, runner)
         stack = with_every_key(sources, stack, groups)
+        stack, vocabularies = with_vocabularies(stack, like, sizes, run, runner)
         order = order_of(groups, options.order, run)
         sort = _plan_sort(options, stack, sizes, order)
         opened = [placed.source for placed in stack.sources]

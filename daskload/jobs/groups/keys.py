@@ -59,7 +59,7 @@ def find_groups(
     pieces: Sequence[KeyPiece], field: str, seed: int | None, n_source_rows: int, runner: Runner
 ) -> Groups:
     """Read the keys, and order the groups: by their first rows, and then shuffled by any seed."""
-    collector = _Collector(field, n_source_rows)
+    collector = _RunCollector(field, n_source_rows)
     tasks = [Task(partial(_read_runs, p, field, n_source_rows), p.piece.n_bytes) for p in pieces]
     runner.each("groups", tasks, lambda _, runs: collector.add(runs))
     runs = _by_first_row(collector.joined(), n_source_rows)
@@ -101,7 +101,7 @@ class _Runs(NamedTuple):
         return _Runs(self.first_rows[is_new], n_rows, self.codes[is_new], self.keys)
 
 
-class _Collector:
+class _RunCollector:
     """Unites runs under one list of keys, and refuses a group as soon as it is too large."""
 
     def __init__(self, field: str, n_source_rows: int) -> None:
@@ -134,7 +134,7 @@ class _Collector:
 
 
 def _read_runs(placed: KeyPiece, field: str, n_source_rows: int) -> _Runs:
-    collector = _Collector(field, n_source_rows)
+    collector = _RunCollector(field, n_source_rows)
     for chunk in placed.piece.read():
         values = chunk.fields.get(field)
         if isinstance(values, Values) and len(values.rows):
