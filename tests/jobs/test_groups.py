@@ -373,6 +373,32 @@ def test_a_split_keeps_groups_whole(table, grouped):
         assert sum(map(len, grouped.split([0.5, 0.5], groups=False, **keywords))) == 400
 
 
+def test_the_pieces_of_a_split_load_by_groups(table, grouped):
+    found = []
+    for piece in grouped.split([0.7, 0.3]):
+        for batch in daskload.batches(piece, 5, groups="query"):
+            found += [ids.tolist() for ids in np.split(batch.row_ids, batch.group_offsets[1:-1])]
+    assert sorted(found) == sorted(expected_groups(table))
+
+
+def test_a_step_that_merges_keys_leaves_their_groups_apart(tmp_path, table):
+    fields = {"query": KEY_FORMS["category"]}
+    dataset = daskload.convert(table, tmp_path / "data", fields=fields, groups="query")
+    step = steps.DropRareCategories("query", min_count=5)
+    merged = daskload.transform(dataset, tmp_path / "merged", [step])
+    assert merged.table("query")["query"].null_count > 10
+    assert_grouped(merged, table)
+    with pytest.raises(ValueError, match="Split the dataset that it was made from"):
+        merged.split([0.5, 0.5])
+
+
+def test_an_encoder_needs_no_sizes(tmp_path):
+    table = pd.DataFrame({"a": [1.0, 2.0, 3.0]})
+    fields = {"query": {"sizes": [1, 2]}}
+    dataset = daskload.convert(table, tmp_path, fields=fields, groups="query")
+    assert daskload.Encoder(dataset)([{"a": 4.0}]).features.toarray().tolist() == [[4]]
+
+
 def test_a_damaged_order_is_named(tmp_path, table):
     daskload.convert(table, tmp_path, groups="query")
     [file] = tmp_path.glob("_order-*")

@@ -13,7 +13,7 @@ from daskload.core.rows import flat_array
 from daskload.formats.source import Awaiting, Piece, Source
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack
-from daskload.jobs.groups.keys import Groups, KeyPiece, find_groups, require_key_type
+from daskload.jobs.groups.keys import FoundGroups, KeyPiece, find_groups, require_key_type
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import refuse_shared_columns
@@ -21,7 +21,7 @@ from daskload.jobs.stacking import refuse_shared_columns
 logger = logging.getLogger("daskload")
 
 
-def groups_in(asked: Sources, stack: Stack, range_bytes: int, runner: Runner) -> Groups | None:
+def groups_in(asked: Sources, stack: Stack, range_bytes: int, runner: Runner) -> FoundGroups | None:
     """Read the keys of the field that `groups=` names, if there is one."""
     field = asked.options.groups
     if not isinstance(field, str):
@@ -44,7 +44,7 @@ def groups_in(asked: Sources, stack: Stack, range_bytes: int, runner: Runner) ->
     return find_groups(pieces, field, asked.options.order.seed, stack.n_rows, runner)
 
 
-def with_every_key(asked: Sources, stack: Stack, groups: Groups | None) -> Stack:
+def with_every_key(asked: Sources, stack: Stack, groups: FoundGroups | None) -> Stack:
     """Give each key a category. Those that `like=` lacks get the codes after its own."""
     if groups is None or groups.field not in stack.known_categories:
         return stack

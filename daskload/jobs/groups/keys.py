@@ -36,7 +36,7 @@ class KeyPiece(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Groups:
+class FoundGroups:
     """The groups that were found, in stored order."""
 
     field: str
@@ -57,7 +57,7 @@ def require_key_type(field: str, type: object) -> None:
 
 def find_groups(
     pieces: Sequence[KeyPiece], field: str, seed: int | None, n_source_rows: int, runner: Runner
-) -> Groups:
+) -> FoundGroups:
     """Read the keys, and order the groups: by their first rows, and then shuffled by any seed."""
     collector = _RunCollector(field, n_source_rows)
     tasks = [Task(partial(_read_runs, p, field, n_source_rows), p.piece.n_bytes) for p in pieces]
@@ -79,7 +79,7 @@ def find_groups(
     starts_group = np.zeros(len(first_rows), bool)
     starts_group[offsets[:-1]] = True
     order = GroupedOrder(first_rows, run_rows, starts_group, n_source_rows)
-    return Groups(field, seed, order, runs.keys.take(flat_array(stored_codes)))
+    return FoundGroups(field, seed, order, runs.keys.take(flat_array(stored_codes)))
 
 
 class _Runs(NamedTuple):

@@ -25,7 +25,7 @@ from daskload.core.grouped_order import GroupedOrder
 from daskload.core.jit import kernel
 from daskload.core.rows import Rows
 from daskload.core.schema import Schema
-from daskload.jobs.groups.keys import SMALLER_GROUPS, Groups
+from daskload.jobs.groups.keys import SMALLER_GROUPS, FoundGroups
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.runner.shared import Shared
 from daskload.jobs.sort import job as sorting
@@ -65,7 +65,7 @@ class SharedOrder:
 TaskOrder = RowOrder | SharedOrder
 
 
-def order_of(groups: Groups | None, plain: RowOrder, run: Run) -> TaskOrder:
+def order_of(groups: FoundGroups | None, plain: RowOrder, run: Run) -> TaskOrder:
     """Give the order of a new dataset: that of its groups, if it has any."""
     return plain if groups is None else SharedOrder(groups.order, groups.field, groups.seed, run)
 
@@ -105,7 +105,7 @@ def in_slots(sort: Sort, order: TaskOrder) -> Sort:
 
 
 def assemble(
-    sort: Sort, parsed: list[Parsed], groups: Groups | None, run: Run, runner: Runner
+    sort: Sort, parsed: list[Parsed], groups: FoundGroups | None, run: Run, runner: Runner
 ) -> tuple[Schema, list[Any]]:
     """Run the sort's last stage, unless one of any groups is too large for a row group."""
     if groups is None:

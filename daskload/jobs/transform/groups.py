@@ -14,7 +14,7 @@ from daskload.core.schema import CategoryType
 from daskload.dataset.fields import field_type
 from daskload.dataset.view import View, ViewPiece
 from daskload.formats.source import Chunk, Piece, Values
-from daskload.jobs.groups.keys import Groups, KeyPiece, find_groups, require_key_type
+from daskload.jobs.groups.keys import FoundGroups, KeyPiece, find_groups, require_key_type
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.runner.shared import SharedStrings
 from daskload.jobs.sort.plan import Sizes
@@ -23,7 +23,7 @@ from daskload.storage.destination import Run
 
 def groups_for_copy(
     view: View, groups: str | bool | None, seed: int | None, sizes: Sizes, run: Run, runner: Runner
-) -> Groups | None:
+) -> FoundGroups | None:
     """Group the rows by the field `groups`; with None, as they are stored; with False, not."""
     segment = view.segment
     field = segment.group_field if groups is None else groups

@@ -33,7 +33,7 @@ from daskload.core.schema import (
 from daskload.dataset.provenance import PROVENANCE, provenance_of_copy
 from daskload.dataset.view import View, ViewPiece
 from daskload.formats.source import Chunk, Entries, Shape, Source, Values
-from daskload.jobs.groups.keys import Groups
+from daskload.jobs.groups.keys import FoundGroups
 from daskload.jobs.groups.slots import TaskOrder, assemble, groups_of, in_slots, with_order
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.receipts import surviving_part
@@ -300,7 +300,12 @@ def _columns(segment: Segment, steps: list[Step], keeps_columns: bool) -> dict[s
 
 
 def write_sorted(
-    view: View, writer: PartWriter, groups: Groups | None, sizes: Sizes, run: Run, runner: Runner
+    view: View,
+    writer: PartWriter,
+    groups: FoundGroups | None,
+    sizes: Sizes,
+    run: Run,
+    runner: Runner,
 ) -> list[Written | None]:
     """Write the view's parts by way of the external sort, which puts its rows in a new order."""
     segment = view.segment
