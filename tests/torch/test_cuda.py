@@ -52,6 +52,7 @@ def test_the_host_never_waits_for_the_loss_or_the_metrics(dataset):
             sparse_bce_with_logits(logits, batch, pos_weight=np.arange(12.0)).backward()
             for metrics in every:
                 metrics.update(logits, batch)
+            RankingMetrics(also="mrr").update(logits, batch, exclude=batch.labels)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -10,7 +10,7 @@ from sklearn.metrics import ndcg_score
 
 import daskload
 from daskload.dataset.scipy_batch import ScipyBatch
-from daskload.torch import RankingMetrics, SampledOutput, SparseBatch
+from daskload.torch import Loader, RankingMetrics, SampledOutput, SparseBatch
 
 
 def measured(predictions, labels, ks=(1, 2, 3), propensities=None):
@@ -213,13 +213,13 @@ def test_what_cannot_be_excluded_is_named():
 
 def queries(sizes, labels=None):
     n_rows = sum(sizes)
-    grouped = type("Queries", (ScipyBatch,), {"group_offsets": np.cumsum([0, *sizes])})
-    return grouped(
+    return ScipyBatch(
         sp.csr_array((n_rows, 1)),
         None if labels is None else sp.csr_array(labels),
         np.arange(n_rows),
         np.zeros(n_rows, np.int64),
         np.ones(n_rows, np.float32),
+        group_offsets=np.cumsum([0, *sizes]),
     )
 
 
@@ -241,6 +241,24 @@ def test_each_query_has_scikit_learns_ndcg(device, decimals):
     for k in ks:
         expected = np.mean([ndcg_score([g], [s], k=k) for g, s in pairs])
         assert whole.compute()[f"ndcg@{k}"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_an_svmlight_files_queries_are_scored_and_its_classes_refused(device, tmp_path):
+    rng = np.random.default_rng(0)
+    qids = np.repeat(np.arange(30), rng.integers(2, 15, 30))
+    grades, scores = rng.integers(5, size=len(qids)), rng.integers(1, 9, len(qids))
+    file = tmp_path / "queries.svm"
+    np.savetxt(file, np.column_stack([grades, qids, scores]), "%d qid:%d 1:%d")
+    dataset = daskload.convert(
+        file, tmp_path / "data", fields=["qid", "target"], n_labels=5, groups="qid"
+    )
+    metrics = RankingMetrics([5])
+    for batch in Loader(dataset, 7, groups="qid", device=device):
+        metrics.update(batch.dense_features(), batch, grades=batch.fields["target"])
+    expected = [ndcg_score([grades[qids == q]], [scores[qids == q]], k=5) for q in range(30)]
+    assert metrics.compute()["ndcg@5"] == pytest.approx(np.mean(expected), abs=1e-12)
+    with pytest.raises(ValueError, match="labels are classes"):
+        metrics.update(batch.dense_features(), batch)
 
 
 def test_short_queries_leave_their_other_ranks_empty():

@@ -158,6 +158,25 @@ def test_a_rank_that_waits_in_compute_names_the_cure(on_ranks):
     assert "compute(across_ranks=False)" in on_ranks(compute_before_the_other_rank)[1]
 
 
+def score_queries(rank, dataset, folder):
+    results = []
+    for alone in {}, {"rank": 0, "world_size": 1}:
+        metrics = RankingMetrics([3], also="mrr")
+        for batch in Loader(folder / "queries", 4, groups="query", **alone):
+            metrics.update(batch.dense_features(), batch, grades=batch.fields["grade"])
+        results.append(metrics.compute(across_ranks=not alone))
+    return results
+
+
+def test_each_query_is_scored_once_over_the_ranks(on_ranks, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers([21, 5, 9], size=(150, 3)), columns=["query", "grade", "x"])
+    daskload.convert(table, tmp_path / "queries", fields=["query", "grade"], groups="query")
+    for shared, alone in on_ranks(score_queries):
+        assert shared == alone
+        assert 0 < shared["ndcg@3"] < 1
+
+
 def use_lightning(rank, dataset, folder):
     from test_lightning import Model, saving, trainer
 
