@@ -124,7 +124,9 @@ def test_an_encoder_is_not_taken_for_a_function(named):
 
 
 def test_that_covers_every_kind():
-    assert {type(step).__name__ for step in ANYWHERE + LAST} >= set(KINDS) - {"DropRows"}
+    # A matrix in memory skips these two. test_hold_out.py compares HoldOut's other ways.
+    skipped = {"DropRows", "HoldOut"}
+    assert {type(step).__name__ for step in ANYWHERE + LAST} >= set(KINDS) - skipped
 
 
 @settings(max_examples=30)
