@@ -25,7 +25,7 @@ from daskload.loading.plan import Order
 Result = TypeVar("Result")
 
 
-class Groups:
+class ViewGroups:
     """Makes items of a view's groups.
 
     Attributes:

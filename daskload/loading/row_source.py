@@ -31,7 +31,7 @@ from daskload.dataset.provenance import RowIdentity, identity_for_batches
 from daskload.dataset.random_access import RandomAccess
 from daskload.dataset.view import View
 from daskload.loading.caches import CachedGroups, KeptBlocks, open_cache
-from daskload.loading.groups import Groups
+from daskload.loading.groups import ViewGroups
 from daskload.loading.items import ItemBlock
 from daskload.loading.mixing import DrawnGroups, Mixing, largest_window_bytes, spread
 from daskload.loading.options import BUFFER_BYTES, LoaderOptions
@@ -126,7 +126,7 @@ class RowSource:
         self.runs = None if runs is None else Runs(runs, max(s.reader_bytes for s in segments))
 
     def _find_groups(self, mixture: Mixture, options: LoaderOptions) -> None:
-        self.groups: list[Groups] = []  # for each view, with `groups=`
+        self.groups: list[ViewGroups] = []  # for each view, with `groups=`
         self._group_items = self._group_rows
         self._grouping: str | None = None
         if options.groups is None:
@@ -136,7 +136,7 @@ class RowSource:
                 "A mixture with weights draws single rows, and groups= gives each group once. "
                 "Leave the weights out of mix; a dataset that is listed twice comes twice."
             )
-        self.groups = [Groups(view, options.groups, options.group_rows) for view in self.views]
+        self.groups = [ViewGroups(view, options.groups, options.group_rows) for view in self.views]
         self._group_items = np.concatenate([groups.n_items for groups in self.groups])
         self._grouping = f"groups of {options.groups}, with group_rows={options.group_rows}"
         for groups in self.groups:  # once, and not in every worker
