@@ -22,6 +22,14 @@ def test_a_tiny_run(name, contestants):
     assert all(f"{contestant} passed" in report for contestant in contestants)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "n_contestants"), [("text", 3), ("logs", 4)])
+def test_a_tiny_run_from_raw_records(name, n_contestants):
+    flags = ["--scale", 0.002, "--rounds", 0, "--python", sys.executable]
+    report = python("-m", f"benchmarks.{name}", *flags, cwd=ROOT).stdout
+    assert report.count("passed") == n_contestants
+
+
 def test_a_ratio_is_of_medians_and_its_range_is_of_rounds():
     ours, theirs = ([{"seconds": each} for each in side] for side in ([2, 9, 4], [1, 3, 8]))
     assert ratio_of(ours, theirs, "seconds") == "1.33 (0.50 to 3.00)"

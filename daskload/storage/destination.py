@@ -44,6 +44,12 @@ from daskload.storage.stored_segment import StoredSegment
 _SCRATCH_NAME = "_daskload_scratch"
 
 
+_START_AGAIN = (
+    "Check that nothing else cleans the scratch folder and that every worker sees it, then run "
+    "the conversion again."
+)
+
+
 class ScratchError(DaskloadError):
     """Work kept in scratch is damaged, so none of it may be used again."""
 
@@ -68,6 +74,17 @@ class Run:
     def write(self, file: Location, *pieces: Any) -> None:
         self.claim.check()
         file.write(*pieces)
+
+    def read_scratch(
+        self, name: str, buffer: Any, start: int, is_sound: Callable[[Any], bool]
+    ) -> None:
+        """Fills a buffer from a scratch file, and refuses one that is gone or damaged."""
+        file = self.scratch / name
+        try:
+            if not file.read_into(buffer, start, is_sound):
+                raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
+        except MissingFileError as error:
+            raise ScratchError(f"{error} {_START_AGAIN}") from None
 
 
 class Destination:

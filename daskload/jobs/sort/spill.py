@@ -12,16 +12,10 @@ from daskload.core.counting_sort import counting_sort
 from daskload.core.jit import kernel
 from daskload.core.threads import in_parallel
 from daskload.jobs.sort.plan import Grid, SpillIndex, SpillSlices
-from daskload.storage.destination import Run, ScratchError
-from daskload.storage.errors import MissingFileError
+from daskload.storage.destination import Run
 
 BUCKET_DTYPE = np.uint16
 _PARALLEL_REQUESTS = 8
-
-_START_AGAIN = (
-    "Check that nothing else cleans the scratch folder and that every worker sees it, then run "
-    "the conversion again."
-)
 
 
 def write_spill(
@@ -54,17 +48,13 @@ def read_spills(run: Run, slices: SpillSlices) -> Array:
     expected_sums = (slices.sums[:, -1] - slices.sums[:, 0]) % 2**32
 
     def read_slice(i: int) -> None:
-        file = run.scratch / slices.names[i]
         words = records[starts[i] : starts[i + 1]].view(np.uint32)
 
         def adds_up(data: bytes) -> bool:
             return bool(np.frombuffer(data, np.uint32).sum(dtype=np.uint32) == expected_sums[i])
 
-        try:
-            if not file.read_into(words, int(slices.offsets[i, 0]) * records.itemsize, adds_up):
-                raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
-        except MissingFileError as error:
-            raise ScratchError(f"{error} {_START_AGAIN}") from None
+        start = int(slices.offsets[i, 0]) * records.itemsize
+        run.read_scratch(slices.names[i], words, start, adds_up)
 
     numbers = range(len(slices.names))
     if run.scratch.is_local:

@@ -10,10 +10,7 @@ import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from daskload.core.arrays import offsets_of
-from daskload.storage.destination import Run, ScratchError
-from daskload.storage.errors import MissingFileError
-
-_START_AGAIN = "Check that nothing else cleans the scratch folder, then run the job again."
+from daskload.storage.destination import Run
 
 
 class Sections(NamedTuple):
@@ -37,20 +34,14 @@ class Sections(NamedTuple):
         return Sections(self.name, self.edges[start : stop + 1], self.crc32s[start:stop])
 
     def read(self, run: Run) -> list[pa.Buffer]:
-        file = run.scratch / self.name
         buffer = pa.allocate_buffer(self.n_bytes)
         spans = [slice(a - self.edges[0], b - self.edges[0]) for a, b in pairwise(self.edges)]
 
         def is_sound(data: Any) -> bool:
             return [crc32(memoryview(data)[span]) for span in spans] == self.crc32s
 
-        try:
-            if self.n_bytes and not file.read_into(
-                memoryview(buffer).cast("B"), self.edges[0], is_sound
-            ):
-                raise ScratchError(f"{file} is damaged. {_START_AGAIN}")
-        except MissingFileError as error:
-            raise ScratchError(f"{error} {_START_AGAIN}") from None
+        if self.n_bytes:
+            run.read_scratch(self.name, memoryview(buffer).cast("B"), self.edges[0], is_sound)
         return [buffer[span] for span in spans]
 
 
