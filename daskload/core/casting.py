@@ -43,7 +43,6 @@ def common_type(one: FieldType, other: FieldType) -> FieldType | None:
         return replace(
             one,
             dtype=items.dtype if isinstance(items, DenseType) else one.dtype,
-            is_of_log=one.is_of_log and other.is_of_log,
             feature_role=one.feature_role if one.feature_role == other.feature_role else None,
         )
     if isinstance(one, CategoryType) and isinstance(other, CategoryType):

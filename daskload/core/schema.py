@@ -146,7 +146,6 @@ class SequenceType(FieldType):
     dtype: str  # as a `DenseType` has it; "int64" for codes
     has_categories: bool = False  # its items are codes, or -1 for none
     timezone: str | None = None
-    is_of_log: bool = False  # it has an item for each line of its row, as all such sequences do
     # Of a log whose features were made from this column too: "indices" or "values".
     feature_role: str | None = None
 

@@ -26,6 +26,7 @@ from daskload.dataset.like import (
     read_encoder,
     write_encoder,
 )
+from daskload.dataset.log_records import LogReader
 from daskload.dataset.lookup import Options
 from daskload.dataset.opening import view_of
 from daskload.dataset.record_reader import RecordReader
@@ -98,7 +99,8 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         sample, self._keeps_columns = apply(self._applied, Rows(np.arange(n_rows), columns))
         self._schema = with_changed_fields(self._steps, Schema.of([*schema, *sample.schema]))
         self._fields = extra_names(self._schema)
-        self._reader = RecordReader(self._meaning, self._axes[0])
+        reader = LogReader if meaning.recipe.get("rows") else RecordReader
+        self._reader: LogReader | RecordReader = reader(self._meaning, self._axes[0])
 
     def __call__(self, records: Any) -> ScipyBatch:
         """Encode records, and return a batch as `daskload.batches` gives them.

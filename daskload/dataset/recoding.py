@@ -40,6 +40,7 @@ from daskload.core.schema import (
     FieldType,
     MatrixType,
     Schema,
+    SequenceType,
     has_codes,
     has_vocabulary,
 )
@@ -124,6 +125,8 @@ class Recoding:
                 found = _columns_among(source.categories[name], target.categories[name])
                 if found is not None:
                     places[name] = found
+            if isinstance(own, SequenceType) and isinstance(wanted, SequenceType):
+                wanted = replace(wanted, feature_role=own.feature_role)  # a fact about these rows
             origins = _origins(own, wanted)
             if origins is not None:
                 places[name] = origins
@@ -159,6 +162,9 @@ class Recoding:
     def _column(self, name: str, column: Column) -> Column:
         type = self.schema[name]
         places = self.places.get(name)
+        is_of_indices = isinstance(type, SequenceType) and type.feature_role == "indices"
+        if is_of_indices and not getattr(type, "has_categories", False):
+            column = known_items(column, self.schema.matrix(FEATURES).n_columns)
         if column.type == type and places is None:
             return column
         try:
@@ -335,6 +341,12 @@ class _Narrowed(_Recodes):
         super().__init__(plain.children, plain.schema, {}, plain.name)
         self._unions = plain._unions
         self._recoding = recoding
+
+
+def known_items(items: Column, n_features: int) -> Column:
+    """Gives -1 to the integer items of a log that are no feature, as an unseen string has."""
+    values = np.asarray(items.values)
+    return replace(items, values=np.where(values < n_features, values, -1))
 
 
 def require_half(source_name: str, target: Meaning, source: Axis, n_shared: int) -> None:

@@ -17,7 +17,6 @@ from daskload.core.errors import InputError
 from daskload.core.meaning import Axis, Meaning
 from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import DenseType, FieldType, MatrixType, Schema
-from daskload.dataset.log_records import as_rows
 from daskload.dataset.recoding import Recoding, require_half
 from daskload.formats import arrays
 from daskload.formats.anndata.layout import InMemoryAnnData, is_anndata
@@ -113,8 +112,6 @@ class RecordReader:
         table = Records(given)
         if table.n_rows == 0:
             return self._no_rows()
-        if self._recipe.get("rows"):
-            table = self._grouped(table)
         if self._recipe.get("n_numbered"):
             self._refuse_shifted(table.first_columns)
         if self._options.columns == []:
@@ -132,14 +129,13 @@ class RecordReader:
                 return self._of_table(table, None).with_column(FEATURES, features)
         return self._of_table(table, self._options.columns or self._listed(table))
 
-    def _grouped(self, table: Records) -> Records:
-        """Makes a record of each key's lines, if the records are lines of a log."""
-        columns = self._options.columns
-        listed = [spec.columns[0] for spec in self._specs if spec.form == "sequence"]
-        listed += names_in(columns) if isinstance(columns, Mapping) and "indices" in columns else []
-        order = self._recipe.get("order")
-        order = next(iter(order.values())) if isinstance(order, Mapping) else order
-        return as_rows(table, self._recipe.get("rows"), order, listed)
+    @property
+    def columns(self) -> list[str]:
+        """All columns that it may read."""
+        return [*names_in(self._options.columns or ()), *self._optional]
+
+    def reads_any(self, table: Records) -> bool:
+        return bool(self._options.columns or table.present(self._optional))
 
     def _no_rows(self) -> Rows:
         schema = self._meaning.schema

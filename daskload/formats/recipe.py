@@ -197,7 +197,7 @@ class Recipe:
             return replace(spec, categories=categories, is_pinned=True)
         if isinstance(type, SequenceType) and spec.form in (None, "sequence"):
             categories = self.meaning.categories[spec.name] if type.has_categories else None
-            spec = replace(spec, form="sequence", sequence_type=type)
+            spec = replace(spec, form="sequence", sequence_type=replace(type, feature_role=None))
             return replace(spec, categories=categories, is_pinned=True)
         if isinstance(type, MatrixType) and type.has_categories and not spec.is_hashed:
             categories = self.meaning.categories[spec.name]

@@ -28,7 +28,7 @@ from daskload.core.schema import DenseType, Schema, has_codes, is_ordered
 from daskload.steps.base import Function, Step
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.columns import DropRareLabels, SelectFeatures
-from daskload.steps.hold_out import HoldOut
+from daskload.steps.hold_out import HoldOut, refuse_recoding_items
 from daskload.steps.serialization import settings_of
 from daskload.steps.values import RowSums
 
@@ -41,6 +41,7 @@ def checked(steps: Sequence[Step], meaning: Meaning) -> list[Step]:
     Raises MismatchError if any was fitted on rows of another meaning.
     """
     refuse_taken_names(steps, meaning)
+    refuse_recoding_items(steps)
     is_recorded = all(step._input is not None for step in steps)
     hashes = {} if is_recorded else meaning.without_text().categories
     compared: list[object] = []  # lists of categories, which the steps of one fit share

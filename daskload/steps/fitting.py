@@ -26,7 +26,7 @@ from daskload.steps.checks import (
 )
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, KeepsFeatures
 from daskload.steps.field_fitting import FieldTotals, fit_on_fields
-from daskload.steps.hold_out import Histories, HoldOut, hold_out_in
+from daskload.steps.hold_out import Histories, HoldOut, hold_out_in, refuse_recoding_items
 from daskload.steps.statistics import Stats
 from daskload.steps.value_step import with_float32_fields
 from daskload.steps.variable_genes import Expression, HighlyVariable
@@ -62,6 +62,7 @@ def fit(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]
 
 def _fit_hold_out(steps: Sequence[Step], meaning: Meaning, measure: Measure) -> list[Step]:
     """Gives any `HoldOut` its number of labels, and counts the histories that are too short."""
+    refuse_recoding_items(steps)
     steps = list(steps)
     for index, step in enumerate(steps):
         if isinstance(step, HoldOut):

@@ -6,7 +6,7 @@ With `last=2` and `skip=1`, a history of six items is cut so:
     inputs  |labels| left out
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, cast
 
@@ -102,7 +102,7 @@ class HoldOut(Step):
                 f"{found}. Choose from {choices}; or convert the data with "
                 f"fields={{{self.field!r}: {{'sequence': column}}}}."
             )
-        _refuse_earlier_steps([*meaning.steps, *earlier])
+        _refuse_earlier_steps([*meaning.steps, *earlier], schema)
         _refuse_unexplained_features(meaning)
 
     def _for(self, meaning: Meaning, largest_item: int | None = None) -> Self:
@@ -205,6 +205,18 @@ def hold_out_in(steps: Iterable[Step]) -> HoldOut | None:
     return next((step for step in steps if isinstance(step, HoldOut)), None)
 
 
+def refuse_recoding_items(steps: Sequence[Step]) -> None:
+    """Refuses a step on the sequence that is held out, whose codes must stay the labels' ids."""
+    hold_out = hold_out_in(steps)
+    for step in steps:
+        if hold_out and hold_out.field in step._changed_fields:
+            raise InputError(
+                f"{type(step).__name__} would give {hold_out.field!r} other codes than the labels "
+                "that HoldOut makes of it. Leave that field out of the step. To have fewer "
+                "labels, put DropRareLabels after HoldOut."
+            )
+
+
 def sequences_read_by(steps: Iterable[Step], schema: Schema) -> list[str]:
     """Lists the sequences without which these steps cannot make the features and the labels."""
     step = hold_out_in(steps)
@@ -281,10 +293,12 @@ def _refuse_unexplained_features(meaning: Meaning) -> None:
         )
 
 
-def _refuse_earlier_steps(steps: Iterable[AppliedStep]) -> None:
+def _refuse_earlier_steps(steps: Iterable[AppliedStep], schema: Schema) -> None:
     """Refuses the steps that have seen whole histories, but for those that only choose rows."""
     for step in steps:
-        if step.kind != "DropRows" and not changed_fields(step):  # none of those takes a sequence
+        types = [schema[name] for name in changed_fields(step) if name in schema]
+        is_of_plain_fields = changed_fields(step) and not any(type.is_ragged for type in types)
+        if step.kind != "DropRows" and not is_of_plain_fields:
             raise InputError(
                 f"HoldOut comes after {step.kind}, whose result it cannot cut. Put one HoldOut "
                 "first in the recipe, and start from the dataset that convert made, not from one "

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from scipy import sparse
 
 import daskload
-from daskload import InputError
+from daskload import InputError, steps
 from daskload.cli.main import main
 from daskload.jobs.log import lines
+from daskload.torch import Loader, RankingMetrics
 
 KEYWORDS = {
     "rows": "user",
@@ -129,9 +131,25 @@ def test_a_later_log_and_a_request_get_the_training_logs_codes(seed, tmp_path, c
         assert np.array_equal(batch.features.toarray(), expected)
         history = batch.fields["history"]
         assert history.offsets.tolist() == [0, 1, 3]
-        assert history.values.tolist() == [-1 if seed else 99, code(2), code(4)]
+        assert history.values.tolist() == [-1, code(2), code(4)]
     with pytest.raises(InputError, match="differ in length"):
         encoder([{"item": [name(2)], "rating": [3, 1]}])
+    with pytest.raises(InputError, match="'time' are out of order"):
+        encoder([listed[1] | {"time": [2, 1]}])
+    with pytest.raises(InputError, match="lack the column 'user'"):
+        encoder(later.rename(columns={"user": "id"}))
+
+    columns = {"indices": "film", "values": "rating"}
+    renamed = daskload.convert(
+        later.rename(columns={"item": "film"}),
+        tmp_path / "c",
+        like=train,
+        columns=columns,
+        fields={"history": {"sequence": "film"}},
+    )
+    assert renamed.table()["history"].equals(test.table()["history"])
+    with pytest.raises(InputError, match="order"):
+        daskload.add_fields(test, {"user": [8, 5], "age": [30, 40]})
 
 
 def test_days_that_were_converted_apart_share_their_items_codes(tmp_path):
@@ -165,6 +183,7 @@ def test_long_ids_as_names_and_times_in_a_format(tmp_path):
         ("a,1,1,", {}, r"log.csv, row 2 .*'time'.*is null here. Every line"),
         ("a,1,,1", {}, r"log.csv, row 2 .*'rating'.*is null here"),
         ("a,,1,1", {}, r"log.csv, row 2 .*'item'.*is null here"),
+        ("a,x,1,1\na,,1,1", {}, r"log.csv, row 3 .*'item'.*is null here"),
         ("a,-1,1,1", {}, r"log.csv, row 2 .*'item': found -1"),
         ("a,1,1,noon", {}, r"order= takes numbers or times.*'time'.*'format'"),
         ("b,1,1,1\nb,2,1,1\nb,3,1,1", {}, r"4 lines with 'user' = 'b', and a key may have 3"),
@@ -202,3 +221,88 @@ def test_the_command_line_converts_a_log(tmp_path):
     for more in ["--dry-run"], []:
         assert CliRunner().invoke(main, [*arguments, *more]).exit_code == 0
     assert_grouped(daskload.open_dataset(tmp_path / "d"), frame)
+
+
+LINES = """user,item,amount,tag,n,day
+10,3,1,x,9,02/01/2026
+9,1,5,y,7,01/01/2026
+10,2,10,y,10,01/02/2026
+"""
+HISTORY = {"history": {"sequence": "item"}}
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"order": {"time": "day", "format": "%d/%m/%Y"}, "fields": HISTORY},
+        {"order": "n", "fields": HISTORY, "columns": {"indices": "item"}, "feature_base": 1},
+        {"fields": HISTORY, "columns": ["amount"], "label_columns": "tag"},
+        {"columns": [{"hash": "tag", "n_columns": 9}, "amount"]},
+    ],
+)
+def test_an_encoder_makes_of_lines_what_convert_does(keywords, tmp_path):
+    (tmp_path / "log.csv").write_text(LINES)
+    frame = pd.read_csv(tmp_path / "log.csv")
+    dataset = daskload.convert(frame, tmp_path / "d", rows="user", **keywords)
+    [expected] = daskload.batches(dataset, 9, shuffle=False)
+    for records in frame, frame.astype({"user": str, "n": str}).to_dict("records"):
+        batch = daskload.Encoder(dataset)(records)
+        assert np.array_equal(batch.features.toarray(), expected.features.toarray())
+        assert (batch.labels is None) == (expected.labels is None)
+        assert batch.labels is None or (batch.labels != expected.labels).nnz == 0
+        for name, items in expected.fields.items():
+            assert batch.fields[name].values.tolist() == items.values.tolist()
+            assert batch.fields[name].offsets.tolist() == items.offsets.tolist()
+
+
+def test_only_a_log_has_features_that_its_sequence_explains(tmp_path):
+    keywords = {"columns": {"indices": "item"}, "fields": HISTORY}
+    log = daskload.convert(
+        {"user": [1] * 3, "item": [0, 1, 3]}, tmp_path / "a", rows="user", **keywords
+    )
+    other = daskload.convert(
+        {"item": [[0, 1, 2]], "x": [[3]]},
+        tmp_path / "b",
+        **keywords | {"columns": {"indices": "x"}},
+    )
+    with pytest.raises(InputError, match="cannot cut the features"):
+        steps.fit(other.like(log), [steps.HoldOut("history")])
+
+
+def test_a_sequence_is_not_recoded_around_hold_out(tmp_path):
+    lists = {"item": [list("abc"), list("bcc"), list("cbb")]}
+    dataset = daskload.convert(lists, tmp_path, columns=[], fields=HISTORY)
+    recipe = [steps.DropRareCategories("history", 2), steps.HoldOut("history")]
+    for each in recipe, recipe[::-1]:
+        with pytest.raises(InputError, match="HoldOut"):
+            steps.fit(dataset, each)
+
+
+def test_a_log_is_read_like_a_copy_in_groups_and_a_copy_never_splits_groups(tmp_path):
+    frame = drawn_log(0, 40).assign(country=lambda frame: frame["user"] % 2)
+    users = daskload.convert(frame, tmp_path / "a", **KEYWORDS | {"fields": ["country"]})
+    grouped = daskload.save(users, tmp_path / "b", groups="country")
+    assert len(daskload.convert(frame, tmp_path / "c", like=grouped)) == len(users)
+    with pytest.raises(ValueError, match="would split its groups"):
+        daskload.save(daskload.concat([users, grouped]), tmp_path / "d")
+
+
+def test_indices_that_differ_by_63_bits_are_stored_whole(tmp_path):
+    indices = np.array([0, 2**63 - 2, 1, 2**63 - 3])
+
+    def widened(_):
+        return sparse.csr_array((np.ones(4), indices, [0, 2, 4]), shape=(2, 2**63 - 1))
+
+    dataset = daskload.convert(np.eye(2), tmp_path / "a", shuffle=False)
+    copy = daskload.transform(dataset, tmp_path / "b", [widened])
+    assert copy.to_scipy()[0].indices.tolist() == indices.tolist()
+
+
+def test_a_sequence_of_seen_items_is_excluded_from_a_ranking(tmp_path):
+    lists = {"item": [[2, 0, 2, 1], [1, 2]]}
+    dataset = daskload.convert(lists, tmp_path, columns=[], fields=HISTORY)
+    fitted = steps.fit(dataset, [steps.HoldOut("history")])
+    [batch] = Loader(dataset, 2, steps=fitted, shuffle=False)
+    metrics = RankingMetrics([1])
+    metrics.update(np.array([[3.0, 1, 2], [2, 3, 1]]), batch, exclude=batch.fields["history"])
+    assert metrics.compute()["precision@1"] == 0.5

@@ -105,8 +105,8 @@ def _unfit(file: str, spec: FieldSpec, column: str, type: pa.DataType) -> InputE
     return InputError(
         f"{file}: the field {spec.name!r} cannot be made from the column {column!r}, which holds "
         f"{type}. A number needs numbers, booleans or times; a vector, numbers or lists of them; "
-        "and {'category': column} or {'text': column}, strings or integers. Choose one that fits, "
-        "or change the column."
+        "and {'category': column} or {'text': column}, strings or integers. Any list can be "
+        "{'sequence': column} or {'indices': column}. Choose one that fits, or change the column."
     )
 
 

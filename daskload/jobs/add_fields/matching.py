@@ -189,7 +189,9 @@ def refuse_other_order(tables: Sequence[Table], index: Any, view: View) -> None:
         is_text = index is not None and index.dtype.kind not in "iu"
         if len(keys) == 1 and not is_text and _counts_rows(*_index_keys(tables, index).values()):
             keys = {}  # a default index says nothing, even where the rows are called "0", "1", ...
-        keys |= {f"the column {c!r}": _column_keys(tables, c) for c in _name_columns(first)}
+        key = view.segment.recipe.get("rows")  # a log's, whose values name its rows
+        columns = [*_name_columns(first), *([key] if key in first.columns else [])]
+        keys |= {f"the column {c!r}": _column_keys(tables, c) for c in columns}
         if _has_names_in_order(keys, first.name, view, _JOIN):
             return
     levels = list(_index_keys(tables, index).values())

@@ -5,14 +5,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from daskload.core.arrays import Array
 from daskload.core.builtin_fields import FEATURES
-from daskload.core.rows import Rows
 from daskload.core.schema import MatrixType
 from daskload.dataset.recoding import Recoding
 from daskload.formats.source import Shape
@@ -20,6 +16,7 @@ from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.groups import groups_in, with_every_key, with_sizes
 from daskload.jobs.convert.like import log_unseen_values, recoding_for, side_files_like
 from daskload.jobs.convert.options import ConvertOptions
+from daskload.jobs.convert.parts import NewParts
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero, require_room
 from daskload.jobs.convert.vocabularies import with_vocabularies
@@ -27,7 +24,6 @@ from daskload.jobs.destinations import check_destination
 from daskload.jobs.groups.slots import (
     TaskOrder,
     assemble,
-    groups_of,
     in_slots,
     order_of,
     with_order,
@@ -36,19 +32,18 @@ from daskload.jobs.inputs import files_to_probe, unchanging, work_version
 from daskload.jobs.log.job import sort_into_rows
 from daskload.jobs.log.request import LogRequest
 from daskload.jobs.runner.progress import first_and_more
-from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner, running
 from daskload.jobs.runner.shared import SharedLists
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Sort, Units
+from daskload.jobs.sort.interface import Sort
 from daskload.jobs.sort.plan import ROW_BYTES, TASK_MEMORY_FACTOR, Grid, Sizes
 from daskload.jobs.vocabulary.job import log_unseen_tokens, with_categories
 from daskload.jobs.writing import claiming
 from daskload.storage.destination import Run, scratch_root
 from daskload.storage.location import Location, Url
-from daskload.storage.manifest import Manifest, Origin, Part
+from daskload.storage.manifest import Manifest, Origin
 from daskload.storage.stored_segment import StoredSegment
-from daskload.storage.writer import write_categories, write_part, write_side_file, write_string_list
+from daskload.storage.writer import write_categories, write_side_file, write_string_list
 
 _TEXT_BYTES_PER_ENTRY = 12  # for formats that do not declare their entries
 
@@ -164,42 +159,8 @@ def _plan_sort(
     order: TaskOrder,
     recoding: Recoding | None = None,
 ) -> Sort:
-    target = _NewParts(stack.n_rows, order, options.stored_group_bytes, recoding)
+    target = NewParts(stack.n_rows, order, options.stored_group_bytes, recoding)
     return in_slots(Sort(stack.name, stack.shapes, target, sizes), order)
-
-
-@dataclass(frozen=True, slots=True)
-class _NewParts:
-    """The sort's target: every position holds a row, and a task cuts its own row groups."""
-
-    n_positions: int
-    order: TaskOrder
-    row_group_bytes: int
-    recoding: Recoding | None = None
-    unit_bits = 0
-
-    def positions(self, source_rows: Array) -> Array:
-        return self.order.positions(source_rows, self.n_positions)
-
-    def rows_at(self, positions: range) -> tuple[Array, None]:
-        everywhere = np.arange(positions.start, positions.stop)
-        return self.order.source_rows(everywhere, self.n_positions), None
-
-    def write(
-        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
-    ) -> Part:
-        if self.recoding is not None:
-            rows = self.recoding.apply(rows).only(self.recoding.schema.names)
-        return write_part(
-            run,
-            number,
-            map(rows.slice, units()),
-            sort.categories,
-            self.row_group_bytes,
-            groups_of(self.order),
-        )
-
-    from_json = staticmethod(surviving_part)
 
 
 class Estimate(NamedTuple):

@@ -262,7 +262,8 @@ def _recipe_keywords(
     target = recipe.meaning
     format = features.format_name
     found: dict[str, Any] = {"dtype": target.schema.matrix(FEATURES).dtype}
-    found["groups"] = recipe.get("groups")
+    if not recipe.get("rows"):  # a log's rows can be grouped only once they are made
+        found["groups"] = recipe.get("groups")
     if format == recipe.get("format"):
         found |= {name: recipe.get(name) for name in _OF_ONE_FORMAT}
     if format == "svmlight":  # whose files may state their own

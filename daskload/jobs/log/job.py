@@ -5,19 +5,16 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array
-from daskload.core.bijection import RowOrder
 from daskload.core.builtin_fields import FEATURES, ROW_NAME
 from daskload.core.errors import InputError
 from daskload.core.names import Names
-from daskload.core.rows import Rows
 from daskload.core.schema import (
     CategoryType,
     DenseType,
@@ -27,26 +24,25 @@ from daskload.core.schema import (
     SequenceType,
     TextType,
 )
-from daskload.dataset.recoding import Recoding
 from daskload.formats.source import Chunk, Shape, Values
 from daskload.jobs.categories import find_categories
 from daskload.jobs.convert.like import recoding_for, side_files_like
+from daskload.jobs.convert.parts import NewParts
 from daskload.jobs.convert.sources import Sources
 from daskload.jobs.convert.stack import Stack, open_stack, refuse_labels_all_zero
 from daskload.jobs.inputs import unchanging
 from daskload.jobs.log.lines import LINES, UNSEEN, WIDTH, LineFormat, is_ordinal
 from daskload.jobs.log.request import KEY, LogRequest
-from daskload.jobs.runner.receipts import surviving_part
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.runner.shared import SharedLists
 from daskload.jobs.sort import job as sorting
-from daskload.jobs.sort.interface import Placed, Sort, Units, require_width
+from daskload.jobs.sort.interface import Placed, Sort, require_width
 from daskload.jobs.sort.plan import Sizes
 from daskload.jobs.stacking import MappedPiece, map_chunks
 from daskload.jobs.vocabulary.job import named_matrices
 from daskload.storage.destination import Run
-from daskload.storage.manifest import Manifest, Origin, Part
-from daskload.storage.writer import write_categories, write_part, write_side_file
+from daskload.storage.manifest import Manifest, Origin
+from daskload.storage.writer import write_categories, write_side_file
 
 
 def sort_into_rows(
@@ -64,7 +60,7 @@ def sort_into_rows(
         matrices = {name: each for name, each in stack.shapes.items() if isinstance(each, Shape)}
         shapes: dict[str, Shape | FieldType] = {**matrices}
         shapes[LINES] = SequenceType(f"V{format.dtype.itemsize}")
-        target = _Rows(n_rows, options.order, options.stored_group_bytes, format)
+        target = NewParts(n_rows, options.order, options.stored_group_bytes)
         sort = Sort(
             stack.name, shapes, target, sizes, check_length=partial(format.check_length, stack.name)
         )
@@ -80,7 +76,7 @@ def sort_into_rows(
     schema = _schema(format, sorting.schema_found(sort, parsed), tally)
     require_width(stack.name, FEATURES, schema.matrix(FEATURES).n_columns, sort.column_bits)
     refuse_labels_all_zero(sources, stack, schema)
-    target = replace(target, schema=schema)
+    target = replace(target, finish=partial(format.unpack, stack.name, schema=schema))
     stack = _described(stack, sources, format)
     side_files = stack.side_files
     if like is not None:
@@ -88,7 +84,9 @@ def sort_into_rows(
         recoding.log()
         target, schema = replace(target, recoding=recoding), recoding.schema
         side_files = side_files_like(like, recoding, side_files)
-    _, parts = sorting.assemble(replace(sort, target=target), parsed, run, runner)
+    categories = _stored_categories(format)
+    sort = replace(sort, target=target, categories=SharedLists(categories, run))
+    _, parts = sorting.assemble(sort, parsed, run, runner)
     written = {s: write_side_file(run, s, content) for s, content in side_files.items()}
     return Manifest(
         id=run.id,
@@ -98,40 +96,8 @@ def sort_into_rows(
         order=options.order,
         origin=origin | {"recipe": stack.recipe},
         parts=parts,
-        side_files=written | write_categories(run, _stored_categories(format)),
+        side_files=written | write_categories(run, categories),
     )
-
-
-@dataclass(frozen=True, slots=True)
-class _Rows:
-    """The sort's target: a row for each key, which is made from its lines as it is written."""
-
-    n_positions: int
-    order: RowOrder
-    row_group_bytes: int
-    format: LineFormat
-    schema: Schema | None = None  # once parsing has shown the widths
-    recoding: Recoding | None = None
-    unit_bits = 0
-
-    def positions(self, source_rows: Array) -> Array:
-        return self.order.positions(source_rows, self.n_positions)
-
-    def rows_at(self, positions: range) -> tuple[Array, None]:
-        everywhere = np.arange(positions.start, positions.stop)
-        return self.order.source_rows(everywhere, self.n_positions), None
-
-    def write(
-        self, sort: Sort, run: Run, number: int, positions: range, rows: Rows, units: Units
-    ) -> Part:
-        assert self.schema is not None
-        rows = self.format.unpack(sort.source_name, rows, self.schema)
-        if self.recoding is not None:
-            rows = self.recoding.apply(rows).only(self.recoding.schema.names)
-        categories = _stored_categories(self.format)
-        return write_part(run, number, map(rows.slice, units()), categories, self.row_group_bytes)
-
-    from_json = staticmethod(surviving_part)
 
 
 def _require_fit_types(request: LogRequest, stack: Stack) -> None:
@@ -141,8 +107,8 @@ def _require_fit_types(request: LogRequest, stack: Stack) -> None:
         column = columns[request.order]
         raise InputError(
             f"{stack.name}: order= takes numbers or times, and the column {column!r} has others. "
-            f"For times that are not in ISO 8601, pass order={{'time': {column!r}, 'format': "
-            "'%d/%m/%Y %H:%M'}, with their own codes of strptime."
+            f"For times that are text, pass order={{'time': {column!r}, 'format': "
+            "'%Y-%m-%dT%H:%M:%S%z'}, with their own codes of strptime."
         )
     for name in {*request.sequences.values(), request.item} - {None}:
         type = stack.shapes[str(name)]
@@ -220,7 +186,6 @@ def _schema(format: LineFormat, sorted_fields: Schema, tally: Mapping[str, int])
             type.dtype if isinstance(type, DenseType) else "int64",
             has_categories=isinstance(type, CategoryType),
             timezone=getattr(type, "timezone", None),
-            is_of_log=True,
             feature_role=roles.get(own),
         )
     types |= {name: format.types[name] for name in format.constants}
@@ -236,7 +201,9 @@ def _described(stack: Stack, sources: Sources, format: LineFormat) -> Stack:
     width = None
     if format.item in format.categories:
         width = len(format.categories[format.item])
-        recipe |= {"vocabulary": True, "list_columns": [format.columns[format.item]]}
+        column = format.columns[format.item]
+        known_as = (format.options.aliases or {}).get(column, column)
+        recipe |= {"vocabulary": True, "list_columns": [known_as]}
         if sources.like is None or not sources.like.features.names:
             side_files["feature_names"] = Names(format.categories[format.item])
     shapes = {**stack.shapes, FEATURES: Shape(width)}

@@ -20,7 +20,7 @@ from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType,
 from daskload.formats.entries import checked, checked_indices, sort_pairs
 from daskload.formats.source import Chunk, Entries, ReadOptions, Values
 from daskload.formats.tables.checks import tidied
-from daskload.jobs.log.request import KEY
+from daskload.jobs.log.request import KEY, NO_NULL
 from daskload.jobs.sort.spill import as_words
 
 LINES = "lines of the log"  # the field that the sort sees
@@ -70,8 +70,7 @@ class LineFormat:
         rows = codes_of(keys.data, self.categories[KEY])
         if rows.min() < 0:
             raise InputError(
-                f"{self._place(file, KEY, keys.rows[rows.argmin()])}: the key is null. Every line "
-                "of a log needs one. Fill it in, or remove the line."
+                f"{self._place(file, KEY, keys.rows[rows.argmin()])}: the key is null. {NO_NULL}"
             )
         records = np.zeros(len(rows), self.dtype)
         tally: dict[str, int] = {}
@@ -122,6 +121,11 @@ class LineFormat:
     def _checked(self, file: str, name: str, values: Values, tally: dict[str, int]) -> Array:
         """Gives a field's numbers or codes, and refuses those that its uses cannot take."""
         if isinstance(self.types[name], CategoryType):
+            if name == self.item and values.data.null_count:
+                row = values.rows[values.data.is_null().index(True).as_py()]
+                raise InputError(
+                    f"{self._place(file, name, row)}: the item is null here. {NO_NULL}"
+                )
             codes = codes_of(values.data, self.categories[name])
             if n_unseen := int(np.count_nonzero(codes < 0)) - values.data.null_count:
                 tally[UNSEEN + self.columns[name]] = n_unseen

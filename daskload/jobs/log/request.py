@@ -14,7 +14,7 @@ from daskload.jobs.convert.sources import Sources
 
 # The fields of a line that are not the user's. Messages show these names.
 KEY, ORDER = "rows=", "order="
-_NO_NULL = "Every line of a log needs one. Fill it in, or remove the line."
+NO_NULL = "Every line of a log needs one. Fill it in, or remove the line."
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class LogRequest:
             by_column[columns["indices"]] = item
             if "values" in columns:
                 value = field_of(columns["values"], "values")
-                value = replace(value, form="number", null_cure=_NO_NULL)
+                value = replace(value, form="number", null_cure=NO_NULL)
                 by_column[columns["values"]] = value
         if options.order_by is not None:
             [given] = parse_fields({ORDER: options.order_by})
             order = field_of(given.columns[0], ORDER)
             order = replace(order, form=given.form or order.form, format=given.format)
-            order = by_column[given.columns[0]] = replace(order, null_cure=_NO_NULL)
+            order = by_column[given.columns[0]] = replace(order, null_cure=NO_NULL)
 
         others = [spec for spec in asked.fields if spec.form != "sequence"]
         specs = [FieldSpec(KEY, "category", (options.rows,)), *by_column.values(), *others]
@@ -104,14 +104,14 @@ def _of_items(asked: Sources, spec: FieldSpec) -> FieldSpec:
         return replace(spec, form="category", categories=asked.like.features.keys[-1])
     if parts_of(asked.options.columns):
         return replace(spec, form="category")
-    return replace(spec, null_cure=_NO_NULL)
+    return replace(spec, null_cure=NO_NULL)
 
 
 def _refuse_misapplied(asked: Sources) -> None:
     options = asked.options
     if "hash" not in asked.features.keywords or options.transpose:
         raise ValueError("rows= is for tables, such as CSV, Parquet and JSON Lines.")
-    if options.groups is not None:
+    if options.groups:
         raise ValueError(
             "rows= makes one row of a key's lines, and groups= keeps them as rows. Choose one; or "
             "convert with rows=, and then pass groups= to daskload.save."

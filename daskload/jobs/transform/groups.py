@@ -27,6 +27,13 @@ def groups_for_copy(
     """Group the rows by the field `groups`; with None, as they are stored; with False, not."""
     segment = view.segment
     field = segment.group_field if groups is None else groups
+    grouped = [member for _, member in segment.members if member.group_field]
+    if groups is None and field is None and grouped:
+        raise ValueError(
+            f"{grouped[0].name} is stored in groups by {grouped[0].group_field!r}, and not all the "
+            "other members are, so a copy would split its groups. Pass groups= a field that all "
+            "have; or groups=False, to store plain rows."
+        )
     if not isinstance(field, str) or not view.n_rows:
         return None
     type = field_type(segment, field)

@@ -45,7 +45,7 @@ def _pack(values: Array, least: int, page: Array, position: int) -> int:
         if n_bits >= 64:
             store_word(address, i64(word))
             address, n_bits = address + 8, n_bits - 64
-            word = difference >> u64(width - n_bits)
+            word = difference >> u64(width - n_bits) if n_bits else u64(0)  # 64 is no shift
     while address < end:
         store_word(address, i64(word))
         address, word = address + 8, u64(0)

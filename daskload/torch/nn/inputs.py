@@ -9,7 +9,7 @@ from scipy.sparse import issparse, sparray, spmatrix
 from torch import Tensor
 
 from daskload.core.builtin_fields import MISSED_LABELS, UNSCORED_COLUMN
-from daskload.core.rows import Csr
+from daskload.core.rows import Csr, Sequences
 from daskload.dataset.scipy_batch import ScipyBatch
 from daskload.torch.batch import SparseBatch, labels_of
 from daskload.torch.matrix import CsrTensors, sent
@@ -79,7 +79,9 @@ def excluded_matrix(exclude: Matrix, shape: tuple[int, int], device: torch.devic
         raise TypeError(
             "exclude is a matrix, not a batch. For the items seen, pass batch.features."
         )
-    if isinstance(exclude, Tensor) and exclude.ndim == 2:
+    if isinstance(exclude, Sequences):
+        matrix = _items_as_matrix(exclude, shape[1])
+    elif isinstance(exclude, Tensor) and exclude.ndim == 2:
         matrix = CsrTensors.of(exclude)
     else:
         matrix = _as_tensors(exclude, "exclude")
@@ -87,9 +89,19 @@ def excluded_matrix(exclude: Matrix, shape: tuple[int, int], device: torch.devic
         raise ValueError(
             f"exclude has the shape {matrix.shape}, and the labels have {shape}. It needs a column "
             "for each label. The features have that only if no step has selected or hashed them, "
-            "or dropped labels."
+            "or dropped labels. A sequence of items will do too, as in batch.fields[name]."
         )
     return matrix.with_arrays(lambda array: sent(array, device))
+
+
+def _items_as_matrix(sequences: Sequences, n_labels: int) -> CsrTensors:
+    """Marks each row's items once. One that is no label, as -1 is not, is left out."""
+    items, offsets = (torch.as_tensor(array).long() for array in sequences)
+    n_rows = len(offsets) - 1
+    rows = torch.repeat_interleave(offsets.diff(), output_size=len(items))
+    keys = (rows * n_labels + items)[(items >= 0) & (items < n_labels)].unique()
+    starts = torch.searchsorted(keys, torch.arange(n_rows + 1, device=keys.device) * n_labels)
+    return CsrTensors(starts, keys % n_labels, torch.ones_like(keys, dtype=torch.float32), n_labels)
 
 
 def _as_tensors(matrix: Any, name: str = "labels") -> CsrTensors:
