@@ -57,9 +57,10 @@ def _sort_bytes(
         place = cursors[keys[i]]
         cursors[keys[i]] = place + 1
         start, item = target + place * width, source + i * stride
-        if width % 8 == 0:
-            for word in range(0, width, 8):
+        if width >= 8:  # the last word may overlap the one before it
+            for word in range(0, width - 8, 8):
                 copy_bytes(start + word, item + word, 8)
+            copy_bytes(start + width - 8, item + width - 8, 8)
         elif width == 4:
             copy_bytes(start, item, 4)
         else:

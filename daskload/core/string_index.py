@@ -27,6 +27,8 @@ from daskload.core.rows import Column, strings_of
 from daskload.core.schema import TextType
 
 _NULL = 0  # the hash of a null, and of no string
+_EXACT = 1  # this bit of a hash says that no other string has it, as for short integer ids
+_ZERO = ord("0")
 _PLACE_MASK = 2**32 - 1
 # A lookup misses the cache thrice: on the slot, the offset and the text. Each is fetched this
 # many strings before the next is needed.
@@ -170,6 +172,8 @@ def _look_up(
             slot = _next_slot(slots, slot)
         places[row] = _place_in(slots[slot])
     for row in range(len(places)):
+        if hashes[row] & _EXACT:
+            continue
         if row + 2 * _AHEAD < len(places):
             prefetch(i64(list_offsets.ctypes.data) + 8 * places[u64(row + 2 * _AHEAD)])
             start = list_offsets[u64(max(places[u64(row + _AHEAD)], 0))]
@@ -241,7 +245,10 @@ def _slot_for(
     slot = _first_slot(slots, hash)
     while slots[slot] != 0:
         has_hash = slots[slot] >> u64(32) == hash
-        if has_hash and _is_at(list_offsets, list_text, _place_in(slots[slot]), offsets, text, row):
+        place = _place_in(slots[slot])
+        if has_hash and (
+            hash & u64(_EXACT) or _is_at(list_offsets, list_text, place, offsets, text, row)
+        ):
             break
         slot = _next_slot(slots, slot)
     return slot
@@ -284,11 +291,42 @@ def _place_in(entry: Any) -> Any:
 def _hash_all(offsets: Array, text: Array, hashes: Array) -> None:
     for row in range(len(hashes)):
         address, n_bytes = i64(text.ctypes.data) + offsets[row], offsets[row + 1] - offsets[row]
+        number = _as_number(address, n_bytes)
+        if number:
+            hashes[row] = _scrambled(number) << 1 | _EXACT
+            continue
         state = u64(n_bytes) * u64(0x2545F4914F6CDD1D)
         for start in range(0, n_bytes - 8, 8):
             state = _mixed(state, u64(load_word(address + start)))
         state = _mixed(state, _last_word(address, n_bytes)) * u64(0xD6E8FEB86659FD93)
-        hashes[row] = max(state >> u64(32), u64(_NULL + 1))
+        hashes[row] = max(state >> u64(33), u64(1)) << u64(1)
+
+
+@inlined
+def _as_number(address: int, n_bytes: int) -> int:
+    """Reads 1 to 8 digits with a 1 before them, so that 007 is not 7. Gives 0 for other text."""
+    if not 0 < n_bytes <= 8:
+        return 0
+    if (
+        n_bytes >= 4
+    ):  # one test for most of what is no number, as a loop would often be mispredicted
+        ends = _last_word(address, n_bytes)
+        if ends & u64(0xF0F0F0F0F0F0F0F0) != u64(0x3030303030303030):
+            return 0
+    number = 1
+    for place in range(n_bytes):
+        digit = i64(load_byte(address + place)) - _ZERO
+        if not 0 <= digit <= 9:
+            return 0
+        number = 10 * number + digit
+    return number
+
+
+@inlined
+def _scrambled(number: int) -> int:
+    """Permutes the numbers below 2**31."""
+    number = number * 0x45D9F3B & 0x7FFFFFFF
+    return (number ^ number >> 15) * 0x2C1B3C6D & 0x7FFFFFFF
 
 
 @inlined

@@ -29,7 +29,8 @@ def test_the_sort_is_pythons(n):
 
 
 def test_a_set_numbers_strings_as_they_first_come_and_an_index_finds_them():
-    texts = [*drawn(0, 3000), None, *map(str, range(40_000)), *drawn(0, 100), "x" * 5000]
+    ids = ["0" * n + end for n in range(10) for end in ("", "7", ":", "9/", "99")]
+    texts = [*drawn(0, 3000), None, *map(str, range(40_000)), *ids, *drawn(0, 100), "x" * 5000]
     expected = {text: n for n, text in enumerate(dict.fromkeys(t for t in texts if t is not None))}
     found = StringSet()
     array = pa.array(texts, pa.large_string())

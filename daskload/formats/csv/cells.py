@@ -43,13 +43,17 @@ from daskload.formats.csv.splitting import (
 from daskload.formats.text.files import BARE_CARRIAGE_RETURNS, SourceFile
 from daskload.formats.text.scanning import (
     HASH,
+    MINUS,
     NEWLINE,
     RETURN,
     SPACE,
     TAB,
     WINDOW,
+    ZERO,
     byte_at,
+    long_number,
     next_line,
+    non_digits,
     skip_blanks,
     window_at,
 )
@@ -58,6 +62,9 @@ _OPEN, _WRONG_WIDTH, _CONTROL = 1, 2, 3  # faults of a row
 _FILE_SEPARATOR, _RECORD_SEPARATOR, _UNIT_SEPARATOR = 0x1C, 0x1E, 0x1F
 _N, _A = b"NA"
 _AHEAD = 16  # rows, which are fetched before they are needed
+_EMPTY, _INTEGER, _OTHER = 1, 2, 4  # the cells that a column has shown
+_NO_NUMBER = -(2**63)
+_MOST_DIGITS = 18
 _SHORT = 16  # bytes, which are copied whatever a cell's length
 
 
@@ -133,6 +140,28 @@ class Cells:
                 raise self.error(row, "That is not UTF-8. Save the file as UTF-8.") from None
             texts = large_strings(escaped)
         return pc.utf8_trim_whitespace(texts)
+
+    def are_plain_integers(self, places: Array) -> tuple[Array, Array]:
+        """Finds the columns with only integers as Python writes them, or empty cells; and those
+        that have an integer at all. Such columns are common, and need not be copied."""
+        flags = np.zeros(len(places), np.uint8)
+        _scan_integers(self.text, self.spans, places, flags, np.empty((0, 0), np.int64))
+        return flags & _OTHER == 0, flags & _INTEGER > 0
+
+    def plain_integers(self, places: Sequence[int]) -> pa.Array | None:
+        """Reads such columns, one after another. Gives None if they have any other cell."""
+        flags = np.zeros(len(places), np.uint8)
+        numbers = pooled(len(places) * self.n_rows, np.int64)
+        by_column = numbers.reshape(len(places), self.n_rows)
+        _scan_integers(self.text, self.spans, np.asarray(places, np.int64), flags, by_column)
+        if (flags & _OTHER).any():
+            return None
+        bitmap = None
+        if (flags & _EMPTY).any():
+            is_valid = numbers != _NO_NUMBER
+            numbers *= is_valid
+            bitmap = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+        return pa.Array.from_buffers(pa.int64(), len(numbers), [bitmap, pa.py_buffer(numbers)])
 
     def error(self, row: int, problem: str) -> InputError:
         start = row_start(self.chunk, self.dialect, row)
@@ -308,3 +337,27 @@ def _copy(text: Array, starts: Array, offsets: Array, data: Array) -> None:
             store_word(target + 8, load_word(source + 8))
         else:
             copy_bytes(target, source, n_bytes)
+
+
+@kernel
+def _scan_integers(text: Array, spans: Array, places: Array, flags: Array, numbers: Array) -> None:
+    """Sets each column's flags, and fills its row of `numbers` unless there are none."""
+    base = i64(text.ctypes.data)
+    for row in range(len(spans)):
+        for column in range(len(places)):
+            if flags[column] & _OTHER:
+                continue
+            start, stop = spans[row, u64(places[column]), 0], spans[row, u64(places[column]), 1]
+            flag, number = _EMPTY, _NO_NUMBER
+            if start < stop:
+                is_negative = load_byte(base + start) == MINUS
+                address, n_digits = base + start + is_negative, stop - start - is_negative
+                n_found = min(i64(trailing_zeros(non_digits(address))), _MOST_DIGITS)
+                is_padded = (load_byte(address) == ZERO) & (stop - start > 1)
+                flag = _INTEGER if (n_digits > 0) & (n_digits <= n_found) & ~is_padded else _OTHER
+                if flag == _INTEGER and len(numbers):
+                    number = i64(long_number(address, n_digits))
+                    number = -number if is_negative else number
+            flags[column] |= flag
+            if len(numbers):
+                numbers[column, row] = number

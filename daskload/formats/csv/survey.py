@@ -246,14 +246,16 @@ def _unsettled(kinds: Array, chunk: RowChunk, dialect: Dialect) -> Array:
 def _kinds_in(cells: Cells, places: Array, is_verbatim: Array) -> Array:
     """Finds the columns' kinds. Verbatim text such as 101 205 is not read as thousands."""
     marks = cells.dialect.marks
-    kinds = np.zeros(len(places), np.uint16)
+    is_plain, has_integers = cells.are_plain_integers(places)
+    kinds = np.where(is_plain & has_integers, CellKind.INTEGER.value, 0).astype(np.uint16)
 
     def find(how: Callable[[pa.Array], Array], chosen: Array, own: Marks) -> None:
         if chosen.any():
             each = how(own.plain(cells.columns(places[chosen])))
             kinds[chosen] = np.bitwise_or.reduce(each.reshape(-1, cells.n_rows), axis=1)
 
-    for chosen, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+    for some, own in (is_verbatim, marks._replace(has_groups=False)), (~is_verbatim, marks):
+        chosen = some & ~is_plain
         find(plain_kinds, chosen, own)
         is_unsure = kinds & (CellKind.UNSURE | CellKind.TEXT).value == CellKind.UNSURE.value
         find(each_kind, chosen & is_unsure, own)

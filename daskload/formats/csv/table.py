@@ -335,6 +335,9 @@ class _ColumnGroup(NamedTuple):
 
     def read(self, cells: Cells) -> pa.Array:
         """Converts the columns, and gives one's values after another's."""
+        integers = cells.plain_integers(self.places) if self.type == pa.int64() else None
+        if integers is not None:
+            return integers
         texts = cells.columns(self.places)
         if not pa.types.is_large_string(self.type):
             texts = cells.dialect.marks.plain(texts)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import pooled
+from daskload.core.arrays import Array, pooled
 from daskload.core.categories import codes_of
 from daskload.core.counting_sort import counting_sort
 from daskload.core.errors import InputError
@@ -54,12 +54,35 @@ def tidied(entries: Entries, type: MatrixType, rows: range, what: str, is_indica
             f"{entries.columns[first]}, though the footers allow only {type.n_columns:,} columns. "
             "Give the width, as n_features, n_labels or a field's 'n_columns'."
         )
-    bits = max(type.n_columns - 1, 1).bit_length()
+    bits = column_bits(type)
     own_rows = entries.rows - rows.start
-    keys, words, spare_keys, spare_words = (pooled(len(entries.rows), np.int64) for _ in range(4))
+    keys, words = (pooled(len(entries.rows), np.int64) for _ in range(2))
     offsets = counting_sort(own_rows << bits | entries.columns, own_rows, len(rows), keys)
     if entries.values is not None:
         counting_sort(entries.values.view(np.int64), own_rows, len(rows), words)
+    return summed_rows(offsets, keys, words, type, rows, what, is_indicator)
+
+
+def column_bits(type: MatrixType) -> int:
+    return max(type.n_columns - 1, 1).bit_length()
+
+
+def summed_rows(
+    offsets: Array,
+    keys: Array,
+    words: Array,
+    type: MatrixType,
+    rows: range,
+    what: str,
+    is_indicator: bool,
+) -> Csr:
+    """Finishes `tidied`, in place, for entries that are already together by row.
+
+    A key has a row's number above the column's bits, and a word has a 64-bit value's bits.
+    """
+    bits = column_bits(type)
+    longest = int(np.diff(offsets).max(initial=0))
+    spare_keys, spare_words = (pooled(longest, np.int64) for _ in range(2))
     rule = value_rule(type.dtype)
     fault, key = tidy_rows(
         offsets[1:], keys, words, spare_keys, spare_words, type.has_values, rule, is_indicator

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array, cut_by_size, pooled
+from daskload.core.arrays import Array, cut_by_size, offsets_of, pooled
 from daskload.core.builtin_fields import FEATURES, ROW_NAME
 from daskload.core.categories import codes_of
 from daskload.core.errors import InputError
@@ -19,7 +19,7 @@ from daskload.core.rows import Column, Csr, Rows, flat_array, text_of
 from daskload.core.schema import CategoryType, DenseType, FieldType, MatrixType, Schema
 from daskload.formats.entries import checked, checked_indices, sort_pairs
 from daskload.formats.source import Chunk, Entries, ReadOptions, Values
-from daskload.formats.tables.checks import tidied
+from daskload.formats.tables.checks import column_bits, summed_rows
 from daskload.jobs.log.request import KEY, NO_NULL
 from daskload.jobs.sort.spill import as_words
 
@@ -143,19 +143,20 @@ class LineFormat:
 
     def _features(self, source_name: str, records: Array, offsets: Array, type: MatrixType) -> Csr:
         assert self.item is not None
-        items = records[self.item].astype(np.int64)
-        places = _order_within_rows(offsets, items)
-        wide = np.int64 if type.dtype == "int64" else np.float64
-        values = None if self.value is None else records[self.value].astype(wide).take(places)
-        n_rows = len(offsets) - 1
-        entries = Entries(
-            np.repeat(np.arange(n_rows), np.diff(offsets)), items.take(places), values
-        )
-        if items.min() < 0:
-            entries = entries.where(entries.columns >= 0)
-        return tidied(
-            entries, type, range(n_rows), f"{source_name}: the features", is_indicator=False
-        )
+        keys = records[self.item].astype(np.int64)
+        places = _order_within_rows(offsets, keys)
+        keys = keys.take(places)
+        words = keys  # which are ignored, without values
+        if self.value is not None:
+            wide = np.int64 if type.dtype == "int64" else np.float64
+            words = records[self.value].astype(wide).take(places).view(np.int64)
+        if keys.min() < 0:  # unseen items
+            is_known = keys >= 0
+            offsets, keys, words = offsets_of(is_known)[offsets], keys[is_known], words[is_known]
+        rows = range(len(offsets) - 1)
+        keys |= np.repeat(np.arange(len(rows)) << column_bits(type), np.diff(offsets))
+        what = f"{source_name}: the features"
+        return summed_rows(offsets.copy(), keys, words, type, rows, what, is_indicator=False)
 
     def _require_constant(
         self, source_name: str, name: str, values: Array, offsets: Array, ids: Array

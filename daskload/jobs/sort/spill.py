@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskload.core.arrays import Array, offsets_of, pooled
-from daskload.core.counting_sort import counting_sort
+from daskload.core.counting_sort import counting_sort, counting_sort_bytes
 from daskload.core.jit import kernel
 from daskload.core.threads import in_parallel
 from daskload.jobs.sort.plan import Grid, SpillIndex, SpillSlices
@@ -25,9 +25,7 @@ def write_spill(
     grouped = pooled(len(records), records.dtype)
     n_buckets = len(grid.edges) - 1
     if records["value"].dtype == np.uint8:  # a kernel would be compiled anew for each width
-        order = pooled(len(records), np.int64)
-        offsets = counting_sort(np.arange(len(records)), buckets, n_buckets, order)
-        np.take(as_words(records), order, axis=0, out=as_words(grouped), mode="clip")
+        offsets = counting_sort_bytes(as_words(records), buckets, n_buckets, grouped)
     else:
         offsets = counting_sort(records, buckets, n_buckets, grouped)
     sums = np.zeros(len(offsets), np.uint32)
