@@ -290,3 +290,13 @@ def test_a_mark_in_every_line_of_names_is_not_the_delimiter(convert_text, mark):
     dataset = convert_text(f"cell,T,x{mark}y\na{mark}b,2,0\nc{mark}d,1,3\n", "input.csv")
     assert dataset.to_scipy()[0].toarray().tolist() == [[2, 0], [1, 3]]
     assert dataset.feature_names == ["T", f"x{mark}y"]
+
+
+@pytest.mark.parametrize("odd", ["5", "-0", "007", "+7", " 8 ", '"9"', "NA", str(2**63 - 1)])
+def test_integers_are_the_same_whether_or_not_their_chunk_is_plain(convert_text, odd):
+    cells = ["0", "-12", "", "123456789012345678", "-987654321"] * 30 + [odd]
+    text = "x,n\n" + "".join(f"1,{cell}\n" for cell in cells)
+    fields = {"n": {"number": "n", "fill": -1}}
+    dataset = convert_text(text, "x.csv", fields=fields, range_bytes=900)
+    expected = [int(cell.strip('"')) if cell not in ("", "NA") else -1 for cell in cells]
+    assert dataset.table()["n"].to_pylist() == expected

@@ -65,6 +65,7 @@ _AHEAD = 16  # rows, which are fetched before they are needed
 _EMPTY, _INTEGER, _OTHER = 1, 2, 4  # the cells that a column has shown
 _NO_NUMBER = -(2**63)
 _MOST_DIGITS = 18
+_BLOCK_ROWS = 64  # whose spans stay in the cache from one column to the next
 _SHORT = 16  # bytes, which are copied whatever a cell's length
 
 
@@ -342,22 +343,35 @@ def _copy(text: Array, starts: Array, offsets: Array, data: Array) -> None:
 @kernel
 def _scan_integers(text: Array, spans: Array, places: Array, flags: Array, numbers: Array) -> None:
     """Sets each column's flags, and fills its row of `numbers` unless there are none."""
-    base = i64(text.ctypes.data)
-    for row in range(len(spans)):
+    for first in range(0, len(spans), _BLOCK_ROWS):
+        n_rows = min(_BLOCK_ROWS, len(spans) - first)
         for column in range(len(places)):
-            if flags[column] & _OTHER:
-                continue
-            start, stop = spans[row, u64(places[column]), 0], spans[row, u64(places[column]), 1]
-            flag, number = _EMPTY, _NO_NUMBER
-            if start < stop:
-                is_negative = load_byte(base + start) == MINUS
-                address, n_digits = base + start + is_negative, stop - start - is_negative
-                n_found = min(i64(trailing_zeros(non_digits(address))), _MOST_DIGITS)
-                is_padded = (load_byte(address) == ZERO) & (stop - start > 1)
-                flag = _INTEGER if (n_digits > 0) & (n_digits <= n_found) & ~is_padded else _OTHER
-                if flag == _INTEGER and len(numbers):
-                    number = i64(long_number(address, n_digits))
-                    number = -number if is_negative else number
-            flags[column] |= flag
-            if len(numbers):
-                numbers[column, row] = number
+            if not flags[column] & _OTHER:
+                own = i64(spans[first, places[column]].ctypes.data), spans.strides[0]
+                out = i64(numbers[column, first:].ctypes.data) if len(numbers) else 0
+                flags[column] |= _scan_column(i64(text.ctypes.data), own[0], own[1], n_rows, out)
+
+
+@inlined
+def _scan_column(text: int, spans: int, step: int, n_rows: int, out: int) -> int:
+    """Takes addresses, of which `out` may be 0. Returns the flags of these cells."""
+    flags = 0
+    for row in range(n_rows):
+        start, stop = load_int32(spans + row * step), load_int32(spans + row * step + 4)
+        number = _NO_NUMBER
+        if start == stop:
+            flags |= _EMPTY
+        else:
+            is_negative = load_byte(text + start) == MINUS
+            address, n_digits = text + start + is_negative, stop - start - is_negative
+            n_found = min(i64(trailing_zeros(non_digits(address))), _MOST_DIGITS)
+            is_padded = (load_byte(address) == ZERO) & (stop - start > 1)
+            if (n_digits == 0) | (n_digits > n_found) | is_padded:
+                return _OTHER
+            flags |= _INTEGER
+            if out:
+                number = i64(long_number(address, n_digits))
+                number = -number if is_negative else number
+        if out:
+            store_word(out + 8 * row, number)
+    return flags
