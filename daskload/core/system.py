@@ -1,13 +1,16 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores and how much memory this process may use, and how it gives memory back."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
 
 import psutil
+import pyarrow as pa
 
 
 def available_cores() -> int:
@@ -23,6 +26,13 @@ def available_cores() -> int:
             if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def release_memory() -> None:
+    """Returns freed memory to the system. Arrow's pool and glibc's allocator would both keep it."""
+    pa.default_memory_pool().release_unused()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory() -> int:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import pyarrow as pa
 from dask.bag import Bag
 from dask.task_spec import Task as GraphTask
 from dask.task_spec import TaskRef
 
 from daskload.core.errors import DaskloadError
+from daskload.core.system import release_memory
 from daskload.core.threads import collector_paused
 from daskload.jobs.runner.local import LOCAL_SCHEDULERS, LocalBackend
 from daskload.jobs.runner.progress import Job, Stage, reporting_to
@@ -37,7 +37,7 @@ def running(
             job.end(error)
             raise
         job.end(None)
-    pa.default_memory_pool().release_unused()  # or what follows would come on top of it
+    release_memory()  # or what follows would come on top of it
 
 
 @dataclass(frozen=True, slots=True)
