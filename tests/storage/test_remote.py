@@ -156,17 +156,17 @@ def test_a_missing_bucket_is_named(s3, source):
 
 
 def test_a_later_writer_on_s3_stops_the_earlier_one(s3, monkeypatch):
-    from daskload.jobs.convert import job
+    from daskload.jobs.convert import parts
 
     fs, remote, credentials = s3
-    write_part = job.write_part
+    write_part = parts.write_part
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **keywords):
         monkeypatch.undo()
         remote.convert("s3://bucket/contested", seed=1, **credentials)
-        return write_part(*arguments)
+        return write_part(*arguments, **keywords)
 
-    monkeypatch.setattr(job, "write_part", overtaken)
+    monkeypatch.setattr(parts, "write_part", overtaken)
     with pytest.raises(daskload.DatasetError, match="another writer"):
         remote.convert("s3://bucket/contested", scheduler="synchronous", **credentials)
     winner = daskload.open_dataset(

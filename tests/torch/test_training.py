@@ -1,11 +1,11 @@
 """Layers, losses and metrics, against dense computations."""
 
-import re
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT, python, random_matrix
+from manual import blocks_of
 from sklearn.metrics import ndcg_score
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.testing import assert_close
@@ -148,8 +148,8 @@ def test_the_manual_scores_against_the_sources_labels(source, tmp_path, monkeypa
     daskload.convert(source.features, tmp_path / "data/train", labels=labels)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    page, names = (ROOT / "docs/training.md").read_text(), {}
-    examples = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    blocks, names = blocks_of(ROOT / "docs/training.md"), {}
+    examples = [block.text for block in blocks if block.runs and block.language == "python"]
     exec("\n".join(examples), names)
     train, valid = daskload.transform(names["train"], "copy", names["fitted"]), names["valid"]
     assert 5 < train.n_labels < 200
