@@ -1,6 +1,5 @@
 """Layers, losses and metrics, against dense computations."""
 
-
 import numpy as np
 import pytest
 import torch
