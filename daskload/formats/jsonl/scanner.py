@@ -33,6 +33,7 @@ from daskload.formats.text.scanning import (
     byte_at,
     is_blank,
     is_digit,
+    skip_digits,
 )
 
 # The kinds of value. Integers are told apart by the types that hold them exactly.
@@ -367,27 +368,20 @@ def _string(text: Array, start: int) -> tuple[int, int]:
 def _number(text: Array, start: int) -> tuple[int, int]:
     is_negative = byte_at(text, start) == MINUS
     first = start + 1 if is_negative else start
-    whole_stop = first + 1 if byte_at(text, first) == ZERO else _skip_digits(text, first)
+    whole_stop = first + 1 if byte_at(text, first) == ZERO else skip_digits(text, first)
     stop = whole_stop
     if byte_at(text, stop) == POINT and is_digit(byte_at(text, stop + 1)):
-        stop = _skip_digits(text, stop + 1)
+        stop = skip_digits(text, stop + 1)
     if byte_at(text, stop) | 0x20 == _E:
         sign = byte_at(text, stop + 1)
         digits = stop + 2 if sign == PLUS or sign == MINUS else stop + 1
         if is_digit(byte_at(text, digits)):
-            stop = _skip_digits(text, digits)
+            stop = skip_digits(text, digits)
     if stop > whole_stop:
         return FLOAT, stop
     if stop - first > 15:
         return _kind_of_long(text, first, stop, is_negative), stop
     return NEGATIVE if is_negative else INTEGER, stop
-
-
-@inlined
-def _skip_digits(text: Array, position: int) -> int:
-    while is_digit(byte_at(text, position)):
-        position += 1
-    return position
 
 
 @called

@@ -29,6 +29,7 @@ from daskload.formats.text.scanning import (
     is_digit,
     long_number,
     non_digits,
+    skip_digits,
     window_at,
 )
 
@@ -290,12 +291,12 @@ def _plain_kind(cell: Array) -> int:
     if not (is_digit(first) or first in (MINUS, PLUS, POINT)):
         return _UNSURE if len(cell) <= len("infinity") and first | 0x20 in _WORD_STARTS else _TEXT
     start = i64(first == MINUS)
-    point = _skip_digits(cell, start)
+    point = skip_digits(cell, start)
     is_padded = byte_at(cell, start) == ZERO and point > 1  # as is -0
     is_usual = start < point <= start + _MOST_DIGITS and not is_padded
     if point == len(cell):
         return _INTEGER if is_usual else _UNSURE
-    if point > start and cell[point] == POINT and _skip_digits(cell, point + 1) == len(cell):
+    if point > start and cell[point] == POINT and skip_digits(cell, point + 1) == len(cell):
         is_whole = is_usual and len(cell) == point + 2 and cell[point + 1] == ZERO
         return _WHOLE_FLOAT_KIND if is_whole else _FLOAT
     for place in range(point, len(cell) if point > start else 0):
@@ -365,13 +366,6 @@ def _is_natural(text: Array, start: int, stop: int) -> Any:
         return False
     n_digits = min(i64(trailing_zeros(non_digits(address))), _MOST_DIGITS)
     return (n_bytes <= n_digits) & ((n_bytes == 1) | (load_byte(address) != ZERO))
-
-
-@inlined
-def _skip_digits(cell: Array, position: int) -> int:
-    while is_digit(byte_at(cell, position)):
-        position += 1
-    return position
 
 
 @inlined

@@ -110,3 +110,10 @@ def long_number(address: int, n_digits: int) -> Any:
 def likely_digit(address: int, n_digits: int) -> Any:
     """Does as `long_number`, but quicker for one digit: before a point, or in an exponent."""
     return u64(load_byte(address) & 15) if n_digits == 1 else long_number(address, n_digits)
+
+
+@inlined
+def skip_digits(text: Array, position: int) -> int:
+    while is_digit(byte_at(text, position)):
+        position += 1
+    return position
