@@ -52,7 +52,7 @@ storage: .venv/installed
 oldest: .venv-oldest/installed
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
-# TensorFlow, Spark, JAX, XGBoost and scanpy are large, so they have an environment of their own.
+# TensorFlow, Spark, JAX, XGBoost, scanpy and scvi-tools are large, so they have an environment of their own.
 # Spark needs Java.
 interop: .venv-interop/installed
 	.venv-interop/bin/pytest tests/interop/test_*.py
@@ -68,7 +68,7 @@ peers: .venv-peers/installed .venv-annbatch/installed
 # Rewrites the pinned versions from what the environments hold.
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
-	.venv-interop/bin/pip freeze | grep -iE '^(jax|jaxlib|keras|pyspark|scanpy|tensorflow.cpu|xgboost.cpu)=' >> constraints.txt
+	.venv-interop/bin/pip freeze | grep -iE '^(jax|jaxlib|keras|pyspark|scanpy|scvi.tools|tensorflow.cpu|xgboost.cpu)=' >> constraints.txt
 	.venv-peers/bin/pip freeze | sed 's/+cpu$$//' > benchmarks/peers/requirements.txt
 	.venv-annbatch/bin/pip freeze > benchmarks/peers/requirements-annbatch.txt
 

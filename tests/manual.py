@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +57,13 @@ def run(block, names):
     return printed.getvalue()
 
 
+def has_what_it_needs(block):
+    if not block.note.startswith("needs "):
+        return True
+    needed = block.note.removeprefix("needs ")
+    return Path(needed).exists() if needed.endswith("/") else bool(find_spec(needed))
+
+
 def follow(page):
     if "tutorial.md#1-make-some-data" in page.read_text():
         run(blocks_of(_TUTORIAL)[0], {})
@@ -66,7 +74,7 @@ def follow(page):
                 raise SystemExit(f"{page} shows:\n{block.text}\nbut this was printed:\n{printed}")
         elif block.note.startswith("save as "):
             Path(block.note.removeprefix("save as ")).write_text(block.text)
-        elif block.runs and (block.note != "needs pipelines/" or Path("pipelines").exists()):
+        elif block.runs and has_what_it_needs(block):
             printed = run(block, names)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import daskload
 import daskload.dashboard
 import daskload.torch
+import daskload.torch.scvi
 
 # What torch and its frameworks call, and users do not.
 _HOOKS = {"named_modules"}
@@ -20,7 +21,8 @@ def _members(cls):
 
 
 def _names():
-    for module in daskload, daskload.steps, daskload.torch, daskload.dashboard:
+    modules = daskload, daskload.steps, daskload.torch, daskload.torch.scvi, daskload.dashboard
+    for module in modules:
         for name in module.__all__:
             if not inspect.ismodule(thing := getattr(module, name)):
                 yield (path := f"{module.__name__}.{name}"), thing

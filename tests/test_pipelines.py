@@ -10,12 +10,13 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 
+import anndata
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import studies
 import torch
-from field_tables import annotated_cells
 from helpers import (
     ROOT,
     flat,
@@ -222,21 +223,11 @@ def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path)
 
 
 @pytest.mark.slow
-def test_single_cell(real_data):
-    output = python(ROOT / "pipelines/single_cell.py", real_data / "tenx/scanpy_v3_chr21").stdout
-    errors = list(map(float, re.findall(r"error ([\d.]+)", output)))
-    assert errors[-1] < 0.7 * errors[0]
-
-
-@pytest.mark.slow
-def test_single_cell_learns_from_the_donor(tmp_path):
-    def last_error(*flags):
-        path = tmp_path / "cells.h5ad"
-        output = python(ROOT / "pipelines/single_cell.py", path, "--epochs", 20, *flags).stdout
-        return float(re.findall(r"error ([\d.]+)", output)[-1])
-
-    annotated_cells(2000).write_h5ad(tmp_path / "cells.h5ad")
-    assert last_error("--donor", "donor") < last_error()
+def test_single_cell_without_cell_types(script, real_data, tmp_path):
+    script("single_cell", real_data / "tenx/scanpy_v3_chr21", "--out", tmp_path, "--n-genes", 100)
+    cells = anndata.read_h5ad(tmp_path / "atlas.h5ad")
+    assert cells.obsm["X_pca"].shape == (cells.n_obs, 50)
+    assert cells.obs["n_genes"].tolist() == (cells.X > 0).sum(1).A1.tolist()
 
 
 @pytest.mark.slow
@@ -300,30 +291,24 @@ def test_a_saved_model_labels_a_new_file_and_one_row_alike(real_data, tmp_path):
 
 
 @pytest.mark.slow
-def test_samples_with_different_genes_get_embeddings_in_anndata(tmp_path):
-    import anndata
-
-    cells = annotated_cells(900)
-    cells.var_names = ["MT-CO1", *(f"gene-{n}" for n in range(39))]
-    cells.obs["donor"] = [f"d{n // 150}" for n in range(900)]
-    paths = [tmp_path / f"sample-{n}.h5ad" for n in range(3)]
-    for number, path in enumerate(paths):
-        cells[300 * number :][:300, [*range(38, number, -1), 0]].copy().write_h5ad(path)
-    flags = "--donor", "donor", "--out", tmp_path / "out", "--max-mito", 0.02, "--n-genes", 20
+def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
+    given = [
+        f"{path},donor=donor,type=type" + (f",counts={counts}" if counts else "")
+        for _, path, counts in studies.three(tmp_path)
+    ]
+    new = studies.as_cellxgene(studies.cells(4, range(59, 5, -1)))
+    flags = ["--new", f"{studies.written(new, tmp_path / 'new.h5ad')},counts=raw/X"]
+    flags += ["--out", tmp_path / "out", "--n-genes", 30, "--components", 5, "--epochs", 60]
     for _ in range(2):  # a rerun replaces its results
-        python(ROOT / "pipelines/single_cell.py", *paths, *flags, "--epochs", 3)
+        output = script("single_cell", *given, *flags, "--max-mito", 0.2)
+    assert float(re.findall(r"accuracy ([\d.]+)", output)[-1]) > 0.95
 
-    found = anndata.read_zarr(tmp_path / "out/cells.zarr")
-    counts = cells[:, [0, *range(3, 39)]].to_df()
-    share = counts["MT-CO1"] / counts.sum(axis=1)
-    assert 100 < found.n_obs < 900
-    assert set(found.obs_names) == set(share.index[share <= np.float32(0.02)])
-    assert found.to_df().equals(counts.loc[found.obs_names, found.var_names])
-    assert (found.obs["sample"].nunique(), found.obs["donor"].nunique()) == (3, 6)
-    written = pd.read_parquet(tmp_path / "out/embeddings").set_index("row_name")
-    codes = np.stack(written["X_autoencoder"][found.obs_names])
-    np.testing.assert_array_equal(found.obsm["X_autoencoder"], codes)
-    assert codes.std(0).max() > 0
+    found = anndata.read_h5ad(tmp_path / "out/new.h5ad")
+    assert list(found.obs_names) == list(new.obs_names)
+    assert (found.obs["predicted_type"] == new.obs["type"]).mean() > 0.95
+    atlas = anndata.read_h5ad(tmp_path / "out/atlas.h5ad")
+    assert atlas.obs["study"].nunique() == 3
+    assert (atlas.obs["mito_share"] <= 0.2).all()
 
 
 @pytest.mark.slow
@@ -416,14 +401,3 @@ def test_a_new_day_keeps_the_tags_ids_and_its_new_users(script, tmp_path):
 
     run(1, "bcd")
     assert precision_at_1(run(2, "acd")) == 66.7  # before it trains; "a" is new
-
-
-@pytest.mark.slow
-def test_single_cell_takes_a_list_of_genes(script, tmp_path):
-    cells = annotated_cells(300)
-    cells.write_h5ad(tmp_path / "cells.h5ad")
-    genes = cells.var_names[[7, 2, 30]]
-    output = script("single_cell", tmp_path / "cells.h5ad", "--genes", *genes, "--out", tmp_path)
-    errors = list(map(float, re.findall(r"error ([\d.]+)", output)))
-    assert errors[-1] < errors[0]
-    assert len(pd.read_parquet(tmp_path / "embeddings")) > 0

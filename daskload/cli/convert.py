@@ -72,6 +72,12 @@ _WHOLE, _BASE = click.IntRange(0), click.IntRange(0, 1)
     help="The columns that hold the labels: a or a,b or 'indices=a,separator=|'.",
 )
 @click.option("--feature-names", metavar="FILE", help="A file with a feature's name on each line.")
+@click.option(
+    "--feature-ids",
+    type=lambda text: False if text.lower() == "none" else text,
+    metavar="COLUMN",
+    help="The column of AnnData's var with the genes' ids, or None.  [default: the usual ones]",
+)
 @click.option("--label-names", metavar="FILE", help="A file with a label's name on each line.")
 @click.option(
     "--align",

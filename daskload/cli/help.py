@@ -13,7 +13,15 @@ _COMMAND_GROUPS = {
 # By their Python names. Any other flag is listed last.
 _FLAG_GROUPS = {
     "Source": ["format", "transpose", "like", "compression", "check_counts", "source_options"],
-    "Features": ["columns", "n_features", "dtype", "feature_base", "feature_names", "align"],
+    "Features": [
+        "columns",
+        "n_features",
+        "dtype",
+        "feature_base",
+        "feature_names",
+        "feature_ids",
+        "align",
+    ],
     "Labels": [
         "labels",
         "label_columns",

@@ -39,13 +39,16 @@ def add_fields(dataset: str, table: tuple[str, ...], as_json: bool, **keywords: 
 @click.command(cls=Command)
 @click.argument("dataset")
 @click.argument("dest")
-@click.option("--format", required=True, help="mtx, svmlight, xc, zarr, webdataset or tfrecord.")
+@click.option(
+    "--format", required=True, help="mtx, svmlight, xc, h5ad, zarr, webdataset or tfrecord."
+)
+@click.option("--features/--no-features", default=True, help="Whether h5ad or zarr is to have X.")
 @options.overwrite
 @cluster.flags
 @options.storage_options
 @options.as_json
 def export(dataset: str, as_json: bool, **keywords: Any) -> None:
-    """Write DATASET into the folder DEST, for other tools."""
+    """Write DATASET into the folder DEST, for other tools. For h5ad, DEST is the file."""
     source = daskload.open_dataset(dataset, storage_options=keywords["storage_options"])
     with cluster.scheduler_from(keywords) as scheduler:
         files = daskload.export(source, scheduler=scheduler, **keywords)

@@ -125,7 +125,7 @@ fields = click.option(
     callback=field_specs,
     metavar="NAME[=SPEC]",
     help="A column to keep as a field; or NAME=COLUMN, NAME=A,B, NAME=text=COLUMN or NAME=JSON. "
-    "Repeat for several.",
+    "Repeat for several. In convert, '*' keeps all others.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 progress = click.option(

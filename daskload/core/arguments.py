@@ -56,3 +56,15 @@ def field_or_false(name: str, value: Any) -> str | bool | None:
     if value is None or value is False or (isinstance(value, str) and value):
         return value
     raise TypeError(f"{name} is the name of one field, or False for none; not {value!r:.80}.")
+
+
+def field_names(name: str, value: object) -> list[str]:
+    """Checks a keyword that names one field or several."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value):
+        return list(dict.fromkeys(value))
+    raise TypeError(
+        f"{name} takes a field's name, or a list of names; not {value!r:.60}. "
+        "daskload.add_fields makes a field of an array."
+    )

@@ -5,6 +5,8 @@ What one of them has not recorded agrees with anything, as columns without names
 `match` finds one list of columns in another, by their ids or else by their names.
 """
 
+import re
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,8 +38,8 @@ _ONE_OR_TWO = (
 )
 
 ABOUT_IDS = (
-    "Features are matched by id. To match them by name, pass align= a list of names that no file "
-    "has twice."
+    "Features are matched by id. Convert the source with other ids, as feature_ids=; or with "
+    "feature_ids=False, to match them by name."
 )
 _MAKE_UNIQUE = (
     "Make the names unique, as AnnData's var_names_make_unique does; feature_names= takes the new "
@@ -103,6 +105,10 @@ def type_difference(name: str, model: FieldType, other: FieldType) -> Difference
             return Difference(text)
     if isinstance(model, MatrixType) and isinstance(other, MatrixType):
         text += ", so it has another hash or other columns"
+    is_time = any(isinstance(type, DenseType) and type.is_time for type in (model, other))
+    if {model.kind, other.kind} == {"number", "category"} and not is_time:
+        cure = f"Convert both with {{{name!r}: {{'category': column}}}} in fields=, or give one "
+        return Difference(text, cure + "field another name there")
     return Difference(text, f"{READ_AGAIN}; or replace the field with daskload.add_fields")
 
 
@@ -115,9 +121,13 @@ def is_layer(meaning: Meaning, name: str) -> bool:
 
 
 def changed_fields(*steps: AppliedStep) -> list[str]:
-    """Lists the fields that these steps act on."""
-    settings = (step.settings for step in steps if step.kind not in _CHANGE_NO_VALUE)
-    lists = (each.get("fields") or [each.get("field")] for each in settings)
+    """Lists the fields that these steps act on. A fitted PCA decides what its field means."""
+    lists = (
+        step.settings.get("fields")
+        or [step.settings.get("name" if step.kind == "PCA" else "field")]
+        for step in steps
+        if step.kind not in _CHANGE_NO_VALUE
+    )
     return list(dict.fromkeys(name for names in lists for name in names if name is not None))
 
 
@@ -286,14 +296,14 @@ def match(source_name: str, source: Axis, target: Axis) -> tuple[Array, bool]:
     if source.names == target.names and source.ids == target.ids:
         return np.arange(source.n_listed, dtype=np.int32), bool(source.ids)
     # A file may have ids in the place of names, so every pairing is tried.
-    pairings = [(ours, theirs) for ours in source.keys for theirs in target.keys]
+    pairings = list(product(*(map(without_versions, axis.keys) for axis in (source, target))))
     found = [codes_of(ours, theirs) for ours, theirs in pairings]
     counts = [np.count_nonzero(places >= 0) for places in found]
     # Ids are surer than names, even where they find fewer.
     has_ids = bool(source.ids and target.ids) and 2 * counts[0] >= max(counts) > 0
     best = 0 if has_ids else int(np.argmax(counts))
     keys, places = pairings[best][0], found[best]
-    is_by_id = bool(source.ids) and keys is source.keys[0]
+    is_by_id = bool(source.ids) and best < len(target.keys)
     if keys.equals(pairings[best][1]):  # so even repeats are told apart
         return np.arange(len(keys), dtype=np.int32), is_by_id
     if not is_by_id:
@@ -306,6 +316,15 @@ def match(source_name: str, source: Axis, target: Axis) -> tuple[Array, bool]:
     if has_ids:
         _match_the_rest(places, source, target, by_name=found[-1])
     return places.astype(np.int32), is_by_id
+
+
+def without_versions(ids: pa.Array) -> pa.Array:
+    """Drops the `.7` of Ensembl's ids, which differs between releases for the same gene."""
+    if not re.search(rb"ENS[A-Z]*G\d+\.\d", ids.buffers()[2] or b""):
+        return ids
+    import pyarrow.compute as pc  # slow to import
+
+    return pc.replace_substring_regex(ids, r"^(ENS[A-Z]*G\d+)\.\d+$", r"\1")
 
 
 def _made_unique(names: pa.Array) -> pa.Array:

@@ -19,6 +19,7 @@ from daskload.core.builtin_fields import (
     MISSED_LABELS,
     RESERVED_NAMES,
     ROW_NAME,
+    extra_names,
     matrix_names,
 )
 from daskload.core.casting import common_type
@@ -30,6 +31,7 @@ from daskload.core.compatibility import (
     steps_difference,
     type_difference,
 )
+from daskload.core.counts import require_same_scale
 from daskload.core.meaning import Meaning
 from daskload.core.schema import (
     CategoryType,
@@ -78,6 +80,7 @@ def one_after_another(
     is_mixture: bool = False,
 ) -> Concatenation:
     """Makes the concatenation whose children are just these, if they mean the same."""
+    require_same_scale({segment.name: segment.recipe for segment in segments})
     united = united_vocabularies(segments)
     _require_same_meaning(segments, united, is_mixture=is_mixture)
     names = [n for n in segments[0].schema.names if all(n in s.schema for s in segments)]
@@ -104,19 +107,24 @@ def one_after_another(
     return Concatenation(children, schema, categories, name, patterns, united)
 
 
-def with_every_field(segment: Segment) -> Segment:
-    """Adds the fields that only some members have, as null elsewhere, so a copy loses nothing."""
+def with_every_field(segment: Segment, *, needs_labels: bool = True) -> Segment:
+    """Adds the fields that only some members have, as null elsewhere, so a copy loses nothing.
+
+    Labels have no null. If only some have them, that is refused or, without `needs_labels`, passed.
+    """
 
     def widened(whole: Segment) -> Segment:
         if not whole.children:
             return whole
-        children = [Member(first, with_every_field(child)) for first, child in whole.children]
+        children = [
+            Member(first, with_every_field(child, needs_labels=needs_labels))
+            for first, child in whole.children
+        ]
         types = dict(whole.schema)
         for field in dict.fromkeys(name for _, child in children for name in child.schema.names):
-            if field not in types:
+            if field not in types and (needs_labels or field not in (LABELS, MISSED_LABELS)):
                 holders = [child for _, child in children if field in child.schema]
-                types[field] = _common_type(holders, field)
-                _require_a_null(whole, field, types[field])
+                types[field] = _with_a_null(whole, field, _common_type(holders, field))
         schema = Schema.of(sorted(types.items(), key=lambda field: field[0] == ROW_NAME))
         segments = [child for _, child in children]
         schema, united = _with_vocabularies(segments, schema, _united_in(whole))
@@ -138,7 +146,8 @@ def with_members(segment: Segment, members: Iterator[Segment]) -> Segment:
             for field, strings in whole.fixed_categories.items()
             if all(has_codes(child.schema[field]) for child in children)
         }
-        return concatenated(children, fixed, whole.name, whole.patterns)
+        joined = concatenated(children, fixed, whole.name, whole.patterns)
+        return with_every_field(joined, needs_labels=False) if _keeps_fields(whole) else joined
 
     return segment.under_recoding(rebuilt)
 
@@ -167,12 +176,20 @@ def _only_joins(segment: Segment) -> bool:
     return bool(segment.children) and segment.unrecoded is segment
 
 
+def _keeps_fields(segment: Segment) -> bool:
+    """Tells whether it has a field that one of its children lacks."""
+    names = extra_names(segment.schema)
+    return any(name not in child.schema for _, child in segment.children for name in names)
+
+
 def _flattened(segment: Segment, fixed: Mapping[str, pa.Array]) -> list[Segment]:
     """Lists the segments that stand for this one in a concatenation with these fixed categories.
 
     Otherwise one that grows by a day at a time would nest ever deeper.
     """
     if not _only_joins(segment) or not segment.fixed_categories.keys() <= fixed.keys():
+        return [segment]
+    if _keeps_fields(segment):
         return [segment]
     flat = [inner for _, child in segment.children for inner in _flattened(child, fixed)]
     # A value that the inner list has made -1 must stay so, where the outer list has it.
@@ -195,8 +212,8 @@ def _limited(segment: Segment, fixed: Mapping[str, pa.Array]) -> Segment:
     return Concatenation(segment.children, segment.schema, both, segment.name, united=united)
 
 
-def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
-    """Refuses a field that some members lack, unless it can be null there."""
+def _with_a_null(whole: Segment, field: str, type: FieldType) -> FieldType:
+    """Gives a field that some members lack a type that can be null there, or refuses it."""
     holder = next(member for _, member in whole.members if field in member.schema)
     bare = next(member for _, member in whole.members if field not in member.schema)
     if field == LABELS:
@@ -204,11 +221,14 @@ def _require_a_null(whole: Segment, field: str, type: FieldType) -> None:
             f"{bare.name} has no labels, so a copy would lose those of {holder.name}. Convert it "
             "with its labels, or write the members that have none apart."
         )
-    if isinstance(type, DenseType) and np.dtype(type.value_dtype).kind != "f":
+    if not isinstance(type, DenseType) or np.dtype(type.dtype).kind == "f":
+        return type
+    if type.is_time:
         raise MismatchError(
-            f"{bare.name} lacks the field {field!r}, and a {type} has no null, so a copy would "
-            f"lose that field of {holder.name}. Give it to every member with daskload.add_fields."
+            f"{bare.name} lacks the field {field!r}, and a time has no null, so that field of "
+            f"{holder.name} cannot be kept. Give it to every member with daskload.add_fields."
         )
+    return replace(type, dtype="float64")
 
 
 def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False) -> FieldType:

@@ -139,13 +139,12 @@ class Concatenation(Segment):
 
     def bounds(self, field: str) -> list[Bounds | None]:
         """Passes on each member's bounds, unless its values are changed on their way."""
-        return [
-            bounds
-            if segment.schema[field] == self.schema[field] and field not in self.fixed_categories
-            else None
-            for segment in self._segments
-            for bounds in segment.bounds(field)
-        ]
+        found: list[Bounds | None] = []
+        for segment in self._segments:
+            is_same = field in segment.schema and segment.schema[field] == self.schema[field]
+            is_known = is_same and field not in self.fixed_categories
+            found += segment.bounds(field) if is_known else [None] * len(segment.group_rows)
+        return found
 
     def added_bytes(self, fields: Sequence[str]) -> Array:
         numbered = enumerate(self._segments)
@@ -224,8 +223,17 @@ class Concatenation(Segment):
 
     @property
     def recipe(self) -> Mapping[str, Any]:
-        """That of the first member that has one."""
-        return next((segment.recipe for segment in self._segments if segment.recipe), {})
+        """That of the first member that has one.
+
+        If studies keep their counts in different places, none is taken for that of the next.
+        """
+        first, *others = [segment.recipe for segment in self._segments if segment.recipe] or [{}]
+        if first.get("format") not in ("anndata", "10x"):
+            return first
+        is_shared = all(other.get("columns") == first.get("columns") for other in others)
+        recipe = {key: value for key, value in first.items() if is_shared or key != "columns"}
+        has_counts = any(other.get("counts") is True for other in others)
+        return recipe | ({"counts": True} if has_counts else {})
 
     def feature_table(self) -> pa.Table | None:
         distinct = {s.side_digests.get("feature_table"): s for s in self._segments}.values()

@@ -276,8 +276,8 @@ class Dataset(HasWidths, HasMeaning):
         shares: Sequence[float],
         *,
         seed: int = 0,
-        stratify: bool | str = False,
-        groups: str | Literal[False] | None = None,
+        stratify: bool | str | Sequence[str] = False,
+        groups: str | Sequence[str] | Literal[False] | None = None,
         stable: bool = False,
         contiguous: bool = False,
     ) -> list[Dataset]:
@@ -293,10 +293,13 @@ class Dataset(HasWidths, HasMeaning):
             shares: Fractions that sum to 1, or numbers of rows that sum to `len(self)`.
             seed: Chooses the split. The same seed always gives the same pieces.
             stratify: True or "labels" gives each piece its share of every label, and at least one
-                row of each where that can be done. A field's name does so for its values.
+                row of each where that can be done. A field's name does so for its values, and
+                a list of fields for their combinations. With `groups`, whole groups are dealt so:
+                `groups="donor", stratify="study"` holds out donors within each study.
             groups: The name of a field, such as the user or the donor. All the rows with one value
                 of it fall in the same piece. By default it is the field of any groups by which the
-                dataset is stored, and False splits single rows even then.
+                dataset is stored, and False splits single rows even then. With a list of fields,
+                such as `["study", "donor"]`, a group is the rows that agree in all of them.
             stable: With `groups`, choose a value's piece from that value, the seed and the
                 fractions alone, so that new data moves no group. The sizes are then less exact.
             contiguous: Make each piece a run of stored rows, so that loading it reads only its own
@@ -317,8 +320,8 @@ class Dataset(HasWidths, HasMeaning):
         k: int,
         *,
         seed: int = 0,
-        groups: str | Literal[False] | None = None,
-        stratify: bool | str = False,
+        groups: str | Sequence[str] | Literal[False] | None = None,
+        stratify: bool | str | Sequence[str] = False,
     ) -> list[tuple[Dataset, Dataset]]:
         """Pairs of `(train, valid)` for cross-validation. Each row is in exactly one `valid`.
 

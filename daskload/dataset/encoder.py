@@ -218,7 +218,7 @@ def _before_steps(dataset: Dataset, meaning: Meaning) -> tuple[Meaning, list[Ste
     steps = [*from_json(dataset._segment.side_file("earlier_steps") or ()), *dataset.steps]
     require_fitted(steps)
     first = steps[0]._input
-    made = new_fields(steps)
+    made = list(new_fields(steps))
     if first is not None and not first.steps:
         if LABELS not in first.schema and hold_out_in(steps):
             made += [LABELS, MISSED_LABELS]

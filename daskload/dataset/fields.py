@@ -10,7 +10,6 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array
 from daskload.core.builtin_fields import (
     FEATURES,
     ROW_ID,
@@ -33,10 +32,7 @@ from daskload.core.schema import (
     has_codes,
     has_vocabulary,
 )
-from daskload.dataset.view import View
 from daskload.storage.segment import Segment
-
-_MAX_CLASSES = 10**6
 
 CategoriesOf = Callable[[str], pa.Array]
 
@@ -221,57 +217,6 @@ def _plain(column: Column) -> pa.Array:
 def narrowed(strings: pa.Array) -> pa.Array:
     """Casts large strings to Arrow's usual strings, if they fit."""
     return strings.cast(pa.string()) if strings.nbytes < 2**31 else strings
-
-
-@dataclass(frozen=True, slots=True)
-class Classes:
-    """Numbers the values of a field of categories, integers or booleans, from 0."""
-
-    field: str
-    values: Array  # those that occur, ascending; of a category, its codes
-
-    @classmethod
-    def of(cls, view: View, field: str, keyword: str) -> Classes:
-        """Reads the field once. `keyword` is the argument that named it."""
-        type = field_type(view.segment, field)
-        is_whole = isinstance(type, DenseType) and np.dtype(type.dtype).kind in "biu"
-        if not (isinstance(type, CategoryType) or (is_whole and type.kind == "number")):
-            raise ValueError(
-                f"{keyword} takes a field of categories, integers or booleans, and {field!r} is a "
-                f"{type}. Cut it into classes, and add those with daskload.add_fields."
-            )
-        if isinstance(type, CategoryType):
-            is_found = np.zeros(1 + len(view.segment.categories(field)), bool)
-            for codes in view.scan([field], lambda rows: _values(rows, field)):
-                is_found[1 + codes] = True
-            return cls(field, np.flatnonzero(is_found) - 1)
-        values = np.empty(0, type.value_dtype)
-        for found in view.scan([field], lambda rows: np.unique(_values(rows, field))):
-            values = np.union1d(values, found)
-            if len(values) > _MAX_CLASSES + 1:
-                raise ValueError(
-                    f"{keyword} takes up to {_MAX_CLASSES:,} classes, and {field!r} has more. "
-                    "Choose another field."
-                )
-        return cls(field, values)
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def numbers(self, rows: Rows) -> Array:
-        """Gives each row's class."""
-        return np.searchsorted(self.values, _values(rows, self.field))
-
-    def keys(self, segment: Segment) -> list[Any]:
-        """Lists the classes as users know them. None stands for the rows without a category."""
-        if not isinstance(segment.schema[self.field], CategoryType):
-            return list(self.values.tolist())
-        names = segment.categories(self.field).take(self.values[self.values >= 0]).to_pylist()
-        return [None] * (len(self) - len(names)) + list(names)
-
-
-def _values(rows: Rows, field: str) -> Array:
-    return np.asarray(rows.columns[field].values)
 
 
 class HasWidths:

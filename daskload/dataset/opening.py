@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
+from daskload.core.alignment import AlignBy, Listed, alignment_of
+from daskload.core.arguments import flag
+from daskload.core.builtin_fields import FEATURES
 from daskload.core.categories import given_categories
+from daskload.core.errors import InputError
+from daskload.core.meaning import padded
 from daskload.core.row_set import RowSet
 from daskload.core.threads import in_parallel
-from daskload.dataset.common_schema import concatenated
+from daskload.dataset.common_schema import concatenated, with_every_field
 from daskload.dataset.concatenation import PARALLEL_MEMBERS
 from daskload.dataset.dataset import Dataset
 from daskload.dataset.lookup import Options, open_view
+from daskload.dataset.recoding import Aligned
 from daskload.dataset.view import View
+from daskload.formats.given_names import align_by
 from daskload.storage.location import Url
+from daskload.storage.segment import Segment
+
+logger = logging.getLogger("daskload")
 
 
 def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -> Dataset:
@@ -36,7 +48,11 @@ def open_dataset(url: Url | Sequence[Url], *, storage_options: Options = None) -
 
 
 def concat(
-    datasets: Sequence[Dataset | Url], *, categories: Mapping[str, Sequence[Any]] | None = None
+    datasets: Sequence[Dataset | Url],
+    *,
+    align: Literal["union", "intersection"] | Sequence[str] | os.PathLike[str] | None = None,
+    keep_fields: bool = False,
+    categories: Mapping[str, Sequence[Any]] | None = None,
 ) -> Dataset:
     """Several datasets or views as one `Dataset`. Nothing is copied.
 
@@ -49,11 +65,16 @@ def concat(
     Args:
         datasets: Datasets, views or URLs, on any storage. A dataset that several URLs name is
             taken once.
+        align: Joins datasets whose features differ, as in `convert`: "union", "intersection", or
+            the names or ids to keep. A feature that a member lacks is 0 in its rows.
+        keep_fields: Also keep the fields that only some members have. They are null in the others'
+            rows, so such integers and booleans become float64.
         categories: For some category fields, the categories in the order of their codes, as a
             trained model knows them. Any other value gets -1.
 
     Raises:
         DatasetError: The members' columns, steps or fields do not mean the same.
+        InputError: Their features cannot be aligned, or some hold counts and others do not.
 
     Example:
         >>> daskload.concat([dataset, dataset.select([0])]).row_ids.tolist()
@@ -62,7 +83,13 @@ def concat(
     if not isinstance(categories, Mapping | None):
         raise TypeError("categories is a dict from a field's name to a list of its categories.")
     fixed = {name: given_categories(name, each) for name, each in (categories or {}).items()}
-    return _joined(_opened(datasets, None, "concat"), fixed)
+    how = align_by(align, None)
+    opened = _opened(datasets, None, "concat")
+    joined = _joined(opened if how is None else _aligned(opened, how), fixed)
+    if not flag("keep_fields", keep_fields):
+        return joined
+    segment = with_every_field(joined._segment, needs_labels=False)
+    return Dataset(View(segment, joined._view.row_set), joined._steps)
 
 
 def view_of(dataset: Dataset | Url) -> View:
@@ -101,6 +128,28 @@ def _opened(items: Any, options: Options, caller: str) -> list[Dataset]:
         elif new:
             datasets.append(Dataset(View(concatenated(new, {}, segment.name, segment.patterns))))
     return datasets
+
+
+def _aligned(datasets: list[Dataset], how: AlignBy) -> list[Dataset]:
+    """Gives the datasets one list of features. The members of a concatenation are moved as one."""
+    segments = [dataset._segment for dataset in datasets]
+    listed = list(in_parallel(_listed_features, segments, PARALLEL_MEMBERS))
+    features, places = alignment_of(listed, how, may_be_disjoint=False)
+    logger.info("The datasets are aligned to %s features.", f"{features.n_columns:,}")
+    return [
+        Dataset(View(Aligned(each._segment, features, its), each._view.row_set), each._steps)
+        for each, its in zip(datasets, places, strict=True)
+    ]
+
+
+def _listed_features(segment: Segment) -> Listed:
+    axis = segment.axis(FEATURES)
+    if not axis.names:
+        raise InputError(
+            f"{segment.name} does not name its features, so they cannot be aligned. Convert it "
+            "with feature_names=."
+        )
+    return Listed(segment.name, replace(axis, names=padded(axis.names, axis.n_columns)))
 
 
 def _joined(datasets: list[Dataset], categories: Mapping[str, Any]) -> Dataset:

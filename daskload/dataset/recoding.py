@@ -28,6 +28,7 @@ from daskload.core.compatibility import (
     is_layer,
     match,
 )
+from daskload.core.counts import require_same_scale
 from daskload.core.digests import checksum, digest
 from daskload.core.gather import unpacked
 from daskload.core.meaning import Axis, Meaning, is_of_axis
@@ -97,20 +98,29 @@ class Recoding:
     unshared: tuple[Unshared, ...] = ()
 
     @classmethod
-    def between(cls, source: Meaning, target: Meaning, by_number: Collection[str] = ()) -> Recoding:
+    def between(
+        cls,
+        source: Meaning,
+        target: Meaning,
+        by_number: Collection[str] = (),
+        feature_places: Array | None = None,
+    ) -> Recoding:
         """Works out the recoding that gives the source the target's meaning.
 
         Raises MismatchError if there is none. The matrices in `by_number` give only their columns'
-        numbers, and have no stated width.
+        numbers, and have no stated width. `feature_places` are given if the features have been
+        matched already, and nothing else differs.
         """
-        _require_recodable(source, target, by_number)
+        if feature_places is None:
+            _require_recodable(source, target, by_number)
         unshared = []
         places: dict[str, Array] = {}
         types = dict(source.schema)
         for name in matrix_names(source.schema):
             if name in target.schema:
                 types[name] = _matrix_type(types[name], target.schema[name])
-                found = _places(source, target, name)
+                is_given = name == FEATURES and feature_places is not None
+                found = feature_places if is_given else _places(source, target, name)
                 if found is not None:
                     places[name] = found
                 unshared.append(_unshared(source, target, name, found, by_number))
@@ -334,6 +344,27 @@ class Recoded(_Recodes):
         return any(is_of_axis(subject, name) for name in matrices)
 
 
+class Aligned(Recoded):
+    """A segment whose features are moved to given places: a member of `concat(align=)`."""
+
+    def __init__(self, source: Segment, features: Axis, places: Array) -> None:
+        self._features, self._feature_places = features, places
+        own = source.meaning()
+        type = own.schema.matrix(FEATURES)
+        type = replace(type, n_columns=features.n_columns, names_checksum=None)
+        # With "align", a table that is read like this one may lack some features.
+        recipe = {**source.recipe, "align": True} if source.recipe else {}
+        schema = Schema.of([*own.schema, (FEATURES, type)])
+        target = replace(own, schema=schema, features=features, recipe=recipe)
+        super().__init__(source, target, Recoding.between(own, target, feature_places=places))
+
+    def under_recoding(self, change: Callable[[Segment], Segment]) -> Segment:
+        source = self.source.under_recoding(change)
+        return (
+            self if source is self.source else Aligned(source, self._features, self._feature_places)
+        )
+
+
 class _Narrowed(_Recodes):
     """A recoded segment as a task gets it, without the long lists of names."""
 
@@ -376,6 +407,7 @@ def _meaning_beside(source: Segment, target: Meaning) -> Meaning:
 
 
 def _require_recodable(source: Meaning, target: Meaning, by_number: Collection[str]) -> None:
+    require_same_scale({source.name: source.recipe, target.name: target.recipe})
     for field in source.schema.names:
         if text := token_difference(target.recipe, source.recipe, field):
             keyword = "columns" if field == FEATURES else "fields"

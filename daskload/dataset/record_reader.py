@@ -184,7 +184,7 @@ class RecordReader:
         paths = names_in(self._recipe.get("columns")) if is_own else ["X"]
         if len(paths) > 1 or paths[0] in cells.obs_columns:
             return self._of_table(Records(cells.table([*paths, *self._optional])), paths)
-        matrix, axis = cells.features(paths[0])
+        matrix, axis = cells.features(paths[0], self._meaning.recipe)
         features = self._matrix(FEATURES, matrix, self._type)
         features = replace(
             features, type=replace(features.type, names_checksum=axis.names_checksum)

@@ -2,15 +2,11 @@
 
 A concatenation, or a copy of one, is split original by original (see `provenance.py`), so that new
 data moves no row.
-
-A split by groups keeps the rows that share a field's value in one piece. Each value has a seeded
-64-bit hash, and a piece takes a range of hashes. Saved splits depend on every bit of that hash,
-which docs/format.md specifies.
+Splits by groups are in `group_splits.py`.
 """
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,24 +14,26 @@ from functools import reduce
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
-from daskload.core.arguments import flag, whole_number
+from daskload.core.arguments import field_names, flag, whole_number
 from daskload.core.arrays import Array
 from daskload.core.bijection import Bijection
 from daskload.core.builtin_fields import LABELS, extra_names
-from daskload.core.categories import CategoryOrder, as_strings, codes_of
+from daskload.core.categories import CategoryOrder
 from daskload.core.row_set import RowSet, split_sizes
-from daskload.core.rows import Column, Rows, text_of
-from daskload.core.schema import CategoryType, DenseType, TextType
-from daskload.core.string_index import text_hashes
-from daskload.dataset.fields import field_type
+from daskload.core.schema import Schema
+from daskload.dataset.classes import require_classes
+from daskload.dataset.concatenation import Concatenation
+from daskload.dataset.group_splits import (
+    named,
+    nearest_groups,
+    stable_groups,
+    stratified_groups,
+)
 from daskload.dataset.provenance import Original, originals_of
 from daskload.dataset.stratify import Stratifier
 from daskload.dataset.view import View
-
-Hashing = Callable[[Rows], Array]  # gives the hash of each row's group
-_BUCKET_BITS = 16  # the leading bits of a hash, by which gaps among hashes are found
+from daskload.storage.segment import Member
 
 # Deals some of an original's rows, which start at a row of the member, into pieces of some sizes.
 Dealer = Callable[[RowSet, int, Original, list[int]], list[RowSet]]
@@ -49,8 +47,8 @@ class Splitter:
 
     view: View
     seed: int
-    stratify: str | None
-    groups: str | None
+    stratify: list[str]  # [LABELS], or fields, or none
+    groups: list[str]
     is_stable: bool
     is_contiguous: bool
 
@@ -59,8 +57,8 @@ class Splitter:
         cls,
         view: View,
         seed: int,
-        stratify: bool | str,
-        groups: str | Literal[False] | None,
+        stratify: bool | str | Sequence[str],
+        groups: str | Sequence[str] | Literal[False] | None,
         *,
         stable: bool = False,
         contiguous: bool = False,
@@ -68,31 +66,25 @@ class Splitter:
         unrecoded = view.segment.unrecoded
         if unrecoded is not view.segment:  # so it falls into the pieces that its source does
             view = View(unrecoded, view.row_set)
-        names = extra_names(view.segment.schema)
-        is_name = isinstance(stratify, str) and stratify in (LABELS, *names)
-        if not (is_name or isinstance(stratify, bool | np.bool_)):
-            raise ValueError(
-                f'stratify must be True, "labels" or False, or one of the fields {names}; not '
-                f"{stratify!r:.60}. daskload.add_fields makes a field of an array."
-            )
-        by = None
-        if stratify:
-            by = stratify if isinstance(stratify, str) else LABELS
+        strata = _strata(view, stratify)
         stable, contiguous = flag("stable", stable), flag("contiguous", contiguous)
-        field = _group_field(view, groups)
-        if groups is None and field is not None and (by is not None or contiguous):
+        fields = _group_fields(view, groups)
+        if groups is None and fields and contiguous:
             raise ValueError(
-                f"{view.segment.name} is stored by groups of {field!r}, which "
-                f"{'contiguous' if contiguous else 'stratify'}= would cut. Leave it out; or, to "
-                "split single rows, pass groups=False as well."
+                f"{view.segment.name} is stored by groups of {named(fields)}, which contiguous= "
+                "would cut. Leave it out; or, to split single rows, pass groups=False as well."
             )
-        ways = {"stratify": by is not None, "groups": field is not None, "contiguous": contiguous}
-        asked = [way for way, is_asked in ways.items() if is_asked]
-        if len(asked) > 1:
-            raise ValueError(f"A split cannot go by both {asked[0]} and {asked[1]}. Choose one.")
-        if stable and field is None:
+        if contiguous and (strata or fields):
+            other = "stratify" if strata else "groups"
+            raise ValueError(f"A split cannot go by both {other} and contiguous. Choose one.")
+        if stable and not fields:
             raise ValueError("stable=True applies only to a split by groups. Pass groups= as well.")
-        return cls(view, whole_number("seed", seed, minimum=0), by, field, stable, contiguous)
+        if stable and strata:
+            raise ValueError(
+                "A stable split places each group by its own value, so it cannot be stratified. "
+                "Leave out one of the two."
+            )
+        return cls(view, whole_number("seed", seed, minimum=0), strata, fields, stable, contiguous)
 
     def pieces(self, shares: Sequence[float]) -> list[RowSet]:
         view = self.view
@@ -100,17 +92,20 @@ class Splitter:
         is_joined = bool(view.segment.children)
         numbers = np.asarray(shares, float)
         are_counts = abs(numbers.sum() - 1) > 1e-6
-        if are_counts and (self.is_stable or (is_joined and self.groups is None)):
+        if are_counts and (self.is_stable or (is_joined and not self.groups)):
             kind = "A stable split" if self.is_stable else "A concatenation"
             raise ValueError(
                 f"{kind} takes fractions, not counts of rows, so that new data moves no row. For "
                 "exact counts, split what daskload.save gives, without stable=True."
             )
-        if self.groups is not None and self.is_stable:
-            pieces = _stable_groups(view, self.groups, numbers, self.seed)
-        elif self.groups is not None:
+        if self.groups and self.stratify:
+            fractions = numbers / (numbers.sum() or 1)
+            pieces = stratified_groups(view, self.groups, self.stratify, fractions, self.seed)
+        elif self.groups and self.is_stable:
+            pieces = stable_groups(view, self.groups, numbers, self.seed)
+        elif self.groups:
             exact = numbers * view.n_rows / (numbers.sum() or 1)
-            pieces = _nearest_groups(view, self.groups, exact.tolist(), self.seed)
+            pieces = nearest_groups(view, self.groups, exact.tolist(), self.seed)
         elif is_joined:
             pieces = self._by_original(numbers.tolist())
         elif are_counts or self.is_contiguous:
@@ -160,11 +155,11 @@ class Splitter:
         return originals
 
     def _dealer(self, member: View) -> Dealer:
-        field = self.stratify
-        if field is not None:
-            stratifier = Stratifier(member, field, self.seed)
+        fields = self.stratify
+        if fields:
+            stratifier = Stratifier(self._with_null_strata(member), fields, self.seed)
             return lambda rows, first_row, original, sizes: stratifier.pieces(
-                rows, first_row, sizes, _order_for_split(member, original, field)
+                rows, first_row, sizes, _order_for_split(member, original, fields)
             )
         if self.is_contiguous:
             return lambda rows, _, __, sizes: _contiguous_pieces(
@@ -172,15 +167,24 @@ class Splitter:
             )
         return lambda rows, _, __, sizes: rows.split(sizes, self.seed)
 
+    def _with_null_strata(self, member: View) -> View:
+        """Gives a member, as nulls, the fields that `keep_fields` has kept though it lacks them."""
+        own, whole = member.segment, self.view.segment.schema
+        lacking = [(n, whole[n]) for n in self.stratify if n in whole and n not in own.schema]
+        if not lacking:
+            return member
+        schema = Schema.of([*own.schema, *lacking])
+        return View(Concatenation([Member(0, own)], schema, {}, own.name), member.row_set)
+
     def _warn_of_short(self, pieces: list[RowSet], sizes: list[int]) -> None:
         short = _short(pieces, sizes)
         if not short:
             return
         cause = "its shares are rounded in each member. Split what daskload.save gives"
-        if self.groups is not None:
+        if self.groups:
             cause = (
-                f"the groups of {self.groups!r} are few or uneven. Try another seed, or choose the "
-                "groups yourself with dataset.where"
+                f"the groups of {named(self.groups)} are few or uneven. Try another seed, or "
+                "choose the groups yourself with dataset.where"
             )
         logger.warning(
             "Piece %d (counting from 0) of this split has %s rows, though its share is %s, "
@@ -196,7 +200,14 @@ class Splitter:
         if not self.view.n_rows:
             cure = "There are no rows to split: check the condition that chose them."
         elif self.is_stable:
-            cure = f"No value of {self.groups!r} falls in it. Try another seed, or stable=False."
+            cure = (
+                f"No value of {named(self.groups)} falls in it. Try another seed, or stable=False."
+            )
+        elif self.groups:
+            cure = (
+                f"Each value of {named(self.stratify)} has too few groups to spare one. Leave out "
+                "stratify, and whole values are held out."
+            )
         elif len(self.view.members) > 1:
             cure += " Shares are rounded in each member; daskload.save makes one of them."
         raise ValueError(
@@ -205,28 +216,44 @@ class Splitter:
         )
 
 
-def _group_field(view: View, groups: str | Literal[False] | None) -> str | None:
-    """Chooses the field whose groups stay whole: by default, that by which rows are stored."""
+def _strata(view: View, stratify: bool | str | Sequence[str]) -> list[str]:
+    if isinstance(stratify, bool | np.bool_):
+        return [LABELS] if stratify else []
+    known = extra_names(view.segment.schema)
+    names = [stratify] if isinstance(stratify, str) else stratify
+    if isinstance(names, list | tuple) and list(names) == [LABELS]:
+        return [LABELS]
+    if not (isinstance(names, list | tuple) and names and all(name in known for name in names)):
+        raise ValueError(
+            f'stratify must be True, "labels" or False, or one of the fields {known}, or a list '
+            f"of them; not {stratify!r:.60}. daskload.add_fields makes a field of an array."
+        )
+    require_classes(view.segment, names, "stratify")
+    return list(dict.fromkeys(names))
+
+
+def _group_fields(view: View, groups: str | Sequence[str] | Literal[False] | None) -> list[str]:
+    """Chooses the fields whose groups stay whole: by default, that by which rows are stored."""
     if groups is not None:
-        return None if groups is False else groups
+        return [] if groups is False else field_names("groups", groups)
     fields = sorted({each.segment.group_field or "" for each in view.segment.members} - {""})
     if len(fields) > 1 or (fields and fields[0] not in view.segment.schema):
         raise ValueError(
             f"Some members of {view.segment.name} are stored by groups of {fields[0]!r}, and "
             "others are not. Split each by itself; or pass groups=, with False or a field of all."
         )
-    return fields[0] if fields else None
+    return fields
 
 
-def _order_for_split(member: View, original: Original, field: str) -> CategoryOrder | None:
-    """Finds the order that a field's categories had in an original, if it was recorded."""
-    if field in original.merged_fields:
+def _order_for_split(member: View, original: Original, fields: list[str]) -> CategoryOrder | None:
+    """Finds the order that the first field's categories had in an original, if it was recorded."""
+    for field in (field for field in fields if field in original.merged_fields):
         raise ValueError(
             f"{member.segment.name} was copied with fixed categories of {field!r}, so it lacks "
             "values by which its members were split. Split those, and save each piece; or give "
             "counts of rows, for a new split."
         )
-    return original.category_orders.get(field)
+    return original.category_orders.get(fields[0])
 
 
 def _as_one_original(member: View) -> Original:
@@ -274,167 +301,3 @@ def _contiguous_pieces(view: View, sizes: list[int], seed: int) -> list[RowSet]:
 
     found = ((rows, piece_of(rows)) for rows in view.row_set.chunks())
     return RowSet.of_pieces(found, len(sizes), segment.n_source_rows)
-
-
-def _stable_groups(view: View, field: str, fractions: Array, seed: int) -> list[RowSet]:
-    """Gives each piece its share of all possible hashes, so no row has a say in another's piece."""
-    ends = np.cumsum(fractions / fractions.sum())[:-1]
-    firsts = [int(end * 2**64) for end in ends.tolist() if end < 1]
-    hashing = _hashing(view, field, seed)
-    is_hit = np.zeros(2**_BUCKET_BITS, bool)
-
-    def noting(rows: Rows) -> Array:
-        hashes = hashing(rows)
-        is_hit[hashes >> np.uint64(64 - _BUCKET_BITS)] = True
-        return hashes
-
-    pieces = _dealt(view, field, noting, firsts, len(fractions))
-    if _has_a_gap(np.flatnonzero(is_hit)):
-        raise ValueError(
-            f"These rows are one piece of a split by {field!r} with seed={seed}, so the same seed "
-            "would not give the sizes asked for. Pass another seed, or make all pieces at once."
-        )
-    return pieces
-
-
-def _nearest_groups(view: View, field: str, sizes: Sequence[float], seed: int) -> list[RowSet]:
-    """Cuts the sorted hashes where the pieces come nearest to these sizes."""
-    hashing = _hashing(view, field, seed)
-    hashes = np.empty(view.n_rows, np.uint64)
-    n_read = 0
-    for found in view.scan([field], hashing):
-        hashes[n_read : n_read + len(found)] = found
-        n_read += len(found)
-    hashes.sort()
-    is_edge = np.ones(len(hashes) + 1, bool)
-    np.not_equal(hashes[1:], hashes[:-1], out=is_edge[1:-1])
-    edges = np.flatnonzero(is_edge)
-    if len(edges) - 1 < np.count_nonzero(sizes):
-        raise ValueError(
-            f"The field {field!r} has {len(edges) - 1} value(s) here, so some of the "
-            f"{len(sizes)} pieces would be empty. Ask for fewer, group by another field, or pass "
-            "groups=False."
-        )
-    cuts = edges[_nearest_edges(edges, sizes)]
-    firsts = hashes[cuts[cuts < len(hashes)]].tolist()
-    del hashes, is_edge, edges
-    return _matched(_dealt(view, field, hashing, firsts, len(sizes)), sizes)
-
-
-def _has_a_gap(buckets: Array) -> bool:
-    """Tells whether the hashes have a gap that chance would leave less than once in 10^12 times."""
-    widest = (np.diff(buckets, prepend=-1, append=2**_BUCKET_BITS).max() - 1) / 2**_BUCKET_BITS
-    return bool((len(buckets) + 1) * (1 - widest) ** len(buckets) < 1e-12)
-
-
-def _matched(runs: list[RowSet], sizes: Sequence[float]) -> list[RowSet]:
-    """Lets the pieces trade their ranges by size, where a large group fell to a small piece."""
-    lengths = np.array([len(run) for run in runs])
-    by_size = np.empty(len(runs), int)
-    by_size[np.argsort(sizes, kind="stable")] = np.argsort(lengths, kind="stable")
-    gain = np.abs(lengths - sizes).sum() - np.abs(lengths[by_size] - sizes).sum()
-    return [runs[number] for number in by_size] if gain >= 1 else runs
-
-
-def _nearest_edges(edges: Array, sizes: Sequence[float]) -> list[int]:
-    """Chooses the edge between groups at which each piece but the first starts.
-
-    A piece that should have rows gets at least one group.
-    """
-    last_edge = len(edges) - 1
-    starts = [0]
-    n_after = int(np.count_nonzero(sizes))  # later pieces that should have rows
-    for size, end in zip(sizes[:-1], np.cumsum(sizes), strict=False):
-        if size > 0:
-            n_after -= 1
-        if not n_after:
-            starts.append(last_edge)
-        elif not size:
-            starts.append(starts[-1])
-        else:
-            after = int(np.clip(np.searchsorted(edges, int(end), "right"), 1, last_edge))
-            nearest = after - 1 if end - edges[after - 1] <= edges[after] - end else after
-            starts.append(min(max(nearest, starts[-1] + 1), last_edge - n_after))
-    return starts[1:]
-
-
-def _dealt(
-    view: View, field: str, hashing: Hashing, firsts: list[int], n_pieces: int
-) -> list[RowSet]:
-    """Deals rows into pieces by hash. `firsts` has the least hash of each piece but the first."""
-    starts = np.array(firsts, np.uint64)
-    found = view.scan([field], lambda r: (r.ids, np.searchsorted(starts, hashing(r), "right")))
-    return RowSet.of_pieces(found, n_pieces, view.segment.n_source_rows)
-
-
-def _hashing(view: View, field: str, seed: int) -> Hashing:
-    """Makes the function that hashes each row's value.
-
-    A value hashes as its text, so neither its type nor its code matters. A null is "".
-    """
-    type = field_type(view.segment, field)
-    if view.segment.fixes(field):
-        raise ValueError(
-            f"The categories of {field!r} were fixed, which makes one group of all other values. "
-            "Split first, and then fix each piece's, with like or concat."
-        )
-    originals = (each for _, member in view.segment.members for each in originals_of(member))
-    if any(field in original.merged_fields for original in originals):
-        raise ValueError(
-            f"Some categories of {field!r} were dropped in this copy, which makes one group of "
-            "them all. Split the dataset that it was made from, and then copy each piece."
-        )
-    if isinstance(type, CategoryType):
-        _refuse_two_spellings(view, field)
-        strings = pa.concat_arrays(
-            [view.segment.categories(field), pa.array([""], pa.large_string())]
-        )
-        by_code = _hashes(text_of(strings), seed)
-        return lambda rows: by_code[rows.columns[field].values]
-    if isinstance(type, TextType):
-        return lambda rows: _hashes(rows.columns[field], seed)
-    if isinstance(type, DenseType) and type.width is None:
-        return lambda rows: _hashes(_as_text(rows.columns[field], type, field), seed)
-    raise ValueError(f"groups takes a field with one value a row, and {field!r} is a {type}.")
-
-
-def _refuse_two_spellings(view: View, field: str) -> None:
-    """Refuses members that spell one number in two ways.
-
-    Release 0.2 kept `7.0` in a CSV file as that text, where `7` is stored for it today.
-    """
-    import pyarrow.compute as pc  # slow to import
-
-    members = view.segment.members
-    if len(members) == 1:
-        return
-    for _, member in members:
-        own = member.categories(field)
-        if not pc.all(pc.match_substring_regex(own, r"^-?\d+\.0$")).as_py():
-            continue
-        places = codes_of(pc.utf8_slice_codeunits(own, 0, -2), view.segment.categories(field))
-        if places.max() >= 0:
-            text = own[places.argmax()].as_py()
-            raise ValueError(
-                f"The field {field!r} has {text!r} in {member.name} and {text[:-2]!r} in another "
-                "member, which would be two groups. Convert the first again, with overwrite=True."
-            )
-
-
-def _as_text(column: Column, type: DenseType, field: str) -> Column:
-    values = np.asarray(column.values).view(type.dtype)
-    if type.is_time:
-        values = values.astype(f"{values.dtype.kind}8[ns]").view(np.int64)
-    elif values.dtype.kind in "bf":
-        values = values.astype(np.float64)
-    try:
-        return text_of(as_strings(pa.array(values)).fill_null(""))
-    except pa.ArrowInvalid as error:
-        raise ValueError(
-            f"The field {field!r} cannot name groups: {error}. Store it as integers or text."
-        ) from None
-
-
-def _hashes(text: Column, seed: int) -> Array:
-    key = np.frombuffer(hashlib.sha256(f"groups/{seed}".encode()).digest(), "<u8")[0]
-    return text_hashes(text, int(key))

@@ -24,7 +24,7 @@ from daskload.core.names import Names
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.core.schema import MatrixType
-from daskload.dataset.fields import Classes
+from daskload.dataset.classes import Classes
 from daskload.dataset.view import View
 
 # How far a piece may run ahead of the others to get a first row of each label. Without a limit, a
@@ -35,9 +35,10 @@ _MOST_LEAD = 0.25
 class Stratifier:
     """Splits sets of a view's rows, one original's at a time."""
 
-    def __init__(self, view: View, field: str, seed: int) -> None:
+    def __init__(self, view: View, fields: list[str], seed: int) -> None:
+        """`fields` is [LABELS], or those whose values make the classes."""
         self._view = view
-        self._field = field
+        self._fields = fields
         self._seed = seed
 
     def pieces(
@@ -74,7 +75,7 @@ class Stratifier:
     ) -> HeldLabels:
         view = self._view
         if len(rows) == view.n_rows:
-            return read_labels(view, self._field, "stratify", place_of)
+            return read_labels(view, self._fields, "stratify", place_of)
         held = self._all_labels
         starts, lengths = (np.empty(len(rows), each.dtype) for each in (held.starts, held.lengths))
         for chunk in rows.chunks():
@@ -88,7 +89,7 @@ class Stratifier:
     @cached_property
     def _all_labels(self) -> HeldLabels:
         """Read once, as each original's rows lie in every row group of a copy."""
-        return read_labels(self._view, self._field, "stratify")
+        return read_labels(self._view, self._fields, "stratify")
 
     def _labels_in_order(
         self, numbers: Array, columns: Array | None, order: CategoryOrder | None
@@ -104,11 +105,17 @@ class Stratifier:
         return self._view.segment.axis(LABELS).names
 
     def _in_order(self, numbers: Array, classes: Classes, order: CategoryOrder | None) -> Array:
-        """Put some classes in the order of the codes that their original gave them."""
+        """Puts some classes in the order of the codes that their original gave them.
+
+        Those of several fields go by their values, so that no codes have a say.
+        """
+        if len(self._fields) > 1:
+            texts = np.array(list(map(repr, classes.keys(self._view.segment))))
+            return np.asarray(numbers[np.argsort(texts[numbers])])
         if order is None:
             return numbers
-        codes = classes.values[numbers]
-        strings = self._view.segment.categories(self._field).take(codes[codes >= 0])
+        codes = classes.values()[0][numbers]
+        strings = self._view.segment.categories(self._fields[0]).take(codes[codes >= 0])
         return np.concatenate([numbers[codes < 0], numbers[codes >= 0][sorting(strings, order)]])
 
 
@@ -127,26 +134,20 @@ class HeldLabels(NamedTuple):
 
 
 def read_labels(
-    view: View, field: str, keyword: str, place_of: Callable[[Array], Array] = lambda ranks: ranks
+    view: View,
+    fields: list[str],
+    keyword: str,
+    place_of: Callable[[Array], Array] = lambda ranks: ranks,
 ) -> HeldLabels:
-    """Reads the positive labels, or the classes of a field that the argument `keyword` named.
+    """Reads the positive labels, or the classes of the fields that the argument `keyword` named.
 
     `place_of` numbers the rows, given their ranks in source order.
     """
     segment = view.segment
-    if field not in segment.schema and field == LABELS:
-        raise ValueError(f"{segment.name} has no labels. Convert it with labels=.")
-    classes = None if field == LABELS else Classes.of(view, field, keyword)
+    classes = classes_or_labels(view, fields, keyword)
 
     def read(rows: Rows) -> tuple[Array, Array, Array]:
-        places = place_of(view.row_set.ranks(rows.ids))
-        if classes is not None:
-            return places, np.arange(len(rows) + 1), classes.numbers(rows)
-        matrix = rows.matrix(LABELS)
-        offsets, labels, values = matrix.offsets, matrix.indices, matrix.values
-        if values is not None:
-            offsets, labels = offsets_of(values > 0)[offsets], labels[values > 0]
-        return places, offsets, labels
+        return place_of(view.row_set.ranks(rows.ids)), *labels_in(rows, classes)
 
     if classes is None:
         type = segment.schema.matrix(LABELS)
@@ -158,7 +159,7 @@ def read_labels(
     lengths = np.empty(view.n_rows, np.uint16 if type.n_columns < 2**16 else np.uint32)
     held = np.empty(most, np.uint16 if type.n_columns < 2**16 else type.index_dtype)
     n_held = 0
-    for places, offsets, labels in view.scan([field], read):
+    for places, offsets, labels in view.scan(fields, read):
         starts[places] = offsets[:-1] + n_held
         lengths[places] = np.diff(offsets)
         held[n_held : n_held + len(labels)] = labels
@@ -174,6 +175,26 @@ def read_labels(
     counts = np.zeros(n_labels, np.int64)
     np.add.at(counts, held, 1)
     return HeldLabels(starts, lengths, held, counts, classes, distinct)
+
+
+def classes_or_labels(view: View, fields: list[str], keyword: str) -> Classes | None:
+    """Finds the classes of some fields. For [LABELS], checks that there are any, and gives None."""
+    if fields != [LABELS]:
+        return Classes.of(view, fields, keyword)
+    if LABELS not in view.segment.schema:
+        raise ValueError(f"{view.segment.name} has no labels. Convert it with labels=.")
+    return None
+
+
+def labels_in(rows: Rows, classes: Classes | None) -> tuple[Array, Array]:
+    """Gives the rows' offsets into their positive labels, or into their one class each."""
+    if classes is not None:
+        return np.arange(len(rows) + 1), classes.numbers(rows)
+    matrix = rows.matrix(LABELS)
+    if matrix.values is None:
+        return matrix.offsets, matrix.indices
+    is_positive = matrix.values > 0
+    return offsets_of(is_positive)[matrix.offsets], matrix.indices[is_positive]
 
 
 def _index_dtype(greatest: int) -> str:

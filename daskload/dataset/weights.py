@@ -1,7 +1,10 @@
 """Computes row weights that even out labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from daskload.core.arguments import field_names
 from daskload.core.arrays import Array, chunks_of, summed
 from daskload.core.builtin_fields import LABELS
 from daskload.core.jit import i64, kernel
@@ -11,7 +14,9 @@ from daskload.dataset.stratify import read_labels
 from daskload.storage.location import Url
 
 
-def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | None = None) -> Array:
+def balanced_weights(
+    dataset: Dataset | Url, *, power: float = 0.5, by: str | Sequence[str] | None = None
+) -> Array:
     """Weights for a loader's `weights=`, with which rows of rare labels are drawn more often.
 
     A row's weight is `1 / count ** power`, where `count` is the number of rows that have its rarest
@@ -22,6 +27,7 @@ def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | No
         dataset: A `Dataset` or view. Its labels, or the field `by`, are read into memory.
         power: 0 changes nothing, and 1 draws the labels of single-label data equally often.
         by: The name of a field of categories, integers or booleans, to balance instead of labels.
+            With a list of fields, each combination of their values counts as a label.
 
     Example:
         >>> weights = daskload.balanced_weights(dataset, power=1)
@@ -29,7 +35,7 @@ def balanced_weights(dataset: Dataset | Url, *, power: float = 0.5, by: str | No
         3
     """
     starts, rarest, labels, counts, _, _ = read_labels(
-        view_of(dataset), LABELS if by is None else by, "by"
+        view_of(dataset), [LABELS] if by is None else field_names("by", by), "by"
     )
     counts = np.append(counts, counts.max(initial=1))  # for a row without labels
     _find_rarest(starts, rarest, labels, counts)

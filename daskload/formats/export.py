@@ -10,7 +10,7 @@ so that no Python runs for a row.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ import pyarrow.compute as pc
 from daskload.core.arrays import Array, offsets_of
 from daskload.core.builtin_fields import ROW_ID, column_names
 from daskload.core.jit import kernel, u32
+from daskload.core.meaning import Axis
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Csr, Rows, flat_array, text_of
 from daskload.core.schema import Field, Schema, SequenceType
+from daskload.formats.text.files import SourceFile
 
 # A name that means nothing but itself in a path or an archive.
 PLAIN_NAME = re.compile(r"[^\W_][\w .+-]*")
@@ -49,6 +51,17 @@ class Export:
     group_field: str | None = None  # readers take a run of its values for a group of rows
 
 
+@dataclass(frozen=True, slots=True)
+class FileExport:
+    """A format of one file, which one process writes on a local disk, in source order."""
+
+    name: str
+    write: Callable[[str, ExportInfo, Iterable[ExportedRows]], None]  # takes the file's path
+    is_ours: Callable[[SourceFile], bool]  # whether an export wrote a file that is in the way
+    holds: Callable[[Schema], list[str]]
+    require_library: Callable[[], object]
+
+
 class ExportedRows(NamedTuple):
     """A block of rows to encode, with the totals before it and of the whole export."""
 
@@ -65,8 +78,12 @@ class ExportInfo(NamedTuple):
     schema: Schema  # of the fields that are exported
     n_source_rows: int
     totals: Totals
-    feature_names: Sequence[str] | None
+    features: Axis
+    labels: Axis
+    feature_table: Any  # an Arrow table with a row for each feature, or None
     categories: Mapping[str, Any]
+    most_labels: int  # of a row
+    has_features: bool  # if not, the rows have no entries, and their matrix is to be left out
 
 
 class Output(NamedTuple):

@@ -30,6 +30,7 @@ class ReadOptions:
     check_counts: bool = True
     columns: Columns | None = None
     label_columns: Columns | None = None
+    feature_ids: str | bool | None = None  # a column of AnnData's `var`, or False for no ids
     # For renamed columns: the name that each had in the dataset that this one is to be like.
     aliases: Mapping[str, str] | None = None
     label_aliases: Mapping[str, str] | None = None

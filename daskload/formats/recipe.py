@@ -36,7 +36,7 @@ KEYWORDS = (
     *("format", "transpose", "feature_base", "header", "delimiter", "decimal"),
     *("label_format", "transpose_labels", "label_base", "n_labels"),
     *("columns", "aliases", "label_columns", "label_aliases", "fields", "file_field"),
-    *("rows", "order", "feature_names", "label_names", "align"),
+    *("rows", "order", "feature_names", "feature_ids", "label_names", "align"),
 )
 
 # Keys of `columns=` that a renaming inherits, unless it gives them itself.
@@ -256,6 +256,7 @@ class Inherited:
     fields: frozenset[str]  # those whose columns the recipe names, and the user does not
     is_renumbered: bool  # the features have other column numbers, so the rest may have too
     names_rows: bool  # by the table's index, as when no columns are given
+    expects_counts: bool = False  # the other's source held counts, and the user names no matrix
 
     def narrow(
         self,

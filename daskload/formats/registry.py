@@ -15,7 +15,7 @@ from fsspec.utils import infer_compression
 
 from daskload import formats
 from daskload.core.errors import InputError
-from daskload.formats.export import Export
+from daskload.formats.export import Export, FileExport
 from daskload.formats.jsonl.scanner import ONE_ON_EACH_LINE
 from daskload.formats.mtx.reader import BANNER, NO_BANNER
 from daskload.formats.source import Format, ReadOptions
@@ -36,8 +36,8 @@ def format_named(name: str, keyword: str) -> Format:
     return known[name]
 
 
-def export_named(name: str) -> Export:
-    known: dict[str, Export] = {
+def export_named(name: str) -> Export | FileExport:
+    known: dict[str, Export | FileExport] = {
         export.name: export for module in _modules() for export in getattr(module, "EXPORTS", ())
     }
     if name not in known:

@@ -9,7 +9,6 @@ format.
 
 from __future__ import annotations
 
-import importlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,6 @@ import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.errors import DaskloadError
 from daskload.core.schema import FieldType
 from daskload.formats.options import ReadOptions
 from daskload.formats.recipe import Inherited
@@ -46,7 +44,6 @@ __all__ = [
     "Source",
     "Tally",
     "Values",
-    "library",
 ]
 
 ALIGN = 'Pass align="union" or align="intersection" to match them by name.'
@@ -230,13 +227,3 @@ class FieldReader(Protocol):
     def shape(self) -> Shape | FieldType: ...
 
     def read(self, batch: pa.RecordBatch, first_row: int) -> Entries | Values: ...
-
-
-def library(name: str, user: str) -> Any:
-    """Imports an optional library, or says that `user` needs it installed."""
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise DaskloadError(
-            f"{user} can be read only with {name}. Run `pip install {name}`, on workers too."
-        ) from None

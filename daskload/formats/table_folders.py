@@ -21,9 +21,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from daskload.core.errors import InputError
+from daskload.core.libraries import library
 from daskload.core.threads import in_parallel
 from daskload.formats.registry import recognised, source_file
-from daskload.formats.source import Format, library
+from daskload.formats.source import Format
 from daskload.formats.text.files import Membership
 from daskload.storage.errors import StorageError, UnavailableError
 from daskload.storage.location import Entry, Location, is_hidden
@@ -259,7 +260,7 @@ def _lake_at(folder: Location) -> Lake | None:
 
 def _delta_files(root: Location) -> dict[str, Membership]:
     """Returns the files of a Delta table's latest version, by path and in order."""
-    deltalake = library("deltalake", f"The Delta table {root}")
+    deltalake = library("deltalake", f"The Delta table {root} can be read")
     # deltalake reads a copy of the log, so that any storage and any credentials of ours will do.
     with tempfile.TemporaryDirectory() as copy:
         fetch = partial(_fetch, root, Path(copy))

@@ -48,9 +48,10 @@ def convert(
     columns: Columns | None = None,
     label_columns: Columns | None = None,
     feature_names: Sequence[str] | Url | None = None,
+    feature_ids: str | Sequence[str] | os.PathLike[str] | Literal[False] | None = None,
     label_names: Sequence[str] | Url | None = None,
     align: Literal["union", "intersection"] | Sequence[str] | os.PathLike[str] | None = None,
-    fields: Fields | None = None,
+    fields: Fields | bool | None = None,
     file_field: str | None = None,
     rows: str | None = None,
     order: str | Mapping[str, str] | None = None,
@@ -108,6 +109,9 @@ def convert(
             `{"indices": column, "separator": "|"}` reads several names from a cell.
         feature_names: A name for each feature, as a list or a file with one on each line. For
             words or strings, it is the vocabulary, and all others are dropped.
+        feature_ids: An id for each feature, by which other sources are matched to it: the name of a
+            column of AnnData's `var`, a list, or the `Path` of a file. False gives no ids. By
+            default they are where Cell Ranger, CELLxGENE and scanpy keep them.
         label_names: A name for each label, given likewise. If the source's labels are text, a
             label's id is its place in this list. Any other label is refused.
         align: Stacks AnnData, 10x or CSV files whose features differ: "union", "intersection", or
@@ -115,7 +119,9 @@ def convert(
             is sorted, unless all files have the same list. An intersection keeps the first file's
             order.
         fields: What else to keep for each row: a list of the source's columns, or a dict from
-            names to specifications. The manual's page on fields lists those.
+            names to specifications. The manual's page on fields lists those. True keeps every
+            plain column of `obs`, or those of a table that are neither features nor labels. In a
+            dict, `"*": True` keeps all others.
         file_field: The name of a category field that tells each row's file or folder. A name is the
             path from the folder that holds all the sources.
         rows: For a log, the column with each line's key, such as a user. The lines that share a
@@ -179,6 +185,7 @@ def convert(
             columns=columns,
             label_columns=label_columns,
             feature_names=feature_names,
+            feature_ids=feature_ids,
             label_names=label_names,
             align=align,
             fields=fields,
@@ -213,7 +220,7 @@ def open_parquet(
     like: Dataset | Encoder | Url | None = None,
     columns: Columns | None = None,
     label_columns: Columns | None = None,
-    fields: Fields | None = None,
+    fields: Fields | bool | None = None,
     n_features: int | None = None,
     n_labels: int | None = None,
     dtype: DTypeLike | None = None,
@@ -344,14 +351,18 @@ def stats(
 
 @overload
 def stats(
-    dataset: Dataset | Url, *, by: str, scheduler: Any = None, progress: bool | None = None
+    dataset: Dataset | Url,
+    *,
+    by: str | Sequence[str],
+    scheduler: Any = None,
+    progress: bool | None = None,
 ) -> dict[Any, Stats]: ...
 
 
 def stats(
     dataset: Dataset | Url,
     *,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
     scheduler: Any = None,
     progress: bool | None = None,
 ) -> Stats | dict[Any, Stats]:
@@ -363,6 +374,7 @@ def stats(
         dataset: A `Dataset`, a view of one, or a dataset's URL.
         by: The name of a field of categories, integers or booleans. The result is then a dict with
             the `Stats` of each value that occurs. Rows without a category are under None.
+            A list of fields gives a tuple of their values as each key.
             The number of values times the number of columns may be up to 2^24.
 
     Example:
@@ -421,8 +433,8 @@ def save(
     Categories keep their codes, but one that only left-out rows have loses its text. A rerun finds
     it done. The keywords that are not listed here are as in `convert`.
 
-    A field that only some members have is null in the others' rows, so all must have any integer,
-    boolean or time.
+    A field that only some members have is null in the others' rows, as with `concat`'s
+    `keep_fields`. All must have any time.
 
     Args:
         dataset: A `Dataset`, a view of one, or a URL or glob.
@@ -503,6 +515,7 @@ def export(
     dest: Url,
     format: str,
     *,
+    features: bool = True,
     overwrite: bool = False,
     scheduler: Any = None,
     progress: bool | None = None,
@@ -515,22 +528,32 @@ def export(
 
     Args:
         dataset: A `Dataset`, a view of one, or a dataset's URL.
-        dest: A folder; for Zarr, the store. Nothing there is touched until all is written.
-        format: "mtx", "svmlight", "xc", "zarr", "webdataset" or "tfrecord".
+        dest: A folder; for Zarr, the store; for h5ad, the file. Nothing there is touched until all
+            is written.
+        format: "mtx", "svmlight", "xc", "h5ad", "zarr", "webdataset" or "tfrecord". An `.h5ad`
+            has its rows in source order.
+        features: False leaves `X` out of an h5ad or Zarr export. All else stays.
         overwrite: Replace an earlier export in this format. Other files are never replaced.
 
     Example:
         >>> [url.split("/")[-1] for url in daskload.export(dataset, "out", "mtx")]
         ['features.mtx', 'labels.mtx']
     """
-    from daskload.jobs import export as job
+    from daskload.jobs.export import job
 
     with showing_refusal(scheduler, "export", dataset, dest):
         view = view_of(dataset)
         folder = Location.parse(dest, storage_options)
         overwrite = flag("overwrite", overwrite)
+        has_features = flag("features", features)
         return job.export(
-            view, folder, format, overwrite=overwrite, scheduler=scheduler, progress=progress
+            view,
+            folder,
+            format,
+            has_features=has_features,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
         )
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskload.core.arguments import field_names
 from daskload.core.arrays import GIB, MIB, Array, chunks_of, offsets_of
 from daskload.core.builtin_fields import FEATURES, features_of, label_type, labels_of, matrix_names
 from daskload.core.errors import InputError
@@ -17,21 +19,21 @@ from daskload.core.gather import take_rows
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Rows
 from daskload.core.schema import MatrixType, Schema
-from daskload.dataset.fields import Classes
+from daskload.dataset.classes import Classes
 from daskload.dataset.view import View, ViewPiece
 from daskload.jobs.refitting import note_fitting
 from daskload.jobs.runner.progress import report
 from daskload.jobs.runner.runner import Runner, Task, running
 from daskload.steps import fitting
 from daskload.steps.base import Step
-from daskload.steps.columns import HashFeatures
+from daskload.steps.columns import HashFeatures, KeepsFeatures
 from daskload.steps.field_fitting import FieldTotals, add_block, measured_fields
 from daskload.steps.fitting import UNEVEN_BLOCKS, apply
 from daskload.steps.hold_out import Histories, HoldOut, sequences_read_by
+from daskload.steps.passes import Found, Samples
 from daskload.steps.statistics import Stats, merged, no_stats, with_rows
-from daskload.steps.variable_genes import Expression, ExpressionTotals
 
-Measured = TypeVar("Measured")
+logger = logging.getLogger("daskload")
 
 _TASK_BYTES = 64 * MIB
 _BYTES_PER_FEATURE = 64  # in each task's result
@@ -40,7 +42,7 @@ _NO_ROWS = "No rows are left to fit the steps on. Loosen DropRows, or give more 
 
 
 def stats(
-    view: View, by: str | None, *, scheduler: Any, progress: bool | None
+    view: View, by: str | Sequence[str] | None, *, scheduler: Any, progress: bool | None
 ) -> Stats | dict[Any, Stats]:
     title = f"stats of {view.name}" + ("" if by is None else f" by {by}")
     with running(scheduler, title, progress=progress, source=view.segment.name) as runner:
@@ -79,23 +81,23 @@ def measure(view: View, runner: Runner, steps: Sequence[Step] = (), stage: str =
     return reduce(merged, results)
 
 
-def measure_by(view: View, field: str, runner: Runner) -> dict[Any, Stats]:
-    """Count the statistics of each class of a field that has any row."""
+def measure_by(view: View, by: str | Sequence[str], runner: Runner) -> dict[Any, Stats]:
+    """Count the statistics of each class that has any row. Several fields give tuples as keys."""
     schema = view.segment.schema
-    classes = Classes.of(view, field, "by")
+    classes = Classes.of(view, field_names("by", by), "by")
     width = sum(schema.matrix(name).n_columns for name in matrix_names(schema))
     if len(classes) * width > _MOST_TOTALS:
         raise ValueError(
-            f"{field!r} has {len(classes):,} classes of {width:,} columns, and statistics are kept "
+            f"{by!r} has {len(classes):,} classes of {width:,} columns, and statistics are kept "
             f"for {_MOST_TOTALS:,} in all. Choose fewer classes with where."
         )
-    fields = [*matrix_names(schema), field]
+    fields = [*matrix_names(schema), *classes.fields]
     tasks = [
         Task(partial(_measure_by, piece, fields, classes), piece.n_bytes, piece.n_rows)
         for piece in _pieces(view, fields, len(classes) * width)
     ]
     found = _by_class(runner.run("stats", tasks))
-    keys = classes.keys(view.segment)
+    keys = [key[0] if isinstance(by, str) else key for key in classes.keys(view.segment)]
     return {keys[number]: reduce(merged, found.pop(number)) for number in list(found)}
 
 
@@ -112,16 +114,28 @@ class _FittingPasses:
             raise InputError(_NO_ROWS)
         return stats
 
-    def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
-        widths = set()
-        for view, classes in self._rounds(by, _width_after(self.view, before)):
-            for sample in _measure_expression(view, classes, self.runner, before):
-                widths.add(len(sample.genes))
-                if len(widths) > 1:
-                    raise InputError(UNEVEN_BLOCKS)
-                yield sample
-        if not widths:
-            raise InputError(_NO_ROWS + (f" They need a value of {by!r}." if by else ""))
+    def samples(self, before: list[Step], by: Sequence[str]) -> Iterator[Samples]:
+        """Cuts the samples into rounds whose totals fit in memory, each with only its rows."""
+        view, segment = self.view, self.view.segment
+        if not by:
+            yield _Samples(view, self.runner, before, None, [f"the rows of {segment.name}"])
+            return
+        classes = Classes.of(view, by, "by")
+        keys = classes.keys(segment)
+        known = np.flatnonzero([set(key) != {None} for key in keys])
+        if 0 < len(known) < len(keys):
+            logger.warning("The rows of %s without a value of %r have no say.", segment.name, by)
+        if not len(known):
+            raise InputError(f"{_NO_ROWS} They need a value of {' and '.join(map(repr, by))}.")
+        for span in chunks_of(
+            len(known), max(_MOST_TOTALS // max(_width_after(view, before), 1), 1)
+        ):
+            numbers = known[span]
+            numbering = _Numbering(classes, np.full(len(classes), -1))
+            numbering.places[numbers] = np.arange(len(numbers))
+            rows = RowSet.of_chunks(view.scan(by, numbering.ids_in), segment.n_source_rows)
+            names = [_sample_name(by, keys[number]) for number in numbers]
+            yield _Samples(View(segment, rows), self.runner, before, numbering, names)
 
     def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals:
         return _measure_fields(self.view, self.runner, plan, n_categories)
@@ -133,19 +147,80 @@ class _FittingPasses:
         ]
         return reduce(Histories.merged, self.runner.run("fit", tasks), Histories())
 
-    def _rounds(self, by: str | None, width: int) -> Iterator[tuple[View, Classes | None]]:
-        """Cuts the classes into runs whose totals fit in memory, and gives each with its rows."""
-        if by is None:
-            yield self.view, None
-            return
-        values = Classes.of(self.view, by, "by").values
-        if self.view.segment.schema[by].kind == "category":
-            values = values[values >= 0]
-        for span in chunks_of(len(values), max(_MOST_TOTALS // max(width, 1), 1)):
-            classes = Classes(by, values[span])
-            ids = self.view.scan([by], partial(_ids_in, classes))
-            segment = self.view.segment
-            yield View(segment, RowSet.of_chunks(ids, segment.n_source_rows)), classes
+
+@dataclass(frozen=True, slots=True)
+class _Numbering:
+    """Numbers the samples of one round, from 0."""
+
+    classes: Classes
+    places: Array  # of each class, or -1 if it is not in this round
+
+    def __call__(self, rows: Rows) -> Array:
+        return np.asarray(self.places[self.classes.numbers(rows)])
+
+    def ids_in(self, rows: Rows) -> Array:
+        return np.asarray(rows.ids[self(rows) >= 0])
+
+
+@dataclass(frozen=True, slots=True)
+class _Samples:
+    """Makes passes over the rows of some samples, after some steps."""
+
+    view: View
+    runner: Runner
+    steps: list[Step]
+    numbering: _Numbering | None  # None if all rows are one sample
+    names: list[str]
+
+    def name(self, sample: int) -> str:
+        return self.names[sample]
+
+    def source_of(self, row_id: int) -> str:
+        _, member = [each for each in self.view.segment.members if each.first_row <= row_id][-1]
+        files = member.source_files
+        return member.name + (f", from {files[0].name}" if len(files) == 1 else "")
+
+    def add_up(self, start: Callable[[int, int], Found], n_bytes: int) -> Found:
+        view, n_samples = self.view, len(self.names)
+        fields = _read_for(self.steps, view.segment.schema)
+        fields += self.numbering.classes.fields if self.numbering else ()
+        size = n_samples * _width_after(view, self.steps) * n_bytes
+        work = partial(_add_up, partial(start, n_samples), fields, self.numbering, self.steps)
+        tasks = [
+            Task(partial(work, piece), piece.n_bytes, piece.n_rows)
+            for piece in _pieces(view, fields, size // _BYTES_PER_FEATURE)
+        ]
+        results = [result for result in self.runner.run("fit", tasks) if result]
+        if not results:
+            raise InputError(_NO_ROWS)
+        (width, totals), *others = results
+        for other_width, other in others:
+            if other_width != width:
+                raise InputError(UNEVEN_BLOCKS)
+            totals.merge(other)
+        return totals
+
+
+def _sample_name(fields: Sequence[str], key: tuple[Any, ...]) -> str:
+    values = (f"{field!r} is {value!r}" for field, value in zip(fields, key, strict=True))
+    return f"the rows whose {' and '.join(values)}"
+
+
+def _add_up(
+    start: Callable[[int], Found],
+    fields: list[str],
+    numbering: _Numbering | None,
+    steps: Sequence[Step],
+    piece: ViewPiece,
+) -> tuple[int, Found] | None:
+    """Returns the width of a piece's rows and their totals; None if the steps leave no row."""
+    totals, width = None, 0
+    for rows in _blocks_after(steps, piece, fields):
+        if totals is None:
+            width = features_of(rows).type.n_columns
+            totals = start(width)
+        totals.add(rows, numbering(rows) if numbering else np.zeros(len(rows), np.int64))
+    return None if totals is None else (width, totals)
 
 
 class _FieldsOfPiece(NamedTuple):
@@ -207,52 +282,9 @@ def _no_totals(n_categories: Mapping[str, int]) -> FieldTotals:
     return FieldTotals(counts={name: np.zeros(n, np.int64) for name, n in n_categories.items()})
 
 
-def _ids_in(classes: Classes, rows: Rows) -> Array:
-    values = np.asarray(rows.columns[classes.field].values)
-    return np.asarray(rows.ids[(values >= classes.values[0]) & (values <= classes.values[-1])])
-
-
-def _measure_expression(
-    view: View, classes: Classes | None, runner: Runner, steps: Sequence[Step]
-) -> Iterator[Expression]:
-    fields = _read_for(steps, view.segment.schema)
-    n_totals = _width_after(view, steps)
-    if classes is not None:
-        fields.append(classes.field)
-        n_totals *= len(classes)
-    tasks = [
-        Task(
-            partial(_add_expression, piece, fields, classes, steps),
-            piece.n_bytes,
-            piece.n_rows,
-        )
-        for piece in _pieces(view, fields, n_totals)
-    ]
-    for parts in _by_class(runner.run("fit", tasks)).values():
-        if len({len(part.genes) for part in parts}) > 1:
-            raise InputError(UNEVEN_BLOCKS)
-        whole = reduce(Expression.merged, parts)
-        # A copy, or the one that the caller still holds would keep all of this round's totals.
-        yield Expression(whole.tallies, whole.genes.copy())
-
-
-def _add_expression(
-    piece: ViewPiece, fields: list[str], classes: Classes | None, steps: Sequence[Step]
-) -> dict[int, Expression]:
-    totals = None
-    for rows in _blocks_after(steps, piece, fields):
-        if totals is None:
-            width = features_of(rows).type.n_columns
-            totals = ExpressionTotals(1 if classes is None else len(classes), width)
-        totals.add(
-            rows, np.zeros(len(rows), np.int64) if classes is None else classes.numbers(rows)
-        )
-    return {} if totals is None else totals.by_sample()
-
-
-def _by_class(results: list[dict[int, Measured]]) -> dict[int, list[Measured]]:
+def _by_class(results: list[dict[int, Stats]]) -> dict[int, list[Stats]]:
     """Gathers what the tasks found of each class, in the classes' order."""
-    found = defaultdict[int, list[Measured]](list)
+    found = defaultdict[int, list[Stats]](list)
     for result in results:
         for number, totals in result.items():
             found[number].append(totals)
@@ -270,8 +302,13 @@ def _read_for(steps: Sequence[Step], schema: Schema) -> list[str]:
 
 def _width_after(view: View, steps: Sequence[Step]) -> int:
     """Give the most features that the steps leave, unless a function adds some."""
-    hashed = [step.n_features for step in steps if isinstance(step, HashFeatures)]
-    return hashed[-1] if hashed else view.segment.schema.matrix(FEATURES).n_columns
+    width = view.segment.schema.matrix(FEATURES).n_columns
+    for step in steps:
+        if isinstance(step, HashFeatures):
+            width = step.n_features
+        elif isinstance(step, KeepsFeatures):
+            width = len(step._kept(None))
+    return width
 
 
 def _pieces(view: View, fields: list[str], width: int) -> list[ViewPiece]:

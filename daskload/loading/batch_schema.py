@@ -17,10 +17,10 @@ from daskload.core.errors import InputError
 from daskload.core.gather import Selection
 from daskload.core.meaning import Axis, for_every_column
 from daskload.core.rows import Rows
-from daskload.core.schema import DenseType, Schema
+from daskload.core.schema import Schema
 from daskload.dataset.fields import FieldInfo, chosen, described
 from daskload.dataset.mixture import Mixture
-from daskload.steps.base import Function, Step, Steps
+from daskload.steps.base import AddsField, Function, Step, Steps
 from daskload.steps.checks import (
     axes_after,
     categories_after,
@@ -56,7 +56,7 @@ class BatchSchema:
         segment = mixture._segment
         self._steps = [] if steps is None else _for_loading(as_steps(steps))
         whole = segment.schema
-        made = [(name, DenseType("float64")) for name in new_fields(self._steps)]
+        made = new_fields(self._steps).items()
         extra = chosen(Schema.of([*whole, *made]), fields, but="text", owner=segment.name)
         self._untold = hold_out_in(self._steps)  # until its short histories have been logged
         self._names = ([FEATURES, LABELS] if self._untold else matrix_names(whole)) + extra
@@ -72,6 +72,7 @@ class BatchSchema:
                 self._untold._check(replace(meaning, schema=whole))
             refuse_repeating(self._steps, meaning)
             self._steps = without_inputs(checked(self._steps, replace(meaning, schema=self.stored)))
+            self._steps = [step for step in self._steps if not _adds_only_others(step, extra)]
             sample, self._keeps_columns = self._after_steps(self._sample())
             self.delivered = sample.schema
 
@@ -175,6 +176,11 @@ class DescribesBatches:
             return None
         numbers = self._batch_schema.axes[1].numbers
         return np.arange(self.n_labels) if numbers is None else numbers.copy()
+
+
+def _adds_only_others(step: Step, wanted: list[str]) -> bool:
+    """Whether the step's work would be thrown away."""
+    return isinstance(step, AddsField) and step.name not in wanted
 
 
 def _for_loading(steps: list[Step]) -> list[Step]:

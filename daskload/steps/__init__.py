@@ -18,18 +18,19 @@ from daskload.core.schema import Schema
 from daskload.formats.arrays import column_names_of
 from daskload.jobs.api import fit
 from daskload.steps import fitting, serialization
-from daskload.steps.base import Step, Steps
+from daskload.steps.base import AddsField, Step, Steps
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.checks import checked
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, SelectFeatures
 from daskload.steps.hold_out import HoldOut
+from daskload.steps.pca import PCA
+from daskload.steps.row_sums import RowSums
 from daskload.steps.values import (
     Binarize,
     Clip,
     Log1p,
     MaxAbsScale,
     Normalize,
-    RowSums,
     Standardize,
     Tfidf,
     VarianceScale,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 __all__ = [
+    "PCA",
     "Binarize",
     "Clip",
     "DropRareCategories",
@@ -68,7 +70,8 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
     """Apply fitted steps to a matrix in memory, and return a new CSR array.
 
     It imports neither Dask nor torch. Steps on rows, labels and fields are skipped, so the result
-    has as many rows as `X`. A `daskload.Encoder` applies those on fields too.
+    has as many rows as `X`. A `daskload.Encoder` applies those on fields too, and adds the fields
+    of `PCA` and `RowSums`.
 
     Args:
         fitted: What `fit` or `loads` returned.
@@ -91,7 +94,7 @@ def apply(fitted: Steps, X: Any) -> csr_array[Any]:
         fitting.require_width(steps, matrix.type.n_columns)  # perhaps X was meant for a field
     steps = [step for step in steps if not step._changed_fields]
     steps = _for_columns(steps, column_names_of(X), matrix)
-    steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | RowSums)]
+    steps = [step for step in steps if not isinstance(step, DropRows | DropRareLabels | AddsField)]
     rows = Rows(np.arange(len(matrix.offsets) - 1), {FEATURES: matrix})
     return features_of(fitting.apply(steps, rows)[0]).to_scipy()
 

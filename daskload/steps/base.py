@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from daskload.core.arrays import Array
-from daskload.core.builtin_fields import FEATURES, features_of
+from daskload.core.builtin_fields import FEATURES, RESERVED_NAMES, features_of
 from daskload.core.errors import DaskloadError, InputError
 from daskload.core.meaning import Axis, Meaning
 from daskload.core.rows import Csr, Rows
-from daskload.core.schema import FieldType
+from daskload.core.schema import DenseType, FieldType
+from daskload.steps.passes import Passes
 from daskload.steps.statistics import Stats
 
 # The statistics that a step can be fitted on. Knowing which outlive a step saves passes.
 COUNTS, VALUES, LABEL_COUNTS = "counts", "values", "labels"
 OWN_PASS = "own"  # what no other step measures
+
+# Marks a setting that is listed only if it is not the default. So a step that an earlier release
+# stored, without that setting, is still the same step.
+OPTIONAL = {"is_optional": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,22 @@ class Step(ABC):
     _input: Meaning | None = field(default=None, kw_only=True, repr=False)
 
     _needs: ClassVar[str | None] = None  # the kind of statistics that it is fitted on
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"{type(self).__name__}({settings})"
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """What the user has chosen, with any optional settings last."""
+        usual, optional = {}, {}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.repr and each.metadata != OPTIONAL:
+                usual[each.name] = value
+            elif each.repr and value != each.default:
+                optional[each.name] = value
+        return usual | optional
 
     @property
     def is_fitted(self) -> bool:
@@ -61,6 +82,14 @@ class Step(ABC):
     def _fitted(self, stats: Stats) -> Self:
         """Returns a copy with the `state` that it learns from these statistics."""
         return self
+
+    def _fitted_in(self, passes: Passes, features: Axis) -> Self:
+        """Does the same in passes of its own, if it needs OWN_PASS."""
+        raise NotImplementedError
+
+    def _measured_after(self, earlier: list[Step]) -> list[Step]:
+        """Picks those of the earlier steps that the rows go through before it measures them."""
+        return [step for step in earlier if not isinstance(step, AddsField)]
 
     def _named(self, features: Axis) -> Self:
         """Returns the step ready for these input features, with any names looked up."""
@@ -108,6 +137,32 @@ class Step(ABC):
 
 
 Steps = Sequence[Step | Callable[[Any], Any]]  # as users give them
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AddsField(Step):
+    """Works out a new field from each row's features, which stay."""
+
+    if TYPE_CHECKING:  # each subclass has it at a place of its own among the arguments
+
+        @property
+        def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def _new_type(self) -> DenseType:
+        """The field's type. Its dtype may turn out to be the features'."""
+
+    @property
+    def _keeps(self) -> set[str]:
+        return {COUNTS, VALUES, LABEL_COUNTS}
+
+    def _check_name(self) -> None:
+        if not (isinstance(self.name, str) and self.name) or self.name in RESERVED_NAMES:
+            raise ValueError(
+                f"{type(self).__name__} cannot call its field {self.name!r:.80}. Give a name such "
+                'as "total".'
+            )
 
 
 class HoldsSteps:

@@ -25,12 +25,11 @@ from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import AppliedStep, Axis, Meaning
 from daskload.core.schema import DenseType, Schema, has_codes, is_ordered
-from daskload.steps.base import Function, Step
+from daskload.steps.base import AddsField, Function, Step
 from daskload.steps.categories import DropRareCategories
 from daskload.steps.columns import DropRareLabels, SelectFeatures
 from daskload.steps.hold_out import HoldOut, refuse_recoding_items
 from daskload.steps.serialization import settings_of
-from daskload.steps.values import RowSums
 
 _FITTED_ON = "the data that the steps were fitted on"
 
@@ -188,19 +187,19 @@ def _repeats(
     return was_fitted_so or done[-len(asked) :] == asked
 
 
-def new_fields(steps: Sequence[Step]) -> list[str]:
-    return [step.name for step in steps if isinstance(step, RowSums)]
+def new_fields(steps: Sequence[Step]) -> dict[str, DenseType]:
+    return {step.name: step._new_type for step in steps if isinstance(step, AddsField)}
 
 
 def refuse_taken_names(steps: Sequence[Step], meaning: Meaning) -> None:
     taken = {name for field in meaning.schema for name in (field.name, *column_names(field))}
-    for name in new_fields(steps):
-        if name in taken:
+    for step in (step for step in steps if isinstance(step, AddsField)):
+        if step.name in taken:
             raise InputError(
-                f"RowSums would add the field {name!r}, which {meaning.name} or an earlier step "
-                "has already. Give it another name, or leave the step out."
+                f"{type(step).__name__} would add the field {step.name!r}, which {meaning.name} or "
+                "an earlier step has already. Give it another name, or leave the step out."
             )
-        taken.add(name)
+        taken.add(step.name)
 
 
 def names_checksum(names: Sequence[str] | None) -> int | None:
@@ -208,7 +207,7 @@ def names_checksum(names: Sequence[str] | None) -> int | None:
 
 
 def _with_new_fields(steps: Sequence[Step], schema: Schema) -> Schema:
-    return Schema.of([*schema, *((name, DenseType("float64")) for name in new_fields(steps))])
+    return Schema.of([*schema, *new_fields(steps).items()])
 
 
 def _without(categories: Mapping[str, pa.Array], names: Collection[str]) -> dict[str, pa.Array]:

@@ -27,7 +27,7 @@ Columns = Sequence[int] | Sequence[str] | Array
 _MAX_INDEXED_COLUMNS = 2**21  # selecting goes through a table as wide as the matrix
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ListsColumns(Step):
     """A step with a setting `columns`. Fitting records their numbers, for data without names."""
 
@@ -68,6 +68,8 @@ class ListsColumns(Step):
         is_as_fitted = self._numbers is not None and self._width == features.n_columns
         if self._is_by_name and names is None and is_as_fitted and not features.is_mixed:
             return self
+        if self._is_by_name and features.ids and set(self._listed) <= set(features.ids):
+            names = features.ids
         numbers = _columns_named(self._listed, names or ()) if self._is_by_name else self._listed
         return replace(self, _numbers=np.array(numbers, np.int64))
 
@@ -87,7 +89,7 @@ class ListsColumns(Step):
         return numbers
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class KeepsFeatures(Step):
     """Keeps the features that are True in `state`."""
 
@@ -116,7 +118,7 @@ class SelectFeatures(KeepsFeatures, ListsColumns):
     """Keep the listed features, or the common ones.
 
     Args:
-        columns: Column numbers or feature names, in the order wanted.
+        columns: Column numbers, feature names or ids, in the order wanted.
         min_count: Keep features that are nonzero in this many rows or more.
         top_k: Of those, keep this many of the commonest, in their own order.
 
@@ -238,7 +240,7 @@ class DropRows(Step):
         return set()
 
     def _apply(self, rows: Rows) -> Rows:
-        lengths = _count_in_rows(features_of(rows), np.not_equal)
+        lengths = count_in_rows(features_of(rows), np.not_equal)
         keep = lengths >= self.min_features
         if self.max_features is not None:
             keep &= lengths <= self.max_features
@@ -246,7 +248,7 @@ class DropRows(Step):
             labels = labels_of(rows)
             if labels is None:
                 raise InputError(f"{self} needs labels. Convert the dataset with labels=.")
-            keep &= _count_in_rows(labels, np.greater) >= self.min_labels
+            keep &= count_in_rows(labels, np.greater) >= self.min_labels
         return take_rows(rows, keep)
 
 
@@ -326,7 +328,7 @@ def _columns_named(wanted: list[str], names: Sequence[str]) -> Array:
         place = int(np.argmax(counts != 1))
         raise InputError(
             f"{counts[place]} features are named {wanted[place]!r}. Check the name against "
-            "feature_names, or select by column number; names are lost after hashing or a "
+            "feature_names, or select by id or column number; names are lost after hashing or a "
             "function."
         )
     numbers = np.empty(len(wanted), np.int64)
@@ -353,11 +355,12 @@ def _as_list(columns: Columns | str) -> list[Any]:
     return listed
 
 
-def _count_in_rows(matrix: Csr, compare: np.ufunc) -> Array:
+def count_in_rows(matrix: Csr, compare: np.ufunc) -> Array:
     """Counts each row's entries for which `compare(value, 0)` holds."""
     if matrix.values is None:
         return np.diff(matrix.offsets)
-    return np.diff(offsets_of(compare(matrix.values, 0))[matrix.offsets])
+    is_counted = compare(matrix.values, 0)
+    return np.diff(matrix.offsets if is_counted.all() else offsets_of(is_counted)[matrix.offsets])
 
 
 @kernel

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import Protocol
@@ -14,7 +15,7 @@ from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.rows import Rows
 from daskload.core.schema import Schema
-from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Function, Step
+from daskload.steps.base import COUNTS, LABEL_COUNTS, OWN_PASS, VALUES, Function, Step
 from daskload.steps.checks import (
     applied,
     checked,
@@ -27,9 +28,10 @@ from daskload.steps.checks import (
 from daskload.steps.columns import DropRareLabels, DropRows, HashFeatures, KeepsFeatures
 from daskload.steps.field_fitting import FieldTotals, fit_on_fields
 from daskload.steps.hold_out import Histories, HoldOut, hold_out_in, refuse_recoding_items
+from daskload.steps.passes import Samples
 from daskload.steps.statistics import Stats
 from daskload.steps.value_step import with_float32_fields
-from daskload.steps.variable_genes import Expression, HighlyVariable
+from daskload.steps.variable_genes import HighlyVariable
 
 logger = logging.getLogger("daskload")
 
@@ -41,8 +43,8 @@ class Measure(Protocol):
 
     def stats(self, before: list[Step]) -> Stats: ...
 
-    def expression(self, before: list[Step], by: str | None) -> Iterator[Expression]:
-        """Yields the totals for each value of the field `by`, or else one for all rows."""
+    def samples(self, before: list[Step], by: Sequence[str]) -> Iterator[Samples]:
+        """Yields the samples of these fields' values, in rounds; or else one of all rows."""
 
     def fields(self, plan: list[Step], n_categories: Mapping[str, int]) -> FieldTotals: ...
 
@@ -85,9 +87,9 @@ def _fit_on_matrices(steps: Sequence[Step], meaning: Meaning, measure: Measure) 
     for index in _fitting_order(steps):
         step = steps[index]._named(features)
         if not step.is_fitted:
-            before = without_inputs(fitted.values())
-            if isinstance(step, HighlyVariable):
-                step = step._fitted_on(measure.expression(before, step.by), features.names)
+            before = step._measured_after(without_inputs(fitted.values()))
+            if step._needs == OWN_PASS:
+                step = step._fitted_in(partial(measure.samples, before), features)
             else:
                 if stats is None or step._needs not in known:
                     stats = measure.stats(before)
@@ -159,9 +161,10 @@ def _refuse_changed_samples(steps: Sequence[Step]) -> None:
     """Refuses HighlyVariable after a step on its `by`, as it groups rows by the stored values."""
     changed: set[str] = set()
     for step in steps:
-        if isinstance(step, HighlyVariable) and not step.is_fitted and step.by in changed:
+        by = step._by if isinstance(step, HighlyVariable) and not step.is_fitted else []
+        for name in changed.intersection(by):
             raise InputError(
-                f"{step} comes after a step that changes the field {step.by!r}. Put it first."
+                f"{step} comes after a step that changes the field {name!r}. Put it first."
             )
         changed.update(step._changed_fields)
 

@@ -44,10 +44,8 @@ def as_steps(recipe: Any) -> list[Step]:
 
 
 def settings_of(step: Step) -> dict[str, Any]:
-    """Lists its settings, with any field last. A step on the features has no such key."""
-    settings = {f.name: np.asarray(getattr(step, f.name)).tolist() for f in fields(step) if f.repr}
-    field = settings.pop("field", None)
-    return settings if field is None else settings | {"field": field}
+    """Lists its settings as JSON holds them."""
+    return {name: np.asarray(value).tolist() for name, value in step._settings.items()}
 
 
 def identity(step: Step) -> dict[str, Any]:

@@ -16,15 +16,14 @@ from daskload.core.builtin_fields import FEATURES, RESERVED_NAMES, features_of
 from daskload.core.errors import InputError
 from daskload.core.rows import Column, Csr, Rows
 from daskload.core.schema import DenseType, FieldType, MatrixType
-from daskload.steps.base import Step
-from daskload.steps.serialization import settings_of
+from daskload.steps.base import OPTIONAL, Step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ChangesValues(Step):
     """A step that changes the values of the features, or else those of `field`."""
 
-    field: str | None = dataclasses.field(default=None, kw_only=True)
+    field: str | None = dataclasses.field(default=None, kw_only=True, metadata=OPTIONAL)
 
     _compares_columns: ClassVar[bool] = False  # so that it makes no sense of a single number
 
@@ -38,10 +37,6 @@ class ChangesValues(Step):
                 f"field cannot be {self.field!r}. Name one of dataset.fields; or leave it out, "
                 "and the step acts on the features."
             )
-
-    def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in settings_of(self))
-        return f"{type(self).__name__}({settings})"
 
     @property
     def _changed_fields(self) -> Sequence[str]:

@@ -1,9 +1,9 @@
-"""Defines the steps that change the values of features or fields, and the one that sums them.
+"""Defines the steps that change the values of features or fields.
 
 Each that has a namesake in scikit-learn gives what that gives.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, Self
 
@@ -11,13 +11,12 @@ import numpy as np
 
 from daskload.core.arguments import flag
 from daskload.core.arrays import Array, offsets_of, pooled
-from daskload.core.builtin_fields import FEATURES, RESERVED_NAMES, features_of
+from daskload.core.builtin_fields import FEATURES, features_of
 from daskload.core.errors import InputError
 from daskload.core.jit import i64, kernel, u64
-from daskload.core.rows import Column, Csr, Rows
-from daskload.core.schema import DenseType, FieldType, MatrixType
+from daskload.core.rows import Csr, Rows
+from daskload.core.schema import FieldType, MatrixType
 from daskload.steps.base import COUNTS, LABEL_COUNTS, VALUES, Step, float_values, with_values
-from daskload.steps.columns import Columns, ListsColumns, columns_of
 from daskload.steps.serialization import storable
 from daskload.steps.statistics import Stats, means_of, of_scaled
 from daskload.steps.value_step import ChangesValues
@@ -342,47 +341,6 @@ class Tfidf(_ColumnScale):
         return rows
 
 
-@storable
-@dataclass(frozen=True, eq=False)
-class RowSums(ListsColumns):
-    """Add a number field with each row's sum, in the features' dtype. The features stay.
-
-    Args:
-        name: The name of the new field.
-        columns: Sum only these column numbers or feature names. There must be at least one.
-        share: Divide the sum of `columns` by that of the whole row. An empty row gives 0.
-    """
-
-    name: str
-    columns: Columns | None = None
-    share: bool = field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name) or self.name in RESERVED_NAMES:
-            raise ValueError(
-                f'RowSums cannot call its field {self.name!r:.80}. Give a name such as "total".'
-            )
-        if flag("share", self.share) and self.columns is None:
-            raise ValueError("share=True needs the columns whose share it is. List them.")
-        self._check_columns()
-
-    @property
-    def _keeps(self) -> set[str]:
-        return {COUNTS, VALUES, LABEL_COUNTS}
-
-    def _apply(self, rows: Rows) -> Rows:
-        features = chosen = features_of(rows)
-        if self.columns is not None:
-            chosen = columns_of(features, np.unique(self._column_numbers(features.type.n_columns)))
-        sums = _sums(chosen)
-        dtype = features.type.dtype
-        if self.share:
-            whole = _sums(features)
-            dtype = "float64" if dtype == "int64" else dtype
-            sums = np.divide(sums, whole, out=np.zeros(len(rows)), where=whole != 0)
-        return rows.with_column(self.name, Column(DenseType(dtype), None, None, sums.astype(dtype)))
-
-
 def _not_sparse_if_centred(what: str) -> InputError:
     return InputError(
         f"Standardize would change every zero, so {what} could not stay sparse. Use "
@@ -446,14 +404,6 @@ def _check_norm(norm: object) -> None:
         raise ValueError(f'norm must be "l1", "l2" or None; not {norm!r}.')
 
 
-def _sums(matrix: Csr) -> Array:
-    if matrix.values is None:
-        return np.diff(matrix.offsets)
-    sums = np.zeros(len(matrix.offsets) - 1, "int64" if matrix.type.dtype == "int64" else "float64")
-    _add_rows(matrix.offsets, np.require(matrix.values, requirements="A"), sums)
-    return sums
-
-
 @kernel
 def _look_up_counts(values: Array, table: Array, found: Array, others: Array) -> int:
     """Looks up the values that are places in the table. Lists the others, and counts them."""
@@ -482,12 +432,3 @@ def _normalize(offsets: Array, values: Array, is_l2: bool, total: float) -> None
         factor = total / (np.sqrt(norm) if is_l2 else norm) if norm else 1
         for i in range(len(entries)):
             entries[i] *= factor
-
-
-@kernel
-def _add_rows(offsets: Array, values: Array, sums: Array) -> None:
-    for row in range(len(sums)):
-        total = sums[row]
-        for i in range(offsets[row], offsets[row + 1]):
-            total += values[u64(i)]
-        sums[row] = total

@@ -1,28 +1,33 @@
-"""Picks highly variable genes by Seurat's method (Satija and others, 2015), as scanpy does.
+"""Picks highly variable genes as scanpy does.
 
-Genes are ranked by their mean and variance within each sample. An atlas has hundreds of samples,
-so a gene's totals take three numbers here, and not the eight of `Stats`.
+The first method of Seurat (Satija and others, 2015) is here, and its third in `seurat_v3.py`. Both
+rank genes by their mean and variance within each sample. An atlas has hundreds of samples, so a
+gene's totals take three numbers here, and not the eight of `Stats`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
-from daskload.core.arguments import whole_number
+from daskload.core.arguments import field_names, whole_number
 from daskload.core.arrays import Array
 from daskload.core.builtin_fields import features_of
 from daskload.core.errors import InputError
 from daskload.core.jit import kernel, u64
+from daskload.core.meaning import Axis
 from daskload.core.rows import Rows
-from daskload.steps.base import OWN_PASS, float_values
+from daskload.steps.base import OPTIONAL, OWN_PASS, Step, float_values
 from daskload.steps.columns import KeepsFeatures
+from daskload.steps.passes import Passes, Samples
 from daskload.steps.serialization import storable
+from daskload.steps.seurat_v3 import most_variable
 from daskload.steps.statistics import require_measurable
+from daskload.steps.value_step import ChangesValues
 
 TAKE_LOGARITHMS = "Put steps.Normalize(total=1e4) and steps.Log1p() before it."
 
@@ -36,33 +41,54 @@ _N_BINS = 20
 
 
 @storable
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class HighlyVariable(KeepsFeatures):
-    """Keep the `n` features that are most dispersed for their mean, in their own order.
+    """Keep the `n` features that vary most for their mean, in their own order.
 
-    Put it after `Normalize` and `Log1p`: it refuses counts. It picks what scanpy's
-    `highly_variable_genes` does with `flavor="seurat"`. So without `by`, features that tie for the
-    last place all stay.
+    It picks what scanpy's `highly_variable_genes` does with the same `flavor`.
 
     Args:
         n: How many to keep.
-        by: A field of categories, such as the sample. Each of its values picks `n`, and those
-            picked most often stay. It is scanpy's `batch_key`.
+        by: A field of categories, such as the sample, or a list of fields. Each sample ranks the
+            features by itself, and the ranks are then combined. It is scanpy's `batch_key`.
+        flavor: "seurat" takes logarithms, so put it after `Normalize` and `Log1p`. Without `by`,
+            features that tie for the last place all stay. "seurat_v3" ranks the stored counts,
+            even if steps such as `Log1p` come before it, and needs scikit-misc. Each refuses
+            the other kind of values. Where scanpy cannot fit its curve to a small sample,
+            "seurat_v3" widens the span to 0.5, and then to 1.
     """
 
     n: int
-    by: str | None = None
+    by: str | Sequence[str] | None = None
+    flavor: Literal["seurat", "seurat_v3"] = field(
+        default="seurat", kw_only=True, metadata=OPTIONAL
+    )
 
     _needs = OWN_PASS
 
     def __post_init__(self) -> None:
         whole_number("n", self.n, minimum=1)
+        if self.flavor not in ("seurat", "seurat_v3"):
+            raise ValueError(f'flavor is "seurat" or "seurat_v3", not {self.flavor!r:.80}.')
         if not isinstance(self.by, str | None):
-            raise TypeError(f"by is a field's name, not {self.by!r:.80}.")
+            object.__setattr__(self, "by", self._by)
 
-    def _fitted_on(self, samples: Iterable[Expression], names: Sequence[str] | None) -> Self:
-        """Fits on the totals of each value of `by`, or of all rows. There may be thousands."""
-        others = map(self._checked, samples)
+    @property
+    def _by(self) -> list[str]:
+        return [] if self.by is None else field_names("by", self.by)
+
+    def _measured_after(self, earlier: list[Step]) -> list[Step]:
+        earlier = super()._measured_after(earlier)
+        if self.flavor == "seurat":
+            return earlier
+        # Cells are normalised over all genes, so that comes first even where counts are ranked.
+        return [step for step in earlier if not isinstance(step, ChangesValues)]
+
+    def _fitted_in(self, passes: Passes, features: Axis) -> Self:
+        if self.flavor == "seurat_v3":
+            return replace(self, state=most_variable(passes(self._by), self.n))
+        names = features.names
+        others = chain.from_iterable(map(self._expression, passes(self._by)))
         first = next(others)
         if self.by is None:
             return replace(self, state=_highest(_dispersions(first, slice(None)), self.n))
@@ -83,14 +109,17 @@ class HighlyVariable(KeepsFeatures):
         keep[np.lexsort((np.array(list(names)), -mean, -votes))[: self.n]] = True
         return replace(self, state=keep)
 
-    def _checked(self, sample: Expression) -> Expression:
-        if sample.holds_counts:
-            where = "" if self.by is None else f" in the rows of one {self.by!r}"
-            raise InputError(
-                f"{self} takes logarithms, and every value{where} is a whole number, as counts "
-                f"are. {TAKE_LOGARITHMS}"
-            )
-        return sample
+    def _expression(self, samples: Samples) -> Iterator[Expression]:
+        totals = samples.add_up(ExpressionTotals, 24)
+        for number in np.flatnonzero(totals.tallies[:, _N_ROWS]).tolist():
+            # Copies, or the one that the caller still holds would keep all of this round's totals.
+            sample = Expression(totals.tallies[number].copy(), totals.genes[number].copy())
+            if sample.holds_counts:
+                raise InputError(
+                    f"{self} takes logarithms, and every value in {samples.name(number)} is a "
+                    f'whole number, as counts are. {TAKE_LOGARITHMS} Or pass flavor="seurat_v3".'
+                )
+            yield sample
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -120,7 +149,7 @@ def _highest(scores: Array, n: int) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class Expression:
-    """The totals of one sample, or of some of its rows."""
+    """The totals of one sample."""
 
     tallies: Array
     genes: Array  # (genes, 3)
@@ -146,23 +175,14 @@ class Expression:
         all_deviations = deviations + mean**2 * n_nonzero * n_zeros / self.n_rows
         return mean * n_nonzero / self.n_rows, all_deviations / max(self.n_rows - 1, 1)
 
-    def merged(self, other: Expression) -> Expression:
-        ours, theirs = self.genes.T, other.genes.T
-        genes = ours + theirs
-        gap = theirs[_MEAN] - ours[_MEAN]
-        share = theirs[_COUNT] / np.maximum(genes[_COUNT], 1)
-        genes[_MEAN] = ours[_MEAN] + gap * share
-        genes[_DEVIATIONS] += gap**2 * ours[_COUNT] * share
-        return Expression(self.tallies + other.tallies, genes.T)
-
 
 class ExpressionTotals:
     """Adds up rows of logarithms, for several samples at once."""
 
     def __init__(self, n_samples: int, n_genes: int) -> None:
         require_measurable(n_genes)
-        self._tallies = np.zeros((n_samples, 3), np.int64)
-        self._genes = np.zeros((n_samples, n_genes, 3))
+        self.tallies = np.zeros((n_samples, 3), np.int64)
+        self.genes = np.zeros((n_samples, n_genes, 3))
 
     def add(self, rows: Rows, samples: Array) -> None:
         """Adds some rows. `samples` has the number of each row's sample, from 0."""
@@ -181,14 +201,18 @@ class ExpressionTotals:
             logarithms,
             values,
             samples,
-            self._tallies,
-            self._genes,
+            self.tallies,
+            self.genes,
         )
 
-    def by_sample(self) -> dict[int, Expression]:
-        """Returns the totals of each sample that has any row."""
-        samples = np.flatnonzero(self._tallies[:, _N_ROWS]).tolist()
-        return {n: Expression(self._tallies[n], self._genes[n]) for n in samples}
+    def merge(self, other: ExpressionTotals) -> None:
+        self.tallies += other.tallies
+        for ours, theirs in zip(self.genes.swapaxes(1, 2), other.genes.swapaxes(1, 2), strict=True):
+            gap = theirs[_MEAN] - ours[_MEAN]
+            share = theirs[_COUNT] / np.maximum(ours[_COUNT] + theirs[_COUNT], 1)
+            ours[_DEVIATIONS] += theirs[_DEVIATIONS] + gap**2 * ours[_COUNT] * share
+            ours[_MEAN] += gap * share
+            ours[_COUNT] += theirs[_COUNT]
 
 
 @kernel

@@ -41,7 +41,7 @@ def decoded(dataset, fields):
 def by_row(field):
     """A field as an array, which for a sequence holds an array for each row."""
     if not isinstance(field, tuple):
-        return np.asarray(field)
+        return np.asarray(field).reshape(len(field))  # a vector here has one component
     return field_tables.by_row(np.asarray(field.values), np.asarray(field.offsets))
 
 
@@ -177,6 +177,8 @@ def in_memory(dataset, folder):
     X, Y = dataset.to_scipy()
     fields = dataset.table().to_pandas().drop(columns="row_id")
     fields["path"] = list(map(as_text, dataset.table("path")["path"].to_pylist()))
+    if "pca" in fields:
+        fields["pca"] = [vector[0] for vector in fields["pca"]]
     return Model.of(dataset.row_ids, X.toarray(), Y.toarray(), fields)
 
 
@@ -212,12 +214,25 @@ def lines(format):
 
 def zarr(dataset, folder):
     exported(dataset, folder, "zarr")
-    cells = anndata.read_zarr(folder / "export")
+    return of_cells(dataset, anndata.read_zarr(folder / "export"))
+
+
+def h5ad(dataset, folder):
+    cells = anndata.read_h5ad(*daskload.export(dataset, folder / "export.h5ad", "h5ad"))
+    assert cells.obs.row_id.tolist() == dataset.row_ids.tolist()
+    return of_cells(dataset, cells)
+
+
+def of_cells(dataset, cells):
     assert dataset.feature_names in (None, list(cells.var_names))
-    matrices = (sp.csr_array(matrix).toarray() for matrix in (cells.X, cells.obsm["labels"]))
-    paths = dataset.table("path").to_pandas().set_index("row_id").path  # which Zarr leaves out
-    fields = cells.obs.assign(path=list(map(as_text, paths[cells.obs.row_id])))
-    return Model.of(cells.obs.row_id, *matrices, fields.drop(columns="row_id"))
+    assert dataset.label_names == list(cells.uns["label_names"])
+    matrices = (sp.csr_array(matrix).toarray() for matrix in (cells.X, cells.obsm.pop("labels")))
+    paths = dataset.table("path").to_pandas().set_index("row_id").path  # which AnnData lacks
+    vectors = {name: by_row(vector) for name, vector in cells.obsm.items()}
+    fields = cells.obs.assign(path=list(map(as_text, paths[cells.obs.row_id])), **vectors)
+    return Model.of(
+        cells.obs.row_id, *matrices, fields.drop(columns=["row_id", "label"], errors="ignore")
+    )
 
 
 def of_samples(dataset, samples):
@@ -225,7 +240,7 @@ def of_samples(dataset, samples):
         parts = ([each[f"{kind}_{part}"] for each in samples] for part in ("indices", "values"))
         return from_rows(*parts, width).toarray()
 
-    numbers = (name for name, field in dataset.fields.items() if field.kind == "number")
+    numbers = (name for name, field in dataset.fields.items() if field.kind in ("number", "vector"))
     fields = {name: [each[name][0] for each in samples] for name in numbers}
     fields["path"] = [as_text(each["path"]) for each in samples]
     fields["site"] = [bytes(each["site"]).decode() for each in samples]
@@ -305,6 +320,7 @@ OUTLETS = TAKE_MIXTURES | {
     "svmlight": after_transform(lines("svmlight")),
     "xc": after_transform(lines("xc")),
     "zarr": after_transform(zarr),
+    "h5ad": after_transform(h5ad),
     "webdataset": after_transform(tars),
     "tfrecord": after_transform(tfrecord),
 }

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from sklearn import preprocessing
+from sklearn.decomposition import PCA
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import TfidfTransformer
 
@@ -59,6 +60,15 @@ def variable_genes(train, fitted):
     return lambda model: with_features(model, np.log1p(model.X.to_numpy(float))[:, chosen])
 
 
+def row_counts(*_):
+    return lambda model: with_field(model, n=(model.X != 0).sum(axis=1))
+
+
+def first_component(train, _):
+    pca = PCA(1, svd_solver="full").fit(train.X.to_numpy(float))
+    return lambda model: with_field(model, pca=pca.transform(model.X.to_numpy(float))[:, 0])
+
+
 def common_sites(train, _):
     counts = train.fields.site.value_counts()
     kept = counts.index[counts >= 10]
@@ -99,6 +109,8 @@ RECIPES = {
     "HashFeatures": (lambda: [steps.HashFeatures(7, alternate_sign=False)], formula(hashed)),
     "DropRareLabels": (lambda: [steps.DropRareLabels(7)], common_labels),
     "RowSums": (lambda: [steps.RowSums("total")], row_sums),
+    "RowSums of nonzero": (lambda: [steps.RowSums("n", nonzero=True)], row_counts),
+    "PCA": (lambda: [steps.PCA(1)], first_component),
     "HighlyVariable": (lambda: [steps.Log1p(), steps.HighlyVariable(4)], variable_genes),
     "Clip": (lambda: [steps.Clip(high=2.5)], formula(lambda X: X.clip(max=2.5))),
     "DropRareCategories": (lambda: [steps.DropRareCategories("site", 10)], common_sites),

@@ -1,5 +1,6 @@
 """Each view, with its model. It gets a dataset and its model, and `other` gives a second pair."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -99,6 +100,15 @@ def with_recoded(view):
     return make
 
 
+def aligned(dataset, model, other, folder):
+    """The second member lacks a feature, and has the others in another order."""
+    second, its_model = other()
+    kept = [name for name in OTHER_FEATURES if name != "new"]
+    joined = daskload.concat([dataset, daskload.concat([second], align=kept)], align="union")
+    its_model = replace(its_model, X=its_model.X.assign(g0=0)).moved(first_id=len(dataset))
+    return joined, Model.joined([model, its_model])
+
+
 def chain(*makers):
     def make(dataset, model, other, folder):
         for maker in makers:
@@ -117,6 +127,8 @@ VIEWS = {
     "groups": piece(groups="user"),
     "concat": concatenated,
     "piece of concat": chain(concatenated, filtered, piece(stratify="site")),
+    "aligned": aligned,
+    "stratified groups of aligned": chain(aligned, piece(groups="user", stratify="site")),
     "saved view": chain(filtered, saved),
     "piece of saved concat": chain(concatenated, saved, piece(stratify=True)),
     "stored by groups": stored_by_user,

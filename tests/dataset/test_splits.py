@@ -228,7 +228,7 @@ def test_folds(days, whole, way):
         ({"groups": "usr"}, "no field 'usr'"),
         ({"stratify": "sit"}, "one of the fields"),
         ({"stable": True}, "Pass groups="),
-        ({"groups": "user", "stratify": True}, "both stratify and groups"),
+        ({"groups": "user", "stratify": True, "stable": True}, "cannot be stratified"),
     ],
 )
 def test_bad_splits(whole, keywords, message):

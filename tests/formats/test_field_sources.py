@@ -205,7 +205,7 @@ BAD_COLUMNS = {
         {"number": "c", "fill": 999},
         r"'f'.*another fill",
     ),
-    "a fill that is a fraction": ([[1, 2]], {"number": "c", "fill": np.nan}, r"'f'.*another fill"),
+    "a fill that is a fraction": ([[1, 2]], {"number": "c", "fill": 0.5}, r"'f'.*another fill"),
     "an inexact vector": ([[1, 2**53 + 1]], ["x", "c"], r"row 1 .*'f'.*not stay exact.*of its own"),
     "an index too large": (
         [[[1], [5]]],

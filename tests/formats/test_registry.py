@@ -16,7 +16,7 @@ from daskload.formats.source import Chunk, Entries, Format, Shape, Source
 
 def test_an_export_is_found_by_its_name():
     assert export_named("tfrecord") is tfrecord.EXPORTS[0]
-    with pytest.raises(ValueError, match=r"format must be one of mtx, .*zarr; not 'csv'"):
+    with pytest.raises(ValueError, match=r"format must be one of h5ad, mtx, .*zarr; not 'csv'"):
         export_named("csv")
 
 

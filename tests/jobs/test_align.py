@@ -121,11 +121,13 @@ def test_refusals(tmp_path, second, align, message, cure):
 def test_ids_that_match_nothing_can_give_way_to_names(tmp_path, align):
     first, _ = write_folder(tmp_path / "s1", 3, is_new=True, genes=[("E1", "a"), ("E2", "b")])
     second, _ = write_folder(tmp_path / "s2", 4, is_new=True, genes=[("X", "b"), ("X", "a")])
-    with pytest.raises(daskload.InputError, match=r"matched by id.*a list of names"):
+    with pytest.raises(daskload.InputError, match=r"matched by id.*feature_ids=False"):
         daskload.convert(tmp_path / "s?", tmp_path / "out", align=align)
     joined = daskload.convert(tmp_path / "s?", tmp_path / "out", align=["a", "b"])
     expected = np.vstack([first.toarray(), second.toarray()[:, ::-1]])
     np.testing.assert_array_equal(joined.to_scipy()[0].toarray(), expected)
+    named = daskload.convert(tmp_path / "s?", tmp_path / "named", align=align, feature_ids=False)
+    np.testing.assert_array_equal(named.to_scipy()[0].toarray(), expected)
 
 
 def test_what_cannot_be_aligned(tmp_path):
@@ -197,12 +199,20 @@ def test_the_feature_types_of_10x(tmp_path):
         )
 
 
-def test_a_union_of_files_that_share_nothing_is_warned_of(tmp_path, caplog):
+def test_a_union_of_studies_that_share_nothing_is_refused(tmp_path):
     paths = [tmp_path / "a.h5ad", tmp_path / "b.h5ad"]
     write(sample(GENES), paths[0])
     write(sample(["ENSG1", "ENSG2"]), paths[1])
-    assert daskload.convert(paths, tmp_path / "out", align="union").n_features == 8
-    assert "b.h5ad shares no feature with the files before it. Its first is 'ENSG1'" in caplog.text
+    with pytest.raises(daskload.InputError, match=r"b\.h5ad shares no feature.*first is 'ENSG1'"):
+        daskload.convert(paths, tmp_path / "out", align="union")
+
+
+def test_a_union_of_tables_that_share_nothing_is_warned_of(tmp_path, caplog):
+    (tmp_path / "1.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "2.csv").write_text("c,d\n3,4\n")
+    joined = daskload.convert(tmp_path / "?.csv", tmp_path / "out", align="union")
+    assert dense(joined) == [[1, 2, 0, 0], [0, 0, 3, 4]]
+    assert "2.csv shares no feature with the sources before it. Its first is 'c'" in caplog.text
 
 
 def test_a_var_column_does_not_hide_the_names(tmp_path):

@@ -160,12 +160,14 @@ def test_what_has_no_null_must_be_in_every_member(tmp_path):
     labelled = daskload.convert(np.eye(2), tmp_path / "labelled", labels=[0, 1])
     with pytest.raises(daskload.DatasetError, match=r"bare has no labels, so a copy would lose"):
         daskload.save(daskload.concat([labelled, bare]), tmp_path / "copy")
-    aged = daskload.add_fields(daskload.convert(np.eye(2), tmp_path / "aged"), {"age": [3, 4]})
-    with pytest.raises(daskload.DatasetError, match=r"bare lacks the field 'age'.*add_fields"):
+    born = {"age": [3, 4], "born": np.array([3, 4], "M8[s]")}
+    aged = daskload.add_fields(daskload.convert(np.eye(2), tmp_path / "aged"), born)
+    with pytest.raises(daskload.DatasetError, match=r"bare lacks the field 'born'.*add_fields"):
         daskload.save(daskload.concat([bare, aged]), tmp_path / "copy")
     assert not list(Path(tmp_path / "copy").glob("*"))
-    cured = daskload.concat([daskload.add_fields(bare, {"age": [0, 0]}), aged])
-    assert daskload.save(cured, tmp_path / "copy").table()["age"].to_pylist() == [0, 0, 3, 4]
+    cured = daskload.concat([daskload.add_fields(bare, {"born": born["born"]}), aged])
+    ages = daskload.save(cured, tmp_path / "copy").table()["age"]
+    np.testing.assert_array_equal(ages, [np.nan, np.nan, 3, 4])
 
 
 @pytest.mark.parametrize("join", [daskload.concat, daskload.mix])

@@ -28,8 +28,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import daskload
 from daskload.cli.main import main
-from daskload.formats.anndata import writer as zarr_export
-from daskload.jobs import export as export_job
+from daskload.formats.anndata import zarr_writer as zarr_export
 from daskload.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Writing zarr v2")
@@ -37,7 +36,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Writing
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(export_job, "_PIECE_BYTES", 30_000)
+    for module in "rows", "folder":
+        monkeypatch.setattr(f"daskload.jobs.export.{module}.PIECE_BYTES", 30_000)
     monkeypatch.setattr(zarr_export, "_CHUNK_ITEMS", 3001)
 
 

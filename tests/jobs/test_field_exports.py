@@ -30,9 +30,10 @@ def rows(table, tmp_path_factory):
 
 
 def test_zarr_holds_every_kind(rows, table, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("daskload.formats.anndata.writer._CHUNK_ITEMS", 128)
-    monkeypatch.setattr("daskload.formats.anndata.writer._CHUNK_BYTES", 1000)
-    monkeypatch.setattr("daskload.jobs.export._PIECE_BYTES", 30_000)
+    monkeypatch.setattr("daskload.formats.anndata.zarr_writer._CHUNK_ITEMS", 128)
+    monkeypatch.setattr("daskload.formats.anndata.zarr_writer._CHUNK_BYTES", 1000)
+    for module in "rows", "folder":
+        monkeypatch.setattr(f"daskload.jobs.export.{module}.PIECE_BYTES", 30_000)
     daskload.export(rows, tmp_path, "zarr")
     sequences = [name for name, field in rows.fields.items() if field.kind == "sequence"]
     assert f"The fields {sequences} are left out" in caplog.text

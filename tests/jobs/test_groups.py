@@ -367,9 +367,13 @@ def test_a_split_keeps_groups_whole(table, grouped):
     valid = [group for _, piece in grouped.folds(3) for group in stored_groups(piece)]
     assert sorted(valid) == sorted(expected_groups(table))
     assert list(map(len, grouped.split([0.5, 0.5], groups=False))) == [200, 200]
+    with pytest.raises(ValueError, match=r"would cut.*groups=False"):
+        grouped.split([0.5, 0.5], contiguous=True)
+    pieces = grouped.split([0.5, 0.5], stratify="query")
+    assert sorted(stored_groups(pieces[0]) + stored_groups(pieces[1])) == sorted(
+        expected_groups(table)
+    )
     for keywords in {"stratify": "query"}, {"contiguous": True}:
-        with pytest.raises(ValueError, match=r"would cut.*groups=False"):
-            grouped.split([0.5, 0.5], **keywords)
         assert sum(map(len, grouped.split([0.5, 0.5], groups=False, **keywords))) == 400
 
 

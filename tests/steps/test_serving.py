@@ -42,6 +42,8 @@ LAST = [
     steps.HighlyVariable(5),
     steps.HighlyVariable(5, by="site"),
     steps.RowSums("sum"),
+    steps.RowSums("sum", nonzero=True),
+    steps.PCA(1, "sum"),
     steps.DropRareCategories("site", 1),
     steps.Standardize(field="age"),
     steps.RowSums("sum", [0, 3], share=True),
@@ -104,7 +106,7 @@ def assert_all_agree(dataset, recipe, folder):
             assert_same(as_scipy(batch.labels), Y)
             assert list(batch.fields) == list(expected.fields)
             if "sum" in fields:
-                sums = fields["sum"][np.asarray(batch.row_ids)].to_numpy()
+                sums = np.stack(fields["sum"][np.asarray(batch.row_ids)].to_numpy())
                 np.testing.assert_array_equal(np.asarray(batch.fields["sum"]), sums, strict=True)
 
 
@@ -342,7 +344,7 @@ def test_highly_variable_refuses_one_study_of_counts_among_logarithms(tmp_path):
     counts = np.random.default_rng(0).poisson(2, (50, 30))
     cells = daskload.convert(np.r_[np.log1p(counts), counts], tmp_path)
     cells = daskload.add_fields(cells, {"study": np.repeat(["logged", "raw"], 50)})
-    with pytest.raises(InputError, match="one 'study' is a whole number"):
+    with pytest.raises(InputError, match="whose 'study' is 'raw' is a whole number"):
         steps.fit(cells, [steps.HighlyVariable(3, by="study")])
 
 

@@ -1,6 +1,8 @@
-"""Reads AnnData from `.h5ad` or `.zarr`, and writes it as Zarr."""
+"""Reads and writes AnnData, as `.h5ad` or as Zarr."""
 
+from daskload.formats.anndata import h5ad_writer, zarr_writer
 from daskload.formats.anndata.reader import FORMAT
-from daskload.formats.anndata.writer import EXPORTS
 
 __all__ = ["EXPORTS", "FORMAT"]
+
+EXPORTS = [*zarr_writer.EXPORTS, *h5ad_writer.EXPORTS]

@@ -8,21 +8,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
-from daskload.core.categories import as_strings
+from daskload.core.counts import are_counts
 from daskload.core.errors import InputError
 from daskload.core.meaning import Axis
+from daskload.formats.anndata.genes import ID_COLUMNS, NAME_COLUMNS, genes_of, inherited_id_column
 from daskload.formats.containers.arrays import StoredColumn, StoredMatrix
 from daskload.formats.tables.in_memory import MemoryTable
-from daskload.formats.tables.matrices import is_text
 from daskload.formats.text.files import SourceFile
 
-ID_COLUMNS = ("gene_ids", "gene_id", "feature_id")  # of `var`
+_N_SAMPLED = 4096  # values of a sparse matrix
+_N_SAMPLED_ROWS = 4  # of a dense one
 
 
 def find_matrix(file: SourceFile, root: Any, path: str) -> StoredMatrix | None:
@@ -99,15 +100,12 @@ def read_table(root: Any, path: str) -> pa.Table | None:
     return pa.table(columns) if columns else None
 
 
-def gene_ids(var: pa.Table | None) -> list[str] | None:
-    """Reads the gene ids from the column of `var` in which scanpy or another tool keeps them."""
-    for name in ID_COLUMNS:
-        if var is not None and name in var.column_names and is_text(var[name].type):
-            ids = as_strings(var[name].combine_chunks()).fill_null("").to_pylist()
-            known = [id for id in ids if id]
-            if known and len(set(known)) == len(known):  # or they would not tell genes apart
-                return list(ids)
-    return None
+def holds_counts(root: Any, matrix: StoredMatrix) -> bool | None:
+    """Judges by the first values, as `are_counts` does."""
+    node = matrix.node(root)
+    return are_counts(
+        node[:_N_SAMPLED_ROWS] if matrix.layout == "dense" else node["data"][:_N_SAMPLED]
+    )
 
 
 def names_in_group(root: Any, group: str) -> list[str]:
@@ -131,8 +129,8 @@ class InMemoryAnnData:
         self.n_rows = anndata.n_obs
         self.obs_columns = list(anndata.obs.columns)
 
-    def features(self, path: str) -> tuple[Any, Axis]:
-        """Returns the matrix at this path, and what its columns are."""
+    def features(self, path: str, recipe: Mapping[str, Any]) -> tuple[Any, Axis]:
+        """Returns the matrix at this path, and what its columns are, as a recipe reads them."""
         matrix = self._at(path)
         if matrix is None:
             raise InputError(
@@ -141,10 +139,21 @@ class InMemoryAnnData:
             )
         if path.startswith("obsm/"):
             return matrix, Axis(matrix.shape[1])
+        values = matrix.data[:_N_SAMPLED] if hasattr(matrix, "tocsr") else matrix[:_N_SAMPLED_ROWS]
+        kinds = {True: "whole counts", False: "fractions, as if it were normalised"}
+        found, known = are_counts(values), recipe.get("counts")
+        if found in kinds and known in kinds and found != known:
+            raise InputError(
+                f"The AnnData's {path!r} holds {kinds[found]}, and the training data's held "
+                f"{kinds[known]}. Put the same kind of values there; round any corrected counts."
+            )
         var = self._data.raw.var if path == "raw/X" else self._data.var
-        table = MemoryTable({name: var[name].to_numpy() for name in ID_COLUMNS if name in var})
-        ids = gene_ids(pa.table({name: table.arrow(name) for name in table.columns}))
-        return matrix, Axis(len(var), list(map(str, var.index)), ids)
+        id_column = inherited_id_column(recipe, list(var.columns))
+        wanted = [name for name in (*ID_COLUMNS, *NAME_COLUMNS, id_column) if name in var.columns]
+        table = MemoryTable({name: var[name].to_numpy() for name in wanted})
+        columns = pa.table({name: table.arrow(name) for name in table.columns})
+        genes = genes_of("The AnnData", list(map(str, var.index)), columns, id_column)
+        return matrix, Axis(len(var), genes.names, genes.ids)
 
     def sparse(self, path: str) -> Any:
         """Returns the sparse matrix at this path, or None."""

@@ -16,9 +16,11 @@ import pyarrow as pa
 from daskload.core.arrays import MIB, chunks_of
 from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
 from daskload.core.categories import as_strings
+from daskload.core.counts import CHOSEN, require_same_scale
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.formats.anndata import layout
+from daskload.formats.anndata.genes import Genes, genes_of, inherited_id_column
 from daskload.formats.containers.arrays import StoredMatrix
 from daskload.formats.containers.opening import folder_of, is_store, opened, root_file, stamp
 from daskload.formats.source import (
@@ -53,7 +55,20 @@ def open_files(files: Sequence[SourceFile], reading: Reading) -> list[Source]:
         with opened(file) as root:
             sources.append(_SourceBuilder(file, root, reading).source())
     _require_same_columns(sources, will_align=reading.options.align)
+    require_same_scale({source.name: source.layout for source in sources})
     return sources
+
+
+def obs_columns(file: SourceFile) -> dict[str, bool]:
+    """Lists the plain columns of `obs`, each with whether it is of numbers that have gaps."""
+    found = {}
+    with opened(file) as root:
+        for name in _ObsTable(file, root, []).obs_columns:
+            column = layout.find_column(root, f"obs/{name}")
+            if column and len(column.shape) == 1 and column.dtype.kind in "biufOSUT":
+                is_masked = column.mask is not None and column.dtype.kind in "biu"
+                found[name] = is_masked and bool(column.mask[:].any())
+    return found
 
 
 def recognises(file: SourceFile, head: bytes) -> bool:
@@ -119,7 +134,9 @@ class _SourceBuilder:
         self._pieces: list[Piece] = []
         self._readers: dict[str, FieldReader] = {}
         self._genes: dict[str, list[str]] = {}
+        self._ids: list[str] | None = None
         self._var: pa.Table | None = None
+        self._layout: dict[str, bool | str] = {}
         self._column_names: dict[str, list[str]] = {}
 
     def source(self) -> Source:
@@ -143,9 +160,8 @@ class _SourceBuilder:
         side_files = {}
         if FEATURES in self._genes:
             side_files["feature_names"] = self._genes[FEATURES]
-            ids = layout.gene_ids(self._var)
-            if ids:
-                side_files["feature_ids"] = ids
+            if self._ids:
+                side_files["feature_ids"] = self._ids
         return replace(
             cells,
             fields={**self._shapes, **cells.fields},
@@ -154,6 +170,7 @@ class _SourceBuilder:
             folder=folder_of(self._file),
             column_names=self._column_names,
             feature_table=self._var,
+            layout=self._layout,
         )
 
     def _add_features_or_labels(self, name: str, options: ReadOptions) -> None:
@@ -217,15 +234,45 @@ class _SourceBuilder:
         n_rows, shape, pieces = matrix.open(self._root, name, options, self._reading.range_bytes)
         self._table.require_rows(matrix.path, n_rows)
         if not matrix.path.startswith("obsm/"):
-            var = "raw/var" if matrix.path in ("raw/X", "raw.X") else "var"
-            genes = layout.index_names(self._root, var)
-            if genes:
-                self._genes[name] = genes
-                shape = shape._replace(names_checksum=checksum(genes))
+            var, genes = self._genes_of(matrix)
+            if genes.names:
+                self._genes[name] = genes.names
+                shape = shape._replace(names_checksum=checksum(genes.names))
             if name == FEATURES:
-                self._var = layout.read_table(self._root, var)
+                self._var, self._ids = var, genes.ids
+                self._note_counts(matrix)
         self._shapes[name] = shape
         self._pieces += pieces
+
+    def _genes_of(self, matrix: StoredMatrix) -> tuple[pa.Table | None, Genes]:
+        path = "raw/var" if matrix.path in ("raw/X", "raw.X") else "var"
+        var = layout.read_table(self._root, path)
+        asked, inherited = self._reading.options.feature_ids, self._reading.inherited
+        if asked is None and inherited and var is not None:
+            asked = inherited_id_column(inherited.recipe.meaning.recipe, var.column_names)
+        return var, genes_of(str(self._file), layout.index_names(self._root, path), var, asked)
+
+    def _note_counts(self, matrix: StoredMatrix) -> None:
+        """Records whether the features are counts. Fractions that the user has chosen may be."""
+        holds_counts = layout.holds_counts(self._root, matrix)
+        inherited = self._reading.inherited
+        if holds_counts is False and inherited and inherited.expects_counts:
+            raise InputError(
+                f"{matrix} holds fractions, as if it were normalised, and the source of "
+                f"{inherited.recipe.meaning.name} held counts. {self._where_counts_are(matrix)}"
+            )
+        if holds_counts is not None:
+            is_chosen = not holds_counts and self._reading.options.columns
+            self._layout["counts"] = CHOSEN if is_chosen else holds_counts
+
+    def _where_counts_are(self, matrix: StoredMatrix) -> str:
+        for path in ("X", "raw/X", *layout.names_in_group(self._root, "layers")):
+            other = self._matrix(path)
+            if other and layout.holds_counts(self._root, other):
+                return f'Its counts seem to be in {path}: pass columns="{path}".'
+        return (
+            f'Find a file with its counts; or, if these are counts, pass columns="{matrix.path}".'
+        )
 
     def _matrix(self, path: str) -> StoredMatrix | None:
         return layout.find_matrix(self._file, self._root, path)

@@ -17,8 +17,8 @@ from typing import Any
 
 from daskload.core.digests import digest
 from daskload.core.errors import DaskloadError, InputError
+from daskload.core.libraries import library
 from daskload.core.threads import collector_paused
-from daskload.formats.source import library
 from daskload.formats.text.files import SourceFile, reading_source
 from daskload.storage.destination import is_written_by_jobs
 from daskload.storage.filesystems.base import Stamp
@@ -37,7 +37,7 @@ def opened(file: SourceFile) -> Iterator[Any]:
     is_zarr = is_zipped or location.name in ROOT_FILES
     try:
         if is_zarr:
-            library("zarr", str(file))
+            library("zarr", f"{file} can be read")
             from daskload.formats.containers.zarr_store import open_folder, open_zip
 
             store = open_zip(file, ROOT_FILES) if is_zipped else open_folder(file)
@@ -104,7 +104,7 @@ def _stamps_of_members(file: Location) -> list[tuple[str, Stamp]]:
 
 @contextmanager
 def _open_hdf5(file: SourceFile) -> Iterator[_Hdf5Group]:
-    h5py = library("h5py", str(file))
+    h5py = library("h5py", f"{file} can be read")
     with ExitStack() as stack:
         # h5py holds its lock while it waits for the stream. If a thread that serves the stream
         # collected any h5py object meanwhile, it would wait for that lock for ever.
@@ -174,7 +174,7 @@ class _Hdf5Group:
 class _Hdf5File:
     def __init__(self, source: SourceFile, root: Any, stack: ExitStack) -> None:
         self.source, self.root, self._stack = source, root, stack
-        self.h5py = library("h5py", str(source))
+        self.h5py = library("h5py", f"{source} can be read")
 
     def by_path(self, path: str) -> Any:
         if self.source.compression or not self.source.location.is_local:
@@ -210,7 +210,9 @@ class _Hdf5File:
         for number, _, _, label in map(settings.get_filter, range(settings.get_nfilters())):
             what = f"{self.source}: {path} is compressed with the HDF5 filter {number}"
             if not self.h5py.h5z.filter_avail(number):
-                library("hdf5plugin", f"{what}, so it")  # which adds zstd, Blosc, LZ4 and more
+                library(
+                    "hdf5plugin", f"{what}, so it can be read"
+                )  # which adds zstd, Blosc, LZ4 and more
             if not self.h5py.h5z.filter_avail(number):
                 raise InputError(
                     f"{what} ({label.decode(errors='replace') or 'unnamed'}), which hdf5plugin "
@@ -235,7 +237,7 @@ def _lies_apart(array: Any) -> bool:
 
 def _linked_files(path: str) -> list[str]:
     """Lists the other files in which a local HDF5 file keeps arrays, directly or not."""
-    h5py = library("h5py", path)
+    h5py = library("h5py", f"{path} can be read")
     paths = [os.path.realpath(path)]
     for holder in paths:  # which grows as more are found
         # Whoever reads a damaged file will say what is wrong with it.

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskload.core.arrays import Array, pooled
 from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
 from daskload.core.errors import InputError
-from daskload.core.jit import called, kernel, u64
 from daskload.core.schema import TextType
+from daskload.formats.csv.cell_readers import (
+    HeaderPiece,
+    LabelIdReader,
+    MatrixReader,
+    NameReader,
+)
 from daskload.formats.csv.cells import Cells
 from daskload.formats.csv.header import holds_text
 from daskload.formats.csv.layout import Expected, Layout
-from daskload.formats.csv.marks import Marks
 from daskload.formats.csv.survey import has_total_column
 from daskload.formats.csv.table import CellReader, CsvTable, tables_of, typed_for
 from daskload.formats.recipe import known_names
 from daskload.formats.source import (
     ALIGN,
-    Chunk,
-    Entries,
     Format,
     LabelColumn,
     Reading,
@@ -52,26 +53,12 @@ from daskload.formats.tables.table import field_readers, ready_readers, table_so
 from daskload.formats.text.cells import (
     NUMBER,
     CellKind,
-    as_integers,
     counts_rows,
     each_kind,
     kind_of,
-    typed,
 )
-from daskload.formats.text.files import SourceFile, quoted
+from daskload.formats.text.files import SourceFile
 from daskload.formats.text.name_lists import looks_like_header
-from daskload.formats.text.numbers import (
-    NOT_A_NUMBER,
-    RULE_INT64,
-    as_values,
-    explain_value_fault,
-    read_value,
-    value_rule,
-)
-from daskload.formats.text.scanning import NEWLINE, WINDOW, ZERO, is_blank
-
-_TRUE, _FALSE = tuple(b"true"), tuple(b"false")
-_ONE = int(np.float64(1).view(np.int64))
 
 UNNAMED = ("", "Unnamed: 0")  # pandas' and R's column of row names
 _AMOUNT = re.compile(rf"[-$€£ ]*({NUMBER}|[\d,.' ]+) ?[%€]?", re.IGNORECASE)
@@ -320,14 +307,14 @@ class _ColumnRoles:
         names = column_names(table, {n: r for n, r in fields.items() if n in self._options})
         label_column = source.label_column
         for name, reader in matrices.items():
-            if isinstance(reader, _LabelIdReader | _NameReader):
-                place = reader.place if isinstance(reader, _NameReader) else int(reader.places[0])
+            if isinstance(reader, LabelIdReader | NameReader):
+                place = reader.place if isinstance(reader, NameReader) else int(reader.places[0])
                 pieces = table.cell_pieces({name: reader})
                 label_column = LabelColumn(
-                    self._names[place], isinstance(reader, _NameReader), pieces
+                    self._names[place], isinstance(reader, NameReader), pieces
                 )
                 shapes[name] = LabelReader.shape
-            elif isinstance(reader, _MatrixReader):
+            elif isinstance(reader, MatrixReader):
                 shapes[name] = Shape(len(reader.places))
                 if table.layout.has_names:
                     names[name] = [self._names[place] for place in reader.places]
@@ -335,7 +322,7 @@ class _ColumnRoles:
                 shapes[name] = reader.shape
         name_pieces = []
         if self._row_names is not None:
-            row_names = _NameReader(self._row_names, is_label=False)
+            row_names = NameReader(self._row_names, is_label=False)
             name_pieces = table.cell_pieces({ROW_NAME: row_names})
             if not reading.options.is_labels:
                 shapes[ROW_NAME] = TextType()
@@ -401,11 +388,11 @@ class _ColumnRoles:
 
     def _reader(self, options: ReadOptions, places: list[int]) -> CellReader:
         """Chooses how to read columns: as a matrix, or one column of labels as names or as ids."""
-        matrix = _MatrixReader(options, np.array(places, np.int64), self._names)
+        matrix = MatrixReader(options, np.array(places, np.int64), self._names)
         is_dense = isinstance(options.columns, Mapping) and "dense" in options.columns
         if not options.is_labels or len(places) > 1 or is_dense:
             return matrix
-        as_names = _NameReader(places[0], is_label=True)
+        as_names = NameReader(places[0], is_label=True)
         as_whole_names = replace(as_names, holds_integers=True)
         if self._reading.labels_are_names:
             return as_whole_names
@@ -420,7 +407,7 @@ class _ColumnRoles:
             return matrix
         if kinds and kinds <= {"text", "boolean"}:
             return as_names
-        return _LabelIdReader(options, matrix.places, self._names)
+        return LabelIdReader(options, matrix.places, self._names)
 
 
 def _places(table: CsvTable, options: ReadOptions) -> list[int]:
@@ -488,7 +475,7 @@ def _transposed_source(
     ]
     if not options.columns and has_total_column(layout, places):
         places = places[:-1]
-    matrix = _MatrixReader(options, np.array(places, np.int64), layout.names)
+    matrix = MatrixReader(options, np.array(places, np.int64), layout.names)
     pieces = table.cell_pieces({FEATURES: matrix}, edges)
     source = Source(table.name, len(places), {FEATURES: Shape(table.n_rows)}, pieces)
     if listed is not None and not counts_rows(table.listed):
@@ -496,153 +483,7 @@ def _transposed_source(
         column_names = {FEATURES: names} if options.is_labels else {}
         source = replace(source, side_files={"feature_names": names}, column_names=column_names)
     if has_row_names:
-        header = _HeaderPiece([layout.names[place] for place in places])
+        header = HeaderPiece([layout.names[place] for place in places])
         fields = {**source.fields, ROW_NAME: TextType()}
         source = replace(source, fields=fields, pieces=[*pieces, header], name_pieces=[header])
     return source
-
-
-@dataclass(frozen=True, slots=True)
-class _HeaderPiece:
-    """Gives the names in a transposed file's header as row names."""
-
-    names: list[str]
-
-    @property
-    def n_bytes(self) -> int:
-        return sum(map(len, self.names))
-
-    def read(self) -> Iterator[Chunk]:
-        names = pa.array(self.names, pa.large_string())
-        yield Chunk({ROW_NAME: Values(np.arange(len(names)), names)}, 1)
-
-
-@dataclass(frozen=True, slots=True)
-class _NameReader:
-    """Reads a column of row names, or of labels' names. An empty cell is no label."""
-
-    place: int
-    is_label: bool
-    holds_integers: bool = False  # so that 7.0 is the name 7
-
-    def read(self, cells: Cells, first_row: int) -> Values:
-        texts = cells.columns([self.place], is_lenient=not self.is_label)
-        texts = as_integers(texts) if self.holds_integers else texts
-        texts = typed(texts, pa.large_string()) if self.is_label else texts.fill_null("NA")
-        return Values(first_row + np.arange(cells.n_rows), texts)
-
-
-@dataclass(frozen=True, slots=True)
-class _MatrixReader:
-    """Reads some columns' cells as numbers, exactly, and keeps those that are not zero."""
-
-    options: ReadOptions
-    places: Array  # of its columns, in the file
-    names: list[str]  # of all the file's columns
-
-    def read(self, cells: Cells, first_row: int) -> Entries:
-        entries = self._entries(cells, first_row, self.options.dtype)
-        return entries.transposed() if self.options.transpose else entries
-
-    def _entries(self, cells: Cells, first_row: int, dtype: str) -> Entries:
-        found = pooled(3 * cells.n_rows * len(self.places), np.int64).reshape(3, -1)
-        text, spans = cells.as_numbers(self.places)
-        padded = pooled(len(text) + WINDOW, np.uint8)
-        n_found, fault, row, column = _read_cells(
-            text, spans, self.places, value_rule(dtype), padded, found
-        )
-        if fault:
-            place = int(self.places[column])
-            cell = cells.cell(row, place)
-            problem = self._explain(fault, cell, dtype, cells.dialect.marks)
-            raise cells.error(row, f"Column {self.names[place]!r} holds {quoted(cell)}. {problem}")
-        rows, columns, words = found[:, :n_found]
-        return Entries(rows + first_row, columns, as_values(words, dtype))
-
-    def _explain(self, fault: int, cell: bytes, dtype: str, marks: Marks) -> str:
-        if fault != NOT_A_NUMBER:
-            return explain_value_fault(fault, dtype, is_labels=self.options.is_labels)
-        if problem := marks.explain(cell.strip()):
-            return problem
-        if not cell.strip() and self.options.is_labels:
-            return (
-                "That is an empty field. Fill it in, or remove the line. If the file has no "
-                "labels, pass label_columns=[]."
-            )
-        if not cell.strip():
-            return (
-                "That is an empty field. Fill it in, with 0 or nan, or remove the line. Or list "
-                "such columns in columns= as {'dense': [names], 'fill': 0}."
-            )
-        return f"{explain_value_fault(fault, dtype, is_labels=False)} {self._other_cure()}"
-
-    def _other_cure(self) -> str:
-        cure = f"Or choose other {self.options.keyword('columns')}="
-        is_table = not (self.options.is_labels or self.options.field or self.options.transpose)
-        if is_table:
-            cure += "; a column of text can be named in label_columns= or fields="
-        cure += ". Remove a line of units or notes."
-        return f"{cure} {STRINGS_AS_FEATURES}" if is_table else cure
-
-
-class _LabelIdReader(_MatrixReader):
-    """Reads one column of labels as numbers. The job decides later what they stand for."""
-
-    def read(self, cells: Cells, first_row: int) -> Values:  # type: ignore[override]
-        rows, _, values = self._entries(cells, 0, "float64")
-        numbers = np.zeros(cells.n_rows)
-        numbers[rows] = values
-        return Values(first_row + np.arange(cells.n_rows), numbers)
-
-    def _other_cure(self) -> str:
-        return "Or, if the labels are names of which some look like numbers, pass label_names=."
-
-
-@kernel
-def _read_cells(
-    text: Array, spans: Array, places: Array, rule: int, padded: Array, found: Array
-) -> tuple[int, int, int, int]:
-    """Parses cells into `found`. Returns the number of entries, and any fault, row and column."""
-    n_found = 0
-    for row in range(len(spans)):
-        for column in range(len(places)):
-            start, stop = spans[row, u64(places[column]), 0], spans[row, u64(places[column]), 1]
-            if stop - start == 1 and text[u64(start)] == ZERO:
-                continue
-            fault, word = _read_cell(text[start:stop], rule, padded)
-            if fault:
-                return 0, fault, row, column
-            if word if rule & RULE_INT64 else word << 1:  # -0.0 is zero too
-                found[0, n_found], found[1, n_found], found[2, n_found] = row, column, word
-                n_found += 1
-    return n_found, 0, 0, 0
-
-
-@called
-def _read_cell(cell: Array, rule: int, padded: Array) -> tuple[int, int]:
-    """Parses a number, or true or false. Returns (fault, value)."""
-    start, stop = 0, len(cell)
-    while start < stop and is_blank(cell[start]):
-        start += 1
-    while start < stop and is_blank(cell[stop - 1]):
-        stop -= 1
-    cell = cell[start:stop]
-    for i in range(len(cell)):  # the quick way to read a number needs room after it
-        padded[i] = cell[i]
-    padded[len(cell)] = NEWLINE
-    end, fault, word = read_value(padded, 0, rule)
-    if fault == NOT_A_NUMBER and _spells(cell, _TRUE):
-        return 0, 1 if rule & RULE_INT64 else _ONE
-    if fault == NOT_A_NUMBER and _spells(cell, _FALSE):
-        return 0, 0
-    return NOT_A_NUMBER if end != len(cell) else fault, word
-
-
-@called
-def _spells(cell: Array, word: tuple[int, ...]) -> bool:
-    if len(cell) != len(word):
-        return False
-    is_same = True
-    for i in range(len(word)):
-        is_same &= cell[i] | 0x20 == word[i]
-    return is_same

@@ -238,6 +238,8 @@ class _Numbers:
             dtypes.append(dtype)
             widths.append(width)
         common = np.result_type(*dtypes).name
+        if spec.fill is not None and np.isnan(spec.fill) and np.dtype(common).kind in "biu":
+            common = "float64"
         shape = DenseType(common, sum(widths) if is_vector else None, getattr(type, "tz", None))
         if len(widths) > 1:
             shape = replace(shape, components=_components(spec.aliases or spec.columns, widths))

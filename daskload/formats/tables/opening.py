@@ -75,7 +75,7 @@ def _other_columns(tables: Sequence[TypedTable], reading: Reading) -> list[str]:
     options = reading.options
     first = tables[0]
     used = {*names_in(options.label_columns or ()), *(c for s in reading.fields for c in s.columns)}
-    taken = [used.union(_indexes(table)) for table in tables]
+    taken = [used.union(index_columns(table)) for table in tables]
     rests = [[c for c in t.own_columns if c not in u] for t, u in zip(tables, taken, strict=True)]
     for table, rest in zip(tables, rests, strict=True):
         odd = set(rest) ^ set(rests[0])
@@ -92,7 +92,7 @@ def _other_columns(tables: Sequence[TypedTable], reading: Reading) -> list[str]:
     return rests[0]
 
 
-def _indexes(table: TypedTable) -> list[str]:
+def index_columns(table: TypedTable) -> list[str]:
     """Lists the columns in which pandas or Dask stored an index."""
     named = [name for name in pandas_metadata(table, "index_columns") if isinstance(name, str)]
     return [name for name in dict.fromkeys([*named, *_UNNAMED_INDEXES]) if name in table.types]
@@ -100,6 +100,6 @@ def _indexes(table: TypedTable) -> list[str]:
 
 def _text_index(tables: Sequence[TypedTable]) -> str | None:
     """Returns the index that can name the rows: the only one, if it is text in all files."""
-    indexes = _indexes(tables[0])
-    is_shared = len(indexes) == 1 and all(_indexes(table) == indexes for table in tables)
+    indexes = index_columns(tables[0])
+    is_shared = len(indexes) == 1 and all(index_columns(table) == indexes for table in tables)
     return indexes[0] if is_shared and is_text(tables[0].types[indexes[0]]) else None

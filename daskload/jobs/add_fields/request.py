@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
 
-from daskload.core.arrays import MIB
 from daskload.core.builtin_fields import FEATURES, ROW_ID, ROW_NAME
 from daskload.core.digests import digest
 from daskload.core.errors import DatasetError, InputError
 from daskload.core.schema import FieldType
-from daskload.core.system import available_cores
-from daskload.core.threads import in_parallel
 from daskload.dataset.view import View
-from daskload.formats.arrow import table as arrow
 from daskload.formats.csv import table as csv
 from daskload.formats.csv.reader import UNNAMED
-from daskload.formats.jsonl import table as jsonl
-from daskload.formats.parquet import table as parquet
 from daskload.formats.source import (
-    Counted,
     FieldReader,
     Reading,
     ReadOptions,
@@ -35,7 +28,7 @@ from daskload.formats.tables.field_specs import Fields, FieldSpec, parse_fields
 from daskload.formats.tables.in_memory import MemoryTable
 from daskload.formats.tables.table import WIDTH_KEY, Table, field_readers, table_source
 from daskload.formats.tables.widening import widened
-from daskload.formats.text.files import SourceFile, TextRange
+from daskload.formats.text.files import SourceFile
 from daskload.jobs.add_fields.matching import (
     RowIds,
     matched,
@@ -49,12 +42,11 @@ from daskload.jobs.inputs import Input, counting_pass
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
 from daskload.jobs.stacking import common_shapes
+from daskload.jobs.tables import A_TABLE, tables_in
 from daskload.jobs.vocabulary.job import with_names_in_memory
 from daskload.storage.manifest import Origin, unknown_version, with_places
 
 _NOT_FIELDS = (ROW_ID, ROW_NAME, "__index_level_0__", *UNNAMED)
-_A_TABLE = ReadOptions(columns=ROW_ID)  # with columns named, a folder is searched for a table first
-_JSON_RANGE_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -78,8 +70,8 @@ class AddFieldsRequest:
                     "the fields to the copy that daskload.save(dataset, dest) makes."
                 )
         find = partial(Input.find, dest=view.segment.folders[0], source_options=source_options)
-        inputs = [find(table, None, _A_TABLE)] if _is_address(table) else []
-        tables = _tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
+        inputs = [find(table, None, A_TABLE)] if _is_address(table) else []
+        tables = tables_in(inputs[0], fields) if inputs else [MemoryTable(table)]
         first = tables[0]
         specs = parse_fields(_all_fields(first) if fields is None else fields)
         if not specs:
@@ -209,21 +201,3 @@ def _all_fields(table: Table) -> dict[str, Any]:
 def _is_address(table: Any) -> bool:
     items = table if isinstance(table, list | tuple) and table else [table]
     return all(isinstance(item, str | os.PathLike) for item in items)
-
-
-def _tables_in(input: Input, fields: Fields | None) -> Sequence[Table]:
-    if input.format_name == "csv":
-        return [table.respelled([ROW_ID]) for table in csv.tables_of(input.files, header=True)]
-    if input.format_name == "arrow":
-        return arrow.tables_for(input.files)
-    specs = None if fields is None else parse_fields(fields)
-    if input.format_name == "jsonl":
-        # Any line may bring a key, so the fields are not known until all have been surveyed.
-        ids = [FieldSpec(ROW_ID, None, (ROW_ID,))] if specs else []
-        reading = Reading(_A_TABLE, _JSON_RANGE_BYTES, _on_threads, [*ids, *(specs or ())])
-        return jsonl.tables_of_fields(input.files, reading)
-    return parquet.tables_for(input.files, specs)
-
-
-def _on_threads(work: Callable[[TextRange], Counted], ranges: Sequence[TextRange]) -> list[Counted]:
-    return list(in_parallel(work, ranges, available_cores()))

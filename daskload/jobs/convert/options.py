@@ -49,9 +49,10 @@ class ConvertOptions:
     columns: Columns | None = None
     label_columns: Columns | None = None
     feature_names: Any = None
+    feature_ids: Any = None
     label_names: Any = None
     align: Any = None
-    fields: Fields | None = None
+    fields: Fields | bool | None = None
     file_field: str | None = None
     rows: str | None = None
     order_by: Any = None  # the keyword `order`
@@ -79,6 +80,8 @@ class ConvertOptions:
     def __post_init__(self) -> None:
         self._check_flags()
         self.groups = field_or_false("groups", self.groups)
+        if self.feature_ids is True:
+            raise TypeError("feature_ids is a column of var, a list, or False for none; not True.")
         self._check_numbers()
         self._check_table_keywords()
         self._check_log_keywords()
@@ -109,6 +112,7 @@ class ConvertOptions:
             check_counts=self.check_counts,
             columns=self.columns,
             label_columns=self.label_columns,
+            feature_ids=self.feature_ids if isinstance(self.feature_ids, str | bool) else None,
             aliases=self.aliases,
             label_aliases=self.label_aliases,
             align=self.align is not None,
@@ -252,7 +256,12 @@ def with_recipe(
     has_other_columns = set(names_in(own_columns or ())) != set(names_in(filled.columns or ()))
     is_renumbered = bool(own_columns) and bool(asked.columns) and has_other_columns
     names_rows = bool(recipe.get("names_rows")) or (own_columns is None and asked.columns is None)
-    return filled, fields, Inherited(recipe, frozenset(inherited), is_renumbered, names_rows)
+    expects_counts = recipe.get("counts") is True and asked.columns is None
+    return (
+        filled,
+        fields,
+        Inherited(recipe, frozenset(inherited), is_renumbered, names_rows, expects_counts),
+    )
 
 
 def _recipe_keywords(

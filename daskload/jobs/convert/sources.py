@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
+from daskload.core.alignment import AlignBy
 from daskload.core.builtin_fields import FEATURES, LABELS, RESERVED_NAMES
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.meaning import Meaning
 from daskload.core.schema import Schema
 from daskload.dataset.like import unchanged_meaning_of
+from daskload.formats.given_names import GivenNames, align_by
 from daskload.formats.recipe import DATAFRAME, Recipe, is_table
-from daskload.formats.registry import source_file
 from daskload.formats.source import Inherited, ReadOptions
 from daskload.formats.tables.column_choice import Columns, Hash, Vocabulary, names_in, parts_of
 from daskload.formats.tables.field_specs import FieldSpec, checked_name, parse_fields
-from daskload.formats.text.name_lists import looks_like_header, read_rows
-from daskload.jobs.convert.align import Alignment
+from daskload.jobs.convert.all_fields import other_fields, without_wildcard
 from daskload.jobs.convert.options import ConvertOptions, with_recipe
 from daskload.jobs.convert.sizes import GroupSizes
 from daskload.jobs.inputs import Input
-from daskload.storage.errors import StorageError
 from daskload.storage.location import Location
 
 _FORMAT_KEYWORDS = (
@@ -54,7 +50,8 @@ class Sources:
     fields: list[FieldSpec]
     sizes: list[GroupSizes]  # for the fields that number groups, which are not among `fields`
     names: dict[str, GivenNames]  # of the features and of the labels, where given
-    align: Alignment | None
+    ids: GivenNames | None  # of the features
+    align: AlignBy | None
     chosen: dict[str, Any]  # the options that decide the rows, as a manifest records them
     like: Meaning | None  # which the result is to have
     inherited: Inherited | None
@@ -63,8 +60,9 @@ class Sources:
     def find(cls, source: Any, asked: ConvertOptions, dest: Location | None) -> Sources:
         """Look up `source`, and the files and the dataset that the options name."""
         read_options = asked.read_options()
-        align = _alignment(asked.align, asked.source_options)
-        fields = parse_fields(asked.fields)
+        align = align_by(asked.align, asked.source_options)
+        named_fields, wants_all = without_wildcard(asked.fields)
+        fields = parse_fields(named_fields)
         given_groups = asked.groups
         if isinstance(asked.header, list) and asked.format is None and asked.labels is None:
             asked = replace(asked, format="csv")  # whatever the file is called
@@ -99,6 +97,9 @@ class Sources:
             raise ValueError("A field of 'sizes' must be stored. Use daskload.convert.")
         fields = [spec for spec in fields if spec.form != "sizes"]
         features, companions = _find_inputs(source, asked, read_options, fields, dest, found)
+        if wants_all:
+            taken = [asked.file_field, *(each.field for each in sizes)]
+            fields += other_fields(features, read_options, fields, taken)
         _refuse_misapplied(asked, fields, features, companions)
         given_names = {FEATURES: "feature_names", LABELS: "label_names"}
         names = {
@@ -106,7 +107,12 @@ class Sources:
             for matrix, keyword in given_names.items()
             if getattr(asked, keyword) is not None
         }
-        sources = cls(asked, features, companions, fields, sizes, names, align, {}, like, inherited)
+        ids = None
+        if not isinstance(asked.feature_ids, str | bool | None):
+            ids = GivenNames.of("feature_ids", asked.feature_ids, asked.source_options)
+        sources = cls(
+            asked, features, companions, fields, sizes, names, ids, align, {}, like, inherited
+        )
         return replace(sources, chosen=sources._recorded(read_options))
 
     @property
@@ -135,6 +141,8 @@ class Sources:
         if self.options.transpose_labels:
             chosen["transpose_labels"] = True
         chosen |= {each.keyword: checksum(each.texts) for each in self.names.values()}
+        if self.ids:
+            chosen["feature_ids"] = checksum(self.ids.texts)
         if self.align:
             chosen["align"] = self.align if isinstance(self.align, str) else checksum(self.align)
         if self.like is not None:
@@ -267,6 +275,11 @@ def _refuse_misapplied(
             f"The field {specs[0].name!r} names a column, and fields are not read from "
             f"{_kind_of(features)}. Convert without it, then call daskload.add_fields."
         )
+    if isinstance(asked.feature_ids, str) and features.format_name != "anndata":
+        raise ValueError(
+            f"feature_ids={asked.feature_ids!r:.80} names a column of AnnData's var, which does "
+            f"not apply to {_kind_of(features)}. Pass a list, or the pathlib.Path of a file."
+        )
     if asked.file_field is not None and not features.files:
         raise ValueError(
             f"file_field does not apply to {_kind_of(features)}. Use daskload.add_fields."
@@ -317,97 +330,3 @@ def _refuse_idle_keywords(inputs: list[Input]) -> None:
                     f"{input.options.keyword(name)} does not apply to {_kind_of(input)}."
                     + (f" {input.files[0]} is read as that." if input.files else "")
                 )
-
-
-class GivenNames(NamedTuple):
-    """A name for each column, from a list or from a file with one on each line."""
-
-    keyword: str
-    texts: list[str]
-    file: str | None = None
-
-    @classmethod
-    def of(cls, keyword: str, given: Any, source_options: Mapping[str, Any] | None) -> GivenNames:
-        if isinstance(given, str | os.PathLike):
-            names = cls(keyword, *_read_names(given, source_options))
-        elif isinstance(given, Mapping | Set) or not hasattr(given, "__len__"):
-            raise TypeError(
-                f"{keyword} is a list in the columns' order, or a file; not a "
-                f"{type(given).__name__}."
-            )
-        else:
-            items = given.to_pylist() if hasattr(given, "to_pylist") else given
-            names = cls(keyword, [_name_text(keyword, item) for item in items])
-        repeated = [name for name, count in Counter(names.texts).items() if count > 1]
-        if not names.texts or (repeated and keyword != "feature_names"):
-            problem = f"holds {repeated[0]!r} twice" if repeated else "is empty"
-            raise InputError(f"{names} {problem}. Give it one name for each column.")
-        return names
-
-    def __str__(self) -> str:
-        return f"{self.keyword} ({self.file})" if self.file else self.keyword
-
-    def fitted(self, widths: Sequence[tuple[str, int | None]], asked: int | None) -> list[str]:
-        """Check the names against the sources' widths, and return them without any header line.
-
-        `asked` is the width that the user gave.
-        """
-        texts = self.texts
-        known = [(file, n) for file, n in widths if n is not None]
-        has_header = bool(self.file) and looks_like_header(texts[:1])
-        fits = {max((n for _, n in known), default=None), asked} - {None}
-        if has_header and len(texts) not in fits:
-            if len(texts) - 1 in fits:
-                return texts[1:]
-            if not fits:
-                raise InputError(
-                    f"{self} starts with {texts[0]!r}, which could be a header or a name. Pass "
-                    f"n_{self.keyword.removesuffix('_names')}s= to tell how many names there are."
-                )
-        if (known and len(texts) not in fits) or (asked is not None and len(texts) > asked):
-            file, width = max(known, key=lambda each: each[1]) if known else ("the dataset", asked)
-            raise InputError(
-                f"{self} has {len(texts):,} names, and {file} has {width:,} columns. Give one name "
-                "for each, in their order."
-            )
-        return texts
-
-
-def _name_text(keyword: str, item: Any) -> str:
-    if isinstance(item, bytes):
-        try:
-            return item.decode()
-        except UnicodeDecodeError:
-            raise InputError(
-                f"{keyword} holds {item!r:.80}, which is not UTF-8. Decode it."
-            ) from None
-    if not isinstance(item, str | Integral):
-        raise TypeError(f"{keyword} must hold a string for each column, not {item!r:.80}.")
-    return str(item)
-
-
-def _read_names(address: Any, source_options: Mapping[str, Any] | None) -> tuple[list[str], str]:
-    try:
-        location = Location.parse(address, source_options)
-        file = source_file(location, location.stamp(), "infer")
-        rows = read_rows(file, is_strict=True)
-    except StorageError as error:
-        raise InputError(f"{error} Names are a list, or a file with one on each line.") from None
-    wide = next((row for row in rows if len(row) > 1), None)
-    if wide:
-        raise InputError(
-            f"{file} has several columns, as in {wide!r:.200}, and any could hold the names. Read "
-            "the right one, and pass it as a list."
-        )
-    return [row[0] for row in rows], str(file)
-
-
-def _alignment(given: Any, source_options: Mapping[str, Any] | None) -> Alignment | None:
-    if given is None or (isinstance(given, str) and given in ("union", "intersection")):
-        return given
-    if isinstance(given, str) or not (isinstance(given, os.PathLike) or hasattr(given, "__len__")):
-        raise ValueError(
-            f'align is "union", "intersection", a list of names, or the pathlib.Path of a file of '
-            f"them; not {given!r}."
-        )
-    return GivenNames.of("align", given, source_options).texts

@@ -16,6 +16,7 @@ from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.core.schema import FieldType, Schema
+from daskload.formats.given_names import GivenNames
 from daskload.formats.recipe import DATAFRAME, KEYWORDS, Recipe, is_table
 from daskload.formats.source import Reading, ReadOptions, Shape, Source, Values
 from daskload.formats.tables.column_choice import ColumnPart, Hash, Numbers, has_hash, parts_of
@@ -25,7 +26,7 @@ from daskload.formats.tables.matrices import SideBySide, TableMatrix
 from daskload.formats.tables.named_matrix import NamedMatrix, TokenReader
 from daskload.jobs.convert.align import aligned, aligned_to
 from daskload.jobs.convert.labels import encode_labels
-from daskload.jobs.convert.sources import GivenNames, Sources
+from daskload.jobs.convert.sources import Sources
 from daskload.jobs.inputs import counting_pass
 from daskload.jobs.runner.runner import Runner
 from daskload.jobs.sort.interface import Placed
@@ -162,11 +163,26 @@ def _open_features(
         sources = [replace(source, side_files={"feature_names": own_names}) for source in sources]
         names = {matrix: each for matrix, each in names.items() if matrix != FEATURES}
         options = replace(options, n_features=None)
+    sources = [_with_given_ids(source, asked) for source in sources]
     if asked.align:
-        sources = aligned(sources, asked.align)
+        are_tables = is_table({"format": asked.features.format_name})
+        sources = aligned(sources, asked.align, are_tables=are_tables)
     elif asked.like and any(s.side_files != sources[0].side_files for s in sources):
         sources = aligned_to(sources, asked.like)
     return sources, options, names
+
+
+def _with_given_ids(source: Source, asked: Sources) -> Source:
+    side_files = dict(source.side_files)
+    if asked.options.feature_ids is False:
+        side_files.pop("feature_ids", None)
+    elif asked.ids:
+        ids = asked.ids.fitted(_widths([source], FEATURES), None)
+        has_names = FEATURES in source.column_names
+        side_files = (
+            ({} if has_names else {"feature_names": ids}) | side_files | {"feature_ids": ids}
+        )
+    return replace(source, side_files=side_files)
 
 
 def require_room(asked: Sources, stack: Stack, folder: Location) -> None:
@@ -320,6 +336,8 @@ def _recipe(asked: Sources, matrices: Matrices, names: Mapping[str, list[str]]) 
     first = matrices[FEATURES][0][0]
     recipe = {name: asked.chosen[name] for name in KEYWORDS if name in asked.chosen}
     recipe |= first.layout
+    if recipe.get("format") == "10x" and first.shape(FEATURES).is_whole:
+        recipe["counts"] = True
     if asked.features.names:
         recipe["format"] = DATAFRAME
     label_columns = [source.label_column for source in matrices[LABELS][0]]

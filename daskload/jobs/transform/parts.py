@@ -22,7 +22,6 @@ from daskload.core.meaning import Axis
 from daskload.core.row_set import RowSet
 from daskload.core.rows import Column, Csr, Rows, flat_array, strings_of
 from daskload.core.schema import (
-    DenseType,
     FieldType,
     MatrixType,
     Schema,
@@ -183,7 +182,8 @@ def manifest_of(
         raise InputError(UNEVEN_BLOCKS)
     matrices = [name for name in (FEATURES, LABELS) if name in written[0].fields]
     types = zip(matrices, written[0].types, strict=True)
-    made = zip(new_fields(steps or []), map(DenseType, written[0].new_dtypes), strict=True)
+    new = zip(new_fields(steps or []).items(), written[0].new_dtypes, strict=True)
+    made = [(name, replace(type, dtype=dtype)) for (name, type), dtype in new]
     known = Schema.of([*source.schema, *types, *made, (MISSED_LABELS, MISSED_TYPE)])
     schema = with_changed_fields(steps or [], known).only(written[0].fields)
     n_rows = sum(group.n_rows for result in written for group in result.part.row_groups)
