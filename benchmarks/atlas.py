@@ -1,6 +1,6 @@
 """An atlas's preprocessing and export, beside scanpy; and scVI's batches, beside its own loader.
 
-Cells have about 1,400 counts among 30,000 genes, and come from ten studies. The peers get a tenth
+Cells have about 1,650 counts among 30,000 genes, and come from ten studies. The peers get a tenth
 of them, which fits in memory. Imports are not timed, and neither is scanpy's reading of its file.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.contestant import enter
 
-_CELLS, _GENES, _COUNTS = 1_000_000, 30_000, 1_400
+_CELLS, _GENES, _MOLECULES = 1_000_000, 30_000, 2_660
 _STUDIES, _TYPES, _BLOCK = 10, 20, 500
 _CHOSEN, _COMPONENTS = 2_000, 50
 
@@ -25,10 +25,9 @@ def _block(rng: np.random.Generator, profiles: Any, n_cells: int) -> Any:
     """Draws each cell's molecules from its type's genes."""
     from scipy.sparse import csr_array
 
-    n_drawn = int(1.9 * _COUNTS)  # since common genes are drawn again and again
-    places = rng.integers(profiles.shape[1], size=(n_cells, n_drawn))
+    places = rng.integers(profiles.shape[1], size=(n_cells, _MOLECULES))
     genes = profiles[rng.integers(_TYPES, size=(n_cells, 1)), places]
-    offsets = np.arange(n_cells + 1, dtype=np.int32) * n_drawn
+    offsets = np.arange(n_cells + 1, dtype=np.int32) * _MOLECULES
     ones = np.ones(genes.size, np.float32)
     counts = csr_array((ones, np.sort(genes).ravel(), offsets), shape=(n_cells, _GENES))
     counts.sum_duplicates()

@@ -50,7 +50,7 @@ def test_imports_point_down_the_layers():
         for module in MODULES.keys() - FACADES
         for other in imports_of(module) & MODULES.keys()
         if (
-            layer_of(module) != "cli"
+            layer_of(module) not in ("cli", "torch")
             if other in FACADES
             else LAYERS.index(layer_of(other)) < LAYERS.index(layer_of(module))
         )

@@ -63,7 +63,10 @@ class Difference(NamedTuple):
 
     def error(self, name: str, model: str, *, is_joining: bool = False) -> MismatchError:
         message = f"{name} does not mean the same as {model}: {self.text}. "
-        message += f"{self.cure or RECODE}. Here, other stands for {model}."
+        cure = self.cure or RECODE
+        message += f"{cure}." + (
+            f" Here, other stands for {model}." if "other" in cure.replace("another", "") else ""
+        )
         if is_joining and self.keyword:
             message += f" To keep what only one has, convert both with the same {self.keyword}."
         return MismatchError(message)
@@ -105,10 +108,6 @@ def type_difference(name: str, model: FieldType, other: FieldType) -> Difference
             return Difference(text)
     if isinstance(model, MatrixType) and isinstance(other, MatrixType):
         text += ", so it has another hash or other columns"
-    is_time = any(isinstance(type, DenseType) and type.is_time for type in (model, other))
-    if {model.kind, other.kind} == {"number", "category"} and not is_time:
-        cure = f"Convert both with {{{name!r}: {{'category': column}}}} in fields=, or give one "
-        return Difference(text, cure + "field another name there")
     return Difference(text, f"{READ_AGAIN}; or replace the field with daskload.add_fields")
 
 

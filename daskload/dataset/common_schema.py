@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -87,6 +87,7 @@ def one_after_another(
     if LABELS not in names and any(LABELS in segment.schema for segment in segments):
         bare = next(segment for segment in segments if LABELS not in segment.schema)
         logger.warning("%s has no labels, so the concatenation has none.", bare.name)
+    _refuse_numbers_among_categories(segments, names)
     types = [(name, _common_type(segments, name, name in categories)) for name in names]
     if LABELS in names and any(MISSED_LABELS in segment.schema for segment in segments):
         types.append((MISSED_LABELS, MISSED_TYPE))
@@ -121,7 +122,9 @@ def with_every_field(segment: Segment, *, needs_labels: bool = True) -> Segment:
             for first, child in whole.children
         ]
         types = dict(whole.schema)
-        for field in dict.fromkeys(name for _, child in children for name in child.schema.names):
+        names = dict.fromkeys(name for _, child in children for name in child.schema.names)
+        _refuse_numbers_among_categories([child for _, child in children], names)
+        for field in names:
             if field not in types and (needs_labels or field not in (LABELS, MISSED_LABELS)):
                 holders = [child for _, child in children if field in child.schema]
                 types[field] = _with_a_null(whole, field, _common_type(holders, field))
@@ -229,6 +232,35 @@ def _with_a_null(whole: Segment, field: str, type: FieldType) -> FieldType:
             f"{holder.name} cannot be kept. Give it to every member with daskload.add_fields."
         )
     return replace(type, dtype="float64")
+
+
+def _refuse_numbers_among_categories(segments: Sequence[Segment], fields: Iterable[str]) -> None:
+    """Tells of all such fields at once, as studies often disagree on several columns of `obs`."""
+    if not any(_is_plain_number(type) for segment in segments for type in segment.schema.types):
+        return
+    kinds: dict[str, dict[str, Segment]] = {}
+    for segment in segments:
+        for name, type in segment.schema:
+            if type.kind == "category" or _is_plain_number(type):
+                kinds.setdefault(name, {}).setdefault(type.kind, segment)
+    if not any(len(kinds.get(name, ())) > 1 for name in fields):
+        return
+    mixed = {name: found for name, found in kinds.items() if len(found) > 1}
+    told = "; ".join(
+        f"the field {name!r} is a number in {found['number'].name}, and a category in "
+        f"{found['category'].name}"
+        for name, found in mixed.items()
+    )
+    first = next(iter(mixed))
+    raise MismatchError(
+        f"The datasets do not mean the same: {told:.2000}. Convert those with numbers again, with "
+        f"overwrite=True. In fields=, {first!r}: {{'category': {first!r}}} reads the numbers as "
+        f"categories, and {first!r}: False leaves the column out."
+    )
+
+
+def _is_plain_number(type: FieldType) -> bool:
+    return isinstance(type, DenseType) and type.kind == "number" and not type.is_time
 
 
 def _common_type(segments: Sequence[Segment], field: str, is_fixed: bool = False) -> FieldType:

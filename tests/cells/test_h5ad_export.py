@@ -163,5 +163,5 @@ def test_a_column_called_label_does_not_hide_the_labels(tmp_path):
     labels = np.array([[0, 1], [-1, 0], [1, 0]])
     dataset = daskload.convert(np.eye(3), tmp_path / "data", labels=labels, label_names=["a", "b"])
     cells = read(daskload.add_fields(dataset, {"label": [7, 8, 9]}), tmp_path / "a.h5ad", "h5ad")
-    assert cells.obs["label"].tolist() == [7, 8, 9]
-    assert cells.obs["label_name"].cat.codes.tolist() == [1, -1, 0]
+    assert cells.obs["source_label"].tolist() == [7, 8, 9]
+    assert cells.obs["label"].cat.codes.tolist() == [1, -1, 0]

@@ -301,3 +301,24 @@ def test_a_new_study_keeps_its_own_donors_beside_the_known_codes(convert):
     new.obs["donor"] = ["D1", "D9"]
     table = convert("new", new, like=known, fields=True).table().to_pydict()
     assert (table["donor"], table["source_donor"]) == (["D1", None], ["D1", "D9"])
+
+
+def test_all_columns_of_two_kinds_are_told_at_once(convert):
+    first, second = cells(0), cells(1)
+    first.obs, second.obs = (
+        first.obs.assign(batch=1, age=3.0),
+        second.obs.assign(batch="1", age="old"),
+    )
+    text = convert("text", second, fields=True)
+    with pytest.raises(daskload.DatasetError, match=r"'batch' is a number in .*a, .*'age'.*False"):
+        daskload.concat([convert("a", first, fields=True), text])
+    cured = convert("b", first, fields={"batch": {"category": "batch"}, "age": False, "*": True})
+    atlas = daskload.concat([cured, text], keep_fields=True)
+    assert (atlas.fields["batch"].categories, atlas.fields["age"].categories) == (["1"], ["old"])
+
+
+def test_logarithms_in_raw_are_not_taken_for_counts(convert):
+    study = as_scanpy(cells(1))
+    study.raw = study.copy()
+    with pytest.raises(InputError, match=r'old holds fractions.*columns="layers/counts"'):
+        daskload.concat([convert("counts", cells(0)), convert("old", study, columns="raw/X")])

@@ -200,7 +200,7 @@ def test_numbers_take_a_type_that_holds_them_all(tmp_path):
     with pytest.raises(daskload.DatasetError, match=r"int64 in .*long.*would change"):
         long.table()
     with pytest.raises(
-        daskload.DatasetError, match=r"c does not .* as .*a1: .*'x' is a category, not a number"
+        daskload.DatasetError, match=r"'x' is a number in .*a1, and a category in .*c"
     ):
         daskload.concat([tmp_path / "a1", with_field(tmp_path / "c", ["p"])])
 

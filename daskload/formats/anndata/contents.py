@@ -90,19 +90,21 @@ def fields_held(schema: Schema, is_name: IsName) -> list[str]:
 def nodes_of(data: ExportInfo, is_name: IsName) -> Iterator[Node]:
     """Yields every group before what it holds."""
     n_rows = data.totals.n_rows
-    paths = {name: _path(data, name) for name in data.schema.names}
-    columns = [path[4:] for path in paths.values() if path.startswith("obs/") and path != _INDEX]
     label_names = data.labels.names and padded(data.labels.names, data.labels.n_columns)
     shows_label = label_names and data.most_labels <= 1
-    label = _ONE_LABEL
-    while shows_label and label in columns:
-        label += "_name"
+    paths = {name: _path(data, name) for name in data.schema.names}
+    for name in [
+        name for name, path in paths.items() if shows_label and path == f"obs/{_ONE_LABEL}"
+    ]:
+        while paths[name] == f"obs/{_ONE_LABEL}" or list(paths.values()).count(paths[name]) > 1:
+            paths[name] = paths[name].replace("obs/", "obs/source_")
+    columns = [path[4:] for path in paths.values() if path.startswith("obs/") and path != _INDEX]
 
     yield Group("", "anndata", "0.1.0", {})
     yield _dict("obsm")
     if any(path.startswith("layers/") for path in paths.values()):
         yield _dict("layers")
-    yield _table("obs", [ROW_ID, *columns, *([label] if shows_label else [])])
+    yield _table("obs", [ROW_ID, *columns, *([_ONE_LABEL] if shows_label else [])])
     yield Streamed(f"obs/{ROW_ID}", ROW_ID, "int64", (n_rows,))
     if ROW_NAME not in data.schema:
         yield Streamed(_INDEX, "index", TEXT, (n_rows,))
@@ -113,8 +115,8 @@ def nodes_of(data: ExportInfo, is_name: IsName) -> Iterator[Node]:
         yield _dict("uns")
         yield Known("uns/label_names", label_names)
     if label_names and shows_label:
-        codes = Streamed(f"obs/{label}/codes", _ONE_LABEL, "int64", (n_rows,))
-        yield from _categorical(f"obs/{label}", codes, label_names)
+        codes = Streamed(f"obs/{_ONE_LABEL}/codes", _ONE_LABEL, "int64", (n_rows,))
+        yield from _categorical(f"obs/{_ONE_LABEL}", codes, label_names)
     yield from _var(data, is_name)
 
 

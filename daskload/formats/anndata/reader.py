@@ -16,7 +16,7 @@ import pyarrow as pa
 from daskload.core.arrays import MIB, chunks_of
 from daskload.core.builtin_fields import FEATURES, LABELS, ROW_NAME
 from daskload.core.categories import as_strings
-from daskload.core.counts import CHOSEN, require_same_scale
+from daskload.core.counts import CHOSEN, refuse_fractions, require_same_scale
 from daskload.core.digests import checksum
 from daskload.core.errors import InputError
 from daskload.formats.anndata import layout
@@ -255,24 +255,27 @@ class _SourceBuilder:
     def _note_counts(self, matrix: StoredMatrix) -> None:
         """Records whether the features are counts. Fractions that the user has chosen may be."""
         holds_counts = layout.holds_counts(self._root, matrix)
+        if holds_counts:
+            self._layout["counts"] = True
+        if holds_counts is not False:
+            return
+        elsewhere = self._place_of_counts()
+        # scanpy's usual workflow leaves logarithms in raw, where CELLxGENE has the counts.
+        is_mistaken = elsewhere and matrix.path in ("raw/X", "raw.X")
+        is_chosen = self._reading.options.columns and not is_mistaken
+        self._layout["counts"] = CHOSEN if is_chosen else False
+        if elsewhere:
+            self._layout["counts_at"] = elsewhere
         inherited = self._reading.inherited
-        if holds_counts is False and inherited and inherited.expects_counts:
-            raise InputError(
-                f"{matrix} holds fractions, as if it were normalised, and the source of "
-                f"{inherited.recipe.meaning.name} held counts. {self._where_counts_are(matrix)}"
-            )
-        if holds_counts is not None:
-            is_chosen = not holds_counts and self._reading.options.columns
-            self._layout["counts"] = CHOSEN if is_chosen else holds_counts
+        if inherited and inherited.expects_counts:
+            refuse_fractions(str(matrix), inherited.recipe.meaning.name, elsewhere)
 
-    def _where_counts_are(self, matrix: StoredMatrix) -> str:
+    def _place_of_counts(self) -> str | None:
         for path in ("X", "raw/X", *layout.names_in_group(self._root, "layers")):
             other = self._matrix(path)
             if other and layout.holds_counts(self._root, other):
-                return f'Its counts seem to be in {path}: pass columns="{path}".'
-        return (
-            f'Find a file with its counts; or, if these are counts, pass columns="{matrix.path}".'
-        )
+                return path
+        return None
 
     def _matrix(self, path: str) -> StoredMatrix | None:
         return layout.find_matrix(self._file, self._root, path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -27,17 +27,31 @@ _OTHERS = "*"  # as a key of fields=: every column that no other key names
 logger = logging.getLogger("daskload")
 
 
-def without_wildcard(fields: Fields | bool | None) -> tuple[Fields | None, bool]:
-    """Gives the fields that are named, and tells whether all others are wanted too."""
-    if isinstance(fields, bool):
-        return None, fields
-    if isinstance(fields, Mapping) and fields.get(_OTHERS) in (True, _OTHERS):
-        return {name: spec for name, spec in fields.items() if name != _OTHERS}, True
-    return fields, False
+class AskedFields(NamedTuple):
+    named: Fields | None
+    wants_others: bool
+    unwanted: list[str]  # columns
+
+    @classmethod
+    def of(cls, fields: Fields | bool | None) -> AskedFields:
+        """Takes `fields=` apart."""
+        if isinstance(fields, bool):
+            return cls(None, fields, [])
+        if not isinstance(fields, Mapping):
+            return cls(fields, False, [])
+        wants_others = fields.get(_OTHERS) in (True, _OTHERS)
+        unwanted = [name for name, spec in fields.items() if spec is False]
+        not_named = [*unwanted, _OTHERS] if wants_others else unwanted
+        named = {name: spec for name, spec in fields.items() if name not in not_named}
+        return cls(named, wants_others, unwanted)
 
 
 def other_fields(
-    features: Input, options: ReadOptions, named: list[FieldSpec], taken: Collection[str | None]
+    features: Input,
+    options: ReadOptions,
+    named: list[FieldSpec],
+    taken: Collection[str | None],
+    unwanted: Collection[str],
 ) -> list[FieldSpec]:
     """Makes a field of each plain column that all files have, and that nothing else uses.
 
@@ -45,6 +59,7 @@ def other_fields(
     """
     # The categories of like= would lose this source's own values, so such a column is kept twice.
     used = {column for spec in named if not spec.is_pinned for column in spec.columns}
+    used.update(unwanted)
     if features.format_name == "anndata":
         found = [obs_columns(file) for file in features.files]
     elif is_table({"format": features.format_name, "transpose": options.transpose}):

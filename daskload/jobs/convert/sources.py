@@ -20,7 +20,7 @@ from daskload.formats.recipe import DATAFRAME, Recipe, is_table
 from daskload.formats.source import Inherited, ReadOptions
 from daskload.formats.tables.column_choice import Columns, Hash, Vocabulary, names_in, parts_of
 from daskload.formats.tables.field_specs import FieldSpec, checked_name, parse_fields
-from daskload.jobs.convert.all_fields import other_fields, without_wildcard
+from daskload.jobs.convert.all_fields import AskedFields, other_fields
 from daskload.jobs.convert.options import ConvertOptions, with_recipe
 from daskload.jobs.convert.sizes import GroupSizes
 from daskload.jobs.inputs import Input
@@ -61,8 +61,8 @@ class Sources:
         """Look up `source`, and the files and the dataset that the options name."""
         read_options = asked.read_options()
         align = align_by(asked.align, asked.source_options)
-        named_fields, wants_all = without_wildcard(asked.fields)
-        fields = parse_fields(named_fields)
+        wanted = AskedFields.of(asked.fields)
+        fields = parse_fields(wanted.named)
         given_groups = asked.groups
         if isinstance(asked.header, list) and asked.format is None and asked.labels is None:
             asked = replace(asked, format="csv")  # whatever the file is called
@@ -97,9 +97,9 @@ class Sources:
             raise ValueError("A field of 'sizes' must be stored. Use daskload.convert.")
         fields = [spec for spec in fields if spec.form != "sizes"]
         features, companions = _find_inputs(source, asked, read_options, fields, dest, found)
-        if wants_all:
+        if wanted.wants_others:
             taken = [asked.file_field, *(each.field for each in sizes)]
-            fields += other_fields(features, read_options, fields, taken)
+            fields += other_fields(features, read_options, fields, taken, wanted.unwanted)
         _refuse_misapplied(asked, fields, features, companions)
         given_names = {FEATURES: "feature_names", LABELS: "label_names"}
         names = {
