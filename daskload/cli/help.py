@@ -8,6 +8,7 @@ import click
 _COMMAND_GROUPS = {
     "Making a dataset": ["convert", "add-fields", "transform", "save"],
     "Looking at one": ["info", "report", "verify", "bench"],
+    "Using a model": ["train", "evaluate", "predict"],
     "Passing it on": ["export"],
 }
 # By their Python names. Any other flag is listed last.

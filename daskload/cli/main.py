@@ -13,6 +13,7 @@ from daskload.cli.convert import convert
 from daskload.cli.help import GroupedCommands, examples
 from daskload.cli.inspect import info, report, verify
 from daskload.cli.jobs import add_fields, export, save, transform
+from daskload.cli.model import evaluate, predict, train
 
 _KEYWORD = re.compile(r"\b([a-z_]+)=(True|False|None|\"\w+\"|\d+)?(?=[\s.,;)]|$)")
 
@@ -56,11 +57,24 @@ def _flag(option: click.Option, value: str) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[convert, add_fields, info, verify, report, transform, save, export, bench],
+    commands=[
+        convert,
+        add_fields,
+        info,
+        verify,
+        report,
+        transform,
+        save,
+        export,
+        bench,
+        train,
+        evaluate,
+        predict,
+    ],
     epilog=examples(
         "daskload convert X.mtx data/train --labels Y.mtx",
         "daskload info data/train --stats",
-        "daskload transform data/train data/tfidf --step tfidf",
+        "daskload train data/train model.bin",
     ),
 )
 @click.version_option(daskload.__version__, prog_name="daskload")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -164,32 +165,32 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         """Its fitted steps, for a loader on data that was converted `like=` this encoder."""
         return checked(self._steps, replace(self._meaning, recipe={}))
 
-    def save(self, path: Url, *, storage_options: Options = None) -> None:
+    def save(self, path: Url | BinaryIO, *, storage_options: Options = None) -> None:
         """Write it as one file, which replaces any that is there.
 
         The file holds the names of features and labels, and every category. It holds no code, no
         credentials and no address.
 
         Args:
-            path: A path or any fsspec URL.
+            path: A path, any fsspec URL, or an open binary file.
             storage_options: Passed to fsspec.
         """
         cure = "Use built-in steps; or make it the last, leave it out, and apply it yourself."
         refuse_functions(self._steps, cure)
-        write_encoder(Location.parse(path, storage_options), self._meaning, self._steps)
+        write_encoder(_file(path, storage_options), self._meaning, self._steps)
 
     @classmethod
-    def load(cls, path: Url, *, storage_options: Options = None) -> Encoder:
+    def load(cls, path: Url | BinaryIO, *, storage_options: Options = None) -> Encoder:
         """Read a file that `save` wrote, in this release or an earlier one.
 
         Args:
-            path: A path or any fsspec URL.
+            path: A path, any fsspec URL, or an open binary file.
             storage_options: Passed to fsspec.
 
         Raises:
             InputError: The file is missing or damaged, or a newer daskload wrote it.
         """
-        file = Location.parse(path, storage_options)
+        file = _file(path, storage_options)
         encoder = cls.__new__(cls)
         with explaining_encoder_errors(file):
             encoder._set_up(*read_encoder(file))
@@ -205,6 +206,10 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
     def _axes(self) -> tuple[Axis, Axis]:
         """The features and the labels after the steps."""
         return _axes_after(self._steps, self._meaning, keeps_columns=self._keeps_columns)
+
+
+def _file(path: Url | BinaryIO, storage_options: Options) -> Location | BinaryIO:
+    return Location.parse(path, storage_options) if isinstance(path, str | os.PathLike) else path
 
 
 def _axes_after(steps: list[Step], meaning: Meaning, *, keeps_columns: bool) -> tuple[Axis, Axis]:

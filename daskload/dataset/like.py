@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import BinaryIO
 from weakref import WeakKeyDictionary
 
 from isal import igzip
@@ -79,7 +80,7 @@ def _meaning_at(address: Url, storage_options: Options) -> Meaning:
     return meaning
 
 
-def write_encoder(file: Location, meaning: Meaning, steps: Sequence[Step]) -> None:
+def write_encoder(file: Location | BinaryIO, meaning: Meaning, steps: Sequence[Step]) -> None:
     body = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -87,13 +88,14 @@ def write_encoder(file: Location, meaning: Meaning, steps: Sequence[Step]) -> No
         "steps": to_json(steps),
     }
     try:
-        file.parent.make_folder()
+        if isinstance(file, Location):
+            file.parent.make_folder()
         file.write(igzip.compress(json.dumps(body).encode(), compresslevel=1, mtime=0))
     except StorageError as error:
         raise as_dataset_error(error) from None
 
 
-def read_encoder(file: Location) -> tuple[Meaning, list[Step]]:
+def read_encoder(file: Location | BinaryIO) -> tuple[Meaning, list[Step]]:
     """Reads what `write_encoder` wrote. Call it within `explaining_encoder_errors`."""
     body = json.loads(gzip.decompress(file.read()))
     if body["format"] != _FORMAT:
@@ -104,7 +106,7 @@ def read_encoder(file: Location) -> tuple[Meaning, list[Step]]:
 
 
 @contextmanager
-def explaining_encoder_errors(file: Location) -> Iterator[None]:
+def explaining_encoder_errors(file: object) -> Iterator[None]:
     """Turns any failure to read or use an encoder's file into an InputError with its cure."""
     try:
         yield

@@ -12,6 +12,7 @@ from daskload.torch.nn.lazy_adam import LazyAdam
 from daskload.torch.nn.losses import sparse_bce_with_logits
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 from daskload.torch.nn.thresholds import ThresholdMetrics
+from daskload.torch.tagger.model import Tagger
 
 __all__ = [
     "FeatureDropout",
@@ -24,6 +25,7 @@ __all__ = [
     "SparseDataset",
     "SparseIterableDataset",
     "SparseLinear",
+    "Tagger",
     "ThresholdMetrics",
     "label_propensities",
     "prior_logits",

@@ -102,6 +102,8 @@ def _item_type(schema: pa.Schema | None, name: str) -> pa.DataType | None:
 
 
 def _dense(name: str, data: Any, earlier: pa.DataType | None) -> pa.Array:
+    if isinstance(data, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return pa.concat_arrays([data])
     try:
         if isinstance(data, list | tuple):
             array = _from_list(data, earlier)

@@ -124,7 +124,7 @@ class ResultWriter:
             arrays: Each result by name: numbers or strings of shape (rows,) or (rows, width), as
                 tensors on any device, arrays or lists. None is a null, and so is NaN among strings.
                 A sparse matrix is written as the list columns `<name>_indices` and
-                `<name>_values`.
+                `<name>_values`. An Arrow array of lists, of any lengths, is written as it is.
 
         Raises:
             InputError: A length or a type is wrong, a row is repeated or not in the dataset, or the

@@ -49,6 +49,8 @@ def is_being_compiled() -> bool:
 def on_threads(work: Callable[[slice], None], n_rows: int, width: int) -> None:
     """Calls `work` with spans of the rows, on as many threads as torch uses."""
     n = min(torch.get_num_threads(), n_rows * width // _LEAST_NUMBERS_A_THREAD + 1)
+    if n == 1:
+        return work(slice(0, n_rows))
     edges = [n_rows * number // n for number in range(n + 1)]
     own, *spans = starmap(slice, pairwise(edges))
     with Threads() as threads:
@@ -57,6 +59,7 @@ def on_threads(work: Callable[[slice], None], n_rows: int, width: int) -> None:
         work(own)
         for other in others:
             result_of(other)
+    return None
 
 
 def recycled(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

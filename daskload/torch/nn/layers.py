@@ -14,12 +14,13 @@ from daskload.core.arguments import whole_number
 from daskload.loading.options import process_group
 from daskload.torch.batch import SparseBatch, features_of
 from daskload.torch.matrix import CsrTensors
+from daskload.torch.nn.chosen_logits import chosen_logits
 from daskload.torch.nn.eager import is_being_compiled, runs_eagerly, suits_kernels
 from daskload.torch.nn.inputs import Labels, Matrix, excluded_matrix, label_matrix, on_one_device
 from daskload.torch.nn.lazy_adam import keep_lazy
 from daskload.torch.nn.losses import LabelCells, cell_losses, label_factors, reduced, widened
 from daskload.torch.nn.reducing import group_backends
-from daskload.torch.nn.touched_rows import summed_gradient
+from daskload.torch.nn.touched_rows import summed_gradients
 
 _MOST_SCORES = 2**24  # that `topk` holds at a time
 
@@ -164,7 +165,7 @@ class _Product(torch.autograd.Function):
                 indices[None], entries, shape, check_invariants=False
             )
         else:
-            gradient = summed_gradient(offsets, indices, values, of_output, context.n_rows)
+            [gradient] = summed_gradients(offsets, indices, values, [of_output], context.n_rows)
         return gradient, None, None, None
 
 
@@ -297,14 +298,14 @@ class SampledOutput(_SparseGradients):
         if labels is None:
             if self.sparse and self.training and process_group() and not self._must_be_dense():
                 # DistributedDataParallel has been told to expect sparse gradients.
-                return self._logits(hidden, torch.arange(n_labels, device=hidden.device))
+                return self.logits(hidden, torch.arange(n_labels, device=hidden.device))
             return functional.linear(hidden, self.weight, self.bias[:, 0])
         hidden, matrix = on_one_device(hidden, label_matrix(labels))
         if matrix.shape != (len(hidden), n_labels) or reduction == "none":  # type: ignore[comparison-overlap]
             raise ValueError(f"The labels must have shape {len(hidden), n_labels}, and be reduced.")
         present, places = matrix.indices.long().unique(return_inverse=True)
         sampled = torch.randint(n_labels, (self.n_negatives,), device=hidden.device)
-        logits = widened(self._logits(hidden, torch.cat([present, sampled])))
+        logits = widened(self.logits(hidden, torch.cat([present, sampled])))
         if pos_weight is None:
             pos_weight = self.pos_weight
         entries = LabelCells.of(matrix, pos_weight, logits.dtype)._replace(columns=places)
@@ -348,13 +349,30 @@ class SampledOutput(_SparseGradients):
             return best_scores, best_labels
         return best_scores, best_labels.masked_fill(best_scores == -math.inf, -1)
 
-    def _logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Compute the logits of some labels only, such as each row's candidates.
+
+        Args:
+            hidden: The input, of shape (rows, in_features).
+            labels: Label ids: of shape (k,) for all rows, or (rows, k) for each its own. The result
+                has the shape (rows, k).
+        """
         if self._must_leave_the_graph():
-            return torch.compiler.disable(self._logits)(hidden, labels)  # type: ignore[no-any-return]
+            return torch.compiler.disable(self.logits)(hidden, labels)  # type: ignore[no-any-return]
+        if labels.ndim != 1 and labels.shape[:-1] != hidden.shape[:1]:
+            raise ValueError(
+                f"labels needs the shape (k,) or ({len(hidden)}, k), not {tuple(labels.shape)}."
+            )
         sparse = self._prepare_gradients()
-        weight = functional.embedding(labels, self.weight, sparse=sparse)
-        bias = functional.embedding(labels, self.bias, sparse=sparse)
-        return functional.linear(hidden, weight, bias[:, 0])
+        weight, bias = self.weight, self.bias
+        is_ours = (sparse or not torch.is_grad_enabled()) and hidden.dtype == weight.dtype
+        if labels.ndim == 2 and is_ours and suits_kernels(weight) and runs_eagerly(weight, hidden):
+            return chosen_logits(hidden, weight, bias, labels)
+        weight = functional.embedding(labels, weight, sparse=sparse)
+        bias = functional.embedding(labels, bias, sparse=sparse)[..., 0]
+        if labels.ndim == 1:
+            return functional.linear(hidden, weight, bias)
+        return (weight @ hidden[:, :, None])[..., 0] + bias
 
 
 def _without(excluded: CsrTensors, logits: Tensor, first: int) -> Tensor:

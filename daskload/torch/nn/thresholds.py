@@ -86,18 +86,35 @@ class ThresholdMetrics:
         self._missed = Counter[int]()  # the positive rows of each label that has no column
 
     @torch.inference_mode()
-    def update(self, logits: Tensor | ArrayLike, labels: Labels) -> None:
+    def update(
+        self,
+        logits: Tensor | ArrayLike,
+        labels: Labels,
+        *,
+        candidates: Tensor | ArrayLike | None = None,
+    ) -> None:
         """Count one batch.
 
         Args:
             logits: A score for every label, from before the sigmoid, as a tensor or a NumPy array.
             labels: The batch, or its labels as a tensor, a NumPy array or a SciPy matrix. A value
                 of 1 or more is a yes, and one between 0 and 1 is refused.
+            candidates: If only some labels were scored, their ids, in the shape of `logits`. They
+                are distinct in each row. No other label is ever predicted.
         """
         logits, matrix = on_one_device(tensor_of(logits, "logits"), label_matrix(labels))
-        if not logits.is_floating_point() or not (
-            tuple(logits.shape) == matrix.shape == (matrix.shape[0], self._n_labels)
-        ):
+        shape = matrix.shape[0], self._n_labels
+        if candidates is not None:
+            candidates = sent(tensor_of(candidates, "candidates").long(), logits.device)
+            if (
+                candidates.ndim != 2
+                or not len(candidates) == shape[0]
+                or candidates.shape != logits.shape
+            ):
+                raise ValueError(f"candidates and logits both need the shape ({shape[0]}, k).")
+            require((candidates >= 0) & (candidates < self._n_labels), "A candidate is no label.")
+        is_whole = candidates is not None or tuple(logits.shape) == shape
+        if not (logits.is_floating_point() and is_whole and matrix.shape == shape):
             raise ValueError(
                 f"logits is {logits.dtype} of shape {tuple(logits.shape)}, and the labels have "
                 f"{matrix.shape}. Give floats, and both the shape (rows, {self._n_labels})."
@@ -109,19 +126,27 @@ class ThresholdMetrics:
             self._thresholds, self._predicted, self._histogram, self._signs = moved
         self._signs += torch.stack([(logits > 0).any(), (logits < 0).any() | (logits > 1).any()])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        is_predicted = logits.sigmoid() >= self._thresholds.to(logits.dtype)
+        thresholds = self._thresholds if candidates is None else self._thresholds[candidates]
+        is_predicted = logits.sigmoid() >= thresholds.to(logits.dtype)
         bins_a_unit = self._n_bins // (_GREATEST_LOGIT - _LEAST_LOGIT)
         bins = (logits * bins_a_unit).floor_().sub_(_LEAST_LOGIT * bins_a_unit)
         bins = bins.nan_to_num_(0).clamp_(0, self._n_bins - 1).long()
         missed = missed_labels(labels, len(logits))
         is_scored = scored_rows(missed, len(logits), logits.device)[:, None]
-        self._predicted[0] += (is_predicted & is_scored.bool()).sum(0)
-        self._histogram[0].scatter_add_(0, bins, is_scored.expand_as(bins))
         rows, columns, is_positive = matrix.rows(), matrix.indices.long(), matrix.values > 0
-        self._predicted[1].index_add_(
-            0, columns, (is_predicted[rows, columns] & is_positive).long()
-        )
-        cells = bins[rows, columns] * self._n_labels + columns
+        is_predicted &= is_scored.bool()
+        if candidates is None:
+            self._predicted[0] += is_predicted.sum(0)
+            self._histogram[0].scatter_add_(0, bins, is_scored.expand_as(bins))
+            is_hit, true_bins = is_predicted[rows, columns], bins[rows, columns]
+        else:
+            self._predicted[0].index_add_(0, candidates.ravel(), is_predicted.long().ravel())
+            cells = (bins * self._n_labels + candidates).ravel()
+            self._histogram[0].view(-1).index_add_(0, cells, is_scored.expand_as(bins).ravel())
+            is_it = candidates[rows] == columns[:, None]  # a label that was not scored gets bin 0
+            is_hit, true_bins = (is_predicted[rows] & is_it).any(1), (bins[rows] * is_it).sum(1)
+        self._predicted[1].index_add_(0, columns, (is_hit & is_positive).long())
+        cells = true_bins * self._n_labels + columns
         self._histogram[1].view(-1).index_add_(0, cells, is_positive.long())
         if missed is not None:
             self._missed.update(missed.indices[missed.values > 0].tolist())

@@ -6,6 +6,7 @@ its own through new memory. On the CPU these kernels visit each row once instead
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,27 +44,40 @@ class Touched(NamedTuple):
         return self.starts[rows.start : rows.stop + 1]
 
 
-def summed_gradient(
-    offsets: Tensor, indices: Tensor, values: Tensor, of_output: Tensor, n_rows: int
-) -> Tensor:
-    """Computes the gradient of `weight` in `matrix @ weight`: a row for each column in use."""
-    if len(indices) == 0:  # torch resizes an empty gradient to add the next, so it must own it
-        rows = indices.new_empty(1, 0, dtype=torch.int64)
-        shape = n_rows, of_output.shape[1]
-        return torch.sparse_coo_tensor(
-            rows, of_output.new_empty(0, shape[1]), shape, device="cpu", check_invariants=False
-        )
+def summed_gradients(
+    offsets: Tensor, indices: Tensor, values: Tensor, of_outputs: Sequence[Tensor], n_rows: int
+) -> list[Tensor]:
+    """Computes the gradient of `weight` in `matrix @ weight`: a row for each column in use.
+
+    Several weights may have met the same matrix, each with the gradient of its output.
+    """
+    if len(indices) == 0:
+        return [_no_gradient(of_output, n_rows) for of_output in of_outputs]
     touched = Touched.of(indices.numpy())
-    outputs = of_output.contiguous().numpy()
-    sources = np.repeat(np.arange(len(outputs)), np.diff(offsets.numpy()))[touched.entries]
+    sources = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets.numpy()))[touched.entries]
     factors = values.numpy()[touched.entries]
+    return [_summed(touched, sources, factors, of_output, n_rows) for of_output in of_outputs]
+
+
+def _no_gradient(of_output: Tensor, n_rows: int) -> Tensor:
+    """torch resizes an empty gradient to add the next, so it must own its memory."""
+    rows, width = torch.empty(1, 0, dtype=torch.int64, device="cpu"), of_output.shape[1]
+    return torch.sparse_coo_tensor(
+        rows, of_output.new_empty(0, width), (n_rows, width), device="cpu", check_invariants=False
+    )
+
+
+def _summed(
+    touched: Touched, sources: Array, factors: Array, of_output: Tensor, n_rows: int
+) -> Tensor:
+    outputs = of_output.contiguous().numpy()
     width = outputs.shape[1]
     sums = recycled((len(touched.rows), width), of_output.dtype)
 
     def add_up(own: slice) -> None:
         _sum(touched.starts_of(own), sources, factors, outputs, sums.numpy()[own])
 
-    on_threads(add_up, len(sums), width)
+    on_threads(add_up, len(sums), width * len(sources) // len(sums))
     rows = torch.from_numpy(touched.rows)[None]
     return torch.sparse_coo_tensor(
         rows, sums, (n_rows, width), device="cpu", check_invariants=False, is_coalesced=True
