@@ -63,7 +63,7 @@ bench: .venv/installed peers
 growth: .venv/installed
 	$(BIN)/python -m benchmarks.growth
 
-peers: .venv-peers/installed .venv-annbatch/installed
+peers: .venv-peers/installed .venv-annbatch/installed .venv-trees/installed
 
 # Rewrites the pinned versions from what the environments hold.
 constraints:
@@ -71,6 +71,7 @@ constraints:
 	.venv-interop/bin/pip freeze | grep -iE '^(jax|jaxlib|keras|pyspark|scanpy|scvi.tools|tensorflow.cpu|xgboost.cpu)=' >> constraints.txt
 	.venv-peers/bin/pip freeze | sed 's/+cpu$$//' > benchmarks/peers/requirements.txt
 	.venv-annbatch/bin/pip freeze > benchmarks/peers/requirements-annbatch.txt
+	.venv-trees/bin/pip freeze > benchmarks/peers/requirements-trees.txt
 
 .venv-interop/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-interop
@@ -94,6 +95,12 @@ constraints:
 .venv-annbatch/installed: benchmarks/peers/requirements-annbatch.txt
 	$(PYTHON_3_12) -m venv .venv-annbatch
 	.venv-annbatch/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+# PECOS needs NumPy 1. Its linear model can spare torch and transformers.
+.venv-trees/installed: benchmarks/peers/requirements-trees.txt
+	$(PYTHON) -m venv .venv-trees
+	.venv-trees/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 .venv/browser-installed: .venv/installed

@@ -35,7 +35,9 @@ def arguments(description: str | None, *, rounds: int = 5) -> Iterator[argparse.
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--python", type=Path, help="for every peer, instead of its environment")
     parser.add_argument("--against", type=Path, help="another checkout, for `regression`")
-    parser.add_argument("--titles", type=Path, help="a TSV file of subjects and title, for `text`")
+    parser.add_argument(
+        "--titles", type=Path, help="a file of subjects and title, for `text` and `tagger`"
+    )
     args = parser.parse_args()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "pyarrow", "scipy", "torch")

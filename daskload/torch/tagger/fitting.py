@@ -209,7 +209,9 @@ class Fitting:
         n_held_out = sum(len(batch.row_ids) for batch in held_out)
         output = f"all {n_labels:,} labels"
         if n_labels > N_SAMPLED:
-            output = f"each row's shortlist, and a sample of the {n_labels:,} labels"
+            output = f"a sample of the {n_labels:,} labels"
+        if plan.trains_on_shortlist:
+            output += ", and each row's shortlist"
         self._tell("Learning from %s rows, with %s held out.", f"{len(train):,}", f"{n_held_out:,}")
         self._tell(
             "Steps: %s. They keep %s of %s features.",

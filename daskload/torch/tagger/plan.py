@@ -19,6 +19,8 @@ _MOST_DENSITY = 0.25  # above which the features are measurements, and not words
 _MOST_PAIRS = 2**25  # in the shortlist
 _PAIRS_A_ROW = 4096  # which the shortlist may have to add up
 _SECOND_NETWORK_BELOW = 2_000_000, 2**25  # rows and weights. More rows need none.
+_WELL_SAMPLED = 16 * N_SAMPLED  # labels, of which millions of rows meet the hard ones by chance
+_FEW_ROWS = 50_000
 _OTHER_BYTES = 2**30  # torch, the loader, and the held-out rows
 
 
@@ -31,7 +33,8 @@ class Plan:
     is_sparse: bool  # if not, the hidden layer has an activation
     input_scale: float
     dropout: float
-    labels_a_feature: int
+    labels_a_feature: int  # in the shortlist
+    trains_on_shortlist: bool  # or else on a sample of the labels alone
     batch_size: int  # over all ranks
     epochs: int
 
@@ -97,8 +100,9 @@ def plan_for(
         n_networks=2 if has_two else 1,
         is_sparse=_is_sparse(stats),
         input_scale=4 / np.sqrt(mean_square or 1).item(),
-        dropout=0.2,
+        dropout=0.5 if n_rows < _FEW_ROWS else 0.2,
         labels_a_feature=int(np.clip(length, 16, 384)),
+        trains_on_shortlist=n_labels > (N_SAMPLED if n_rows < most_rows else _WELL_SAMPLED),
         batch_size=int(2 ** np.clip(np.round(np.log2(n_rows / 500)), 6, 12)),
         epochs=epochs or int(np.clip(round(2 * (600_000 / n_rows) ** 0.3), 1, 16)),
     )

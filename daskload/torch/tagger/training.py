@@ -23,7 +23,6 @@ from daskload.torch.batch import Device, SparseBatch
 from daskload.torch.loader import Loader
 from daskload.torch.nn.lazy_adam import LazyAdam
 from daskload.torch.tagger import archive
-from daskload.torch.tagger.plan import N_SAMPLED
 from daskload.torch.tagger.scorer import Scorer
 from daskload.torch.tagger.shortlist import Entries
 
@@ -137,11 +136,12 @@ class Training:
         self._n_steps += 1
 
     def _wrong_candidates(self, batch: SparseBatch) -> Tensor | None:
-        """Finds them on the CPU. Where all labels are scored anyway, there is no need."""
+        """Finds them on the CPU."""
         shortlist = self._scorer.shortlist
-        if shortlist.n_labels <= N_SAMPLED:
+        if not self._scorer.plan.trains_on_shortlist:
             return None
-        assert batch.label_offsets is not None and batch.label_indices is not None
+        assert batch.label_offsets is not None
+        assert batch.label_indices is not None
         features = batch.feature_offsets, batch.feature_indices, batch.feature_values
         given = Entries(batch.label_offsets.numpy(), batch.label_indices.numpy())
         found = shortlist.propose(
