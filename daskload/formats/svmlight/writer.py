@@ -33,16 +33,16 @@ def encode(first_index: int, block: ExportedRows) -> dict[str, Any]:
         np.insert(np.asarray(a), places, 0) for a in (features.indices, features.values)
     )
     offsets = features.offsets + np.r_[0, np.cumsum(is_blank)]
-    pairs = regrouped(
-        join(text(indices + np.int64(first_index)), b":", text(values)), offsets, b" "
-    )
+    # Each pair brings its space, as Omikuji refuses a line that ends in one.
+    entries = join(b" ", text(indices + np.int64(first_index)), b":", text(values))
+    pairs = regrouped(entries, offsets, b"")
     head = regrouped(text(labels.indices), labels.offsets, b",") if labels else b""
     columns = block.rows.columns
     if _TARGET in columns:
         head = text(np.asarray(columns[_TARGET].values))
     query = (b" qid:", text(np.asarray(columns[_QID].values))) if _QID in columns else ()
     return {
-        "rows": payload(join(head, *query, b" ", pairs, b"\n")),
+        "rows": payload(join(head, *query, pairs, b"\n")),
         "ids": payload(join(text(block.rows.ids), b"\n")),
     }
 
