@@ -46,6 +46,14 @@ _MOST_PLANS = 64
 _OPEN_WIDTH = 2**36  # of a matrix that states none. With a row's number, an index fits 63 bits.
 
 
+class _Request(NamedTuple):
+    """What is read of records that have some of the optional columns."""
+
+    options: ReadOptions
+    specs: list[FieldSpec]
+    wanted: dict[str, Holds]
+
+
 class _RecordPlan(NamedTuple):
     """How to read columns of some names and types."""
 
@@ -92,6 +100,7 @@ class RecordReader:
         self._spellings = self._recipe.spellings(known, textual)
         self._categorical = {spec.columns[0] for spec in self._specs if spec.form == "category"}
         self._categorical -= hashed_names(columns) | hashed_columns(self._specs)
+        self._requests: dict[Any, _Request] = {}
         self._plans: dict[Any, _RecordPlan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,10 +242,13 @@ class RecordReader:
         present = table.present(self._optional)
         if columns is None and not present:
             return Rows(ids, {})
-        label_columns = present_labels(self._options.label_columns or (), present)
-        options = replace(self._options, columns=columns, label_columns=label_columns)
-        specs = [spec for spec in self._specs if not present.isdisjoint(spec.columns)]
-        wanted = self._holds(options, specs)
+        is_usual = columns is self._options.columns
+        key: Any = frozenset(present), is_usual, () if is_usual else tuple(columns or ())
+        request = self._requests.get(key) or self._request(columns, present)
+        if len(self._requests) < _MOST_PLANS:
+            self._requests[key] = request
+        options, specs, wanted = request
+        label_columns = options.label_columns
         batch = pa.record_batch(
             {name: self._array(table, name, holds) for name, holds in wanted.items()}
         )
@@ -263,6 +275,12 @@ class RecordReader:
         rows = plan.recoding.apply(Rows(ids, found))
         labels = plan.readers.get(LABELS)
         return self._with_labels(rows, labels, batch) if isinstance(labels, LabelReader) else rows
+
+    def _request(self, columns: Columns | None, present: set[str]) -> _Request:
+        label_columns = present_labels(self._options.label_columns or (), present)
+        options = replace(self._options, columns=columns, label_columns=label_columns)
+        specs = [spec for spec in self._specs if not present.isdisjoint(spec.columns)]
+        return _Request(options, specs, self._holds(options, specs))
 
     def _array(self, table: Records, column: str, holds: Holds) -> pa.Array:
         """Converts a column to Arrow, spelt as the training source had it."""

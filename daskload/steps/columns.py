@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -106,7 +107,11 @@ class KeepsFeatures(Step):
 
     def _apply(self, rows: Rows) -> Rows:
         features = features_of(rows)
-        return rows.with_column(FEATURES, columns_of(features, self._kept(features.type.n_columns)))
+        n_columns = features.type.n_columns
+        choice = _CHOICES.get(self)
+        if choice is None or choice.n_columns != n_columns:
+            choice = _CHOICES[self] = _ColumnChoice.of(self._kept(n_columns), n_columns)
+        return rows.with_column(FEATURES, choice.apply(features))
 
     def _kept(self, n_columns: int | None) -> Array:
         return np.flatnonzero(self._state_for(n_columns))
@@ -293,28 +298,54 @@ class HashFeatures(Step):
 
 def columns_of(matrix: Csr, columns: Array) -> Csr:
     """Selects these columns, in this order. They lie within the matrix, and may repeat."""
-    is_ascending = (columns[1:] > columns[:-1]).all()
-    distinct, order = (columns, None) if is_ascending else np.unique(columns, return_inverse=True)
-    type = replace(matrix.type, n_columns=len(distinct), names_checksum=None)
-    # Making the table does not pay for a few rows.
-    if matrix.type.n_columns > min(_MAX_INDEXED_COLUMNS, 256 * len(matrix.indices)):
-        places = np.searchsorted(distinct, matrix.indices)
-        keep = np.append(distinct, -1)[places] == matrix.indices
-        offsets = offsets_of(keep)[matrix.offsets]
-        entries = np.flatnonzero(keep)
-        indices = places[entries].astype(type.index_dtype)
-    else:
-        table = np.full(matrix.type.n_columns, -1, np.int32)
-        table[distinct] = np.arange(len(distinct))
-        offsets = np.zeros_like(matrix.offsets)
-        entries = np.empty(len(matrix.indices), np.int64)
-        _find_kept(matrix.offsets, matrix.indices, table, offsets, entries)
-        entries = entries[: offsets[-1]]
-        indices = table[matrix.indices[entries]]
-    kept = Csr(type, offsets, indices, None if matrix.values is None else matrix.values[entries])
-    if order is None:
-        return kept
-    return Csr.from_scipy(kept.to_scipy()[:, order], has_values=type.has_values)
+    n_columns = matrix.type.n_columns
+    is_few = n_columns > 256 * len(matrix.indices)  # so that making the table does not pay
+    return _ColumnChoice.of(columns, n_columns, may_index=not is_few).apply(matrix)
+
+
+class _ColumnChoice(NamedTuple):
+    """Some of a matrix's columns, prepared so that selecting them does not follow its width."""
+
+    n_columns: int
+    distinct: Array  # in order, and then `n_columns`, so that every search finds something
+    order: Array | None  # of the distinct ones, unless they ascend
+    table: Array | None  # each column's place among those, or -1
+
+    @classmethod
+    def of(cls, columns: Array, n_columns: int, *, may_index: bool = True) -> Self:
+        is_ascending = (columns[1:] > columns[:-1]).all()
+        distinct, order = (
+            (columns, None) if is_ascending else np.unique(columns, return_inverse=True)
+        )
+        table = None
+        if may_index and n_columns <= _MAX_INDEXED_COLUMNS:
+            table = np.full(n_columns, -1, np.int32)
+            table[distinct] = np.arange(len(distinct))
+        return cls(n_columns, np.append(distinct, n_columns), order, table)
+
+    def apply(self, matrix: Csr) -> Csr:
+        type = replace(matrix.type, n_columns=len(self.distinct) - 1, names_checksum=None)
+        if self.table is None:
+            places = np.searchsorted(self.distinct, matrix.indices)
+            keep = self.distinct[places] == matrix.indices
+            offsets = offsets_of(keep)[matrix.offsets]
+            entries = np.flatnonzero(keep)
+            indices = places[entries].astype(type.index_dtype)
+        else:
+            offsets = np.zeros_like(matrix.offsets)
+            entries = np.empty(len(matrix.indices), np.int64)
+            _find_kept(matrix.offsets, matrix.indices, self.table, offsets, entries)
+            entries = entries[: offsets[-1]]
+            indices = self.table[matrix.indices[entries]]
+        values = None if matrix.values is None else matrix.values[entries]
+        kept = Csr(type, offsets, indices, values)
+        if self.order is None:
+            return kept
+        return Csr.from_scipy(kept.to_scipy()[:, self.order], has_values=type.has_values)
+
+
+# Kept beside each step and not in it, so that a step stays small when it is sent to a worker.
+_CHOICES: WeakKeyDictionary[KeepsFeatures, _ColumnChoice] = WeakKeyDictionary()
 
 
 def _columns_named(wanted: list[str], names: Sequence[str]) -> Array:
