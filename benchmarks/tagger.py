@@ -65,13 +65,14 @@ def _write_features(folder: Path, test: Path) -> None:
     from daskload.torch import Tagger
 
     encoder = Tagger.load(folder / "model.bin").encoder
-    pieces = {
+    pieces: dict[str, Any] = {
         "train": folder / "dataset",
         "test": daskload.convert(test, folder / "test", like=encoder),
     }
     for name, rows in pieces.items():
         ready = daskload.transform(rows, folder / f"{name}-ready", encoder.steps, overwrite=True)
-        for kind, matrix in zip("XY", ready.to_scipy(), strict=True):
+        matrices: Any = ready.to_scipy()
+        for kind, matrix in zip("XY", matrices, strict=True):
             save_npz(folder / f"{name}_{kind}.npz", csr_matrix(matrix), compressed=False)
     written, *_ = daskload.export(folder / "train-ready", folder / "xc", "xc", overwrite=True)
     shutil.copy(written, folder / "train.txt")

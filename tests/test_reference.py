@@ -16,7 +16,7 @@ from daskload.cli.main import main
 
 # Users get these from daskload, and never call their constructors.
 NOT_CONSTRUCTED = {"Dataset", "Stats", "SparseBatch", "Step"}
-NOT_CONSTRUCTED |= {"FieldInfo", "LoaderStats", "Mixture", "ScipyBatch"}
+NOT_CONSTRUCTED |= {"FieldInfo", "LoaderStats", "Mixture", "ScipyBatch", "Tagger"}
 
 
 def keywords_of(name):

@@ -17,15 +17,19 @@ from benchmarks.contestant import enter
 _DENSE_FROM = 0.1  # the default of Omikuji's command line, with which it predicts faster
 
 
+def _matrix(file: str) -> Any:
+    return load_npz(file)
+
+
 def _precisions(best: Any, folder: str) -> dict[str, float]:
-    truth = load_npz(f"{folder}/test_Y.npz").tocsr()
+    truth = _matrix(f"{folder}/test_Y.npz")
     rows = np.repeat(np.arange(len(best)), 5)
     hits = np.asarray(truth[rows, np.ravel(best)]).reshape(-1, 5) > 0
     return {f"precision@{k}": float(hits[:, :k].mean()) for k in (1, 3, 5)}
 
 
 def _pairs(file: str) -> list[list[tuple[int, float]]]:
-    matrix = load_npz(file).tocsr()
+    matrix = _matrix(file)
     entries = list(zip(matrix.indices.tolist(), matrix.data.tolist(), strict=True))
     return [entries[start:stop] for start, stop in pairwise(matrix.indptr)]
 
@@ -65,7 +69,7 @@ def pecos_train(folder: str) -> None:
     from pecos.xmc import Indexer, LabelEmbeddingFactory
     from pecos.xmc.xlinear.model import XLinearModel
 
-    X, Y = (load_npz(f"{folder}/train_{name}.npz").tocsr() for name in "XY")
+    X, Y = (_matrix(f"{folder}/train_{name}.npz") for name in "XY")
     tree = Indexer.gen(LabelEmbeddingFactory.create(Y, X, method="pifa"))
     XLinearModel.train(X, Y, C=tree).save(f"{folder}/pecos")
 
@@ -74,7 +78,7 @@ def pecos_predict(folder: str) -> dict[str, Any]:
     from pecos.xmc.xlinear.model import XLinearModel
 
     model = XLinearModel.load(f"{folder}/pecos", is_predict_only=True)
-    scores = model.predict(load_npz(f"{folder}/test_X.npz").tocsr(), only_topk=5)
+    scores = model.predict(_matrix(f"{folder}/test_X.npz"), only_topk=5)
     # Each row's five come from the best down.
     return _precisions(scores.indices.reshape(-1, 5), folder)
 

@@ -1,4 +1,4 @@
-"""Defines the commands of the model: train, evaluate and predict. They import torch when they run."""
+"""Defines the commands train, evaluate and predict. They import torch only when they run."""
 
 import json
 import logging
@@ -29,7 +29,6 @@ _model_options = options.together(
         metavar="NAMES",
         help="The source's columns, if they have other names than in training.",
     ),
-    click.option("--device", default="cpu", show_default=True, help="Where the networks run."),
     options.progress,
     options.storage_options,
     options.source_options,
@@ -141,9 +140,7 @@ def predict(model: str, source: tuple[str, ...], dest: str, as_json: bool, **key
 def _loaded(model: str, keywords: dict[str, Any]) -> Any:
     from daskload.torch import Tagger
 
-    return Tagger.load(
-        model, device=keywords.pop("device"), storage_options=keywords["storage_options"]
-    )
+    return Tagger.load(model, storage_options=keywords["storage_options"])
 
 
 def _one_or_list(source: tuple[str, ...]) -> str | list[str]:

@@ -50,6 +50,7 @@ def test_help_puts_every_command_in_a_group():
         "Options",
         "Making a dataset",
         "Looking at one",
+        "Using a model",
         "Passing it on",
         "Examples",
     ]

@@ -286,3 +286,11 @@ def test_svmlight_keeps_targets_and_whole_queries(tmp_path, rows, caplog):
     for ours, theirs in zip((found[0].toarray(), *found[1:]), (X, targets, queries), strict=True):
         assert ours.tolist() == theirs[rows].tolist()
     assert len(list((tmp_path / "out").iterdir())) == 3
+
+
+def test_no_line_ends_in_a_space(tmp_path):
+    """Omikuji refuses such a file."""
+    rows = daskload.convert(np.diag([0, 2]), tmp_path / "rows", labels=[1, 0], shuffle=False)
+    file, _ = daskload.export(rows, tmp_path / "out", "xc")
+    with open(file) as lines:
+        assert lines.read() == "2 2 2\n1\n0 1:2\n"

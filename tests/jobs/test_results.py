@@ -430,3 +430,17 @@ def test_results_of_another_dataset_are_refused(dataset, tmp_path):
     with pytest.raises(InputError, match="a source of 1,000 rows"):
         daskload.add_fields(one, dest)
     assert "score" in daskload.add_fields(one, pd.read_parquet(dest)).fields
+
+
+def test_arrows_lists_of_names_are_written_as_they_are(dataset, tmp_path):
+    def names_of(row):
+        return [f"tag {row}"] * (row % 3)
+
+    with ResultWriter(tmp_path / "out", dataset) as out:
+        for batch in daskload.batches(dataset, 64):
+            ragged = pa.array(map(names_of, batch.row_ids), pa.list_(pa.string()))
+            pairs = pa.array([["a", str(row)] for row in batch.row_ids], pa.list_(pa.string(), 2))
+            out.add(batch, ragged=ragged, pairs=pairs)
+    found = pq.read_table(tmp_path / "out").to_pydict()
+    assert found["ragged"] == list(map(names_of, range(1000)))
+    assert found["pairs"] == [["a", str(row)] for row in range(1000)]

@@ -208,3 +208,20 @@ def test_an_exported_model_takes_other_batches(dataset, sparse):
     as_many_rows = next(iter(Loader(dataset, 5, seed=1)))
     of_tensors = torch.export.export(model, (first.features,)).module()
     assert_close(of_tensors(as_many_rows.features), model(as_many_rows))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("shape", [(5,), (7, 5)], ids=["shared", "each row's own"])
+def test_some_labels_logits_and_gradients_are_those_of_all(sparse, shape):
+    torch.manual_seed(0)
+    layer, hidden = SampledOutput(16, 9, sparse=sparse), torch.randn(7, 16, requires_grad=True)
+    labels, factors = torch.randint(9, shape), torch.randn(7, 5)  # with repeats
+    inputs = hidden, layer.weight, layer.bias
+    expected = (hidden @ layer.weight.T + layer.bias.T).gather(1, labels.expand(7, 5))
+    found = layer.logits(hidden, labels)
+    assert_close(found, expected)
+    ours, plain = (
+        torch.autograd.grad((each * factors).sum(), inputs) for each in (found, expected)
+    )
+    assert ours[1].is_sparse == sparse
+    assert_close([each.to_dense() for each in ours], list(plain))

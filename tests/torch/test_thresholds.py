@@ -218,3 +218,15 @@ def test_logits_that_no_threshold_suits_are_refused(shift):
         gathered(logits * torch.nan, marks).best_thresholds()
     with pytest.raises(ValueError, match="objective must be"):
         gathered(logits, marks).best_thresholds(objective="f1")
+
+
+def test_candidates_count_as_if_no_other_label_had_a_chance():
+    logits, marks, truth = problem(3)
+    candidates = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).topk(3)[1]
+    few = ThresholdMetrics(6)
+    few.update(logits.gather(1, candidates), marks.to_sparse_csr(), candidates=candidates.numpy())
+    others_lost = torch.full_like(logits, -99).scatter(1, candidates, logits.gather(1, candidates))
+    assert few.compute() == pytest.approx(by_scikit_learn(truth, others_lost >= 0))
+    assert_close(few.best_thresholds(), gathered(others_lost, marks).best_thresholds())
+    with pytest.raises(ValueError, match="both need the shape"):
+        few.update(logits, marks, candidates=candidates)

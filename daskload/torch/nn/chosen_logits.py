@@ -1,4 +1,4 @@
-"""Computes the logits of each row's own labels on the CPU, without gathering their weights first."""
+"""Computes the logits of each row's own labels on the CPU, without gathering their weights."""
 
 from typing import Any
 
@@ -44,20 +44,21 @@ class _ChosenLogits(torch.autograd.Function):
         return of_hidden, of_weight, of_bias, None
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
-    inputs, weights, biases = (
-        each.detach().contiguous().numpy() for each in (hidden, weight, bias)
-    )
+def _logits(*tensors: Tensor) -> Tensor:
+    arrays = (each.detach().contiguous().numpy() for each in tensors)
+    return torch.from_numpy(logits_of_arrays(*arrays))
+
+
+def logits_of_arrays(inputs: Array, weights: Array, biases: Array, labels: Array) -> Array:
     if inputs.shape[1] != weights.shape[1]:
         raise ValueError(f"The layer takes {weights.shape[1]} inputs, not {inputs.shape[1]}.")
-    ids = labels.numpy()
-    logits = np.empty(ids.shape, weights.dtype)
+    logits = np.empty(labels.shape, weights.dtype)
 
     def multiply(rows: slice) -> None:
-        _multiply(inputs[rows], weights, biases, ids[rows], logits[rows])
+        _multiply(inputs[rows], weights, biases, labels[rows], logits[rows])
 
-    on_threads(multiply, len(ids), ids.shape[1] * weights.shape[1] // 4)
-    return torch.from_numpy(logits)
+    on_threads(multiply, len(labels), labels.shape[1] * weights.shape[1] // 4)
+    return logits
 
 
 @summing_kernel

@@ -368,11 +368,11 @@ class SampledOutput(_SparseGradients):
         is_ours = (sparse or not torch.is_grad_enabled()) and hidden.dtype == weight.dtype
         if labels.ndim == 2 and is_ours and suits_kernels(weight) and runs_eagerly(weight, hidden):
             return chosen_logits(hidden, weight, bias, labels)
-        weight = functional.embedding(labels, weight, sparse=sparse)
-        bias = functional.embedding(labels, bias, sparse=sparse)[..., 0]
+        weights = functional.embedding(labels, weight, sparse=sparse)
+        biases = functional.embedding(labels, bias, sparse=sparse)[..., 0]
         if labels.ndim == 1:
-            return functional.linear(hidden, weight, bias)
-        return (weight @ hidden[:, :, None])[..., 0] + bias
+            return functional.linear(hidden, weights, biases)
+        return (weights @ hidden[:, :, None])[..., 0] + biases
 
 
 def _without(excluded: CsrTensors, logits: Tensor, first: int) -> Tensor:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
-from typing import Any
 
+import numpy as np
 import torch
 
 import daskload
 from daskload import steps
+from daskload.core.arrays import Array
 from daskload.core.system import available_memory, release_memory
 from daskload.storage.location import Location
 from daskload.torch.nn.layers import prior_logits
 from daskload.torch.nn.metrics import RankingMetrics
 from daskload.torch.tagger import plan as planning
+from daskload.torch.tagger.calibration import calibrated
 from daskload.torch.tagger.plan import N_SAMPLED, Plan
-from daskload.torch.tagger.scorer import Scorer
+from daskload.torch.tagger.ranks import Rank
+from daskload.torch.tagger.scorer import Proposer, Scorer
 from daskload.torch.tagger.shortlist import Shortlist
-from daskload.torch.tagger.training import Place, Training, seeded
+from daskload.torch.tagger.training import Training, seeded
 
 _HELD_OUT_SHARE, _HELD_OUT_ROWS, _MOST_VALID_ROWS = 0.1, 10_000, 50_000
 _FEWEST_ROWS = 50  # of which any can be spared
@@ -30,6 +32,7 @@ _CHUNK_PAIRS = 2**23  # of features and labels, which are counted at once
 _COUNTED_ROWS = 2_000_000, 16_000_000  # the fewest and the most, by the number of labels
 # The entries, and 50 for each row, that a trial of more epochs may go through: about ten seconds.
 _TRIAL_WORK = 25_000_000
+_LEAST_GAIN = 0.005  # in the loss of a row, that is worth twice the epochs
 
 logger = logging.getLogger("daskload.tagger")
 
@@ -43,7 +46,7 @@ class Fitting:
     fitted: list[steps.Step]
     plan: Plan
     n_features: int
-    place: Place
+    rank: Rank
     seed: int
     progress: bool | None
 
@@ -51,7 +54,7 @@ class Fitting:
     def of(
         cls,
         dataset: daskload.Dataset,
-        place: Place,
+        rank: Rank,
         *,
         hidden: int | None,
         epochs: int | None,
@@ -60,7 +63,7 @@ class Fitting:
         progress: bool | None,
     ) -> Fitting:
         planning.require_trainable(dataset)
-        progress = progress if place.rank == 0 else False
+        progress = progress if rank.number == 0 else False
         stats = daskload.stats(dataset, progress=progress)
         planning.require_values(dataset, stats)
         sample = next(_batches(dataset, [], 4 * _BATCH_ROWS)).features
@@ -71,10 +74,15 @@ class Fitting:
         plan = planning.plan_for(stats, sample, n_labels, hidden, epochs)
         n_features = sample.shape[1]
         planning.require_memory(plan, n_features, n_labels, available_memory(), "this machine")
-        if place.device.type == "cuda":
-            at_hand = torch.cuda.mem_get_info(place.device)[0]
+        if rank.device.type == "cuda":
+            at_hand = torch.cuda.mem_get_info(rank.device)[0]
             planning.require_memory(plan, n_features, n_labels, at_hand, "the GPU")
-        return cls(dataset, stats, fitted, plan, n_features, place, seed, progress)
+        return cls(dataset, stats, fitted, plan, n_features, rank, seed, progress)
+
+    @property
+    def label_counts(self) -> Array:
+        assert self.stats.label_counts is not None
+        return self.stats.label_counts
 
     def scorer(
         self, valid: daskload.Dataset | None, checkpoint: Location | None, *, chooses_epochs: bool
@@ -94,16 +102,17 @@ class Fitting:
         trains_again = (
             valid is None and len(train) < len(self.dataset) and self._is_cheap(plan.epochs)
         )
-        scorer = self._trained(
-            plan, shortlist, train, held_out, None if trains_again else checkpoint
-        )
-        if scorer.scores_all_labels:
+        first_checkpoint = None if trains_again else checkpoint
+        proposer = self._trained(plan, shortlist, train, held_out, first_checkpoint)
+        scorer = self._checked(proposer, held_out, plan.epochs)
+        if scorer.proposer.scores_all_labels:
             self._tell("The counts miss labels that the network finds, so it will score them all.")
         if trains_again:
             self._tell("Training again, on the held-out rows too.")
             final = self._trained(plan, self._shortlist(self.dataset), self.dataset, [], checkpoint)
-            scorer.networks, scorer.shortlist = final.networks, final.shortlist
-        median = float(scorer.thresholds.median())
+            final = replace(final, scores_all_labels=scorer.proposer.scores_all_labels)
+            scorer = replace(scorer, proposer=final)
+        median = np.median(scorer.thresholds)
         self._tell(
             "The thresholds are those of the best held-out micro F1, with a median of %.2f.", median
         )
@@ -126,9 +135,8 @@ class Fitting:
         return train, list(islice(batches, _MOST_VALID_ROWS // _BATCH_ROWS))
 
     def _shortlist(self, rows: daskload.Dataset) -> Shortlist:
-        assert self.stats.label_counts is not None
-        n_labels, n_rows = len(self.stats.label_counts), self.stats.n_rows
-        pairs_a_row = self._entries_a_row * max(self.stats.label_counts.sum() / n_rows, 1)
+        n_labels, n_rows = len(self.label_counts), self.stats.n_rows
+        pairs_a_row = self._entries_a_row * max(self.label_counts.sum() / n_rows, 1)
         chunk_rows = int(max(_CHUNK_PAIRS / max(pairs_a_row, 8), 1))
         fewest, most = _COUNTED_ROWS
         n_chunks = -(-min(max(100 * n_labels, fewest), most) // chunk_rows)
@@ -148,27 +156,18 @@ class Fitting:
         epochs = max(self.plan.epochs // 4, 1)
         while self._is_cheap(epochs) and epochs <= 8 * self.plan.epochs:
             trial = replace(self.plan, epochs=epochs)
-            scorer = self._started(replace(trial, n_networks=1), shortlist)
-            Training(scorer, train, self.fitted, self.place, self.seed).run(
-                None, lambda _: None, False
-            )
-            loss = scorer.calibrate(held_out, seeded("cpu", self.seed))
+            training = self._training(replace(trial, n_networks=1), shortlist, train)
+            training.run(None, lambda _: None, progress=False)
+            _, loss = calibrated(training.proposer(), held_out, seeded("cpu", self.seed))
             self._tell("A trial of %d epoch(s) has the held-out loss %.4f.", epochs, loss)
-            if loss >= best_loss:
+            if loss > best_loss - _LEAST_GAIN:
                 break
             best, best_loss, epochs = trial, loss, 2 * epochs
         return best
 
-    def _started(self, plan: Plan, shortlist: Shortlist) -> Scorer:
-        assert self.stats.label_counts is not None
-        with torch.random.fork_rng(devices=[]):  # layers draw from the user's generator
-            scorer = Scorer(plan, shortlist)
-        scorer.label_logits.copy_(prior_logits(self.stats.label_counts, self.stats.n_rows))
-        generator = seeded("cpu", self.seed)
-        network: Any
-        for network in scorer.networks:
-            network.start(scorer.label_logits, generator)
-        return scorer
+    def _training(self, plan: Plan, shortlist: Shortlist, rows: daskload.Dataset) -> Training:
+        label_logits = prior_logits(self.label_counts, self.stats.n_rows)
+        return Training(plan, shortlist, label_logits, rows, self.fitted, self.rank, self.seed)
 
     def _trained(
         self,
@@ -177,32 +176,31 @@ class Fitting:
         rows: daskload.Dataset,
         held_out: list[daskload.ScipyBatch],
         checkpoint: Location | None,
+    ) -> Proposer:
+        """Runs the epochs. If they are long, it shows the held-out score between them."""
+        training = self._training(plan, shortlist, rows)
+
+        def after_epoch(epoch: int) -> None:
+            if held_out and epoch < plan.epochs and not self._is_cheap(plan.epochs):
+                self._checked(training.proposer(), held_out, epoch)
+
+        training.run(checkpoint, after_epoch, self.progress)
+        return training.proposer()
+
+    def _checked(
+        self, proposer: Proposer, held_out: list[daskload.ScipyBatch], epoch: int
     ) -> Scorer:
-        """Trains a scorer. With held-out rows, it is calibrated after some epochs and the last."""
-        scorer = self._started(plan, shortlist)
-        after_epoch = partial(self._check, scorer, held_out)
-        Training(scorer, rows, self.fitted, self.place, self.seed).run(
-            checkpoint, after_epoch, self.progress
-        )
-        if held_out:
-            self._tell_score(scorer, held_out, plan.epochs)
-        return scorer
-
-    def _check(self, scorer: Scorer, held_out: list[daskload.ScipyBatch], epoch: int) -> None:
-        n_epochs = scorer.plan.epochs
-        if held_out and epoch < n_epochs and not self._is_cheap(n_epochs):
-            self._tell_score(scorer, held_out, epoch)
-
-    def _tell_score(self, scorer: Scorer, held_out: list[daskload.ScipyBatch], epoch: int) -> None:
-        scorer.calibrate(held_out, seeded("cpu", self.seed))
-        metrics = RankingMetrics([k for k in (1, 3, 5) if k <= scorer.width])
+        """Calibrates it, and shows its held-out score."""
+        scorer, _ = calibrated(proposer, held_out, seeded("cpu", self.seed))
+        metrics = RankingMetrics([k for k in (1, 3, 5) if k <= proposer.width])
         for batch in held_out:
-            metrics.update(scorer(batch.features).labels, batch)
+            metrics.update(scorer.score(batch.features).labels, batch)
         found = metrics.compute(across_ranks=False)
         shown = (
             f"{name} {100 * value:.1f}" for name, value in found.items() if "precision" in name
         )
         self._tell("Held out, after epoch %d: %s", epoch, ", ".join(shown))
+        return scorer
 
     def _tell_plan(self, train: daskload.Dataset, held_out: list[daskload.ScipyBatch]) -> None:
         plan, n_labels = self.plan, train.n_labels or 0
@@ -223,11 +221,11 @@ class Fitting:
         )
 
     def _tell(self, message: str, *values: object) -> None:
-        if self.place.rank == 0:
+        if self.rank.number == 0:
             logger.info(message, *values)
 
     def _where(self) -> str:
-        device, world_size = self.place.device.type, self.place.world_size
+        device, world_size = self.rank.device.type, self.rank.world_size
         return (
             f"{world_size} ranks ({device})"
             if world_size > 1

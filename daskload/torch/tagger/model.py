@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import io
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 import daskload
 from daskload.core.arguments import optional_whole_number, whole_number
 from daskload.core.arrays import Array, chunks_of, offsets_of
 from daskload.core.display import progress_bar
 from daskload.storage.location import Location, Url
-from daskload.storage.manifest import NoDatasetError
 from daskload.torch.batch import Device
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 from daskload.torch.nn.thresholds import ThresholdMetrics
 from daskload.torch.tagger import archive
+from daskload.torch.tagger.calibration import count_decisions
 from daskload.torch.tagger.fitting import Fitting
-from daskload.torch.tagger.plan import N_CANDIDATES, Plan
-from daskload.torch.tagger.scorer import GREATEST_LOGIT, Scored, Scorer, count_decisions
-from daskload.torch.tagger.shortlist import Shortlist
-from daskload.torch.tagger.training import joined_ranks
+from daskload.torch.tagger.inputs import Options, as_dataset, is_stored, opened
+from daskload.torch.tagger.plan import N_CANDIDATES
+from daskload.torch.tagger.ranks import joined_ranks
+from daskload.torch.tagger.scorer import Scored, Scorer
+from daskload.torch.tagger.storing import Origin, read_model, write_model
 
 _BATCH_ROWS = 2048
-_SHORTLIST = "offsets", "labels", "weights", "common"
-_RESTORE = "Name a file that `daskload train` or Tagger.save wrote; or restore it from a copy."
-
-Options = Mapping[str, Any] | None
 
 
 class Tagger:
@@ -54,13 +47,8 @@ class Tagger:
         [['cat']]
     """
 
-    def __init__(
-        self, encoder: daskload.Encoder, scorer: Scorer, n_steps: int, n_rows: int
-    ) -> None:
-        self.encoder = encoder
-        self._scorer = scorer
-        self._n_steps = n_steps  # the encoder's last ones, which the training data had not had
-        self._n_rows = n_rows  # that it was trained on
+    def __init__(self, encoder: daskload.Encoder, scorer: Scorer, origin: Origin) -> None:
+        self.encoder, self._scorer, self._origin = encoder, scorer, origin
 
     def __repr__(self) -> str:
         return f"<Tagger: {self.encoder.n_features:,} features, {self.encoder.n_labels:,} labels>"
@@ -105,17 +93,17 @@ class Tagger:
         sizes = {"epochs": epochs, "hidden": hidden, "max_features": max_features}
         sizes = {name: optional_whole_number(name, size, minimum=1) for name, size in sizes.items()}
         seed = whole_number("seed", seed, minimum=0)
-        train = _opened(train, storage_options)
-        valid = None if valid is None else _opened(valid, storage_options)
+        train = opened(train, storage_options)
+        valid = None if valid is None else opened(valid, storage_options)
         file = None if checkpoint is None else Location.parse(checkpoint, storage_options)
-        with joined_ranks(device) as place:
-            if file and place.rank == 0:
+        with joined_ranks(device) as rank:
+            if file and rank.number == 0:
                 archive.require_writable(file)
-            fitting = Fitting.of(train, place, **sizes, seed=seed, progress=progress)
+            fitting = Fitting.of(train, rank, **sizes, seed=seed, progress=progress)
             encoder = daskload.Encoder(train, fitting.fitted)
             encoder.save(io.BytesIO())  # which refuses a function among the dataset's steps
             scorer = fitting.scorer(valid, file, chooses_epochs=epochs is None)
-        return cls(encoder, scorer, len(fitting.fitted), len(train))
+        return cls(encoder, scorer, Origin(len(train), fitting.label_counts, len(fitting.fitted)))
 
     def save(self, path: Url, *, storage_options: Options = None) -> None:
         """Write the encoder, the weights and the thresholds as one file, which replaces any other.
@@ -126,38 +114,20 @@ class Tagger:
             path: A path or any fsspec URL.
             storage_options: Passed to fsspec.
         """
-        scorer, encoder = self._scorer, io.BytesIO()
-        self.encoder.save(encoder)
-        arrays = {name: tensor.cpu().numpy() for name, tensor in scorer.state_dict().items()}
-        arrays |= {f"shortlist.{name}": getattr(scorer.shortlist, name) for name in _SHORTLIST}
-        arrays["encoder"] = np.frombuffer(encoder.getvalue(), np.uint8)
-        facts = {"plan": asdict(scorer.plan), "n_steps": self._n_steps, "n_rows": self._n_rows}
-        archive.write(Location.parse(path, storage_options), "tagger", facts, arrays)
+        write_model(Location.parse(path, storage_options), self.encoder, self._scorer, self._origin)
 
     @classmethod
-    def load(cls, path: Url, *, device: Device = "cpu", storage_options: Options = None) -> Tagger:
-        """Read a file that `save` or `daskload train` wrote.
+    def load(cls, path: Url, *, storage_options: Options = None) -> Tagger:
+        """Read a file that `save` or `daskload train` wrote. The model runs on the CPU.
 
         Args:
             path: A path or any fsspec URL.
-            device: Where the networks are to run.
             storage_options: Passed to fsspec.
 
         Raises:
             InputError: The file is missing or damaged, or a newer daskload wrote it.
         """
-        file = Location.parse(path, storage_options)
-        with archive.reading(file, "tagger", _RESTORE) as (facts, arrays):
-            encoder = daskload.Encoder.load(io.BytesIO(arrays.pop("encoder").tobytes()))
-            table = {name: arrays.pop(f"shortlist.{name}") for name in _SHORTLIST}
-            with torch.device("meta"):
-                scorer = Scorer(
-                    Plan(**facts["plan"]), Shortlist(**table, n_labels=encoder.n_labels or 0)
-                )
-            scorer.load_state_dict({n: torch.from_numpy(a) for n, a in arrays.items()}, assign=True)
-            tagger = cls(encoder, scorer, facts["n_steps"], facts["n_rows"])
-        scorer.networks.to(device)
-        return tagger
+        return cls(*read_model(Location.parse(path, storage_options)))
 
     def evaluate(
         self, dataset: Any, *, progress: bool | None = None, **keywords: Any
@@ -175,11 +145,9 @@ class Tagger:
         Raises:
             InputError: The rows have no labels, or lack a column that the model reads.
         """
-        scorer = self._scorer
-        shares = scorer.label_logits.double().sigmoid().numpy()
-        counts = np.rint(shares * (self._n_rows + 1) - 0.5)  # which undoes `prior_logits`
-        ranking = RankingMetrics((1, 3, 5), label_propensities(counts, max(self._n_rows, 3)))
-        decisions = ThresholdMetrics(len(counts), scorer.thresholds, assume_logits=True)
+        n_rows, counts, _ = self._origin
+        ranking = RankingMetrics((1, 3, 5), label_propensities(counts, max(n_rows, 3)))
+        decisions = ThresholdMetrics(len(counts), self._scorer.thresholds, assume_logits=True)
         with self._read(dataset, progress, keywords) as rows:
             if rows.n_labels is None:
                 raise daskload.InputError(
@@ -199,30 +167,18 @@ class Tagger:
         A label is its name; or its id, if the labels have no names.
 
         Args:
-            records: What an `Encoder` takes, such as a list of dicts; or what `evaluate` takes, whose
-                rows then come in source order. For very many rows, use `write_predictions`.
+            records: What an `Encoder` takes, such as a list of dicts; or what `evaluate` takes,
+                whose rows then come in source order. For very many, use `write_predictions`.
             k: The labels for each record, up to 64. None gives those that reach their thresholds.
             keywords: For a source, more keywords of `daskload.convert`.
         """
         k = None if k is None else self._checked(k)
-        if _is_stored(records):
-            with self._read(records, False, keywords) as rows:
-                parts = [scored for _, scored in self._scored(rows, "predict", False, False)]
-        else:
-            features = self.encoder(records, **keywords).features
-            spans = chunks_of(features.shape[0], _BATCH_ROWS)
-            is_small = 0 < features.shape[0] <= _BATCH_ROWS
-            parts = (
-                [self._scorer(features)] if is_small else [self._scorer(features[s]) for s in spans]
-            )
-        names, scores = [], []
-        for scored in parts:
-            labels, found = (
-                self._names[scored.labels.numpy()[:, :k]],
-                scored.logits[:, :k].sigmoid().numpy(),
-            )
+        names: list[list[Any]] = []
+        scores: list[list[float]] = []
+        for scored in self._scored_records(records, keywords):
+            labels, found = self._names[scored.labels[:, :k]], scored.probabilities(k)
             if k is None:
-                is_chosen = self._are_chosen(scored)
+                is_chosen = self._scorer.are_chosen(scored)
                 ends = np.cumsum(is_chosen.sum(axis=1))[:-1]
                 names += [each.tolist() for each in np.split(labels[is_chosen], ends)]
                 scores += [each.tolist() for each in np.split(found[is_chosen], ends)]
@@ -242,7 +198,7 @@ class Tagger:
         storage_options: Options = None,
         **keywords: Any,
     ) -> int:
-        """Write each row's labels as Parquet, in source order and in bounded memory. Counts the rows.
+        """Write each row's labels as Parquet, in source order, and return the number of rows.
 
         The columns are `row_id`, any `row_name`, the best `labels` with their `scores`, and as
         `chosen` the labels that reach their thresholds. The other keywords are as in `evaluate`.
@@ -260,12 +216,12 @@ class Tagger:
             daskload.ResultWriter(dest, rows, overwrite=overwrite, **alone) as out,
         ):
             for batch, scored in self._scored(rows, "predict", "stored", progress):
-                labels, is_chosen = scored.labels.numpy(), self._are_chosen(scored)
+                labels, is_chosen = scored.labels, self._scorer.are_chosen(scored)
                 offsets = offsets_of(is_chosen.sum(axis=1))
                 out.add(
                     batch,
                     labels=pa.FixedSizeListArray.from_arrays(names.take(labels[:, :k].ravel()), k),
-                    scores=scored.logits[:, :k].sigmoid(),
+                    scores=scored.probabilities(k),
                     chosen=pa.LargeListArray.from_arrays(offsets, names.take(labels[is_chosen])),
                 )
             return len(rows)
@@ -278,64 +234,48 @@ class Tagger:
     def _checked(self, k: int) -> int:
         if whole_number("k", k, minimum=1) > N_CANDIDATES:
             raise ValueError(f"k is at most {N_CANDIDATES}, the labels that a row is scored for.")
-        return min(k, self._scorer.width)
-
-    def _are_chosen(self, scored: Scored) -> Array:
-        probabilities = scored.logits.clamp(max=GREATEST_LOGIT).sigmoid()
-        return (probabilities >= self._scorer.thresholds[scored.labels]).numpy()
+        return min(k, self._scorer.proposer.width)
 
     @contextmanager
     def _read(
         self, given: Any, progress: bool | None, keywords: dict[str, Any]
     ) -> Iterator[daskload.Dataset]:
-        """Gives a dataset in the model's columns. A source is converted into a temporary folder."""
-        options = keywords.pop("storage_options", None)
-        dataset = _dataset_at(given, options)
-        if dataset is not None:
-            if keywords:
-                raise ValueError(
-                    f"{min(keywords)}= is for a source, and {dataset.url} is a dataset."
-                )
-            yield dataset if self._has_had_steps(dataset) else dataset.like(self.encoder)
-            return
-        with tempfile.TemporaryDirectory(prefix="daskload-") as folder:
-            keywords |= {
-                "like": self.encoder,
-                "shuffle": False,
-                "groups": False,
-                "progress": progress,
-            }
-            yield daskload.convert(given, f"{folder}/rows", **keywords)
+        """Gives a dataset in the model's columns."""
+        with as_dataset(given, self.encoder, progress, keywords) as rows:
+            yield rows if self._has_had_steps(rows) else rows.like(self.encoder)
 
     def _has_had_steps(self, dataset: daskload.Dataset) -> bool:
         """Tells whether it was transformed, as the training data was. A loader checks by what."""
-        return len(self.encoder.steps) > self._n_steps and bool(dataset.steps)
+        return len(self.encoder.steps) > self._origin.n_own_steps and bool(dataset.steps)
 
     def _scored(
         self, rows: daskload.Dataset, title: str, shuffle: Any, progress: bool | None
     ) -> Iterator[tuple[daskload.ScipyBatch, Scored]]:
-        fitted = self.encoder.steps[-self._n_steps if self._has_had_steps(rows) else 0 :]
+        fitted = self.encoder.steps[-self._origin.n_own_steps if self._has_had_steps(rows) else 0 :]
         options: dict[str, Any] = {"fields": [], "steps": fitted, "rank": 0, "world_size": 1}
         with progress_bar(title, len(rows), "row", progress=progress) as bar:
             for batch in daskload.batches(rows, _BATCH_ROWS, shuffle=shuffle, **options):
-                yield batch, self._scorer(batch.features)
+                yield batch, self._scorer.score(_finite_features(batch))
                 bar.update(len(batch.row_ids))
 
+    def _scored_records(self, records: Any, keywords: dict[str, Any]) -> Iterator[Scored]:
+        if keywords or is_stored(records):
+            with self._read(records, False, keywords) as rows:
+                yield from (scored for _, scored in self._scored(rows, "predict", False, False))
+            return
+        features = _finite_features(self.encoder(records))
+        n_rows = features.shape[0]
+        for span in chunks_of(n_rows, _BATCH_ROWS):  # slicing costs more than scoring one row
+            yield self._scorer.score(features if n_rows <= _BATCH_ROWS else features[span])
 
-def _opened(dataset: daskload.Dataset | Url, options: Options) -> daskload.Dataset:
-    if isinstance(dataset, daskload.Dataset):
-        return dataset
-    return daskload.open_dataset(dataset, storage_options=options)
 
-
-def _is_stored(given: Any) -> bool:
-    first = given[0] if isinstance(given, list | tuple) and given else given
-    return isinstance(first, daskload.Dataset | str | os.PathLike)
-
-
-def _dataset_at(given: Any, options: Options) -> daskload.Dataset | None:
-    """Opens it, unless it is a source."""
-    try:
-        return _opened(given, options) if _is_stored(given) else None
-    except NoDatasetError:
-        return None
+def _finite_features(batch: daskload.ScipyBatch) -> Any:
+    features = batch.features
+    is_finite = np.isfinite(features.data)
+    if not is_finite.all():
+        row = batch.row_ids[np.searchsorted(features.indptr, is_finite.argmin(), "right") - 1]
+        raise daskload.InputError(
+            f"Row {row} (counting from 0) has a feature that is NaN or infinite, so it cannot be "
+            "scored. Correct it, or leave the row out."
+        )
+    return features

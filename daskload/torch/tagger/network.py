@@ -8,6 +8,7 @@ labels teaches something too.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from torch.nn import functional
 from daskload.torch.batch import SparseBatch
 from daskload.torch.nn.layers import SampledOutput, SparseLinear
 from daskload.torch.tagger.plan import N_SAMPLED, Plan
+from daskload.torch.tagger.scorer import Weights
 
 _SPREAD = 0.05  # of the first weights
 _NEVER = -1e4  # a logit that counts for nothing
@@ -37,7 +39,7 @@ class Network(nn.Module):
         self.hidden.bias.zero_()
         self.output.bias.copy_(logits[:, None])
 
-    def embed(self, features: SparseBatch | Tensor) -> Tensor:
+    def _embed(self, features: SparseBatch) -> Tensor:
         hidden: Tensor = self.hidden(features)
         return hidden if self.plan.is_sparse else (self.plan.input_scale * hidden).relu()
 
@@ -45,7 +47,7 @@ class Network(nn.Module):
         self, batch: SparseBatch, wrong: Tensor | None, generator: torch.Generator
     ) -> Tensor:
         """Sums the loss over the batch. `wrong` has its rows' wrong candidates, padded with -1."""
-        hidden = self.embed(batch)
+        hidden = self._embed(batch)
         is_kept = (
             torch.rand(hidden.shape, generator=generator, device=hidden.device) > self.plan.dropout
         )
@@ -67,7 +69,7 @@ class Network(nn.Module):
         wrong: Tensor | None,
         generator: torch.Generator,
     ) -> Tensor:
-        """Estimates, for each row, the log of the summed exponentials of its wrong labels' logits."""
+        """Estimates, for each row, the logsumexp of its wrong labels' logits."""
         n_labels, device = len(self.output.weight), hidden.device
         sampled = _sample(n_labels, generator, device)
         # What is true or a candidate is not to be sampled too. Labels outside the sample are sent
@@ -86,6 +88,31 @@ class Network(nn.Module):
         logits = torch.cat(parts, dim=1)
         # The first logit is 0, so this is logsumexp, in fewer passes.
         return -logits.log_softmax(dim=1)[:, 0]
+
+
+@torch.no_grad()
+def weights_of(networks: Sequence[Network]) -> Weights:
+    """Sets the networks side by side, so that the logits are the mean of theirs."""
+    plan = networks[0].plan
+    each = [
+        [
+            weight.detach().cpu()
+            for layer in (one.hidden, one.output)
+            for weight in layer.parameters()
+        ]
+        for one in networks
+    ]
+    hidden, hidden_bias, output, output_bias = each[0]  # a large network is alone, and not copied
+    if len(each) > 1:
+        hidden, hidden_bias, output, biases = (
+            torch.cat(same, dim=-1) for same in zip(*each, strict=True)
+        )
+        output, output_bias = output.div_(len(each)), biases.mean(dim=1, keepdim=True)
+    if not plan.is_sparse:
+        hidden, hidden_bias = plan.input_scale * hidden, plan.input_scale * hidden_bias
+    return Weights(
+        hidden.numpy(), hidden_bias.numpy(), output.numpy(), output_bias.numpy(), not plan.is_sparse
+    )
 
 
 def _sample(n_labels: int, generator: torch.Generator, device: torch.device) -> Tensor:

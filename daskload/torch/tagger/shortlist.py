@@ -25,12 +25,16 @@ _TRACE = np.float32(1e-9)  # of affinity, which makes a label a candidate if no 
 _TAKEN = np.float32(-1)
 
 
-class Entries(NamedTuple):
+class RowLists(NamedTuple):
     """A CSR matrix's arrays. Without values, it lists some labels for each row."""
 
     offsets: Array
     indices: Array
     values: Array | None = None
+
+    @classmethod
+    def of(cls, matrix: Any) -> RowLists:
+        return cls(matrix.indptr, matrix.indices, matrix.data)
 
 
 class Candidates(NamedTuple):
@@ -79,9 +83,9 @@ class Shortlist:
 
     def propose(
         self,
-        features: Entries,
+        features: RowLists,
         width: int,
-        given: Entries | None = None,
+        given: RowLists | None = None,
         *,
         keeps_given: bool = False,
     ) -> Candidates:
@@ -90,7 +94,7 @@ class Shortlist:
         The `given` labels are left out; or, with `keeps_given`, are taken whatever their affinity.
         """
         n_rows = len(features.offsets) - 1
-        given = given or Entries(np.zeros(n_rows + 1, np.int64), np.empty(0, np.int64))
+        given = given or RowLists(np.zeros(n_rows + 1, np.int64), np.empty(0, np.int64))
         found = Candidates(
             np.empty((n_rows, width), np.int64), np.empty((n_rows, width), np.float32)
         )
@@ -150,7 +154,7 @@ def _keep_strongest(
 
 
 @inlined
-def _add(affinities: Array, touched: Array, n_touched: int, label: int, amount: float) -> int:
+def _add(affinities: Array, touched: Array, n_touched: int, label: int, amount: Any) -> Any:
     """Adds to a label's affinity, and lists the label if it is new. A branch would often miss."""
     before = affinities[u64(label)]
     affinities[u64(label)] = before + amount + _TRACE

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import daskload
@@ -23,8 +21,11 @@ from daskload.torch.batch import Device, SparseBatch
 from daskload.torch.loader import Loader
 from daskload.torch.nn.lazy_adam import LazyAdam
 from daskload.torch.tagger import archive
-from daskload.torch.tagger.scorer import Scorer
-from daskload.torch.tagger.shortlist import Entries
+from daskload.torch.tagger.network import Network, weights_of
+from daskload.torch.tagger.plan import N_CANDIDATES, Plan
+from daskload.torch.tagger.ranks import Rank
+from daskload.torch.tagger.scorer import Proposer
+from daskload.torch.tagger.shortlist import RowLists, Shortlist
 
 # Without momentum, and with so large an epsilon, a row that is seldom touched moves by its
 # gradient. Adam's usual settings would move it as far for a faint gradient as for a strong one.
@@ -39,39 +40,6 @@ class OtherRunError(daskload.InputError):
     """A checkpoint is not of this run."""
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where this process trains."""
-
-    device: torch.device
-    rank: int = 0
-    world_size: int = 1
-
-
-@contextmanager
-def joined_ranks(device: Device | None) -> Iterator[Place]:
-    """Chooses the device, and under torchrun joins the other ranks for as long as it is open."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f'device is "{device}", but torch finds no GPU. Pass device="cpu".')
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-    joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
-    if joins:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    try:
-        if distributed.is_initialized():
-            yield Place(device, distributed.get_rank(), distributed.get_world_size())
-        else:
-            yield Place(device)
-    finally:
-        if joins:
-            distributed.destroy_process_group()
-
-
 def seeded(device: Device, *numbers: int) -> torch.Generator:
     """Makes a generator from a place in the run, so that a checkpoint need hold none."""
     [seed] = np.random.SeedSequence(numbers).generate_state(1, np.uint64)
@@ -79,19 +47,28 @@ def seeded(device: Device, *numbers: int) -> torch.Generator:
 
 
 class Training:
-    """One run of a scorer's epochs over some rows."""
+    """One run of a plan's epochs over some rows."""
 
     def __init__(
         self,
-        scorer: Scorer,
+        plan: Plan,
+        shortlist: Shortlist,
+        label_logits: Tensor,
         rows: daskload.Dataset,
         fitted: list[steps.Step],
-        place: Place,
+        rank: Rank,
         seed: int,
     ) -> None:
-        self._scorer, self._place, self._seed = scorer, place, seed
-        self._networks = scorer.networks.to(place.device)
-        batch_size = max(scorer.plan.batch_size // place.world_size, 1)
+        self._plan, self._shortlist, self._label_logits = plan, shortlist, label_logits
+        self._rank, self._seed = rank, seed
+        shape = len(shortlist.offsets) - 1, shortlist.n_labels
+        with torch.random.fork_rng(devices=[]):  # layers draw from the user's generator
+            self._each = [Network(plan, *shape) for _ in range(plan.n_networks)]
+        generator = seeded("cpu", seed)
+        for network in self._each:
+            network.start(label_logits, generator)
+        self._networks = nn.ModuleList(self._each).to(rank.device)
+        batch_size = max(plan.batch_size // rank.world_size, 1)
         self._loader = Loader(rows, batch_size, fields=[], steps=fitted, seed=seed)
         self._optimizer = LazyAdam(self._networks.parameters(), **_OPTIMIZER)
         self._n_steps = 0
@@ -103,55 +80,58 @@ class Training:
         if checkpoint and checkpoint.exists():
             self._resume(checkpoint)
         models: list[Any] = list(self._networks)
-        if self._place.world_size > 1:
+        if self._rank.world_size > 1:
             models = list(map(DistributedDataParallel, models))
         loader, n_rows = self._loader, len(self._loader.dataset)
         due = time.monotonic() + _CHECKPOINT_SECONDS
-        shows = progress if self._place.rank == 0 else False
-        with progress_bar("train", self._scorer.plan.epochs * n_rows, "row", progress=shows) as bar:
+        shows = progress if self._rank.number == 0 else False
+        with progress_bar("train", self._plan.epochs * n_rows, "row", progress=shows) as bar:
             bar.update(round(self._done * n_rows))
-            for epoch in range(loader.epoch, self._scorer.plan.epochs):
+            for epoch in range(loader.epoch, self._plan.epochs):
                 for batch in loader:
                     self._step(models, batch)
                     self._done += 1 / len(loader)
-                    bar.update(len(batch) * self._place.world_size)
-                    if checkpoint and self._place.rank == 0 and time.monotonic() >= due:
+                    bar.update(len(batch) * self._rank.world_size)
+                    if checkpoint and self._rank.number == 0 and time.monotonic() >= due:
                         self._save(checkpoint)
                         due = time.monotonic() + _CHECKPOINT_SECONDS
                 bar.clear()
                 after_epoch(epoch + 1)
 
+    def proposer(self) -> Proposer:
+        """Gives what has been learnt so far. Further epochs may change its weights."""
+        return Proposer(self._shortlist, weights_of(self._each), self._label_logits.numpy())
+
     def _step(self, models: list[Any], batch: SparseBatch) -> None:
-        place = self._place
+        rank = self._rank
         wrong = self._wrong_candidates(batch)
-        batch = batch.to(place.device)
-        generator = seeded(place.device, self._seed, self._n_steps, place.rank)
-        left = max(1 - self._done / self._scorer.plan.epochs, 0)
+        batch = batch.to(rank.device)
+        generator = seeded(rank.device, self._seed, self._n_steps, rank.number)
+        left = max(1 - self._done / self._plan.epochs, 0)
         self._optimizer.param_groups[0]["lr"] = _OPTIMIZER["lr"] * left
         self._optimizer.zero_grad()
         for model in models:
             # The ranks' gradients are averaged, and the optimizer's settings are for their sum.
-            (model(batch, wrong, generator) * place.world_size).backward()
+            (model(batch, wrong, generator) * rank.world_size).backward()
         self._optimizer.step()
         self._n_steps += 1
 
     def _wrong_candidates(self, batch: SparseBatch) -> Tensor | None:
         """Finds them on the CPU."""
-        shortlist = self._scorer.shortlist
-        if not self._scorer.plan.trains_on_shortlist:
+        if not self._plan.trains_on_shortlist:
             return None
         assert batch.label_offsets is not None
         assert batch.label_indices is not None
         features = batch.feature_offsets, batch.feature_indices, batch.feature_values
-        given = Entries(batch.label_offsets.numpy(), batch.label_indices.numpy())
-        found = shortlist.propose(
-            Entries(*(each.numpy() for each in features)), self._scorer.width, given
+        given = RowLists(batch.label_offsets.numpy(), batch.label_indices.numpy())
+        found = self._shortlist.propose(
+            RowLists(*(each.numpy() for each in features)), N_CANDIDATES, given
         )
-        return torch.from_numpy(found.labels).to(self._place.device)
+        return torch.from_numpy(found.labels).to(self._rank.device)
 
     def _identity(self) -> dict[str, Any]:
         """What a checkpoint must share with this run. The loader compares the rows and the seed."""
-        return asdict(self._scorer.plan) | {"n_features": self._loader.n_features}
+        return asdict(self._plan) | {"n_features": self._loader.n_features}
 
     def _save(self, file: Location) -> None:
         tensors = {f"network.{name}": each for name, each in self._networks.state_dict().items()}
@@ -190,5 +170,5 @@ class Training:
             self._networks.load_state_dict(weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})
             self._n_steps, self._done = facts["n_steps"], facts["done"]
-        if self._place.rank == 0:
+        if self._rank.number == 0:
             logger.info("Resuming from %s, after %.2f epochs.", file, self._done)
