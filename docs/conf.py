@@ -22,10 +22,11 @@ maximum_signature_line_length = 100
 toc_object_entries_show_parents = "hide"
 
 _MADE_BY_DASKLOAD = daskload.Dataset, daskload.Stats
+_ALSO_MADE = "SparseBatch", ".Step", ".Tagger"
 
 
 def _public_signature(app, what, name, thing, options, signature, returns):
-    if any(thing is each for each in _MADE_BY_DASKLOAD) or name.endswith(("SparseBatch", ".Step")):
+    if any(thing is each for each in _MADE_BY_DASKLOAD) or name.endswith(_ALSO_MADE):
         return "", None
     if signature and name.startswith("daskload.steps."):  # fitting fills these in
         signature = re.sub(r"(, )?\b(state|_\w+)=None", "", signature)

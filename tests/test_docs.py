@@ -77,7 +77,7 @@ def released_pages():
 
 @pytest.fixture(scope="module")
 def released_manual(tmp_path_factory):
-    command = ["git", "archive", LAST_RELEASE, "README.md", "docs"]
+    command = ["git", "archive", LAST_RELEASE, "README.md", "docs", "pipelines"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
     folder = tmp_path_factory.mktemp("manual")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
@@ -92,17 +92,19 @@ def released_manual(tmp_path_factory):
 def test_the_last_releases_examples_run(released_manual, name, source, tmp_path):
     if not any(block.runs for block in blocks_of(released_manual / name)):
         pytest.skip("has no examples")
-    follow(released_manual / name, source, tmp_path)
+    # Its scripts for text are gone, and the changelog says to keep a copy.
+    checkout = released_manual if name == "docs/guides/text.md" else ROOT
+    follow(released_manual / name, source, tmp_path, checkout)
 
 
-def follow(page, source, tmp_path):
+def follow(page, source, tmp_path, checkout=ROOT):
     is_topic = page.parent.name != "guides" and page.stem not in ("README", "tutorial")
     if is_topic:
         write_the_files_that_examples_name(tmp_path, source)
         daskload.convert(tmp_path / "X.mtx", tmp_path / "data/train", labels=tmp_path / "Y.mtx")
     if page.stem == "extending":
         shutil.copytree(ROOT / "daskload", tmp_path / "daskload")
-    (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
+    (tmp_path / "pipelines").symlink_to(checkout / "pipelines")
     python(ROOT / "tests/manual.py", page, cwd=tmp_path)
     if is_topic:
         source.assert_stored_in(daskload.open_dataset(tmp_path / "data/train"))

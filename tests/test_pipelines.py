@@ -21,17 +21,12 @@ from helpers import (
     ROOT,
     flat,
     free_port,
-    from_rows,
     python,
-    read_mtx,
     row_ids,
     snapshot,
     wait_until,
 )
-from sklearn.metrics import f1_score
 
-import daskload
-from daskload import steps
 from daskload.torch import Loader
 
 
@@ -187,7 +182,7 @@ def test_the_lightning_script_saves_its_last_weights_and_resumes_to_the_same(run
     assert train("slower", "--epochs", 2, "--learning-rate", 0.001)[:2] == (16, 0.001)
 
 
-@pytest.mark.parametrize("script", ["train", "train_lightning", "train_tfidf"])
+@pytest.mark.parametrize("script", ["train", "train_lightning"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -200,26 +195,6 @@ def test_an_unlabelled_test_set_is_refused_before_training(run, tmp_path, script
     (tmp_path / name).write_text(text)
     with pytest.raises(SystemExit, match=f"{name} has none. Pass --test FEATURES LABELS"):
         run(script, "--data", tmp_path, "--test", tmp_path / name)
-
-
-@pytest.mark.slow
-def test_tfidf_on_bibtex_writes_predictions_in_source_order(real_data, tmp_path):
-    files = [
-        "--train",
-        real_data / "bibtex/train.xc.txt.gz",
-        "--test",
-        real_data / "bibtex/test.xc.txt.gz",
-    ]
-    output = python(
-        ROOT / "pipelines/train_tfidf.py", *files, "--predictions", tmp_path / "best"
-    ).stdout
-    best, truth = (
-        np.loadtxt(tmp_path / "best", int, delimiter=","),
-        read_mtx(real_data / "bibtex/test_Y.mtx").toarray(),
-    )
-    precision = 100 * np.take_along_axis(truth, best[:, :1], 1).mean()
-    assert precision > 58
-    assert f"precision@1  {precision:.1f}" in output
 
 
 @pytest.mark.slow
@@ -264,33 +239,6 @@ def test_clicks_are_learnt_in_place(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_saved_model_labels_a_new_file_and_one_row_alike(real_data, tmp_path):
-    train = daskload.convert(real_data / "bibtex/train.xc.txt.gz", tmp_path / "train")
-    model, test = tmp_path / "model.npz", real_data / "bibtex/test.xc.txt.gz"
-    flags = "--dataset", train.url, "--test", test, "--model", model, "--min-label-count", 40
-    output = python(ROOT / "pipelines/train_tfidf.py", *flags).stdout
-    assert 3 < output.count("epoch") < 30
-
-    X, Y = (read_mtx(real_data / f"bibtex/test_{name}.mtx") for name in "XY")
-    python(ROOT / "pipelines/predict.py", model, real_data / "bibtex/test_X.mtx", tmp_path / "out")
-    found = pd.read_parquet(tmp_path / "out")
-    assert found["row_id"].tolist() == list(range(X.shape[0]))
-    chosen = from_rows(found["chosen_indices"], found["chosen_values"], 159).toarray() > 0
-    is_rare = daskload.stats(train).label_counts < 40
-    assert is_rare.any()
-    assert not chosen[:, is_rare].any()
-    f1 = 100 * f1_score(Y.toarray(), chosen, average="micro")
-    assert f1 > 42
-    assert f"micro_f1     {f1:.1f}" in output
-
-    row = " ".join(f"{column}:{X[7, column]}" for column in X[[7]].indices)
-    alone = json.loads(python(ROOT / "pipelines/predict.py", model, "--row", row).stdout)
-    assert alone["top"] == found["top"][7].tolist()
-    assert alone["top_scores"] == pytest.approx(found["top_scores"][7], rel=1e-5)
-    assert alone["chosen"] == found["chosen_indices"][7].tolist()
-
-
-@pytest.mark.slow
 def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
     given = [
         f"{path},donor=donor,type=type" + (f",counts={counts}" if counts else "")
@@ -311,18 +259,6 @@ def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
     assert (atlas.obs["mito_share"] <= 0.2).all()
 
 
-@pytest.mark.slow
-def test_a_table_with_its_columns_in_another_order_gets_the_same_labels(tmp_path):
-    labels = np.arange(400) % 4
-    table, model = pd.DataFrame(np.eye(4)[labels], columns=list("abcd")), tmp_path / "new/m.npz"
-    table.to_parquet(tmp_path / "train.parquet")
-    table[list("dcba")].to_parquet(tmp_path / "new.parquet")
-    rows = daskload.convert(tmp_path / "train.parquet", tmp_path / "rows", labels=labels)
-    python(ROOT / "pipelines/train_tfidf.py", "--dataset", rows.url, "--model", model)
-    python(ROOT / "pipelines/predict.py", model, tmp_path / "new.parquet", tmp_path / "out")
-    assert np.stack(pd.read_parquet(tmp_path / "out")["top"])[:, 0].tolist() == labels.tolist()
-
-
 @pytest.fixture
 def script(monkeypatch, capsys):
     """Runs a script in this process, and gives what it printed."""
@@ -334,58 +270,6 @@ def script(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return script
-
-
-def pets(kinds, columns):
-    """A row has 1 in the column that is named after its kind."""
-    return pd.DataFrame({name: np.equal(kinds, name) * 1.0 for name in columns} | {"kind": kinds})
-
-
-@pytest.mark.slow
-def test_dropped_and_unseen_labels_are_missed_and_the_rest_keep_their_ids(script, tmp_path):
-    train, test, model = (tmp_path / name for name in ("train.parquet", "test.parquet", "m.npz"))
-    pets(["ant"] * 3 + ["cat", "dog", "fox"] * 200, ["cat", "dog", "fox"]).to_parquet(train)
-    pets(["fox", "dog", "ant", "bee"], ["fox", "dog", "cat"]).to_parquet(test)
-    rows = daskload.convert(train, tmp_path / "rows", label_columns="kind")
-    flags = "--dataset", rows.url, "--test", test, "--model", model, "--min-label-count", 10
-    output = script("train_tfidf", *flags, "--predictions", tmp_path / "best")
-    assert "recall@5     50.0" in output
-    assert np.loadtxt(tmp_path / "best", int, delimiter=",")[:2, 0].tolist() == [3, 2]
-
-    script("predict", model, test, tmp_path / "out")
-    found = pd.read_parquet(tmp_path / "out")
-    assert [chosen.tolist() for chosen in found["chosen_indices"][:2]] == [[3], [2]]
-    for row in '{"fox": 1, "dog": 0, "cat": 0}', "2:1":
-        alone = json.loads(script("predict", model, "--row", row))
-        assert (alone["chosen"], alone["chosen_names"]) == ([3], ["fox"])
-        assert alone["top"] == found["top"][0].tolist()
-        assert alone["top_scores"] == pytest.approx(found["top_scores"][0], rel=1e-5)
-    with pytest.raises(SystemExit, match="'cat'"):
-        script("predict", model, "--row", '{"fox": 1, "dog": 0}')
-
-
-@pytest.mark.slow
-def test_a_model_that_was_saved_without_an_encoder_still_predicts(script, tmp_path):
-    table = pets(["cat", "dog", "dog"], ["cat", "dog"])
-    table.to_parquet(tmp_path / "train.parquet")
-    table[["dog", "cat"]].to_parquet(tmp_path / "new.parquet")
-    names = ["ant", "cat", "dog"]
-    rows = daskload.convert(
-        tmp_path / "train.parquet", tmp_path / "rows", label_columns="kind", label_names=names
-    )
-    weights = {f"{layer}.weight": np.eye(2) for layer in ("hidden.0", "output")}
-    weights |= {f"{layer}.bias": np.zeros(2) for layer in ("hidden.0", "output")}
-    np.savez(
-        model := tmp_path / "model.npz",
-        steps=steps.dumps(steps.fit(rows, [steps.Tfidf()])).encode(),
-        settings=json.dumps([2, 2, [1, 2], 3, names, ["cat", "dog"]]),
-        known_labels=[1, 2],
-        thresholds=[0.5, 0.6, 0.6],
-        **weights,
-    )
-    assert json.loads(script("predict", model, "--row", "1:1"))["chosen_names"] == ["dog"]
-    script("predict", model, tmp_path / "new.parquet", tmp_path / "out")
-    assert flat(pd.read_parquet(tmp_path / "out")["chosen_indices"]) == [1, 2, 2]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from helpers import ROOT
 # Each page, with what it tells the reader to install besides.
 PAGES = {
     "tutorial": [],
+    "guides/text": [],
     "guides/clicks": ["torchmetrics"],
     "guides/in_place": [],
     "guides/daily": [],
