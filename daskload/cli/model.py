@@ -45,7 +45,7 @@ _model_options = options.together(
 )
 @click.argument("dataset")
 @click.argument("model")
-@click.option("--valid", metavar="DATASET", help="Rows to hold out.  [default: some of DATASET]")
+@click.option("--valid", metavar="SOURCE", help="Rows to hold out.  [default: some of DATASET]")
 @click.option("--epochs", type=_POSITIVE, help="Passes over the rows.  [default: by the data]")
 @click.option("--hidden", type=_POSITIVE, help="The length of a row's embedding.  [default: 128]")
 @click.option("--max-features", type=_POSITIVE, help="Use only so many of the commonest features.")
@@ -63,7 +63,6 @@ def train(dataset: str, model: str, overwrite: bool, **keywords: Any) -> None:
     """
     from daskload.torch import Tagger
     from daskload.torch.tagger.archive import require_writable
-    from daskload.torch.tagger.training import OtherRunError
 
     storage = keywords["storage_options"]
     file, checkpoint = (Location.parse(name, storage) for name in (model, f"{model}.checkpoint"))
@@ -73,13 +72,9 @@ def train(dataset: str, model: str, overwrite: bool, **keywords: Any) -> None:
     if file.exists() and not overwrite:
         raise click.ClickException(f"{file} exists. Pass --overwrite to replace it.")
     with _showing_choices():
-        try:
-            tagger = Tagger.fit(dataset, checkpoint=f"{model}.checkpoint", **keywords)
-        except OtherRunError:
-            if not overwrite or "WORLD_SIZE" in os.environ:
-                raise
-            checkpoint.remove()
-            tagger = Tagger.fit(dataset, checkpoint=f"{model}.checkpoint", **keywords)
+        tagger = Tagger.fit(
+            dataset, checkpoint=f"{model}.checkpoint", overwrite=overwrite, **keywords
+        )
     if is_first:
         tagger.save(model, storage_options=storage)
         checkpoint.remove()
@@ -121,6 +116,9 @@ def evaluate(model: str, source: tuple[str, ...], as_json: bool, **keywords: Any
 @click.argument("dest")
 @click.option(
     "-k", "--top", "k", type=_POSITIVE, default=5, show_default=True, help="Labels a row."
+)
+@click.option(
+    "--keep", multiple=True, metavar="COLUMN", help="A column to write too, such as an id."
 )
 @options.overwrite
 @_model_options

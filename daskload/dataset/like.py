@@ -6,8 +6,10 @@ An encoder's file is read and written here, since it is a stored meaning with so
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import os
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,6 +18,7 @@ from dataclasses import replace
 from typing import BinaryIO
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from isal import igzip
 
 from daskload.core.builtin_fields import MISSED_LABELS, ROW_NAME
@@ -97,7 +100,10 @@ def write_encoder(file: Location | BinaryIO, meaning: Meaning, steps: Sequence[S
 
 def read_encoder(file: Location | BinaryIO) -> tuple[Meaning, list[Step]]:
     """Reads what `write_encoder` wrote. Call it within `explaining_encoder_errors`."""
-    body = json.loads(gzip.decompress(file.read()))
+    data = file.read()
+    if data.startswith(b"PK"):  # a tagger's file is a zip, which holds its encoder
+        data = np.load(io.BytesIO(data), allow_pickle=False)["encoder"].tobytes()
+    body = json.loads(gzip.decompress(data))
     if body["format"] != _FORMAT:
         raise ValueError("it holds something else")
     if body["version"] > _VERSION:
@@ -114,7 +120,15 @@ def explaining_encoder_errors(file: object) -> Iterator[None]:
         raise InputError(f"{error} Name a file that Encoder.save wrote.") from None
     except DatasetError as error:
         raise InputError(f"A newer daskload wrote {file}. {error}") from None
-    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        zipfile.BadZipFile,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:
         raise InputError(
             f"{file} is damaged, or is not an encoder's file: {error}. Restore it from a copy, "
             "or write it again with Encoder.save."

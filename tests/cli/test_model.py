@@ -1,7 +1,9 @@
 """The commands train, evaluate and predict: with kills, ranks and real data."""
 
 import json
+import shutil
 import signal
+import sys
 
 import numpy as np
 import pandas as pd
@@ -114,6 +116,11 @@ def test_two_ranks_train_one_model_and_resume_it(folder, tmp_path):
 
     (tmp_path / "killed.py").write_text(killing(resumed, 60))
     assert torchrun(tmp_path / "killed.py", check=False).returncode
+    apart = "daskload train $0 $1/$RANK/b --hidden 16 --epochs 3 --device cpu"
+    (tmp_path / "0").mkdir()
+    shutil.copy(tmp_path / "b.checkpoint", tmp_path / "0")
+    shell = "--no-python", "sh", "-c", f"{sys.executable} -m {apart}", folder / "train", tmp_path
+    assert "different checkpoints" in torchrun(*shell, check=False).stderr
     assert "Resuming" in torchrun("-m", "daskload", *resumed).stderr
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 

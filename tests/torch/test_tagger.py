@@ -19,6 +19,7 @@ from tagged import converted, documents, written
 import daskload
 from daskload import InputError, steps
 from daskload.torch import SparseBatch, Tagger
+from daskload.torch.tagger import held_out
 from daskload.torch.tagger.network import Network, weights_of
 from daskload.torch.tagger.plan import Plan
 from daskload.torch.tagger.shortlist import RowLists, Shortlist
@@ -90,6 +91,40 @@ def test_every_way_in_and_out_gives_the_same_tags(tagger, test, records, tmp_pat
     assert tagger.predict([]) == ([], [])
 
 
+@pytest.mark.parametrize("form", ["tsv", "parquet", "dataset"])
+def test_an_id_is_kept_beside_the_tags(tagger, test, form, tmp_path):
+    table = test.assign(id=np.arange(len(test))[::-1] + 1000)
+    source = tmp_path / f"new.{form}"
+    if form == "dataset":
+        source = converted(table, tmp_path, fields="id")
+    elif form == "tsv":
+        written(table, source)
+    else:
+        table.to_parquet(source)
+    tagger.write_predictions(source, tmp_path / "out", keep=["id"])
+    assert pd.read_parquet(tmp_path / "out")["id"].astype(int).tolist() == table["id"].tolist()
+    with pytest.raises(ValueError, match="a folder of Parquet"):
+        tagger.write_predictions(source, tmp_path / "out.csv")
+
+
+def test_an_id_that_was_a_category_in_training_keeps_its_new_values(tmp_path):
+    old, new = (documents(40, 3, 0).assign(id=[f"{n}{c}" for n in range(40)]) for c in "ab")
+    tagger = Tagger.fit(converted(old, tmp_path, fields="id"), **QUICK)
+    tagger.write_predictions(written(new, tmp_path / "new.tsv"), tmp_path / "out", keep="id")
+    assert pd.read_parquet(tmp_path / "out")["id"].tolist() == new["id"].tolist()
+
+
+def test_a_source_is_converted_like_a_models_file(tagger, test, tmp_path):
+    tagger.save(tmp_path / "model.bin")
+    file = written(test, tmp_path / "test.tsv")
+    rows = daskload.convert(file, tmp_path / "rows", like=tmp_path / "model.bin")
+    assert rows.label_names == tagger.encoder.label_names
+    assert tagger.evaluate(rows) == pytest.approx(tagger.evaluate(file))
+    for raw in file, test:
+        with pytest.raises(InputError, match=r"not a dataset.*daskload convert"):
+            Tagger.fit(raw)
+
+
 def test_a_seed_decides_the_model_and_leaves_torchs_own_alone(train, tagger, records):
     state = torch.get_rng_state()
     assert Tagger.fit(train.url, **QUICK).predict(records) == tagger.predict(records)
@@ -112,7 +147,10 @@ def views(rows, folder):
     fitted = steps.fit(rows, [steps.SelectFeatures(min_count=2), steps.Tfidf()])
     return {
         "a piece": lambda: (rows.split([0.9, 0.1])[0], None),
-        "with rows to hold out": lambda: (rows, converted(documents(200, N_TAGS, 2), folder)),
+        "with rows to hold out": lambda: (
+            rows,
+            written(documents(200, N_TAGS, 2), folder / "valid.tsv"),
+        ),
         "a concatenation": lambda: (daskload.concat([late, early]), None),
         "transformed": lambda: (daskload.transform(rows, folder / "ready", fitted), None),
     }
@@ -147,6 +185,11 @@ def test_measurements_in_any_unit_are_learnt(n_classes, tmp_path):
     tagger = Tagger.fit(rows, epochs=6, hidden=32, device="cpu")
     best = np.ravel(tagger.predict(values[4500:], 1)[0])
     assert (best == classes[4500:]).mean() > 0.95
+    chosen, _ = tagger.predict(values[4500:], None)
+    assert chosen == best[:, None].tolist()
+    totals = np.sum(tagger.predict(rng.normal(size=(200, 20)), 64)[1], axis=1)
+    assert totals.max() < 1.001
+    assert n_classes > 64 or totals.min() > 0.999
     values[4507, 3] = np.nan
     with pytest.raises(InputError, match=r"Row 7 .* NaN or infinite"):
         tagger.predict(values[4500:])
@@ -228,6 +271,38 @@ def test_what_would_fail_later_is_refused_first(train, tmp_path, untrained):
         Tagger.fit(train, checkpoint=tmp_path)
     with pytest.raises(ValueError, match="epochs"):
         Tagger.fit(train, epochs=0)
+    for device, message in ("gpu", 'Pass "cpu"'), ("cuda:99", "GPU number 99"):
+        with pytest.raises(ValueError, match=message):
+            Tagger.fit(train, device=device)
+    shouted = documents(100, N_TAGS, 2).assign(tags=lambda table: table["tags"].str.upper())
+    with pytest.raises(InputError, match="None of the 100 held-out rows"):
+        Tagger.fit(train, converted(shouted, tmp_path))
+
+
+def test_a_held_out_nan_is_refused_first(tmp_path, untrained):
+    train, valid = (
+        daskload.convert(np.diag([1, value, 1]), tmp_path / f"{value}", labels=np.arange(3))
+        for value in (1, np.nan)
+    )
+    with pytest.raises(InputError, match=r"Row 1 .*nan has a feature that is NaN"):
+        Tagger.fit(train, valid)
+
+
+def test_nothing_is_learnt_from_the_held_out_rows(train, records, monkeypatch):
+    """So a dataset too large for a second run gives the model that its two pieces do."""
+    monkeypatch.setattr("daskload.torch.tagger.learner._CHEAP_WORK", 0)
+    options = QUICK | {"epochs": 1}
+    whole, apart = Tagger.fit(train, **options), Tagger.fit(*train.split([0.9, 0.1]), **options)
+    assert whole.predict(records) == apart.predict(records)
+
+
+@pytest.mark.parametrize(("n_groups", "are_whole"), [(1, False), (2, False), (100, True)])
+def test_groups_are_held_out_whole_unless_they_are_few(n_groups, are_whole, tmp_path):
+    table = documents(1000, 5, 0).assign(author=np.arange(1000) % n_groups)
+    train, valid = held_out.pieces(converted(table, tmp_path, fields="author", groups="author"), 0)
+    assert (len(train), len(valid)) == (900, 100)
+    authors = [{*table["author"][piece.row_ids]} for piece in (train, valid)]
+    assert authors[0].isdisjoint(authors[1]) == are_whole
 
 
 def test_a_source_without_a_needed_column_is_refused(tagger, test, tmp_path):
@@ -238,6 +313,9 @@ def test_a_source_without_a_needed_column_is_refused(tagger, test, tmp_path):
     assert tagger.predict(file, columns={"words": "name"})[0][5] == tagger.predict(test)[0][5]
     with pytest.raises(InputError, match="lacks the column 'title'"):
         tagger.predict([{"name": "w1"}])
+    for text in [str(file)], "w1x0 w1x1":
+        with pytest.raises(InputError, match="A record is a dict"):
+            tagger.predict(text)
     with pytest.raises(InputError, match="no labels to compare with"):
         tagger.evaluate(written(test[["title"]], tmp_path / "bare.tsv"))
 

@@ -29,6 +29,7 @@ from daskload.core.threads import Threads, ahead
 from daskload.storage.errors import StorageError, UnavailableError
 from daskload.storage.filesystems.base import Stamp
 from daskload.storage.location import Location
+from daskload.storage.ranged_file import RangedFile
 
 BOM = b"\xef\xbb\xbf"
 MAX_LINE_BYTES = 64 * MIB
@@ -326,28 +327,7 @@ def _refuse_endless_line(file: SourceFile, start: int, line: bytearray) -> None:
     raise file.error(start, bytes(line[:99]), BARE_CARRIAGE_RETURNS if b"\r" in line else problem)
 
 
-class _RawFile(io.RawIOBase):
-    """A stream whose every read is a ranged one, so it is checked and retried like the rest."""
-
-    def __init__(self, read_into: Callable[[Any, int], object], n_bytes: int) -> None:
-        self._read_into = read_into
-        self._n_bytes = n_bytes
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._n_bytes}
-        self._position = origins[whence] + offset
-        return self._position
-
+class _RawFile(RangedFile):
     def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer)[: max(self._n_bytes - self._position, 0)]
         with reading_source():
-            self._read_into(target, self._position)
-        self._position += len(target)
-        return len(target)
+            return super().readinto(buffer)

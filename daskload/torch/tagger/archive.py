@@ -17,10 +17,13 @@ from daskload.core.system import available_memory
 from daskload.storage.errors import StorageError
 from daskload.storage.filesystems.base import temporary_name
 from daskload.storage.location import Location
+from daskload.storage.ranged_file import RangedFile
 from daskload.storage.retries import cleaning_up
 
 _VERSION = 1
 _HEADER = "header.json"
+_BUFFER_BYTES = 2**23
+_LEAST_BYTES = 100  # zipfile seeks back from the end
 
 
 def write(file: Location, kind: str, facts: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
@@ -50,45 +53,48 @@ def reading(
     """Gives the facts and the arrays. If the block cannot use them, the file is called damaged."""
     try:
         n_bytes = file.stamp().n_bytes
-        if 2 * n_bytes > available_memory():
+        if n_bytes < _LEAST_BYTES:
+            raise ValueError("it is too short")
+        if n_bytes > available_memory():
             raise InputError(
-                f"Reading {file} takes {readable_bytes(2 * n_bytes)} of memory, and there is "
+                f"Reading {file} takes {readable_bytes(n_bytes)} of memory, and there is "
                 f"{readable_bytes(available_memory())}. Use a machine with more, or train a model "
                 "with a smaller hidden= or max_features=."
             )
-        yield _contents(file, kind)
+        with file.reading() as read_into:
+            stream = io.BufferedReader(RangedFile(read_into, n_bytes), _BUFFER_BYTES)
+            with zipfile.ZipFile(stream) as archive:
+                facts = _facts(archive, file, kind)
+                names = (name for name in archive.namelist() if name != _HEADER)
+                arrays = {name.removesuffix(".npy"): _array(archive, name) for name in names}
+        yield facts, arrays
     except StorageError as error:
         raise InputError(f"{error} {cure}") from None
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        ValueError,
-        LookupError,
-        TypeError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds for damaged bytes
         raise InputError(
             f"{file} is damaged, or is not a {kind}'s file: {error!s:.300}. {cure}"
         ) from None
 
 
-def _contents(file: Location, kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    with zipfile.ZipFile(io.BytesIO(file.read())) as archive:
-        header = json.loads(archive.read(_HEADER))
-        if header["format"] != f"daskload {kind}":
-            raise ValueError(f"it holds a {header['format']}")
-        if header["version"] > _VERSION:
-            raise InputError(
-                f"{file} is in format {header['version']}, from a newer daskload. Upgrade daskload."
-            )
-        names = (name.removesuffix(".npy") for name in archive.namelist() if name != _HEADER)
-        # Reading a member whole compares its checksum.
-        return header, {
-            name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-            for name in names
-        }
+def _facts(archive: zipfile.ZipFile, file: Location, kind: str) -> dict[str, Any]:
+    header: dict[str, Any] = json.loads(archive.read(_HEADER))
+    if header["format"] != f"daskload {kind}":
+        raise ValueError(f"it holds a {header['format']}")
+    if header["version"] > _VERSION:
+        raise InputError(
+            f"{file} is in format {header['version']}, from a newer daskload. Upgrade daskload."
+        )
+    return header
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        if member.read(1):  # the checksum is compared only at the end
+            raise ValueError(f"{name} is longer than it says")
+    return array
 
 
 @contextmanager

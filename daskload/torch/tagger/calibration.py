@@ -13,9 +13,10 @@ import daskload
 from daskload.core.arrays import Array
 from daskload.torch.nn.thresholds import ThresholdMetrics
 from daskload.torch.tagger.blend import fit_blend
-from daskload.torch.tagger.scorer import GREATEST_LOGIT, Proposer, Scored, Scorer
+from daskload.torch.tagger.scorer import Proposer, Scorer
 from daskload.torch.tagger.shortlist import RowLists
 
+_GREATEST_LOGIT = 10  # that a threshold may be; all above it are certain alike
 _MOST_MISSED = 0.05  # of the network's best true labels, which the shortlist may lack
 _LEAST_POSITIVES = 100  # of a label that gets a threshold of its own
 
@@ -34,17 +35,17 @@ def calibrated(
     if is_true.any():
         metrics = ThresholdMetrics(n_labels, assume_logits=True)
         for batch, its_labels, its_signals in zip(held_out, labels, signals, strict=True):
-            count_decisions(metrics, Scored(its_labels, blend.logits(its_signals)), batch)
+            logits = blend.logits(its_signals).clip(max=_GREATEST_LOGIT)
+            metrics.update(logits, yes_or_no(batch), candidates=its_labels)
         best = metrics.best_thresholds(_LEAST_POSITIVES, objective="micro_f1", across_ranks=False)
         thresholds = best.float().numpy()
     return Scorer(proposer, blend, thresholds), loss
 
 
-def count_decisions(metrics: ThresholdMetrics, scored: Scored, batch: daskload.ScipyBatch) -> None:
-    """Counts a batch, in which any positive value of a label is a yes."""
+def yes_or_no(batch: daskload.ScipyBatch) -> daskload.ScipyBatch:
+    """Makes any positive value of a label a 1."""
     assert batch.labels is not None
-    yes_or_no = replace(batch, labels=(batch.labels > 0).astype(np.float32))
-    metrics.update(scored.logits.clip(max=GREATEST_LOGIT), yes_or_no, candidates=scored.labels)
+    return replace(batch, labels=(batch.labels > 0).astype(np.float32))
 
 
 def _is_shortlist_poor(proposer: Proposer, held_out: Sequence[daskload.ScipyBatch]) -> bool:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import daskload
-from daskload.storage.location import Url
+from daskload.storage.location import Location
 from daskload.storage.manifest import NoDatasetError
 
 Options = Mapping[str, Any] | None
 
 
-def opened(dataset: daskload.Dataset | Url, options: Options) -> daskload.Dataset:
-    if isinstance(dataset, daskload.Dataset):
-        return dataset
-    return daskload.open_dataset(dataset, storage_options=options)
+def training_data(given: Any, options: Options) -> daskload.Dataset:
+    dataset = _dataset_at(given, options)
+    if dataset is None:
+        what = Location.parse(given) if isinstance(given, str | os.PathLike) else "What was given"
+        raise daskload.InputError(
+            f"{what} is not a dataset, and a model is trained on one. Convert your data first, as "
+            "in: daskload convert train.tsv data/train --columns words=title --label-columns tag"
+        )
+    return dataset
 
 
 def is_stored(given: Any) -> bool:
@@ -27,14 +33,31 @@ def is_stored(given: Any) -> bool:
     return isinstance(first, daskload.Dataset | str | os.PathLike)
 
 
+def is_text(given: Any) -> bool:
+    """Tells whether it is a document, or a list of them, and not the name of a file."""
+    if isinstance(given, str):
+        is_address = (
+            "://" in given or glob.has_magic(given) or os.path.exists(os.path.expanduser(given))
+        )
+        return not is_address
+    # Taken as addresses, a request's list would choose what a server opens.
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], str)
+
+
 @contextmanager
 def as_dataset(
-    given: Any, like: daskload.Encoder, progress: bool | None, keywords: dict[str, Any]
+    given: Any,
+    like: daskload.Encoder,
+    progress: bool | None,
+    keywords: dict[str, Any],
+    keep: Sequence[str] = (),
 ) -> Iterator[daskload.Dataset]:
     """Gives a dataset as it is, and converts anything else into a temporary folder."""
     dataset = _dataset_at(given, keywords.get("storage_options"))
     if dataset is None:
         keywords |= {"like": like, "shuffle": False, "groups": False, "progress": progress}
+        if keep:
+            keywords["fields"] = {name: {"text": name} for name in keep}
         with tempfile.TemporaryDirectory(prefix="daskload-") as folder:
             yield daskload.convert(given, f"{folder}/rows", **keywords)
     elif unused := keywords.keys() - {"storage_options"}:
@@ -44,7 +67,11 @@ def as_dataset(
 
 
 def _dataset_at(given: Any, options: Options) -> daskload.Dataset | None:
+    if not is_stored(given):
+        return None
+    if isinstance(given, daskload.Dataset):
+        return given
     try:
-        return opened(given, options) if is_stored(given) else None
+        return daskload.open_dataset(given, storage_options=options)
     except NoDatasetError:
         return None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 import daskload
-from daskload.core.arguments import optional_whole_number, whole_number
+from daskload.core.arguments import flag, optional_whole_number, whole_number
 from daskload.core.arrays import Array, chunks_of, offsets_of
 from daskload.core.display import progress_bar
 from daskload.storage.location import Location, Url
@@ -20,13 +20,16 @@ from daskload.torch.batch import Device
 from daskload.torch.nn.metrics import RankingMetrics, label_propensities
 from daskload.torch.nn.thresholds import ThresholdMetrics
 from daskload.torch.tagger import archive
-from daskload.torch.tagger.calibration import count_decisions
+from daskload.torch.tagger.calibration import yes_or_no
 from daskload.torch.tagger.fitting import Fitting
-from daskload.torch.tagger.inputs import Options, as_dataset, is_stored, opened
+from daskload.torch.tagger.held_out import finite_features
+from daskload.torch.tagger.inputs import Options, as_dataset, is_stored, is_text, training_data
+from daskload.torch.tagger.learner import Wishes
 from daskload.torch.tagger.plan import N_CANDIDATES
 from daskload.torch.tagger.ranks import joined_ranks
 from daskload.torch.tagger.scorer import Scored, Scorer
 from daskload.torch.tagger.storing import Origin, read_model, write_model
+from daskload.torch.tagger.training import Checkpoint
 
 _BATCH_ROWS = 2048
 
@@ -57,7 +60,7 @@ class Tagger:
     def fit(
         cls,
         train: daskload.Dataset | Url,
-        valid: daskload.Dataset | Url | None = None,
+        valid: Any = None,
         *,
         epochs: int | None = None,
         hidden: int | None = None,
@@ -65,6 +68,7 @@ class Tagger:
         seed: int = 0,
         device: Device | None = None,
         checkpoint: Url | None = None,
+        overwrite: bool = False,
         progress: bool | None = None,
         storage_options: Options = None,
     ) -> Tagger:
@@ -74,8 +78,8 @@ class Tagger:
 
         Args:
             train: A `Dataset`, a view of one, or a dataset's URL. Any positive label is a yes.
-            valid: Rows that choose the epochs and thresholds, of which up to 50,000 are used. By
-                default a tenth of `train` is held out for that, or 10,000 rows if those are fewer.
+            valid: A dataset or a source, whose rows choose the epochs and thresholds. Up to 50,000
+                are used. By default a tenth of `train` is held out, or 10,000 rows if fewer.
             epochs: The passes over the rows. By default, fewer for more rows.
             hidden: The length of a row's embedding; by default 128.
             max_features: Use only so many of the commonest features; by default 1,048,576.
@@ -83,6 +87,7 @@ class Tagger:
             device: Where to train. By default a GPU, if there is one.
             checkpoint: A file that is written every minute, and from which the same call resumes.
                 It stays at the end, so delete it once the model is saved.
+            overwrite: Start anew if the checkpoint is damaged, or of another run.
             progress: Show progress bars. By default they are shown on a terminal.
             storage_options: Passed to fsspec for the addresses.
 
@@ -90,20 +95,26 @@ class Tagger:
             InputError: The data has no labels or holds NaN, the model would not fit in memory, or
                 the checkpoint is of another run.
         """
-        sizes = {"epochs": epochs, "hidden": hidden, "max_features": max_features}
-        sizes = {name: optional_whole_number(name, size, minimum=1) for name, size in sizes.items()}
-        seed = whole_number("seed", seed, minimum=0)
-        train = opened(train, storage_options)
-        valid = None if valid is None else opened(valid, storage_options)
+        wishes = Wishes(
+            hidden=optional_whole_number("hidden", hidden, minimum=1),
+            epochs=optional_whole_number("epochs", epochs, minimum=1),
+            max_features=optional_whole_number("max_features", max_features, minimum=1),
+            seed=whole_number("seed", seed, minimum=0),
+            progress=progress,
+        )
+        train = training_data(train, storage_options)
         file = None if checkpoint is None else Location.parse(checkpoint, storage_options)
-        with joined_ranks(device) as rank:
-            if file and rank.number == 0:
+        with joined_ranks(device) as rank, ExitStack() as stack:
+            if rank.number:
+                wishes = wishes._replace(progress=False)
+            elif file:
                 archive.require_writable(file)
-            fitting = Fitting.of(train, rank, **sizes, seed=seed, progress=progress)
-            encoder = daskload.Encoder(train, fitting.fitted)
-            encoder.save(io.BytesIO())  # which refuses a function among the dataset's steps
-            scorer = fitting.scorer(valid, file, chooses_epochs=epochs is None)
-        return cls(encoder, scorer, Origin(len(train), fitting.label_counts, len(fitting.fitted)))
+            if valid is not None:
+                keywords = {"storage_options": storage_options}
+                like = daskload.Encoder(train)
+                valid = stack.enter_context(as_dataset(valid, like, wishes.progress, keywords))
+            resumed = Checkpoint(file, flag("overwrite", overwrite)) if file else None
+            return cls(*Fitting(wishes, rank).run(train, valid, resumed))
 
     def save(self, path: Url, *, storage_options: Options = None) -> None:
         """Write the encoder, the weights and the thresholds as one file, which replaces any other.
@@ -147,16 +158,17 @@ class Tagger:
         """
         n_rows, counts, _ = self._origin
         ranking = RankingMetrics((1, 3, 5), label_propensities(counts, max(n_rows, 3)))
-        decisions = ThresholdMetrics(len(counts), self._scorer.thresholds, assume_logits=True)
+        decisions = ThresholdMetrics(len(counts), assume_logits=True)
         with self._read(dataset, progress, keywords) as rows:
             if rows.n_labels is None:
                 raise daskload.InputError(
-                    f"{dataset!s:.200} has no labels to compare with. Give it the column that the "
+                    "The rows have no labels to compare with. Give them the column that the "
                     "training data had them in, or pass labels= or label_columns=."
                 )
             for batch, scored in self._scored(rows, "evaluate", "stored", progress):
                 ranking.update(scored.labels, batch)
-                count_decisions(decisions, scored, batch)
+                logits = np.where(self._scorer.are_chosen(scored), 1.0, -1.0)
+                decisions.update(logits, yes_or_no(batch), candidates=scored.labels)
         return ranking.compute(across_ranks=False) | decisions.compute(across_ranks=False)
 
     def predict(
@@ -176,7 +188,7 @@ class Tagger:
         names: list[list[Any]] = []
         scores: list[list[float]] = []
         for scored in self._scored_records(records, keywords):
-            labels, found = self._names[scored.labels[:, :k]], scored.probabilities(k)
+            labels, found = self._names[scored.labels[:, :k]], scored.probabilities[:, :k]
             if k is None:
                 is_chosen = self._scorer.are_chosen(scored)
                 ends = np.cumsum(is_chosen.sum(axis=1))[:-1]
@@ -193,6 +205,7 @@ class Tagger:
         dest: Url,
         k: int = 5,
         *,
+        keep: Sequence[str] = (),
         overwrite: bool = False,
         progress: bool | None = None,
         storage_options: Options = None,
@@ -206,14 +219,22 @@ class Tagger:
         Args:
             dest: A folder of its own, as a path or any fsspec URL.
             k: The best labels to write for each row, up to 64.
+            keep: A source's columns to write too, as text, such as an id; or a dataset's fields.
             overwrite: Replace earlier results.
             storage_options: Passed to fsspec for `dest`, and for a dataset's URL.
         """
         k, names = self._checked(k), pa.array(self._names)
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        if os.fspath(dest).lower().endswith((".csv", ".tsv", ".txt", ".json", ".jsonl")):
+            raise ValueError(
+                "The results are a folder of Parquet. Name a folder, such as out/tags."
+            )
         alone: dict[str, Any] = {"rank": 0, "world_size": 1, "storage_options": storage_options}
         with (
-            self._read(dataset, progress, keywords | {"storage_options": storage_options}) as rows,
-            daskload.ResultWriter(dest, rows, overwrite=overwrite, **alone) as out,
+            self._read(
+                dataset, progress, keywords | {"storage_options": storage_options}, keep
+            ) as rows,
+            daskload.ResultWriter(dest, rows, keep=keep, overwrite=overwrite, **alone) as out,
         ):
             for batch, scored in self._scored(rows, "predict", "stored", progress):
                 labels, is_chosen = scored.labels, self._scorer.are_chosen(scored)
@@ -221,7 +242,7 @@ class Tagger:
                 out.add(
                     batch,
                     labels=pa.FixedSizeListArray.from_arrays(names.take(labels[:, :k].ravel()), k),
-                    scores=scored.probabilities(k),
+                    scores=scored.probabilities[:, :k],
                     chosen=pa.LargeListArray.from_arrays(offsets, names.take(labels[is_chosen])),
                 )
             return len(rows)
@@ -238,10 +259,10 @@ class Tagger:
 
     @contextmanager
     def _read(
-        self, given: Any, progress: bool | None, keywords: dict[str, Any]
+        self, given: Any, progress: bool | None, keywords: dict[str, Any], keep: Sequence[str] = ()
     ) -> Iterator[daskload.Dataset]:
         """Gives a dataset in the model's columns."""
-        with as_dataset(given, self.encoder, progress, keywords) as rows:
+        with as_dataset(given, self.encoder, progress, keywords, keep) as rows:
             yield rows if self._has_had_steps(rows) else rows.like(self.encoder)
 
     def _has_had_steps(self, dataset: daskload.Dataset) -> bool:
@@ -255,27 +276,20 @@ class Tagger:
         options: dict[str, Any] = {"fields": [], "steps": fitted, "rank": 0, "world_size": 1}
         with progress_bar(title, len(rows), "row", progress=progress) as bar:
             for batch in daskload.batches(rows, _BATCH_ROWS, shuffle=shuffle, **options):
-                yield batch, self._scorer.score(_finite_features(batch))
+                yield batch, self._scorer.score(finite_features(batch, "the input"))
                 bar.update(len(batch.row_ids))
 
     def _scored_records(self, records: Any, keywords: dict[str, Any]) -> Iterator[Scored]:
+        if is_text(records):
+            raise daskload.InputError(
+                'A record is a dict, as in [{"title": "A text"}], and this is text. Put each text '
+                "under the name of its column. To tag files, give a Path or use write_predictions."
+            )
         if keywords or is_stored(records):
             with self._read(records, False, keywords) as rows:
                 yield from (scored for _, scored in self._scored(rows, "predict", False, False))
             return
-        features = _finite_features(self.encoder(records))
+        features = finite_features(self.encoder(records), "the input")
         n_rows = features.shape[0]
         for span in chunks_of(n_rows, _BATCH_ROWS):  # slicing costs more than scoring one row
             yield self._scorer.score(features if n_rows <= _BATCH_ROWS else features[span])
-
-
-def _finite_features(batch: daskload.ScipyBatch) -> Any:
-    features = batch.features
-    is_finite = np.isfinite(features.data)
-    if not is_finite.all():
-        row = batch.row_ids[np.searchsorted(features.indptr, is_finite.argmin(), "right") - 1]
-        raise daskload.InputError(
-            f"Row {row} (counting from 0) has a feature that is NaN or infinite, so it cannot be "
-            "scored. Correct it, or leave the row out."
-        )
-    return features

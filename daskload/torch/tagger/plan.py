@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 import daskload
 from daskload import steps
 from daskload.core.arrays import readable_bytes
+from daskload.core.system import available_memory
+from daskload.torch.tagger.ranks import Rank, n_local_ranks
 
 N_CANDIDATES = 64  # of a row
 N_SAMPLED = 256  # labels, in each step. Up to this many are all scored.
@@ -108,18 +111,22 @@ def plan_for(
     )
 
 
-def require_memory(plan: Plan, n_features: int, n_labels: int, at_hand: int, where: str) -> None:
+def require_memory(plan: Plan, n_features: int, n_labels: int, rank: Rank) -> None:
     """Training holds each weight, and the optimizer's two averages of it."""
-    weights = 3 * 4 * plan.n_networks * (n_features + n_labels) * plan.hidden
-    pairs = 8 * n_features * min(plan.labels_a_feature, n_labels)
-    needed = weights + pairs + _OTHER_BYTES
-    if needed > at_hand:
-        raise daskload.InputError(
-            f"Training on {n_features:,} features and {n_labels:,} labels with {plan.hidden:,} "
-            f"hidden units takes about {readable_bytes(needed)}, and {where} has "
-            f"{readable_bytes(at_hand)}. Pass a smaller hidden= or max_features=; or use a machine "
-            "with more."
-        )
+    weights = 4 * plan.n_networks * (n_features + n_labels) * plan.hidden
+    others = 8 * n_features * min(plan.labels_a_feature, n_labels) + _OTHER_BYTES
+    needs = {"this machine": (n_local_ranks() * (3 * weights + others), available_memory())}
+    if rank.device.type == "cuda":
+        copies = 3 if rank.world_size == 1 else 5  # between GPUs, gradients travel dense
+        needs["the GPU"] = copies * weights + _OTHER_BYTES, torch.cuda.mem_get_info(rank.device)[0]
+    for where, (needed, at_hand) in needs.items():
+        if needed > at_hand:
+            raise daskload.InputError(
+                f"Training on {n_features:,} features and {n_labels:,} labels with {plan.hidden:,} "
+                f"hidden units takes about {readable_bytes(needed)}, and {where} has "
+                f"{readable_bytes(at_hand)}. Pass a smaller hidden= or max_features=; or use a "
+                "machine with more."
+            )
 
 
 def _is_sparse(stats: daskload.Stats) -> bool:

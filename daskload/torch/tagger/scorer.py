@@ -19,7 +19,6 @@ from daskload.torch.tagger.blend import Blend, signals_of
 from daskload.torch.tagger.plan import N_CANDIDATES
 from daskload.torch.tagger.shortlist import RowLists, Shortlist
 
-GREATEST_LOGIT = 10  # that is compared with a threshold; all above it are certain alike
 _N_OWN_CANDIDATES = 16  # that the network adds, if it scores all labels
 _MOST_SCORES = 2**24  # that are held at once then
 
@@ -74,13 +73,10 @@ class Proposer:
 
 
 class Scored(NamedTuple):
-    """Each row's candidates and their logits, of shape (rows, width), from the best down."""
+    """Each row's candidates and their probabilities, of shape (rows, width), from the best down."""
 
     labels: Array
-    logits: Array
-
-    def probabilities(self, k: int | None = None) -> Array:
-        return expit(self.logits[:, :k])
+    probabilities: Array
 
 
 @dataclass(frozen=True)
@@ -90,16 +86,21 @@ class Scorer:
     proposer: Proposer
     blend: Blend
     thresholds: Array
+    is_exclusive: bool = False  # whether each row has exactly one label, as classes do
 
     def score(self, features: Any) -> Scored:
         """Scores a SciPy matrix of rows that have been through the steps."""
         labels, signals = self.proposer.propose(features)
         logits = self.blend.logits(signals)
         order = np.arange(len(labels))[:, None], np.argsort(-logits, axis=1)
-        return Scored(labels[order], logits[order])
+        probabilities = expit(logits[order])
+        if self.is_exclusive:  # what is short of 1 belongs to the labels that are no candidates
+            has_all = labels.shape[1] == len(self.thresholds)
+            probabilities /= probabilities.sum(axis=1, keepdims=True).clip(1e-30 if has_all else 1)
+        return Scored(labels[order], probabilities)
 
     def are_chosen(self, scored: Scored) -> Array:
-        is_chosen: Array = (
-            expit(scored.logits.clip(max=GREATEST_LOGIT)) >= self.thresholds[scored.labels]
-        )
+        if self.is_exclusive:
+            return np.broadcast_to(np.arange(scored.labels.shape[1]) == 0, scored.labels.shape)
+        is_chosen: Array = scored.probabilities >= self.thresholds[scored.labels]
         return is_chosen

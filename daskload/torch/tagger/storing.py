@@ -45,6 +45,7 @@ def write_model(file: Location, encoder: daskload.Encoder, scorer: Scorer, origi
         "n_own_steps": origin.n_own_steps,
         "has_activation": proposer.weights.has_activation,
         "scores_all_labels": proposer.scores_all_labels,
+        "is_exclusive": scorer.is_exclusive,
     }
     archive.write(file, "tagger", facts, arrays)
 
@@ -63,5 +64,6 @@ def read_model(file: Location) -> tuple[daskload.Encoder, Scorer, Origin]:
             prior_logits(origin.label_counts, origin.n_rows).numpy(),
             facts["scores_all_labels"],
         )
-        scorer = Scorer(proposer, Blend(**part("blend", Blend._fields)), arrays["thresholds"])
+        blend = Blend(**part("blend", Blend._fields))
+        scorer = Scorer(proposer, blend, arrays["thresholds"], facts["is_exclusive"])
     return encoder, scorer, origin

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,13 +31,14 @@ from daskload.torch.tagger.shortlist import RowLists, Shortlist
 # gradient. Adam's usual settings would move it as far for a faint gradient as for a strong one.
 _OPTIMIZER: dict[str, Any] = {"lr": 0.02, "betas": (0.0, 0.999), "eps": 0.01}
 _CHECKPOINT_SECONDS = 60
-_START_ANEW = "Delete it to start anew."
+_START_ANEW = "To start anew, delete it or pass overwrite=True."
 
 logger = logging.getLogger("daskload.tagger")
 
 
-class OtherRunError(daskload.InputError):
-    """A checkpoint is not of this run."""
+class Checkpoint(NamedTuple):
+    file: Location
+    overwrite: bool  # if it is damaged, or of another run
 
 
 def seeded(device: Device, *numbers: int) -> torch.Generator:
@@ -74,18 +75,16 @@ class Training:
         self._n_steps = 0
         self._done = 0.0  # in epochs, which unlike steps are the same on any number of ranks
 
-    def run(
-        self, checkpoint: Location | None, after_epoch: Callable[[int], None], progress: bool | None
-    ) -> None:
-        if checkpoint and checkpoint.exists():
+    def epochs(self, checkpoint: Checkpoint | None, progress: bool | None) -> Iterator[int]:
+        """Trains, and gives the number of epochs done after each."""
+        if checkpoint:
             self._resume(checkpoint)
         models: list[Any] = list(self._networks)
         if self._rank.world_size > 1:
             models = list(map(DistributedDataParallel, models))
         loader, n_rows = self._loader, len(self._loader.dataset)
         due = time.monotonic() + _CHECKPOINT_SECONDS
-        shows = progress if self._rank.number == 0 else False
-        with progress_bar("train", self._plan.epochs * n_rows, "row", progress=shows) as bar:
+        with progress_bar("train", self._plan.epochs * n_rows, "row", progress=progress) as bar:
             bar.update(round(self._done * n_rows))
             for epoch in range(loader.epoch, self._plan.epochs):
                 for batch in loader:
@@ -93,10 +92,10 @@ class Training:
                     self._done += 1 / len(loader)
                     bar.update(len(batch) * self._rank.world_size)
                     if checkpoint and self._rank.number == 0 and time.monotonic() >= due:
-                        self._save(checkpoint)
+                        self._save(checkpoint.file)
                         due = time.monotonic() + _CHECKPOINT_SECONDS
                 bar.clear()
-                after_epoch(epoch + 1)
+                yield epoch + 1
 
     def proposer(self) -> Proposer:
         """Gives what has been learnt so far. Further epochs may change its weights."""
@@ -147,28 +146,38 @@ class Training:
             file, "checkpoint", facts, {n: each.cpu().numpy() for n, each in tensors.items()}
         )
 
-    def _resume(self, file: Location) -> None:
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        file, rank = checkpoint.file, self._rank
+        try:
+            if file.exists():
+                self._load(file)
+        except daskload.InputError:
+            if not checkpoint.overwrite:
+                raise
+        if rank.greatest(self._n_steps) != -rank.greatest(-self._n_steps):
+            raise daskload.InputError(
+                f"The ranks find different checkpoints in {file}. Choose a place that all of them "
+                "see, and move the first rank's file there."
+            )
+        if self._n_steps and rank.number == 0:
+            logger.info("Resuming from %s, after %.2f epochs.", file, self._done)
+
+    def _load(self, file: Location) -> None:
         with archive.reading(file, "checkpoint", _START_ANEW) as (facts, arrays):
             try:
                 if facts["run"] != self._identity():
-                    raise ValueError("Its sizes or epochs differ.")
+                    raise ValueError
                 self._loader.load_state_dict(facts["loader"])
-            except ValueError as error:
-                raise OtherRunError(
+            except ValueError:
+                raise daskload.InputError(
                     f"{file} is the checkpoint of a run on other data, or with other options. "
-                    f"{error} Repeat that run to finish it. {_START_ANEW}"
+                    f"Repeat that run to finish it. {_START_ANEW}"
                 ) from None
-            weights: dict[str, Tensor] = {}
+            for name, weight in self._networks.state_dict().items():
+                weight.copy_(torch.from_numpy(arrays.pop(f"network.{name}")))
             states: dict[int, dict[str, Tensor]] = {}
             for key, array in arrays.items():
-                owner, _, name = key.partition(".")
-                if owner == "network":
-                    weights[name] = torch.from_numpy(array)
-                else:
-                    number, _, name = name.partition(".")
-                    states.setdefault(int(number), {})[name] = torch.from_numpy(array)
-            self._networks.load_state_dict(weights)
+                _, number, name = key.split(".")
+                states.setdefault(int(number), {})[name] = torch.from_numpy(array)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})
             self._n_steps, self._done = facts["n_steps"], facts["done"]
-        if self._rank.number == 0:
-            logger.info("Resuming from %s, after %.2f epochs.", file, self._done)
