@@ -49,6 +49,8 @@ from daskload.steps.hold_out import hold_out_in
 from daskload.steps.serialization import as_steps, from_json, refuse_functions
 from daskload.storage.location import Location, Url
 
+_OF_FIELDS = "fields", "file_field"  # in a recipe
+
 
 class Encoder(HasWidths, HasMeaning, HoldsSteps):
     """Turns raw records into the batch that a loader would give for them, as a server needs to.
@@ -194,6 +196,19 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         encoder = cls.__new__(cls)
         with explaining_encoder_errors(file):
             encoder._set_up(*read_encoder(file))
+        return encoder
+
+    def _without_fields(self) -> Encoder:
+        """Gives one that knows no field, and so no category, unless steps or a log need them."""
+        meaning, steps = self._meaning, self._steps
+        uses_fields = any(step._changed_fields for step in steps) or new_fields(steps)
+        if uses_fields or self._hold_out or meaning.recipe.get("rows"):
+            return self
+        fields = extra_names(meaning.schema)
+        schema = meaning.schema.only(name for name, _ in meaning.schema if name not in fields)
+        recipe = {key: each for key, each in meaning.recipe.items() if key not in _OF_FIELDS}
+        encoder = Encoder.__new__(Encoder)
+        encoder._set_up(replace(meaning, schema=schema, categories={}, recipe=recipe), steps)
         return encoder
 
     def _meaning_to_match(self) -> Meaning:

@@ -4,7 +4,7 @@ from helpers import ROOT, python
 
 
 def test_a_tiny_run_gives_the_peers_answers():
-    flags = ["--scale", 0.02, "--rounds", 0, "--python", sys.executable]
+    flags = ["--scale", 0.05, "--rounds", 0, "--python", sys.executable]
     report = python("-m", "benchmarks.atlas", *flags, cwd=ROOT).stdout
     assert report.count("passed") == 6
-    assert "20,000 cells, export" in report
+    assert "50,000 cells, export" in report

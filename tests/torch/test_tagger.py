@@ -1,5 +1,6 @@
 """`Tagger`: what it learns, what it gives, and what it refuses."""
 
+import gzip
 import io
 import json
 import logging
@@ -112,6 +113,20 @@ def test_an_id_that_was_a_category_in_training_keeps_its_new_values(tmp_path):
     tagger = Tagger.fit(converted(old, tmp_path, fields="id"), **QUICK)
     tagger.write_predictions(written(new, tmp_path / "new.tsv"), tmp_path / "out", keep="id")
     assert pd.read_parquet(tmp_path / "out")["id"].tolist() == new["id"].tolist()
+    tagger.save(tmp_path / "model.bin")
+    with np.load(tmp_path / "model.bin") as members:
+        assert b"39a" not in gzip.decompress(members["encoder"].tobytes())
+
+
+def test_a_table_whose_other_columns_are_its_features_may_have_fields(tmp_path):
+    kinds = np.arange(40) % 2
+    table = pd.DataFrame({"user": np.arange(40) // 4, "a": kinds, "b": 1 - kinds, "kind": kinds})
+    table.to_csv(file := tmp_path / "t.csv", index=False)
+    roles = {"label_columns": "kind", "fields": "user", "groups": "user", "file_field": "day"}
+    rows = daskload.convert(file, tmp_path / "rows", **roles)
+    tagger = Tagger.fit(rows, epochs=30, hidden=16, device="cpu")
+    for given in file, rows, table, table[["b", "a"]]:
+        assert np.ravel(tagger.predict(given, 1)[0]).tolist() == kinds.tolist()
 
 
 def test_a_source_is_converted_like_a_models_file(tagger, test, tmp_path):

@@ -83,7 +83,8 @@ class Fitting:
             proposer = replace(training.proposer(), scores_all_labels=scores_all_labels)
             scorer = replace(scorer, proposer=proposer)
         origin = Origin(len(learner.rows), learner.label_counts, len(learner.fitted))
-        return daskload.Encoder(dataset, learner.fitted), scorer, origin
+        # The model uses no field, and their categories may be people's ids.
+        return daskload.Encoder(dataset, learner.fitted)._without_fields(), scorer, origin
 
     def _best_epochs(
         self, learner: Learner, shortlist: Shortlist, batches: list[daskload.ScipyBatch]
