@@ -60,3 +60,10 @@ def test_a_tiny_run_of_groups():
     flags = ["--scale", 0.002, "--rounds", 0, "--workloads", "short"]
     report = python("-m", "benchmarks.groups", *flags, cwd=ROOT).stdout
     assert all(f"{way} passed" in report for way in ("groups", "cut to 32 rows", "plain"))
+
+
+@pytest.mark.slow
+def test_a_tiny_run_of_the_taggers_memory():
+    report = python("-m", "benchmarks.tagger_scale", "--scale", 0.001, cwd=ROOT).stdout
+    assert "74,000 rows" in report
+    assert "The smaller peak is" in report
