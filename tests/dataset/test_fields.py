@@ -281,6 +281,6 @@ def test_a_mixture_unites_categories_and_has_the_fields_of_all(tmp_path):
         np.testing.assert_array_equal(found, np.array(sites)[batch.dataset_ids, batch.row_ids])
     other = daskload.add_fields(datasets[1], {"x": ["a", "b", "c"]})
     with pytest.raises(
-        ValueError, match=r"1 does not .* as .*0: .*'x' is a category, not a number of int64"
+        ValueError, match=r"'x' is a number in .*/0, and a category in .*/1\. Convert"
     ):
         daskload.mix([datasets[0], other])
