@@ -13,7 +13,7 @@ PAGES = {
     "guides/clicks": ["torchmetrics"],
     "guides/in_place": [],
     "guides/daily": [],
-    "guides/cells": ["anndata"],
+    "guides/cells": ["daskload[anndata]", "anndata"],
 }
 
 pytestmark = pytest.mark.timeout(1200)
