@@ -41,7 +41,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--new", type=study, help="a study whose cell types are to be predicted")
     parser.add_argument("--out", required=True, help="a folder for the data and the results")
     parser.add_argument("--min-genes", type=int, default=10, help="that a cell must have")
-    parser.add_argument("--max-mito", type=float, default=0.2, help="the share of MT- genes")
+    parser.add_argument("--max-mito", type=float, help="the share of MT- genes; by default 0.2")
     parser.add_argument("--n-genes", type=int, default=2000)
     parser.add_argument("--components", type=int, default=50)
     parser.add_argument("--epochs", type=int, default=10)
@@ -67,7 +67,11 @@ def good_cells(counts: daskload.Dataset, dest: str, args: argparse.Namespace) ->
     mitochondrial = [name for name in counts.feature_names or [] if name.upper().startswith("MT-")]
     if mitochondrial:
         quality.append(steps.RowSums("mito_share", mitochondrial, share=True))
-        limits.append(("mito_share", "<=", args.max_mito))
+        limits.append(("mito_share", "<=", 0.2 if args.max_mito is None else args.max_mito))
+    elif args.max_mito is None:
+        print("No gene that all studies have starts with MT-, so cells are chosen by genes alone.")
+    else:
+        raise SystemExit("No gene that all studies have starts with MT-. Leave out --max-mito.")
     good = daskload.transform(counts, dest, quality, overwrite=True).where(limits)
     print(f"{len(good):,} of {len(counts):,} cells are kept, with {good.n_features:,} genes")
     return good

@@ -248,7 +248,8 @@ def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
     flags = ["--new", f"{studies.written(new, tmp_path / 'new.h5ad')},counts=raw/X"]
     flags += ["--out", tmp_path / "out", "--n-genes", 30, "--components", 5, "--epochs", 60]
     for _ in range(2):  # a rerun replaces its results
-        output = script("single_cell", *given, *flags, "--max-mito", 0.2)
+        output = script("single_cell", *given, *flags)
+    assert "No gene that all studies have starts with MT-" in output  # the second lacks them
     assert float(re.findall(r"accuracy ([\d.]+)", output)[-1]) > 0.95
 
     found = anndata.read_h5ad(tmp_path / "out/new.h5ad")
@@ -256,7 +257,11 @@ def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
     assert (found.obs["predicted_type"] == new.obs["type"]).mean() > 0.95
     atlas = anndata.read_h5ad(tmp_path / "out/atlas.h5ad")
     assert atlas.obs["study"].nunique() == 3
-    assert (atlas.obs["mito_share"] <= 0.2).all()
+
+    with pytest.raises(SystemExit, match="Leave out --max-mito"):
+        script("single_cell", *given, *flags, "--max-mito", 0.2)
+    script("single_cell", given[0], given[2], *flags, "--max-mito", 0.2, "--out", tmp_path / "two")
+    assert (anndata.read_h5ad(tmp_path / "two/atlas.h5ad").obs["mito_share"] <= 0.2).all()
 
 
 @pytest.fixture
