@@ -40,6 +40,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("studies", nargs="+", type=study)
     parser.add_argument("--new", type=study, help="a study whose cell types are to be predicted")
     parser.add_argument("--out", required=True, help="a folder for the data and the results")
+    parser.add_argument("--overwrite", action="store_true", help="replace other studies in --out")
     parser.add_argument("--min-genes", type=int, default=10, help="that a cell must have")
     parser.add_argument("--max-mito", type=float, help="the share of MT- genes; by default 0.2")
     parser.add_argument("--n-genes", type=int, default=2000)
@@ -49,15 +50,18 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def converted(study: Study, dest: str, like: daskload.Dataset | None = None) -> daskload.Dataset:
+def converted(
+    study: Study, name: str, args: argparse.Namespace, like: daskload.Dataset | None = None
+) -> daskload.Dataset:
     return daskload.convert(
         study.path,
-        dest,
+        f"{args.out}/{name}",
         like=like,
         columns=study.counts,
         label_columns=study.type,
         fields={"donor": {"category": study.donor}} if study.donor else None,
         file_field="study",
+        overwrite=args.overwrite,
     )
 
 
@@ -117,7 +121,7 @@ def write(loader: Loader, model: nn.Module | None, types: list[str], stem: str) 
 
 
 def main(args: argparse.Namespace) -> None:
-    studies = [converted(each, f"{args.out}/study-{n}") for n, each in enumerate(args.studies)]
+    studies = [converted(each, f"study-{n}", args) for n, each in enumerate(args.studies)]
     atlas = daskload.concat(studies, align="intersection", keep_fields=True)
     cells = good_cells(atlas, f"{args.out}/cells", args)
     train, held_out = training_and_held_out(cells)
@@ -136,7 +140,7 @@ def main(args: argparse.Namespace) -> None:
     model = trained(loader(train), loader(held_out), args) if types else None
     write(loader(cells), model, types, f"{args.out}/atlas")
     if args.new:
-        counts = converted(args.new, f"{args.out}/new-counts", like=atlas)
+        counts = converted(args.new, "new-counts", args, like=atlas)
         write(loader(good_cells(counts, f"{args.out}/new", args)), model, types, f"{args.out}/new")
 
 

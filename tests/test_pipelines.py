@@ -260,8 +260,10 @@ def test_three_studies_give_a_classifier_for_a_fourth(script, tmp_path):
 
     with pytest.raises(SystemExit, match="Leave out --max-mito"):
         script("single_cell", *given, *flags, "--max-mito", 0.2)
-    script("single_cell", given[0], given[2], *flags, "--max-mito", 0.2, "--out", tmp_path / "two")
-    assert (anndata.read_h5ad(tmp_path / "two/atlas.h5ad").obs["mito_share"] <= 0.2).all()
+    with pytest.raises(SystemExit, match="holds another dataset"):
+        script("single_cell", given[0], given[2], *flags)
+    script("single_cell", given[0], given[2], *flags, "--max-mito", 0.2, "--overwrite")
+    assert (anndata.read_h5ad(tmp_path / "out/atlas.h5ad").obs["mito_share"] <= 0.2).all()
 
 
 @pytest.fixture

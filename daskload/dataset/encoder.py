@@ -211,6 +211,16 @@ class Encoder(HasWidths, HasMeaning, HoldsSteps):
         encoder._set_up(replace(meaning, schema=schema, categories={}, recipe=recipe), steps)
         return encoder
 
+    def _without_labels(self) -> Encoder:
+        """Gives one that reads no column of labels, unless the labels come from a log."""
+        meaning = self._meaning
+        if not meaning.recipe.get("label_columns") or self._hold_out or meaning.recipe.get("rows"):
+            return self
+        kept = (name for name, _ in meaning.schema if name not in (LABELS, MISSED_LABELS))
+        encoder = Encoder.__new__(Encoder)
+        encoder._set_up(replace(meaning, schema=meaning.schema.only(kept)), self._steps)
+        return encoder
+
     def _meaning_to_match(self) -> Meaning:
         return self._meaning
 

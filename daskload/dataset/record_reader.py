@@ -255,7 +255,7 @@ class RecordReader:
         are_blank = all(
             batch[name].null_count == len(batch) for name in names_in(label_columns or ())
         )
-        if are_blank and not self._meaning.labels.names:  # an id has no null
+        if are_blank and not self._recipe.has_text_labels:  # a number has no null
             options = replace(options, label_columns=None)
 
         key = batch.schema, columns is None, options.label_columns is None

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import logging
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -129,6 +130,39 @@ def test_a_table_whose_other_columns_are_its_features_may_have_fields(tmp_path):
         assert np.ravel(tagger.predict(given, 1)[0]).tolist() == kinds.tolist()
 
 
+@pytest.mark.parametrize(
+    ("kinds", "label_columns"),
+    [(["a", "b"], "t"), ([0, 2], "t"), ([0, 1], {"dense": "t"}), ([0, 1], ["t", "u"])],
+)
+def test_predicting_reads_no_labels(kinds, label_columns, tmp_path, caplog):
+    table = pd.DataFrame({"title": ["one", "two"], "t": kinds, "u": [1, 0]})
+    old = converted(pd.concat([table] * 20), tmp_path, label_columns=label_columns)
+    tagger = Tagger.fit(old, **QUICK)
+    expected = tagger.predict(table[["title"]])
+    for cells in [None, None], ["?", "?"], [kinds[0], None], [7, 8]:
+        new = table.assign(t=pd.Series(cells, dtype=object))
+        file = written(new, tmp_path / "new.tsv")
+        assert tagger.predict(new.to_dict("records")) == expected
+        assert tagger.predict(str(tmp_path / "ne?.tsv")) == expected
+        tagger.write_predictions(file, tmp_path / "out", overwrite=True)
+        assert list(map(list, pd.read_parquet(tmp_path / "out")["labels"])) == expected[0]
+    assert not caplog.records
+    if label_columns != "t":  # an encoder leaves out the numbers that no record has
+        assert tagger.encoder([{"title": "one", "t": None, "u": None}]).labels is None
+
+
+def test_a_missing_number_is_filled_as_the_error_says(tmp_path):
+    table = documents(40, 3, 0).assign(price=np.arange(40.0))
+    columns = [{"words": "title"}, "price"]
+    tagger = Tagger.fit(converted(table, tmp_path, columns=columns), **QUICK)
+    table.loc[0, "price"] = None
+    file = written(table, tmp_path / "gap.tsv")
+    filled = {"dense": ["price"], "fill": 0}
+    with pytest.raises(InputError, match=re.escape(f"all its columns, with this one as {filled}")):
+        tagger.predict(file)
+    assert tagger.predict(file, columns=[columns[0], filled]) == tagger.predict(table.fillna(0))
+
+
 def test_a_source_is_converted_like_a_models_file(tagger, test, tmp_path):
     tagger.save(tmp_path / "model.bin")
     file = written(test, tmp_path / "test.tsv")
@@ -159,7 +193,10 @@ def test_it_says_what_it_chose_and_warns_of_nothing(tmp_path, caplog):
 
 def views(rows, folder):
     early, late = rows.select(np.arange(2000)), rows.select(np.arange(2000, 4000))
-    fitted = steps.fit(rows, [steps.SelectFeatures(min_count=2), steps.Tfidf()])
+    fitted = steps.fit(
+        rows,
+        [steps.SelectFeatures(min_count=2), steps.Tfidf(), steps.DropRareLabels(16)],
+    )
     return {
         "a piece": lambda: (rows.split([0.9, 0.1])[0], None),
         "with rows to hold out": lambda: (
@@ -179,6 +216,9 @@ def test_it_learns_from_any_view(train, test, view, tmp_path):
     tagger = Tagger.fit(rows, valid, **QUICK)
     assert tagger.evaluate(written(test, tmp_path / "test.tsv"))["precision@1"] > 0.9
     assert tagger.evaluate(rows)["precision@1"] > 0.9
+    for given in test, tmp_path / "test.tsv":
+        best = np.ravel(tagger.predict(given, 1)[0])
+        assert np.mean(list(map(list.__contains__, test["tags"].str.split("|"), best))) > 0.9
 
 
 def test_it_learns_from_a_table_in_place(source, tmp_path):
@@ -328,7 +368,7 @@ def test_a_source_without_a_needed_column_is_refused(tagger, test, tmp_path):
     assert tagger.predict(file, columns={"words": "name"})[0][5] == tagger.predict(test)[0][5]
     with pytest.raises(InputError, match="lacks the column 'title'"):
         tagger.predict([{"name": "w1"}])
-    for text in [str(file)], "w1x0 w1x1":
+    for text in [str(file)], "w1x0 w1x1", "Is it w1x0?", "[w1x0] at file:///w1x1":
         with pytest.raises(InputError, match="A record is a dict"):
             tagger.predict(text)
     with pytest.raises(InputError, match="no labels to compare with"):

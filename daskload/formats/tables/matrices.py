@@ -204,11 +204,12 @@ class _BatchColumn:
     def require_values(self, array: pa.Array, rows: Array | None = None) -> None:
         if array.null_count:
             is_null = array.is_null().to_numpy(zero_copy_only=False)
-            cure = "In the table itself, fill it in (with 0 or NaN), or remove the row."
+            cure = "In the table itself, fill it in, or remove the row."
             options = self.matrix.options
             if rows is None and not options.field:
                 item = {"dense": [self.name], "fill": 0}
-                cure += f" Or list it in {options.keyword('columns')}= as {item}."
+                keyword = options.keyword("columns")
+                cure += f" Or give {keyword}= all its columns, with this one as {item}."
             self.refuse(is_null, f"found a null. {cure}", rows)
 
     def require_equal_lengths(self, rows: Array, other_rows: Array, n_rows: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from daskload.storage.location import Location
 from daskload.storage.manifest import NoDatasetError
 
 Options = Mapping[str, Any] | None
+
+_URL = re.compile(r"[\w+:.-]+://")
 
 
 def training_data(given: Any, options: Options) -> daskload.Dataset:
@@ -36,10 +39,9 @@ def is_stored(given: Any) -> bool:
 def is_text(given: Any) -> bool:
     """Tells whether it is a document, or a list of them, and not the name of a file."""
     if isinstance(given, str):
-        is_address = (
-            "://" in given or glob.has_magic(given) or os.path.exists(os.path.expanduser(given))
-        )
-        return not is_address
+        path = os.path.expanduser(given)
+        is_glob = glob.has_magic(path) and next(glob.iglob(path, recursive=True), None)
+        return not (_URL.match(given) or is_glob or os.path.exists(path))
     # Taken as addresses, a request's list would choose what a server opens.
     return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], str)
 

@@ -159,7 +159,7 @@ class Tagger:
         n_rows, counts, _ = self._origin
         ranking = RankingMetrics((1, 3, 5), label_propensities(counts, max(n_rows, 3)))
         decisions = ThresholdMetrics(len(counts), assume_logits=True)
-        with self._read(dataset, progress, keywords) as rows:
+        with self._read(dataset, self.encoder, progress, keywords) as rows:
             if rows.n_labels is None:
                 raise daskload.InputError(
                     "The rows have no labels to compare with. Give them the column that the "
@@ -230,10 +230,9 @@ class Tagger:
                 "The results are a folder of Parquet. Name a folder, such as out/tags."
             )
         alone: dict[str, Any] = {"rank": 0, "world_size": 1, "storage_options": storage_options}
+        keywords["storage_options"] = storage_options
         with (
-            self._read(
-                dataset, progress, keywords | {"storage_options": storage_options}, keep
-            ) as rows,
+            self._read(dataset, self._of_new_rows, progress, keywords, keep) as rows,
             daskload.ResultWriter(dest, rows, keep=keep, overwrite=overwrite, **alone) as out,
         ):
             for batch, scored in self._scored(rows, "predict", "stored", progress):
@@ -252,6 +251,11 @@ class Tagger:
         names = self.encoder.label_names
         return np.arange(self.encoder.n_labels or 0) if names is None else np.array(names, object)
 
+    @cached_property
+    def _of_new_rows(self) -> daskload.Encoder:
+        """Rows that await their labels may hold anything in the labels' column."""
+        return self.encoder._without_labels()
+
     def _checked(self, k: int) -> int:
         if whole_number("k", k, minimum=1) > N_CANDIDATES:
             raise ValueError(f"k is at most {N_CANDIDATES}, the labels that a row is scored for.")
@@ -259,10 +263,15 @@ class Tagger:
 
     @contextmanager
     def _read(
-        self, given: Any, progress: bool | None, keywords: dict[str, Any], keep: Sequence[str] = ()
+        self,
+        given: Any,
+        like: daskload.Encoder,
+        progress: bool | None,
+        keywords: dict[str, Any],
+        keep: Sequence[str] = (),
     ) -> Iterator[daskload.Dataset]:
         """Gives a dataset in the model's columns."""
-        with as_dataset(given, self.encoder, progress, keywords, keep) as rows:
+        with as_dataset(given, like, progress, keywords, keep) as rows:
             yield rows if self._has_had_steps(rows) else rows.like(self.encoder)
 
     def _has_had_steps(self, dataset: daskload.Dataset) -> bool:
@@ -282,14 +291,14 @@ class Tagger:
     def _scored_records(self, records: Any, keywords: dict[str, Any]) -> Iterator[Scored]:
         if is_text(records):
             raise daskload.InputError(
-                'A record is a dict, as in [{"title": "A text"}], and this is text. Put each text '
-                "under the name of its column. To tag files, give a Path or use write_predictions."
+                'A record is a dict, as in [{"title": "A text"}], and this is text that names no '
+                "file. Put each text under the name of its column. Give several files as Paths."
             )
         if keywords or is_stored(records):
-            with self._read(records, False, keywords) as rows:
+            with self._read(records, self._of_new_rows, False, keywords) as rows:
                 yield from (scored for _, scored in self._scored(rows, "predict", False, False))
             return
-        features = finite_features(self.encoder(records), "the input")
+        features = finite_features(self._of_new_rows(records), "the input")
         n_rows = features.shape[0]
         for span in chunks_of(n_rows, _BATCH_ROWS):  # slicing costs more than scoring one row
             yield self._scorer.score(features if n_rows <= _BATCH_ROWS else features[span])
