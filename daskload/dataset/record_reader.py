@@ -36,7 +36,7 @@ from daskload.formats.tables.column_choice import (
 from daskload.formats.tables.field_specs import FieldSpec, hashed_columns
 from daskload.formats.tables.hashing import HashedMatrix
 from daskload.formats.tables.labels import LabelReader, by_id, by_name, yes_or_no
-from daskload.formats.tables.matrices import is_text
+from daskload.formats.tables.matrices import is_text, tidy_csr
 from daskload.formats.tables.matrix_readers import column_names, matrix_readers
 from daskload.formats.tables.named_matrix import NamedMatrix
 from daskload.formats.tables.records import NAME, Holds, Records
@@ -229,11 +229,15 @@ class RecordReader:
     def _matrix(self, name: str, matrix: Any, type: MatrixType) -> Csr:
         options = ReadOptions(type.dtype)
         [array] = arrays.accept(matrix, options)
+        own = replace(type, n_columns=array.shape[1], has_values=True)
+        if getattr(array, "format", None) == "csr":
+            copies = array.indptr.astype(np.int64), array.indices.copy(), array.data.copy()
+            if tidy := tidy_csr(*copies, own):
+                return tidy
         chunks = arrays.ArrayPiece("The matrix", options, array).read()
         found: list[Any] = [chunk.fields[FEATURES] for chunk in chunks]
         nothing = np.empty(0, np.int64)
         entries = Entries.joined(found) if found else Entries(nothing, nothing, nothing)
-        own = replace(type, n_columns=array.shape[1], has_values=True)
         return tidied(entries, own, range(array.shape[0]), f"The {name}", is_indicator=False)
 
     def _of_table(self, table: Records, columns: Columns | None) -> Rows:

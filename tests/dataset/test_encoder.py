@@ -172,6 +172,19 @@ def test_a_matrix_is_taken_where_the_source_was_one(tmp_path):
         encoder([{"a": 1}])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float32", "float64"])
+@pytest.mark.parametrize("indices", [[0, 2, 1], [2, 0, 1], [2, 2, 1]])
+def test_a_csr_matrix_is_tidied_and_copied(tmp_path, dtype, indices):
+    encoder = Encoder(daskload.convert(np.eye(3), tmp_path / "X"))
+    X = sp.csr_array((np.array([1, 2, 3], dtype), indices, [0, 2, 2, 3]), shape=(3, 3))
+    expected = sp.csr_array((X.data.astype(float), indices, X.indptr), shape=(3, 3)).toarray()
+    found = encoder(X).features
+    X.data[:], X.indices[:] = 0, 0
+    assert found.dtype == np.float32
+    assert found.has_canonical_format
+    assert found.toarray().tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize(
     ("column", "keywords", "given", "expected"),
     [

@@ -270,20 +270,31 @@ def _csr_of_lists(
     if flat_indices is None:
         return None
     offsets, columns = flat_indices
-    if columns.dtype.kind != "i" or not _is_tidy(offsets, columns, base, type.n_columns):
-        return None
-    columns = (columns - base if base else columns).astype(type.index_dtype, copy=False)
     if values is None:
-        return Csr(type, offsets, columns, None)
+        return tidy_csr(offsets, columns, None, type, base)
     flat_values = _flat(values)
     if flat_values is None:
         return None
     value_offsets, numbers = flat_values
-    if not np.array_equal(offsets, value_offsets) or not is_storable(numbers, type.dtype):
+    if not np.array_equal(offsets, value_offsets):
+        return None
+    matrix = tidy_csr(offsets, columns, numbers, type, base)
+    return matrix if matrix and (keeps_zeros or np.all(matrix.values)) else None
+
+
+def tidy_csr(
+    offsets: Array, columns: Array, numbers: Array | None, type: MatrixType, base: int = 0
+) -> Csr | None:
+    """Takes arrays as CSR rows if those are sorted, in range and fit the type; else None."""
+    if columns.dtype.kind != "i" or not _is_tidy(offsets, columns, base, type.n_columns):
+        return None
+    columns = (columns - base if base else columns).astype(type.index_dtype, copy=False)
+    if numbers is None:
+        return Csr(type, offsets, columns, None)
+    if not is_storable(numbers, type.dtype):
         return None
     with np.errstate(under="ignore"):
-        numbers = numbers.astype(type.dtype, copy=False)
-    return Csr(type, offsets, columns, numbers) if keeps_zeros or numbers.all() else None
+        return Csr(type, offsets, columns, numbers.astype(type.dtype, copy=False))
 
 
 def _csr_of_columns(columns: Sequence[pa.Array], type: MatrixType) -> Csr | None:
