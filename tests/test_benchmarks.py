@@ -2,10 +2,16 @@
 
 import sys
 
+import pyarrow as pa
 import pytest
+import torch
 from helpers import ROOT, python
 
 from benchmarks.harness import ratio_of
+
+writes_csv = pytest.mark.skipif(
+    int(pa.__version__.split(".")[0]) < 22, reason="it cannot write a header without quotes"
+)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +29,9 @@ def test_a_tiny_run(name, contestants):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "n_contestants"), [("text", 3), ("logs", 4)])
+@pytest.mark.parametrize(
+    ("name", "n_contestants"), [("text", 3), pytest.param("logs", 4, marks=writes_csv)]
+)
 def test_a_tiny_run_from_raw_records(name, n_contestants):
     flags = ["--scale", 0.002, "--rounds", 0, "--python", sys.executable]
     report = python("-m", f"benchmarks.{name}", *flags, cwd=ROOT).stdout
@@ -43,6 +51,7 @@ def test_a_tiny_run_of_like():
 
 
 @pytest.mark.slow
+@writes_csv
 def test_a_tiny_run_of_clicks():
     flags = ["--scale", 0.001, "--rounds", 0, "--python", sys.executable]
     report = python("-m", "benchmarks.clicks", *flags, cwd=ROOT).stdout
@@ -50,6 +59,7 @@ def test_a_tiny_run_of_clicks():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its pad_sequence cannot pad on the left")
 def test_a_tiny_run_of_sequences():
     report = python("-m", "benchmarks.sequences", "--scale", 0.001, "--rounds", 0, cwd=ROOT).stdout
     assert report.count("passed") == 5

@@ -41,7 +41,7 @@ def atlas(tmp_path_factory):
 def read(dataset, path, format, **keywords):
     daskload.export(dataset, path, format, **keywords)
     cells = anndata.read_h5ad(path) if format == "h5ad" else anndata.read_zarr(path)
-    return cells if format == "h5ad" else cells[np.argsort(cells.obs["row_id"].to_numpy())].copy()
+    return cells if format == "h5ad" else cells[np.argsort(cells.obs["row_id"].to_numpy())]
 
 
 @pytest.mark.parametrize("format", ["h5ad", "zarr"])

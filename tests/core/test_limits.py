@@ -32,6 +32,7 @@ def machine(tmp_path, monkeypatch):
 
     monkeypatch.setattr(builtins, "open", redirected)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(dask.system, "psutil", None)  # which would find the real cores
     return set_up
 

@@ -189,6 +189,7 @@ def test_padding_is_alike_everywhere(histories, gpus, length, keep):
         assert (values.tolist(), mask.tolist()) == expected
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its compiler cannot trace a batch")
 def test_padding_keeps_a_cast_and_can_be_exported(tmp_path):
     class Last(torch.nn.Module):
         def forward(self, batch):

@@ -27,11 +27,12 @@ from helpers import (
     wait_until,
 )
 from servers import Forward, serving
+from tagged import TEXT, documents
 from torch.utils.data import DataLoader
 
 import daskload
 from daskload.storage.location import Location
-from daskload.torch import Loader, SparseIterableDataset, sparse_bce_with_logits
+from daskload.torch import Loader, SparseIterableDataset, Tagger, sparse_bce_with_logits
 
 SIZES = {"range_bytes": 50_000, "part_bytes": 60_000, "row_group_bytes": 10_000}
 
@@ -99,6 +100,27 @@ def test_an_encoder_is_saved_there_and_read_like(storage):
     for number, like in enumerate([f"{url}/train", f"{url}/model/encoder.bin"]):
         test = daskload.convert(source, f"{url}/test-{number}", like=like)
         assert test.to_scipy()[0].toarray().tolist() == [[3, 4]]
+
+
+def test_a_tagger_is_trained_kept_and_used_there(storage, tmp_path):
+    url, table = storage.url, documents(400, 8, 0)
+    source = storage.put("train.csv", table.to_csv(index=False).encode())
+    daskload.convert(source, f"{url}/train", **TEXT)
+    for _ in range(2):  # the second replaces the first
+        trained = Tagger.fit(f"{url}/train", epochs=10, checkpoint=f"{url}/model/checkpoint")
+        trained.save(f"{url}/model/model.bin")
+    tagger = Tagger.load(f"{url}/model/model.bin")
+    assert tagger.evaluate(source)["precision@1"] > 0.9
+    tagger.write_predictions(source, f"{url}/tags", 1)
+    found = pd.read_parquet(storage.get("tags", tmp_path / "tags"))
+    assert list(map(list, found["labels"])) == trained.predict(table, 1)[0]
+
+
+def test_an_h5ad_file_is_written_there(storage, dataset, tmp_path):
+    for rows in (dataset.select([1]), dataset):
+        daskload.export(rows, f"{storage.url}/out/cells.h5ad", "h5ad", overwrite=True)
+    cells = anndata.read_h5ad(storage.get("out", tmp_path / "copy") / "cells.h5ad")
+    assert_same(cells.X, dataset.to_scipy()[0])
 
 
 def test_odd_names(storage, source):

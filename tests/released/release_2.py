@@ -102,7 +102,8 @@ def recipes():
 def values_digest(column):
     if pa.types.is_temporal(column.type):
         column = column.combine_chunks().view(f"int{column.type.bit_width}")
-    return digest(np.frombuffer(json.dumps(column.to_pylist()).encode(), np.uint8))
+    text = json.dumps(column.to_pylist(), default=float)  # older Arrow gives NumPy's float16
+    return digest(np.frombuffer(text.encode(), np.uint8))
 
 
 def contents(dataset):

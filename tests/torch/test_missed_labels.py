@@ -188,6 +188,7 @@ def test_the_best_thresholds_are_those_for_the_full_matrix(problem, objective):
     assert ours.best_thresholds(objective=objective).tolist() == expected.tolist()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its compiler cannot trace a batch")
 def test_a_function_of_the_labels_compiles_whole(problem):
     def total(batch, labels):
         return batch.dense_labels().sum() + labels.sum()

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
+import pyarrow.fs  # noqa: F401  Older Dask sends no Arrow array without it, and waits for ever.
 from dask.bag import Bag
 from distributed import Client, KilledWorker, Reschedule, as_completed, default_client, get_worker
 
