@@ -2,6 +2,4 @@
 
     features ──► shortlist ──► 64 candidates ──► network ──► blend ──► probabilities
                  (counted)     and affinities    (trained)   (fitted on held-out rows)
-
-It reads, splits, encodes, trains and scores through daskload's public names alone.
 """
